@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: serve test unit lint wheel-check bench protos constraints
+
+serve: $(VENV)/.serve
+	$(BIN)/shoal serve --model-repository configs/models $(ARGS)
+
+test: $(VENV)/.dev
+	$(BIN)/pytest $(ARGS)
+
+unit: $(VENV)/.dev
+	$(BIN)/pytest tests/unit $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Installs the wheel in an environment of its own, and serves with it from outside the checkout.
+wheel-check: $(VENV)/.dev
+	rm -rf dist
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
+	$(BIN)/python -m tests.installed dist/*.whl
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+protos: $(VENV)/.dev
+	$(BIN)/python -m grpc_tools.protoc -Iprotos --python_out=protos --pyi_out=protos protos/shoal_protos/*.proto
+
+constraints:
+	$(BIN)/python -m pip list --format freeze --exclude shoal --exclude pip --exclude py-spy > constraints.txt
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.serve: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[examples]'
+	touch $@
+
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[dev]'
+	touch $@ $(VENV)/.serve

@@ -1,0 +1,70 @@
+"""Starts the servers under comparison, on loopback."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import requests
+
+from benchmarks import peers
+
+_START_S = 120
+
+
+@dataclass(frozen=True)
+class Server:
+    name: str
+    http: str
+    grpc: str
+    process: psutil.Process
+
+    def cpu_seconds(self) -> float:
+        return sum(sum(p.cpu_times()[:2]) for p in [self.process, *self.process.children(recursive=True)])
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+def shoal(repository: Path, *flags: str, name: str = "Shoal") -> contextlib.AbstractContextManager[Server]:
+    return _start(name, [sys.executable, "-m", "shoal", "serve", *flags], None, repository)
+
+
+def triton(repository: Path, *flags: str) -> contextlib.AbstractContextManager[Server]:
+    command, environment = peers.triton()
+    return _start("Triton", [*command, "--exit-timeout-secs=1", *flags], environment, repository)
+
+
+@contextlib.contextmanager
+def _start(name: str, command: list[str], environment: Mapping[str, str] | None, repository: Path) -> Iterator[Server]:
+    http, grpc = free_port(), free_port()
+    listen = ["--http-address=127.0.0.1", f"--http-port={http}", "--grpc-address=127.0.0.1", f"--grpc-port={grpc}"]
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen(
+            [*command, *listen, f"--model-repository={repository}"], env=environment, stdout=log, stderr=log
+        )
+        try:
+            deadline = time.monotonic() + _START_S
+            while not _is_ready(http):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    raise RuntimeError(f"{name} did not start:\n{log.read()}")
+                time.sleep(0.1)
+            yield Server(name, f"127.0.0.1:{http}", f"127.0.0.1:{grpc}", psutil.Process(process.pid))
+        finally:
+            process.terminate()
+            process.wait()
+
+
+def _is_ready(port: int) -> bool:
+    with contextlib.suppress(requests.ConnectionError):
+        return requests.get(f"http://127.0.0.1:{port}/v2/health/ready", timeout=5).ok
+    return False

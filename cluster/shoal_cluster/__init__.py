@@ -1,0 +1,1 @@
+"""What owns and runs models. Programs import `shoal`; nothing here is public."""

@@ -1,0 +1,135 @@
+"""Checks a request against its model before it joins a batch, so that bad input fails only its sender."""
+
+import math
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from shoal_cluster.config.spec import ModelSpec, TensorSpec
+from shoal_cluster.errors import InvalidRequest
+from shoal_cluster.request import Request
+from shoal_cluster.tensors import DTYPES, Shape, Tensor, fits, show_shape, unpack_strings
+
+MAX_RANK = 32
+_MAX_ELEMENTS = 2**40
+_OVERHEAD_BYTES = 2048  # Roughly what a waiting request costs beyond its data.
+
+
+class Footprint(NamedTuple):
+    rows: int
+    layout: Hashable
+    """Requests with equal layouts can share a batch."""
+    size_bytes: int
+
+
+def admit(spec: ModelSpec, request: Request) -> Footprint:
+    """Raises InvalidRequest, or says what the request takes up."""
+    inputs = request.inputs
+    if inputs.keys() != spec.inputs.keys():
+        _check_names(spec, request)
+    size_bytes = _OVERHEAD_BYTES + len(request.id)
+    rows = None
+    layout: list[Shape | None] = []
+    for name, wanted in spec.inputs.items():
+        tensor = inputs.get(name)
+        if tensor is None:
+            layout.append(None)
+            continue
+        if tensor.datatype != wanted.datatype or not fits(tensor.shape, wanted.shape):
+            raise InvalidRequest(_mismatch(spec, name, tensor, wanted))
+        _check_data(spec, name, tensor)
+        size_bytes += len(tensor.data)
+        layout.append(tensor.shape[1:])
+        if spec.max_batch_size and tensor.shape[0] != rows:
+            rows = _check_rows(spec, name, tensor.shape[0], rows)
+    for name in request.outputs:
+        if name not in spec.outputs:
+            raise InvalidRequest(
+                f"unexpected inference output {name!r} for model {spec.name!r}; its outputs are {list(spec.outputs)}"
+            )
+    if request.parameters:
+        size_bytes += sum(len(key) + len(str(value)) for key, value in request.parameters.items())
+    return Footprint(rows or 1, tuple(layout), size_bytes)
+
+
+def element_count(name: str, shape: Shape) -> int:
+    """The size of a shape that a client declared. Raises InvalidRequest if no tensor could have it."""
+    if len(shape) > MAX_RANK:
+        raise InvalidRequest(f"input {name!r} has {len(shape)} dimensions; send at most {MAX_RANK}")
+    count = math.prod(shape)
+    # A zero hides any other size from the product, and numpy refuses huge ones even then.
+    if (shape and min(shape) < 0) or (count or math.prod(filter(None, shape))) > _MAX_ELEMENTS:
+        raise InvalidRequest(f"input {name!r} has shape {show_shape(shape)}; send the tensor's real sizes")
+    return count
+
+
+def _check_names(spec: ModelSpec, request: Request) -> None:
+    for name in request.inputs:
+        if name not in spec.inputs:
+            raise InvalidRequest(
+                f"unexpected inference input {name!r} for model {spec.name!r}; its inputs are {list(spec.inputs)}"
+            )
+    required = [name for name, wanted in spec.inputs.items() if not wanted.optional]
+    if missing := [name for name in required if name not in request.inputs]:
+        raise InvalidRequest(
+            f"expected {len(required)} inputs but got {len(request.inputs)} inputs for model {spec.name!r}; "
+            f"add the missing required input(s) {missing}"
+        )
+
+
+def _mismatch(spec: ModelSpec, name: str, tensor: Tensor, wanted: TensorSpec) -> str:
+    if tensor.datatype != wanted.datatype:
+        return (
+            f"inference input {name!r} data-type is {tensor.datatype!r}, but model {spec.name!r} "
+            f"expects {wanted.datatype!r}; convert it before sending"
+        )
+    batching = ", whose first size counts the rows of the batch" if spec.max_batch_size else ""
+    return (
+        f"unexpected shape for input {name!r} for model {spec.name!r}. Expected {show_shape(wanted.shape)}, "
+        f"got {show_shape(tensor.shape[:MAX_RANK])}; send the expected shape{batching}"
+    )
+
+
+def _check_rows(spec: ModelSpec, name: str, rows: int, earlier: int | None) -> int:
+    if earlier is not None:
+        raise InvalidRequest(
+            f"input {name!r} batch size does not match other inputs for {spec.name!r}: "
+            f"it has {rows} rows and they have {earlier}; give every input the same first size"
+        )
+    if not 1 <= rows <= spec.max_batch_size:
+        raise InvalidRequest(
+            f"inference request batch-size must be <= {spec.max_batch_size} for {spec.name!r}, and at least 1, "
+            f"but input {name!r} has {rows} rows; split the request or raise max_batch_size"
+        )
+    return rows
+
+
+def _check_data(spec: ModelSpec, name: str, tensor: Tensor) -> None:
+    count = element_count(name, tensor.shape)
+    if tensor.datatype == "BYTES":
+        _check_strings(spec, name, tensor, count)
+    elif len(tensor.data) != (expected := count * DTYPES[tensor.datatype].itemsize):
+        raise InvalidRequest(
+            f"input byte size mismatch for input {name!r} for model {spec.name!r}. Expected {expected}, "
+            f"got {len(tensor.data)}; send one {tensor.datatype} for each element of {show_shape(tensor.shape)}"
+        )
+    elif tensor.datatype == "BOOL" and bytes(tensor.data).translate(None, b"\0\1"):
+        raise InvalidRequest(f"input {name!r} is BOOL but holds other bytes; send only 0 and 1")
+
+
+def _check_strings(spec: ModelSpec, name: str, tensor: Tensor, count: int) -> None:
+    strings = unpack_strings(tensor.data)
+    try:
+        found = sum(1 for _ in zip(range(count + 1), strings, strict=False))
+        trouble = "" if found == count else f"got {found if found < count else 'more'}"
+    except ValueError as error:
+        trouble = str(error)
+    if trouble:
+        raise InvalidRequest(
+            f"expected {count} string elements for inference input {name!r} for model {spec.name!r}, but "
+            f"{trouble}; send each as a 4-byte little-endian length followed by its bytes"
+        )
+    if spec.config.backend == "onnxruntime":
+        try:
+            b"\n".join(unpack_strings(tensor.data)).decode()
+        except UnicodeDecodeError:
+            raise InvalidRequest(f"input {name!r} goes to an ONNX model; send its strings as UTF-8") from None

@@ -1,0 +1,1 @@
+"""What runs a model inside an instance. Nothing here knows of Ray, queues or protocols."""

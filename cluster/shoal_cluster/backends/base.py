@@ -1,0 +1,128 @@
+"""The interface of a backend, and the half of it that every framework of arrays shares."""
+
+import abc
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from shoal_cluster.config.spec import ModelSpec
+from shoal_cluster.errors import ModelError
+from shoal_cluster.request import Request, Response, Result, SequenceId
+from shoal_cluster.tensors import Array, Tensor, join_array, show_shape
+from shoal_protos.model_config_pb2 import ModelConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelContext:
+    """Where an instance of a model runs, and with what."""
+
+    name: str = ""
+    version: int = 1
+    directory: Path = Path()
+    """The version's folder."""
+    parameters: Mapping[str, str] = field(default_factory=dict)
+    """The config's `parameters`."""
+    instance: str = ""
+    kind: str = "CPU"
+    """CPU, GPU, or MODEL where the model picks its own devices."""
+    device_id: int = 0
+    threads: int = 1
+    """How many cores the instance may keep busy."""
+
+
+class Backend(abc.ABC):
+    """Every method is called on the one thread that made the object."""
+
+    def __init__(self, config: ModelConfig, context: ModelContext) -> None:
+        self.context = context
+
+    def complete(self, config: ModelConfig, default_max_batch_size: int) -> None:  # noqa: B027
+        """Adds to `config` what the model's own file says."""
+
+    @abc.abstractmethod
+    def load(self, spec: ModelSpec) -> None:
+        """Gets ready to run."""
+
+    @abc.abstractmethod
+    def run(self, requests: Sequence[Request]) -> Sequence[Result]:
+        """One result for each request. Raising fails them all."""
+
+    def is_healthy(self) -> bool:
+        return True
+
+    def close(self) -> None:  # noqa: B027
+        """Lets go of what `load` took."""
+
+    keeps_state = False
+    """Whether the model may remember things about a sequence that the server cannot see."""
+    can_snapshot = False
+
+    def snapshot(self, sequence_id: SequenceId) -> bytes:
+        raise NotImplementedError
+
+    def restore(self, sequence_id: SequenceId, snapshot: bytes) -> None:
+        raise NotImplementedError
+
+    def sequence_ended(self, sequence_id: SequenceId, reason: str) -> None:  # noqa: B027
+        """No more steps of this sequence will come to this instance."""
+
+
+class ArrayBackend(Backend):
+    """Joins a batch into one array for each input, and cuts the outputs apart again by rows."""
+
+    def load(self, spec: ModelSpec) -> None:
+        self.spec = spec
+
+    @abc.abstractmethod
+    def compute(self, inputs: dict[str, Array], outputs: list[str]) -> Mapping[str, Array]:
+        """Returns at least `outputs`."""
+
+    def run(self, requests: Sequence[Request]) -> Sequence[Result]:
+        asked = {name for request in requests for name in request.outputs or self.spec.outputs}
+        names = sorted(asked)
+        if not self.spec.max_batch_size:
+            (request,) = requests
+            arrays = self.compute({name: tensor.to_array() for name, tensor in request.inputs.items()}, names)
+            return [Response({name: _to_tensor(name, arrays[name]) for name in names if name in arrays})]
+
+        rows = list(map(self.spec.rows_in, requests))
+        joined = {
+            name: join_array(
+                first.datatype, (sum(rows), *first.shape[1:]), [request.inputs[name].data for request in requests]
+            )
+            for name, first in requests[0].inputs.items()
+        }
+        arrays = self.compute(joined, names)
+        responses = [Response({}) for _ in requests]
+        for name in names:
+            if name in arrays:
+                for response, piece in zip(responses, _split(name, arrays[name], rows), strict=True):
+                    response.outputs[name] = piece
+        return responses
+
+
+def _to_tensor(name: str, value: object) -> Tensor:
+    try:
+        return Tensor.from_array(np.asarray(value))
+    except (TypeError, ValueError) as error:
+        raise ModelError(f"output {name!r}: {error}") from None
+
+
+def _split(name: str, value: object, rows: list[int]) -> list[Tensor]:
+    whole = _to_tensor(name, value)
+    if whole.shape[:1] != (sum(rows),):
+        raise ModelError(
+            f"output {name!r} has shape {show_shape(whole.shape)} for a batch of {sum(rows)} rows; "
+            "return one row for each input row"
+        )
+    if whole.datatype == "BYTES":
+        return [Tensor.from_array(piece) for piece in np.split(np.asarray(value), np.cumsum(rows[:-1], dtype=int))]
+    data, tail, row_bytes = memoryview(whole.data), whole.shape[1:], len(whole.data) // sum(rows)
+    pieces, start = [], 0
+    for count in rows:
+        end = start + count * row_bytes
+        pieces.append(Tensor(whole.datatype, (count, *tail), data[start:end]))
+        start = end
+    return pieces

@@ -1,0 +1,181 @@
+"""ONNX Runtime."""
+
+import ctypes
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from shoal_cluster.backends.base import ArrayBackend, ModelContext
+from shoal_cluster.config.spec import ModelSpec, TensorSpec, config_type
+from shoal_cluster.errors import ConfigError
+from shoal_cluster.tensors import DTYPES, Array, Shape, show_shape
+from shoal_protos.model_config_pb2 import Input, ModelConfig, Output
+
+_log = logging.getLogger(__name__)
+_RENAMED = {"float": "FP32", "double": "FP64", "float16": "FP16", "bfloat16": "BF16", "string": "BYTES"}
+_LEVELS = {-1: "ORT_ENABLE_BASIC", 1: "ORT_ENABLE_EXTENDED", 2: "ORT_DISABLE_ALL"}
+_ONNX_BFLOAT16 = 16
+
+
+class OnnxBackend(ArrayBackend):
+    def __init__(self, config: ModelConfig, context: ModelContext) -> None:
+        super().__init__(config, context)
+        path = context.directory / config.default_model_filename
+        if path.is_dir():  # A model with its weights in separate files.
+            path /= "model.onnx"
+        options = _options(config, context)
+        try:
+            self._session = onnxruntime.InferenceSession(path, options, _providers(context))
+        except Exception as error:  # Its exceptions have no common base.
+            raise ConfigError(f"ONNX Runtime cannot open {path}; copy or export it again: {error}") from None
+        self._inputs = {node.name: node for node in self._session.get_inputs()}
+        self._defaults = {node.name: node for node in self._session.get_overridable_initializers()}
+        self._outputs = {node.name: node for node in self._session.get_outputs()}
+
+    def complete(self, config: ModelConfig, default_max_batch_size: int) -> None:
+        listed: list[Input | Output] = [*config.input, *config.output]
+        if config.input and config.output:
+            return
+        nodes = self._inputs | self._outputs
+        can_batch = all(_shape(node)[:1] == (-1,) for node in nodes.values())
+        spelled_whole = any(t.name in nodes and len(t.dims) == len(nodes[t.name].shape) for t in listed)
+        if config.max_batch_size and not can_batch:
+            raise ConfigError("the first dimension of some tensor is fixed; set max_batch_size to 0")
+        if can_batch and not spelled_whole:
+            config.max_batch_size = config.max_batch_size or default_max_batch_size
+        if config.max_batch_size > 1 and not config.WhichOneof("scheduling_choice"):
+            config.dynamic_batching.SetInParent()
+        hidden = _server_made(config)
+        for tensors, known in ((config.input, self._inputs), (config.output, self._outputs)):
+            if not tensors:
+                for name in known:
+                    if name not in hidden:
+                        tensors.add(name=name)
+            for tensor in tensors:
+                if tensor.name in known:
+                    _describe(tensor, known[tensor.name], config.max_batch_size > 0)
+
+    def load(self, spec: ModelSpec) -> None:
+        super().load(spec)
+        troubles = [
+            *_mismatches("input", spec.inputs, self._inputs | self._defaults),
+            *_mismatches("output", spec.outputs, self._outputs),
+        ]
+        if absent := self._inputs.keys() - spec.inputs.keys() - _server_made(spec.config):
+            troubles.append(f"the ONNX file also needs the inputs {sorted(absent)}; add them to the config")
+        if troubles:
+            raise ConfigError("; ".join(troubles))
+        # Configs have no scalars and write dims: [1] for one.
+        self._scalars = {
+            name
+            for name, node in (self._inputs | self._outputs).items()
+            if not node.shape and (known := (spec.inputs | spec.outputs).get(name)) and known.model_shape == (1,)
+        }
+        self._has_bfloat16 = any("bfloat16" in node.type for node in (self._inputs | self._outputs).values())
+
+    def compute(self, inputs: dict[str, Array], outputs: list[str]) -> Mapping[str, Array]:
+        for name, array in inputs.items():
+            if array.dtype == np.object_:
+                array = np.array([item.decode() for item in array.flat], np.object_).reshape(array.shape)
+            inputs[name] = array.reshape(()) if name in self._scalars else array
+        run = self._run_with_bfloat16 if self._has_bfloat16 else self._session.run
+        results = zip(outputs, run(outputs, inputs), strict=True)
+        return {name: array.reshape(-1) if name in self._scalars else array for name, array in results}
+
+    def _run_with_bfloat16(self, outputs: list[str], inputs: dict[str, Array]) -> Sequence[Array]:
+        """ONNX Runtime's plain call takes and gives only numpy's own types."""
+        values = {name: _to_value(array) for name, array in inputs.items()}
+        return list(map(_from_value, self._session.run_with_ort_values(outputs, values)))
+
+
+def _to_value(array: Array) -> Any:
+    if array.dtype == DTYPES["BF16"]:
+        return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), _ONNX_BFLOAT16)
+    return onnxruntime.OrtValue.ortvalue_from_numpy(array)
+
+
+def _from_value(value: Any) -> Any:
+    if value.element_type() != _ONNX_BFLOAT16:
+        return value.numpy()
+    data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+    return np.frombuffer(data, DTYPES["BF16"]).reshape(value.shape())
+
+
+def _options(config: ModelConfig, context: ModelContext) -> Any:
+    def number(key: str) -> int:
+        text = context.parameters.get(key, "0")
+        if not text.strip().isdecimal():
+            raise ConfigError(f"parameter {key!r} is {text!r}; write a whole number")
+        return int(text)
+
+    options = onnxruntime.SessionOptions()
+    # Left at 0, ONNX Runtime would pin its threads to cores of its own choice, whatever the host policy.
+    options.intra_op_num_threads = number("intra_op_thread_count") or context.threads
+    options.inter_op_num_threads = number("inter_op_thread_count") or context.threads
+    if number("execution_mode"):
+        options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
+    if level := _LEVELS.get(config.optimization.graph.level):
+        options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
+    # Threads that spin between batches take the cores that the router needs to bring the next one.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if sum(group.count for group in config.instance_group) > 1:
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return options
+
+
+def _providers(context: ModelContext) -> list[Any]:
+    if context.kind == "GPU":
+        if "CUDAExecutionProvider" in onnxruntime.get_available_providers():
+            return [("CUDAExecutionProvider", {"device_id": context.device_id}), "CPUExecutionProvider"]
+        _log.warning("model %r has KIND_GPU but runs on the CPU; install onnxruntime-gpu", context.name)
+    return ["CPUExecutionProvider"]
+
+
+def _server_made(config: ModelConfig) -> set[str]:
+    batching = config.sequence_batching
+    states = {name for state in batching.state for name in (state.input_name, state.output_name)}
+    return states | {control.name for control in batching.control_input}
+
+
+def _shape(node: Any) -> Shape:
+    return tuple(size if isinstance(size, int) and size > 0 else -1 for size in node.shape)
+
+
+def _datatype(node: Any) -> str:
+    element = node.type.removeprefix("tensor(").removesuffix(")")
+    datatype: str = _RENAMED.get(element, element.upper())
+    if datatype not in DTYPES:
+        raise ConfigError(f"{node.name!r} is a {node.type}, which KServe cannot carry; export it as a tensor")
+    return datatype
+
+
+def _describe(tensor: Input | Output, node: Any, batches: bool) -> None:
+    tensor.data_type = tensor.data_type or config_type(_datatype(node))
+    if not tensor.dims:
+        dims = _shape(node)[batches:]
+        tensor.dims.extend(dims or [1])
+        if batches and not dims:
+            tensor.reshape.SetInParent()
+
+
+def _mismatches(kind: str, tensors: dict[str, TensorSpec], nodes: dict[str, Any]) -> Iterator[str]:
+    for name, tensor in tensors.items():
+        if name not in nodes:
+            yield f"{kind} {name!r} is not in the ONNX file, whose {kind}s are {list(nodes)}"
+            continue
+        datatype, shape, written = _datatype(nodes[name]), _shape(nodes[name]), tensor.model_shape
+        if tensor.datatype != datatype:
+            yield f"{kind} {name!r} is {datatype} in the ONNX file; change its data_type"
+        # An input must be as strict as the file, or a request that passed admission could fail its batch.
+        agree = len(shape) == len(written) and all(
+            size in (-1, wanted) or (wanted == -1 and kind == "output")
+            for size, wanted in zip(shape, written, strict=True)
+        )
+        if shape and not agree:
+            yield (
+                f"{kind} {name!r} has shape {show_shape(shape)} in the ONNX file but {show_shape(written)} "
+                "in the config, counting the batch dimension; change its dims or max_batch_size"
+            )

@@ -1,0 +1,1 @@
+"""Triton's Python backend: runs an unmodified `TritonPythonModel`."""

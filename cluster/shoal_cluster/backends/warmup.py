@@ -1,0 +1,56 @@
+"""Runs a config's `model_warmup` samples before an instance takes requests."""
+
+import itertools
+import math
+from pathlib import Path
+
+import numpy as np
+
+from shoal_cluster.backends.runner import Runner
+from shoal_cluster.config.spec import wire_type
+from shoal_cluster.errors import ConfigError
+from shoal_cluster.request import Failure, Request
+from shoal_cluster.tensors import DTYPES, Shape, Tensor, fits, pack_strings, show_shape, unpack_strings
+from shoal_protos.model_config_pb2 import Warmup
+
+
+def warm_up(runner: Runner, model_folder: Path) -> None:
+    spec = runner.spec
+    rows = (1,) if spec.max_batch_size else ()
+    for sample in spec.config.model_warmup:
+        what = f"model {spec.name!r}: warm-up {sample.name!r}"
+        inputs = {name: _make(tensor, rows, model_folder) for name, tensor in sample.inputs.items()}
+        for name, wanted in spec.inputs.items():
+            tensor = inputs.get(name)
+            if tensor is None and wanted.optional:
+                continue
+            if tensor is None or tensor.datatype != wanted.datatype or not fits(tensor.shape, wanted.shape):
+                dims = show_shape(wanted.shape[len(rows) :])
+                raise ConfigError(f"{what} needs input {name!r} as {wanted.datatype} with dims {dims}")
+        for _ in range(max(sample.count, 1) if sample.batch_size else 0):
+            for result in runner.run([Request(inputs)] * sample.batch_size).results:
+                if isinstance(result, Failure):
+                    raise ConfigError(f"{what} failed: {result.message}")
+
+
+def read_tensor(path: Path, datatype: str, shape: Shape) -> Tensor:
+    """A tensor from the start of a file of raw bytes."""
+    data, count = path.read_bytes(), math.prod(shape)
+    try:
+        if datatype != "BYTES":
+            return Tensor.from_array(np.frombuffer(data, DTYPES[datatype], count).reshape(shape))
+        if len(strings := list(itertools.islice(unpack_strings(data), count))) == count:
+            return Tensor(datatype, shape, pack_strings(strings))
+    except ValueError:
+        pass
+    raise ConfigError(f"{path} is too short for {datatype}{show_shape(shape)}; write the tensor's raw bytes")
+
+
+def _make(tensor: Warmup.Input, rows: Shape, model_folder: Path) -> Tensor:
+    datatype, shape = wire_type(tensor.data_type), (*rows, *tensor.dims)
+    if tensor.input_data_file:
+        return read_tensor(model_folder / "warmup" / tensor.input_data_file, datatype, shape)
+    if tensor.random_data and datatype != "BYTES":
+        # Values below 2 are valid as flags and as token IDs.
+        return Tensor.from_array(np.random.default_rng().uniform(0, 2, shape).astype(DTYPES[datatype]))
+    return Tensor.zeros(datatype, shape)

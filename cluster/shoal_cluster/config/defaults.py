@@ -1,0 +1,77 @@
+"""Fills in what a config may leave out, as Triton does."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from shoal_protos.model_config_pb2 import InstanceGroup, ModelConfig
+
+_DEFAULT_IDLE_US = 1_000_000
+
+
+class Format(NamedTuple):
+    backend: str
+    platform: str
+    filename: str
+
+
+# In the order in which a version folder is searched.
+FORMATS = (
+    Format("tensorflow", "tensorflow_savedmodel", "model.savedmodel"),
+    Format("tensorflow", "tensorflow_graphdef", "model.graphdef"),
+    Format("tensorrt", "tensorrt_plan", "model.plan"),
+    Format("onnxruntime", "onnxruntime_onnx", "model.onnx"),
+    Format("openvino", "", "model.xml"),
+    Format("pytorch", "pytorch_libtorch", "model.pt"),
+    Format("pytorch", "torch_aoti", "model.pt2"),
+    Format("python", "", "model.py"),
+)
+
+
+def fill_identity(config: ModelConfig, name: str, version_files: Collection[str]) -> None:
+    """Derives the backend, the platform and the model file from one another, or from what is there."""
+    config.name = config.name or name
+    if not config.version_policy.WhichOneof("policy_choice"):
+        config.version_policy.latest.num_versions = 1
+    if found := _format_of(config, version_files):
+        config.backend = config.backend or found.backend
+        config.platform = config.platform or found.platform
+        config.default_model_filename = config.default_model_filename or found.filename
+    elif not config.backend and not config.platform:
+        config.backend = name.partition(".")[2]
+
+
+def _format_of(config: ModelConfig, version_files: Collection[str]) -> Format | None:
+    if config.backend or config.platform:
+        named = [f for f in FORMATS if config.platform and f.platform == config.platform]
+        named += [f for f in FORMATS if f.backend == config.backend]
+        return next(iter(named), None)
+    present = [config.default_model_filename] if config.default_model_filename else version_files
+    return next((f for f in FORMATS if f.filename in present), None)
+
+
+def fill_instance_groups(config: ModelConfig, gpu_count: int) -> None:
+    """`gpu_count` is the most GPUs that any one node has."""
+    if not config.instance_group:
+        config.instance_group.add()
+    for index, group in enumerate(config.instance_group):
+        group.name = group.name or f"{config.name}_{index}"
+        if group.kind == InstanceGroup.KIND_AUTO:
+            on_gpu = gpu_count > max(group.gpus, default=0)
+            group.kind = InstanceGroup.KIND_GPU if on_gpu else InstanceGroup.KIND_CPU
+            if not on_gpu:
+                del group.gpus[:]
+        if group.count == 0:
+            doubled = config.backend == "onnxruntime" and group.kind == InstanceGroup.KIND_CPU
+            group.count = 2 if doubled else 1
+
+
+def fill_scheduler(config: ModelConfig) -> None:
+    """Comes last, because a backend may still change `max_batch_size` or add a scheduler."""
+    largest = [config.max_batch_size] if config.max_batch_size > 0 else []
+    if config.HasField("dynamic_batching") and not config.dynamic_batching.preferred_batch_size:
+        config.dynamic_batching.preferred_batch_size.extend(largest)
+    if config.HasField("sequence_batching"):
+        batching = config.sequence_batching
+        batching.max_sequence_idle_microseconds = batching.max_sequence_idle_microseconds or _DEFAULT_IDLE_US
+        if batching.HasField("oldest") and not batching.oldest.preferred_batch_size:
+            batching.oldest.preferred_batch_size.extend(largest)

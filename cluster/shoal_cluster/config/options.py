@@ -1,0 +1,64 @@
+"""Shoal's additions to a config: the `parameters` whose keys start with `shoal.`."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import msgspec
+import yaml
+
+from shoal_cluster.config.document import Problem
+from shoal_protos.model_config_pb2 import ModelConfig
+
+_PREFIX = "shoal."
+_Count = Annotated[int, msgspec.Meta(ge=1, le=2**31)]
+_Duration = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
+
+
+class ModelOptions(msgspec.Struct, frozen=True):
+    priority_aging_ms: _Duration | None = None
+    check_outputs: bool = True
+    max_execution_secs: _Duration | None = None
+    max_consecutive_failures: _Count = 10
+    min_instances: _Count | None = None
+    max_instances: _Count | None = None
+    target_queue_ms: _Duration = 100
+    scale_down_delay_secs: _Duration = 60
+    runtime_env: dict[str, Any] = {}
+    replicate_state: bool = True
+    max_backlog: Annotated[int, msgspec.Meta(ge=0)] = 10_000
+
+    @classmethod
+    def of(cls, config: ModelConfig) -> "ModelOptions":
+        return cls(**{name: _convert(name, text) for name, text in _written(config)})
+
+
+_TYPES = {field.name: field.type for field in msgspec.structs.fields(ModelOptions)}
+
+
+def option_problems(config: ModelConfig) -> Iterator[Problem]:
+    values = {}
+    for name, text in _written(config):
+        key = _PREFIX + name
+        if name not in _TYPES:
+            known = ", ".join(_PREFIX + name for name in _TYPES)
+            yield Problem(("parameters", key), f"unknown parameter {key!r}; use one of {known}")
+            continue
+        try:
+            values[name] = _convert(name, text)
+        except (msgspec.ValidationError, yaml.YAMLError) as error:
+            yield Problem(("parameters", key), f"parameter {key!r} cannot be {text!r}: {error}")
+    if values.get("min_instances", 0) > values.get("max_instances", 0):
+        yield Problem(
+            ("parameters", "shoal.min_instances"),
+            "shoal.min_instances needs a shoal.max_instances that is at least as large",
+        )
+
+
+def _written(config: ModelConfig) -> Iterator[tuple[str, str]]:
+    for key in sorted(config.parameters):
+        if key.startswith(_PREFIX):
+            yield key.removeprefix(_PREFIX), config.parameters[key].string_value
+
+
+def _convert(name: str, text: str) -> Any:
+    return msgspec.convert(yaml.safe_load(text), _TYPES[name], strict=False)

@@ -1,0 +1,214 @@
+"""What makes a config wrong, in Triton as much as here."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from shoal_cluster.config.defaults import FORMATS
+from shoal_cluster.config.document import FieldPath, Problem
+from shoal_cluster.config.options import option_problems
+from shoal_cluster.tensors import fits, show_shape
+from shoal_protos.model_config_pb2 import (
+    TYPE_INT32,
+    TYPE_INT64,
+    TYPE_STRING,
+    TYPE_UINT32,
+    TYPE_UINT64,
+    Control,
+    DataType,
+    Input,
+    InstanceGroup,
+    ModelConfig,
+    Output,
+    QueuePolicy,
+    State,
+)
+
+_ID_TYPES = (TYPE_UINT64, TYPE_INT64, TYPE_UINT32, TYPE_INT32, TYPE_STRING)
+
+
+def problems(config: ModelConfig, folder: str, *, complete: bool) -> list[Problem]:
+    """Until the config is `complete`, its backend may still supply tensors and `max_batch_size`."""
+    largest = config.max_batch_size or (None if not complete else 0)
+    return [
+        *_identity(config, folder),
+        *_tensors(config, complete),
+        *_dynamic_batching(config, largest),
+        *_sequence_batching(config, largest),
+        *_instance_groups(config),
+        *_warmup(config, largest),
+        *option_problems(config),
+    ]
+
+
+def _identity(config: ModelConfig, folder: str) -> Iterator[Problem]:
+    if config.name != folder:
+        yield Problem(("name",), f"name is {config.name!r} but the folder is {folder!r}; make them equal")
+    if not config.backend and not config.platform:
+        yield Problem((), "no backend is named and no model file was recognised; add model.onnx or model.py")
+    owners = {f.backend for f in FORMATS if config.platform and f.platform == config.platform}
+    if owners and config.backend not in owners and any(f.backend == config.backend for f in FORMATS):
+        yield Problem(
+            ("platform",),
+            f"platform {config.platform!r} does not belong to backend {config.backend!r}; remove one of them",
+        )
+    if config.max_batch_size < 0:
+        yield Problem(("max_batch_size",), "max_batch_size is negative; use 0 for a model without batching")
+
+
+def _tensors(config: ModelConfig, complete: bool) -> Iterator[Problem]:
+    listed: dict[str, Sequence[Input | Output]] = {"input": config.input, "output": config.output}
+    for kind, tensors in listed.items():
+        names: set[str] = set()
+        for index, tensor in enumerate(tensors):
+            path = (kind, index)
+            what = f"{kind} {tensor.name!r}"
+            if not tensor.name:
+                yield Problem(path, f"an {kind} has no name; add one")
+            elif tensor.name in names:
+                yield Problem((*path, "name"), f"{what} is listed twice; remove one")
+            names.add(tensor.name)
+            if complete or (config.input and config.output):
+                yield from _typed(path, what, tensor.data_type, tensor.dims)
+                yield from _reshape(path, what, tensor, config.max_batch_size)
+            if isinstance(tensor, Input) and tensor.format and len(tensor.dims) != 3:
+                yield Problem((*path, "format"), f"{what} has an image format, which needs 3 dims; remove it")
+
+
+def _typed(path: FieldPath, what: str, data_type: int, dims: Sequence[int]) -> Iterator[Problem]:
+    if not data_type or data_type not in DataType.values():
+        yield Problem(path, f"{what} has no data_type; add one such as TYPE_FP32")
+    if not dims:
+        yield Problem(path, f"{what} has no dims; for a scalar use dims: [1] with reshape {{ shape: [] }}")
+    if any(size < 1 and size != -1 for size in dims):
+        yield Problem((*path, "dims"), f"{what} has dims {show_shape(dims)}; use sizes above 0, or -1 for any")
+
+
+def _reshape(path: FieldPath, what: str, tensor: Input | Output, max_batch_size: int) -> Iterator[Problem]:
+    if not tensor.HasField("reshape"):
+        return
+    shape = tensor.reshape.shape
+    if not shape and not max_batch_size:
+        yield Problem((*path, "reshape"), f"{what} is reshaped to a scalar; that needs max_batch_size above 0")
+    elif any(size < 1 and size != -1 for size in shape) or _fixed_runs(shape) != _fixed_runs(tensor.dims):
+        yield Problem(
+            (*path, "reshape"),
+            f"{what} cannot be reshaped from {show_shape(tensor.dims)} to {show_shape(shape)}; "
+            "give both the same number of elements before, between and after their -1s",
+        )
+
+
+def _fixed_runs(dims: Sequence[int]) -> list[int]:
+    cuts = [-1, *(axis for axis, size in enumerate(dims) if size == -1), len(dims)]
+    return [math.prod(dims[cuts[i] + 1 : cuts[i + 1]]) for i in range(len(cuts) - 1)]
+
+
+def _preferred(path: FieldPath, sizes: Sequence[int], largest: int | None) -> Iterator[Problem]:
+    for size in sizes:
+        if size < 1 or (largest is not None and size > largest):
+            yield Problem(
+                (*path, "preferred_batch_size"),
+                f"preferred_batch_size {size} is outside 1 to max_batch_size ({largest or 0}); change either",
+            )
+
+
+def _dynamic_batching(config: ModelConfig, largest: int | None) -> Iterator[Problem]:
+    batching, path = config.dynamic_batching, ("dynamic_batching",)
+    yield from _preferred(path, batching.preferred_batch_size, largest)
+    if levels := batching.priority_levels:
+        remedy = f"use a level from 1 to priority_levels ({levels})"
+        if not 1 <= (level := batching.default_priority_level) <= levels:
+            yield Problem((*path, "default_priority_level"), f"default_priority_level is {level}; {remedy}")
+        for level in batching.priority_queue_policy:
+            if not 1 <= level <= levels:
+                yield Problem((*path, "priority_queue_policy"), f"a queue policy has key {level}; {remedy}")
+    policies = [batching.default_queue_policy, *batching.priority_queue_policy.values()]
+    delays = any(p.timeout_action == QueuePolicy.DELAY and p.default_timeout_microseconds for p in policies)
+    if batching.preserve_ordering and (levels > 1 or delays):
+        yield Problem(
+            (*path, "preserve_ordering"),
+            "preserve_ordering contradicts priority levels and DELAY, which reorder; remove it or them",
+        )
+
+
+def _sequence_batching(config: ModelConfig, largest: int | None) -> Iterator[Problem]:
+    batching, path = config.sequence_batching, ("sequence_batching",)
+    yield from _preferred((*path, "oldest"), batching.oldest.preferred_batch_size, largest)
+    if batching.oldest.max_candidate_sequences < 0:
+        yield Problem((*path, "oldest"), "max_candidate_sequences is negative; use 1 or more")
+    if not 0 <= batching.direct.minimum_slot_utilization <= 1:
+        yield Problem((*path, "direct"), "minimum_slot_utilization is a fraction; use 0 to 1")
+    names = [tensor.name for tensor in config.input]
+    kinds: list[int] = []
+    for index, entry in enumerate(batching.control_input):
+        where = (*path, "control_input", index)
+        if not entry.name or entry.name in names or len(entry.control) != 1:
+            yield Problem(where, f"control input {entry.name!r} needs a name of its own and exactly one control")
+        names.append(entry.name)
+        for control in entry.control:
+            if control.kind in kinds:
+                yield Problem(where, f"{Control.Kind.Name(control.kind)} is given twice; remove one")
+            kinds.append(control.kind)
+            yield from _control(where, entry.name, control)
+    for index, state in enumerate(batching.state):
+        where = (*path, "state", index)
+        if not state.input_name or not state.output_name or state.input_name in names:
+            yield Problem(where, "a state needs an output_name, and an input_name that no other input has")
+        names.append(state.input_name)
+        yield from _state(where, state)
+
+
+def _control(path: FieldPath, name: str, control: Control) -> Iterator[Problem]:
+    sizes = sorted([len(control.int32_false_true), len(control.fp32_false_true), len(control.bool_false_true)])
+    if control.kind == Control.CONTROL_SEQUENCE_CORRID:
+        if control.data_type not in _ID_TYPES or any(sizes):
+            types = ", ".join(map(DataType.Name, _ID_TYPES))
+            yield Problem(path, f"control input {name!r} takes only a data_type, one of {types}")
+    elif sizes != [0, 0, 2]:
+        yield Problem(
+            path,
+            f"control input {name!r} needs two values in exactly one of "
+            "int32_false_true, fp32_false_true and bool_false_true",
+        )
+
+
+def _state(path: FieldPath, state: State) -> Iterator[Problem]:
+    what = f"state {state.input_name!r}"
+    yield from _typed(path, what, state.data_type, state.dims)
+    if len(state.initial_state) > 1:
+        yield Problem((*path, "initial_state", 1), f"{what} has several initial states; keep one")
+    for initial in state.initial_state:
+        dims = tuple(initial.dims)
+        if initial.data_type != state.data_type or not fits(dims, tuple(state.dims)) or min(dims, default=0) < 0:
+            yield Problem(
+                (*path, "initial_state"),
+                f"the initial value of {what} needs the state's data_type, "
+                f"and fixed dims that fit {show_shape(state.dims)}",
+            )
+        if not initial.WhichOneof("state_data"):
+            yield Problem((*path, "initial_state"), f"the initial value of {what} needs zero_data or data_file")
+
+
+def _instance_groups(config: ModelConfig) -> Iterator[Problem]:
+    groups = config.instance_group
+    for index, group in enumerate(groups):
+        path = ("instance_group", index)
+        if group.count < 0:
+            yield Problem((*path, "count"), f"count is {group.count}; use 1 or more")
+        if group.gpus and group.kind in (InstanceGroup.KIND_CPU, InstanceGroup.KIND_MODEL):
+            yield Problem((*path, "gpus"), "gpus needs KIND_GPU; change the kind or remove gpus")
+        if any(other.name == group.name for other in groups[:index]):
+            yield Problem((*path, "name"), f"two instance groups are named {group.name!r}; rename one")
+    if groups and all(group.passive for group in groups):
+        yield Problem(("instance_group",), "every instance is passive, so none could answer; make one active")
+
+
+def _warmup(config: ModelConfig, largest: int | None) -> Iterator[Problem]:
+    for index, sample in enumerate(config.model_warmup):
+        path = ("model_warmup", index)
+        if largest is not None and sample.batch_size > max(largest, 1):
+            yield Problem((*path, "batch_size"), f"warm-up {sample.name!r} is above max_batch_size; lower it")
+        for name, tensor in sample.inputs.items():
+            what = f"warm-up input {name!r}"
+            yield from _typed(path, what, tensor.data_type, tensor.dims)
+            if -1 in tensor.dims or not tensor.WhichOneof("input_data_type"):
+                yield Problem(path, f"{what} needs fixed dims, and zero_data, random_data or input_data_file")

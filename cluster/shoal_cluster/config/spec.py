@@ -1,0 +1,61 @@
+"""One version of a model as clients see it, in the form that the request path reads quickly."""
+
+from dataclasses import dataclass
+from typing import TypeAlias, cast
+
+from shoal_cluster.config.options import ModelOptions
+from shoal_cluster.request import Request
+from shoal_cluster.tensors import Shape
+from shoal_protos.model_config_pb2 import DataType, Input, ModelConfig, Output
+
+Labels: TypeAlias = dict[str, list[str]]
+"""The lines of each output's label file."""
+
+
+def wire_type(data_type: int) -> str:
+    name: str = DataType.Name(data_type).removeprefix("TYPE_")
+    return "BYTES" if name == "STRING" else name
+
+
+def config_type(datatype: str) -> DataType:
+    return cast(DataType, DataType.Value("TYPE_STRING" if datatype == "BYTES" else f"TYPE_{datatype}"))
+
+
+@dataclass(frozen=True, slots=True)
+class TensorSpec:
+    datatype: str
+    shape: Shape
+    """What clients see, with -1 first if the model batches."""
+    model_shape: Shape
+    """What the model sees, which differs under `reshape`."""
+    optional: bool = False
+
+    @classmethod
+    def of(cls, tensor: Input | Output, batches: bool) -> "TensorSpec":
+        rows = (-1,) if batches else ()
+        inner = tensor.reshape.shape if tensor.HasField("reshape") else tensor.dims
+        optional = isinstance(tensor, Input) and tensor.optional
+        return cls(wire_type(tensor.data_type), (*rows, *tensor.dims), (*rows, *inner), optional)
+
+
+class ModelSpec:
+    def __init__(self, config: ModelConfig, version: int, labels: Labels | None = None) -> None:
+        batches = config.max_batch_size > 0
+        self.config = config
+        self.name = config.name
+        self.version = version
+        self.labels = labels or {}
+        self.max_batch_size = config.max_batch_size
+        self.inputs = {tensor.name: TensorSpec.of(tensor, batches) for tensor in config.input}
+        self.outputs = {tensor.name: TensorSpec.of(tensor, batches) for tensor in config.output}
+        self.stateful = config.HasField("sequence_batching")
+        self.state_outputs = {
+            state.output_name: TensorSpec(wire_type(state.data_type), shape, shape)
+            for state in config.sequence_batching.state
+            for shape in [(*[-1] * batches, *state.dims)]
+        }
+        self.options = ModelOptions.of(config)
+
+    def rows_in(self, request: Request) -> int:
+        first = next(iter(request.inputs.values()), None)
+        return first.shape[0] if first and self.max_batch_size else 1

@@ -1,0 +1,90 @@
+"""Valid Triton settings that Shoal does not honour.
+
+None is ignored silently: one that would change results is refused, one that only tunes draws a warning.
+"""
+
+from collections.abc import Iterator
+
+from google.protobuf.message import Message
+
+from shoal_cluster.config.document import FieldPath, Problem
+from shoal_protos.model_config_pb2 import ModelConfig
+
+BACKENDS = ("onnxruntime", "python")
+ONNX_PARAMETERS = ("intra_op_thread_count", "inter_op_thread_count", "execution_mode")
+
+_REFUSED = {
+    "ensemble_scheduling": "call the steps from the client",
+    "model_transaction_policy.decoupled": "return one response for each request",
+    "batch_input": "compute it in the model",
+    "batch_output": "return one row for each input row",
+    "input.allow_ragged_batch": "remove it, and requests of equal shape still share batches",
+    "input.is_shape_tensor": "it is for TensorRT",
+    "input.is_non_linear_format_io": "it is for TensorRT",
+    "output.is_shape_tensor": "it is for TensorRT",
+    "output.is_non_linear_format_io": "it is for TensorRT",
+    "sequence_batching.iterative_sequence": "send each step from the client",
+    "model_operations.op_library_filename": "load the library from a Python model",
+    "model_repository_agents.agents": "prepare the files before they enter the repository",
+    "runtime": "remove it to use the backend's own",
+}
+_IGNORED = (
+    "cc_model_filenames",
+    "metric_tags",
+    "model_metrics",
+    "response_cache.enable",
+    "instance_group.rate_limiter",
+    "instance_group.profile",
+    "instance_group.secondary_devices",
+    "optimization.priority",
+    "optimization.cuda",
+    "optimization.execution_accelerators",
+    "optimization.input_pinned_memory.enable",
+    "optimization.output_pinned_memory.enable",
+    "optimization.gather_kernel_buffer_threshold",
+    "optimization.eager_batching",
+    "sequence_batching.oldest.preserve_ordering",
+    "sequence_batching.state.use_same_buffer_for_input_output",
+    "sequence_batching.state.use_growable_memory",
+)
+
+
+def refusals(config: ModelConfig) -> Iterator[Problem]:
+    named = config.backend or config.platform
+    if named and config.backend not in BACKENDS and not config.HasField("ensemble_scheduling"):
+        field = "backend" if config.backend else "platform"
+        yield Problem(
+            ("platform" if config.platform else field,),
+            f"{field} {named!r} is not supported; export the model to ONNX or wrap it in a model.py",
+        )
+    if "EXECUTION_ENV_PATH" in config.parameters:
+        yield Problem(
+            ("parameters", "EXECUTION_ENV_PATH"),
+            "EXECUTION_ENV_PATH is not supported; list the model's packages in shoal.runtime_env",
+        )
+    for name, path in _set_fields(config).items():
+        if name in _REFUSED:
+            yield Problem(path, f"{name} is not supported; {_REFUSED[name]}")
+
+
+def warnings(config: ModelConfig) -> Iterator[Problem]:
+    for name, path in _set_fields(config).items():
+        if name in _IGNORED or (name == "optimization.graph" and config.backend != "onnxruntime"):
+            yield Problem(path, f"{name} has no effect in Shoal")
+    if config.backend == "onnxruntime":
+        for key in sorted(config.parameters):
+            if key not in ONNX_PARAMETERS and not key.startswith("shoal."):
+                yield Problem(("parameters", key), f"parameter {key!r} has no effect in Shoal")
+
+
+def _set_fields(message: Message, prefix: str = "", path: FieldPath = ()) -> dict[str, FieldPath]:
+    """The dotted name of every field that is set, with the place where it first is."""
+    found: dict[str, FieldPath] = {}
+    for field, value in message.ListFields():
+        name, here = prefix + field.name, (*path, field.name)
+        found[name] = here
+        if field.message_type and not field.message_type.GetOptions().map_entry:
+            for index, item in enumerate(value if field.is_repeated else [value]):
+                for inner, where in _set_fields(item, f"{name}.", (*here, index)).items():
+                    found.setdefault(inner, where)
+    return found

@@ -1,0 +1,174 @@
+"""The controller's actor. Errors that are meant for a client are returned, so that Ray does not wrap them."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import time
+from typing import Any
+
+import ray
+
+from shoal_cluster.controller import views
+from shoal_cluster.controller.checkpoint import Checkpoint, Checkpoints, Deployment
+from shoal_cluster.controller.library import Library
+from shoal_cluster.controller.nodes import on_node, start_actor
+from shoal_cluster.controller.supervisor import Supervisor
+from shoal_cluster.errors import ConfigError, ShoalError
+from shoal_cluster.kv import KeyValueStore
+from shoal_cluster.process import prepare_process, spawn
+from shoal_cluster.repository.listing import File
+from shoal_cluster.routes import IndexEntry, Report, Routes
+from shoal_cluster.scheduling.statistics import Statistics
+
+_FIRST_ROUTER_WAIT_S = 120
+_log = logging.getLogger(__name__)
+
+
+def start_controller(deployment: Deployment) -> Any:
+    """Returns the server's controller, starting it if there is none. Calls to it outlast its restarts."""
+    return start_actor(
+        Controller,
+        deployment.settings.name,
+        "controller",
+        deployment,
+        max_restarts=-1,
+        max_task_retries=-1,
+        scheduling_strategy=on_node(deployment.node_id, strictly=False) if deployment.node_id else None,
+    )
+
+
+class Controller:
+    async def __init__(self, deployment: Deployment) -> None:  # type: ignore[misc]
+        prepare_process()
+        self._store = KeyValueStore(deployment.settings.name)
+        checkpoints = Checkpoints(self._store)
+        self._state = await checkpoints.load() or Checkpoint(deployment)
+        self._supervisor = Supervisor(self._state, checkpoints)
+        self._subscribers = self._supervisor.subscribers
+        self._library = Library(self._supervisor)
+        self._configuring = asyncio.Lock()
+        await self._supervisor.fleet.adopt()
+        self._tasks = [spawn(self._supervisor.run()), spawn(self._poll())]
+        spawn(self._end_with_application())
+
+    def __repr__(self) -> str:
+        return "controller"
+
+    async def configure(self, deployment: Deployment, application: str) -> ShoalError | None:
+        """Applies a deployment once, unless a later one has been applied, and says how its start-up went."""
+        state = self._state
+        async with self._configuring:
+            if state.application not in ("", application):
+                return ConfigError(
+                    f"the Serve application {state.application!r} is already a Shoal server named "
+                    f"{deployment.settings.name!r}; give this one another `name`"
+                )
+            state.application = application
+            if deployment.built_at < state.deployment.built_at:
+                return None
+            if deployment.built_at > state.deployment.built_at or state.startup_error is None:
+                state.deployment, state.startup_error = deployment, None
+                errors = await self._library.start()
+                state.startup_error = "\n".join(errors) if deployment.settings.exit_on_error else ""
+            return ConfigError(state.startup_error) if state.startup_error else None
+
+    async def sync(self, subscriber: str, report: Report, roll_call: int) -> tuple[Routes | None, int]:
+        return await self._subscribers.sync(subscriber, report, roll_call)
+
+    async def serial(self) -> int:
+        """Of routes that reflect every load that has returned."""
+        return self._state.serial - 1
+
+    async def leave(self, subscriber: str, report: Report) -> None:
+        self._state.counted[subscriber] = report.statistics
+        self._subscribers.leave(subscriber)
+
+    async def load(self, model: str, override: str | None) -> ShoalError | None:
+        try:
+            self._library.require_explicit_mode()
+            await self._library.load(model, override)
+        except ShoalError as error:
+            return error
+        return None
+
+    async def unload(self, model: str) -> ShoalError | None:
+        try:
+            self._library.require_explicit_mode()
+        except ShoalError as error:
+            return error
+        await self._library.unload(model)
+        return None
+
+    async def index(self) -> list[IndexEntry]:
+        entries = views.index(self._state, self._supervisor.fleet.failures)
+        with contextlib.suppress(ConfigError):
+            entries += map(IndexEntry, (await self._library.names()).keys() - {entry.name for entry in entries})
+        return sorted(entries, key=lambda entry: entry.name)
+
+    async def statistics(self, without: str) -> Statistics:
+        await self._subscribers.refresh()
+        return self._subscribers.statistics(without)
+
+    async def status(self) -> dict[str, Any]:
+        await self._subscribers.refresh()
+        status = views.status(self._state, await self.index(), self._supervisor.nodes, self._subscribers.reports())
+        return status | {"controller": {"node": ray.get_runtime_context().get_node_id(), "pid": os.getpid()}}
+
+    async def read_chunk(self, revision: str, file: File, offset: int) -> bytes | ShoalError:
+        try:
+            return await asyncio.to_thread(self._library.read_chunk, revision, file, offset)
+        except ShoalError as error:
+            return error
+
+    async def delete_application(self) -> None:
+        spawn(asyncio.to_thread(_delete_application, self._state.application))
+
+    async def shut_down(self) -> None:
+        """Unloads every model and forgets the server. The caller then kills this actor."""
+        for task in self._tasks:
+            task.cancel()
+        await self._supervisor.stop_everything()
+        for key in await self._store.keys(""):
+            await self._store.delete(key)
+
+    async def _poll(self) -> None:
+        polled = time.monotonic()
+        while True:
+            settings = self._state.deployment.settings
+            await asyncio.sleep(min(settings.repository_poll_secs, 1))
+            self._library.release_unwanted()
+            due = time.monotonic() >= polled + settings.repository_poll_secs
+            if due and settings.model_control_mode == "poll" and self._state.startup_error is not None:
+                try:
+                    await self._library.poll()
+                except ConfigError as error:
+                    _log.warning("%s; the loaded models stay as they are", error)
+                polled = time.monotonic()
+
+    async def _end_with_application(self) -> None:
+        """Serve tells nobody that an application was deleted, and its routers also leave for other reasons."""
+        began, had_router = time.monotonic(), bool(self._state.counted)
+        while True:
+            await asyncio.sleep(1)
+            if any(report.about.get("role") == "router" for report in self._subscribers.reports()):
+                had_router = True
+            elif had_router or time.monotonic() > began + _FIRST_ROUTER_WAIT_S:
+                with contextlib.suppress(Exception):  # Not knowing is no reason to stop.
+                    if not await asyncio.to_thread(_application_exists, self._state.application):
+                        break
+        await self._configuring.acquire()  # A new deployment waits for this actor to die, then starts another.
+        await self.shut_down()
+        ray.kill(ray.get_runtime_context().current_actor)
+
+
+def _application_exists(name: str) -> bool:
+    from ray import serve  # It takes a second to import, and is not needed while there are routers.
+
+    return name in serve.status().applications
+
+
+def _delete_application(name: str) -> None:
+    from ray import serve
+
+    serve.delete(name)

@@ -1,0 +1,50 @@
+"""How many instances a model should have, from how long its requests wait."""
+
+import math
+from dataclasses import dataclass
+
+from shoal_cluster.config.options import ModelOptions
+from shoal_cluster.scheduling.statistics import Counts
+
+_WINDOW_S = 2
+_COMFORTABLE_LOAD = 0.6
+
+
+@dataclass(frozen=True)
+class _Sample:
+    at: float
+    requests: int
+    queue_s: float
+    busy_s: float
+
+
+class Autoscaler:
+    def __init__(self, options: ModelOptions) -> None:
+        self._options = options
+        self._last: _Sample | None = None
+        self._spare_since = math.inf
+
+    def wanted(self, counts: Counts, waiting: int, seats: int, ready: int, now: float) -> int:
+        """Grows while requests wait longer than the target, and shrinks after one fewer would long have done."""
+        busy_s = sum(batches.infer_ns for batches in counts.batches.values()) / 1e9
+        last, sample = self._last, _Sample(now, counts.successes, counts.queue_ns / 1e9, busy_s)
+        if last and now < last.at + _WINDOW_S:
+            return seats
+        self._last = sample
+        if last is None:
+            return seats
+        elapsed_s, served = now - last.at, sample.requests - last.requests
+        wait_s = (sample.queue_s - last.queue_s) / served if served else elapsed_s if waiting else 0
+        excess = wait_s * 1e3 / self._options.target_queue_ms
+        if excess > 1:
+            self._spare_since = math.inf
+            # Counting from the ready ones keeps the wish from compounding while new ones load.
+            return max(seats, min(math.ceil(ready * excess), 2 * ready))
+        if (sample.busy_s - last.busy_s) / elapsed_s > (seats - 1) * _COMFORTABLE_LOAD:
+            self._spare_since = math.inf
+            return seats
+        self._spare_since = min(self._spare_since, last.at)
+        if now < self._spare_since + self._options.scale_down_delay_secs:
+            return seats
+        self._spare_since = math.inf
+        return max(seats - 1, 1)

@@ -1,0 +1,52 @@
+"""All that the controller must remember across its own death."""
+
+import msgspec
+
+from shoal_cluster.controller.catalog import Catalog
+from shoal_cluster.controller.reconcile import Member
+from shoal_cluster.kv import KeyValueStore
+from shoal_cluster.scheduling.statistics import Statistics
+from shoal_cluster.settings import Settings
+
+_KEY = "controller"
+
+
+class Deployment(msgspec.Struct, frozen=True):
+    """One build of the Serve application. Routers of an older one may still be running."""
+
+    settings: Settings
+    built_at: float
+    node_id: str
+    """Where it was built, and so where its local paths are sure to exist."""
+
+
+class Checkpoint(msgspec.Struct):
+    deployment: Deployment
+    application: str = ""
+    startup_error: str | None = None
+    """None until the deployment's first loads have ended."""
+    serial: int = 1
+    """Of the next routes to be published."""
+    catalog: Catalog = msgspec.field(default_factory=Catalog)
+    members: dict[str, Member] = {}
+    stores: dict[str, str] = {}
+    """The node of each."""
+    needs_stores: bool = False
+    counted: dict[str, Statistics] = {}
+    """By subscriber."""
+    departed: Statistics = {}
+
+
+class Checkpoints:
+    def __init__(self, store: KeyValueStore) -> None:
+        self._store = store
+        self._saved = b""
+
+    async def load(self) -> Checkpoint | None:
+        data = await self._store.get(_KEY)
+        return msgspec.msgpack.decode(data, type=Checkpoint) if data else None
+
+    async def save(self, checkpoint: Checkpoint) -> None:
+        if (data := msgspec.msgpack.encode(checkpoint)) != self._saved:
+            await self._store.put(_KEY, data)
+            self._saved = data

@@ -1,0 +1,65 @@
+"""Asks Ray about its nodes and what runs on them."""
+
+import asyncio
+from typing import Any
+
+import psutil
+import ray
+from ray._private.state import state as cluster_state
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from shoal_cluster.controller.placement import Node
+from shoal_cluster.kv import ray_namespace
+
+_PROBE_TIMEOUT_S = 8
+
+
+def live_nodes() -> list[Node]:
+    available, draining = cluster_state.available_resources_per_node(), cluster_state.get_draining_nodes()
+    return [
+        Node(
+            key, node["NodeManagerAddress"], node["Labels"], node["Resources"], available.get(key, {}), key in draining
+        )
+        for node in ray.nodes()
+        for key in [node["NodeID"]]
+        if node["Alive"]
+    ]
+
+
+def on_node(node_id: str, *, strictly: bool) -> NodeAffinitySchedulingStrategy:
+    return NodeAffinitySchedulingStrategy(node_id, soft=not strictly, _spill_on_unavailable=not strictly)
+
+
+def start_actor(kind: type, server: str, name: str, *arguments: object, **options: Any) -> Any:
+    """Detached, so that it outlives whoever started it. If the name is taken, that actor is returned."""
+    options = {"num_cpus": 0, "enable_task_events": False, "max_concurrency": 10_000, **options}
+    named: Any = ray.remote(kind).options(
+        name=name, namespace=ray_namespace(server), lifetime="detached", get_if_exists=True, **options
+    )
+    return named.remote(*arguments)
+
+
+def find_actor(server: str, name: str) -> Any:
+    try:
+        return ray.get_actor(name, namespace=ray_namespace(server))
+    except ValueError:
+        return None
+
+
+def kill_actor(server: str, name: str) -> None:
+    if actor := find_actor(server, name):
+        ray.kill(actor)
+
+
+async def is_running(node_id: str, pid: int) -> bool:
+    """Tells a process that is too busy to answer from one that is paused, or whose node is."""
+    probe = ray.remote(_is_running).options(num_cpus=0, scheduling_strategy=on_node(node_id, strictly=True))
+    try:
+        return bool(await asyncio.wait_for(probe.remote(pid), _PROBE_TIMEOUT_S))
+    except (TimeoutError, RayError):
+        return False
+
+
+def _is_running(pid: int) -> bool:
+    return psutil.Process(pid).status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)

@@ -1,0 +1,86 @@
+"""The routers and stores that follow the routes. One waiting call each carries routes out and reports in."""
+
+import time
+from dataclasses import dataclass, field
+
+from shoal_cluster.controller.checkpoint import Checkpoint
+from shoal_cluster.process import Signal
+from shoal_cluster.routes import Report, Routes
+from shoal_cluster.scheduling.statistics import Statistics, add_statistics
+
+_REPORT_EVERY_S = 1
+_ABSENT_S = 5
+_FORGOTTEN_S = 3600
+_ROLL_CALL_S = 1
+
+
+@dataclass
+class _Subscriber:
+    report: Report = field(default_factory=Report)
+    heard: float = field(default_factory=time.monotonic)
+    roll_call: int = 0
+
+
+class Subscribers:
+    def __init__(self, state: Checkpoint) -> None:
+        self._state = state
+        # Those of an earlier controller get time to come back before anything is taken from under them.
+        self._known = {name: _Subscriber() for name in state.counted}
+        self._roll_call = 0
+        self._news = Signal()
+        self.reported = Signal()
+        self.routes: Routes | None = None
+
+    def publish(self, routes: Routes) -> None:
+        self.routes = routes
+        self._news.fire()
+
+    async def sync(self, name: str, report: Report, roll_call: int) -> tuple[Routes | None, int]:
+        self._known[name] = _Subscriber(report, roll_call=roll_call)
+        self._state.counted[name] = report.statistics
+        self.reported.fire()
+        if not self._newer_than(report) and roll_call == self._roll_call:
+            await self._news.wait(_REPORT_EVERY_S)
+        return self._newer_than(report), self._roll_call
+
+    def leave(self, name: str) -> None:
+        self._known.pop(name, None)
+        add_statistics(self._state.departed, self._state.counted.pop(name, {}))
+        self.reported.fire()
+
+    def forget_long_absent(self) -> None:
+        for name, subscriber in list(self._known.items()):
+            if time.monotonic() > subscriber.heard + _FORGOTTEN_S:
+                self.leave(name)
+
+    def reports(self) -> list[Report]:
+        return [subscriber.report for subscriber in self._present()]
+
+    def all_have(self, serial: int) -> bool:
+        return all(report.serial >= serial for report in self.reports())
+
+    def released(self, name: str, serial: int) -> bool:
+        """Whether everyone has had the routes that withdrew something, and has finished with it."""
+        return all(report.serial >= serial and name not in report.in_use for report in self.reports())
+
+    async def refresh(self) -> None:
+        """Has everyone report now."""
+        self._roll_call += 1
+        wanted, deadline = self._roll_call, time.monotonic() + _ROLL_CALL_S
+        self._news.fire()
+        while any(s.roll_call < wanted for s in self._present()) and time.monotonic() < deadline:
+            await self.reported.wait(deadline - time.monotonic())
+
+    def statistics(self, without: str = "") -> Statistics:
+        total = add_statistics({}, self._state.departed)
+        for name, counted in self._state.counted.items():
+            if name != without:
+                add_statistics(total, counted)
+        return total
+
+    def _present(self) -> list[_Subscriber]:
+        now = time.monotonic()
+        return [subscriber for subscriber in self._known.values() if now < subscriber.heard + _ABSENT_S]
+
+    def _newer_than(self, report: Report) -> Routes | None:
+        return self.routes if self.routes and self.routes.serial != report.serial else None

@@ -1,0 +1,87 @@
+"""What can go wrong, whose fault it is, and whether sending the request again is safe."""
+
+import enum
+from typing import ClassVar
+
+
+class Code(enum.IntEnum):
+    """Numbered as gRPC numbers its statuses. Each other protocol maps them in one table."""
+
+    CANCELLED = 1
+    UNKNOWN = 2
+    INVALID_ARGUMENT = 3
+    DEADLINE_EXCEEDED = 4
+    NOT_FOUND = 5
+    ALREADY_EXISTS = 6
+    PERMISSION_DENIED = 7
+    ABORTED = 10
+    UNIMPLEMENTED = 12
+    INTERNAL = 13
+    UNAVAILABLE = 14
+
+
+class ShoalError(Exception):
+    """The base of every error that Shoal raises on purpose."""
+
+    code: ClassVar[Code] = Code.UNKNOWN
+    retryable: ClassVar[bool] = False
+    """Whether the request took no effect and may succeed if it is sent again unchanged."""
+
+
+class InvalidRequest(ShoalError):
+    """The request is wrong and never ran."""
+
+    code = Code.INVALID_ARGUMENT
+
+
+class NotFound(ShoalError):
+    """No such model or version."""
+
+    code = Code.NOT_FOUND
+
+
+class Forbidden(ShoalError):
+    """This caller may not do that."""
+
+    code = Code.PERMISSION_DENIED
+
+
+class Unsupported(ShoalError):
+    """The request asks for something that Shoal does not do."""
+
+    code = Code.UNIMPLEMENTED
+
+
+class Unavailable(ShoalError):
+    """The request was refused or timed out before it took effect."""
+
+    code = Code.UNAVAILABLE
+    retryable = True
+
+
+class DeadlineExceeded(ShoalError):
+    """The caller's deadline passed. The request may have run: retry it only with its `request_id`."""
+
+    code = Code.DEADLINE_EXCEEDED
+
+
+class ModelError(ShoalError):
+    """The model ran and failed."""
+
+    code = Code.INTERNAL
+
+
+class ConfigError(ShoalError):
+    """A setting, a repository or a model's config is wrong, or the model could not be loaded."""
+
+    code = Code.INVALID_ARGUMENT
+
+
+_BY_CODE: dict[Code, type[ShoalError]] = {
+    kind.code: kind
+    for kind in (InvalidRequest, NotFound, Forbidden, Unsupported, Unavailable, DeadlineExceeded, ModelError)
+}
+
+
+def error_for(code: Code, message: str) -> ShoalError:
+    return _BY_CODE.get(code, ShoalError)(message)

@@ -1,0 +1,128 @@
+"""A node's copies of model folders.
+
+A copy appears by one rename, so it is whole or absent. Whoever uses a copy holds a shared lock on its
+folder, which is how pruning knows to leave it, and which a crash releases.
+"""
+
+import contextlib
+import hashlib
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeAlias
+
+import fsspec
+import msgspec
+
+from shoal_cluster import locks
+from shoal_cluster.errors import ConfigError
+from shoal_cluster.repository.listing import File, is_url
+from shoal_cluster.repository.revision import Revision
+
+CHUNK_BYTES = 8 * 2**20
+_LARGEST_PINNED_BYTES = 64 * 2**20
+
+Reader: TypeAlias = Callable[[File], Iterator[bytes]]
+Progress: TypeAlias = Callable[[int, int], None]
+
+
+class Copy:
+    def __init__(self, folder: Path, lock: int | None = None) -> None:
+        self.folder = folder
+        self._lock = lock
+
+    def release(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+
+class ModelCache:
+    def __init__(self, folder: str, limit_bytes: int) -> None:
+        self._root = Path(folder).expanduser()
+        self._limit_bytes = limit_bytes
+
+    def open(self, revision: Revision, ship: Reader, progress: Progress) -> Copy:
+        """The repository's own folder if this node sees it unchanged, otherwise a copy."""
+        if is_url(revision.location):
+            return self._copy(revision, revision.files, lambda file: _download(revision, file), progress)
+        if all(file.is_in(Path(revision.location)) for file in revision.files):
+            return Copy(Path(revision.location))
+        return self._copy(revision, revision.files, ship, progress)
+
+    def pin(self, revision: Revision) -> Copy:
+        """Copies a local revision's smaller files, so that later edits cannot reach a restarted instance."""
+        small = [file for file in revision.files if file.size <= _LARGEST_PINNED_BYTES]
+        source = Path(revision.location)
+        return self._copy(revision, small, lambda file: _chunks(source / file.path), lambda *_: None)
+
+    def _copy(self, revision: Revision, files: list[File], read: Reader, progress: Progress) -> Copy:
+        digest = hashlib.sha256(msgspec.json.encode((revision.location, files))).hexdigest()[:16]
+        entry = self._root / digest
+        self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with locks.exclusive(self._root):
+            entry.mkdir(exist_ok=True)
+            copy = Copy(entry / "whole" / revision.model, locks.share(entry))
+            entry.touch()
+        try:
+            (entry / "writer").touch()
+            with locks.exclusive(entry / "writer"):
+                if not copy.folder.exists():
+                    _write(entry / "partial" / revision.model, revision, files, read, progress)
+                    (entry / "partial").rename(entry / "whole")
+                    self._prune()
+        except BaseException:
+            copy.release()
+            raise
+        return copy
+
+    def _prune(self) -> None:
+        with locks.exclusive(self._root):
+            sizes = {entry: _size(entry) for entry in self._root.iterdir() if (entry / "writer").exists()}
+            total = sum(sizes.values())
+            for entry in sorted(sizes, key=lambda entry: entry.stat().st_mtime):
+                if total <= self._limit_bytes:
+                    break
+                with contextlib.suppress(BlockingIOError), locks.exclusive(entry, wait=False):
+                    shutil.rmtree(entry)
+                    total -= sizes[entry]
+
+
+def read_chunk(revision: Revision, pinned: Path, file: File, offset: int) -> bytes:
+    """Serves the bytes that `ModelCache.open` asks to have shipped."""
+    folder = pinned if (pinned / file.path).exists() else Path(revision.location)
+    if folder != pinned and not file.is_in(folder):
+        raise ConfigError(f"{folder / file.path} has changed since the model was loaded; load it again")
+    with (folder / file.path).open("rb") as source:
+        source.seek(offset)
+        return source.read(CHUNK_BYTES)
+
+
+def _write(folder: Path, revision: Revision, files: list[File], read: Reader, progress: Progress) -> None:
+    done, total = 0, sum(file.size for file in files)
+    (folder / str(revision.version)).mkdir(parents=True, exist_ok=True)
+    for file in files:
+        path = folder / file.path
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as target:
+            for chunk in read(file):
+                done += target.write(chunk)
+                progress(done, total)
+        if path.stat().st_size != file.size:
+            raise ConfigError(f"{revision.location}/{file.path} changed while it was copied; load it again")
+
+
+def _chunks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as source:
+        yield from iter(lambda: source.read(CHUNK_BYTES), b"")
+
+
+def _download(revision: Revision, file: File) -> Iterator[bytes]:
+    filesystem, root = fsspec.url_to_fs(revision.location)
+    with filesystem.open(f"{root}/{file.path}") as source:
+        yield from iter(lambda: source.read(CHUNK_BYTES), b"")
+
+
+def _size(entry: Path) -> int:
+    return sum(path.stat().st_size for path in (entry / "whole").rglob("*"))

@@ -1,0 +1,115 @@
+"""What a repository holds, whether it is a folder or an fsspec URL."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import fsspec
+import msgspec
+
+from shoal_cluster.errors import ConfigError
+
+_LITTER = {"__pycache__", "__MACOSX", ".DS_Store", ".git", ".ipynb_checkpoints", "Thumbs.db", "lost+found"}
+
+
+class File(msgspec.Struct, frozen=True, array_like=True, order=True):
+    path: str
+    """Relative to the model's folder."""
+    size: int
+    stamp: str
+    """Changes when the content does."""
+
+    def is_in(self, folder: Path) -> bool:
+        try:
+            return self == _local_file(folder, self.path)
+        except OSError:
+            return False
+
+
+def is_url(location: str) -> bool:
+    return "://" in location
+
+
+def absolute(location: str) -> str:
+    location = location.removeprefix("file://")
+    return location.rstrip("/") if is_url(location) else os.path.abspath(os.path.expanduser(location))
+
+
+def find_models(repositories: Iterable[str]) -> dict[str, list[str]]:
+    """The places where each model's folder is. A name with several is served from none."""
+    found: dict[str, list[str]] = {}
+    for repository in dict.fromkeys(map(absolute, repositories)):
+        try:
+            names = _folders(repository)
+        except Exception as error:  # Each fsspec driver has exceptions of its own.
+            raise ConfigError(f"cannot read the model repository {repository}: {error}") from None
+        for name in sorted(names):
+            if not name.startswith(".") and name not in _LITTER:
+                found.setdefault(name, []).append(f"{repository}/{name}")
+    return found
+
+
+def list_files(location: str) -> list[File]:
+    try:
+        files = _remote_files(location) if is_url(location) else _local_files(Path(location))
+        return sorted(file for file in files if not any(map(_is_litter, file.path.split("/"))))
+    except Exception as error:
+        raise ConfigError(f"cannot list {location}: {error}") from None
+
+
+def list_folders(location: str) -> list[str]:
+    try:
+        return _folders(location)
+    except Exception as error:
+        raise ConfigError(f"cannot list {location}: {error}") from None
+
+
+def read_file(location: str, path: str) -> bytes:
+    try:
+        filesystem, root = _open(location)
+        data: bytes = filesystem.cat_file(f"{root}/{path}")
+    except Exception as error:
+        raise ConfigError(f"cannot read {location}/{path}: {error}") from None
+    return data
+
+
+def _is_litter(name: str) -> bool:
+    # Kubernetes volumes hold "..data" folders; macOS leaves "._" files on foreign disks.
+    return name in _LITTER or name.startswith(("..", "._"))
+
+
+def _open(location: str) -> tuple[fsspec.AbstractFileSystem, str]:
+    filesystem, root = fsspec.url_to_fs(location)
+    filesystem.invalidate_cache()
+    return filesystem, root.rstrip("/")
+
+
+def _folders(location: str) -> list[str]:
+    if not is_url(location):
+        return [entry.name for entry in Path(location).iterdir() if entry.is_dir()]
+    filesystem, root = _open(location)
+    names = (entry["name"].rstrip("/") for entry in filesystem.ls(root, detail=True) if entry["type"] != "file")
+    return [name.rpartition("/")[2] for name in names if name != root]
+
+
+def _local_file(folder: Path, path: str) -> File:
+    status = (folder / path).stat()
+    return File(path, status.st_size, str(status.st_mtime_ns))
+
+
+def _local_files(folder: Path) -> Iterator[File]:
+    # fsspec does not follow links to folders, and people link their version folders.
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        folders[:] = [name for name in folders if not _is_litter(name)]
+        for path in (Path(parent, name) for name in names):
+            if path.is_file():
+                yield _local_file(folder, path.relative_to(folder).as_posix())
+
+
+def _remote_files(location: str) -> Iterator[File]:
+    filesystem, root = _open(location)
+    for name, entry in filesystem.find(root, detail=True).items():
+        path = name.removeprefix(root).lstrip("/")
+        if path and not name.endswith("/"):
+            stamps = (entry.get(key) for key in ("ETag", "etag", "mtime", "LastModified", "created"))
+            yield File(path, entry["size"], str(next(filter(None, stamps), "")))

@@ -1,0 +1,151 @@
+"""Reads a model's folder into revisions: one for each version that its policy serves."""
+
+import hashlib
+import posixpath
+import re
+from collections.abc import Iterator
+
+import msgspec
+
+from shoal_cluster.config import defaults, rules, support
+from shoal_cluster.config.document import Document, Problem
+from shoal_cluster.config.spec import Labels
+from shoal_cluster.errors import ConfigError
+from shoal_cluster.repository.listing import File, list_files, list_folders, read_file
+from shoal_cluster.settings import Settings
+from shoal_protos.model_config_pb2 import ModelConfig
+
+_VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
+
+
+class Revision(msgspec.Struct, frozen=True):
+    """One version of a model with its files and config as they were when it was read."""
+
+    id: str
+    """Equal for revisions that the same instance can serve, so a change of counts reloads nothing."""
+    model: str
+    version: int
+    location: str
+    files: list[File]
+    document: Document
+    config: bytes
+    labels: Labels
+    warnings: list[str]
+
+    def parsed_config(self) -> ModelConfig:
+        return ModelConfig.FromString(self.config)
+
+
+def read_model(
+    name: str, locations: list[str], settings: Settings, gpu_count: int, override: str | None = None
+) -> list[Revision]:
+    """Raises ConfigError with every problem that can be found without opening the model itself."""
+    if len(locations) > 1:
+        raise ConfigError(f"model {name!r} is in both {' and '.join(locations)}; rename or remove one")
+    (location,) = locations
+    files = list_files(location)
+    document = _document(name, location, files, settings, override)
+    config = document.parse()
+    present = sorted(int(folder) for folder in list_folders(location) if _VERSION.fullmatch(folder))
+    versions = _served_versions(config, present)
+
+    prefix = f"{versions[-1]}/" if versions else "\0"
+    names = {file.path.removeprefix(prefix).split("/")[0] for file in files if file.path.startswith(prefix)}
+    defaults.fill_identity(config, name, names)
+    defaults.fill_instance_groups(config, gpu_count)
+    document.refuse(
+        [
+            *rules.problems(config, name, complete=settings.disable_auto_complete_config),
+            *support.refusals(config),
+            *_missing_files(config, {file.path for file in files}, present, versions),
+        ]
+    )
+    labels = {
+        output.name: _read_labels(name, location, output.label_filename)
+        for output in config.output
+        if output.label_filename
+    }
+    warnings = list(map(document.describe, [*support.warnings(config), *_absent_versions(config, present)]))
+    revisions = []
+    for version in versions:
+        own = [file for file in files if _belongs(file.path, version)]
+        identity = _identity(config, version, location, own, settings)
+        data = config.SerializeToString()
+        revisions.append(Revision(identity, name, version, location, own, document, data, labels, warnings))
+    return revisions
+
+
+def _document(name: str, location: str, files: list[File], settings: Settings, override: str | None) -> Document:
+    if override is not None:
+        return Document(name, "the config given with the load request", override, is_json=True)
+    present = {file.path for file in files}
+    for path in (f"configs/{settings.model_config_name}.pbtxt", "config.pbtxt"):
+        if path in present:
+            return Document.from_file(name, f"{location}/{path}", read_file(location, path))
+    if misnamed := [path for path in sorted(present) if re.fullmatch(r"(?i)config\.pbtxt(\.txt)?", path)]:
+        raise ConfigError(f"model {name!r}: {location}/{misnamed[0]} must be named config.pbtxt; rename it")
+    return Document(name, location)
+
+
+def _served_versions(config: ModelConfig, present: list[int]) -> list[int]:
+    policy = config.version_policy
+    if policy.HasField("all"):
+        return present
+    if policy.HasField("specific"):
+        return [version for version in present if version in policy.specific.versions]
+    return present[-(policy.latest.num_versions or 1) :]
+
+
+def _absent_versions(config: ModelConfig, present: list[int]) -> Iterator[Problem]:
+    for version in config.version_policy.specific.versions:
+        if version not in present:
+            yield Problem(("version_policy",), f"version {version} has no folder and is skipped")
+
+
+def _missing_files(config: ModelConfig, paths: set[str], present: list[int], versions: list[int]) -> Iterator[Problem]:
+    if not present:
+        yield Problem((), "there is no version folder; put the model file in a folder named 1")
+    elif not versions:
+        yield Problem(("version_policy",), f"the version policy selects none of the versions {present}")
+
+    wanted: dict[str, tuple[str | int, ...]] = {}
+    if config.backend in support.BACKENDS:
+        wanted |= {f"{v}/{config.default_model_filename}": ("default_model_filename",) for v in versions}
+    for index, output in enumerate(config.output):
+        if output.label_filename:
+            wanted[output.label_filename] = ("output", index, "label_filename")
+    for index, sample in enumerate(config.model_warmup):
+        for tensor in sample.inputs.values():
+            if tensor.input_data_file:
+                wanted[f"warmup/{tensor.input_data_file}"] = ("model_warmup", index)
+    for index, state in enumerate(config.sequence_batching.state):
+        for initial in state.initial_state:
+            if initial.data_file:
+                wanted[f"initial_state/{initial.data_file}"] = ("sequence_batching", "state", index)
+    # Only listed files pass, so no name in a config can reach outside the model's folder.
+    for written, field in wanted.items():
+        path = posixpath.normpath(written)
+        if path not in paths and not any(other.startswith(f"{path}/") for other in paths):
+            yield Problem(field, f"{written!r} is not in the model's folder; add it or correct the name")
+
+
+def _read_labels(model: str, location: str, path: str) -> list[str]:
+    text = Document.from_file(model, f"{location}/{path}", read_file(location, posixpath.normpath(path))).text
+    return re.split(r"\r\n?|\n", text)
+
+
+def _belongs(path: str, version: int) -> bool:
+    folder, nested, _ = path.partition("/")
+    if nested and folder.isdigit():
+        return folder == str(version)
+    return path != "config.pbtxt" and not (folder == "configs" and path.endswith(".pbtxt"))
+
+
+def _identity(config: ModelConfig, version: int, location: str, files: list[File], settings: Settings) -> str:
+    essence = ModelConfig()
+    essence.CopyFrom(config)
+    essence.ClearField("instance_group")
+    essence.ClearField("version_policy")
+    completion = (settings.disable_auto_complete_config, settings.default_max_batch_size)
+    facts = (essence.SerializeToString(deterministic=True), version, location, files, completion)
+    return hashlib.sha256(msgspec.msgpack.encode(facts)).hexdigest()[:16]

@@ -1,0 +1,1 @@
+"""A router's way to the models: the schedulers of `scheduling`, wired to links and a clock."""

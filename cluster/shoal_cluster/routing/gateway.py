@@ -1,0 +1,145 @@
+"""The one way in for every protocol: find a model, submit a request, ask about the server."""
+
+import asyncio
+import contextlib
+import math
+from typing import Any
+
+from shoal_cluster.admission import admit
+from shoal_cluster.controller.actor import start_controller
+from shoal_cluster.controller.checkpoint import Deployment
+from shoal_cluster.errors import Code, InvalidRequest, NotFound, ShoalError, Unavailable
+from shoal_cluster.request import Cancel, Failure, Reply, Request
+from shoal_cluster.routes import IndexEntry, Report, Routes
+from shoal_cluster.routing.model_route import ModelRoute
+from shoal_cluster.scheduling.statistics import Counts, Statistics, add_statistics
+from shoal_cluster.subscription import Subscription
+
+_CONTROLLER_TIMEOUT_S = 3
+_STOPPING = Failure(Code.UNAVAILABLE, "Server is stopping")
+
+
+class Gateway:
+    def __init__(self, deployment: Deployment) -> None:
+        self.settings = deployment.settings
+        self.stopping = False
+        self._deployment = deployment
+        self._revisions: dict[str, ModelRoute] = {}
+        self._current: dict[str, dict[str, ModelRoute]] = {}
+        """By model and version, highest version first."""
+        self._counted: Statistics = {}
+        self._counted_elsewhere: Statistics = {}
+        self.subscription = Subscription("router", lambda: start_controller(deployment), self._apply, self._report)
+
+    async def start(self, application: str) -> None:
+        """Returns when the deployment's models are loaded. Raises ConfigError if that stops the start-up."""
+        await self.subscription.call("configure", self._deployment, application)
+        serial = await self.subscription.call("serial")
+        while self.subscription.routes.serial < serial:
+            await asyncio.sleep(0.01)
+
+    async def close(self) -> None:
+        for route in self._revisions.values():
+            route.close(_STOPPING)
+        await self.subscription.close()
+
+    def resolve(self, model: str, version: str = "") -> ModelRoute:
+        versions = self._current.get(model)
+        if versions and not version:
+            if len(versions) > 1 and (ready := next((r for r in versions.values() if r.ready), None)):
+                return ready
+            return next(iter(versions.values()))
+        if versions and (route := versions.get(version)):
+            return route
+        raise self._why_not(model, version)
+
+    def submit(self, route: ModelRoute, request: Request, reply: Reply, deadline: float = math.inf) -> Cancel:
+        """Raises if the request is wrong. Otherwise `reply` is called once, perhaps before this returns."""
+        try:
+            footprint = admit(route.spec, request)
+        except InvalidRequest:
+            route.counts.record_failure(0)
+            raise
+        return route.submit(request, footprint, reply, deadline)
+
+    def versions(self, model: str) -> list[str]:
+        return list(reversed(self._current.get(model, {})))
+
+    def is_ready(self) -> bool:
+        if self.stopping or not self.settings.strict_readiness:
+            return not self.stopping
+        routes = (route for versions in self._current.values() for route in versions.values())
+        return not self.subscription.routes.failed and all(route.ready for route in routes)
+
+    def model_is_ready(self, model: str, version: str = "") -> bool:
+        try:
+            return self.resolve(model, version).ready
+        except ShoalError:
+            return False
+
+    async def statistics(self, model: str = "", version: str = "") -> list[tuple[str, int, Counts]]:
+        """Of the whole cluster. While the controller is down, other routers' counts stand still."""
+        if model:
+            self.resolve(model, version)
+        with contextlib.suppress(Unavailable):
+            self._counted_elsewhere = await self._ask("statistics", self.subscription.name)
+        total = add_statistics(add_statistics({}, self._counted), self._counted_elsewhere)
+        return [
+            (name, int(number), total[name][int(number)])
+            for name in sorted(self._current)
+            for number in self.versions(name)
+            if model in ("", name) and version in ("", number)
+        ]
+
+    async def index(self, *, only_ready: bool = False) -> list[IndexEntry]:
+        entries = self.subscription.routes.index
+        with contextlib.suppress(Unavailable):
+            entries = await self._ask("index")
+        return [entry for entry in entries if entry.state == "READY" or not only_ready]
+
+    async def load(self, model: str, config: str | None = None) -> None:
+        await self.subscription.call("load", model, config)
+
+    async def unload(self, model: str) -> None:
+        await self.subscription.call("unload", model)
+
+    async def status(self) -> Any:
+        return await self._ask("status")
+
+    async def stop_server(self) -> None:
+        await self._ask("delete_application")
+
+    async def _ask(self, method: str, *arguments: object) -> Any:
+        return await self.subscription.call(method, *arguments, timeout_s=_CONTROLLER_TIMEOUT_S)
+
+    def _why_not(self, model: str, version: str) -> ShoalError:
+        entries = [entry for entry in self.subscription.routes.index if entry.name == model]
+        if not entries:
+            return NotFound(f"Request for unknown model: {model!r} is not found")
+        if not version:
+            return NotFound(f"Request for unknown model: {model!r} has no available versions")
+        if any(entry.version == version for entry in entries):
+            return Unavailable(f"Request for unknown model: {model!r} version {version} is not at ready state")
+        return NotFound(f"Request for unknown model: {model!r} version {version!r} is not found")
+
+    def _apply(self, routes: Routes) -> None:
+        for revision in self._revisions.keys() - routes.revisions.keys():
+            gone = self._revisions.pop(revision)
+            gone.close(Failure(Code.UNAVAILABLE, f"model {gone.spec.name!r} was replaced or unloaded; try again"))
+        self._current = {}
+        for revision, route in sorted(routes.revisions.items(), key=lambda item: -item[1].version):
+            if revision in self._revisions:
+                self._revisions[revision].update(route)
+            else:
+                counts = self._counted.setdefault(route.model, {}).setdefault(route.version, Counts())
+                self._revisions[revision] = ModelRoute(revision, route, counts, self.settings)
+            if route.current:
+                self._current.setdefault(route.model, {})[str(route.version)] = self._revisions[revision]
+
+    def _report(self) -> Report:
+        report = Report(statistics=self._counted)
+        for revision, route in self._revisions.items():
+            if route.dispatcher.unfinished:
+                report.in_use |= {revision, *route.busy_instances()}
+                report.queues[revision] = route.dispatcher.depths
+        return report

@@ -1,0 +1,129 @@
+"""One revision of a model at one router."""
+
+import math
+import time
+from functools import partial
+from time import monotonic
+
+import msgspec
+
+from shoal_cluster.admission import Footprint
+from shoal_cluster.clockwork import Clockwork
+from shoal_cluster.errors import Code
+from shoal_cluster.links.channel import Channel
+from shoal_cluster.links.pool import LinkPool
+from shoal_cluster.request import Cancel, Failure, Reply, Request, Result
+from shoal_cluster.routes import RevisionRoute
+from shoal_cluster.scheduling.dispatcher import Dispatcher
+from shoal_cluster.scheduling.messages import Done, Message, Pong, Started, Waiting
+from shoal_cluster.scheduling.ordering import InOrder
+from shoal_cluster.scheduling.policy import BatchPolicy
+from shoal_cluster.scheduling.statistics import Counts
+from shoal_cluster.scheduling.ticket import Ticket
+from shoal_cluster.settings import Settings
+
+_DECODER = msgspec.msgpack.Decoder(Done | Started | Waiting | Pong)
+
+
+class ModelRoute:
+    def __init__(self, revision: str, route: RevisionRoute, counts: Counts, settings: Settings) -> None:
+        self.revision = revision
+        self.route = route
+        self.spec = route.spec()
+        self.counts = counts
+        policy = BatchPolicy.of(self.spec)
+        self.dispatcher = Dispatcher(route.model, policy, counts, settings.max_queue_bytes, settings.instance_wait_secs)
+        self._clockwork = Clockwork(self.dispatcher.advance)
+        self._order: InOrder[tuple[Reply, Result]] | None = InOrder(_deliver) if policy.preserve_ordering else None
+        self._pool = LinkPool(
+            _DECODER,
+            use_socket=settings.local_link == "socket",
+            opened=self._opened,
+            received=self._received,
+            closed=self._closed,
+        )
+        self.update(route)
+
+    @property
+    def ready(self) -> bool:
+        names = self.route.instances.keys() - self.route.draining
+        if self.spec.stateful:  # Its home has the links.
+            return bool(names)
+        targets = self.dispatcher.targets
+        return any(targets[name].usable if name in targets else not self._pool.links[name].failed for name in names)
+
+    def busy_instances(self) -> set[str]:
+        targets = self.dispatcher.targets.values()
+        return {target.name for target in targets if any(batch.live() for batch in target.batches.values())}
+
+    def update(self, route: RevisionRoute) -> None:
+        if route.config != self.route.config:
+            self.spec = route.spec()
+        self.route = route
+        self._pool.update({} if self.spec.stateful else route.instances)
+        for name, target in self.dispatcher.targets.items():
+            target.draining = name in route.draining
+        self._clockwork.poke()
+
+    def submit(self, request: Request, footprint: Footprint, reply: Reply, deadline: float = math.inf) -> Cancel:
+        if self._order is not None:
+            return self._submit_in_order(self._order, request, footprint, reply, deadline)
+        return self._submit(request, footprint, reply, deadline)
+
+    def close(self, failure: Failure) -> None:
+        self.dispatcher.close(failure, monotonic())
+        self._pool.update({})
+        self._clockwork.stop()
+
+    def _submit(self, request: Request, footprint: Footprint, reply: Reply, deadline: float) -> Cancel:
+        ticket = self.dispatcher.submit(request, footprint, reply, monotonic(), deadline)
+        self._clockwork.poke()
+        if isinstance(ticket, Failure):
+            reply(ticket)
+            return lambda: None
+        return partial(self._cancel, ticket)
+
+    def _submit_in_order(
+        self,
+        order: InOrder[tuple[Reply, Result]],
+        request: Request,
+        footprint: Footprint,
+        reply: Reply,
+        deadline: float,
+    ) -> Cancel:
+        place = order.reserve()
+
+        def finish(result: Result) -> None:
+            if isinstance(result, Failure) and result.code in (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED):
+                order.settle(place)  # A refusal that waited its turn would miss its deadline.
+                reply(result)
+            else:
+                order.settle(place, (reply, result))
+
+        def cancel() -> None:
+            withdraw()
+            order.settle(place)
+
+        withdraw = self._submit(request, footprint, finish, deadline)
+        return cancel
+
+    def _cancel(self, ticket: Ticket) -> None:
+        self.dispatcher.cancel(ticket, monotonic())
+        self._clockwork.poke()
+
+    def _opened(self, name: str, channel: Channel) -> None:
+        self.dispatcher.connected(name, channel.send, self._pool.links[name].local, monotonic())
+        self.update(self.route)
+
+    def _received(self, name: str, message: Message) -> None:
+        self.counts.last_inference_ms = int(time.time() * 1e3)
+        self._clockwork.poke()
+        self.dispatcher.receive(name, message, monotonic())
+
+    def _closed(self, name: str) -> None:
+        self._clockwork.poke()
+        self.dispatcher.disconnected(name, monotonic())
+
+
+def _deliver(item: tuple[Reply, Result]) -> None:
+    item[0](item[1])

@@ -1,0 +1,1 @@
+"""Who runs next, where, and with whom. Plain classes that are fed events and `now`, and do no I/O."""

@@ -1,0 +1,266 @@
+"""A router's scheduler for one revision of a stateless model.
+
+Every submitted ticket gets exactly one result, unless it is cancelled: all paths end in `_retire`, and a
+ticket that is DONE is ignored from then on. A ticket may be in two batches after an instance went silent;
+the first result wins, so a slow instance that was taken for dead costs work but never progress.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import cast
+
+from shoal_cluster.admission import Footprint
+from shoal_cluster.errors import Code
+from shoal_cluster.request import Failure, Reply, Request, Response, Result
+from shoal_cluster.scheduling import targets
+from shoal_cluster.scheduling.liveness import Liveness
+from shoal_cluster.scheduling.messages import Done, Drop, Layout, Message, Ping, Run, Started, Waiting
+from shoal_cluster.scheduling.policy import BatchPolicy
+from shoal_cluster.scheduling.statistics import Counts
+from shoal_cluster.scheduling.targets import Target
+from shoal_cluster.scheduling.ticket import Batch, Phase, Ticket
+from shoal_cluster.scheduling.waiting import WaitingRoom
+
+MAX_CRASHES = 3
+TIMED_OUT = Failure(Code.UNAVAILABLE, "Request timeout expired")
+DEADLINE_PASSED = Failure(Code.DEADLINE_EXCEEDED, "the deadline passed before the request could start")
+_LEVEL_FULL = Failure(Code.UNAVAILABLE, "Exceeds maximum queue size; retry later or raise max_queue_size")
+_MEMORY_FULL = Failure(Code.UNAVAILABLE, "Exceeds maximum queue size; retry later or raise --max-queue-bytes")
+_RELEASED = Request({})
+
+
+def crashed(model: str) -> Failure:
+    return Failure(
+        Code.INTERNAL,
+        f"an instance of model {model!r} died or hung each of the {MAX_CRASHES} times that it ran this "
+        "request; the server's log has the cause",
+    )
+
+
+def no_instance(model: str) -> Failure:
+    return Failure(Code.UNAVAILABLE, f"model {model!r} is not at ready state: it has no live instance")
+
+
+class Dispatcher:
+    def __init__(self, model: str, policy: BatchPolicy, counts: Counts, max_bytes: int, instance_wait_s: float) -> None:
+        self._model = model
+        self._policy = policy
+        self._full_rows = policy.full_rows
+        self._counts = counts
+        self._instance_wait_s = instance_wait_s
+        self._room = WaitingRoom(policy, max_bytes)
+        self._batch_ids = itertools.count()
+        self._lost_instance_at = -math.inf
+        self.targets: dict[str, Target] = {}
+        self.unfinished = 0
+
+    @property
+    def depths(self) -> dict[int, int]:
+        return dict(self._room.depths)
+
+    def submit(
+        self, request: Request, footprint: Footprint, reply: Reply, now: float, deadline: float = math.inf
+    ) -> Ticket | Failure:
+        """Queues a request, or says why not. It leaves at the next `advance`, with all that came meanwhile."""
+        room, level = self._room, self._policy.level_of(request.priority)
+        if room.level_is_full(level) or room.memory_is_full(footprint.size_bytes):
+            self._dispatch(now)
+            if refusal := self._make_room(level, footprint.size_bytes, now):
+                self._counts.record_failure(0)
+                return refusal
+        expires = now + room.policy_for(level).timeout_for(request.timeout_us)
+        ticket = Ticket(request, reply, *footprint, level, now, expires, deadline)
+        self.unfinished += 1
+        room.move(ticket, Phase.QUEUED)
+        return ticket
+
+    def cancel(self, ticket: Ticket, now: float) -> None:
+        self._withdraw(ticket, None, now)
+
+    def advance(self, now: float) -> float:
+        """Does whatever is due, and returns the time at which something next will be."""
+        for ticket in self._room.timers.pop_due(now):
+            if now >= ticket.deadline:
+                self._withdraw(ticket, DEADLINE_PASSED, now)
+            elif self._room.policy_for(ticket.level).delay_on_timeout:
+                self._room.delay(ticket)
+            else:
+                self._withdraw(ticket, TIMED_OUT, now)
+        self._probe(now)
+        wake = min(self._dispatch(now), self._room.timers.earliest())
+        for target in self.targets.values():
+            if target.batches:
+                wake = min(wake, target.liveness.next_check(now))
+        return wake
+
+    def close(self, failure: Failure, now: float) -> None:
+        """Fails whatever has no result yet."""
+        sent = [t for target in self.targets.values() for batch in target.batches.values() for t in batch.live()]
+        for ticket in [*sent, *self._room.queue.tickets()]:
+            self._withdraw(ticket, failure, now)
+
+    def connected(self, name: str, send: Callable[[Message], None], local: bool, now: float) -> None:
+        self.targets[name] = Target(name, send, local, Liveness(now))
+
+    def disconnected(self, name: str, now: float) -> None:
+        """Retries the instance's requests, each alone, since any of them may be what killed it."""
+        self._lost_instance_at = now
+        culprits = []
+        for batch in reversed(self.targets.pop(name).batches.values()):
+            for ticket in reversed(batch.live()):
+                ticket.crashes += batch.started
+                ticket.alone, ticket.layout = True, ticket
+                if ticket.crashes >= MAX_CRASHES:
+                    culprits.append(ticket)
+                else:
+                    self._requeue(ticket)
+        for ticket in culprits:
+            self._finish(ticket, crashed(self._model), now)
+
+    def receive(self, name: str, message: Message, now: float) -> None:
+        target = self.targets[name]
+        target.liveness.heard(now)
+        target.silent = False
+        if isinstance(message, Done):
+            self._complete(target, target.batches.pop(message.batch), message, now)
+        elif isinstance(message, Started | Waiting):
+            batch = target.batches[message.batch]
+            batch.started = isinstance(message, Started)
+            for ticket in batch.live():
+                self._room.move(ticket, Phase.RUNNING if batch.started else Phase.STAGED)
+
+    def _make_room(self, level: int, size_bytes: int, now: float) -> Failure | None:
+        if self._room.level_is_full(level):
+            return _LEVEL_FULL
+        queue = self._room.queue
+        while self._room.memory_is_full(size_bytes):
+            if not queue.rows or (victim := queue.least_urgent()).level <= level:
+                return _MEMORY_FULL
+            self._finish(victim, _MEMORY_FULL, now)
+        return None
+
+    def _dispatch(self, now: float) -> float:
+        queue = self._room.queue
+        while queue.rows:
+            usable = [target for target in self.targets.values() if target.usable]
+            if not usable:
+                return self._wait_for_instance(now)
+            head = queue.most_urgent()
+            free = [target for target in usable if not target.batches]
+            # Cutting a batch walks the queue, so first see whether one could go anywhere.
+            may_be_full = queue.rows >= self._full_rows
+            if not free and (head.alone or not any(t.can_stage(head.level, may_be_full) for t in usable)):
+                break
+            batch = queue.next_batch(now)
+            if not isinstance(batch, Batch):
+                return batch
+            batch.level = batch.tickets[0].level
+            takers = free or [t for t in usable if t.can_stage(batch.level, batch.full)]
+            if not takers:
+                break
+            self._send(batch, targets.best(takers, now), now)
+        return math.inf
+
+    def _wait_for_instance(self, now: float) -> float:
+        # An instance that is silent may only be running a model that holds the interpreter's lock.
+        queue = self._room.queue
+        while queue.rows and all(target.draining for target in self.targets.values()):
+            head = queue.most_urgent()
+            if now < (limit := max(head.arrived, self._lost_instance_at) + self._instance_wait_s):
+                return limit
+            self._finish(head, no_instance(self._model), now)
+        return math.inf
+
+    def _send(self, batch: Batch, target: Target, now: float) -> None:
+        first = batch.tickets[0]
+        batch.id, batch.instance, batch.sent = next(self._batch_ids), target.name, now
+        batch.started = not target.batches
+        if batch.started:
+            target.liveness.heard(now)
+        phase = Phase.RUNNING if batch.started else Phase.STAGED
+        for ticket in batch.tickets:
+            ticket.batch = batch
+            self._room.move(ticket, phase)
+        target.batches[batch.id] = batch
+        joinable = self._policy.max_rows and not first.alone and not batch.second_try
+        layout = cast(Layout, first.layout) if joinable else None
+        requests = [ticket.request for ticket in batch.tickets]
+        waited_s = now - first.arrived
+        target.send(Run(batch.id, requests, batch.rows, layout, batch.level, waited_s, not batch.started))
+
+    def _complete(self, target: Target, batch: Batch, done: Done, now: float) -> None:
+        target.shared = done.shared
+        target.record_pace(now - batch.sent, now)
+        if done.raised and self._try_elsewhere(target, batch, now):
+            return
+        answered = []
+        count = rows = 0
+        arrivals = 0.0
+        for ticket, result in zip(batch.tickets, done.results, strict=True):
+            if result is not None and ticket.phase is not Phase.DONE:
+                answered.append((self._retire(ticket), result))
+                if isinstance(result, Response):
+                    count, rows, arrivals = count + 1, rows + ticket.rows, arrivals + ticket.arrived
+                else:
+                    self._counts.record_failure(now - ticket.arrived)
+        if count:
+            total_s, queued_s = count * now - arrivals, count * batch.sent - arrivals
+            self._counts.record_successes(count, rows, total_s, max(queued_s, 0), done.timing)
+        self._dispatch(now)  # The instance works on the next batch while these replies are encoded.
+        for reply, result in answered:
+            reply(result)
+
+    def _try_elsewhere(self, failed: Target, batch: Batch, now: float) -> bool:
+        """Gives a batch that raised one more try on another instance, in case the fault is this one's."""
+        others = [target for target in self.targets.values() if target.usable and target is not failed]
+        if batch.second_try or not others or not (tickets := batch.live()):
+            return False
+        again = Batch(tickets, sum(ticket.rows for ticket in tickets), True, level=batch.level, second_try=True)
+        for ticket in tickets:
+            ticket.expires = math.inf
+        self._send(again, targets.best(others, now), now)
+        return True
+
+    def _probe(self, now: float) -> None:
+        for target in self.targets.values():
+            if not target.batches:
+                continue
+            if target.liveness.should_ping(now):
+                target.send(Ping())
+            elif target.liveness.is_silent(now):
+                target.silent = True
+                if any(other.usable for other in self.targets.values()):
+                    for batch in reversed(target.batches.values()):
+                        for ticket in reversed(batch.live()):
+                            self._requeue(ticket)
+
+    def _requeue(self, ticket: Ticket) -> None:
+        if ticket.phase is Phase.RUNNING:
+            ticket.expires = math.inf  # It did start in time.
+        ticket.batch = None
+        self._room.move(ticket, Phase.QUEUED, front=True)
+
+    def _withdraw(self, ticket: Ticket, failure: Failure | None, now: float) -> None:
+        if (batch := ticket.batch) is not None:
+            self.targets[batch.instance].send(Drop(batch.id, batch.tickets.index(ticket)))
+        self._finish(ticket, failure, now)
+
+    def _finish(self, ticket: Ticket, result: Result | None, now: float) -> None:
+        if ticket.phase is not Phase.DONE:
+            self._counts.record_failure(now - ticket.arrived)
+            reply = self._retire(ticket)
+            if result is not None:
+                reply(result)
+
+    def _retire(self, ticket: Ticket) -> Reply:
+        self._room.move(ticket, Phase.DONE)
+        self.unfinished -= 1
+        # Breaks the cycles through the caller and the batch, so the payload is freed without the collector.
+        reply = ticket.reply
+        ticket.request, ticket.reply, ticket.batch, ticket.layout = _RELEASED, _ignore, None, None
+        return reply
+
+
+def _ignore(result: Result) -> None:
+    pass

@@ -1,0 +1,38 @@
+"""Hands things on in the order in which they were asked for, whatever order they finish in."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Place(Generic[T]):
+    __slots__ = ("items", "settled")
+
+    def __init__(self) -> None:
+        self.items: tuple[T, ...] = ()
+        self.settled = False
+
+
+class InOrder(Generic[T]):
+    def __init__(self, release: Callable[[T], None]) -> None:
+        self._release = release
+        self._line: deque[Place[T]] = deque()
+
+    def __len__(self) -> int:
+        return len(self._line)
+
+    def reserve(self) -> Place[T]:
+        place: Place[T] = Place()
+        self._line.append(place)
+        return place
+
+    def settle(self, place: Place[T], *items: T) -> None:
+        """Fills a place. With no items, it gives the place up."""
+        place.items, place.settled = items, True
+        while self._line and self._line[0].settled:
+            first = self._line.popleft()
+            items, first.items = first.items, ()
+            for item in items:
+                self._release(item)

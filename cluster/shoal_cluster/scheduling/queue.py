@@ -1,0 +1,107 @@
+"""Tickets in order of urgency, and the rule that cuts a batch from them."""
+
+import heapq
+import math
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable
+from typing import TypeAlias
+
+from shoal_cluster.scheduling.policy import BatchPolicy
+from shoal_cluster.scheduling.ticket import Batch, Ticket
+
+_Line: TypeAlias = OrderedDict[Ticket, None]
+_Lines: TypeAlias = dict[int, _Line]
+
+
+class TicketQueue:
+    """Each ticket stands in two lines: its level's, and its level's among tickets of the same layout.
+
+    The most urgent ticket picks the layout, so looking past other layouts starves none, and costs nothing.
+    """
+
+    def __init__(self, policy: BatchPolicy) -> None:
+        self._policy = policy
+        self._full_rows = policy.full_rows
+        self._all: _Lines = {}
+        self._by_layout: dict[Hashable, _Lines] = {}
+        self.rows = 0
+
+    def add(self, ticket: Ticket, *, front: bool = False) -> None:
+        rank = 2 * ticket.level + ticket.delayed
+        alike = self._by_layout.get(ticket.layout)
+        if alike is None:
+            alike = self._by_layout[ticket.layout] = {}
+        for lines in (self._all, alike):
+            line = lines.get(rank)
+            if line is None:
+                line = lines[rank] = OrderedDict()
+            line[ticket] = None
+            if front:
+                line.move_to_end(ticket, last=False)
+        self.rows += ticket.rows
+
+    def remove(self, ticket: Ticket) -> None:
+        rank = 2 * ticket.level + ticket.delayed
+        alike = self._by_layout[ticket.layout]
+        for lines in (self._all, alike):
+            line = lines[rank]
+            del line[ticket]
+            if not line:
+                del lines[rank]
+        if not alike:
+            del self._by_layout[ticket.layout]
+        self.rows -= ticket.rows
+
+    def tickets(self) -> list[Ticket]:
+        return list(self._in_order(self._all))
+
+    def most_urgent(self) -> Ticket:
+        return next(iter(self._in_order(self._all)))
+
+    def least_urgent(self) -> Ticket:
+        return next(reversed(self._all[max(self._all)]))
+
+    def next_batch(self, now: float) -> Batch | float:
+        """The batch to run now, whose tickets are still queued, or the time at which there will be one."""
+        head = self.most_urgent()
+        if head.alone or not self._policy.max_rows:
+            return Batch([head], head.rows, full=True)
+        choice = self._cut(self._in_order(self._by_layout[head.layout]), now)
+        if isinstance(choice, float):
+            for layout, lines in self._by_layout.items():
+                if layout != head.layout:
+                    other = self._cut(self._in_order(lines), now)
+                    if isinstance(other, Batch):
+                        return other
+                    choice = min(choice, other)
+        return choice
+
+    def _in_order(self, lines: _Lines) -> Iterable[Ticket]:
+        if len(lines) == 1:
+            return next(iter(lines.values()))
+        urgency = self._policy.urgency
+        return heapq.merge(*lines.values(), key=lambda t: urgency(t.level, t.arrived, t.delayed))
+
+    def _cut(self, tickets: Iterable[Ticket], now: float) -> Batch | float:
+        """Triton's rule: a preferred size while there is time to be choosy, then everything that fits."""
+        policy, full_rows = self._policy, self._full_rows
+        gathered: list[Ticket] = []
+        rows, oldest, overflowed = 0, math.inf, False
+        best_count = best_rows = 0
+        for ticket in tickets:
+            if rows + ticket.rows > policy.max_rows:
+                overflowed = True
+                break
+            if not best_count and rows <= full_rows < rows + ticket.rows:
+                best_count, best_rows = len(gathered), rows
+            gathered.append(ticket)
+            rows += ticket.rows
+            if rows in policy.preferred:
+                best_count, best_rows = len(gathered), rows
+            if ticket.arrived < oldest:
+                oldest = ticket.arrived
+        full = overflowed or rows >= full_rows or gathered[0].alone
+        due = oldest + policy.max_delay_s
+        if best_count and (not policy.max_delay_s or now < due):
+            return Batch(gathered[:best_count], best_rows, full)
+        return Batch(gathered, rows, full) if full or now >= due else due

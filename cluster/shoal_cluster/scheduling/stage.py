@@ -1,0 +1,63 @@
+"""The batches that wait at an instance. The most urgent goes first, with any others that fit beside it."""
+
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from shoal_cluster.scheduling.messages import Run
+from shoal_cluster.scheduling.policy import BatchPolicy
+
+Sender = TypeVar("Sender")
+
+
+@dataclass(slots=True, eq=False)
+class Staged(Generic[Sender]):
+    sender: Sender
+    run: Run
+    received: float
+    dropped: set[int] = field(default_factory=set)
+
+    def wanted(self) -> list[int]:
+        return [index for index in range(len(self.run.requests)) if index not in self.dropped]
+
+
+class Stage(Generic[Sender]):
+    """Bounded by the routers, each of which sends only a few batches ahead."""
+
+    def __init__(self, policy: BatchPolicy) -> None:
+        self._policy = policy
+        self._full_rows = policy.full_rows
+        self._waiting: list[Staged[Sender]] = []
+        self.running: list[Staged[Sender]] = []
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def add(self, sender: Sender, run: Run, now: float) -> None:
+        self._waiting.append(Staged(sender, run, now))
+
+    def drop(self, sender: Sender, batch: int, index: int) -> Staged[Sender] | None:
+        """Returns the batch if that leaves it with nothing to run, in which case it no longer waits."""
+        for staged in (*self._waiting, *self.running):
+            if staged.sender is sender and staged.run.batch == batch:
+                staged.dropped.add(index)
+                if len(staged.dropped) == len(staged.run.requests) and staged in self._waiting:
+                    self._waiting.remove(staged)
+                    return staged
+        return None
+
+    def forget(self, sender: Sender) -> None:
+        self._waiting = [staged for staged in self._waiting if staged.sender is not sender]
+
+    def take(self) -> list[Staged[Sender]]:
+        if len(self._waiting) > 1:
+            self._waiting.sort(key=lambda s: self._policy.urgency(s.run.level, s.received - s.run.waited_s))
+        first, *others = self._waiting
+        self.running, self._waiting, rows = [first], [], first.run.rows
+        for staged in others:
+            alike = first.run.layout is not None and staged.run.layout == first.run.layout
+            if alike and rows + staged.run.rows <= self._full_rows:
+                self.running.append(staged)
+                rows += staged.run.rows
+            else:
+                self._waiting.append(staged)
+        return self.running

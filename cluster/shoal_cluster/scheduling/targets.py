@@ -1,0 +1,57 @@
+"""What a router knows of each instance, and which of them gets the next batch."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from shoal_cluster.scheduling.liveness import Liveness
+from shoal_cluster.scheduling.messages import Message
+from shoal_cluster.scheduling.ticket import Batch
+
+_MAX_UNSTARTED = 3
+_SLOW_FACTOR = 2
+_SLOW_MARGIN_S = 0.002
+_PACE_LIFETIME_S = 2
+
+
+@dataclass(slots=True, eq=False)
+class Target:
+    name: str
+    send: Callable[[Message], None]
+    local: bool
+    liveness: Liveness
+    batches: dict[int, Batch] = field(default_factory=dict)
+    draining: bool = False
+    silent: bool = False
+    shared: bool = False
+    pace_s: float = 0
+    """How long its recent batches took to come back."""
+    paced_at: float = -math.inf
+
+    @property
+    def usable(self) -> bool:
+        return not self.draining and not self.silent
+
+    def record_pace(self, seconds: float, now: float) -> None:
+        fresh = now < self.paced_at + _PACE_LIFETIME_S
+        self.pace_s = (self.pace_s + seconds) / 2 if fresh else seconds
+        self.paced_at = now
+
+    def can_stage(self, level: int, full: bool) -> bool:
+        """Whether a batch gains by waiting at this busy instance rather than in the router's queue."""
+        unstarted = [batch.level for batch in self.batches.values() if not batch.started]
+        if unstarted:
+            return level < min(unstarted) and len(unstarted) < _MAX_UNSTARTED
+        # One that is not full would grow by waiting here, unless another router's would take its turn.
+        return full or self.shared or all(level < batch.level for batch in self.batches.values())
+
+
+def best(targets: Iterable[Target], now: float) -> Target:
+    """The least busy; then one that has not been slow of late; then a local one; then the longest unused."""
+    candidates = list(targets)
+    if len(candidates) == 1:
+        return candidates[0]
+    # A pace is forgotten after a while, so a slow instance gets another chance.
+    paces = {t: t.pace_s for t in candidates if now < t.paced_at + _PACE_LIFETIME_S}
+    slow_s = min(paces.values(), default=0) * _SLOW_FACTOR + _SLOW_MARGIN_S
+    return min(candidates, key=lambda t: (len(t.batches), paces.get(t, 0) > slow_s, not t.local, t.paced_at))

@@ -1,0 +1,56 @@
+"""Every request that has not started, queued or staged: how many there may be, and for how long."""
+
+from collections import Counter
+
+from shoal_cluster.scheduling.policy import BatchPolicy, LevelPolicy
+from shoal_cluster.scheduling.queue import TicketQueue
+from shoal_cluster.scheduling.ticket import Phase, Ticket
+from shoal_cluster.scheduling.timers import Timers
+
+_QUEUED, _STAGED = Phase.QUEUED, Phase.STAGED
+
+
+class WaitingRoom:
+    def __init__(self, policy: BatchPolicy, max_bytes: int) -> None:
+        self._policy = policy
+        self._max_bytes = max_bytes
+        self._bytes = 0
+        self.queue = TicketQueue(policy)
+        self.timers: Timers[Ticket] = Timers()
+        self.depths: Counter[int] = Counter()
+
+    def policy_for(self, level: int) -> LevelPolicy:
+        return self._policy.level_policies.get(level, self._policy.default_policy)
+
+    def level_is_full(self, level: int) -> bool:
+        return 0 < self.policy_for(level).max_size <= self.depths[level]
+
+    def memory_is_full(self, size_bytes: int) -> bool:
+        return self._bytes > 0 and self._bytes + size_bytes > self._max_bytes
+
+    def move(self, ticket: Ticket, phase: Phase, *, front: bool = False) -> None:
+        """The only place where a ticket's phase changes, so the counts cannot drift from it."""
+        before, ticket.phase = ticket.phase, phase
+        if before is _QUEUED:
+            self.queue.remove(ticket)
+        if phase is _QUEUED:
+            self.queue.add(ticket, front=front)
+        if before > _STAGED >= phase:
+            self._bytes += ticket.size_bytes
+            self.depths[ticket.level] += 1
+            self.timers.set(ticket, min(ticket.expires, ticket.deadline))
+        elif before <= _STAGED < phase:
+            self._bytes -= ticket.size_bytes
+            self.depths[ticket.level] -= 1
+            if not self.depths[ticket.level]:
+                self.depths.pop(ticket.level)
+            self.timers.clear(ticket)
+
+    def delay(self, ticket: Ticket) -> None:
+        """Puts a ticket behind the unexpired ones of its level. One that is staged keeps its place."""
+        ticket.expires = float("inf")
+        self.timers.set(ticket, ticket.deadline)
+        if ticket.phase is _QUEUED:
+            self.queue.remove(ticket)
+            ticket.delayed = True
+            self.queue.add(ticket)

@@ -1,0 +1,88 @@
+"""The one settings type behind the flags of `shoal serve` and the `args` of a Serve config."""
+
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from shoal_cluster.errors import ConfigError
+from shoal_cluster.host_policy import HostPolicy, make_policy
+
+_MIB = 2**20
+_Port = Annotated[int, Meta(ge=0, le=65535)]
+_Count = Annotated[int, Meta(ge=1)]
+_Seconds = Annotated[float, Meta(gt=0, le=1e9)]
+
+
+def _about(text: str) -> Meta:
+    return Meta(description=text)
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    name: Annotated[str, Meta(pattern=r"^[\w.-]{1,64}$"), _about("tells several servers on one Ray cluster apart")] = (
+        "shoal"
+    )
+
+    model_repository: Annotated[list[str], _about("a folder or a URL such as s3://bucket/models")] = []
+    model_control_mode: Annotated[
+        Literal["none", "poll", "explicit"], _about("load everything once, follow changes, or load on request")
+    ] = "none"
+    load_model: Annotated[list[str], _about("in explicit mode, a model to load at start, or * for all")] = []
+    repository_poll_secs: Annotated[_Seconds, _about("in poll mode, the time between scans")] = 15
+    model_config_name: Annotated[str, _about("prefer configs/NAME.pbtxt to a model's config.pbtxt")] = ""
+    disable_auto_complete_config: Annotated[bool, _about("take nothing of a config from model files")] = False
+    default_max_batch_size: Annotated[_Count, _about("for ONNX models whose config gives none")] = 4
+    exit_on_error: Annotated[bool, _about("a model that fails to load stops the start-up")] = True
+    strict_readiness: Annotated[bool, _about("the server is ready only while every model is")] = True
+    cache_dir: Annotated[str, _about("where each node keeps its copies of models")] = "~/.cache/shoal"
+    cache_bytes: Annotated[_Count, _about("unused copies are deleted beyond this size")] = 20 * 1024 * _MIB
+
+    host_policies: dict[str, HostPolicy] = {}
+    placement_timeout_secs: Annotated[_Seconds, _about("how long a load waits for a node that fits")] = 600
+    max_execution_secs: Annotated[_Seconds, _about("an instance that takes longer on a batch is killed")] = 600
+    instance_wait_secs: Annotated[_Seconds, _about("how long requests wait while a model has no instance")] = 30
+    local_link: Annotated[Literal["socket", "ray"], _about("what carries batches between processes of one node")] = (
+        "socket"
+    )
+
+    routers: Annotated[_Count, _about("routers in the cluster; those on one node share its ports")] = 1
+    allow_http: Annotated[bool, _about("serve HTTP")] = True
+    http_address: Annotated[str, _about("the address to listen on")] = "127.0.0.1"
+    http_port: Annotated[_Port, _about("0 picks a free port for each router")] = 8000
+    http_max_input_size: Annotated[_Count, _about("the largest body, after decompression")] = 64 * _MIB
+    allow_grpc: Annotated[bool, _about("serve gRPC")] = True
+    grpc_address: Annotated[str, _about("the address to listen on")] = "127.0.0.1"
+    grpc_port: Annotated[_Port, _about("0 picks a free port for each router")] = 8001
+    grpc_max_input_size: Annotated[_Count, Meta(lt=2**31), _about("the largest message")] = 256 * _MIB
+    grpc_transport: Annotated[
+        Literal["queue", "aio"], _about("grpcio's completion queue, or its slower public asyncio API")
+    ] = "queue"
+    max_queue_bytes: Annotated[_Count, _about("waiting requests of one model at one router")] = 512 * _MIB
+    drain_delay_secs: Annotated[
+        float, Meta(ge=0), _about("how long a stopping router is unready before it closes its ports")
+    ] = 0
+    exit_timeout_secs: Annotated[_Seconds, _about("how long accepted requests get to finish at exit")] = 30
+
+    @classmethod
+    def from_mapping(cls, values: Mapping[str, Any]) -> "Settings":
+        """Checks values as people write them: dashes or underscores, one string where a list may stand."""
+        fields = {key.replace("-", "_"): value for key, value in values.items()}
+        for key in ("model_repository", "load_model"):
+            if isinstance(fields.get(key), str | os.PathLike):
+                fields[key] = [os.fspath(fields[key])]
+        if isinstance(policies := fields.get("host_policies"), Mapping):
+            fields["host_policies"] = {
+                name: make_policy(name, policy) if isinstance(policy, dict) else policy
+                for name, policy in policies.items()
+            }
+        try:
+            settings = msgspec.convert(fields, cls, strict=False)
+        except msgspec.ValidationError as error:
+            raise ConfigError(f"settings: {error}; `shoal serve --help` lists them") from None
+        if settings.load_model and settings.model_control_mode != "explicit":
+            raise ConfigError("--load-model needs --model-control-mode=explicit")
+        if not settings.model_repository:
+            raise ConfigError("there is nothing to serve; name a folder with --model-repository")
+        return settings

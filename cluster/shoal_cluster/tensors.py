@@ -1,0 +1,117 @@
+"""Tensors as they travel: a type, a shape and little-endian, row-major bytes."""
+
+import math
+import struct
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import ml_dtypes
+import msgspec
+import numpy as np
+import numpy.typing as npt
+
+Array: TypeAlias = npt.NDArray[Any]
+Shape: TypeAlias = tuple[int, ...]
+if TYPE_CHECKING:
+    Buffer: TypeAlias = bytes | memoryview
+else:
+    Buffer = memoryview  # msgspec encodes both, and decodes a memoryview without a copy.
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    "BOOL": np.dtype(np.bool_),
+    "UINT8": np.dtype(np.uint8),
+    "UINT16": np.dtype(np.uint16),
+    "UINT32": np.dtype(np.uint32),
+    "UINT64": np.dtype(np.uint64),
+    "INT8": np.dtype(np.int8),
+    "INT16": np.dtype(np.int16),
+    "INT32": np.dtype(np.int32),
+    "INT64": np.dtype(np.int64),
+    "FP16": np.dtype(np.float16),
+    "FP32": np.dtype(np.float32),
+    "FP64": np.dtype(np.float64),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "BYTES": np.dtype(np.object_),
+}
+_DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
+_LENGTH = struct.Struct("<I")
+
+
+class Tensor(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    datatype: str
+    shape: Shape
+    data: Buffer
+
+    @classmethod
+    def from_array(cls, array: Array) -> "Tensor":
+        """Copies `array`, so its owner may go on changing it."""
+        datatype = datatype_of(array.dtype)
+        data = pack_strings(map(_as_bytes, array.flat)) if datatype == "BYTES" else array.tobytes()
+        return cls(datatype, array.shape, data)
+
+    @classmethod
+    def zeros(cls, datatype: str, shape: Shape) -> "Tensor":
+        """Zeros, or empty strings."""
+        width = _LENGTH.size if datatype == "BYTES" else DTYPES[datatype].itemsize
+        return cls(datatype, shape, bytes(math.prod(shape) * width))
+
+    def to_array(self) -> Array:
+        return join_array(self.datatype, self.shape, (self.data,))
+
+    def with_shape(self, shape: Shape) -> "Tensor":
+        return Tensor(self.datatype, shape, self.data)
+
+
+def datatype_of(dtype: np.dtype[Any]) -> str:
+    if name := _DATATYPES.get(dtype):
+        return name
+    if dtype.kind in "SUT":
+        return "BYTES"
+    raise TypeError(f"arrays of {dtype} cannot be sent; the types are {', '.join(DTYPES)}")
+
+
+def join_array(datatype: str, shape: Shape, pieces: Iterable[Buffer]) -> Array:
+    """A new, writable array of the pieces laid end to end."""
+    data = bytearray().join(pieces)
+    if datatype == "BYTES":
+        return np.array(list(unpack_strings(memoryview(data))), np.object_).reshape(shape)
+    return np.ndarray(shape, DTYPES[datatype], data)
+
+
+def pack_strings(strings: Iterable[bytes]) -> bytes:
+    return b"".join(_LENGTH.pack(len(string)) + string for string in strings)
+
+
+def unpack_strings(data: Buffer) -> Iterator[bytes]:
+    """Raises ValueError where a length points past the end."""
+    offset = 0
+    while offset < len(data):
+        start = offset + _LENGTH.size
+        if start > len(data) or (end := start + _LENGTH.unpack_from(data, offset)[0]) > len(data):
+            raise ValueError(f"the string at byte {offset} runs past the end of the data")
+        yield bytes(data[start:end])
+        offset = end
+
+
+def _as_bytes(element: object) -> bytes:
+    return element if isinstance(element, bytes) else str(element).encode()
+
+
+def fits(shape: Shape, pattern: Shape) -> bool:
+    """Whether `shape` is an instance of `pattern`, where -1 stands for any size."""
+    if len(shape) != len(pattern):
+        return False
+    for size, wanted in zip(shape, pattern, strict=True):  # noqa: SIM110 - twice as fast as all()
+        if size != wanted and wanted != -1:
+            return False
+    return True
+
+
+def carry_over(shape: Shape, source: Shape, target: Shape) -> Shape:
+    """`target`, with each -1 replaced in turn by the size that `shape` has at a -1 of `source`."""
+    free = (size for size, wanted in zip(shape, source, strict=True) if wanted == -1)
+    return tuple(next(free) if wanted == -1 else wanted for wanted in target)
+
+
+def show_shape(shape: Iterable[int]) -> str:
+    return f"[{','.join(map(str, shape))}]"

@@ -1,0 +1,45 @@
+"""The Serve application: `import_path: shoal.app:build`, with the settings as its `args`."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import ray
+from ray import serve
+
+from shoal.router import Router
+from shoal_cluster.controller.checkpoint import Deployment
+from shoal_cluster.repository.listing import absolute
+from shoal_cluster.settings import Settings
+
+__all__ = ["build"]
+
+_SHUTDOWN_MARGIN_S = 5
+
+
+def build(args: Mapping[str, Any]) -> serve.Application:
+    return _application(_deployment(Settings.from_mapping(args)))
+
+
+def _deployment(settings: Settings) -> Deployment:
+    """Paths are made absolute here, because the actors that use them have other working directories."""
+    settings = msgspec.structs.replace(settings, model_repository=list(map(absolute, settings.model_repository)))
+    node_id = ray.get_runtime_context().get_node_id() if ray.is_initialized() else ""
+    return Deployment(settings, time.time(), node_id)
+
+
+def _application(deployment: Deployment) -> serve.Application:
+    settings = deployment.settings
+    router: Any = serve.deployment(
+        name="Router",
+        num_replicas=settings.routers,
+        max_surge_percent=100,  # New routers listen before the old ones stop.
+        max_ongoing_requests=10_000,  # Of handle calls. The models' own queues have the real bounds.
+        graceful_shutdown_wait_loop_s=0.1,
+        graceful_shutdown_timeout_s=settings.drain_delay_secs + settings.exit_timeout_secs + _SHUTDOWN_MARGIN_S,
+        ray_actor_options={"num_cpus": 0},
+        logging_config={"log_level": "WARNING", "enable_access_log": False},
+    )(Router)
+    application: serve.Application = router.bind(deployment)
+    return application

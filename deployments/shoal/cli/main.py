@@ -1,0 +1,53 @@
+"""Parses the command line. Each command imports what it needs, so only `serve` pays for Ray."""
+
+import argparse
+import importlib
+import importlib.metadata
+import sys
+from collections.abc import Sequence
+
+from shoal.cli.flags import add_settings
+from shoal_cluster.errors import ShoalError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    module, function = options.command.split(":")
+    try:
+        return int(getattr(importlib.import_module(f"shoal.cli.{module}"), function)(options))
+    except ShoalError as error:
+        print(f"shoal: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="shoal", description="One inference server on a Ray cluster.")
+    parser.add_argument("--version", action="version", version=f"shoal {importlib.metadata.version('shoal')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, target: str, summary: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.set_defaults(command=target)
+        if target.startswith("manage:"):
+            sub.add_argument("--url", default="localhost:8000", help="a router's HTTP address (default: %(default)s)")
+        return sub
+
+    serve = command("serve", "serve:run", "serve a model repository")
+    serve.add_argument("--address", help="join this Ray cluster, or `auto`, instead of starting an embedded one")
+    add_settings(serve)
+
+    check = command("check", "check:run", "validate a repository or a config without starting Ray")
+    check.add_argument("paths", nargs="+", metavar="PATH", help="a repository, a model's folder or a .pbtxt file")
+
+    status = command("status", "manage:status", "show models, instances, routers, nodes and host policies")
+    status.add_argument("--json", action="store_true", help="print JSON instead of tables")
+
+    load = command("load", "manage:load", "load or reload a model, and return when it serves everywhere")
+    load.add_argument("model")
+    load.add_argument("--config", metavar="FILE", help="a .pbtxt or .json file to use instead of config.pbtxt")
+
+    command("unload", "manage:unload", "unload a model").add_argument("model")
+    command("stop", "manage:stop", "finish the accepted requests and stop the server")
+    return parser

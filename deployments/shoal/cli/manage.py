@@ -1,0 +1,99 @@
+"""The commands that talk to a running server."""
+
+import argparse
+import json
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import requests
+
+from shoal.cli import tables
+from shoal_cluster.config.document import Document, to_json
+from shoal_cluster.errors import ConfigError, ShoalError, Unavailable
+
+_CONNECT_TIMEOUT_S = 5
+_POLL_S = 0.25
+
+
+def call(url: str, method: str, path: str, body: object = None) -> Any:
+    base = url.rstrip("/") if "://" in url else f"http://{url}"
+    try:
+        with requests.Session() as session:
+            session.trust_env = False  # A proxy from the environment is meant for the internet.
+            response = session.request(method, base + path, json=body, timeout=(_CONNECT_TIMEOUT_S, None))
+        answer = response.json() if response.content else None
+    except requests.RequestException as error:
+        raise Unavailable(f"no Shoal server answers at {url} ({type(error).__name__}); check --url") from None
+    if not response.ok:
+        raise ShoalError(answer.get("error") if isinstance(answer, dict) else response.reason)
+    return answer
+
+
+def status(options: argparse.Namespace) -> int:
+    answer = call(options.url, "GET", "/shoal/status")
+    if options.json:
+        print(json.dumps(answer, indent=2))
+    else:
+        tables.show_status(answer)
+    return 0
+
+
+def load(options: argparse.Namespace) -> int:
+    parameters = {"config": _read_config(options.model, options.config)} if options.config else {}
+    done = threading.Event()
+    threading.Thread(target=_show_progress, args=(options.url, options.model, done), daemon=True).start()
+    try:
+        call(options.url, "POST", _model_path(options.model, "load"), {"parameters": parameters})
+    finally:
+        done.set()
+    print(f"loaded {options.model}")
+    return 0
+
+
+def unload(options: argparse.Namespace) -> int:
+    if options.model not in (entry["name"] for entry in call(options.url, "POST", "/v2/repository/index")):
+        raise ShoalError(f"there is no model {options.model!r}; `shoal status` lists them")
+    call(options.url, "POST", _model_path(options.model, "unload"))
+    print(f"unloaded {options.model}")
+    return 0
+
+
+def stop(options: argparse.Namespace) -> int:
+    call(options.url, "POST", "/shoal/stop")
+    try:
+        while True:
+            time.sleep(_POLL_S)
+            call(options.url, "GET", "/v2/health/live")
+    except Unavailable:
+        print("stopped")
+    return 0
+
+
+def _model_path(model: str, action: str) -> str:
+    return f"/v2/repository/models/{quote(model, safe='')}/{action}"
+
+
+def _read_config(model: str, path: str) -> str:
+    try:
+        document = Document.from_file(model, path, Path(path).read_bytes())
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    return document.text if path.endswith(".json") else json.dumps(to_json(document.parse()))
+
+
+def _show_progress(url: str, model: str, done: threading.Event) -> None:
+    shown = set()
+    while not done.wait(_POLL_S):
+        try:
+            instances = call(url, "GET", "/shoal/status")["instances"]
+        except ShoalError:
+            continue
+        for instance in instances:
+            line = f"{instance['name']}: {instance['detail']}"
+            if instance["model"] == model and instance["detail"] and line not in shown:
+                shown.add(line)
+                print(tables.printable(line), file=sys.stderr)

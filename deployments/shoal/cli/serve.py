@@ -1,0 +1,101 @@
+"""`shoal serve`."""
+
+import argparse
+import contextlib
+import json
+import logging
+import math
+import os
+import shlex
+import signal
+import sys
+import time
+from typing import Any
+from urllib.parse import quote
+
+from shoal.cli import tables
+from shoal.cli.flags import settings_from
+from shoal.cli.manage import call
+from shoal.embedded import EmbeddedRay
+from shoal.transports.ports import require_free
+from shoal_cluster.errors import ShoalError
+from shoal_cluster.repository.listing import find_models
+from shoal_cluster.settings import Settings
+
+_EMBEDDED_PLACEMENT_S = 5  # No node will join, but a draining instance may soon free what it holds.
+_EXAMPLE_ELEMENTS = 32
+_EXAMPLE_VALUES = {"BOOL": True, "BYTES": "hello"}
+
+
+def run(options: argparse.Namespace) -> int:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    with contextlib.ExitStack() as cleanup, contextlib.suppress(KeyboardInterrupt):
+        if options.address:
+            _serve(settings_from(options), options.address, cleanup)
+        else:
+            settings = settings_from(options, placement_timeout_secs=_EMBEDDED_PLACEMENT_S)
+            _fail_early(settings)
+            embedded = EmbeddedRay()
+            cleanup.callback(embedded.stop)
+            _serve(settings, embedded, cleanup)
+    return 0
+
+
+def _fail_early(settings: Settings) -> None:
+    find_models(settings.model_repository)
+    if settings.allow_http:
+        require_free("http", settings.http_address, settings.http_port)
+    if settings.allow_grpc:
+        require_free("grpc", settings.grpc_address, settings.grpc_port)
+
+
+def _serve(settings: Settings, cluster: str | EmbeddedRay, cleanup: contextlib.ExitStack) -> None:
+    print("Starting Shoal...", file=sys.stderr)
+    os.environ.setdefault("RAY_DEDUP_LOGS", "0")
+    os.environ.setdefault("RAY_COLOR_PREFIX", str(int(sys.stderr.isatty())))
+    import ray  # Only now, because it reads its settings on import, and that can overlap Ray's own start.
+
+    from shoal.launch import Launch
+
+    address = cluster if isinstance(cluster, str) else cluster.wait_for_address()
+    try:
+        ray.init(address=address, logging_level=logging.ERROR)
+    except ConnectionError as error:
+        raise ShoalError(f"cannot join the Ray cluster at {address}: {error}") from None
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has put its own in place.
+    cleanup.callback(ray.shutdown)
+    launch = Launch(settings)
+    cleanup.callback(launch.stop)
+    _announce(launch.start())
+    while launch.is_deployed():
+        time.sleep(1)
+
+
+def _announce(status: Any) -> None:
+    tables.show_models(status)
+    for protocol, label in (("http", "HTTP"), ("grpc", "gRPC")):
+        for address in dict.fromkeys(router[protocol] for router in status["routers"] if protocol in router):
+            print(f"{label}  {address}")
+    if http := status["routers"][0].get("http"):
+        with contextlib.suppress(ShoalError):
+            print(f"\nTry it:\n  {_example(http.replace('0.0.0.0', '127.0.0.1'), status)}\n")
+    print("Shoal is ready. Ctrl-C stops it.", flush=True)
+
+
+def _example(address: str, status: Any) -> str:
+    """A request to the first model whose inputs are short enough to type."""
+    for model in (row["name"] for row in status["models"] if row["state"] == "READY"):
+        path = f"/v2/models/{quote(model)}"
+        metadata = call(address, "GET", path)
+        inputs = [tensor | {"shape": list(map(abs, tensor["shape"]))} for tensor in metadata["inputs"]]
+        types = {tensor["datatype"] for tensor in (*inputs, *metadata["outputs"])}
+        if sum(math.prod(tensor["shape"]) for tensor in inputs) > _EXAMPLE_ELEMENTS or types & {"FP16", "BF16"}:
+            continue
+        for tensor in inputs:
+            tensor["data"] = [_EXAMPLE_VALUES.get(tensor["datatype"], 1)] * math.prod(tensor["shape"])
+        body: dict[str, object] = {"inputs": inputs}
+        if "sequence_batching" in call(address, "GET", f"{path}/config"):
+            body["parameters"] = {"sequence_id": 1, "sequence_start": True, "sequence_end": True}
+        return shlex.join(["curl", f"{address}{path}/infer", "-d", json.dumps(body, separators=(",", ":"))])
+    return shlex.join(["curl", "-X", "POST", f"{address}/v2/repository/index"])

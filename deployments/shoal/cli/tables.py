@@ -1,0 +1,84 @@
+"""The server's status as tables."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_NODE_ID_CHARACTERS = 8
+_PIPE_WIDTH = 10_000
+
+
+def show_models(status: Any) -> None:
+    _show(
+        ("MODEL", "VERSION", "STATE", "INSTANCES", "QUEUED", "SEQUENCES", "NOTE"),
+        (
+            (
+                row["name"],
+                row["version"],
+                row["state"] or "not loaded",
+                sum(
+                    (i["model"], i["version"], i["state"]) == (row["name"], row["version"], "ready")
+                    for i in status["instances"]
+                ),
+                sum(row["queued"].values()),
+                row["sequences"],
+                row["reason"],
+            )
+            for row in status["models"]
+        ),
+    )
+
+
+def show_status(status: Any) -> None:
+    show_models(status)
+    _show(
+        ("INSTANCE", "VERSION", "STATE", "HOST POLICY", "NODE", "PID", "NOTE"),
+        (
+            (i["name"], i["version"], i["state"], i["host_policy"], _short(i["node"]), i["pid"] or "", i["detail"])
+            for i in status["instances"]
+        ),
+    )
+    processes = [*status["routers"], *status["stores"], status["controller"] | {"role": "controller"}]
+    _show(
+        ("PROCESS", "NODE", "PID", "HTTP", "GRPC"),
+        ((p["role"], _short(p["node"]), p["pid"], p.get("http", ""), p.get("grpc", "")) for p in processes),
+    )
+    _show(
+        ("NODE", "ADDRESS", "CPUS", "GPUS", "LABELS", "NOTE"),
+        (
+            (
+                _short(node["id"]),
+                node["address"],
+                f"{node['resources'].get('CPU', 0):g}",
+                f"{node['resources'].get('GPU', 0):g}",
+                " ".join(f"{key}={value}" for key, value in node["labels"].items() if key != "ray.io/node-id"),
+                "draining" if node["draining"] else "",
+            )
+            for node in status["nodes"]
+        ),
+    )
+    _show(("HOST POLICY", "SETTINGS"), ((name, json.dumps(p)) for name, p in status["host_policies"].items()))
+
+
+def printable(text: str) -> str:
+    """Names and messages come from models, and must not steer the terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def _short(node_id: str) -> str:
+    return node_id[:_NODE_ID_CHARACTERS]
+
+
+def _show(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=None, pad_edge=False)
+    for header in headers:
+        table.add_column(header, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    if table.rows:
+        Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH).print(table, "")

@@ -1,0 +1,122 @@
+"""A private Ray for this machine alone, which contacts nothing outside it and leaves nothing behind.
+
+Ray runs under a helper process in a session of its own. The terminal's signals do not reach it, so
+requests can finish after Ctrl-C. The helper waits for its standard input to close, which happens however
+its parent ends, and then kills the session and removes its files.
+"""
+
+import contextlib
+import logging
+import os
+import secrets
+import shutil
+import site
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from shoal_cluster.errors import ShoalError
+from shoal_cluster.process import REAL_HOME_VARIABLE
+
+# Ray reads these when it is imported.
+_OFFLINE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this makes the node's address loopback.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+}
+
+
+class EmbeddedRay:
+    def __init__(self) -> None:
+        """Starts Ray without waiting for it, and sets up this process to connect to it."""
+        os.environ.update(_OFFLINE)
+        if os.environ.get("RAY_AUTH_MODE") != "disabled":
+            os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+        reader, writer = os.pipe()
+        self._announcement = os.fdopen(reader)
+        self._helper = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, str(writer)],
+            stdin=subprocess.PIPE,
+            pass_fds=[writer],
+            start_new_session=True,
+        )
+        os.close(writer)
+
+    def wait_for_address(self) -> str:
+        with self._announcement:
+            if address := self._announcement.readline().strip():
+                return address
+        raise ShoalError("the embedded Ray did not start; its own message is above")
+
+    @property
+    def alive(self) -> bool:
+        return self._helper.poll() is None
+
+    def stop(self) -> None:
+        self._helper.communicate()
+
+
+def _host(announce: int) -> None:
+    # Not the user's TMPDIR, which can be too long for the paths of Ray's sockets.
+    folder = Path(tempfile.mkdtemp(prefix="shoal-", dir=os.environ.get("RAY_TMPDIR", "/tmp")))
+    try:
+        _use_private_home(folder / "home")
+        os.environ.setdefault("RAY_worker_niceness", "0")
+        os.environ.setdefault("PYTHONWARNINGS", "ignore:This API is deprecated")  # Serve warns of its own calls.
+        import ray
+
+        ray.init(
+            address="local",
+            include_dashboard=False,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+            _temp_dir=str(folder),
+        )
+        with contextlib.suppress(BrokenPipeError):
+            os.write(announce, f"{ray.get_runtime_context().gcs_address}\n".encode())
+        sys.stdin.buffer.read()
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        _kill_session()
+        shutil.rmtree(folder, ignore_errors=True)
+        os._exit(0)  # Ray's own exit handlers would wait for the processes that are gone.
+
+
+def _use_private_home(private: Path) -> None:
+    """A Ray head asks cloud metadata servers who it is, unless its HOME has a bootstrap config."""
+    real = Path.home()
+    private.mkdir()
+    (private / "ray_bootstrap_config.yaml").write_text("{}")
+    os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
+    os.environ.setdefault("XDG_CONFIG_HOME", str(real / ".config"))
+    os.environ.setdefault("XDG_CACHE_HOME", str(real / ".cache"))
+    os.environ.update({REAL_HOME_VARIABLE: str(real), "HOME": str(private)})
+
+
+def _kill_session() -> None:
+    while victims := _living_descendants():
+        for victim in victims:
+            with contextlib.suppress(psutil.Error):
+                victim.kill()
+        psutil.wait_procs(victims, timeout=0.05)
+
+
+def _living_descendants() -> list[psutil.Process]:
+    me = psutil.Process()
+    children, found = set(me.children(recursive=True)), []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            # An orphan has lost its parent but not its session.
+            ours = process in children or (process != me and os.getsid(process.pid) == me.pid)
+            if ours and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+if __name__ == "__main__":
+    _host(int(sys.argv[1]))

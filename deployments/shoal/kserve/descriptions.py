@@ -1,0 +1,84 @@
+"""The answers to everything but inference, as messages that both protocols send."""
+
+import importlib.metadata
+from collections.abc import Mapping
+from typing import Any
+
+from shoal_cluster.config.spec import TensorSpec
+from shoal_cluster.errors import InvalidRequest, Unsupported
+from shoal_cluster.routing.gateway import Gateway
+from shoal_cluster.scheduling.statistics import Counts
+from shoal_protos import kserve_pb2 as pb
+
+_Duration = pb.ModelStatistics.Duration
+_EXTENSIONS = (
+    "classification",
+    "sequence",
+    "model_repository",
+    "schedule_policy",
+    "model_configuration",
+    "binary_tensor_data",
+    "parameters",
+    "statistics",
+)
+
+
+def server_metadata() -> pb.ServerMetadata:
+    return pb.ServerMetadata(name="shoal", version=importlib.metadata.version("shoal"), extensions=_EXTENSIONS)
+
+
+def model_metadata(gateway: Gateway, model: str, version: str) -> pb.ModelMetadata:
+    def describe(tensors: dict[str, TensorSpec]) -> list[pb.ModelMetadata.Tensor]:
+        return [pb.ModelMetadata.Tensor(name=n, datatype=t.datatype, shape=t.shape) for n, t in tensors.items()]
+
+    spec = gateway.resolve(model, version).spec
+    return pb.ModelMetadata(
+        name=model,
+        versions=[version] if version else gateway.versions(model),
+        platform=spec.config.platform or spec.config.backend,
+        inputs=describe(spec.inputs),
+        outputs=describe(spec.outputs),
+    )
+
+
+async def statistics(gateway: Gateway, model: str, version: str) -> pb.StatisticsResponse:
+    return pb.StatisticsResponse(model_stats=[_statistics(*row) for row in await gateway.statistics(model, version)])
+
+
+async def load(gateway: Gateway, model: str, parameters: Mapping[str, Any]) -> None:
+    for name, value in parameters.items():
+        if name.startswith("file:"):
+            raise Unsupported("model files cannot be uploaded; put them in the repository")
+        if name != "config" or not isinstance(value, str):
+            raise InvalidRequest(f"load takes only the parameter 'config', as a string of JSON, not {name!r}")
+    await gateway.load(model, parameters.get("config"))
+
+
+def _statistics(model: str, version: int, counts: Counts) -> pb.ModelStatistics:
+    successes = counts.successes
+    return pb.ModelStatistics(
+        name=model,
+        version=str(version),
+        last_inference=counts.last_inference_ms,
+        inference_count=counts.rows,
+        execution_count=counts.executions,
+        inference_stats=pb.ModelStatistics.Requests(
+            success=_Duration(count=successes, ns=counts.success_ns),
+            fail=_Duration(count=counts.failures, ns=counts.failure_ns),
+            queue=_Duration(count=successes, ns=counts.queue_ns),
+            compute_input=_Duration(count=successes, ns=counts.input_ns),
+            compute_infer=_Duration(count=successes, ns=counts.infer_ns),
+            compute_output=_Duration(count=successes, ns=counts.output_ns),
+            cache_hit=_Duration(),
+            cache_miss=_Duration(),
+        ),
+        batch_stats=[
+            pb.ModelStatistics.Batches(
+                batch_size=rows,
+                compute_input=_Duration(count=batches.count, ns=batches.input_ns),
+                compute_infer=_Duration(count=batches.count, ns=batches.infer_ns),
+                compute_output=_Duration(count=batches.count, ns=batches.output_ns),
+            )
+            for rows, batches in sorted(counts.batches.items())
+        ],
+    )

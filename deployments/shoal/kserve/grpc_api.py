@@ -1,0 +1,92 @@
+"""The methods of `inference.GRPCInferenceService`."""
+
+from functools import partial
+
+from shoal.kserve import descriptions, grpc_codec
+from shoal.kserve.grpc_stream import InferenceStream
+from shoal.kserve.parameters import apply_idempotency_key
+from shoal.transports.grpc_methods import Call, Methods, abort_with, answering
+from shoal_cluster.config.spec import ModelSpec
+from shoal_cluster.request import Failure, Result
+from shoal_cluster.routing.gateway import Gateway
+from shoal_protos import kserve_pb2 as pb
+
+_SERVICE = "/inference.GRPCInferenceService/"
+
+
+class GrpcApi:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+
+    def methods(self) -> Methods:
+        unary = {
+            "ModelInfer": self._infer,
+            "ServerLive": answering(pb.Empty, self._live),
+            "ServerReady": answering(pb.Empty, self._ready),
+            "ServerMetadata": answering(pb.Empty, self._server_metadata),
+            "ModelReady": answering(pb.ModelRef, self._model_ready),
+            "ModelMetadata": answering(pb.ModelRef, self._metadata),
+            "ModelConfig": answering(pb.ModelRef, self._config),
+            "ModelStatistics": answering(pb.ModelRef, self._statistics),
+            "RepositoryIndex": answering(pb.IndexRequest, self._index),
+            "RepositoryModelLoad": answering(pb.ControlRequest, self._load),
+            "RepositoryModelUnload": answering(pb.ControlRequest, self._unload),
+        }
+        return Methods(
+            {_SERVICE + name: handler for name, handler in unary.items()},
+            {f"{_SERVICE}ModelStreamInfer": partial(InferenceStream, self._gateway)},
+        )
+
+    def _infer(self, call: Call, payload: bytes) -> None:
+        message = pb.InferRequest.FromString(payload)
+        route = self._gateway.resolve(message.model_name, message.model_version)
+        request, classes = grpc_codec.decode(route.spec, message)
+        if key := call.metadata("idempotency-key"):
+            apply_idempotency_key(request, key)
+        reply = partial(_respond, call, route.spec, request.id, classes)
+        call.on_cancel = self._gateway.submit(route, request, reply, call.deadline)
+
+    async def _live(self, request: pb.Empty) -> pb.Liveness:
+        return pb.Liveness(live=True)
+
+    async def _ready(self, request: pb.Empty) -> pb.Readiness:
+        return pb.Readiness(ready=self._gateway.is_ready())
+
+    async def _server_metadata(self, request: pb.Empty) -> pb.ServerMetadata:
+        return descriptions.server_metadata()
+
+    async def _model_ready(self, request: pb.ModelRef) -> pb.Readiness:
+        return pb.Readiness(ready=self._gateway.model_is_ready(request.name, request.version))
+
+    async def _metadata(self, request: pb.ModelRef) -> pb.ModelMetadata:
+        return descriptions.model_metadata(self._gateway, request.name, request.version)
+
+    async def _config(self, request: pb.ModelRef) -> pb.ConfigResponse:
+        return pb.ConfigResponse(config=self._gateway.resolve(request.name, request.version).spec.config)
+
+    async def _statistics(self, request: pb.ModelRef) -> pb.StatisticsResponse:
+        return await descriptions.statistics(self._gateway, request.name, request.version)
+
+    async def _index(self, request: pb.IndexRequest) -> pb.IndexResponse:
+        entries = await self._gateway.index(only_ready=request.ready)
+        return pb.IndexResponse(models=[pb.IndexResponse.Entry(**vars(entry)) for entry in entries])
+
+    async def _load(self, request: pb.ControlRequest) -> pb.Empty:
+        await descriptions.load(self._gateway, request.model_name, grpc_codec.values_of(request.parameters))
+        return pb.Empty()
+
+    async def _unload(self, request: pb.ControlRequest) -> pb.Empty:
+        await self._gateway.unload(request.model_name)
+        return pb.Empty()
+
+
+def _respond(call: Call, spec: ModelSpec, echoed_id: str, classes: dict[str, int], result: Result) -> None:
+    if isinstance(result, Failure):
+        call.abort(result.code, result.message)
+        return
+    try:
+        message = pb.InferResponse(id=echoed_id)
+        grpc_codec.encode(message, spec, result, classes)
+        call.finish(message.SerializeToString())
+    except Exception as error:
+        abort_with(call, error)

@@ -1,0 +1,89 @@
+"""The routes under /v2."""
+
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from shoal.kserve import descriptions, http_codec
+from shoal.kserve.parameters import apply_idempotency_key
+from shoal.transports.http import Exchange
+from shoal.transports.http_routes import Route, answering, compress_if_asked, parse_json
+from shoal_cluster.config.document import to_json
+from shoal_cluster.config.spec import ModelSpec
+from shoal_cluster.request import Failure, Result
+from shoal_cluster.routing.gateway import Gateway
+
+_MODEL = r"/v2/models/([^/]+)(?:/versions/([^/]+))?"
+
+
+class _Management(msgspec.Struct):
+    ready: bool = False
+    parameters: dict[str, Any] = {}
+
+
+class HttpApi:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("POST", f"{_MODEL}/infer", self._infer),
+            Route("GET", "/v2/health/live", lambda exchange: exchange.respond(200)),
+            Route("GET", "/v2/health/ready", self._ready),
+            Route("GET", "/v2", answering(self._server_metadata)),
+            Route("GET", "/v2/models/stats", answering(self._statistics)),
+            Route("GET", _MODEL, answering(self._metadata)),
+            Route("GET", f"{_MODEL}/ready", self._model_ready),
+            Route("GET", f"{_MODEL}/config", answering(self._config)),
+            Route("GET", f"{_MODEL}/stats", answering(self._statistics)),
+            Route("POST", "/v2/repository/index", answering(self._index)),
+            Route("POST", "/v2/repository/models/([^/]+)/load", answering(self._load)),
+            Route("POST", "/v2/repository/models/([^/]+)/unload", answering(self._unload)),
+        ]
+
+    def _infer(self, exchange: Exchange, model: str, version: str) -> None:
+        route, headers = self._gateway.resolve(model, version), exchange.headers
+        request, wishes = http_codec.decode(route.spec, exchange.body, headers.get(b"inference-header-content-length"))
+        if key := headers.get(b"idempotency-key"):
+            apply_idempotency_key(request, key.decode(errors="surrogateescape"))
+        exchange.on_hangup = self._gateway.submit(route, request, partial(_respond, exchange, route.spec, wishes))
+
+    def _ready(self, exchange: Exchange) -> None:
+        exchange.respond(200 if self._gateway.is_ready() else 503 if self._gateway.stopping else 400)
+
+    def _model_ready(self, exchange: Exchange, model: str, version: str) -> None:
+        exchange.respond(200 if self._gateway.model_is_ready(model, version) else 400)
+
+    async def _server_metadata(self, body: bytes) -> object:
+        return to_json(descriptions.server_metadata())
+
+    async def _metadata(self, body: bytes, model: str, version: str) -> object:
+        return to_json(descriptions.model_metadata(self._gateway, model, version))
+
+    async def _config(self, body: bytes, model: str, version: str) -> object:
+        return to_json(self._gateway.resolve(model, version).spec.config)
+
+    async def _statistics(self, body: bytes, model: str = "", version: str = "") -> object:
+        return to_json(await descriptions.statistics(self._gateway, model, version))
+
+    async def _index(self, body: bytes) -> object:
+        entries = await self._gateway.index(only_ready=parse_json(body or b"{}", _Management).ready)
+        return [{key: value for key, value in vars(entry).items() if value} for entry in entries]
+
+    async def _load(self, body: bytes, model: str) -> None:
+        await descriptions.load(self._gateway, model, parse_json(body or b"{}", _Management).parameters)
+
+    async def _unload(self, body: bytes, model: str) -> None:
+        parse_json(body or b"{}", _Management)
+        await self._gateway.unload(model)
+
+
+def _respond(exchange: Exchange, spec: ModelSpec, wishes: http_codec.Wishes, result: Result) -> None:
+    if isinstance(result, Failure):
+        exchange.fail(result.code, result.message)
+        return
+    try:
+        exchange.respond(200, *compress_if_asked(exchange, *http_codec.encode(spec, result, wishes)))
+    except Exception as error:
+        exchange.fail_with(error)

@@ -1,0 +1,141 @@
+"""Inference requests and responses as JSON, with tensors in it or behind it as raw bytes."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from shoal.kserve import elements
+from shoal.kserve.classification import classes_asked, classify, refuse_shared_memory
+from shoal.kserve.parameters import apply_parameters, count, flag, text
+from shoal.transports.http import JSON
+from shoal.transports.http_routes import parse_json
+from shoal_cluster.config.spec import ModelSpec
+from shoal_cluster.errors import InvalidRequest
+from shoal_cluster.request import Request, Response
+from shoal_cluster.tensors import DTYPES, Buffer, Tensor, pack_strings, show_shape
+
+_BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
+
+
+class _Input(msgspec.Struct, gc=False):
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+    data: Any = None
+    parameters: dict[str, Any] | None = None
+
+
+class _Output(msgspec.Struct, gc=False):
+    name: str
+    parameters: dict[str, Any] | None = None
+
+
+class _Body(msgspec.Struct, gc=False):
+    inputs: list[_Input]
+    outputs: list[_Output] | None = None
+    id: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+@dataclass(slots=True)
+class Wishes:
+    """How the client wants its response."""
+
+    id: str
+    all_binary: bool
+    binary: dict[str, bool]
+    classes: dict[str, int]
+
+
+def decode(spec: ModelSpec, body: bytes, header_length: bytes | None) -> tuple[Request, Wishes]:
+    json_bytes = len(body) if header_length is None else _json_length(header_length, len(body))
+    if header_length is not None and not json_bytes:
+        return Request(_only_input(spec, body)), Wishes("", True, {}, {})
+    parsed = parse_json(body[:json_bytes], _Body)
+    request = Request(_inputs(parsed.inputs, memoryview(body)[json_bytes:]))
+    wishes = Wishes("", False, {}, {})
+    if parsed.id:
+        request.id = wishes.id = text("id", parsed.id)
+    if parsed.parameters:
+        apply_parameters(request, parsed.parameters)
+        wishes.all_binary = parsed.parameters.get("binary_data_output", False)
+    if parsed.outputs:
+        request.outputs = tuple({output.name: None for output in parsed.outputs})
+        for output in parsed.outputs:
+            if parameters := output.parameters:
+                wishes.classes[output.name] = classes_asked(spec, output.name, parameters)
+                if "binary_data" in parameters:
+                    wishes.binary[output.name] = flag("binary_data", parameters["binary_data"])
+    return request, wishes
+
+
+def encode(spec: ModelSpec, response: Response, wishes: Wishes) -> tuple[list[Buffer], bytes]:
+    """The body and its header lines."""
+    outputs: list[dict[str, object]] = []
+    raw: list[Buffer] = []
+    for name, tensor in response.outputs.items():
+        if top := wishes.classes.get(name):
+            tensor = classify(spec, name, tensor, top)
+        output: dict[str, object] = {"name": name, "datatype": tensor.datatype, "shape": tensor.shape}
+        if wishes.binary.get(name, wishes.all_binary):
+            output["parameters"] = {"binary_data_size": len(tensor.data)}
+            raw.append(tensor.data)
+        else:
+            output["data"] = elements.to_json(name, tensor)
+        outputs.append(output)
+    body: dict[str, object] = {"id": wishes.id} if wishes.id else {}
+    body["model_name"], body["model_version"] = spec.name, str(response.version)
+    if response.parameters:
+        body["parameters"] = response.parameters
+    body["outputs"] = outputs
+    head = msgspec.json.encode(body)
+    return [head, *raw], _BINARY % len(head) if raw else JSON
+
+
+def _json_length(header: bytes, body_bytes: int) -> int:
+    if not header.strip().isdigit() or len(header) > 20 or int(header) > body_bytes:
+        raise InvalidRequest(
+            f"Inference-Header-Content-Length must be the length of the JSON part, at most {body_bytes} here"
+        )
+    return int(header)
+
+
+def _inputs(entries: list[_Input], raw: memoryview) -> dict[str, Tensor]:
+    inputs = {}
+    for entry in entries:
+        name, size = entry.name, None
+        if name in inputs:
+            raise InvalidRequest(f"input {name!r} is given twice; send it once")
+        if entry.parameters:
+            refuse_shared_memory(entry.parameters)
+            size = entry.parameters.get("binary_data_size")
+        if size is None and type(entry.data) is list:
+            inputs[name] = elements.from_json(name, entry.datatype, entry.shape, entry.data)
+        elif size is None or entry.data is not None:
+            raise InvalidRequest(f"input {name!r} needs either a list as its data, or a binary_data_size")
+        elif count("binary_data_size", size) > len(raw):
+            raise InvalidRequest(
+                f"input {name!r} has a binary_data_size of {size} but {len(raw)} bytes are left; "
+                "check the sizes and Inference-Header-Content-Length"
+            )
+        else:
+            inputs[name], raw = Tensor(entry.datatype, entry.shape, raw[:size]), raw[size:]
+    if raw:
+        raise InvalidRequest(f"{len(raw)} bytes of the body belong to no input; check each binary_data_size")
+    return inputs
+
+
+def _only_input(spec: ModelSpec, body: bytes) -> dict[str, Tensor]:
+    """A header length of 0 says that the whole body is one row of the model's only input."""
+    if len(spec.inputs) != 1:
+        raise InvalidRequest(f"a body without JSON needs a model with one input, and {spec.name!r} has more")
+    ((name, wanted),) = spec.inputs.items()
+    shape = (1, *wanted.shape[1:]) if spec.max_batch_size else wanted.shape
+    if shape.count(-1) > 1 or (wanted.datatype == "BYTES" and set(shape) != {1}):
+        raise InvalidRequest(f"the shape {show_shape(shape)} of input {name!r} cannot be told from bytes alone")
+    if wanted.datatype == "BYTES":
+        return {name: Tensor("BYTES", shape, pack_strings([body]))}
+    free = len(body) // (abs(math.prod(shape)) * DTYPES[wanted.datatype].itemsize)
+    return {name: Tensor(wanted.datatype, tuple(free if size == -1 else size for size in shape), body)}

@@ -1,0 +1,59 @@
+"""Puts every protocol on the router's ports."""
+
+import asyncio
+
+import ray
+
+from shoal.kserve.grpc_api import GrpcApi
+from shoal.kserve.http_api import HttpApi
+from shoal.operations import Operations
+from shoal.transports import ports
+from shoal.transports.grpc_aio import AioServer
+from shoal.transports.grpc_methods import GrpcServer, server_options
+from shoal.transports.grpc_queue import QueueServer
+from shoal.transports.http import HttpServer
+from shoal.transports.http_routes import RouteTable
+from shoal_cluster.links.endpoint import private_folder
+from shoal_cluster.routing.gateway import Gateway
+
+
+class Listeners:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._settings = gateway.settings
+        self._operations = Operations(gateway)
+        self._servers: dict[str, HttpServer | GrpcServer] = {}
+        host = f"{ray.get_runtime_context().get_session_name()}-{ray.util.get_node_ip_address()}"
+        self._claims = ports.PortClaims(private_folder() / f"{host}-{gateway.settings.name}")
+
+    async def start(self) -> dict[str, str]:
+        """Returns the address of each protocol."""
+        settings, addresses = self._settings, {}
+        for protocol, allowed, address, port, make in (
+            ("http", settings.allow_http, settings.http_address, settings.http_port, self._http),
+            ("grpc", settings.allow_grpc, settings.grpc_address, settings.grpc_port, self._grpc),
+        ):
+            if allowed:
+                with self._claims.claiming(protocol, address, port):
+                    server = self._servers[protocol] = make(address, port)
+                    await server.start()
+                addresses[protocol] = ports.host_and_port(address, server.port)
+        return addresses
+
+    def dead(self) -> list[str]:
+        return [protocol for protocol, server in self._servers.items() if not server.alive]
+
+    async def drain(self) -> None:
+        await asyncio.gather(*(server.drain(self._settings.exit_timeout_secs) for server in self._servers.values()))
+        self._claims.release()
+
+    def _http(self, address: str, port: int) -> HttpServer | GrpcServer:
+        limit = self._settings.http_max_input_size
+        table = RouteTable([*HttpApi(self._gateway).routes(), *self._operations.routes()], limit)
+        return HttpServer(ports.listen(address, port, shared=port != 0), table, limit)
+
+    def _grpc(self, address: str, port: int) -> HttpServer | GrpcServer:
+        methods = GrpcApi(self._gateway).methods() | self._operations.methods()
+        options = server_options(self._settings.grpc_max_input_size, shared_port=port != 0)
+        transport = QueueServer if self._settings.grpc_transport == "queue" else AioServer
+        return transport(ports.host_and_port(address, port), methods, options)

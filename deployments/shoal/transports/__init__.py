@@ -1,0 +1,1 @@
+"""The router's own listeners. They move bytes, and know nothing of models."""

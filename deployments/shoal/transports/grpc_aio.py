@@ -1,0 +1,123 @@
+"""The same methods on `grpc.aio`, grpcio's public API."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator, Callable
+from functools import partial
+from time import monotonic
+from typing import Any
+
+import grpc
+
+from shoal.transports.grpc_methods import MAX_UNSENT_BYTES, Methods, Streaming, Unary, abort_with, shorten
+from shoal_cluster.errors import Code
+
+_STATUSES = {status.value[0]: status for status in grpc.StatusCode}
+
+
+class AioServer:
+    alive = True
+
+    def __init__(self, address: str, methods: Methods, options: list[tuple[str, int]]) -> None:
+        self._server = grpc.aio.server(options=options)
+        handlers = {
+            path: grpc.unary_unary_rpc_method_handler(partial(_serve_unary, handler))
+            for path, handler in methods.unary.items()
+        } | {
+            path: grpc.stream_stream_rpc_method_handler(partial(_serve_stream, handler))
+            for path, handler in methods.streaming.items()
+        }
+        for path, handler in handlers.items():
+            _, service, name = path.split("/")
+            self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, {name: handler})])
+        self.port: int = self._server.add_insecure_port(address)
+
+    async def start(self) -> None:
+        await self._server.start()
+
+    async def drain(self, grace_s: float) -> None:
+        await self._server.stop(grace_s)
+
+
+class _Call:
+    def __init__(self, context: Any) -> None:
+        self._context = context
+        self._outgoing: asyncio.Queue[bytes | None] = asyncio.Queue()
+        self._unsent_bytes = 0
+        self._wants_input = True
+        self._status: tuple[Code, str] | None = None
+        self.may_read = asyncio.Event()
+        self.may_read.set()
+        self.on_cancel: Callable[[], object] | None = None
+
+    @property
+    def deadline(self) -> float:
+        remaining_s = self._context.time_remaining()
+        return math.inf if remaining_s is None else monotonic() + float(remaining_s)
+
+    def metadata(self, key: str) -> str | None:
+        return next((str(value) for name, value in self._context.invocation_metadata() if name == key), None)
+
+    def send(self, payload: bytes) -> None:
+        self._outgoing.put_nowait(payload)
+        self._unsent_bytes += len(payload)
+        self.set_reading(self._wants_input)
+
+    def set_reading(self, wanted: bool) -> None:
+        self._wants_input = wanted
+        (self.may_read.set if wanted and self._unsent_bytes <= MAX_UNSENT_BYTES else self.may_read.clear)()
+
+    def finish(self, payload: bytes | None = None) -> None:
+        if payload is not None:
+            self.send(payload)
+        self._outgoing.put_nowait(None)
+
+    def abort(self, code: Code, message: str) -> None:
+        self._status = self._status or (code, shorten(message))
+        self.finish()
+
+    async def outgoing(self) -> AsyncIterator[bytes]:
+        while (payload := await self._outgoing.get()) is not None:
+            self._unsent_bytes -= len(payload)
+            self.set_reading(self._wants_input)
+            yield payload
+        self.on_cancel = None
+        if self._status:
+            await self._context.abort(_STATUSES[self._status[0]], self._status[1])
+
+    def cancel_if_unfinished(self) -> None:
+        if self.on_cancel:
+            self.on_cancel()
+
+
+async def _serve_unary(handler: Unary, payload: bytes, context: Any) -> bytes:
+    call = _Call(context)
+    try:
+        handler(call, payload)
+    except Exception as error:
+        abort_with(call, error)
+    try:
+        return b"".join([reply async for reply in call.outgoing()])
+    finally:
+        call.cancel_if_unfinished()
+
+
+async def _serve_stream(start: Streaming, payloads: AsyncIterator[bytes], context: Any) -> None:
+    async def read() -> None:
+        try:
+            stream = start(call)
+            async for payload in payloads:
+                stream.receive(payload)
+                await call.may_read.wait()
+            stream.half_close()
+        except Exception as error:
+            abort_with(call, error)
+
+    call = _Call(context)
+    reader = asyncio.create_task(read())
+    try:
+        async for reply in call.outgoing():
+            await context.write(reply)
+    finally:
+        reader.cancel()
+        call.cancel_if_unfinished()

@@ -1,0 +1,117 @@
+"""A gRPC service is a table from method path to a handler over bytes. Either transport serves it."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Protocol, TypeAlias, TypeVar
+
+from google.protobuf.message import DecodeError, Message
+
+from shoal_cluster.errors import Code, ShoalError
+from shoal_cluster.process import spawn
+from shoal_cluster.request import Failure
+
+M = TypeVar("M", bound=Message)
+
+MAX_DETAILS_BYTES = 2000  # Clients drop a status whose percent-encoded text passes 8 KiB.
+MAX_UNSENT_BYTES = 16 * 2**20
+_log = logging.getLogger(__name__)
+
+
+class Call(Protocol):
+    """Everything happens on the event loop. Once a call has ended, its methods do nothing."""
+
+    on_cancel: Callable[[], object] | None
+
+    @property
+    def deadline(self) -> float:
+        """On the monotonic clock; infinite if the client set none."""
+
+    def metadata(self, key: str) -> str | None: ...
+
+    def finish(self, payload: bytes | None = None) -> None: ...
+
+    def abort(self, code: Code, message: str) -> None: ...
+
+
+class StreamCall(Call, Protocol):
+    def send(self, payload: bytes) -> None:
+        """The transport stops reading while the client is slow to take what was sent."""
+
+    def set_reading(self, wanted: bool) -> None: ...
+
+
+class Stream(Protocol):
+    def receive(self, payload: bytes) -> None: ...
+
+    def half_close(self) -> None: ...
+
+
+Unary: TypeAlias = Callable[[Call, bytes], None]
+Streaming: TypeAlias = Callable[[StreamCall], Stream]
+
+
+@dataclass
+class Methods:
+    unary: dict[str, Unary] = field(default_factory=dict)
+    streaming: dict[str, Streaming] = field(default_factory=dict)
+
+    def __or__(self, other: "Methods") -> "Methods":
+        return Methods(self.unary | other.unary, self.streaming | other.streaming)
+
+
+class GrpcServer(Protocol):
+    port: int
+
+    @property
+    def alive(self) -> bool: ...
+
+    async def start(self) -> None: ...
+
+    async def drain(self, grace_s: float) -> None:
+        """Stops accepting, and cancels the calls that are still open after the grace period."""
+
+
+def server_options(max_message_bytes: int, *, shared_port: bool) -> list[tuple[str, int]]:
+    return [
+        ("grpc.so_reuseport", int(shared_port)),
+        ("grpc.max_receive_message_length", max_message_bytes),
+        ("grpc.max_send_message_length", -1),
+        ("grpc.enable_channelz", 0),
+        # grpcio cancels calls at random once 1,000 wait to be accepted. Our queues have the bounds.
+        ("grpc.server.max_pending_requests", 100_000),
+        ("grpc.server.max_pending_requests_hard_limit", 100_000),
+    ]
+
+
+def failure_of(error: Exception) -> Failure:
+    if isinstance(error, ShoalError):
+        return Failure.of(error)
+    if isinstance(error, DecodeError):
+        return Failure(Code.INVALID_ARGUMENT, f"the message is not what this method takes: {error}")
+    _log.error("a gRPC call failed", exc_info=error)
+    return Failure(Code.INTERNAL, "internal error; the server's log has the cause")
+
+
+def abort_with(call: Call, error: Exception) -> None:
+    failure = failure_of(error)
+    call.abort(failure.code, failure.message)
+
+
+def shorten(message: str) -> str:
+    return message.encode()[:MAX_DETAILS_BYTES].decode(errors="ignore")
+
+
+def answering(kind: type[M], method: Callable[[M], Awaitable[Message]]) -> Unary:
+    """Makes a handler of a coroutine from message to message."""
+
+    async def answer(call: Call, payload: bytes) -> None:
+        try:
+            call.finish((await method(kind.FromString(payload))).SerializeToString())
+        except Exception as error:
+            abort_with(call, error)
+
+    def handle(call: Call, payload: bytes) -> None:
+        spawn(answer(call, payload))
+
+    return handle

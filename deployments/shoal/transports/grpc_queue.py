@@ -1,0 +1,257 @@
+"""gRPC on grpcio's completion queue, at a fraction of the cost of `grpc.aio`.
+
+This is the only module that uses grpcio's private API. A thread does nothing but wait for an event. The
+loop then takes that event and all others that are ready, so handlers need no locks, and a busy server
+rarely changes threads.
+"""
+
+import asyncio
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from grpc._cython import cygrpc
+
+from shoal.transports.grpc_methods import MAX_UNSENT_BYTES, Methods, Stream, Unary, abort_with, shorten
+from shoal_cluster.errors import Code
+
+_ACCEPTS = 128
+_EVENTS_PER_TURN = 256
+_WATCH_AFTER_S = 0.01
+_NO_DEADLINE_S = 1e9
+_OK = 0
+_TIMEOUT = cygrpc.CompletionType.queue_timeout
+
+
+class QueueServer:
+    def __init__(self, address: str, methods: Methods, options: list[tuple[str, int]]) -> None:
+        self._unary = {path.encode(): handler for path, handler in methods.unary.items()}
+        self._streaming = {path.encode(): handler for path, handler in methods.streaming.items()}
+        self._loop = asyncio.get_running_loop()
+        self._queue = cygrpc.CompletionQueue()
+        self._server = cygrpc.Server(tuple(options), False)
+        self._server.register_completion_queue(self._queue)
+        self.port: int = self._server.add_http2_port(address.encode())
+        if not self.port:
+            raise OSError(f"gRPC cannot listen on {address}")
+        self._queue_is_empty = threading.Lock()
+        self._waiter = threading.Thread(target=self._wait_for_events, name="grpc", daemon=True)
+        self._accepting = True
+        self._young: set[_Call] = set()
+        self._older: set[_Call] = set()
+        self._sweeping = False
+        self.open_calls = 0
+
+    @property
+    def alive(self) -> bool:
+        return self._waiter.is_alive()
+
+    async def start(self) -> None:
+        self._server.start()
+        for _ in range(_ACCEPTS):
+            self._server.request_call(self._queue, self._queue, self._accepted)
+        self._waiter.start()
+
+    async def drain(self, grace_s: float) -> None:
+        stopped = asyncio.Event()
+        self._accepting = False
+        self._server.shutdown(self._queue, lambda event: stopped.set())
+        deadline = time.monotonic() + grace_s
+        while (self.open_calls or not stopped.is_set()) and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+            if not self.open_calls:  # What is left is connections whose clients have yet to hang up.
+                deadline = min(deadline, time.monotonic() + 1)
+        self._server.cancel_all_calls()
+
+    def ended(self, call: "_Call") -> None:
+        self._young.discard(call)
+        self._older.discard(call)
+
+    def _wait_for_events(self) -> None:
+        while self._queue_is_empty.acquire():
+            self._loop.call_soon_threadsafe(self._take_events, self._queue.poll())
+
+    def _take_events(self, event: Any) -> None:
+        poll = self._queue.poll
+        try:
+            for _ in range(_EVENTS_PER_TURN):
+                event.tag(event)
+                if (event := poll(0)).completion_type == _TIMEOUT:
+                    break
+            else:
+                event.tag(event)
+        finally:
+            self._queue_is_empty.release()
+
+    def _accepted(self, event: Any) -> None:
+        if self._accepting:
+            self._server.request_call(self._queue, self._queue, self._accepted)
+        if not event.success:
+            return
+        path = event.call_details.method
+        if handler := self._unary.get(path):
+            call = _Call(self, event)
+            call.serve(handler)
+            self._young.add(call)
+            if not self._sweeping:
+                self._sweeping = True
+                self._loop.call_later(_WATCH_AFTER_S, self._watch_slow_calls)
+        elif start := self._streaming.get(path):
+            _StreamCall(self, event).serve_stream(start)
+        else:
+            _Call(self, event).abort(Code.UNIMPLEMENTED, f"there is no method {path.decode(errors='replace')!r}")
+
+    def _watch_slow_calls(self) -> None:
+        """Watching for cancellation costs an event, which most calls end too soon to need."""
+        for call in self._older:
+            call.watch()
+        self._older, self._young = self._young, set()
+        self._sweeping = bool(self._older)
+        if self._sweeping:
+            self._loop.call_later(_WATCH_AFTER_S, self._watch_slow_calls)
+
+
+class _Call:
+    __slots__ = ("_ended", "_event", "_handler", "_server", "_start", "_watched", "on_cancel")
+
+    def __init__(self, server: QueueServer, event: Any) -> None:
+        self._server = server
+        self._event = event
+        self._start = event.call.start_server_batch
+        self._ended = self._watched = False
+        self.on_cancel: Callable[[], object] | None = None
+        server.open_calls += 1
+
+    @property
+    def deadline(self) -> float:
+        remaining_s: float = self._event.call_details.deadline - time.time()
+        return time.monotonic() + remaining_s if remaining_s < _NO_DEADLINE_S else math.inf
+
+    def metadata(self, key: str) -> str | None:
+        for name, value in self._event.invocation_metadata:
+            if name == key:
+                return str(value)
+        return None
+
+    def serve(self, handler: Unary) -> None:
+        self._handler = handler
+        self._start((cygrpc.ReceiveMessageOperation(0),), self._received)
+
+    def watch(self) -> None:
+        self._watched = True
+        self._start((cygrpc.ReceiveCloseOnServerOperation(0),), self._closed)
+
+    def finish(self, payload: bytes | None = None) -> None:
+        self._end(_OK, b"", payload)
+
+    def abort(self, code: Code, message: str) -> None:
+        self._end(int(code), shorten(message).encode(), None)
+
+    def _received(self, event: Any) -> None:
+        if self._ended:
+            return
+        if (payload := event.batch_operations[0].message()) is None:
+            self.abort(Code.INVALID_ARGUMENT, "the call carried no message")
+            return
+        try:
+            self._handler(self, payload)
+        except Exception as error:
+            abort_with(self, error)
+
+    def _closed(self, event: Any) -> None:
+        if not self._ended:
+            on_cancel = self.on_cancel
+            self._leave()
+            self._gone(event)
+            if on_cancel:
+                on_cancel()
+
+    def _end(self, status: int, details: bytes, payload: bytes | None, *, headers_sent: bool = False) -> None:
+        if self._ended:
+            return
+        self._leave()
+        operations = [cygrpc.SendStatusFromServerOperation(None, status, details, 0)]
+        if not headers_sent:
+            operations.append(cygrpc.SendInitialMetadataOperation(None, 0))
+        if payload is not None:
+            operations.append(cygrpc.SendMessageOperation(payload, 0))
+        if not self._watched:
+            operations.append(cygrpc.ReceiveCloseOnServerOperation(0))
+        self._start(operations, self._gone)
+
+    def _leave(self) -> None:
+        self._ended, self.on_cancel = True, None
+        self._server.ended(self)
+
+    def _gone(self, event: Any) -> None:
+        self._server.open_calls -= 1
+
+
+class _StreamCall(_Call):
+    """grpcio allows one read and one write at a time."""
+
+    def serve_stream(self, start: Callable[["_StreamCall"], Stream]) -> None:
+        self._unsent: deque[bytes] = deque()
+        self._unsent_bytes = 0
+        self._status: tuple[int, bytes] | None = None
+        self._wants_input, self._reading, self._writing = True, False, True
+        self.watch()
+        self._start((cygrpc.SendInitialMetadataOperation(None, 0),), self._written)
+        try:
+            self._stream = start(self)
+        except Exception as error:
+            abort_with(self, error)
+        self._read()
+
+    def send(self, payload: bytes) -> None:
+        if not self._ended and not self._status:
+            self._unsent.append(payload)
+            self._unsent_bytes += len(payload)
+            self._write()
+
+    def set_reading(self, wanted: bool) -> None:
+        self._wants_input = wanted
+        self._read()
+
+    def _end(self, status: int, details: bytes, payload: bytes | None, *, headers_sent: bool = False) -> None:
+        if payload is not None:
+            self.send(payload)
+        self._status = self._status or (status, details)
+        self._write()
+
+    def _read(self) -> None:
+        held = self._ended or self._status or self._unsent_bytes > MAX_UNSENT_BYTES
+        if self._wants_input and not self._reading and not held:
+            self._reading = True
+            self._start((cygrpc.ReceiveMessageOperation(0),), self._received)
+
+    def _received(self, event: Any) -> None:
+        if self._ended or self._status:
+            return
+        try:
+            if (payload := event.batch_operations[0].message()) is None:
+                self._stream.half_close()
+                return
+            self._stream.receive(payload)
+        except Exception as error:
+            abort_with(self, error)
+        self._reading = False
+        self._read()
+
+    def _write(self) -> None:
+        if self._writing or self._ended:
+            return
+        if self._unsent:
+            payload, self._writing = self._unsent.popleft(), True
+            self._unsent_bytes -= len(payload)
+            self._start((cygrpc.SendMessageOperation(payload, 0),), self._written)
+        elif self._status:
+            super()._end(*self._status, None, headers_sent=True)
+
+    def _written(self, event: Any) -> None:
+        self._writing = False
+        self._write()
+        self._read()

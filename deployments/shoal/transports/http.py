@@ -1,0 +1,287 @@
+"""HTTP/1.1 on httptools. A request costs no task and no future: a handler is called, and answers later."""
+
+import asyncio
+import contextlib
+import http
+import logging
+import socket
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import TypeAlias, cast
+
+import httptools
+import msgspec
+
+from shoal_cluster.errors import Code, InvalidRequest, ShoalError
+from shoal_cluster.request import Failure
+from shoal_cluster.scheduling.ordering import InOrder
+from shoal_cluster.tensors import Buffer
+
+JSON = b"Content-Type: application/json\r\n"
+
+_MAX_HEAD_BYTES = 64 * 1024
+_MAX_PIPELINED = 64
+_STALLED_S = 60
+_LAST_REQUEST_S = 1
+_STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in http.HTTPStatus}
+_STATUSES = {
+    Code.NOT_FOUND: 404,
+    Code.PERMISSION_DENIED: 403,
+    Code.ABORTED: 409,
+    Code.INTERNAL: 500,
+    Code.UNIMPLEMENTED: 501,
+    Code.UNAVAILABLE: 503,
+    Code.DEADLINE_EXCEEDED: 504,
+}
+_log = logging.getLogger(__name__)
+
+_Message: TypeAlias = tuple[int, bytes, Sequence[Buffer], "Exchange"]
+
+
+class Exchange:
+    """One request, and the means to answer it once."""
+
+    __slots__ = ("_connection", "_place", "body", "headers", "keep_alive", "method", "on_hangup", "target")
+
+    def __init__(self, connection: "_Connection", method: bytes, target: bytes, headers: dict[bytes, bytes]) -> None:
+        self._connection = connection
+        self._place = connection.replies.reserve()
+        self.method = method
+        self.target = target
+        self.headers = headers
+        """With names in lower case."""
+        self.body = b""
+        self.keep_alive = False
+        self.on_hangup: Callable[[], object] | None = None
+        connection.unanswered.add(self)
+
+    @property
+    def peer(self) -> str:
+        return str(self._connection.transport.get_extra_info("peername")[0])
+
+    def respond(self, status: int, body: Sequence[Buffer] = (), header_lines: bytes = JSON) -> None:
+        if self in self._connection.unanswered:
+            self._connection.unanswered.remove(self)
+            self._connection.replies.settle(self._place, (status, header_lines, body, self))
+
+    def fail(self, code: Code, message: str) -> None:
+        self.refuse(_STATUSES.get(code, 400), message)
+
+    def refuse(self, status: int, message: str) -> None:
+        self.respond(status, [msgspec.json.encode({"error": message})])
+
+    def fail_with(self, error: Exception) -> None:
+        if isinstance(error, ShoalError):
+            failure = Failure.of(error)
+            self.fail(failure.code, failure.message)
+        else:
+            _log.error("a request to %r failed", self.target[:200], exc_info=error)
+            self.fail(Code.INTERNAL, "internal error; the server's log has the cause")
+
+
+Handler: TypeAlias = Callable[[Exchange], None]
+
+
+class HttpServer:
+    def __init__(self, listener: socket.socket, handler: Handler, max_body_bytes: int) -> None:
+        self.handler = handler
+        self.max_body_bytes = max_body_bytes
+        self.connections: set[_Connection] = set()
+        self.draining = False
+        self.port: int = listener.getsockname()[1]
+        self._listener = listener
+
+    async def start(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._server = await self._loop.create_server(
+            lambda: _Connection(self), sock=self._listener.dup(), backlog=4096
+        )
+        self._close_stalled()
+
+    @property
+    def alive(self) -> bool:
+        return self.draining or self._server.is_serving()
+
+    async def drain(self, grace_s: float) -> None:
+        """Stops accepting, and answers what has been sent. Each reply tells its client to reconnect."""
+        began, self.draining = monotonic(), True
+        self._server.close()
+        # Closing resets the connections that the kernel has queued for this listener, so take them first.
+        queued = []
+        with self._listener, contextlib.suppress(OSError):
+            self._listener.setblocking(False)
+            while True:
+                queued.append(self._listener.accept()[0])
+        for connection in queued:
+            await self._loop.connect_accepted_socket(lambda: _Connection(self), connection)
+        while monotonic() < began + grace_s:
+            await asyncio.sleep(0.02)
+            # A connection that was in use a moment ago may have its next request on the way.
+            for idle in [c for c in self.connections if c.is_idle and monotonic() > c.active + _LAST_REQUEST_S]:
+                idle.transport.close()
+            if not self.connections:
+                break
+
+    def _close_stalled(self) -> None:
+        now = monotonic()
+        for connection in list(self.connections):
+            if connection.waits_for_client and now > connection.active + _STALLED_S:
+                connection.transport.abort()
+        self._loop.call_later(_STALLED_S / 4, self._close_stalled)
+
+
+class _Connection(asyncio.Protocol):
+    def __init__(self, server: HttpServer) -> None:
+        self._server = server
+        self._parser = httptools.HttpRequestParser(self)
+        self.replies: InOrder[_Message] = InOrder(self._write)
+        self.unanswered: set[Exchange] = set()
+        self.active = monotonic()
+        self._receiving = False
+        self._exchange: Exchange | None = None
+        self._target = b""
+        self._headers: dict[bytes, bytes] = {}
+        self._body: list[bytes] = []
+        self._size = 0
+        self._reading = self._writable = True
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._receiving and not self.replies
+
+    @property
+    def waits_for_client(self) -> bool:
+        return (self._receiving and self._reading) or not self._writable
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._server.connections.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._server.connections.discard(self)
+        abandoned, self.unanswered = self.unanswered, set()
+        for exchange in abandoned:
+            if exchange.on_hangup:
+                exchange.on_hangup()
+
+    def pause_writing(self) -> None:
+        self._writable = False
+        self._throttle()
+
+    def resume_writing(self) -> None:
+        self._writable, self.active = True, monotonic()
+        self._throttle()
+
+    def data_received(self, data: bytes) -> None:
+        self.active = monotonic()
+        in_head = self._receiving and self._exchange is None
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserError as error:
+            self._give_up(400, f"this is not valid HTTP/1.1: {error}; gRPC has a port of its own")
+        else:
+            if in_head and self._receiving and self._exchange is None:
+                self._size += len(data)
+                if self._size > _MAX_HEAD_BYTES:
+                    self._give_up(431, f"the headers are larger than {_MAX_HEAD_BYTES} bytes")
+
+    def on_message_begin(self) -> None:
+        self._receiving, self._target, self._headers, self._size = True, b"", {}, 0
+
+    def on_url(self, piece: bytes) -> None:
+        self._target += piece
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._exchange is None:  # Not a trailer.
+            self._headers[name.lower()] = value
+
+    def on_headers_complete(self) -> None:
+        if self._parser.should_upgrade():
+            return
+        exchange = self._exchange = Exchange(self, self._parser.get_method(), self._target, self._headers)
+        exchange.keep_alive, self._size = self._parser.should_keep_alive(), 0
+        if int(self._headers.get(b"content-length", 0)) > self._server.max_body_bytes:
+            self._refuse_body(exchange)
+        elif b"expect" in self._headers and len(self.replies) == 1:
+            self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def on_body(self, piece: bytes) -> None:
+        self._size += len(piece)
+        if self._size <= self._server.max_body_bytes:
+            self._body.append(piece)
+        elif self._exchange:
+            self._refuse_body(self._exchange)
+
+    def on_message_complete(self) -> None:
+        exchange, body = self._exchange, self._body
+        self._exchange, self._body, self._receiving = None, [], False
+        if exchange is None:
+            return
+        if exchange not in self.unanswered:
+            if not exchange.keep_alive and not self.replies:
+                self.transport.close()
+            return
+        exchange.body = b"".join(body)
+        try:
+            self._server.handler(exchange)
+        except Exception as error:
+            exchange.fail_with(error)
+        exchange.body = b""
+        if len(self.replies) > _MAX_PIPELINED:
+            self._throttle()
+
+    def _refuse_body(self, exchange: Exchange) -> None:
+        """The rest is read and thrown away, because a client that is cut off mid-send never sees the reply."""
+        limit = self._server.max_body_bytes
+        self._body, self._size, exchange.keep_alive = [], limit + 1, False
+        exchange.fail_with(too_large(limit))
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """Java and `curl --http2` offer HTTP/2. The parser then skips the body, so it is fed again, without."""
+        method, headers = self._parser.get_method(), self._headers
+        if headers.pop(b"upgrade", None) is None:
+            self._give_up(405, "CONNECT is not served")
+            return
+        lines = b"".join(b"%b: %b\r\n" % header for header in headers.items())
+        self._parser = httptools.HttpRequestParser(self)
+        self.data_received(b"%b %b HTTP/1.1\r\n%b\r\n%b" % (method, self._target, lines, rest))
+
+    def _give_up(self, status: int, message: str) -> None:
+        exchange = self._exchange or Exchange(self, b"", b"", {})
+        self._exchange, self._receiving, exchange.keep_alive = None, False, False
+        exchange.refuse(status, message)
+        if not self.replies:
+            self.transport.close()
+
+    def _write(self, message: _Message) -> None:
+        status, header_lines, body, exchange = message
+        if self.transport.is_closing():
+            return
+        last = not exchange.keep_alive or (self._server.draining and not self.replies and not self._receiving)
+        persistence = b"close" if last else b"keep-alive"
+        head = b"%b%bContent-Length: %d\r\nConnection: %b\r\n\r\n" % (
+            _STATUS_LINES[status],
+            header_lines,
+            sum(map(len, body)),
+            persistence,
+        )
+        self.transport.writelines([head] if exchange.method == b"HEAD" else [head, *body])
+        self.active = monotonic()
+        if last and exchange is not self._exchange:
+            self.transport.close()
+        elif not self._reading:
+            self._throttle()
+
+    def _throttle(self) -> None:
+        wanted = self._writable and len(self.replies) <= _MAX_PIPELINED
+        if wanted != self._reading and not self.transport.is_closing():
+            self._reading = wanted
+            (self.transport.resume_reading if wanted else self.transport.pause_reading)()
+
+
+def too_large(limit: int) -> InvalidRequest:
+    return InvalidRequest(
+        f"the request exceeds the maximum allowed size of {limit} bytes; send less or raise --http-max-input-size"
+    )

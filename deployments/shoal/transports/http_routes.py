@@ -1,0 +1,106 @@
+"""Finds the handler for a method and a path, and has what handlers of every HTTP protocol share."""
+
+import functools
+import json
+import re
+import zlib
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import NamedTuple, TypeVar
+from urllib.parse import unquote
+
+import msgspec
+
+from shoal.transports.http import Exchange, too_large
+from shoal_cluster.errors import InvalidRequest, Unsupported
+from shoal_cluster.process import spawn
+from shoal_cluster.tensors import Buffer
+
+T = TypeVar("T")
+
+_WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
+_ACCEPTED = re.compile(rb"\b(gzip|deflate)\b(?!\s*;\s*q=0(?:\.0*)?\s*(?:,|$))")
+_CACHED_TARGET_BYTES = 512
+
+
+class Route(NamedTuple):
+    method: str
+    pattern: str
+    handler: Callable[..., None]
+    """Takes the exchange, then the pattern's groups."""
+
+
+class RouteTable:
+    def __init__(self, routes: Iterable[Route], max_body_bytes: int) -> None:
+        self._routes = [(route.method.encode(), re.compile(route.pattern), route.handler) for route in routes]
+        self._max_body_bytes = max_body_bytes
+        self._find_cached = functools.lru_cache(4096)(self._find)
+
+    def __call__(self, exchange: Exchange) -> None:
+        find = self._find_cached if len(exchange.target) < _CACHED_TARGET_BYTES else self._find
+        handler, groups = find(exchange.method, exchange.target)
+        if encoding := exchange.headers.get(b"content-encoding"):
+            exchange.body = _decompress(exchange.body, encoding.strip().lower(), self._max_body_bytes)
+        handler(exchange, *groups)
+
+    def _find(self, method: bytes, target: bytes) -> tuple[Callable[..., None], Sequence[object]]:
+        text = target.decode(errors="replace")
+        path = re.sub(r"^https?://[^/]*|[?#].*", "", text).rstrip("/")
+        refusal = (404, f"there is nothing at {path[:200]!r}")
+        for wanted, pattern, handler in self._routes:
+            if match := pattern.fullmatch(path):
+                if wanted == method or (wanted, method) == (b"GET", b"HEAD"):
+                    return handler, [unquote(group) for group in match.groups("")]
+                refusal = (405, f"use {wanted.decode()} for {path[:200]!r}")
+        return Exchange.refuse, refusal
+
+
+def answering(method: Callable[..., Awaitable[object]]) -> Callable[..., None]:
+    """Makes a handler of a coroutine that takes the body and the path's groups, and returns JSON."""
+
+    async def answer(exchange: Exchange, work: Awaitable[object]) -> None:
+        try:
+            value = await work
+            exchange.respond(200, [] if value is None else [msgspec.json.encode(value)])
+        except Exception as error:
+            exchange.fail_with(error)
+
+    def handle(exchange: Exchange, *groups: str) -> None:
+        spawn(answer(exchange, method(exchange.body, *groups)))
+
+    return handle
+
+
+def parse_json(text: bytes, kind: type[T]) -> T:
+    try:
+        # The standard parser, because it alone takes NaN and Infinity, as Triton and TF Serving do.
+        return msgspec.convert(json.loads(text), kind)
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise InvalidRequest(f"failed to parse the request JSON: {error}") from None
+
+
+def compress_if_asked(
+    exchange: Exchange, body: Sequence[Buffer], header_lines: bytes
+) -> tuple[Sequence[Buffer], bytes]:
+    match = _ACCEPTED.search(exchange.headers.get(b"accept-encoding", b"").lower())
+    if not match:
+        return body, header_lines
+    packed = zlib.compress(b"".join(body), level=1, wbits=_WINDOW_BITS[match[1]])
+    return [packed], b"%bContent-Encoding: %b\r\n" % (header_lines, match[1])
+
+
+def _decompress(body: bytes, encoding: bytes, limit: int) -> bytes:
+    if encoding == b"identity":
+        return body
+    name = encoding.decode(errors="replace")
+    if encoding not in _WINDOW_BITS:
+        raise Unsupported(f"Content-Encoding {name!r} is not supported; use gzip or deflate")
+    stream = zlib.decompressobj(_WINDOW_BITS[encoding])
+    try:
+        data = stream.decompress(body, limit + 1)
+    except zlib.error as error:
+        raise InvalidRequest(f"the body is not valid {name}: {error}") from None
+    if len(data) > limit:
+        raise too_large(limit)
+    if not stream.eof or stream.unused_data:
+        raise InvalidRequest(f"the body is not one whole {name} stream")
+    return data

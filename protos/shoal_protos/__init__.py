@@ -1,0 +1,1 @@
+"""Wire definitions. `make protos` rebuilds the generated modules from the .proto files."""
