@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Hashable
-from typing import NamedTuple
+
+import msgspec
 
 from shoal_cluster.config.spec import ModelSpec, TensorSpec
 from shoal_cluster.errors import InvalidRequest
@@ -11,22 +12,47 @@ from shoal_cluster.tensors import DTYPES, Shape, Tensor, fits, show_shape, unpac
 
 MAX_RANK = 32
 _MAX_ELEMENTS = 2**40
+_REMEMBERED = 1024
 _OVERHEAD_BYTES = 2048  # Roughly what a waiting request costs beyond its data.
 
 
-class Footprint(NamedTuple):
+class Footprint(msgspec.Struct, frozen=True, gc=False):
     rows: int
     layout: Hashable
     """Requests with equal layouts can share a batch."""
     size_bytes: int
 
 
-def admit(spec: ModelSpec, request: Request) -> Footprint:
-    """Raises InvalidRequest, or says what the request takes up."""
+class Admission:
+    """A model sees few combinations of names, types and sizes, so each is checked once."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self._spec = spec
+        self._passed: dict[Hashable, Footprint] = {}
+        self._checked_by_content = [name for name, t in spec.inputs.items() if t.datatype in ("BYTES", "BOOL")]
+
+    def admit(self, request: Request) -> Footprint:
+        """Raises InvalidRequest, or says what the request takes up."""
+        inputs = request.inputs
+        outline = (request.outputs, *[(name, t.datatype, t.shape, len(t.data)) for name, t in inputs.items()])
+        if (footprint := self._passed.get(outline)) is None:
+            if len(self._passed) >= _REMEMBERED:
+                self._passed.clear()
+            footprint = self._passed[outline] = _check_outline(self._spec, request)
+        for name in self._checked_by_content:
+            if name in inputs:
+                _check_content(self._spec, name, inputs[name])
+        if request.parameters or len(request.id) > _OVERHEAD_BYTES:
+            extra = len(request.id) + len(msgspec.msgpack.encode(request.parameters))
+            return Footprint(footprint.rows, footprint.layout, footprint.size_bytes + extra)
+        return footprint
+
+
+def _check_outline(spec: ModelSpec, request: Request) -> Footprint:
     inputs = request.inputs
     if inputs.keys() != spec.inputs.keys():
         _check_names(spec, request)
-    size_bytes = _OVERHEAD_BYTES + len(request.id)
+    size_bytes = _OVERHEAD_BYTES
     rows = None
     layout: list[Shape | None] = []
     for name, wanted in spec.inputs.items():
@@ -36,7 +62,7 @@ def admit(spec: ModelSpec, request: Request) -> Footprint:
             continue
         if tensor.datatype != wanted.datatype or not fits(tensor.shape, wanted.shape):
             raise InvalidRequest(_mismatch(spec, name, tensor, wanted))
-        _check_data(spec, name, tensor)
+        _check_size(spec, name, tensor)
         size_bytes += len(tensor.data)
         layout.append(tensor.shape[1:])
         if spec.max_batch_size and tensor.shape[0] != rows:
@@ -46,8 +72,6 @@ def admit(spec: ModelSpec, request: Request) -> Footprint:
             raise InvalidRequest(
                 f"unexpected inference output {name!r} for model {spec.name!r}; its outputs are {list(spec.outputs)}"
             )
-    if request.parameters:
-        size_bytes += sum(len(key) + len(str(value)) for key, value in request.parameters.items())
     return Footprint(rows or 1, tuple(layout), size_bytes)
 
 
@@ -103,16 +127,19 @@ def _check_rows(spec: ModelSpec, name: str, rows: int, earlier: int | None) -> i
     return rows
 
 
-def _check_data(spec: ModelSpec, name: str, tensor: Tensor) -> None:
+def _check_size(spec: ModelSpec, name: str, tensor: Tensor) -> None:
     count = element_count(name, tensor.shape)
-    if tensor.datatype == "BYTES":
-        _check_strings(spec, name, tensor, count)
-    elif len(tensor.data) != (expected := count * DTYPES[tensor.datatype].itemsize):
+    if tensor.datatype != "BYTES" and len(tensor.data) != (expected := count * DTYPES[tensor.datatype].itemsize):
         raise InvalidRequest(
             f"input byte size mismatch for input {name!r} for model {spec.name!r}. Expected {expected}, "
             f"got {len(tensor.data)}; send one {tensor.datatype} for each element of {show_shape(tensor.shape)}"
         )
-    elif tensor.datatype == "BOOL" and bytes(tensor.data).translate(None, b"\0\1"):
+
+
+def _check_content(spec: ModelSpec, name: str, tensor: Tensor) -> None:
+    if tensor.datatype == "BYTES":
+        _check_strings(spec, name, tensor, math.prod(tensor.shape))
+    elif bytes(tensor.data).translate(None, b"\0\1"):
         raise InvalidRequest(f"input {name!r} is BOOL but holds other bytes; send only 0 and 1")
 
 

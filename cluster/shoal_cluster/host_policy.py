@@ -70,6 +70,8 @@ def read_policies(path: str | None, flags: Iterable[str]) -> dict[str, HostPolic
 def make_policy(name: str, settings: dict[str, Any]) -> HostPolicy:
     try:
         fields = {key.replace("-", "_"): value for key, value in settings.items()}
+        if isinstance(labels := fields.get("labels"), dict):  # YAML has made numbers and bools of some.
+            fields["labels"] = {k: str(v).lower() if isinstance(v, bool) else str(v) for k, v in labels.items()}
         return msgspec.convert(fields, HostPolicy, strict=False)
     except msgspec.ValidationError as error:
         known = ", ".join(field.replace("_", "-") for field in HostPolicy.__struct_fields__)

@@ -1,6 +1,7 @@
 """The Serve deployment. Serve places, updates and health-checks it; the traffic comes to its own sockets."""
 
 import asyncio
+import gc
 import ipaddress
 from collections.abc import Mapping
 from typing import Any
@@ -20,12 +21,15 @@ from shoal_cluster.request import Failure, Request, Result
 from shoal_cluster.routing.gateway import Gateway
 from shoal_cluster.tensors import Array, Tensor
 
+_YOUNG_OBJECTS = 50_000  # At Python's 700, each collection walks the requests in flight and frees nothing.
+
 
 class Router:
     async def __init__(self, deployment: Deployment) -> None:  # type: ignore[misc]
         """Returns once the models are loaded, so that a RUNNING application is one that serves."""
         prepare_process()
         _keep_serve_on_loopback()
+        gc.set_threshold(_YOUNG_OBJECTS)
         self._gateway = Gateway(deployment)
         self._listeners = Listeners(self._gateway)
         await self._gateway.start(serve.get_replica_context().app_name)

@@ -64,6 +64,8 @@ class Document(msgspec.Struct, frozen=True):
     def _line_of(self, path: FieldPath) -> int | None:
         """The line of the field, or of the nearest thing around it that was written down."""
         lines = {} if self.is_json else _field_lines(self.text)
+        if path == ("backend",) and path not in lines:  # It was derived from the platform.
+            path = ("platform",)
         wanted: list[str | int] = []
         for part, following in zip(path, (*path[1:], ""), strict=False):
             wanted += [part, 0] if isinstance(part, str) and isinstance(following, str) else [part]

@@ -54,7 +54,7 @@ def refusals(config: ModelConfig) -> Iterator[Problem]:
     if named and config.backend not in BACKENDS and not config.HasField("ensemble_scheduling"):
         field = "backend" if config.backend else "platform"
         yield Problem(
-            ("platform" if config.platform else field,),
+            ("backend",),
             f"{field} {named!r} is not supported; export the model to ONNX or wrap it in a model.py",
         )
     if "EXECUTION_ENV_PATH" in config.parameters:

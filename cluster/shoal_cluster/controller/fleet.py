@@ -25,6 +25,7 @@ from shoal_cluster.repository.revision import Revision
 
 _UNRESPONSIVE_S = REPORT_EVERY_S + 3
 _UNLOAD_TIMEOUT_S = 10
+_SUSPECTED_S = 70  # Ray takes up to this long to call a silent node dead.
 _log = logging.getLogger(__name__)
 
 
@@ -36,6 +37,8 @@ class Fleet:
         self._controller = ray.get_runtime_context().current_actor
         self._actors: dict[str, Any] = {}
         self._watchers: dict[str, asyncio.Task[Any]] = {}
+        self._nodes: Sequence[Node] = []
+        self._suspected_until: dict[str, float] = {}
         self.backoff = Backoff()
         self.addresses: dict[str, Address] = {}
         self.failures: dict[Seat, str] = {}
@@ -54,9 +57,9 @@ class Fleet:
                 if member.state is not State.STARTING:
                     self.addresses[member.name] = Address(actor, member.node_id, member.socket_path, member.pid)
 
-    def enlist(self, seat: Seat, nodes: Sequence[Node]) -> None:
+    def enlist(self, seat: Seat) -> None:
         """Records a member. Its actor starts with `launch`, once the record is safe."""
-        node = placement.choose_node(seat, nodes, self._placed())
+        node = self._choose(seat)
         name = f"{seat.name}/{seat.version}/{uuid.uuid4().hex[:8]}"
         self._state.members[name] = Member(name, seat, time.time(), node_id=node.id if node else "")
 
@@ -66,12 +69,14 @@ class Fleet:
 
     def review(self, nodes: Sequence[Node]) -> None:
         """Looks after members that have no node yet, or whose node is leaving."""
+        self._nodes = nodes
+        self._suspected_until = {node: until for node, until in self._suspected_until.items() if until > time.time()}
         leaving = {node.id for node in nodes if node.draining}
         for member in list(self._state.members.values()):
             if member.node_id in leaving:
                 member.unwanted = True
             elif member.state is State.STARTING and not member.node_id:
-                self._review_unplaced(member, nodes)
+                self._review_unplaced(member)
 
     async def launch(self, revisions: dict[str, Revision]) -> None:
         for member in list(self._state.members.values()):
@@ -93,11 +98,11 @@ class Fleet:
     def _placed(self) -> list[Member]:
         return [member for member in self._state.members.values() if member.node_id]
 
-    def _review_unplaced(self, member: Member, nodes: Sequence[Node]) -> None:
-        if node := placement.choose_node(member.seat, nodes, self._placed()):
+    def _review_unplaced(self, member: Member) -> None:
+        if node := self._choose(member.seat):
             member.node_id, member.detail = node.id, ""
             return
-        detail = placement.explain(member.seat, nodes, self._placed())
+        detail = placement.explain(member.seat, self._nodes, self._placed())
         if time.time() > member.since + self._state.deployment.settings.placement_timeout_secs:
             self._lose(member, f"model {member.seat.model!r}: {detail}; add such a node or change the policy")
         elif detail != member.detail:
@@ -130,8 +135,7 @@ class Fleet:
             call = asyncio.wrap_future(actor.watch.remote(seen).future())
             try:
                 while not (await asyncio.wait([call], timeout=_UNRESPONSIVE_S))[0]:
-                    if member.pid and not member.unwanted and not await is_running(member.node_id, member.pid):
-                        self._replace(member, "it has stopped answering", at_once=True)
+                    await self._look_into_silence(member, call)
                 health: Health = call.result()
             except RayError as error:
                 cause = str(error).strip().splitlines()[-1]
@@ -142,6 +146,24 @@ class Fleet:
             if health.number != seen:
                 seen = health.number
                 self._observe(member, health)
+
+    async def _look_into_silence(self, member: Member, call: asyncio.Future[Health]) -> None:
+        if not member.node_id or member.state is State.DRAINING:
+            return
+        probe = spawn(is_running(member.node_id, member.pid))
+        await asyncio.wait([call, probe], return_when=asyncio.FIRST_COMPLETED)
+        if call.done() or (running := probe.result()):
+            return
+        if running is None:
+            self._suspected_until[member.node_id] = time.time() + _SUSPECTED_S
+        # One that has yet to start is moved only if there is a better place: its node may just be busy.
+        if member.pid or (running is None and self._choose(member.seat, only_trusted=True)):
+            self._replace(member, "it has stopped answering", at_once=True)
+
+    def _choose(self, seat: Seat, *, only_trusted: bool = False) -> Node | None:
+        trusted = [node for node in self._nodes if node.id not in self._suspected_until]
+        choice = placement.choose_node(seat, trusted, self._placed())
+        return choice if choice or only_trusted else placement.choose_node(seat, self._nodes, self._placed())
 
     def _observe(self, member: Member, health: Health) -> None:
         member.node_id, member.pid, member.detail = health.node_id, health.pid, health.detail

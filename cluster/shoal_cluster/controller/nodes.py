@@ -52,14 +52,17 @@ def kill_actor(server: str, name: str) -> None:
         ray.kill(actor)
 
 
-async def is_running(node_id: str, pid: int) -> bool:
-    """Tells a process that is too busy to answer from one that is paused, or whose node is."""
+async def is_running(node_id: str, pid: int) -> bool | None:
+    """Tells a process that is too busy to answer from one that is paused. None if the node does not answer."""
     probe = ray.remote(_is_running).options(num_cpus=0, scheduling_strategy=on_node(node_id, strictly=True))
     try:
         return bool(await asyncio.wait_for(probe.remote(pid), _PROBE_TIMEOUT_S))
     except (TimeoutError, RayError):
-        return False
+        return None
 
 
 def _is_running(pid: int) -> bool:
-    return psutil.Process(pid).status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+    try:
+        return psutil.Process(pid).status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return False

@@ -135,7 +135,7 @@ class Supervisor:
         for member in actions.stop:
             fleet.stop(member)
         for seat in actions.start:
-            fleet.enlist(seat, self.nodes)
+            fleet.enlist(seat)
 
     def _routes_if_changed(self) -> Routes | None:
         state, published = self.state, self.subscribers.routes

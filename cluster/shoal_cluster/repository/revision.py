@@ -49,7 +49,7 @@ def read_model(
     present = sorted(int(folder) for folder in list_folders(location) if _VERSION.fullmatch(folder))
     versions = _served_versions(config, present)
 
-    prefix = f"{versions[-1]}/" if versions else "\0"
+    prefix = f"{max(versions or present, default=1)}/"
     names = {file.path.removeprefix(prefix).split("/")[0] for file in files if file.path.startswith(prefix)}
     defaults.fill_identity(config, name, names)
     defaults.fill_instance_groups(config, gpu_count)

@@ -5,7 +5,6 @@ import contextlib
 import math
 from typing import Any
 
-from shoal_cluster.admission import admit
 from shoal_cluster.controller.actor import start_controller
 from shoal_cluster.controller.checkpoint import Deployment
 from shoal_cluster.errors import Code, InvalidRequest, NotFound, ShoalError, Unavailable
@@ -56,7 +55,7 @@ class Gateway:
     def submit(self, route: ModelRoute, request: Request, reply: Reply, deadline: float = math.inf) -> Cancel:
         """Raises if the request is wrong. Otherwise `reply` is called once, perhaps before this returns."""
         try:
-            footprint = admit(route.spec, request)
+            footprint = route.admission.admit(request)
         except InvalidRequest:
             route.counts.record_failure(0)
             raise

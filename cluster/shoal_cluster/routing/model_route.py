@@ -7,7 +7,7 @@ from time import monotonic
 
 import msgspec
 
-from shoal_cluster.admission import Footprint
+from shoal_cluster.admission import Admission, Footprint
 from shoal_cluster.clockwork import Clockwork
 from shoal_cluster.errors import Code
 from shoal_cluster.links.channel import Channel
@@ -30,6 +30,7 @@ class ModelRoute:
         self.revision = revision
         self.route = route
         self.spec = route.spec()
+        self.admission = Admission(self.spec)
         self.counts = counts
         policy = BatchPolicy.of(self.spec)
         self.dispatcher = Dispatcher(route.model, policy, counts, settings.max_queue_bytes, settings.instance_wait_secs)

@@ -70,7 +70,9 @@ class Dispatcher:
                 self._counts.record_failure(0)
                 return refusal
         expires = now + room.policy_for(level).timeout_for(request.timeout_us)
-        ticket = Ticket(request, reply, *footprint, level, now, expires, deadline)
+        ticket = Ticket(
+            request, reply, footprint.rows, footprint.layout, footprint.size_bytes, level, now, expires, deadline
+        )
         self.unfinished += 1
         room.move(ticket, Phase.QUEUED)
         return ticket

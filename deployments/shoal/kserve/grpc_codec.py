@@ -31,7 +31,7 @@ _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_para
 
 def decode(spec: ModelSpec, message: pb.InferRequest) -> tuple[Request, dict[str, int]]:
     """The request, and how many classes it wants of each output."""
-    entries, raw = message.inputs, message.raw_input_contents
+    entries, raw = message.inputs[:], message.raw_input_contents[:]  # Slicing is far quicker than iterating.
     if raw and len(raw) != len(entries):
         for entry in entries:
             refuse_shared_memory(entry.parameters)
@@ -81,8 +81,8 @@ def values_of(parameters: Mapping[str, Any]) -> dict[str, Any]:
 
 def _from_contents(entry: pb.Tensor) -> Tensor:
     refuse_shared_memory(entry.parameters)
-    elements.check_datatype(entry.name, entry.datatype)
-    field = _CONTENTS[entry.datatype]
+    if (field := _CONTENTS.get(entry.datatype)) is None:
+        raise elements.no_list_form(entry.name, entry.datatype)
     if any(used.name != field for used, _ in entry.contents.ListFields()):
         raise InvalidRequest(f"input {entry.name!r} is {entry.datatype}; put its values in {field} and nowhere else")
     return elements.from_values(entry.name, entry.datatype, tuple(entry.shape), getattr(entry.contents, field))

@@ -22,6 +22,9 @@ class _Management(msgspec.Struct):
     parameters: dict[str, Any] = {}
 
 
+_MANAGEMENT = msgspec.json.Decoder(_Management)
+
+
 class HttpApi:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
@@ -68,14 +71,14 @@ class HttpApi:
         return to_json(await descriptions.statistics(self._gateway, model, version))
 
     async def _index(self, body: bytes) -> object:
-        entries = await self._gateway.index(only_ready=parse_json(body or b"{}", _Management).ready)
+        entries = await self._gateway.index(only_ready=parse_json(body or b"{}", _MANAGEMENT).ready)
         return [{key: value for key, value in vars(entry).items() if value} for entry in entries]
 
     async def _load(self, body: bytes, model: str) -> None:
-        await descriptions.load(self._gateway, model, parse_json(body or b"{}", _Management).parameters)
+        await descriptions.load(self._gateway, model, parse_json(body or b"{}", _MANAGEMENT).parameters)
 
     async def _unload(self, body: bytes, model: str) -> None:
-        parse_json(body or b"{}", _Management)
+        parse_json(body or b"{}", _MANAGEMENT)
         await self._gateway.unload(model)
 
 

@@ -1,7 +1,6 @@
 """Inference requests and responses as JSON, with tensors in it or behind it as raw bytes."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -17,6 +16,7 @@ from shoal_cluster.request import Request, Response
 from shoal_cluster.tensors import DTYPES, Buffer, Tensor, pack_strings, show_shape
 
 _BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
+_ONLY_BINARY = {"binary_data"}
 
 
 class _Input(msgspec.Struct, gc=False):
@@ -39,8 +39,10 @@ class _Body(msgspec.Struct, gc=False):
     parameters: dict[str, Any] | None = None
 
 
-@dataclass(slots=True)
-class Wishes:
+_BODY = msgspec.json.Decoder(_Body)
+
+
+class Wishes(msgspec.Struct, gc=False):
     """How the client wants its response."""
 
     id: str
@@ -53,7 +55,7 @@ def decode(spec: ModelSpec, body: bytes, header_length: bytes | None) -> tuple[R
     json_bytes = len(body) if header_length is None else _json_length(header_length, len(body))
     if header_length is not None and not json_bytes:
         return Request(_only_input(spec, body)), Wishes("", True, {}, {})
-    parsed = parse_json(body[:json_bytes], _Body)
+    parsed = parse_json(body[:json_bytes], _BODY)
     request = Request(_inputs(parsed.inputs, memoryview(body)[json_bytes:]))
     wishes = Wishes("", False, {}, {})
     if parsed.id:
@@ -65,7 +67,8 @@ def decode(spec: ModelSpec, body: bytes, header_length: bytes | None) -> tuple[R
         request.outputs = tuple({output.name: None for output in parsed.outputs})
         for output in parsed.outputs:
             if parameters := output.parameters:
-                wishes.classes[output.name] = classes_asked(spec, output.name, parameters)
+                if parameters.keys() != _ONLY_BINARY:
+                    wishes.classes[output.name] = classes_asked(spec, output.name, parameters)
                 if "binary_data" in parameters:
                     wishes.binary[output.name] = flag("binary_data", parameters["binary_data"])
     return request, wishes

@@ -6,6 +6,7 @@ rarely changes threads.
 """
 
 import asyncio
+import contextlib
 import math
 import threading
 import time
@@ -19,11 +20,15 @@ from shoal.transports.grpc_methods import MAX_UNSENT_BYTES, Methods, Stream, Una
 from shoal_cluster.errors import Code
 
 _ACCEPTS = 128
-_EVENTS_PER_TURN = 256
+_EVENTS_PER_TURN = 96
 _WATCH_AFTER_S = 0.01
 _NO_DEADLINE_S = 1e9
 _OK = 0
 _TIMEOUT = cygrpc.CompletionType.queue_timeout
+
+
+def _nothing(event: Any) -> None:
+    """The tag of an operation whose end is no reason to wake the loop."""
 
 
 class QueueServer:
@@ -43,7 +48,6 @@ class QueueServer:
         self._young: set[_Call] = set()
         self._older: set[_Call] = set()
         self._sweeping = False
-        self.open_calls = 0
 
     @property
     def alive(self) -> bool:
@@ -59,11 +63,8 @@ class QueueServer:
         stopped = asyncio.Event()
         self._accepting = False
         self._server.shutdown(self._queue, lambda event: stopped.set())
-        deadline = time.monotonic() + grace_s
-        while (self.open_calls or not stopped.is_set()) and time.monotonic() < deadline:
-            await asyncio.sleep(0.02)
-            if not self.open_calls:  # What is left is connections whose clients have yet to hang up.
-                deadline = min(deadline, time.monotonic() + 1)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(stopped.wait(), grace_s)
         self._server.cancel_all_calls()
 
     def ended(self, call: "_Call") -> None:
@@ -72,19 +73,24 @@ class QueueServer:
 
     def _wait_for_events(self) -> None:
         while self._queue_is_empty.acquire():
-            self._loop.call_soon_threadsafe(self._take_events, self._queue.poll())
+            while (event := self._queue.poll()).tag is _nothing:
+                pass
+            self._loop.call_soon_threadsafe(self._take_events, event)
 
     def _take_events(self, event: Any) -> None:
-        poll = self._queue.poll
+        poll, more = self._queue.poll, False
         try:
             for _ in range(_EVENTS_PER_TURN):
                 event.tag(event)
                 if (event := poll(0)).completion_type == _TIMEOUT:
                     break
             else:
-                event.tag(event)
+                more = True
         finally:
-            self._queue_is_empty.release()
+            if more:  # Lets the requests so far leave for an instance, which then works while we read on.
+                self._loop.call_soon(self._take_events, event)
+            else:
+                self._queue_is_empty.release()
 
     def _accepted(self, event: Any) -> None:
         if self._accepting:
@@ -123,7 +129,6 @@ class _Call:
         self._start = event.call.start_server_batch
         self._ended = self._watched = False
         self.on_cancel: Callable[[], object] | None = None
-        server.open_calls += 1
 
     @property
     def deadline(self) -> float:
@@ -165,7 +170,6 @@ class _Call:
         if not self._ended:
             on_cancel = self.on_cancel
             self._leave()
-            self._gone(event)
             if on_cancel:
                 on_cancel()
 
@@ -180,14 +184,11 @@ class _Call:
             operations.append(cygrpc.SendMessageOperation(payload, 0))
         if not self._watched:
             operations.append(cygrpc.ReceiveCloseOnServerOperation(0))
-        self._start(operations, self._gone)
+        self._start(operations, _nothing)
 
     def _leave(self) -> None:
         self._ended, self.on_cancel = True, None
         self._server.ended(self)
-
-    def _gone(self, event: Any) -> None:
-        self._server.open_calls -= 1
 
 
 class _StreamCall(_Call):

@@ -70,10 +70,14 @@ def answering(method: Callable[..., Awaitable[object]]) -> Callable[..., None]:
     return handle
 
 
-def parse_json(text: bytes, kind: type[T]) -> T:
+def parse_json(text: bytes, decoder: msgspec.json.Decoder[T]) -> T:
     try:
-        # The standard parser, because it alone takes NaN and Infinity, as Triton and TF Serving do.
-        return msgspec.convert(json.loads(text), kind)
+        try:
+            return decoder.decode(text)
+        except msgspec.DecodeError:
+            # Triton's JSON has NaN and Infinity, which only the standard parser, four times slower, takes.
+            parsed: T = msgspec.convert(json.loads(text), decoder.type)
+            return parsed
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise InvalidRequest(f"failed to parse the request JSON: {error}") from None
 

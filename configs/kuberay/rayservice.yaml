@@ -1,0 +1,105 @@
+# For KubeRay 1.7. Push the image of the Dockerfile beside this file, and name it below.
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: shoal
+spec:
+  serveConfigV2: |
+    proxy_location: Disabled
+    applications:
+      - name: shoal
+        import_path: shoal.app:build
+        route_prefix: null
+        args:
+          model_repository: /models
+          http_address: 0.0.0.0
+          grpc_address: 0.0.0.0
+          routers: 2
+          # Longer than the readiness probe takes to notice that a router is leaving.
+          drain_delay_secs: 8
+          host_policies:
+            # Instances without a policy of their own stay off the head and the GPU pods.
+            cpu: {labels: {pool: cpu}}
+            gpu: {gpus: 1}
+        deployments:
+          - name: Router
+            ray_actor_options: {num_cpus: 0, label_selector: {pool: cpu}}
+
+  excludeHeadPodFromServeSvc: true
+  # No state crosses an upgrade, so the old cluster stays for as long as its sequences may last.
+  rayClusterDeletionDelaySeconds: 600
+
+  # Target ports go by name, and only the pods that run routers have ports of these names. That keeps
+  # every other pod out of the Service. The head must not declare `serve`, or its number would win.
+  serveService:
+    metadata:
+      name: shoal
+    spec:
+      ports:
+        - {name: serve, port: 8000, targetPort: serve, appProtocol: http}
+        - {name: serve-grpc, port: 8001, targetPort: serve-grpc, appProtocol: kubernetes.io/h2c}
+
+  rayClusterConfig:
+    rayVersion: 2.61.0
+    enableInTreeAutoscaling: true
+    authOptions:
+      mode: token
+    gcsFaultToleranceOptions:
+      redisAddress: redis:6379
+      redisPassword:
+        valueFrom:
+          secretKeyRef: {name: redis, key: password}
+
+    headGroupSpec:
+      rayStartParams: {num-cpus: "0"}
+      template:
+        spec:
+          containers:
+            - name: ray
+              image: shoal:0.1.0
+              ports:
+                - {name: gcs-server, containerPort: 6379}
+                - {name: dashboard, containerPort: 8265}
+              resources:
+                limits: {cpu: "2", memory: 8Gi}
+
+    workerGroupSpecs:
+      # Routers and CPU instances. KubeRay's own readiness probe asks the router for /-/healthz.
+      - groupName: cpu
+        replicas: 2
+        minReplicas: 2
+        maxReplicas: 2
+        labels: {pool: cpu}
+        rayStartParams: {}
+        template:
+          spec:
+            terminationGracePeriodSeconds: 60
+            containers:
+              - name: ray
+                image: shoal:0.1.0
+                ports:
+                  - {name: serve, containerPort: 8000}
+                  - {name: serve-grpc, containerPort: 8001}
+                resources:
+                  limits: {cpu: "8", memory: 16Gi}
+
+      # Added on demand, for instance groups with `host_policy: "gpu"`.
+      - groupName: gpu
+        replicas: 0
+        minReplicas: 0
+        maxReplicas: 4
+        labels: {pool: gpu}
+        rayStartParams: {}
+        template:
+          spec:
+            containers:
+              - name: ray
+                image: shoal:0.1.0
+                # No router runs here, so KubeRay's own probe would never pass.
+                readinessProbe:
+                  exec:
+                    command: [bash, -c, "wget -qO- -T 2 http://localhost:52365/api/local_raylet_healthz | grep success"]
+                  periodSeconds: 5
+                  timeoutSeconds: 3
+                resources:
+                  limits: {cpu: "4", memory: 16Gi, nvidia.com/gpu: "1"}

@@ -1,0 +1,18 @@
+# serve deploy configs/serve.yaml
+
+# The routers listen themselves, and Serve's proxy would take port 8000.
+proxy_location: Disabled
+
+applications:
+  - name: shoal
+    import_path: shoal.app:build
+    route_prefix: null
+    # Any flag of `shoal serve`.
+    args:
+      # A path on the head node, or a URL such as s3://bucket/models.
+      model_repository: configs/models
+      http_address: 0.0.0.0
+      grpc_address: 0.0.0.0
+      routers: 2
+      host_policies:
+        large-memory: {labels: {tier: large}, cpus: 4, memory: 16GiB}
