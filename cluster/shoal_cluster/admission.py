@@ -39,6 +39,8 @@ class Admission:
             if len(self._passed) >= _REMEMBERED:
                 self._passed.clear()
             footprint = self._passed[outline] = _check_outline(self._spec, request)
+        if self._spec.stateful:
+            _check_step(self._spec, request, footprint.rows)
         for name in self._checked_by_content:
             if name in inputs:
                 _check_content(self._spec, name, inputs[name])
@@ -84,6 +86,17 @@ def element_count(name: str, shape: Shape) -> int:
     if (shape and min(shape) < 0) or (count or math.prod(filter(None, shape))) > _MAX_ELEMENTS:
         raise InvalidRequest(f"input {name!r} has shape {show_shape(shape)}; send the tensor's real sizes")
     return count
+
+
+def _check_step(spec: ModelSpec, request: Request, rows: int) -> None:
+    what = f"inference request to model {spec.name!r}"
+    if not request.sequence_id:
+        raise InvalidRequest(f"{what} must specify a non-zero or non-empty correlation ID; set sequence_id")
+    if rows != 1:
+        raise InvalidRequest(f"{what} must specify batch-size 1, as it is a step of a sequence; send one row at a time")
+    if spec.sequence_id_type not in (None, type(request.sequence_id)):
+        kind = "a string" if spec.sequence_id_type is str else "a number"
+        raise InvalidRequest(f"{what} must have {kind} as its sequence_id, to match CONTROL_SEQUENCE_CORRID")
 
 
 def _check_names(spec: ModelSpec, request: Request) -> None:

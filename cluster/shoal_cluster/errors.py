@@ -46,6 +46,12 @@ class Forbidden(ShoalError):
     code = Code.PERMISSION_DENIED
 
 
+class Aborted(ShoalError):
+    """The session is closed, expired or lost. Another can be created."""
+
+    code = Code.ABORTED
+
+
 class Unsupported(ShoalError):
     """The request asks for something that Shoal does not do."""
 
@@ -79,7 +85,7 @@ class ConfigError(ShoalError):
 
 _BY_CODE: dict[Code, type[ShoalError]] = {
     kind.code: kind
-    for kind in (InvalidRequest, NotFound, Forbidden, Unsupported, Unavailable, DeadlineExceeded, ModelError)
+    for kind in (InvalidRequest, NotFound, Forbidden, Aborted, Unsupported, Unavailable, DeadlineExceeded, ModelError)
 }
 
 

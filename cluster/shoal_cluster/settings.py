@@ -47,7 +47,15 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         "socket"
     )
 
+    retry_window_secs: Annotated[_Seconds, _about("how long a request_id is remembered")] = 60
+    retry_bytes: Annotated[_Count, _about("for the request_ids and stored replies of one model")] = 256 * _MIB
+    session_idle_secs: Annotated[_Seconds, _about("a session that is unused for this long expires")] = 600
+    max_sessions: Annotated[_Count, _about("open sessions of one model")] = 10_000
+
     routers: Annotated[_Count, _about("routers in the cluster; those on one node share its ports")] = 1
+    router_placement: Annotated[
+        Literal["here", "spread", "apart"], _about("on the deploying node, over all nodes, or at most one on each")
+    ] = "here"
     allow_http: Annotated[bool, _about("serve HTTP")] = True
     http_address: Annotated[str, _about("the address to listen on")] = "127.0.0.1"
     http_port: Annotated[_Port, _about("0 picks a free port for each router")] = 8000

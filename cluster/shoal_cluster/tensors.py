@@ -10,6 +10,8 @@ import msgspec
 import numpy as np
 import numpy.typing as npt
 
+from shoal_cluster.errors import InvalidRequest
+
 Array: TypeAlias = npt.NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
 if TYPE_CHECKING:
@@ -60,6 +62,14 @@ class Tensor(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
     def with_shape(self, shape: Shape) -> "Tensor":
         return Tensor(self.datatype, shape, self.data)
+
+
+def to_tensor(name: str, value: npt.ArrayLike) -> Tensor:
+    """For a caller's input."""
+    try:
+        return Tensor.from_array(np.asarray(value))
+    except (TypeError, ValueError) as error:
+        raise InvalidRequest(f"input {name!r}: {error}") from None
 
 
 def datatype_of(dtype: np.dtype[Any]) -> str:

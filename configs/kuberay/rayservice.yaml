@@ -15,6 +15,7 @@ spec:
           http_address: 0.0.0.0
           grpc_address: 0.0.0.0
           routers: 2
+          router_placement: spread
           # Longer than the readiness probe takes to notice that a router is leaving.
           drain_delay_secs: 8
           host_policies:

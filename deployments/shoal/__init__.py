@@ -4,9 +4,12 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from shoal.client.server import Server, connect
+    from shoal.client.sessions import Callable, Session
     from shoal_cluster.backends.base import ModelContext
     from shoal_cluster.backends.model import Model
     from shoal_cluster.errors import (
+        Aborted,
         ConfigError,
         DeadlineExceeded,
         InvalidRequest,
@@ -18,6 +21,8 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "Aborted",
+    "Callable",
     "ConfigError",
     "DeadlineExceeded",
     "InvalidRequest",
@@ -25,12 +30,22 @@ __all__ = [
     "ModelContext",
     "ModelError",
     "NotFound",
+    "Server",
+    "Session",
     "ShoalError",
     "Unavailable",
     "Unsupported",
+    "connect",
 ]
 
-_HOMES = {"Model": "shoal_cluster.backends.model", "ModelContext": "shoal_cluster.backends.base"}
+_HOMES = {
+    "connect": "shoal.client.server",
+    "Server": "shoal.client.server",
+    "Session": "shoal.client.sessions",
+    "Callable": "shoal.client.sessions",
+    "Model": "shoal_cluster.backends.model",
+    "ModelContext": "shoal_cluster.backends.base",
+}
 
 
 def __getattr__(name: str) -> object:

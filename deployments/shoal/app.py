@@ -34,12 +34,21 @@ def _application(deployment: Deployment) -> serve.Application:
     router: Any = serve.deployment(
         name="Router",
         num_replicas=settings.routers,
-        max_surge_percent=100,  # New routers listen before the old ones stop.
         max_ongoing_requests=10_000,  # Of handle calls. The models' own queues have the real bounds.
         graceful_shutdown_wait_loop_s=0.1,
         graceful_shutdown_timeout_s=settings.drain_delay_secs + settings.exit_timeout_secs + _SHUTDOWN_MARGIN_S,
-        ray_actor_options={"num_cpus": 0},
         logging_config={"log_level": "WARNING", "enable_access_log": False},
+        **_placement(deployment),
     )(Router)
     application: serve.Application = router.bind(deployment)
     return application
+
+
+def _placement(deployment: Deployment) -> dict[str, Any]:
+    actor: dict[str, Any] = {"num_cpus": 0}
+    if deployment.settings.router_placement == "apart":
+        return {"ray_actor_options": actor, "max_replicas_per_node": 1}
+    if deployment.settings.router_placement == "here" and deployment.node_id:
+        actor["label_selector"] = {"ray.io/node-id": deployment.node_id}
+        actor["fallback_strategy"] = [{"label_selector": {}}]  # Anywhere, should that node be lost.
+    return {"ray_actor_options": actor, "max_surge_percent": 100}  # New routers listen before the old ones stop.

@@ -7,6 +7,7 @@ import ray
 from shoal.kserve.grpc_api import GrpcApi
 from shoal.kserve.http_api import HttpApi
 from shoal.operations import Operations
+from shoal.tensorflow.master_api import MasterApi
 from shoal.transports import ports
 from shoal.transports.grpc_aio import AioServer
 from shoal.transports.grpc_methods import GrpcServer, server_options
@@ -53,7 +54,7 @@ class Listeners:
         return HttpServer(ports.listen(address, port, shared=port != 0), table, limit)
 
     def _grpc(self, address: str, port: int) -> HttpServer | GrpcServer:
-        methods = GrpcApi(self._gateway).methods() | self._operations.methods()
+        methods = GrpcApi(self._gateway).methods() | MasterApi(self._gateway).methods() | self._operations.methods()
         options = server_options(self._settings.grpc_max_input_size, shared_port=port != 0)
         transport = QueueServer if self._settings.grpc_transport == "queue" else AioServer
         return transport(ports.host_and_port(address, port), methods, options)

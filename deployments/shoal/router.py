@@ -3,10 +3,10 @@
 import asyncio
 import gc
 import ipaddress
+import math
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import numpy.typing as npt
 import ray
 from ray import serve
@@ -15,11 +15,11 @@ from shoal.kserve.parameters import apply_parameters
 from shoal.listeners import Listeners
 from shoal.transports.ports import host_and_port
 from shoal_cluster.controller.checkpoint import Deployment
-from shoal_cluster.errors import InvalidRequest
 from shoal_cluster.process import prepare_process
-from shoal_cluster.request import Failure, Request, Result
+from shoal_cluster.request import Request
 from shoal_cluster.routing.gateway import Gateway
-from shoal_cluster.tensors import Array, Tensor
+from shoal_cluster.routing.homes import Scope
+from shoal_cluster.tensors import Array, to_tensor
 
 _YOUNG_OBJECTS = 50_000  # At Python's 700, each collection walks the requests in flight and frees nothing.
 
@@ -45,21 +45,10 @@ class Router:
         parameters: Mapping[str, Any] | None = None,
     ) -> dict[str, Array]:
         """For other Serve deployments, through a handle. `parameters` are those of a KServe request."""
-        try:
-            tensors = {name: Tensor.from_array(np.asarray(value)) for name, value in inputs.items()}
-        except (TypeError, ValueError) as error:
-            raise InvalidRequest(str(error)) from None
-        request = Request(tensors, tuple(outputs))
+        request = Request({name: to_tensor(name, value) for name, value in inputs.items()}, tuple(outputs))
         apply_parameters(request, parameters or {})
-        results: asyncio.Queue[Result] = asyncio.Queue()
-        cancel = self._gateway.submit(self._gateway.resolve(model, str(version)), request, results.put_nowait)
-        try:
-            result = await results.get()
-        except asyncio.CancelledError:
-            cancel()
-            raise
-        if isinstance(result, Failure):
-            raise result.to_error()
+        route = self._gateway.resolve(model, str(version))
+        result = await self._gateway.infer(route, request, math.inf, Scope(pinned=version != ""))
         return {name: tensor.to_array() for name, tensor in result.outputs.items()}
 
     async def check_health(self) -> None:

@@ -39,11 +39,13 @@ def cluster():
 def shared_server(cluster, tmp_path_factory):
     policies = tmp_path_factory.mktemp("settings") / "policies.yaml"
     policies.write_text(POLICIES)
-    flags = ["--routers=3", "--model-control-mode=explicit", "--placement-timeout-secs=12"]
+    flags = ["--routers=3", "--router-placement=apart", "--model-control-mode=explicit", "--placement-timeout-secs=12"]
     flags += [f"--host-policy-file={policies}", "--host-policy=pinned,numa-node=0"]
     with cluster.serve(tmp_path_factory.mktemp("models"), *flags) as server:
         status = server.status()
-        (steady, *_) = (router for router in status["routers"] if router["node"] == status["controller"]["node"])
+        (server.head,) = (node["id"] for node in status["nodes"] if node["labels"]["role"] == "head")
+        (steady,) = (router for router in status["routers"] if router["node"] == server.head)
+        assert status["controller"]["node"] == server.head
         server.http, server.grpc, server.router_pid = steady["http"], steady["grpc"], steady["pid"]
         yield server
 

@@ -8,7 +8,8 @@ from tests.support.models import PROBE, XY, scaler, write_model
 from tests.support.serving import shoal
 from tests.support.waiting import eventually
 
-WARMUP = 'model_warmup { name: "w" batch_size: 1 inputs { key: "x" value { data_type: TYPE_FP32 dims: 1 zero_data: true } } }'
+WARMUP = """model_warmup {
+    name: "w" batch_size: 1 inputs { key: "x" value { data_type: TYPE_FP32 dims: 1 zero_data: true } } }"""
 
 
 def test_a_load_or_unload_holds_at_every_router_when_it_returns(server):

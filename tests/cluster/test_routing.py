@@ -8,7 +8,6 @@ from tests.support.waiting import eventually
 def test_one_channel_keeps_every_instance_busy_and_a_local_one_wins_ties(server, load, tmp_path):
     model = load("instance_group { count: 3 }")
     instances, gates = server.instances(model), [Gate(tmp_path) for _ in range(3)]
-    home = server.status()["controller"]["node"]
     with server.grpc_client() as client:
         futures, pids = [], []
         for gate in gates:
@@ -18,7 +17,7 @@ def test_one_channel_keeps_every_instance_busy_and_a_local_one_wins_ties(server,
             gate.open()
             future.result(30)
     assert sorted(pids) == sorted(instance["pid"] for instance in instances)
-    assert [instance["node"] for instance in instances if instance["pid"] == pids[0]] == [home]
+    assert [instance["node"] for instance in instances if instance["pid"] == pids[0]] == [server.head]
 
 
 def test_a_slow_instance_gets_less(server, load):

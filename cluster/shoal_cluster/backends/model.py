@@ -32,7 +32,7 @@ class Model(abc.ABC):
         """Called once when the instance is stopped in good order."""
 
     def sequence_ended(self, sequence_id: int | str, reason: str) -> None:  # noqa: B027
-        """Forget the sequence. The reason is ended, expired, restarted, cancelled, moved or lost."""
+        """Forget the sequence. Why: ended, closed, expired, restarted, cancelled, moved, lost or unloaded."""
 
     def snapshot(self, sequence_id: int | str) -> bytes:
         """What the model keeps about a sequence. With `restore`, this lets the sequence survive a crash."""

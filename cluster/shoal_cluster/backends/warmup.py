@@ -1,4 +1,4 @@
-"""Runs a config's `model_warmup` samples before an instance takes requests."""
+"""Tensors that a config describes: `model_warmup` samples, which run before any request, and initial states."""
 
 import itertools
 import math
@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from shoal_cluster.backends.runner import Runner
-from shoal_cluster.config.spec import wire_type
+from shoal_cluster.config.spec import ModelSpec, wire_type
 from shoal_cluster.errors import ConfigError
 from shoal_cluster.request import Failure, Request
 from shoal_cluster.tensors import DTYPES, Shape, Tensor, fits, pack_strings, show_shape, unpack_strings
-from shoal_protos.model_config_pb2 import Warmup
+from shoal_protos.model_config_pb2 import State, Warmup
 
 
 def warm_up(runner: Runner, model_folder: Path) -> None:
@@ -19,7 +19,8 @@ def warm_up(runner: Runner, model_folder: Path) -> None:
     rows = (1,) if spec.max_batch_size else ()
     for sample in spec.config.model_warmup:
         what = f"model {spec.name!r}: warm-up {sample.name!r}"
-        inputs = {name: _make(tensor, rows, model_folder) for name, tensor in sample.inputs.items()}
+        inputs = initial_states(spec, model_folder)
+        inputs |= {name: _make(tensor, rows, model_folder) for name, tensor in sample.inputs.items()}
         for name, wanted in spec.inputs.items():
             tensor = inputs.get(name)
             if tensor is None and wanted.optional:
@@ -33,7 +34,22 @@ def warm_up(runner: Runner, model_folder: Path) -> None:
                     raise ConfigError(f"{what} failed: {result.message}")
 
 
-def read_tensor(path: Path, datatype: str, shape: Shape) -> Tensor:
+def initial_states(spec: ModelSpec, model_folder: Path) -> dict[str, Tensor]:
+    rows = (1,) if spec.max_batch_size else ()
+    return {state.input_name: _initial(state, rows, model_folder) for state in spec.config.sequence_batching.state}
+
+
+def _initial(state: State, rows: Shape, model_folder: Path) -> Tensor:
+    datatype = wire_type(state.data_type)
+    if not state.initial_state:
+        return Tensor.zeros(datatype, (*rows, *map(abs, state.dims)))
+    initial = state.initial_state[0]
+    if initial.data_file:
+        return _read_tensor(model_folder / "initial_state" / initial.data_file, datatype, (*rows, *initial.dims))
+    return Tensor.zeros(datatype, (*rows, *initial.dims))
+
+
+def _read_tensor(path: Path, datatype: str, shape: Shape) -> Tensor:
     """A tensor from the start of a file of raw bytes."""
     data, count = path.read_bytes(), math.prod(shape)
     try:
@@ -49,7 +65,7 @@ def read_tensor(path: Path, datatype: str, shape: Shape) -> Tensor:
 def _make(tensor: Warmup.Input, rows: Shape, model_folder: Path) -> Tensor:
     datatype, shape = wire_type(tensor.data_type), (*rows, *tensor.dims)
     if tensor.input_data_file:
-        return read_tensor(model_folder / "warmup" / tensor.input_data_file, datatype, shape)
+        return _read_tensor(model_folder / "warmup" / tensor.input_data_file, datatype, shape)
     if tensor.random_data and datatype != "BYTES":
         # Values below 2 are valid as flags and as token IDs.
         return Tensor.from_array(np.random.default_rng().uniform(0, 2, shape).astype(DTYPES[datatype]))

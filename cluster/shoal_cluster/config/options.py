@@ -25,6 +25,7 @@ class ModelOptions(msgspec.Struct, frozen=True):
     scale_down_delay_secs: _Duration = 60
     runtime_env: dict[str, Any] = {}
     replicate_state: bool = True
+    default_priority_level: _Count = 100
     max_backlog: Annotated[int, msgspec.Meta(ge=0)] = 10_000
 
     @classmethod

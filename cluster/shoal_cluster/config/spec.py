@@ -6,7 +6,7 @@ from typing import TypeAlias, cast
 from shoal_cluster.config.options import ModelOptions
 from shoal_cluster.request import Request
 from shoal_cluster.tensors import Shape
-from shoal_protos.model_config_pb2 import DataType, Input, ModelConfig, Output
+from shoal_protos.model_config_pb2 import TYPE_STRING, Control, DataType, Input, ModelConfig, Output
 
 Labels: TypeAlias = dict[str, list[str]]
 """The lines of each output's label file."""
@@ -54,6 +54,9 @@ class ModelSpec:
             for state in config.sequence_batching.state
             for shape in [(*[-1] * batches, *state.dims)]
         }
+        controls = (control for entry in config.sequence_batching.control_input for control in entry.control)
+        declared = [control.data_type for control in controls if control.kind == Control.CONTROL_SEQUENCE_CORRID]
+        self.sequence_id_type = None if not declared else str if declared == [TYPE_STRING] else int
         self.options = ModelOptions.of(config)
 
     def rows_in(self, request: Request) -> int:

@@ -49,6 +49,7 @@ class Controller:
         self._library = Library(self._supervisor)
         self._configuring = asyncio.Lock()
         await self._supervisor.fleet.adopt()
+        await self._supervisor.stores.adopt()
         self._tasks = [spawn(self._supervisor.run()), spawn(self._poll())]
         spawn(self._end_with_application())
 
@@ -83,6 +84,10 @@ class Controller:
     async def leave(self, subscriber: str, report: Report) -> None:
         self._state.counted[subscriber] = report.statistics
         self._subscribers.leave(subscriber)
+
+    async def need_stores(self) -> None:
+        self._state.needs_stores = True
+        self._supervisor.wake()
 
     async def load(self, model: str, override: str | None) -> ShoalError | None:
         try:

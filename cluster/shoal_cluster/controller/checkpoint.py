@@ -20,6 +20,15 @@ class Deployment(msgspec.Struct, frozen=True):
     """Where it was built, and so where its local paths are sure to exist."""
 
 
+class StoreRecord(msgspec.Struct):
+    node_id: str
+    grace_ends: float
+    """Until then, its silence is taken for start-up."""
+    pid: int = 0
+    socket_path: str = ""
+    leave_serial: int = 0
+
+
 class Checkpoint(msgspec.Struct):
     deployment: Deployment
     application: str = ""
@@ -29,8 +38,7 @@ class Checkpoint(msgspec.Struct):
     """Of the next routes to be published."""
     catalog: Catalog = msgspec.field(default_factory=Catalog)
     members: dict[str, Member] = {}
-    stores: dict[str, str] = {}
-    """The node of each."""
+    stores: dict[str, StoreRecord] = {}
     needs_stores: bool = False
     counted: dict[str, Statistics] = {}
     """By subscriber."""

@@ -138,7 +138,7 @@ class Fleet:
                     await self._look_into_silence(member, call)
                 health: Health = call.result()
             except RayError as error:
-                cause = str(error).strip().splitlines()[-1]
+                cause = str(error).strip().splitlines()[-1].partition(" Some common causes")[0]
                 self._lose(member, f"model {member.seat.model!r}: instance {member.seat.name} died: {cause}")
                 return
             finally:
@@ -148,7 +148,7 @@ class Fleet:
                 self._observe(member, health)
 
     async def _look_into_silence(self, member: Member, call: asyncio.Future[Health]) -> None:
-        if not member.node_id or member.state is State.DRAINING:
+        if not member.node_id:
             return
         probe = spawn(is_running(member.node_id, member.pid))
         await asyncio.wait([call, probe], return_when=asyncio.FIRST_COMPLETED)
@@ -158,7 +158,7 @@ class Fleet:
             self._suspected_until[member.node_id] = time.time() + _SUSPECTED_S
         # One that has yet to start is moved only if there is a better place: its node may just be busy.
         if member.pid or (running is None and self._choose(member.seat, only_trusted=True)):
-            self._replace(member, "it has stopped answering", at_once=True)
+            self._lose(member, f"model {member.seat.model!r}: instance {member.seat.name} has stopped answering")
 
     def _choose(self, seat: Seat, *, only_trusted: bool = False) -> Node | None:
         trusted = [node for node in self._nodes if node.id not in self._suspected_until]

@@ -65,6 +65,7 @@ class Library:
                 for seat in (seat for plan in plans for seat in plan.seats):
                     self._supervisor.fleet.failures.pop(seat, None)
                 catalog.propose(name, plans)
+                self._state.needs_stores |= plans[0].revision.parsed_config().HasField("sequence_batching")
             entry = catalog.models[name]
             self._supervisor.wake()
             while entry.candidate:

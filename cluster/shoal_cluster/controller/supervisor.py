@@ -8,12 +8,13 @@ import time
 from shoal_cluster.config.options import ModelOptions
 from shoal_cluster.controller import placement, views
 from shoal_cluster.controller.autoscale import Autoscaler
-from shoal_cluster.controller.catalog import make_plan
+from shoal_cluster.controller.catalog import Plan, make_plan
 from shoal_cluster.controller.checkpoint import Checkpoint, Checkpoints
 from shoal_cluster.controller.fleet import Fleet
 from shoal_cluster.controller.nodes import live_nodes
 from shoal_cluster.controller.placement import Node
 from shoal_cluster.controller.reconcile import State, filled_seats, reconcile
+from shoal_cluster.controller.stores import Stores
 from shoal_cluster.controller.subscribers import Subscribers
 from shoal_cluster.process import Signal
 from shoal_cluster.routes import Routes
@@ -29,6 +30,7 @@ class Supervisor:
         self.nodes: list[Node] = []
         self.subscribers = Subscribers(state)
         self.fleet = Fleet(state, self.wake)
+        self.stores = Stores(state, self.subscribers, self.wake)
         self.stepped = Signal()
         self._checkpoints = checkpoints
         self._due = asyncio.Event()
@@ -64,6 +66,7 @@ class Supervisor:
         """Call it once `run` has been cancelled."""
         for member in list(self.state.members.values()):
             self.fleet.stop(member)
+        await asyncio.gather(*map(self.stores.stop, list(self.state.stores)))
         while self.state.members:
             await asyncio.sleep(0.05)
 
@@ -74,6 +77,7 @@ class Supervisor:
         self._autoscale()
         self._release_retired()
         self._reconcile()
+        self.stores.review(self.nodes)
         self.subscribers.forget_long_absent()
         if routes := self._routes_if_changed():
             self.state.serial += 1
@@ -81,6 +85,7 @@ class Supervisor:
         if routes:
             self.subscribers.publish(routes)
         await self.fleet.launch({plan.revision.id: plan.revision for plan in self.state.catalog.wanted()})
+        await self.stores.launch()
 
     def _conclude_loads(self) -> None:
         catalog, filled = self.state.catalog, filled_seats(self.state.members.values())
@@ -88,8 +93,11 @@ class Supervisor:
             seats = [seat for plan in entry.candidate for seat in plan.seats]
             if error := next(filter(None, map(self.fleet.failures.get, seats)), None):
                 catalog.reject(model, error)
-            elif seats and filled.issuperset(seats):
+            elif seats and filled.issuperset(seats) and self._has_what_it_needs(entry.candidate[0]):
                 catalog.promote(model, self.state.serial)
+
+    def _has_what_it_needs(self, plan: Plan) -> bool:
+        return len(self.stores.addresses) >= 2 or not plan.revision.parsed_config().HasField("sequence_batching")
 
     def _autoscale(self) -> None:
         plans = self.state.catalog.serving()
@@ -144,11 +152,14 @@ class Supervisor:
             views.revision_routes(state, self.fleet.addresses),
             views.index(state, self.fleet.failures),
             [model for model, entry in state.catalog.models.items() if entry.error and not entry.serving],
+            dict(self.stores.addresses),
+            self.stores.leaving,
         )
         # Those who wait for a serial to be acknowledged need it published, even if nothing else differs.
         awaited = [
             *(r.serial for r in state.catalog.retired.values()),
             *(m.drain_serial for m in state.members.values()),
+            *(record.leave_serial for record in state.stores.values()),
         ]
         if published and state.serial not in awaited and dataclasses.replace(published, serial=state.serial) == routes:
             return None

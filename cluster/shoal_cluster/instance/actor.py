@@ -13,12 +13,15 @@ import ray
 from shoal_cluster.backends.base import ModelContext
 from shoal_cluster.backends.loading import load_backend, parameters_of
 from shoal_cluster.backends.runner import Runner
+from shoal_cluster.backends.stepping import ModelStepper
 from shoal_cluster.backends.warmup import warm_up
 from shoal_cluster.errors import ShoalError
 from shoal_cluster.instance.assignment import Condition, Health, Loaded, Seat
 from shoal_cluster.instance.binding import bind
+from shoal_cluster.instance.stateful import StatefulService
 from shoal_cluster.instance.stateless import StatelessService
 from shoal_cluster.instance.thread import ModelThread
+from shoal_cluster.links.channel import Receiver
 from shoal_cluster.links.endpoint import Endpoint
 from shoal_cluster.process import Signal, prepare_process, spawn
 from shoal_cluster.repository.cache import CHUNK_BYTES, ModelCache
@@ -61,7 +64,7 @@ class Instance(Endpoint):
 
     async def _live(self) -> None:
         try:
-            runner = self._runner = await self._thread.call(self._load)
+            runner, receiver = await self._thread.call(self._load)
         except ShoalError as error:
             self._report(condition=Condition.FAILED, detail=str(error))
             return
@@ -73,14 +76,14 @@ class Instance(Endpoint):
         gc.freeze()  # Collections would otherwise walk every object of the framework, again and again.
         options = runner.spec.options
         self._thread.limit_jobs(options.max_execution_secs or self._settings.max_execution_secs)
-        service = StatelessService(runner, self._thread)
+        self._runner = runner
         loaded = Loaded(runner.spec.config.SerializeToString(), runner.recoverable)
-        self._report(condition=Condition.READY, detail="", address=self.listen(service.receiver), loaded=loaded)
+        self._report(condition=Condition.READY, detail="", address=self.listen(receiver), loaded=loaded)
         while not (complaint := await self._thread.call(runner.complaint)):
             await asyncio.sleep(1)
         self._report(condition=Condition.AILING, detail=complaint)
 
-    def _load(self) -> Runner:
+    def _load(self) -> tuple[Runner, Receiver]:
         seat, revision, settings = self._seat, self._revision, self._settings
         threads = bind(seat.policy_name, seat.policy)
         cache = ModelCache(settings.cache_dir, settings.cache_bytes)
@@ -97,7 +100,9 @@ class Instance(Endpoint):
         )
         runner = Runner(*load_backend(revision, context, settings))
         warm_up(runner, folder)
-        return runner
+        if runner.spec.stateful:
+            return runner, StatefulService(ModelStepper(runner, folder), self._thread).receiver
+        return runner, StatelessService(runner, self._thread).receiver
 
     def _ship(self, file: File) -> Iterator[bytes]:
         for offset in range(0, file.size, CHUNK_BYTES):

@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
-import math
 from typing import Any
 
+from shoal_cluster.admission import Footprint
 from shoal_cluster.controller.actor import start_controller
 from shoal_cluster.controller.checkpoint import Deployment
 from shoal_cluster.errors import Code, InvalidRequest, NotFound, ShoalError, Unavailable
-from shoal_cluster.request import Cancel, Failure, Reply, Request
+from shoal_cluster.process import spawn
+from shoal_cluster.request import Cancel, Failure, Reply, Request, Response, Result
 from shoal_cluster.routes import IndexEntry, Report, Routes
+from shoal_cluster.routing.homes import Homes, Scope
 from shoal_cluster.routing.model_route import ModelRoute
 from shoal_cluster.scheduling.statistics import Counts, Statistics, add_statistics
 from shoal_cluster.subscription import Subscription
@@ -29,6 +31,7 @@ class Gateway:
         self._counted: Statistics = {}
         self._counted_elsewhere: Statistics = {}
         self.subscription = Subscription("router", lambda: start_controller(deployment), self._apply, self._report)
+        self.homes = Homes(self.subscription.name, self.settings, lambda: spawn(self.subscription.call("need_stores")))
 
     async def start(self, application: str) -> None:
         """Returns when the deployment's models are loaded. Raises ConfigError if that stops the start-up."""
@@ -50,16 +53,37 @@ class Gateway:
             return next(iter(versions.values()))
         if versions and (route := versions.get(version)):
             return route
+        if versions and (route := next((r for r in self._retired(model) if str(r.spec.version) == version), None)):
+            return route
         raise self._why_not(model, version)
 
-    def submit(self, route: ModelRoute, request: Request, reply: Reply, deadline: float = math.inf) -> Cancel:
+    def revision(self, revision: str) -> ModelRoute | None:
+        return self._revisions.get(revision)
+
+    def submit(self, route: ModelRoute, request: Request, reply: Reply, deadline: float, scope: Scope) -> Cancel:
         """Raises if the request is wrong. Otherwise `reply` is called once, perhaps before this returns."""
         try:
-            footprint = route.admission.admit(request)
+            route, footprint = self._admit(route, request)
         except InvalidRequest:
             route.counts.record_failure(0)
             raise
+        if route.spec.stateful:
+            return self.homes.step(route, request, footprint, reply, scope)
+        if request.request_id or scope.session:
+            return self.homes.run_once(route, request, footprint, reply, scope, deadline)
         return route.submit(request, footprint, reply, deadline)
+
+    async def infer(self, route: ModelRoute, request: Request, deadline: float, scope: Scope) -> Response:
+        results: asyncio.Queue[Result] = asyncio.Queue()
+        cancel = self.submit(route, request, results.put_nowait, deadline, scope)
+        try:
+            result = await results.get()
+        except asyncio.CancelledError:
+            cancel()
+            raise
+        if isinstance(result, Failure):
+            raise result.to_error()
+        return result
 
     def versions(self, model: str) -> list[str]:
         return list(reversed(self._current.get(model, {})))
@@ -111,6 +135,23 @@ class Gateway:
     async def _ask(self, method: str, *arguments: object) -> Any:
         return await self.subscription.call(method, *arguments, timeout_s=_CONTROLLER_TIMEOUT_S)
 
+    def _retired(self, model: str) -> list[ModelRoute]:
+        """The revisions that remain for the sake of their open sequences."""
+        routes = self._revisions.values()
+        return [
+            route for route in routes if route.spec.name == model and route.spec.stateful and not route.route.current
+        ]
+
+    def _admit(self, route: ModelRoute, request: Request) -> tuple[ModelRoute, Footprint]:
+        try:
+            return route, route.admission.admit(request)
+        except InvalidRequest:
+            # The step may belong to a sequence on an earlier revision, whose tensors differ.
+            for retired in self._retired(route.spec.name) if request.sequence_id and not request.start else ():
+                with contextlib.suppress(InvalidRequest):
+                    return retired, retired.admission.admit(request)
+            raise
+
     def _why_not(self, model: str, version: str) -> ShoalError:
         entries = [entry for entry in self.subscription.routes.index if entry.name == model]
         if not entries:
@@ -125,6 +166,7 @@ class Gateway:
         for revision in self._revisions.keys() - routes.revisions.keys():
             gone = self._revisions.pop(revision)
             gone.close(Failure(Code.UNAVAILABLE, f"model {gone.spec.name!r} was replaced or unloaded; try again"))
+        self.homes.update(routes)
         self._current = {}
         for revision, route in sorted(routes.revisions.items(), key=lambda item: -item[1].version):
             if revision in self._revisions:
@@ -138,7 +180,7 @@ class Gateway:
     def _report(self) -> Report:
         report = Report(statistics=self._counted)
         for revision, route in self._revisions.items():
-            if route.dispatcher.unfinished:
+            if route.dispatcher.unfinished or route.bytes_at_home:
                 report.in_use |= {revision, *route.busy_instances()}
                 report.queues[revision] = route.dispatcher.depths
         return report

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from functools import partial
 from time import monotonic
 
@@ -19,7 +20,7 @@ from shoal_cluster.scheduling.messages import Done, Message, Pong, Started, Wait
 from shoal_cluster.scheduling.ordering import InOrder
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.statistics import Counts
-from shoal_cluster.scheduling.ticket import Ticket
+from shoal_cluster.scheduling.ticket import Phase, Ticket
 from shoal_cluster.settings import Settings
 
 _DECODER = msgspec.msgpack.Decoder(Done | Started | Waiting | Pong)
@@ -32,6 +33,8 @@ class ModelRoute:
         self.spec = route.spec()
         self.admission = Admission(self.spec)
         self.counts = counts
+        self.bytes_at_home = 0
+        """Of this router's calls to the model's home that are still unanswered."""
         policy = BatchPolicy.of(self.spec)
         self.dispatcher = Dispatcher(route.model, policy, counts, settings.max_queue_bytes, settings.instance_wait_secs)
         self._clockwork = Clockwork(self.dispatcher.advance)
@@ -41,7 +44,8 @@ class ModelRoute:
             use_socket=settings.local_link == "socket",
             opened=self._opened,
             received=self._received,
-            closed=self._closed,
+            closed=lambda name: self.dispatcher.disconnected(name, monotonic()),
+            then=self._clockwork.poke,
         )
         self.update(route)
 
@@ -69,20 +73,31 @@ class ModelRoute:
     def submit(self, request: Request, footprint: Footprint, reply: Reply, deadline: float = math.inf) -> Cancel:
         if self._order is not None:
             return self._submit_in_order(self._order, request, footprint, reply, deadline)
-        return self._submit(request, footprint, reply, deadline)
+        return partial(self._cancel, self._enter(request, footprint, reply, deadline))
+
+    def submit_once(self, request: Request, footprint: Footprint, reply: Reply, deadline: float) -> Callable[[], bool]:
+        """Returns a function that takes the request back if it has not started, and says whether it did."""
+        ticket = self._enter(request, footprint, reply, deadline)
+
+        def recall() -> bool:
+            if waiting := ticket is not None and ticket.phase <= Phase.STAGED:
+                self._cancel(ticket)
+            return waiting
+
+        return recall
 
     def close(self, failure: Failure) -> None:
         self.dispatcher.close(failure, monotonic())
         self._pool.update({})
         self._clockwork.stop()
 
-    def _submit(self, request: Request, footprint: Footprint, reply: Reply, deadline: float) -> Cancel:
+    def _enter(self, request: Request, footprint: Footprint, reply: Reply, deadline: float) -> Ticket | None:
         ticket = self.dispatcher.submit(request, footprint, reply, monotonic(), deadline)
         self._clockwork.poke()
         if isinstance(ticket, Failure):
             reply(ticket)
-            return lambda: None
-        return partial(self._cancel, ticket)
+            return None
+        return ticket
 
     def _submit_in_order(
         self,
@@ -102,15 +117,16 @@ class ModelRoute:
                 order.settle(place, (reply, result))
 
         def cancel() -> None:
-            withdraw()
+            self._cancel(ticket)
             order.settle(place)
 
-        withdraw = self._submit(request, footprint, finish, deadline)
+        ticket = self._enter(request, footprint, finish, deadline)
         return cancel
 
-    def _cancel(self, ticket: Ticket) -> None:
-        self.dispatcher.cancel(ticket, monotonic())
-        self._clockwork.poke()
+    def _cancel(self, ticket: Ticket | None) -> None:
+        if ticket:
+            self.dispatcher.cancel(ticket, monotonic())
+            self._clockwork.poke()
 
     def _opened(self, name: str, channel: Channel) -> None:
         self.dispatcher.connected(name, channel.send, self._pool.links[name].local, monotonic())
@@ -118,12 +134,7 @@ class ModelRoute:
 
     def _received(self, name: str, message: Message) -> None:
         self.counts.last_inference_ms = int(time.time() * 1e3)
-        self._clockwork.poke()
         self.dispatcher.receive(name, message, monotonic())
-
-    def _closed(self, name: str) -> None:
-        self._clockwork.poke()
-        self.dispatcher.disconnected(name, monotonic())
 
 
 def _deliver(item: tuple[Reply, Result]) -> None:

@@ -17,6 +17,7 @@ from shoal_cluster.scheduling import targets
 from shoal_cluster.scheduling.liveness import Liveness
 from shoal_cluster.scheduling.messages import Done, Drop, Layout, Message, Ping, Run, Started, Waiting
 from shoal_cluster.scheduling.policy import BatchPolicy
+from shoal_cluster.scheduling.queue import Cut
 from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.targets import Target
 from shoal_cluster.scheduling.ticket import Batch, Phase, Ticket
@@ -69,10 +70,10 @@ class Dispatcher:
             if refusal := self._make_room(level, footprint.size_bytes, now):
                 self._counts.record_failure(0)
                 return refusal
-        expires = now + room.policy_for(level).timeout_for(request.timeout_us)
         ticket = Ticket(
-            request, reply, footprint.rows, footprint.layout, footprint.size_bytes, level, now, expires, deadline
+            footprint.rows, footprint.layout, level, now, request=request, reply=reply, size_bytes=footprint.size_bytes
         )
+        ticket.expires, ticket.deadline = now + room.policy_for(level).timeout_for(request.timeout_us), deadline
         self.unfinished += 1
         room.move(ticket, Phase.QUEUED)
         return ticket
@@ -154,11 +155,11 @@ class Dispatcher:
             may_be_full = queue.rows >= self._full_rows
             if not free and (head.alone or not any(t.can_stage(head.level, may_be_full) for t in usable)):
                 break
-            batch = queue.next_batch(now)
-            if not isinstance(batch, Batch):
-                return batch
-            batch.level = batch.tickets[0].level
-            takers = free or [t for t in usable if t.can_stage(batch.level, batch.full)]
+            cut = queue.next_batch(now)
+            if not isinstance(cut, Cut):
+                return cut
+            batch = Batch(cut.tickets, cut.rows, level=cut.tickets[0].level)
+            takers = free or [t for t in usable if t.can_stage(batch.level, cut.full)]
             if not takers:
                 break
             self._send(batch, targets.best(takers, now), now)
@@ -218,7 +219,7 @@ class Dispatcher:
         others = [target for target in self.targets.values() if target.usable and target is not failed]
         if batch.second_try or not others or not (tickets := batch.live()):
             return False
-        again = Batch(tickets, sum(ticket.rows for ticket in tickets), True, level=batch.level, second_try=True)
+        again = Batch(tickets, sum(ticket.rows for ticket in tickets), level=batch.level, second_try=True)
         for ticket in tickets:
             ticket.expires = math.inf
         self._send(again, targets.best(others, now), now)

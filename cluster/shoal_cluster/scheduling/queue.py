@@ -4,16 +4,38 @@ import heapq
 import math
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable
-from typing import TypeAlias
+from dataclasses import dataclass
+from typing import Generic, TypeAlias, TypeVar
 
 from shoal_cluster.scheduling.policy import BatchPolicy
-from shoal_cluster.scheduling.ticket import Batch, Ticket
-
-_Line: TypeAlias = OrderedDict[Ticket, None]
-_Lines: TypeAlias = dict[int, _Line]
 
 
-class TicketQueue:
+@dataclass(slots=True, eq=False)
+class Queued:
+    """What a queue needs to know. None of it may change while the thing is queued."""
+
+    rows: int = 1
+    layout: Hashable = None
+    level: int = 0
+    arrived: float = 0
+    delayed: bool = False
+    alone: bool = False
+    """It was on an instance that died, so it must not take others with it."""
+
+
+T = TypeVar("T", bound=Queued)
+_Lines: TypeAlias = dict[int, OrderedDict[T, None]]
+
+
+@dataclass(slots=True)
+class Cut(Generic[T]):
+    tickets: list[T]
+    rows: int
+    full: bool
+    """Waiting could not make it larger."""
+
+
+class TicketQueue(Generic[T]):
     """Each ticket stands in two lines: its level's, and its level's among tickets of the same layout.
 
     The most urgent ticket picks the layout, so looking past other layouts starves none, and costs nothing.
@@ -22,11 +44,11 @@ class TicketQueue:
     def __init__(self, policy: BatchPolicy) -> None:
         self._policy = policy
         self._full_rows = policy.full_rows
-        self._all: _Lines = {}
-        self._by_layout: dict[Hashable, _Lines] = {}
+        self._all: _Lines[T] = {}
+        self._by_layout: dict[Hashable, _Lines[T]] = {}
         self.rows = 0
 
-    def add(self, ticket: Ticket, *, front: bool = False) -> None:
+    def add(self, ticket: T, *, front: bool = False) -> None:
         rank = 2 * ticket.level + ticket.delayed
         alike = self._by_layout.get(ticket.layout)
         if alike is None:
@@ -40,7 +62,7 @@ class TicketQueue:
                 line.move_to_end(ticket, last=False)
         self.rows += ticket.rows
 
-    def remove(self, ticket: Ticket) -> None:
+    def remove(self, ticket: T) -> None:
         rank = 2 * ticket.level + ticket.delayed
         alike = self._by_layout[ticket.layout]
         for lines in (self._all, alike):
@@ -52,40 +74,40 @@ class TicketQueue:
             del self._by_layout[ticket.layout]
         self.rows -= ticket.rows
 
-    def tickets(self) -> list[Ticket]:
+    def tickets(self) -> list[T]:
         return list(self._in_order(self._all))
 
-    def most_urgent(self) -> Ticket:
+    def most_urgent(self) -> T:
         return next(iter(self._in_order(self._all)))
 
-    def least_urgent(self) -> Ticket:
+    def least_urgent(self) -> T:
         return next(reversed(self._all[max(self._all)]))
 
-    def next_batch(self, now: float) -> Batch | float:
+    def next_batch(self, now: float) -> Cut[T] | float:
         """The batch to run now, whose tickets are still queued, or the time at which there will be one."""
         head = self.most_urgent()
         if head.alone or not self._policy.max_rows:
-            return Batch([head], head.rows, full=True)
+            return Cut([head], head.rows, full=True)
         choice = self._cut(self._in_order(self._by_layout[head.layout]), now)
-        if isinstance(choice, float):
+        if not isinstance(choice, Cut):
             for layout, lines in self._by_layout.items():
                 if layout != head.layout:
                     other = self._cut(self._in_order(lines), now)
-                    if isinstance(other, Batch):
+                    if isinstance(other, Cut):
                         return other
                     choice = min(choice, other)
         return choice
 
-    def _in_order(self, lines: _Lines) -> Iterable[Ticket]:
+    def _in_order(self, lines: _Lines[T]) -> Iterable[T]:
         if len(lines) == 1:
             return next(iter(lines.values()))
         urgency = self._policy.urgency
         return heapq.merge(*lines.values(), key=lambda t: urgency(t.level, t.arrived, t.delayed))
 
-    def _cut(self, tickets: Iterable[Ticket], now: float) -> Batch | float:
+    def _cut(self, tickets: Iterable[T], now: float) -> Cut[T] | float:
         """Triton's rule: a preferred size while there is time to be choosy, then everything that fits."""
         policy, full_rows = self._policy, self._full_rows
-        gathered: list[Ticket] = []
+        gathered: list[T] = []
         rows, oldest, overflowed = 0, math.inf, False
         best_count = best_rows = 0
         for ticket in tickets:
@@ -103,5 +125,5 @@ class TicketQueue:
         full = overflowed or rows >= full_rows or gathered[0].alone
         due = oldest + policy.max_delay_s
         if best_count and (not policy.max_delay_s or now < due):
-            return Batch(gathered[:best_count], best_rows, full)
-        return Batch(gathered, rows, full) if full or now >= due else due
+            return Cut(gathered[:best_count], best_rows, full)
+        return Cut(gathered, rows, full) if full or now >= due else due

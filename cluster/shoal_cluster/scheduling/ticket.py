@@ -2,10 +2,10 @@
 
 import enum
 import math
-from collections.abc import Hashable
 from dataclasses import dataclass
 
 from shoal_cluster.request import Reply, Request
+from shoal_cluster.scheduling.queue import Queued
 
 
 class Phase(enum.IntEnum):
@@ -17,23 +17,16 @@ class Phase(enum.IntEnum):
     DONE = enum.auto()
 
 
-@dataclass(slots=True, eq=False)
-class Ticket:
+@dataclass(slots=True, eq=False, kw_only=True)
+class Ticket(Queued):
     request: Request
     reply: Reply
-    rows: int
-    layout: Hashable
     size_bytes: int
-    level: int
-    arrived: float
     expires: float = math.inf
     """When the queue timeout acts."""
     deadline: float = math.inf
     """When the caller stops waiting."""
     phase: Phase = Phase.DONE
-    delayed: bool = False
-    alone: bool = False
-    """It was on an instance that died, so it must not take others with it."""
     crashes: int = 0
     batch: "Batch | None" = None
 
@@ -42,7 +35,6 @@ class Ticket:
 class Batch:
     tickets: list[Ticket]
     rows: int
-    full: bool
     id: int = 0
     instance: str = ""
     level: int = 0

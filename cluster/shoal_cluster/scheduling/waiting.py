@@ -15,7 +15,7 @@ class WaitingRoom:
         self._policy = policy
         self._max_bytes = max_bytes
         self._bytes = 0
-        self.queue = TicketQueue(policy)
+        self.queue: TicketQueue[Ticket] = TicketQueue(policy)
         self.timers: Timers[Ticket] = Timers()
         self.depths: Counter[int] = Counter()
 

@@ -9,6 +9,7 @@ from shoal.transports.grpc_methods import Call, Methods, abort_with, answering
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.request import Failure, Result
 from shoal_cluster.routing.gateway import Gateway
+from shoal_cluster.routing.homes import Scope
 from shoal_protos import kserve_pb2 as pb
 
 _SERVICE = "/inference.GRPCInferenceService/"
@@ -44,7 +45,7 @@ class GrpcApi:
         if key := call.metadata("idempotency-key"):
             apply_idempotency_key(request, key)
         reply = partial(_respond, call, route.spec, request.id, classes)
-        call.on_cancel = self._gateway.submit(route, request, reply, call.deadline)
+        call.on_cancel = self._gateway.submit(route, request, reply, call.deadline, Scope(bool(message.model_version)))
 
     async def _live(self, request: pb.Empty) -> pb.Liveness:
         return pb.Liveness(live=True)

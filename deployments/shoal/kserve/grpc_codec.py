@@ -8,7 +8,7 @@ from shoal.kserve.classification import classes_asked, classify, refuse_shared_m
 from shoal.kserve.parameters import apply_parameters
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.errors import InvalidRequest
-from shoal_cluster.request import Request, Response
+from shoal_cluster.request import Parameters, Request, Response
 from shoal_cluster.tensors import Tensor
 from shoal_protos import kserve_pb2 as pb
 
@@ -66,8 +66,15 @@ def encode(message: pb.InferResponse, spec: ModelSpec, response: Response, class
             tensor = classify(spec, name, tensor, top)
         add(name=name, datatype=tensor.datatype, shape=tensor.shape)
         raw.append(bytes(tensor.data))
-    for name, value in (response.parameters or {}).items():
-        setattr(message.parameters[name], _PARAMETER_FIELDS[type(value)], value)
+    if response.parameters:
+        set_parameters(message, response.parameters)
+
+
+def set_parameters(message: pb.InferRequest | pb.InferResponse, parameters: Parameters) -> None:
+    for name, value in parameters.items():
+        if (field := _PARAMETER_FIELDS.get(type(value))) is None:
+            raise InvalidRequest(f"parameter {name!r} must be a bool, an int, a float or a str")
+        setattr(message.parameters[name], "uint64_param" if type(value) is int and value >= 2**63 else field, value)
 
 
 def values_of(parameters: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from shoal.transports.grpc_methods import StreamCall, failure_of
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.request import Cancel, Failure, Result
 from shoal_cluster.routing.gateway import Gateway
+from shoal_cluster.routing.homes import Scope
 from shoal_cluster.scheduling.ordering import InOrder, Place
 from shoal_protos import kserve_pb2 as pb
 
@@ -31,7 +32,9 @@ class InferenceStream:
             route = self._gateway.resolve(message.model_name, message.model_version)
             request, classes = grpc_codec.decode(route.spec, message)
             reply = partial(self._respond, place, route.spec, echoed_id, classes)
-            cancel = self._gateway.submit(route, request, reply, self._call.deadline)
+            cancel = self._gateway.submit(
+                route, request, reply, self._call.deadline, Scope(bool(message.model_version))
+            )
         except Exception as error:
             self._settle(place, self._error(echoed_id, failure_of(error)))
             return

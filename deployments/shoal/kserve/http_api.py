@@ -1,5 +1,6 @@
 """The routes under /v2."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from shoal_cluster.config.document import to_json
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.request import Failure, Result
 from shoal_cluster.routing.gateway import Gateway
+from shoal_cluster.routing.homes import Scope
 
 _MODEL = r"/v2/models/([^/]+)(?:/versions/([^/]+))?"
 
@@ -50,7 +52,8 @@ class HttpApi:
         request, wishes = http_codec.decode(route.spec, exchange.body, headers.get(b"inference-header-content-length"))
         if key := headers.get(b"idempotency-key"):
             apply_idempotency_key(request, key.decode(errors="surrogateescape"))
-        exchange.on_hangup = self._gateway.submit(route, request, partial(_respond, exchange, route.spec, wishes))
+        reply = partial(_respond, exchange, route.spec, wishes)
+        exchange.on_hangup = self._gateway.submit(route, request, reply, math.inf, Scope(bool(version)))
 
     def _ready(self, exchange: Exchange) -> None:
         exchange.respond(200 if self._gateway.is_ready() else 503 if self._gateway.stopping else 400)

@@ -78,6 +78,8 @@ def server_options(max_message_bytes: int, *, shared_port: bool) -> list[tuple[s
         ("grpc.max_receive_message_length", max_message_bytes),
         ("grpc.max_send_message_length", -1),
         ("grpc.enable_channelz", 0),
+        # Clients that ping often, to notice a frozen router, would otherwise be thrown out for it.
+        ("grpc.http2.max_ping_strikes", 0),
         # grpcio cancels calls at random once 1,000 wait to be accepted. Our queues have the bounds.
         ("grpc.server.max_pending_requests", 100_000),
         ("grpc.server.max_pending_requests_hard_limit", 100_000),
@@ -112,6 +114,6 @@ def answering(kind: type[M], method: Callable[[M], Awaitable[Message]]) -> Unary
             abort_with(call, error)
 
     def handle(call: Call, payload: bytes) -> None:
-        spawn(answer(call, payload))
+        call.on_cancel = spawn(answer(call, payload)).cancel
 
     return handle

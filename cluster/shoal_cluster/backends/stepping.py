@@ -1,0 +1,155 @@
+"""Runs steps of sequences on any backend: control inputs, implicit state, and the direct strategy's rows."""
+
+import logging
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+import msgspec
+import numpy as np
+
+from shoal_cluster.admission import Admission
+from shoal_cluster.backends.runner import Runner
+from shoal_cluster.backends.warmup import initial_states
+from shoal_cluster.config.spec import wire_type
+from shoal_cluster.errors import InvalidRequest
+from shoal_cluster.request import Failure, Request, Response, Result, SequenceId
+from shoal_cluster.scheduling.messages import Timing
+from shoal_cluster.sequences.holder import Stepped
+from shoal_cluster.sequences.messages import Work, encode
+from shoal_cluster.tensors import DTYPES, Shape, Tensor, pack_strings
+from shoal_protos.model_config_pb2 import Control
+
+Tensors: TypeAlias = dict[str, Tensor]
+
+_decode_request = msgspec.msgpack.Decoder(Request).decode
+_decode_saved = msgspec.msgpack.Decoder(tuple[Tensors, bytes | None]).decode
+_log = logging.getLogger(__name__)
+
+
+class ModelStepper:
+    def __init__(self, runner: Runner, model_folder: Path) -> None:
+        spec, batching = runner.spec, runner.spec.config.sequence_batching
+        rows = (1,) if spec.max_batch_size else ()
+        self._runner = runner
+        self._backend = runner.backend
+        self._recoverable = runner.recoverable
+        self._admission = Admission(spec)
+        self._fixed_rows = not batching.HasField("oldest")
+        self._all_outputs = tuple(spec.outputs)
+        self._states = {state.input_name: state.output_name for state in batching.state}
+        self._initial = initial_states(spec, model_folder)
+        self._controls = _Controls([(entry.name, entry.control[0]) for entry in batching.control_input], (*rows, 1))
+
+    def begin(self, sequence_id: SequenceId, saved: bytes | None) -> Tensors | None:
+        if saved is None:
+            return dict(self._initial)
+        tensors, snapshot = _decode_saved(saved)
+        try:
+            if snapshot is not None:
+                self._backend.restore(sequence_id, snapshot)
+        except Exception:
+            _log.exception("model %r could not restore a sequence", self._runner.spec.name)
+            return None
+        return tensors
+
+    def end(self, sequence_id: SequenceId, reason: str) -> None:
+        try:
+            self._backend.sequence_ended(sequence_id, reason)
+        except Exception:
+            _log.exception("model %r failed in sequence_ended", self._runner.spec.name)
+
+    def step(self, batch: Sequence[tuple[Work, Tensors]]) -> tuple[Sequence[Stepped | Failure], Timing]:
+        results: dict[int, Stepped | Failure] = {}
+        # States that have grown to different shapes cannot be joined, which only this side can know.
+        groups: dict[Hashable, list[tuple[int, Request]]] = {}
+        for index, (work, state) in enumerate(batch):
+            request = _decode_request(work.request)
+            request.sequence_id, request.start = work.sequence_id, work.number == 1
+            if work.unchecked and (refusal := self._check(request)):
+                results[index] = refusal
+                continue
+            request.inputs |= state
+            self._controls.add(request, ready=True)
+            groups.setdefault(tuple([tensor.shape for tensor in state.values()]), []).append((index, request))
+        timing = Timing(len(batch) - len(results))
+        for group in groups.values():
+            asked = [request.outputs or self._all_outputs for _, request in group]
+            produced = self._run([(batch[index][0].slot, request) for index, request in group], timing)
+            for (index, _), outputs, result in zip(group, asked, produced, strict=True):
+                results[index] = self._conclude(*batch[index], outputs, result)
+        return [results[index] for index in range(len(batch))], timing
+
+    def _check(self, request: Request) -> Failure | None:
+        try:
+            self._admission.admit(request)
+        except InvalidRequest as error:
+            return Failure.of(error)
+        return None
+
+    def _run(self, steps: list[tuple[int, Request]], timing: Timing) -> Sequence[Result]:
+        requests = [request for _, request in steps]
+        for request in requests if self._states else ():
+            request.outputs = tuple(dict.fromkeys([*(request.outputs or self._all_outputs), *self._states.values()]))
+        if self._fixed_rows:
+            by_row = dict(steps)
+            filler = self._filler(requests[0]) if len(steps) <= max(by_row) else requests[0]
+            requests = [by_row.get(row, filler) for row in range(max(by_row) + 1)]
+        outcome = self._runner.run(requests)
+        timing.input_ns += outcome.input_ns
+        timing.infer_ns += outcome.infer_ns
+        timing.output_ns += outcome.output_ns
+        return [outcome.results[slot] for slot, _ in steps] if self._fixed_rows else outcome.results
+
+    def _filler(self, like: Request) -> Request:
+        inputs = {name: Tensor.zeros(tensor.datatype, tensor.shape) for name, tensor in like.inputs.items()}
+        filler = Request(inputs, like.outputs, sequence_id=type(like.sequence_id)())
+        self._controls.add(filler, ready=False)
+        return filler
+
+    def _conclude(self, work: Work, state: Tensors, asked: tuple[str, ...], result: Result) -> Stepped:
+        if isinstance(result, Response) and self._states:
+            for input_name, output_name in self._states.items():
+                if tensor := result.outputs.get(output_name):
+                    # A copy, since a view of the batch's output would keep all of it alive.
+                    state[input_name] = Tensor(tensor.datatype, tensor.shape, bytes(tensor.data))
+            result.outputs = {name: result.outputs[name] for name in asked if name in result.outputs}
+        saved = self._save(work, state) if self._recoverable and not work.end else None
+        return Stepped(encode(result), isinstance(result, Response), saved)
+
+    def _save(self, work: Work, state: Tensors) -> bytes | None:
+        try:
+            return encode((state, self._backend.snapshot(work.sequence_id) if self._backend.can_snapshot else None))
+        except Exception:
+            _log.exception("model %r could not snapshot a sequence, which a crash would lose", self._runner.spec.name)
+            return None
+
+
+class _Controls:
+    def __init__(self, controls: list[tuple[str, Control]], shape: Shape) -> None:
+        self._shape = shape
+        self._ids = [(n, wire_type(c.data_type)) for n, c in controls if c.kind == Control.CONTROL_SEQUENCE_CORRID]
+        flags = {c.kind: (n, _false_true(c, shape)) for n, c in controls if c.kind != Control.CONTROL_SEQUENCE_CORRID}
+        kinds = (Control.CONTROL_SEQUENCE_START, Control.CONTROL_SEQUENCE_END, Control.CONTROL_SEQUENCE_READY)
+        self._flags = [(position, *flags[kind]) for position, kind in enumerate(kinds) if kind in flags]
+
+    def add(self, request: Request, *, ready: bool) -> None:
+        values = (request.start, request.end, ready)
+        for position, name, tensors in self._flags:
+            request.inputs[name] = tensors[values[position]]
+        for name, datatype in self._ids:
+            if isinstance(sequence_id := request.sequence_id, str):
+                data = pack_strings([sequence_id.encode()])
+            else:
+                data = sequence_id.to_bytes(8, "little")[: DTYPES[datatype].itemsize]
+            request.inputs[name] = Tensor(datatype, self._shape, data)
+
+
+def _false_true(control: Control, shape: Shape) -> list[Tensor]:
+    if control.int32_false_true:
+        values = np.array(control.int32_false_true, np.int32)
+    elif control.fp32_false_true:
+        values = np.array(control.fp32_false_true, np.float32)
+    else:
+        values = np.array(control.bool_false_true, np.bool_)
+    return [Tensor.from_array(np.full(shape, value)) for value in values]

@@ -1,0 +1,32 @@
+"""Serves the steps that a model's home sends to one of its instances."""
+
+from functools import partial
+
+import msgspec
+
+from shoal_cluster.backends.stepping import ModelStepper
+from shoal_cluster.instance.thread import ModelThread
+from shoal_cluster.links.channel import Channel, Receiver
+from shoal_cluster.scheduling.messages import Ping, Pong
+from shoal_cluster.sequences.holder import Holder
+from shoal_cluster.sequences.messages import Adopt, Advance, Forget
+
+
+class StatefulService:
+    def __init__(self, stepper: ModelStepper, thread: ModelThread) -> None:
+        self._holder = Holder(stepper)
+        self._thread = thread
+        # Sequences outlive a channel: the next home adopts them.
+        self.receiver = Receiver(
+            msgspec.msgpack.Decoder(Adopt | Advance | Forget | Ping), self._receive, lambda _: None
+        )
+
+    def _receive(self, channel: Channel, message: Adopt | Advance | Forget | Ping) -> None:
+        if isinstance(message, Ping):
+            channel.send(Pong())
+        else:
+            self._thread.submit(partial(self._handle, channel, message))
+
+    def _handle(self, channel: Channel, message: Adopt | Advance | Forget) -> None:
+        if reply := self._holder.handle(message):
+            channel.send(reply)

@@ -1,0 +1,105 @@
+"""Sessions and callables at a router. The home has the truth; what is kept here only saves asking."""
+
+import base64
+import hashlib
+import math
+import secrets
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from shoal_cluster.errors import Aborted, InvalidRequest, ModelError, NotFound, Unavailable
+from shoal_cluster.request import Request, RequestId, SequenceId
+from shoal_cluster.routing.homes import Scope, fingerprint_of, key_of
+from shoal_cluster.routing.model_route import ModelRoute
+from shoal_cluster.sequences import messages as m
+from shoal_cluster.tensors import Tensor
+
+if TYPE_CHECKING:
+    from shoal_cluster.routing.gateway import Gateway
+
+_REMEMBERED = 50_000
+_SECRET_BYTES = 16
+_MAX_FETCHES = 1024
+
+
+class SessionRouter:
+    def __init__(self, gateway: "Gateway") -> None:
+        self._gateway = gateway
+        self._bindings: OrderedDict[Scope, m.Binding] = OrderedDict()
+
+    async def open(self, model: str, version: str = "") -> str:
+        """The handle is a secret followed by the model's name, from which any router finds its home."""
+        route = self._gateway.resolve(model, version)
+        handle = base64.urlsafe_b64encode(secrets.token_bytes(_SECRET_BYTES) + model.encode()).decode()
+        await self._ask(m.OpenSession(route.revision), Scope(session=handle))
+        return handle
+
+    async def close(self, session: str) -> None:
+        await self._ask(m.CloseSession(), Scope(session=session))
+
+    async def make_callable(
+        self, session: str, feed: Sequence[str], fetch: Sequence[str], request_id: RequestId
+    ) -> int:
+        route, _ = await self._resolve(Scope(session=session))
+        operation = m.MakeCallable(*_checked_names(route, feed, fetch))
+        scope = Scope(session=session, callable=secrets.randbits(62) + 1)
+        return (await self._ask(operation, scope, key_of(request_id, [session]), fingerprint_of(operation))).callable
+
+    async def release_callable(self, session: str, handle: int) -> None:
+        await self._ask(m.ReleaseCallable(), Scope(session=session, callable=handle))
+
+    async def run(self, session: str, handle: int, feeds: Sequence[Tensor], request_id: RequestId) -> list[Tensor]:
+        scope = Scope(session=session, callable=handle)
+        route, binding = await self._resolve(scope)
+        if len(feeds) != len(binding.feed):
+            raise InvalidRequest(
+                f"the callable takes {len(binding.feed)} feeds, {list(binding.feed)}, not {len(feeds)}"
+            )
+        request = Request(dict(zip(binding.feed, feeds, strict=True)), tuple(dict.fromkeys(binding.fetch)))
+        request.request_id = request_id
+        if route.spec.stateful:
+            request.sequence_id = _sequence_id(route, session)
+        outputs = (await self._gateway.infer(route, request, math.inf, scope)).outputs
+        if missing := [name for name in binding.fetch if name not in outputs]:
+            raise ModelError(f"model {route.spec.name!r} did not produce {missing}")
+        return [outputs[name] for name in binding.fetch]
+
+    async def _resolve(self, scope: Scope) -> tuple[ModelRoute, m.Binding]:
+        binding = self._bindings.get(scope)
+        if binding is None or self._gateway.revision(binding.revision) is None:
+            binding = self._bindings[scope] = await self._ask(m.Describe(), scope)
+            if len(self._bindings) > _REMEMBERED:
+                self._bindings.popitem(last=False)
+        if (route := self._gateway.revision(binding.revision)) is None:
+            raise Unavailable("this router does not have the session's version of the model yet; try again")
+        return route, binding
+
+    async def _ask(self, operation: m.Operation, scope: Scope, key: bytes = b"", fingerprint: bytes = b"") -> m.Binding:
+        try:
+            model = base64.urlsafe_b64decode(scope.session)[_SECRET_BYTES:].decode()
+        except ValueError:
+            model = ""
+        if not self._gateway.versions(model):
+            raise Aborted("the session is not found (the handle is not this server's, or its model was unloaded)")
+        return await self._gateway.homes.ask(model, operation, scope, key, fingerprint)
+
+
+def _checked_names(route: ModelRoute, feed: Sequence[str], fetch: Sequence[str]) -> tuple[tuple[str, ...], ...]:
+    spec = route.spec
+    for kind, names, known in (("input", feed, spec.inputs), ("output", fetch, spec.outputs)):
+        if unknown := [name for name in names if name not in known]:
+            raise NotFound(f"model {spec.name!r} has no {kind} {unknown[0]!r}; its {kind}s are {list(known)}")
+    if len(set(feed)) != len(feed):
+        raise InvalidRequest("a feed is named twice; name each once")
+    if missing := [name for name, wanted in spec.inputs.items() if not wanted.optional and name not in feed]:
+        raise InvalidRequest(f"model {spec.name!r} also needs the feeds {missing}")
+    if not 0 < len(fetch) <= _MAX_FETCHES:
+        raise InvalidRequest(f"name from 1 to {_MAX_FETCHES} fetches, out of {list(spec.outputs)}")
+    return tuple(feed), tuple(fetch)
+
+
+def _sequence_id(route: ModelRoute, session: str) -> SequenceId:
+    """What the model sees. It must not give away the handle."""
+    digest = hashlib.sha256(session.encode()).digest()[:8]
+    return digest.hex() if route.spec.sequence_id_type is str else int.from_bytes(digest) >> 1 | 1

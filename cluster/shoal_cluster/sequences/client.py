@@ -1,0 +1,185 @@
+"""A router's line to one model's home. It finds the home, and sends every unanswered call again to a new one."""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import msgspec
+
+from shoal_cluster.errors import Code
+from shoal_cluster.replication.partners import spread
+from shoal_cluster.replication.views import Registry, Send, View
+from shoal_cluster.request import Failure
+from shoal_cluster.routes import Routes
+from shoal_cluster.sequences import messages as m
+from shoal_cluster.sequences.sequencer import TIMED_OUT
+
+_QUIET_S = 0.5
+_SILENT_S = 2
+_SEARCH_EVERY_S = 0.1
+
+
+@dataclass(slots=True, eq=False)
+class Pending:
+    call: m.Call
+    answered: Callable[[m.Answer], None]
+    """Called once, apart from any number of Granted."""
+    made: float
+    expires: float
+    sent: bool = False
+    finished: Callable[[], None] | None = None
+    """Called when it is answered or withdrawn."""
+
+
+class HomeClient:
+    def __init__(
+        self, model: str, router: str, registry: Registry, stores: Mapping[str, Send], patience_s: float
+    ) -> None:
+        """`patience_s` must be well inside the retry window, or a call sent again could find its key gone."""
+        self._model = model
+        self._router = router
+        self._registry = registry
+        self._stores = stores
+        self._patience_s = patience_s
+        self._numbers = itertools.count()
+        self._unsent: list[m.Call] = []
+        self._received: list[bytes] = []
+        self._connection = 0
+        self._store: str | None = None
+        self._attached = self._searching = False
+        self._heard = self._expecting_since = self._spoke = self._searched = -math.inf
+        self.pending: dict[int, Pending] = {}
+        self.routes = Routes()
+
+    def call(
+        self,
+        operation: m.Operation,
+        answered: Callable[[m.Answer], None],
+        now: float,
+        key: bytes = b"",
+        fingerprint: bytes = b"",
+        session: str = "",
+        callable: int | None = None,
+    ) -> Pending:
+        number = next(self._numbers)
+        key = key or b"%b%b.%d" % (m.MINTED, self._router.encode(), number)
+        call = m.Call(number, key, fingerprint, operation, session, callable)
+        timeout_s = operation.timeout_s if isinstance(operation, m.Step) else 0
+        if not self.pending:
+            self._expecting_since = now
+        pending = self.pending[number] = Pending(call, answered, now, now + (timeout_s or math.inf))
+        self._enqueue(pending)
+        return pending
+
+    def settle(self, pending: Pending, answer: bytes) -> None:
+        if pending.call.number in self.pending:
+            pending.call = msgspec.structs.replace(pending.call, operation=m.Settle(answer))
+            self._enqueue(pending)
+
+    def withdraw(self, pending: Pending) -> None:
+        if self._finish(pending) and self._attached:
+            self._unsent.append(msgspec.structs.replace(pending.call, operation=m.Withdraw()))
+
+    def receive(self, message: m.Answers | m.NotHere, now: float) -> None:
+        if message.connection != self._connection or self._store is None:
+            return
+        if isinstance(message, m.NotHere):
+            self._detach()
+        elif not self._attached:
+            self._give_up_on_overdue(now)
+            self._attached, self._expecting_since = True, now
+            for pending in self.pending.values():
+                if isinstance(step := pending.call.operation, m.Step) and step.timeout_s:
+                    step.timeout_s = max(pending.expires - now, 1e-6)
+                self._enqueue(pending)
+        else:
+            self._heard = self._expecting_since = now
+            for number, answer in message.answers:
+                self._answer(number, answer)
+
+    def store_disconnected(self, store: str) -> None:
+        if store == self._store:
+            self._detach()
+
+    def advance(self, now: float) -> float:
+        if self._attached and (self._unsent or self._received):
+            self._send(now)
+        if not self.pending:
+            return math.inf
+        if self._attached and now >= self._spoke + _QUIET_S:
+            self._send(now)  # The home answers even this only while it can commit.
+        if self._attached and now < self._expecting_since + 2 * _QUIET_S:
+            return min(self._spoke + _QUIET_S, self._expecting_since + 2 * _QUIET_S)
+        self._give_up_on_overdue(now)
+        if not self._searching and now >= self._searched + _SEARCH_EVERY_S:
+            self._searching = True
+            self._registry.look_up(self._model, self._found)
+        return now + _SEARCH_EVERY_S
+
+    def _finish(self, pending: Pending) -> bool:
+        was_pending = self.pending.pop(pending.call.number, None) is not None
+        if was_pending and pending.finished:
+            pending.finished()
+        return was_pending
+
+    def _enqueue(self, pending: Pending) -> None:
+        if self._attached:
+            pending.sent = True
+            self._unsent.append(pending.call)
+
+    def _send(self, now: float) -> None:
+        assert self._store
+        if self._unsent or not self._received:
+            self._spoke = now
+        calls = m.Calls(self._model, self._router, self._connection, self.routes.serial, self._unsent, self._received)
+        self._unsent, self._received = [], []
+        self._stores[self._store](calls)
+
+    def _answer(self, number: int, answer: bytes) -> None:
+        if (pending := self.pending.get(number)) is None:
+            return
+        if answer != m.GRANTED:
+            self._finish(pending)
+            if pending.call.key.startswith(m.MINTED):
+                self._received.append(pending.call.key)
+        pending.answered(m.decode_answer(answer))
+
+    def _found(self, view: View | None, now: float) -> None:
+        self._searching, self._searched = False, now
+        if view is None or view.is_lost(self.routes):
+            if founder := self._founder():
+                self._stores[founder](m.Establish(self._model))
+        elif view.primary != self._store and view.primary in self._stores:
+            self._detach()
+            self._store, self._connection = view.primary, self._connection + 1
+            self._stores[view.primary](m.Attach(self._model, self._router, self._connection))
+
+    def _founder(self) -> str | None:
+        """Any store will do. One beside an instance saves a trip between nodes, unless it is frozen."""
+        routes = self.routes
+        nodes = {a.node_id for r in routes.revisions.values() if r.model == self._model for a in r.instances.values()}
+        stores = spread(self._model, (self._stores.keys() & routes.stores.keys()) - routes.leaving_stores)
+        stores.sort(key=lambda store: routes.stores[store].node_id not in nodes)
+        return stores[int((self._searched - self._expecting_since) / _SILENT_S) % len(stores)] if stores else None
+
+    def _detach(self) -> None:
+        self._store, self._attached, self._unsent = None, False, []
+
+    def _give_up_on_overdue(self, now: float) -> None:
+        for pending in list(self.pending.values()):
+            silence_s = now - max(self._heard, pending.made)
+            if now >= pending.expires and not pending.sent:
+                failure = TIMED_OUT
+            elif silence_s >= self._patience_s or (now >= pending.expires and silence_s >= _SILENT_S):
+                failure = self._unreachable(pending)
+            else:
+                continue
+            self.withdraw(pending)
+            pending.answered(failure)
+
+    def _unreachable(self, pending: Pending) -> Failure:
+        reason = f"the store that keeps the sequences and retries of model {self._model!r} cannot be reached"
+        if pending.sent and pending.call.key.startswith(m.MINTED) and isinstance(pending.call.operation, m.Step):
+            return Failure(Code.UNKNOWN, f"{reason}; the step may or may not have been applied")
+        return Failure(Code.UNAVAILABLE, f"{reason}; send the request again")

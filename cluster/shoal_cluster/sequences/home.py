@@ -1,0 +1,192 @@
+"""One model's home: takes the routers' calls, hands each to its rules, and sends the answers once they are safe."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import partial
+
+from shoal_cluster.replication.replica import Replica
+from shoal_cluster.replication.views import Send
+from shoal_cluster.request import Failure
+from shoal_cluster.routes import Report, RevisionRoute, Routes
+from shoal_cluster.scheduling.statistics import Counts
+from shoal_cluster.sequences import messages as m
+from shoal_cluster.sequences.claims import Claims
+from shoal_cluster.sequences.crew import Crew
+from shoal_cluster.sequences.desk import Desk, Post, Sighting, Waiter
+from shoal_cluster.sequences.receipts import Receipts
+from shoal_cluster.sequences.sequencer import Sequencer
+from shoal_cluster.sequences.sessions import Sessions
+from shoal_cluster.sequences.tombstones import Tombstones
+from shoal_cluster.settings import Settings
+
+_ABSENT_S = 3
+_FORGOTTEN_S = 3600
+_SWEEP_S = 1
+
+
+@dataclass(slots=True)
+class _Router:
+    connection: int
+    send: Send
+    heard: float
+    refused: bool = False
+
+
+class Home:
+    def __init__(
+        self, replica: Replica, epoch: int, routes: Routes, settings: Settings, counts: dict[int, Counts], now: float
+    ) -> None:
+        self.model = replica.model
+        self.replica = replica
+        ledger = replica.ledger
+        self._counts = counts
+        self._routers: dict[str, _Router] = {}
+        self._owed_a_sign: set[str] = set()
+        self._next_sweep = now
+        self._receipts = Receipts(ledger, settings.retry_window_secs, settings.retry_bytes, now)
+        self._desk = Desk(self._receipts, self._count_replay)
+        self._claims = Claims(self._desk)
+        tombstones = Tombstones(self.model, ledger)
+        self._sessions = Sessions(ledger, tombstones, settings.session_idle_secs, settings.max_sessions, now)
+        self._sequencer = Sequencer(
+            ledger, self._desk, tombstones, self._sessions, replica.after_commit, epoch, settings.max_queue_bytes
+        )
+        self.crew = Crew(self._sequencer, counts)
+        self.crew.update(self._own(routes), now)
+        self._sequencer.recover(now)
+        self.update(routes, now)
+
+    def update(self, routes: Routes, now: float) -> None:
+        self._routes_serial, own = routes.serial, self._own(routes)
+        unloaded = not any(route.current for route in own.values())
+        for session, revision in self._sessions.revisions().items():
+            if unloaded or revision not in own:
+                self._sequencer.close_session(session, "unloaded", now)
+        for lane in self._sequencer.lanes.all() if unloaded else ():
+            self._sequencer.end(lane, "unloaded")
+        self.crew.update({} if unloaded else own, now)
+        for lane in self._sequencer.lanes.all() if unloaded else ():
+            self._sequencer.consider(lane, now)
+
+    def attach(self, message: m.Attach, send: Send, now: float) -> None:
+        known = self._routers.get(message.router)
+        if known is None or known.connection < message.connection:
+            self._routers[message.router] = _Router(message.connection, send, now)
+            send(m.Answers(self.model, message.connection, []))
+
+    def receive(self, message: m.Calls, send: Send, now: float) -> None:
+        router = self._routers.get(message.router)
+        if router is None or router.connection != message.connection or router.refused:
+            send(m.NotHere(self.model, message.connection))
+            return
+        if message.routes_serial > self._routes_serial and any(map(self._is_news, message.calls)):
+            router.refused = True  # Its later calls must not overtake these, so all are sent again.
+            send(m.NotHere(self.model, message.connection))
+            return
+        router.heard = now
+        for key in message.received:
+            self._receipts.discard(key)
+        for call in message.calls:
+            self._take((message.router, call.number), call, now)
+        if not message.calls and not message.received:
+            self._owed_a_sign.add(message.router)
+
+    def advance(self, now: float) -> float:
+        self._sequencer.advance(now)
+        wake = min(self.crew.advance(now), self._sequencer.next_wake(), self._receipts.advance(now))
+        if now >= self._next_sweep:
+            self._next_sweep = now + _SWEEP_S
+            self._routers = {name: r for name, r in self._routers.items() if r.heard > now - _FORGOTTEN_S}
+            self._claims.reassign(lambda name: name not in self._routers or self._routers[name].heard < now - _ABSENT_S)
+        desk = self._desk
+        if desk.free:
+            self._post(desk.free, set(), now)
+            desk.free = []
+        if desk.held or self._owed_a_sign:
+            self.replica.after_commit(partial(self._post, desk.held, self._owed_a_sign))
+            desk.held, self._owed_a_sign = [], set()
+        return min(wake, self._next_sweep) if self._claims else wake
+
+    def close(self) -> None:
+        for router in self._routers.values():
+            router.send(m.NotHere(self.model, router.connection))
+
+    def report(self, report: Report) -> None:
+        lanes = [lane for lane in self._sequencer.lanes.all() if lane.pool]
+        report.sequences |= Counter(lane.pool.revision for lane in lanes if lane.pool)
+        report.in_use |= {*report.sequences, *(lane.owner.name for lane in lanes if lane.owner)}
+        for pending in self._sequencer.pending.values():
+            if not pending.is_running:
+                depths = report.queues.setdefault(pending.step.revision, {})
+                depths[pending.step.priority] = depths.get(pending.step.priority, 0) + 1
+
+    def _own(self, routes: Routes) -> dict[str, RevisionRoute]:
+        return {revision: route for revision, route in routes.revisions.items() if route.model == self.model}
+
+    def _is_news(self, call: m.Call) -> bool:
+        operation = call.operation
+        return isinstance(operation, m.Step | m.OpenSession) and operation.revision not in self._sequencer.pools
+
+    def _take(self, waiter: Waiter, call: m.Call, now: float) -> None:
+        operation, desk = call.operation, self._desk
+        if isinstance(operation, m.Withdraw):
+            self._withdraw(waiter, call.key, now)
+            return
+        if (sighting := desk.see(waiter, call)) is Sighting.ANSWERED:
+            return
+        if isinstance(operation, m.Settle):
+            self._claims.settle(call, operation.answer, now)
+        elif sighting is Sighting.UNDER_WAY:
+            if isinstance(operation, m.Claim):
+                self._claims.claim(waiter, call.key)
+        elif call.session and (refusal := self._check_session(call, now)):
+            desk.dismiss(call.key, refusal)
+        elif isinstance(operation, m.Step):
+            self._sequencer.submit(call, operation, now)
+        elif isinstance(operation, m.Claim):
+            self._claims.claim(waiter, call.key)
+        elif isinstance(operation, m.Describe):
+            desk.dismiss(call.key, self._sessions.describe(call.session, call.callable))
+        elif isinstance(answer := self._manage_session(call, now), Failure):
+            desk.dismiss(call.key, answer)
+        else:
+            desk.commit(call.key, call.fingerprint, m.encode(answer), now)
+
+    def _check_session(self, call: m.Call, now: float) -> Failure | None:
+        if isinstance(call.operation, m.OpenSession):
+            return None
+        self._sessions.touch(call.session, now)
+        needs_callable = isinstance(call.operation, m.Step | m.Claim)
+        binding = self._sessions.describe(call.session, call.callable if needs_callable else None)
+        return binding if isinstance(binding, Failure) else None
+
+    def _manage_session(self, call: m.Call, now: float) -> m.Binding | Failure:
+        operation, session, handle = call.operation, call.session, call.callable or 0
+        if isinstance(operation, m.OpenSession):
+            return self._sessions.open(session, operation.revision, now)
+        if isinstance(operation, m.MakeCallable):
+            return self._sessions.make_callable(session, handle, operation)
+        if isinstance(operation, m.ReleaseCallable):
+            self._sessions.release_callable(session, handle)
+        else:
+            self._sequencer.close_session(session, "closed", now)
+        return m.Binding("")
+
+    def _withdraw(self, waiter: Waiter, key: bytes, now: float) -> None:
+        if waiter in (waiters := self._desk.waiters(key)):
+            was_first = waiters[0] == waiter
+            waiters.remove(waiter)
+            if not waiters:
+                self._sequencer.abandoned(key, now)
+            self._claims.withdrawn(key, was_first)
+
+    def _post(self, post: Post, owed_a_sign: set[str], now: float) -> None:
+        parcels: dict[str, list[tuple[int, bytes]]] = {name: [] for name in sorted(owed_a_sign)}
+        for (name, number), answer in post:
+            parcels.setdefault(name, []).append((number, answer))
+        for name, answers in parcels.items():
+            if router := self._routers.get(name):
+                router.send(m.Answers(self.model, router.connection, answers))
+
+    def _count_replay(self) -> None:
+        self._counts.setdefault(max(self._counts, default=1), Counts()).replays += 1

@@ -1,0 +1,59 @@
+"""The answers that a repeat gets. Inside the retry window an answer may be evicted, but its key never."""
+
+import math
+from collections import OrderedDict
+
+from shoal_cluster.replication.ledger import Ledger, Receipt, Table
+from shoal_cluster.sequences.messages import MINTED
+
+KEY_BYTES = 512  # Roughly what a key costs in all the tables that mention it.
+_SWEEP_S = 1
+
+
+class Receipts:
+    def __init__(self, ledger: Ledger, window_s: float, max_bytes: int, now: float) -> None:
+        self._ledger = ledger
+        self._window_s = window_s
+        self._max_bytes = max_bytes
+        self._expiries: OrderedDict[bytes, float] = OrderedDict()
+        self._evictable: OrderedDict[bytes, int] = OrderedDict()
+        self._keys = self._answer_bytes = 0
+        self.get = ledger.receipts.get
+        # Clocks differ between stores, so after a failover every window starts again.
+        for key, receipt in ledger.receipts.items():
+            self._track(key, receipt, now)
+
+    def has_room(self, promised: int) -> bool:
+        """Whether one more key fits beside those kept and those `promised` to work under way."""
+        return (self._keys + promised + 1) * KEY_BYTES <= self._max_bytes
+
+    def keep(self, key: bytes, receipt: Receipt, now: float, *, replicate: bool) -> None:
+        self._ledger.write((Table.RECEIPTS, key, receipt), replicate=replicate)
+        self._track(key, receipt, now)
+        while self._evictable and self._keys * KEY_BYTES + self._answer_bytes > self._max_bytes:
+            oldest, size = self._evictable.popitem(last=False)
+            self._answer_bytes -= size
+            self._ledger.write((Table.RECEIPTS, oldest, Receipt(self._ledger.receipts[oldest].fingerprint, None)))
+
+    def discard(self, key: bytes) -> None:
+        if self._expiries.pop(key, None) is not None:
+            self._keys -= not key.startswith(MINTED)
+            self._answer_bytes -= self._evictable.pop(key, 0)
+            self._ledger.write((Table.RECEIPTS, key, None))
+
+    def advance(self, now: float) -> float:
+        while self._expiries:
+            key, expiry = next(iter(self._expiries.items()))
+            if now < expiry:
+                return expiry + _SWEEP_S  # Late, so that one wake-up serves many.
+            self.discard(key)
+        return math.inf
+
+    def _track(self, key: bytes, receipt: Receipt, now: float) -> None:
+        self._expiries[key] = now + self._window_s
+        # A minted key goes as soon as its router has the answer, so those are bounded by the work in flight.
+        if not key.startswith(MINTED):
+            self._keys += 1
+            if receipt.answer is not None:
+                self._evictable[key] = len(receipt.answer)
+                self._answer_bytes += len(receipt.answer)

@@ -1,0 +1,1 @@
+"""TensorFlow's wire protocols. Nothing here imports TensorFlow."""
