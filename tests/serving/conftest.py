@@ -1,8 +1,10 @@
+import numpy as np
 import pytest
 
 from shoal_cluster.tensors import DTYPES
 from tests.support.models import XY, onnx_model, scaler, write_model
 from tests.support.serving import Served
+from tests.support.stateful import CONTROLS, IMPLICIT, IO, ONNX_SUM, PRIVATE, STATE, sequences
 
 ECHO = """
     import shoal
@@ -20,6 +22,7 @@ QUEUES = """dynamic_batching {
     priority_levels: 3 default_priority_level: 2
     priority_queue_policy { key: 3 value { max_queue_size: 10 } }
 }"""
+ONE_INSTANCE = "instance_group { count: 1 }"
 SETUPS = {
     "socket-queue": ["--local-link=socket", "--grpc-transport=queue"],
     "ray-aio": ["--local-link=ray", "--grpc-transport=aio"],
@@ -42,7 +45,12 @@ def server(request, tmp_path_factory):
     for version in (1, 2):
         write_model(repository, "scale", labelled, scaler(version), version, {"labels.txt": b"ant\nbee\ncat\n"})
     graph = onnx_model("g (float[N,2] x) => (float[N,2] y) { y = Neg(x) }")
-    write_model(repository, "negate", "instance_group { count: 1 }", graph)
+    write_model(repository, "negate", ONE_INSTANCE, graph)
+    seed = 'initial_state { name: "seed" data_type: TYPE_FP32 dims: 1 data_file: "seed" }'
+    files = {"initial_state/seed": np.float32(100).tobytes()}
+    write_model(repository, "onnx_sum", IO + sequences(STATE % seed) + ONE_INSTANCE, onnx_model(ONNX_SUM), files=files)
+    write_model(repository, "direct", IO + sequences(CONTROLS + STATE % "", "direct {}"), IMPLICIT)
+    write_model(repository, "private", IO + sequences(CONTROLS, idle_s=2), PRIVATE)
     with Served(repository, "--http-max-input-size=8000000", *SETUPS[request.param]) as served:
         yield served
 

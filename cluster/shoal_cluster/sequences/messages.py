@@ -165,7 +165,7 @@ class Advance(Message):
     work: list[Work]
 
 
-class Outcome(msgspec.Struct, array_like=True, gc=False):
+class Outcome(msgspec.Struct, array_like=True, tag=4, gc=False):
     """The key may be another than the one asked for, if the instance had run that step for an earlier home."""
 
     key: bytes

@@ -1,0 +1,22 @@
+import argparse
+import multiprocessing
+import sys
+
+from tests.simulation.world import World, failure_of
+
+parser = argparse.ArgumentParser(prog="python -m tests.simulation")
+parser.add_argument("--schedules", type=int, default=100_000)
+parser.add_argument("--processes", type=int)
+parser.add_argument("--seed", type=int, help="run only this schedule, with a traceback")
+options = parser.parse_args()
+
+if options.seed is not None:
+    World(options.seed).run()
+else:
+    failed = 0
+    with multiprocessing.get_context("fork").Pool(options.processes) as pool:
+        for failure in filter(None, pool.imap_unordered(failure_of, range(options.schedules), 50)):
+            failed += 1
+            print(failure, flush=True)
+    print(f"{options.schedules:,} schedules, {failed} failed")
+    sys.exit(bool(failed))
