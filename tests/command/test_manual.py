@@ -1,0 +1,52 @@
+"""The README's and the manual's examples, against the server that `make serve` starts."""
+
+import re
+import subprocess
+
+import pytest
+
+import shoal
+from shoal_cluster.config.options import ModelOptions
+from tests.support.models import ROOT
+from tests.support.serving import Served
+from tests.support.serving import shoal as command
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
+
+
+@pytest.fixture(scope="module")
+def server():
+    with Served(ROOT / "configs/models") as served:
+        yield served
+
+
+def test_the_readmes_request_gets_the_readmes_reply(server):
+    request, reply = blocks(PAGES[0], "console")[0].removeprefix("$ ").splitlines()
+    assert subprocess.check_output(request.replace("localhost:8000", server.http), shell=True, text=True) == reply
+    assert blocks(PAGES[0], "python")[0].partition("\n")[2] == (ROOT / "configs/models/doubler/1/model.py").read_text()
+
+
+def test_the_curl_line_printed_at_start_works(server):
+    assert '"outputs"' in subprocess.check_output(re.search(r"curl .*", server.log)[0], shell=True, text=True)
+
+
+def test_the_python_snippets_hold(server):
+    snippets = [code for page in PAGES[1:] for code in blocks(page, "python")]
+    assert snippets
+    for code in snippets:
+        exec(code.replace("localhost:8001", server.grpc), {"shoal": shoal})
+
+
+def test_links_flags_and_parameters_in_the_manual_exist():
+    flags = "".join(command(name, "--help").stdout for name in ("serve", "status", "load"))
+    for page in PAGES:
+        for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page}: {target}"
+        for flag in re.findall(r"`(--[a-z-]+)", page.read_text()):
+            assert flag in flags, f"{page}: {flag}"
+    documented = re.findall(r"`shoal\.(\w+)`", (ROOT / "docs/models.md").read_text())
+    assert set(ModelOptions.__struct_fields__) <= set(documented)
