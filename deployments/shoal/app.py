@@ -9,7 +9,7 @@ import ray
 from ray import serve
 
 from shoal.router import Router
-from shoal_cluster.controller.checkpoint import Deployment
+from shoal_cluster.controller.checkpoint import HEAD_RESOURCE, Deployment
 from shoal_cluster.repository.listing import absolute
 from shoal_cluster.settings import Settings
 
@@ -25,8 +25,11 @@ def build(args: Mapping[str, Any]) -> serve.Application:
 def _deployment(settings: Settings) -> Deployment:
     """Paths are made absolute here, because the actors that use them have other working directories."""
     settings = msgspec.structs.replace(settings, model_repository=list(map(absolute, settings.model_repository)))
-    node_id = ray.get_runtime_context().get_node_id() if ray.is_initialized() else ""
-    return Deployment(settings, time.time(), node_id)
+    if not ray.is_initialized():
+        return Deployment(settings, time.time(), "", on_head=True)
+    node_id = ray.get_runtime_context().get_node_id()
+    on_head = any(node["NodeID"] == node_id and HEAD_RESOURCE in node["Resources"] for node in ray.nodes())
+    return Deployment(settings, time.time(), node_id, on_head)
 
 
 def _application(deployment: Deployment) -> serve.Application:
@@ -48,7 +51,6 @@ def _placement(deployment: Deployment) -> dict[str, Any]:
     actor: dict[str, Any] = {"num_cpus": 0}
     if deployment.settings.router_placement == "apart":
         return {"ray_actor_options": actor, "max_replicas_per_node": 1}
-    if deployment.settings.router_placement == "here" and deployment.node_id:
-        actor["label_selector"] = {"ray.io/node-id": deployment.node_id}
-        actor["fallback_strategy"] = [{"label_selector": {}}]  # Anywhere, should that node be lost.
+    if deployment.settings.router_placement == "here":
+        actor |= deployment.where_built()
     return {"ray_actor_options": actor, "max_surge_percent": 100}  # New routers listen before the old ones stop.

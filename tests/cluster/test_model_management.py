@@ -61,7 +61,7 @@ def test_requests_that_wait_for_the_old_version_finish_on_it(server, load, tmp_p
 def test_a_broken_or_half_copied_version_leaves_the_old_one_serving(server, load):
     model = load(source=scaler(1))
     (server.repository / model / "2").mkdir()
-    assert "'2/model.py' is not in the model's folder" in error_of(server.http_client().load_model, model)[1]
+    assert "add model.onnx or model.py" in error_of(server.http_client().load_model, model)[1]
     write_model(server.repository, model, XY, PROBE[:500], version=2)
     assert not server.post(f"/v2/repository/models/{model}/load").ok
     assert server.y(model) == 1 and server.get("/v2/health/ready").ok

@@ -53,7 +53,7 @@ class Retrying(Client):
             self.clock.after(self.clock.latency() * 2, router.do, self.cancel, router, pending)
 
     def cancel(self, router, pending):
-        router.client.withdraw(pending)
+        router.client.withdraw(pending, self.clock.now)
 
     def hear(self, router, pending, turn, answer):
         if isinstance(answer, Failure) and answer.code in (Code.UNAVAILABLE, Code.CANCELLED):

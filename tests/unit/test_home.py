@@ -124,7 +124,7 @@ class Bench:
         return self.call(step, payload=value, **options)
 
     def withdraw(self, call, router="x"):
-        self.send(msgspec.structs.replace(call, operation=m.Withdraw()), router)
+        self.send(msgspec.structs.replace(call, operation=m.Withdraw(call.operation)), router)
 
     def __getitem__(self, call):
         answer = self.answers.get(call.number)
@@ -370,3 +370,40 @@ def test_calls_of_an_older_connection_are_not_heeded():
     bench.home.receive(m.Calls("m", "x", 1, 1, [m.Call(0, b"k", b"", m.Claim())], []), replies.append, 0)
     bench.at(0)
     assert replies == [m.Answers("m", 2, []), m.NotHere("m", 1)]
+
+
+def test_a_step_that_timed_out_while_it_ran_fails_when_its_instance_dies():
+    bench = Bench()
+    bench.step(1, "[a")
+    bench.held = True
+    call = bench.step(1, "b", timeout_s=0.2, key="k")
+    bench.at(0.3)
+    assert bench[call] is None
+    bench.update({"r": ""})
+    assert "timeout" in bench[call]
+
+
+def test_withdrawing_an_unkeyed_step_that_never_arrived_still_ends_its_sequence():
+    bench = Bench()
+    bench.step(1, "[a")
+    bench.call(m.Withdraw(m.Step("r", False, 1, False, False, 0, 0, (), b"")))
+    assert "was cancelled" in bench.say(1, "c")
+
+
+def test_steps_behind_a_dropped_start_do_not_run_on_the_earlier_sequence():
+    bench = Bench()
+    bench.held = True
+    bench.step(1, "[old")
+    bench.step(1, "[new", key="k", timeout_s=0.1)
+    behind = bench.step(1, "b")
+    bench.at(0.1)
+    bench.release()
+    assert "START" in bench[behind]
+
+
+def test_two_draining_instances_do_not_both_count_on_one_free_slot():
+    bench = Bench(slots=1, instances="AB")
+    for sequence_id in (1, 2):
+        bench.step(sequence_id, "[a")
+    bench.update({"r": "ABC"}, draining="AB")
+    assert [bench.say(sequence_id, "b") for sequence_id in (1, 2)] == ["ab", "ab"]

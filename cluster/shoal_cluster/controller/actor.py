@@ -12,7 +12,7 @@ import ray
 from shoal_cluster.controller import views
 from shoal_cluster.controller.checkpoint import Checkpoint, Checkpoints, Deployment
 from shoal_cluster.controller.library import Library
-from shoal_cluster.controller.nodes import on_node, start_actor
+from shoal_cluster.controller.nodes import start_actor
 from shoal_cluster.controller.supervisor import Supervisor
 from shoal_cluster.errors import ConfigError, ShoalError
 from shoal_cluster.kv import KeyValueStore
@@ -34,7 +34,7 @@ def start_controller(deployment: Deployment) -> Any:
         deployment,
         max_restarts=-1,
         max_task_retries=-1,
-        scheduling_strategy=on_node(deployment.node_id, strictly=False) if deployment.node_id else None,
+        **deployment.where_built(),
     )
 
 

@@ -1,5 +1,7 @@
 """All that the controller must remember across its own death."""
 
+from typing import Any
+
 import msgspec
 
 from shoal_cluster.controller.catalog import Catalog
@@ -8,6 +10,7 @@ from shoal_cluster.kv import KeyValueStore
 from shoal_cluster.scheduling.statistics import Statistics
 from shoal_cluster.settings import Settings
 
+HEAD_RESOURCE = "node:__internal_head__"
 _KEY = "controller"
 
 
@@ -18,6 +21,13 @@ class Deployment(msgspec.Struct, frozen=True):
     built_at: float
     node_id: str
     """Where it was built, and so where its local paths are sure to exist."""
+    on_head: bool
+
+    def where_built(self) -> dict[str, Any]:
+        """Actor options for that node, or for any other once it is gone."""
+        if self.on_head:  # A new head has this resource too, and a node that has only just joined cannot ignore it.
+            return {"resources": {HEAD_RESOURCE: 0.001}}
+        return {"label_selector": {"ray.io/node-id": self.node_id}, "fallback_strategy": [{"label_selector": {}}]}
 
 
 class StoreRecord(msgspec.Struct):

@@ -71,9 +71,9 @@ class Fleet:
         """Looks after members that have no node yet, or whose node is leaving."""
         self._nodes = nodes
         self._suspected_until = {node: until for node, until in self._suspected_until.items() if until > time.time()}
-        leaving = {node.id for node in nodes if node.draining}
+        staying = {node.id for node in nodes if not node.draining}
         for member in list(self._state.members.values()):
-            if member.node_id in leaving:
+            if member.node_id and member.node_id not in staying:
                 member.unwanted = True
             elif member.state is State.STARTING and not member.node_id:
                 self._review_unplaced(member)
@@ -120,8 +120,11 @@ class Fleet:
             "label_selector": placement.label_selector(seat),
             "runtime_env": ModelOptions.of(revision.parsed_config()).runtime_env or None,
         }
-        if member.node_id:
-            options["scheduling_strategy"] = on_node(member.node_id, strictly=placement.names_a_device(seat))
+        if member.node_id and placement.reservations(seat):
+            # Others may take the room first, and then Ray finds some elsewhere.
+            options["scheduling_strategy"] = on_node(member.node_id, strictly=False)
+        elif member.node_id:
+            options["label_selector"] = {"ray.io/node-id": member.node_id}
         arguments = (seat, revision, self._state.deployment.settings, self._controller)
         return start_actor(Instance, self._server, member.name, *arguments, **options)
 

@@ -27,6 +27,7 @@ class Subscribers:
         # Those of an earlier controller get time to come back before anything is taken from under them.
         self._known = {name: _Subscriber() for name in state.counted}
         self._roll_call = 0
+        self._reviewed = time.monotonic()
         self._news = Signal()
         self.reported = Signal()
         self.routes: Routes | None = None
@@ -48,9 +49,13 @@ class Subscribers:
         add_statistics(self._state.departed, self._state.counted.pop(name, {}))
         self.reported.fire()
 
-    def forget_long_absent(self) -> None:
+    def review(self) -> None:
+        """Time in which the controller itself was stalled counts as nobody's absence."""
+        now = time.monotonic()
+        stalled_s, self._reviewed = max(now - self._reviewed - _REPORT_EVERY_S, 0), now
         for name, subscriber in list(self._known.items()):
-            if time.monotonic() > subscriber.heard + _FORGOTTEN_S:
+            subscriber.heard = min(subscriber.heard + stalled_s, now)
+            if now > subscriber.heard + _FORGOTTEN_S:
                 self.leave(name)
 
     def reports(self) -> list[Report]:
@@ -61,6 +66,10 @@ class Subscribers:
 
     def released(self, name: str, serial: int) -> bool:
         """Whether everyone has had the routes that withdrew something, and has finished with it."""
+        # A store that is silent but not dead may hold the only word on what its sequences need.
+        stores = (s.report for s in self._known.values() if s.report.about.get("name") in self._state.stores)
+        if any(name in report.in_use for report in stores):
+            return False
         return all(report.serial >= serial and name not in report.in_use for report in self.reports())
 
     async def refresh(self) -> None:

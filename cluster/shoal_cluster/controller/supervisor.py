@@ -72,13 +72,13 @@ class Supervisor:
 
     async def _step(self) -> None:
         self.nodes = await asyncio.to_thread(live_nodes)
+        self.subscribers.review()
         self.fleet.review(self.nodes)
         self._conclude_loads()
         self._autoscale()
         self._release_retired()
         self._reconcile()
         self.stores.review(self.nodes)
-        self.subscribers.forget_long_absent()
         if routes := self._routes_if_changed():
             self.state.serial += 1
         await self._checkpoints.save(self.state)

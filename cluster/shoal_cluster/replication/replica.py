@@ -13,6 +13,7 @@ from shoal_cluster.replication.views import Ack, Append, Left, Registry, Send, V
 HEARTBEAT_S = 0.5
 PATIENCE_S = 2.0
 _CHUNK_BYTES = 4 * 2**20
+_CHUNKS_IN_FLIGHT = 2
 _RETRY_S = 0.1
 
 
@@ -44,6 +45,8 @@ class Replica:
         """The view in which it sends to a backup. It becomes `view` if it wins."""
         self.leading = False
         """From its first win until it is deposed or hands over, across any changes of backup."""
+        self.routes_serial = 0
+        """Older routes may lack a revision that the ledger uses."""
         self._partners = partners
         self._registry = registry
         self._attempts = attempts
@@ -52,6 +55,7 @@ class Replica:
         self._heard = self._next_look = now
         self._sent_at = now
         self._number = self._acknowledged = self._snapshot_end = 0
+        self._snapshot: deque[list[Change]] = deque()
         self._unsent: list[Commit] = []
         self._unacknowledged: deque[tuple[int, list[Commit]]] = deque()
 
@@ -66,6 +70,8 @@ class Replica:
             self._asking = True
             self._registry.look_up(self.model, self._looked_up)
         if self.role in _SENDING:
+            if self._snapshot:
+                return now + HEARTBEAT_S
             if self.ledger.unsent or self._unsent or now >= self._sent_at + HEARTBEAT_S:
                 changes, self.ledger.unsent = self.ledger.unsent, []
                 self._append(changes, now)
@@ -80,12 +86,14 @@ class Replica:
             return
         self.ledger.apply(append.changes)
         self._number, self._whole, self._heard = append.number, append.whole, now
+        self.routes_serial = append.routes_serial
         reply(Ack(append.view, append.number))
 
     def receive_ack(self, ack: Ack, now: float) -> None:
         if self.role not in _SENDING or ack.view != self.proposal:
             return
         self._acknowledged, self._heard = ack.number, now
+        self._send_snapshot(now)
         if self.role is Role.INSTALLING and ack.number >= self._snapshot_end:
             self.role = Role.PROPOSING
             self._registry.propose(ack.view, self._proposed)
@@ -108,7 +116,9 @@ class Replica:
         return now >= self._heard + PATIENCE_S
 
     def _can_hand_over(self, backup: str) -> bool:
-        return self._partners.leaving and backup not in self._partners.routes.leaving_stores
+        if not self._partners.leaving or backup in self._partners.routes.leaving_stores:
+            return False
+        return all(record.replicated for record in self.ledger.sequences.values())  # The others would be lost.
 
     def _looked_up(self, latest: View | None, now: float) -> None:
         """Nothing is sealed until the registry has answered, so that a lost head stops no working pair."""
@@ -148,19 +158,24 @@ class Replica:
         self._unsent[:0] = itertools.chain.from_iterable(actions for _, actions in self._unacknowledged)
         self._unacknowledged.clear()
         self.ledger.unsent = []
-        chunks = list(self.ledger.snapshot(_CHUNK_BYTES))
-        self._number, self._acknowledged, self._snapshot_end, self._heard = 0, 0, len(chunks), now
-        for chunk in chunks:
-            self._append(chunk, now)
+        self._snapshot = deque(self.ledger.snapshot(_CHUNK_BYTES))
+        self._number, self._acknowledged, self._snapshot_end, self._heard = 0, 0, len(self._snapshot), now
+        self._send_snapshot(now)
+
+    def _send_snapshot(self, now: float) -> None:
+        """A few chunks at a time, so that acknowledgements show progress however long the whole takes."""
+        while self._snapshot and self._number < self._acknowledged + _CHUNKS_IN_FLIGHT:
+            self._append(self._snapshot.popleft(), now)
 
     def _append(self, changes: list[Change], now: float) -> None:
         assert self.proposal
         self._number, self._sent_at = self._number + 1, now
-        if self._unsent:
+        if self._unsent and self._number > self._snapshot_end:
             self._unacknowledged.append((self._number, self._unsent))
             self._unsent = []
         if send := self._partners.connected.get(self.proposal.backup):
-            send(Append(self.proposal, self._number, changes, self._number >= self._snapshot_end))
+            whole, serial = self._number >= self._snapshot_end, max(self.routes_serial, self._partners.routes.serial)
+            send(Append(self.proposal, self._number, changes, whole, serial))
 
     def _proposed(self, latest: View | None, now: float) -> None:
         if latest == self.proposal:

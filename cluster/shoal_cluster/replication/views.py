@@ -36,6 +36,7 @@ class Append(Message):
     changes: list[Change]
     whole: bool
     """With this one, the backup has the whole snapshot."""
+    routes_serial: int
 
 
 class Ack(Message):

@@ -134,7 +134,7 @@ class Homes:
         return client, pending
 
     def _withdraw(self, client: HomeClient, pending: Pending) -> None:
-        client.withdraw(pending)
+        client.withdraw(pending, monotonic())
         self._clockwork.poke()
 
     def _client(self, model: str) -> HomeClient:
@@ -186,13 +186,13 @@ class _Claim:
         """One that has started is settled all the same, because the client's retry is about to ask for it."""
         self._reply = None
         if self._recall is None or self._recall():
-            self.client.withdraw(self.pending)
+            self.client.withdraw(self.pending, monotonic())
             self._homes.poke()
 
     def _ran(self, result: Result) -> None:
         self._homes.poke()
         if isinstance(result, Failure) and result.code in _NOT_RUN:
-            self.client.withdraw(self.pending)
+            self.client.withdraw(self.pending, monotonic())
             self._finish(result)
         else:
             self.client.settle(self.pending, m.encode(result))

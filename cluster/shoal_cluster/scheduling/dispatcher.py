@@ -100,7 +100,7 @@ class Dispatcher:
     def close(self, failure: Failure, now: float) -> None:
         """Fails whatever has no result yet."""
         sent = [t for target in self.targets.values() for batch in target.batches.values() for t in batch.live()]
-        for ticket in [*sent, *self._room.queue.tickets()]:
+        for ticket in [*sent, *self._room.queue.in_order()]:
             self._withdraw(ticket, failure, now)
 
     def connected(self, name: str, send: Callable[[Message], None], local: bool, now: float) -> None:

@@ -74,8 +74,8 @@ class TicketQueue(Generic[T]):
             del self._by_layout[ticket.layout]
         self.rows -= ticket.rows
 
-    def tickets(self) -> list[T]:
-        return list(self._in_order(self._all))
+    def in_order(self) -> Iterable[T]:
+        return self._in_order(self._all)
 
     def most_urgent(self) -> T:
         return next(iter(self._in_order(self._all)))

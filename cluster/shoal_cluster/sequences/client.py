@@ -28,7 +28,7 @@ class Pending:
     made: float
     expires: float
     sent: bool = False
-    finished: Callable[[], None] | None = None
+    finished: Callable[[], None] = lambda: None
     """Called when it is answered or withdrawn."""
 
 
@@ -48,7 +48,7 @@ class HomeClient:
         self._connection = 0
         self._store: str | None = None
         self._attached = self._searching = False
-        self._heard = self._expecting_since = self._spoke = self._searched = -math.inf
+        self._heard = self._expecting_since = self._probed = self._searched = -math.inf
         self.pending: dict[int, Pending] = {}
         self.routes = Routes()
 
@@ -73,13 +73,19 @@ class HomeClient:
         return pending
 
     def settle(self, pending: Pending, answer: bytes) -> None:
-        if pending.call.number in self.pending:
+        if self.pending.get(pending.call.number) is pending:
             pending.call = msgspec.structs.replace(pending.call, operation=m.Settle(answer))
             self._enqueue(pending)
 
-    def withdraw(self, pending: Pending) -> None:
-        if self._finish(pending) and self._attached:
-            self._unsent.append(msgspec.structs.replace(pending.call, operation=m.Withdraw()))
+    def withdraw(self, pending: Pending, now: float) -> None:
+        call = pending.call
+        if self.pending.get(call.number) is pending:
+            step = msgspec.structs.replace(call.operation, request=b"") if isinstance(call.operation, m.Step) else None
+            # It takes the call's place in the order, so that later steps cannot pass it when all are sent again.
+            notice = Pending(msgspec.structs.replace(call, operation=m.Withdraw(step)), lambda _: None, now, math.inf)
+            self.pending[call.number] = notice
+            pending.finished()
+            self._enqueue(notice)
 
     def receive(self, message: m.Answers | m.NotHere, now: float) -> None:
         if message.connection != self._connection or self._store is None:
@@ -94,9 +100,11 @@ class HomeClient:
                     step.timeout_s = max(pending.expires - now, 1e-6)
                 self._enqueue(pending)
         else:
-            self._heard = self._expecting_since = now
             for number, answer in message.answers:
                 self._answer(number, answer)
+            if now >= self._heard + self._patience_s:  # This router was paused, and the news may be as old.
+                self._give_up_on_overdue(now)
+            self._heard = self._expecting_since = now
 
     def store_disconnected(self, store: str) -> None:
         if store == self._store:
@@ -104,34 +112,28 @@ class HomeClient:
 
     def advance(self, now: float) -> float:
         if self._attached and (self._unsent or self._received):
-            self._send(now)
+            self._send()
         if not self.pending:
             return math.inf
-        if self._attached and now >= self._spoke + _QUIET_S:
-            self._send(now)  # The home answers even this only while it can commit.
+        # The home answers even this only while it can commit, and takes it as a sign that we hold our claims.
+        if self._attached and now >= self._probed + _QUIET_S:
+            self._probed = now
+            self._send()
         if self._attached and now < self._expecting_since + 2 * _QUIET_S:
-            return min(self._spoke + _QUIET_S, self._expecting_since + 2 * _QUIET_S)
+            return min(self._probed + _QUIET_S, self._expecting_since + 2 * _QUIET_S)
         self._give_up_on_overdue(now)
         if not self._searching and now >= self._searched + _SEARCH_EVERY_S:
             self._searching = True
             self._registry.look_up(self._model, self._found)
         return now + _SEARCH_EVERY_S
 
-    def _finish(self, pending: Pending) -> bool:
-        was_pending = self.pending.pop(pending.call.number, None) is not None
-        if was_pending and pending.finished:
-            pending.finished()
-        return was_pending
-
     def _enqueue(self, pending: Pending) -> None:
         if self._attached:
             pending.sent = True
             self._unsent.append(pending.call)
 
-    def _send(self, now: float) -> None:
+    def _send(self) -> None:
         assert self._store
-        if self._unsent or not self._received:
-            self._spoke = now
         calls = m.Calls(self._model, self._router, self._connection, self.routes.serial, self._unsent, self._received)
         self._unsent, self._received = [], []
         self._stores[self._store](calls)
@@ -140,7 +142,8 @@ class HomeClient:
         if (pending := self.pending.get(number)) is None:
             return
         if answer != m.GRANTED:
-            self._finish(pending)
+            del self.pending[number]
+            pending.finished()
             if pending.call.key.startswith(m.MINTED):
                 self._received.append(pending.call.key)
         pending.answered(m.decode_answer(answer))
@@ -175,8 +178,11 @@ class HomeClient:
                 failure = self._unreachable(pending)
             else:
                 continue
-            self.withdraw(pending)
-            pending.answered(failure)
+            if isinstance(pending.call.operation, m.Withdraw):
+                del self.pending[pending.call.number]
+            elif self.pending.get(pending.call.number) is pending:
+                self.withdraw(pending, now)
+                pending.answered(failure)
 
     def _unreachable(self, pending: Pending) -> Failure:
         reason = f"the store that keeps the sequences and retries of model {self._model!r} cannot be reached"

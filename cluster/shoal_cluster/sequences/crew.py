@@ -1,5 +1,6 @@
 """A home's dealings with instances: batches out, results in, and sequences moved off those that fail or leave."""
 
+import itertools
 import math
 from collections.abc import Mapping
 
@@ -42,7 +43,7 @@ class Crew:
                 for lane in list(owner.lanes.values()):
                     self._lose_state(lane, now)
         for revision in self._pools.keys() - routes.keys():
-            for lane in self._pools.pop(revision).backlog.tickets():
+            for lane in list(self._pools.pop(revision).backlog.in_order()):
                 self._sequencer.end(lane, "lost")
                 self._sequencer.consider(lane, now)
 
@@ -79,9 +80,9 @@ class Crew:
         for owner in self.owners.values():
             if owner.running or (owner.lanes and owner.send is None):
                 wake = min(wake, self._check_on(owner, now))
-            elif owner.lanes and owner.name in owner.pool.route.draining:
-                self._thin_out(owner, now)
         for pool in self._pools.values():
+            if pool.route.draining and pool.route.recoverable:
+                self._thin_out(pool, now)
             for lane in pool.admit():
                 self._sequencer.consider(lane, now)
         for owner in self.owners.values():
@@ -105,11 +106,13 @@ class Crew:
             if owner.pool.route.recoverable or not (lane.count or lane.phase is Phase.RUNNING):
                 self._move(lane, now)
 
-    def _thin_out(self, owner: Owner, now: float) -> None:
+    def _thin_out(self, pool: Pool, now: float) -> None:
         """Moves only as many sequences as have somewhere to go. The rest carry on where they are."""
-        if owner.pool.route.recoverable and (room := owner.pool.free_slots()):
-            for lane in list(owner.lanes.values())[:room]:
-                self._move(lane, now)
+        leaving = (owner for name, owner in pool.owners.items() if name in pool.route.draining)
+        lanes = (lane for owner in leaving for lane in owner.lanes.values() if lane.phase is not Phase.RUNNING)
+        homeless = sum(lane.count > 0 for lane in itertools.islice(pool.backlog.in_order(), pool.free_slots()))
+        for lane in list(itertools.islice(lanes, pool.free_slots() - homeless)):
+            self._move(lane, now)
 
     def _move(self, lane: Lane, now: float) -> None:
         assert lane.owner and lane.pool

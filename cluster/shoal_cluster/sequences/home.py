@@ -22,6 +22,7 @@ from shoal_cluster.settings import Settings
 _ABSENT_S = 3
 _FORGOTTEN_S = 3600
 _SWEEP_S = 1
+_WITHDRAWN = m.encode(m.Binding(""))
 
 
 @dataclass(slots=True)
@@ -130,7 +131,7 @@ class Home:
     def _take(self, waiter: Waiter, call: m.Call, now: float) -> None:
         operation, desk = call.operation, self._desk
         if isinstance(operation, m.Withdraw):
-            self._withdraw(waiter, call.key, now)
+            self._withdraw(waiter, call, operation.step, now)
             return
         if (sighting := desk.see(waiter, call)) is Sighting.ANSWERED:
             return
@@ -172,7 +173,11 @@ class Home:
             self._sequencer.close_session(session, "closed", now)
         return m.Binding("")
 
-    def _withdraw(self, waiter: Waiter, key: bytes, now: float) -> None:
+    def _withdraw(self, waiter: Waiter, call: m.Call, step: m.Step | None, now: float) -> None:
+        key = call.key
+        if step and key.startswith(m.MINTED) and not call.session and self._desk.see(waiter, call) is Sighting.NEW:
+            self._sequencer.submit(call, step, now)  # Only to be dropped, which ends its sequence at this point.
+        self._desk.tell(waiter, _WITHDRAWN)
         if waiter in (waiters := self._desk.waiters(key)):
             was_first = waiters[0] == waiter
             waiters.remove(waiter)

@@ -108,7 +108,8 @@ class Keeper:
                 self.homes.pop(model).close()
         for replica in self.replicas:
             # A deposed copy on this same store learns of it within a heartbeat, and then makes way.
-            if replica.role is Role.PRIMARY and replica.view and replica.model not in self.homes:
+            informed = self._partners.routes.serial >= replica.routes_serial
+            if replica.role is Role.PRIMARY and replica.view and informed and replica.model not in self.homes:
                 counts = self._counted.setdefault(replica.model, {})
                 routes = self._partners.routes
                 self.homes[replica.model] = Home(replica, replica.view.epoch, routes, self._settings, counts, now)

@@ -30,6 +30,7 @@ class PendingStep(Queued):
     step: Step
     crashes: int = 0
     moves: int = 0
+    timed_out: bool = False
     ends_in_gap: bool = False
     """It, or the step behind it, was dropped for good, so the sequence ends when this one leaves the lane."""
 
@@ -43,6 +44,8 @@ class Lane(Queued):
     sequence_id: SequenceId
     session: str
     version: int
+    unpinned: bool = False
+    """Its latest START named no version."""
     steps: deque[PendingStep] = field(default_factory=deque)
     phase: Phase = Phase.WAITING
 
@@ -74,8 +77,8 @@ class Lanes:
 
     def find(self, step: Step, session: str, version: int) -> Lane | None:
         lanes = self._lanes.get((session,) if session else step.sequence_id, ())
-        for lane in lanes:
-            if lane.version == version:
+        for lane in lanes if len(lanes) < 2 or step.pinned else sorted(lanes, key=lambda lane: not lane.unpinned):
+            if lane.version == version or (lane.unpinned and not step.pinned):
                 return lane
         if step.pinned:
             return None

@@ -39,7 +39,10 @@ class Settle(Message):
 
 
 class Withdraw(Message):
-    """The caller no longer waits."""
+    """The caller no longer waits. It is sent until it is answered, like any call."""
+
+    step: Step | None
+    """If that is what is withdrawn, since a home that never got the step must still learn of the gap."""
 
 
 class OpenSession(Message):

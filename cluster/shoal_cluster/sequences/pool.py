@@ -44,6 +44,7 @@ class Owner:
         self.liveness = Liveness(now)
         self.silent = False
         self._freed: list[int] = []
+        self._in_heap: set[int] = set()
         self._untouched = 0
 
     @property
@@ -53,14 +54,12 @@ class Owner:
 
     def lowest_free_slot(self) -> int:
         while self._freed and self._freed[0] in self.lanes:
-            heapq.heappop(self._freed)
+            self._in_heap.remove(heapq.heappop(self._freed))
         while self._untouched in self.lanes:
             self._untouched += 1
         return min(self._freed[0], self._untouched) if self._freed else self._untouched
 
     def seat(self, lane: Lane, slot: int) -> None:
-        if self._freed and self._freed[0] == slot:
-            heapq.heappop(self._freed)
         self.lanes[slot] = lane
         lane.owner, lane.slot, lane.owner_has_state = self, slot, False
 
@@ -72,7 +71,9 @@ class Owner:
     def unseat(self, lane: Lane) -> None:
         self.retract(lane)
         del self.lanes[lane.slot]
-        heapq.heappush(self._freed, lane.slot)
+        if lane.slot not in self._in_heap:
+            self._in_heap.add(lane.slot)
+            heapq.heappush(self._freed, lane.slot)
         lane.owner = None
 
 

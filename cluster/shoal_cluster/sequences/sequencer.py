@@ -76,6 +76,8 @@ class Sequencer:
         self._bytes += size
         if step.timeout_s:
             self._timeouts.set(pending, now + step.timeout_s)
+        if step.start:
+            lane.unpinned = not step.pinned
         lane.steps.append(pending)
         if len(lane.steps) == 1:
             self.consider(lane, now)
@@ -92,6 +94,7 @@ class Sequencer:
 
     def advance(self, now: float) -> None:
         for pending in self._timeouts.pop_due(now):
+            pending.timed_out = True
             self._give_up(pending, TIMED_OUT, now)
         for lane in self._idle.pop_due(now):
             self.end(lane, "expired")
@@ -108,10 +111,13 @@ class Sequencer:
     def consider(self, lane: Lane, now: float) -> None:
         if lane.phase is not Phase.WAITING:
             return
+        # A step that could not be given up while it ran may have come back unfinished.
+        if lane.steps and ((head := lane.steps[0]).timed_out or not self._desk.waiters(head.call.key)):
+            self._drop(head, TIMED_OUT)
         while lane.steps and (refusal := self._accept(lane, lane.steps[0])):
             self.refuse(lane.steps[0], refusal)
         if lane.run and not lane.count and not lane.steps:
-            self.end(lane, None)  # Its START never ran.
+            self.end(lane, None)  # A session's first step never ran.
         if not (pool := lane.pool):
             self.lanes.remove(lane)
             return
@@ -165,6 +171,7 @@ class Sequencer:
         self.consider(lane, now)
 
     def refuse(self, pending: PendingStep, failure: Failure) -> None:
+        pending.ends_in_gap |= pending.step.start  # The steps behind it must not run on an earlier sequence.
         self._remove(pending)
         self._desk.dismiss(pending.call.key, failure)
         if pool := self.pools.get(pending.step.revision):
@@ -194,10 +201,7 @@ class Sequencer:
         if lane.session and lane.session not in self._sessions:
             return self._tombstones.no_session(lane.session)
         if lane.run and not (head.step.start and lane.count):
-            # If a START was dropped, the step behind it must not run in its stead.
-            if lane.count or head.step.start or lane.session:
-                return None
-            self.end(lane, None)
+            return None
         if not head.step.start and not lane.session:
             return self._tombstones.no_sequence(lane.sequence_id)
         pool = self.pools.get(head.step.revision)
@@ -215,12 +219,14 @@ class Sequencer:
 
     def _give_up(self, pending: PendingStep, failure: Failure, now: float) -> None:
         lane = pending.lane
-        if pending.is_running:
-            return
+        if not pending.is_running:
+            self._drop(pending, failure)
+            self.consider(lane, now)
+
+    def _drop(self, pending: PendingStep, failure: Failure) -> None:
         # Without a key the client cannot make good the gap, so the sequence ends where the step stood.
-        pending.ends_in_gap |= not lane.session and pending.call.key.startswith(MINTED)
+        pending.ends_in_gap |= not pending.lane.session and pending.call.key.startswith(MINTED)
         self.refuse(pending, failure)
-        self.consider(lane, now)
 
     def _remove(self, pending: PendingStep) -> None:
         lane = pending.lane
