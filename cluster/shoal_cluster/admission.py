@@ -21,6 +21,8 @@ class Footprint(msgspec.Struct, frozen=True, gc=False):
     layout: Hashable
     """Requests with equal layouts can share a batch."""
     size_bytes: int
+    policies: frozenset[str] | None = None
+    """The host policies whose instances can run it, if not all can."""
 
 
 class Admission:
@@ -33,8 +35,13 @@ class Admission:
 
     def admit(self, request: Request) -> Footprint:
         """Raises InvalidRequest, or says what the request takes up."""
+        if request.by_policy:
+            return self._admit_copies(request, request.by_policy)
         inputs = request.inputs
-        outline = (request.outputs, *[(name, t.datatype, t.shape, len(t.data)) for name, t in inputs.items()])
+        outline = (
+            request.outputs,
+            *[(n, t.datatype, t.shape, -1 if t.reference else len(t.data)) for n, t in inputs.items()],
+        )
         if (footprint := self._passed.get(outline)) is None:
             if len(self._passed) >= _REMEMBERED:
                 self._passed.clear()
@@ -42,12 +49,27 @@ class Admission:
         if self._spec.stateful:
             _check_step(self._spec, request, footprint.rows)
         for name in self._checked_by_content:
-            if name in inputs:
+            if name in inputs and not inputs[name].reference:
                 _check_content(self._spec, name, inputs[name])
         if request.parameters or len(request.id) > _OVERHEAD_BYTES:
             extra = len(request.id) + len(msgspec.msgpack.encode(request.parameters))
             return Footprint(footprint.rows, footprint.layout, footprint.size_bytes + extra)
         return footprint
+
+    def _admit_copies(self, request: Request, by_policy: dict[str, dict[str, Tensor]]) -> Footprint:
+        names = set(request.inputs).union(*by_policy.values())
+        variants = {policy: request.for_policy(policy) for policy in ("", *by_policy)}
+        whole = {policy: variant for policy, variant in variants.items() if variant.inputs.keys() == names}
+        if not whole:
+            raise InvalidRequest(f"no host policy has a buffer for each of {sorted(names)}; add the missing ones")
+        footprints = [self.admit(variant) for variant in whole.values()]
+        if len({tuple(variant.inputs[name].shape for name in names) for variant in whole.values()}) > 1:
+            raise InvalidRequest("the buffers of one input differ in shape; give them all the same")
+        policies = None if "" in whole else frozenset(whole)
+        if policies and self._spec.stateful:
+            raise InvalidRequest("a sequence may move to any instance, so each input also needs a plain buffer")
+        first = footprints[0]
+        return Footprint(first.rows, first.layout, sum(each.size_bytes for each in footprints), policies)
 
 
 def _check_outline(spec: ModelSpec, request: Request) -> Footprint:
@@ -66,7 +88,7 @@ def _check_outline(spec: ModelSpec, request: Request) -> Footprint:
             raise InvalidRequest(_mismatch(spec, name, tensor, wanted))
         _check_size(spec, name, tensor)
         size_bytes += len(tensor.data)
-        layout.append(tensor.shape[1:])
+        layout.append(_outline_in_batch(spec, name, tensor.shape))
         if spec.max_batch_size and tensor.shape[0] != rows:
             rows = _check_rows(spec, name, tensor.shape[0], rows)
     for name in request.outputs:
@@ -75,6 +97,17 @@ def _check_outline(spec: ModelSpec, request: Request) -> Footprint:
                 f"unexpected inference output {name!r} for model {spec.name!r}; its outputs are {list(spec.outputs)}"
             )
     return Footprint(rows or 1, tuple(layout), size_bytes)
+
+
+def _outline_in_batch(spec: ModelSpec, name: str, shape: Shape) -> Shape:
+    """What must be equal for two requests' tensors to be joined."""
+    if name in spec.ragged:
+        return ()
+    if name not in spec.options.pad_inputs:
+        return shape[1:]
+    axis = spec.inputs[name].length_axis
+    bucket = min((edge for edge in spec.options.pad_buckets if edge >= shape[axis]), default=shape[axis])
+    return (*shape[1:axis], bucket, *shape[axis + 1 :])
 
 
 def element_count(name: str, shape: Shape) -> int:
@@ -142,7 +175,11 @@ def _check_rows(spec: ModelSpec, name: str, rows: int, earlier: int | None) -> i
 
 def _check_size(spec: ModelSpec, name: str, tensor: Tensor) -> None:
     count = element_count(name, tensor.shape)
-    if tensor.datatype != "BYTES" and len(tensor.data) != (expected := count * DTYPES[tensor.datatype].itemsize):
+    if (
+        tensor.datatype != "BYTES"
+        and not tensor.reference
+        and len(tensor.data) != (expected := count * DTYPES[tensor.datatype].itemsize)
+    ):
         raise InvalidRequest(
             f"input byte size mismatch for input {name!r} for model {spec.name!r}. Expected {expected}, "
             f"got {len(tensor.data)}; send one {tensor.datatype} for each element of {show_shape(tensor.shape)}"

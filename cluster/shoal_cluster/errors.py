@@ -1,6 +1,8 @@
 """What can go wrong, whose fault it is, and whether sending the request again is safe."""
 
 import enum
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import ClassVar
 
 
@@ -26,6 +28,8 @@ class ShoalError(Exception):
     code: ClassVar[Code] = Code.UNKNOWN
     retryable: ClassVar[bool] = False
     """Whether the request took no effect and may succeed if it is sent again unchanged."""
+    buffers: Mapping[str, object] = MappingProxyType({})
+    """What the request's allocator had handed out, by output."""
 
 
 class InvalidRequest(ShoalError):
@@ -38,6 +42,12 @@ class NotFound(ShoalError):
     """No such model or version."""
 
     code = Code.NOT_FOUND
+
+
+class AlreadyExists(ShoalError):
+    """The name is taken, or the `request_id` was applied and its reply has expired."""
+
+    code = Code.ALREADY_EXISTS
 
 
 class Forbidden(ShoalError):
@@ -85,7 +95,17 @@ class ConfigError(ShoalError):
 
 _BY_CODE: dict[Code, type[ShoalError]] = {
     kind.code: kind
-    for kind in (InvalidRequest, NotFound, Forbidden, Aborted, Unsupported, Unavailable, DeadlineExceeded, ModelError)
+    for kind in (
+        InvalidRequest,
+        NotFound,
+        AlreadyExists,
+        Forbidden,
+        Aborted,
+        Unsupported,
+        Unavailable,
+        DeadlineExceeded,
+        ModelError,
+    )
 }
 
 

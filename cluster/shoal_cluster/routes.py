@@ -20,6 +20,10 @@ class RevisionRoute:
     """A revision that is not current takes no new work, and stays until nobody reports using it."""
     instances: dict[str, Address]
     draining: frozenset[str]
+    policies: dict[str, str] = field(default_factory=dict)
+    """The host policy of each instance."""
+    seat_policies: frozenset[str] = frozenset()
+    """Those of all its seats, whether or not they are filled right now."""
 
     def spec(self) -> ModelSpec:
         return ModelSpec(ModelConfig.FromString(self.config), self.version, self.labels)

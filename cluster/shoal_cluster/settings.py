@@ -67,6 +67,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     grpc_transport: Annotated[
         Literal["queue", "aio"], _about("grpcio's completion queue, or its slower public asyncio API")
     ] = "queue"
+    allow_client_shm: Annotated[bool, _about("let clients on a router's machine pass tensors in shared memory")] = False
     max_queue_bytes: Annotated[_Count, _about("waiting requests of one model at one router")] = 512 * _MIB
     drain_delay_secs: Annotated[
         float, Meta(ge=0), _about("how long a stopping router is unready before it closes its ports")
@@ -91,6 +92,4 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             raise ConfigError(f"settings: {error}; `shoal serve --help` lists them") from None
         if settings.load_model and settings.model_control_mode != "explicit":
             raise ConfigError("--load-model needs --model-control-mode=explicit")
-        if not settings.model_repository:
-            raise ConfigError("there is nothing to serve; name a folder with --model-repository")
         return settings

@@ -43,6 +43,8 @@ class Tensor(msgspec.Struct, array_like=True, frozen=True, gc=False):
     datatype: str
     shape: Shape
     data: Buffer
+    reference: bytes | None = None
+    """Stands for the data while that is in Ray's object store. No protocol can set it."""
 
     @classmethod
     def from_array(cls, array: Array) -> "Tensor":
@@ -61,7 +63,7 @@ class Tensor(msgspec.Struct, array_like=True, frozen=True, gc=False):
         return join_array(self.datatype, self.shape, (self.data,))
 
     def with_shape(self, shape: Shape) -> "Tensor":
-        return Tensor(self.datatype, shape, self.data)
+        return Tensor(self.datatype, shape, self.data, self.reference)
 
 
 def to_tensor(name: str, value: npt.ArrayLike) -> Tensor:

@@ -4,52 +4,51 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from shoal.client.server import Server, connect
-    from shoal.client.sessions import Callable, Session
-    from shoal_cluster.backends.base import ModelContext
-    from shoal_cluster.backends.model import Model
-    from shoal_cluster.errors import (
-        Aborted,
-        ConfigError,
-        DeadlineExceeded,
-        InvalidRequest,
-        ModelError,
-        NotFound,
-        ShoalError,
-        Unavailable,
-        Unsupported,
-    )
+    from shoal.client.opening import connect as connect
+    from shoal.client.opening import serve as serve
+    from shoal.client.requests import Request as Request
+    from shoal.client.requests import SequenceFlags as SequenceFlags
+    from shoal.client.responses import Response as Response
+    from shoal.client.responses import ResponseFuture as ResponseFuture
+    from shoal.client.server import Server as Server
+    from shoal.client.sessions import Callable as Callable
+    from shoal.client.sessions import Session as Session
+    from shoal_cluster.backends.base import ModelContext as ModelContext
+    from shoal_cluster.backends.model import Model as Model
+    from shoal_cluster.errors import Aborted as Aborted
+    from shoal_cluster.errors import AlreadyExists as AlreadyExists
+    from shoal_cluster.errors import ConfigError as ConfigError
+    from shoal_cluster.errors import DeadlineExceeded as DeadlineExceeded
+    from shoal_cluster.errors import InvalidRequest as InvalidRequest
+    from shoal_cluster.errors import ModelError as ModelError
+    from shoal_cluster.errors import NotFound as NotFound
+    from shoal_cluster.errors import ShoalError as ShoalError
+    from shoal_cluster.errors import Unavailable as Unavailable
+    from shoal_cluster.errors import Unsupported as Unsupported
+    from shoal_cluster.trace import Trace as Trace
 
-__all__ = [
-    "Aborted",
-    "Callable",
-    "ConfigError",
-    "DeadlineExceeded",
-    "InvalidRequest",
-    "Model",
-    "ModelContext",
-    "ModelError",
-    "NotFound",
-    "Server",
-    "Session",
-    "ShoalError",
-    "Unavailable",
-    "Unsupported",
-    "connect",
-]
-
-_HOMES = {
-    "connect": "shoal.client.server",
-    "Server": "shoal.client.server",
-    "Session": "shoal.client.sessions",
-    "Callable": "shoal.client.sessions",
-    "Model": "shoal_cluster.backends.model",
-    "ModelContext": "shoal_cluster.backends.base",
+_EXPORTS = {
+    "shoal.client.opening": "connect serve",
+    "shoal.client.requests": "Request SequenceFlags",
+    "shoal.client.responses": "Response ResponseFuture",
+    "shoal.client.server": "Server",
+    "shoal.client.sessions": "Callable Session",
+    "shoal_cluster.backends.base": "ModelContext",
+    "shoal_cluster.backends.model": "Model",
+    "shoal_cluster.errors": "Aborted AlreadyExists ConfigError DeadlineExceeded InvalidRequest ModelError NotFound "
+    "ShoalError Unavailable Unsupported",
+    "shoal_cluster.trace": "Trace",
 }
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 
+if not TYPE_CHECKING:
+    __all__ = sorted(_HOMES)
 
-def __getattr__(name: str) -> object:
-    """Imports on first use, so that `import shoal` costs nothing."""
-    if name not in __all__:
-        raise AttributeError(f"module 'shoal' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES.get(name, "shoal_cluster.errors")), name)
+    def __getattr__(name: str) -> object:
+        """Imports on first use, so that `import shoal` costs nothing."""
+        if name not in _HOMES:
+            raise AttributeError(f"module 'shoal' has no attribute {name!r}")
+        return getattr(importlib.import_module(_HOMES[name]), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -15,11 +15,15 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Self
 
 import psutil
 
+from shoal.transports.ports import require_free
 from shoal_cluster.errors import ShoalError
 from shoal_cluster.process import REAL_HOME_VARIABLE
+from shoal_cluster.repository.listing import find_models
+from shoal_cluster.settings import Settings
 
 # Ray reads these when it is imported.
 _OFFLINE = {
@@ -28,11 +32,18 @@ _OFFLINE = {
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
+# No node will join, but a draining instance may soon free what it holds.
+EMBEDDED_SETTINGS: dict[str, object] = {"placement_timeout_secs": 5}
 
 
 class EmbeddedRay:
-    def __init__(self) -> None:
-        """Starts Ray without waiting for it, and sets up this process to connect to it."""
+    def __init__(self, settings: Settings) -> None:
+        """Starts Ray without waiting for it. What would fail the server anyway fails here, seconds sooner."""
+        find_models(settings.model_repository)
+        if settings.allow_http:
+            require_free("http", settings.http_address, settings.http_port)
+        if settings.allow_grpc:
+            require_free("grpc", settings.grpc_address, settings.grpc_port)
         os.environ.update(_OFFLINE)
         if os.environ.get("RAY_AUTH_MODE") != "disabled":
             os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
@@ -46,18 +57,26 @@ class EmbeddedRay:
         )
         os.close(writer)
 
-    def wait_for_address(self) -> str:
+    def connect(self) -> None:
+        import ray  # Only now, so that it overlaps Ray's own start.
+        from ray._private import ray_constants
+
+        # In case the script had imported Ray before its settings were in place.
+        ray_constants.ENABLE_RAY_CLUSTER = ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
         with self._announcement:
-            if address := self._announcement.readline().strip():
-                return address
-        raise ShoalError("the embedded Ray did not start; its own message is above")
+            if not (address := self._announcement.readline().strip()):
+                raise ShoalError("the embedded Ray did not start; its own message is above")
+        ray.init(address=address, logging_level=logging.ERROR)
 
-    @property
-    def alive(self) -> bool:
-        return self._helper.poll() is None
+    def __enter__(self) -> Self:
+        return self
 
-    def stop(self) -> None:
-        self._helper.communicate()
+    def __exit__(self, *_: object) -> None:
+        try:
+            if ray := sys.modules.get("ray"):
+                ray.shutdown()
+        finally:
+            self._helper.communicate()
 
 
 def _host(announce: int) -> None:

@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections.abc import Callable
 from typing import Any
 
 import ray
@@ -30,12 +29,12 @@ class Launch:
         self._controller = start_controller(self._deployment)
         self._deployed = False
 
-    def start(self, waiting: Callable[[], None] = lambda: None) -> Any:
+    def start(self) -> Any:
         """Returns the status once every router listens. The models load while Serve starts."""
         name = self.settings.name
         configured = self._controller.configure.remote(self._deployment, name)
         logging.getLogger("ray.serve").setLevel(logging.WARNING)
-        if not find_serve():
+        if not _serve_is_running():
             serve.start(proxy_location="Disabled", logging_config=_QUIET)
         self._deployed = True
         target = serve.RunTarget(_application(self._deployment), name, route_prefix=None)
@@ -48,7 +47,6 @@ class Launch:
                 return ray.get(self._controller.status.remote())
             if application.status == "DEPLOY_FAILED":
                 raise ConfigError(_cause([application.message, *(d.message for d in application.deployments.values())]))
-            waiting()
             time.sleep(_POLL_S)
 
     def is_deployed(self) -> bool:
@@ -67,7 +65,7 @@ class Launch:
         ray.kill(self._controller)
 
 
-def find_serve() -> bool:
+def _serve_is_running() -> bool:
     return any(actor["namespace"] == "serve" for actor in ray.util.list_named_actors(all_namespaces=True))
 
 

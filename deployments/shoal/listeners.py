@@ -6,6 +6,7 @@ import ray
 
 from shoal.kserve.grpc_api import GrpcApi
 from shoal.kserve.http_api import HttpApi
+from shoal.kserve.shared_memory import Regions
 from shoal.operations import Operations
 from shoal.tensorflow.master_api import MasterApi
 from shoal.transports import ports
@@ -25,7 +26,9 @@ class Listeners:
         self._operations = Operations(gateway)
         self._servers: dict[str, HttpServer | GrpcServer] = {}
         host = f"{ray.get_runtime_context().get_session_name()}-{ray.util.get_node_ip_address()}"
-        self._claims = ports.PortClaims(private_folder() / f"{host}-{gateway.settings.name}")
+        folder, settings = private_folder() / f"{host}-{gateway.settings.name}", gateway.settings
+        self._claims = ports.PortClaims(folder)
+        self._regions = Regions(folder / "regions", settings.allow_client_shm, settings.max_queue_bytes)
 
     async def start(self) -> dict[str, str]:
         """Returns the address of each protocol."""
@@ -50,11 +53,15 @@ class Listeners:
 
     def _http(self, address: str, port: int) -> HttpServer | GrpcServer:
         limit = self._settings.http_max_input_size
-        table = RouteTable([*HttpApi(self._gateway).routes(), *self._operations.routes()], limit)
+        table = RouteTable([*HttpApi(self._gateway, self._regions).routes(), *self._operations.routes()], limit)
         return HttpServer(ports.listen(address, port, shared=port != 0), table, limit)
 
     def _grpc(self, address: str, port: int) -> HttpServer | GrpcServer:
-        methods = GrpcApi(self._gateway).methods() | MasterApi(self._gateway).methods() | self._operations.methods()
+        methods = (
+            GrpcApi(self._gateway, self._regions).methods()
+            | MasterApi(self._gateway).methods()
+            | self._operations.methods()
+        )
         options = server_options(self._settings.grpc_max_input_size, shared_port=port != 0)
         transport = QueueServer if self._settings.grpc_transport == "queue" else AioServer
         return transport(ports.host_and_port(address, port), methods, options)

@@ -2,6 +2,10 @@
 
 import asyncio
 import ipaddress
+import json
+
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.wrappers_pb2 import StringValue
 
 from shoal.transports import grpc_methods, http_routes
 from shoal.transports.grpc_methods import Methods, StreamCall
@@ -29,7 +33,10 @@ class Operations:
 
     def methods(self) -> Methods:
         return Methods(
-            {"/grpc.health.v1.Health/Check": grpc_methods.answering(CheckRequest, self._check)},
+            {
+                "/grpc.health.v1.Health/Check": grpc_methods.answering(CheckRequest, self._check),
+                "/shoal.Operations/Status": grpc_methods.answering(Empty, self._status),
+            },
             {"/grpc.health.v1.Health/Watch": lambda call: _HealthWatch(self._gateway, call)},
         )
 
@@ -43,6 +50,9 @@ class Operations:
         if not ipaddress.ip_address(exchange.peer).is_loopback or b"origin" in exchange.headers:
             raise Forbidden("a server can be stopped only from a machine that one of its routers runs on")
         http_routes.answering(lambda body: self._gateway.stop_server())(exchange)
+
+    async def _status(self, request: Empty) -> StringValue:
+        return StringValue(value=json.dumps(await self._gateway.status()))
 
     async def _check(self, request: CheckRequest) -> CheckResponse:
         if request.service not in _SERVICES:

@@ -14,6 +14,7 @@ from ray import serve
 from shoal.kserve.parameters import apply_parameters
 from shoal.listeners import Listeners
 from shoal.transports.ports import host_and_port
+from shoal_cluster.controller.actor import start_controller
 from shoal_cluster.controller.checkpoint import Deployment
 from shoal_cluster.process import prepare_process
 from shoal_cluster.request import Request
@@ -30,9 +31,10 @@ class Router:
         prepare_process()
         _keep_serve_on_loopback()
         gc.set_threshold(_YOUNG_OBJECTS)
-        self._gateway = Gateway(deployment)
+        self._gateway = Gateway(deployment.settings, "router", lambda: start_controller(deployment))
         self._listeners = Listeners(self._gateway)
-        await self._gateway.start(serve.get_replica_context().app_name)
+        await self._gateway.subscription.call("configure", deployment, serve.get_replica_context().app_name)
+        await self._gateway.catch_up()
         self._gateway.subscription.about |= await self._listeners.start()
 
     async def infer(

@@ -1,6 +1,7 @@
 import contextlib
 import json
 import math
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -11,12 +12,16 @@ from hypothesis import strategies as st
 
 from shoal.kserve import grpc_codec, http_codec
 from shoal.kserve.classification import classify
+from shoal.kserve.shared_memory import Regions
+from shoal.kserve.wishes import Wishes
 from shoal_cluster.admission import Admission
 from shoal_cluster.errors import InvalidRequest, Unsupported
 from shoal_cluster.request import Request, Response
 from shoal_cluster.tensors import DTYPES, Tensor
 from shoal_protos import kserve_pb2 as pb
 from tests.support.specs import spec_of
+
+NO_REGIONS = Regions(Path(), allowed=False, max_input_bytes=0)
 
 
 def spec_for(datatype):
@@ -27,7 +32,7 @@ def spec_for(datatype):
 def accept(datatype, body, raw=None):
     text = body if isinstance(body, bytes) else json.dumps(body).encode()
     spec = spec_for(datatype)
-    request, _ = http_codec.decode(spec, text + (raw or b""), None if raw is None else b"%d" % len(text))
+    request, _ = http_codec.decode(spec, text + (raw or b""), None if raw is None else b"%d" % len(text), NO_REGIONS)
     Admission(spec).admit(request)
     return request
 
@@ -70,7 +75,7 @@ def test_json_as_people_write_it():
 
 def test_nan_and_infinity_are_written_as_triton_writes_them():
     response = Response({"y": Tensor.from_array(np.array([[math.nan, -math.inf, 0.5]], np.float32))})
-    (head,), _ = http_codec.encode(spec_for("FP32"), response, http_codec.Wishes("", False, {}, {}))
+    (head,), _ = http_codec.encode(response, Wishes(spec_for("FP32")))
     assert b"[NaN, -Infinity, 0.5]" in head
 
 
@@ -124,7 +129,7 @@ def test_bad_parameters_are_refused_by_name(parameters):
 def test_grpc_typed_contents_are_range_checked():
     def decode(**contents):
         tensor = pb.Tensor(name="x", datatype="INT8", shape=[1, 1], contents=contents)
-        return grpc_codec.decode(spec_for("INT8"), pb.InferRequest(inputs=[tensor]))[0]
+        return grpc_codec.decode(spec_for("INT8"), pb.InferRequest(inputs=[tensor]), NO_REGIONS)[0]
 
     assert decode(int_contents=[-128]).inputs["x"].to_array().tolist() == [[-128]]
     for contents in ({"int_contents": [300]}, {"fp32_contents": [1]}, {}):
@@ -170,6 +175,8 @@ def test_any_damaged_message_is_accepted_or_refused_cleanly(datatype, raw, at, d
     tensor = pb.Tensor(name="x", datatype=datatype, shape=[1, 1])
     data, spec = pb.InferRequest(inputs=[tensor], raw_input_contents=[raw]).SerializeToString(), spec_for(datatype)
     with contextlib.suppress(InvalidRequest, DecodeError):
-        request, _ = grpc_codec.decode(spec, pb.InferRequest.FromString(data[:at] + damage + data[at + len(damage) :]))
+        request, _ = grpc_codec.decode(
+            spec, pb.InferRequest.FromString(data[:at] + damage + data[at + len(damage) :]), NO_REGIONS
+        )
         Admission(spec).admit(request)
         must_travel(request)

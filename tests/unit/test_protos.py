@@ -20,6 +20,9 @@ METHODS = {
     "ModelStreamInfer": ("InferRequest", "StreamResponse"),
     "RepositoryIndex": ("IndexRequest", "IndexResponse"),
     "RepositoryModelLoad": ("ControlRequest", "Empty"),
+    "SystemSharedMemoryStatus": ("RegionRef", "RegionsResponse"),
+    "SystemSharedMemoryRegister": ("Region", "Empty"),
+    "SystemSharedMemoryUnregister": ("RegionRef", "Empty"),
     "RepositoryModelUnload": ("ControlRequest", "Empty"),
 }
 

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
-
+from shoal_cluster.backends.execution import Execution
+from shoal_cluster.backends.joining import join, split
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.errors import ModelError
 from shoal_cluster.request import Request, Response, Result, SequenceId
-from shoal_cluster.tensors import Array, Tensor, join_array, show_shape
+from shoal_cluster.tensors import Array
 from shoal_protos.model_config_pb2 import ModelConfig
 
 
@@ -46,8 +46,8 @@ class Backend(abc.ABC):
         """Gets ready to run."""
 
     @abc.abstractmethod
-    def run(self, requests: Sequence[Request]) -> Sequence[Result]:
-        """One result for each request. Raising fails them all."""
+    def run(self, requests: Sequence[Request], execution: Execution) -> Sequence[Result | None]:
+        """One result for each request, or None where a decoupled model will emit them. Raising fails them all."""
 
     def is_healthy(self) -> bool:
         return True
@@ -73,56 +73,20 @@ class ArrayBackend(Backend):
     """Joins a batch into one array for each input, and cuts the outputs apart again by rows."""
 
     def load(self, spec: ModelSpec) -> None:
+        if spec.decoupled:
+            raise ModelError("only a TritonPythonModel can be decoupled; remove model_transaction_policy")
         self.spec = spec
 
     @abc.abstractmethod
     def compute(self, inputs: dict[str, Array], outputs: list[str]) -> Mapping[str, Array]:
         """Returns at least `outputs`."""
 
-    def run(self, requests: Sequence[Request]) -> Sequence[Result]:
-        asked = {name for request in requests for name in request.outputs or self.spec.outputs}
-        names = sorted(asked)
-        if not self.spec.max_batch_size:
-            (request,) = requests
-            arrays = self.compute({name: tensor.to_array() for name, tensor in request.inputs.items()}, names)
-            return [Response({name: _to_tensor(name, arrays[name]) for name in names if name in arrays})]
-
-        rows = list(map(self.spec.rows_in, requests))
-        joined = {
-            name: join_array(
-                first.datatype, (sum(rows), *first.shape[1:]), [request.inputs[name].data for request in requests]
-            )
-            for name, first in requests[0].inputs.items()
-        }
-        arrays = self.compute(joined, names)
+    def run(self, requests: Sequence[Request], execution: Execution) -> Sequence[Result | None]:
+        names = sorted({name for request in requests for name in request.outputs or self.spec.outputs})
+        arrays = self.compute(join(self.spec, requests), names)
         responses = [Response({}) for _ in requests]
         for name in names:
             if name in arrays:
-                for response, piece in zip(responses, _split(name, arrays[name], rows), strict=True):
+                for response, piece in zip(responses, split(self.spec, requests, name, arrays[name]), strict=True):
                     response.outputs[name] = piece
         return responses
-
-
-def _to_tensor(name: str, value: object) -> Tensor:
-    try:
-        return Tensor.from_array(np.asarray(value))
-    except (TypeError, ValueError) as error:
-        raise ModelError(f"output {name!r}: {error}") from None
-
-
-def _split(name: str, value: object, rows: list[int]) -> list[Tensor]:
-    whole = _to_tensor(name, value)
-    if whole.shape[:1] != (sum(rows),):
-        raise ModelError(
-            f"output {name!r} has shape {show_shape(whole.shape)} for a batch of {sum(rows)} rows; "
-            "return one row for each input row"
-        )
-    if whole.datatype == "BYTES":
-        return [Tensor.from_array(piece) for piece in np.split(np.asarray(value), np.cumsum(rows[:-1], dtype=int))]
-    data, tail, row_bytes = memoryview(whole.data), whole.shape[1:], len(whole.data) // sum(rows)
-    pieces, start = [], 0
-    for count in rows:
-        end = start + count * row_bytes
-        pieces.append(Tensor(whole.datatype, (count, *tail), data[start:end]))
-        start = end
-    return pieces

@@ -2,7 +2,7 @@
 
 import ctypes
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -61,8 +61,8 @@ class OnnxBackend(ArrayBackend):
     def load(self, spec: ModelSpec) -> None:
         super().load(spec)
         troubles = [
-            *_mismatches("input", spec.inputs, self._inputs | self._defaults),
-            *_mismatches("output", spec.outputs, self._outputs),
+            *_mismatches("input", spec.inputs, self._inputs | self._defaults, spec.ragged),
+            *_mismatches("output", spec.outputs, self._outputs, spec.scattered),
         ]
         if absent := self._inputs.keys() - spec.inputs.keys() - _server_made(spec.config):
             troubles.append(f"the ONNX file also needs the inputs {sorted(absent)}; add them to the config")
@@ -137,7 +137,8 @@ def _providers(context: ModelContext) -> list[Any]:
 def _server_made(config: ModelConfig) -> set[str]:
     batching = config.sequence_batching
     states = {name for state in batching.state for name in (state.input_name, state.output_name)}
-    return states | {control.name for control in batching.control_input}
+    made = {name for entry in config.batch_input for name in entry.target_name}
+    return states | made | {control.name for control in batching.control_input}
 
 
 def _shape(node: Any) -> Shape:
@@ -161,7 +162,9 @@ def _describe(tensor: Input | Output, node: Any, batches: bool) -> None:
             tensor.reshape.SetInParent()
 
 
-def _mismatches(kind: str, tensors: dict[str, TensorSpec], nodes: dict[str, Any]) -> Iterator[str]:
+def _mismatches(
+    kind: str, tensors: dict[str, TensorSpec], nodes: dict[str, Any], flat: Container[str]
+) -> Iterator[str]:
     for name, tensor in tensors.items():
         if name not in nodes:
             yield f"{kind} {name!r} is not in the ONNX file, whose {kind}s are {list(nodes)}"
@@ -174,7 +177,7 @@ def _mismatches(kind: str, tensors: dict[str, TensorSpec], nodes: dict[str, Any]
             size in (-1, wanted) or (wanted == -1 and kind == "output")
             for size, wanted in zip(shape, written, strict=True)
         )
-        if shape and not agree:
+        if shape and not agree and name not in flat:
             yield (
                 f"{kind} {name!r} has shape {show_shape(shape)} in the ONNX file but {show_shape(written)} "
                 "in the config, counting the batch dimension; change its dims or max_batch_size"

@@ -1,23 +1,28 @@
 """Runs a batch on a backend and holds what comes back to the config."""
 
 import logging
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from time import perf_counter_ns
 from typing import NamedTuple
 
 import msgspec
 
+from shoal_cluster.backends import padding
 from shoal_cluster.backends.base import Backend
+from shoal_cluster.backends.execution import Execution, Gathering
 from shoal_cluster.config.spec import ModelSpec, TensorSpec
-from shoal_cluster.errors import Code, ModelError
+from shoal_cluster.errors import Code, InvalidRequest, ModelError
 from shoal_cluster.request import Failure, Request, Response, Result
 from shoal_cluster.tensors import Tensor, carry_over, fits, show_shape
 
+_UNWATCHED = Execution()
 _log = logging.getLogger(__name__)
 
 
 class Outcome(NamedTuple):
-    results: Sequence[Result]
+    results: Sequence[Result | None]
+    """None for a request of a decoupled model, whose responses go to the execution."""
     raised: bool
     input_ns: int
     infer_ns: int
@@ -25,9 +30,13 @@ class Outcome(NamedTuple):
 
 
 class Runner:
-    def __init__(self, backend: Backend, spec: ModelSpec) -> None:
+    def __init__(
+        self, backend: Backend, spec: ModelSpec, node: str = "", fetch: Callable[[str, Tensor], Tensor] | None = None
+    ) -> None:
         self.backend = backend
         self.spec = spec
+        self._node = node
+        self._fetch = fetch
         self._consecutive_failures = 0
         self._reshaped = {name: t for name, t in spec.inputs.items() if t.shape != t.model_shape}
         self._outputs = spec.state_outputs | spec.outputs
@@ -47,21 +56,45 @@ class Runner:
         except Exception as error:
             return f"its model's readiness check raised {error!r}"
 
-    def run(self, requests: Sequence[Request]) -> Outcome:
+    def fetch_inputs(self, request: Request) -> Failure | None:
+        """Brings in what a request left in the object store. One that fails here must not be run."""
+        try:
+            for name, tensor in request.inputs.items():
+                if tensor.reference and self._fetch:
+                    request.inputs[name] = self._fetch(name, tensor)
+        except InvalidRequest as error:
+            return Failure.of(error)
+        return None
+
+    def run(self, requests: Sequence[Request], execution: Execution = _UNWATCHED) -> Outcome:
         """Never raises: whatever goes wrong becomes the result of the requests it concerns."""
         began = perf_counter_ns()
+        prepared = padding.pad(self.spec, requests) if self.spec.options.pad_inputs else requests
         if self._reshaped:
-            requests = list(map(self._reshape_inputs, requests))
-        prepared = perf_counter_ns()
+            prepared = list(map(self._reshape_inputs, prepared))
+        if traces := [request.trace for request in requests if request.trace]:
+            rows, now = sum(map(self.spec.rows_in, requests)), time.time()
+            for trace in traces:
+                trace.node, trace.instance = self._node, self.backend.context.instance
+                trace.batch_size, trace.compute_started = rows, now
+        if self.spec.decoupled:
+            execution = _Checked(self, requests, execution)
+        started = perf_counter_ns()
         try:
-            results = self.backend.run(requests)
+            results = self.backend.run(prepared, execution)
         except BaseException as error:  # A model that calls sys.exit must not end the thread.
             self._consecutive_failures += 1
-            return Outcome([self.failure(error)] * len(requests), True, 0, perf_counter_ns() - prepared, 0)
+            return Outcome([self.failure(error)] * len(requests), True, 0, perf_counter_ns() - started, 0)
         self._consecutive_failures = 0
         computed = perf_counter_ns()
-        results = list(map(self._finish, requests, results))
-        return Outcome(results, False, prepared - began, computed - prepared, perf_counter_ns() - computed)
+        finished = [result and self.finish(request, result) for request, result in zip(requests, results, strict=True)]
+        return Outcome(finished, False, started - began, computed - started, perf_counter_ns() - computed)
+
+    def run_whole(self, requests: Sequence[Request]) -> tuple[list[Result], Outcome]:
+        """Also waits for all the responses of a decoupled model, and bundles them."""
+        gathering = Gathering(len(requests)) if self.spec.decoupled else None
+        outcome = self.run(requests, gathering or _UNWATCHED)
+        return gathering.wait() if gathering and not outcome.raised else list(filter(None, outcome.results)), outcome
 
     def failure(self, error: BaseException) -> Failure:
         """Logs the traceback for the operator and words the error for the client."""
@@ -71,14 +104,7 @@ class Runner:
         message = f"Failed to process the request(s) for model {self.spec.name!r}, message: {reason}"
         return Failure.saying(Code.INTERNAL, message)
 
-    def _reshape_inputs(self, request: Request) -> Request:
-        inputs = dict(request.inputs)
-        for name, wanted in self._reshaped.items():
-            if tensor := inputs.get(name):
-                inputs[name] = tensor.with_shape(carry_over(tensor.shape, wanted.shape, wanted.model_shape))
-        return msgspec.structs.replace(request, inputs=inputs)
-
-    def _finish(self, request: Request, result: Result) -> Result:
+    def finish(self, request: Request, result: Result) -> Result:
         if isinstance(result, Failure):
             return result
         outputs = {}
@@ -92,7 +118,19 @@ class Runner:
             elif self.spec.options.check_outputs or name in self.spec.state_outputs:
                 return self._wrong_output(name, tensor, wanted)
             outputs[name] = tensor
-        return Response(outputs, result.parameters, self.spec.version)
+        response = Response(outputs, result.parameters, self.spec.version, request.trace)
+        if self.spec.options.trim_outputs:
+            padding.trim(self.spec, request, response)
+        if request.trace:
+            request.trace.compute_ended = time.time()
+        return response
+
+    def _reshape_inputs(self, request: Request) -> Request:
+        inputs = dict(request.inputs)
+        for name, wanted in self._reshaped.items():
+            if tensor := inputs.get(name):
+                inputs[name] = tensor.with_shape(carry_over(tensor.shape, wanted.shape, wanted.model_shape))
+        return msgspec.structs.replace(request, inputs=inputs)
 
     def _wrong_output(self, name: str, tensor: Tensor, wanted: TensorSpec) -> Failure:
         return Failure(
@@ -101,3 +139,23 @@ class Runner:
             f"but its config says {wanted.datatype}{show_shape(wanted.model_shape)}; correct one of them, "
             "or set the parameter shoal.check_outputs to false",
         )
+
+
+class _Checked(Execution):
+    """Holds a decoupled model's responses to the config too. An error is the last that its request hears."""
+
+    def __init__(self, runner: Runner, requests: Sequence[Request], execution: Execution) -> None:
+        self._runner = runner
+        self._requests = requests
+        self._execution = execution
+        self._ended: set[int] = set()
+
+    def is_cancelled(self, index: int) -> bool:
+        return index in self._ended or self._execution.is_cancelled(index)
+
+    def emit(self, index: int, result: Result, final: bool) -> None:
+        if index not in self._ended:
+            result = self._runner.finish(self._requests[index], result)
+            if final := final or isinstance(result, Failure):
+                self._ended.add(index)
+            self._execution.emit(index, result, final)

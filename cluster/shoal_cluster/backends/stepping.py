@@ -1,6 +1,7 @@
 """Runs steps of sequences on any backend: control inputs, implicit state, and the direct strategy's rows."""
 
 import logging
+import time
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import TypeAlias
@@ -28,10 +29,11 @@ _log = logging.getLogger(__name__)
 
 
 class ModelStepper:
-    def __init__(self, runner: Runner, model_folder: Path) -> None:
+    def __init__(self, runner: Runner, model_folder: Path, policy: str) -> None:
         spec, batching = runner.spec, runner.spec.config.sequence_batching
         rows = (1,) if spec.max_batch_size else ()
         self._runner = runner
+        self._policy = policy
         self._backend = runner.backend
         self._recoverable = runner.recoverable
         self._admission = Admission(spec)
@@ -61,12 +63,14 @@ class ModelStepper:
 
     def step(self, batch: Sequence[tuple[Work, Tensors]]) -> tuple[Sequence[Stepped | Failure], Timing]:
         results: dict[int, Stepped | Failure] = {}
+        now, epoch_s = time.monotonic(), time.time()
         # States that have grown to different shapes cannot be joined, which only this side can know.
         groups: dict[Hashable, list[tuple[int, Request]]] = {}
         for index, (work, state) in enumerate(batch):
-            request = _decode_request(work.request)
+            request = _decode_request(work.request).for_policy(self._policy)
+            request.arrive(now, epoch_s)
             request.sequence_id, request.start = work.sequence_id, work.number == 1
-            if work.unchecked and (refusal := self._check(request)):
+            if refusal := (self._check(request) if work.unchecked else None) or self._runner.fetch_inputs(request):
                 results[index] = refusal
                 continue
             request.inputs |= state
@@ -95,11 +99,11 @@ class ModelStepper:
             by_row = dict(steps)
             filler = self._filler(requests[0]) if len(steps) <= max(by_row) else requests[0]
             requests = [by_row.get(row, filler) for row in range(max(by_row) + 1)]
-        outcome = self._runner.run(requests)
+        results, outcome = self._runner.run_whole(requests)
         timing.input_ns += outcome.input_ns
         timing.infer_ns += outcome.infer_ns
         timing.output_ns += outcome.output_ns
-        return [outcome.results[slot] for slot, _ in steps] if self._fixed_rows else outcome.results
+        return [results[slot] for slot, _ in steps] if self._fixed_rows else results
 
     def _filler(self, like: Request) -> Request:
         inputs = {name: Tensor.zeros(tensor.datatype, tensor.shape) for name, tensor in like.inputs.items()}
@@ -109,11 +113,12 @@ class ModelStepper:
 
     def _conclude(self, work: Work, state: Tensors, asked: tuple[str, ...], result: Result) -> Stepped:
         if isinstance(result, Response) and self._states:
-            for input_name, output_name in self._states.items():
-                if tensor := result.outputs.get(output_name):
-                    # A copy, since a view of the batch's output would keep all of it alive.
-                    state[input_name] = Tensor(tensor.datatype, tensor.shape, bytes(tensor.data))
-            result.outputs = {name: result.outputs[name] for name in asked if name in result.outputs}
+            for response in (*(result.earlier or ()), result):
+                for input_name, output_name in self._states.items():
+                    if tensor := response.outputs.get(output_name):
+                        # A copy, since a view of the batch's output would keep all of it alive.
+                        state[input_name] = Tensor(tensor.datatype, tensor.shape, bytes(tensor.data))
+                response.outputs = {name: response.outputs[name] for name in asked if name in response.outputs}
         saved = self._save(work, state) if self._recoverable and not work.end else None
         return Stepped(encode(result), isinstance(result, Response), saved)
 

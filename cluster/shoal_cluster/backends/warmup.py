@@ -29,7 +29,7 @@ def warm_up(runner: Runner, model_folder: Path) -> None:
                 dims = show_shape(wanted.shape[len(rows) :])
                 raise ConfigError(f"{what} needs input {name!r} as {wanted.datatype} with dims {dims}")
         for _ in range(max(sample.count, 1) if sample.batch_size else 0):
-            for result in runner.run([Request(inputs)] * sample.batch_size).results:
+            for result in runner.run_whole([Request(inputs)] * sample.batch_size)[0]:
                 if isinstance(result, Failure):
                     raise ConfigError(f"{what} failed: {result.message}")
 

@@ -51,6 +51,8 @@ def _format_of(config: ModelConfig, version_files: Collection[str]) -> Format | 
 
 def fill_instance_groups(config: ModelConfig, gpu_count: int) -> None:
     """`gpu_count` is the most GPUs that any one node has."""
+    if config.HasField("ensemble_scheduling"):
+        return
     if not config.instance_group:
         config.instance_group.add()
     for index, group in enumerate(config.instance_group):

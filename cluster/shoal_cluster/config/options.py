@@ -24,6 +24,9 @@ class ModelOptions(msgspec.Struct, frozen=True):
     target_queue_ms: _Duration = 100
     scale_down_delay_secs: _Duration = 60
     runtime_env: dict[str, Any] = {}
+    pad_inputs: dict[str, int | float] = {}
+    trim_outputs: list[str] = []
+    pad_buckets: list[_Count] = msgspec.field(default_factory=lambda: [16, 32, 64, 128, 256, 512])
     replicate_state: bool = True
     default_priority_level: _Count = 100
     max_backlog: Annotated[int, msgspec.Meta(ge=0)] = 10_000

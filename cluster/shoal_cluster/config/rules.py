@@ -5,7 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from shoal_cluster.config.defaults import FORMATS
 from shoal_cluster.config.document import FieldPath, Problem
+from shoal_cluster.config.joining_rules import joining_problems
 from shoal_cluster.config.options import option_problems
+from shoal_cluster.config.spec import ModelSpec
+from shoal_cluster.pipelines.graph import graph_problems
 from shoal_cluster.tensors import fits, show_shape
 from shoal_protos.model_config_pb2 import (
     TYPE_INT32,
@@ -28,16 +31,19 @@ _ID_TYPES = (TYPE_UINT64, TYPE_INT64, TYPE_UINT32, TYPE_INT32, TYPE_STRING)
 
 def problems(config: ModelConfig, folder: str, *, complete: bool) -> list[Problem]:
     """Until the config is `complete`, its backend may still supply tensors and `max_batch_size`."""
+    described = bool(config.input and config.output)
     largest = config.max_batch_size or (None if not complete else 0)
-    return [
+    found = [
         *_identity(config, folder),
-        *_tensors(config, complete),
+        *_tensors(config, complete or described),
         *_dynamic_batching(config, largest),
         *_sequence_batching(config, largest),
         *_instance_groups(config),
         *_warmup(config, largest),
         *option_problems(config),
+        *graph_problems(config),
     ]
+    return found or (list(joining_problems(ModelSpec(config, 0))) if complete or described else [])
 
 
 def _identity(config: ModelConfig, folder: str) -> Iterator[Problem]:
@@ -55,7 +61,7 @@ def _identity(config: ModelConfig, folder: str) -> Iterator[Problem]:
         yield Problem(("max_batch_size",), "max_batch_size is negative; use 0 for a model without batching")
 
 
-def _tensors(config: ModelConfig, complete: bool) -> Iterator[Problem]:
+def _tensors(config: ModelConfig, typed: bool) -> Iterator[Problem]:
     listed: dict[str, Sequence[Input | Output]] = {"input": config.input, "output": config.output}
     for kind, tensors in listed.items():
         names: set[str] = set()
@@ -67,7 +73,7 @@ def _tensors(config: ModelConfig, complete: bool) -> Iterator[Problem]:
             elif tensor.name in names:
                 yield Problem((*path, "name"), f"{what} is listed twice; remove one")
             names.add(tensor.name)
-            if complete or (config.input and config.output):
+            if typed:
                 yield from _typed(path, what, tensor.data_type, tensor.dims)
                 yield from _reshape(path, what, tensor, config.max_batch_size)
             if isinstance(tensor, Input) and tensor.format and len(tensor.dims) != 3:

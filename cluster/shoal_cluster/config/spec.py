@@ -30,6 +30,11 @@ class TensorSpec:
     """What the model sees, which differs under `reshape`."""
     optional: bool = False
 
+    @property
+    def length_axis(self) -> int:
+        """The first axis after the batch's whose size is free."""
+        return self.shape.index(-1, 1)
+
     @classmethod
     def of(cls, tensor: Input | Output, batches: bool) -> "TensorSpec":
         rows = (-1,) if batches else ()
@@ -48,6 +53,11 @@ class ModelSpec:
         self.max_batch_size = config.max_batch_size
         self.inputs = {tensor.name: TensorSpec.of(tensor, batches) for tensor in config.input}
         self.outputs = {tensor.name: TensorSpec.of(tensor, batches) for tensor in config.output}
+        self.ragged = {tensor.name for tensor in config.input if tensor.allow_ragged_batch}
+        self.scattered = {name: s for e in config.batch_output for s in e.source_input for name in e.target_name}
+        """The input by whose shape each such output is cut."""
+        self.decoupled = config.model_transaction_policy.decoupled
+        self.is_ensemble = config.HasField("ensemble_scheduling")
         self.stateful = config.HasField("sequence_batching")
         self.state_outputs = {
             state.output_name: TensorSpec(wire_type(state.data_type), shape, shape)

@@ -14,11 +14,6 @@ BACKENDS = ("onnxruntime", "python")
 ONNX_PARAMETERS = ("intra_op_thread_count", "inter_op_thread_count", "execution_mode")
 
 _REFUSED = {
-    "ensemble_scheduling": "call the steps from the client",
-    "model_transaction_policy.decoupled": "return one response for each request",
-    "batch_input": "compute it in the model",
-    "batch_output": "return one row for each input row",
-    "input.allow_ragged_batch": "remove it, and requests of equal shape still share batches",
     "input.is_shape_tensor": "it is for TensorRT",
     "input.is_non_linear_format_io": "it is for TensorRT",
     "output.is_shape_tensor": "it is for TensorRT",
@@ -26,6 +21,7 @@ _REFUSED = {
     "sequence_batching.iterative_sequence": "send each step from the client",
     "model_operations.op_library_filename": "load the library from a Python model",
     "model_repository_agents.agents": "prepare the files before they enter the repository",
+    "ensemble_scheduling.step.model_namespace": "give the models distinct names",
     "runtime": "remove it to use the backend's own",
 }
 _IGNORED = (
@@ -51,7 +47,7 @@ _IGNORED = (
 
 def refusals(config: ModelConfig) -> Iterator[Problem]:
     named = config.backend or config.platform
-    if named and config.backend not in BACKENDS and not config.HasField("ensemble_scheduling"):
+    if named and config.backend not in BACKENDS and not config.HasField("ensemble_scheduling") and named != "ensemble":
         field = "backend" if config.backend else "platform"
         yield Problem(
             ("backend",),

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import time
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import ray
@@ -20,6 +21,7 @@ from shoal_cluster.process import prepare_process, spawn
 from shoal_cluster.repository.listing import File
 from shoal_cluster.routes import IndexEntry, Report, Routes
 from shoal_cluster.scheduling.statistics import Statistics
+from shoal_cluster.settings import Settings
 
 _FIRST_ROUTER_WAIT_S = 120
 _log = logging.getLogger(__name__)
@@ -89,21 +91,17 @@ class Controller:
         self._state.needs_stores = True
         self._supervisor.wake()
 
-    async def load(self, model: str, override: str | None) -> ShoalError | None:
-        try:
-            self._library.require_explicit_mode()
-            await self._library.load(model, override)
-        except ShoalError as error:
-            return error
-        return None
+    async def settings(self) -> Settings:
+        return self._state.deployment.settings
 
-    async def unload(self, model: str) -> ShoalError | None:
-        try:
-            self._library.require_explicit_mode()
-        except ShoalError as error:
-            return error
-        await self._library.unload(model)
-        return None
+    async def load(self, model: str, override: str | None) -> ShoalError | None:
+        return await self._manage(model, lambda: self._library.load(model, override))
+
+    async def load_class(self, model: str, config: str, pickled: bytes) -> ShoalError | None:
+        return await self._manage(None, lambda: self._library.load_class(model, config, pickled))
+
+    async def unload(self, model: str, dependents: bool) -> ShoalError | None:
+        return await self._manage(model, lambda: self._library.unload(model, dependents=dependents))
 
     async def index(self) -> list[IndexEntry]:
         entries = views.index(self._state, self._supervisor.fleet.failures)
@@ -136,6 +134,15 @@ class Controller:
         await self._supervisor.stop_everything()
         for key in await self._store.keys(""):
             await self._store.delete(key)
+
+    async def _manage(self, model: str | None, action: Callable[[], Awaitable[None]]) -> ShoalError | None:
+        try:
+            if model is not None:
+                self._library.require_explicit_mode(model)
+            await action()
+        except ShoalError as error:
+            return error
+        return None
 
     async def _poll(self) -> None:
         polled = time.monotonic()

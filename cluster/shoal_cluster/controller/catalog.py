@@ -20,6 +20,8 @@ class Plan(msgspec.Struct):
 
 def make_plan(revision: Revision, policies: Mapping[str, HostPolicy], gpu_count: int, scale: int | None = None) -> Plan:
     config = revision.parsed_config()
+    if not config.instance_group:  # An ensemble.
+        return Plan(revision, [], 0)
     options, first = ModelOptions.of(config), config.instance_group[0]
     if options.max_instances:
         first.count = min(max(scale or first.count, options.min_instances or 1), options.max_instances)
@@ -48,6 +50,8 @@ class Entry(msgspec.Struct):
     error: str = ""
     """Why the last load failed."""
     unloaded_versions: list[int] = []
+    implicit: bool = False
+    """It was loaded only because an ensemble needs it."""
 
 
 class Retired(msgspec.Struct):

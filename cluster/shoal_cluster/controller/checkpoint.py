@@ -49,6 +49,8 @@ class Checkpoint(msgspec.Struct):
     catalog: Catalog = msgspec.field(default_factory=Catalog)
     members: dict[str, Member] = {}
     stores: dict[str, StoreRecord] = {}
+    classes: dict[str, str] = {}
+    """The folders of the models that scripts handed in."""
     needs_stores: bool = False
     counted: dict[str, Statistics] = {}
     """By subscriber."""

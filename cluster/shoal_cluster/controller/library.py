@@ -1,14 +1,18 @@
 """Turns what the repositories hold into what is wanted: at start-up, on request, or by polling."""
 
 import asyncio
+import hashlib
 import logging
 import weakref
+from pathlib import Path
 
 from shoal_cluster.controller import placement
 from shoal_cluster.controller.catalog import Plan, make_plan
+from shoal_cluster.controller.ensembles import complete_ensemble, members_of
 from shoal_cluster.controller.nodes import live_nodes
 from shoal_cluster.controller.supervisor import Supervisor
 from shoal_cluster.errors import ConfigError, ModelError, ShoalError, Unavailable
+from shoal_cluster.links.endpoint import private_folder
 from shoal_cluster.process import spawn
 from shoal_cluster.repository import cache
 from shoal_cluster.repository.cache import Copy, ModelCache
@@ -17,6 +21,10 @@ from shoal_cluster.repository.revision import Revision, read_model
 from shoal_cluster.settings import Settings
 
 _SETTLE_S = 1
+_CLASS_LOADER = """\
+import pathlib, pickle
+Served = pickle.loads(pathlib.Path(__file__).with_suffix(".pickle").read_bytes())
+"""
 _log = logging.getLogger(__name__)
 
 
@@ -26,6 +34,7 @@ class Library:
         self._state = supervisor.state
         self._turns: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         self._pinned: dict[str, Copy] = {}
+        self._members: dict[str, list[str]] = {}
         self._scanned: dict[str, object] = {}
 
     @property
@@ -33,7 +42,8 @@ class Library:
         return self._state.deployment.settings
 
     async def names(self) -> dict[str, list[str]]:
-        return await asyncio.to_thread(find_models, self._settings.model_repository)
+        found = await asyncio.to_thread(find_models, self._settings.model_repository)
+        return found | {name: [folder] for name, folder in self._state.classes.items()}
 
     async def start(self) -> list[str]:
         """Brings the models in line with new settings. Returns what went wrong."""
@@ -51,14 +61,17 @@ class Library:
                 await self.unload(name)
         return list(filter(None, errors))
 
-    async def load(self, name: str, override: str | None = None) -> None:
+    async def load(self, name: str, override: str | None = None, *, implicit: bool = False) -> None:
         """Returns when the model serves at every router. A failure leaves whatever was serving."""
         async with self._turns.setdefault(name, asyncio.Lock()):
             catalog = self._state.catalog
+            if implicit and name in catalog.models and catalog.models[name].serving:
+                return
             if not (locations := (await self.names()).get(name)):
                 raise ModelError(f"failed to load {name!r}, failed to poll from model repository: no such folder")
             try:
                 plans = await asyncio.to_thread(self._plan, name, locations, override)
+                await self._load_members(name, plans)
             except ConfigError as error:
                 catalog.reject(name, str(error))
             else:
@@ -67,6 +80,7 @@ class Library:
                 catalog.propose(name, plans)
                 self._state.needs_stores |= plans[0].revision.parsed_config().HasField("sequence_batching")
             entry = catalog.models[name]
+            entry.implicit = implicit
             self._supervisor.wake()
             while entry.candidate:
                 await self._supervisor.stepped.wait(1)
@@ -74,15 +88,48 @@ class Library:
             if entry.error:
                 raise ConfigError(entry.error)
 
-    async def unload(self, name: str) -> None:
+    async def load_class(self, name: str, config: str, pickled: bytes) -> None:
+        """Only a Ray driver can call this, and it could run any code anyway."""
+        self._state.classes[name] = str(await asyncio.to_thread(_write_class, name, config, pickled))
+        await self.load(name)
+
+    async def unload(self, name: str, *, dependents: bool = False) -> None:
+        catalog = self._state.catalog
+        members = [m for plan in catalog.serving() if plan.revision.model == name for m in members_of(plan.revision)]
+        await self._unload(name)
+        self._state.classes.pop(name, None)
+        for member in members if dependents else ():
+            shared = any(member in members_of(plan.revision) for plan in catalog.serving())
+            if catalog.models[member].implicit and not shared:
+                await self.unload(member, dependents=True)
+
+    async def _load_members(self, name: str, plans: list[Plan]) -> None:
+        if not (members := members_of(plans[0].revision)):
+            return
+        self._members[name] = members
+        try:
+            if self._contains(name, name):
+                raise ConfigError("it is, through its steps, a step of itself")
+            await asyncio.gather(*(self.load(member, implicit=True) for member in members))
+        except ShoalError as error:
+            self._members.pop(name, None)
+            raise ConfigError(f"ensemble {name!r} cannot load: {error}") from None
+        for plan in plans:
+            self._state.catalog.loaded[plan.revision.id] = complete_ensemble(plan.revision, self._state.catalog)
+
+    def _contains(self, ensemble: str, model: str) -> bool:
+        return any(member == model or self._contains(member, model) for member in self._members.get(ensemble, ()))
+
+    async def _unload(self, name: str) -> None:
+        self._members.pop(name, None)
         if entry := self._state.catalog.models.get(name):
             entry.candidate, entry.error = [], "it was unloaded while it loaded"  # That load could be long.
         async with self._turns.setdefault(name, asyncio.Lock()):
             self._state.catalog.unload(name, self._state.serial)
             await self._supervisor.settle()
 
-    def require_explicit_mode(self) -> None:
-        if (mode := self._settings.model_control_mode) != "explicit":
+    def require_explicit_mode(self, name: str) -> None:
+        if (mode := self._settings.model_control_mode) != "explicit" and name not in self._state.classes:
             raise Unavailable(
                 f"explicit model load / unload is not allowed in control mode {mode!r}; "
                 "start the server with --model-control-mode=explicit"
@@ -145,6 +192,16 @@ class Library:
             except OSError as error:
                 raise ConfigError(f"model {revision.model!r} cannot be copied to --cache-dir: {error}") from None
         return self._pinned[revision.id]
+
+
+def _write_class(name: str, config: str, pickled: bytes) -> Path:
+    folder = private_folder() / "classes" / hashlib.sha256(config.encode() + pickled).hexdigest()[:16] / name
+    if not (folder / "config.pbtxt").exists():
+        (folder / "1").mkdir(parents=True, exist_ok=True)
+        (folder / "1/model.pickle").write_bytes(pickled)
+        (folder / "1/model.py").write_text(_CLASS_LOADER)
+        (folder / "config.pbtxt").write_text(config)
+    return folder
 
 
 def _scan(found: dict[str, list[str]]) -> dict[str, object]:

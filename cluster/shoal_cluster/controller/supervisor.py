@@ -93,7 +93,7 @@ class Supervisor:
             seats = [seat for plan in entry.candidate for seat in plan.seats]
             if error := next(filter(None, map(self.fleet.failures.get, seats)), None):
                 catalog.reject(model, error)
-            elif seats and filled.issuperset(seats) and self._has_what_it_needs(entry.candidate[0]):
+            elif entry.candidate and filled.issuperset(seats) and self._has_what_it_needs(entry.candidate[0]):
                 catalog.promote(model, self.state.serial)
 
     def _has_what_it_needs(self, plan: Plan) -> bool:

@@ -31,6 +31,8 @@ def revision_routes(state: Checkpoint, addresses: Mapping[str, Address]) -> dict
             revision.id not in state.catalog.retired,
             {member.name: addresses[member.name] for member in members},
             frozenset(member.name for member in members if member.state is State.DRAINING),
+            {member.name: member.seat.policy_name for member in members},
+            frozenset(seat.policy_name for seat in plan.seats if not seat.passive),
         )
     return routes
 
@@ -110,7 +112,7 @@ def _index_rows(
         rows[plan.revision.version] = ("LOADING", next(filter(None, details), ""))
     for plan in entry.serving:
         own = members.get(plan.revision.id, [])
-        if any(m.state is State.READY and not m.seat.passive for m in own):
+        if not plan.seats or any(m.state is State.READY and not m.seat.passive for m in own):
             rows[plan.revision.version] = ("READY", entry.error and f"the last load failed: {entry.error}")
         else:
             reasons = (*(failures.get(seat) for seat in plan.seats), *(m.detail for m in own))

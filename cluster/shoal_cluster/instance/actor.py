@@ -10,10 +10,12 @@ from typing import Any
 
 import ray
 
+from shoal_cluster import object_refs
 from shoal_cluster.backends.base import ModelContext
 from shoal_cluster.backends.loading import load_backend, parameters_of
 from shoal_cluster.backends.runner import Runner
 from shoal_cluster.backends.stepping import ModelStepper
+from shoal_cluster.backends.triton import calls
 from shoal_cluster.backends.warmup import warm_up
 from shoal_cluster.errors import ShoalError
 from shoal_cluster.instance.assignment import Condition, Health, Loaded, Seat
@@ -27,6 +29,7 @@ from shoal_cluster.process import Signal, prepare_process, spawn
 from shoal_cluster.repository.cache import CHUNK_BYTES, ModelCache
 from shoal_cluster.repository.listing import File
 from shoal_cluster.repository.revision import Revision
+from shoal_cluster.routing.bridge import Bridge
 from shoal_cluster.settings import Settings
 
 REPORT_EVERY_S = 2
@@ -44,6 +47,7 @@ class Instance(Endpoint):
         self._thread = ModelThread()
         self._runner: Runner | None = None
         self._changed = Signal()
+        self._bridge = Bridge(settings)
         self._health = Health(1, Condition.LOADING, "", ray.get_runtime_context().get_node_id(), os.getpid())
         spawn(self._live())
 
@@ -61,6 +65,7 @@ class Instance(Endpoint):
         if self._runner:
             self.stop_listening()
             await self._thread.call(self._runner.backend.close)
+            await self._bridge.close()
 
     async def _live(self) -> None:
         try:
@@ -76,7 +81,7 @@ class Instance(Endpoint):
         gc.freeze()  # Collections would otherwise walk every object of the framework, again and again.
         options = runner.spec.options
         self._thread.limit_jobs(options.max_execution_secs or self._settings.max_execution_secs)
-        self._runner = runner
+        self._runner, calls.caller = runner, self._bridge
         loaded = Loaded(runner.spec.config.SerializeToString(), runner.recoverable)
         self._report(condition=Condition.READY, detail="", address=self.listen(receiver), loaded=loaded)
         while not (complaint := await self._thread.call(runner.complaint)):
@@ -98,10 +103,10 @@ class Instance(Endpoint):
             device_id=0 if seat.policy.gpus else seat.device_id,  # Ray hides the GPUs that are not ours.
             threads=threads,
         )
-        runner = Runner(*load_backend(revision, context, settings))
+        runner = Runner(*load_backend(revision, context, settings), self._health.node_id, object_refs.fetch)
         warm_up(runner, folder)
         if runner.spec.stateful:
-            return runner, StatefulService(ModelStepper(runner, folder), self._thread).receiver
+            return runner, StatefulService(ModelStepper(runner, folder, seat.policy_name), self._thread).receiver
         return runner, StatelessService(runner, self._thread).receiver
 
     def _ship(self, file: File) -> Iterator[bytes]:

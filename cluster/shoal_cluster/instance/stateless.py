@@ -1,19 +1,25 @@
 """Serves the batches that routers send to an instance of a stateless model."""
 
 import threading
+import time
+from collections import Counter
 from time import monotonic
 
 import msgspec
 
+from shoal_cluster.backends.execution import Execution
 from shoal_cluster.backends.runner import Outcome, Runner
 from shoal_cluster.instance.thread import ModelThread
 from shoal_cluster.links.channel import Channel, Receiver
-from shoal_cluster.request import Result
-from shoal_cluster.scheduling.messages import Done, Drop, Ping, Pong, Run, Started, Timing, Waiting
+from shoal_cluster.request import Response, Result
+from shoal_cluster.scheduling.messages import Credit, Done, Drop, Part, Ping, Pong, Run, Started, Timing, Waiting
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.stage import Stage, Staged
 
 _SHARED_FOR_S = 1
+_CREDIT_BYTES = 2**20
+_PART_BYTES = _CREDIT_BYTES // 16  # What a part counts for at least, so that their number is bounded too.
+_MAX_OWED = 2
 
 
 class StatelessService:
@@ -24,23 +30,28 @@ class StatelessService:
         self._thread = thread
         self._lock = threading.Lock()
         self._stage: Stage[Channel] = Stage(BatchPolicy.of(runner.spec))
+        self._streams: set[_Execution] = set()
         self._last_sender: Channel | None = None
         self._shared_until = 0.0
-        self.receiver = Receiver(msgspec.msgpack.Decoder(Run | Drop | Ping), self._receive, self._forget)
+        self.receiver = Receiver(msgspec.msgpack.Decoder(Run | Drop | Credit | Ping), self._receive, self._forget)
 
-    def _receive(self, channel: Channel, message: Run | Drop | Ping) -> None:
+    def _receive(self, channel: Channel, message: Run | Drop | Credit | Ping) -> None:
         if isinstance(message, Run):
             self._accept(channel, message)
-        elif isinstance(message, Ping):
+            return
+        if isinstance(message, Ping):
             channel.send(Pong())
-        else:
-            with self._lock:
-                emptied = self._stage.drop(channel, message.batch, message.index)
-            if emptied:
+            return
+        with self._lock:
+            if isinstance(message, Drop) and (emptied := self._stage.drop(channel, message.batch, message.index)):
                 channel.send(Done(message.batch, [None] * len(emptied.run.requests), Timing()))
+            for stream in list(self._streams):
+                stream.hear(channel, message)
 
     def _accept(self, channel: Channel, run: Run) -> None:
-        now = monotonic()
+        now, epoch_s = monotonic(), time.time()
+        for request in run.requests:
+            request.arrive(now, epoch_s)
         if self._last_sender not in (channel, None):
             self._shared_until = now + _SHARED_FOR_S
         self._last_sender = channel
@@ -54,28 +65,82 @@ class StatelessService:
     def _forget(self, channel: Channel) -> None:
         with self._lock:
             self._stage.forget(channel)
+            for stream in list(self._streams):
+                stream.hear(channel, None)
 
     def _run_next(self) -> None:
         with self._lock:
             if not self._stage:
                 return
-            parts = [(staged, staged.wanted()) for staged in self._stage.take()]
-        began = monotonic()
-        for staged, _ in parts:
+            batches = self._stage.take()
+        began, members = monotonic(), []
+        results: dict[Staged[Channel], list[Result | None]] = {}
+        for staged in batches:
             if staged.run.staged:
                 staged.sender.send(Started(staged.run.batch))
-        requests = [staged.run.requests[index] for staged, wanted in parts for index in wanted]
-        outcome = self._runner.run(requests)
+            own = results[staged] = [None] * len(staged.run.requests)
+            for index in staged.wanted():
+                own[index] = self._runner.fetch_inputs(staged.run.requests[index])
+                if own[index] is None:
+                    members.append((staged, index))
+        requests = [staged.run.requests[index] for staged, index in members]
+        execution = _Execution(members, self._streams if self._runner.spec.decoupled and members else None)
+        outcome = self._runner.run(requests, execution) if members else Outcome([], False, 0, 0, 0)
         self._stage.running = []
-        self._reply(parts, outcome, sum(map(self._runner.spec.rows_in, requests)), began)
-
-    def _reply(self, parts: list[tuple[Staged[Channel], list[int]]], outcome: Outcome, rows: int, began: float) -> None:
-        produced = iter(outcome.results)
-        for staged, wanted in parts:
-            results: list[Result | None] = [None] * len(staged.run.requests)
-            for index in wanted:
-                results[index] = next(produced)
-            waited_ns = int((began - staged.received) * 1e9)
-            timing = Timing(rows, waited_ns, outcome.input_ns, outcome.infer_ns, outcome.output_ns)
-            staged.sender.send(Done(staged.run.batch, results, timing, outcome.raised, began < self._shared_until))
+        if outcome.raised:
+            self._streams.discard(execution)
+        for (staged, index), result in zip(members, outcome.results, strict=True):
+            results[staged][index] = result
+        rows = sum(map(self._runner.spec.rows_in, requests))
+        for staged, own in results.items():
+            timing = Timing(
+                rows, int((began - staged.received) * 1e9), outcome.input_ns, outcome.infer_ns, outcome.output_ns
+            )
+            staged.sender.send(Done(staged.run.batch, own, timing, outcome.raised, began < self._shared_until))
             rows = 0
+
+
+class _Execution(Execution):
+    """A decoupled model may be two credits ahead of each reader. Past that, sending waits."""
+
+    def __init__(self, members: list[tuple[Staged[Channel], int]], streams: "set[_Execution] | None") -> None:
+        self._members = members
+        if streams is not None:
+            self._streams = streams
+            self._changed = threading.Condition()
+            self._open = len(members)
+            self._uncredited_bytes: Counter[int] = Counter()
+            self._owed: Counter[int] = Counter()
+            streams.add(self)
+
+    def is_cancelled(self, index: int) -> bool:
+        staged, position = self._members[index]
+        return position in staged.dropped
+
+    def emit(self, index: int, result: Result, final: bool) -> None:
+        staged, position = self._members[index]
+        size = sum(len(tensor.data) for tensor in result.outputs.values()) if isinstance(result, Response) else 0
+        with self._changed:
+            self._changed.wait_for(lambda: final or self._owed[index] < _MAX_OWED or self.is_cancelled(index))
+            self._uncredited_bytes[index] += max(size, _PART_BYTES)
+            if wants_credit := self._uncredited_bytes[index] >= _CREDIT_BYTES:
+                self._uncredited_bytes[index] = 0
+                self._owed[index] += 1
+            self._open -= final
+            if not self._open:
+                self._streams.discard(self)
+        if not self.is_cancelled(index):
+            staged.sender.send(Part(staged.run.batch, position, result, final, wants_credit))
+
+    def hear(self, channel: Channel, message: Drop | Credit | None) -> None:
+        """None says that the channel has closed."""
+        for index, (staged, position) in enumerate(self._members):
+            if staged.sender is channel and (
+                not message or (message.batch, message.index) == (staged.run.batch, position)
+            ):
+                with self._changed:
+                    if isinstance(message, Credit):
+                        self._owed[index] -= 1
+                    else:
+                        staged.dropped.add(position)
+                    self._changed.notify_all()

@@ -2,40 +2,44 @@
 
 import asyncio
 import contextlib
+import math
+import time
+from collections.abc import AsyncGenerator, Callable
+from functools import partial
 from typing import Any
 
 from shoal_cluster.admission import Footprint
-from shoal_cluster.controller.actor import start_controller
-from shoal_cluster.controller.checkpoint import Deployment
-from shoal_cluster.errors import Code, InvalidRequest, NotFound, ShoalError, Unavailable
+from shoal_cluster.config.spec import ModelSpec
+from shoal_cluster.errors import Code, InvalidRequest, NotFound, ShoalError, Unavailable, Unsupported
+from shoal_cluster.pipelines.graph import Step
 from shoal_cluster.process import spawn
-from shoal_cluster.request import Cancel, Failure, Reply, Request, Response, Result
+from shoal_cluster.request import Cancel, Failure, Piece, Reply, Request, Response, Result
 from shoal_cluster.routes import IndexEntry, Report, Routes
 from shoal_cluster.routing.homes import Homes, Scope
 from shoal_cluster.routing.model_route import ModelRoute
 from shoal_cluster.scheduling.statistics import Counts, Statistics, add_statistics
+from shoal_cluster.settings import Settings
 from shoal_cluster.subscription import Subscription
+from shoal_cluster.trace import Trace
 
 _CONTROLLER_TIMEOUT_S = 3
 _STOPPING = Failure(Code.UNAVAILABLE, "Server is stopping")
 
 
 class Gateway:
-    def __init__(self, deployment: Deployment) -> None:
-        self.settings = deployment.settings
+    def __init__(self, settings: Settings, role: str, find_controller: Callable[[], Any]) -> None:
+        self.settings = settings
         self.stopping = False
-        self._deployment = deployment
         self._revisions: dict[str, ModelRoute] = {}
         self._current: dict[str, dict[str, ModelRoute]] = {}
         """By model and version, highest version first."""
         self._counted: Statistics = {}
         self._counted_elsewhere: Statistics = {}
-        self.subscription = Subscription("router", lambda: start_controller(deployment), self._apply, self._report)
+        self.subscription = Subscription(role, find_controller, self._apply, self._report)
         self.homes = Homes(self.subscription.name, self.settings, lambda: spawn(self.subscription.call("need_stores")))
 
-    async def start(self, application: str) -> None:
-        """Returns when the deployment's models are loaded. Raises ConfigError if that stops the start-up."""
-        await self.subscription.call("configure", self._deployment, application)
+    async def catch_up(self) -> None:
+        """Returns when the routes reflect every load that has returned."""
         serial = await self.subscription.call("serial")
         while self.subscription.routes.serial < serial:
             await asyncio.sleep(0.01)
@@ -61,29 +65,44 @@ class Gateway:
         return self._revisions.get(revision)
 
     def submit(self, route: ModelRoute, request: Request, reply: Reply, deadline: float, scope: Scope) -> Cancel:
-        """Raises if the request is wrong. Otherwise `reply` is called once, perhaps before this returns."""
+        """Raises if the request is wrong. Otherwise `reply` is called, perhaps before this returns."""
         try:
             route, footprint = self._admit(route, request)
         except InvalidRequest:
             route.counts.record_failure(0)
             raise
+        if trace := request.trace:
+            trace.model, trace.version, trace.queued = route.spec.name, route.spec.version, time.time()
+            reply = partial(_close_trace, trace, reply)
+        if route.spec.decoupled:
+            reply = partial(_unbundle, reply)
         if route.spec.stateful:
+            request.deadline = None if deadline == math.inf else deadline - time.monotonic()
             return self.homes.step(route, request, footprint, reply, scope)
         if request.request_id or scope.session:
             return self.homes.run_once(route, request, footprint, reply, scope, deadline)
         return route.submit(request, footprint, reply, deadline)
 
-    async def infer(self, route: ModelRoute, request: Request, deadline: float, scope: Scope) -> Response:
+    async def responses(
+        self, route: ModelRoute, request: Request, deadline: float, scope: Scope
+    ) -> AsyncGenerator[Response, None]:
+        """`submit` for a coroutine. Closing it early cancels the request."""
         results: asyncio.Queue[Result] = asyncio.Queue()
-        cancel = self.submit(route, request, results.put_nowait, deadline, scope)
+        cancel, ended = self.submit(route, request, results.put_nowait, deadline, scope), False
         try:
-            result = await results.get()
-        except asyncio.CancelledError:
-            cancel()
-            raise
-        if isinstance(result, Failure):
-            raise result.to_error()
-        return result
+            while not ended:
+                ended = not isinstance(result := await results.get(), Piece)
+                if isinstance(result, Failure):
+                    raise result.to_error()
+                yield result
+        finally:
+            if not ended:
+                cancel()
+
+    async def infer(self, route: ModelRoute, request: Request, deadline: float, scope: Scope) -> Response:
+        require_one_response(route.spec)
+        (response,) = [response async for response in self.responses(route, request, deadline, scope)]
+        return response
 
     def versions(self, model: str) -> list[str]:
         return list(reversed(self._current.get(model, {})))
@@ -123,8 +142,8 @@ class Gateway:
     async def load(self, model: str, config: str | None = None) -> None:
         await self.subscription.call("load", model, config)
 
-    async def unload(self, model: str) -> None:
-        await self.subscription.call("unload", model)
+    async def unload(self, model: str, *, dependents: bool = False) -> None:
+        await self.subscription.call("unload", model, dependents)
 
     async def status(self) -> Any:
         return await self._ask("status")
@@ -173,14 +192,54 @@ class Gateway:
                 self._revisions[revision].update(route)
             else:
                 counts = self._counted.setdefault(route.model, {}).setdefault(route.version, Counts())
-                self._revisions[revision] = ModelRoute(revision, route, counts, self.settings)
+                self._revisions[revision] = ModelRoute(revision, route, counts, self.settings, _Members(self))
             if route.current:
                 self._current.setdefault(route.model, {})[str(route.version)] = self._revisions[revision]
 
     def _report(self) -> Report:
         report = Report(statistics=self._counted)
         for revision, route in self._revisions.items():
-            if route.dispatcher.unfinished or route.bytes_at_home:
+            if route.scheduler.unfinished or route.bytes_at_home:
                 report.in_use |= {revision, *route.busy_instances()}
-                report.queues[revision] = route.dispatcher.depths
+                report.queues[revision] = route.scheduler.depths
         return report
+
+
+def require_one_response(spec: ModelSpec) -> None:
+    if spec.decoupled:
+        raise Unsupported(
+            f"this call doesn't support models with decoupled transaction policy, such as {spec.name!r}; "
+            "use a gRPC stream or generate_stream"
+        )
+
+
+class _Members:
+    """The models of ensembles' steps, as this gateway serves them."""
+
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+
+    def spec_of(self, step: Step) -> ModelSpec:
+        return self._gateway.resolve(step.model, step.version).spec
+
+    def is_ready(self, step: Step) -> bool:
+        return self._gateway.model_is_ready(step.model, step.version)
+
+    def submit_step(self, step: Step, request: Request, reply: Reply, deadline: float) -> Cancel:
+        route = self._gateway.resolve(step.model, step.version)
+        return self._gateway.submit(route, request, reply, deadline, Scope(bool(step.version)))
+
+
+def _close_trace(trace: Trace, reply: Reply, result: Result) -> None:
+    if type(result) is Response:
+        result.trace = result.trace or trace
+        result.trace.finished = time.time()
+    reply(result)
+
+
+def _unbundle(reply: Reply, result: Result) -> None:
+    if isinstance(result, Response) and (earlier := result.earlier):
+        result.earlier = None
+        for response in earlier:
+            reply(Piece.of(response))
+    reply(result)

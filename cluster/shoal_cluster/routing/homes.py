@@ -15,7 +15,7 @@ from shoal_cluster.clockwork import Clockwork
 from shoal_cluster.errors import Code, Unavailable
 from shoal_cluster.links.pool import LinkPool
 from shoal_cluster.replication.views import Send
-from shoal_cluster.request import Cancel, Failure, Reply, Request, RequestId, Response, Result
+from shoal_cluster.request import Cancel, Failure, Piece, Reply, Request, RequestId, Response, Result, bundle
 from shoal_cluster.routes import Routes
 from shoal_cluster.routing.model_route import ModelRoute
 from shoal_cluster.scheduling.messages import Layout
@@ -26,6 +26,8 @@ from shoal_cluster.store.registry import GcsRegistry
 
 _DECODER = msgspec.msgpack.Decoder(m.Answers | m.NotHere)
 _canonical = msgspec.msgpack.Encoder(order="sorted").encode
+_PIECE_BYTES = 256
+_TOO_LONG = Failure(Code.INTERNAL, "the responses to a request with a request_id must fit --retry-bytes")
 _NOT_RUN = (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED)
 
 
@@ -48,7 +50,7 @@ def fingerprint_of(*payload: object) -> bytes:
 class Homes:
     def __init__(self, router: str, settings: Settings, need_stores: Callable[[], object]) -> None:
         self._router = router
-        self._settings = settings
+        self.settings = settings
         self._need_stores = need_stores
         self._routes = Routes()
         self._clients: dict[str, HomeClient] = {}
@@ -92,7 +94,7 @@ class Homes:
         self, route: ModelRoute, request: Request, footprint: Footprint, reply: Reply, scope: Scope, deadline: float
     ) -> Cancel:
         claim = _Claim(self, route, request, footprint, reply, deadline)
-        within = [scope.session] if scope.session else None
+        within = [scope.session] if scope.session else request.sequence_id or None
         claim.client, claim.pending = self._call(route, request, footprint, m.Claim(), claim.answered, scope, within)
         return claim.cancel
 
@@ -120,12 +122,19 @@ class Homes:
         scope: Scope,
         within: object,
     ) -> tuple[HomeClient, Pending]:
-        if route.bytes_at_home and route.bytes_at_home + footprint.size_bytes > self._settings.max_queue_bytes:
+        if route.bytes_at_home and route.bytes_at_home + footprint.size_bytes > self.settings.max_queue_bytes:
             raise Unavailable("Exceeds maximum queue size; retry later or raise --max-queue-bytes")
         key, fingerprint = key_of(request.request_id, within), b""
         if key:
             # Whatever could change the answer, and not the ID, priority or timeout, which a retry may change.
-            payload = (request.inputs, sorted(request.outputs), request.parameters, request.start, request.end)
+            payload = (
+                request.inputs,
+                request.by_policy,
+                sorted(request.outputs),
+                request.parameters,
+                request.start,
+                request.end,
+            )
             fingerprint = fingerprint_of(*payload, scope.callable, route.spec.version if scope.pinned else 0)
         client = self._client(route.spec.name)
         pending = client.call(operation, answered, monotonic(), key, fingerprint, scope.session, scope.callable)
@@ -140,7 +149,7 @@ class Homes:
     def _client(self, model: str) -> HomeClient:
         self._clockwork.poke()
         if (client := self._clients.get(model)) is None:
-            patience_s = min(self._settings.instance_wait_secs, self._settings.retry_window_secs / 2)
+            patience_s = min(self.settings.instance_wait_secs, self.settings.retry_window_secs / 2)
             client = self._clients[model] = HomeClient(model, self._router, self._registry, self._stores, patience_s)
             client.routes = self._routes
             if not self._routes.stores:
@@ -172,30 +181,40 @@ class _Claim:
         self._homes = homes
         self._run = partial(route.submit_once, request, footprint, self._ran, deadline)
         self._reply: Reply | None = reply
-        self._recall: Callable[[], bool] | None = None
+        self._pieces: list[Result] = []
+        self._bytes = 0
+        self._recall: Callable[[bool], bool] | None = None
 
     def answered(self, answer: m.Answer) -> None:
         if isinstance(answer, m.Granted):
             self._recall = self._recall or self._run()
         elif isinstance(answer, Response | Failure):
             if self._recall:
-                self._recall()
+                self._recall(True)
             self._finish(answer)
 
     def cancel(self) -> None:
         """One that has started is settled all the same, because the client's retry is about to ask for it."""
         self._reply = None
-        if self._recall is None or self._recall():
+        if self._recall is None or self._recall(False):
             self.client.withdraw(self.pending, monotonic())
             self._homes.poke()
 
     def _ran(self, result: Result) -> None:
         self._homes.poke()
-        if isinstance(result, Failure) and result.code in _NOT_RUN:
+        if isinstance(result, Piece):  # Nothing may leave before all of it is safe.
+            self._bytes += sum(len(tensor.data) for tensor in result.outputs.values()) + _PIECE_BYTES
+            self._pieces.append(result)
+            if self._bytes <= self._homes.settings.retry_bytes:
+                result.taken()
+            elif self._recall:
+                self._recall(True)
+                self._ran(_TOO_LONG)
+        elif isinstance(result, Failure) and result.code in _NOT_RUN:
             self.client.withdraw(self.pending, monotonic())
             self._finish(result)
         else:
-            self.client.settle(self.pending, m.encode(result))
+            self.client.settle(self.pending, m.encode(bundle([*self._pieces, result])))
 
     def _finish(self, result: Result) -> None:
         reply, self._reply = self._reply, None

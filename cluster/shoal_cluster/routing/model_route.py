@@ -13,21 +13,26 @@ from shoal_cluster.clockwork import Clockwork
 from shoal_cluster.errors import Code
 from shoal_cluster.links.channel import Channel
 from shoal_cluster.links.pool import LinkPool
-from shoal_cluster.request import Cancel, Failure, Reply, Request, Result
+from shoal_cluster.pipelines.gate import Gate
+from shoal_cluster.pipelines.graph import steps_of
+from shoal_cluster.pipelines.run import Members
+from shoal_cluster.request import Cancel, Failure, Piece, Reply, Request, Result
 from shoal_cluster.routes import RevisionRoute
 from shoal_cluster.scheduling.dispatcher import Dispatcher
-from shoal_cluster.scheduling.messages import Done, Message, Pong, Started, Waiting
+from shoal_cluster.scheduling.messages import Done, Message, Part, Pong, Started, Waiting
 from shoal_cluster.scheduling.ordering import InOrder
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.ticket import Phase, Ticket
 from shoal_cluster.settings import Settings
 
-_DECODER = msgspec.msgpack.Decoder(Done | Started | Waiting | Pong)
+_DECODER = msgspec.msgpack.Decoder(Done | Part | Started | Waiting | Pong)
 
 
 class ModelRoute:
-    def __init__(self, revision: str, route: RevisionRoute, counts: Counts, settings: Settings) -> None:
+    def __init__(
+        self, revision: str, route: RevisionRoute, counts: Counts, settings: Settings, members: Members
+    ) -> None:
         self.revision = revision
         self.route = route
         self.spec = route.spec()
@@ -37,7 +42,11 @@ class ModelRoute:
         """Of this router's calls to the model's home that are still unanswered."""
         policy = BatchPolicy.of(self.spec)
         self.dispatcher = Dispatcher(route.model, policy, counts, settings.max_queue_bytes, settings.instance_wait_secs)
-        self._clockwork = Clockwork(self.dispatcher.advance)
+        self.scheduler: Dispatcher | Gate = self.dispatcher
+        if self.spec.is_ensemble:
+            self.scheduler = Gate(self.spec, members, counts, settings.max_queue_bytes, monotonic)
+        self._members = members
+        self._clockwork = Clockwork(self.scheduler.advance)
         self._order: InOrder[tuple[Reply, Result]] | None = InOrder(_deliver) if policy.preserve_ordering else None
         self._pool = LinkPool(
             _DECODER,
@@ -51,6 +60,8 @@ class ModelRoute:
 
     @property
     def ready(self) -> bool:
+        if self.spec.is_ensemble:
+            return all(map(self._members.is_ready, steps_of(self.spec.config)))
         names = self.route.instances.keys() - self.route.draining
         if self.spec.stateful:  # Its home has the links.
             return bool(names)
@@ -59,7 +70,7 @@ class ModelRoute:
 
     def busy_instances(self) -> set[str]:
         targets = self.dispatcher.targets.values()
-        return {target.name for target in targets if any(batch.live() for batch in target.batches.values())}
+        return {target.name for target in targets if any(batch.live() for batch in target.work())}
 
     def update(self, route: RevisionRoute) -> None:
         if route.config != self.route.config:
@@ -75,24 +86,31 @@ class ModelRoute:
             return self._submit_in_order(self._order, request, footprint, reply, deadline)
         return partial(self._cancel, self._enter(request, footprint, reply, deadline))
 
-    def submit_once(self, request: Request, footprint: Footprint, reply: Reply, deadline: float) -> Callable[[], bool]:
-        """Returns a function that takes the request back if it has not started, and says whether it did."""
+    def submit_once(
+        self, request: Request, footprint: Footprint, reply: Reply, deadline: float
+    ) -> Callable[[bool], bool]:
+        """Returns a function that takes the request back, if forced or if it has not started, and says if it did."""
         ticket = self._enter(request, footprint, reply, deadline)
 
-        def recall() -> bool:
-            if waiting := ticket is not None and ticket.phase <= Phase.STAGED:
+        def recall(force: bool) -> bool:
+            if recalled := ticket is not None and (force or ticket.phase <= Phase.STAGED):
                 self._cancel(ticket)
-            return waiting
+            return recalled
 
         return recall
 
     def close(self, failure: Failure) -> None:
-        self.dispatcher.close(failure, monotonic())
+        self.scheduler.close(failure, monotonic())
         self._pool.update({})
         self._clockwork.stop()
 
     def _enter(self, request: Request, footprint: Footprint, reply: Reply, deadline: float) -> Ticket | None:
-        ticket = self.dispatcher.submit(request, footprint, reply, monotonic(), deadline)
+        if self.spec.is_ensemble:
+            reply = partial(self._then_poke, reply)
+        elif footprint.policies and footprint.policies.isdisjoint(self.route.seat_policies):
+            reply(_no_such_policy(self.route, footprint.policies))
+            return None
+        ticket = self.scheduler.submit(request, footprint, reply, monotonic(), deadline)
         self._clockwork.poke()
         if isinstance(ticket, Failure):
             reply(ticket)
@@ -110,7 +128,9 @@ class ModelRoute:
         place = order.reserve()
 
         def finish(result: Result) -> None:
-            if isinstance(result, Failure) and result.code in (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED):
+            if isinstance(result, Piece):
+                order.add(place, (reply, result))
+            elif isinstance(result, Failure) and result.code in (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED):
                 order.settle(place)  # A refusal that waited its turn would miss its deadline.
                 reply(result)
             else:
@@ -123,18 +143,34 @@ class ModelRoute:
         ticket = self._enter(request, footprint, finish, deadline)
         return cancel
 
+    def _then_poke(self, reply: Reply, result: Result) -> None:
+        """A request that leaves an ensemble makes room for the next."""
+        self.counts.last_inference_ms = int(time.time() * 1e3)
+        self._clockwork.poke()
+        reply(result)
+
     def _cancel(self, ticket: Ticket | None) -> None:
         if ticket:
-            self.dispatcher.cancel(ticket, monotonic())
+            self.scheduler.cancel(ticket, monotonic())
             self._clockwork.poke()
 
     def _opened(self, name: str, channel: Channel) -> None:
-        self.dispatcher.connected(name, channel.send, self._pool.links[name].local, monotonic())
+        self.dispatcher.connected(
+            name, channel.send, self._pool.links[name].local, monotonic(), self.route.policies[name]
+        )
         self.update(self.route)
 
     def _received(self, name: str, message: Message) -> None:
         self.counts.last_inference_ms = int(time.time() * 1e3)
         self.dispatcher.receive(name, message, monotonic())
+
+
+def _no_such_policy(route: RevisionRoute, policies: frozenset[str]) -> Failure:
+    return Failure(
+        Code.INVALID_ARGUMENT,
+        f"the request has buffers only for the host policies {sorted(policies)}, but the instances of model "
+        f"{route.model!r} run under {sorted(route.seat_policies)}; add a plain buffer, or one for those",
+    )
 
 
 def _deliver(item: tuple[Reply, Result]) -> None:

@@ -8,14 +8,27 @@ the first result wins, so a slow instance that was taken for dead costs work but
 import itertools
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import cast
 
 from shoal_cluster.admission import Footprint
 from shoal_cluster.errors import Code
-from shoal_cluster.request import Failure, Reply, Request, Response, Result
+from shoal_cluster.request import Failure, Piece, Reply, Request, Response, Result
 from shoal_cluster.scheduling import targets
 from shoal_cluster.scheduling.liveness import Liveness
-from shoal_cluster.scheduling.messages import Done, Drop, Layout, Message, Ping, Run, Started, Waiting
+from shoal_cluster.scheduling.messages import (
+    Credit,
+    Done,
+    Drop,
+    Layout,
+    Message,
+    Part,
+    Ping,
+    Run,
+    Started,
+    Timing,
+    Waiting,
+)
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.queue import Cut
 from shoal_cluster.scheduling.statistics import Counts
@@ -27,7 +40,8 @@ MAX_CRASHES = 3
 TIMED_OUT = Failure(Code.UNAVAILABLE, "Request timeout expired")
 DEADLINE_PASSED = Failure(Code.DEADLINE_EXCEEDED, "the deadline passed before the request could start")
 _LEVEL_FULL = Failure(Code.UNAVAILABLE, "Exceeds maximum queue size; retry later or raise max_queue_size")
-_MEMORY_FULL = Failure(Code.UNAVAILABLE, "Exceeds maximum queue size; retry later or raise --max-queue-bytes")
+MEMORY_FULL = Failure(Code.UNAVAILABLE, "Exceeds maximum queue size; retry later or raise --max-queue-bytes")
+_CUT_SHORT = Failure(Code.INTERNAL, "the instance died after it had begun to respond; send the request again")
 _RELEASED = Request({})
 
 
@@ -70,9 +84,11 @@ class Dispatcher:
             if refusal := self._make_room(level, footprint.size_bytes, now):
                 self._counts.record_failure(0)
                 return refusal
+        layout = (footprint.layout, footprint.policies) if footprint.policies else footprint.layout
         ticket = Ticket(
-            footprint.rows, footprint.layout, level, now, request=request, reply=reply, size_bytes=footprint.size_bytes
+            footprint.rows, layout, level, now, request=request, reply=reply, size_bytes=footprint.size_bytes
         )
+        ticket.policies = footprint.policies
         ticket.expires, ticket.deadline = now + room.policy_for(level).timeout_for(request.timeout_us), deadline
         self.unfinished += 1
         room.move(ticket, Phase.QUEUED)
@@ -99,27 +115,27 @@ class Dispatcher:
 
     def close(self, failure: Failure, now: float) -> None:
         """Fails whatever has no result yet."""
-        sent = [t for target in self.targets.values() for batch in target.batches.values() for t in batch.live()]
+        sent = [t for target in self.targets.values() for batch in target.work() for t in batch.live()]
         for ticket in [*sent, *self._room.queue.in_order()]:
             self._withdraw(ticket, failure, now)
 
-    def connected(self, name: str, send: Callable[[Message], None], local: bool, now: float) -> None:
-        self.targets[name] = Target(name, send, local, Liveness(now))
+    def connected(self, name: str, send: Callable[[Message], None], local: bool, now: float, policy: str = "") -> None:
+        self.targets[name] = Target(name, send, local, Liveness(now), policy)
 
     def disconnected(self, name: str, now: float) -> None:
         """Retries the instance's requests, each alone, since any of them may be what killed it."""
         self._lost_instance_at = now
         culprits = []
-        for batch in reversed(self.targets.pop(name).batches.values()):
+        for batch in reversed(self.targets.pop(name).work()):
             for ticket in reversed(batch.live()):
                 ticket.crashes += batch.started
                 ticket.alone, ticket.layout = True, ticket
-                if ticket.crashes >= MAX_CRASHES:
+                if ticket.crashes >= MAX_CRASHES or ticket.streamed:
                     culprits.append(ticket)
                 else:
                     self._requeue(ticket)
         for ticket in culprits:
-            self._finish(ticket, crashed(self._model), now)
+            self._finish(ticket, _CUT_SHORT if ticket.streamed else crashed(self._model), now)
 
     def receive(self, name: str, message: Message, now: float) -> None:
         target = self.targets[name]
@@ -127,6 +143,8 @@ class Dispatcher:
         target.silent = False
         if isinstance(message, Done):
             self._complete(target, target.batches.pop(message.batch), message, now)
+        elif isinstance(message, Part):
+            self._relay(target, message, now)
         elif isinstance(message, Started | Waiting):
             batch = target.batches[message.batch]
             batch.started = isinstance(message, Started)
@@ -139,41 +157,49 @@ class Dispatcher:
         queue = self._room.queue
         while self._room.memory_is_full(size_bytes):
             if not queue.rows or (victim := queue.least_urgent()).level <= level:
-                return _MEMORY_FULL
-            self._finish(victim, _MEMORY_FULL, now)
+                return MEMORY_FULL
+            self._finish(victim, MEMORY_FULL, now)
         return None
 
     def _dispatch(self, now: float) -> float:
-        queue = self._room.queue
+        queue, wake = self._room.queue, math.inf
         while queue.rows:
-            usable = [target for target in self.targets.values() if target.usable]
-            if not usable:
-                return self._wait_for_instance(now)
             head = queue.most_urgent()
-            free = [target for target in usable if not target.batches]
-            # Cutting a batch walks the queue, so first see whether one could go anywhere.
-            may_be_full = queue.rows >= self._full_rows
-            if not free and (head.alone or not any(t.can_stage(head.level, may_be_full) for t in usable)):
-                break
-            cut = queue.next_batch(now)
-            if not isinstance(cut, Cut):
-                return cut
-            batch = Batch(cut.tickets, cut.rows, level=cut.tickets[0].level)
-            takers = free or [t for t in usable if t.can_stage(batch.level, cut.full)]
-            if not takers:
-                break
-            self._send(batch, targets.best(takers, now), now)
+            outcome = self._place(head, now)
+            if outcome is not None and head.policies:
+                # It can run on only some instances, and must not keep the others idle.
+                for other in queue.heads()[1:]:
+                    wake = min(wake, outcome)
+                    if (outcome := self._place(other, now)) is None:
+                        break
+            if outcome is not None:
+                return min(wake, outcome)
         return math.inf
 
-    def _wait_for_instance(self, now: float) -> float:
-        # An instance that is silent may only be running a model that holds the interpreter's lock.
-        queue = self._room.queue
-        while queue.rows and all(target.draining for target in self.targets.values()):
-            head = queue.most_urgent()
+    def _place(self, head: Ticket, now: float) -> float | None:
+        """Sends a batch or fails a ticket, or else returns the time at which that could change by itself."""
+        queue, suitable = self._room.queue, [target for target in self.targets.values() if target.suits(head)]
+        if not (usable := [target for target in suitable if target.usable]):
+            # An instance that is silent may only be running a model that holds the interpreter's lock.
+            if not all(target.draining for target in suitable):
+                return math.inf
             if now < (limit := max(head.arrived, self._lost_instance_at) + self._instance_wait_s):
                 return limit
             self._finish(head, no_instance(self._model), now)
-        return math.inf
+            return None
+        # Cutting a batch walks the queue, so first see whether one could go anywhere.
+        idle, may_be_full = any(not target.batches for target in usable), queue.rows >= self._full_rows
+        if not idle and (head.alone or not any(target.can_stage(head.level, may_be_full) for target in usable)):
+            return math.inf
+        cut = queue.next_batch(now, head)
+        if not isinstance(cut, Cut):
+            return cut
+        first = cut.tickets[0]
+        takers = [t for t in usable if t.suits(first) and (not t.batches or t.can_stage(first.level, cut.full))]
+        if not takers:
+            return math.inf
+        self._send(Batch(cut.tickets, cut.rows, level=first.level), targets.best(takers, now), now)
+        return None
 
     def _send(self, batch: Batch, target: Target, now: float) -> None:
         first = batch.tickets[0]
@@ -186,9 +212,9 @@ class Dispatcher:
             ticket.batch = batch
             self._room.move(ticket, phase)
         target.batches[batch.id] = batch
-        joinable = self._policy.max_rows and not first.alone and not batch.second_try
+        joinable = self._policy.max_rows and not (first.alone or first.policies or batch.second_try)
         layout = cast(Layout, first.layout) if joinable else None
-        requests = [ticket.request for ticket in batch.tickets]
+        requests = [ticket.departing(target.policy, now) for ticket in batch.tickets]
         waited_s = now - first.arrived
         target.send(Run(batch.id, requests, batch.rows, layout, batch.level, waited_s, not batch.started))
 
@@ -207,17 +233,34 @@ class Dispatcher:
                     count, rows, arrivals = count + 1, rows + ticket.rows, arrivals + ticket.arrived
                 else:
                     self._counts.record_failure(now - ticket.arrived)
-        if count:
+        if count or (done.timing.rows and None in done.results):
             total_s, queued_s = count * now - arrivals, count * batch.sent - arrivals
             self._counts.record_successes(count, rows, total_s, max(queued_s, 0), done.timing)
+        if None in done.results and batch.live():
+            target.streams[batch.id] = batch
         self._dispatch(now)  # The instance works on the next batch while these replies are encoded.
         for reply, result in answered:
             reply(result)
 
+    def _relay(self, target: Target, part: Part, now: float) -> None:
+        batch = target.batches.get(part.batch) or target.streams.get(part.batch)
+        if batch is None or (ticket := batch.tickets[part.index]).batch is not batch:
+            return
+        if isinstance(part.result, Failure):
+            self._finish(ticket, part.result, now)
+        elif part.final:
+            self._counts.record_successes(1, ticket.rows, now - ticket.arrived, batch.sent - ticket.arrived, Timing())
+            self._retire(ticket)(part.result)
+        else:
+            ticket.streamed = True
+            credit = partial(target.send, Credit(part.batch, part.index))
+            ticket.reply(Piece.of(part.result, credit) if part.wants_credit else Piece.of(part.result))
+
     def _try_elsewhere(self, failed: Target, batch: Batch, now: float) -> bool:
         """Gives a batch that raised one more try on another instance, in case the fault is this one's."""
-        others = [target for target in self.targets.values() if target.usable and target is not failed]
-        if batch.second_try or not others or not (tickets := batch.live()):
+        if batch.second_try or not (tickets := batch.live()) or any(ticket.streamed for ticket in tickets):
+            return False
+        if not (others := [t for t in self.targets.values() if t.usable and t is not failed and t.suits(tickets[0])]):
             return False
         again = Batch(tickets, sum(ticket.rows for ticket in tickets), level=batch.level, second_try=True)
         for ticket in tickets:
@@ -236,7 +279,8 @@ class Dispatcher:
                 if any(other.usable for other in self.targets.values()):
                     for batch in reversed(target.batches.values()):
                         for ticket in reversed(batch.live()):
-                            self._requeue(ticket)
+                            if not ticket.streamed:
+                                self._requeue(ticket)
 
     def _requeue(self, ticket: Ticket) -> None:
         if ticket.phase is Phase.RUNNING:
@@ -260,8 +304,10 @@ class Dispatcher:
         self._room.move(ticket, Phase.DONE)
         self.unfinished -= 1
         # Breaks the cycles through the caller and the batch, so the payload is freed without the collector.
-        reply = ticket.reply
+        reply, batch = ticket.reply, ticket.batch
         ticket.request, ticket.reply, ticket.batch, ticket.layout = _RELEASED, _ignore, None, None
+        if batch and (target := self.targets.get(batch.instance)) and target.streams and not batch.live():
+            target.streams.pop(batch.id, None)
         return reply
 
 

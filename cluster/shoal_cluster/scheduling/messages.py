@@ -33,6 +33,23 @@ class Drop(Message):
     index: int
 
 
+class Part(Message):
+    """One response of a decoupled model. It may come before or after its batch is Done."""
+
+    batch: int
+    index: int
+    result: Response | Failure
+    final: bool
+    wants_credit: bool
+
+
+class Credit(Message):
+    """The reader has taken a part that wanted to know."""
+
+    batch: int
+    index: int
+
+
 class Ping(Message):
     pass
 
@@ -63,7 +80,7 @@ class Timing(msgspec.Struct, array_like=True, gc=False):
 class Done(Message):
     batch: int
     results: list[Response | Failure | None]
-    """None for a request that was dropped."""
+    """None for a request that was dropped, or whose responses come as parts."""
     timing: Timing
     raised: bool = False
     shared: bool = False

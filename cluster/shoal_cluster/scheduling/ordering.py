@@ -28,11 +28,19 @@ class InOrder(Generic[T]):
         self._line.append(place)
         return place
 
+    def add(self, place: Place[T], item: T) -> None:
+        """Gives a place one of several items, without settling it."""
+        if self._line[0] is place and not place.items:
+            self._release(item)
+        else:
+            place.items += (item,)
+
     def settle(self, place: Place[T], *items: T) -> None:
         """Fills a place. With no items, it gives the place up."""
-        place.items, place.settled = items, True
-        while self._line and self._line[0].settled:
-            first = self._line.popleft()
+        place.items, place.settled = place.items + items, True
+        while self._line and ((first := self._line[0]).settled or first.items):
+            if first.settled:
+                self._line.popleft()
             items, first.items = first.items, ()
             for item in items:
                 self._release(item)

@@ -83,9 +83,14 @@ class TicketQueue(Generic[T]):
     def least_urgent(self) -> T:
         return next(reversed(self._all[max(self._all)]))
 
-    def next_batch(self, now: float) -> Cut[T] | float:
+    def heads(self) -> list[T]:
+        """The most urgent ticket of each layout, most urgent first."""
+        heads = [next(iter(self._in_order(lines))) for lines in self._by_layout.values()]
+        return sorted(heads, key=lambda t: self._policy.urgency(t.level, t.arrived, t.delayed))
+
+    def next_batch(self, now: float, head: T | None = None) -> Cut[T] | float:
         """The batch to run now, whose tickets are still queued, or the time at which there will be one."""
-        head = self.most_urgent()
+        head = head or self.most_urgent()
         if head.alone or not self._policy.max_rows:
             return Cut([head], head.rows, full=True)
         choice = self._cut(self._in_order(self._by_layout[head.layout]), now)

@@ -47,6 +47,9 @@ class Stage(Generic[Sender]):
 
     def forget(self, sender: Sender) -> None:
         self._waiting = [staged for staged in self._waiting if staged.sender is not sender]
+        for staged in self.running:
+            if staged.sender is sender:
+                staged.dropped.update(range(len(staged.run.requests)))
 
     def take(self) -> list[Staged[Sender]]:
         if len(self._waiting) > 1:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from shoal_cluster.scheduling.liveness import Liveness
 from shoal_cluster.scheduling.messages import Message
-from shoal_cluster.scheduling.ticket import Batch
+from shoal_cluster.scheduling.ticket import Batch, Ticket
 
 _MAX_UNSTARTED = 3
 _SLOW_FACTOR = 2
@@ -20,7 +20,10 @@ class Target:
     send: Callable[[Message], None]
     local: bool
     liveness: Liveness
+    policy: str
     batches: dict[int, Batch] = field(default_factory=dict)
+    streams: dict[int, Batch] = field(default_factory=dict)
+    """A decoupled model's batches that it is Done with but may still send parts of."""
     draining: bool = False
     silent: bool = False
     shared: bool = False
@@ -31,6 +34,12 @@ class Target:
     @property
     def usable(self) -> bool:
         return not self.draining and not self.silent
+
+    def work(self) -> list[Batch]:
+        return [*self.streams.values(), *self.batches.values()]
+
+    def suits(self, ticket: Ticket) -> bool:
+        return ticket.policies is None or self.policy in ticket.policies
 
     def record_pace(self, seconds: float, now: float) -> None:
         fresh = now < self.paced_at + _PACE_LIFETIME_S

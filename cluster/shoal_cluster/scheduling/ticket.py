@@ -28,7 +28,18 @@ class Ticket(Queued):
     """When the caller stops waiting."""
     phase: Phase = Phase.DONE
     crashes: int = 0
+    policies: frozenset[str] | None = None
+    streamed: bool = False
+    """Its caller has had a response, so it can never run again."""
     batch: "Batch | None" = None
+
+    def departing(self, policy: str, now: float) -> Request:
+        request = self.request
+        if self.deadline != math.inf:
+            request.deadline = self.deadline - now
+        if request.trace:
+            request.trace.batched = request.trace.queued + now - self.arrived
+        return request.for_policy(policy) if request.by_policy else request
 
 
 @dataclass(slots=True, eq=False)

@@ -7,6 +7,7 @@ from shoal_cluster.errors import Code
 from shoal_cluster.replication.ledger import Ledger, SequenceRecord, Table
 from shoal_cluster.replication.replica import Commit
 from shoal_cluster.request import Failure
+from shoal_cluster.scheduling.dispatcher import MEMORY_FULL
 from shoal_cluster.scheduling.timers import Timers
 from shoal_cluster.sequences.desk import Desk
 from shoal_cluster.sequences.lanes import RECOVERED, Lane, Lanes, PendingStep, Phase
@@ -19,7 +20,6 @@ _STEP_OVERHEAD_BYTES = 1024
 _GRACE_AFTER_FAILOVER_S = 5
 TIMED_OUT = Failure(Code.UNAVAILABLE, "Request timeout expired: timeout of the corresponding sequence")
 _CANCELLED = Failure(Code.CANCELLED, "the request was cancelled")
-_MEMORY_FULL = Failure(Code.UNAVAILABLE, "Exceeds maximum queue size; retry later or raise --max-queue-bytes")
 _BACKLOG_FULL = Failure(Code.UNAVAILABLE, "Exceeds maximum queue size; retry later or raise shoal.max_backlog")
 _RETIRED = Failure(Code.UNAVAILABLE, "that version of the model is not at ready state for new sequences")
 
@@ -67,7 +67,7 @@ class Sequencer:
     def submit(self, call: Call, step: Step, now: float) -> None:
         size, pool = len(step.request) + _STEP_OVERHEAD_BYTES, self.pools.get(step.revision)
         if self._bytes and self._bytes + size > self._max_bytes:
-            self._desk.dismiss(call.key, _MEMORY_FULL)
+            self._desk.dismiss(call.key, MEMORY_FULL)
             return
         version = pool.route.version if pool else 0
         lane = self.lanes.find(step, call.session, version) or self.lanes.add(step.sequence_id, call.session, version)

@@ -59,9 +59,9 @@ def _check_model(name: str, locations: list[str]) -> Iterator[str]:
     revisions = read_model(name, locations, Settings(), gpu_count=0)
     yield from revisions[0].warnings
     for revision in revisions:
-        if revision.parsed_config().backend == "python":
+        if (backend := revision.parsed_config().backend) == "python":
             _check_syntax(revision)
-        elif not is_url(revision.location):
+        elif backend and not is_url(revision.location):
             _open_onnx(revision)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec.inspect
 
+from shoal_cluster.errors import ConfigError
 from shoal_cluster.host_policy import read_policies
 from shoal_cluster.settings import Settings
 
@@ -37,6 +38,8 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
 
 def settings_from(options: argparse.Namespace, **defaults: object) -> Settings:
     given = {name: value for name, value in vars(options).items() if name in Settings.__struct_fields__}
+    if not given.get("model_repository"):
+        raise ConfigError("there is nothing to serve; name a folder with --model-repository")
     policies = read_policies(options.host_policy_file, options.host_policy)
     return Settings.from_mapping(defaults | given | {"host_policies": policies})
 

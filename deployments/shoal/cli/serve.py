@@ -16,13 +16,9 @@ from urllib.parse import quote
 from shoal.cli import tables
 from shoal.cli.flags import settings_from
 from shoal.cli.manage import call
-from shoal.embedded import EmbeddedRay
-from shoal.transports.ports import require_free
+from shoal.embedded import EMBEDDED_SETTINGS, EmbeddedRay
 from shoal_cluster.errors import ShoalError
-from shoal_cluster.repository.listing import find_models
-from shoal_cluster.settings import Settings
 
-_EMBEDDED_PLACEMENT_S = 5  # No node will join, but a draining instance may soon free what it holds.
 _EXAMPLE_ELEMENTS = 32
 _EXAMPLE_VALUES = {"BOOL": True, "BYTES": "hello"}
 
@@ -30,46 +26,33 @@ _EXAMPLE_VALUES = {"BOOL": True, "BYTES": "hello"}
 def run(options: argparse.Namespace) -> int:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
+    settings = settings_from(options, **({} if options.address else EMBEDDED_SETTINGS))
+    os.environ.setdefault("RAY_DEDUP_LOGS", "0")
+    os.environ.setdefault("RAY_COLOR_PREFIX", str(int(sys.stderr.isatty())))
+    print("Starting Shoal...", file=sys.stderr)
     with contextlib.ExitStack() as cleanup, contextlib.suppress(KeyboardInterrupt):
         if options.address:
-            _serve(settings_from(options), options.address, cleanup)
+            _join(options.address)
         else:
-            settings = settings_from(options, placement_timeout_secs=_EMBEDDED_PLACEMENT_S)
-            _fail_early(settings)
-            embedded = EmbeddedRay()
-            cleanup.callback(embedded.stop)
-            _serve(settings, embedded, cleanup)
+            cleanup.enter_context(EmbeddedRay(settings)).connect()
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has put its own in place.
+        from shoal.launch import Launch
+
+        launch = Launch(settings)
+        cleanup.callback(launch.stop)
+        _announce(launch.start())
+        while launch.is_deployed():
+            time.sleep(1)
     return 0
 
 
-def _fail_early(settings: Settings) -> None:
-    find_models(settings.model_repository)
-    if settings.allow_http:
-        require_free("http", settings.http_address, settings.http_port)
-    if settings.allow_grpc:
-        require_free("grpc", settings.grpc_address, settings.grpc_port)
+def _join(address: str) -> None:
+    import ray
 
-
-def _serve(settings: Settings, cluster: str | EmbeddedRay, cleanup: contextlib.ExitStack) -> None:
-    print("Starting Shoal...", file=sys.stderr)
-    os.environ.setdefault("RAY_DEDUP_LOGS", "0")
-    os.environ.setdefault("RAY_COLOR_PREFIX", str(int(sys.stderr.isatty())))
-    import ray  # Only now, because it reads its settings on import, and that can overlap Ray's own start.
-
-    from shoal.launch import Launch
-
-    address = cluster if isinstance(cluster, str) else cluster.wait_for_address()
     try:
         ray.init(address=address, logging_level=logging.ERROR)
     except ConnectionError as error:
         raise ShoalError(f"cannot join the Ray cluster at {address}: {error}") from None
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has put its own in place.
-    cleanup.callback(ray.shutdown)
-    launch = Launch(settings)
-    cleanup.callback(launch.stop)
-    _announce(launch.start())
-    while launch.is_deployed():
-        time.sleep(1)
 
 
 def _announce(status: Any) -> None:

@@ -1,86 +1,128 @@
 """A running server, as a Python object."""
 
-from collections.abc import Mapping, Sequence
-from typing import Self
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self, TypeAlias, Unpack
 
+import numpy as np
 import numpy.typing as npt
+from google.protobuf import text_format
 
-from shoal.client.channels import Channels, mint_request_id
+from shoal.client.connection import Connection, wait
+from shoal.client.requests import Request, RequestOptions, SequenceFlags
+from shoal.client.responses import ResponseFuture
 from shoal.client.sessions import Session
-from shoal.kserve.grpc_codec import set_parameters
-from shoal_cluster.errors import InvalidRequest
-from shoal_cluster.request import Parameters
-from shoal_cluster.tensors import Array, Tensor, to_tensor
-from shoal_protos import kserve_pb2 as pb
+from shoal_cluster.backends.model import Model
+from shoal_cluster.config.spec import config_type
+from shoal_cluster.errors import ConfigError
+from shoal_cluster.tensors import DTYPES, Array, datatype_of
+from shoal_protos.model_config_pb2 import ModelConfig
 
-
-def connect(address: str | Sequence[str] = "localhost:8001", *, retry_for_s: float = 20) -> "Server":
-    """Attaches to a server by the gRPC address of one router, or of several to fail over between.
-
-    A call that finds no router, or is refused as unavailable, is repeated for up to `retry_for_s`. Keep that
-    below the server's retry window.
-    """
-    if not address:
-        raise InvalidRequest("connect needs at least one address")
-    return Server(Channels([address] if isinstance(address, str) else list(address), retry_for_s))
+Tensors: TypeAlias = Mapping[str, tuple[npt.DTypeLike, Sequence[int]]]
+"""Each tensor's type, as numpy or KServe names it, and its dims without the batch's."""
 
 
 class Server:
-    """Safe to share between threads."""
+    """Made by `shoal.serve` or `shoal.connect`. Threads may share it, and Ray tasks may be given it."""
 
-    def __init__(self, channels: Channels) -> None:
-        self._channels = channels
+    def __init__(
+        self, connection: Connection, reconnect: Callable[[], "Server"], cleanup: contextlib.ExitStack
+    ) -> None:
+        self._connection = connection
+        self._reconnect = reconnect
+        self._cleanup = cleanup
 
     def infer(
-        self,
-        model: str,
-        inputs: Mapping[str, npt.ArrayLike],
-        *,
-        version: int | None = None,
-        outputs: Sequence[str] = (),
-        priority: int = 0,
-        correlation_id: int | str = 0,
-        start: bool = False,
-        end: bool = False,
-        request_id: int | str | None = None,
-        parameters: Parameters | None = None,
-        timeout_s: float | None = None,
+        self, model: str, inputs: Mapping[str, Any], *, version: int | None = None, **options: Unpack[RequestOptions]
     ) -> dict[str, Array]:
-        """Runs one request. A step of a sequence gets a `request_id` unless it has one, so its retries are safe."""
-        if request_id is None:
-            request_id = mint_request_id() if correlation_id else 0
-        request = pb.InferRequest(model_name=model, model_version="" if version is None else str(version))
-        for name, value in inputs.items():
-            tensor = to_tensor(name, value)
-            request.inputs.add(name=name, datatype=tensor.datatype, shape=tensor.shape)
-            request.raw_input_contents.append(bytes(tensor.data))
-        for name in outputs:
-            request.outputs.add(name=name)
-        steering: Parameters = {"priority": priority, "request_id": request_id, "sequence_id": correlation_id}
-        steering |= {"sequence_start": start, "sequence_end": end}
-        set_parameters(request, (parameters or {}) | {name: value for name, value in steering.items() if value})
-        reply = self._channels.call(
-            "/inference.GRPCInferenceService/ModelInfer",
-            request,
-            pb.InferResponse,
-            timeout_s,
-            repeatable=bool(request_id or not correlation_id),
-        )
-        return {
-            output.name: Tensor(output.datatype, tuple(output.shape), data).to_array()
-            for output, data in zip(reply.outputs, reply.raw_output_contents, strict=True)
-        }
+        return self._request(model, inputs, version, options).infer().outputs
+
+    def infer_async(
+        self, model: str, inputs: Mapping[str, Any], *, version: int | None = None, **options: Unpack[RequestOptions]
+    ) -> ResponseFuture:
+        return self._request(model, inputs, version, options).infer_async()
+
+    def create_request(self, model: str, version: int | None = None, **options: Unpack[RequestOptions]) -> Request:
+        fields: dict[str, Any] = dict(options)
+        start, end = fields.pop("start", False), fields.pop("end", False)
+        request = Request(self._connection, model, version, **fields)
+        if start or end:
+            request.flags |= SequenceFlags(bool(start) | bool(end) << 1)
+        return request
 
     def create_session(self, model: str, version: int | None = None) -> Session:
         """The session stays on the version that it starts with, whatever is loaded later."""
-        return Session(self._channels, model, version)
+        handle = wait(self._connection.open_session(model, "" if version is None else str(version)))
+        return Session(self._connection, handle)
+
+    def load(
+        self,
+        model: str | type[Model],
+        *,
+        name: str = "",
+        inputs: Tensors | None = None,
+        outputs: Tensors | None = None,
+        max_batch_size: int = 64,
+        config: str = "",
+    ) -> str:
+        """Loads a model of the repository by name, or serves a class. Returns the name once it serves everywhere.
+
+        A class is named after itself unless `name` is given. `config` is further text for its config.pbtxt.
+        """
+        if isinstance(model, str):
+            if name or inputs or outputs or config:
+                raise ConfigError("a model of the repository has its own name and config; give only its name")
+            wait(self._connection.load(model))
+            return model
+        if not (isinstance(model, type) and issubclass(model, Model)):
+            raise ConfigError(f"{model!r} is not a subclass of shoal.Model; give the class itself")
+        name = name or model.__name__
+        if "/" in name or name.startswith("."):
+            raise ConfigError(f"{name!r} cannot name a model; leave out slashes and leading dots")
+        wait(
+            self._connection.load_class(name, _config_text(inputs or {}, outputs or {}, max_batch_size, config), model)
+        )
+        return name
+
+    def unload(self, model: str) -> None:
+        wait(self._connection.unload(model))
+
+    def status(self) -> dict[str, Any]:
+        """What `shoal status --json` prints."""
+        return dict(wait(self._connection.status()))
 
     def close(self) -> None:
-        """Disconnects. The server goes on."""
-        self._channels.close()
+        """Disconnects, and stops the server if `shoal.serve` started it. Closing twice is harmless."""
+        self._cleanup.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __reduce__(self) -> tuple[Callable[[], "Server"], tuple[()]]:
+        return self._reconnect, ()
+
+    def _request(self, model: str, inputs: Mapping[str, Any], version: int | None, options: RequestOptions) -> Request:
+        request = self.create_request(model, version, **options)
+        for name, data in inputs.items():
+            request.add_input(name, data)
+        return request
+
+
+def _config_text(inputs: Tensors, outputs: Tensors, max_batch_size: int, more: str) -> str:
+    config = ModelConfig(max_batch_size=max_batch_size)
+    for entries, tensors in ((config.input, inputs), (config.output, outputs)):
+        for name, description in tensors.items():
+            try:
+                dtype, dims = description
+                datatype = dtype if isinstance(dtype, str) and dtype in DTYPES else datatype_of(np.dtype(dtype))
+                entry = entries.add(name=name, data_type=config_type(datatype), dims=dims or [1])
+            except (TypeError, ValueError) as error:
+                raise ConfigError(f"describe tensor {name!r} as in (np.float32, [-1]): {error}") from None
+            if not dims and max_batch_size:
+                entry.reshape.SetInParent()
+    if max_batch_size and "_batching" not in more:
+        config.dynamic_batching.SetInParent()
+    return f"{more}\n{text_format.MessageToString(config)}"

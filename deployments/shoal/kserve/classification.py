@@ -8,24 +8,18 @@ import numpy as np
 
 from shoal.kserve.parameters import count
 from shoal_cluster.config.spec import ModelSpec
-from shoal_cluster.errors import InvalidRequest, Unsupported
+from shoal_cluster.errors import InvalidRequest
 from shoal_cluster.tensors import Tensor, pack_strings
 
 _MAX_CLASSES = 1_000_000
 
 
 def classes_asked(spec: ModelSpec, name: str, parameters: Mapping[str, Any]) -> int:
-    """Checks the parameters of a requested output, and returns how many classes it wants, or 0."""
-    refuse_shared_memory(parameters)
+    """How many classes a requested output wants, or 0."""
     top = count("classification", parameters.get("classification", 0))
     if top and name in spec.outputs and (datatype := spec.outputs[name].datatype) in ("BOOL", "BYTES", "FP16", "BF16"):
         raise InvalidRequest(f"output {name!r} is {datatype}, which cannot be classified; ask for it as it is")
     return top
-
-
-def refuse_shared_memory(parameters: Mapping[str, Any]) -> None:
-    if "shared_memory_region" in parameters:
-        raise Unsupported("shared memory is not supported; send the tensor in the request")
 
 
 def classify(spec: ModelSpec, name: str, tensor: Tensor, top: int) -> Tensor:

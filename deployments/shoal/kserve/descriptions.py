@@ -4,6 +4,7 @@ import importlib.metadata
 from collections.abc import Mapping
 from typing import Any
 
+from shoal.kserve.parameters import flag
 from shoal_cluster.config.spec import TensorSpec
 from shoal_cluster.errors import InvalidRequest, Unsupported
 from shoal_cluster.routing.gateway import Gateway
@@ -15,6 +16,8 @@ _EXTENSIONS = (
     "classification",
     "sequence",
     "model_repository",
+    "model_repository(unload_dependents)",
+    "system_shared_memory",
     "schedule_policy",
     "model_configuration",
     "binary_tensor_data",
@@ -52,6 +55,10 @@ async def load(gateway: Gateway, model: str, parameters: Mapping[str, Any]) -> N
         if name != "config" or not isinstance(value, str):
             raise InvalidRequest(f"load takes only the parameter 'config', as a string of JSON, not {name!r}")
     await gateway.load(model, parameters.get("config"))
+
+
+async def unload(gateway: Gateway, model: str, parameters: Mapping[str, Any]) -> None:
+    await gateway.unload(model, dependents=flag("unload_dependents", parameters.get("unload_dependents", False)))
 
 
 def _statistics(model: str, version: int, counts: Counts) -> pb.ModelStatistics:

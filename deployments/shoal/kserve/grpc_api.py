@@ -2,13 +2,16 @@
 
 from functools import partial
 
+import msgspec
+
 from shoal.kserve import descriptions, grpc_codec
 from shoal.kserve.grpc_stream import InferenceStream
 from shoal.kserve.parameters import apply_idempotency_key
+from shoal.kserve.shared_memory import Region, Regions
+from shoal.kserve.wishes import Wishes
 from shoal.transports.grpc_methods import Call, Methods, abort_with, answering
-from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.request import Failure, Result
-from shoal_cluster.routing.gateway import Gateway
+from shoal_cluster.routing.gateway import Gateway, require_one_response
 from shoal_cluster.routing.homes import Scope
 from shoal_protos import kserve_pb2 as pb
 
@@ -16,8 +19,9 @@ _SERVICE = "/inference.GRPCInferenceService/"
 
 
 class GrpcApi:
-    def __init__(self, gateway: Gateway) -> None:
+    def __init__(self, gateway: Gateway, regions: Regions) -> None:
         self._gateway = gateway
+        self._regions = regions
 
     def methods(self) -> Methods:
         unary = {
@@ -32,19 +36,26 @@ class GrpcApi:
             "RepositoryIndex": answering(pb.IndexRequest, self._index),
             "RepositoryModelLoad": answering(pb.ControlRequest, self._load),
             "RepositoryModelUnload": answering(pb.ControlRequest, self._unload),
+            "SystemSharedMemoryStatus": answering(pb.RegionRef, self._region_status),
+            "SystemSharedMemoryRegister": answering(pb.Region, self._register),
+            "SystemSharedMemoryUnregister": answering(pb.RegionRef, self._unregister),
+            # No CUDA region can be registered. Clients ask about them, and clear them, whatever they use.
+            "CudaSharedMemoryStatus": lambda call, _: call.finish(b""),
+            "CudaSharedMemoryUnregister": lambda call, _: call.finish(b""),
         }
         return Methods(
             {_SERVICE + name: handler for name, handler in unary.items()},
-            {f"{_SERVICE}ModelStreamInfer": partial(InferenceStream, self._gateway)},
+            {f"{_SERVICE}ModelStreamInfer": partial(InferenceStream, self._gateway, self._regions)},
         )
 
     def _infer(self, call: Call, payload: bytes) -> None:
         message = pb.InferRequest.FromString(payload)
         route = self._gateway.resolve(message.model_name, message.model_version)
-        request, classes = grpc_codec.decode(route.spec, message)
+        require_one_response(route.spec)
+        request, wishes = grpc_codec.decode(route.spec, message, self._regions)
         if key := call.metadata("idempotency-key"):
             apply_idempotency_key(request, key)
-        reply = partial(_respond, call, route.spec, request.id, classes)
+        reply = partial(_respond, call, wishes)
         call.on_cancel = self._gateway.submit(route, request, reply, call.deadline, Scope(bool(message.model_version)))
 
     async def _live(self, request: pb.Empty) -> pb.Liveness:
@@ -77,17 +88,31 @@ class GrpcApi:
         return pb.Empty()
 
     async def _unload(self, request: pb.ControlRequest) -> pb.Empty:
-        await self._gateway.unload(request.model_name)
+        await descriptions.unload(self._gateway, request.model_name, grpc_codec.values_of(request.parameters))
+        return pb.Empty()
+
+    async def _region_status(self, request: pb.RegionRef) -> pb.RegionsResponse:
+        regions = self._regions.status(request.name)
+        return pb.RegionsResponse(
+            regions={region.name: pb.Region(**msgspec.structs.asdict(region)) for region in regions}
+        )
+
+    async def _register(self, request: pb.Region) -> pb.Empty:
+        self._regions.register(Region(request.key, request.byte_size, request.offset, request.name))
+        return pb.Empty()
+
+    async def _unregister(self, request: pb.RegionRef) -> pb.Empty:
+        self._regions.unregister(request.name)
         return pb.Empty()
 
 
-def _respond(call: Call, spec: ModelSpec, echoed_id: str, classes: dict[str, int], result: Result) -> None:
+def _respond(call: Call, wishes: Wishes, result: Result) -> None:
     if isinstance(result, Failure):
         call.abort(result.code, result.message)
         return
     try:
-        message = pb.InferResponse(id=echoed_id)
-        grpc_codec.encode(message, spec, result, classes)
+        message = pb.InferResponse()
+        grpc_codec.encode(message, result, wishes)
         call.finish(message.SerializeToString())
     except Exception as error:
         abort_with(call, error)

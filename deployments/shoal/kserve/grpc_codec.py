@@ -4,13 +4,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from shoal.kserve import elements
-from shoal.kserve.classification import classes_asked, classify, refuse_shared_memory
 from shoal.kserve.parameters import apply_parameters
+from shoal.kserve.shared_memory import Regions
+from shoal.kserve.wishes import Wishes
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.errors import InvalidRequest
 from shoal_cluster.request import Parameters, Request, Response
 from shoal_cluster.tensors import Tensor
 from shoal_protos import kserve_pb2 as pb
+
+POLICY = "shoal.host_policy"
+"""A parameter of an input, which makes it the buffer for the instances under that policy."""
 
 _CONTENTS = {
     "BOOL": "bool_contents",
@@ -29,45 +33,50 @@ _CONTENTS = {
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 
 
-def decode(spec: ModelSpec, message: pb.InferRequest) -> tuple[Request, dict[str, int]]:
-    """The request, and how many classes it wants of each output."""
+def decode(spec: ModelSpec, message: pb.InferRequest, regions: Regions) -> tuple[Request, Wishes]:
+    request, wishes = Request({}, id=message.id), Wishes(spec, message.id)
     entries, raw = message.inputs[:], message.raw_input_contents[:]  # Slicing is far quicker than iterating.
-    if raw and len(raw) != len(entries):
-        for entry in entries:
-            refuse_shared_memory(entry.parameters)
-        raise InvalidRequest(f"there are {len(entries)} inputs but {len(raw)} raw_input_contents; send one for each")
-    inputs = {}
-    for index, entry in enumerate(entries):
-        if not raw:
-            inputs[entry.name] = _from_contents(entry)
+    is_raw, position = bool(raw), 0
+    for entry in entries:
+        name, inputs, data = entry.name, request.inputs, None
+        if entry.parameters:
+            parameters = values_of(entry.parameters)
+            data = regions.read(name, parameters)
+            if policy := parameters.get(POLICY):
+                request.by_policy = request.by_policy or {}
+                inputs = request.by_policy.setdefault(str(policy), {})
+        if name in inputs:
+            raise InvalidRequest(f"input {name!r} is given twice; send it once")
+        if data is None and is_raw:
+            data, position = raw[position] if position < len(raw) else b"", position + 1
+        if data is None:
+            inputs[name] = _from_contents(entry)
         elif entry.HasField("contents") and entry.contents.ListFields():
-            raise InvalidRequest(f"input {entry.name!r} has contents beside raw_input_contents; use only one")
+            raise InvalidRequest(f"input {name!r} has contents beside raw bytes or shared memory; use only one")
         else:
-            inputs[entry.name] = Tensor(entry.datatype, tuple(entry.shape[:]), raw[index])
-    if len(inputs) != len(entries):
-        raise InvalidRequest("an input is given twice; send each once")
-    request, classes = Request(inputs, id=message.id), {}
+            inputs[name] = Tensor(entry.datatype, tuple(entry.shape[:]), data)
+    if position != len(raw):
+        raise InvalidRequest(f"there are {position} inputs but {len(raw)} raw_input_contents; send one for each")
     if message.parameters:
         apply_parameters(request, values_of(message.parameters))
-    if message.outputs:
-        classes = {
-            output.name: classes_asked(spec, output.name, values_of(output.parameters)) if output.parameters else 0
-            for output in message.outputs
-        }
-        request.outputs = tuple(classes)
-    return request, classes
+        wishes.traced = bool(request.trace)
+    if outputs := message.outputs[:]:
+        request.outputs = tuple({output.name: None for output in outputs})
+        for output in outputs:
+            if output.parameters:
+                wishes.note(output.name, values_of(output.parameters), regions)
+    return request, wishes
 
 
-def encode(message: pb.InferResponse, spec: ModelSpec, response: Response, classes: dict[str, int]) -> None:
-    message.model_name, message.model_version = spec.name, str(response.version)
+def encode(message: pb.InferResponse, response: Response, wishes: Wishes) -> None:
+    message.model_name, message.model_version, message.id = wishes.spec.name, str(response.version), wishes.id
     add, raw = message.outputs.add, message.raw_output_contents
-    for name, tensor in response.outputs.items():
-        if top := classes.get(name):
-            tensor = classify(spec, name, tensor, top)
+    for name, produced in response.outputs.items():
+        tensor = wishes.grant(name, produced)
         add(name=name, datatype=tensor.datatype, shape=tensor.shape)
         raw.append(bytes(tensor.data))
-    if response.parameters:
-        set_parameters(message, response.parameters)
+    if parameters := wishes.parameters_of(response):
+        set_parameters(message, parameters)
 
 
 def set_parameters(message: pb.InferRequest | pb.InferResponse, parameters: Parameters) -> None:
@@ -87,7 +96,6 @@ def values_of(parameters: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _from_contents(entry: pb.Tensor) -> Tensor:
-    refuse_shared_memory(entry.parameters)
     if (field := _CONTENTS.get(entry.datatype)) is None:
         raise elements.no_list_form(entry.name, entry.datatype)
     if any(used.name != field for used, _ in entry.contents.ListFields()):

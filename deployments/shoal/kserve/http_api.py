@@ -7,16 +7,21 @@ from typing import Any
 import msgspec
 
 from shoal.kserve import descriptions, http_codec
+from shoal.kserve.generate import Generation
 from shoal.kserve.parameters import apply_idempotency_key
+from shoal.kserve.shared_memory import Region, Regions
+from shoal.kserve.wishes import Wishes
 from shoal.transports.http import Exchange
 from shoal.transports.http_routes import Route, answering, compress_if_asked, parse_json
 from shoal_cluster.config.document import to_json
-from shoal_cluster.config.spec import ModelSpec
+from shoal_cluster.errors import Code
 from shoal_cluster.request import Failure, Result
-from shoal_cluster.routing.gateway import Gateway
+from shoal_cluster.routing.gateway import Gateway, require_one_response
 from shoal_cluster.routing.homes import Scope
 
 _MODEL = r"/v2/models/([^/]+)(?:/versions/([^/]+))?"
+_REGION = r"(?:/region/([^/]+))?"
+_NO_CUDA = "CUDA shared memory is not supported; use system shared memory"
 
 
 class _Management(msgspec.Struct):
@@ -24,12 +29,14 @@ class _Management(msgspec.Struct):
     parameters: dict[str, Any] = {}
 
 
+_REGISTRATION = msgspec.json.Decoder(Region)
 _MANAGEMENT = msgspec.json.Decoder(_Management)
 
 
 class HttpApi:
-    def __init__(self, gateway: Gateway) -> None:
+    def __init__(self, gateway: Gateway, regions: Regions) -> None:
         self._gateway = gateway
+        self._regions = regions
 
     def routes(self) -> list[Route]:
         return [
@@ -45,14 +52,26 @@ class HttpApi:
             Route("POST", "/v2/repository/index", answering(self._index)),
             Route("POST", "/v2/repository/models/([^/]+)/load", answering(self._load)),
             Route("POST", "/v2/repository/models/([^/]+)/unload", answering(self._unload)),
+            Route("POST", f"{_MODEL}/generate", partial(Generation, self._gateway, streaming=False)),
+            Route("POST", f"{_MODEL}/generate_stream", partial(Generation, self._gateway, streaming=True)),
+            Route("GET", f"/v2/systemsharedmemory{_REGION}/status", answering(self._region_status)),
+            Route("POST", "/v2/systemsharedmemory/region/([^/]+)/register", answering(self._register)),
+            Route("POST", f"/v2/systemsharedmemory{_REGION}/unregister", answering(self._unregister)),
+            # No CUDA region can be registered. Clients ask about them, and clear them, whatever they use.
+            Route("GET", "/v2/cudasharedmemory/status", lambda exchange: exchange.respond(200, [b"[]"])),
+            Route("POST", "/v2/cudasharedmemory/unregister", lambda exchange: exchange.respond(200)),
+            Route("POST", "/v2/cudasharedmemory/.*", lambda exchange: exchange.fail(Code.UNIMPLEMENTED, _NO_CUDA)),
         ]
 
     def _infer(self, exchange: Exchange, model: str, version: str) -> None:
         route, headers = self._gateway.resolve(model, version), exchange.headers
-        request, wishes = http_codec.decode(route.spec, exchange.body, headers.get(b"inference-header-content-length"))
+        require_one_response(route.spec)
+        request, wishes = http_codec.decode(
+            route.spec, exchange.body, headers.get(b"inference-header-content-length"), self._regions
+        )
         if key := headers.get(b"idempotency-key"):
             apply_idempotency_key(request, key.decode(errors="surrogateescape"))
-        reply = partial(_respond, exchange, route.spec, wishes)
+        reply = partial(_respond, exchange, wishes)
         exchange.on_hangup = self._gateway.submit(route, request, reply, math.inf, Scope(bool(version)))
 
     def _ready(self, exchange: Exchange) -> None:
@@ -81,15 +100,23 @@ class HttpApi:
         await descriptions.load(self._gateway, model, parse_json(body or b"{}", _MANAGEMENT).parameters)
 
     async def _unload(self, body: bytes, model: str) -> None:
-        parse_json(body or b"{}", _MANAGEMENT)
-        await self._gateway.unload(model)
+        await descriptions.unload(self._gateway, model, parse_json(body or b"{}", _MANAGEMENT).parameters)
+
+    async def _region_status(self, body: bytes, name: str) -> object:
+        return self._regions.status(name)
+
+    async def _register(self, body: bytes, name: str) -> None:
+        self._regions.register(msgspec.structs.replace(parse_json(body, _REGISTRATION), name=name))
+
+    async def _unregister(self, body: bytes, name: str) -> None:
+        self._regions.unregister(name)
 
 
-def _respond(exchange: Exchange, spec: ModelSpec, wishes: http_codec.Wishes, result: Result) -> None:
+def _respond(exchange: Exchange, wishes: Wishes, result: Result) -> None:
     if isinstance(result, Failure):
         exchange.fail(result.code, result.message)
         return
     try:
-        exchange.respond(200, *compress_if_asked(exchange, *http_codec.encode(spec, result, wishes)))
+        exchange.respond(200, *compress_if_asked(exchange, *http_codec.encode(result, wishes)))
     except Exception as error:
         exchange.fail_with(error)

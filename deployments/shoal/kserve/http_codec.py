@@ -6,8 +6,9 @@ from typing import Any
 import msgspec
 
 from shoal.kserve import elements
-from shoal.kserve.classification import classes_asked, classify, refuse_shared_memory
-from shoal.kserve.parameters import apply_parameters, count, flag, text
+from shoal.kserve.parameters import apply_parameters, count, text
+from shoal.kserve.shared_memory import Regions
+from shoal.kserve.wishes import Wishes
 from shoal.transports.http import JSON
 from shoal.transports.http_routes import parse_json
 from shoal_cluster.config.spec import ModelSpec
@@ -16,7 +17,6 @@ from shoal_cluster.request import Request, Response
 from shoal_cluster.tensors import DTYPES, Buffer, Tensor, pack_strings, show_shape
 
 _BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
-_ONLY_BINARY = {"binary_data"}
 
 
 class _Input(msgspec.Struct, gc=False):
@@ -42,56 +42,44 @@ class _Body(msgspec.Struct, gc=False):
 _BODY = msgspec.json.Decoder(_Body)
 
 
-class Wishes(msgspec.Struct, gc=False):
-    """How the client wants its response."""
-
-    id: str
-    all_binary: bool
-    binary: dict[str, bool]
-    classes: dict[str, int]
-
-
-def decode(spec: ModelSpec, body: bytes, header_length: bytes | None) -> tuple[Request, Wishes]:
+def decode(spec: ModelSpec, body: bytes, header_length: bytes | None, regions: Regions) -> tuple[Request, Wishes]:
     json_bytes = len(body) if header_length is None else _json_length(header_length, len(body))
     if header_length is not None and not json_bytes:
-        return Request(_only_input(spec, body)), Wishes("", True, {}, {})
+        return Request(_only_input(spec, body)), Wishes(spec, all_binary=True)
     parsed = parse_json(body[:json_bytes], _BODY)
-    request = Request(_inputs(parsed.inputs, memoryview(body)[json_bytes:]))
-    wishes = Wishes("", False, {}, {})
+    request, wishes = Request(_inputs(parsed.inputs, memoryview(body)[json_bytes:], regions)), Wishes(spec)
     if parsed.id:
         request.id = wishes.id = text("id", parsed.id)
     if parsed.parameters:
         apply_parameters(request, parsed.parameters)
-        wishes.all_binary = parsed.parameters.get("binary_data_output", False)
+        wishes.all_binary, wishes.traced = parsed.parameters.get("binary_data_output", False), bool(request.trace)
     if parsed.outputs:
         request.outputs = tuple({output.name: None for output in parsed.outputs})
         for output in parsed.outputs:
-            if parameters := output.parameters:
-                if parameters.keys() != _ONLY_BINARY:
-                    wishes.classes[output.name] = classes_asked(spec, output.name, parameters)
-                if "binary_data" in parameters:
-                    wishes.binary[output.name] = flag("binary_data", parameters["binary_data"])
+            if output.parameters:
+                wishes.note(output.name, output.parameters, regions)
     return request, wishes
 
 
-def encode(spec: ModelSpec, response: Response, wishes: Wishes) -> tuple[list[Buffer], bytes]:
+def encode(response: Response, wishes: Wishes) -> tuple[list[Buffer], bytes]:
     """The body and its header lines."""
     outputs: list[dict[str, object]] = []
     raw: list[Buffer] = []
-    for name, tensor in response.outputs.items():
-        if top := wishes.classes.get(name):
-            tensor = classify(spec, name, tensor, top)
+    for name, produced in response.outputs.items():
+        tensor = wishes.grant(name, produced)
         output: dict[str, object] = {"name": name, "datatype": tensor.datatype, "shape": tensor.shape}
+        outputs.append(output)
+        if name in wishes.windows:
+            continue
         if wishes.binary.get(name, wishes.all_binary):
             output["parameters"] = {"binary_data_size": len(tensor.data)}
             raw.append(tensor.data)
         else:
             output["data"] = elements.to_json(name, tensor)
-        outputs.append(output)
     body: dict[str, object] = {"id": wishes.id} if wishes.id else {}
-    body["model_name"], body["model_version"] = spec.name, str(response.version)
-    if response.parameters:
-        body["parameters"] = response.parameters
+    body["model_name"], body["model_version"] = wishes.spec.name, str(response.version)
+    if parameters := wishes.parameters_of(response):
+        body["parameters"] = parameters
     body["outputs"] = outputs
     head = msgspec.json.encode(body)
     return [head, *raw], _BINARY % len(head) if raw else JSON
@@ -105,16 +93,19 @@ def _json_length(header: bytes, body_bytes: int) -> int:
     return int(header)
 
 
-def _inputs(entries: list[_Input], raw: memoryview) -> dict[str, Tensor]:
+def _inputs(entries: list[_Input], raw: memoryview, regions: Regions) -> dict[str, Tensor]:
     inputs = {}
     for entry in entries:
-        name, size = entry.name, None
+        name, size, shared = entry.name, None, None
         if name in inputs:
             raise InvalidRequest(f"input {name!r} is given twice; send it once")
         if entry.parameters:
-            refuse_shared_memory(entry.parameters)
-            size = entry.parameters.get("binary_data_size")
-        if size is None and type(entry.data) is list:
+            size, shared = entry.parameters.get("binary_data_size"), regions.read(name, entry.parameters)
+        if shared is not None and size is None and entry.data is None:
+            inputs[name] = Tensor(entry.datatype, entry.shape, shared)
+        elif shared is not None:
+            raise InvalidRequest(f"input {name!r} is in shared memory, so it takes neither data nor binary_data_size")
+        elif size is None and type(entry.data) is list:
             inputs[name] = elements.from_json(name, entry.datatype, entry.shape, entry.data)
         elif size is None or entry.data is not None:
             raise InvalidRequest(f"input {name!r} needs either a list as its data, or a binary_data_size")

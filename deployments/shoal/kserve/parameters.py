@@ -5,6 +5,7 @@ from typing import Any
 
 from shoal_cluster.errors import InvalidRequest, Unsupported
 from shoal_cluster.request import Request
+from shoal_cluster.trace import Trace
 
 MAX_ID_BYTES = 128
 MAX_PARAMETERS = 1024
@@ -31,9 +32,11 @@ def apply_parameters(request: Request, parameters: Mapping[str, Any]) -> None:
             request.timeout_us = count(name, value)
         elif name == "request_id":
             request.request_id = _request_id(value)
+        elif name == "shoal.trace":
+            request.trace = Trace() if flag(name, value) else None
         elif name in _FOR_THE_PROTOCOL:
             flag(name, value)
-        elif name.startswith("triton_") or name == "headers":
+        elif name.startswith(("triton_", "shoal.")) or name == "headers":
             raise InvalidRequest(f"parameter {name!r} has a reserved name; choose another")
         elif type(value) in (bool, float) or (type(value) is int and value in _INT64):
             custom[text("a parameter's name", name)] = value

@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from shoal.transports.grpc_methods import MAX_UNSENT_BYTES, Methods, Streaming, Unary, abort_with, shorten
+from shoal.transports.grpc_methods import Methods, Streaming, Unary, Unsent, abort_with, shorten
 from shoal_cluster.errors import Code
 
 _STATUSES = {status.value[0]: status for status in grpc.StatusCode}
@@ -43,7 +43,7 @@ class _Call:
     def __init__(self, context: Any) -> None:
         self._context = context
         self._outgoing: asyncio.Queue[bytes | None] = asyncio.Queue()
-        self._unsent_bytes = 0
+        self._behind = Unsent()
         self._wants_input = True
         self._status: tuple[Code, str] | None = None
         self.may_read = asyncio.Event()
@@ -60,12 +60,15 @@ class _Call:
 
     def send(self, payload: bytes) -> None:
         self._outgoing.put_nowait(payload)
-        self._unsent_bytes += len(payload)
+        self._behind.add(payload)
         self.set_reading(self._wants_input)
+
+    def when_writable(self, action: Callable[[], object]) -> None:
+        self._behind.when_writable(action)
 
     def set_reading(self, wanted: bool) -> None:
         self._wants_input = wanted
-        (self.may_read.set if wanted and self._unsent_bytes <= MAX_UNSENT_BYTES else self.may_read.clear)()
+        (self.may_read.set if wanted and not self._behind.too_much else self.may_read.clear)()
 
     def finish(self, payload: bytes | None = None) -> None:
         if payload is not None:
@@ -78,7 +81,7 @@ class _Call:
 
     async def outgoing(self) -> AsyncIterator[bytes]:
         while (payload := await self._outgoing.get()) is not None:
-            self._unsent_bytes -= len(payload)
+            self._behind.remove(payload)
             self.set_reading(self._wants_input)
             yield payload
         self.on_cancel = None

@@ -14,7 +14,8 @@ from shoal_cluster.request import Failure
 M = TypeVar("M", bound=Message)
 
 MAX_DETAILS_BYTES = 2000  # Clients drop a status whose percent-encoded text passes 8 KiB.
-MAX_UNSENT_BYTES = 16 * 2**20
+_MAX_UNSENT_BYTES = 4 * 2**20
+_MESSAGE_BYTES = 256  # What a message costs beyond its payload.
 _log = logging.getLogger(__name__)
 
 
@@ -38,6 +39,9 @@ class StreamCall(Call, Protocol):
     def send(self, payload: bytes) -> None:
         """The transport stops reading while the client is slow to take what was sent."""
 
+    def when_writable(self, action: Callable[[], object]) -> None:
+        """Calls `action` once the client has taken most of what was sent."""
+
     def set_reading(self, wanted: bool) -> None: ...
 
 
@@ -58,6 +62,32 @@ class Methods:
 
     def __or__(self, other: "Methods") -> "Methods":
         return Methods(self.unary | other.unary, self.streaming | other.streaming)
+
+
+class Unsent:
+    """How far a stream's client is behind."""
+
+    def __init__(self) -> None:
+        self._weight = 0
+        self._waiting: list[Callable[[], object]] = []
+
+    @property
+    def too_much(self) -> bool:
+        return self._weight > _MAX_UNSENT_BYTES
+
+    def add(self, payload: bytes) -> None:
+        self._weight += len(payload) + _MESSAGE_BYTES
+
+    def remove(self, payload: bytes) -> None:
+        self._weight -= len(payload) + _MESSAGE_BYTES
+        while self._waiting and not self.too_much:
+            self._waiting.pop()()
+
+    def when_writable(self, action: Callable[[], object]) -> None:
+        if self.too_much:
+            self._waiting.append(action)
+        else:
+            action()
 
 
 class GrpcServer(Protocol):

@@ -16,7 +16,7 @@ from typing import Any
 
 from grpc._cython import cygrpc
 
-from shoal.transports.grpc_methods import MAX_UNSENT_BYTES, Methods, Stream, Unary, abort_with, shorten
+from shoal.transports.grpc_methods import Methods, Stream, Unary, Unsent, abort_with, shorten
 from shoal_cluster.errors import Code
 
 _ACCEPTS = 128
@@ -196,7 +196,7 @@ class _StreamCall(_Call):
 
     def serve_stream(self, start: Callable[["_StreamCall"], Stream]) -> None:
         self._unsent: deque[bytes] = deque()
-        self._unsent_bytes = 0
+        self._behind = Unsent()
         self._status: tuple[int, bytes] | None = None
         self._wants_input, self._reading, self._writing = True, False, True
         self.watch()
@@ -210,8 +210,11 @@ class _StreamCall(_Call):
     def send(self, payload: bytes) -> None:
         if not self._ended and not self._status:
             self._unsent.append(payload)
-            self._unsent_bytes += len(payload)
+            self._behind.add(payload)
             self._write()
+
+    def when_writable(self, action: Callable[[], object]) -> None:
+        self._behind.when_writable(action)
 
     def set_reading(self, wanted: bool) -> None:
         self._wants_input = wanted
@@ -224,7 +227,7 @@ class _StreamCall(_Call):
         self._write()
 
     def _read(self) -> None:
-        held = self._ended or self._status or self._unsent_bytes > MAX_UNSENT_BYTES
+        held = self._ended or self._status or self._behind.too_much
         if self._wants_input and not self._reading and not held:
             self._reading = True
             self._start((cygrpc.ReceiveMessageOperation(0),), self._received)
@@ -247,7 +250,7 @@ class _StreamCall(_Call):
             return
         if self._unsent:
             payload, self._writing = self._unsent.popleft(), True
-            self._unsent_bytes -= len(payload)
+            self._behind.remove(payload)
             self._start((cygrpc.SendMessageOperation(payload, 0),), self._written)
         elif self._status:
             super()._end(*self._status, None, headers_sent=True)

@@ -14,7 +14,7 @@ import msgspec
 
 from shoal_cluster.errors import Code, InvalidRequest, ShoalError
 from shoal_cluster.request import Failure
-from shoal_cluster.scheduling.ordering import InOrder
+from shoal_cluster.scheduling.ordering import InOrder, Place
 from shoal_cluster.tensors import Buffer
 
 JSON = b"Content-Type: application/json\r\n"
@@ -35,13 +35,14 @@ _STATUSES = {
 }
 _log = logging.getLogger(__name__)
 
-_Message: TypeAlias = tuple[int, bytes, Sequence[Buffer], "Exchange"]
+_Message: TypeAlias = tuple[int, bytes, Sequence[Buffer], "Exchange"] | bytes
+"""A whole response or the end of a streamed one, whose status is then 0; or bytes of a streamed one."""
 
 
 class Exchange:
     """One request, and the means to answer it once."""
 
-    __slots__ = ("_connection", "_place", "body", "headers", "keep_alive", "method", "on_hangup", "target")
+    __slots__ = ("_connection", "_place", "body", "headers", "keep_alive", "method", "on_hangup", "streaming", "target")
 
     def __init__(self, connection: "_Connection", method: bytes, target: bytes, headers: dict[bytes, bytes]) -> None:
         self._connection = connection
@@ -51,7 +52,7 @@ class Exchange:
         self.headers = headers
         """With names in lower case."""
         self.body = b""
-        self.keep_alive = False
+        self.keep_alive = self.streaming = False
         self.on_hangup: Callable[[], object] | None = None
         connection.unanswered.add(self)
 
@@ -63,6 +64,24 @@ class Exchange:
         if self in self._connection.unanswered:
             self._connection.unanswered.remove(self)
             self._connection.replies.settle(self._place, (status, header_lines, body, self))
+
+    def stream(self, header_lines: bytes, chunk: bytes | None) -> None:
+        """Sends a chunk of a response whose status is 200. None ends it."""
+        if self not in self._connection.unanswered:
+            return
+        if not self.streaming:
+            self.streaming = True
+            self._connection.replies.add(
+                self._place, b"%b%bTransfer-Encoding: chunked\r\n\r\n" % (_STATUS_LINES[200], header_lines)
+            )
+        if chunk is None:
+            self.respond(0)
+        else:
+            self._connection.replies.add(self._place, b"%x\r\n%b\r\n" % (len(chunk), chunk))
+
+    def when_writable(self, action: Callable[[], object]) -> None:
+        """Calls `action` once the client has taken most of what was streamed."""
+        self._connection.hold(self._place, action)
 
     def fail(self, code: Code, message: str) -> None:
         self.refuse(_STATUSES.get(code, 400), message)
@@ -144,6 +163,7 @@ class _Connection(asyncio.Protocol):
         self._body: list[bytes] = []
         self._size = 0
         self._reading = self._writable = True
+        self._held: list[tuple[Place[_Message], Callable[[], object]]] = []
 
     @property
     def is_idle(self) -> bool:
@@ -152,6 +172,12 @@ class _Connection(asyncio.Protocol):
     @property
     def waits_for_client(self) -> bool:
         return (self._receiving and self._reading) or not self._writable
+
+    def hold(self, place: Place[_Message], action: Callable[[], object]) -> None:
+        if self._writable and not place.items:
+            action()
+        else:
+            self._held.append((place, action))
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -165,12 +191,13 @@ class _Connection(asyncio.Protocol):
                 exchange.on_hangup()
 
     def pause_writing(self) -> None:
-        self._writable = False
+        self._writable, self.active = False, monotonic()
         self._throttle()
 
     def resume_writing(self) -> None:
         self._writable, self.active = True, monotonic()
         self._throttle()
+        self._release_held()
 
     def data_received(self, data: bytes) -> None:
         self.active = monotonic()
@@ -256,23 +283,30 @@ class _Connection(asyncio.Protocol):
             self.transport.close()
 
     def _write(self, message: _Message) -> None:
-        status, header_lines, body, exchange = message
         if self.transport.is_closing():
             return
+        if isinstance(message, bytes):
+            self.transport.write(message)
+            self._release_held()
+            return
+        status, header_lines, body, exchange = message
         last = not exchange.keep_alive or (self._server.draining and not self.replies and not self._receiving)
-        persistence = b"close" if last else b"keep-alive"
-        head = b"%b%bContent-Length: %d\r\nConnection: %b\r\n\r\n" % (
-            _STATUS_LINES[status],
-            header_lines,
-            sum(map(len, body)),
-            persistence,
-        )
-        self.transport.writelines([head] if exchange.method == b"HEAD" else [head, *body])
+        if status:
+            fields = (_STATUS_LINES[status], header_lines, sum(map(len, body)), b"close" if last else b"keep-alive")
+            head = b"%b%bContent-Length: %d\r\nConnection: %b\r\n\r\n" % fields
+            self.transport.writelines([head] if exchange.method == b"HEAD" else [head, *body])
+        else:
+            self.transport.write(b"0\r\n\r\n")
         self.active = monotonic()
         if last and exchange is not self._exchange:
             self.transport.close()
         elif not self._reading:
             self._throttle()
+
+    def _release_held(self) -> None:
+        held, self._held = self._held, []
+        for place, action in held:
+            self.hold(place, action)
 
     def _throttle(self) -> None:
         wanted = self._writable and len(self.replies) <= _MAX_PIPELINED

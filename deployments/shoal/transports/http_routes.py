@@ -25,7 +25,7 @@ _CACHED_TARGET_BYTES = 512
 class Route(NamedTuple):
     method: str
     pattern: str
-    handler: Callable[..., None]
+    handler: Callable[..., object]
     """Takes the exchange, then the pattern's groups."""
 
 
@@ -42,7 +42,7 @@ class RouteTable:
             exchange.body = _decompress(exchange.body, encoding.strip().lower(), self._max_body_bytes)
         handler(exchange, *groups)
 
-    def _find(self, method: bytes, target: bytes) -> tuple[Callable[..., None], Sequence[object]]:
+    def _find(self, method: bytes, target: bytes) -> tuple[Callable[..., object], Sequence[object]]:
         text = target.decode(errors="replace")
         path = re.sub(r"^https?://[^/]*|[?#].*", "", text).rstrip("/")
         refusal = (404, f"there is nothing at {path[:200]!r}")
@@ -54,7 +54,7 @@ class RouteTable:
         return Exchange.refuse, refusal
 
 
-def answering(method: Callable[..., Awaitable[object]]) -> Callable[..., None]:
+def answering(method: Callable[..., Awaitable[object]]) -> Callable[..., object]:
     """Makes a handler of a coroutine that takes the body and the path's groups, and returns JSON."""
 
     async def answer(exchange: Exchange, work: Awaitable[object]) -> None:

@@ -1,21 +1,28 @@
 """Drives a `TritonPythonModel` through the calls that Triton would make."""
 
 import asyncio
+import functools
 import inspect
 import json
+import logging
+import threading
 from collections.abc import Sequence
 from typing import Any
 
 from google.protobuf import json_format
 
 from shoal_cluster.backends.base import Backend, ModelContext
+from shoal_cluster.backends.execution import Execution
 from shoal_cluster.backends.triton import utils
-from shoal_cluster.backends.triton.messages import InferenceRequest, InferenceResponse
+from shoal_cluster.backends.triton.calls import InferenceRequest, Parents, parents
+from shoal_cluster.backends.triton.messages import InferenceResponse, TritonError
 from shoal_cluster.config.document import to_json
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.errors import ModelError
 from shoal_cluster.request import Request, Result, SequenceId
 from shoal_protos.model_config_pb2 import ModelConfig
+
+_log = logging.getLogger(__name__)
 
 
 class TritonPythonBackend(Backend):
@@ -26,7 +33,6 @@ class TritonPythonBackend(Backend):
         if not hasattr(model_class, "execute"):
             raise ModelError("TritonPythonModel has no execute method; add one")
         self._model_class = model_class
-        self._async = asyncio.Runner()
 
     def complete(self, config: ModelConfig, default_max_batch_size: int) -> None:
         if hook := getattr(self._model_class, "auto_complete_config", None):
@@ -36,7 +42,9 @@ class TritonPythonBackend(Backend):
 
     def load(self, spec: ModelSpec) -> None:
         context = self.context
-        self._outputs = list(spec.outputs)
+        self._outputs, self._decoupled = list(spec.outputs), spec.decoupled
+        if spec.config.batch_input or spec.config.batch_output:
+            _log.warning("model %r: batch_input and batch_output have no effect on a TritonPythonModel", spec.name)
         self._model = self._model_class()
         self._call_if_there(
             "initialize",
@@ -51,8 +59,12 @@ class TritonPythonBackend(Backend):
             },
         )
 
-    def run(self, requests: Sequence[Request]) -> Sequence[Result]:
-        calls = [InferenceRequest(request, self._outputs) for request in requests]
+    def run(self, requests: Sequence[Request], execution: Execution) -> Sequence[Result | None]:
+        calls = [InferenceRequest.received(r, self._outputs, execution, index) for index, r in enumerate(requests)]
+        parents.set(Parents(self.context.name, requests))
+        if self._decoupled:
+            self._start_streams(calls)
+            return [None] * len(calls)
         responses = self._call_if_there("execute", list(calls))
         if not isinstance(responses, list | tuple) or len(responses) != len(calls):
             got = f"{len(responses)} responses" if isinstance(responses, list) else type(responses).__name__
@@ -75,7 +87,34 @@ class TritonPythonBackend(Backend):
     def close(self) -> None:
         self._call_if_there("finalize")
 
+    def _start_streams(self, calls: list[InferenceRequest]) -> None:
+        senders = [call.get_response_sender(decoupled=True) for call in calls]
+
+        def abort(error: BaseException | None) -> None:
+            for sender in senders if error else ():
+                if not sender.closed:
+                    sender.send(InferenceResponse(error=TritonError(f"{type(error).__name__}: {error}")), flags=1)
+
+        try:
+            if inspect.iscoroutine(result := self._model.execute(calls)):
+                # The next batch does not wait for this one.
+                asyncio.run_coroutine_threadsafe(result, self._loop).add_done_callback(
+                    lambda done: abort(done.exception())
+                )
+            elif result is not None:
+                raise ModelError("a decoupled model's execute must return None; use each request's response sender")
+        except BaseException:
+            for sender in senders:
+                sender.closed = True  # The failure of the batch is their last word.
+            raise
+
+    @functools.cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        loop = asyncio.new_event_loop()
+        threading.Thread(target=loop.run_forever, name="model-async", daemon=True).start()
+        return loop
+
     def _call_if_there(self, name: str, *arguments: object) -> Any:
         method = getattr(self._model, name, None)
         result = method(*arguments) if method else None
-        return self._async.run(result) if inspect.iscoroutine(result) else result
+        return asyncio.run_coroutine_threadsafe(result, self._loop).result() if inspect.iscoroutine(result) else result

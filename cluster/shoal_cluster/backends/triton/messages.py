@@ -1,4 +1,4 @@
-"""The tensors, requests, responses and errors of Triton's Python API."""
+"""The tensors, responses and errors of Triton's Python API."""
 
 import json
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ import numpy as np
 from shoal_cluster import tensors
 from shoal_cluster.config.spec import config_type
 from shoal_cluster.errors import Code
-from shoal_cluster.request import Failure, Parameters, Request, Response, Result, SequenceId
+from shoal_cluster.request import Failure, Parameters, Response, Result
 from shoal_cluster.tensors import Array
 
 _CPU_DEVICE = (1, 0)  # DLPack's number for host memory.
@@ -108,6 +108,14 @@ class InferenceResponse:
         self._error = error
         self._parameters = checked_parameters(parameters) if parameters else None
 
+    @classmethod
+    def of(cls, result: Result) -> "InferenceResponse":
+        if isinstance(result, Failure):
+            return cls(error=TritonError(result.message, result.code))
+        return cls(
+            [Tensor(name, tensor.to_array()) for name, tensor in result.outputs.items()], None, result.parameters
+        )
+
     def output_tensors(self) -> list[Tensor]:
         return self._tensors
 
@@ -137,55 +145,3 @@ def checked_parameters(parameters: Parameters | str) -> Parameters:
             raise TritonModelException(f"parameter {key!r} does not fit 64 bits")
         f"{key}{value}".encode()  # Lone surrogates fail here, in the model, and not on the wire.
     return values
-
-
-class InferenceResponseSender:
-    def __init__(self) -> None:
-        self.response: InferenceResponse | None = None
-
-    def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
-        if response is not None:
-            if self.response is not None:
-                raise TritonModelException("only a decoupled model may send more than one response")
-            self.response = response
-
-    def is_cancelled(self) -> bool:
-        return False
-
-
-class InferenceRequest:
-    __slots__ = ("_all_outputs", "_request", "sender", "tensors")
-
-    def __init__(self, request: Request, all_outputs: list[str]) -> None:
-        self._request = request
-        self._all_outputs = all_outputs
-        self.tensors = {name: Tensor(name, tensor.to_array()) for name, tensor in request.inputs.items()}
-        self.sender: InferenceResponseSender | None = None
-
-    def inputs(self) -> list[Tensor]:
-        return list(self.tensors.values())
-
-    def request_id(self) -> str:
-        return self._request.id
-
-    def correlation_id(self) -> SequenceId:
-        return self._request.sequence_id
-
-    def flags(self) -> int:
-        return self._request.start | self._request.end << 1
-
-    def timeout(self) -> int:
-        return self._request.timeout_us
-
-    def parameters(self) -> str:
-        return json.dumps(self._request.parameters or {})
-
-    def requested_output_names(self) -> list[str]:
-        return list(self._request.outputs or self._all_outputs)
-
-    def is_cancelled(self) -> bool:
-        return False
-
-    def get_response_sender(self) -> InferenceResponseSender:
-        self.sender = self.sender or InferenceResponseSender()
-        return self.sender

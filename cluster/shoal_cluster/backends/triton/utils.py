@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from shoal_cluster import tensors
+from shoal_cluster.backends.triton.calls import InferenceRequest, InferenceResponseSender
 from shoal_cluster.backends.triton.messages import (
-    InferenceRequest,
     InferenceResponse,
-    InferenceResponseSender,
     Tensor,
     TritonError,
     TritonModelException,
@@ -84,6 +83,13 @@ def serialize_byte_tensor(input_tensor: Array) -> Any:
 
 def deserialize_bytes_tensor(encoded_tensor: Any) -> Array:
     return np.array(list(tensors.unpack_strings(bytes(encoded_tensor))), np.object_)
+
+
+class PreferredMemory:
+    """Accepted for a call to another model, whose outputs always arrive in host memory."""
+
+    def __init__(self, preferred_memory_type: int = TRITONSERVER_MEMORY_CPU, preferred_device_id: int = 0) -> None:
+        self.preferred_memory_type, self.preferred_device_id = preferred_memory_type, preferred_device_id
 
 
 class Logger:

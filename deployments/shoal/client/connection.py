@@ -1,0 +1,70 @@
+"""What the client's objects need of a server, and the one background loop on which they ask for it."""
+
+import asyncio
+import concurrent.futures
+import functools
+import secrets
+import threading
+from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
+from typing import Any, Protocol, TypeVar
+
+from shoal_cluster.request import Request, Response
+from shoal_cluster.tensors import Shape, Tensor
+
+T = TypeVar("T")
+
+
+class Connection(Protocol):
+    def responses(
+        self, model: str, version: str, request: Request, release_inputs: Callable[[], None]
+    ) -> AsyncGenerator[Response, None]:
+        """All but the last are pieces. It calls `release_inputs` if it is done with them before it ends."""
+
+    async def datatypes(self, model: str, version: str) -> dict[str, str]:
+        """Of the model's inputs."""
+
+    async def refer_to(self, reference: Any, datatype: str, shape: Shape | None) -> Tensor: ...
+
+    async def open_session(self, model: str, version: str) -> str: ...
+
+    async def close_session(self, session: str) -> None: ...
+
+    async def make_callable(self, session: str, feed: Sequence[str], fetch: Sequence[str]) -> int: ...
+
+    async def run_callable(self, session: str, handle: int, feeds: list[Tensor], request_id: int) -> list[Tensor]: ...
+
+    async def release_callable(self, session: str, handle: int) -> None: ...
+
+    async def load(self, model: str) -> None: ...
+
+    async def load_class(self, model: str, config: str, model_class: type) -> None: ...
+
+    async def unload(self, model: str) -> None: ...
+
+    async def status(self) -> Any: ...
+
+    async def close(self) -> None: ...
+
+
+def mint_request_id() -> int:
+    return secrets.randbits(63) or 1
+
+
+@functools.cache
+def background_loop() -> asyncio.AbstractEventLoop:
+    """Of our own, so that the blocking calls also work where a loop is running already, as in Jupyter."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="shoal-client", daemon=True).start()
+    return loop
+
+
+def start(work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+    return asyncio.run_coroutine_threadsafe(work, background_loop())
+
+
+def wait(work: Coroutine[Any, Any, T]) -> T:
+    future = start(work)
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # For Ctrl-C.

@@ -1,0 +1,51 @@
+"""Turns what a caller has into a tensor, without copying it where that is possible."""
+
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shoal.client.connection import Connection
+from shoal_cluster.errors import InvalidRequest
+from shoal_cluster.tensors import DTYPES, Tensor, datatype_of, show_shape, to_tensor
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    data: Any
+    dims: Sequence[int] | None
+
+    async def to_tensor(self, connection: Connection, model: str, version: str) -> Tensor:
+        data, shape = self.data, None if self.dims is None else tuple(map(int, self.dims))
+        is_reference = (ray := sys.modules.get("ray")) and isinstance(data, ray.ObjectRef)
+        is_raw = isinstance(data, bytes | bytearray) or (isinstance(data, memoryview) and data.format == "B")
+        if not is_reference and not is_raw:
+            return self._from_array()
+        if shape is None and is_raw:
+            raise InvalidRequest(f"input {self.name!r} is a plain buffer, which has no shape; give its dims")
+        # Neither says what it holds, so it is taken for what the model expects.
+        datatype = "" if shape is None else (await connection.datatypes(model, version)).get(self.name, "UINT8")
+        if is_reference:
+            return await connection.refer_to(data, datatype, shape)
+        return Tensor(datatype, shape or (), memoryview(data).cast("B") if len(data) else b"")
+
+    def _from_array(self) -> Tensor:
+        try:
+            foreign = hasattr(self.data, "__dlpack__") and not isinstance(self.data, np.ndarray)
+            array = np.from_dlpack(self.data) if foreign else np.asarray(self.data)
+            datatype = datatype_of(array.dtype)
+        except (TypeError, ValueError, BufferError, RuntimeError) as error:
+            raise InvalidRequest(f"input {self.name!r} must be an array in host memory: {error}") from None
+        if datatype == "BYTES" or not array.size or not array.flags.c_contiguous:
+            tensor = to_tensor(self.name, array)
+        else:
+            tensor = Tensor(datatype, array.shape, array.reshape(-1).view(DTYPES["UINT8"]).data)
+        if self.dims is not None and math.prod(self.dims) != array.size:
+            raise InvalidRequest(
+                f"input {self.name!r} has {array.size} elements, which dims {show_shape(self.dims)} do not hold"
+            )
+        return tensor if self.dims is None else tensor.with_shape(tuple(map(int, self.dims)))

@@ -1,0 +1,89 @@
+"""`shoal.serve` and `shoal.connect`. Ray is imported only by those that need it."""
+
+import contextlib
+import functools
+import logging
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from shoal.client.connection import Connection, wait
+from shoal.client.server import Server
+from shoal_cluster.errors import InvalidRequest, Unavailable
+from shoal_cluster.settings import Settings
+
+
+def serve(model_repository: str | os.PathLike[str] | Sequence[str] = (), **settings: Any) -> Server:
+    """Starts a server in the Ray cluster that this process is connected to, or else in a private one.
+
+    The keywords are the flags of `shoal serve`. It returns when the models are loaded, and the server runs until
+    the object is closed or the process ends.
+    """
+    from shoal.embedded import EMBEDDED_SETTINGS, EmbeddedRay
+
+    is_connected = (ray := sys.modules.get("ray")) and ray.is_initialized()
+    given = {"model_repository": model_repository} | settings
+    checked = Settings.from_mapping(given if is_connected else EMBEDDED_SETTINGS | given)
+    with contextlib.ExitStack() as cleanup:
+        if not is_connected:
+            cleanup.enter_context(EmbeddedRay(checked)).connect()
+        from shoal.launch import Launch
+
+        launch = Launch(checked)
+        cleanup.callback(launch.stop)
+        launch.start()
+        return _open((), checked.name, 0, cleanup)
+
+
+def connect(address: str | Sequence[str] | None = None, *, name: str = "shoal", retry_for_s: float = 20) -> Server:
+    """Attaches to a running server: by the gRPC address of one router or of several, or else as a Ray driver.
+
+    Over gRPC, a call that finds no router or is refused as unavailable is repeated for up to `retry_for_s`. Keep
+    that below the server's retry window. As a driver, it joins the Ray cluster of this machine if need be.
+    """
+    if address is not None and not address:
+        raise InvalidRequest("connect needs at least one address, or None for the Ray cluster")
+    with contextlib.ExitStack() as cleanup:
+        if address is None:
+            _join_ray()
+        return _open((address,) if isinstance(address, str) else tuple(address or ()), name, retry_for_s, cleanup)
+
+
+def _join_ray() -> None:
+    import ray
+
+    try:
+        if not ray.is_initialized():
+            ray.init(address="auto", logging_level=logging.ERROR)
+    except ConnectionError:
+        raise Unavailable(
+            "no Ray cluster runs here; for `shoal serve`, give its gRPC address, localhost:8001"
+        ) from None
+
+
+def _open(addresses: tuple[str, ...], name: str, retry_for_s: float, cleanup: contextlib.ExitStack) -> Server:
+    connection = _connection(addresses, name, retry_for_s)
+    cleanup.callback(lambda: wait(connection.close()))
+    owned = cleanup.pop_all()
+    # Not plain atexit, which runs after Python has stopped taking work for threads.
+    threading._register_atexit(owned.close)  # type: ignore[attr-defined]
+    return Server(connection, functools.partial(_shared, addresses, name, retry_for_s), owned)
+
+
+def _connection(addresses: tuple[str, ...], name: str, retry_for_s: float) -> Connection:
+    if addresses:
+        from shoal.client.remote import RemoteConnection
+
+        return RemoteConnection(addresses, retry_for_s)
+    from shoal.client.in_cluster import ClusterConnection
+
+    return wait(ClusterConnection.open(name))
+
+
+@functools.lru_cache(16)
+def _shared(addresses: tuple[str, ...], name: str, retry_for_s: float) -> Server:
+    """What a pickled server becomes: one connection for all the tasks of a worker, which none of them closes."""
+    reconnect = functools.partial(_shared, addresses, name, retry_for_s)
+    return Server(_connection(addresses, name, retry_for_s), reconnect, contextlib.ExitStack())

@@ -1,0 +1,206 @@
+"""A connection over gRPC, which tries the next router when that is safe and may help."""
+
+import asyncio
+import itertools
+import json
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from typing import Any, TypeVar
+
+import grpc
+import msgspec
+from google.protobuf.message import Message
+from google.protobuf.wrappers_pb2 import StringValue
+
+from shoal.client.connection import mint_request_id
+from shoal.kserve.grpc_codec import POLICY, set_parameters, values_of
+from shoal.tensorflow import tensor_proto
+from shoal_cluster.errors import Code, ShoalError, Unsupported, error_for
+from shoal_cluster.request import Parameters, Piece, Request, Response
+from shoal_cluster.tensors import Shape, Tensor
+from shoal_cluster.trace import Trace
+from shoal_protos import kserve_pb2 as kserve
+from shoal_protos import tensorflow_pb2 as tensorflow
+
+T = TypeVar("T")
+M = TypeVar("M", bound=Message)
+
+_KSERVE, _MASTER = "/inference.GRPCInferenceService/", "/tensorflow.MasterService/"
+_FIRST_PAUSE_S = 0.02
+_LONGEST_PAUSE_S = 1
+_MAX_FETCH_BYTES = 2**31
+# A router that is shutting down cancels the calls that reach it in its last moment.
+_PASSING = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.initial_reconnect_backoff_ms", 200),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    # A frozen router keeps its connections open, and only an unanswered ping shows it.
+    ("grpc.keepalive_time_ms", 1000),
+    ("grpc.http2.ping_timeout_ms", 2000),
+    ("grpc.keepalive_timeout_ms", 2000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.min_reconnect_backoff_ms", 2000),  # Despite its name, how long connecting may take.
+]
+
+
+class RemoteConnection:
+    def __init__(self, addresses: Sequence[str], retry_for_s: float) -> None:
+        self._addresses = addresses
+        self._retry_for_s = retry_for_s
+        self._channels: dict[int, Any] = {}
+        self._current = 0
+        self._decoupled: set[str] = set()
+
+    async def responses(
+        self, model: str, version: str, request: Request, release_inputs: Callable[[], None]
+    ) -> AsyncGenerator[Response, None]:
+        payload = _encode(model, version, request)
+        release_inputs()
+        repeatable = request.request_id or not request.sequence_id
+        retry_for_s = min(self._retry_for_s, request.timeout_us / 1e6 or self._retry_for_s) if repeatable else 0
+        if model not in self._decoupled:
+            try:
+                reply = await self._persist(lambda c: c.unary_unary(f"{_KSERVE}ModelInfer")(payload), retry_for_s)
+                yield _decode(kserve.InferResponse.FromString(reply))
+                return
+            except Unsupported as error:
+                if "decoupled" not in str(error):
+                    raise
+                self._decoupled.add(model)
+
+        async def open_stream(channel: Any) -> tuple[Any, bytes]:
+            method = channel.stream_stream(f"{_KSERVE}ModelStreamInfer")
+            stream = method(iter([payload]), metadata=[("triton_grpc_error", "true")])
+            try:
+                return stream, await stream.read()
+            except asyncio.CancelledError:
+                stream.cancel()
+                raise
+
+        stream, reply = await self._persist(open_stream, retry_for_s)
+        try:
+            while isinstance(response := _decode(kserve.StreamResponse.FromString(reply).infer_response), Piece):
+                yield response
+                reply = await stream.read()
+            yield response
+        except grpc.RpcError as failure:
+            raise _error(failure) from None
+        finally:
+            stream.cancel()
+
+    async def datatypes(self, model: str, version: str) -> dict[str, str]:
+        asked = kserve.ModelRef(name=model, version=version)
+        metadata = await self._call(f"{_KSERVE}ModelMetadata", asked, kserve.ModelMetadata)
+        return {tensor.name: tensor.datatype for tensor in metadata.inputs}
+
+    async def refer_to(self, reference: Any, datatype: str, shape: Shape | None) -> Tensor:
+        raise Unsupported("an ObjectRef means nothing over gRPC; use shoal.connect() from inside the Ray cluster")
+
+    async def open_session(self, model: str, version: str) -> str:
+        request = tensorflow.CreateSessionRequest(target=f"model:{model}/{version}".rstrip("/"))
+        return (await self._call(f"{_MASTER}CreateSession", request, tensorflow.CreateSessionResponse)).session_handle
+
+    async def close_session(self, session: str) -> None:
+        request = tensorflow.CloseSessionRequest(session_handle=session)
+        await self._call(f"{_MASTER}CloseSession", request, tensorflow.Nothing)
+
+    async def make_callable(self, session: str, feed: Sequence[str], fetch: Sequence[str]) -> int:
+        options = tensorflow.CallableOptions(feed=feed, fetch=fetch)
+        request = tensorflow.MakeCallableRequest(session_handle=session, options=options, request_id=mint_request_id())
+        return (await self._call(f"{_MASTER}MakeCallable", request, tensorflow.MakeCallableResponse)).handle
+
+    async def run_callable(self, session: str, handle: int, feeds: list[Tensor], request_id: int) -> list[Tensor]:
+        request = tensorflow.RunCallableRequest(
+            session_handle=session, handle=handle, feed=map(tensor_proto.encode, feeds), request_id=request_id
+        )
+        reply = await self._call(f"{_MASTER}RunCallable", request, tensorflow.RunCallableResponse, request_id != 0)
+        return [tensor_proto.decode("fetch", proto, _MAX_FETCH_BYTES) for proto in reply.fetch]
+
+    async def release_callable(self, session: str, handle: int) -> None:
+        request = tensorflow.ReleaseCallableRequest(session_handle=session, handle=handle)
+        await self._call(f"{_MASTER}ReleaseCallable", request, tensorflow.Nothing)
+
+    async def load(self, model: str) -> None:
+        await self._call(f"{_KSERVE}RepositoryModelLoad", kserve.ControlRequest(model_name=model), kserve.Empty, False)
+
+    async def load_class(self, model: str, config: str, model_class: type) -> None:
+        raise Unsupported("a server takes no code over gRPC; use shoal.connect() from inside the Ray cluster")
+
+    async def unload(self, model: str) -> None:
+        await self._call(
+            f"{_KSERVE}RepositoryModelUnload", kserve.ControlRequest(model_name=model), kserve.Empty, False
+        )
+
+    async def status(self) -> Any:
+        return json.loads((await self._call("/shoal.Operations/Status", kserve.Empty(), StringValue)).value)
+
+    async def close(self) -> None:
+        while self._channels:
+            await self._channels.popitem()[1].close()
+
+    async def _call(self, path: str, request: Message, reply: type[M], repeatable: bool = True) -> M:
+        payload = request.SerializeToString()
+        return reply.FromString(
+            await self._persist(lambda c: c.unary_unary(path)(payload), self._retry_for_s * repeatable)
+        )
+
+    async def _persist(self, call: Callable[[Any], Awaitable[T]], retry_for_s: float) -> T:
+        began, routers = time.monotonic(), len(self._addresses)
+        for attempt in itertools.count():
+            if (current := self._current) not in self._channels:
+                self._channels[current] = grpc.aio.insecure_channel(self._addresses[current], _OPTIONS)
+            try:
+                return await call(self._channels[current])
+            except grpc.RpcError as failure:
+                error, passing = _error(failure), failure.code() in _PASSING
+            if passing:
+                self._current = (current + 1) % routers
+            if not passing or time.monotonic() >= began + retry_for_s:
+                break
+            await asyncio.sleep(min(_FIRST_PAUSE_S * 2 ** min(attempt // routers, 10), _LONGEST_PAUSE_S))
+        raise error
+
+
+def _encode(model: str, version: str, request: Request) -> bytes:
+    message = kserve.InferRequest(model_name=model, model_version=version, id=request.id)
+    for policy, inputs in {"": request.inputs, **(request.by_policy or {})}.items():
+        for name, tensor in inputs.items():
+            entry = message.inputs.add(name=name, datatype=tensor.datatype, shape=tensor.shape)
+            message.raw_input_contents.append(bytes(tensor.data))
+            if policy:
+                entry.parameters[POLICY].string_param = policy
+    for name in request.outputs:
+        message.outputs.add(name=name)
+    steering: Parameters = {
+        "priority": request.priority,
+        "timeout": request.timeout_us,
+        "request_id": request.request_id,
+        "sequence_id": request.sequence_id,
+        "sequence_start": request.start,
+        "sequence_end": request.end,
+        "shoal.trace": request.trace is not None,
+        "triton_enable_empty_final_response": True,
+    }
+    set_parameters(message, (request.parameters or {}) | {name: value for name, value in steering.items() if value})
+    return message.SerializeToString()
+
+
+def _decode(message: kserve.InferResponse) -> Response:
+    entries = zip(message.outputs, message.raw_output_contents, strict=True)
+    outputs = {entry.name: Tensor(entry.datatype, tuple(entry.shape), data) for entry, data in entries}
+    parameters = values_of(message.parameters)
+    final, trace = parameters.pop("triton_final_response", True), parameters.pop("shoal.trace", None)
+    response = Response(
+        outputs, parameters, int(message.model_version), trace and msgspec.json.decode(trace, type=Trace)
+    )
+    return response if final else Piece.of(response)
+
+
+def _error(failure: grpc.RpcError) -> ShoalError:
+    number, name = failure.code().value
+    return (
+        error_for(Code(number), failure.details())
+        if number in list(Code)
+        else ShoalError(f"{name}: {failure.details()}")
+    )

@@ -1,0 +1,181 @@
+"""The full request object."""
+
+import asyncio
+import contextlib
+import enum
+import math
+import weakref
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any, TypedDict
+
+from shoal.client.connection import Connection, mint_request_id
+from shoal.client.inputs import Input
+from shoal.client.responses import Allocator, Future, Response, ResponseFuture, make_response
+from shoal.kserve.parameters import apply_parameters, text
+from shoal_cluster import request as core
+from shoal_cluster.errors import InvalidRequest
+from shoal_cluster.tensors import Tensor
+from shoal_cluster.trace import Trace
+
+_turns: weakref.WeakValueDictionary[object, asyncio.Lock] = weakref.WeakValueDictionary()
+
+
+class SequenceFlags(enum.Flag):
+    NONE = 0
+    START = 1
+    END = 2
+
+
+class RequestOptions(TypedDict, total=False):
+    """Keywords that set the attributes of a `Request`. `start` and `end` add to its flags."""
+
+    id: str
+    request_id: int | str | None
+    correlation_id: int | str
+    flags: SequenceFlags
+    start: bool
+    end: bool
+    priority: int
+    timeout_s: float
+    parameters: Mapping[str, bool | int | float | str]
+    outputs: Sequence[str]
+    allocator: Allocator | None
+    trace: bool
+
+
+@dataclass(eq=False)
+class Request:
+    """Made by `Server.create_request`. A wrong value raises InvalidRequest when it is set."""
+
+    _connection: Connection = field(repr=False)
+    model: str
+    version: int | None = None
+    id: str = ""
+    """Echoed in the response."""
+    request_id: int | str | None = None
+    """A repeat under this key is applied once. 0 is none; None is none too, except that a step gets a fresh one."""
+    correlation_id: int | str = 0
+    flags: SequenceFlags = SequenceFlags.NONE
+    priority: int = 0
+    """1 is the most urgent, and 0 the model's default."""
+    timeout_s: float = 0
+    """How long it may wait in a queue; 0 is for ever."""
+    parameters: Mapping[str, bool | int | float | str] = field(default_factory=dict)
+    outputs: Sequence[str] = ()
+    """Empty asks for all."""
+    allocator: Allocator | None = None
+    trace: bool = False
+    """Whether the final response carries a `Trace`."""
+
+    def __post_init__(self) -> None:
+        self._inputs: dict[tuple[str, str], Input] = {}
+        self._describe()
+        self._submitted = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_") and name not in self.__dataclass_fields__:
+            raise AttributeError(f"a request has no attribute {name!r}")
+        if name in ("parameters", "outputs"):  # Copies that cannot be changed behind the request's back.
+            value = MappingProxyType(dict(value)) if name == "parameters" else tuple(value)
+        checked = not name.startswith("_") and hasattr(self, "_submitted")
+        if checked:
+            self._require_open()
+        before = vars(self).get(name)
+        super().__setattr__(name, value)
+        try:
+            if checked:
+                self._describe()
+        except InvalidRequest:
+            super().__setattr__(name, before)
+            raise
+
+    @property
+    def inputs(self) -> list[str]:
+        return list(dict.fromkeys(name for name, _ in self._inputs))
+
+    def add_input(self, name: str, data: Any, *, dims: Sequence[int] | None = None, policy: str | None = None) -> None:
+        """Takes an array, a DLPack tensor, a buffer with its `dims`, or an ObjectRef.
+
+        With `policy`, it is the buffer for the instances under that host policy. Leave the data as it is until
+        the future's `inputs_released` is done.
+        """
+        self._require_open()
+        if (name, policy or "") in self._inputs:
+            raise InvalidRequest(f"input {name!r} has that buffer already; remove it first")
+        self._inputs[name, policy or ""] = Input(name, data, None if dims is None else tuple(dims))
+
+    def remove_input(self, name: str) -> list[Any]:
+        """Returns the input's buffers."""
+        self._require_open()
+        if name not in self.inputs:
+            raise InvalidRequest(f"the request has no input {name!r}; its inputs are {self.inputs}")
+        return [self._inputs.pop(key).data for key in list(self._inputs) if key[0] == name]
+
+    def remove_all_inputs(self) -> list[Any]:
+        self._require_open()
+        return [buffer for name in self.inputs for buffer in self.remove_input(name)]
+
+    def infer(self) -> Response:
+        future = self.infer_async()
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    def infer_async(self) -> ResponseFuture:
+        """Submits the request, which can be done once. Steps of one sequence run in the order of these calls."""
+        self._require_open()
+        self._submitted, released = True, Future()
+        released.set_running_or_notify_cancel()  # So that an impatient waiter cannot cancel it for the others.
+        buffers = [entry.data for entry in self._inputs.values()]
+
+        def release() -> None:
+            if not released.done():
+                released.set_result(buffers)
+
+        return ResponseFuture(self._responses(release), released, release)
+
+    async def _responses(self, release: Callable[[], None]) -> AsyncGenerator[Response, None]:
+        request, version = self._describe(), "" if self.version is None else str(self.version)
+        if self.request_id is None and self.correlation_id:
+            request.request_id = mint_request_id()
+        line = (self._connection, self.model, self.correlation_id or self)
+        async with _turns.setdefault(line, asyncio.Lock()):
+            by_policy: dict[str, dict[str, Tensor]] = {}
+            for (name, policy), entry in self._inputs.items():
+                by_policy.setdefault(policy, {})[name] = await entry.to_tensor(self._connection, self.model, version)
+            request.inputs = by_policy.pop("", {})
+            request.by_policy = by_policy or None
+            async with contextlib.aclosing(
+                self._connection.responses(self.model, version, request, release)
+            ) as responses:
+                async for response in responses:
+                    yield make_response(self.model, self.id, response, self.allocator)
+                    if isinstance(response, core.Piece):
+                        response.taken()
+
+    def _describe(self) -> core.Request:
+        """Everything but the inputs, checked as a router checks it."""
+        if not isinstance(self.timeout_s, int | float) or not 0 <= self.timeout_s < 1e12:
+            raise InvalidRequest("timeout_s must be a number of seconds, or 0 for none")
+        if not isinstance(self.flags, SequenceFlags):
+            raise InvalidRequest("flags must be made of SequenceFlags.START and SequenceFlags.END")
+        request = core.Request({}, tuple(self.outputs), text("id", str(self.id)), trace=Trace() if self.trace else None)
+        steering = {
+            "priority": self.priority,
+            "timeout": math.ceil(self.timeout_s * 1e6),
+            "request_id": self.request_id or 0,
+            "sequence_id": self.correlation_id,
+            "sequence_start": SequenceFlags.START in self.flags,
+            "sequence_end": SequenceFlags.END in self.flags,
+        }
+        if taken := sorted(steering.keys() & self.parameters.keys()):
+            raise InvalidRequest(f"the parameters {taken} are reserved; use the request's own attributes")
+        apply_parameters(request, {**self.parameters, **steering})
+        return request
+
+    def _require_open(self) -> None:
+        if self._submitted:
+            raise InvalidRequest("the request has been submitted, and can be neither changed nor submitted again")
