@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: serve test unit lint wheel-check bench chaos simulate protos constraints
+.PHONY: serve test unit lint wheel-check bench differential chaos simulate protos constraints
 
 serve: $(VENV)/.serve
 	$(BIN)/shoal serve --model-repository configs/models $(ARGS)
@@ -28,6 +28,9 @@ wheel-check: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+differential: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.differential
 
 chaos: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.chaos $(ARGS)

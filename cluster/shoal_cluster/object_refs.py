@@ -33,9 +33,8 @@ async def refer_to(reference: Any, datatype: str, shape: Shape | None) -> Tensor
 def fetch(name: str, tensor: Tensor) -> Tensor:
     binary, owner, status = msgspec.msgpack.decode(tensor.reference or b"")
     try:
-        value = ray.get(
-            serialization._object_ref_deserializer(binary, "", owner, status, None), timeout=_FETCH_TIMEOUT_S
-        )
+        reference = serialization._object_ref_deserializer(binary, "", owner, status, None)
+        value = reference.future().result(_FETCH_TIMEOUT_S)
     except Exception as error:
         raise InvalidRequest(f"the object of input {name!r} cannot be fetched: {error}") from None
     found = to_tensor(name, value)

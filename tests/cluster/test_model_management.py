@@ -5,6 +5,7 @@ import signal
 
 from tests.support.clients import Gate, Traffic, error_of, submit
 from tests.support.models import PROBE, XY, scaler, write_model
+from tests.support.pipelines import ensemble
 from tests.support.serving import shoal
 from tests.support.waiting import eventually
 
@@ -84,3 +85,17 @@ def test_a_restarted_instance_gets_the_files_as_they_were_loaded(server, load):
     assert (
         server.report(model, "Path(pb_utils.get_model_dir(), 'weights').read_bytes()[-9:].hex()") == weights[-9:].hex()
     )
+
+
+def test_an_ensemble_loads_its_members_is_checked_against_them_and_can_take_them_along(server):
+    client = server.grpc_client()
+    write_model(server.repository, "member", XY, scaler(3))
+    write_model(server.repository, "outer", ensemble("member x>y"))
+    write_model(server.repository, "wrong", ensemble("member x>y", tensors=XY.replace("FP32", "INT8")))
+    write_model(server.repository, "circle", ensemble("circle x>y"))
+    client.load_model("outer")
+    assert [router.y("outer") for router in server.routers()] == [3] * 3
+    assert "make them agree" in error_of(client.load_model, "wrong")[1]
+    assert "a step of itself" in error_of(client.load_model, "circle")[1]
+    client.unload_model("outer", unload_dependents=True)
+    assert not client.is_model_ready("member")

@@ -2,7 +2,7 @@ import subprocess
 import zipfile
 
 from tests.cluster.conftest import CORE, add_worker
-from tests.support.models import XY, option, write_model
+from tests.support.models import ROOT, XY, option, write_model
 from tests.support.serving import SHOAL, shoal
 from tests.support.waiting import eventually
 
@@ -61,3 +61,11 @@ def test_a_model_brings_its_own_packages(server, load, tmp_path):
     environment = f"{{pip: {{packages: [{wheel}], pip_install_options: [--no-index]}}, env_vars: {{MOOD: good}}}}"
     model = load(option("shoal.runtime_env", environment))
     assert server.report(model, "[__import__('only_mine').ANSWER, os.environ['MOOD']]") == [42, "good"]
+
+
+def test_the_example_sends_each_policys_buffer_to_an_instance_on_another_node(cluster, server):
+    cluster.environment["RAY_ADDRESS"] = cluster.address
+    lines = cluster.run("python", ROOT / "examples/per_policy_inputs.py").splitlines()
+    near, far, both = (line.split()[1:] for line in lines if line.startswith(("near", "far")))
+    assert (near[:2], far[:2]) == (["1000.0", "near_0"], ["2000.0", "far_0"])
+    assert near[2] != far[2] and both in (near, far)

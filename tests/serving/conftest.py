@@ -3,6 +3,7 @@ import pytest
 
 from shoal_cluster.tensors import DTYPES
 from tests.support.models import XY, onnx_model, scaler, write_model
+from tests.support.pipelines import CALLER, DECOUPLED, REPEAT, ensemble
 from tests.support.serving import Served
 from tests.support.stateful import CONTROLS, IMPLICIT, IO, ONNX_SUM, PRIVATE, STATE, sequences
 
@@ -51,7 +52,19 @@ def server(request, tmp_path_factory):
     write_model(repository, "onnx_sum", IO + sequences(STATE % seed) + ONE_INSTANCE, onnx_model(ONNX_SUM), files=files)
     write_model(repository, "direct", IO + sequences(CONTROLS + STATE % "", "direct {}"), IMPLICIT)
     write_model(repository, "private", IO + sequences(CONTROLS, idle_s=2), PRIVATE)
-    with Served(repository, "--http-max-input-size=8000000", *SETUPS[request.param]) as served:
+    write_model(repository, "repeat", XY + DECOUPLED, REPEAT)
+    write_model(repository, "repeat_steps", XY + DECOUPLED + sequences(""), REPEAT)
+    write_model(repository, "caller", XY, CALLER)
+    both = XY + 'output { name: "z" data_type: TYPE_FP32 dims: -1 }\n'
+    for name, config in {
+        "times4": ensemble("scale half>y", "scale x>half"),
+        "nested": ensemble("times4 x>y", "probe x>z", tensors=both),
+        "probed": ensemble("scale x>doubled", "probe doubled>y", extra="max_inflight_requests: 2"),
+        "summed": ensemble("scale x>doubled", "onnx_sum doubled>y", tensors=IO),
+        "streamed": ensemble("repeat x>each", "scale each>y"),
+    }.items():
+        (write_model(repository, name, config) / "1/model.py").unlink()
+    with Served(repository, "--allow-client-shm", "--http-max-input-size=8000000", *SETUPS[request.param]) as served:
         yield served
 
 

@@ -42,6 +42,7 @@ class TritonPythonModel:
         if asked.get("wrong_type"):
             y = y.astype(np.int64)
         facts = {"pid": os.getpid(), "batch": batch, "turn": next(self.turns), "asked": json.dumps(asked)}
+        facts["timeout"] = request.timeout()
         if expression := asked.get("report"):
             facts["report"] = json.dumps(eval(expression))
         return pb_utils.InferenceResponse([pb_utils.Tensor("y", y)], parameters=facts)

@@ -111,7 +111,7 @@ class Instance(Endpoint):
 
     def _ship(self, file: File) -> Iterator[bytes]:
         for offset in range(0, file.size, CHUNK_BYTES):
-            chunk = ray.get(self._controller.read_chunk.remote(self._revision.id, file, offset))
+            chunk = self._controller.read_chunk.remote(self._revision.id, file, offset).future().result()
             if isinstance(chunk, ShoalError):
                 raise chunk
             yield chunk

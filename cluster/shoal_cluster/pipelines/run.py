@@ -87,7 +87,8 @@ class _Branch:
         self._path = path
         self._reply = reply
         self._running = self._forks = 0
-        self._order: InOrder[Result] = InOrder(reply)
+        self._order: InOrder[tuple[Piece, bool]] = InOrder(self._hand_on)
+        self._source_ended = False
 
     def advance(self) -> None:
         job = self._job
@@ -156,16 +157,29 @@ class _Branch:
         else:
             taken()
         if not isinstance(source, Piece):
-            self._order.settle(self._order.reserve(), Response({}, None, self._job.spec.version))
+            self._source_ended = True
+            self._end_if_drained(Response({}, None, self._job.spec.version))
 
-    def _collect(self, place: Place[Result], taken: Callable[[], None], result: Result) -> None:
+    def _collect(self, place: Place[tuple[Piece, bool]], taken: Callable[[], None], result: Result) -> None:
         if isinstance(result, Piece):
-            self._order.add(place, result)
+            self._order.add(place, (result, False))
         elif isinstance(result, Response) and result.outputs:
-            self._order.settle(place, Piece.of(result, taken))
+            self._order.settle(place, (Piece.of(result, taken), True))
         else:
             self._order.settle(place)
             taken()
+        self._end_if_drained(Response({}, None, self._job.spec.version))
+
+    def _hand_on(self, item: tuple[Piece, bool]) -> None:
+        piece, ends_its_branch = item
+        if not (ends_its_branch and self._end_if_drained(Response(piece.outputs, None, piece.version))):
+            self._reply(piece)
+
+    def _end_if_drained(self, final: Response) -> bool:
+        if drained := self._source_ended and not self._order:
+            self._source_ended = False
+            self._reply(final)
+        return drained
 
 
 def _inputs_for(step: Step, member: ModelSpec, values: dict[str, Tensor | None]) -> dict[str, Tensor]:

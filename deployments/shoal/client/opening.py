@@ -66,6 +66,8 @@ def _join_ray() -> None:
 def _open(addresses: tuple[str, ...], name: str, retry_for_s: float, cleanup: contextlib.ExitStack) -> Server:
     connection = _connection(addresses, name, retry_for_s)
     cleanup.callback(lambda: wait(connection.close()))
+    if not addresses:
+        wait(connection.status())  # So that a missing server is an error now, and not at the first request.
     owned = cleanup.pop_all()
     # Not plain atexit, which runs after Python has stopped taking work for threads.
     threading._register_atexit(owned.close)  # type: ignore[attr-defined]
@@ -79,7 +81,7 @@ def _connection(addresses: tuple[str, ...], name: str, retry_for_s: float) -> Co
         return RemoteConnection(addresses, retry_for_s)
     from shoal.client.in_cluster import ClusterConnection
 
-    return wait(ClusterConnection.open(name))
+    return ClusterConnection(name)
 
 
 @functools.lru_cache(16)

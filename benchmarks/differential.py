@@ -1,0 +1,216 @@
+"""Sends the same requests to Shoal and to real Triton, on the same Python-backend repository.
+
+It fails on a difference that docs/triton.md does not list, and on a listed one that has gone.
+"""
+
+import json
+import queue
+import re
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import tritonclient.grpc
+from tritonclient.utils import InferenceServerException
+
+from benchmarks import servers
+from tests.support.clients import ONE, Router, infer, inputs_for
+from tests.support.models import ROOT, XY, write_model
+from tests.support.pipelines import CALLER, DECOUPLED, REPEAT, ensemble
+from tests.support.stateful import CONTROLS, sequences
+
+ECHO = """
+    import json
+    import numpy as np
+    import triton_python_backend_utils as pb
+
+    class TritonPythonModel:
+        def execute(self, requests):
+            return [self.answer(request, json.loads(request.parameters())) for request in requests]
+
+        def answer(self, request, asked):
+            if "raise" in asked:
+                raise ValueError("boom")
+            if "refuse" in asked:
+                return pb.InferenceResponse(error=pb.TritonError("no", pb.TritonError.INVALID_ARG))
+            x = pb.get_input_tensor_by_name(request, "x").as_numpy()
+            seen = {t.name(): t.as_numpy().tolist() for t in request.inputs()}
+            facts = repr([sorted(seen.items()), sorted(asked.items()), request.request_id(), request.flags()])
+            y = x.astype(np.int64) if "wrong_type" in asked else x
+            return pb.InferenceResponse([pb.Tensor("y", y), pb.Tensor("facts", np.array([[facts]] * len(x), object))])
+"""
+FACTS = 'output { name: "facts" data_type: TYPE_STRING dims: 1 }\n'
+CPU = "instance_group { kind: KIND_CPU }\n"
+TYPES = {"BOOL": [True], "UINT64": [2**64 - 1], "INT8": [-128], "FP64": [0.1], "BYTES": ["é"]}
+Case = Callable[[Router], object]
+
+
+def write_repository(folder: Path) -> Path:
+    python, labelled = 'backend: "python"' + CPU, XY.replace('"y"', '"y" label_filename: "labels.txt"')
+    write_model(
+        folder, "echo", python + labelled + FACTS + "dynamic_batching {}", ECHO, files={"labels.txt": b"a\nb\n"}
+    )
+    for name in TYPES:
+        write_model(folder, name, python + XY.replace("FP32", name.replace("BYTES", "STRING")) + FACTS, ECHO)
+    reshaped = XY.replace("dims: -1", "dims: 4 reshape { shape: [2, 2] }")
+    write_model(folder, "reshaped", python + reshaped + FACTS, ECHO)
+    write_model(folder, "steps", python + XY + FACTS + sequences(CONTROLS, "direct {}"), ECHO)
+    write_model(folder, "repeat", python + XY + DECOUPLED, REPEAT)
+    write_model(folder, "caller", python + XY, CALLER)
+    for name, steps in {"chain": ["echo x>a", "echo a>y"], "streamed": ["repeat x>a", "echo a>y"]}.items():
+        (write_model(folder, name, ensemble(*steps)) / "1/model.py").unlink()
+    return folder
+
+
+def http(path: str, body: object = None, **headers: str) -> Case:
+    """Errors are compared by status, since their wording is each server's own."""
+
+    def run(server: Router) -> object:
+        response = server.get(path) if body is None else server.post(path, body, headers=headers)
+        if not response.ok or not response.content:
+            return response.status_code
+        if "event-stream" in response.headers.get("Content-Type", ""):
+            return [json.loads(event) for event in re.findall(r"data: (.*)", response.text)]
+        length = int(response.headers.get("Inference-Header-Content-Length", len(response.content)))
+        parsed = json.loads(response.content[:length])
+        if isinstance(parsed, dict) and "outputs" in parsed:
+            parsed["outputs"].sort(key=lambda output: output["name"])
+        return parsed, sorted(response.content[length:])
+
+    return run
+
+
+def post(model: str, data: object = (1, 2), datatype: str = "FP32", shape: object = None, **more: object) -> Case:
+    tensor = {"name": "x", "datatype": datatype, "shape": shape or [1, len(data)], "data": data}
+    return http(f"/v2/models/{model}/infer", {"inputs": [tensor], **more})
+
+
+def grpc(model: str, x: np.ndarray = ONE, **options: object) -> Case:
+    def run(server: Router) -> object:
+        try:
+            response = infer(server.grpc_client(), model, {"x": x}, **options).get_response()
+        except InferenceServerException as error:
+            return error.status()
+        outputs = zip(map(str, response.outputs), response.raw_output_contents, strict=True)
+        return response.id, response.model_name, response.model_version, sorted(outputs), sorted(response.parameters)
+
+    return run
+
+
+def stream(model: str, count: int, **options: object) -> Case:
+    def run(server: Router) -> object:
+        client, replies = server.grpc_client(), queue.Queue()
+        client.start_stream(lambda result, error: replies.put(result))
+        client.async_stream_infer(model, inputs_for(tritonclient.grpc, {"x": ONE * count}), **options)
+        client.stop_stream()
+        responses = [result and result.get_response() for result in replies.queue]
+        return [
+            r and (list(r.raw_output_contents), r.parameters["triton_final_response"].bool_param) for r in responses
+        ]
+
+    return run
+
+
+def config(model: str, *keys: str) -> Case:
+    return lambda server: {key: server.get(f"/v2/models/{model}/config").json().get(key) for key in keys}
+
+
+def asking(**parameters: object) -> dict[str, object]:
+    return {"parameters": parameters}
+
+
+CASES: dict[str, Case] = {
+    "live": http("/v2/health/live"),
+    "ready": http("/v2/health/ready"),
+    "model-ready": http("/v2/models/echo/versions/1/ready"),
+    "unknown-model-ready": http("/v2/models/nope/ready"),
+    "unknown-path": http("/v2/nope"),
+    "wrong-method": http("/v2/models/echo/infer"),
+    **{f"metadata-{name}": http(f"/v2/models/{name}") for name in ("echo", "reshaped", "steps", "chain", "nope")},
+    "config": config(
+        "echo", "name", "backend", "input", "output", "version_policy", "dynamic_batching", "instance_group"
+    ),
+    "config-sequence": config("steps", "sequence_batching"),
+    "config-decoupled-ensemble": config("streamed", "model_transaction_policy"),
+    "index": http("/v2/repository/index", {}),
+    "load-not-allowed": http("/v2/repository/models/echo/load", {}),
+    "infer": post("echo", id="mine", **asking(a=True, b=-1, c="é", d=0.5, priority=1)),
+    "nested-data": post("echo", [[1, 2], [3, 4]], shape=[2, 2]),
+    "one-output": post("echo", outputs=[{"name": "y"}]),
+    "binary-output": post("echo", outputs=[{"name": "y", **asking(binary_data=True)}]),
+    "all-binary": post("echo", **asking(binary_data_output=True)),
+    "all-binary-named": post("echo", outputs=[{"name": "y"}], **asking(binary_data_output=True)),
+    "raw-body": http("/v2/models/reshaped/infer", bytes(16), **{"Inference-Header-Content-Length": "0"}),
+    "classification": post("echo", [0.25, 0.5, 0.125], outputs=[{"name": "y", **asking(classification=3)}]),
+    "reshape": post("reshaped", [1, 2, 3, 4]),
+    **{f"type-{name}": post(name, values, name) for name, values in TYPES.items()},
+    "int8-out-of-range": post("INT8", [300], "INT8"),
+    "int8-fraction": post("INT8", [1.5], "INT8"),
+    "malformed-json": http("/v2/models/echo/infer", b"{"),
+    "too-few-values": post("echo", shape=[1, 3]),
+    "unknown-model": post("nope"),
+    "unknown-version": post("echo/versions/2"),
+    "unknown-output": post("echo", outputs=[{"name": "nope"}]),
+    "wrong-type": post("echo", datatype="INT32"),
+    "wrong-shape": post("reshaped"),
+    "batch-too-large": post("echo", [1] * 9, shape=[9, 1]),
+    "no-inputs": http("/v2/models/echo/infer", {"inputs": []}),
+    "reserved-parameter": post("echo", **asking(triton_x=1)),
+    "model-raises": post("echo", **asking(**{"raise": 1})),
+    "model-refuses": post("echo", **asking(refuse=1)),
+    "output-contradicts-config": post("echo", **asking(wrong_type=1)),
+    "step-without-id": post("steps"),
+    "step-without-start": grpc("steps", sequence_id=5),
+    "step-start": grpc("steps", sequence_id=5, sequence_start=True),
+    "step-end": grpc("steps", sequence_id=5, sequence_end=True),
+    "step-after-end": grpc("steps", sequence_id=5),
+    "step-string-id": grpc("steps", sequence_id="five", sequence_start=True),
+    "grpc": grpc("echo", request_id="mine", parameters={"a": 1}),
+    "grpc-unknown-model": grpc("nope"),
+    "grpc-wrong-shape": grpc("reshaped"),
+    "grpc-model-raises": grpc("echo", parameters={"raise": 1}),
+    "grpc-decoupled": grpc("repeat"),
+    "ensemble": post("chain"),
+    "ensemble-error": post("chain", **asking(refuse=1)),
+    "call": post("caller", **asking(target="chain")),
+    "call-async": post("caller", **asking(target="echo", how="twice")),
+    "call-decoupled": post("caller", [4], **asking(target="repeat", how="stream")),
+    "call-unknown-model": post("caller", **asking(target="nope")),
+    "stream": stream("chain", 1),
+    "stream-decoupled": stream("repeat", 3),
+    "stream-empty-final": stream("repeat", 1, enable_empty_final_response=True),
+    "stream-error": stream("repeat", 3, parameters={"fail_at": 1}),
+    "stream-ensemble": stream("streamed", 3, parameters={"final_at": 2}),
+    "decoupled-infer": post("repeat"),
+    "generate": http("/v2/models/echo/generate", {"x": [1, 2], "a": 1}),
+    "generate-several": http("/v2/models/repeat/generate", {"x": 2}),
+    "generate-stream": http("/v2/models/repeat/generate_stream", {"x": 3}),
+    "generate-stream-error": http("/v2/models/repeat/generate_stream", {"x": 3, "fail_at": 1}),
+    "shared-memory-status": http("/v2/systemsharedmemory/status"),
+    "shared-memory-off": http(
+        "/v2/systemsharedmemory/region/r/register", {"key": "/none", "offset": 0, "byte_size": 1}
+    ),
+}
+
+
+def main() -> None:
+    listed = set(re.findall(r"`([\w-]+)`", (ROOT / "docs/triton.md").read_text().partition("## Differential")[2]))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        servers.shoal(write_repository(Path(folder))) as ours,
+        servers.triton(Path(folder)) as theirs,
+    ):
+        answers = {name: [case(Router(s.http, s.grpc)) for s in (ours, theirs)] for name, case in CASES.items()}
+    different = {name for name, (shoal, triton) in answers.items() if shoal != triton}
+    for name in sorted(different - listed):
+        print(f"{name} differs and is not listed\n  Shoal:  {answers[name][0]}\n  Triton: {answers[name][1]}")
+    for name in sorted(listed & CASES.keys() - different):
+        print(f"{name} is listed, and no longer differs")
+    print(f"{len(CASES)} cases, {len(CASES) - len(different)} alike, {len(different & listed)} listed differences")
+    sys.exit(different != listed & CASES.keys())
+
+
+if __name__ == "__main__":
+    main()

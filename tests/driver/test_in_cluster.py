@@ -1,0 +1,81 @@
+"""What only a Ray driver can do."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import shoal
+from tests.support.clients import ONE
+
+IO = {"inputs": {"x": (np.float32, [-1])}, "outputs": {"y": ("FP32", [-1])}}
+
+
+@pytest.fixture
+def ray(started):
+    import ray
+
+    return ray
+
+
+def adder(amount):
+    class Adder(shoal.Model):
+        def infer(self, inputs):
+            return {"y": inputs["x"] + amount}
+
+    return Adder
+
+
+def test_a_class_is_served_replaced_and_unloaded_without_a_repository(started):
+    for amount in (1, 2):
+        assert started.load(adder(amount), **IO) == "Adder"
+        assert started.infer("Adder", {"x": ONE})["y"].item() == 1 + amount
+    started.unload("Adder")
+    with pytest.raises(shoal.NotFound):
+        started.infer("Adder", {"x": ONE})
+    with pytest.raises(shoal.ConfigError, match="lists no output"):
+        started.load(adder(1), name="mute")
+    started.unload("mute")
+
+
+def test_an_object_ref_goes_to_the_instance_and_a_wrong_one_fails_alone(started, ray):
+    big = np.ones((1, 500_000), np.float32)
+    assert started.infer("double", {"x": ray.put(big)})["y"].sum() == 1_000_000
+    futures = []
+    for value in (ONE[0], np.ones(3, np.float32)):
+        request = started.create_request("double")
+        request.add_input("x", ray.remote(num_cpus=0)(lambda value=value: value).remote(), dims=[1, 1])
+        futures.append(request.infer_async())
+    assert futures[0].result(60)["y"].item() == 2
+    with pytest.raises(shoal.InvalidRequest, match=r"is FP32\[3\], not FP32\[1,1\]"):
+        futures[1].result(60)
+    assert started.infer("sum", {"x": ray.put(ONE)}, correlation_id=5, start=True, end=True)["y"].item() == 1
+
+
+def test_over_grpc_neither_classes_nor_object_refs_are_taken(started, ray):
+    with shoal.connect(started.status()["routers"][0]["grpc"]) as remote:
+        for attempt in (lambda: remote.load(adder(1), **IO), lambda: remote.infer("double", {"x": ray.put(ONE)})):
+            with pytest.raises(shoal.Unsupported):
+                attempt()
+
+
+def test_the_server_object_works_inside_ray_tasks(server, ray):
+    task = ray.remote(num_cpus=0)(lambda server, x: server.infer("double", {"x": x})["y"].item())
+    assert ray.get([task.remote(server, ONE * n) for n in (1, 2)]) == [2, 4]
+
+
+def test_the_server_object_works_inside_ray_data(started, ray):
+    import ray.data
+
+    rows = ray.data.from_numpy(np.arange(16, dtype=np.float32).reshape(16, 1))
+    doubled = rows.map_batches(lambda batch: started.infer("double", {"x": batch["data"]}), batch_size=8)
+    assert sorted(row["y"].item() for row in doubled.take_all()) == list(range(0, 32, 2))
+
+
+def test_importing_shoal_imports_nothing_else_and_a_grpc_client_needs_no_ray():
+    code = (
+        "import sys, shoal; assert 'numpy' not in sys.modules; [getattr(shoal, name) for name in shoal.__all__];"
+        "shoal.connect('127.0.0.1:1').close(); assert 'ray' not in sys.modules"
+    )
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
