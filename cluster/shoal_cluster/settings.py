@@ -64,6 +64,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     grpc_address: Annotated[str, _about("the address to listen on")] = "127.0.0.1"
     grpc_port: Annotated[_Port, _about("0 picks a free port for each router")] = 8001
     grpc_max_input_size: Annotated[_Count, Meta(lt=2**31), _about("the largest message")] = 256 * _MIB
+    grpc_max_connection_age_secs: Annotated[
+        float, Meta(ge=0, le=1e6), _about("clients are asked to reconnect this often, so a redeploy fails no call")
+    ] = 0
     grpc_transport: Annotated[
         Literal["queue", "aio"], _about("grpcio's completion queue, or its slower public asyncio API")
     ] = "queue"

@@ -9,6 +9,7 @@ import ray
 from ray import serve
 
 from shoal.router import Router
+from shoal.transports.grpc_handover import longest_handover_s
 from shoal_cluster.controller.checkpoint import HEAD_RESOURCE, Deployment
 from shoal_cluster.repository.listing import absolute
 from shoal_cluster.settings import Settings
@@ -16,10 +17,11 @@ from shoal_cluster.settings import Settings
 __all__ = ["build"]
 
 _SHUTDOWN_MARGIN_S = 5
+_FOR_REDEPLOYS = {"grpc_max_connection_age_secs": 10}
 
 
 def build(args: Mapping[str, Any]) -> serve.Application:
-    return _application(_deployment(Settings.from_mapping(args)))
+    return _application(_deployment(Settings.from_mapping({**_FOR_REDEPLOYS, **args})))
 
 
 def _deployment(settings: Settings) -> Deployment:
@@ -34,12 +36,13 @@ def _deployment(settings: Settings) -> Deployment:
 
 def _application(deployment: Deployment) -> serve.Application:
     settings = deployment.settings
+    leaving_s = settings.drain_delay_secs + longest_handover_s(settings.grpc_max_connection_age_secs)
     router: Any = serve.deployment(
         name="Router",
         num_replicas=settings.routers,
         max_ongoing_requests=10_000,  # Of handle calls. The models' own queues have the real bounds.
         graceful_shutdown_wait_loop_s=0.1,
-        graceful_shutdown_timeout_s=settings.drain_delay_secs + settings.exit_timeout_secs + _SHUTDOWN_MARGIN_S,
+        graceful_shutdown_timeout_s=leaving_s + settings.exit_timeout_secs + _SHUTDOWN_MARGIN_S,
         logging_config={"log_level": "WARNING", "enable_access_log": False},
         **_placement(deployment),
     )(Router)

@@ -11,6 +11,7 @@ from shoal.operations import Operations
 from shoal.tensorflow.master_api import MasterApi
 from shoal.transports import ports
 from shoal.transports.grpc_aio import AioServer
+from shoal.transports.grpc_handover import hand_over
 from shoal.transports.grpc_methods import GrpcServer, server_options
 from shoal.transports.grpc_queue import QueueServer
 from shoal.transports.http import HttpServer
@@ -48,8 +49,14 @@ class Listeners:
         return [protocol for protocol, server in self._servers.items() if not server.alive]
 
     async def drain(self) -> None:
-        await asyncio.gather(*(server.drain(self._settings.exit_timeout_secs) for server in self._servers.values()))
+        await asyncio.gather(*map(self._drain, self._servers))
         self._claims.release()
+
+    async def _drain(self, protocol: str) -> None:
+        server, max_age_s = self._servers[protocol], self._settings.grpc_max_connection_age_secs
+        if protocol == "grpc" and max_age_s:
+            await hand_over(server.port, max_age_s)
+        await server.drain(self._settings.exit_timeout_secs)
 
     def _http(self, address: str, port: int) -> HttpServer | GrpcServer:
         limit = self._settings.http_max_input_size
@@ -62,6 +69,8 @@ class Listeners:
             | MasterApi(self._gateway).methods()
             | self._operations.methods()
         )
-        options = server_options(self._settings.grpc_max_input_size, shared_port=port != 0)
+        options = server_options(
+            self._settings.grpc_max_input_size, self._settings.grpc_max_connection_age_secs, shared_port=port != 0
+        )
         transport = QueueServer if self._settings.grpc_transport == "queue" else AioServer
         return transport(ports.host_and_port(address, port), methods, options)

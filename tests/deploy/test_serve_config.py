@@ -69,6 +69,7 @@ class Deployed(Router):
 
 def test_deploy_redeploy_under_load_call_by_handle_and_delete(cluster):
     server = Deployed(cluster, (ROOT / "configs/serve.yaml").read_text())
+    server.args["grpc_max_connection_age_secs"] = 2
     server.deploy()
     server.reaches("RUNNING")
     before = server.status()

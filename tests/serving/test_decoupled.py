@@ -73,7 +73,7 @@ def test_a_slow_reader_holds_the_model_back_and_leaving_cancels_it(server, tmp_p
     with grpc.insecure_channel(server.grpc) as channel, shoal.connect(server.grpc) as connection:
         if way == "http":
             response = server.post("/v2/models/repeat/generate_stream", {"x": count, **parameters}, stream=True)
-            reader, leave = response.iter_lines(2**16, delimiter=b"\n\n"), response.close
+            reader, leave = filter(None, response.iter_lines(2**16, delimiter=b"\n\n")), response.close
         elif way == "client":
             future = connection.infer_async("repeat", {"x": ONE * count}, parameters=parameters)
             reader, leave = iter(future), future.cancel

@@ -76,11 +76,12 @@ def test_version_policy(tmp_path, policy, served):
     assert [revision.version for revision in revisions_of(folder)] == served
 
 
-def test_files_as_windows_and_macos_save_them_read_like_clean_ones(tmp_path):
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_files_as_windows_and_macos_save_them_read_like_clean_ones(tmp_path, newline):
     config = XY.replace("dims: -1 }\n", "dims: -1 }\n# größe\n").replace('"y"', '"y" label_filename: "labels.txt"')
     clean = write_model(tmp_path / "clean", "m", config, files={"labels.txt": "cat\nbär\n".encode()})
     saved = {"config.pbtxt": config, "labels.txt": "cat\nbär\n", ".DS_Store": "", "1/__pycache__/m.pyc": "", "._x": ""}
-    files = {name: text.replace("\n", "\r\n").encode("utf-8-sig") for name, text in saved.items()}
+    files = {name: text.replace("\n", newline).encode("utf-8-sig") for name, text in saved.items()}
     messy = write_model(tmp_path / "messy", "m", None, files=files)
     for litter in ("__pycache__", ".git", "lost+found"):
         (messy.parent / litter).mkdir()

@@ -1,5 +1,6 @@
 """A config together with the text it came from, so that a complaint can name a line."""
 
+import io
 import re
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -32,7 +33,7 @@ class Document(msgspec.Struct, frozen=True):
     @classmethod
     def from_file(cls, model: str, origin: str, data: bytes) -> "Document":
         try:
-            return cls(model, origin, data.decode("utf-8-sig"))
+            return cls(model, origin, io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read())
         except UnicodeDecodeError as error:
             line = data.count(b"\n", 0, error.start) + 1
             raise ConfigError(f"model {model!r}: {origin}:{line}: not UTF-8; save it as UTF-8") from None

@@ -131,7 +131,7 @@ def _missing_files(config: ModelConfig, paths: set[str], present: list[int], ver
 
 def _read_labels(model: str, location: str, path: str) -> list[str]:
     text = Document.from_file(model, f"{location}/{path}", read_file(location, posixpath.normpath(path))).text
-    return re.split(r"\r\n?|\n", text)
+    return text.split("\n")
 
 
 def _belongs(path: str, version: int) -> bool:

@@ -16,6 +16,7 @@ M = TypeVar("M", bound=Message)
 MAX_DETAILS_BYTES = 2000  # Clients drop a status whose percent-encoded text passes 8 KiB.
 _MAX_UNSENT_BYTES = 4 * 2**20
 _MESSAGE_BYTES = 256  # What a message costs beyond its payload.
+_NEVER_MS = 2**31 - 1
 _log = logging.getLogger(__name__)
 
 
@@ -102,11 +103,12 @@ class GrpcServer(Protocol):
         """Stops accepting, and cancels the calls that are still open after the grace period."""
 
 
-def server_options(max_message_bytes: int, *, shared_port: bool) -> list[tuple[str, int]]:
+def server_options(max_message_bytes: int, max_age_s: float, *, shared_port: bool) -> list[tuple[str, int]]:
     return [
         ("grpc.so_reuseport", int(shared_port)),
         ("grpc.max_receive_message_length", max_message_bytes),
         ("grpc.max_send_message_length", -1),
+        ("grpc.max_connection_age_ms", int(max_age_s * 1e3) or _NEVER_MS),  # Its calls still run to their end.
         ("grpc.enable_channelz", 0),
         # Clients that ping often, to notice a frozen router, would otherwise be thrown out for it.
         ("grpc.http2.max_ping_strikes", 0),

@@ -1,0 +1,34 @@
+"""Moves gRPC clients to another router without failing a call.
+
+A grpcio server that shuts down cancels the calls that cross its goodbye on the wire. The goodbye that it sends
+to a connection that has reached its maximum age fails none. So a router stops listening, lets its connections
+age out, and only then shuts down.
+"""
+
+import asyncio
+import os
+import socket
+from time import monotonic
+
+import psutil
+
+_JITTER = 1.1  # grpcio spreads the age by a tenth either way.
+_GOODBYE_S = 1
+
+
+def longest_handover_s(max_age_s: float) -> float:
+    return max_age_s and max_age_s * _JITTER + _GOODBYE_S
+
+
+async def hand_over(port: int, max_age_s: float) -> None:
+    deadline = monotonic() + longest_handover_s(max_age_s)
+    # grpcio cannot be asked to stop listening, so its descriptor is given a socket that nobody can reach.
+    with socket.socket() as unreachable:
+        for descriptor in _descriptors(port, psutil.CONN_LISTEN):
+            os.dup2(unreachable.fileno(), descriptor, inheritable=False)
+    while monotonic() < deadline and await asyncio.to_thread(_descriptors, port, psutil.CONN_ESTABLISHED):
+        await asyncio.sleep(0.1)
+
+
+def _descriptors(port: int, status: str) -> list[int]:
+    return [c.fd for c in psutil.Process().net_connections("tcp") if c.status == status and c.laddr[1:] == (port,)]
