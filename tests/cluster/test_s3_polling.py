@@ -9,6 +9,7 @@ import s3fs
 from tests.support.clients import Traffic
 from tests.support.cluster import BIN
 from tests.support.models import XY, scaler
+from tests.support.pipelines import ensemble
 from tests.support.serving import shoal
 from tests.support.waiting import eventually
 
@@ -46,9 +47,12 @@ def test_models_come_and_go_with_the_bucket(cluster, bucket):
         assert "of 20.0 MiB" in server.log
         assert "not allowed" in shoal("load", "m", "--url", server.http).stderr
 
+        put("outer/1/.keep", "")
+        put("outer/config.pbtxt", ensemble("other x>y"))
+        eventually(lambda: "ensemble 'outer' cannot load" in server.log)
         put("other/config.pbtxt", XY)
         put("other/1/model.py", scaler(7))
-        eventually(lambda: server.ask("other").ok)
+        eventually(lambda: server.ask("outer").ok)
         bucket.rm("store/models/m", recursive=True)
         eventually(lambda: server.ask("m").status_code == 404)
 

@@ -27,6 +27,7 @@ CORPUS = ROOT.parent / "shared/corpus/configs"
         ("dynamic_batching { preferred_batch_size: 9 }", "outside 1 to max_batch_size"),
         ("dynamic_batching { priority_levels: 2 }", "default_priority_level is 0"),
         ("dynamic_batching { priority_levels: 2 default_priority_level: 1 preserve_ordering: true }", "contradicts"),
+        ("instance_group { count: 2000000000 }", "use 1 to 10000"),
         ("instance_group { kind: KIND_CPU gpus: 0 }", "gpus needs KIND_GPU"),
         ('backend: "tensorrt"', "'tensorrt' is not supported"),
         ('backend: "python" platform: "onnxruntime_onnx"', "does not belong"),

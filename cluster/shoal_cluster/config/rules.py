@@ -26,6 +26,7 @@ from shoal_protos.model_config_pb2 import (
     State,
 )
 
+_MAX_COUNT = 10_000
 _ID_TYPES = (TYPE_UINT64, TYPE_INT64, TYPE_UINT32, TYPE_INT32, TYPE_STRING)
 
 
@@ -198,8 +199,8 @@ def _instance_groups(config: ModelConfig) -> Iterator[Problem]:
     groups = config.instance_group
     for index, group in enumerate(groups):
         path = ("instance_group", index)
-        if group.count < 0:
-            yield Problem((*path, "count"), f"count is {group.count}; use 1 or more")
+        if not 0 <= group.count <= _MAX_COUNT:
+            yield Problem((*path, "count"), f"count is {group.count}; use 1 to {_MAX_COUNT}")
         if group.gpus and group.kind in (InstanceGroup.KIND_CPU, InstanceGroup.KIND_MODEL):
             yield Problem((*path, "gpus"), "gpus needs KIND_GPU; change the kind or remove gpus")
         if any(other.name == group.name for other in groups[:index]):

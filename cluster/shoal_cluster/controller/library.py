@@ -35,6 +35,7 @@ class Library:
         self._turns: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         self._pinned: dict[str, Copy] = {}
         self._members: dict[str, list[str]] = {}
+        self._stranded: set[str] = set()
         self._scanned: dict[str, object] = {}
 
     @property
@@ -107,6 +108,7 @@ class Library:
         if not (members := members_of(plans[0].revision)):
             return
         self._members[name] = members
+        self._stranded.add(name)
         try:
             if self._contains(name, name):
                 raise ConfigError("it is, through its steps, a step of itself")
@@ -116,11 +118,13 @@ class Library:
             raise ConfigError(f"ensemble {name!r} cannot load: {error}") from None
         for plan in plans:
             self._state.catalog.loaded[plan.revision.id] = complete_ensemble(plan.revision, self._state.catalog)
+        self._stranded.discard(name)
 
     def _contains(self, ensemble: str, model: str) -> bool:
         return any(member == model or self._contains(member, model) for member in self._members.get(ensemble, ()))
 
     async def _unload(self, name: str) -> None:
+        self._stranded.discard(name)
         self._members.pop(name, None)
         if entry := self._state.catalog.models.get(name):
             entry.candidate, entry.error = [], "it was unloaded while it loaded"  # That load could be long.
@@ -147,7 +151,8 @@ class Library:
             await self.unload(name)
         changed = {n: files for n, files in again.items() if scanned.get(n) == files != self._scanned.get(n)}
         self._scanned |= changed
-        for name in changed:
+        # An ensemble that failed may have been waiting for one of these.
+        for name in {*changed, *(self._stranded if changed else ())}:
             spawn(self._try_load(name))
 
     def read_chunk(self, revision_id: str, file: File, offset: int) -> bytes:

@@ -17,7 +17,7 @@ from shoal_cluster.sequences.lanes import Lane, PendingStep
 def step_policy(spec: ModelSpec) -> BatchPolicy:
     """Both strategies are the dynamic batcher, fed the next step of each sequence."""
     batching, rows = spec.config.sequence_batching, max(spec.max_batch_size, 1)
-    if batching.HasField("oldest"):
+    if batching.HasField("oldest") or not spec.stateful:
         preferred, delay_us = (
             frozenset(batching.oldest.preferred_batch_size),
             batching.oldest.max_queue_delay_microseconds,
