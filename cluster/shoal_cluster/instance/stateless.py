@@ -2,24 +2,20 @@
 
 import threading
 import time
-from collections import Counter
 from time import monotonic
 
 import msgspec
 
-from shoal_cluster.backends.execution import Execution
 from shoal_cluster.backends.runner import Outcome, Runner
+from shoal_cluster.instance.streams import StagedExecution
 from shoal_cluster.instance.thread import ModelThread
 from shoal_cluster.links.channel import Channel, Receiver
-from shoal_cluster.request import Response, Result
-from shoal_cluster.scheduling.messages import Credit, Done, Drop, Part, Ping, Pong, Run, Started, Timing, Waiting
+from shoal_cluster.request import Result
+from shoal_cluster.scheduling.messages import Credit, Done, Drop, Ping, Pong, Run, Started, Timing, Waiting
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.stage import Stage, Staged
 
 _SHARED_FOR_S = 1
-_CREDIT_BYTES = 2**20
-_PART_BYTES = _CREDIT_BYTES // 16  # What a part counts for at least, so that their number is bounded too.
-_MAX_OWED = 2
 
 
 class StatelessService:
@@ -30,7 +26,7 @@ class StatelessService:
         self._thread = thread
         self._lock = threading.Lock()
         self._stage: Stage[Channel] = Stage(BatchPolicy.of(runner.spec))
-        self._streams: set[_Execution] = set()
+        self._streams: set[StagedExecution] = set()
         self._last_sender: Channel | None = None
         self._shared_until = 0.0
         self.receiver = Receiver(msgspec.msgpack.Decoder(Run | Drop | Credit | Ping), self._receive, self._forget)
@@ -84,7 +80,7 @@ class StatelessService:
                 if own[index] is None:
                     members.append((staged, index))
         requests = [staged.run.requests[index] for staged, index in members]
-        execution = _Execution(members, self._streams if self._runner.spec.decoupled and members else None)
+        execution = StagedExecution(members, self._streams if self._runner.spec.decoupled and members else None)
         outcome = self._runner.run(requests, execution) if members else Outcome([], False, 0, 0, 0)
         self._stage.running = []
         if outcome.raised:
@@ -98,49 +94,3 @@ class StatelessService:
             )
             staged.sender.send(Done(staged.run.batch, own, timing, outcome.raised, began < self._shared_until))
             rows = 0
-
-
-class _Execution(Execution):
-    """A decoupled model may be two credits ahead of each reader. Past that, sending waits."""
-
-    def __init__(self, members: list[tuple[Staged[Channel], int]], streams: "set[_Execution] | None") -> None:
-        self._members = members
-        if streams is not None:
-            self._streams = streams
-            self._changed = threading.Condition()
-            self._open = len(members)
-            self._uncredited_bytes: Counter[int] = Counter()
-            self._owed: Counter[int] = Counter()
-            streams.add(self)
-
-    def is_cancelled(self, index: int) -> bool:
-        staged, position = self._members[index]
-        return position in staged.dropped
-
-    def emit(self, index: int, result: Result, final: bool) -> None:
-        staged, position = self._members[index]
-        size = sum(len(tensor.data) for tensor in result.outputs.values()) if isinstance(result, Response) else 0
-        with self._changed:
-            self._changed.wait_for(lambda: final or self._owed[index] < _MAX_OWED or self.is_cancelled(index))
-            self._uncredited_bytes[index] += max(size, _PART_BYTES)
-            if wants_credit := self._uncredited_bytes[index] >= _CREDIT_BYTES:
-                self._uncredited_bytes[index] = 0
-                self._owed[index] += 1
-            self._open -= final
-            if not self._open:
-                self._streams.discard(self)
-        if not self.is_cancelled(index):
-            staged.sender.send(Part(staged.run.batch, position, result, final, wants_credit))
-
-    def hear(self, channel: Channel, message: Drop | Credit | None) -> None:
-        """None says that the channel has closed."""
-        for index, (staged, position) in enumerate(self._members):
-            if staged.sender is channel and (
-                not message or (message.batch, message.index) == (staged.run.batch, position)
-            ):
-                with self._changed:
-                    if isinstance(message, Credit):
-                        self._owed[index] -= 1
-                    else:
-                        staged.dropped.add(position)
-                    self._changed.notify_all()

@@ -5,7 +5,7 @@ import contextlib
 from functools import partial
 
 from shoal_cluster.controller.nodes import find_actor
-from shoal_cluster.errors import ShoalError
+from shoal_cluster.errors import Code, ShoalError
 from shoal_cluster.request import Cancel, Failure, Piece, Reply, Request
 from shoal_cluster.routing.gateway import Gateway
 from shoal_cluster.routing.homes import Scope
@@ -36,9 +36,9 @@ class Bridge:
             await self._gateway.close()
 
     async def _call(self, model: str, version: str, request: Request, reply: Reply, deadline: float) -> None:
-        async with self._opening:
-            gateway = self._gateway = self._gateway or await open_gateway(self._settings)
         try:
+            async with self._opening:
+                gateway = self._gateway = self._gateway or await open_gateway(self._settings)
             responses = gateway.responses(gateway.resolve(model, version), request, deadline, Scope(bool(version)))
             async with contextlib.aclosing(responses):
                 async for response in responses:
@@ -47,3 +47,5 @@ class Bridge:
                     reply(response)
         except ShoalError as error:
             reply(Failure.of(error))
+        except Exception as error:  # The caller's thread waits for an answer, whatever went wrong.
+            reply(Failure.saying(Code.INTERNAL, f"the call to model {model!r} failed: {error!r}"))

@@ -16,7 +16,7 @@ from shoal_cluster.links.pool import LinkPool
 from shoal_cluster.pipelines.gate import Gate
 from shoal_cluster.pipelines.graph import steps_of
 from shoal_cluster.pipelines.run import Members
-from shoal_cluster.request import Cancel, Failure, Piece, Reply, Request, Result
+from shoal_cluster.request import Cancel, Failure, Reply, Request, Result
 from shoal_cluster.routes import RevisionRoute
 from shoal_cluster.scheduling.dispatcher import Dispatcher
 from shoal_cluster.scheduling.messages import Done, Message, Part, Pong, Started, Waiting
@@ -47,7 +47,9 @@ class ModelRoute:
             self.scheduler = Gate(self.spec, members, counts, settings.max_queue_bytes, monotonic)
         self._members = members
         self._clockwork = Clockwork(self.scheduler.advance)
-        self._order: InOrder[tuple[Reply, Result]] | None = InOrder(_deliver) if policy.preserve_ordering else None
+        # A stream that waited its turn would hold back the model, and with it the stream that it waits for.
+        ordered = policy.preserve_ordering and not self.spec.decoupled
+        self._order: InOrder[tuple[Reply, Result]] | None = InOrder(_deliver) if ordered else None
         self._pool = LinkPool(
             _DECODER,
             use_socket=settings.local_link == "socket",
@@ -128,9 +130,7 @@ class ModelRoute:
         place = order.reserve()
 
         def finish(result: Result) -> None:
-            if isinstance(result, Piece):
-                order.add(place, (reply, result))
-            elif isinstance(result, Failure) and result.code in (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED):
+            if isinstance(result, Failure) and result.code in (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED):
                 order.settle(place)  # A refusal that waited its turn would miss its deadline.
                 reply(result)
             else:

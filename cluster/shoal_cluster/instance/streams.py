@@ -1,0 +1,84 @@
+"""Carries a running batch's cancellations to the model, and a decoupled model's responses to its readers."""
+
+import asyncio
+import threading
+from collections import Counter
+
+from shoal_cluster.backends.execution import Execution
+from shoal_cluster.errors import Code
+from shoal_cluster.links.channel import Channel
+from shoal_cluster.request import Failure, Response, Result
+from shoal_cluster.scheduling.messages import Credit, Drop, Part
+from shoal_cluster.scheduling.stage import Staged
+
+_CREDIT_BYTES = 2**20
+_PART_BYTES = 1024  # What a part counts for at least, so that their number is bounded too.
+_MAX_OWED = 2
+_MAX_OWED_ON_SHARED_THREAD = 32
+PATIENCE_S = 10.0
+_STALLED = Failure(
+    Code.UNAVAILABLE, "the responses were left unread, which held up other requests; read them as they come"
+)
+
+
+class StagedExecution(Execution):
+    """A decoupled model may be two credits ahead of each reader. Past that, sending waits.
+
+    A thread that serves several requests may be further ahead and waits only so long, because the reader
+    that it waits for may in turn be waiting for one of the others.
+    """
+
+    def __init__(self, members: list[tuple[Staged[Channel], int]], streams: "set[StagedExecution] | None") -> None:
+        self._members = members
+        if streams is not None:
+            self._streams = streams
+            self._changed = threading.Condition()
+            self._open = len(members)
+            self._uncredited_bytes: Counter[int] = Counter()
+            self._owed: Counter[int] = Counter()
+            self._threads: dict[int, int] = {}
+            streams.add(self)
+
+    def is_cancelled(self, index: int) -> bool:
+        staged, position = self._members[index]
+        return position in staged.dropped
+
+    def emit(self, index: int, result: Result, final: bool) -> None:
+        staged, position = self._members[index]
+        size = sum(len(tensor.data) for tensor in result.outputs.values()) if isinstance(result, Response) else 0
+        with self._changed:
+            if final:
+                self._threads.pop(index, None)
+            elif not self._wait_for_reader(index):
+                staged.dropped.add(position)
+                staged.sender.send(Part(staged.run.batch, position, _STALLED, True, False))
+            self._uncredited_bytes[index] += max(size, _PART_BYTES)
+            if wants_credit := self._uncredited_bytes[index] >= _CREDIT_BYTES:
+                self._uncredited_bytes[index] = 0
+                self._owed[index] += 1
+            self._open -= final
+            if not self._open:
+                self._streams.discard(self)
+        if not self.is_cancelled(index):
+            staged.sender.send(Part(staged.run.batch, position, result, final, wants_credit))
+
+    def hear(self, channel: Channel, message: Drop | Credit | None) -> None:
+        """None says that the channel has closed."""
+        for index, (staged, position) in enumerate(self._members):
+            if staged.sender is channel and (
+                not message or (message.batch, message.index) == (staged.run.batch, position)
+            ):
+                with self._changed:
+                    if isinstance(message, Credit):
+                        self._owed[index] -= 1
+                    else:
+                        staged.dropped.add(position)
+                    self._changed.notify_all()
+
+    def _wait_for_reader(self, index: int) -> bool:
+        thread = self._threads[index] = threading.get_ident()
+        if self._owed[index] < _MAX_OWED:
+            return True
+        shared = asyncio._get_running_loop() is not None or list(self._threads.values()).count(thread) > 1
+        limit, patience_s = (_MAX_OWED_ON_SHARED_THREAD, PATIENCE_S) if shared else (_MAX_OWED, None)
+        return self._changed.wait_for(lambda: self._owed[index] < limit or self.is_cancelled(index), patience_s)
