@@ -8,7 +8,7 @@ from shoal_cluster.admission import Admission
 from shoal_cluster.errors import Code
 from shoal_cluster.request import Failure, Response
 from shoal_cluster.scheduling.dispatcher import Dispatcher
-from shoal_cluster.scheduling.messages import Done, Drop, Ping, Pong, Run, Started, Timing, Waiting
+from shoal_cluster.scheduling.messages import Done, Drop, Part, Ping, Pong, Run, Started, Timing, Waiting
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.stage import Stage
 from shoal_cluster.scheduling.statistics import Counts
@@ -16,6 +16,7 @@ from tests.support.models import XY, option
 from tests.support.specs import request_of, spec_of
 
 LEVELS = "priority_levels: 3 default_priority_level: 2 "
+DECOUPLED = "model_transaction_policy { decoupled: true }"
 
 
 class Bench:
@@ -342,3 +343,39 @@ def test_every_request_is_answered_once_whatever_happens(seed):
                 bench.finish(instance)
     assert bench.results.keys() == set(names) - cancelled
     assert (bench.dispatcher.unfinished, bench.dispatcher.depths) == (0, {})
+
+
+def test_a_request_that_would_not_fit_anyway_evicts_nobody():
+    bench = busy(LEVELS, max_bytes=20_000)
+    bench.send("u", priority=1, width=2000)
+    bench.send("ab", priority=3)
+    bench.send("v", priority=1, width=2500)
+    assert list(bench.errors()) == ["v"]
+
+
+def test_a_caller_may_cancel_one_broken_stream_on_hearing_of_another():
+    bench, ended = Bench(extra=DECOUPLED), []
+    bench.queue("abc")
+    for name, ticket in bench.tickets.items():
+
+        def reply(result, name=name):
+            if isinstance(result, Failure):
+                ended.append(name)
+                bench.dispatcher.cancel(bench.tickets["b"], bench.now)
+
+        ticket.reply = reply
+    bench.at(0)
+    for index in range(3):
+        bench.dispatcher.receive("a", Part(0, index, Response({}), False, False), 0)
+    bench.kill("a")
+    assert (sorted(ended), bench.dispatcher.unfinished) == (["a", "c"], 0)
+
+
+def test_an_instance_that_was_taken_for_silent_is_told_to_stop_streaming():
+    bench = Bench(instances="ab", extra=DECOUPLED)
+    bench.send("p")
+    first = "a" if bench.inbox["a"] else "b"
+    bench.at(0.6)
+    bench.at(2.2)
+    bench.dispatcher.receive(first, Part(0, 0, Response({}), False, False), 2.3)
+    assert bench.others[first] == [Ping(), Drop(0, 0)]

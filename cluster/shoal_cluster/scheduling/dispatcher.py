@@ -131,6 +131,7 @@ class Dispatcher:
                 ticket.crashes += batch.started
                 ticket.alone, ticket.layout = True, ticket
                 if ticket.crashes >= MAX_CRASHES or ticket.streamed:
+                    ticket.batch = None  # One culprit's caller may cancel the next.
                     culprits.append(ticket)
                 else:
                     self._requeue(ticket)
@@ -154,10 +155,9 @@ class Dispatcher:
     def _make_room(self, level: int, size_bytes: int, now: float) -> Failure | None:
         if self._room.level_is_full(level):
             return _LEVEL_FULL
-        queue = self._room.queue
-        while self._room.memory_is_full(size_bytes):
-            if not queue.rows or (victim := queue.least_urgent()).level <= level:
-                return MEMORY_FULL
+        if (victims := self._room.to_evict(level, size_bytes)) is None:
+            return MEMORY_FULL
+        for victim in victims:
             self._finish(victim, MEMORY_FULL, now)
         return None
 
@@ -245,6 +245,8 @@ class Dispatcher:
     def _relay(self, target: Target, part: Part, now: float) -> None:
         batch = target.batches.get(part.batch) or target.streams.get(part.batch)
         if batch is None or (ticket := batch.tickets[part.index]).batch is not batch:
+            if not part.final:  # Or the model would wait for a credit that nobody is left to give.
+                target.send(Drop(part.batch, part.index))
             return
         if isinstance(part.result, Failure):
             self._finish(ticket, part.result, now)

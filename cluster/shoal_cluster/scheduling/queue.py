@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeAlias, TypeVar
 
@@ -80,8 +80,8 @@ class TicketQueue(Generic[T]):
     def most_urgent(self) -> T:
         return next(iter(self._in_order(self._all)))
 
-    def least_urgent(self) -> T:
-        return next(reversed(self._all[max(self._all)]))
+    def least_urgent_first(self) -> Iterator[T]:
+        return (ticket for rank in sorted(self._all, reverse=True) for ticket in reversed(self._all[rank]))
 
     def heads(self) -> list[T]:
         """The most urgent ticket of each layout, most urgent first."""

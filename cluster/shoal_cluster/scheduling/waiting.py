@@ -25,8 +25,18 @@ class WaitingRoom:
     def level_is_full(self, level: int) -> bool:
         return 0 < self.policy_for(level).max_size <= self.depths[level]
 
-    def memory_is_full(self, size_bytes: int) -> bool:
-        return self._bytes > 0 and self._bytes + size_bytes > self._max_bytes
+    def memory_is_full(self, size_bytes: int, freed_bytes: int = 0) -> bool:
+        return (held := self._bytes - freed_bytes) > 0 and held + size_bytes > self._max_bytes
+
+    def to_evict(self, level: int, size_bytes: int) -> list[Ticket] | None:
+        """The less urgent tickets that must leave for a request to fit, or None if it would not fit even then."""
+        candidates, victims, freed_bytes = self.queue.least_urgent_first(), [], 0
+        while self.memory_is_full(size_bytes, freed_bytes):
+            if (victim := next(candidates, None)) is None or victim.level <= level:
+                return None
+            victims.append(victim)
+            freed_bytes += victim.size_bytes
+        return victims
 
     def move(self, ticket: Ticket, phase: Phase, *, front: bool = False) -> None:
         """The only place where a ticket's phase changes, so the counts cannot drift from it."""
