@@ -96,7 +96,16 @@ def _check_outline(spec: ModelSpec, request: Request) -> Footprint:
             raise InvalidRequest(
                 f"unexpected inference output {name!r} for model {spec.name!r}; its outputs are {list(spec.outputs)}"
             )
+    if len(spec.options.pad_inputs) > 1:
+        layout.append(_equal_lengths(spec, request))
     return Footprint(rows or 1, tuple(layout), size_bytes)
+
+
+def _equal_lengths(spec: ModelSpec, request: Request) -> Shape:
+    """Which padded inputs are equally long. A model may need that, and a request that breaks it must fail alone."""
+    padded = [name for name in spec.options.pad_inputs if name in request.inputs]
+    lengths = [request.inputs[name].shape[spec.inputs[name].length_axis] for name in padded]
+    return tuple(map(lengths.index, lengths))
 
 
 def _outline_in_batch(spec: ModelSpec, name: str, shape: Shape) -> Shape:

@@ -162,3 +162,17 @@ def test_warm_up_runs_its_samples_and_its_failure_fails_the_load(tmp_path):
     folder = write_model(tmp_path, "bad", XY + sample % "random_data: true", scaler("1 / 0"))
     with pytest.raises(ConfigError, match=r"warm-up 'w' failed.*ZeroDivisionError"):
         warm_up(runner_of(folder), folder)
+
+
+def test_a_model_that_answers_through_its_senders_need_not_return_a_list(tmp_path):
+    source = """
+import triton_python_backend_utils as pb
+class TritonPythonModel:
+    def execute(self, requests):
+        for request in requests:
+            y = pb.Tensor("y", -pb.get_input_tensor_by_name(request, "x").as_numpy())
+            request.get_response_sender().send(pb.InferenceResponse([y]), flags=1)
+"""
+    runner = runner_of(write_model(tmp_path, "m", XY, source))
+    [result] = runner.run([request_of({"x": np.ones((1, 1), np.float32)})]).results
+    assert result.outputs["y"].to_array().tolist() == [[-1]]

@@ -103,3 +103,14 @@ def test_only_lengths_of_one_bucket_share_a_batch():
 def test_wrong_settings_are_refused_at_load(tmp_path, config, complaint):
     with pytest.raises(ConfigError, match=complaint):
         revisions_of(write_model(tmp_path, "m", config))
+
+
+def test_a_request_whose_padded_inputs_differ_in_length_batches_apart():
+    mask = 'input { name: "mask" data_type: TYPE_FP32 dims: -1 }'
+    admission = Admission(spec_of(XY + mask + option("shoal.pad_inputs", "{x: 0, mask: 0}")))
+
+    def layout(x, mask):
+        inputs = {"x": np.zeros((1, x), np.float32), "mask": np.zeros((1, mask), np.float32)}
+        return admission.admit(request_of(inputs)).layout
+
+    assert layout(5, 5) == layout(7, 7) != layout(5, 7) == layout(6, 9)

@@ -26,7 +26,10 @@ async def hand_over(port: int, max_age_s: float) -> None:
     with socket.socket() as unreachable:
         for descriptor in _descriptors(port, psutil.CONN_LISTEN):
             os.dup2(unreachable.fileno(), descriptor, inheritable=False)
-    while monotonic() < deadline and await asyncio.to_thread(_descriptors, port, psutil.CONN_ESTABLISHED):
+    while monotonic() < deadline:
+        connected = await asyncio.to_thread(_descriptors, port, psutil.CONN_ESTABLISHED)
+        if not connected:
+            return
         await asyncio.sleep(0.1)
 
 

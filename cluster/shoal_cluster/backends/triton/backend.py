@@ -66,6 +66,8 @@ class TritonPythonBackend(Backend):
             self._start_streams(calls)
             return [None] * len(calls)
         responses = self._call_if_there("execute", list(calls))
+        if responses is None and all(call.sender for call in calls):
+            responses = [None] * len(calls)
         if not isinstance(responses, list | tuple) or len(responses) != len(calls):
             got = f"{len(responses)} responses" if isinstance(responses, list) else type(responses).__name__
             raise ModelError(f"execute returned {got} for {len(calls)} requests; return a list with one for each")
