@@ -63,7 +63,7 @@ def test_a_broken_or_half_copied_version_leaves_the_old_one_serving(server, load
     model = load(source=scaler(1))
     (server.repository / model / "2").mkdir()
     assert "add model.onnx or model.py" in error_of(server.http_client().load_model, model)[1]
-    write_model(server.repository, model, XY, PROBE[:500], version=2)
+    write_model(server.repository, model, XY, PROBE[: PROBE.index("requests):")], version=2)
     assert not server.post(f"/v2/repository/models/{model}/load").ok
     assert server.y(model) == 1 and server.get("/v2/health/ready").ok
 
