@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -120,4 +121,23 @@ def test_losing_a_node_loses_no_model(cluster, server, load, fate):
     if fate != "killed":
         node.kill()
     add_worker(cluster)
+    eventually(lambda: node.id not in (known["id"] for known in server.status()["nodes"]), 120)
+
+
+def test_a_load_goes_on_elsewhere_when_its_node_falls_silent(cluster, server, load, tmp_path):
+    marker = tmp_path / "began"
+    stall = f"if not os.path.exists({str(marker)!r}): Path({str(marker)!r}).touch(); time.sleep(600)"
+    source = PROBE.replace("self.args = args", f"{stall}\n        self.args = args")
+    with ThreadPoolExecutor() as pool:
+        loading = pool.submit(load, 'instance_group { host_policy: "worker" }', source, name="stalled")
+        eventually(marker.exists, 120)
+        (first,) = (i for i in server.status()["instances"] if i["model"] == "stalled")
+        node = cluster.node(first["node"])
+        node.signal(signal.SIGSTOP)
+        try:
+            assert server.y(loading.result(120), 3) == 3
+        finally:
+            node.kill()
+            add_worker(cluster)
+    assert server.instances("stalled")[0]["node"] != node.id
     eventually(lambda: node.id not in (known["id"] for known in server.status()["nodes"]), 120)

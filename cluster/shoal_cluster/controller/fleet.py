@@ -159,8 +159,12 @@ class Fleet:
             return
         if running is None:
             self._suspected_until[member.node_id] = time.time() + _SUSPECTED_S
-        # One that has yet to start is moved only if there is a better place: its node may just be busy.
-        if member.pid or (running is None and self._choose(member.seat, only_trusted=True)):
+        if running is None and member.state is State.STARTING:
+            # Its node may just be busy, which is no fault of the model: the load goes on, in a better place if any.
+            if self._choose(member.seat, only_trusted=True):
+                self.stop(member)
+                self._changed()
+        elif member.pid:
             self._lose(member, f"model {member.seat.model!r}: instance {member.seat.name} has stopped answering")
 
     def _choose(self, seat: Seat, *, only_trusted: bool = False) -> Node | None:
