@@ -41,6 +41,8 @@ def server(request, tmp_path_factory):
     )
     write_model(repository, "echo", f"max_batch_size: 8 {tensors} dynamic_batching {{}}", ECHO)
     write_model(repository, "probe", XY + QUEUES)
+    # Only the router may use this one: an instance that has had several senders is sent smaller batches.
+    write_model(repository, "queues", XY + QUEUES)
     write_model(repository, "ordered", XY + "instance_group { count: 2 } dynamic_batching { preserve_ordering: true }")
     labelled = XY.replace('"y"', '"y" label_filename: "labels.txt"') + "version_policy { all {} }"
     for version in (1, 2):
