@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import hashlib
+import json
 import os
 import random
 import signal
@@ -54,6 +55,7 @@ class Chaos:
     def __init__(self, cluster: Cluster, server: Router, sequences: int, seed: int) -> None:
         self.cluster, self.server = cluster, server
         self.random = random.Random(seed)
+        self.dice = random.Random(seed)  # For faults alone, so that their order does not depend on the clients' timing.
         self.counts: Counter[str] = Counter()
         self.recoveries: dict[tuple[str, str], list[tuple[float, float]]] = defaultdict(list)
         self.clients: dict[str, object] = {}
@@ -63,23 +65,32 @@ class Chaos:
         self.threads = [threading.Thread(target=self.run_sequence, args=(n,), daemon=True) for n in range(sequences)]
         self.threads.append(threading.Thread(target=self.run_stateless, daemon=True))
 
-    def run(self, faults: int) -> None:
+    def run(self, faults: int, victims: list[str]) -> None:
         self.status_if_whole(stateful=False)
         for thread in self.threads:
             thread.start()
         kinds = [
-            (v, s) for v in VICTIMS for s in (signal.SIGKILL, signal.SIGSTOP) if (v, s) != ("node", signal.SIGKILL)
+            (v, s) for v in victims for s in (signal.SIGKILL, signal.SIGSTOP) if (v, s) != ("node", signal.SIGKILL)
         ]
         try:
             for done in range(faults):
                 if done % len(kinds) == 0:
-                    self.random.shuffle(kinds)
-                self.inject(eventually(self.status_if_whole, GIVE_UP_S), *kinds[done % len(kinds)])
-                print(f"{done + 1} faults, {self.counts['steps']:,} steps", end="\r", file=sys.stderr)
+                    self.dice.shuffle(kinds)
+                victim, number = kinds[done % len(kinds)]
+                status = eventually(self.status_if_whole, GIVE_UP_S, "the cluster is whole")
+                print(f"fault {done + 1}: {number.name} to {victim}, {self.counts['steps']:,} steps", file=sys.stderr)
+                self.inject(status, victim, number)
+        except AssertionError as stall:
+            self.counts["stalls"] += 1
+            self.explain(stall)
         finally:
             self.stop.set()
         for thread in self.threads:
             thread.join(GIVE_UP_S)
+
+    def explain(self, stall: AssertionError) -> None:
+        stalled = [n + 1 for n, sent in enumerate(self.progress[:-1]) if sent < time.monotonic() - GIVE_UP_S / 2]
+        print(stall, f"stalled sequences: {stalled}", json.dumps(self.server.status()), sep="\n", file=sys.stderr)
 
     def status_if_whole(self, stateful: bool = True) -> dict | None:
         status = self.server.status()
@@ -99,8 +110,8 @@ class Chaos:
         if number == signal.SIGSTOP:
             resume.start()
         times = [
-            eventually(lambda part=part: min(self.progress[part]) > began and time.monotonic(), GIVE_UP_S) - began
-            for part in (slice(-1, None), slice(-1))
+            eventually(lambda part=part: min(self.progress[part]) > began and time.monotonic(), GIVE_UP_S, what) - began
+            for part, what in [(slice(-1, None), "stateless requests are answered"), (slice(-1), "sequences go on")]
         ]
         self.recoveries[victim, number.name].append((times[1], times[0]))
         if number == signal.SIGSTOP:
@@ -108,10 +119,10 @@ class Chaos:
 
     def choose(self, status: dict, victim: str) -> list[int]:
         if victim == "node":
-            return [process.pid for process in self.random.choice(self.cluster.nodes[1:]).processes()]
+            return [process.pid for process in self.dice.choice(self.cluster.nodes[1:]).processes()]
         if victim == "instance":  # One of each model.
             by_model = [[i for i in status["instances"] if i["model"] == model] for model in ("chain", "double")]
-            return [self.random.choice(instances)["pid"] for instances in by_model]
+            return [self.dice.choice(instances)["pid"] for instances in by_model]
         candidates = {
             "home": [store for store in status["stores"] if "chain" in store["homes"]],
             "backup": [store for store in status["stores"] if "chain" in store["backups"]],
@@ -119,7 +130,7 @@ class Chaos:
             "router": [router for router in status["routers"] if router.get("grpc") not in (None, self.server.grpc)],
             "controller": [status["controller"]],
         }
-        return [self.random.choice([c for c in candidates[victim] if _exists(c["pid"])])["pid"]]
+        return [self.dice.choice([c for c in candidates[victim] if _exists(c["pid"])])["pid"]]
 
     def run_sequence(self, index: int) -> None:
         count = digest = 0
@@ -176,7 +187,7 @@ class Chaos:
         ):
             cells = [f"{statistics.median(column):.2f} ({max(column):.2f})" for column in zip(*times, strict=True)]
             print(f"| {victim} | {name} | {len(times)} | {' | '.join(cells)} |")
-        bad = ("lost", "doubled", "wrong", "stateless errors")
+        bad = ("lost", "doubled", "wrong", "stateless errors", "stalls")
         print("\n" + ", ".join(f"{self.counts[name]:,} {name}" for name in ("steps", "answers", "retries", *bad)))
         return not any(self.counts[name] for name in bad)
 
@@ -196,6 +207,7 @@ def main() -> None:
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--sequences", type=int, default=64)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--victims", nargs="+", choices=VICTIMS, default=VICTIMS)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as repository, Cluster() as cluster:
         write_model(repository, "chain", CONFIG, MODEL)
@@ -208,7 +220,7 @@ def main() -> None:
         ):
             (steady,) = (router for router in server.status()["routers"] if router["node"] not in workers)
             chaos = Chaos(cluster, Router(steady["http"], steady["grpc"]), options.sequences, options.seed)
-            chaos.run(options.faults)
+            chaos.run(options.faults, options.victims)
     sys.exit(0 if chaos.report() else 1)
 
 
