@@ -407,3 +407,13 @@ def test_two_draining_instances_do_not_both_count_on_one_free_slot():
         bench.step(sequence_id, "[a")
     bench.update({"r": "ABC"}, draining="AB")
     assert [bench.say(sequence_id, "b") for sequence_id in (1, 2)] == ["ab", "ab"]
+
+
+def test_a_repeat_that_was_held_up_past_its_key_is_turned_back_and_not_applied_again():
+    bench, heard = Bench(retry_window_secs=8), []
+    bench.step(1, "[a", key="1")
+    repeat = bench.step(1, "b", key="2")
+    bench.at(9.5)
+    bench.home.receive(m.Calls("m", "y", 1, 1, [repeat], [], sent=0), heard.append, bench.now)
+    assert heard == [m.NotHere("m", 1)]
+    assert bench.answers[bench.step(1, "c", key="3").number].parameters == {"history": "abc"}

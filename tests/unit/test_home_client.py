@@ -89,3 +89,12 @@ def test_a_snapshot_that_takes_longer_than_the_patience_still_gets_through():
         append = wire.pop(0)
         replica.receive_ack(Ack(append.view, append.number), second)
     assert (replica.role, replica.view.attempt) == (Role.PRIMARY, 0)
+
+
+def test_calls_say_when_they_were_sent_by_the_homes_clock():
+    line = Line()
+    line.call(0)
+    line.client.receive(m.Answers("m", 1, [], clock=1000), 1)
+    line.client.call(STEP, line.answers.append, 3)
+    line.client.advance(3)
+    assert line.sent[0].sent == 1002

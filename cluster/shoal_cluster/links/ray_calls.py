@@ -18,6 +18,8 @@ from shoal_cluster.links.channel import Receiver, encoder
 Parcel: TypeAlias = tuple[int, list[bytes]]
 
 _MAX_PARKED = 4
+_MAX_CALLS = 2 * _MAX_PARKED
+"""Past this, frames wait and then share a call. Otherwise an actor that is behind gets ever further behind."""
 _PARK_S = 10
 _ABANDONED_S = 30
 
@@ -88,7 +90,7 @@ class CallerEnd(_End):
                 self._actor.exchange.remote(self._id, None)
 
     def _flush(self) -> None:
-        if self._unsent:
+        if self._unsent and self._parked < _MAX_CALLS:
             self._call()
 
     def _call(self) -> None:
@@ -106,7 +108,7 @@ class CallerEnd(_End):
             self._lose()
             return
         self._unpack(parcel)
-        if not self._parked and not self._closed:
+        if not self._closed and (self._unsent or not self._parked):
             self._call()
 
 

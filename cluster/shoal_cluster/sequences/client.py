@@ -46,6 +46,7 @@ class HomeClient:
         self._unsent: list[m.Call] = []
         self._received: list[bytes] = []
         self._connection = 0
+        self._home_clock_ahead_s = 0.0
         self._store: str | None = None
         self._attached = self._searching = False
         self._heard = self._expecting_since = self._probed = self._searched = -math.inf
@@ -92,7 +93,9 @@ class HomeClient:
             return
         if isinstance(message, m.NotHere):
             self._detach()
-        elif not self._attached:
+            return
+        self._home_clock_ahead_s = message.clock - now
+        if not self._attached:
             self._give_up_on_overdue(now)
             self._attached, self._expecting_since = True, now
             for pending in self.pending.values():
@@ -112,13 +115,13 @@ class HomeClient:
 
     def advance(self, now: float) -> float:
         if self._attached and (self._unsent or self._received):
-            self._send()
+            self._send(now)
         if not self.pending:
             return math.inf
         # The home answers even this only while it can commit, and takes it as a sign that we hold our claims.
         if self._attached and now >= self._probed + _QUIET_S:
             self._probed = now
-            self._send()
+            self._send(now)
         if self._attached and now < self._expecting_since + 2 * _QUIET_S:
             return min(self._probed + _QUIET_S, self._expecting_since + 2 * _QUIET_S)
         self._give_up_on_overdue(now)
@@ -132,9 +135,10 @@ class HomeClient:
             pending.sent = True
             self._unsent.append(pending.call)
 
-    def _send(self) -> None:
+    def _send(self, now: float) -> None:
         assert self._store
         calls = m.Calls(self._model, self._router, self._connection, self.routes.serial, self._unsent, self._received)
+        calls.sent = now + self._home_clock_ahead_s
         self._unsent, self._received = [], []
         self._stores[self._store](calls)
 

@@ -44,6 +44,7 @@ class Home:
         self._routers: dict[str, _Router] = {}
         self._owed_a_sign: set[str] = set()
         self._next_sweep = now
+        self._max_transit_s = settings.retry_window_secs / 4
         self._receipts = Receipts(ledger, settings.retry_window_secs, settings.retry_bytes, now)
         self._desk = Desk(self._receipts, self._count_replay)
         self._claims = Claims(self._desk)
@@ -73,14 +74,16 @@ class Home:
         known = self._routers.get(message.router)
         if known is None or known.connection < message.connection:
             self._routers[message.router] = _Router(message.connection, send, now)
-            send(m.Answers(self.model, message.connection, []))
+            send(m.Answers(self.model, message.connection, [], now))
 
     def receive(self, message: m.Calls, send: Send, now: float) -> None:
         router = self._routers.get(message.router)
         if router is None or router.connection != message.connection or router.refused:
             send(m.NotHere(self.model, message.connection))
             return
-        if message.routes_serial > self._routes_serial and any(map(self._is_news, message.calls)):
+        # A call that was held up on its way could be a repeat whose key has been forgotten meanwhile.
+        stale = now > message.sent + self._max_transit_s
+        if stale or (message.routes_serial > self._routes_serial and any(map(self._is_news, message.calls))):
             router.refused = True  # Its later calls must not overtake these, so all are sent again.
             send(m.NotHere(self.model, message.connection))
             return
@@ -191,7 +194,7 @@ class Home:
             parcels.setdefault(name, []).append((number, answer))
         for name, answers in parcels.items():
             if router := self._routers.get(name):
-                router.send(m.Answers(self.model, router.connection, answers))
+                router.send(m.Answers(self.model, router.connection, answers, now))
 
     def _count_replay(self) -> None:
         self._counts.setdefault(max(self._counts, default=1), Counts()).replays += 1

@@ -3,6 +3,7 @@
 Requests, answers and states cross the home as opaque bytes: it never decodes a tensor.
 """
 
+import math
 from typing import TypeAlias
 
 import msgspec
@@ -123,6 +124,8 @@ class Calls(Message):
     calls: list[Call]
     received: list[bytes]
     """Minted keys whose answers have arrived."""
+    sent: float = math.inf
+    """When, at the earliest, by the home's clock."""
 
 
 class Answers(Message):
@@ -131,6 +134,8 @@ class Answers(Message):
     model: str
     connection: int
     answers: list[tuple[int, bytes]]
+    clock: float = 0
+    """The home's, from which the router works out `Calls.sent`."""
 
 
 class NotHere(Message):
