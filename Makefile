@@ -42,7 +42,8 @@ protos: $(VENV)/.dev
 	$(BIN)/python -m grpc_tools.protoc -Iprotos --python_out=protos --pyi_out=protos protos/shoal_protos/*.proto
 
 constraints:
-	$(BIN)/python -m pip list --format freeze --exclude shoal --exclude pip --exclude py-spy > constraints.txt
+	$(BIN)/python -m pip list --format freeze --exclude shoal --exclude pip --exclude setuptools --exclude py-spy \
+		| sed 's/+cpu$$//' > constraints.txt
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -53,4 +54,6 @@ $(VENV)/.serve: pyproject.toml constraints.txt | $(BIN)/python
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
+	@# It asks for the full tensorflow, which would unpack over tensorflow-cpu.
+	$(INSTALL) --no-deps tensorflow-serving-api
 	touch $@ $(VENV)/.serve

@@ -7,8 +7,8 @@ import msgspec
 
 from shoal_cluster.config.spec import ModelSpec, TensorSpec
 from shoal_cluster.errors import InvalidRequest
-from shoal_cluster.request import Request
-from shoal_cluster.tensors import DTYPES, Shape, Tensor, fits, show_shape, unpack_strings
+from shoal_cluster.request import Addressing, Request
+from shoal_cluster.tensors import DTYPES, Buffer, Shape, Tensor, fits, show_shape, unpack_strings
 
 MAX_RANK = 32
 _MAX_ELEMENTS = 2**40
@@ -19,7 +19,7 @@ _OVERHEAD_BYTES = 2048  # Roughly what a waiting request costs beyond its data.
 class Footprint(msgspec.Struct, frozen=True, gc=False):
     rows: int
     layout: Hashable
-    """Requests with equal layouts can share a batch."""
+    """Requests with equal layouts can share a batch. One without runs alone."""
     size_bytes: int
     policies: frozenset[str] | None = None
     """The host policies whose instances can run it, if not all can."""
@@ -35,6 +35,8 @@ class Admission:
 
     def admit(self, request: Request) -> Footprint:
         """Raises InvalidRequest, or says what the request takes up."""
+        if request.addressing:
+            return _graph_footprint(self._spec, request)
         if request.by_policy:
             return self._admit_copies(request, request.by_policy)
         inputs = request.inputs
@@ -70,6 +72,17 @@ class Admission:
             raise InvalidRequest("a sequence may move to any instance, so each input also needs a plain buffer")
         first = footprints[0]
         return Footprint(first.rows, first.layout, sum(each.size_bytes for each in footprints), policies)
+
+
+def _graph_footprint(spec: ModelSpec, request: Request) -> Footprint:
+    """A graph is its own judge of what it can take, so a request that cannot be batched is not refused."""
+    tensors = request.inputs.values()
+    size_bytes = _OVERHEAD_BYTES + sum(len(tensor.data) for tensor in tensors)
+    rows = {tensor.shape[0] if tensor.shape else 0 for tensor in tensors}
+    if request.addressing is Addressing.GRAPH_ALONE or len(rows) != 1 or not 0 < max(rows) <= spec.max_batch_size:
+        return Footprint(1, None, size_bytes)
+    feeds = (part for name, t in sorted(request.inputs.items()) for part in (name, t.datatype, t.shape[1:]))
+    return Footprint(max(rows), (*feeds, None, *request.outputs), size_bytes)
 
 
 def _check_outline(spec: ModelSpec, request: Request) -> Footprint:
@@ -198,7 +211,12 @@ def _check_size(spec: ModelSpec, name: str, tensor: Tensor) -> None:
 def _check_content(spec: ModelSpec, name: str, tensor: Tensor) -> None:
     if tensor.datatype == "BYTES":
         _check_strings(spec, name, tensor, math.prod(tensor.shape))
-    elif bytes(tensor.data).translate(None, b"\0\1"):
+    else:
+        check_booleans(name, tensor.data)
+
+
+def check_booleans(name: str, data: Buffer) -> None:
+    if bytes(data).translate(None, b"\0\1"):
         raise InvalidRequest(f"input {name!r} is BOOL but holds other bytes; send only 0 and 1")
 
 

@@ -16,16 +16,21 @@ class Code(enum.IntEnum):
     NOT_FOUND = 5
     ALREADY_EXISTS = 6
     PERMISSION_DENIED = 7
+    RESOURCE_EXHAUSTED = 8
+    FAILED_PRECONDITION = 9
     ABORTED = 10
+    OUT_OF_RANGE = 11
     UNIMPLEMENTED = 12
     INTERNAL = 13
     UNAVAILABLE = 14
+    DATA_LOSS = 15
+    UNAUTHENTICATED = 16
 
 
 class ShoalError(Exception):
     """The base of every error that Shoal raises on purpose."""
 
-    code: ClassVar[Code] = Code.UNKNOWN
+    code: Code = Code.UNKNOWN
     retryable: ClassVar[bool] = False
     """Whether the request took no effect and may succeed if it is sent again unchanged."""
     buffers: Mapping[str, object] = MappingProxyType({})
@@ -54,6 +59,30 @@ class Forbidden(ShoalError):
     """This caller may not do that."""
 
     code = Code.PERMISSION_DENIED
+
+
+class Unauthenticated(ShoalError):
+    """The token is missing or wrong."""
+
+    code = Code.UNAUTHENTICATED
+
+
+class TooLarge(ShoalError):
+    """The request passes one of the server's limits."""
+
+    code = Code.RESOURCE_EXHAUSTED
+
+
+class FailedPrecondition(ShoalError):
+    """The signature or version that the request relies on is not there."""
+
+    code = Code.FAILED_PRECONDITION
+
+
+class Cancelled(ShoalError):
+    """The caller gave the request up."""
+
+    code = Code.CANCELLED
 
 
 class Aborted(ShoalError):
@@ -100,6 +129,10 @@ _BY_CODE: dict[Code, type[ShoalError]] = {
         NotFound,
         AlreadyExists,
         Forbidden,
+        Unauthenticated,
+        TooLarge,
+        FailedPrecondition,
+        Cancelled,
         Aborted,
         Unsupported,
         Unavailable,
@@ -110,4 +143,6 @@ _BY_CODE: dict[Code, type[ShoalError]] = {
 
 
 def error_for(code: Code, message: str) -> ShoalError:
-    return _BY_CODE.get(code, ShoalError)(message)
+    error = _BY_CODE.get(code, ShoalError)(message)
+    error.code = code
+    return error

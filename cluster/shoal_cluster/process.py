@@ -16,6 +16,7 @@ def prepare_process() -> None:
     # An embedded Ray runs with a HOME of its own. Models expect the user's, for caches and credentials.
     if home := os.environ.get(REAL_HOME_VARIABLE):
         os.environ["HOME"] = home
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(levelname)s %(message)s"))
     for name in ("shoal", "shoal_cluster"):

@@ -1,5 +1,6 @@
 """The one request and the one result that every protocol is translated to and from."""
 
+import enum
 import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -13,6 +14,16 @@ from shoal_cluster.trace import Trace
 Parameters: TypeAlias = dict[str, bool | int | float | str]
 SequenceId: TypeAlias = int | str
 RequestId: TypeAlias = int | str
+
+
+class Addressing(enum.IntEnum):
+    """What the names of a request's tensors refer to."""
+
+    CONFIG = 0
+    GRAPH = 1
+    """The tensors of a SavedModel's graph. Nothing is checked against the config."""
+    GRAPH_ALONE = 2
+    """The same, in shapes that the signature does not declare as rows of a batch."""
 
 
 class Request(msgspec.Struct, array_like=True, gc=False):
@@ -34,6 +45,7 @@ class Request(msgspec.Struct, array_like=True, gc=False):
     trace: Trace | None = None
     deadline: float | None = None
     """For the calls that the model makes. It travels as the time remaining."""
+    addressing: Addressing = Addressing.CONFIG
 
     def for_policy(self, policy: str) -> "Request":
         if not self.by_policy:

@@ -24,9 +24,11 @@ class RevisionRoute:
     """The host policy of each instance."""
     seat_policies: frozenset[str] = frozenset()
     """Those of all its seats, whether or not they are filled right now."""
+    signatures: bytes = b""
+    version_labels: tuple[str, ...] = ()
 
     def spec(self) -> ModelSpec:
-        return ModelSpec(ModelConfig.FromString(self.config), self.version, self.labels)
+        return ModelSpec(ModelConfig.FromString(self.config), self.version, self.labels, self.signatures)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ _MIB = 2**20
 _Port = Annotated[int, Meta(ge=0, le=65535)]
 _Count = Annotated[int, Meta(ge=1)]
 _Seconds = Annotated[float, Meta(gt=0, le=1e9)]
+_Period = Annotated[float, Meta(ge=0, le=1e9)]
 
 
 def _about(text: str) -> Meta:
@@ -38,6 +39,17 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     strict_readiness: Annotated[bool, _about("the server is ready only while every model is")] = True
     cache_dir: Annotated[str, _about("where each node keeps its copies of models")] = "~/.cache/shoal"
     cache_bytes: Annotated[_Count, _about("unused copies are deleted beyond this size")] = 20 * 1024 * _MIB
+
+    model_name: Annotated[str, _about("the name of the model at --model-base-path")] = "default"
+    model_base_path: Annotated[str, _about("one model's folder, as TensorFlow Serving takes it")] = ""
+    model_config_file: Annotated[str, _about("TensorFlow Serving's list of models")] = ""
+    model_config_file_poll_wait_seconds: Annotated[_Period, _about("between reads of that file; 0 reads it once")] = 0
+    file_system_poll_wait_seconds: Annotated[_Period, _about("between scans of those models; 0 scans once")] = 1
+    enable_batching: Annotated[bool, _about("batch SavedModels that have no config.pbtxt")] = False
+    batching_parameters_file: Annotated[str, _about("TensorFlow Serving's settings for --enable-batching")] = ""
+    enable_serialization_as_tensor_content: Annotated[bool, _about("Predict answers with raw bytes")] = False
+    allow_graph_sessions: Annotated[bool, _about("run clients' TensorFlow graphs, which can read any file")] = False
+    max_graph_sessions: Annotated[_Count, _about("open graph sessions, each of which is a process")] = 8
 
     host_policies: dict[str, HostPolicy] = {}
     placement_timeout_secs: Annotated[_Seconds, _about("how long a load waits for a node that fits")] = 600
@@ -72,6 +84,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     ] = "queue"
     allow_client_shm: Annotated[bool, _about("let clients on a router's machine pass tensors in shared memory")] = False
     max_queue_bytes: Annotated[_Count, _about("waiting requests of one model at one router")] = 512 * _MIB
+    max_stream_bytes: Annotated[_Count, _about("held for all the PredictStreamed calls of one router")] = 1024 * _MIB
+    stream_idle_secs: Annotated[_Seconds, _about("a PredictStreamed call that is silent for this long ends")] = 60
     drain_delay_secs: Annotated[
         float, Meta(ge=0), _about("how long a stopping router is unready before it closes its ports")
     ] = 0
@@ -84,6 +98,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         for key in ("model_repository", "load_model"):
             if isinstance(fields.get(key), str | os.PathLike):
                 fields[key] = [os.fspath(fields[key])]
+        fields = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in fields.items()}
         if isinstance(policies := fields.get("host_policies"), Mapping):
             fields["host_policies"] = {
                 name: make_policy(name, policy) if isinstance(policy, dict) else policy
@@ -95,4 +110,6 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             raise ConfigError(f"settings: {error}; `shoal serve --help` lists them") from None
         if settings.load_model and settings.model_control_mode != "explicit":
             raise ConfigError("--load-model needs --model-control-mode=explicit")
+        if settings.batching_parameters_file and not settings.enable_batching:
+            raise ConfigError("--batching-parameters-file needs --enable-batching")
         return settings

@@ -35,6 +35,8 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
     "BYTES": np.dtype(np.object_),
 }
+GRAPH_DTYPES: dict[str, np.dtype[Any]] = {**DTYPES, "COMPLEX64": np.dtype("c8"), "COMPLEX128": np.dtype("c16")}
+"""TensorFlow's protocols carry two types that KServe lacks."""
 _DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 _LENGTH = struct.Struct("<I")
 
@@ -47,9 +49,9 @@ class Tensor(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """Stands for the data while that is in Ray's object store. No protocol can set it."""
 
     @classmethod
-    def from_array(cls, array: Array) -> "Tensor":
+    def from_array(cls, array: Array, datatype: str = "") -> "Tensor":
         """Copies `array`, so its owner may go on changing it."""
-        datatype = datatype_of(array.dtype)
+        datatype = datatype or datatype_of(array.dtype)
         data = pack_strings(map(_as_bytes, array.flat)) if datatype == "BYTES" else array.tobytes()
         return cls(datatype, array.shape, data)
 
@@ -87,7 +89,7 @@ def join_array(datatype: str, shape: Shape, pieces: Iterable[Buffer]) -> Array:
     data = bytearray().join(pieces)
     if datatype == "BYTES":
         return np.array(list(unpack_strings(memoryview(data))), np.object_).reshape(shape)
-    return np.ndarray(shape, DTYPES[datatype], data)
+    return np.ndarray(shape, GRAPH_DTYPES[datatype], data)
 
 
 def pack_strings(strings: Iterable[bytes]) -> bytes:

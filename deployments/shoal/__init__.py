@@ -17,14 +17,21 @@ if TYPE_CHECKING:
     from shoal_cluster.backends.model import Model as Model
     from shoal_cluster.errors import Aborted as Aborted
     from shoal_cluster.errors import AlreadyExists as AlreadyExists
+    from shoal_cluster.errors import Cancelled as Cancelled
     from shoal_cluster.errors import ConfigError as ConfigError
     from shoal_cluster.errors import DeadlineExceeded as DeadlineExceeded
+    from shoal_cluster.errors import FailedPrecondition as FailedPrecondition
+    from shoal_cluster.errors import Forbidden as Forbidden
     from shoal_cluster.errors import InvalidRequest as InvalidRequest
     from shoal_cluster.errors import ModelError as ModelError
     from shoal_cluster.errors import NotFound as NotFound
     from shoal_cluster.errors import ShoalError as ShoalError
+    from shoal_cluster.errors import TooLarge as TooLarge
+    from shoal_cluster.errors import Unauthenticated as Unauthenticated
     from shoal_cluster.errors import Unavailable as Unavailable
     from shoal_cluster.errors import Unsupported as Unsupported
+    from shoal_cluster.tensorflow.signatures import Signature as Signature
+    from shoal_cluster.tensorflow.signatures import parse_example as parse_example
     from shoal_cluster.trace import Trace as Trace
 
 _EXPORTS = {
@@ -35,8 +42,9 @@ _EXPORTS = {
     "shoal.client.sessions": "Callable Session",
     "shoal_cluster.backends.base": "ModelContext",
     "shoal_cluster.backends.model": "Model",
-    "shoal_cluster.errors": "Aborted AlreadyExists ConfigError DeadlineExceeded InvalidRequest ModelError NotFound "
-    "ShoalError Unavailable Unsupported",
+    "shoal_cluster.errors": "Aborted AlreadyExists Cancelled ConfigError DeadlineExceeded FailedPrecondition Forbidden "
+    "InvalidRequest ModelError NotFound ShoalError TooLarge Unauthenticated Unavailable Unsupported",
+    "shoal_cluster.tensorflow.signatures": "Signature parse_example",
     "shoal_cluster.trace": "Trace",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}

@@ -17,6 +17,7 @@ from shoal_cluster.settings import Settings
 __all__ = ["build"]
 
 _SHUTDOWN_MARGIN_S = 5
+_PATHS = ("model_base_path", "model_config_file", "batching_parameters_file")
 _FOR_REDEPLOYS = {"grpc_max_connection_age_secs": 10}
 
 
@@ -26,7 +27,10 @@ def build(args: Mapping[str, Any]) -> serve.Application:
 
 def _deployment(settings: Settings) -> Deployment:
     """Paths are made absolute here, because the actors that use them have other working directories."""
-    settings = msgspec.structs.replace(settings, model_repository=list(map(absolute, settings.model_repository)))
+    paths = {name: absolute(path) for name in _PATHS if (path := getattr(settings, name))}
+    settings = msgspec.structs.replace(
+        settings, model_repository=list(map(absolute, settings.model_repository)), **paths
+    )
     if not ray.is_initialized():
         return Deployment(settings, time.time(), "", on_head=True)
     node_id = ray.get_runtime_context().get_node_id()

@@ -23,6 +23,7 @@ from shoal.transports.ports import require_free
 from shoal_cluster.errors import ShoalError
 from shoal_cluster.process import REAL_HOME_VARIABLE
 from shoal_cluster.repository.listing import find_models
+from shoal_cluster.repository.model_list import read_list
 from shoal_cluster.settings import Settings
 
 # Ray reads these when it is imported.
@@ -40,6 +41,7 @@ class EmbeddedRay:
     def __init__(self, settings: Settings) -> None:
         """Starts Ray without waiting for it. What would fail the server anyway fails here, seconds sooner."""
         find_models(settings.model_repository)
+        read_list(settings)
         if settings.allow_http:
             require_free("http", settings.http_address, settings.http_port)
         if settings.allow_grpc:

@@ -9,6 +9,8 @@ from shoal.kserve.http_api import HttpApi
 from shoal.kserve.shared_memory import Regions
 from shoal.operations import Operations
 from shoal.tensorflow.master_api import MasterApi
+from shoal.tensorflow.rest_api import RestApi
+from shoal.tensorflow.serving_api import ServingApi
 from shoal.transports import ports
 from shoal.transports.grpc_aio import AioServer
 from shoal.transports.grpc_handover import hand_over
@@ -60,12 +62,14 @@ class Listeners:
 
     def _http(self, address: str, port: int) -> HttpServer | GrpcServer:
         limit = self._settings.http_max_input_size
-        table = RouteTable([*HttpApi(self._gateway, self._regions).routes(), *self._operations.routes()], limit)
+        apis = (HttpApi(self._gateway, self._regions), RestApi(self._gateway), self._operations)
+        table = RouteTable([route for api in apis for route in api.routes()], limit)
         return HttpServer(ports.listen(address, port, shared=port != 0), table, limit)
 
     def _grpc(self, address: str, port: int) -> HttpServer | GrpcServer:
         methods = (
             GrpcApi(self._gateway, self._regions).methods()
+            | ServingApi(self._gateway).methods()
             | MasterApi(self._gateway).methods()
             | self._operations.methods()
         )

@@ -34,9 +34,10 @@ class Served(Router):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         defaults = ["--http-port=0", "--grpc-port=0", f"--cache-dir={self._folder.name}/cache"]
+        defaults += [f"--model-repository={repository}"] if repository else []
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [*command, "serve", f"--model-repository={repository}", *defaults, *flags],
+                [*command, "serve", *defaults, *flags],
                 stdout=log,
                 stderr=log,
                 start_new_session=True,

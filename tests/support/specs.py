@@ -32,5 +32,5 @@ def revisions_of(folder, **settings):
 def runner_of(folder, **settings):
     revision = revisions_of(folder, **settings)[-1]
     parameters = parameters_of(revision.parsed_config())
-    context = ModelContext(name=folder.name, directory=folder / str(revision.version), parameters=parameters)
+    context = ModelContext(name=folder.name, directory=folder / revision.folder, parameters=parameters)
     return Runner(*load_backend(revision, context, Settings(**settings)))

@@ -8,7 +8,7 @@ from pathlib import Path
 from shoal_cluster.backends.execution import Execution
 from shoal_cluster.backends.joining import join, split
 from shoal_cluster.config.spec import ModelSpec
-from shoal_cluster.errors import ModelError
+from shoal_cluster.errors import ConfigError, ModelError
 from shoal_cluster.request import Request, Response, Result, SequenceId
 from shoal_cluster.tensors import Array
 from shoal_protos.model_config_pb2 import ModelConfig
@@ -30,6 +30,13 @@ class ModelContext:
     device_id: int = 0
     threads: int = 1
     """How many cores the instance may keep busy."""
+
+    def whole_number(self, parameter: str) -> int:
+        """One of `parameters`, or 0 if it is absent. Raises ConfigError if it is not a number."""
+        text = self.parameters.get(parameter, "0")
+        if not text.strip().isdecimal():
+            raise ConfigError(f"parameter {parameter!r} is {text!r}; write a whole number")
+        return int(text)
 
 
 class Backend(abc.ABC):

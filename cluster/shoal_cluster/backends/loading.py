@@ -18,6 +18,12 @@ from shoal_cluster.repository.revision import Revision
 from shoal_cluster.settings import Settings
 from shoal_protos.model_config_pb2 import ModelConfig
 
+# Only an instance that needs a framework imports it.
+_FRAMEWORKS = {
+    "onnxruntime": ("onnxruntime", "onnx", "onnx", "OnnxBackend"),
+    "tensorflow": ("tensorflow", "tensorflow", "saved_model", "SavedModelBackend"),
+}
+
 
 def load_backend(revision: Revision, context: ModelContext, settings: Settings) -> tuple[Backend, ModelSpec]:
     """Raises ConfigError, or whatever the model's own code raises."""
@@ -46,11 +52,11 @@ def parameters_of(config: ModelConfig) -> dict[str, str]:
 def _open(config: ModelConfig, context: ModelContext) -> Backend:
     if config.backend == "python":
         return _open_python(config, context)
-    if not importlib.util.find_spec("onnxruntime"):
-        raise ConfigError("ONNX models need onnxruntime; install Shoal with its `onnx` extra")
-    from shoal_cluster.backends.onnx import OnnxBackend
-
-    return OnnxBackend(config, context)
+    package, extra, module, name = _FRAMEWORKS[config.backend]
+    if not importlib.util.find_spec(package):
+        raise ConfigError(f"this model needs {package}; install Shoal with its `{extra}` extra")
+    backend: type[Backend] = getattr(importlib.import_module(f"shoal_cluster.backends.{module}"), name)
+    return backend(config, context)
 
 
 def _open_python(config: ModelConfig, context: ModelContext) -> Backend:

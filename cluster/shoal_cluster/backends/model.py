@@ -2,11 +2,13 @@
 
 import abc
 from collections.abc import Mapping
+from typing import ClassVar
 
 from shoal_cluster.backends.base import ArrayBackend, ModelContext
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.errors import ModelError
 from shoal_cluster.request import SequenceId
+from shoal_cluster.tensorflow.signatures import Signature, declare
 from shoal_cluster.tensors import Array
 from shoal_protos.model_config_pb2 import ModelConfig
 
@@ -17,6 +19,9 @@ class Model(abc.ABC):
     The server makes it without arguments and calls it from one thread. A test can do the same, with no
     server: `MyModel().infer({"x": x})`.
     """
+
+    signatures: ClassVar[Mapping[str, Signature]] = {}
+    """By name, for TensorFlow Serving's Classify, Regress and MultiInference calls."""
 
     def load(self, context: ModelContext) -> None:  # noqa: B027
         """Called once, before the first batch. Raising fails the load."""
@@ -55,6 +60,7 @@ class ModelBackend(ArrayBackend):
 
     def load(self, spec: ModelSpec) -> None:
         super().load(spec)
+        spec.signatures = declare(spec, self._model_class.signatures)
         self._model = self._model_class()
         self._model.load(self.context)
 

@@ -9,10 +9,11 @@ import numpy as np
 import onnxruntime
 
 from shoal_cluster.backends.base import ArrayBackend, ModelContext
-from shoal_cluster.config.spec import ModelSpec, TensorSpec, config_type
+from shoal_cluster.backends.completion import FileTensor, complete_config, server_made
+from shoal_cluster.config.spec import ModelSpec, TensorSpec
 from shoal_cluster.errors import ConfigError
 from shoal_cluster.tensors import DTYPES, Array, Shape, show_shape
-from shoal_protos.model_config_pb2 import Input, ModelConfig, Output
+from shoal_protos.model_config_pb2 import ModelConfig
 
 _log = logging.getLogger(__name__)
 _RENAMED = {"float": "FP32", "double": "FP64", "float16": "FP16", "bfloat16": "BF16", "string": "BYTES"}
@@ -36,27 +37,11 @@ class OnnxBackend(ArrayBackend):
         self._outputs = {node.name: node for node in self._session.get_outputs()}
 
     def complete(self, config: ModelConfig, default_max_batch_size: int) -> None:
-        listed: list[Input | Output] = [*config.input, *config.output]
-        if config.input and config.output:
-            return
-        nodes = self._inputs | self._outputs
-        can_batch = all(_shape(node)[:1] == (-1,) for node in nodes.values())
-        spelled_whole = any(t.name in nodes and len(t.dims) == len(nodes[t.name].shape) for t in listed)
-        if config.max_batch_size and not can_batch:
-            raise ConfigError("the first dimension of some tensor is fixed; set max_batch_size to 0")
-        if can_batch and not spelled_whole:
-            config.max_batch_size = config.max_batch_size or default_max_batch_size
-        if config.max_batch_size > 1 and not config.WhichOneof("scheduling_choice"):
-            config.dynamic_batching.SetInParent()
-        hidden = _server_made(config)
-        for tensors, known in ((config.input, self._inputs), (config.output, self._outputs)):
-            if not tensors:
-                for name in known:
-                    if name not in hidden:
-                        tensors.add(name=name)
-            for tensor in tensors:
-                if tensor.name in known:
-                    _describe(tensor, known[tensor.name], config.max_batch_size > 0)
+        inputs, outputs = (
+            {name: FileTensor(_datatype(node), _shape(node)) for name, node in nodes.items()}
+            for nodes in (self._inputs, self._outputs)
+        )
+        complete_config(config, inputs, outputs, default_max_batch_size)
 
     def load(self, spec: ModelSpec) -> None:
         super().load(spec)
@@ -64,7 +49,7 @@ class OnnxBackend(ArrayBackend):
             *_mismatches("input", spec.inputs, self._inputs | self._defaults, spec.ragged),
             *_mismatches("output", spec.outputs, self._outputs, spec.scattered),
         ]
-        if absent := self._inputs.keys() - spec.inputs.keys() - _server_made(spec.config):
+        if absent := self._inputs.keys() - spec.inputs.keys() - server_made(spec.config):
             troubles.append(f"the ONNX file also needs the inputs {sorted(absent)}; add them to the config")
         if troubles:
             raise ConfigError("; ".join(troubles))
@@ -105,12 +90,7 @@ def _from_value(value: Any) -> Any:
 
 
 def _options(config: ModelConfig, context: ModelContext) -> Any:
-    def number(key: str) -> int:
-        text = context.parameters.get(key, "0")
-        if not text.strip().isdecimal():
-            raise ConfigError(f"parameter {key!r} is {text!r}; write a whole number")
-        return int(text)
-
+    number = context.whole_number
     options = onnxruntime.SessionOptions()
     # Left at 0, ONNX Runtime would pin its threads to cores of its own choice, whatever the host policy.
     options.intra_op_num_threads = number("intra_op_thread_count") or context.threads
@@ -134,13 +114,6 @@ def _providers(context: ModelContext) -> list[Any]:
     return ["CPUExecutionProvider"]
 
 
-def _server_made(config: ModelConfig) -> set[str]:
-    batching = config.sequence_batching
-    states = {name for state in batching.state for name in (state.input_name, state.output_name)}
-    made = {name for entry in config.batch_input for name in entry.target_name}
-    return states | made | {control.name for control in batching.control_input}
-
-
 def _shape(node: Any) -> Shape:
     return tuple(size if isinstance(size, int) and size > 0 else -1 for size in node.shape)
 
@@ -148,18 +121,7 @@ def _shape(node: Any) -> Shape:
 def _datatype(node: Any) -> str:
     element = node.type.removeprefix("tensor(").removesuffix(")")
     datatype: str = _RENAMED.get(element, element.upper())
-    if datatype not in DTYPES:
-        raise ConfigError(f"{node.name!r} is a {node.type}, which KServe cannot carry; export it as a tensor")
-    return datatype
-
-
-def _describe(tensor: Input | Output, node: Any, batches: bool) -> None:
-    tensor.data_type = tensor.data_type or config_type(_datatype(node))
-    if not tensor.dims:
-        dims = _shape(node)[batches:]
-        tensor.dims.extend(dims or [1])
-        if batches and not dims:
-            tensor.reshape.SetInParent()
+    return datatype if datatype in DTYPES else node.type
 
 
 def _mismatches(

@@ -69,8 +69,10 @@ class Runner:
     def run(self, requests: Sequence[Request], execution: Execution = _UNWATCHED) -> Outcome:
         """Never raises: whatever goes wrong becomes the result of the requests it concerns."""
         began = perf_counter_ns()
-        prepared = padding.pad(self.spec, requests) if self.spec.options.pad_inputs else requests
-        if self._reshaped:
+        prepared, by_config = requests, not requests[0].addressing
+        if self.spec.options.pad_inputs and by_config:
+            prepared = padding.pad(self.spec, requests)
+        if self._reshaped and by_config:
             prepared = list(map(self._reshape_inputs, prepared))
         if traces := [request.trace for request in requests if request.trace]:
             rows, now = sum(map(self.spec.rows_in, requests)), time.time()
@@ -107,8 +109,8 @@ class Runner:
     def finish(self, request: Request, result: Result) -> Result:
         if isinstance(result, Failure):
             return result
-        outputs = {}
-        for name in request.outputs or self.spec.outputs:
+        outputs = result.outputs if request.addressing else {}
+        for name in () if request.addressing else request.outputs or self.spec.outputs:
             if (tensor := result.outputs.get(name)) is None:
                 continue
             wanted = self._outputs[name]
@@ -119,7 +121,7 @@ class Runner:
                 return self._wrong_output(name, tensor, wanted)
             outputs[name] = tensor
         response = Response(outputs, result.parameters, self.spec.version, request.trace)
-        if self.spec.options.trim_outputs:
+        if self.spec.options.trim_outputs and not request.addressing:
             padding.trim(self.spec, request, response)
         if request.trace:
             request.trace.compute_ended = time.time()

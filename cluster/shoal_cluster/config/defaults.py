@@ -6,6 +6,8 @@ from typing import NamedTuple
 from shoal_protos.model_config_pb2 import InstanceGroup, ModelConfig
 
 _DEFAULT_IDLE_US = 1_000_000
+SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
+"""In TensorFlow Serving's layout, the version folder is the SavedModel."""
 
 
 class Format(NamedTuple):
@@ -17,6 +19,7 @@ class Format(NamedTuple):
 # In the order in which a version folder is searched.
 FORMATS = (
     Format("tensorflow", "tensorflow_savedmodel", "model.savedmodel"),
+    *(Format("tensorflow", "tensorflow_savedmodel", filename) for filename in SAVED_MODEL_FILES),
     Format("tensorflow", "tensorflow_graphdef", "model.graphdef"),
     Format("tensorrt", "tensorrt_plan", "model.plan"),
     Format("onnxruntime", "onnxruntime_onnx", "model.onnx"),
@@ -43,8 +46,8 @@ def fill_identity(config: ModelConfig, name: str, version_files: Collection[str]
 def _format_of(config: ModelConfig, version_files: Collection[str]) -> Format | None:
     if config.backend or config.platform:
         named = [f for f in FORMATS if config.platform and f.platform == config.platform]
-        named += [f for f in FORMATS if f.backend == config.backend]
-        return next(iter(named), None)
+        named = named or [f for f in FORMATS if f.backend == config.backend]
+        return min(named, key=lambda f: f.filename not in version_files, default=None)
     present = [config.default_model_filename] if config.default_model_filename else version_files
     return next((f for f in FORMATS if f.filename in present), None)
 

@@ -3,7 +3,7 @@
 import io
 import re
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import msgspec
 from google.protobuf import json_format, text_format
@@ -12,6 +12,7 @@ from google.protobuf.message import Message
 from shoal_cluster.errors import ConfigError
 from shoal_protos.model_config_pb2 import ModelConfig
 
+M = TypeVar("M", bound=Message)
 FieldPath: TypeAlias = tuple[str | int, ...]
 
 _TOKEN = re.compile(r"""#.*|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|[\w.+-]+|\S""")
@@ -36,10 +37,12 @@ class Document(msgspec.Struct, frozen=True):
             return cls(model, origin, io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read())
         except UnicodeDecodeError as error:
             line = data.count(b"\n", 0, error.start) + 1
-            raise ConfigError(f"model {model!r}: {origin}:{line}: not UTF-8; save it as UTF-8") from None
+            raise ConfigError(cls(model, origin)._at(line, "not UTF-8; save it as UTF-8")) from None
 
     def parse(self) -> ModelConfig:
-        config = ModelConfig()
+        return self.parse_into(ModelConfig())
+
+    def parse_into(self, config: M) -> M:
         try:
             if self.is_json:
                 json_format.Parse(self.text, config)
@@ -47,7 +50,7 @@ class Document(msgspec.Struct, frozen=True):
                 text_format.Parse(self.text, config)
         except (text_format.ParseError, json_format.ParseError) as error:
             line = error.GetLine() if isinstance(error, text_format.ParseError) else None
-            reason = re.sub(r"^\d+:\d+ : |shoal\.config\.", "", str(error)).rstrip(".")
+            reason = re.sub(r"^\d+:\d+ : |shoal\.(config|serving)\.", "", str(error)).rstrip(".")
             remedy = "check the spelling, and the quotes and brackets up to there"
             raise ConfigError(self._at(line, f"{reason}; {remedy}")) from None
         return config
@@ -60,7 +63,8 @@ class Document(msgspec.Struct, frozen=True):
             raise ConfigError("\n".join(map(self.describe, problems)))
 
     def _at(self, line: int | None, message: str) -> str:
-        return f"model {self.model!r}: {self.origin}{f':{line}' if line else ''}: {message}"
+        subject = f"model {self.model!r}: " if self.model else ""
+        return f"{subject}{self.origin}{f':{line}' if line else ''}: {message}"
 
     def _line_of(self, path: FieldPath) -> int | None:
         """The line of the field, or of the nearest thing around it that was written down."""

@@ -44,12 +44,16 @@ class TensorSpec:
 
 
 class ModelSpec:
-    def __init__(self, config: ModelConfig, version: int, labels: Labels | None = None) -> None:
+    def __init__(
+        self, config: ModelConfig, version: int, labels: Labels | None = None, signatures: bytes = b""
+    ) -> None:
         batches = config.max_batch_size > 0
         self.config = config
         self.name = config.name
         self.version = version
         self.labels = labels or {}
+        self.signatures = signatures
+        """Those that the model itself has, serialized. Its backend sets them when it loads."""
         self.max_batch_size = config.max_batch_size
         self.inputs = {tensor.name: TensorSpec.of(tensor, batches) for tensor in config.input}
         self.outputs = {tensor.name: TensorSpec.of(tensor, batches) for tensor in config.output}
@@ -59,6 +63,7 @@ class ModelSpec:
         self.decoupled = config.model_transaction_policy.decoupled
         self.is_ensemble = config.HasField("ensemble_scheduling")
         self.stateful = config.HasField("sequence_batching")
+        self.is_graph = config.backend == "tensorflow" and not self.stateful
         self.state_outputs = {
             state.output_name: TensorSpec(wire_type(state.data_type), shape, shape)
             for state in config.sequence_batching.state
@@ -71,4 +76,4 @@ class ModelSpec:
 
     def rows_in(self, request: Request) -> int:
         first = next(iter(request.inputs.values()), None)
-        return first.shape[0] if first and self.max_batch_size else 1
+        return first.shape[0] if first and first.shape and self.max_batch_size else 1

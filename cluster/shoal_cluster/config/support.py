@@ -10,8 +10,11 @@ from google.protobuf.message import Message
 from shoal_cluster.config.document import FieldPath, Problem
 from shoal_protos.model_config_pb2 import ModelConfig
 
-BACKENDS = ("onnxruntime", "python")
-ONNX_PARAMETERS = ("intra_op_thread_count", "inter_op_thread_count", "execution_mode")
+BACKENDS = ("onnxruntime", "python", "tensorflow")
+_PARAMETERS = {
+    "onnxruntime": ("intra_op_thread_count", "inter_op_thread_count", "execution_mode"),
+    "tensorflow": ("TF_GRAPH_TAG", "TF_SIGNATURE_DEF", "TF_NUM_INTRA_THREADS", "TF_NUM_INTER_THREADS"),
+}
 
 _REFUSED = {
     "input.is_shape_tensor": "it is for TensorRT",
@@ -53,6 +56,8 @@ def refusals(config: ModelConfig) -> Iterator[Problem]:
             ("backend",),
             f"{field} {named!r} is not supported; export the model to ONNX or wrap it in a model.py",
         )
+    if config.platform == "tensorflow_graphdef":
+        yield Problem(("platform",), "platform 'tensorflow_graphdef' is not supported; export a SavedModel")
     if "EXECUTION_ENV_PATH" in config.parameters:
         yield Problem(
             ("parameters", "EXECUTION_ENV_PATH"),
@@ -67,9 +72,9 @@ def warnings(config: ModelConfig) -> Iterator[Problem]:
     for name, path in _set_fields(config).items():
         if name in _IGNORED or (name == "optimization.graph" and config.backend != "onnxruntime"):
             yield Problem(path, f"{name} has no effect in Shoal")
-    if config.backend == "onnxruntime":
+    if config.backend in _PARAMETERS:
         for key in sorted(config.parameters):
-            if key not in ONNX_PARAMETERS and not key.startswith("shoal."):
+            if key not in _PARAMETERS[config.backend] and not key.startswith("shoal."):
                 yield Problem(("parameters", key), f"parameter {key!r} has no effect in Shoal")
 
 

@@ -13,7 +13,8 @@ import ray
 from shoal_cluster.controller import views
 from shoal_cluster.controller.checkpoint import Checkpoint, Checkpoints, Deployment
 from shoal_cluster.controller.library import Library
-from shoal_cluster.controller.nodes import start_actor
+from shoal_cluster.controller.nodes import kill_remaining_actors, start_actor
+from shoal_cluster.controller.roster import Roster
 from shoal_cluster.controller.supervisor import Supervisor
 from shoal_cluster.errors import ConfigError, ShoalError
 from shoal_cluster.kv import KeyValueStore
@@ -49,10 +50,11 @@ class Controller:
         self._supervisor = Supervisor(self._state, checkpoints)
         self._subscribers = self._supervisor.subscribers
         self._library = Library(self._supervisor)
+        self._roster = Roster(self._library, self._state)
         self._configuring = asyncio.Lock()
         await self._supervisor.fleet.adopt()
         await self._supervisor.stores.adopt()
-        self._tasks = [spawn(self._supervisor.run()), spawn(self._poll())]
+        self._tasks = [spawn(self._supervisor.run()), spawn(self._poll()), spawn(self._roster.follow())]
         spawn(self._end_with_application())
 
     def __repr__(self) -> str:
@@ -72,7 +74,7 @@ class Controller:
                 return None
             if deployment.built_at > state.deployment.built_at or state.startup_error is None:
                 state.deployment, state.startup_error = deployment, None
-                errors = await self._library.start()
+                errors = await self._roster.start() or await self._library.start()
                 state.startup_error = "\n".join(errors) if deployment.settings.exit_on_error else ""
             return ConfigError(state.startup_error) if state.startup_error else None
 
@@ -103,6 +105,9 @@ class Controller:
     async def unload(self, model: str, dependents: bool) -> ShoalError | None:
         return await self._manage(model, lambda: self._library.unload(model, dependents=dependents))
 
+    async def replace_list(self, config: bytes) -> ShoalError | None:
+        return await self._manage(None, lambda: self._roster.replace_on_request(config))
+
     async def index(self) -> list[IndexEntry]:
         entries = views.index(self._state, self._supervisor.fleet.failures)
         with contextlib.suppress(ConfigError):
@@ -132,6 +137,7 @@ class Controller:
         for task in self._tasks:
             task.cancel()
         await self._supervisor.stop_everything()
+        await asyncio.to_thread(kill_remaining_actors, self._state.deployment.settings.name)
         for key in await self._store.keys(""):
             await self._store.delete(key)
 

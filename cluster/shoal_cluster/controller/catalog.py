@@ -1,6 +1,6 @@
 """Which revisions are wanted. A model's new revisions load beside the old, and replace them all at once."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import msgspec
 
@@ -9,6 +9,8 @@ from shoal_cluster.host_policy import HostPolicy
 from shoal_cluster.instance.assignment import Loaded, Seat
 from shoal_cluster.repository.revision import Revision
 from shoal_protos.model_config_pb2 import InstanceGroup
+
+_REMEMBERED_VERSIONS = 100
 
 
 class Plan(msgspec.Struct):
@@ -49,6 +51,7 @@ class Entry(msgspec.Struct):
     candidate: list[Plan] = []
     error: str = ""
     """Why the last load failed."""
+    failed_versions: list[int] = []
     unloaded_versions: list[int] = []
     implicit: bool = False
     """It was loaded only because an ensemble needs it."""
@@ -64,6 +67,8 @@ class Catalog(msgspec.Struct):
     models: dict[str, Entry] = {}
     retired: dict[str, Retired] = {}
     loaded: dict[str, Loaded] = {}
+    together: list[str] = []
+    """Models whose candidates either all take over, at one moment, or none does."""
 
     def propose(self, model: str, plans: list[Plan]) -> None:
         self.models.setdefault(model, Entry()).candidate = plans
@@ -71,7 +76,20 @@ class Catalog(msgspec.Struct):
     def reject(self, model: str, error: str) -> None:
         """Whatever was serving goes on serving."""
         entry = self.models.setdefault(model, Entry())
+        entry.failed_versions = [plan.revision.version for plan in entry.candidate]
         entry.candidate, entry.error = [], error
+
+    def conclude_loads(self, failure_of: Callable[[Plan], str], is_ready: Callable[[Plan], bool], serial: int) -> None:
+        loading = [model for model, entry in self.models.items() if entry.candidate]
+        alone = [[model] for model in loading if model not in self.together]
+        for group in (*alone, [model for model in loading if model in self.together]):
+            plans = [plan for model in group for plan in self.models[model].candidate]
+            error, ready = next(filter(None, map(failure_of, plans)), ""), all(map(is_ready, plans))
+            for model in group:
+                if error:
+                    self.reject(model, error)
+                elif ready:
+                    self.promote(model, serial)
 
     def promote(self, model: str, serial: int) -> None:
         self._replace(self.models[model], self.models[model].candidate, serial)
@@ -86,8 +104,8 @@ class Catalog(msgspec.Struct):
         for plan in plans:
             self.retired.pop(plan.revision.id, None)
         versions = {plan.revision.version for plan in plans}
-        gone = [plan.revision.version for plan in entry.serving] or entry.unloaded_versions
-        entry.unloaded_versions = [version for version in gone if version not in versions]
+        gone = [*entry.unloaded_versions, *(plan.revision.version for plan in entry.serving)]
+        entry.unloaded_versions = [version for version in gone if version not in versions][-_REMEMBERED_VERSIONS:]
         entry.serving, entry.candidate, entry.error = plans, [], ""
 
     def serving(self) -> list[Plan]:

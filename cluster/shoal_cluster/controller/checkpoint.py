@@ -51,6 +51,8 @@ class Checkpoint(msgspec.Struct):
     stores: dict[str, StoreRecord] = {}
     classes: dict[str, str] = {}
     """The folders of the models that scripts handed in."""
+    listed: dict[str, bytes] = {}
+    """The entries of TensorFlow Serving's list of models, by name."""
     needs_stores: bool = False
     counted: dict[str, Statistics] = {}
     """By subscriber."""

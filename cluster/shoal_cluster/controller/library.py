@@ -1,9 +1,11 @@
 """Turns what the repositories hold into what is wanted: at start-up, on request, or by polling."""
 
 import asyncio
+import contextlib
 import hashlib
 import logging
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 
 from shoal_cluster.controller import placement
@@ -11,16 +13,17 @@ from shoal_cluster.controller.catalog import Plan, make_plan
 from shoal_cluster.controller.ensembles import complete_ensemble, members_of
 from shoal_cluster.controller.nodes import live_nodes
 from shoal_cluster.controller.supervisor import Supervisor
+from shoal_cluster.controller.watcher import Watcher
 from shoal_cluster.errors import ConfigError, ModelError, ShoalError, Unavailable
 from shoal_cluster.links.endpoint import private_folder
 from shoal_cluster.process import spawn
 from shoal_cluster.repository import cache
 from shoal_cluster.repository.cache import Copy, ModelCache
-from shoal_cluster.repository.listing import File, find_models, is_url, list_files, list_folders
+from shoal_cluster.repository.listing import File, find_models, is_url
 from shoal_cluster.repository.revision import Revision, read_model
 from shoal_cluster.settings import Settings
+from shoal_protos.serving_pb2 import ListedModel
 
-_SETTLE_S = 1
 _CLASS_LOADER = """\
 import pathlib, pickle
 Served = pickle.loads(pathlib.Path(__file__).with_suffix(".pickle").read_bytes())
@@ -36,7 +39,7 @@ class Library:
         self._pinned: dict[str, Copy] = {}
         self._members: dict[str, list[str]] = {}
         self._stranded: set[str] = set()
-        self._scanned: dict[str, object] = {}
+        self._watcher = Watcher()
 
     @property
     def _settings(self) -> Settings:
@@ -44,6 +47,7 @@ class Library:
 
     async def names(self) -> dict[str, list[str]]:
         found = await asyncio.to_thread(find_models, self._settings.model_repository)
+        found |= {name: [ListedModel.FromString(entry).base_path] for name, entry in self._state.listed.items()}
         return found | {name: [folder] for name, folder in self._state.classes.items()}
 
     async def start(self) -> list[str]:
@@ -52,11 +56,11 @@ class Library:
             found = await self.names()
         except ConfigError as error:
             return [str(error)]
-        listed, known = self._settings.load_model, list(self._state.catalog.models)
-        everything = self._settings.model_control_mode != "explicit" or "*" in listed
+        asked, known = [*self._settings.load_model, *self._state.listed], list(self._state.catalog.models)
+        everything = self._settings.model_control_mode != "explicit" or "*" in asked
         if self._settings.model_control_mode == "poll":
-            self._scanned = await asyncio.to_thread(_scan, found)
-        errors = await asyncio.gather(*map(self._try_load, found if everything else listed))
+            await self._watcher.note(found)
+        errors = await asyncio.gather(*map(self.try_load, found if everything else asked))
         for name in known:
             if name not in found:
                 await self.unload(name)
@@ -70,24 +74,56 @@ class Library:
                 return
             if not (locations := (await self.names()).get(name)):
                 raise ModelError(f"failed to load {name!r}, failed to poll from model repository: no such folder")
+            listed = ListedModel.FromString(self._state.listed.get(name, b""))
             try:
-                plans = await asyncio.to_thread(self._plan, name, locations, override)
+                plans = await asyncio.to_thread(self._plan, name, locations, override, listed)
                 await self._load_members(name, plans)
             except ConfigError as error:
                 catalog.reject(name, str(error))
             else:
-                for seat in (seat for plan in plans for seat in plan.seats):
-                    self._supervisor.fleet.failures.pop(seat, None)
-                catalog.propose(name, plans)
-                self._state.needs_stores |= plans[0].revision.parsed_config().HasField("sequence_batching")
-            entry = catalog.models[name]
-            entry.implicit = implicit
-            self._supervisor.wake()
-            while entry.candidate:
-                await self._supervisor.stepped.wait(1)
-            await self._supervisor.settle()
-            if entry.error:
-                raise ConfigError(entry.error)
+                self._propose(name, plans)
+            catalog.models[name].implicit = implicit
+            if failure := await self._outcome([name]):
+                raise ConfigError(failure)
+
+    async def load_together(self, models: Sequence[ListedModel]) -> None:
+        """Makes them the listed models, unless any fails, in which case nothing has changed."""
+        catalog, names = self._state.catalog, sorted(model.name for model in models)
+        async with contextlib.AsyncExitStack() as turns:
+            for name in names:
+                await turns.enter_async_context(self._turns.setdefault(name, asyncio.Lock()))
+            plans = {m.name: await asyncio.to_thread(self._plan, m.name, [m.base_path], None, m) for m in models}
+            if ensembles := [name for name in names if members_of(plans[name][0].revision)]:
+                raise ConfigError(f"{ensembles[0]!r} is an ensemble; serve it from --model-repository")
+            errors_before = {name: entry.error for name, entry in catalog.models.items()}
+            catalog.together = names
+            for name in names:
+                self._propose(name, plans[name])
+            try:
+                failure = await self._outcome(names)
+            finally:
+                catalog.together = []
+            if failure:
+                for name in names:
+                    catalog.models[name].error = errors_before.get(name, "")
+                await self._supervisor.settle()
+                raise ShoalError(failure)
+            self._state.listed = {model.name: model.SerializeToString() for model in models}
+
+    def _propose(self, name: str, plans: list[Plan]) -> None:
+        for seat in (seat for plan in plans for seat in plan.seats):
+            self._supervisor.fleet.failures.pop(seat, None)
+        self._state.catalog.propose(name, plans)
+        self._state.needs_stores |= plans[0].revision.parsed_config().HasField("sequence_batching")
+
+    async def _outcome(self, names: list[str]) -> str:
+        """Waits until every router knows how the loads ended, and says what went wrong."""
+        entries = [self._state.catalog.models[name] for name in names]
+        self._supervisor.wake()
+        while any(entry.candidate for entry in entries):
+            await self._supervisor.stepped.wait(1)
+        await self._supervisor.settle()
+        return next((entry.error for entry in entries if entry.error), "")
 
     async def load_class(self, name: str, config: str, pickled: bytes) -> None:
         """Only a Ray driver can call this, and it could run any code anyway."""
@@ -140,20 +176,13 @@ class Library:
             )
 
     async def poll(self) -> None:
-        """Loads what has changed since the last poll and then stayed as it is for a moment."""
-        scanned = await asyncio.to_thread(_scan, await self.names())
-        if scanned == self._scanned:
-            return
-        await asyncio.sleep(_SETTLE_S)
-        again = await asyncio.to_thread(_scan, await self.names())
-        for name in {*self._scanned, *self._state.catalog.models} - scanned.keys() - again.keys():
-            self._scanned.pop(name, None)
+        """Follows the repositories."""
+        changed, found = await self._watcher.changes(self.names)
+        for name in self._state.catalog.models.keys() - found if changed is not None else ():
             await self.unload(name)
-        changed = {n: files for n, files in again.items() if scanned.get(n) == files != self._scanned.get(n)}
-        self._scanned |= changed
         # An ensemble that failed may have been waiting for one of these.
-        for name in {*changed, *(self._stranded if changed else ())}:
-            spawn(self._try_load(name))
+        for name in {*changed, *self._stranded} if changed else ():
+            spawn(self.try_load(name))
 
     def read_chunk(self, revision_id: str, file: File, offset: int) -> bytes:
         plan = next((p for p in self._state.catalog.wanted() if p.revision.id == revision_id), None)
@@ -167,7 +196,7 @@ class Library:
             for revision_id in self._pinned.keys() - wanted:
                 self._pinned.pop(revision_id).release()
 
-    async def _try_load(self, name: str) -> str:
+    async def try_load(self, name: str) -> str:
         try:
             await self.load(name)
         except ShoalError as error:
@@ -176,9 +205,9 @@ class Library:
             return str(error)
         return ""
 
-    def _plan(self, name: str, locations: list[str], override: str | None) -> list[Plan]:
+    def _plan(self, name: str, locations: list[str], override: str | None, listed: ListedModel) -> list[Plan]:
         gpus = placement.gpu_count(live_nodes())
-        revisions = read_model(name, locations, self._settings, gpus, override)
+        revisions = read_model(name, locations, self._settings, gpus, override, listed)
         for warning in revisions[0].warnings:
             _log.warning("%s", warning)
         for revision in revisions:
@@ -207,9 +236,3 @@ def _write_class(name: str, config: str, pickled: bytes) -> Path:
         (folder / "1/model.py").write_text(_CLASS_LOADER)
         (folder / "config.pbtxt").write_text(config)
     return folder
-
-
-def _scan(found: dict[str, list[str]]) -> dict[str, object]:
-    return {
-        name: [(list_files(place), sorted(list_folders(place))) for place in places] for name, places in found.items()
-    }

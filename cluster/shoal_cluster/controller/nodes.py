@@ -52,6 +52,13 @@ def kill_actor(server: str, name: str) -> None:
         ray.kill(actor)
 
 
+def kill_remaining_actors(server: str) -> None:
+    """Those that routers have started, such as graph sessions."""
+    for actor in ray.util.list_named_actors(all_namespaces=True):
+        if actor["namespace"] == ray_namespace(server) and actor["name"] != "controller":
+            kill_actor(server, actor["name"])
+
+
 async def is_running(node_id: str, pid: int) -> bool | None:
     """Tells a process that is too busy to answer from one that is paused. None if the node does not answer."""
     probe = ray.remote(_is_running).options(num_cpus=0, scheduling_strategy=on_node(node_id, strictly=True))

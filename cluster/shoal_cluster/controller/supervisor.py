@@ -88,13 +88,12 @@ class Supervisor:
         await self.stores.launch()
 
     def _conclude_loads(self) -> None:
-        catalog, filled = self.state.catalog, filled_seats(self.state.members.values())
-        for model, entry in catalog.models.items():
-            seats = [seat for plan in entry.candidate for seat in plan.seats]
-            if error := next(filter(None, map(self.fleet.failures.get, seats)), None):
-                catalog.reject(model, error)
-            elif entry.candidate and filled.issuperset(seats) and self._has_what_it_needs(entry.candidate[0]):
-                catalog.promote(model, self.state.serial)
+        filled = filled_seats(self.state.members.values())
+        self.state.catalog.conclude_loads(
+            lambda plan: next(filter(None, map(self.fleet.failures.get, plan.seats)), ""),
+            lambda plan: filled.issuperset(plan.seats) and self._has_what_it_needs(plan),
+            self.state.serial,
+        )
 
     def _has_what_it_needs(self, plan: Plan) -> bool:
         return len(self.stores.addresses) >= 2 or not plan.revision.parsed_config().HasField("sequence_batching")

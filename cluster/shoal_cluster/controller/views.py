@@ -33,6 +33,8 @@ def revision_routes(state: Checkpoint, addresses: Mapping[str, Address]) -> dict
             frozenset(member.name for member in members if member.state is State.DRAINING),
             {member.name: member.seat.policy_name for member in members},
             frozenset(seat.policy_name for seat in plan.seats if not seat.passive),
+            loaded.signatures,
+            revision.version_labels,
         )
     return routes
 
@@ -107,6 +109,8 @@ def _index_rows(
     name: str, entry: Entry, members: Mapping[str, list[Member]], failures: Mapping[Seat, str]
 ) -> Iterator[IndexEntry]:
     rows = dict.fromkeys(entry.unloaded_versions, ("UNAVAILABLE", "unloaded"))
+    if entry.serving and entry.error:
+        rows |= dict.fromkeys(entry.failed_versions, ("UNAVAILABLE", entry.error))
     for plan in entry.candidate:
         details = (m.detail for m in members.get(plan.revision.id, ()) if m.state is State.STARTING)
         rows[plan.revision.version] = ("LOADING", next(filter(None, details), ""))
@@ -118,6 +122,6 @@ def _index_rows(
             reasons = (*(failures.get(seat) for seat in plan.seats), *(m.detail for m in own))
             rows[plan.revision.version] = ("UNAVAILABLE", next(filter(None, reasons), "it has no live instance"))
     if entry.error and not entry.serving and not entry.candidate:
-        yield IndexEntry(name, "", "UNAVAILABLE", entry.error)
+        yield IndexEntry(name, str(max(entry.failed_versions, default="")), "UNAVAILABLE", entry.error)
     else:
         yield from (IndexEntry(name, str(version), *rows[version]) for version in sorted(rows))

@@ -82,7 +82,7 @@ class Instance(Endpoint):
         options = runner.spec.options
         self._thread.limit_jobs(options.max_execution_secs or self._settings.max_execution_secs)
         self._runner, calls.caller = runner, self._bridge
-        loaded = Loaded(runner.spec.config.SerializeToString(), runner.recoverable)
+        loaded = Loaded(runner.spec.config.SerializeToString(), runner.recoverable, runner.spec.signatures)
         self._report(condition=Condition.READY, detail="", address=self.listen(receiver), loaded=loaded)
         while not (complaint := await self._thread.call(runner.complaint)):
             await asyncio.sleep(1)
@@ -96,7 +96,7 @@ class Instance(Endpoint):
         context = ModelContext(
             name=seat.model,
             version=seat.version,
-            directory=folder / str(seat.version),
+            directory=folder / revision.folder,
             parameters=parameters_of(revision.parsed_config()),
             instance=seat.name,
             kind=seat.kind,

@@ -29,6 +29,7 @@ class Loaded(msgspec.Struct, frozen=True):
     config: bytes
     recoverable: bool
     """Whether all that a sequence depends on can be copied to another instance."""
+    signatures: bytes = b""
 
 
 class Condition(enum.Enum):

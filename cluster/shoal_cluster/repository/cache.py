@@ -101,7 +101,7 @@ def read_chunk(revision: Revision, pinned: Path, file: File, offset: int) -> byt
 
 def _write(folder: Path, revision: Revision, files: list[File], read: Reader, progress: Progress) -> None:
     done, total = 0, sum(file.size for file in files)
-    (folder / str(revision.version)).mkdir(parents=True, exist_ok=True)
+    (folder / revision.folder).mkdir(parents=True, exist_ok=True)
     for file in files:
         path = folder / file.path
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -11,11 +11,14 @@ from shoal_cluster.config import defaults, rules, support
 from shoal_cluster.config.document import Document, Problem
 from shoal_cluster.config.spec import Labels
 from shoal_cluster.errors import ConfigError
+from shoal_cluster.repository import model_list
 from shoal_cluster.repository.listing import File, list_files, list_folders, read_file
 from shoal_cluster.settings import Settings
 from shoal_protos.model_config_pb2 import ModelConfig
+from shoal_protos.serving_pb2 import ListedModel
 
 _VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
+_PADDED_VERSION = re.compile(r"0*[0-9]{1,18}")
 
 
 class Revision(msgspec.Struct, frozen=True):
@@ -31,13 +34,21 @@ class Revision(msgspec.Struct, frozen=True):
     config: bytes
     labels: Labels
     warnings: list[str]
+    folder: str
+    """The version's, whose name may have leading zeros."""
+    version_labels: tuple[str, ...] = ()
 
     def parsed_config(self) -> ModelConfig:
         return ModelConfig.FromString(self.config)
 
 
 def read_model(
-    name: str, locations: list[str], settings: Settings, gpu_count: int, override: str | None = None
+    name: str,
+    locations: list[str],
+    settings: Settings,
+    gpu_count: int,
+    override: str | None = None,
+    listed: ListedModel | None = None,
 ) -> list[Revision]:
     """Raises ConfigError with every problem that can be found without opening the model itself."""
     if len(locations) > 1:
@@ -46,18 +57,23 @@ def read_model(
     files = list_files(location)
     document = _document(name, location, files, settings, override)
     config = document.parse()
-    present = sorted(int(folder) for folder in list_folders(location) if _VERSION.fullmatch(folder))
+    if listed and listed.model_version_policy.ListFields():
+        model_list.copy_version_policy(listed, config)
+    folders = _version_folders(location, files)
+    present = sorted(folders)
     versions = _served_versions(config, present)
 
-    prefix = f"{max(versions or present, default=1)}/"
+    prefix = f"{folders.get(max(versions or present, default=1))}/"
     names = {file.path.removeprefix(prefix).split("/")[0] for file in files if file.path.startswith(prefix)}
     defaults.fill_identity(config, name, names)
     defaults.fill_instance_groups(config, gpu_count)
+    if settings.enable_batching and config.backend == "tensorflow" and not document.text:
+        config.MergeFrom(model_list.read_batching(settings.batching_parameters_file))
     document.refuse(
         [
             *rules.problems(config, name, complete=settings.disable_auto_complete_config),
             *support.refusals(config),
-            *_missing_files(config, {file.path for file in files}, present, versions),
+            *_missing_files(config, {file.path for file in files}, folders, versions),
         ]
     )
     labels = {
@@ -68,11 +84,23 @@ def read_model(
     warnings = list(map(document.describe, [*support.warnings(config), *_absent_versions(config, present)]))
     revisions = []
     for version in versions:
-        own = [file for file in files if _belongs(file.path, version)]
+        own = [file for file in files if _belongs(file.path, folders[version])]
         identity = _identity(config, version, location, own, settings)
         data = config.SerializeToString()
-        revisions.append(Revision(identity, name, version, location, own, document, data, labels, warnings))
+        aliases = tuple(sorted(label for label, v in listed.version_labels.items() if v == version)) if listed else ()
+        revisions.append(
+            Revision(
+                identity, name, version, location, own, document, data, labels, warnings, folders[version], aliases
+            )
+        )
     return revisions
+
+
+def _version_folders(location: str, files: list[File]) -> dict[int, str]:
+    """Triton ignores a folder whose number has leading zeros. TensorFlow Serving's own exports have them."""
+    own_layout = any(file.path.partition("/")[2] in defaults.SAVED_MODEL_FILES for file in files)
+    pattern = _PADDED_VERSION if own_layout else _VERSION
+    return {int(folder): folder for folder in sorted(list_folders(location)) if pattern.fullmatch(folder)}
 
 
 def _document(name: str, location: str, files: list[File], settings: Settings, override: str | None) -> Document:
@@ -102,15 +130,17 @@ def _absent_versions(config: ModelConfig, present: list[int]) -> Iterator[Proble
             yield Problem(("version_policy",), f"version {version} has no folder and is skipped")
 
 
-def _missing_files(config: ModelConfig, paths: set[str], present: list[int], versions: list[int]) -> Iterator[Problem]:
-    if not present:
+def _missing_files(
+    config: ModelConfig, paths: set[str], folders: dict[int, str], versions: list[int]
+) -> Iterator[Problem]:
+    if not folders:
         yield Problem((), "there is no version folder; put the model file in a folder named 1")
     elif not versions:
-        yield Problem(("version_policy",), f"the version policy selects none of the versions {present}")
+        yield Problem(("version_policy",), f"the version policy selects none of the versions {sorted(folders)}")
 
     wanted: dict[str, tuple[str | int, ...]] = {}
     if config.backend in support.BACKENDS:
-        wanted |= {f"{v}/{config.default_model_filename}": ("default_model_filename",) for v in versions}
+        wanted |= {f"{folders[v]}/{config.default_model_filename}": ("default_model_filename",) for v in versions}
     for index, output in enumerate(config.output):
         if output.label_filename:
             wanted[output.label_filename] = ("output", index, "label_filename")
@@ -134,10 +164,10 @@ def _read_labels(model: str, location: str, path: str) -> list[str]:
     return text.split("\n")
 
 
-def _belongs(path: str, version: int) -> bool:
+def _belongs(path: str, version_folder: str) -> bool:
     folder, nested, _ = path.partition("/")
     if nested and folder.isdigit():
-        return folder == str(version)
+        return folder == version_folder
     return path != "config.pbtxt" and not (folder == "configs" and path.endswith(".pbtxt"))
 
 

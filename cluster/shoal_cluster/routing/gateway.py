@@ -61,6 +61,13 @@ class Gateway:
             return route
         raise self._why_not(model, version)
 
+    def resolve_label(self, model: str, label: str) -> ModelRoute:
+        self.resolve(model)
+        for route in self._current[model].values():
+            if label in route.route.version_labels:
+                return route
+        raise InvalidRequest(f"model {model!r} has no version with the label {label!r}")
+
     def revision(self, revision: str) -> ModelRoute | None:
         return self._revisions.get(revision)
 
@@ -144,6 +151,9 @@ class Gateway:
 
     async def unload(self, model: str, *, dependents: bool = False) -> None:
         await self.subscription.call("unload", model, dependents)
+
+    async def replace_list(self, config: bytes) -> None:
+        await self.subscription.call("replace_list", config)
 
     async def status(self) -> Any:
         return await self._ask("status")

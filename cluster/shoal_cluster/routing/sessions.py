@@ -23,20 +23,34 @@ _SECRET_BYTES = 16
 _MAX_FETCHES = 1024
 
 
+def new_handle(owner: str) -> str:
+    """A secret followed by the name of a model or of an actor, from which any router finds the session."""
+    return base64.urlsafe_b64encode(secrets.token_bytes(_SECRET_BYTES) + owner.encode()).decode()
+
+
+def owner_of(handle: str) -> str:
+    try:
+        return base64.urlsafe_b64decode(handle)[_SECRET_BYTES:].decode()
+    except ValueError:
+        return ""
+
+
 class SessionRouter:
     def __init__(self, gateway: "Gateway") -> None:
         self._gateway = gateway
         self._bindings: OrderedDict[Scope, m.Binding] = OrderedDict()
 
     async def open(self, model: str, version: str = "") -> str:
-        """The handle is a secret followed by the model's name, from which any router finds its home."""
         route = self._gateway.resolve(model, version)
-        handle = base64.urlsafe_b64encode(secrets.token_bytes(_SECRET_BYTES) + model.encode()).decode()
+        handle = new_handle(model)
         await self._ask(m.OpenSession(route.revision), Scope(session=handle))
         return handle
 
     async def close(self, session: str) -> None:
         await self._ask(m.CloseSession(), Scope(session=session))
+
+    async def require(self, session: str) -> None:
+        await self._ask(m.Describe(), Scope(session=session))
 
     async def make_callable(
         self, session: str, feed: Sequence[str], fetch: Sequence[str], request_id: RequestId
@@ -76,11 +90,7 @@ class SessionRouter:
         return route, binding
 
     async def _ask(self, operation: m.Operation, scope: Scope, key: bytes = b"", fingerprint: bytes = b"") -> m.Binding:
-        try:
-            model = base64.urlsafe_b64decode(scope.session)[_SECRET_BYTES:].decode()
-        except ValueError:
-            model = ""
-        if not self._gateway.versions(model):
+        if not self._gateway.versions(model := owner_of(scope.session)):
             raise Aborted("the session is not found (the handle is not this server's, or its model was unloaded)")
         return await self._gateway.homes.ask(model, operation, scope, key, fingerprint)
 

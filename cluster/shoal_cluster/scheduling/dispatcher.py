@@ -89,6 +89,8 @@ class Dispatcher:
             footprint.rows, layout, level, now, request=request, reply=reply, size_bytes=footprint.size_bytes
         )
         ticket.policies = footprint.policies
+        if layout is None:
+            ticket.isolate()
         ticket.expires, ticket.deadline = now + room.policy_for(level).timeout_for(request.timeout_us), deadline
         self.unfinished += 1
         room.move(ticket, Phase.QUEUED)
@@ -129,7 +131,7 @@ class Dispatcher:
         for batch in reversed(self.targets.pop(name).work()):
             for ticket in reversed(batch.live()):
                 ticket.crashes += batch.started
-                ticket.alone, ticket.layout = True, ticket
+                ticket.isolate()
                 if ticket.crashes >= MAX_CRASHES or ticket.streamed:
                     ticket.batch = None  # One culprit's caller may cancel the next.
                     culprits.append(ticket)

@@ -7,7 +7,7 @@ import msgspec
 from shoal_cluster.request import Failure, Request, Response
 from shoal_cluster.tensors import Shape
 
-Layout: TypeAlias = tuple[Shape | None, ...]
+Layout: TypeAlias = tuple[Shape | str | None, ...]
 
 
 class Message(msgspec.Struct, array_like=True, tag=True, gc=False):

@@ -20,7 +20,7 @@ class Queued:
     arrived: float = 0
     delayed: bool = False
     alone: bool = False
-    """It was on an instance that died, so it must not take others with it."""
+    """It cannot be batched, or was on an instance that died and must not take others with it."""
 
 
 T = TypeVar("T", bound=Queued)

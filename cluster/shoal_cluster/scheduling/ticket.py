@@ -33,6 +33,9 @@ class Ticket(Queued):
     """Its caller has had a response, so it can never run again."""
     batch: "Batch | None" = None
 
+    def isolate(self) -> None:
+        self.alone, self.layout = True, self
+
     def departing(self, policy: str, now: float) -> Request:
         request = self.request
         if self.deadline != math.inf:

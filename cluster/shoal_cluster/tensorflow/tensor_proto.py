@@ -1,66 +1,112 @@
 """TensorProto, in each form that TensorFlow reads."""
 
 import itertools
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from shoal_cluster.admission import element_count
+from shoal_cluster.admission import check_booleans, element_count
 from shoal_cluster.errors import InvalidRequest
-from shoal_cluster.tensors import DTYPES, Tensor, pack_strings, show_shape, unpack_strings
-from shoal_protos.tensorflow_pb2 import TensorProto
+from shoal_cluster.tensors import DTYPES, GRAPH_DTYPES, Shape, Tensor, pack_strings, show_shape, unpack_strings
+from shoal_protos import tensorflow_pb2 as pb
 
 _TYPES = {
-    1: ("FP32", "float_val"),
-    2: ("FP64", "double_val"),
-    3: ("INT32", "int_val"),
-    4: ("UINT8", "int_val"),
-    5: ("INT16", "int_val"),
-    6: ("INT8", "int_val"),
-    7: ("BYTES", "string_val"),
-    9: ("INT64", "int64_val"),
-    10: ("BOOL", "bool_val"),
-    14: ("BF16", "half_val"),
-    17: ("UINT16", "int_val"),
-    19: ("FP16", "half_val"),
-    22: ("UINT32", "uint32_val"),
-    23: ("UINT64", "uint64_val"),
+    pb.DT_FLOAT: ("FP32", "float_val"),
+    pb.DT_DOUBLE: ("FP64", "double_val"),
+    pb.DT_INT32: ("INT32", "int_val"),
+    pb.DT_UINT8: ("UINT8", "int_val"),
+    pb.DT_INT16: ("INT16", "int_val"),
+    pb.DT_INT8: ("INT8", "int_val"),
+    pb.DT_STRING: ("BYTES", "string_val"),
+    pb.DT_COMPLEX64: ("COMPLEX64", "scomplex_val"),
+    pb.DT_INT64: ("INT64", "int64_val"),
+    pb.DT_BOOL: ("BOOL", "bool_val"),
+    pb.DT_BFLOAT16: ("BF16", "half_val"),
+    pb.DT_UINT16: ("UINT16", "int_val"),
+    pb.DT_COMPLEX128: ("COMPLEX128", "dcomplex_val"),
+    pb.DT_HALF: ("FP16", "half_val"),
+    pb.DT_UINT32: ("UINT32", "uint32_val"),
+    pb.DT_UINT64: ("UINT64", "uint64_val"),
 }
-_NUMBERS = {datatype: number for number, (datatype, _) in _TYPES.items()}
+NUMBERS = {datatype: number for number, (datatype, _) in _TYPES.items()}
+_ELEMENTS = {"half_val": DTYPES["UINT16"], "scomplex_val": DTYPES["FP32"], "dcomplex_val": DTYPES["FP64"]}
+"""What a field's values are, where they are not the tensor's own elements."""
+_PACKED = pb.PackedValues.DESCRIPTOR.fields_by_name
+_REFERENCE = 100
 _MAX_VARINT_BYTES = 5
 
 
-def decode(name: str, proto: TensorProto, max_bytes: int) -> Tensor:
+def datatype_of(info: pb.TensorInfo) -> str:
+    """Empty if Shoal cannot carry it. Old models declare references, whose numbers are 100 higher."""
+    return next((datatype for datatype, number in NUMBERS.items() if number == info.dtype % _REFERENCE), "")
+
+
+def shape_of(described: pb.TensorInfo | pb.TensorProto) -> Shape:
+    return tuple([dim.size for dim in described.tensor_shape.dim])
+
+
+def shape_proto(shape: Shape) -> pb.TensorShape:
+    return pb.TensorShape(dim=[{"size": size} for size in shape])
+
+
+def decode_all(protos: Iterable[tuple[str, pb.TensorProto]], max_bytes: int) -> Iterator[Tensor]:
+    """`max_bytes` is for all of them together."""
+    for name, proto in protos:
+        yield (tensor := decode(name, proto, max_bytes))
+        max_bytes -= len(tensor.data)
+
+
+def decode(name: str, proto: pb.TensorProto, max_bytes: int) -> Tensor:
     if proto.dtype not in _TYPES:
-        raise InvalidRequest(f"input {name!r} has TensorFlow dtype {proto.dtype}; use one of {', '.join(_NUMBERS)}")
+        raise InvalidRequest(f"input {name!r} has TensorFlow dtype {proto.dtype}; use one of {', '.join(NUMBERS)}")
     datatype, field = _TYPES[proto.dtype]
-    shape = tuple(dim.size for dim in proto.tensor_shape.dim)
-    count = element_count(name, shape)
+    count = element_count(name, shape := shape_of(proto))
     if content := proto.tensor_content:
-        return Tensor(datatype, shape, pack_strings(_split(name, content, count)) if datatype == "BYTES" else content)
+        return Tensor(datatype, shape, _from_content(name, datatype, content, count))
 
+    if datatype == "BYTES":
+        strings = proto.string_val[:count] or [b""]
+        data, given, width = pack_strings(strings), len(strings), len(pack_strings(strings[-1:]))
+    else:
+        # Narrow integers wrap, as in TensorFlow, whose Java clients send 255 as the byte -1.
+        width, elements = GRAPH_DTYPES[datatype].itemsize, _ELEMENTS.get(field, GRAPH_DTYPES[datatype])
+        values = getattr(proto, field)[: count * width // elements.itemsize]
+        data = np.array(values, np.int32 if field in ("int_val", "half_val") else elements).astype(elements).tobytes()
+        if len(data) % width:
+            raise InvalidRequest(f"input {name!r} is complex; send a real and an imaginary part for each element")
+        data, given = data or bytes(width), len(data) // width or 1
     # The last value stands for all that are missing, so a tiny message can describe a huge tensor.
-    values = getattr(proto, field)[:count] or [b"" if datatype == "BYTES" else 0]
-    width = len(values[-1]) + 4 if datatype == "BYTES" else DTYPES[datatype].itemsize
-    if (count - len(values)) * width > max_bytes:
+    if count > given and (count - given) * width > max_bytes:
         raise InvalidRequest(f"input {name!r} of shape {show_shape(shape)} is larger than --grpc-max-input-size")
-    data = pack_strings(values) if datatype == "BYTES" else _pack_numbers(name, datatype, field, values)
-    return Tensor(datatype, shape, data + data[-width:] * (count - len(values)) if count else b"")
+    return Tensor(datatype, shape, data + data[-width:] * (count - given) if count else b"")
 
 
-def encode(tensor: Tensor) -> TensorProto:
-    proto = TensorProto(dtype=_NUMBERS[tensor.datatype], tensor_shape={"dim": [{"size": s} for s in tensor.shape]})
+def encode(tensor: Tensor, *, typed: bool = False) -> pb.TensorProto:
+    """`typed` writes the field of the tensor's type, which many clients read directly, instead of raw bytes."""
+    proto = pb.TensorProto(dtype=NUMBERS[tensor.datatype], tensor_shape=shape_proto(tensor.shape))
+    field = _TYPES[proto.dtype][1]
     if tensor.datatype == "BYTES":
         proto.string_val.extend(unpack_strings(tensor.data))
-    else:
+    elif not typed:
         proto.tensor_content = bytes(tensor.data)
+    elif field in _PACKED:
+        proto.MergeFromString(pb.PackedValues(**{field: bytes(tensor.data)}).SerializeToString())
+    else:
+        elements = _ELEMENTS.get(field, GRAPH_DTYPES[tensor.datatype])
+        getattr(proto, field).extend(np.frombuffer(tensor.data, elements).tolist())
     return proto
 
 
-def _pack_numbers(name: str, datatype: str, field: str, values: list[float]) -> bytes:
-    try:
-        return np.array(values, np.uint16 if field == "half_val" else DTYPES[datatype]).tobytes()
-    except OverflowError as error:
-        raise InvalidRequest(f"input {name!r} holds a value outside the range of {datatype}: {error}") from None
+def _from_content(name: str, datatype: str, content: bytes, count: int) -> bytes:
+    if datatype == "BYTES":
+        return pack_strings(_split(name, content, count))
+    if len(content) != (expected := count * GRAPH_DTYPES[datatype].itemsize):
+        raise InvalidRequest(
+            f"the tensor_content of input {name!r} has {len(content)} bytes; its shape takes {expected}"
+        )
+    if datatype == "BOOL":
+        check_booleans(name, content)
+    return content
 
 
 def _split(name: str, content: bytes, count: int) -> list[bytes]:

@@ -61,12 +61,12 @@ def _check_model(name: str, locations: list[str]) -> Iterator[str]:
     for revision in revisions:
         if (backend := revision.parsed_config().backend) == "python":
             _check_syntax(revision)
-        elif backend and not is_url(revision.location):
+        elif backend == "onnxruntime" and not is_url(revision.location):
             _open_onnx(revision)
 
 
 def _check_syntax(revision: Revision) -> None:
-    path = f"{revision.version}/{revision.parsed_config().default_model_filename}"
+    path = f"{revision.folder}/{revision.parsed_config().default_model_filename}"
     try:
         compile(read_file(revision.location, path), path, "exec")
     except (SyntaxError, ValueError) as error:
@@ -75,6 +75,6 @@ def _check_syntax(revision: Revision) -> None:
 
 
 def _open_onnx(revision: Revision) -> None:
-    directory = Path(revision.location, str(revision.version))
+    directory = Path(revision.location, revision.folder)
     context = ModelContext(name=revision.model, directory=directory, parameters=parameters_of(revision.parsed_config()))
     load_backend(revision, context, Settings())

@@ -1,4 +1,4 @@
-"""A flag for each setting, spelled as Triton spells it."""
+"""A flag for each setting, spelled as Triton or TensorFlow Serving spells it."""
 
 import argparse
 from typing import Any
@@ -9,7 +9,17 @@ from shoal_cluster.errors import ConfigError
 from shoal_cluster.host_policy import read_policies
 from shoal_cluster.settings import Settings
 
-_ALIASES = {"model_repository": ["--model-store"]}
+_FROM_TF_SERVING = (
+    "model_name",
+    "model_base_path",
+    "model_config_file",
+    "model_config_file_poll_wait_seconds",
+    "file_system_poll_wait_seconds",
+    "enable_batching",
+    "batching_parameters_file",
+    "enable_serialization_as_tensor_content",
+)
+_ALIASES = {"model_repository": ["--model-store"], "grpc_port": ["--port"]} | {n: [f"--{n}"] for n in _FROM_TF_SERVING}
 _SWITCHES = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
 
@@ -30,6 +40,7 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
             summary += f" (default: {str(field.default).lower()})"
         flags = [f"--{field.name.replace('_', '-')}", *_ALIASES.get(field.name, [])]
         parser.add_argument(*flags, default=argparse.SUPPRESS, help=summary, **options)
+    parser.add_argument("--rest_api_port", type=int, metavar="N", help="--http-port, except that 0 turns HTTP off")
     parser.add_argument(
         "--host-policy", action="append", default=[], metavar="NAME,SETTING=VALUE", help="may be repeated"
     )
@@ -38,7 +49,9 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
 
 def settings_from(options: argparse.Namespace, **defaults: object) -> Settings:
     given = {name: value for name, value in vars(options).items() if name in Settings.__struct_fields__}
-    if not given.get("model_repository"):
+    if options.rest_api_port is not None:
+        given |= {"http_port": options.rest_api_port, "allow_http": options.rest_api_port != 0}
+    if not given.keys() & {"model_repository", "model_base_path", "model_config_file", "allow_graph_sessions"}:
         raise ConfigError("there is nothing to serve; name a folder with --model-repository")
     policies = read_policies(options.host_policy_file, options.host_policy)
     return Settings.from_mapping(defaults | given | {"host_policies": policies})

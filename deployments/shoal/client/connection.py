@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 from shoal_cluster.request import Request, Response
 from shoal_cluster.tensors import Shape, Tensor
+from shoal_protos.serving_pb2 import ModelSpec
 
 T = TypeVar("T")
 
@@ -19,6 +20,10 @@ class Connection(Protocol):
         self, model: str, version: str, request: Request, release_inputs: Callable[[], None]
     ) -> AsyncGenerator[Response, None]:
         """All but the last are pieces. It calls `release_inputs` if it is done with them before it ends."""
+
+    async def predict(
+        self, named: ModelSpec, inputs: dict[str, Tensor], outputs: Sequence[str]
+    ) -> dict[str, Tensor]: ...
 
     async def datatypes(self, model: str, version: str) -> dict[str, str]:
         """Of the model's inputs."""

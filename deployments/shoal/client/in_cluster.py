@@ -9,15 +9,20 @@ from typing import Any
 from ray import cloudpickle
 
 from shoal.client.connection import mint_request_id
+from shoal.client.split_predict import Joiner
+from shoal.tensorflow.service import Service, scope_of
 from shoal_cluster import object_refs
 from shoal_cluster.controller.nodes import find_actor
-from shoal_cluster.errors import NotFound, ShoalError
-from shoal_cluster.request import Request, Response
+from shoal_cluster.errors import FailedPrecondition, NotFound, ShoalError
+from shoal_cluster.request import Piece, Request, Response
 from shoal_cluster.routing.bridge import open_gateway
 from shoal_cluster.routing.gateway import Gateway
 from shoal_cluster.routing.homes import Scope
 from shoal_cluster.routing.sessions import SessionRouter
+from shoal_cluster.tensorflow import signatures
+from shoal_cluster.tensorflow.prediction import Prediction
 from shoal_cluster.tensors import Shape, Tensor
+from shoal_protos.serving_pb2 import ModelSpec
 
 
 class ClusterConnection:
@@ -37,6 +42,21 @@ class ClusterConnection:
         async with contextlib.aclosing(responses):
             async for response in responses:
                 yield response
+
+    async def predict(self, named: ModelSpec, inputs: dict[str, Tensor], outputs: Sequence[str]) -> dict[str, Tensor]:
+        gateway, joiner = await self._gateway(), Joiner()
+        route = Service(gateway).resolve(named)
+        signature = signatures.find(route.spec, named.signature_name, FailedPrecondition)
+        prediction = Prediction(route.spec, signature, inputs, outputs)
+        async with contextlib.aclosing(
+            gateway.responses(route, prediction.request, math.inf, scope_of(named))
+        ) as answers:
+            async for response in answers:
+                for alias, tensor in prediction.outputs(response).items():
+                    joiner.add(alias, tensor)
+                if isinstance(response, Piece):
+                    response.taken()
+        return joiner.outputs()
 
     async def datatypes(self, model: str, version: str) -> dict[str, str]:
         return {

@@ -12,20 +12,23 @@ import msgspec
 from google.protobuf.message import Message
 from google.protobuf.wrappers_pb2 import StringValue
 
+from shoal.client import split_predict
 from shoal.client.connection import mint_request_id
 from shoal.kserve.grpc_codec import POLICY, set_parameters, values_of
-from shoal.tensorflow import tensor_proto
 from shoal_cluster.errors import Code, ShoalError, Unsupported, error_for
 from shoal_cluster.request import Parameters, Piece, Request, Response
+from shoal_cluster.tensorflow import tensor_proto
 from shoal_cluster.tensors import Shape, Tensor
 from shoal_cluster.trace import Trace
 from shoal_protos import kserve_pb2 as kserve
 from shoal_protos import tensorflow_pb2 as tensorflow
+from shoal_protos.serving_pb2 import ModelSpec
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
 
 _KSERVE, _MASTER = "/inference.GRPCInferenceService/", "/tensorflow.MasterService/"
+_PREDICT_STREAMED = "/tensorflow.serving.PredictionService/PredictStreamed"
 _FIRST_PAUSE_S = 0.02
 _LONGEST_PAUSE_S = 1
 _MAX_FETCH_BYTES = 2**31
@@ -89,6 +92,19 @@ class RemoteConnection:
         finally:
             stream.cancel()
 
+    async def predict(self, named: ModelSpec, inputs: dict[str, Tensor], outputs: Sequence[str]) -> dict[str, Tensor]:
+        async def run_turn(channel: Any) -> dict[str, Tensor]:
+            joiner = split_predict.Joiner()
+            stream = channel.stream_stream(_PREDICT_STREAMED)(split_predict.messages(named, inputs, outputs))
+            try:
+                async for payload in stream:
+                    joiner.add_response(payload)
+            finally:
+                stream.cancel()
+            return joiner.outputs()
+
+        return await self._persist(run_turn, self._retry_for_s)
+
     async def datatypes(self, model: str, version: str) -> dict[str, str]:
         asked = kserve.ModelRef(name=model, version=version)
         metadata = await self._call(f"{_KSERVE}ModelMetadata", asked, kserve.ModelMetadata)
@@ -102,7 +118,7 @@ class RemoteConnection:
         return (await self._call(f"{_MASTER}CreateSession", request, tensorflow.CreateSessionResponse)).session_handle
 
     async def close_session(self, session: str) -> None:
-        request = tensorflow.CloseSessionRequest(session_handle=session)
+        request = tensorflow.SessionRef(session_handle=session)
         await self._call(f"{_MASTER}CloseSession", request, tensorflow.Nothing)
 
     async def make_callable(self, session: str, feed: Sequence[str], fetch: Sequence[str]) -> int:
@@ -198,9 +214,4 @@ def _decode(message: kserve.InferResponse) -> Response:
 
 
 def _error(failure: grpc.RpcError) -> ShoalError:
-    number, name = failure.code().value
-    return (
-        error_for(Code(number), failure.details())
-        if number in list(Code)
-        else ShoalError(f"{name}: {failure.details()}")
-    )
+    return error_for(Code(failure.code().value[0]), failure.details())

@@ -15,8 +15,9 @@ from shoal.client.sessions import Session
 from shoal_cluster.backends.model import Model
 from shoal_cluster.config.spec import config_type
 from shoal_cluster.errors import ConfigError
-from shoal_cluster.tensors import DTYPES, Array, datatype_of
+from shoal_cluster.tensors import DTYPES, Array, datatype_of, to_tensor
 from shoal_protos.model_config_pb2 import ModelConfig
+from shoal_protos.serving_pb2 import ModelSpec
 
 Tensors: TypeAlias = Mapping[str, tuple[npt.DTypeLike, Sequence[int]]]
 """Each tensor's type, as numpy or KServe names it, and its dims without the batch's."""
@@ -41,6 +42,27 @@ class Server:
         self, model: str, inputs: Mapping[str, Any], *, version: int | None = None, **options: Unpack[RequestOptions]
     ) -> ResponseFuture:
         return self._request(model, inputs, version, options).infer_async()
+
+    def predict(
+        self,
+        model: str,
+        inputs: Mapping[str, npt.ArrayLike],
+        *,
+        version: int | str | None = None,
+        signature: str = "",
+        outputs: Sequence[str] = (),
+    ) -> dict[str, Array]:
+        """TensorFlow Serving's Predict, on any model. A `version` that is a string is a label.
+
+        Over gRPC, tensors travel in pieces both ways, so they may be larger than any message.
+        """
+        named = ModelSpec(name=model, signature_name=signature)
+        if isinstance(version, str):
+            named.version_label = version
+        elif version is not None:
+            named.version.value = version
+        tensors = {name: to_tensor(name, value) for name, value in inputs.items()}
+        return {name: t.to_array() for name, t in wait(self._connection.predict(named, tensors, outputs)).items()}
 
     def create_request(self, model: str, version: int | None = None, **options: Unpack[RequestOptions]) -> Request:
         fields: dict[str, Any] = dict(options)

@@ -6,7 +6,8 @@ from typing import Any
 import msgspec
 
 from shoal.kserve import elements
-from shoal.kserve.parameters import apply_idempotency_key, apply_parameters, text
+from shoal.kserve.parameters import apply_parameters, text
+from shoal.metadata import apply_metadata
 from shoal.transports.http import Exchange
 from shoal.transports.http_routes import parse_json
 from shoal_cluster.config.spec import ModelSpec, TensorSpec
@@ -24,8 +25,7 @@ class Generation:
     def __init__(self, gateway: Gateway, exchange: Exchange, model: str, version: str, *, streaming: bool) -> None:
         route = gateway.resolve(model, version)
         request = _decode(route.spec, parse_json(exchange.body, _BODY))
-        if key := exchange.headers.get(b"idempotency-key"):
-            apply_idempotency_key(request, key.decode(errors="surrogateescape"))
+        apply_metadata(request, exchange)
         self._exchange, self._spec, self._id = exchange, route.spec, request.id
         self._only: bytes | None = None
         reply = self._stream if streaming else self._gather

@@ -6,9 +6,9 @@ import msgspec
 
 from shoal.kserve import descriptions, grpc_codec
 from shoal.kserve.grpc_stream import InferenceStream
-from shoal.kserve.parameters import apply_idempotency_key
 from shoal.kserve.shared_memory import Region, Regions
 from shoal.kserve.wishes import Wishes
+from shoal.metadata import apply_metadata
 from shoal.transports.grpc_methods import Call, Methods, abort_with, answering
 from shoal_cluster.request import Failure, Result
 from shoal_cluster.routing.gateway import Gateway, require_one_response
@@ -53,8 +53,7 @@ class GrpcApi:
         route = self._gateway.resolve(message.model_name, message.model_version)
         require_one_response(route.spec)
         request, wishes = grpc_codec.decode(route.spec, message, self._regions)
-        if key := call.metadata("idempotency-key"):
-            apply_idempotency_key(request, key)
+        apply_metadata(request, call)
         reply = partial(_respond, call, wishes)
         call.on_cancel = self._gateway.submit(route, request, reply, call.deadline, Scope(bool(message.model_version)))
 

@@ -8,9 +8,9 @@ import msgspec
 
 from shoal.kserve import descriptions, http_codec
 from shoal.kserve.generate import Generation
-from shoal.kserve.parameters import apply_idempotency_key
 from shoal.kserve.shared_memory import Region, Regions
 from shoal.kserve.wishes import Wishes
+from shoal.metadata import apply_metadata
 from shoal.transports.http import Exchange
 from shoal.transports.http_routes import Route, answering, compress_if_asked, parse_json
 from shoal_cluster.config.document import to_json
@@ -69,8 +69,7 @@ class HttpApi:
         request, wishes = http_codec.decode(
             route.spec, exchange.body, headers.get(b"inference-header-content-length"), self._regions
         )
-        if key := headers.get(b"idempotency-key"):
-            apply_idempotency_key(request, key.decode(errors="surrogateescape"))
+        apply_metadata(request, exchange)
         reply = partial(_respond, exchange, wishes)
         exchange.on_hangup = self._gateway.submit(route, request, reply, math.inf, Scope(bool(version)))
 

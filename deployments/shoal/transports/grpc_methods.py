@@ -139,9 +139,16 @@ def shorten(message: str) -> str:
 def answering(kind: type[M], method: Callable[[M], Awaitable[Message]]) -> Unary:
     """Makes a handler of a coroutine from message to message."""
 
+    async def answer(call: Call, payload: bytes) -> bytes:
+        return (await method(kind.FromString(payload))).SerializeToString()
+
+    return answering_bytes(answer)
+
+
+def answering_bytes(method: Callable[[Call, bytes], Awaitable[bytes]]) -> Unary:
     async def answer(call: Call, payload: bytes) -> None:
         try:
-            call.finish((await method(kind.FromString(payload))).SerializeToString())
+            call.finish(await method(call, payload))
         except Exception as error:
             abort_with(call, error)
 

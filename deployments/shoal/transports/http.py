@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import http
 import logging
+import math
 import socket
 from collections.abc import Callable, Sequence
 from time import monotonic
@@ -24,8 +25,11 @@ _MAX_PIPELINED = 64
 _STALLED_S = 60
 _LAST_REQUEST_S = 1
 _STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in http.HTTPStatus}
-_STATUSES = {
+_STATUS_LINES[499] = b"HTTP/1.1 499 Client Closed Request\r\n"
+STATUSES = {
+    Code.UNAUTHENTICATED: 401,
     Code.NOT_FOUND: 404,
+    Code.RESOURCE_EXHAUSTED: 429,
     Code.PERMISSION_DENIED: 403,
     Code.ABORTED: 409,
     Code.INTERNAL: 500,
@@ -43,6 +47,7 @@ class Exchange:
     """One request, and the means to answer it once."""
 
     __slots__ = ("_connection", "_place", "body", "headers", "keep_alive", "method", "on_hangup", "streaming", "target")
+    deadline = math.inf
 
     def __init__(self, connection: "_Connection", method: bytes, target: bytes, headers: dict[bytes, bytes]) -> None:
         self._connection = connection
@@ -59,6 +64,10 @@ class Exchange:
     @property
     def peer(self) -> str:
         return str(self._connection.transport.get_extra_info("peername")[0])
+
+    def metadata(self, key: str) -> str | None:
+        value = self.headers.get(key.encode())
+        return value.decode(errors="surrogateescape") if value else None
 
     def respond(self, status: int, body: Sequence[Buffer] = (), header_lines: bytes = JSON) -> None:
         if self in self._connection.unanswered:
@@ -84,7 +93,7 @@ class Exchange:
         self._connection.hold(self._place, action)
 
     def fail(self, code: Code, message: str) -> None:
-        self.refuse(_STATUSES.get(code, 400), message)
+        self.refuse(STATUSES.get(code, 400), message)
 
     def refuse(self, status: int, message: str) -> None:
         self.respond(status, [msgspec.json.encode({"error": message})])

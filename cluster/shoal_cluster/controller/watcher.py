@@ -1,0 +1,39 @@
+"""Notices which models' files have changed."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TypeAlias
+
+from shoal_cluster.repository.listing import list_files, list_folders
+
+Found: TypeAlias = dict[str, list[str]]
+_SETTLE_S = 1
+
+
+class Watcher:
+    def __init__(self) -> None:
+        self._scanned: dict[str, object] | None = None
+
+    async def note(self, found: Found) -> None:
+        self._scanned = await asyncio.to_thread(_scan, found)
+
+    async def changes(self, find: Callable[[], Awaitable[Found]]) -> tuple[set[str] | None, set[str]]:
+        """The models that have changed and then stayed as they are for a moment, and all that are there.
+
+        The first is None if there is no difference at all.
+        """
+        scanned = await asyncio.to_thread(_scan, await find())
+        if scanned == self._scanned:
+            return None, set(scanned)
+        await asyncio.sleep(_SETTLE_S)
+        again, before = await asyncio.to_thread(_scan, await find()), self._scanned or {}
+        changed = {name: files for name, files in again.items() if scanned.get(name) == files != before.get(name)}
+        found = scanned.keys() | again.keys()
+        self._scanned = {name: files for name, files in before.items() if name in found} | changed
+        return set(changed), found
+
+
+def _scan(found: Found) -> dict[str, object]:
+    return {
+        name: [(list_files(place), sorted(list_folders(place))) for place in places] for name, places in found.items()
+    }

@@ -1,0 +1,46 @@
+"""The client's half of PredictStreamed: inputs cut into messages, and responses joined into outputs."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from shoal_cluster.tensorflow import splitting, tensor_proto
+from shoal_cluster.tensors import Tensor
+from shoal_protos import serving_pb2 as pb
+
+PIECE_BYTES = 4_000_000
+_MAX_OUTPUT_BYTES = 2**40
+
+
+def messages(named: pb.ModelSpec, inputs: Mapping[str, Tensor], outputs: Sequence[str]) -> Iterator[bytes]:
+    """One turn. Each piece is made only when it is its turn to be sent."""
+    cuts = {alias: splitting.cut(tensor, PIECE_BYTES) for alias, tensor in inputs.items()}
+    axes = {alias: axis for alias, (axis, _) in cuts.items() if axis is not None}
+    options = pb.StreamOptions(request_state=pb.StreamOptions.SPLIT, split_dimensions=axes)
+    yield pb.PredictRequest(
+        model_spec=named, output_filter=outputs, predict_streamed_options=options
+    ).SerializeToString()
+    for alias, (_, pieces) in cuts.items():
+        for piece in pieces:
+            message = pb.PredictRequest(inputs={alias: tensor_proto.encode(piece)}, predict_streamed_options=options)
+            yield message.SerializeToString()
+    yield pb.PredictRequest(predict_streamed_options={"request_state": "END_SPLIT"}).SerializeToString()
+
+
+class Joiner:
+    def __init__(self) -> None:
+        self._pieces: dict[str, list[Tensor]] = {}
+        self._axes: dict[str, int] = {}
+
+    def add_response(self, payload: bytes) -> None:
+        for alias, proto in pb.PredictResponse.FromString(payload).outputs.items():
+            marked = (axis for axis, dim in enumerate(proto.tensor_shape.dim) if dim.name == splitting.SPLIT_AXIS)
+            self.add(alias, tensor_proto.decode(alias, proto, _MAX_OUTPUT_BYTES), next(marked, 0))
+
+    def add(self, alias: str, piece: Tensor, axis: int = 0) -> None:
+        self._pieces.setdefault(alias, []).append(piece)
+        self._axes[alias] = axis
+
+    def outputs(self) -> dict[str, Tensor]:
+        return {
+            alias: splitting.join(alias, pieces, self._axes[alias]) if len(pieces) > 1 else pieces[0]
+            for alias, pieces in self._pieces.items()
+        }

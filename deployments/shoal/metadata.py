@@ -1,0 +1,21 @@
+"""What a request's HTTP headers or gRPC metadata add to it, in every protocol."""
+
+from typing import Protocol
+
+from shoal.kserve.parameters import apply_idempotency_key
+from shoal_cluster.request import Request
+
+
+class Origin(Protocol):
+    """An HTTP exchange or a gRPC call."""
+
+    @property
+    def deadline(self) -> float: ...
+
+    def metadata(self, key: str) -> str | None: ...
+
+
+def apply_metadata(request: Request, origin: Origin, *, keyed: bool = True) -> None:
+    """A stream is not `keyed`, because one key cannot stand for all its requests."""
+    if keyed and (key := origin.metadata("idempotency-key")):
+        apply_idempotency_key(request, key)
