@@ -27,7 +27,7 @@ wheel-check: $(VENV)/.dev
 	$(BIN)/python -m tests.installed dist/*.whl
 
 bench: $(VENV)/.dev
-	$(BIN)/python -m benchmarks.compare $(ARGS)
+	$(BIN)/python -m benchmarks $(ARGS)
 
 differential: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.differential

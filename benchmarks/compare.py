@@ -1,70 +1,101 @@
-"""Shoal against Triton on the same repository, taking turns. Prints a Markdown table."""
+"""Shoal against its peers on stateless models."""
 
-import argparse
 import contextlib
-import shutil
-import statistics
-import sys
-import tempfile
-from pathlib import Path
+import re
+import time
+from functools import partial
 
-from benchmarks import servers
-from benchmarks.load import Measurement, measure
-from benchmarks.workloads import WORKLOADS, build_repository
+import numpy as np
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
 
-CASES = [
-    ("tiny", "HTTP JSON", 64),
-    ("tiny", "gRPC", 64),
-    ("tiny", "HTTP JSON", 1),
-    ("tiny", "gRPC", 1),
-    ("image", "HTTP binary", 8),
-    ("image", "gRPC", 8),
-    ("minilm", "HTTP binary", 32),
-    ("minilm", "gRPC", 32),
-]
+from benchmarks import peers, servers
+from benchmarks.load import Measurement, measure, measure_varied
+from benchmarks.turns import HEADER, Plan
+from benchmarks.workloads import WORKLOADS, embed, repository_of
+from shoal.cli.load_test import inference_request
+from shoal_cluster.tensors import Tensor
+
+CASES = {
+    "tiny": [("HTTP JSON", 64), ("gRPC", 64), ("HTTP JSON", 1), ("gRPC", 1)],
+    "image": [("HTTP binary", 8), ("gRPC", 8)],
+    "minilm": [("HTTP binary", 32), ("gRPC", 32)],
+}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=int, default=3)
-    parser.add_argument("--shoal", action="append", default=[], metavar="FLAG", help="as in --shoal=--local-link=ray")
-    options = parser.parse_args()
-    if not shutil.which("h2load"):
-        sys.exit("h2load is missing; on Debian, install nghttp2-client")
+def against_triton(plan: Plan, *models: str) -> None:
+    with repository_of(*models) as repository:
+        _compare(plan, models, servers.shoal(repository), servers.triton(repository))
 
+
+def against_mosec(plan: Plan) -> None:
+    with repository_of("tiny") as repository:
+        _compare(plan, ["tiny"], servers.shoal(repository), servers.mosec(repository), only="HTTP")
+
+
+def against_ray_serve(plan: Plan) -> None:
+    for model in CASES:
+        for optimised in (False, True):
+            with repository_of(model) as repository:
+                peer = servers.ray_serve(repository, optimised=optimised)
+                _compare(plan, [model], servers.shoal(repository), peer, only="HTTP")
+
+
+def links(plan: Plan) -> None:
+    """The link that an instance on another node has, beside the local one."""
+    with repository_of(*CASES) as repository:
+        remote = servers.shoal(repository, "--local-link=ray", name="Ray calls")
+        _compare(plan, CASES, remote, servers.shoal(repository, name="Unix socket"), only="HTTP")
+
+
+def against_bare_runtime(plan: Plan) -> None:
+    workload = WORKLOADS["minilm"]()
+
+    def bare(rows: int, seconds: float) -> Measurement:
+        ids, ends, latencies = workload.inputs["input_ids"].repeat(rows, 0), time.monotonic() + seconds, []
+        cpu_before = time.process_time()
+        while (began := time.monotonic()) < ends:
+            embed(ids)
+            latencies += [time.monotonic() - began] * rows
+        return Measurement.of(latencies, sum(latencies) / rows, time.process_time() - cpu_before)
+
+    best = max((8, 16, 32, 64), key=lambda rows: bare(rows, plan.seconds).per_second)
+    with repository_of("minilm") as repository, servers.shoal(repository) as shoal:
+        print(HEADER)
+        served = partial(measure, shoal, workload, "HTTP binary", 32)
+        plan.compare("`minilm`, HTTP, 32", {"Shoal": served, f"Bare, batches of {best}": partial(bare, best)})
+
+
+def sentences(plan: Plan) -> None:
+    """The sentences are those of this project's manual."""
+    tokenizer = Tokenizer.from_file(hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json"))
+    tokenizer.no_padding()
+    text = " ".join(page.read_text() for page in sorted(peers.ROOT.glob("docs/*.md")))
+    found = re.findall(r"(?<=\. )[A-Z][a-z ,'\n]{10,}\.", text)[:200]
+    encoded = [np.array([encoding.ids]) for encoding in tokenizer.encode_batch(found)]
+    path = "/v2/models/minilm/infer"
+    expected = {inference_request(path, {"input_ids": Tensor.from_array(ids)}, {}): embed(ids)[0] for ids in encoded}
+
+    def check(request: bytes, answer: tuple[int, bytes]) -> None:
+        if answer[0] != 200 or abs(np.frombuffer(answer[1][-384 * 4 :], np.float32) - expected[request]).max() > 1e-4:
+            raise RuntimeError(f"a wrong reply: {answer}")
+
+    lengths = [ids.size for ids in encoded]
+    with repository_of("minilm") as repository, servers.shoal(repository) as shoal, servers.triton(repository) as peer:
+        print(HEADER)
+        contenders = {s.name: partial(measure_varied, s, list(expected), check, 32) for s in (shoal, peer)}
+        plan.compare(
+            f"`minilm`, {len(found)} sentences of {min(lengths)} to {max(lengths)} tokens, HTTP, 32", contenders
+        )
+
+
+def _compare(plan: Plan, models, *starts: contextlib.AbstractContextManager[servers.Server], only: str = "") -> None:
     with contextlib.ExitStack() as stack:
-        repository = build_repository(Path(stack.enter_context(tempfile.TemporaryDirectory())), set(options.workloads))
-        shoal = stack.enter_context(servers.shoal(repository, *options.shoal))
-        triton = stack.enter_context(servers.triton(repository))
-        print("| Workload | Protocol | Clients | Ratio | Server | req/s (min-max) | p50 ms | p99 ms | CPU µs |")
-        print("|---|---|--:|--:|---|--:|--:|--:|--:|")
-        for name, protocol, clients in CASES:
-            if name not in options.workloads:
-                continue
-            workload, runs = WORKLOADS[name](), {shoal: [], triton: []}
-            for server in runs:
-                measure(server, workload, protocol, clients, 1)
-            for _ in range(options.rounds):
-                for server, results in runs.items():
-                    results.append(measure(server, workload, protocol, clients, options.seconds))
-            ratio = _median(runs[shoal], "per_second") / _median(runs[triton], "per_second")
-            print(f"| `{name}` | {protocol} | {clients} | **{ratio:.2f}** | Shoal | {_cells(runs[shoal])} |")
-            print(f"| | | | | Triton | {_cells(runs[triton])} |", flush=True)
-
-
-def _median(runs: list[Measurement], field: str) -> float:
-    return statistics.median(getattr(run, field) for run in runs)
-
-
-def _cells(runs: list[Measurement]) -> str:
-    rates = [run.per_second for run in runs]
-    return (
-        f"{statistics.median(rates):,.0f} ({min(rates):,.0f}-{max(rates):,.0f}) | {_median(runs, 'p50_ms'):.2f} | "
-        f"{_median(runs, 'p99_ms'):.2f} | {_median(runs, 'cpu_us'):,.0f}"
-    )
-
-
-if __name__ == "__main__":
-    main()
+        running = list(map(stack.enter_context, starts))
+        print(HEADER)
+        for model in models:
+            workload = WORKLOADS[model]()
+            for protocol, clients in CASES[model]:
+                if protocol.startswith(only):
+                    contenders = {s.name: partial(measure, s, workload, protocol, clients) for s in running}
+                    plan.compare(f"`{model}`, {protocol.split()[0]}, {clients}", contenders)

@@ -1,8 +1,11 @@
 """Closed-loop load from h2load, which costs little enough to share two cores with the server."""
 
+import itertools
+import json
 import re
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,11 +13,13 @@ import grpc
 import numpy as np
 import requests
 import tritonclient.http
+import uvloop
 from tritonclient.grpc import InferResult, service_pb2
 from tritonclient.utils import np_to_triton_dtype
 
 from benchmarks.servers import Server
 from benchmarks.workloads import Workload
+from shoal.cli.load_test import Check, closed_loop, for_seconds
 
 _INFER = "/inference.GRPCInferenceService/ModelInfer"
 _GRPC_PREFIX_BYTES = 5
@@ -26,6 +31,11 @@ class Measurement:
     p50_ms: float
     p99_ms: float
     cpu_us: float
+
+    @classmethod
+    def of(cls, latencies_s: Sequence[float], elapsed_s: float, cpu_s: float) -> "Measurement":
+        p50, p99 = np.percentile(latencies_s, [50, 99]) * 1e3
+        return cls(len(latencies_s) / elapsed_s, p50, p99, cpu_s / len(latencies_s) * 1e6)
 
 
 @dataclass(frozen=True)
@@ -39,7 +49,10 @@ class Probe:
 
 
 def measure(server: Server, workload: Workload, protocol: str, clients: int, seconds: float) -> Measurement:
-    probe = _grpc_probe(server, workload) if protocol == "gRPC" else _http_probe(server, workload, protocol)
+    if server.name == "mosec":
+        probe = _plain_probe(server, workload)
+    else:
+        probe = _grpc_probe(server, workload) if protocol == "gRPC" else _http_probe(server, workload, protocol)
     shape = ["-c1", f"-m{clients}"] if protocol == "gRPC" else ["--h1", f"-c{clients}"]
     with tempfile.TemporaryDirectory() as folder:
         body, log = Path(folder, "body"), Path(folder, "log")
@@ -54,8 +67,14 @@ def measure(server: Server, workload: Workload, protocol: str, clients: int, sec
     received = int(re.findall(r"\((\d+)\) data", report)[0])
     if (statuses != 200).any() or received < 0.999 * len(statuses) * probe.reply_bytes:
         raise RuntimeError(f"{server.name} gave wrong replies under load:\n{report}")
-    p50, p99 = np.percentile(latencies_us, [50, 99]) / 1e3
-    return Measurement(len(statuses) / seconds, p50, p99, cpu_s / len(statuses) * 1e6)
+    return Measurement.of(latencies_us / 1e6, seconds, cpu_s)
+
+
+def measure_varied(server: Server, asked: Sequence[bytes], check: Check, clients: int, seconds: float) -> Measurement:
+    """For requests that differ, which h2load cannot send. Every reply is checked."""
+    turns, cpu_before = itertools.cycle(asked), server.cpu_seconds()
+    load = closed_loop(f"http://{server.http}", [for_seconds(turns, seconds) for _ in range(clients)], check)
+    return Measurement.of(*uvloop.run(load), server.cpu_seconds() - cpu_before)
 
 
 def _http_probe(server: Server, workload: Workload, protocol: str) -> Probe:
@@ -78,6 +97,14 @@ def _http_probe(server: Server, workload: Workload, protocol: str) -> Probe:
     return Probe(url, body, headers, len(reply.content))
 
 
+def _plain_probe(server: Server, workload: Workload) -> Probe:
+    """For a server that does not speak KServe: a JSON object of lists, which is less to parse."""
+    url, body = f"http://{server.http}/inference", json.dumps({n: a[0].tolist() for n, a in workload.inputs.items()})
+    reply = requests.post(url, body, timeout=60)
+    np.testing.assert_allclose([reply.json()], workload.expected, atol=workload.tolerance)
+    return Probe(url, body.encode(), {}, len(reply.content))
+
+
 def _grpc_probe(server: Server, workload: Workload) -> Probe:
     request = service_pb2.ModelInferRequest(model_name=workload.model)
     for name, array in workload.inputs.items():
@@ -93,4 +120,4 @@ def _grpc_probe(server: Server, workload: Workload) -> Probe:
 
 
 def _check(workload: Workload, result: InferResult) -> None:
-    np.testing.assert_allclose(result.as_numpy(workload.output), workload.expected, atol=1e-4)
+    np.testing.assert_allclose(result.as_numpy(workload.output), workload.expected, atol=workload.tolerance)

@@ -29,6 +29,13 @@ def triton() -> tuple[list[str], dict[str, str]]:
     return command, os.environ | environment
 
 
+def mosec() -> str:
+    """The folder that holds mosec 0.9.8."""
+    if not (PEERS / "mosec").exists():
+        _run(sys.executable, "-m", "pip", "install", "--quiet", "--target", PEERS / "mosec", "mosec==0.9.8")
+    return str(PEERS / "mosec")
+
+
 def perf_analyzer() -> list[str]:
     """The command of perf_analyzer 2.60. Where glibc is older than it needs, micromamba brings a newer one."""
     program, libraries = PEERS / "perf_analyzer/perf_analyzer/bin/perf_analyzer", PEERS / "glibc"

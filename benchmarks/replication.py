@@ -100,8 +100,7 @@ def show_memory(server: servers.Server, total: int) -> None:
         if number % (total // 10) == 0:
             rows = requests.get(f"http://{server.http}/shoal/status", timeout=30).json()["models"]
             sequences = next(row["sequences"] for row in rows if row["name"] == "true4096")
-            pss = sum(p.memory_full_info().pss for p in server.process.children(recursive=True))
-            print(f"| {number:,} | {sequences:,} | {pss / 2**20:,.0f} |", flush=True)
+            print(f"| {number:,} | {sequences:,} | {server.pss_mib():,.0f} |", flush=True)
 
 
 def main() -> None:

@@ -1,12 +1,13 @@
 """Starts the servers under comparison, on loopback."""
 
 import contextlib
+import os
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,8 +26,23 @@ class Server:
     grpc: str
     process: psutil.Process
 
+    def processes(self) -> list[psutil.Process]:
+        return [self.process, *self.process.children(recursive=True)]
+
     def cpu_seconds(self) -> float:
-        return sum(sum(p.cpu_times()[:2]) for p in [self.process, *self.process.children(recursive=True)])
+        """With the children that have ended."""
+        return sum(self._each(lambda process: sum(process.cpu_times()[:4])))
+
+    def pss_mib(self) -> float:
+        return sum(self._each(lambda process: process.memory_full_info().pss)) / 2**20
+
+    def descriptors(self) -> int:
+        return int(sum(self._each(psutil.Process.num_fds)))
+
+    def _each(self, read: Callable[[psutil.Process], float]) -> Iterator[float]:
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                yield read(process)
 
 
 def free_port() -> int:
@@ -43,8 +59,25 @@ def triton(repository: Path, *flags: str) -> contextlib.AbstractContextManager[S
     return _start("Triton", [*command, "--exit-timeout-secs=1", *flags], environment, repository)
 
 
+def mosec(repository: Path) -> contextlib.AbstractContextManager[Server]:
+    command = [sys.executable, "-m", "benchmarks.rivals.mosec_server"]
+    return _start("mosec", command, os.environ | {"PYTHONPATH": peers.mosec()}, repository, ready="/metrics")
+
+
+def ray_serve(repository: Path, *, optimised: bool) -> contextlib.AbstractContextManager[Server]:
+    command = [sys.executable, "-m", "benchmarks.rivals.ray_serve"]
+    environment = os.environ | {"RAY_SERVE_THROUGHPUT_OPTIMIZED": str(int(optimised))}
+    return _start(f"Ray Serve, {'optimised' if optimised else 'default'}", command, environment, repository)
+
+
 @contextlib.contextmanager
-def _start(name: str, command: list[str], environment: Mapping[str, str] | None, repository: Path) -> Iterator[Server]:
+def _start(
+    name: str,
+    command: list[str],
+    environment: Mapping[str, str] | None,
+    repository: Path,
+    ready: str = "/v2/health/ready",
+) -> Iterator[Server]:
     http, grpc = free_port(), free_port()
     listen = ["--http-address=127.0.0.1", f"--http-port={http}", "--grpc-address=127.0.0.1", f"--grpc-port={grpc}"]
     with tempfile.TemporaryFile("w+") as log:
@@ -53,7 +86,7 @@ def _start(name: str, command: list[str], environment: Mapping[str, str] | None,
         )
         try:
             deadline = time.monotonic() + _START_S
-            while not _is_ready(http):
+            while not _is_ready(f"http://127.0.0.1:{http}{ready}"):
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
                     raise RuntimeError(f"{name} did not start:\n{log.read()}")
@@ -64,7 +97,7 @@ def _start(name: str, command: list[str], environment: Mapping[str, str] | None,
             process.wait()
 
 
-def _is_ready(port: int) -> bool:
+def _is_ready(url: str) -> bool:
     with contextlib.suppress(requests.ConnectionError):
-        return requests.get(f"http://127.0.0.1:{port}/v2/health/ready", timeout=5).ok
+        return requests.get(url, timeout=5).ok
     return False

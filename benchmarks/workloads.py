@@ -1,8 +1,10 @@
 """What is sent in each comparison, and what the right answer is."""
 
+import contextlib
 import functools
 import shutil
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +19,7 @@ class Workload:
     inputs: dict[str, np.ndarray]
     output: str
     expected: np.ndarray
+    tolerance: float = 1e-4
 
 
 @functools.cache
@@ -24,12 +27,14 @@ def minilm_file() -> str:
     return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
 
 
-def build_repository(folder: Path, models: set[str]) -> Path:
-    for model in models:
-        shutil.copytree(Path(__file__).parent / "models" / model, folder / model)
-    if "minilm" in models:
-        (folder / "minilm/1/minilm.onnx").symlink_to(minilm_file())
-    return folder
+@contextlib.contextmanager
+def repository_of(*models: str) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as name:
+        for model in models:
+            shutil.copytree(Path(__file__).parent / "models" / model, Path(name, model))
+            if model == "minilm":
+                Path(name, model, "1/minilm.onnx").symlink_to(minilm_file())
+        yield Path(name)
 
 
 def tiny() -> Workload:
@@ -44,9 +49,21 @@ def image() -> Workload:
 
 def minilm() -> Workload:
     ids = np.array([[101, *range(2000, 2014), 102]])
+    return Workload("minilm", {"input_ids": ids}, "embedding", embed(ids))
+
+
+def embed(ids: np.ndarray) -> np.ndarray:
+    """Bare ONNX Runtime."""
     feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
-    expected = onnxruntime.InferenceSession(minilm_file()).run(None, feeds)[0].mean(axis=1)
-    return Workload("minilm", {"input_ids": ids}, "embedding", expected)
+    return _minilm_session().run(None, feeds)[0].mean(axis=1)
+
+
+@functools.cache
+def _minilm_session() -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 2
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # Or it would slow whatever is measured next.
+    return onnxruntime.InferenceSession(minilm_file(), options)
 
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {"tiny": tiny, "image": image, "minilm": minilm}

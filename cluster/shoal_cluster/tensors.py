@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import ml_dtypes
@@ -90,6 +90,12 @@ def join_array(datatype: str, shape: Shape, pieces: Iterable[Buffer]) -> Array:
     if datatype == "BYTES":
         return np.array(list(unpack_strings(memoryview(data))), np.object_).reshape(shape)
     return np.ndarray(shape, GRAPH_DTYPES[datatype], data)
+
+
+def join_into(buffer: Array, datatype: str, shape: Shape, pieces: Sequence[Buffer]) -> Array:
+    """`join_array` for numbers, in bytes that the caller has allocated."""
+    np.concatenate([np.frombuffer(piece, np.uint8) for piece in pieces], out=buffer)
+    return buffer.view(DTYPES[datatype]).reshape(shape)
 
 
 def pack_strings(strings: Iterable[bytes]) -> bytes:

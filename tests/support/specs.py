@@ -29,8 +29,8 @@ def revisions_of(folder, **settings):
     return read_model(folder.name, [str(folder)], Settings(**settings), gpu_count=0)
 
 
-def runner_of(folder, **settings):
+def runner_of(folder, kind="CPU", **settings):
     revision = revisions_of(folder, **settings)[-1]
     parameters = parameters_of(revision.parsed_config())
-    context = ModelContext(name=folder.name, directory=folder / revision.folder, parameters=parameters)
+    context = ModelContext(name=folder.name, directory=folder / revision.folder, parameters=parameters, kind=kind)
     return Runner(*load_backend(revision, context, Settings(**settings)))

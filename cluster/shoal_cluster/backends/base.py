@@ -4,6 +4,7 @@ import abc
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from shoal_cluster.backends.execution import Execution
 from shoal_cluster.backends.joining import join, split
@@ -40,7 +41,7 @@ class ModelContext:
 
 
 class Backend(abc.ABC):
-    """Every method is called on the one thread that made the object."""
+    """Every method but `stage` is called on the one thread that made the object."""
 
     def __init__(self, config: ModelConfig, context: ModelContext) -> None:
         self.context = context
@@ -76,13 +77,25 @@ class Backend(abc.ABC):
         """No more steps of this sequence will come to this instance."""
 
 
+class StagedBatch(list[Request]):
+    """Requests whose inputs are already where the model needs them."""
+
+    inputs: dict[str, Any]
+
+
 class ArrayBackend(Backend):
     """Joins a batch into one array for each input, and cuts the outputs apart again by rows."""
+
+    stages_ahead = False
+    """Whether another thread should `stage` the next batch while this one computes."""
 
     def load(self, spec: ModelSpec) -> None:
         if spec.decoupled:
             raise ModelError("only a TritonPythonModel can be decoupled; remove model_transaction_policy")
         self.spec = spec
+
+    def stage(self, requests: Sequence[Request]) -> dict[str, Any]:
+        return join(self.spec, requests)
 
     @abc.abstractmethod
     def compute(self, inputs: dict[str, Array], outputs: list[str]) -> Mapping[str, Array]:
@@ -90,7 +103,7 @@ class ArrayBackend(Backend):
 
     def run(self, requests: Sequence[Request], execution: Execution) -> Sequence[Result | None]:
         names = sorted({name for request in requests for name in request.outputs or self.spec.outputs})
-        arrays = self.compute(join(self.spec, requests), names)
+        arrays = self.compute(requests.inputs if isinstance(requests, StagedBatch) else self.stage(requests), names)
         responses = [Response({}) for _ in requests]
         for name in names:
             if name in arrays:

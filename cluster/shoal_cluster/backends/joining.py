@@ -2,18 +2,20 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from shoal_cluster.config.spec import ModelSpec, wire_type
 from shoal_cluster.errors import ModelError
 from shoal_cluster.request import Request
-from shoal_cluster.tensors import DTYPES, Array, Shape, Tensor, join_array, show_shape
+from shoal_cluster.tensors import DTYPES, Array, Shape, Tensor, join_array, join_into, show_shape
 from shoal_protos.model_config_pb2 import BatchInput
 
 
-def join(spec: ModelSpec, requests: Sequence[Request]) -> dict[str, Array]:
+def join(
+    spec: ModelSpec, requests: Sequence[Request], allocate: Callable[[int], Array] | None = None
+) -> dict[str, Array]:
     rows, arrays = sum(map(spec.rows_in, requests)), {}
     for name, first in requests[0].inputs.items():
         tensors = [request.inputs[name] for request in requests]
@@ -21,7 +23,11 @@ def join(spec: ModelSpec, requests: Sequence[Request]) -> dict[str, Array]:
             shape: Shape = (sum(math.prod(tensor.shape) for tensor in tensors),)
         else:
             shape = (rows, *first.shape[1:]) if spec.max_batch_size else first.shape
-        arrays[name] = join_array(first.datatype, shape, [tensor.data for tensor in tensors])
+        pieces = [tensor.data for tensor in tensors]
+        if allocate and first.datatype != "BYTES":
+            arrays[name] = join_into(allocate(sum(map(len, pieces))), first.datatype, shape, pieces)
+        else:
+            arrays[name] = join_array(first.datatype, shape, pieces)
     for entry in spec.config.batch_input:
         if (source := entry.source_input[0]) in arrays:
             shapes = [request.inputs[source].shape for request in requests]

@@ -21,6 +21,7 @@ from shoal_protos.model_config_pb2 import ModelConfig
 # Only an instance that needs a framework imports it.
 _FRAMEWORKS = {
     "onnxruntime": ("onnxruntime", "onnx", "onnx", "OnnxBackend"),
+    "pytorch": ("torch", "torch", "pytorch", "TorchBackend"),
     "tensorflow": ("tensorflow", "tensorflow", "saved_model", "SavedModelBackend"),
 }
 

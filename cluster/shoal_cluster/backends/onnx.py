@@ -1,9 +1,11 @@
 """ONNX Runtime."""
 
 import ctypes
+import importlib.util
 import logging
+import re
 from collections.abc import Container, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnxruntime
@@ -12,13 +14,19 @@ from shoal_cluster.backends.base import ArrayBackend, ModelContext
 from shoal_cluster.backends.completion import FileTensor, complete_config, server_made
 from shoal_cluster.config.spec import ModelSpec, TensorSpec
 from shoal_cluster.errors import ConfigError
+from shoal_cluster.request import Request
 from shoal_cluster.tensors import DTYPES, Array, Shape, show_shape
 from shoal_protos.model_config_pb2 import ModelConfig
+
+if TYPE_CHECKING:
+    from shoal_cluster.backends.onnx_gpu import BoundSession
 
 _log = logging.getLogger(__name__)
 _RENAMED = {"float": "FP32", "double": "FP64", "float16": "FP16", "bfloat16": "BF16", "string": "BYTES"}
 _LEVELS = {-1: "ORT_ENABLE_BASIC", 1: "ORT_ENABLE_EXTENDED", 2: "ORT_DISABLE_ALL"}
 _ONNX_BFLOAT16 = 16
+_CUDA = "CUDAExecutionProvider"
+_FATAL_CUDA_ERROR = re.compile(r"CUDA failure (214|7\d\d|999)\b")  # After these, the process must be restarted.
 
 
 class OnnxBackend(ArrayBackend):
@@ -29,9 +37,10 @@ class OnnxBackend(ArrayBackend):
             path /= "model.onnx"
         options = _options(config, context)
         try:
-            self._session = onnxruntime.InferenceSession(path, options, _providers(context))
+            self._session = onnxruntime.InferenceSession(path, options, _providers(config, context))
         except Exception as error:  # Its exceptions have no common base.
             raise ConfigError(f"ONNX Runtime cannot open {path}; copy or export it again: {error}") from None
+        self._cuda_failed = False
         self._inputs = {node.name: node for node in self._session.get_inputs()}
         self._defaults = {node.name: node for node in self._session.get_overridable_initializers()}
         self._outputs = {node.name: node for node in self._session.get_outputs()}
@@ -60,8 +69,23 @@ class OnnxBackend(ArrayBackend):
             if not node.shape and (known := (spec.inputs | spec.outputs).get(name)) and known.model_shape == (1,)
         }
         self._has_bfloat16 = any("bfloat16" in node.type for node in (self._inputs | self._outputs).values())
+        self._bound = self._bind_to_gpu()
+        self.stages_ahead = self._bound is not None
+
+    def stage(self, requests: Sequence[Request]) -> dict[str, Any]:
+        return self._bound.gpu.upload(self.spec, requests) if self._bound else super().stage(requests)
+
+    def is_healthy(self) -> bool:
+        return not self._cuda_failed and (not self._bound or self._bound.gpu.is_healthy())
 
     def compute(self, inputs: dict[str, Array], outputs: list[str]) -> Mapping[str, Array]:
+        try:
+            return self._bound.run(inputs, outputs) if self._bound else self._run_from_host(inputs, outputs)
+        except Exception as error:
+            self._cuda_failed |= bool(_FATAL_CUDA_ERROR.search(str(error)))
+            raise
+
+    def _run_from_host(self, inputs: dict[str, Array], outputs: list[str]) -> Mapping[str, Array]:
         for name, array in inputs.items():
             if array.dtype == np.object_:
                 array = np.array([item.decode() for item in array.flat], np.object_).reshape(array.shape)
@@ -69,6 +93,26 @@ class OnnxBackend(ArrayBackend):
         run = self._run_with_bfloat16 if self._has_bfloat16 else self._session.run
         results = zip(outputs, run(outputs, inputs), strict=True)
         return {name: array.reshape(-1) if name in self._scalars else array for name, array in results}
+
+    def _bind_to_gpu(self) -> "BoundSession | None":
+        """Without PyTorch, ONNX Runtime copies each batch itself, from pageable memory."""
+        if _CUDA not in self._session.get_providers():
+            return None
+        has_strings = any("string" in node.type for node in (self._inputs | self._outputs).values())
+        if importlib.util.find_spec("torch") and not (has_strings or self._has_bfloat16 or self._scalars):
+            import torch
+
+            from shoal_cluster.backends.device import Gpu
+            from shoal_cluster.backends.onnx_gpu import BoundSession
+
+            if torch.cuda.is_available():
+                return BoundSession(self._session, self.spec, Gpu(self.context))
+        if self.spec.config.optimization.cuda.graphs:
+            raise ConfigError(
+                "CUDA graphs for ONNX need PyTorch's CUDA build, and no string, BF16 or scalar tensor; "
+                "install it, or remove optimization.cuda.graphs"
+            )
+        return None
 
     def _run_with_bfloat16(self, outputs: list[str], inputs: dict[str, Array]) -> Sequence[Array]:
         """ONNX Runtime's plain call takes and gives only numpy's own types."""
@@ -106,10 +150,11 @@ def _options(config: ModelConfig, context: ModelContext) -> Any:
     return options
 
 
-def _providers(context: ModelContext) -> list[Any]:
+def _providers(config: ModelConfig, context: ModelContext) -> list[Any]:
     if context.kind == "GPU":
-        if "CUDAExecutionProvider" in onnxruntime.get_available_providers():
-            return [("CUDAExecutionProvider", {"device_id": context.device_id}), "CPUExecutionProvider"]
+        if _CUDA in onnxruntime.get_available_providers():
+            options = {"device_id": context.device_id, "enable_cuda_graph": int(config.optimization.cuda.graphs)}
+            return [(_CUDA, options), "CPUExecutionProvider"]
         _log.warning("model %r has KIND_GPU but runs on the CPU; install onnxruntime-gpu", context.name)
     return ["CPUExecutionProvider"]
 

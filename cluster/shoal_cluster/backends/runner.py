@@ -9,8 +9,9 @@ from typing import NamedTuple
 import msgspec
 
 from shoal_cluster.backends import padding
-from shoal_cluster.backends.base import Backend
+from shoal_cluster.backends.base import ArrayBackend, Backend
 from shoal_cluster.backends.execution import Execution, Gathering
+from shoal_cluster.backends.lookahead import Lookahead
 from shoal_cluster.config.spec import ModelSpec, TensorSpec
 from shoal_cluster.errors import Code, InvalidRequest, ModelError
 from shoal_cluster.request import Failure, Request, Response, Result
@@ -40,6 +41,9 @@ class Runner:
         self._consecutive_failures = 0
         self._reshaped = {name: t for name, t in spec.inputs.items() if t.shape != t.model_shape}
         self._outputs = spec.state_outputs | spec.outputs
+        self.lookahead: Lookahead | None = None
+        if isinstance(backend, ArrayBackend) and backend.stages_ahead:
+            self.lookahead = Lookahead(self._prepare, backend.stage)
 
     @property
     def recoverable(self) -> bool:
@@ -69,11 +73,7 @@ class Runner:
     def run(self, requests: Sequence[Request], execution: Execution = _UNWATCHED) -> Outcome:
         """Never raises: whatever goes wrong becomes the result of the requests it concerns."""
         began = perf_counter_ns()
-        prepared, by_config = requests, not requests[0].addressing
-        if self.spec.options.pad_inputs and by_config:
-            prepared = padding.pad(self.spec, requests)
-        if self._reshaped and by_config:
-            prepared = list(map(self._reshape_inputs, prepared))
+        prepared = (self.lookahead and self.lookahead.take(requests)) or self._prepare(requests)
         if traces := [request.trace for request in requests if request.trace]:
             rows, now = sum(map(self.spec.rows_in, requests)), time.time()
             for trace in traces:
@@ -126,6 +126,13 @@ class Runner:
         if request.trace:
             request.trace.compute_ended = time.time()
         return response
+
+    def _prepare(self, requests: Sequence[Request]) -> Sequence[Request]:
+        if self.spec.options.pad_inputs and not requests[0].addressing:
+            requests = padding.pad(self.spec, requests)
+        if self._reshaped and not requests[0].addressing:
+            requests = list(map(self._reshape_inputs, requests))
+        return requests
 
     def _reshape_inputs(self, request: Request) -> Request:
         inputs = dict(request.inputs)

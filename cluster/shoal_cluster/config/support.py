@@ -10,9 +10,10 @@ from google.protobuf.message import Message
 from shoal_cluster.config.document import FieldPath, Problem
 from shoal_protos.model_config_pb2 import ModelConfig
 
-BACKENDS = ("onnxruntime", "python", "tensorflow")
+BACKENDS = ("onnxruntime", "python", "pytorch", "tensorflow")
 _PARAMETERS = {
     "onnxruntime": ("intra_op_thread_count", "inter_op_thread_count", "execution_mode"),
+    "pytorch": ("INTRA_OP_THREAD_COUNT",),
     "tensorflow": ("TF_GRAPH_TAG", "TF_SIGNATURE_DEF", "TF_NUM_INTRA_THREADS", "TF_NUM_INTER_THREADS"),
 }
 
@@ -27,6 +28,7 @@ _REFUSED = {
     "ensemble_scheduling.step.model_namespace": "give the models distinct names",
     "runtime": "remove it to use the backend's own",
 }
+_ONLY_FOR = {"optimization.graph": ("onnxruntime",), "optimization.cuda.graphs": ("onnxruntime", "pytorch")}
 _IGNORED = (
     "cc_model_filenames",
     "metric_tags",
@@ -36,7 +38,10 @@ _IGNORED = (
     "instance_group.profile",
     "instance_group.secondary_devices",
     "optimization.priority",
-    "optimization.cuda",
+    "optimization.cuda.busy_wait_events",
+    "optimization.cuda.output_copy_stream",
+    "optimization.cuda.graph_spec.input",
+    "optimization.cuda.graph_spec.graph_lower_bound",
     "optimization.execution_accelerators",
     "optimization.input_pinned_memory.enable",
     "optimization.output_pinned_memory.enable",
@@ -54,7 +59,7 @@ def refusals(config: ModelConfig) -> Iterator[Problem]:
         field = "backend" if config.backend else "platform"
         yield Problem(
             ("backend",),
-            f"{field} {named!r} is not supported; export the model to ONNX or wrap it in a model.py",
+            f"{field} {named!r} is not supported; export the model to ONNX or PyTorch, or wrap it in a model.py",
         )
     if config.platform == "tensorflow_graphdef":
         yield Problem(("platform",), "platform 'tensorflow_graphdef' is not supported; export a SavedModel")
@@ -70,7 +75,7 @@ def refusals(config: ModelConfig) -> Iterator[Problem]:
 
 def warnings(config: ModelConfig) -> Iterator[Problem]:
     for name, path in _set_fields(config).items():
-        if name in _IGNORED or (name == "optimization.graph" and config.backend != "onnxruntime"):
+        if name in _IGNORED or (name in _ONLY_FOR and config.backend not in _ONLY_FOR[name]):
             yield Problem(path, f"{name} has no effect in Shoal")
     if config.backend in _PARAMETERS:
         for key in sorted(config.parameters):

@@ -56,6 +56,8 @@ class StatelessService:
                 run.staged = True
                 channel.send(Waiting(run.batch))
             self._stage.add(channel, run, now)
+        if run.staged and self._runner.lookahead:
+            self._runner.lookahead.expect(run.requests)
         self._thread.submit(self._run_next)
 
     def _forget(self, channel: Channel) -> None:

@@ -30,7 +30,7 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, target: str, summary: str) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         sub.set_defaults(command=target)
-        if target.startswith("manage:"):
+        if target.startswith(("manage:", "bench:")):
             sub.add_argument("--url", default="localhost:8000", help="a router's HTTP address (default: %(default)s)")
         return sub
 
@@ -48,6 +48,41 @@ def _parser() -> argparse.ArgumentParser:
     load.add_argument("model")
     load.add_argument("--config", metavar="FILE", help="a .pbtxt or .json file to use instead of config.pbtxt")
 
+    bench = command("bench", "bench:run", "measure a model's throughput and latency on a running server")
+    bench.add_argument("model")
+    bench.add_argument(
+        "--concurrency",
+        type=_counts,
+        default="1,4,16,64",
+        metavar="N,...",
+        help="numbers of clients (default: %(default)s)",
+    )
+    bench.add_argument("--seconds", type=float, default=3, metavar="N", help="for each of them (default: %(default)s)")
+    bench.add_argument("--batch-size", type=_count, default=1, metavar="N", help="rows in a request (default: 1)")
+    bench.add_argument(
+        "--shape",
+        type=_shape,
+        action="append",
+        default=[],
+        metavar="INPUT:N,...",
+        help="an input's dims; free ones are otherwise 16",
+    )
+
     command("unload", "manage:unload", "unload a model").add_argument("model")
     command("stop", "manage:stop", "finish the accepted requests and stop the server")
     return parser
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _counts(text: str) -> tuple[int, ...]:
+    return tuple(map(_count, text.split(",")))
+
+
+def _shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, dims = text.rpartition(":")
+    return name, _counts(dims)

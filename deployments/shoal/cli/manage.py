@@ -2,9 +2,11 @@
 
 import argparse
 import json
+import ssl
 import sys
 import threading
 import time
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -19,22 +21,38 @@ _CONNECT_TIMEOUT_S = 5
 _POLL_S = 0.25
 
 
-def call(url: str, method: str, path: str, body: object = None) -> Any:
-    base = url.rstrip("/") if "://" in url else f"http://{url}"
-    try:
-        with requests.Session() as session:
-            session.trust_env = False  # A proxy from the environment is meant for the internet.
-            response = session.request(method, base + path, json=body, timeout=(_CONNECT_TIMEOUT_S, None))
-        answer = response.json() if response.content else None
-    except requests.RequestException as error:
-        raise Unavailable(f"no Shoal server answers at {url} ({type(error).__name__}); check --url") from None
-    if not response.ok:
-        raise ShoalError(answer.get("error") if isinstance(answer, dict) else response.reason)
-    return answer
+@dataclass(frozen=True)
+class Endpoint:
+    """A router's HTTP port."""
+
+    url: str
+
+    @classmethod
+    def of(cls, options: argparse.Namespace) -> "Endpoint":
+        return cls(options.url.rstrip("/") if "://" in options.url else f"http://{options.url}")
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {}
+
+    def tls(self) -> ssl.SSLContext | None:
+        return None
+
+    def call(self, method: str, path: str, body: object = None) -> Any:
+        try:
+            with requests.Session() as session:
+                session.trust_env = False  # A proxy from the environment is meant for the internet.
+                response = session.request(method, self.url + path, json=body, timeout=(_CONNECT_TIMEOUT_S, None))
+            answer = response.json() if response.content else None
+        except requests.RequestException as error:
+            raise Unavailable(f"no Shoal server answers at {self.url} ({type(error).__name__}); check --url") from None
+        if not response.ok:
+            raise ShoalError(answer.get("error") if isinstance(answer, dict) else response.reason)
+        return answer
 
 
 def status(options: argparse.Namespace) -> int:
-    answer = call(options.url, "GET", "/shoal/status")
+    answer = Endpoint.of(options).call("GET", "/shoal/status")
     if options.json:
         print(json.dumps(answer, indent=2))
     else:
@@ -45,9 +63,9 @@ def status(options: argparse.Namespace) -> int:
 def load(options: argparse.Namespace) -> int:
     parameters = {"config": _read_config(options.model, options.config)} if options.config else {}
     done = threading.Event()
-    threading.Thread(target=_show_progress, args=(options.url, options.model, done), daemon=True).start()
+    threading.Thread(target=_show_progress, args=(Endpoint.of(options), options.model, done), daemon=True).start()
     try:
-        call(options.url, "POST", _model_path(options.model, "load"), {"parameters": parameters})
+        Endpoint.of(options).call("POST", _model_path(options.model, "load"), {"parameters": parameters})
     finally:
         done.set()
     print(f"loaded {options.model}")
@@ -55,19 +73,19 @@ def load(options: argparse.Namespace) -> int:
 
 
 def unload(options: argparse.Namespace) -> int:
-    if options.model not in (entry["name"] for entry in call(options.url, "POST", "/v2/repository/index")):
+    if options.model not in (entry["name"] for entry in Endpoint.of(options).call("POST", "/v2/repository/index")):
         raise ShoalError(f"there is no model {options.model!r}; `shoal status` lists them")
-    call(options.url, "POST", _model_path(options.model, "unload"))
+    Endpoint.of(options).call("POST", _model_path(options.model, "unload"))
     print(f"unloaded {options.model}")
     return 0
 
 
 def stop(options: argparse.Namespace) -> int:
-    call(options.url, "POST", "/shoal/stop")
+    Endpoint.of(options).call("POST", "/shoal/stop")
     try:
         while True:
             time.sleep(_POLL_S)
-            call(options.url, "GET", "/v2/health/live")
+            Endpoint.of(options).call("GET", "/v2/health/live")
     except Unavailable:
         print("stopped")
     return 0
@@ -85,11 +103,11 @@ def _read_config(model: str, path: str) -> str:
     return document.text if path.endswith(".json") else json.dumps(to_json(document.parse()))
 
 
-def _show_progress(url: str, model: str, done: threading.Event) -> None:
+def _show_progress(endpoint: Endpoint, model: str, done: threading.Event) -> None:
     shown = set()
     while not done.wait(_POLL_S):
         try:
-            instances = call(url, "GET", "/shoal/status")["instances"]
+            instances = endpoint.call("GET", "/shoal/status")["instances"]
         except ShoalError:
             continue
         for instance in instances:

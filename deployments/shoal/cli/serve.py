@@ -15,7 +15,7 @@ from urllib.parse import quote
 
 from shoal.cli import tables
 from shoal.cli.flags import settings_from
-from shoal.cli.manage import call
+from shoal.cli.manage import Endpoint
 from shoal.embedded import EMBEDDED_SETTINGS, EmbeddedRay
 from shoal_cluster.errors import ShoalError
 
@@ -70,7 +70,7 @@ def _example(address: str, status: Any) -> str:
     """A request to the first model whose inputs are short enough to type."""
     for model in (row["name"] for row in status["models"] if row["state"] == "READY"):
         path = f"/v2/models/{quote(model)}"
-        metadata = call(address, "GET", path)
+        metadata = Endpoint(f"http://{address}").call("GET", path)
         inputs = [tensor | {"shape": list(map(abs, tensor["shape"]))} for tensor in metadata["inputs"]]
         types = {tensor["datatype"] for tensor in (*inputs, *metadata["outputs"])}
         if sum(math.prod(tensor["shape"]) for tensor in inputs) > _EXAMPLE_ELEMENTS or types & {"FP16", "BF16"}:
@@ -78,7 +78,7 @@ def _example(address: str, status: Any) -> str:
         for tensor in inputs:
             tensor["data"] = [_EXAMPLE_VALUES.get(tensor["datatype"], 1)] * math.prod(tensor["shape"])
         body: dict[str, object] = {"inputs": inputs}
-        if "sequence_batching" in call(address, "GET", f"{path}/config"):
+        if "sequence_batching" in Endpoint(f"http://{address}").call("GET", f"{path}/config"):
             body["parameters"] = {"sequence_id": 1, "sequence_start": True, "sequence_end": True}
         return shlex.join(["curl", f"{address}{path}/infer", "-d", json.dumps(body, separators=(",", ":"))])
     return shlex.join(["curl", "-X", "POST", f"{address}/v2/repository/index"])

@@ -14,7 +14,7 @@ _PIPE_WIDTH = 10_000
 
 
 def show_models(status: Any) -> None:
-    _show(
+    show(
         ("MODEL", "VERSION", "STATE", "INSTANCES", "QUEUED", "SEQUENCES", "NOTE"),
         (
             (
@@ -36,7 +36,7 @@ def show_models(status: Any) -> None:
 
 def show_status(status: Any) -> None:
     show_models(status)
-    _show(
+    show(
         ("INSTANCE", "VERSION", "STATE", "HOST POLICY", "NODE", "PID", "NOTE"),
         (
             (i["name"], i["version"], i["state"], i["host_policy"], _short(i["node"]), i["pid"] or "", i["detail"])
@@ -44,11 +44,11 @@ def show_status(status: Any) -> None:
         ),
     )
     processes = [*status["routers"], *status["stores"], status["controller"] | {"role": "controller"}]
-    _show(
+    show(
         ("PROCESS", "NODE", "PID", "HTTP", "GRPC"),
         ((p["role"], _short(p["node"]), p["pid"], p.get("http", ""), p.get("grpc", "")) for p in processes),
     )
-    _show(
+    show(
         ("NODE", "ADDRESS", "CPUS", "GPUS", "LABELS", "NOTE"),
         (
             (
@@ -62,7 +62,7 @@ def show_status(status: Any) -> None:
             for node in status["nodes"]
         ),
     )
-    _show(("HOST POLICY", "SETTINGS"), ((name, json.dumps(p)) for name, p in status["host_policies"].items()))
+    show(("HOST POLICY", "SETTINGS"), ((name, json.dumps(p)) for name, p in status["host_policies"].items()))
 
 
 def printable(text: str) -> str:
@@ -74,7 +74,7 @@ def _short(node_id: str) -> str:
     return node_id[:_NODE_ID_CHARACTERS]
 
 
-def _show(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def show(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     table = Table(box=None, pad_edge=False)
     for header in headers:
         table.add_column(header, overflow="fold")

@@ -17,8 +17,10 @@ class TritonPythonModel:
     def execute(self, requests):
         pieces = [pb_utils.get_input_tensor_by_name(request, "input_ids").as_numpy() for request in requests]
         ids = np.concatenate(pieces)
-        feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
-        embeddings = self.session.run(None, feeds)[0].mean(axis=1)
+        mask = np.sign(ids)  # Token 0 is padding.
+        feeds = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
+        weights = (mask / mask.sum(axis=1, keepdims=True)).astype(np.float32)
+        embeddings = np.einsum("rt,rtd->rd", weights, self.session.run(None, feeds)[0])
         return [
             pb_utils.InferenceResponse([pb_utils.Tensor("embedding", rows)])
             for rows in np.split(embeddings, np.cumsum([len(piece) for piece in pieces[:-1]], dtype=int))

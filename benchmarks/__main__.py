@@ -1,0 +1,42 @@
+"""Runs the benchmarks of docs/performance.md, installing their peers, and prints Markdown tables."""
+
+import argparse
+import importlib
+import shutil
+import sys
+
+from benchmarks.turns import Plan
+
+SECTIONS = {
+    "tiny": ("compare", "against_triton", "tiny"),
+    "image": ("compare", "against_triton", "image"),
+    "minilm": ("compare", "against_triton", "minilm"),
+    "sentences": ("compare", "sentences"),
+    "seq": ("sequences", "against_triton"),
+    "bare": ("compare", "against_bare_runtime"),
+    "mosec": ("compare", "against_mosec"),
+    "ray-serve": ("compare", "against_ray_serve"),
+    "links": ("compare", "links"),
+    "overload": ("overload", "run"),
+    "footprint": ("footprint", "run"),
+    "scaling": ("scaling", "run"),
+    "scheduler": ("scheduler", "run"),
+    "curve": ("curve", "run"),
+    "gpu": ("gpu", "run"),
+}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("sections", nargs="*", help=f"{', '.join(SECTIONS)}; all but the last by default")
+parser.add_argument("--rounds", type=int, default=5)
+parser.add_argument("--seconds", type=int, default=2)
+options = parser.parse_args()
+if unknown := set(options.sections) - SECTIONS.keys():
+    parser.error(f"there is no section {unknown.pop()!r}")
+if not shutil.which("h2load"):
+    sys.exit("h2load is missing; on Debian, install nghttp2-client")
+for section in options.sections or list(SECTIONS)[:-1]:
+    module, function, *arguments = SECTIONS[section]
+    print(f"\n## {section}\n", flush=True)
+    getattr(importlib.import_module(f"benchmarks.{module}"), function)(
+        Plan(options.rounds, options.seconds), *arguments
+    )

@@ -1,0 +1,1 @@
+"""Other servers, each in the best set-up that we know for the same work."""

@@ -1,0 +1,40 @@
+"""Measures two things in turn, so that the machine's moods fall on both alike, and prints them as table rows."""
+
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from benchmarks.load import Measurement
+
+HEADER = "| Case | Ratio | Server | req/s (min-max) | p50 ms | p99 ms | CPU µs |\n|---|--:|---|--:|--:|--:|--:|"
+
+
+@dataclass(frozen=True)
+class Plan:
+    rounds: int
+    seconds: float
+
+    def take_turns(self, contenders: Mapping[str, Callable[[float], Measurement]]) -> dict[str, list[Measurement]]:
+        for run in contenders.values():
+            run(1)
+        rounds = [[run(self.seconds) for run in contenders.values()] for _ in range(self.rounds)]
+        return dict(zip(contenders, map(list, zip(*rounds, strict=True)), strict=True))
+
+    def compare(self, case: str, contenders: Mapping[str, Callable[[float], Measurement]]) -> None:
+        """The ratio in each row is its throughput over the last one's."""
+        runs = self.take_turns(contenders)
+        *_, peer = runs.values()
+        for name, own in runs.items():
+            rates = [run.per_second for run in own]
+            ratio = "" if own is peer else f"**{median(own, 'per_second') / median(peer, 'per_second'):.2f}**"
+            print(
+                f"| {case} | {ratio} | {name} | "
+                f"{statistics.median(rates):,.0f} ({min(rates):,.0f}-{max(rates):,.0f}) | "
+                f"{median(own, 'p50_ms'):.2f} | {median(own, 'p99_ms'):.2f} | {median(own, 'cpu_us'):,.0f} |",
+                flush=True,
+            )
+            case = ""
+
+
+def median(runs: list[Measurement], field: str) -> float:
+    return statistics.median(getattr(run, field) for run in runs)

@@ -1,0 +1,109 @@
+"""Gets batches onto a PyTorch device and back. ONNX Runtime on a GPU uses it too."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from shoal_cluster.backends.base import ModelContext
+from shoal_cluster.backends.joining import join
+from shoal_cluster.config.spec import ModelSpec
+from shoal_cluster.errors import ConfigError
+from shoal_cluster.request import Request
+from shoal_cluster.tensors import DTYPES, Array
+
+Tensors: TypeAlias = dict[str, Any]
+"""PyTorch's, except that strings stay numpy arrays."""
+
+_WARM_UP_RUNS = 3  # TorchScript and cuDNN settle on their kernels over the first calls.
+
+
+class Device:
+    def __init__(self, context: ModelContext) -> None:
+        self.where = torch.device("cpu")
+
+    def upload(self, spec: ModelSpec, requests: Sequence[Request]) -> Tensors:
+        return {name: _from_numpy(array) for name, array in join(spec, requests).items()}
+
+    def download(self, tensors: Tensors) -> dict[str, Array]:
+        return {name: _to_numpy(tensor) for name, tensor in tensors.items()}
+
+    def is_healthy(self) -> bool:
+        return True
+
+
+class Gpu(Device):
+    """Copies run on a stream of their own, so another thread can bring the next batch while this one computes."""
+
+    def __init__(self, context: ModelContext) -> None:
+        if context.device_id >= torch.cuda.device_count():
+            raise ConfigError(f"PyTorch sees no GPU {context.device_id}; install its CUDA build, or use KIND_CPU")
+        self.where = torch.device("cuda", context.device_id)
+        self.capturing = threading.Lock()
+        """Most CUDA calls, from any thread, would spoil a capture."""
+        torch.cuda.set_device(self.where)
+        self._copies = torch.cuda.Stream(self.where)
+
+    def upload(self, spec: ModelSpec, requests: Sequence[Request]) -> Tensors:
+        with self.capturing, torch.cuda.stream(self._copies):
+            staged = {name: _from_numpy(array) for name, array in join(spec, requests, _pinned).items()}
+            tensors = {n: t.to(self.where, non_blocking=True) if torch.is_tensor(t) else t for n, t in staged.items()}
+            self._copies.synchronize()
+        return tensors
+
+    def download(self, tensors: Tensors) -> dict[str, Array]:
+        # PyTorch pins the target of such a copy by itself.
+        copies = {name: t.to("cpu", non_blocking=True) if torch.is_tensor(t) else t for name, t in tensors.items()}
+        self.wait()
+        return super().download(copies)
+
+    def wait(self) -> None:
+        torch.cuda.current_stream(self.where).synchronize()
+
+    def capture(self, run: Callable[[Tensors], Tensors], inputs: Tensors) -> Callable[[], Tensors]:
+        """Returns a function that repeats `run` on whatever `inputs` then hold, in one launch."""
+        graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream(self.where)
+        with self.capturing:
+            self.wait()
+            with torch.cuda.stream(side):
+                for _ in range(_WARM_UP_RUNS):
+                    run(inputs)
+            side.synchronize()
+            with torch.cuda.graph(graph):
+                outputs = run(inputs)
+
+        def replay() -> Tensors:
+            graph.replay()
+            return outputs
+
+        return replay
+
+    def is_healthy(self) -> bool:
+        """After a fatal error, such as an illegal address, every CUDA call of this process fails."""
+        try:
+            self.wait()
+        except RuntimeError:
+            return False
+        return True
+
+
+def _pinned(size_bytes: int) -> Array:
+    """From PyTorch's cache of pinned memory, to which it returns when the array is dropped."""
+    buffer: Array = torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True).numpy()
+    return buffer
+
+
+def _from_numpy(array: Array) -> Any:
+    if array.dtype == DTYPES["BF16"]:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return array if array.dtype == np.object_ else torch.from_numpy(array)
+
+
+def _to_numpy(tensor: Any) -> Any:
+    if not torch.is_tensor(tensor):
+        return tensor
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy(force=True).view(DTYPES["BF16"])
+    return tensor.numpy(force=True)
