@@ -97,7 +97,7 @@ def _check_outline(spec: ModelSpec, request: Request) -> Footprint:
         if tensor is None:
             layout.append(None)
             continue
-        if tensor.datatype != wanted.datatype or not fits(tensor.shape, wanted.shape):
+        if tensor.datatype != wanted.datatype or len(tensor.shape) > MAX_RANK or not fits(tensor.shape, wanted.shape):
             raise InvalidRequest(_mismatch(spec, name, tensor, wanted))
         _check_size(spec, name, tensor)
         size_bytes += len(tensor.data)

@@ -1,5 +1,6 @@
 """Tensors as they travel: a type, a shape and little-endian, row-major bytes."""
 
+import functools
 import math
 import struct
 from collections.abc import Iterable, Iterator, Sequence
@@ -51,7 +52,7 @@ class Tensor(msgspec.Struct, array_like=True, frozen=True, gc=False):
     @classmethod
     def from_array(cls, array: Array, datatype: str = "") -> "Tensor":
         """Copies `array`, so its owner may go on changing it."""
-        datatype = datatype or datatype_of(array.dtype)
+        datatype = datatype or _DATATYPES.get(array.dtype) or datatype_of(array.dtype)
         data = pack_strings(map(_as_bytes, array.flat)) if datatype == "BYTES" else array.tobytes()
         return cls(datatype, array.shape, data)
 
@@ -62,7 +63,9 @@ class Tensor(msgspec.Struct, array_like=True, frozen=True, gc=False):
         return cls(datatype, shape, bytes(math.prod(shape) * width))
 
     def to_array(self) -> Array:
-        return join_array(self.datatype, self.shape, (self.data,))
+        if self.datatype == "BYTES":
+            return join_array(self.datatype, self.shape, (self.data,))
+        return np.ndarray(self.shape, GRAPH_DTYPES[self.datatype], bytearray(self.data))
 
     def with_shape(self, shape: Shape) -> "Tensor":
         return Tensor(self.datatype, shape, self.data, self.reference)
@@ -117,14 +120,10 @@ def _as_bytes(element: object) -> bytes:
     return element if isinstance(element, bytes) else str(element).encode()
 
 
+@functools.lru_cache(4096)
 def fits(shape: Shape, pattern: Shape) -> bool:
     """Whether `shape` is an instance of `pattern`, where -1 stands for any size."""
-    if len(shape) != len(pattern):
-        return False
-    for size, wanted in zip(shape, pattern, strict=True):  # noqa: SIM110 - twice as fast as all()
-        if size != wanted and wanted != -1:
-            return False
-    return True
+    return len(shape) == len(pattern) and all(wanted in (size, -1) for size, wanted in zip(shape, pattern, strict=True))
 
 
 def carry_over(shape: Shape, source: Shape, target: Shape) -> Shape:

@@ -1,5 +1,6 @@
 """What a request's HTTP headers or gRPC metadata add to it, in every protocol."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from shoal.kserve.parameters import apply_idempotency_key
@@ -12,7 +13,8 @@ class Origin(Protocol):
     @property
     def deadline(self) -> float: ...
 
-    def metadata(self, key: str) -> str | None: ...
+    @property
+    def metadata(self) -> Callable[[str], str | None]: ...
 
 
 def apply_metadata(request: Request, origin: Origin, *, keyed: bool = True) -> None:

@@ -39,7 +39,7 @@ class Gate:
 
     @property
     def unfinished(self) -> int:
-        return len(self._jobs) + self._room.depths.total()
+        return len(self._jobs) + sum(self._room.depths.values())
 
     @property
     def depths(self) -> dict[int, int]:

@@ -15,7 +15,7 @@ from shoal_cluster.admission import Footprint
 from shoal_cluster.errors import Code
 from shoal_cluster.request import Failure, Piece, Reply, Request, Response, Result
 from shoal_cluster.scheduling import targets
-from shoal_cluster.scheduling.liveness import Liveness
+from shoal_cluster.scheduling.liveness import PING_AFTER_S, Liveness
 from shoal_cluster.scheduling.messages import (
     Credit,
     Done,
@@ -32,7 +32,7 @@ from shoal_cluster.scheduling.messages import (
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.queue import Cut
 from shoal_cluster.scheduling.statistics import Counts
-from shoal_cluster.scheduling.targets import Target
+from shoal_cluster.scheduling.targets import Target, Targets
 from shoal_cluster.scheduling.ticket import Batch, Phase, Ticket
 from shoal_cluster.scheduling.waiting import WaitingRoom
 
@@ -67,7 +67,8 @@ class Dispatcher:
         self._room = WaitingRoom(policy, max_bytes)
         self._batch_ids = itertools.count()
         self._lost_instance_at = -math.inf
-        self.targets: dict[str, Target] = {}
+        self._next_probe = math.inf
+        self.targets = Targets()
         self.unfinished = 0
 
     @property
@@ -86,12 +87,19 @@ class Dispatcher:
                 return refusal
         layout = (footprint.layout, footprint.policies) if footprint.policies else footprint.layout
         ticket = Ticket(
-            footprint.rows, layout, level, now, request=request, reply=reply, size_bytes=footprint.size_bytes
+            footprint.rows,
+            layout,
+            level,
+            now,
+            request=request,
+            reply=reply,
+            size_bytes=footprint.size_bytes,
+            expires=now + room.policy_for(level).timeout_for(request.timeout_us),
+            deadline=deadline,
+            policies=footprint.policies,
         )
-        ticket.policies = footprint.policies
         if layout is None:
             ticket.isolate()
-        ticket.expires, ticket.deadline = now + room.policy_for(level).timeout_for(request.timeout_us), deadline
         self.unfinished += 1
         room.move(ticket, Phase.QUEUED)
         return ticket
@@ -101,19 +109,17 @@ class Dispatcher:
 
     def advance(self, now: float) -> float:
         """Does whatever is due, and returns the time at which something next will be."""
-        for ticket in self._room.timers.pop_due(now):
+        timers = self._room.timers
+        for ticket in timers.pop_due(now) if timers else ():
             if now >= ticket.deadline:
                 self._withdraw(ticket, DEADLINE_PASSED, now)
             elif self._room.policy_for(ticket.level).delay_on_timeout:
                 self._room.delay(ticket)
             else:
                 self._withdraw(ticket, TIMED_OUT, now)
-        self._probe(now)
-        wake = min(self._dispatch(now), self._room.timers.earliest())
-        for target in self.targets.values():
-            if target.batches:
-                wake = min(wake, target.liveness.next_check(now))
-        return wake
+        if now >= self._next_probe:
+            self._probe(now)
+        return min(self._dispatch(now), timers.earliest(), self._next_probe)
 
     def close(self, failure: Failure, now: float) -> None:
         """Fails whatever has no result yet."""
@@ -122,13 +128,13 @@ class Dispatcher:
             self._withdraw(ticket, failure, now)
 
     def connected(self, name: str, send: Callable[[Message], None], local: bool, now: float, policy: str = "") -> None:
-        self.targets[name] = Target(name, send, local, Liveness(now), policy)
+        self.targets.add(Target(name, send, local, Liveness(now), policy))
 
     def disconnected(self, name: str, now: float) -> None:
         """Retries the instance's requests, each alone, since any of them may be what killed it."""
         self._lost_instance_at = now
         culprits = []
-        for batch in reversed(self.targets.pop(name).work()):
+        for batch in reversed(self.targets.remove(name).work()):
             for ticket in reversed(batch.live()):
                 ticket.crashes += batch.started
                 ticket.isolate()
@@ -145,7 +151,9 @@ class Dispatcher:
         target.liveness.heard(now)
         target.silent = False
         if isinstance(message, Done):
-            self._complete(target, target.batches.pop(message.batch), message, now)
+            batch = target.batches.pop(message.batch)
+            self.targets.refile(target)
+            self._complete(target, batch, message, now)
         elif isinstance(message, Part):
             self._relay(target, message, now)
         elif isinstance(message, Started | Waiting):
@@ -180,17 +188,17 @@ class Dispatcher:
 
     def _place(self, head: Ticket, now: float) -> float | None:
         """Sends a batch or fails a ticket, or else returns the time at which that could change by itself."""
-        queue, suitable = self._room.queue, [target for target in self.targets.values() if target.suits(head)]
-        if not (usable := [target for target in suitable if target.usable]):
+        queue = self._room.queue
+        if not (usable := self.targets.shortlist(head)):
             # An instance that is silent may only be running a model that holds the interpreter's lock.
-            if not all(target.draining for target in suitable):
+            if not all(target.draining for target in self.targets.values() if target.suits(head)):
                 return math.inf
             if now < (limit := max(head.arrived, self._lost_instance_at) + self._instance_wait_s):
                 return limit
             self._finish(head, no_instance(self._model), now)
             return None
         # Cutting a batch walks the queue, so first see whether one could go anywhere.
-        idle, may_be_full = any(not target.batches for target in usable), queue.rows >= self._full_rows
+        idle, may_be_full = not usable[0].batches, queue.rows >= self._full_rows
         if not idle and (head.alone or not any(target.can_stage(head.level, may_be_full) for target in usable)):
             return math.inf
         cut = queue.next_batch(now, head)
@@ -214,6 +222,8 @@ class Dispatcher:
             ticket.batch = batch
             self._room.move(ticket, phase)
         target.batches[batch.id] = batch
+        self.targets.refile(target)
+        self._next_probe = min(self._next_probe, now + PING_AFTER_S)
         joinable = self._policy.max_rows and not (first.alone or first.policies or batch.second_try)
         layout = cast(Layout, first.layout) if joinable else None
         requests = [ticket.departing(target.policy, now) for ticket in batch.tickets]
@@ -264,7 +274,7 @@ class Dispatcher:
         """Gives a batch that raised one more try on another instance, in case the fault is this one's."""
         if batch.second_try or not (tickets := batch.live()) or any(ticket.streamed for ticket in tickets):
             return False
-        if not (others := [t for t in self.targets.values() if t.usable and t is not failed and t.suits(tickets[0])]):
+        if not (others := [target for target in self.targets.shortlist(tickets[0]) if target is not failed]):
             return False
         again = Batch(tickets, sum(ticket.rows for ticket in tickets), level=batch.level, second_try=True)
         for ticket in tickets:
@@ -273,6 +283,8 @@ class Dispatcher:
         return True
 
     def _probe(self, now: float) -> None:
+        """Visits every busy instance, so it runs on a timer and not for each batch."""
+        self._next_probe = math.inf
         for target in self.targets.values():
             if not target.batches:
                 continue
@@ -285,6 +297,8 @@ class Dispatcher:
                         for ticket in reversed(batch.live()):
                             if not ticket.streamed:
                                 self._requeue(ticket)
+            # An answer to the ping would bring the next one forward.
+            self._next_probe = min(self._next_probe, target.liveness.next_check(now), now + PING_AFTER_S)
 
     def _requeue(self, ticket: Ticket) -> None:
         if ticket.phase is Phase.RUNNING:

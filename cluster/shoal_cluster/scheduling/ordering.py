@@ -4,15 +4,14 @@ from collections import deque
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+import msgspec
+
 T = TypeVar("T")
 
 
-class Place(Generic[T]):
-    __slots__ = ("items", "settled")
-
-    def __init__(self) -> None:
-        self.items: tuple[T, ...] = ()
-        self.settled = False
+class Place(msgspec.Struct, Generic[T], eq=False):
+    items: tuple[T, ...] = ()
+    settled: bool = False
 
 
 class InOrder(Generic[T]):

@@ -7,11 +7,12 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeAlias, TypeVar
 
+import msgspec
+
 from shoal_cluster.scheduling.policy import BatchPolicy
 
 
-@dataclass(slots=True, eq=False)
-class Queued:
+class Queued(msgspec.Struct, eq=False):
     """What a queue needs to know. None of it may change while the thing is queued."""
 
     rows: int = 1

@@ -1,6 +1,8 @@
 """What a router knows of each instance, and which of them gets the next batch."""
 
+import itertools
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -9,6 +11,7 @@ from shoal_cluster.scheduling.messages import Message
 from shoal_cluster.scheduling.ticket import Batch, Ticket
 
 _MAX_UNSTARTED = 3
+_SHORTLIST = 16
 _SLOW_FACTOR = 2
 _SLOW_MARGIN_S = 0.002
 _PACE_LIFETIME_S = 2
@@ -27,6 +30,7 @@ class Target:
     draining: bool = False
     silent: bool = False
     shared: bool = False
+    line: int = 0
     pace_s: float = 0
     """How long its recent batches took to come back."""
     paced_at: float = -math.inf
@@ -53,6 +57,39 @@ class Target:
             return level < min(unstarted) and len(unstarted) < _MAX_UNSTARTED
         # One that is not full would grow by waiting here, unless another router's would take its turn.
         return full or self.shared or all(level < batch.level for batch in self.batches.values())
+
+
+class Targets(dict[str, Target]):
+    """By name. It shortlists them, so that placing a batch costs no more among a thousand than among ten."""
+
+    def __init__(self) -> None:
+        self._lines: list[OrderedDict[Target, None]] = [OrderedDict() for _ in range(4)]
+        """Idle and local; idle; running one batch; with more. In each, the longest there comes first."""
+
+    def add(self, target: Target) -> None:
+        self[target.name] = target
+        self.refile(target)
+
+    def remove(self, name: str) -> Target:
+        target = self.pop(name)
+        del self._lines[target.line][target]
+        return target
+
+    def refile(self, target: Target) -> None:
+        """Call it when its batches have changed."""
+        self._lines[target.line].pop(target, None)
+        target.line = min(len(target.batches), 2) + 1 if target.batches or not target.local else 0
+        self._lines[target.line][target] = None
+
+    def shortlist(self, ticket: Ticket) -> list[Target]:
+        """Usable ones that could run the ticket, the most promising first. Empty only if there is none."""
+        found = []
+        for target in itertools.chain(*self._lines):
+            if not target.draining and not target.silent and target.suits(ticket):
+                found.append(target)
+                if len(found) == _SHORTLIST:
+                    break
+        return found
 
 
 def best(targets: Iterable[Target], now: float) -> Target:

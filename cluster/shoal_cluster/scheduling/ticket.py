@@ -17,8 +17,7 @@ class Phase(enum.IntEnum):
     DONE = enum.auto()
 
 
-@dataclass(slots=True, eq=False, kw_only=True)
-class Ticket(Queued):
+class Ticket(Queued, kw_only=True):
     request: Request
     reply: Reply
     size_bytes: int

@@ -18,6 +18,9 @@ class Timers(Generic[T]):
         self._numbers: dict[T, int] = {}
         self._counter = itertools.count()
 
+    def __len__(self) -> int:
+        return len(self._items)
+
     def set(self, item: T, when: float) -> None:
         self.clear(item)
         if when != math.inf:

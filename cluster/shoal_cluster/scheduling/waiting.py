@@ -1,6 +1,6 @@
 """Every request that has not started, queued or staged: how many there may be, and for how long."""
 
-from collections import Counter
+import math
 
 from shoal_cluster.scheduling.policy import BatchPolicy, LevelPolicy
 from shoal_cluster.scheduling.queue import TicketQueue
@@ -17,13 +17,13 @@ class WaitingRoom:
         self._bytes = 0
         self.queue: TicketQueue[Ticket] = TicketQueue(policy)
         self.timers: Timers[Ticket] = Timers()
-        self.depths: Counter[int] = Counter()
+        self.depths: dict[int, int] = {}
 
     def policy_for(self, level: int) -> LevelPolicy:
         return self._policy.level_policies.get(level, self._policy.default_policy)
 
     def level_is_full(self, level: int) -> bool:
-        return 0 < self.policy_for(level).max_size <= self.depths[level]
+        return 0 < self.policy_for(level).max_size <= self.depths.get(level, 0)
 
     def memory_is_full(self, size_bytes: int, freed_bytes: int = 0) -> bool:
         return (held := self._bytes - freed_bytes) > 0 and held + size_bytes > self._max_bytes
@@ -47,18 +47,18 @@ class WaitingRoom:
             self.queue.add(ticket, front=front)
         if before > _STAGED >= phase:
             self._bytes += ticket.size_bytes
-            self.depths[ticket.level] += 1
-            self.timers.set(ticket, min(ticket.expires, ticket.deadline))
+            self.depths[ticket.level] = self.depths.get(ticket.level, 0) + 1
+            if ticket.expires != math.inf or ticket.deadline != math.inf:
+                self.timers.set(ticket, min(ticket.expires, ticket.deadline))
         elif before <= _STAGED < phase:
             self._bytes -= ticket.size_bytes
-            self.depths[ticket.level] -= 1
-            if not self.depths[ticket.level]:
-                self.depths.pop(ticket.level)
+            if others := self.depths.pop(ticket.level) - 1:
+                self.depths[ticket.level] = others
             self.timers.clear(ticket)
 
     def delay(self, ticket: Ticket) -> None:
         """Puts a ticket behind the unexpired ones of its level. One that is staged keeps its place."""
-        ticket.expires = float("inf")
+        ticket.expires = math.inf
         self.timers.set(ticket, ticket.deadline)
         if ticket.phase is _QUEUED:
             self.queue.remove(ticket)

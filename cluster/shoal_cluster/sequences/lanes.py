@@ -2,8 +2,9 @@
 
 import enum
 from collections import deque
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
+
+import msgspec
 
 from shoal_cluster.request import SequenceId
 from shoal_cluster.scheduling.queue import Queued
@@ -23,8 +24,7 @@ class Phase(enum.Enum):
     """The next step must not start yet: an instance that is two steps ahead of the backup could not be followed."""
 
 
-@dataclass(slots=True, eq=False, kw_only=True)
-class PendingStep(Queued):
+class PendingStep(Queued, kw_only=True):
     lane: "Lane"
     call: Call
     step: Step
@@ -39,14 +39,13 @@ class PendingStep(Queued):
         return self.lane.phase is Phase.RUNNING and self.lane.steps[0] is self
 
 
-@dataclass(slots=True, eq=False, kw_only=True)
-class Lane(Queued):
+class Lane(Queued, kw_only=True):
     sequence_id: SequenceId
     session: str
     version: int
     unpinned: bool = False
     """Its latest START named no version."""
-    steps: deque[PendingStep] = field(default_factory=deque)
+    steps: deque[PendingStep] = msgspec.field(default_factory=deque)
     phase: Phase = Phase.WAITING
 
     # The sequence, if there is one.

@@ -29,7 +29,8 @@ class Call(Protocol):
     def deadline(self) -> float:
         """On the monotonic clock; infinite if the client set none."""
 
-    def metadata(self, key: str) -> str | None: ...
+    @property
+    def metadata(self) -> Callable[[str], str | None]: ...
 
     def finish(self, payload: bytes | None = None) -> None: ...
 

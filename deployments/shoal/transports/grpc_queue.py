@@ -73,7 +73,8 @@ class QueueServer:
 
     def _wait_for_events(self) -> None:
         while self._queue_is_empty.acquire():
-            while (event := self._queue.poll()).tag is _nothing:
+            # While the loop sends many replies, taking each one's end here would fight it for the interpreter.
+            while (event := self._queue.poll()).tag is _nothing and not self._young:
                 pass
             self._loop.call_soon_threadsafe(self._take_events, event)
 
@@ -121,12 +122,13 @@ class QueueServer:
 
 
 class _Call:
-    __slots__ = ("_ended", "_event", "_handler", "_server", "_start", "_watched", "on_cancel")
+    __slots__ = ("_ended", "_event", "_handler", "_server", "_start", "_watched", "metadata", "on_cancel")
 
     def __init__(self, server: QueueServer, event: Any) -> None:
         self._server = server
         self._event = event
         self._start = event.call.start_server_batch
+        self.metadata: Callable[[str], str | None] = dict(event.invocation_metadata).get
         self._ended = self._watched = False
         self.on_cancel: Callable[[], object] | None = None
 
@@ -134,12 +136,6 @@ class _Call:
     def deadline(self) -> float:
         remaining_s: float = self._event.call_details.deadline - time.time()
         return time.monotonic() + remaining_s if remaining_s < _NO_DEADLINE_S else math.inf
-
-    def metadata(self, key: str) -> str | None:
-        for name, value in self._event.invocation_metadata:
-            if name == key:
-                return str(value)
-        return None
 
     def serve(self, handler: Unary) -> None:
         self._handler = handler
@@ -251,7 +247,8 @@ class _StreamCall(_Call):
         if self._unsent:
             payload, self._writing = self._unsent.popleft(), True
             self._behind.remove(payload)
-            self._start((cygrpc.SendMessageOperation(payload, 0),), self._written)
+            flags = cygrpc.WriteFlag.buffer_hint if self._unsent else 0  # Several then share a system call.
+            self._start((cygrpc.SendMessageOperation(payload, flags),), self._written)
         elif self._status:
             super()._end(*self._status, None, headers_sent=True)
 

@@ -85,8 +85,8 @@ def parse_json(text: bytes, decoder: msgspec.json.Decoder[T]) -> T:
 def compress_if_asked(
     exchange: Exchange, body: Sequence[Buffer], header_lines: bytes
 ) -> tuple[Sequence[Buffer], bytes]:
-    match = _ACCEPTED.search(exchange.headers.get(b"accept-encoding", b"").lower())
-    if not match:
+    accepted = exchange.headers.get(b"accept-encoding")
+    if not accepted or not (match := _ACCEPTED.search(accepted.lower())):
         return body, header_lines
     packed = zlib.compress(b"".join(body), level=1, wbits=_WINDOW_BITS[match[1]])
     return [packed], b"%bContent-Encoding: %b\r\n" % (header_lines, match[1])
