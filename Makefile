@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: serve test unit lint wheel-check bench differential chaos simulate protos constraints
+.PHONY: serve test unit lint wheel-check bench differential chaos soak fuzz simulate protos constraints
 
 serve: $(VENV)/.serve
 	$(BIN)/shoal serve --model-repository configs/models $(ARGS)
@@ -35,6 +35,13 @@ differential: $(VENV)/.dev
 chaos: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
 
+soak: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+fuzz: $(VENV)/.dev
+	$(INSTALL) atheris
+	$(BIN)/python -m tests.fuzz $(ARGS)
+
 simulate: $(VENV)/.dev
 	$(BIN)/python -m tests.simulation $(ARGS)
 
@@ -42,7 +49,7 @@ protos: $(VENV)/.dev
 	$(BIN)/python -m grpc_tools.protoc -Iprotos --python_out=protos --pyi_out=protos protos/shoal_protos/*.proto
 
 constraints:
-	$(BIN)/python -m pip list --format freeze --exclude shoal --exclude pip --exclude setuptools --exclude py-spy \
+	$(BIN)/python -m pip list --format freeze --exclude shoal --exclude pip --exclude setuptools --exclude py-spy --exclude atheris \
 		| sed 's/+cpu$$//' > constraints.txt
 
 $(BIN)/python:

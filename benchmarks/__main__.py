@@ -9,6 +9,7 @@ from benchmarks.turns import Plan
 
 SECTIONS = {
     "tiny": ("compare", "against_triton", "tiny"),
+    "routers": ("compare", "with_two_routers"),
     "image": ("compare", "against_triton", "image"),
     "minilm": ("compare", "against_triton", "minilm"),
     "sentences": ("compare", "sentences"),

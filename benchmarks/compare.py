@@ -28,6 +28,12 @@ def against_triton(plan: Plan, *models: str) -> None:
         _compare(plan, models, servers.shoal(repository), servers.triton(repository))
 
 
+def with_two_routers(plan: Plan) -> None:
+    with repository_of("tiny") as repository:
+        shoal = servers.shoal(repository, "--routers=2", name="Shoal, 2 routers")
+        _compare(plan, ["tiny"], shoal, servers.triton(repository), only="HTTP")
+
+
 def against_mosec(plan: Plan) -> None:
     with repository_of("tiny") as repository:
         _compare(plan, ["tiny"], servers.shoal(repository), servers.mosec(repository), only="HTTP")
@@ -69,10 +75,9 @@ def against_bare_runtime(plan: Plan) -> None:
 def sentences(plan: Plan) -> None:
     """The sentences are those of this project's manual."""
     tokenizer = Tokenizer.from_file(hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json"))
-    tokenizer.no_padding()
     text = " ".join(page.read_text() for page in sorted(peers.ROOT.glob("docs/*.md")))
     found = re.findall(r"(?<=\. )[A-Z][a-z ,'\n]{10,}\.", text)[:200]
-    encoded = [np.array([encoding.ids]) for encoding in tokenizer.encode_batch(found)]
+    encoded = [np.array([tokenizer.encode(sentence, padding=None).ids]) for sentence in found]
     path = "/v2/models/minilm/infer"
     expected = {inference_request(path, {"input_ids": Tensor.from_array(ids)}, {}): embed(ids)[0] for ids in encoded}
 

@@ -5,6 +5,7 @@ import platform
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -30,10 +31,11 @@ def triton() -> tuple[list[str], dict[str, str]]:
 
 
 def mosec() -> str:
-    """The folder that holds mosec 0.9.8."""
-    if not (PEERS / "mosec").exists():
-        _run(sys.executable, "-m", "pip", "install", "--quiet", "--target", PEERS / "mosec", "mosec==0.9.8")
-    return str(PEERS / "mosec")
+    """A Python that has mosec 0.9.8."""
+    if not (PEERS / "mosec/bin/mosec").exists():
+        _run(sys.executable, "-m", "venv", PEERS / "mosec")
+        _run(PEERS / "mosec/bin/pip", "install", "--quiet", "mosec==0.9.8", "numpy")
+    return str(PEERS / "mosec/bin/python")
 
 
 def perf_analyzer() -> list[str]:
@@ -49,6 +51,23 @@ def perf_analyzer() -> list[str]:
         _run("micromamba", "create", "-qy", "-p", libraries, "-c", "conda-forge", "sysroot_linux-64=2.39", "libstdcxx")
     path = f"{system}:{libraries}/lib:/usr/lib/x86_64-linux-gnu"
     return [f"{system}/ld-linux-x86-64.so.2", "--library-path", path, str(program)]
+
+
+def prometheus() -> Path:
+    """The folder of Debian's prometheus and promtool, unpacked so that no service is installed."""
+    if not (PEERS / "prometheus").exists():
+        with tempfile.TemporaryDirectory() as folder:
+            subprocess.run(["apt-get", "download", "--quiet", "prometheus"], cwd=folder, check=True)
+            PEERS.mkdir(exist_ok=True)
+            _run("dpkg-deb", "--extract", *Path(folder).glob("*.deb"), PEERS / "prometheus")
+    return PEERS / "prometheus/usr/bin"
+
+
+def from_conda_forge(name: str, *packages: str) -> Path:
+    """The folder of some packages' programs."""
+    if not (PEERS / name / "bin").exists():
+        _run("micromamba", "create", "-qy", "-p", PEERS / name, "-c", "conda-forge", *packages)
+    return PEERS / name / "bin"
 
 
 def _run(*command: object) -> None:

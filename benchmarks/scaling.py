@@ -34,11 +34,12 @@ def run(plan: Plan) -> None:
             print("| Ten times the | Sizes | CPU µs per request | Growth |\n|---|--:|--:|--:|")
             row("Queue depth", 128, partial(measure, server, tiny(), "HTTP JSON"))
             row("Sequences", 64, partial(measure_steps, server, "seq_implicit"))
-            row("Models, with 32 clients each", _MODELS, partial(_over_models, server))
+            row("Models, with one client taking them in turn", _MODELS, partial(_over_models, server, 0))
+            row("Models, with 32 clients each", _MODELS, partial(_over_models, server, 32))
             row("Tensor size, in planes of 200 kB; growth per byte", 3, partial(_over_planes, server), per_unit=True)
 
 
-def _over_models(server: servers.Server, models: int, seconds: float) -> Measurement:
+def _over_models(server: servers.Server, clients_each: int, models: int, seconds: float) -> Measurement:
     workload = tiny()
     inputs = {name: Tensor.from_array(array) for name, array in workload.inputs.items()}
 
@@ -48,7 +49,7 @@ def _over_models(server: servers.Server, models: int, seconds: float) -> Measure
 
     expected = workload.expected.tobytes()
     asked = [inference_request(f"/v2/models/tiny{number}/infer", inputs, {}) for number in range(models)]
-    return measure_varied(server, asked, check, 32 * models, seconds)
+    return measure_varied(server, asked, check, clients_each * models or 1, seconds)
 
 
 def _over_planes(server: servers.Server, planes: int, seconds: float) -> Measurement:

@@ -4,6 +4,7 @@ The dispatcher's own CPU time is measured as it runs. What a request and a batch
 from a real server, before the simulation starts.
 """
 
+import gc
 import heapq
 import itertools
 import time
@@ -18,6 +19,7 @@ from benchmarks.load import measure
 from benchmarks.turns import Plan
 from benchmarks.workloads import repository_of, tiny
 from shoal_cluster.admission import Footprint
+from shoal_cluster.process import YOUNG_OBJECTS
 from shoal_cluster.request import Request, Response
 from shoal_cluster.scheduling.dispatcher import Dispatcher
 from shoal_cluster.scheduling.messages import Done, Message, Ping, Pong, Run, Started, Timing
@@ -110,6 +112,7 @@ def router_costs(seconds: float) -> tuple[float, float]:
 
 
 def run(plan: Plan) -> None:
+    gc.set_threshold(YOUNG_OBJECTS)
     request_s, batch_s = router_costs(plan.seconds)
     print(f"Measured at a router: {request_s * 1e6:.0f} µs a request, and {batch_s * 1e6:.0f} µs a batch.\n")
     print(

@@ -51,7 +51,7 @@ def free_port() -> int:
 
 
 def shoal(repository: Path, *flags: str, name: str = "Shoal") -> contextlib.AbstractContextManager[Server]:
-    return _start(name, [sys.executable, "-m", "shoal", "serve", *flags], None, repository)
+    return _start(name, [sys.executable, "-m", "shoal", "serve", "--metrics-port=0", *flags], None, repository)
 
 
 def triton(repository: Path, *flags: str) -> contextlib.AbstractContextManager[Server]:
@@ -60,8 +60,8 @@ def triton(repository: Path, *flags: str) -> contextlib.AbstractContextManager[S
 
 
 def mosec(repository: Path) -> contextlib.AbstractContextManager[Server]:
-    command = [sys.executable, "-m", "benchmarks.rivals.mosec_server"]
-    return _start("mosec", command, os.environ | {"PYTHONPATH": peers.mosec()}, repository, ready="/metrics")
+    command = [peers.mosec(), "-m", "benchmarks.rivals.mosec_server"]
+    return _start("mosec", command, None, repository, ready="/metrics")
 
 
 def ray_serve(repository: Path, *, optimised: bool) -> contextlib.AbstractContextManager[Server]:

@@ -13,6 +13,7 @@ applications:
       model_repository: configs/models
       http_address: 0.0.0.0
       grpc_address: 0.0.0.0
+      metrics_address: 0.0.0.0
       # Both on the head node, sharing its ports. With a load balancer, add `router_placement: spread`.
       routers: 2
       host_policies:

@@ -19,7 +19,9 @@ class Total(shoal.Model):
 
 def main() -> None:
     ray.init(address="auto", logging_level="ERROR")
-    with shoal.serve(name="policies", host_policies=POLICIES, allow_http=False, allow_grpc=False) as server:
+    with shoal.serve(
+        name="policies", host_policies=POLICIES, allow_http=False, allow_grpc=False, allow_metrics=False
+    ) as server:
         server.load(Total, inputs={"x": (np.float32, [-1])}, outputs={"total": (np.float32, [])}, config=GROUPS)
         # In real use the buffers hold the same values in different places. Here they differ, to show which is used.
         buffers = {"near": np.ones((1, 1000), np.float32), "far": ray.put(np.full((1, 1000), 2, np.float32))}

@@ -35,7 +35,7 @@ def main() -> None:
         Path(repository, "squares/1").mkdir(parents=True)
         Path(repository, "squares/config.pbtxt").write_text(CONFIG)
         onnx.save(onnx.parser.parse_model(GRAPH), Path(repository, "squares/1/model.onnx"))
-        with shoal.serve(repository, allow_http=False, allow_grpc=False) as server:
+        with shoal.serve(repository, allow_http=False, allow_grpc=False, allow_metrics=False) as server:
             rows = ([1, 2, 3], [4], [5, 6])
             for future in [server.infer_async("squares", {"values": np.float32([row])}, trace=True) for row in rows]:
                 response = future.result()

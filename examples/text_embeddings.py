@@ -72,7 +72,7 @@ def write_repository(folder: Path) -> Path:
 
 
 def main() -> None:
-    settings = {"model_control_mode": "explicit", "allow_http": False, "allow_grpc": False}
+    settings = {"model_control_mode": "explicit", "allow_http": False, "allow_grpc": False, "allow_metrics": False}
     with tempfile.TemporaryDirectory() as folder, shoal.serve(write_repository(Path(folder)), **settings) as server:
         server.load(
             Tokenize, inputs={"text": (str, [1])}, outputs=dict.fromkeys(FEEDS, (np.int64, [-1])), max_batch_size=0

@@ -66,7 +66,7 @@ def main() -> None:
     options = parser.parse_known_args()[0]
     os.environ["RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT"] = str(options.http_port)
     os.environ["RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT"] = str(options.http_port + 1)
-    with EmbeddedRay(Settings(allow_http=False, allow_grpc=False)) as ray:
+    with EmbeddedRay(Settings(allow_http=False, allow_grpc=False, allow_metrics=False)) as ray:
         ray.connect()
         deploy(next(options.model_repository.iterdir()), options.http_port)
         signal.pause()

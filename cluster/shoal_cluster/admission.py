@@ -11,6 +11,7 @@ from shoal_cluster.request import Addressing, Request
 from shoal_cluster.tensors import DTYPES, Buffer, Shape, Tensor, fits, show_shape, unpack_strings
 
 MAX_RANK = 32
+MAX_STRINGS = 2**20
 _MAX_ELEMENTS = 2**40
 _REMEMBERED = 1024
 _OVERHEAD_BYTES = 2048  # Roughly what a waiting request costs beyond its data.
@@ -97,7 +98,8 @@ def _check_outline(spec: ModelSpec, request: Request) -> Footprint:
         if tensor is None:
             layout.append(None)
             continue
-        if tensor.datatype != wanted.datatype or len(tensor.shape) > MAX_RANK or not fits(tensor.shape, wanted.shape):
+        element_count(name, tensor.shape)
+        if tensor.datatype != wanted.datatype or not fits(tensor.shape, wanted.shape):
             raise InvalidRequest(_mismatch(spec, name, tensor, wanted))
         _check_size(spec, name, tensor)
         size_bytes += len(tensor.data)
@@ -141,6 +143,12 @@ def element_count(name: str, shape: Shape) -> int:
     if (shape and min(shape) < 0) or (count or math.prod(filter(None, shape))) > _MAX_ELEMENTS:
         raise InvalidRequest(f"input {name!r} has shape {show_shape(shape)}; send the tensor's real sizes")
     return count
+
+
+def check_string_count(name: str, count: int) -> None:
+    """Each string costs a router far more time than its bytes do."""
+    if count > MAX_STRINGS:
+        raise InvalidRequest(f"input {name!r} has {count} strings; send at most {MAX_STRINGS}")
 
 
 def _check_step(spec: ModelSpec, request: Request, rows: int) -> None:
@@ -197,11 +205,9 @@ def _check_rows(spec: ModelSpec, name: str, rows: int, earlier: int | None) -> i
 
 def _check_size(spec: ModelSpec, name: str, tensor: Tensor) -> None:
     count = element_count(name, tensor.shape)
-    if (
-        tensor.datatype != "BYTES"
-        and not tensor.reference
-        and len(tensor.data) != (expected := count * DTYPES[tensor.datatype].itemsize)
-    ):
+    if tensor.datatype == "BYTES":
+        check_string_count(name, count)
+    elif not tensor.reference and len(tensor.data) != (expected := count * DTYPES[tensor.datatype].itemsize):
         raise InvalidRequest(
             f"input byte size mismatch for input {name!r} for model {spec.name!r}. Expected {expected}, "
             f"got {len(tensor.data)}; send one {tensor.datatype} for each element of {show_shape(tensor.shape)}"

@@ -1,28 +1,41 @@
 """What every Shoal actor does first, and how it keeps hold of its background tasks."""
 
 import asyncio
+import ctypes
+import gc
 import logging
 import os
+import platform
 from collections.abc import Coroutine
 from typing import Any
 
+from shoal_cluster.logs import apply_log_settings, start_logging
+from shoal_cluster.tuning import LogSettings
+
 REAL_HOME_VARIABLE = "SHOAL_REAL_HOME"
+YOUNG_OBJECTS = 50_000  # At Python's 700, each collection walks the requests in flight and frees nothing.
+_MALLOC_OPTIONS = {-1: 128 * 2**20, -2: 64 * 2**20, -3: 32 * 2**20}  # M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD
 
 _log = logging.getLogger(__name__)
 _tasks: set[asyncio.Task[Any]] = set()
 
 
-def prepare_process() -> None:
+def prepare_process(role: str, logs: LogSettings) -> None:
     # An embedded Ray runs with a HOME of its own. Models expect the user's, for caches and credentials.
     if home := os.environ.get(REAL_HOME_VARIABLE):
         os.environ["HOME"] = home
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(levelname)s %(message)s"))
-    for name in ("shoal", "shoal_cluster"):
-        logger = logging.getLogger(name)
-        logger.handlers, logger.propagate = [handler], False
-        logger.setLevel(logging.INFO)
+    gc.set_threshold(YOUNG_OBJECTS)
+    _keep_freed_memory()
+    start_logging(role)
+    apply_log_settings(logs)
+
+
+def _keep_freed_memory() -> None:
+    """glibc would return each large tensor's pages to the kernel, and faulting them in again costs more than a copy."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def spawn(work: Coroutine[Any, Any, object]) -> asyncio.Task[Any]:

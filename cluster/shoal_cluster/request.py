@@ -46,6 +46,7 @@ class Request(msgspec.Struct, array_like=True, gc=False):
     deadline: float | None = None
     """For the calls that the model makes. It travels as the time remaining."""
     addressing: Addressing = Addressing.CONFIG
+    traceparent: str = ""
 
     def for_policy(self, policy: str) -> "Request":
         if not self.by_policy:

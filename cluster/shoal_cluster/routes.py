@@ -6,6 +6,7 @@ from typing import Any
 from shoal_cluster.config.spec import Labels, ModelSpec
 from shoal_cluster.links.channel import Address
 from shoal_cluster.scheduling.statistics import Statistics
+from shoal_cluster.tuning import Tuning
 from shoal_protos.model_config_pb2 import ModelConfig
 
 
@@ -48,6 +49,7 @@ class Routes:
     """Models that are wanted but could not be loaded."""
     stores: dict[str, Address] = field(default_factory=dict)
     leaving_stores: frozenset[str] = frozenset()
+    tuning: Tuning = field(default_factory=Tuning)
 
 
 @dataclass

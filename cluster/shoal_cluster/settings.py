@@ -9,6 +9,7 @@ from msgspec import Meta
 
 from shoal_cluster.errors import ConfigError
 from shoal_cluster.host_policy import HostPolicy, make_policy
+from shoal_cluster.tuning import LogFormat, LogSettings, TraceConfig, Tuning
 
 _MIB = 2**20
 _Port = Annotated[int, Meta(ge=0, le=65535)]
@@ -82,6 +83,25 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     grpc_transport: Annotated[
         Literal["queue", "aio"], _about("grpcio's completion queue, or its slower public asyncio API")
     ] = "queue"
+    allow_metrics: Annotated[bool, _about("serve Prometheus metrics")] = True
+    metrics_address: Annotated[str, _about("the address to listen on")] = "127.0.0.1"
+    metrics_port: Annotated[_Port, _about("0 picks a free port for each router")] = 8002
+    trace_config: Annotated[
+        list[str], _about("opentelemetry,url=URL turns tracing on; also level=, rate=, count=")
+    ] = []
+    log_format: Annotated[LogFormat, _about("ISO8601 adds the time to each line")] = "default"
+    log_verbose: Annotated[int, Meta(ge=0, le=9), _about("above 0, models' verbose messages are logged")] = 0
+
+    tls_cert: Annotated[str, _about("a PEM certificate chain, which turns TLS on for HTTP and gRPC")] = ""
+    tls_key: Annotated[str, _about("its key, unless that is in the same file")] = ""
+    tls_client_ca: Annotated[str, _about("clients must show a certificate that this authority signed")] = ""
+    token_file: Annotated[str, _about("bearer tokens, one a line; or set SHOAL_TOKEN")] = ""
+    admin_token_file: Annotated[str, _about("tokens that may also manage the server; or set SHOAL_ADMIN_TOKEN")] = ""
+    allow_file_upload: Annotated[bool, _about("let a load request bring the model's files, and so any code")] = False
+
+    max_connections: Annotated[_Count, _about("open HTTP connections of one router")] = 10_000
+    max_streams: Annotated[_Count, _about("open gRPC streams of one router")] = 10_000
+    receive_timeout_secs: Annotated[_Seconds, _about("how long a client may take to send one request")] = 60
     allow_client_shm: Annotated[bool, _about("let clients on a router's machine pass tensors in shared memory")] = False
     max_queue_bytes: Annotated[_Count, _about("waiting requests of one model at one router")] = 512 * _MIB
     max_stream_bytes: Annotated[_Count, _about("held for all the PredictStreamed calls of one router")] = 1024 * _MIB
@@ -95,7 +115,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     def from_mapping(cls, values: Mapping[str, Any]) -> "Settings":
         """Checks values as people write them: dashes or underscores, one string where a list may stand."""
         fields = {key.replace("-", "_"): value for key, value in values.items()}
-        for key in ("model_repository", "load_model"):
+        for key in ("model_repository", "load_model", "trace_config"):
             if isinstance(fields.get(key), str | os.PathLike):
                 fields[key] = [os.fspath(fields[key])]
         fields = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in fields.items()}
@@ -112,4 +132,16 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             raise ConfigError("--load-model needs --model-control-mode=explicit")
         if settings.batching_parameters_file and not settings.enable_batching:
             raise ConfigError("--batching-parameters-file needs --enable-batching")
+        if not settings.tls_cert and (settings.tls_key or settings.tls_client_ca):
+            raise ConfigError("--tls-key and --tls-client-ca need --tls-cert")
+        settings.tuning()
         return settings
+
+    def listeners(self) -> list[tuple[str, str, int]]:
+        """The protocol, address and port of each."""
+        protocols = [protocol for protocol in ("http", "grpc", "metrics") if getattr(self, f"allow_{protocol}")]
+        return [(name, getattr(self, f"{name}_address"), getattr(self, f"{name}_port")) for name in protocols]
+
+    def tuning(self) -> Tuning:
+        logs = LogSettings(log_verbose_level=self.log_verbose, log_format=self.log_format)
+        return Tuning(logs, TraceConfig.parse(self.trace_config).initial)

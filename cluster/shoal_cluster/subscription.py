@@ -50,7 +50,7 @@ class Subscription:
         self._task.cancel()
         with contextlib.suppress(TimeoutError, RayError):
             if self._controller:
-                await asyncio.wait_for(self._controller.leave.remote(self.name, self._report()), _GOODBYE_S)
+                await asyncio.wait_for(self._controller.leave.remote(self.name, self._full_report()), _GOODBYE_S)
 
     async def _call(self, method: str, *arguments: object) -> Any:
         while True:
@@ -67,12 +67,15 @@ class Subscription:
                 pass
             await asyncio.sleep(_RETRY_S)
 
+    def _full_report(self) -> Report:
+        report = self._report()
+        report.serial, report.about = self.routes.serial, self.about | report.about
+        return report
+
     async def _follow(self) -> None:
         roll_call = 0
         while True:
-            report = self._report()
-            report.serial, report.about = self.routes.serial, self.about | report.about
-            routes, roll_call = await self._call("sync", self.name, report, roll_call)
+            routes, roll_call = await self._call("sync", self.name, self._full_report(), roll_call)
             if routes:
                 self.routes = routes
                 self._apply(routes)

@@ -14,6 +14,7 @@ spec:
           model_repository: /models
           http_address: 0.0.0.0
           grpc_address: 0.0.0.0
+          metrics_address: 0.0.0.0
           routers: 2
           router_placement: spread
           # Longer than the readiness probe takes to notice that a router is leaving.
@@ -81,6 +82,7 @@ spec:
                 ports:
                   - {name: serve, containerPort: 8000}
                   - {name: serve-grpc, containerPort: 8001}
+                  - {name: shoal-metrics, containerPort: 8002}
                 resources:
                   limits: {cpu: "8", memory: 16Gi}
 

@@ -13,11 +13,12 @@ from shoal.transports.grpc_handover import longest_handover_s
 from shoal_cluster.controller.checkpoint import HEAD_RESOURCE, Deployment
 from shoal_cluster.repository.listing import absolute
 from shoal_cluster.settings import Settings
+from shoal_cluster.tokens import Tokens
 
 __all__ = ["build"]
 
 _SHUTDOWN_MARGIN_S = 5
-_PATHS = ("model_base_path", "model_config_file", "batching_parameters_file")
+_PATHS = ("model_base_path", "model_config_file", "batching_parameters_file", "tls_cert", "tls_key", "tls_client_ca")
 _FOR_REDEPLOYS = {"grpc_max_connection_age_secs": 10}
 
 
@@ -31,11 +32,12 @@ def _deployment(settings: Settings) -> Deployment:
     settings = msgspec.structs.replace(
         settings, model_repository=list(map(absolute, settings.model_repository)), **paths
     )
+    tokens = Tokens.read(settings.token_file, settings.admin_token_file)
     if not ray.is_initialized():
-        return Deployment(settings, time.time(), "", on_head=True)
+        return Deployment(settings, time.time(), "", on_head=True, tokens=tokens)
     node_id = ray.get_runtime_context().get_node_id()
     on_head = any(node["NodeID"] == node_id and HEAD_RESOURCE in node["Resources"] for node in ray.nodes())
-    return Deployment(settings, time.time(), node_id, on_head)
+    return Deployment(settings, time.time(), node_id, on_head, tokens)
 
 
 def _application(deployment: Deployment) -> serve.Application:

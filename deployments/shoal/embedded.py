@@ -20,11 +20,13 @@ from typing import Self
 import psutil
 
 from shoal.transports.ports import require_free
+from shoal.transports.tls import Tls
 from shoal_cluster.errors import ShoalError
 from shoal_cluster.process import REAL_HOME_VARIABLE
-from shoal_cluster.repository.listing import find_models
+from shoal_cluster.repository.listing import absolute, find_models
 from shoal_cluster.repository.model_list import read_list
 from shoal_cluster.settings import Settings
+from shoal_cluster.tokens import Tokens
 
 # Ray reads these when it is imported.
 _OFFLINE = {
@@ -42,10 +44,13 @@ class EmbeddedRay:
         """Starts Ray without waiting for it. What would fail the server anyway fails here, seconds sooner."""
         find_models(settings.model_repository)
         read_list(settings)
-        if settings.allow_http:
-            require_free("http", settings.http_address, settings.http_port)
-        if settings.allow_grpc:
-            require_free("grpc", settings.grpc_address, settings.grpc_port)
+        Tokens.read(settings.token_file, settings.admin_token_file)
+        if settings.tls_cert:
+            Tls(
+                *(path and absolute(path) for path in (settings.tls_cert, settings.tls_key, settings.tls_client_ca))
+            ).context(server=True)
+        for listener in settings.listeners():
+            require_free(*listener)
         os.environ.update(_OFFLINE)
         if os.environ.get("RAY_AUTH_MODE") != "disabled":
             os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))

@@ -1,50 +1,61 @@
 """Puts every protocol on the router's ports."""
 
 import asyncio
+import ipaddress
+import logging
+import socket
 
 import ray
 
 from shoal.kserve.grpc_api import GrpcApi
 from shoal.kserve.http_api import HttpApi
 from shoal.kserve.shared_memory import Regions
+from shoal.monitoring.metrics import Metrics
+from shoal.monitoring.page import page_routes
 from shoal.operations import Operations
 from shoal.tensorflow.master_api import MasterApi
 from shoal.tensorflow.rest_api import RestApi
 from shoal.tensorflow.serving_api import ServingApi
 from shoal.transports import ports
+from shoal.transports.access import Access, Right
 from shoal.transports.grpc_aio import AioServer
 from shoal.transports.grpc_handover import hand_over
-from shoal.transports.grpc_methods import GrpcServer, server_options
+from shoal.transports.grpc_methods import GrpcServer
 from shoal.transports.grpc_queue import QueueServer
+from shoal.transports.grpc_reflection import reflection_of
 from shoal.transports.http import HttpServer
-from shoal.transports.http_routes import RouteTable
+from shoal.transports.http_routes import Route, RouteTable
+from shoal.transports.tls import Tls
 from shoal_cluster.links.endpoint import private_folder
 from shoal_cluster.routing.gateway import Gateway
+from shoal_cluster.tokens import Tokens
+
+_log = logging.getLogger(__name__)
 
 
 class Listeners:
-    def __init__(self, gateway: Gateway) -> None:
+    def __init__(self, gateway: Gateway, tokens: Tokens) -> None:
+        settings = self._settings = gateway.settings
         self._gateway = gateway
-        self._settings = gateway.settings
+        self._access = Access(tokens)
+        self._tls = Tls(settings.tls_cert, settings.tls_key, settings.tls_client_ca) if settings.tls_cert else None
         self._operations = Operations(gateway)
         self._servers: dict[str, HttpServer | GrpcServer] = {}
         host = f"{ray.get_runtime_context().get_session_name()}-{ray.util.get_node_ip_address()}"
-        folder, settings = private_folder() / f"{host}-{gateway.settings.name}", gateway.settings
+        folder = private_folder() / f"{host}-{settings.name}"
         self._claims = ports.PortClaims(folder)
         self._regions = Regions(folder / "regions", settings.allow_client_shm, settings.max_queue_bytes)
 
     async def start(self) -> dict[str, str]:
         """Returns the address of each protocol."""
-        settings, addresses = self._settings, {}
-        for protocol, allowed, address, port, make in (
-            ("http", settings.allow_http, settings.http_address, settings.http_port, self._http),
-            ("grpc", settings.allow_grpc, settings.grpc_address, settings.grpc_port, self._grpc),
-        ):
-            if allowed:
-                with self._claims.claiming(protocol, address, port):
-                    server = self._servers[protocol] = make(address, port)
-                    await server.start()
-                addresses[protocol] = ports.host_and_port(address, server.port)
+        makers, addresses = {"http": self._http, "grpc": self._grpc, "metrics": self._metrics}, {}
+        for protocol, address, port in self._settings.listeners():
+            with self._claims.claiming(protocol, address, port):
+                server = self._servers[protocol] = makers[protocol](address, port)
+                await server.start()
+            addresses[protocol] = ports.host_and_port(address, server.port)
+            if protocol != "metrics":
+                self._warn_if_open(address, addresses[protocol])
         return addresses
 
     def dead(self) -> list[str]:
@@ -60,21 +71,33 @@ class Listeners:
             await hand_over(server.port, max_age_s)
         await server.drain(self._settings.exit_timeout_secs)
 
+    def _warn_if_open(self, address: str, shown: str) -> None:
+        is_local = all(ipaddress.ip_address(found[4][0]).is_loopback for found in socket.getaddrinfo(address or "0", 0))
+        if not is_local and self._access.free > Right.NONE and not self._settings.tls_client_ca:
+            _log.warning("anyone who can reach %s can use the models; set --token-file or SHOAL_TOKEN", shown)
+
     def _http(self, address: str, port: int) -> HttpServer | GrpcServer:
-        limit = self._settings.http_max_input_size
         apis = (HttpApi(self._gateway, self._regions), RestApi(self._gateway), self._operations)
-        table = RouteTable([route for api in apis for route in api.routes()], limit)
-        return HttpServer(ports.listen(address, port, shared=port != 0), table, limit)
+        return self._serve(
+            [*(route for api in apis for route in api.routes()), *page_routes()], address, port, self._tls
+        )
+
+    def _metrics(self, address: str, port: int) -> HttpServer | GrpcServer:
+        return self._serve(Metrics(self._gateway).routes(), address, port, None)
+
+    def _serve(self, routes: list[Route], address: str, port: int, tls: Tls | None) -> HttpServer:
+        table = RouteTable(routes, self._settings.http_max_input_size, self._access)
+        context = tls.context(server=True) if tls else None
+        return HttpServer(ports.listen(address, port, shared=port != 0), table, self._settings, context)
 
     def _grpc(self, address: str, port: int) -> HttpServer | GrpcServer:
         methods = (
             GrpcApi(self._gateway, self._regions).methods()
             | ServingApi(self._gateway).methods()
-            | MasterApi(self._gateway).methods()
+            | MasterApi(self._gateway, self._access).methods()
             | self._operations.methods()
         )
-        options = server_options(
-            self._settings.grpc_max_input_size, self._settings.grpc_max_connection_age_secs, shared_port=port != 0
-        )
         transport = QueueServer if self._settings.grpc_transport == "queue" else AioServer
-        return transport(ports.host_and_port(address, port), methods, options)
+        credentials = self._tls.grpc_credentials(server=True) if self._tls else None
+        guarded = (methods | reflection_of(methods)).guarded(self._access)
+        return transport(ports.host_and_port(address, port), guarded, self._settings, credentials)

@@ -6,6 +6,8 @@ from typing import Protocol
 from shoal.kserve.parameters import apply_idempotency_key
 from shoal_cluster.request import Request
 
+_TRACEPARENT_CHARACTERS = 55
+
 
 class Origin(Protocol):
     """An HTTP exchange or a gRPC call."""
@@ -21,3 +23,5 @@ def apply_metadata(request: Request, origin: Origin, *, keyed: bool = True) -> N
     """A stream is not `keyed`, because one key cannot stand for all its requests."""
     if keyed and (key := origin.metadata("idempotency-key")):
         apply_idempotency_key(request, key)
+    if (parent := origin.metadata("traceparent")) and parent.isascii():
+        request.traceparent = parent[:_TRACEPARENT_CHARACTERS]

@@ -8,6 +8,7 @@ from google.protobuf.empty_pb2 import Empty
 from google.protobuf.wrappers_pb2 import StringValue
 
 from shoal.transports import grpc_methods, http_routes
+from shoal.transports.access import Right
 from shoal.transports.grpc_methods import Methods, StreamCall
 from shoal.transports.http import Exchange
 from shoal.transports.http_routes import Route
@@ -26,9 +27,9 @@ class Operations:
 
     def routes(self) -> list[Route]:
         return [
-            Route("GET", "/-/healthz", self._takes_traffic),
+            Route("GET", "/-/healthz", self._takes_traffic, Right.NONE),
             Route("GET", "/shoal/status", http_routes.answering(lambda body: self._gateway.status())),
-            Route("POST", "/shoal/stop", self._stop),
+            Route("POST", "/shoal/stop", self._stop, Right.MANAGE),
         ]
 
     def methods(self) -> Methods:
@@ -38,6 +39,7 @@ class Operations:
                 "/shoal.Operations/Status": grpc_methods.answering(Empty, self._status),
             },
             {"/grpc.health.v1.Health/Watch": lambda call: _HealthWatch(self._gateway, call)},
+            {f"/grpc.health.v1.Health/{name}": Right.NONE for name in ("Check", "Watch")},
         )
 
     def _takes_traffic(self, exchange: Exchange) -> None:
@@ -46,8 +48,7 @@ class Operations:
         exchange.respond(status, [text], b"Content-Type: text/plain\r\n")
 
     def _stop(self, exchange: Exchange) -> None:
-        # Browsers add an Origin, so a web page that is open on this machine cannot do it either.
-        if not ipaddress.ip_address(exchange.peer).is_loopback or b"origin" in exchange.headers:
+        if not ipaddress.ip_address(exchange.peer).is_loopback:
             raise Forbidden("a server can be stopped only from a machine that one of its routers runs on")
         http_routes.answering(lambda body: self._gateway.stop_server())(exchange)
 

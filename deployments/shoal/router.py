@@ -1,11 +1,10 @@
 """The Serve deployment. Serve places, updates and health-checks it; the traffic comes to its own sockets."""
 
 import asyncio
-import gc
 import ipaddress
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy.typing as npt
 import ray
@@ -21,18 +20,20 @@ from shoal_cluster.request import Request
 from shoal_cluster.routing.gateway import Gateway
 from shoal_cluster.routing.homes import Scope
 from shoal_cluster.tensors import Array, to_tensor
+from shoal_cluster.tuning import TraceConfig
 
-_YOUNG_OBJECTS = 50_000  # At Python's 700, each collection walks the requests in flight and frees nothing.
+if TYPE_CHECKING:
+    from shoal.monitoring.tracing import Tracer
 
 
 class Router:
     async def __init__(self, deployment: Deployment) -> None:  # type: ignore[misc]
         """Returns once the models are loaded, so that a RUNNING application is one that serves."""
-        prepare_process()
+        prepare_process("router", deployment.settings.tuning().logs)
         _keep_serve_on_loopback()
-        gc.set_threshold(_YOUNG_OBJECTS)
         self._gateway = Gateway(deployment.settings, "router", lambda: start_controller(deployment))
-        self._listeners = Listeners(self._gateway)
+        self._listeners = Listeners(self._gateway, deployment.tokens)
+        self._tracer = _start_tracer(self._gateway)
         await self._gateway.subscription.call("configure", deployment, serve.get_replica_context().app_name)
         await self._gateway.catch_up()
         self._gateway.subscription.about |= await self._listeners.start()
@@ -68,6 +69,17 @@ class Router:
         await asyncio.sleep(gateway.settings.drain_delay_secs)
         await self._listeners.drain()
         await gateway.close()
+        if self._tracer:
+            await self._tracer.close()
+
+
+def _start_tracer(gateway: Gateway) -> "Tracer | None":
+    if not (config := TraceConfig.parse(gateway.settings.trace_config)).url:
+        return None
+    from shoal.monitoring.tracing import Tracer  # Only those who trace pay for importing OpenTelemetry.
+
+    gateway.follow = (tracer := Tracer(gateway, config)).follow
+    return tracer
 
 
 def _keep_serve_on_loopback() -> None:

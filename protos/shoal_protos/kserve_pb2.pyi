@@ -373,3 +373,45 @@ class RegionsResponse(_message.Message):
     REGIONS_FIELD_NUMBER: _ClassVar[int]
     regions: _containers.MessageMap[str, Region]
     def __init__(self, regions: _Optional[_Mapping[str, Region]] = ...) -> None: ...
+
+class TraceSettings(_message.Message):
+    __slots__ = ("settings", "model_name")
+    class Values(_message.Message):
+        __slots__ = ("value",)
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        value: _containers.RepeatedScalarFieldContainer[str]
+        def __init__(self, value: _Optional[_Iterable[str]] = ...) -> None: ...
+    class SettingsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: TraceSettings.Values
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[TraceSettings.Values, _Mapping]] = ...) -> None: ...
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_NAME_FIELD_NUMBER: _ClassVar[int]
+    settings: _containers.MessageMap[str, TraceSettings.Values]
+    model_name: str
+    def __init__(self, settings: _Optional[_Mapping[str, TraceSettings.Values]] = ..., model_name: _Optional[str] = ...) -> None: ...
+
+class LogSettings(_message.Message):
+    __slots__ = ("settings",)
+    class Value(_message.Message):
+        __slots__ = ("bool_param", "uint32_param", "string_param")
+        BOOL_PARAM_FIELD_NUMBER: _ClassVar[int]
+        UINT32_PARAM_FIELD_NUMBER: _ClassVar[int]
+        STRING_PARAM_FIELD_NUMBER: _ClassVar[int]
+        bool_param: bool
+        uint32_param: int
+        string_param: str
+        def __init__(self, bool_param: bool = ..., uint32_param: _Optional[int] = ..., string_param: _Optional[str] = ...) -> None: ...
+    class SettingsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: LogSettings.Value
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[LogSettings.Value, _Mapping]] = ...) -> None: ...
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    settings: _containers.MessageMap[str, LogSettings.Value]
+    def __init__(self, settings: _Optional[_Mapping[str, LogSettings.Value]] = ...) -> None: ...

@@ -72,7 +72,13 @@ def test_a_taken_port_is_named(repository, protocol):
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as stranger:
         port = stranger.getsockname()[1]
         run = shoal(
-            "serve", "--model-repository", repository, "--http-port=0", "--grpc-port=0", f"--{protocol}-port={port}"
+            "serve",
+            "--model-repository",
+            repository,
+            "--http-port=0",
+            "--grpc-port=0",
+            "--metrics-port=0",
+            f"--{protocol}-port={port}",
         )
     assert run.returncode == 1
     assert f"127.0.0.1:{port}: Address already in use" in run.stderr and f"--{protocol}-port" in run.stderr
@@ -81,7 +87,14 @@ def test_a_taken_port_is_named(repository, protocol):
 def test_a_model_that_cannot_load_stops_the_start_with_its_cause(repository, tmp_path):
     write_model(repository, "broken", XY, "import not_installed")
     run = shoal(
-        "serve", "--model-repository", repository, "--http-port=0", "--grpc-port=0", "--cache-dir", tmp_path / "c"
+        "serve",
+        "--model-repository",
+        repository,
+        "--http-port=0",
+        "--grpc-port=0",
+        "--metrics-port=0",
+        "--cache-dir",
+        tmp_path / "c",
     )
     assert run.returncode == 1
     assert "shoal: model 'broken' failed to load: ModuleNotFoundError: No module named 'not_installed'" in run.stderr

@@ -9,7 +9,7 @@ import requests
 import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 
-from benchmarks.peers import PEERS
+from benchmarks.peers import from_conda_forge
 from benchmarks.servers import free_port
 from shoal_cluster.host_policy import read_policies
 from tests.support.models import ROOT
@@ -57,12 +57,7 @@ def test_the_dockerfile_copies_what_exists():
 @pytest.fixture
 def kubernetes(tmp_path):
     """Posts to a real kube-apiserver with its etcd, both on loopback."""
-    programs = PEERS / "kubernetes"
-    if not (programs / "bin/kube-apiserver").exists():
-        subprocess.run(
-            ["micromamba", "create", "-qy", "-p", programs, "-c", "conda-forge", "kubernetes-server", "etcd"],
-            check=True,
-        )
+    programs = from_conda_forge("kubernetes", "kubernetes-server", "etcd")
     store, peer, port = f"http://127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}", free_port()
     subprocess.run(["openssl", "genrsa", "-out", tmp_path / "key", "2048"], check=True)
     (tmp_path / "tokens").write_text("secret,admin,admin,system:masters\n")
@@ -73,7 +68,7 @@ def kubernetes(tmp_path):
         "--service-account-issuer=test --service-account-key-file=key --service-account-signing-key-file=key",
     ]
     with (tmp_path / "log").open("w") as log:
-        processes = [subprocess.Popen(f"{programs}/bin/{c}".split(), cwd=tmp_path, stderr=log) for c in commands]
+        processes = [subprocess.Popen(f"{programs}/{c}".split(), cwd=tmp_path, stderr=log) for c in commands]
 
     def post(path, body):
         headers = {"Authorization": "Bearer secret", "Content-Type": "application/json"}

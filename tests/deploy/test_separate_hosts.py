@@ -21,7 +21,10 @@ def test_every_request_is_answered_once_while_one_host_is_cut_off_and_another_ki
         nodes = [
             cluster.ray_start(f"--address={cluster.address}", prefix=network.prefix(n, repository)) for n in (1, 2)
         ]
-        with cluster.serve(repository, "--routers=3", "--router-placement=apart", "--http-port=8000") as server:
+        with cluster.serve(
+            repository, "--routers=3", "--router-placement=apart", "--http-port=8000", "--grpc-address=0.0.0.0"
+        ) as server:
+            eventually(lambda: "anyone who can reach 0.0.0.0" in server.log)
             status = server.status()
             hosts_of = {node["id"]: network.addresses.index(node["address"]) for node in status["nodes"]}
             assert sorted(hosts_of[router["node"]] for router in status["routers"]) == [0, 1, 2]

@@ -43,7 +43,7 @@ class Deployed(Router):
         self.cluster, self.config = cluster, yaml.safe_load(text)
         self.args = self.config["applications"][0]["args"]
         self.args["model_repository"] = str(ROOT / "configs/models")
-        for protocol in ("http", "grpc"):
+        for protocol in ("http", "grpc", "metrics"):
             assert self.args[f"{protocol}_address"] == "0.0.0.0"
             self.args |= {f"{protocol}_address": "127.0.0.1", f"{protocol}_port": free_port()}
         super().__init__(*(f"127.0.0.1:{self.args[f'{protocol}_port']}" for protocol in ("http", "grpc")))

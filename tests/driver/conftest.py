@@ -20,7 +20,7 @@ def started(tmp_path_factory):
     write_model(
         repository, "twins", XY + 'instance_group [{ host_policy: "a" }, { host_policy: "b" }] dynamic_batching {}'
     )
-    settings = {"http_port": 0, "grpc_port": 0, "cache_dir": str(tmp_path_factory.mktemp("cache"))}
+    settings = {"http_port": 0, "grpc_port": 0, "metrics_port": 0, "cache_dir": str(tmp_path_factory.mktemp("cache"))}
     with mock.patch.dict(os.environ), shoal.serve(repository, **settings) as server:
         yield server
 

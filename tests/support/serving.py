@@ -33,7 +33,7 @@ class Served(Router):
         self.repository = repository
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
-        defaults = ["--http-port=0", "--grpc-port=0", f"--cache-dir={self._folder.name}/cache"]
+        defaults = ["--http-port=0", "--grpc-port=0", "--metrics-port=0", f"--cache-dir={self._folder.name}/cache"]
         defaults += [f"--model-repository={repository}"] if repository else []
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
@@ -50,6 +50,7 @@ class Served(Router):
             self.__exit__()
             raise
         super().__init__(*(re.search(rf"^{name} +(\S+)", self.log, re.M)[1] for name in ("HTTP", "gRPC")))
+        self.metrics = re.search(r"^Metrics +(\S+)", self.log, re.M)[1]
 
     @property
     def log(self):

@@ -64,7 +64,7 @@ def test_placement_counts_its_own_reservations_and_reads_rays_selectors():
 def test_autoscaling_doubles_at_most_and_shrinks_only_after_the_delay():
     scaler, counts = Autoscaler(ModelOptions(max_instances=9, target_queue_ms=100, scale_down_delay_secs=10)), Counts()
     assert scaler.wanted(counts, 0, 2, 2, now=0) == 2
-    counts.record_successes(10, 10, 0, queued_s=50, timing=Timing(10, infer_ns=4 * 10**9))
+    counts.record_successes([5] * 10, 10, away_s=0, timing=Timing(10, infer_ns=4 * 10**9))
     assert scaler.wanted(counts, 0, 2, 2, now=2) == 4
     assert scaler.wanted(counts, 5, 4, 2, now=4) == 4
     assert [scaler.wanted(counts, 0, 4, 4, now) for now in (6, 12, 14)] == [4, 4, 3]

@@ -7,10 +7,12 @@ from shoal_cluster.links.channel import Address
 from shoal_cluster.replication.ledger import Receipt, Table
 from shoal_cluster.replication.partners import Partners
 from shoal_cluster.replication.replica import Replica, Role
-from shoal_cluster.replication.views import Ack, View
+from shoal_cluster.replication.views import Ack, Append, View
 from shoal_cluster.routes import Routes
 from shoal_cluster.sequences import messages as m
 from shoal_cluster.sequences.client import HomeClient
+from shoal_cluster.sequences.keeper import Keeper
+from shoal_cluster.settings import Settings
 
 STEP = m.Step("r", False, 1, False, False, 0, 0, (), b"x")
 
@@ -98,3 +100,15 @@ def test_calls_say_when_they_were_sent_by_the_homes_clock():
     line.client.call(STEP, line.answers.append, 3)
     line.client.advance(3)
     assert line.sent[0].sent == 1002
+
+
+def test_a_backup_takes_over_as_soon_as_its_own_link_to_the_primary_breaks():
+    view, wire = View("m", 1, "a", "b", 1, 0), []
+    keeper = Keeper("b", Settings(), Registry(view))
+    keeper.update(Routes(1, stores={name: Address(None, name, "", 0) for name in "abc"}), 0)
+    keeper.store_connected("a", print)
+    keeper.store_connected("c", wire.append)
+    keeper.receive(Append(view, 1, [], True, 1), print, 0)
+    keeper.store_disconnected("a")
+    keeper.advance(0.01)
+    assert [(append.view.epoch, append.view.primary, append.view.backup) for append in wire] == [(2, "b", "c")]

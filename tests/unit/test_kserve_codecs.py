@@ -94,7 +94,8 @@ def test_nan_and_infinity_are_written_as_triton_writes_them():
         ("BOOL", [1, 1], b"\2", 1, "only 0 and 1"),
         ("BYTES", [1, 1], b"\xff\xff\xff\xffa", 5, "runs past the end"),
         ("BYTES", [1, 1], bytes(8), 8, "got more"),
-        ("BYTES", [1, 2**38], bytes(8), 8, "got 2"),
+        ("BYTES", [1, 2**20], bytes(8), 8, "got 2"),
+        ("BYTES", [1, 2**38], bytes(8), 8, "at most 1048576"),
     ],
 )
 def test_a_declared_shape_is_checked_against_the_bytes(datatype, shape, raw, size, complaint):

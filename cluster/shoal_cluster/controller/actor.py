@@ -5,24 +5,27 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import ray
 
-from shoal_cluster.controller import views
+from shoal_cluster.controller import handed_in, views
 from shoal_cluster.controller.checkpoint import Checkpoint, Checkpoints, Deployment
 from shoal_cluster.controller.library import Library
 from shoal_cluster.controller.nodes import kill_remaining_actors, start_actor
 from shoal_cluster.controller.roster import Roster
 from shoal_cluster.controller.supervisor import Supervisor
+from shoal_cluster.controller.tallies import Share, share_of
 from shoal_cluster.errors import ConfigError, ShoalError
 from shoal_cluster.kv import KeyValueStore
+from shoal_cluster.logs import apply_log_settings
 from shoal_cluster.process import prepare_process, spawn
 from shoal_cluster.repository.listing import File
 from shoal_cluster.routes import IndexEntry, Report, Routes
 from shoal_cluster.scheduling.statistics import Statistics
 from shoal_cluster.settings import Settings
+from shoal_cluster.tuning import TraceConfig, Tuning
 
 _FIRST_ROUTER_WAIT_S = 120
 _log = logging.getLogger(__name__)
@@ -43,10 +46,11 @@ def start_controller(deployment: Deployment) -> Any:
 
 class Controller:
     async def __init__(self, deployment: Deployment) -> None:  # type: ignore[misc]
-        prepare_process()
+        prepare_process("controller", deployment.settings.tuning().logs)
         self._store = KeyValueStore(deployment.settings.name)
         checkpoints = Checkpoints(self._store)
-        self._state = await checkpoints.load() or Checkpoint(deployment)
+        self._state = await checkpoints.load() or Checkpoint(deployment, tuning=deployment.settings.tuning())
+        apply_log_settings(self._state.tuning.logs)
         self._supervisor = Supervisor(self._state, checkpoints)
         self._subscribers = self._supervisor.subscribers
         self._library = Library(self._supervisor)
@@ -74,6 +78,7 @@ class Controller:
                 return None
             if deployment.built_at > state.deployment.built_at or state.startup_error is None:
                 state.deployment, state.startup_error = deployment, None
+                self._set_tuning(deployment.settings.tuning())
                 errors = await self._roster.start() or await self._library.start()
                 state.startup_error = "\n".join(errors) if deployment.settings.exit_on_error else ""
             return ConfigError(state.startup_error) if state.startup_error else None
@@ -86,7 +91,7 @@ class Controller:
         return self._state.serial - 1
 
     async def leave(self, subscriber: str, report: Report) -> None:
-        self._state.counted[subscriber] = report.statistics
+        self._subscribers.note_counts(subscriber, report)
         self._subscribers.leave(subscriber)
 
     async def need_stores(self) -> None:
@@ -100,7 +105,13 @@ class Controller:
         return await self._manage(model, lambda: self._library.load(model, override))
 
     async def load_class(self, model: str, config: str, pickled: bytes) -> ShoalError | None:
-        return await self._manage(None, lambda: self._library.load_class(model, config, pickled))
+        """Only a Ray driver can call this, and it could run any code anyway."""
+        return await self._manage(None, lambda: self._library.load_files(model, handed_in.class_files(config, pickled)))
+
+    async def load_upload(self, model: str, config: str, files: dict[str, bytes]) -> ShoalError | None:
+        return await self._manage(
+            model, lambda: self._library.load_files(model, handed_in.uploaded_files(model, config, files))
+        )
 
     async def unload(self, model: str, dependents: bool) -> ShoalError | None:
         return await self._manage(model, lambda: self._library.unload(model, dependents=dependents))
@@ -120,8 +131,27 @@ class Controller:
 
     async def status(self) -> dict[str, Any]:
         await self._subscribers.refresh()
-        status = views.status(self._state, await self.index(), self._supervisor.nodes, self._subscribers.reports())
+        entries, subscribers = await self.index(), self._subscribers
+        status = views.status(
+            self._state, entries, self._supervisor.nodes, subscribers.reports(), subscribers.statistics()
+        )
         return status | {"controller": {"node": ray.get_runtime_context().get_node_id(), "pid": os.getpid()}}
+
+    async def share_of_metrics(self, node: str, address: str) -> Share:
+        await self._subscribers.refresh()
+        return share_of(self._state, self._subscribers.reports(), node, address)
+
+    async def tune(self, part: str, model: str, changes: Mapping[str, Any]) -> Tuning | ShoalError:
+        """Returns once every router has the changes."""
+        tuning, config = self._state.tuning, TraceConfig.parse(self._state.deployment.settings.trace_config)
+        try:
+            self._set_tuning(
+                tuning.with_logs(changes) if part == "logs" else tuning.with_traces(model, changes, config)
+            )
+        except ShoalError as error:
+            return error
+        await self._supervisor.settle()
+        return self._state.tuning
 
     async def read_chunk(self, revision: str, file: File, offset: int) -> bytes | ShoalError:
         try:
@@ -138,8 +168,13 @@ class Controller:
             task.cancel()
         await self._supervisor.stop_everything()
         await asyncio.to_thread(kill_remaining_actors, self._state.deployment.settings.name)
+        handed_in.keep_only(self._state.deployment.settings.name, ())
         for key in await self._store.keys(""):
             await self._store.delete(key)
+
+    def _set_tuning(self, tuning: Tuning) -> None:
+        self._state.tuning = tuning
+        apply_log_settings(tuning.logs)
 
     async def _manage(self, model: str | None, action: Callable[[], Awaitable[None]]) -> ShoalError | None:
         try:

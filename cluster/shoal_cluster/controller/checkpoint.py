@@ -9,6 +9,8 @@ from shoal_cluster.controller.reconcile import Member
 from shoal_cluster.kv import KeyValueStore
 from shoal_cluster.scheduling.statistics import Statistics
 from shoal_cluster.settings import Settings
+from shoal_cluster.tokens import Tokens
+from shoal_cluster.tuning import Tuning
 
 HEAD_RESOURCE = "node:__internal_head__"
 _KEY = "controller"
@@ -22,6 +24,7 @@ class Deployment(msgspec.Struct, frozen=True):
     node_id: str
     """Where it was built, and so where its local paths are sure to exist."""
     on_head: bool
+    tokens: Tokens = Tokens()
 
     def where_built(self) -> dict[str, Any]:
         """Actor options for that node, or for any other once it is gone."""
@@ -49,14 +52,17 @@ class Checkpoint(msgspec.Struct):
     catalog: Catalog = msgspec.field(default_factory=Catalog)
     members: dict[str, Member] = {}
     stores: dict[str, StoreRecord] = {}
-    classes: dict[str, str] = {}
-    """The folders of the models that scripts handed in."""
+    handed_in: dict[str, str] = {}
+    """The folders of the models that scripts and clients handed in."""
     listed: dict[str, bytes] = {}
     """The entries of TensorFlow Serving's list of models, by name."""
     needs_stores: bool = False
-    counted: dict[str, Statistics] = {}
-    """By subscriber."""
-    departed: Statistics = {}
+    counted: dict[str, tuple[str, Statistics]] = {}
+    """By subscriber, each with its node."""
+    departed: dict[str, Statistics] = {}
+    """Of former subscribers, by node, or under "" once that is gone too."""
+    restarts: dict[str, int] = {}
+    tuning: Tuning = Tuning()
 
 
 class Checkpoints:

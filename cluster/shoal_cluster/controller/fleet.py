@@ -135,7 +135,7 @@ class Fleet:
     async def _watch(self, member: Member, actor: Any) -> None:
         seen = 0
         while member.state is not State.STOPPING:
-            call = asyncio.wrap_future(actor.watch.remote(seen).future())
+            call = asyncio.wrap_future(actor.watch.remote(seen, self._state.tuning.logs).future())
             try:
                 while not (await asyncio.wait([call], timeout=_UNRESPONSIVE_S))[0]:
                     await self._look_into_silence(member, call)
@@ -192,7 +192,7 @@ class Fleet:
     def _replace(self, member: Member, reason: str, *, at_once: bool) -> None:
         _log.warning("replacing instance %s: %s", member.seat.name, reason)
         member.unwanted, member.detail = True, reason
-        self.backoff.crashed(member, time.time())
+        self._count_fault(member)
         if at_once and member.state is State.READY:
             member.state, member.drain_serial = State.DRAINING, self._state.serial
         self._changed()
@@ -201,11 +201,17 @@ class Fleet:
         if member.state is State.STARTING:
             self.failures[member.seat] = reason
         if member.state in (State.STARTING, State.READY) and not member.unwanted:
-            delay_s = self.backoff.crashed(member, time.time())
+            delay_s = self._count_fault(member)
             if any(member.seat in plan.seats for plan in self._state.catalog.routable()):
                 _log.warning("%s; starting another in %g s", reason, delay_s)
         self.stop(member)
         self._changed()
+
+    def _count_fault(self, member: Member) -> float:
+        """Returns how long its seat stays empty."""
+        restarts, model = self._state.restarts, member.seat.model
+        restarts[model] = restarts.get(model, 0) + 1
+        return self.backoff.crashed(member, time.time())
 
     async def _stop(self, member: Member, actor: Any) -> None:
         if actor is not None and member.socket_path:

@@ -2,20 +2,17 @@
 
 import asyncio
 import contextlib
-import hashlib
 import logging
 import weakref
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 
-from shoal_cluster.controller import placement
+from shoal_cluster.controller import handed_in, placement
 from shoal_cluster.controller.catalog import Plan, make_plan
 from shoal_cluster.controller.ensembles import complete_ensemble, members_of
 from shoal_cluster.controller.nodes import live_nodes
 from shoal_cluster.controller.supervisor import Supervisor
 from shoal_cluster.controller.watcher import Watcher
 from shoal_cluster.errors import ConfigError, ModelError, ShoalError, Unavailable
-from shoal_cluster.links.endpoint import private_folder
 from shoal_cluster.process import spawn
 from shoal_cluster.repository import cache
 from shoal_cluster.repository.cache import Copy, ModelCache
@@ -24,10 +21,7 @@ from shoal_cluster.repository.revision import Revision, read_model
 from shoal_cluster.settings import Settings
 from shoal_protos.serving_pb2 import ListedModel
 
-_CLASS_LOADER = """\
-import pathlib, pickle
-Served = pickle.loads(pathlib.Path(__file__).with_suffix(".pickle").read_bytes())
-"""
+_HANDING_IN = ""  # No model has this name.
 _log = logging.getLogger(__name__)
 
 
@@ -48,7 +42,7 @@ class Library:
     async def names(self) -> dict[str, list[str]]:
         found = await asyncio.to_thread(find_models, self._settings.model_repository)
         found |= {name: [ListedModel.FromString(entry).base_path] for name, entry in self._state.listed.items()}
-        return found | {name: [folder] for name, folder in self._state.classes.items()}
+        return found | {name: [folder] for name, folder in self._state.handed_in.items()}
 
     async def start(self) -> list[str]:
         """Brings the models in line with new settings. Returns what went wrong."""
@@ -125,16 +119,26 @@ class Library:
         await self._supervisor.settle()
         return next((entry.error for entry in entries if entry.error), "")
 
-    async def load_class(self, name: str, config: str, pickled: bytes) -> None:
-        """Only a Ray driver can call this, and it could run any code anyway."""
-        self._state.classes[name] = str(await asyncio.to_thread(_write_class, name, config, pickled))
-        await self.load(name)
+    async def load_files(self, name: str, files: Mapping[str, bytes]) -> None:
+        """They stand in for the repository's until the model is unloaded."""
+        async with self._turns.setdefault(_HANDING_IN, asyncio.Lock()):
+            folders = self._state.handed_in
+            before, folders[name] = (
+                folders.get(name),
+                str(await asyncio.to_thread(handed_in.write, self._settings.name, name, files)),
+            )
+            try:
+                await self.load(name)
+            except ShoalError:
+                folders.pop(name, None)
+                folders |= {name: before} if before else {}
+                raise
 
     async def unload(self, name: str, *, dependents: bool = False) -> None:
         catalog = self._state.catalog
         members = [m for plan in catalog.serving() if plan.revision.model == name for m in members_of(plan.revision)]
         await self._unload(name)
-        self._state.classes.pop(name, None)
+        self._state.handed_in.pop(name, None)
         for member in members if dependents else ():
             shared = any(member in members_of(plan.revision) for plan in catalog.serving())
             if catalog.models[member].implicit and not shared:
@@ -169,7 +173,7 @@ class Library:
             await self._supervisor.settle()
 
     def require_explicit_mode(self, name: str) -> None:
-        if (mode := self._settings.model_control_mode) != "explicit" and name not in self._state.classes:
+        if (mode := self._settings.model_control_mode) != "explicit" and name not in self._state.handed_in:
             raise Unavailable(
                 f"explicit model load / unload is not allowed in control mode {mode!r}; "
                 "start the server with --model-control-mode=explicit"
@@ -192,9 +196,10 @@ class Library:
 
     def release_unwanted(self) -> None:
         if not self._turns:  # A load pins before it proposes.
-            wanted = {plan.revision.id for plan in self._state.catalog.wanted()}
-            for revision_id in self._pinned.keys() - wanted:
+            wanted = {plan.revision.id: plan.revision.location for plan in self._state.catalog.wanted()}
+            for revision_id in self._pinned.keys() - wanted.keys():
                 self._pinned.pop(revision_id).release()
+            handed_in.keep_only(self._settings.name, {*wanted.values(), *self._state.handed_in.values()})
 
     async def try_load(self, name: str) -> str:
         try:
@@ -226,13 +231,3 @@ class Library:
             except OSError as error:
                 raise ConfigError(f"model {revision.model!r} cannot be copied to --cache-dir: {error}") from None
         return self._pinned[revision.id]
-
-
-def _write_class(name: str, config: str, pickled: bytes) -> Path:
-    folder = private_folder() / "classes" / hashlib.sha256(config.encode() + pickled).hexdigest()[:16] / name
-    if not (folder / "config.pbtxt").exists():
-        (folder / "1").mkdir(parents=True, exist_ok=True)
-        (folder / "1/model.pickle").write_bytes(pickled)
-        (folder / "1/model.py").write_text(_CLASS_LOADER)
-        (folder / "config.pbtxt").write_text(config)
-    return folder

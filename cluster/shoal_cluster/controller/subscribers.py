@@ -1,6 +1,8 @@
 """The routers and stores that follow the routes. One waiting call each carries routes out and reports in."""
 
+import functools
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from shoal_cluster.controller.checkpoint import Checkpoint
@@ -38,18 +40,22 @@ class Subscribers:
 
     async def sync(self, name: str, report: Report, roll_call: int) -> tuple[Routes | None, int]:
         self._known[name] = _Subscriber(report, roll_call=roll_call)
-        self._state.counted[name] = report.statistics
+        self.note_counts(name, report)
         self.reported.fire()
         if not self._newer_than(report) and roll_call == self._roll_call:
             await self._news.wait(_REPORT_EVERY_S)
         return self._newer_than(report), self._roll_call
 
+    def note_counts(self, name: str, report: Report) -> None:
+        self._state.counted[name] = report.about.get("node", ""), report.statistics
+
     def leave(self, name: str) -> None:
         self._known.pop(name, None)
-        add_statistics(self._state.departed, self._state.counted.pop(name, {}))
+        node, statistics = self._state.counted.pop(name, ("", {}))
+        add_statistics(self._state.departed.setdefault(node, {}), statistics)
         self.reported.fire()
 
-    def review(self) -> None:
+    def review(self, nodes: Collection[str]) -> None:
         """Time in which the controller itself was stalled counts as nobody's absence."""
         now = time.monotonic()
         stalled_s, self._reviewed = max(now - self._reviewed - _REPORT_EVERY_S, 0), now
@@ -57,6 +63,9 @@ class Subscribers:
             subscriber.heard = min(subscriber.heard + stalled_s, now)
             if now > subscriber.heard + _FORGOTTEN_S:
                 self.leave(name)
+        departed = self._state.departed
+        for node in departed.keys() - {"", *nodes}:
+            add_statistics(departed.setdefault("", {}), departed.pop(node))
 
     def reports(self) -> list[Report]:
         return [subscriber.report for subscriber in self._present()]
@@ -81,11 +90,8 @@ class Subscribers:
             await self.reported.wait(deadline - time.monotonic())
 
     def statistics(self, without: str = "") -> Statistics:
-        total = add_statistics({}, self._state.departed)
-        for name, counted in self._state.counted.items():
-            if name != without:
-                add_statistics(total, counted)
-        return total
+        present = (counted for name, (_, counted) in self._state.counted.items() if name != without)
+        return functools.reduce(add_statistics, (*self._state.departed.values(), *present), {})
 
     def _present(self) -> list[_Subscriber]:
         now = time.monotonic()

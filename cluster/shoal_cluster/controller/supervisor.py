@@ -72,7 +72,7 @@ class Supervisor:
 
     async def _step(self) -> None:
         self.nodes = await asyncio.to_thread(live_nodes)
-        self.subscribers.review()
+        self.subscribers.review([node.id for node in self.nodes])
         self.fleet.review(self.nodes)
         self._conclude_loads()
         self._autoscale()
@@ -153,6 +153,7 @@ class Supervisor:
             [model for model, entry in state.catalog.models.items() if entry.error and not entry.serving],
             dict(self.stores.addresses),
             self.stores.leaving,
+            state.tuning,
         )
         # Those who wait for a serial to be acknowledged need it published, even if nothing else differs.
         awaited = [

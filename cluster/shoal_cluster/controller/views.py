@@ -13,6 +13,7 @@ from shoal_cluster.controller.reconcile import Member, State
 from shoal_cluster.instance.assignment import Seat
 from shoal_cluster.links.channel import Address
 from shoal_cluster.routes import IndexEntry, Report, RevisionRoute
+from shoal_cluster.scheduling.statistics import LATENCY_EDGES_S, Counts, Statistics
 from shoal_protos.model_config_pb2 import ModelConfig
 
 
@@ -46,7 +47,11 @@ def index(state: Checkpoint, failures: Mapping[Seat, str]) -> list[IndexEntry]:
 
 
 def status(
-    state: Checkpoint, entries: Iterable[IndexEntry], nodes: Sequence[Node], reports: Sequence[Report]
+    state: Checkpoint,
+    entries: Iterable[IndexEntry],
+    nodes: Sequence[Node],
+    reports: Sequence[Report],
+    statistics: Statistics,
 ) -> dict[str, Any]:
     versions = {plan.revision.id: (plan.revision.model, str(plan.revision.version)) for plan in state.catalog.wanted()}
     queues: dict[tuple[str, str] | None, Counter[int]] = {}
@@ -59,10 +64,15 @@ def status(
     return {
         "name": state.deployment.settings.name,
         "models": [
-            vars(row) | {"queued": dict(queues.get(key, {})), "sequences": sequences[key]}
+            vars(row)
+            | {"queued": dict(queues.get(key, {})), "sequences": sequences[key]}
+            | {name: getattr(counts, name) for name in ("successes", "failures", "latencies")}
             for row in entries
-            for key in [(row.name, row.version)]
+            for key, counts in [
+                ((row.name, row.version), statistics.get(row.name, {}).get(int(row.version or -1), Counts()))
+            ]
         ],
+        "latency_edges_s": LATENCY_EDGES_S,
         "instances": [_describe(member) for member in state.members.values()],
         "routers": [report.about for report in reports if report.about.get("role") == "router"],
         "stores": [report.about for report in reports if report.about.get("role") == "store"],

@@ -38,7 +38,7 @@ _log = logging.getLogger(__name__)
 
 class GraphActor:
     def __init__(self, settings: Settings) -> None:
-        prepare_process()
+        prepare_process("graph session", settings.tuning().logs)
         self._settings = settings
         self._handle = ""
         self._session: Any = None

@@ -25,12 +25,14 @@ from shoal_cluster.instance.stateless import StatelessService
 from shoal_cluster.instance.thread import ModelThread
 from shoal_cluster.links.channel import Receiver
 from shoal_cluster.links.endpoint import Endpoint
+from shoal_cluster.logs import apply_log_settings
 from shoal_cluster.process import Signal, prepare_process, spawn
 from shoal_cluster.repository.cache import CHUNK_BYTES, ModelCache
 from shoal_cluster.repository.listing import File
 from shoal_cluster.repository.revision import Revision
 from shoal_cluster.routing.bridge import Bridge
 from shoal_cluster.settings import Settings
+from shoal_cluster.tuning import LogSettings
 
 REPORT_EVERY_S = 2
 _log = logging.getLogger(__name__)
@@ -38,7 +40,7 @@ _log = logging.getLogger(__name__)
 
 class Instance(Endpoint):
     def __init__(self, seat: Seat, revision: Revision, settings: Settings, controller: Any) -> None:
-        prepare_process()
+        prepare_process(seat.name, settings.tuning().logs)
         self._seat = seat
         self._revision = revision
         self._settings = settings
@@ -55,8 +57,9 @@ class Instance(Endpoint):
         """Ray puts this before each line that the model prints."""
         return self._seat.name
 
-    async def watch(self, seen: int) -> Health:
+    async def watch(self, seen: int, logs: LogSettings) -> Health:
         """Returns when the health differs from the one numbered `seen`, or after a while regardless."""
+        apply_log_settings(logs)
         if seen == self._health.number:
             await self._changed.wait(REPORT_EVERY_S)
         return self._health
@@ -68,6 +71,7 @@ class Instance(Endpoint):
             await self._bridge.close()
 
     async def _live(self) -> None:
+        began = self._loop.time()
         try:
             runner, receiver = await self._thread.call(self._load)
         except ShoalError as error:
@@ -82,7 +86,12 @@ class Instance(Endpoint):
         options = runner.spec.options
         self._thread.limit_jobs(options.max_execution_secs or self._settings.max_execution_secs)
         self._runner, calls.caller = runner, self._bridge
-        loaded = Loaded(runner.spec.config.SerializeToString(), runner.recoverable, runner.spec.signatures)
+        loaded = Loaded(
+            runner.spec.config.SerializeToString(),
+            runner.recoverable,
+            runner.spec.signatures,
+            self._loop.time() - began,
+        )
         self._report(condition=Condition.READY, detail="", address=self.listen(receiver), loaded=loaded)
         while not (complaint := await self._thread.call(runner.complaint)):
             await asyncio.sleep(1)

@@ -30,6 +30,7 @@ class Loaded(msgspec.Struct, frozen=True):
     recoverable: bool
     """Whether all that a sequence depends on can be copied to another instance."""
     signatures: bytes = b""
+    load_s: float = 0
 
 
 class Condition(enum.Enum):

@@ -10,6 +10,7 @@ from functools import partial
 
 from shoal_cluster.admission import Footprint
 from shoal_cluster.config.spec import ModelSpec
+from shoal_cluster.errors import Code
 from shoal_cluster.pipelines.graph import steps_of
 from shoal_cluster.pipelines.run import Job, Members
 from shoal_cluster.request import Failure, Piece, Reply, Request, Response, Result
@@ -49,7 +50,7 @@ class Gate:
         self, request: Request, footprint: Footprint, reply: Reply, now: float, deadline: float
     ) -> Ticket | Failure:
         if self._room.memory_is_full(footprint.size_bytes):
-            self._counts.record_failure(0)
+            self._counts.record_failure(MEMORY_FULL.code)
             return MEMORY_FULL
         level = self._policy.level_of(request.priority)
         ticket = Ticket(footprint.rows, None, level, now, request=request, reply=reply, size_bytes=footprint.size_bytes)
@@ -84,9 +85,10 @@ class Gate:
             self._room.move(ticket, Phase.DONE)
             if job := self._jobs.pop(ticket, None):
                 job.cancel()
+            seconds = self._clock() - ticket.arrived
             if isinstance(result, Response):
-                self._counts.record_successes(1, ticket.rows, self._clock() - ticket.arrived, 0, Timing(ticket.rows))
+                self._counts.record_successes([seconds], ticket.rows, seconds, Timing(ticket.rows))
             else:
-                self._counts.record_failure(self._clock() - ticket.arrived)
+                self._counts.record_failure(result.code if result else Code.CANCELLED, seconds)
         if result is not None:
             ticket.reply(result)

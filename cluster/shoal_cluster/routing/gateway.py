@@ -4,13 +4,15 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from shoal_cluster.admission import Footprint
 from shoal_cluster.config.spec import ModelSpec
+from shoal_cluster.controller.tallies import Share
 from shoal_cluster.errors import Code, InvalidRequest, NotFound, ShoalError, Unavailable, Unsupported
+from shoal_cluster.logs import apply_log_settings
 from shoal_cluster.pipelines.graph import Step
 from shoal_cluster.process import spawn
 from shoal_cluster.request import Cancel, Failure, Piece, Reply, Request, Response, Result
@@ -21,6 +23,9 @@ from shoal_cluster.scheduling.statistics import Counts, Statistics, add_statisti
 from shoal_cluster.settings import Settings
 from shoal_cluster.subscription import Subscription
 from shoal_cluster.trace import Trace
+from shoal_cluster.tuning import Tuning
+
+Follow: TypeAlias = Callable[[str, Request, Reply], Reply]
 
 _CONTROLLER_TIMEOUT_S = 3
 _STOPPING = Failure(Code.UNAVAILABLE, "Server is stopping")
@@ -30,6 +35,8 @@ class Gateway:
     def __init__(self, settings: Settings, role: str, find_controller: Callable[[], Any]) -> None:
         self.settings = settings
         self.stopping = False
+        self.follow: Follow | None = None
+        """Sees each request that comes from outside, and may have it traced."""
         self._revisions: dict[str, ModelRoute] = {}
         self._current: dict[str, dict[str, ModelRoute]] = {}
         """By model and version, highest version first."""
@@ -73,11 +80,18 @@ class Gateway:
 
     def submit(self, route: ModelRoute, request: Request, reply: Reply, deadline: float, scope: Scope) -> Cancel:
         """Raises if the request is wrong. Otherwise `reply` is called, perhaps before this returns."""
+        return self._submit(route, request, reply, deadline, scope, self.follow)
+
+    def _submit(
+        self, route: ModelRoute, request: Request, reply: Reply, deadline: float, scope: Scope, follow: Follow | None
+    ) -> Cancel:
         try:
             route, footprint = self._admit(route, request)
-        except InvalidRequest:
-            route.counts.record_failure(0)
+        except InvalidRequest as error:
+            route.counts.record_failure(error.code)
             raise
+        if follow:
+            reply = follow(route.spec.name, request, reply)
         if trace := request.trace:
             trace.model, trace.version, trace.queued = route.spec.name, route.spec.version, time.time()
             reply = partial(_close_trace, trace, reply)
@@ -149,6 +163,9 @@ class Gateway:
     async def load(self, model: str, config: str | None = None) -> None:
         await self.subscription.call("load", model, config)
 
+    async def load_upload(self, model: str, config: str, files: dict[str, bytes]) -> None:
+        await self.subscription.call("load_upload", model, config, files)
+
     async def unload(self, model: str, *, dependents: bool = False) -> None:
         await self.subscription.call("unload", model, dependents)
 
@@ -157,6 +174,17 @@ class Gateway:
 
     async def status(self) -> Any:
         return await self._ask("status")
+
+    async def share_of_metrics(self) -> Share:
+        about = self.subscription.about
+        share: Share = await self._ask("share_of_metrics", about["node"], about.get("metrics", ""))
+        return share
+
+    async def tune(self, part: str, model: str, changes: Mapping[str, Any]) -> Tuning:
+        tuning: Tuning = (
+            await self.subscription.call("tune", part, model, changes) if changes else self.subscription.routes.tuning
+        )
+        return tuning
 
     async def stop_server(self) -> None:
         await self._ask("delete_application")
@@ -195,6 +223,7 @@ class Gateway:
         for revision in self._revisions.keys() - routes.revisions.keys():
             gone = self._revisions.pop(revision)
             gone.close(Failure(Code.UNAVAILABLE, f"model {gone.spec.name!r} was replaced or unloaded; try again"))
+        apply_log_settings(routes.tuning.logs)
         self.homes.update(routes)
         self._current = {}
         for revision, route in sorted(routes.revisions.items(), key=lambda item: -item[1].version):
@@ -237,7 +266,7 @@ class _Members:
 
     def submit_step(self, step: Step, request: Request, reply: Reply, deadline: float) -> Cancel:
         route = self._gateway.resolve(step.model, step.version)
-        return self._gateway.submit(route, request, reply, deadline, Scope(bool(step.version)))
+        return self._gateway._submit(route, request, reply, deadline, Scope(bool(step.version)), None)
 
 
 def _close_trace(trace: Trace, reply: Reply, result: Result) -> None:

@@ -83,7 +83,7 @@ class Dispatcher:
         if room.level_is_full(level) or room.memory_is_full(footprint.size_bytes):
             self._dispatch(now)
             if refusal := self._make_room(level, footprint.size_bytes, now):
-                self._counts.record_failure(0)
+                self._counts.record_failure(refusal.code)
                 return refusal
         layout = (footprint.layout, footprint.policies) if footprint.policies else footprint.layout
         ticket = Ticket(
@@ -235,19 +235,17 @@ class Dispatcher:
         target.record_pace(now - batch.sent, now)
         if done.raised and self._try_elsewhere(target, batch, now):
             return
-        answered = []
-        count = rows = 0
-        arrivals = 0.0
+        answered, latencies_s, rows = [], [], 0
         for ticket, result in zip(batch.tickets, done.results, strict=True):
             if result is not None and ticket.phase is not Phase.DONE:
                 answered.append((self._retire(ticket), result))
                 if isinstance(result, Response):
-                    count, rows, arrivals = count + 1, rows + ticket.rows, arrivals + ticket.arrived
+                    latencies_s.append(now - ticket.arrived)
+                    rows += ticket.rows
                 else:
-                    self._counts.record_failure(now - ticket.arrived)
-        if count or (done.timing.rows and None in done.results):
-            total_s, queued_s = count * now - arrivals, count * batch.sent - arrivals
-            self._counts.record_successes(count, rows, total_s, max(queued_s, 0), done.timing)
+                    self._counts.record_failure(Code.INTERNAL, now - ticket.arrived)
+        if latencies_s or (done.timing.rows and None in done.results):
+            self._counts.record_successes(latencies_s, rows, now - batch.sent, done.timing)
         if None in done.results and batch.live():
             target.streams[batch.id] = batch
         self._dispatch(now)  # The instance works on the next batch while these replies are encoded.
@@ -263,7 +261,7 @@ class Dispatcher:
         if isinstance(part.result, Failure):
             self._finish(ticket, part.result, now)
         elif part.final:
-            self._counts.record_successes(1, ticket.rows, now - ticket.arrived, batch.sent - ticket.arrived, Timing())
+            self._counts.record_successes([now - ticket.arrived], ticket.rows, now - batch.sent, Timing())
             self._retire(ticket)(part.result)
         else:
             ticket.streamed = True
@@ -311,9 +309,9 @@ class Dispatcher:
             self.targets[batch.instance].send(Drop(batch.id, batch.tickets.index(ticket)))
         self._finish(ticket, failure, now)
 
-    def _finish(self, ticket: Ticket, result: Result | None, now: float) -> None:
+    def _finish(self, ticket: Ticket, result: Failure | None, now: float) -> None:
         if ticket.phase is not Phase.DONE:
-            self._counts.record_failure(now - ticket.arrived)
+            self._counts.record_failure(result.code if result else Code.CANCELLED, now - ticket.arrived)
             reply = self._retire(ticket)
             if result is not None:
                 reply(result)

@@ -1,8 +1,22 @@
 """Counts for one version of a model. Each router keeps its own, and they add up."""
 
+import bisect
+from collections.abc import Sequence
+
 import msgspec
 
+from shoal_cluster.errors import Code
 from shoal_cluster.scheduling.messages import Timing
+
+LATENCY_EDGES_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+REASONS = REJECTED, CANCELED, BACKEND, OTHER = "REJECTED", "CANCELED", "BACKEND", "OTHER"
+"""For a failure, in Triton's words."""
+_REASONS = {
+    Code.UNAVAILABLE: REJECTED,
+    Code.DEADLINE_EXCEEDED: REJECTED,
+    Code.CANCELLED: CANCELED,
+    Code.INTERNAL: BACKEND,
+}
 
 
 class BatchCounts(msgspec.Struct):
@@ -25,18 +39,29 @@ class Counts(msgspec.Struct):
     infer_ns: int = 0
     output_ns: int = 0
     replays: int = 0
+    failovers: int = 0
+    moves: int = 0
     last_inference_ms: int = 0
     batches: dict[int, BatchCounts] = {}
+    failures_by_reason: dict[str, int] = {}
+    latencies: list[int] = msgspec.field(default_factory=lambda: [0] * (len(LATENCY_EDGES_S) + 1))
+    """Successes, in the bucket of each edge, and then above them all."""
 
-    def record_failure(self, seconds: float) -> None:
+    def record_failure(self, code: Code, seconds: float = 0) -> None:
+        reason = _REASONS.get(code, OTHER)
+        self.failures_by_reason[reason] = self.failures_by_reason.get(reason, 0) + 1
         self.failures += 1
         self.failure_ns += int(seconds * 1e9)
 
-    def record_successes(self, count: int, rows: int, total_s: float, queued_s: float, timing: Timing) -> None:
+    def record_successes(self, latencies_s: Sequence[float], rows: int, away_s: float, timing: Timing) -> None:
+        """`away_s` is the part of each latency since the batch left for its instance."""
+        count, total_s = len(latencies_s), sum(latencies_s)
+        for seconds in latencies_s:
+            self.latencies[bisect.bisect_left(LATENCY_EDGES_S, seconds)] += 1
         self.successes += count
         self.rows += rows
         self.success_ns += int(total_s * 1e9)
-        self.queue_ns += int(queued_s * 1e9) + count * timing.waited_ns
+        self.queue_ns += int(max(total_s - count * away_s, 0) * 1e9) + count * timing.waited_ns
         self.input_ns += count * timing.input_ns
         self.infer_ns += count * timing.infer_ns
         self.output_ns += count * timing.output_ns
@@ -47,6 +72,9 @@ class Counts(msgspec.Struct):
         for name in _SUMMED:
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.last_inference_ms = max(self.last_inference_ms, other.last_inference_ms)
+        self.latencies = [own + more for own, more in zip(self.latencies, other.latencies, strict=True)]
+        for reason, count in other.failures_by_reason.items():
+            self.failures_by_reason[reason] = self.failures_by_reason.get(reason, 0) + count
         for rows, batches in other.batches.items():
             self._add_batches(rows, batches)
 
@@ -62,7 +90,7 @@ class Counts(msgspec.Struct):
         batches.output_ns += more.output_ns
 
 
-_SUMMED = [name for name in Counts.__struct_fields__ if name not in ("last_inference_ms", "batches")]
+_SUMMED = [f.name for f in msgspec.structs.fields(Counts) if f.type is int and f.name != "last_inference_ms"]
 
 Statistics = dict[str, dict[int, Counts]]
 """By model and version."""

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Mapping
 
+from shoal_cluster.errors import Code
 from shoal_cluster.replication.views import Send
 from shoal_cluster.request import Failure
 from shoal_cluster.routes import RevisionRoute
@@ -123,6 +124,7 @@ class Crew:
             lane.steps[0].moves += 1
             lane.phase = Phase.WAITING
         if lane.count:
+            lane.pool.counts.moves += 1
             lane.pool.enter_backlog(lane, RECOVERED, now)
         self._sequencer.consider(lane, now)
 
@@ -154,7 +156,7 @@ class Crew:
     def _complete(self, owner: Owner, message: Advanced, now: float) -> None:
         sequencer, counts = self._sequencer, owner.pool.counts
         running, owner.running = owner.running, []
-        successes, arrivals = 0, 0.0
+        latencies_s = []
         for pending, outcome in zip(running, message.outcomes, strict=True):
             lane = pending.lane
             if lane.phase is not Phase.RUNNING or lane.owner is not owner:
@@ -162,9 +164,9 @@ class Crew:
             if isinstance(outcome, Outcome):
                 sequencer.commit(lane, outcome, now)
                 if outcome.succeeded:
-                    successes, arrivals = successes + 1, arrivals + pending.arrived
+                    latencies_s.append(now - pending.arrived)
                 else:
-                    counts.record_failure(now - pending.arrived)
+                    counts.record_failure(Code.INTERNAL, now - pending.arrived)
                 continue
             if isinstance(outcome, Failure):
                 sequencer.refuse(pending, outcome)
@@ -172,6 +174,5 @@ class Crew:
                 sequencer.end(lane, "lost")
             lane.owner_has_state = False
             sequencer.resume(lane, now)
-        if successes:
-            total_s, queued_s = successes * now - arrivals, successes * owner.sent_at - arrivals
-            counts.record_successes(successes, successes, total_s, max(queued_s, 0), message.timing)
+        if latencies_s:
+            counts.record_successes(latencies_s, len(latencies_s), now - owner.sent_at, message.timing)

@@ -57,6 +57,7 @@ class Home:
         self.crew.update(self._own(routes), now)
         self._sequencer.recover(now)
         self.update(routes, now)
+        self._newest_counts().failovers += epoch > 1
 
     def update(self, routes: Routes, now: float) -> None:
         self._routes_serial, own = routes.serial, self._own(routes)
@@ -197,4 +198,8 @@ class Home:
                 router.send(m.Answers(self.model, router.connection, answers, now))
 
     def _count_replay(self) -> None:
-        self._counts.setdefault(max(self._counts, default=1), Counts()).replays += 1
+        self._newest_counts().replays += 1
+
+    def _newest_counts(self) -> Counts:
+        """For what concerns the whole model."""
+        return self._counts.setdefault(max(self._counts, default=1), Counts())

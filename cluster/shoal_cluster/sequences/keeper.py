@@ -68,6 +68,10 @@ class Keeper:
         for replica in self.replicas:
             if replica.proposal and replica.proposal.backup == store:
                 replica.partner_left()
+        # Between nodes, a caller's death goes unseen, and only our own link to it breaks.
+        for view, (replica, _) in self._backups.items():
+            if view.primary == store:
+                replica.partner_left()
 
     def receive_from_store(self, store: str, message: Message, now: float) -> None:
         self._partners.heard(store)

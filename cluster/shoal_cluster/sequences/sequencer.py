@@ -175,7 +175,7 @@ class Sequencer:
         self._remove(pending)
         self._desk.dismiss(pending.call.key, failure)
         if pool := self.pools.get(pending.step.revision):
-            pool.counts.record_failure(0)
+            pool.counts.record_failure(failure.code)
 
     def end(self, lane: Lane, reason: str | None) -> None:
         """Without a reason, it is as if the sequence had never begun. Call `consider` afterwards."""

@@ -12,6 +12,7 @@ from shoal_cluster.controller.nodes import find_actor
 from shoal_cluster.links.channel import Address, Channel, Receiver
 from shoal_cluster.links.endpoint import Endpoint
 from shoal_cluster.links.pool import LinkPool
+from shoal_cluster.logs import apply_log_settings
 from shoal_cluster.process import prepare_process
 from shoal_cluster.replication.views import Ack, Append, Left
 from shoal_cluster.routes import Routes
@@ -30,7 +31,7 @@ _FROM_INSTANCES = msgspec.msgpack.Decoder(Advanced | Pong)
 
 class Store(Endpoint):
     def __init__(self, name: str, settings: Settings) -> None:
-        prepare_process()
+        prepare_process("store", settings.tuning().logs)
         gc.freeze()
         self._name = name
         self._use_socket = settings.local_link == "socket"
@@ -76,6 +77,7 @@ class Store(Endpoint):
 
     def _apply(self, routes: Routes) -> None:
         self._routed.set()
+        apply_log_settings(routes.tuning.logs)
         self._clockwork.poke()
         self._keeper.update(routes, monotonic())
         self._stores.update({name: address for name, address in routes.stores.items() if name != self._name})

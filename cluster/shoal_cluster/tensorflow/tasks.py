@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from shoal_cluster.admission import check_string_count
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.errors import InvalidRequest, Unsupported
 from shoal_cluster.request import Response
@@ -106,6 +107,7 @@ def _serialize(examples: pb.Input, max_bytes: int) -> list[bytes]:
     own = examples.example_list.examples[:] or examples.example_list_with_context.examples[:]
     if not own:
         raise InvalidRequest("the input is empty; send at least one example")
+    check_string_count("examples", len(own))
     if len(context) * len(own) > max_bytes:
         raise InvalidRequest("the context, repeated for each example, is larger than --grpc-max-input-size")
     for example in (context, *own):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from shoal_cluster.admission import check_booleans, element_count
+from shoal_cluster.admission import check_booleans, check_string_count, element_count
 from shoal_cluster.errors import InvalidRequest
 from shoal_cluster.tensors import DTYPES, GRAPH_DTYPES, Shape, Tensor, pack_strings, show_shape, unpack_strings
 from shoal_protos import tensorflow_pb2 as pb
@@ -61,6 +61,8 @@ def decode(name: str, proto: pb.TensorProto, max_bytes: int) -> Tensor:
         raise InvalidRequest(f"input {name!r} has TensorFlow dtype {proto.dtype}; use one of {', '.join(NUMBERS)}")
     datatype, field = _TYPES[proto.dtype]
     count = element_count(name, shape := shape_of(proto))
+    if datatype == "BYTES":
+        check_string_count(name, count)
     if content := proto.tensor_content:
         return Tensor(datatype, shape, _from_content(name, datatype, content, count))
 

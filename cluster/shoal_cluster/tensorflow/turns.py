@@ -1,8 +1,11 @@
 """The rules of a PredictStreamed call: which messages may follow which, and how they make up whole requests."""
 
+import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from shoal_cluster.admission import check_string_count
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.errors import Cancelled, FailedPrecondition, InvalidRequest
 from shoal_cluster.tensorflow import signatures, splitting, tensor_proto
@@ -21,6 +24,7 @@ class Turn:
     axes: dict[str, int]
     output_filter: list[str] = field(default_factory=list)
     pieces: dict[str, list[Tensor]] = field(default_factory=dict)
+    strings: Counter[str] = field(default_factory=Counter)
     size_bytes: int = 0
 
     def assemble(self, spec: ModelSpec) -> Prediction:
@@ -105,6 +109,9 @@ class Turns:
             piece = piece.with_shape((1, *piece.shape))
         if axis is not None:
             splitting.require_joinable(alias, pieces[0] if pieces else piece, piece, axis)
+        if piece.datatype == "BYTES":
+            turn.strings[alias] += math.prod(piece.shape)
+            check_string_count(alias, turn.strings[alias])
         self._charge(turn, len(piece.data))
         pieces.append(piece)
 

@@ -16,9 +16,10 @@ from rich.console import Console
 from rich.progress import track
 
 from shoal.cli import tables
+from shoal.cli.endpoint import Endpoint
 from shoal.cli.load_test import Answer, closed_loop, for_seconds, inference_request
-from shoal.cli.manage import Endpoint
 from shoal_cluster.errors import ConfigError, ShoalError, Unsupported
+from shoal_cluster.logs import printable
 from shoal_cluster.tensors import DTYPES, Shape, Tensor
 
 _FREE_SIZE = 16
@@ -30,7 +31,7 @@ def run(options: argparse.Namespace) -> int:
     console = Console(stderr=True)
     sweep = track(options.concurrency, "Measuring", console=console, transient=True, disable=not console.is_terminal)
     rows = [bench.measure(clients, options.seconds) for clients in sweep]
-    print(tables.printable("Inputs: " + ", ".join(f"{n} {t.datatype}{list(t.shape)}" for n, t in bench.inputs.items())))
+    print(printable("Inputs: " + ", ".join(f"{n} {t.datatype}{list(t.shape)}" for n, t in bench.inputs.items())))
     tables.show(("CLIENTS", "REQUESTS/S", "P50 MS", "P99 MS", "MEAN BATCH", "LARGEST BATCH"), rows)
     return 0
 

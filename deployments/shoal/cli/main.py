@@ -8,6 +8,14 @@ from collections.abc import Sequence
 
 from shoal.cli.flags import add_settings
 from shoal_cluster.errors import ShoalError
+from shoal_cluster.logs import printable
+
+_CREDENTIALS = {
+    "--token-file": "holds a bearer token; or set SHOAL_ADMIN_TOKEN or SHOAL_TOKEN",
+    "--tls-ca": "the authority that signed the server's certificate",
+    "--tls-cert": "this client's certificate, for mutual TLS",
+    "--tls-key": "its key, unless that is in the same file",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -16,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return int(getattr(importlib.import_module(f"shoal.cli.{module}"), function)(options))
     except ShoalError as error:
-        print(f"shoal: {error}", file=sys.stderr)
+        print("\n".join(map(printable, f"shoal: {error}".split("\n"))), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
@@ -32,6 +40,8 @@ def _parser() -> argparse.ArgumentParser:
         sub.set_defaults(command=target)
         if target.startswith(("manage:", "bench:")):
             sub.add_argument("--url", default="localhost:8000", help="a router's HTTP address (default: %(default)s)")
+            for flag, meaning in _CREDENTIALS.items():
+                sub.add_argument(flag, default="", metavar="FILE", help=meaning)
         return sub
 
     serve = command("serve", "serve:run", "serve a model repository")

@@ -2,53 +2,19 @@
 
 import argparse
 import json
-import ssl
 import sys
 import threading
 import time
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
-import requests
-
 from shoal.cli import tables
+from shoal.cli.endpoint import Endpoint
 from shoal_cluster.config.document import Document, to_json
 from shoal_cluster.errors import ConfigError, ShoalError, Unavailable
+from shoal_cluster.logs import printable
 
-_CONNECT_TIMEOUT_S = 5
 _POLL_S = 0.25
-
-
-@dataclass(frozen=True)
-class Endpoint:
-    """A router's HTTP port."""
-
-    url: str
-
-    @classmethod
-    def of(cls, options: argparse.Namespace) -> "Endpoint":
-        return cls(options.url.rstrip("/") if "://" in options.url else f"http://{options.url}")
-
-    @property
-    def headers(self) -> dict[str, str]:
-        return {}
-
-    def tls(self) -> ssl.SSLContext | None:
-        return None
-
-    def call(self, method: str, path: str, body: object = None) -> Any:
-        try:
-            with requests.Session() as session:
-                session.trust_env = False  # A proxy from the environment is meant for the internet.
-                response = session.request(method, self.url + path, json=body, timeout=(_CONNECT_TIMEOUT_S, None))
-            answer = response.json() if response.content else None
-        except requests.RequestException as error:
-            raise Unavailable(f"no Shoal server answers at {self.url} ({type(error).__name__}); check --url") from None
-        if not response.ok:
-            raise ShoalError(answer.get("error") if isinstance(answer, dict) else response.reason)
-        return answer
 
 
 def status(options: argparse.Namespace) -> int:
@@ -114,4 +80,4 @@ def _show_progress(endpoint: Endpoint, model: str, done: threading.Event) -> Non
             line = f"{instance['name']}: {instance['detail']}"
             if instance["model"] == model and instance["detail"] and line not in shown:
                 shown.add(line)
-                print(tables.printable(line), file=sys.stderr)
+                print(printable(line), file=sys.stderr)

@@ -14,8 +14,8 @@ from typing import Any
 from urllib.parse import quote
 
 from shoal.cli import tables
+from shoal.cli.endpoint import Endpoint
 from shoal.cli.flags import settings_from
-from shoal.cli.manage import Endpoint
 from shoal.embedded import EMBEDDED_SETTINGS, EmbeddedRay
 from shoal_cluster.errors import ShoalError
 
@@ -29,7 +29,10 @@ def run(options: argparse.Namespace) -> int:
     settings = settings_from(options, **({} if options.address else EMBEDDED_SETTINGS))
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")
     os.environ.setdefault("RAY_COLOR_PREFIX", str(int(sys.stderr.isatty())))
-    print("Starting Shoal...", file=sys.stderr)
+    as_json = settings.log_format == "json"
+    os.environ.setdefault("RAY_DISABLE_WORKER_LOG_PREFIX", str(int(as_json)))
+    if not as_json:
+        print("Starting Shoal...", file=sys.stderr)
     with contextlib.ExitStack() as cleanup, contextlib.suppress(KeyboardInterrupt):
         if options.address:
             _join(options.address)
@@ -40,7 +43,7 @@ def run(options: argparse.Namespace) -> int:
 
         launch = Launch(settings)
         cleanup.callback(launch.stop)
-        _announce(launch.start())
+        _announce(launch.start(), "https" if settings.tls_cert else "http")
         while launch.is_deployed():
             time.sleep(1)
     return 0
@@ -55,14 +58,15 @@ def _join(address: str) -> None:
         raise ShoalError(f"cannot join the Ray cluster at {address}: {error}") from None
 
 
-def _announce(status: Any) -> None:
+def _announce(status: Any, scheme: str) -> None:
     tables.show_models(status)
-    for protocol, label in (("http", "HTTP"), ("grpc", "gRPC")):
+    for protocol, label in (("http", "HTTP"), ("grpc", "gRPC"), ("metrics", "Metrics")):
         for address in dict.fromkeys(router[protocol] for router in status["routers"] if protocol in router):
             print(f"{label}  {address}")
-    if http := status["routers"][0].get("http"):
-        with contextlib.suppress(ShoalError):
-            print(f"\nTry it:\n  {_example(http.replace('0.0.0.0', '127.0.0.1'), status)}\n")
+    if http := status["routers"][0].get("http", "").replace("0.0.0.0", "127.0.0.1"):
+        print(f"Status page  {scheme}://{http}/ui")
+        with contextlib.suppress(ShoalError):  # There is no example for a server that wants credentials.
+            print(f"\nTry it:\n  {_example(http, status)}\n")
     print("Shoal is ready. Ctrl-C stops it.", flush=True)
 
 

@@ -9,6 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from shoal_cluster.logs import printable
+
 _NODE_ID_CHARACTERS = 8
 _PIPE_WIDTH = 10_000
 
@@ -45,8 +47,11 @@ def show_status(status: Any) -> None:
     )
     processes = [*status["routers"], *status["stores"], status["controller"] | {"role": "controller"}]
     show(
-        ("PROCESS", "NODE", "PID", "HTTP", "GRPC"),
-        ((p["role"], _short(p["node"]), p["pid"], p.get("http", ""), p.get("grpc", "")) for p in processes),
+        ("PROCESS", "NODE", "PID", "HTTP", "GRPC", "METRICS"),
+        (
+            (p["role"], _short(p["node"]), p["pid"], *(p.get(name, "") for name in ("http", "grpc", "metrics")))
+            for p in processes
+        ),
     )
     show(
         ("NODE", "ADDRESS", "CPUS", "GPUS", "LABELS", "NOTE"),
@@ -63,11 +68,6 @@ def show_status(status: Any) -> None:
         ),
     )
     show(("HOST POLICY", "SETTINGS"), ((name, json.dumps(p)) for name, p in status["host_policies"].items()))
-
-
-def printable(text: str) -> str:
-    """Names and messages come from models, and must not steer the terminal."""
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
 def _short(node_id: str) -> str:

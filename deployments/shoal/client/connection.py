@@ -6,13 +6,25 @@ import functools
 import secrets
 import threading
 from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
+from shoal.transports.tls import Tls
 from shoal_cluster.request import Request, Response
 from shoal_cluster.tensors import Shape, Tensor
 from shoal_protos.serving_pb2 import ModelSpec
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Remote:
+    """How to reach a server over gRPC."""
+
+    addresses: tuple[str, ...]
+    retry_for_s: float
+    token: str = field(repr=False)
+    tls: Tls | None
 
 
 class Connection(Protocol):

@@ -9,8 +9,9 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from shoal.client.connection import Connection, wait
+from shoal.client.connection import Connection, Remote, wait
 from shoal.client.server import Server
+from shoal.transports.tls import Tls
 from shoal_cluster.errors import InvalidRequest, Unavailable
 from shoal_cluster.settings import Settings
 
@@ -34,21 +35,36 @@ def serve(model_repository: str | os.PathLike[str] | Sequence[str] = (), **setti
         launch = Launch(checked)
         cleanup.callback(launch.stop)
         launch.start()
-        return _open((), checked.name, 0, cleanup)
+        return _open(checked.name, cleanup)
 
 
-def connect(address: str | Sequence[str] | None = None, *, name: str = "shoal", retry_for_s: float = 20) -> Server:
+def connect(
+    address: str | Sequence[str] | None = None,
+    *,
+    name: str = "shoal",
+    retry_for_s: float = 20,
+    token: str = "",
+    tls: bool = False,
+    tls_ca: str | os.PathLike[str] = "",
+    tls_cert: str | os.PathLike[str] = "",
+    tls_key: str | os.PathLike[str] = "",
+) -> Server:
     """Attaches to a running server: by the gRPC address of one router or of several, or else as a Ray driver.
 
     Over gRPC, a call that finds no router or is refused as unavailable is repeated for up to `retry_for_s`. Keep
     that below the server's retry window. As a driver, it joins the Ray cluster of this machine if need be.
+
+    `token` and the TLS options are for gRPC. Naming a file turns TLS on; `tls` alone trusts the public authorities.
     """
     if address is not None and not address:
         raise InvalidRequest("connect needs at least one address, or None for the Ray cluster")
     with contextlib.ExitStack() as cleanup:
         if address is None:
             _join_ray()
-        return _open((address,) if isinstance(address, str) else tuple(address or ()), name, retry_for_s, cleanup)
+            return _open(name, cleanup)
+        files = Tls(os.fspath(tls_cert), os.fspath(tls_key), os.fspath(tls_ca))
+        addresses = (address,) if isinstance(address, str) else tuple(address)
+        return _open(Remote(addresses, retry_for_s, token.strip(), files if tls or files != Tls() else None), cleanup)
 
 
 def _join_ray() -> None:
@@ -63,29 +79,30 @@ def _join_ray() -> None:
         ) from None
 
 
-def _open(addresses: tuple[str, ...], name: str, retry_for_s: float, cleanup: contextlib.ExitStack) -> Server:
-    connection = _connection(addresses, name, retry_for_s)
+def _open(server: str | Remote, cleanup: contextlib.ExitStack) -> Server:
+    connection = _connection(server)
     cleanup.callback(lambda: wait(connection.close()))
-    if not addresses:
+    if isinstance(server, str):
         wait(connection.status())  # So that a missing server is an error now, and not at the first request.
     owned = cleanup.pop_all()
     # Not plain atexit, which runs after Python has stopped taking work for threads.
     threading._register_atexit(owned.close)  # type: ignore[attr-defined]
-    return Server(connection, functools.partial(_shared, addresses, name, retry_for_s), owned)
+    return Server(connection, functools.partial(_shared, server), owned)
 
 
-def _connection(addresses: tuple[str, ...], name: str, retry_for_s: float) -> Connection:
-    if addresses:
+def _connection(server: str | Remote) -> Connection:
+    """A name stands for that server in this Ray cluster."""
+    if isinstance(server, Remote):
         from shoal.client.remote import RemoteConnection
 
-        return RemoteConnection(addresses, retry_for_s)
+        return RemoteConnection(server)
     from shoal.client.in_cluster import ClusterConnection
 
-    return ClusterConnection(name)
+    return ClusterConnection(server)
 
 
 @functools.lru_cache(16)
-def _shared(addresses: tuple[str, ...], name: str, retry_for_s: float) -> Server:
+def _shared(server: str | Remote) -> Server:
     """What a pickled server becomes: one connection for all the tasks of a worker, which none of them closes."""
-    reconnect = functools.partial(_shared, addresses, name, retry_for_s)
-    return Server(_connection(addresses, name, retry_for_s), reconnect, contextlib.ExitStack())
+    reconnect = functools.partial(_shared, server)
+    return Server(_connection(server), reconnect, contextlib.ExitStack())

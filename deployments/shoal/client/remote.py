@@ -13,7 +13,7 @@ from google.protobuf.message import Message
 from google.protobuf.wrappers_pb2 import StringValue
 
 from shoal.client import split_predict
-from shoal.client.connection import mint_request_id
+from shoal.client.connection import Remote, mint_request_id
 from shoal.kserve.grpc_codec import POLICY, set_parameters, values_of
 from shoal_cluster.errors import Code, ShoalError, Unsupported, error_for
 from shoal_cluster.request import Parameters, Piece, Request, Response
@@ -48,9 +48,11 @@ _OPTIONS = [
 
 
 class RemoteConnection:
-    def __init__(self, addresses: Sequence[str], retry_for_s: float) -> None:
-        self._addresses = addresses
-        self._retry_for_s = retry_for_s
+    def __init__(self, remote: Remote) -> None:
+        self._addresses = remote.addresses
+        self._retry_for_s = remote.retry_for_s
+        self._metadata = [("authorization", f"Bearer {remote.token}")] if remote.token else []
+        self._credentials = remote.tls and remote.tls.grpc_credentials(server=False)
         self._channels: dict[int, Any] = {}
         self._current = 0
         self._decoupled: set[str] = set()
@@ -64,7 +66,9 @@ class RemoteConnection:
         retry_for_s = min(self._retry_for_s, request.timeout_us / 1e6 or self._retry_for_s) if repeatable else 0
         if model not in self._decoupled:
             try:
-                reply = await self._persist(lambda c: c.unary_unary(f"{_KSERVE}ModelInfer")(payload), retry_for_s)
+                reply = await self._persist(
+                    lambda c: c.unary_unary(f"{_KSERVE}ModelInfer")(payload, metadata=self._metadata), retry_for_s
+                )
                 yield _decode(kserve.InferResponse.FromString(reply))
                 return
             except Unsupported as error:
@@ -74,7 +78,7 @@ class RemoteConnection:
 
         async def open_stream(channel: Any) -> tuple[Any, bytes]:
             method = channel.stream_stream(f"{_KSERVE}ModelStreamInfer")
-            stream = method(iter([payload]), metadata=[("triton_grpc_error", "true")])
+            stream = method(iter([payload]), metadata=[*self._metadata, ("triton_grpc_error", "true")])
             try:
                 return stream, await stream.read()
             except asyncio.CancelledError:
@@ -95,7 +99,9 @@ class RemoteConnection:
     async def predict(self, named: ModelSpec, inputs: dict[str, Tensor], outputs: Sequence[str]) -> dict[str, Tensor]:
         async def run_turn(channel: Any) -> dict[str, Tensor]:
             joiner = split_predict.Joiner()
-            stream = channel.stream_stream(_PREDICT_STREAMED)(split_predict.messages(named, inputs, outputs))
+            stream = channel.stream_stream(_PREDICT_STREAMED)(
+                split_predict.messages(named, inputs, outputs), metadata=self._metadata
+            )
             try:
                 async for payload in stream:
                     joiner.add_response(payload)
@@ -155,17 +161,24 @@ class RemoteConnection:
         while self._channels:
             await self._channels.popitem()[1].close()
 
+    def _open(self, address: str) -> Any:
+        if self._credentials:
+            return grpc.aio.secure_channel(address, self._credentials, _OPTIONS)
+        return grpc.aio.insecure_channel(address, _OPTIONS)
+
     async def _call(self, path: str, request: Message, reply: type[M], repeatable: bool = True) -> M:
         payload = request.SerializeToString()
         return reply.FromString(
-            await self._persist(lambda c: c.unary_unary(path)(payload), self._retry_for_s * repeatable)
+            await self._persist(
+                lambda c: c.unary_unary(path)(payload, metadata=self._metadata), self._retry_for_s * repeatable
+            )
         )
 
     async def _persist(self, call: Callable[[Any], Awaitable[T]], retry_for_s: float) -> T:
         began, routers = time.monotonic(), len(self._addresses)
         for attempt in itertools.count():
             if (current := self._current) not in self._channels:
-                self._channels[current] = grpc.aio.insecure_channel(self._addresses[current], _OPTIONS)
+                self._channels[current] = self._open(self._addresses[current])
             try:
                 return await call(self._channels[current])
             except grpc.RpcError as failure:

@@ -4,6 +4,8 @@ import importlib.metadata
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
+
 from shoal.kserve.parameters import flag
 from shoal_cluster.config.spec import TensorSpec
 from shoal_cluster.errors import InvalidRequest, Unsupported
@@ -12,6 +14,7 @@ from shoal_cluster.scheduling.statistics import Counts
 from shoal_protos import kserve_pb2 as pb
 
 _Duration = pb.ModelStatistics.Duration
+_FILE = "file:"
 _EXTENSIONS = (
     "classification",
     "sequence",
@@ -23,6 +26,8 @@ _EXTENSIONS = (
     "binary_tensor_data",
     "parameters",
     "statistics",
+    "trace",
+    "logging",
 )
 
 
@@ -49,12 +54,24 @@ async def statistics(gateway: Gateway, model: str, version: str) -> pb.Statistic
 
 
 async def load(gateway: Gateway, model: str, parameters: Mapping[str, Any]) -> None:
-    for name, value in parameters.items():
-        if name.startswith("file:"):
-            raise Unsupported("model files cannot be uploaded; put them in the repository")
-        if name != "config" or not isinstance(value, str):
-            raise InvalidRequest(f"load takes only the parameter 'config', as a string of JSON, not {name!r}")
-    await gateway.load(model, parameters.get("config"))
+    config, files = (
+        parameters.get("config"),
+        {k.removeprefix(_FILE): v for k, v in parameters.items() if k.startswith(_FILE)},
+    )
+    if len(parameters) > len(files) + isinstance(config, str):
+        raise InvalidRequest(f"load takes only the parameters 'config', as a string of JSON, and '{_FILE}PATH'")
+    if not files:
+        await gateway.load(model, config)
+    elif not gateway.settings.allow_file_upload:
+        raise Unsupported("model files cannot be uploaded; put them in the repository, or use --allow-file-upload")
+    elif config is None:
+        raise InvalidRequest("uploaded files need the parameter 'config' too")
+    else:
+        try:
+            contents = msgspec.convert(files, dict[str, bytes])  # From base64, if they came as JSON.
+        except msgspec.ValidationError as error:
+            raise InvalidRequest(f"an uploaded file must be bytes, or base64 in JSON: {error}") from None
+        await gateway.load_upload(model, config, contents)
 
 
 async def unload(gateway: Gateway, model: str, parameters: Mapping[str, Any]) -> None:

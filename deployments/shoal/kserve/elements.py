@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from shoal_cluster.admission import MAX_RANK, element_count
+from shoal_cluster.admission import MAX_RANK, check_string_count, element_count
 from shoal_cluster.errors import InvalidRequest
 from shoal_cluster.tensors import DTYPES, Shape, Tensor, pack_strings, show_shape, unpack_strings
 
@@ -65,6 +65,7 @@ def from_values(name: str, datatype: str, shape: Shape, values: Sequence[Any]) -
             f"input {name!r} has shape {show_shape(shape)} but {len(values)} values; send exactly {count}"
         )
     if datatype == "BYTES":
+        check_string_count(name, count)
         return Tensor(datatype, shape, pack_strings(values))
     try:
         return Tensor(datatype, shape, _packer(datatype, count).pack(*values))

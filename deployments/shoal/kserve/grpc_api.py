@@ -4,11 +4,12 @@ from functools import partial
 
 import msgspec
 
-from shoal.kserve import descriptions, grpc_codec
+from shoal.kserve import descriptions, grpc_codec, live_settings
 from shoal.kserve.grpc_stream import InferenceStream
 from shoal.kserve.shared_memory import Region, Regions
 from shoal.kserve.wishes import Wishes
 from shoal.metadata import apply_metadata
+from shoal.transports.access import Right
 from shoal.transports.grpc_methods import Call, Methods, abort_with, answering
 from shoal_cluster.request import Failure, Result
 from shoal_cluster.routing.gateway import Gateway, require_one_response
@@ -16,6 +17,18 @@ from shoal_cluster.routing.homes import Scope
 from shoal_protos import kserve_pb2 as pb
 
 _SERVICE = "/inference.GRPCInferenceService/"
+_RIGHTS = {
+    Right.NONE: ("ServerLive", "ServerReady"),
+    Right.MANAGE: (
+        "RepositoryModelLoad",
+        "RepositoryModelUnload",
+        "SystemSharedMemoryStatus",
+        "SystemSharedMemoryRegister",
+        "SystemSharedMemoryUnregister",
+        "TraceSetting",
+        "LogSettings",
+    ),
+}
 
 
 class GrpcApi:
@@ -39,6 +52,8 @@ class GrpcApi:
             "SystemSharedMemoryStatus": answering(pb.RegionRef, self._region_status),
             "SystemSharedMemoryRegister": answering(pb.Region, self._register),
             "SystemSharedMemoryUnregister": answering(pb.RegionRef, self._unregister),
+            "TraceSetting": answering(pb.TraceSettings, partial(live_settings.trace_settings_by_grpc, self._gateway)),
+            "LogSettings": answering(pb.LogSettings, partial(live_settings.log_settings_by_grpc, self._gateway)),
             # No CUDA region can be registered. Clients ask about them, and clear them, whatever they use.
             "CudaSharedMemoryStatus": lambda call, _: call.finish(b""),
             "CudaSharedMemoryUnregister": lambda call, _: call.finish(b""),
@@ -46,6 +61,7 @@ class GrpcApi:
         return Methods(
             {_SERVICE + name: handler for name, handler in unary.items()},
             {f"{_SERVICE}ModelStreamInfer": partial(InferenceStream, self._gateway, self._regions)},
+            {_SERVICE + name: right for right, names in _RIGHTS.items() for name in names},
         )
 
     def _infer(self, call: Call, payload: bytes) -> None:

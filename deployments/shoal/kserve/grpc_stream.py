@@ -6,6 +6,7 @@ from functools import partial
 from shoal.kserve import grpc_codec
 from shoal.kserve.shared_memory import Regions
 from shoal.kserve.wishes import Wishes
+from shoal.metadata import apply_metadata
 from shoal.transports.grpc_methods import StreamCall, failure_of
 from shoal_cluster.request import Cancel, Failure, Piece, Response, Result
 from shoal_cluster.routing.gateway import Gateway
@@ -43,6 +44,7 @@ class InferenceStream:
             entry.id = message.id
             route = self._gateway.resolve(message.model_name, message.model_version)
             request, wishes = grpc_codec.decode(route.spec, message, self._regions)
+            apply_metadata(request, self._call, keyed=False)
             if not route.spec.decoupled:
                 entry.place = self._replies.reserve()
             elif _EMPTY_FINAL in message.parameters:

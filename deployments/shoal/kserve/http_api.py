@@ -6,11 +6,12 @@ from typing import Any
 
 import msgspec
 
-from shoal.kserve import descriptions, http_codec
+from shoal.kserve import descriptions, http_codec, live_settings
 from shoal.kserve.generate import Generation
 from shoal.kserve.shared_memory import Region, Regions
 from shoal.kserve.wishes import Wishes
 from shoal.metadata import apply_metadata
+from shoal.transports.access import Right
 from shoal.transports.http import Exchange
 from shoal.transports.http_routes import Route, answering, compress_if_asked, parse_json
 from shoal_cluster.config.document import to_json
@@ -30,6 +31,7 @@ class _Management(msgspec.Struct):
 
 
 _REGISTRATION = msgspec.json.Decoder(Region)
+_CHANGES = msgspec.json.Decoder(dict[str, Any])
 _MANAGEMENT = msgspec.json.Decoder(_Management)
 
 
@@ -41,8 +43,8 @@ class HttpApi:
     def routes(self) -> list[Route]:
         return [
             Route("POST", f"{_MODEL}/infer", self._infer),
-            Route("GET", "/v2/health/live", lambda exchange: exchange.respond(200)),
-            Route("GET", "/v2/health/ready", self._ready),
+            Route("GET", "/v2/health/live", lambda exchange: exchange.respond(200), Right.NONE),
+            Route("GET", "/v2/health/ready", self._ready, Right.NONE),
             Route("GET", "/v2", answering(self._server_metadata)),
             Route("GET", "/v2/models/stats", answering(self._statistics)),
             Route("GET", _MODEL, answering(self._metadata)),
@@ -50,13 +52,21 @@ class HttpApi:
             Route("GET", f"{_MODEL}/config", answering(self._config)),
             Route("GET", f"{_MODEL}/stats", answering(self._statistics)),
             Route("POST", "/v2/repository/index", answering(self._index)),
-            Route("POST", "/v2/repository/models/([^/]+)/load", answering(self._load)),
-            Route("POST", "/v2/repository/models/([^/]+)/unload", answering(self._unload)),
+            Route("POST", "/v2/repository/models/([^/]+)/load", answering(self._load), Right.MANAGE),
+            Route("POST", "/v2/repository/models/([^/]+)/unload", answering(self._unload), Right.MANAGE),
             Route("POST", f"{_MODEL}/generate", partial(Generation, self._gateway, streaming=False)),
             Route("POST", f"{_MODEL}/generate_stream", partial(Generation, self._gateway, streaming=True)),
-            Route("GET", f"/v2/systemsharedmemory{_REGION}/status", answering(self._region_status)),
-            Route("POST", "/v2/systemsharedmemory/region/([^/]+)/register", answering(self._register)),
-            Route("POST", f"/v2/systemsharedmemory{_REGION}/unregister", answering(self._unregister)),
+            Route("GET", f"/v2/systemsharedmemory{_REGION}/status", answering(self._region_status), Right.MANAGE),
+            Route("POST", "/v2/systemsharedmemory/region/([^/]+)/register", answering(self._register), Right.MANAGE),
+            Route("POST", f"/v2/systemsharedmemory{_REGION}/unregister", answering(self._unregister), Right.MANAGE),
+            *(
+                Route(method, pattern, answering(handler), Right.MANAGE)
+                for method in ("GET", "POST")
+                for pattern, handler in (
+                    ("/v2(?:/models/([^/]+))?/trace/setting", self._traces),
+                    ("/v2/logging", self._logs),
+                )
+            ),
             # No CUDA region can be registered. Clients ask about them, and clear them, whatever they use.
             Route("GET", "/v2/cudasharedmemory/status", lambda exchange: exchange.respond(200, [b"[]"])),
             Route("POST", "/v2/cudasharedmemory/unregister", lambda exchange: exchange.respond(200)),
@@ -100,6 +110,12 @@ class HttpApi:
 
     async def _unload(self, body: bytes, model: str) -> None:
         await descriptions.unload(self._gateway, model, parse_json(body or b"{}", _MANAGEMENT).parameters)
+
+    async def _traces(self, body: bytes, model: str) -> object:
+        return await live_settings.trace_settings(self._gateway, model, parse_json(body or b"{}", _CHANGES))
+
+    async def _logs(self, body: bytes) -> object:
+        return await live_settings.log_settings(self._gateway, parse_json(body or b"{}", _CHANGES))
 
     async def _region_status(self, body: bytes, name: str) -> object:
         return self._regions.status(name)

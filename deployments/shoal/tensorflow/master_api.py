@@ -6,6 +6,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 
+from shoal.transports.access import Access, Right
 from shoal.transports.grpc_methods import Call, Methods, Unary, answering, answering_bytes, shorten
 from shoal_cluster.errors import Aborted, InvalidRequest, ShoalError, Unavailable, Unsupported
 from shoal_cluster.routing.gateway import Gateway
@@ -18,14 +19,15 @@ _SERVICE = "/tensorflow.MasterService/"
 
 
 class MasterApi:
-    def __init__(self, gateway: Gateway) -> None:
+    def __init__(self, gateway: Gateway, access: Access) -> None:
+        self._access = access
         self._sessions = SessionRouter(gateway)
         self._graphs = GraphSessionRouter(gateway.settings)
         self._max_bytes = gateway.settings.grpc_max_input_size
 
     def methods(self) -> Methods:
         unary = {
-            "CreateSession": answering(pb.CreateSessionRequest, self._create_session),
+            "CreateSession": answering_bytes(self._create_session),
             "CloseSession": answering(pb.SessionRef, self._close_session),
             "ExtendSession": self._either(pb.ExtendSessionRequest, "extend", self._only_for_graphs),
             "RunStep": self._either(pb.RunStepRequest, "run_step", self._only_for_graphs),
@@ -41,6 +43,7 @@ class MasterApi:
             request = kind.FromString(payload)
             try:
                 if is_graph_session(request.session_handle):
+                    self._access.require(Right.MANAGE, call.metadata("authorization"))
                     return await self._graphs.call(request.session_handle, on_graph, request)
                 return (await on_model(request)).SerializeToString()
             except ShoalError as error:
@@ -48,12 +51,16 @@ class MasterApi:
 
         return answering_bytes(answer)
 
-    async def _create_session(self, request: pb.CreateSessionRequest) -> pb.CreateSessionResponse:
+    async def _create_session(self, call: Call, payload: bytes) -> bytes:
+        request = pb.CreateSessionRequest.FromString(payload)
         if not request.target.startswith("model:"):
-            return pb.CreateSessionResponse(session_handle=await self._graphs.open(request))
-        if not (match := re.fullmatch(r"model:([^/]+)(?:/([^/]+))?", request.target)):
+            self._access.require(Right.MANAGE, call.metadata("authorization"))
+            handle = await self._graphs.open(request)
+        elif match := re.fullmatch(r"model:([^/]+)(?:/([^/]+))?", request.target):
+            handle = await self._sessions.open(*match.groups(""))
+        else:
             raise InvalidRequest("write the target of a session on a served model as model:NAME[/VERSION]")
-        return pb.CreateSessionResponse(session_handle=await self._sessions.open(*match.groups("")))
+        return pb.CreateSessionResponse(session_handle=handle).SerializeToString()
 
     async def _close_session(self, request: pb.SessionRef) -> pb.Nothing:
         handle = request.session_handle

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shoal_cluster.admission import MAX_RANK
+from shoal_cluster.admission import MAX_RANK, check_string_count
 from shoal_cluster.errors import InvalidRequest, Unsupported
 from shoal_cluster.tensors import DTYPES, Array, Tensor, pack_strings, unpack_strings
 from shoal_protos.tensorflow_pb2 import Example
@@ -36,6 +36,7 @@ def decode(name: str, datatype: str, value: Any) -> Tensor:
         shape.append(len(values[0]))
         values = list(itertools.chain.from_iterable(values))
     if datatype == "BYTES":
+        check_string_count(name, len(values))
         return Tensor(datatype, tuple(shape), pack_strings(_string(name, item) for item in values))
     allowed = {int, float} if datatype in _FLOATS else {bool} if datatype == "BOOL" else {int}
     if not allowed.issuperset(kinds):

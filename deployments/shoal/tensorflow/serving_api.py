@@ -4,6 +4,7 @@ from functools import partial
 
 from shoal.tensorflow.predict_stream import Budget, PredictStream
 from shoal.tensorflow.service import Service
+from shoal.transports.access import Right
 from shoal.transports.grpc_methods import Call, Methods, answering, answering_bytes
 from shoal_cluster.errors import FailedPrecondition, InvalidRequest
 from shoal_cluster.routing.gateway import Gateway
@@ -35,6 +36,7 @@ class ServingApi:
                 f"{MODELS}HandleReloadConfigRequest": answering(pb.ReloadRequest, self._reload),
             },
             {f"{PREDICTION}PredictStreamed": partial(PredictStream, self._service, budget)},
+            {f"{MODELS}HandleReloadConfigRequest": Right.MANAGE},
         )
 
     async def _predict(self, call: Call, payload: bytes) -> bytes:

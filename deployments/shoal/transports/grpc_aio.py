@@ -9,8 +9,19 @@ from typing import Any
 
 import grpc
 
-from shoal.transports.grpc_methods import Methods, Streaming, Unary, Unsent, abort_with, shorten
-from shoal_cluster.errors import Code
+from shoal.transports.grpc_methods import (
+    Methods,
+    OpenStreams,
+    Streaming,
+    Unary,
+    Unsent,
+    abort_with,
+    server_options,
+    shorten,
+    too_slow,
+)
+from shoal_cluster.errors import Code, InvalidRequest
+from shoal_cluster.settings import Settings
 
 _STATUSES = {status.value[0]: status for status in grpc.StatusCode}
 
@@ -18,19 +29,23 @@ _STATUSES = {status.value[0]: status for status in grpc.StatusCode}
 class AioServer:
     alive = True
 
-    def __init__(self, address: str, methods: Methods, options: list[tuple[str, int]]) -> None:
-        self._server = grpc.aio.server(options=options)
+    def __init__(self, address: str, methods: Methods, settings: Settings, credentials: Any) -> None:
+        self._server = grpc.aio.server(options=server_options(settings))
+        streams = OpenStreams(settings.max_streams)
         handlers = {
-            path: grpc.unary_unary_rpc_method_handler(partial(_serve_unary, handler))
+            path: grpc.stream_unary_rpc_method_handler(partial(_serve_unary, settings, handler))
             for path, handler in methods.unary.items()
         } | {
-            path: grpc.stream_stream_rpc_method_handler(partial(_serve_stream, handler))
+            path: grpc.stream_stream_rpc_method_handler(partial(_serve_stream, streams, handler))
             for path, handler in methods.streaming.items()
         }
         for path, handler in handlers.items():
             _, service, name = path.split("/")
             self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, {name: handler})])
-        self.port: int = self._server.add_insecure_port(address)
+        server = self._server
+        self.port: int = (
+            server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
+        )
 
     async def start(self) -> None:
         await self._server.start()
@@ -93,10 +108,17 @@ class _Call:
             self.on_cancel()
 
 
-async def _serve_unary(handler: Unary, payload: bytes, context: Any) -> bytes:
+async def _serve_unary(settings: Settings, handler: Unary, payloads: object, context: Any) -> bytes:
+    """On the wire it is a stream of one message, and reading that ourselves lets us time it."""
     call = _Call(context)
     try:
+        async with asyncio.timeout(settings.receive_timeout_secs):
+            payload = await context.read()
+        if payload is grpc.aio.EOF:
+            raise InvalidRequest("the call carried no message")
         handler(call, payload)
+    except TimeoutError:
+        abort_with(call, too_slow(settings))
     except Exception as error:
         abort_with(call, error)
     try:
@@ -105,9 +127,10 @@ async def _serve_unary(handler: Unary, payload: bytes, context: Any) -> bytes:
         call.cancel_if_unfinished()
 
 
-async def _serve_stream(start: Streaming, payloads: AsyncIterator[bytes], context: Any) -> None:
+async def _serve_stream(streams: OpenStreams, start: Streaming, payloads: AsyncIterator[bytes], context: Any) -> None:
     async def read() -> None:
         try:
+            streams.enter(call)
             stream = start(call)
             async for payload in payloads:
                 stream.receive(payload)
@@ -122,5 +145,6 @@ async def _serve_stream(start: Streaming, payloads: AsyncIterator[bytes], contex
         async for reply in call.outgoing():
             await context.write(reply)
     finally:
+        streams.leave(call)
         reader.cancel()
         call.cancel_if_unfinished()

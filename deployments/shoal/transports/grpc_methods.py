@@ -3,13 +3,15 @@
 import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from shoal_cluster.errors import Code, ShoalError
+from shoal.transports.access import Access, Right
+from shoal_cluster.errors import Code, DeadlineExceeded, ShoalError, TooLarge
 from shoal_cluster.process import spawn
 from shoal_cluster.request import Failure
+from shoal_cluster.settings import Settings
 
 M = TypeVar("M", bound=Message)
 
@@ -61,9 +63,39 @@ Streaming: TypeAlias = Callable[[StreamCall], Stream]
 class Methods:
     unary: dict[str, Unary] = field(default_factory=dict)
     streaming: dict[str, Streaming] = field(default_factory=dict)
+    rights: dict[str, Right] = field(default_factory=dict)
+    """Of the methods that need another than USE."""
 
     def __or__(self, other: "Methods") -> "Methods":
-        return Methods(self.unary | other.unary, self.streaming | other.streaming)
+        return Methods(self.unary | other.unary, self.streaming | other.streaming, self.rights | other.rights)
+
+    def guarded(self, access: Access) -> "Methods":
+        def guard(path: str, handler: Any) -> Any:
+            def checked(call: Call, *payload: bytes) -> object:
+                access.require(right, call.metadata("authorization"))
+                return handler(call, *payload)
+
+            return checked if (right := self.rights.get(path, Right.USE)) > access.free else handler
+
+        return Methods(*({path: guard(path, h) for path, h in table.items()} for table in (self.unary, self.streaming)))
+
+
+class OpenStreams:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._calls: set[object] = set()
+        self.leave = self._calls.discard
+
+    def enter(self, call: object) -> None:
+        if len(self._calls) >= self._limit:
+            raise TooLarge(f"{self._limit} streams are open; close some or raise --max-streams")
+        self._calls.add(call)
+
+
+def too_slow(settings: Settings) -> DeadlineExceeded:
+    return DeadlineExceeded(
+        f"the message did not arrive within {settings.receive_timeout_secs:g} s; raise --receive-timeout-secs"
+    )
 
 
 class Unsent:
@@ -104,12 +136,15 @@ class GrpcServer(Protocol):
         """Stops accepting, and cancels the calls that are still open after the grace period."""
 
 
-def server_options(max_message_bytes: int, max_age_s: float, *, shared_port: bool) -> list[tuple[str, int]]:
+def server_options(settings: Settings) -> list[tuple[str, int]]:
     return [
-        ("grpc.so_reuseport", int(shared_port)),
-        ("grpc.max_receive_message_length", max_message_bytes),
+        ("grpc.so_reuseport", int(settings.grpc_port != 0)),
+        ("grpc.max_receive_message_length", settings.grpc_max_input_size),
         ("grpc.max_send_message_length", -1),
-        ("grpc.max_connection_age_ms", int(max_age_s * 1e3) or _NEVER_MS),  # Its calls still run to their end.
+        (
+            "grpc.max_connection_age_ms",
+            int(settings.grpc_max_connection_age_secs * 1e3) or _NEVER_MS,
+        ),  # Its calls still run to their end.
         ("grpc.enable_channelz", 0),
         # Clients that ping often, to notice a frozen router, would otherwise be thrown out for it.
         ("grpc.http2.max_ping_strikes", 0),

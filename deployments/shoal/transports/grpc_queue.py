@@ -16,8 +16,19 @@ from typing import Any
 
 from grpc._cython import cygrpc
 
-from shoal.transports.grpc_methods import Methods, Stream, Unary, Unsent, abort_with, shorten
+from shoal.transports.grpc_methods import (
+    Methods,
+    OpenStreams,
+    Stream,
+    Unary,
+    Unsent,
+    abort_with,
+    server_options,
+    shorten,
+    too_slow,
+)
 from shoal_cluster.errors import Code
+from shoal_cluster.settings import Settings
 
 _ACCEPTS = 128
 _EVENTS_PER_TURN = 96
@@ -32,14 +43,16 @@ def _nothing(event: Any) -> None:
 
 
 class QueueServer:
-    def __init__(self, address: str, methods: Methods, options: list[tuple[str, int]]) -> None:
+    def __init__(self, address: str, methods: Methods, settings: Settings, credentials: Any) -> None:
+        self.settings = settings
+        self.streams = OpenStreams(settings.max_streams)
         self._unary = {path.encode(): handler for path, handler in methods.unary.items()}
         self._streaming = {path.encode(): handler for path, handler in methods.streaming.items()}
         self._loop = asyncio.get_running_loop()
         self._queue = cygrpc.CompletionQueue()
-        self._server = cygrpc.Server(tuple(options), False)
+        self._server = cygrpc.Server(tuple(server_options(settings)), False)
         self._server.register_completion_queue(self._queue)
-        self.port: int = self._server.add_http2_port(address.encode())
+        self.port: int = self._server.add_http2_port(address.encode(), credentials and credentials._credentials)
         if not self.port:
             raise OSError(f"gRPC cannot listen on {address}")
         self._queue_is_empty = threading.Lock()
@@ -115,6 +128,7 @@ class QueueServer:
         """Watching for cancellation costs an event, which most calls end too soon to need."""
         for call in self._older:
             call.watch()
+            call.limit_receiving()
         self._older, self._young = self._young, set()
         self._sweeping = bool(self._older)
         if self._sweeping:
@@ -122,7 +136,7 @@ class QueueServer:
 
 
 class _Call:
-    __slots__ = ("_ended", "_event", "_handler", "_server", "_start", "_watched", "metadata", "on_cancel")
+    __slots__ = ("_ended", "_event", "_handler", "_server", "_start", "_timer", "_watched", "metadata", "on_cancel")
 
     def __init__(self, server: QueueServer, event: Any) -> None:
         self._server = server
@@ -130,6 +144,7 @@ class _Call:
         self._start = event.call.start_server_batch
         self.metadata: Callable[[str], str | None] = dict(event.invocation_metadata).get
         self._ended = self._watched = False
+        self._timer: asyncio.TimerHandle | None = None
         self.on_cancel: Callable[[], object] | None = None
 
     @property
@@ -138,12 +153,17 @@ class _Call:
         return time.monotonic() + remaining_s if remaining_s < _NO_DEADLINE_S else math.inf
 
     def serve(self, handler: Unary) -> None:
-        self._handler = handler
+        self._handler: Unary | None = handler
         self._start((cygrpc.ReceiveMessageOperation(0),), self._received)
 
     def watch(self) -> None:
         self._watched = True
         self._start((cygrpc.ReceiveCloseOnServerOperation(0),), self._closed)
+
+    def limit_receiving(self) -> None:
+        if self._handler:
+            loop, settings = asyncio.get_running_loop(), self._server.settings
+            self._timer = loop.call_later(settings.receive_timeout_secs, abort_with, self, too_slow(settings))
 
     def finish(self, payload: bytes | None = None) -> None:
         self._end(_OK, b"", payload)
@@ -152,13 +172,16 @@ class _Call:
         self._end(int(code), shorten(message).encode(), None)
 
     def _received(self, event: Any) -> None:
-        if self._ended:
+        handler, self._handler = self._handler, None
+        if self._timer:
+            self._timer.cancel()
+        if self._ended or not handler:
             return
         if (payload := event.batch_operations[0].message()) is None:
             self.abort(Code.INVALID_ARGUMENT, "the call carried no message")
             return
         try:
-            self._handler(self, payload)
+            handler(self, payload)
         except Exception as error:
             abort_with(self, error)
 
@@ -198,6 +221,7 @@ class _StreamCall(_Call):
         self.watch()
         self._start((cygrpc.SendInitialMetadataOperation(None, 0),), self._written)
         try:
+            self._server.streams.enter(self)
             self._stream = start(self)
         except Exception as error:
             abort_with(self, error)
@@ -221,6 +245,10 @@ class _StreamCall(_Call):
             self.send(payload)
         self._status = self._status or (status, details)
         self._write()
+
+    def _leave(self) -> None:
+        super()._leave()
+        self._server.streams.leave(self)
 
     def _read(self) -> None:
         held = self._ended or self._status or self._behind.too_much

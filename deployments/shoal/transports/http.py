@@ -6,23 +6,25 @@ import http
 import logging
 import math
 import socket
+import ssl
 from collections.abc import Callable, Sequence
 from time import monotonic
-from typing import TypeAlias, cast
+from typing import Any, TypeAlias, cast
 
 import httptools
 import msgspec
 
-from shoal_cluster.errors import Code, InvalidRequest, ShoalError
+from shoal_cluster.errors import Code, InvalidRequest, ShoalError, Unavailable
+from shoal_cluster.process import spawn
 from shoal_cluster.request import Failure
 from shoal_cluster.scheduling.ordering import InOrder, Place
+from shoal_cluster.settings import Settings
 from shoal_cluster.tensors import Buffer
 
 JSON = b"Content-Type: application/json\r\n"
 
 _MAX_HEAD_BYTES = 64 * 1024
 _MAX_PIPELINED = 64
-_STALLED_S = 60
 _LAST_REQUEST_S = 1
 _STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in http.HTTPStatus}
 _STATUS_LINES[499] = b"HTTP/1.1 499 Client Closed Request\r\n"
@@ -96,7 +98,8 @@ class Exchange:
         self.refuse(STATUSES.get(code, 400), message)
 
     def refuse(self, status: int, message: str) -> None:
-        self.respond(status, [msgspec.json.encode({"error": message})])
+        challenge = b"WWW-Authenticate: Bearer\r\n" if status == 401 else b""
+        self.respond(status, [msgspec.json.encode({"error": message})], JSON + challenge)
 
     def fail_with(self, error: Exception) -> None:
         if isinstance(error, ShoalError):
@@ -111,9 +114,15 @@ Handler: TypeAlias = Callable[[Exchange], None]
 
 
 class HttpServer:
-    def __init__(self, listener: socket.socket, handler: Handler, max_body_bytes: int) -> None:
+    def __init__(
+        self, listener: socket.socket, handler: Handler, settings: Settings, tls: ssl.SSLContext | None
+    ) -> None:
         self.handler = handler
-        self.max_body_bytes = max_body_bytes
+        self.settings = settings
+        self.max_body_bytes = settings.http_max_input_size
+        self.arriving_bytes = 0
+        """Of the bodies that have not ended yet."""
+        self._tls: dict[str, Any] = {"ssl": tls, "ssl_handshake_timeout": settings.receive_timeout_secs} if tls else {}
         self.connections: set[_Connection] = set()
         self.draining = False
         self.port: int = listener.getsockname()[1]
@@ -122,7 +131,7 @@ class HttpServer:
     async def start(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._server = await self._loop.create_server(
-            lambda: _Connection(self), sock=self._listener.dup(), backlog=4096
+            lambda: _Connection(self), sock=self._listener.dup(), backlog=4096, **self._tls
         )
         self._close_stalled()
 
@@ -141,7 +150,7 @@ class HttpServer:
             while True:
                 queued.append(self._listener.accept()[0])
         for connection in queued:
-            await self._loop.connect_accepted_socket(lambda: _Connection(self), connection)
+            spawn(self._adopt(connection))
         while monotonic() < began + grace_s:
             await asyncio.sleep(0.02)
             # A connection that was in use a moment ago may have its next request on the way.
@@ -150,12 +159,15 @@ class HttpServer:
             if not self.connections:
                 break
 
+    async def _adopt(self, connection: socket.socket) -> None:
+        with contextlib.suppress(OSError):  # Its handshake failed.
+            await self._loop.connect_accepted_socket(lambda: _Connection(self), connection, **self._tls)
+
     def _close_stalled(self) -> None:
-        now = monotonic()
+        timeout_s = self.settings.receive_timeout_secs
         for connection in list(self.connections):
-            if connection.waits_for_client and now > connection.active + _STALLED_S:
-                connection.transport.abort()
-        self._loop.call_later(_STALLED_S / 4, self._close_stalled)
+            connection.close_if_stalled(monotonic() - timeout_s)
+        self._loop.call_later(timeout_s / 4, self._close_stalled)
 
 
 class _Connection(asyncio.Protocol):
@@ -164,13 +176,13 @@ class _Connection(asyncio.Protocol):
         self._parser = httptools.HttpRequestParser(self)
         self.replies: InOrder[_Message] = InOrder(self._write)
         self.unanswered: set[Exchange] = set()
-        self.active = monotonic()
+        self.active = self._began = monotonic()
         self._receiving = False
         self._exchange: Exchange | None = None
         self._target = b""
         self._headers: dict[bytes, bytes] = {}
         self._body: list[bytes] = []
-        self._size = 0
+        self._size = self._arriving_bytes = 0
         self._reading = self._writable = True
         self._held: list[tuple[Place[_Message], Callable[[], object]]] = []
 
@@ -178,9 +190,13 @@ class _Connection(asyncio.Protocol):
     def is_idle(self) -> bool:
         return not self._receiving and not self.replies
 
-    @property
-    def waits_for_client(self) -> bool:
-        return (self._receiving and self._reading) or not self._writable
+    def close_if_stalled(self, since: float) -> None:
+        """A request is timed from its start, so that a trickle cannot hold a connection for ever."""
+        if not self._writable and self.active < since:
+            self.transport.abort()
+        elif self._reading and self._began < since and (self._receiving or not self._target):
+            seconds = self._server.settings.receive_timeout_secs
+            self._give_up(408, f"the request did not arrive within {seconds:g} s; raise --receive-timeout-secs")
 
     def hold(self, place: Place[_Message], action: Callable[[], object]) -> None:
         if self._writable and not place.items:
@@ -191,9 +207,12 @@ class _Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self._server.connections.add(self)
+        if len(self._server.connections) > (limit := self._server.settings.max_connections):
+            self._give_up(503, f"{limit} connections are open; close some or raise --max-connections")
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._server.connections.discard(self)
+        self._server.arriving_bytes -= self._arriving_bytes
         abandoned, self.unanswered = self.unanswered, set()
         for exchange in abandoned:
             if exchange.on_hangup:
@@ -222,9 +241,12 @@ class _Connection(asyncio.Protocol):
                 self._size += len(data)
                 if self._size > _MAX_HEAD_BYTES:
                     self._give_up(431, f"the headers are larger than {_MAX_HEAD_BYTES} bytes")
+            if self._body or self._arriving_bytes:
+                self._account_for_body()
 
     def on_message_begin(self) -> None:
         self._receiving, self._target, self._headers, self._size = True, b"", {}, 0
+        self._began = self.active
 
     def on_url(self, piece: bytes) -> None:
         self._target += piece
@@ -239,7 +261,7 @@ class _Connection(asyncio.Protocol):
         exchange = self._exchange = Exchange(self, self._parser.get_method(), self._target, self._headers)
         exchange.keep_alive, self._size = self._parser.should_keep_alive(), 0
         if int(self._headers.get(b"content-length", 0)) > self._server.max_body_bytes:
-            self._refuse_body(exchange)
+            self._refuse_body(exchange, too_large(self._server.max_body_bytes))
         elif b"expect" in self._headers and len(self.replies) == 1:
             self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
@@ -248,7 +270,7 @@ class _Connection(asyncio.Protocol):
         if self._size <= self._server.max_body_bytes:
             self._body.append(piece)
         elif self._exchange:
-            self._refuse_body(self._exchange)
+            self._refuse_body(self._exchange, too_large(self._server.max_body_bytes))
 
     def on_message_complete(self) -> None:
         exchange, body = self._exchange, self._body
@@ -268,11 +290,20 @@ class _Connection(asyncio.Protocol):
         if len(self.replies) > _MAX_PIPELINED:
             self._throttle()
 
-    def _refuse_body(self, exchange: Exchange) -> None:
+    def _account_for_body(self) -> None:
+        server, held = self._server, self._size if self._body else 0
+        others = server.arriving_bytes - self._arriving_bytes
+        if held and others and others + held > server.settings.max_queue_bytes and self._exchange:
+            held = 0
+            self._refuse_body(
+                self._exchange, Unavailable("too much is arriving at once; retry, or raise --max-queue-bytes")
+            )
+        self._arriving_bytes, server.arriving_bytes = held, others + held
+
+    def _refuse_body(self, exchange: Exchange, error: ShoalError) -> None:
         """The rest is read and thrown away, because a client that is cut off mid-send never sees the reply."""
-        limit = self._server.max_body_bytes
-        self._body, self._size, exchange.keep_alive = [], limit + 1, False
-        exchange.fail_with(too_large(limit))
+        self._body, self._size, exchange.keep_alive = [], self._server.max_body_bytes + 1, False
+        exchange.fail_with(error)
 
     def _decline_upgrade(self, rest: bytes) -> None:
         """Java and `curl --http2` offer HTTP/2. The parser then skips the body, so it is fed again, without."""
@@ -320,7 +351,7 @@ class _Connection(asyncio.Protocol):
     def _throttle(self) -> None:
         wanted = self._writable and len(self.replies) <= _MAX_PIPELINED
         if wanted != self._reading and not self.transport.is_closing():
-            self._reading = wanted
+            self._reading, self._began = wanted, monotonic()
             (self.transport.resume_reading if wanted else self.transport.pause_reading)()
 
 

@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+import sys
 import zlib
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
@@ -10,13 +11,15 @@ from urllib.parse import unquote
 
 import msgspec
 
+from shoal.transports.access import Access, Right
 from shoal.transports.http import Exchange, too_large
-from shoal_cluster.errors import InvalidRequest, Unsupported
+from shoal_cluster.errors import Forbidden, InvalidRequest, Unsupported
 from shoal_cluster.process import spawn
 from shoal_cluster.tensors import Buffer
 
 T = TypeVar("T")
 
+MAX_JSON_CONTAINERS = 2**22
 _WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
 _ACCEPTED = re.compile(rb"\b(gzip|deflate)\b(?!\s*;\s*q=0(?:\.0*)?\s*(?:,|$))")
 _CACHED_TARGET_BYTES = 512
@@ -27,31 +30,37 @@ class Route(NamedTuple):
     pattern: str
     handler: Callable[..., object]
     """Takes the exchange, then the pattern's groups."""
+    right: Right = Right.USE
 
 
 class RouteTable:
-    def __init__(self, routes: Iterable[Route], max_body_bytes: int) -> None:
-        self._routes = [(route.method.encode(), re.compile(route.pattern), route.handler) for route in routes]
+    def __init__(self, routes: Iterable[Route], max_body_bytes: int, access: Access) -> None:
+        self._routes = [(route.method.encode(), re.compile(route.pattern), route) for route in routes]
+        self._access = access
         self._max_body_bytes = max_body_bytes
         self._find_cached = functools.lru_cache(4096)(self._find)
 
     def __call__(self, exchange: Exchange) -> None:
         find = self._find_cached if len(exchange.target) < _CACHED_TARGET_BYTES else self._find
-        handler, groups = find(exchange.method, exchange.target)
+        handler, groups, right = find(exchange.method, exchange.target)
+        if right > self._access.free:
+            self._access.require(right, exchange.metadata("authorization"))
+        elif right is Right.MANAGE and b"origin" in exchange.headers:  # Browsers add it, and any page can post here.
+            raise Forbidden("a web page cannot manage a server that has no admin token")
         if encoding := exchange.headers.get(b"content-encoding"):
             exchange.body = _decompress(exchange.body, encoding.strip().lower(), self._max_body_bytes)
         handler(exchange, *groups)
 
-    def _find(self, method: bytes, target: bytes) -> tuple[Callable[..., object], Sequence[object]]:
+    def _find(self, method: bytes, target: bytes) -> tuple[Callable[..., object], Sequence[object], Right]:
         text = target.decode(errors="replace")
         path = re.sub(r"^https?://[^/]*|[?#].*", "", text).rstrip("/")
         refusal = (404, f"there is nothing at {path[:200]!r}")
-        for wanted, pattern, handler in self._routes:
+        for wanted, pattern, route in self._routes:
             if match := pattern.fullmatch(path):
                 if wanted == method or (wanted, method) == (b"GET", b"HEAD"):
-                    return handler, [unquote(group) for group in match.groups("")]
+                    return route.handler, [unquote(group) for group in match.groups("")], route.right
                 refusal = (405, f"use {wanted.decode()} for {path[:200]!r}")
-        return Exchange.refuse, refusal
+        return Exchange.refuse, refusal, Right.NONE
 
 
 def answering(method: Callable[..., Awaitable[object]]) -> Callable[..., object]:
@@ -65,12 +74,15 @@ def answering(method: Callable[..., Awaitable[object]]) -> Callable[..., object]
             exchange.fail_with(error)
 
     def handle(exchange: Exchange, *groups: str) -> None:
-        spawn(answer(exchange, method(exchange.body, *groups)))
+        spawn(answer(exchange, method(exchange.body if exchange.method == b"POST" else b"", *groups)))
 
     return handle
 
 
 def parse_json(text: bytes, decoder: msgspec.json.Decoder[T]) -> T:
+    # An empty list takes two bytes to write and sixty to hold.
+    if len(text) > 2 * MAX_JSON_CONTAINERS and text.count(b"[") + text.count(b"{") > MAX_JSON_CONTAINERS:
+        raise InvalidRequest(f"the JSON has over {MAX_JSON_CONTAINERS} lists and objects; send flat or binary data")
     try:
         try:
             return decoder.decode(text)
@@ -78,7 +90,11 @@ def parse_json(text: bytes, decoder: msgspec.json.Decoder[T]) -> T:
             # Triton's JSON has NaN and Infinity, which only the standard parser, four times slower, takes.
             parsed: T = msgspec.convert(json.loads(text), decoder.type)
             return parsed
-    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+    except RecursionError:
+        raise InvalidRequest(
+            f"the JSON is nested close to {sys.getrecursionlimit()} deep or more; flatten it"
+        ) from None
+    except (ValueError, msgspec.ValidationError) as error:
         raise InvalidRequest(f"failed to parse the request JSON: {error}") from None
 
 

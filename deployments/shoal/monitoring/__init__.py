@@ -1,0 +1,1 @@
+"""Seeing the server: metrics, traces and the status page."""

@@ -1,0 +1,43 @@
+"""Prometheus's text format. Its client library would end every counter's name in _total, which Triton's lack."""
+
+import itertools
+from collections.abc import Iterable, Mapping
+
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
+
+
+class Exposition:
+    def __init__(self) -> None:
+        self._families: dict[str, list[str]] = {}
+
+    def counter(self, name: str, meaning: str, labels: Mapping[str, object], value: float) -> None:
+        self._family(name, "counter", meaning).append(_sample(name, labels, value))
+
+    def gauge(self, name: str, meaning: str, labels: Mapping[str, object], value: float) -> None:
+        self._family(name, "gauge", meaning).append(_sample(name, labels, value))
+
+    def histogram(
+        self,
+        name: str,
+        meaning: str,
+        labels: Mapping[str, object],
+        edges: Iterable[float],
+        counts: list[int],
+        total: float,
+    ) -> None:
+        """`counts` has one for each bucket, and a last one for what is above every edge."""
+        buckets = zip((*edges, "+Inf"), itertools.accumulate(counts), strict=True)
+        lines = [_sample(f"{name}_bucket", {**labels, "le": edge}, count) for edge, count in buckets]
+        lines += [_sample(f"{name}_sum", labels, total), _sample(f"{name}_count", labels, sum(counts))]
+        self._family(name, "histogram", meaning).extend(lines)
+
+    def text(self) -> str:
+        return "".join(f"{line}\n" for lines in self._families.values() for line in lines)
+
+    def _family(self, name: str, kind: str, meaning: str) -> list[str]:
+        return self._families.setdefault(name, [f"# HELP {name} {meaning}", f"# TYPE {name} {kind}"])
+
+
+def _sample(name: str, labels: Mapping[str, object], value: float) -> str:
+    pairs = ",".join(f'{key}="{str(text).translate(_ESCAPES)}"' for key, text in labels.items())
+    return f"{name}{{{pairs}}} {value}" if pairs else f"{name} {value}"

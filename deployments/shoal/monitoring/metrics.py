@@ -1,0 +1,98 @@
+"""The metrics port: Triton's metrics under Triton's names, and Shoal's own."""
+
+import bisect
+import contextlib
+from collections import Counter
+
+import psutil
+
+from shoal.monitoring.exposition import Exposition
+from shoal.transports.access import Right
+from shoal.transports.http import Exchange
+from shoal.transports.http_routes import Route
+from shoal_cluster.controller.tallies import Share
+from shoal_cluster.errors import Unavailable
+from shoal_cluster.process import spawn
+from shoal_cluster.routing.gateway import Gateway
+from shoal_cluster.scheduling.statistics import LATENCY_EDGES_S, REASONS, Counts
+
+_BATCH_EDGES = [2**power for power in range(11)]
+_TEXT = b"Content-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
+_NODE_ID_CHARACTERS = 8
+
+
+class Metrics:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._share = Share()
+
+    def routes(self) -> list[Route]:
+        return [Route("GET", "/metrics", lambda exchange: spawn(self._answer(exchange)), Right.NONE)]
+
+    async def _answer(self, exchange: Exchange) -> None:
+        with contextlib.suppress(Unavailable):  # While the controller is down, the figures stand still.
+            self._share = await self._gateway.share_of_metrics()
+        exchange.respond(200, [render(self._share).encode(errors="replace")], _TEXT)
+
+
+def render(share: Share) -> str:
+    page = Exposition()
+    for node, tally in share.tallies.items():
+        for model, versions in tally.statistics.items():
+            for version, counts in versions.items():
+                labels = {"model": model, "version": version} | ({"node": node[:_NODE_ID_CHARACTERS]} if node else {})
+                queued = tally.queued.get((model, version)) or Counter({0: 0})
+                _as_triton(page, labels, counts, queued.total())
+                _as_shoal(page, labels, counts)
+                page.gauge("shoal_open_sequences", "Open sequences", labels, tally.sequences[model, version])
+                for level, depth in sorted(queued.items()):
+                    page.gauge(
+                        "shoal_queue_depth", "Waiting requests, by priority", labels | {"priority": level}, depth
+                    )
+    for (model, version), seconds in share.load_s.items():
+        labels = {"model": model, "version": version}
+        page.gauge("nv_model_load_duration_secs", "Time that the latest instance took to load", labels, seconds)
+        page.gauge("shoal_ready_instances", "Instances that take requests", labels, share.instances[model, version])
+    for model, restarts in share.restarts.items():
+        page.counter("shoal_instance_restarts_total", "Instances replaced after a fault", {"model": model}, restarts)
+    if share.tallies:
+        memory = psutil.virtual_memory()
+        page.gauge("nv_cpu_utilization", "Busy share of this node's cores", {}, psutil.cpu_percent() / 100)
+        page.gauge("nv_cpu_memory_total_bytes", "This node's memory", {}, memory.total)
+        page.gauge("nv_cpu_memory_used_bytes", "This node's memory in use", {}, memory.total - memory.available)
+    return page.text()
+
+
+def _as_triton(page: Exposition, labels: dict[str, object], counts: Counts, queued: int) -> None:
+    page.counter("nv_inference_request_success", "Requests answered", labels, counts.successes)
+    for reason in REASONS:
+        failures = counts.failures_by_reason.get(reason, 0)
+        page.counter("nv_inference_request_failure", "Requests that failed", labels | {"reason": reason}, failures)
+    page.counter("nv_inference_count", "Rows computed", labels, counts.rows)
+    page.counter("nv_inference_exec_count", "Batches computed", labels, counts.executions)
+    for stage, total_ns in (
+        ("request", counts.success_ns),
+        ("queue", counts.queue_ns),
+        ("compute_input", counts.input_ns),
+        ("compute_infer", counts.infer_ns),
+        ("compute_output", counts.output_ns),
+    ):
+        page.counter(
+            f"nv_inference_{stage}_duration_us", "Microseconds, summed over requests", labels, total_ns // 1000
+        )
+    page.gauge("nv_inference_pending_request_count", "Requests accepted and not yet running", labels, queued)
+
+
+def _as_shoal(page: Exposition, labels: dict[str, object], counts: Counts) -> None:
+    name, total_s = "shoal_request_duration_seconds", counts.success_ns / 1e9
+    page.histogram(name, "From admission to answer", labels, LATENCY_EDGES_S, counts.latencies, total_s)
+    sizes = [0] * (len(_BATCH_EDGES) + 1)
+    for rows, batches in counts.batches.items():
+        sizes[bisect.bisect_left(_BATCH_EDGES, rows)] += batches.count
+    all_rows = sum(rows * batches.count for rows, batches in counts.batches.items())
+    page.histogram("shoal_batch_size", "Rows in a batch", labels, _BATCH_EDGES, sizes, all_rows)
+    page.counter("shoal_replayed_retries_total", "Repeats that were given the first reply", labels, counts.replays)
+    page.counter(
+        "shoal_failovers_total", "Times that another store took over the model's home", labels, counts.failovers
+    )
+    page.counter("shoal_moved_sequences_total", "Sequences moved to another instance", labels, counts.moves)

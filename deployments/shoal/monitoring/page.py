@@ -1,0 +1,30 @@
+"""The files of the status page, which asks /shoal/status for all that it shows."""
+
+from functools import partial
+from importlib import resources
+
+from shoal.transports.access import Right
+from shoal.transports.http import Exchange
+from shoal.transports.http_routes import Route
+
+_FILES = {
+    "/ui": ("index.html", b"text/html"),
+    r"/ui/page\.js": ("page.js", b"text/javascript"),
+    r"/ui/page\.css": ("page.css", b"text/css"),
+}
+_HEADERS = (
+    b"Content-Type: %b; charset=utf-8\r\nX-Content-Type-Options: nosniff\r\n"
+    b"Content-Security-Policy: default-src 'self'; img-src data:; form-action 'none'; frame-ancestors 'none'\r\n"
+)
+
+
+def page_routes() -> list[Route]:
+    folder = resources.files("shoal.monitoring") / "ui"
+    return [
+        Route("GET", path, partial(_send, (folder / name).read_bytes(), _HEADERS % kind), Right.NONE)
+        for path, (name, kind) in _FILES.items()
+    ]
+
+
+def _send(body: bytes, headers: bytes, exchange: Exchange) -> None:
+    exchange.respond(200, [body], headers)

@@ -1,0 +1,111 @@
+"""Turns the traces of sampled requests into OpenTelemetry spans, and sends them over OTLP."""
+
+import asyncio
+import time
+from collections import Counter
+from functools import partial
+
+from opentelemetry import trace as otel
+from opentelemetry.context import Context
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from shoal_cluster.request import Failure, Piece, Reply, Request, Result
+from shoal_cluster.routing.gateway import Gateway
+from shoal_cluster.trace import Trace
+from shoal_cluster.tuning import TraceConfig, TraceSettings, Tuning
+
+_EXPORT_EVERY_MS = 1000
+_EXPORT_TIMEOUT_S = 3
+_MAX_TEXT = 1024
+
+
+class Sampler:
+    """A caller's traceparent decides. Without one, each so-manyth request is traced."""
+
+    def __init__(self) -> None:
+        self._tuning = Tuning()
+        self._by_model: dict[str, TraceSettings] = {}
+        self._seen: Counter[str] = Counter()
+        self._traced: Counter[str] = Counter()
+
+    def wants(self, tuning: Tuning, model: str, sampled_by_caller: bool | None) -> bool:
+        if tuning is not self._tuning:
+            if tuning != self._tuning:
+                self._by_model, self._seen, self._traced = {}, Counter(), Counter()
+            self._tuning = tuning
+        settings = self._by_model.get(model) or self._by_model.setdefault(model, tuning.traces_of(model))
+        budget = model if "trace_count" in tuning.overrides.get(model, ()) else ""
+        if settings.trace_level == ("OFF",) or self._traced[budget] == settings.trace_count:
+            return False
+        self._seen[model] += sampled_by_caller is None
+        is_due = settings.trace_rate > 0 and self._seen[model] % settings.trace_rate == 0
+        wanted = is_due if sampled_by_caller is None else sampled_by_caller
+        self._traced[budget] += wanted
+        return wanted
+
+
+class Tracer:
+    def __init__(self, gateway: Gateway, config: TraceConfig) -> None:
+        self._subscription = gateway.subscription
+        self._sampler = Sampler()
+        self._propagator = TraceContextTextMapPropagator()
+        self._provider = TracerProvider(resource=Resource.create(config.resource), shutdown_on_exit=False)
+        exporter = OTLPSpanExporter(config.url, timeout=_EXPORT_TIMEOUT_S)
+        self._provider.add_span_processor(BatchSpanProcessor(exporter, schedule_delay_millis=_EXPORT_EVERY_MS))
+        self._tracer = self._provider.get_tracer("shoal")
+
+    def follow(self, model: str, request: Request, reply: Reply) -> Reply:
+        parent = (
+            self._propagator.extract({"traceparent": request.traceparent}, Context())
+            if request.traceparent
+            else Context()
+        )
+        caller = otel.get_current_span(parent).get_span_context()
+        sampled = caller.trace_flags.sampled if caller.is_valid else None
+        if not self._sampler.wants(self._subscription.routes.tuning, model, sampled):
+            return reply
+        request.trace = request.trace or Trace()
+        return partial(self._then_export, parent, request.trace, request.id, reply)
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._provider.shutdown)
+
+    def _then_export(self, parent: Context, own: Trace, request_id: str, reply: Reply, result: Result) -> None:
+        ended = time.time()
+        reply(result)
+        if isinstance(result, Piece):
+            return
+        span = self._start(f"infer {own.model}", parent, own.queued, otel.SpanKind.SERVER)
+        span.set_attribute("shoal.id", request_id[:_MAX_TEXT])
+        if isinstance(result, Failure):
+            span.set_status(otel.StatusCode.ERROR, result.message[:_MAX_TEXT])
+        elif result.trace and result.trace.queued == own.queued:  # A replayed answer has the first attempt's.
+            own = result.trace
+        self._fill(span, own, ended)
+
+    def _fill(self, span: otel.Span, trace: Trace, ended: float) -> None:
+        span.set_attributes({"shoal.model": trace.model, "shoal.version": trace.version})
+        inside = callers = otel.set_span_in_context(span)
+        if trace.compute_ended:
+            self._start("queue", inside, trace.queued).end(_ns(trace.batched))
+            batch = self._start("batch", inside, trace.batched)
+            batch.set_attribute("shoal.batch_size", trace.batch_size)
+            compute = self._start("instance", otel.set_span_in_context(batch), trace.compute_started)
+            compute.set_attributes({"shoal.instance": trace.instance, "shoal.node": trace.node})
+            callers = otel.set_span_in_context(compute)
+            compute.end(_ns(trace.compute_ended))
+            batch.end(_ns(ended))
+        for child in trace.children:
+            self._fill(self._start(f"infer {child.model}", callers, child.queued), child, child.finished)
+        span.end(_ns(ended))
+
+    def _start(self, name: str, parent: Context, at: float, kind: otel.SpanKind = otel.SpanKind.INTERNAL) -> otel.Span:
+        return self._tracer.start_span(name, parent, kind, start_time=_ns(at))
+
+
+def _ns(seconds: float) -> int:
+    return int(seconds * 1e9)

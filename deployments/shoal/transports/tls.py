@@ -1,0 +1,46 @@
+"""One set of PEM files, in the forms that HTTP and gRPC want, for a server or a client."""
+
+import contextlib
+import ssl
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shoal_cluster.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Tls:
+    certificate: str = ""
+    key: str = ""
+    authority: str = ""
+    """Who must have signed the other side's certificate. Without one, a client trusts the system's."""
+
+    def context(self, *, server: bool) -> ssl.SSLContext:
+        purpose = ssl.Purpose.CLIENT_AUTH if server else ssl.Purpose.SERVER_AUTH
+        with self._explaining():
+            context = ssl.create_default_context(purpose, cafile=self.authority or None)
+            if self.certificate:
+                context.load_cert_chain(self.certificate, self.key or None, password="")  # Never prompt for one.
+        if self.authority:
+            context.verify_mode = ssl.CERT_REQUIRED
+        return context
+
+    def grpc_credentials(self, *, server: bool) -> Any:
+        import grpc
+
+        self.context(server=server)  # gRPC would not say what is wrong with the files.
+        paths = (self.certificate, self.key or self.certificate, self.authority)
+        certificate, key, authority = (Path(path).read_bytes() if path else None for path in paths)
+        if server:
+            return grpc.ssl_server_credentials([(key, certificate)], authority, bool(authority))
+        return grpc.ssl_channel_credentials(authority, key, certificate)
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            files = ", ".join(filter(None, (self.certificate, self.key, self.authority)))
+            raise ConfigError(f"TLS needs a PEM certificate and its unencrypted key; check {files}: {error}") from None

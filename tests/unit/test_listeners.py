@@ -1,0 +1,125 @@
+"""TLS and the limits on connections, on real sockets with handlers that only echo."""
+
+import asyncio
+import contextlib
+import queue
+import socket
+import threading
+from types import SimpleNamespace
+
+import grpc
+import pytest
+import requests
+import uvloop
+
+from shoal.transports import ports
+from shoal.transports.grpc_aio import AioServer
+from shoal.transports.grpc_methods import Methods
+from shoal.transports.grpc_queue import QueueServer
+from shoal.transports.http import HttpServer
+from shoal.transports.tls import Tls
+from shoal_cluster.settings import Settings
+from tests.support.certificates import write_certificates
+from tests.support.waiting import eventually
+
+ECHO = Methods(
+    {"/test/Once": lambda call, payload: call.finish(payload)},
+    {"/test/Many": lambda call: SimpleNamespace(receive=call.send, half_close=call.finish)},
+)
+GRPC = pytest.mark.parametrize("kind", [QueueServer, AioServer])
+
+
+@pytest.fixture(scope="module")
+def listen():
+    loop, servers = uvloop.new_event_loop(), []
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+
+    async def start(kind, tls, settings):
+        if kind is HttpServer:
+            listener, context = ports.listen("127.0.0.1", 0, shared=False), tls and tls.context(server=True)
+            servers.append(HttpServer(listener, lambda e: e.respond(200, [e.body]), settings, context))
+        else:
+            servers.append(kind("127.0.0.1:0", ECHO, settings, tls and tls.grpc_credentials(server=True)))
+        await servers[-1].start()
+        return servers[-1]
+
+    yield lambda kind, tls=None, **s: asyncio.run_coroutine_threadsafe(start(kind, tls, Settings(**s)), loop).result()
+    for server in servers:
+        asyncio.run_coroutine_threadsafe(server.drain(0), loop).result()
+
+
+@pytest.mark.parametrize("kind", [HttpServer, QueueServer, AioServer])
+@pytest.mark.parametrize(("mutual", "admitted"), [(False, ["", "client"]), (True, ["client"])])
+def test_tls_admits_only_the_right_clients(listen, tmp_path, kind, mutual, admitted):
+    authority = str(write_certificates(tmp_path) / "ca.pem")
+    port = listen(kind, Tls(f"{tmp_path}/server.pem", "", authority if mutual else "")).port
+
+    def is_admitted(who):
+        own = f"{tmp_path}/{who}.pem" if who in ("client", "stranger") else ""
+        with contextlib.suppress(requests.RequestException, grpc.RpcError):
+            if kind is HttpServer:
+                url = f"{'http' if who == 'plain' else 'https'}://127.0.0.1:{port}"
+                return requests.post(url, b"hi", verify=authority, cert=own or None, timeout=30).content == b"hi"
+            credentials, address = Tls(own, "", authority).grpc_credentials(server=False), f"127.0.0.1:{port}"
+            with grpc.insecure_channel(address) if who == "plain" else grpc.secure_channel(address, credentials) as c:
+                return c.unary_unary("/test/Once")(b"hi", timeout=30) == b"hi"
+
+    assert list(filter(is_admitted, ["plain", "", "client", *["stranger"] * mutual])) == admitted
+
+
+@GRPC
+def test_streams_are_bounded(listen, kind):
+    with grpc.insecure_channel(f"127.0.0.1:{listen(kind, max_streams=1).port}") as channel:
+        many, outbox = channel.stream_stream("/test/Many"), queue.SimpleQueue()
+        outbox.put(b"first")
+        first = many(iter(outbox.get, None))
+        assert next(first) == b"first"
+        with pytest.raises(grpc.RpcError, match="--max-streams"):
+            list(many(iter([b"second"])))
+        outbox.put(None)
+        assert list(first) == []
+        assert list(many(iter([b"third"]))) == [b"third"]
+
+
+@GRPC
+def test_a_call_whose_message_never_comes_is_ended(listen, kind):
+    with grpc.insecure_channel(f"127.0.0.1:{listen(kind, receive_timeout_secs=0.1).port}") as channel:
+        outbox = queue.SimpleQueue()
+        with pytest.raises(grpc.RpcError, match="--receive-timeout-secs"):
+            channel.stream_unary("/test/Once")(iter(outbox.get, None))
+        outbox.put(None)
+
+
+def connect(server, data=b""):
+    connection = socket.create_connection(("127.0.0.1", server.port), timeout=30)
+    connection.sendall(data)
+    return connection
+
+
+def upload(size, sent):
+    return b"POST / HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (size, bytes(sent))
+
+
+@pytest.mark.parametrize("start", [b"", b"GET / HT", upload(10**6, 1)])
+def test_a_silent_or_trickling_sender_is_cut_off(listen, start):
+    with connect(listen(HttpServer, receive_timeout_secs=0.2), start) as connection:
+        connection.settimeout(0.02)
+
+        def reply():
+            try:
+                return connection.recv(1000)
+            except TimeoutError:
+                connection.sendall(b"." * start.startswith(b"POST"))
+
+        assert b"--receive-timeout-secs" in eventually(reply)
+
+
+def test_connections_and_arriving_bodies_are_bounded(listen):
+    server = listen(HttpServer, max_connections=2, max_queue_bytes=1000)
+    with connect(server, upload(900, 800)) as first:
+        eventually(lambda: server.arriving_bytes == 800)
+        with connect(server, upload(900, 800)) as second, connect(server) as third:
+            assert b"--max-queue-bytes" in second.recv(1000) and b"--max-connections" in third.recv(1000)
+        first.sendall(bytes(100))
+        assert first.recv(12) == b"HTTP/1.1 200"
+    eventually(lambda: server.arriving_bytes == 0)
