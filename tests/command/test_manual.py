@@ -42,11 +42,14 @@ def test_the_python_snippets_hold(server):
 
 
 def test_links_flags_and_parameters_in_the_manual_exist():
-    flags = "".join(command(name, "--help").stdout for name in ("serve", "status", "load"))
+    flags = "".join(command(name, "--help").stdout for name in ("serve", "status", "load", "bench"))
     for page in PAGES:
-        for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page}: {target}"
-        for flag in re.findall(r"`(--[a-z-]+)", page.read_text()):
+        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page}: {path}"
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], f"{page}: {anchor}"
+        for flag in re.findall(r"`(--[a-z_-]+)", page.read_text()):
             assert flag in flags, f"{page}: {flag}"
     documented = re.findall(r"`shoal\.(\w+)`", (ROOT / "docs/models.md").read_text())
     assert set(ModelOptions.__struct_fields__) <= set(documented)

@@ -1,5 +1,6 @@
 """What only a Ray driver can do."""
 
+import re
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import pytest
 
 import shoal
 from tests.support.clients import ONE
+from tests.support.models import ROOT
 
 IO = {"inputs": {"x": (np.float32, [-1])}, "outputs": {"y": ("FP32", [-1])}}
 
@@ -79,3 +81,14 @@ def test_importing_shoal_imports_nothing_else_and_a_grpc_client_needs_no_ray():
         "shoal.connect('127.0.0.1:1').close(); assert 'ray' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_the_manuals_first_script_runs(started, capsys):
+    script = re.search(r"```py\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)[1]
+    exec(script.replace("shoal.serve()", "shoal.connect()"), {"__name__": "__main__"})
+    assert "[[2. 4.]]" in capsys.readouterr().out
+
+
+def test_predict_gives_a_driver_what_it_gives_over_grpc(server):
+    assert server.predict("double", {"x": np.float32([[2]])}) == {"y": [[4]]}
+    assert server.predict("repeat", {"x": np.float32([[3]])})["y"].tolist() == [[0], [1], [2]]
