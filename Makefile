@@ -9,7 +9,7 @@ serve: $(VENV)/.serve
 	$(BIN)/shoal serve --model-repository configs/models $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 unit: $(VENV)/.dev
 	$(BIN)/pytest tests/unit $(ARGS)

@@ -64,6 +64,8 @@ class Tuning(msgspec.Struct, frozen=True):
     traces: TraceSettings = TraceSettings()
     overrides: dict[str, dict[str, Any]] = {}
     """The trace settings that single models have of their own."""
+    trace_changes: int = 0
+    """Each one starts `trace_count` afresh."""
 
     def traces_of(self, model: str) -> TraceSettings:
         return _changed(self.traces, self.overrides[model]) if model in self.overrides else self.traces
@@ -80,7 +82,7 @@ class Tuning(msgspec.Struct, frozen=True):
             values = {key: getattr(config.initial, key, None) if v is None else v for key, v in changes.items()}
             tuning = msgspec.structs.replace(self, traces=_changed(self.traces, values))
         _require_collector(tuning.traces_of(model), config.url)
-        return tuning
+        return msgspec.structs.replace(tuning, trace_changes=self.trace_changes + 1)
 
 
 def _changed(settings: T, changes: Mapping[str, Any]) -> T:
@@ -91,7 +93,7 @@ def _changed(settings: T, changes: Mapping[str, Any]) -> T:
         values["trace_level"] = [level]
     try:
         return msgspec.convert(values, type(settings), strict=False)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         raise InvalidRequest(f"{error}; the settings are {', '.join(settings.__struct_fields__)}") from None
 
 

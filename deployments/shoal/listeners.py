@@ -20,7 +20,7 @@ from shoal.transports import ports
 from shoal.transports.access import Access, Right
 from shoal.transports.grpc_aio import AioServer
 from shoal.transports.grpc_handover import hand_over
-from shoal.transports.grpc_methods import GrpcServer
+from shoal.transports.grpc_methods import Door, GrpcServer
 from shoal.transports.grpc_queue import QueueServer
 from shoal.transports.grpc_reflection import reflection_of
 from shoal.transports.http import HttpServer
@@ -88,7 +88,7 @@ class Listeners:
     def _serve(self, routes: list[Route], address: str, port: int, tls: Tls | None) -> HttpServer:
         table = RouteTable(routes, self._settings.http_max_input_size, self._access)
         context = tls.context(server=True) if tls else None
-        return HttpServer(ports.listen(address, port, shared=port != 0), table, self._settings, context)
+        return HttpServer(ports.listen(address, port, shared=port != 0), table, table.screen, self._settings, context)
 
     def _grpc(self, address: str, port: int) -> HttpServer | GrpcServer:
         methods = (
@@ -99,5 +99,6 @@ class Listeners:
         )
         transport = QueueServer if self._settings.grpc_transport == "queue" else AioServer
         credentials = self._tls.grpc_credentials(server=True) if self._tls else None
-        guarded = (methods | reflection_of(methods)).guarded(self._access)
-        return transport(ports.host_and_port(address, port), guarded, self._settings, credentials)
+        methods |= reflection_of(methods)
+        door = Door(methods, self._access, self._settings.max_streams)
+        return transport(ports.host_and_port(address, port), methods, door, self._settings, credentials)

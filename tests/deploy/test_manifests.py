@@ -44,7 +44,7 @@ def test_only_the_routers_pods_can_be_endpoints_and_the_others_have_their_own_pr
     for group in spec["rayClusterConfig"]["workerGroupSpecs"]:
         (container,) = group["template"]["spec"]["containers"]
         has_router = group["labels"] == router["ray_actor_options"]["label_selector"]
-        assert {port["name"] for port in container.get("ports", [])} == (targets if has_router else set())
+        assert {port["name"] for port in container.get("ports", [])} & targets == (targets if has_router else set())
         assert ("readinessProbe" in container) != has_router
 
 

@@ -37,6 +37,11 @@ class Scaled(torch.nn.Module):
         return {"y": x * factor}
 
 
+class Nested(torch.nn.Module):
+    def forward(self, x):
+        return x * 1, (x + 1, x + 2)
+
+
 class Shout(torch.nn.Module):
     def forward(self, words: list[str]):
         return [word.upper() for word in words]
@@ -87,6 +92,11 @@ def test_an_exported_program_needs_no_config(tmp_path, kind):
     assert outputs(keyed, {"x": B.astype(ml_dtypes.bfloat16)}) == [{"y": [[3, 6]]}]
 
 
+def test_an_exported_programs_nested_outputs_are_numbered_in_order(tmp_path, kind):
+    runner = runner_of(save(tmp_path, "m", "", Nested(), torch.ones(2, 2)), kind)
+    assert outputs(runner, {"x": B}) == [{"output__0": [[1, 2]], "output__1": [[2, 3]], "output__2": [[3, 4]]}]
+
+
 def test_strings_are_lists(tmp_path, kind):
     config = tensors("input", "words", datatype="STRING") + tensors("output", "loud", datatype="STRING")
     assert outputs(runner_of(save(tmp_path, "m", config, Shout()), kind), {"words": ["a", "bc"]}) == [
@@ -115,6 +125,7 @@ def test_the_next_batch_is_staged_on_another_thread_and_staged_again_if_it_chang
     backend.stage = lambda requests: threads.append(threading.current_thread().name) or stage(requests)
     runner, batch = Runner(backend, loaded.spec), [request_of({"x": A}), request_of({"x": B})]
     runner.lookahead.expect(batch)
+    runner.lookahead.expect(batch)
     assert outputs(runner, *batch) == [{"y": [[10, 14]]}, {"y": [[2, 4]]}]
     assert outputs(runner, batch[1]) == [{"y": [[2, 4]]}]
     assert threads == ["lookahead_0", "MainThread"]
@@ -127,6 +138,7 @@ def buckets_for(config, capture=None):
         return {"y": 2 * inputs["x"]}
 
     def record(inputs):
+        assert inputs["x"].all()
         captured.append(tuple(inputs["x"].shape))
         return lambda: double(inputs)
 
@@ -134,7 +146,7 @@ def buckets_for(config, capture=None):
 
     def run(*shapes):
         for shape in shapes:
-            x = torch.rand(shape)
+            x = 1 + torch.rand(shape)
             assert torch.equal(buckets({"x": x})["y"], 2 * x)
         return captured
 

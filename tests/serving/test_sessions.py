@@ -74,7 +74,7 @@ def test_wrong_names_counts_and_handles_get_clear_errors(connection, master):
         with pytest.raises(shoal.InvalidRequest, match="released"):
             double(ONE)
     for handle in ("", "é", "A" + session.handle[1:-4], session.handle):
-        assert refusal(master, "CloseSession", pb.CloseSessionRequest(session_handle=handle))[0] == "ABORTED"
+        assert refusal(master, "CloseSession", pb.SessionRef(session_handle=handle))[0] == "ABORTED"
     assert refusal(master, "CreateSession", pb.CreateSessionRequest(target="grpc://x"))[0] == "UNIMPLEMENTED"
 
 

@@ -72,7 +72,7 @@ def server(tmp_path_factory, zoo, listed):
         "--allow-graph-sessions",
         "--max-graph-sessions=2",
         "--grpc-max-input-size=5000000",
-        "--max-stream-bytes=300000000",
+        "--max-stream-bytes=520000000",
         "--stream-idle-secs=3",
     ]
     with Served(repository, *flags) as served:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from tensorflow_serving.apis import classification_pb2, input_pb2, regression_pb2
 
-from tests.tf_serving.calls import example, examples, multi_request, named, refusal
+from tests.tf_serving.calls import example, examples, multi_request, named, predict_request, refusal
 
 
 def regress(stub, model, given):
@@ -46,6 +46,13 @@ def test_a_bad_example_fails_only_its_sender(stub):
     good = [regress(stub, "old", examples(2)) for _ in range(3)]
     assert refusal(bad.result) == "INVALID_ARGUMENT"
     assert [values(call.result().result) for call in good] == [[3]] * 3
+
+
+def test_so_do_bytes_that_tensorflows_complaint_cannot_quote(stub):
+    bad = stub.Predict.future(predict_request("zoo", "regress", inputs=[b"\xff\xfe\x01"]))
+    good = [regress(stub, "zoo", examples(0)) for _ in range(3)]
+    assert refusal(bad.result) == "INVALID_ARGUMENT"
+    assert [values(call.result().result) for call in good] == [[7]] * 3
 
 
 def test_an_example_overrides_its_context(stub):

@@ -57,6 +57,11 @@ def test_a_stock_session_trains_as_a_local_one_does_while_its_graph_grows(server
         looped = tf.while_loop(lambda n: n < 5, lambda n: n + 2, [after])
         agree([w, w, doubled, looped], {x: data, words: ["a", "é"]})
         agree(doubled, {words: "scalar"})
+        with tf.device("/job:worker/task:0/cpu:0"):
+            inner = tf.constant(2, name="out/inner")
+        assert remote.run(inner) == 2
+        outer = tf.identity(inner, name="out")
+        assert (outer.name, remote.run(outer), remote.run(outer + 1)) == ("out:0", 2, 3)
         assert [device.device_type for device in remote.list_devices()] == ["CPU"]
         with pytest.raises(tf.errors.InvalidArgumentError, match="must feed a value"):
             remote.run(loss)

@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 from google.protobuf import text_format
@@ -69,7 +71,8 @@ def test_a_bad_reload_changes_nothing(server, stub, reload, listed, tmp_path):
 
 
 def test_a_new_version_is_picked_up_and_a_broken_one_is_reported(stub, models, reload, tmp_path):
-    reload(entry("growing", write_model(tmp_path, "growing", XY, scaler(1))))
+    reload(*(entry(name, write_model(tmp_path, name, XY, scaler(1))) for name in ("growing", "unmounted")))
+    shutil.rmtree(tmp_path / "unmounted")
     write_model(tmp_path, "growing", None, scaler(2), 2)
     eventually(lambda: y(stub, "growing") == 2)
     write_model(tmp_path, "growing", None, "raise ValueError", 3)
@@ -111,6 +114,7 @@ def test_one_model_by_name_and_base_path(tmp_path):
 
 def test_a_saved_model_is_batched_only_when_asked_and_a_bad_warmup_fails_its_load(tmp_path):
     export_tf1(tmp_path / "m/0001", 1)
+    (tmp_path / "m/0002/variables").mkdir(parents=True)  # An export that is still under way.
     assert [runner_of(tmp_path / "m", enable_batching=on).spec.max_batch_size for on in (False, True)] == [0, 1000]
     write_warmup(tmp_path / "m/0001", predict_log=predict_request("m", x=np.ones((1, 1), np.int32)))
     with pytest.raises(ConfigError, match=r"tf_serving_warmup_requests failed.*takes float32"):

@@ -39,6 +39,11 @@ def test_an_input_that_is_not_split_takes_its_first_value(stream):
     assert arrays(response)["y"].tolist() == (WHOLE * 2).tolist()
 
 
+def test_a_last_piece_that_looks_like_a_row_is_joined_as_the_others_were(stream):
+    (response,) = stream(iter([message("SPLIT", model="old", x=[2, 4]), message("END_SPLIT", model="old", x=[6])]))
+    assert arrays(response)["y"].tolist() == [3, 4, 5]
+
+
 def test_each_turn_is_answered_before_the_next_is_sent(stream):
     outbox = queue.SimpleQueue()
     responses = stream(iter(outbox.get, None))
@@ -68,7 +73,7 @@ SPLIT = message("SPLIT", x=WHOLE)
         ([SPLIT, message("END_SPLIT", x=[[1, 2]])], "INVALID_ARGUMENT", "differ only along axis 0"),
         ([message("END_SPLIT", axis=2, x=WHOLE)], "INVALID_ARGUMENT", "no axis 2"),
         ([message("END_SPLIT", axis=-1, x=WHOLE)], "INVALID_ARGUMENT", "no axis -1"),
-        ([message("SPLIT", x=np.ones((250_000, 4)))] * 76, "RESOURCE_EXHAUSTED", "--max-stream-bytes"),
+        ([message("SPLIT", x=np.ones((250_000, 4)))] * 131, "RESOURCE_EXHAUSTED", "--max-stream-bytes"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -5,6 +5,7 @@ import contextlib
 import queue
 import socket
 import threading
+import time
 from types import SimpleNamespace
 
 import grpc
@@ -13,12 +14,15 @@ import requests
 import uvloop
 
 from shoal.transports import ports
+from shoal.transports.access import Access
 from shoal.transports.grpc_aio import AioServer
-from shoal.transports.grpc_methods import Methods
+from shoal.transports.grpc_methods import Door, Methods
 from shoal.transports.grpc_queue import QueueServer
 from shoal.transports.http import HttpServer
+from shoal.transports.http_routes import Route, RouteTable
 from shoal.transports.tls import Tls
 from shoal_cluster.settings import Settings
+from shoal_cluster.tokens import Tokens, digest
 from tests.support.certificates import write_certificates
 from tests.support.waiting import eventually
 
@@ -26,6 +30,7 @@ ECHO = Methods(
     {"/test/Once": lambda call, payload: call.finish(payload)},
     {"/test/Many": lambda call: SimpleNamespace(receive=call.send, half_close=call.finish)},
 )
+OPEN, LOCKED = Tokens(), Tokens(frozenset([digest("secret")]))
 GRPC = pytest.mark.parametrize("kind", [QueueServer, AioServer])
 
 
@@ -34,16 +39,27 @@ def listen():
     loop, servers = uvloop.new_event_loop(), []
     threading.Thread(target=loop.run_forever, daemon=True).start()
 
-    async def start(kind, tls, settings):
+    async def start(kind, tls, access, settings):
         if kind is HttpServer:
             listener, context = ports.listen("127.0.0.1", 0, shared=False), tls and tls.context(server=True)
-            servers.append(HttpServer(listener, lambda e: e.respond(200, [e.body]), settings, context))
+            table = RouteTable([Route("POST", "", lambda e: e.respond(200, [e.body]))], 2**30, access)
+            servers.append(HttpServer(listener, table, table.screen, settings, context))
         else:
-            servers.append(kind("127.0.0.1:0", ECHO, settings, tls and tls.grpc_credentials(server=True)))
+            servers.append(
+                kind(
+                    "127.0.0.1:0",
+                    ECHO,
+                    Door(ECHO, access, settings.max_streams),
+                    settings,
+                    tls and tls.grpc_credentials(server=True),
+                )
+            )
         await servers[-1].start()
         return servers[-1]
 
-    yield lambda kind, tls=None, **s: asyncio.run_coroutine_threadsafe(start(kind, tls, Settings(**s)), loop).result()
+    yield lambda kind, tls=None, tokens=OPEN, **s: asyncio.run_coroutine_threadsafe(
+        start(kind, tls, Access(tokens), Settings(**s)), loop
+    ).result()
     for server in servers:
         asyncio.run_coroutine_threadsafe(server.drain(0), loop).result()
 
@@ -118,8 +134,52 @@ def test_connections_and_arriving_bodies_are_bounded(listen):
     server = listen(HttpServer, max_connections=2, max_queue_bytes=1000)
     with connect(server, upload(900, 800)) as first:
         eventually(lambda: server.arriving_bytes == 800)
-        with connect(server, upload(900, 800)) as second, connect(server) as third:
-            assert b"--max-queue-bytes" in second.recv(1000) and b"--max-connections" in third.recv(1000)
+        with connect(server, upload(900, 800)) as second:
+            assert b"--max-queue-bytes" in second.recv(1000)
+            with connect(server) as third:
+                assert b"--max-connections" in third.recv(1000)
         first.sendall(bytes(100))
         assert first.recv(12) == b"HTTP/1.1 200"
     eventually(lambda: server.arriving_bytes == 0)
+
+
+def test_an_idle_connection_makes_way_for_a_new_one(listen):
+    server = listen(HttpServer, max_connections=1)
+    with connect(server, upload(0, 0)) as idle:
+        assert b"200 OK" in idle.recv(1000)
+        with connect(server, upload(0, 0)) as new:
+            assert b"200 OK" in new.recv(1000) and idle.recv(1) == b""
+
+
+def test_trailers_are_bounded_as_headers_are(listen):
+    start = b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n1\r\na\r\n0\r\nTrailer: "
+    with connect(listen(HttpServer), start) as connection, pytest.raises(ConnectionError):
+        connection.sendall(b"x" * 2**26)
+
+
+def test_a_client_that_keeps_reading_is_not_taken_for_stalled(listen):
+    server, size = listen(HttpServer), 2**25
+    with connect(server, upload(size, size)) as connection:
+        connection.recv(1)
+        (served,) = server.connections
+        eventually(lambda: not served._writable)
+        served.close_if_stalled(time.monotonic())
+        before = served.transport.get_write_buffer_size()
+        eventually(lambda: connection.recv(2**20) and served.transport.get_write_buffer_size() < before)
+        served.close_if_stalled(time.monotonic())
+        assert not served.transport.is_closing()
+
+
+@pytest.mark.parametrize("kind", [HttpServer, QueueServer, AioServer])
+def test_a_caller_without_a_token_is_refused_before_it_has_sent_its_request(listen, kind):
+    server, outbox = listen(kind, tokens=LOCKED), queue.SimpleQueue()
+    if kind is HttpServer:
+        with connect(server, upload(10**6, 1)) as connection:
+            assert connection.recv(12) == b"HTTP/1.1 401"
+        return
+    with grpc.insecure_channel(f"127.0.0.1:{server.port}") as channel:
+        for path in ("/test/Once", "/test/Many"):
+            with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
+                list(channel.stream_stream(path)(iter(outbox.get, None)))
+            outbox.put(None)
+            outbox = queue.SimpleQueue()

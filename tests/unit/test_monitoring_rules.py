@@ -5,7 +5,7 @@ import pytest
 from shoal_cluster import logs
 from shoal_cluster.controller.checkpoint import Checkpoint, Deployment
 from shoal_cluster.controller.tallies import share_of
-from shoal_cluster.errors import ConfigError
+from shoal_cluster.errors import ConfigError, InvalidRequest
 from shoal_cluster.routes import Report
 from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.settings import Settings
@@ -23,6 +23,11 @@ def test_every_node_is_reported_by_exactly_one_endpoint():
     shares = [share_of(state, reports, *endpoint).tallies for endpoint in endpoints]
     successes = [{node: tally.statistics["m"][1].successes for node, tally in share.items()} for share in shares]
     assert successes == [{"": 1, "c": 8}, {"": 22}, {}]
+
+
+def test_half_a_surrogate_pair_is_a_bad_setting():
+    with pytest.raises(InvalidRequest):
+        Settings().tuning().with_logs({"log_format": "\ud800"})
 
 
 def test_text_from_outside_cannot_forge_a_log_line():

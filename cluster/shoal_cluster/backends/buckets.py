@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Hashable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
@@ -44,7 +44,8 @@ class Buckets:
     def _replay(self, inputs: Tensors, shapes: dict[str, tuple[int, ...]], used: object) -> Tensors:
         key = frozenset(shapes.items())
         if key not in self._graphs and self._room:
-            self._add(key, {name: inputs[name].new_zeros(shape) for name, shape in shapes.items()})
+            self._run(inputs)  # What the model refuses is the request's fault, and not the capture's.
+            self._add(key, {name: _filled(inputs[name], shape) for name, shape in shapes.items()})
         if key not in self._graphs:
             return self._run(inputs)
         fixed, replay = self._graphs[key]
@@ -59,3 +60,10 @@ class Buckets:
         except Exception as error:
             self._room = 0
             _log.warning("model %r cannot be captured as a CUDA graph, and runs without: %r", self._name, error)
+
+
+def _filled(tensor: Any, shape: tuple[int, ...]) -> Any:
+    """Spare rows repeat real ones, since zeros may be a fatal index."""
+    if tensor.shape == shape:
+        return tensor.clone()
+    return tensor[torch.arange(shape[0], device=tensor.device) % len(tensor)]

@@ -44,9 +44,12 @@ class Gpu(Device):
         self.capturing = threading.Lock()
         """Most CUDA calls, from any thread, would spoil a capture."""
         torch.cuda.set_device(self.where)
-        self._copies = torch.cuda.Stream(self.where)
+        self._copies, self._captures = torch.cuda.Stream(self.where), torch.cuda.Stream(self.where)
+        # Graphs can share their memory, because each one's outputs are copied out before another runs.
+        self._pool = torch.cuda.graph_pool_handle()
 
     def upload(self, spec: ModelSpec, requests: Sequence[Request]) -> Tensors:
+        torch.cuda.set_device(self.where)  # It holds for one thread.
         with self.capturing, torch.cuda.stream(self._copies):
             staged = {name: _from_numpy(array) for name, array in join(spec, requests, _pinned).items()}
             tensors = {n: t.to(self.where, non_blocking=True) if torch.is_tensor(t) else t for n, t in staged.items()}
@@ -64,14 +67,14 @@ class Gpu(Device):
 
     def capture(self, run: Callable[[Tensors], Tensors], inputs: Tensors) -> Callable[[], Tensors]:
         """Returns a function that repeats `run` on whatever `inputs` then hold, in one launch."""
-        graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream(self.where)
+        graph, side = torch.cuda.CUDAGraph(), self._captures
         with self.capturing:
             self.wait()
             with torch.cuda.stream(side):
                 for _ in range(_WARM_UP_RUNS):
                     run(inputs)
             side.synchronize()
-            with torch.cuda.graph(graph):
+            with torch.cuda.graph(graph, self._pool, side):
                 outputs = run(inputs)
 
         def replay() -> Tensors:

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf.config_pb2 import CallableOptions
 
-from shoal_cluster.errors import Code, InvalidRequest, ModelError, NotFound, error_for
+from shoal_cluster.errors import Code, InvalidRequest, NotFound, Unsupported, error_for
 from shoal_cluster.tensors import GRAPH_DTYPES, Array, Tensor
 
 _REMEMBERED_RUNS = 256
@@ -59,7 +59,7 @@ class Subgraph:
 
 def to_tensor(array: Array) -> Tensor:
     if array.dtype not in _DATATYPES:
-        raise ModelError(f"a tensor of {array.dtype} cannot be sent; fetch a plain one")
+        raise Unsupported(f"a tensor of {array.dtype} cannot be sent; fetch a plain one")
     return Tensor.from_array(array, _DATATYPES[array.dtype])
 
 
@@ -69,6 +69,8 @@ def translating_errors() -> Iterator[None]:
         yield
     except tf.errors.OpError as error:
         raise error_for(Code(error.error_code), error.message) from None
+    except UnicodeDecodeError as error:  # TensorFlow's complaint quoted an input that is not text.
+        raise InvalidRequest(error.object.decode(errors="backslashreplace")) from None
 
 
 def _tensor_named(graph: Any, name: str) -> Any:

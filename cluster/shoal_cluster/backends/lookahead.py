@@ -9,7 +9,7 @@ from typing import Any
 from shoal_cluster.backends.base import StagedBatch
 from shoal_cluster.request import Request
 
-_BATCHES = 2
+_BATCHES = 2  # The one that is about to be taken, and the next.
 
 
 class Lookahead:
@@ -26,7 +26,9 @@ class Lookahead:
         self._ahead: deque[tuple[Sequence[Request], Future[StagedBatch]]] = deque(maxlen=_BATCHES)
 
     def expect(self, requests: Sequence[Request]) -> None:
-        if not any(tensor.reference for request in requests for tensor in request.inputs.values()):
+        """Call it with the next batch, whenever that may have changed."""
+        is_known = any(expected is requests for expected, _ in self._ahead.copy())
+        if not is_known and not any(tensor.reference for request in requests for tensor in request.inputs.values()):
             self._ahead.append((requests, self._thread.submit(self._bring, requests)))
 
     def take(self, requests: Sequence[Request]) -> StagedBatch | None:

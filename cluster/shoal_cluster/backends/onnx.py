@@ -35,11 +35,15 @@ class OnnxBackend(ArrayBackend):
         path = context.directory / config.default_model_filename
         if path.is_dir():  # A model with its weights in separate files.
             path /= "model.onnx"
-        options = _options(config, context)
+        options, providers = _options(config, context), _providers(config, context)
         try:
-            self._session = onnxruntime.InferenceSession(path, options, _providers(config, context))
+            self._session = onnxruntime.InferenceSession(path, options, providers)
         except Exception as error:  # Its exceptions have no common base.
             raise ConfigError(f"ONNX Runtime cannot open {path}; copy or export it again: {error}") from None
+        if len(providers) > 1 and _CUDA not in self._session.get_providers():  # It falls back without a word.
+            raise ConfigError(
+                "ONNX Runtime cannot start CUDA; install the CUDA and cuDNN that it needs, or use KIND_CPU"
+            )
         self._cuda_failed = False
         self._inputs = {node.name: node for node in self._session.get_inputs()}
         self._defaults = {node.name: node for node in self._session.get_overridable_initializers()}
@@ -153,6 +157,7 @@ def _options(config: ModelConfig, context: ModelContext) -> Any:
 def _providers(config: ModelConfig, context: ModelContext) -> list[Any]:
     if context.kind == "GPU":
         if _CUDA in onnxruntime.get_available_providers():
+            onnxruntime.preload_dlls()  # It does not find the libraries that pip installs by itself.
             options = {"device_id": context.device_id, "enable_cuda_graph": int(config.optimization.cuda.graphs)}
             return [(_CUDA, options), "CPUExecutionProvider"]
         _log.warning("model %r has KIND_GPU but runs on the CPU; install onnxruntime-gpu", context.name)

@@ -63,7 +63,8 @@ class SavedModelBackend(ArrayBackend):
 
     def load(self, spec: ModelSpec) -> None:
         super().load(spec)
-        spec.signatures = self._signatures.SerializeToString(deterministic=True)
+        if spec.is_graph:
+            spec.signatures = self._signatures.SerializeToString(deterministic=True)
         signature = self._kserve
         for kind, listed, known in (
             ("input", spec.inputs, signature.inputs),

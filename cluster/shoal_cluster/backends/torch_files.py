@@ -1,6 +1,7 @@
 """PyTorch's two kinds of model file, each as a function from named tensors to named tensors."""
 
 import re
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -54,7 +55,8 @@ class Exported:
         self._fixed = {n: value for n, value in enumerate(signature.user_inputs) if value not in nodes}
         self.inputs = {name: _describe(nodes[name]) for name in signature.user_inputs if name in nodes}
         returned = program.call_spec.out_spec
-        keys = returned.context if returned.type is dict else [f"output__{n}" for n in range(returned.num_leaves)]
+        is_keyed = returned.type in (dict, OrderedDict) and len(returned.context) == returned.num_leaves
+        keys = returned.context if is_keyed else [f"output__{n}" for n in range(returned.num_leaves)]
         self.outputs = {key: _describe(nodes[name]) for key, name in zip(keys, signature.user_outputs, strict=True)}
 
     def bind(self, inputs: Sequence[str], outputs: Sequence[str]) -> None:
@@ -67,7 +69,9 @@ class Exported:
         for position, value in self._fixed.items():
             leaves.insert(position, value)
         arguments, keywords = pytree.tree_unflatten(leaves, self._structure)
-        return _named(self._module(*arguments, **keywords), self._positions)
+        returned = pytree.tree_leaves(self._module(*arguments, **keywords))
+        by_name = dict(zip(self.outputs, returned, strict=True))
+        return _named(by_name if by_name.keys() >= self._positions.keys() else returned, self._positions)
 
 
 def _arguments(inputs: Sequence[str], parameters: Sequence[str], required: int) -> dict[str, str]:

@@ -120,7 +120,7 @@ class Library:
         return next((entry.error for entry in entries if entry.error), "")
 
     async def load_files(self, name: str, files: Mapping[str, bytes]) -> None:
-        """They stand in for the repository's until the model is unloaded."""
+        """They stand in for the repository's until the model is unloaded, unless they fail while others serve."""
         async with self._turns.setdefault(_HANDING_IN, asyncio.Lock()):
             folders = self._state.handed_in
             before, folders[name] = (
@@ -130,8 +130,9 @@ class Library:
             try:
                 await self.load(name)
             except ShoalError:
-                folders.pop(name, None)
-                folders |= {name: before} if before else {}
+                if any(plan.revision.model == name for plan in self._state.catalog.serving()):
+                    folders.pop(name, None)
+                    folders |= {name: before} if before else {}
                 raise
 
     async def unload(self, name: str, *, dependents: bool = False) -> None:
@@ -183,7 +184,8 @@ class Library:
         """Follows the repositories."""
         changed, found = await self._watcher.changes(self.names)
         for name in self._state.catalog.models.keys() - found if changed is not None else ():
-            await self.unload(name)
+            if name not in (*self._state.catalog.together, *self._state.listed):  # A reload may have just brought it.
+                await self.unload(name)
         # An ensemble that failed may have been waiting for one of these.
         for name in {*changed, *self._stranded} if changed else ():
             spawn(self.try_load(name))

@@ -30,15 +30,18 @@ class Roster:
         return self._state.deployment.settings
 
     async def start(self) -> list[str]:
-        """Takes the list from new settings, for the library to load. Returns what went wrong."""
+        """Takes the list from new settings, for the library to load. Returns what must stop the start-up."""
+        self._state.listed, self._in_file = {}, None
         try:
-            models = self._in_file = await asyncio.to_thread(model_list.read_list, self._settings)
+            models = await asyncio.to_thread(model_list.read_list, self._settings)
+            self._state.listed = {model.name: model.SerializeToString() for model in models}
             await asyncio.to_thread(self._check_labels, models)
         except ShoalError as error:
             if not self._settings.exit_on_error:
                 _log.error("%s", error)
+                return []
             return [str(error)]
-        self._state.listed = {model.name: model.SerializeToString() for model in models}
+        self._in_file = models
         return []
 
     async def replace_on_request(self, config: bytes) -> None:

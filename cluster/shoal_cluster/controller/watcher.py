@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TypeAlias
 
+from shoal_cluster.errors import ConfigError
 from shoal_cluster.repository.listing import list_files, list_folders
 
 Found: TypeAlias = dict[str, list[str]]
@@ -34,6 +35,11 @@ class Watcher:
 
 
 def _scan(found: Found) -> dict[str, object]:
-    return {
-        name: [(list_files(place), sorted(list_folders(place))) for place in places] for name, places in found.items()
-    }
+    return {name: list(map(_contents, places)) for name, places in found.items()}
+
+
+def _contents(place: str) -> object:
+    try:
+        return list_files(place), sorted(list_folders(place))
+    except ConfigError:  # Loading it will say why, and the other models are still watched.
+        return None

@@ -100,7 +100,7 @@ class GraphActor:
         return reply
 
     async def _in_thread(self, work: Any, request: Any) -> Any:
-        self._running += 1
+        self._running, self._used = self._running + 1, monotonic()
         try:
             return await asyncio.get_running_loop().run_in_executor(self._threads, work, request)
         except ShoalError as error:
@@ -114,7 +114,9 @@ class GraphActor:
             self._running, self._used = self._running - 1, monotonic()
 
     async def _end_when_idle(self) -> None:
-        while self._running or monotonic() < self._used + self._settings.session_idle_secs:
+        """A step may block for ever, as at an empty queue, after its client has gone."""
+        idle_s, longest_step_s = self._settings.session_idle_secs, self._settings.max_execution_secs
+        while monotonic() < self._used + idle_s + (longest_step_s if self._running else 0):
             await asyncio.sleep(1)
             self._receipts.advance(monotonic())
             self._ledger.unsent.clear()

@@ -21,13 +21,14 @@ class GraphSession:
 
     def __init__(self, request: pb.CreateSessionRequest, max_bytes: int) -> None:
         config = tf.compat.v1.ConfigProto.FromString(request.config)
-        config.allow_soft_placement = True  # The client's graph may name jobs and tasks, and there is one process.
+        config.allow_soft_placement = True
         self._graph = Graph(config)
         self._max_bytes = max_bytes
         self._changing = threading.Lock()
         self._version = 0
         self._handles = itertools.count()
         self._callables: dict[int, Subgraph] = {}
+        self._real_names: dict[str, str] = {}
         self._import(request.graph_def)
 
     def extend(self, request: pb.ExtendSessionRequest) -> pb.ExtendSessionResponse:
@@ -39,8 +40,8 @@ class GraphSession:
             return pb.ExtendSessionResponse(new_graph_version=self._version)
 
     def run_step(self, request: pb.RunStepRequest) -> pb.RunStepResponse:
-        names = tuple(feed.name for feed in request.feed)
-        subgraph = self._graph.subgraph(names, tuple(request.fetch), tuple(request.target), request.options)
+        groups = ([feed.name for feed in request.feed], request.fetch, request.target)
+        subgraph = self._graph.subgraph(*(tuple(map(self._real, names)) for names in groups), request.options)
         metadata = tf.compat.v1.RunMetadata()
         fetched = subgraph(self._arrays((feed.name, feed.tensor) for feed in request.feed), metadata)
         tensors = [pb.NamedTensor(name=n, tensor=_encode(a)) for n, a in zip(request.fetch, fetched, strict=True)]
@@ -50,6 +51,8 @@ class GraphSession:
         with self._changing:
             if len(self._callables) >= MAX_CALLABLES:
                 raise TooLarge(f"the session has {MAX_CALLABLES} callables; release some")
+            for names in (request.options.feed, request.options.fetch, request.options.target):
+                names[:] = list(map(self._real, names))
             subgraph = Subgraph(self._graph.session, request.options.SerializeToString())
             self._callables[handle := next(self._handles)] = subgraph
             return pb.MakeCallableResponse(handle=handle)
@@ -81,18 +84,34 @@ class GraphSession:
     def _import(self, serialized: bytes) -> None:
         """An extension has only the new nodes, whose inputs may be old ones."""
         addition, graph = tf.compat.v1.GraphDef.FromString(serialized), self._graph.session.graph
-        old, new = {operation.name for operation in graph.get_operations()}, {node.name for node in addition.node}
-        if repeated := sorted(old & new):
+        names = [node.name for node in addition.node]
+        if repeated := sorted(self._real_names.keys() & names):
             raise InvalidRequest(f"the graph already has a node {repeated[0]!r}")
-        for node in addition.node:
-            node.attr.pop("_class", None)  # Importing refuses to colocate with an old node, and need not here.
-        inputs = {name for node in addition.node for name in node.input if name.lstrip("^").partition(":")[0] in old}
+        inputs = {name for node in addition.node for name in node.input if _node_of(name) in self._real_names}
         try:
+            for node in itertools.chain(addition.node, *(function.node_def for function in addition.library.function)):
+                _bring_here(node)
             with graph.as_default(), translating_errors():
-                tf.import_graph_def(addition, {name: _stand_in(graph, name) for name in inputs}, name="")
+                stand_ins = {name: _stand_in(graph, self._real(name)) for name in inputs}
+                operations = tf.import_graph_def(addition, stand_ins, names, name="") or ()
         except (KeyError, ValueError) as error:
             kind = NotFound if "not registered" in str(error) else InvalidRequest
             raise kind(f"the graph cannot be imported: {error}") from None
+        self._real_names |= {name: operation.name for name, operation in zip(names, operations, strict=True)}
+
+    def _real(self, name: str) -> str:
+        """Importing renames a node whose name is the scope of an older one."""
+        return name.replace(node := _node_of(name), self._real_names.get(node, node), 1)
+
+
+def _node_of(name: str) -> str:
+    return name.removeprefix("^").partition(":")[0]
+
+
+def _bring_here(node: Any) -> None:
+    """A client may name jobs and tasks, and there is one process. Importing cannot colocate with an old node."""
+    node.device = tf.DeviceSpec.from_string(node.device).replace(job=None, replica=None, task=None).to_string()
+    node.attr.pop("_class", None)
 
 
 def _stand_in(graph: Any, name: str) -> Any:

@@ -56,9 +56,13 @@ class StatelessService:
                 run.staged = True
                 channel.send(Waiting(run.batch))
             self._stage.add(channel, run, now)
-        if run.staged and self._runner.lookahead:
-            self._runner.lookahead.expect(run.requests)
+            if self._stage.running:
+                self._look_ahead()
         self._thread.submit(self._run_next)
+
+    def _look_ahead(self) -> None:
+        if self._runner.lookahead and self._stage:
+            self._runner.lookahead.expect(self._stage.most_urgent().run.requests)
 
     def _forget(self, channel: Channel) -> None:
         with self._lock:
@@ -71,6 +75,7 @@ class StatelessService:
             if not self._stage:
                 return
             batches = self._stage.take()
+            self._look_ahead()
         began, members = monotonic(), []
         results: dict[Staged[Channel], list[Result | None]] = {}
         for staged in batches:

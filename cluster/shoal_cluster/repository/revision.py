@@ -97,10 +97,12 @@ def read_model(
 
 
 def _version_folders(location: str, files: list[File]) -> dict[int, str]:
-    """Triton ignores a folder whose number has leading zeros. TensorFlow Serving's own exports have them."""
-    own_layout = any(file.path.partition("/")[2] in defaults.SAVED_MODEL_FILES for file in files)
-    pattern = _PADDED_VERSION if own_layout else _VERSION
-    return {int(folder): folder for folder in sorted(list_folders(location)) if pattern.fullmatch(folder)}
+    """In TensorFlow Serving's layout, a number may have leading zeros, and an unfinished export does not count."""
+    exported = [
+        top for top, _, rest in (file.path.partition("/") for file in files) if rest in defaults.SAVED_MODEL_FILES
+    ]
+    folders = list(filter(_PADDED_VERSION.fullmatch, exported)) or filter(_VERSION.fullmatch, list_folders(location))
+    return {int(folder): folder for folder in folders}
 
 
 def _document(name: str, location: str, files: list[File], settings: Settings, override: str | None) -> Document:

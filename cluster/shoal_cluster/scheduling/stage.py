@@ -51,9 +51,13 @@ class Stage(Generic[Sender]):
             if staged.sender is sender:
                 staged.dropped.update(range(len(staged.run.requests)))
 
-    def take(self) -> list[Staged[Sender]]:
+    def most_urgent(self) -> Staged[Sender]:
         if len(self._waiting) > 1:
             self._waiting.sort(key=lambda s: self._policy.urgency(s.run.level, s.received - s.run.waited_s))
+        return self._waiting[0]
+
+    def take(self) -> list[Staged[Sender]]:
+        self.most_urgent()
         first, *others = self._waiting
         self.running, self._waiting, rows = [first], [], first.run.rows
         for staged in others:

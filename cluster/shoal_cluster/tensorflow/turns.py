@@ -105,7 +105,8 @@ class Turns:
         pieces, axis = turn.pieces.setdefault(alias, []), turn.axes.get(alias)
         # A row may be written without the axis that it is joined along.
         declared = tensor_proto.shape_of(turn.signature.inputs[alias])
-        if axis == 0 and declared and fits(piece.shape, declared[1:]):
+        is_as_declared = not pieces or len(pieces[0].shape) == len(declared)
+        if axis == 0 and declared and is_as_declared and fits(piece.shape, declared[1:]):
             piece = piece.with_shape((1, *piece.shape))
         if axis is not None:
             splitting.require_joinable(alias, pieces[0] if pieces else piece, piece, axis)

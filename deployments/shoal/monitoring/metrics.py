@@ -1,17 +1,14 @@
 """The metrics port: Triton's metrics under Triton's names, and Shoal's own."""
 
 import bisect
-import contextlib
 from collections import Counter
 
-import psutil
-
 from shoal.monitoring.exposition import Exposition
+from shoal.monitoring.machine import describe_machine
 from shoal.transports.access import Right
 from shoal.transports.http import Exchange
 from shoal.transports.http_routes import Route
 from shoal_cluster.controller.tallies import Share
-from shoal_cluster.errors import Unavailable
 from shoal_cluster.process import spawn
 from shoal_cluster.routing.gateway import Gateway
 from shoal_cluster.scheduling.statistics import LATENCY_EDGES_S, REASONS, Counts
@@ -24,15 +21,16 @@ _NODE_ID_CHARACTERS = 8
 class Metrics:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
-        self._share = Share()
 
     def routes(self) -> list[Route]:
         return [Route("GET", "/metrics", lambda exchange: spawn(self._answer(exchange)), Right.NONE)]
 
     async def _answer(self, exchange: Exchange) -> None:
-        with contextlib.suppress(Unavailable):  # While the controller is down, the figures stand still.
-            self._share = await self._gateway.share_of_metrics()
-        exchange.respond(200, [render(self._share).encode(errors="replace")], _TEXT)
+        """Fails while the controller is down, because older figures would read as counters that were reset."""
+        try:
+            exchange.respond(200, [render(await self._gateway.share_of_metrics()).encode(errors="replace")], _TEXT)
+        except Exception as error:
+            exchange.fail_with(error)
 
 
 def render(share: Share) -> str:
@@ -56,10 +54,7 @@ def render(share: Share) -> str:
     for model, restarts in share.restarts.items():
         page.counter("shoal_instance_restarts_total", "Instances replaced after a fault", {"model": model}, restarts)
     if share.tallies:
-        memory = psutil.virtual_memory()
-        page.gauge("nv_cpu_utilization", "Busy share of this node's cores", {}, psutil.cpu_percent() / 100)
-        page.gauge("nv_cpu_memory_total_bytes", "This node's memory", {}, memory.total)
-        page.gauge("nv_cpu_memory_used_bytes", "This node's memory in use", {}, memory.total - memory.available)
+        describe_machine(page)
     return page.text()
 
 

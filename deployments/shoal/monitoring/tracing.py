@@ -34,9 +34,9 @@ class Sampler:
 
     def wants(self, tuning: Tuning, model: str, sampled_by_caller: bool | None) -> bool:
         if tuning is not self._tuning:
-            if tuning != self._tuning:
-                self._by_model, self._seen, self._traced = {}, Counter(), Counter()
-            self._tuning = tuning
+            if tuning.trace_changes != self._tuning.trace_changes:
+                self._seen, self._traced = Counter(), Counter()
+            self._tuning, self._by_model = tuning, {}
         settings = self._by_model.get(model) or self._by_model.setdefault(model, tuning.traces_of(model))
         budget = model if "trace_count" in tuning.overrides.get(model, ()) else ""
         if settings.trace_level == ("OFF",) or self._traced[budget] == settings.trace_count:

@@ -7,7 +7,7 @@ from typing import Any
 from google.protobuf.message import Message
 
 from shoal.transports.access import Access, Right
-from shoal.transports.grpc_methods import Call, Methods, Unary, answering, answering_bytes, shorten
+from shoal.transports.grpc_methods import Call, Methods, Unary, answering_bytes, shorten
 from shoal_cluster.errors import Aborted, InvalidRequest, ShoalError, Unavailable, Unsupported
 from shoal_cluster.routing.gateway import Gateway
 from shoal_cluster.routing.graph_sessions import GraphSessionRouter, is_graph_session
@@ -28,7 +28,7 @@ class MasterApi:
     def methods(self) -> Methods:
         unary = {
             "CreateSession": answering_bytes(self._create_session),
-            "CloseSession": answering(pb.SessionRef, self._close_session),
+            "CloseSession": answering_bytes(self._close_session),
             "ExtendSession": self._either(pb.ExtendSessionRequest, "extend", self._only_for_graphs),
             "RunStep": self._either(pb.RunStepRequest, "run_step", self._only_for_graphs),
             "ListDevices": self._either(pb.SessionRef, "list_devices", self._only_for_graphs),
@@ -62,10 +62,13 @@ class MasterApi:
             raise InvalidRequest("write the target of a session on a served model as model:NAME[/VERSION]")
         return pb.CreateSessionResponse(session_handle=handle).SerializeToString()
 
-    async def _close_session(self, request: pb.SessionRef) -> pb.Nothing:
-        handle = request.session_handle
-        await (self._graphs if is_graph_session(handle) else self._sessions).close(handle)
-        return pb.Nothing()
+    async def _close_session(self, call: Call, payload: bytes) -> bytes:
+        if is_graph_session(handle := pb.SessionRef.FromString(payload).session_handle):
+            self._access.require(Right.MANAGE, call.metadata("authorization"))
+            await self._graphs.close(handle)
+        else:
+            await self._sessions.close(handle)
+        return b""
 
     async def _only_for_graphs(self, request: pb.SessionRef) -> pb.Nothing:
         await self._sessions.require(request.session_handle)

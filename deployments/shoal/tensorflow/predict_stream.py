@@ -109,7 +109,7 @@ class PredictStream:
                     if spec.decoupled:
                         await self._send(self._response(outputs))
                     else:
-                        last = outputs
+                        self._hold(turn, last := outputs)
         if not self._single and sum(len(tensor.data) for tensor in last.values()) > _WHOLE_BYTES:
             await self._send_in_pieces(last)
             last = {}
@@ -133,9 +133,8 @@ class PredictStream:
     async def _joined(self, responses: AsyncGenerator[dict[str, Tensor], None], turn: Turn) -> dict[str, Tensor]:
         pieces: dict[str, list[Tensor]] = {}
         async for outputs in responses:
+            self._hold(turn, outputs)
             for alias, tensor in outputs.items():
-                self._reserve(size_bytes := len(tensor.data) + _RESPONSE_BYTES)
-                turn.size_bytes += size_bytes
                 pieces.setdefault(alias, []).append(tensor)
         return {alias: splitting.join(alias, own, 0) for alias, own in pieces.items()}
 
@@ -167,6 +166,10 @@ class PredictStream:
             raise DeadlineExceeded(
                 f"the client neither sent nor read for {idle_s:g} s; raise --stream-idle-secs"
             ) from None
+
+    def _hold(self, turn: Turn, outputs: dict[str, Tensor]) -> None:
+        self._reserve(size_bytes := sum(len(tensor.data) + _RESPONSE_BYTES for tensor in outputs.values()))
+        turn.size_bytes += size_bytes
 
     def _reserve(self, size_bytes: int) -> None:
         if self._budget.held + size_bytes > self._budget.limit:

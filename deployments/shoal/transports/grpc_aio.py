@@ -10,8 +10,8 @@ from typing import Any
 import grpc
 
 from shoal.transports.grpc_methods import (
+    Door,
     Methods,
-    OpenStreams,
     Streaming,
     Unary,
     Unsent,
@@ -29,14 +29,13 @@ _STATUSES = {status.value[0]: status for status in grpc.StatusCode}
 class AioServer:
     alive = True
 
-    def __init__(self, address: str, methods: Methods, settings: Settings, credentials: Any) -> None:
+    def __init__(self, address: str, methods: Methods, door: Door, settings: Settings, credentials: Any) -> None:
         self._server = grpc.aio.server(options=server_options(settings))
-        streams = OpenStreams(settings.max_streams)
         handlers = {
-            path: grpc.stream_unary_rpc_method_handler(partial(_serve_unary, settings, handler))
+            path: grpc.stream_unary_rpc_method_handler(partial(_serve_unary, settings, door, path, handler))
             for path, handler in methods.unary.items()
         } | {
-            path: grpc.stream_stream_rpc_method_handler(partial(_serve_stream, streams, handler))
+            path: grpc.stream_stream_rpc_method_handler(partial(_serve_stream, door, path, handler))
             for path, handler in methods.streaming.items()
         }
         for path, handler in handlers.items():
@@ -108,10 +107,13 @@ class _Call:
             self.on_cancel()
 
 
-async def _serve_unary(settings: Settings, handler: Unary, payloads: object, context: Any) -> bytes:
+async def _serve_unary(
+    settings: Settings, door: Door, path: str, handler: Unary, payloads: object, context: Any
+) -> bytes:
     """On the wire it is a stream of one message, and reading that ourselves lets us time it."""
     call = _Call(context)
     try:
+        door.enter(path, call)
         async with asyncio.timeout(settings.receive_timeout_secs):
             payload = await context.read()
         if payload is grpc.aio.EOF:
@@ -127,10 +129,10 @@ async def _serve_unary(settings: Settings, handler: Unary, payloads: object, con
         call.cancel_if_unfinished()
 
 
-async def _serve_stream(streams: OpenStreams, start: Streaming, payloads: AsyncIterator[bytes], context: Any) -> None:
+async def _serve_stream(door: Door, path: str, start: Streaming, payloads: AsyncIterator[bytes], context: Any) -> None:
     async def read() -> None:
         try:
-            streams.enter(call)
+            door.enter(path, call)
             stream = start(call)
             async for payload in payloads:
                 stream.receive(payload)
@@ -145,6 +147,6 @@ async def _serve_stream(streams: OpenStreams, start: Streaming, payloads: AsyncI
         async for reply in call.outgoing():
             await context.write(reply)
     finally:
-        streams.leave(call)
+        door.leave(call)
         reader.cancel()
         call.cancel_if_unfinished()

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Protocol, TypeAlias, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
@@ -69,27 +69,29 @@ class Methods:
     def __or__(self, other: "Methods") -> "Methods":
         return Methods(self.unary | other.unary, self.streaming | other.streaming, self.rights | other.rights)
 
-    def guarded(self, access: Access) -> "Methods":
-        def guard(path: str, handler: Any) -> Any:
-            def checked(call: Call, *payload: bytes) -> object:
-                access.require(right, call.metadata("authorization"))
-                return handler(call, *payload)
 
-            return checked if (right := self.rights.get(path, Right.USE)) > access.free else handler
+class Door:
+    """Lets calls in, before any of their messages is read."""
 
-        return Methods(*({path: guard(path, h) for path, h in table.items()} for table in (self.unary, self.streaming)))
+    def __init__(self, methods: Methods, access: Access, max_streams: int) -> None:
+        self._methods = methods
+        self._access = access
+        self._max_streams = max_streams
+        # Health watchers need no token, and must not use up the others' streams.
+        self._streams: dict[bool, set[Call]] = {False: set(), True: set()}
 
+    def enter(self, path: str, call: Call) -> None:
+        right = self._methods.rights.get(path, Right.USE)
+        if right > self._access.free:
+            self._access.require(right, call.metadata("authorization"))
+        if path in self._methods.streaming:
+            if len(streams := self._streams[right is Right.NONE]) >= self._max_streams:
+                raise TooLarge(f"{self._max_streams} streams are open; close some or raise --max-streams")
+            streams.add(call)
 
-class OpenStreams:
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._calls: set[object] = set()
-        self.leave = self._calls.discard
-
-    def enter(self, call: object) -> None:
-        if len(self._calls) >= self._limit:
-            raise TooLarge(f"{self._limit} streams are open; close some or raise --max-streams")
-        self._calls.add(call)
+    def leave(self, stream: Call) -> None:
+        for streams in self._streams.values():
+            streams.discard(stream)
 
 
 def too_slow(settings: Settings) -> DeadlineExceeded:

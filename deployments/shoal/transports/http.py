@@ -115,9 +115,11 @@ Handler: TypeAlias = Callable[[Exchange], None]
 
 class HttpServer:
     def __init__(
-        self, listener: socket.socket, handler: Handler, settings: Settings, tls: ssl.SSLContext | None
+        self, listener: socket.socket, handler: Handler, screen: Handler, settings: Settings, tls: ssl.SSLContext | None
     ) -> None:
         self.handler = handler
+        self.screen = screen
+        """Sees the headers of a large request, and may raise so that its body is not kept."""
         self.settings = settings
         self.max_body_bytes = settings.http_max_input_size
         self.arriving_bytes = 0
@@ -182,7 +184,7 @@ class _Connection(asyncio.Protocol):
         self._target = b""
         self._headers: dict[bytes, bytes] = {}
         self._body: list[bytes] = []
-        self._size = self._arriving_bytes = 0
+        self._size = self._arriving_bytes = self._header_bytes = self._unsent_bytes = 0
         self._reading = self._writable = True
         self._held: list[tuple[Place[_Message], Callable[[], object]]] = []
 
@@ -192,6 +194,9 @@ class _Connection(asyncio.Protocol):
 
     def close_if_stalled(self, since: float) -> None:
         """A request is timed from its start, so that a trickle cannot hold a connection for ever."""
+        unsent, self._unsent_bytes = self._unsent_bytes, self.transport.get_write_buffer_size()
+        if unsent != self._unsent_bytes:
+            self.active = monotonic()
         if not self._writable and self.active < since:
             self.transport.abort()
         elif self._reading and self._began < since and (self._receiving or not self._target):
@@ -206,9 +211,14 @@ class _Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self._server.connections.add(self)
-        if len(self._server.connections) > (limit := self._server.settings.max_connections):
-            self._give_up(503, f"{limit} connections are open; close some or raise --max-connections")
+        connections, limit = self._server.connections, self._server.settings.max_connections
+        if len(connections) >= limit:  # A peer that has vanished looks like one that is idle.
+            if idlest := min((c for c in connections if c.is_idle), key=lambda c: c.active, default=None):
+                connections.remove(idlest)
+                idlest.transport.close()
+            else:
+                self._give_up(503, f"{limit} connections are busy; retry, or raise --max-connections")
+        connections.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._server.connections.discard(self)
@@ -229,7 +239,7 @@ class _Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self.active = monotonic()
-        in_head = self._receiving and self._exchange is None
+        progress = self._receiving and (self._exchange, self._size, self._began)
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
@@ -237,10 +247,12 @@ class _Connection(asyncio.Protocol):
         except httptools.HttpParserError as error:
             self._give_up(400, f"this is not valid HTTP/1.1: {error}; gRPC has a port of its own")
         else:
-            if in_head and self._receiving and self._exchange is None:
-                self._size += len(data)
-                if self._size > _MAX_HEAD_BYTES:
-                    self._give_up(431, f"the headers are larger than {_MAX_HEAD_BYTES} bytes")
+            if not progress or not self._receiving or progress != (self._exchange, self._size, self._began):
+                self._header_bytes = 0
+            elif (total := self._header_bytes + len(data)) > _MAX_HEAD_BYTES:
+                self._give_up(431, f"the headers or trailers are larger than {_MAX_HEAD_BYTES} bytes")
+            else:
+                self._header_bytes = total
             if self._body or self._arriving_bytes:
                 self._account_for_body()
 
@@ -260,16 +272,23 @@ class _Connection(asyncio.Protocol):
             return
         exchange = self._exchange = Exchange(self, self._parser.get_method(), self._target, self._headers)
         exchange.keep_alive, self._size = self._parser.should_keep_alive(), 0
-        if int(self._headers.get(b"content-length", 0)) > self._server.max_body_bytes:
-            self._refuse_body(exchange, too_large(self._server.max_body_bytes))
-        elif b"expect" in self._headers and len(self.replies) == 1:
+        try:
+            length = int(self._headers.get(b"content-length", 0))
+            if length > _MAX_HEAD_BYTES or b"transfer-encoding" in self._headers:
+                self._server.screen(exchange)
+            if length > self._server.max_body_bytes:
+                raise too_large(self._server.max_body_bytes)
+        except ShoalError as error:
+            self._refuse_body(exchange, error)
+            return
+        if b"expect" in self._headers and len(self.replies) == 1:
             self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def on_body(self, piece: bytes) -> None:
         self._size += len(piece)
         if self._size <= self._server.max_body_bytes:
             self._body.append(piece)
-        elif self._exchange:
+        elif self._exchange in self.unanswered:
             self._refuse_body(self._exchange, too_large(self._server.max_body_bytes))
 
     def on_message_complete(self) -> None:

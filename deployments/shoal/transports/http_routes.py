@@ -47,9 +47,15 @@ class RouteTable:
             self._access.require(right, exchange.metadata("authorization"))
         elif right is Right.MANAGE and b"origin" in exchange.headers:  # Browsers add it, and any page can post here.
             raise Forbidden("a web page cannot manage a server that has no admin token")
-        if encoding := exchange.headers.get(b"content-encoding"):
+        if right and (encoding := exchange.headers.get(b"content-encoding")):
             exchange.body = _decompress(exchange.body, encoding.strip().lower(), self._max_body_bytes)
         handler(exchange, *groups)
+
+    def screen(self, exchange: Exchange) -> None:
+        """No route that is open to all takes a large body."""
+        find = self._find_cached if len(exchange.target) < _CACHED_TARGET_BYTES else self._find
+        right = max(find(exchange.method, exchange.target)[2], Right.USE)
+        self._access.require(right, exchange.metadata("authorization"))
 
     def _find(self, method: bytes, target: bytes) -> tuple[Callable[..., object], Sequence[object], Right]:
         text = target.decode(errors="replace")
@@ -92,7 +98,7 @@ def parse_json(text: bytes, decoder: msgspec.json.Decoder[T]) -> T:
             return parsed
     except RecursionError:
         raise InvalidRequest(
-            f"the JSON is nested close to {sys.getrecursionlimit()} deep or more; flatten it"
+            f"failed to parse the request JSON: it is nested about {sys.getrecursionlimit()} deep or more"
         ) from None
     except (ValueError, msgspec.ValidationError) as error:
         raise InvalidRequest(f"failed to parse the request JSON: {error}") from None
