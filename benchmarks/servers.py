@@ -37,6 +37,10 @@ class Server:
     def pss_mib(self) -> float:
         return sum(self._each(lambda process: process.memory_full_info().pss)) / 2**20
 
+    def private_mib(self) -> float:
+        """Unlike PSS, it does not move when other programs share the same libraries."""
+        return sum(self._each(lambda process: (memory := process.memory_info()).rss - memory.shared)) / 2**20
+
     def descriptors(self) -> int:
         return int(sum(self._each(psutil.Process.num_fds)))
 

@@ -123,7 +123,7 @@ def main() -> None:
         servers.shoal(repository, "--model-control-mode=explicit", "--load-model=*") as server,
     ):
         soak = Soak(server, repository)
-        print("| Minute | Calls | PSS MiB | Descriptors | Actors |\n|--:|--:|--:|--:|--:|")
+        print("| Minute | Calls | Private MiB | Descriptors | Actors |\n|--:|--:|--:|--:|--:|")
         for number in range(1, _READINGS + 1):
             soak.run_for(minutes * 60 / _READINGS)
             if soak.errors:
@@ -131,7 +131,7 @@ def main() -> None:
             time.sleep(2)  # For the last reload's old instance to go.
             titles = [" ".join(process.cmdline()) for process in server.processes()]
             actors = sum(title.startswith("ray::") and "IDLE" not in title for title in titles)
-            readings.append((round(server.pss_mib()), server.descriptors(), actors))
+            readings.append((round(server.private_mib()), server.descriptors(), actors))
             print(
                 f"| {number * minutes / _READINGS:g} | {soak.done.total():,} | {' | '.join(map(str, readings[-1]))} |",
                 flush=True,
