@@ -42,7 +42,8 @@ class Server:
         return sum(self._each(lambda process: (memory := process.memory_info()).rss - memory.shared)) / 2**20
 
     def descriptors(self) -> int:
-        return int(sum(self._each(psutil.Process.num_fds)))
+        """Without those of Ray's log monitor, which keeps up to 200 logs of ended workers open."""
+        return int(sum(self._each(lambda p: 0 if "log_monitor.py" in "".join(p.cmdline()) else p.num_fds())))
 
     def _each(self, read: Callable[[psutil.Process], float]) -> Iterator[float]:
         for process in self.processes():

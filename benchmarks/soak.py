@@ -128,7 +128,7 @@ def main() -> None:
             soak.run_for(minutes * 60 / _READINGS)
             if soak.errors:
                 raise soak.errors[0]
-            time.sleep(2)  # For the last reload's old instance to go.
+            time.sleep(1.5)  # For the last reload's old instance to go.
             titles = [" ".join(process.cmdline()) for process in server.processes()]
             actors = sum(title.startswith("ray::") and "IDLE" not in title for title in titles)
             readings.append((round(server.private_mib()), server.descriptors(), actors))

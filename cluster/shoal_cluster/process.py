@@ -14,6 +14,7 @@ from shoal_cluster.tuning import LogSettings
 
 REAL_HOME_VARIABLE = "SHOAL_REAL_HOME"
 YOUNG_OBJECTS = 50_000  # At Python's 700, each collection walks the requests in flight and frees nothing.
+_COLLECT_EVERY_S = 10
 _MALLOC_OPTIONS = {-1: 128 * 2**20, -2: 64 * 2**20, -3: 32 * 2**20}  # M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD
 
 _log = logging.getLogger(__name__)
@@ -25,10 +26,24 @@ def prepare_process(role: str, logs: LogSettings) -> None:
     if home := os.environ.get(REAL_HOME_VARIABLE):
         os.environ["HOME"] = home
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    gc.set_threshold(YOUNG_OBJECTS)
     _keep_freed_memory()
     start_logging(role)
     apply_log_settings(logs)
+
+
+def collect_garbage_by_the_clock() -> None:
+    """For a process that has started up, and runs no model's code.
+
+    Few objects can hold large tensors, as those of a broken stream do, so counting objects is not enough.
+    """
+    gc.freeze()
+    gc.set_threshold(YOUNG_OBJECTS)
+
+    def collect() -> None:
+        gc.collect()
+        asyncio.get_running_loop().call_later(_COLLECT_EVERY_S, collect)
+
+    collect()
 
 
 def _keep_freed_memory() -> None:

@@ -15,7 +15,7 @@ from shoal.listeners import Listeners
 from shoal.transports.ports import host_and_port
 from shoal_cluster.controller.actor import start_controller
 from shoal_cluster.controller.checkpoint import Deployment
-from shoal_cluster.process import prepare_process
+from shoal_cluster.process import collect_garbage_by_the_clock, prepare_process
 from shoal_cluster.request import Request
 from shoal_cluster.routing.gateway import Gateway
 from shoal_cluster.routing.homes import Scope
@@ -37,6 +37,7 @@ class Router:
         await self._gateway.subscription.call("configure", deployment, serve.get_replica_context().app_name)
         await self._gateway.catch_up()
         self._gateway.subscription.about |= await self._listeners.start()
+        collect_garbage_by_the_clock()
 
     async def infer(
         self,

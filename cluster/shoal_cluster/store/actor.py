@@ -1,7 +1,6 @@
 """The store's actor."""
 
 import asyncio
-import gc
 from functools import partial
 from time import monotonic
 
@@ -13,7 +12,7 @@ from shoal_cluster.links.channel import Address, Channel, Receiver
 from shoal_cluster.links.endpoint import Endpoint
 from shoal_cluster.links.pool import LinkPool
 from shoal_cluster.logs import apply_log_settings
-from shoal_cluster.process import prepare_process
+from shoal_cluster.process import collect_garbage_by_the_clock, prepare_process
 from shoal_cluster.replication.views import Ack, Append, Left
 from shoal_cluster.routes import Routes
 from shoal_cluster.scheduling.messages import Message, Ping, Pong
@@ -32,7 +31,7 @@ _FROM_INSTANCES = msgspec.msgpack.Decoder(Advanced | Pong)
 class Store(Endpoint):
     def __init__(self, name: str, settings: Settings) -> None:
         prepare_process("store", settings.tuning().logs)
-        gc.freeze()
+        collect_garbage_by_the_clock()
         self._name = name
         self._use_socket = settings.local_link == "socket"
         self._clockwork = Clockwork(self._advance)
