@@ -23,8 +23,8 @@ from shoal.transports.grpc_handover import hand_over
 from shoal.transports.grpc_methods import Door, GrpcServer
 from shoal.transports.grpc_queue import QueueServer
 from shoal.transports.grpc_reflection import reflection_of
-from shoal.transports.http import HttpServer
 from shoal.transports.http_routes import Route, RouteTable
+from shoal.transports.http_server import HttpServer
 from shoal.transports.tls import Tls
 from shoal_cluster.links.endpoint import private_folder
 from shoal_cluster.routing.gateway import Gateway

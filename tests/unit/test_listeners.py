@@ -18,8 +18,8 @@ from shoal.transports.access import Access
 from shoal.transports.grpc_aio import AioServer
 from shoal.transports.grpc_methods import Door, Methods
 from shoal.transports.grpc_queue import QueueServer
-from shoal.transports.http import HttpServer
 from shoal.transports.http_routes import Route, RouteTable
+from shoal.transports.http_server import HttpServer
 from shoal.transports.tls import Tls
 from shoal_cluster.settings import Settings
 from shoal_cluster.tokens import Tokens, digest

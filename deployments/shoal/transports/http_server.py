@@ -1,0 +1,282 @@
+"""HTTP/1.1 on httptools. A request costs no task and no future: a handler is called, and answers later."""
+
+import asyncio
+import contextlib
+import socket
+import ssl
+from collections.abc import Callable
+from time import monotonic
+from typing import Any, cast
+
+import httptools
+
+from shoal.transports.http import STATUS_LINES, Exchange, Handler, Outgoing, too_large
+from shoal_cluster.errors import ShoalError, Unavailable
+from shoal_cluster.process import spawn
+from shoal_cluster.scheduling.ordering import InOrder, Place
+from shoal_cluster.settings import Settings
+
+_MAX_HEAD_BYTES = 64 * 1024
+_MAX_PIPELINED = 64
+_LAST_REQUEST_S = 1
+
+
+class HttpServer:
+    def __init__(
+        self, listener: socket.socket, handler: Handler, screen: Handler, settings: Settings, tls: ssl.SSLContext | None
+    ) -> None:
+        self.handler = handler
+        self.screen = screen
+        """Sees the headers of a large request, and may raise so that its body is not kept."""
+        self.settings = settings
+        self.max_body_bytes = settings.http_max_input_size
+        self.arriving_bytes = 0
+        """Of the bodies that have not ended yet."""
+        self._tls: dict[str, Any] = {"ssl": tls, "ssl_handshake_timeout": settings.receive_timeout_secs} if tls else {}
+        self.connections: set[Connection] = set()
+        self.draining = False
+        self.port: int = listener.getsockname()[1]
+        self._listener = listener
+
+    async def start(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._server = await self._loop.create_server(
+            lambda: Connection(self), sock=self._listener.dup(), backlog=4096, **self._tls
+        )
+        self._close_stalled()
+
+    @property
+    def alive(self) -> bool:
+        return self.draining or self._server.is_serving()
+
+    async def drain(self, grace_s: float) -> None:
+        """Stops accepting, and answers what has been sent. Each reply tells its client to reconnect."""
+        began, self.draining = monotonic(), True
+        self._server.close()
+        # Closing resets the connections that the kernel has queued for this listener, so take them first.
+        queued = []
+        with self._listener, contextlib.suppress(OSError):
+            self._listener.setblocking(False)
+            while True:
+                queued.append(self._listener.accept()[0])
+        for connection in queued:
+            spawn(self._adopt(connection))
+        while monotonic() < began + grace_s:
+            await asyncio.sleep(0.02)
+            # A connection that was in use a moment ago may have its next request on the way.
+            for idle in [c for c in self.connections if c.is_idle and monotonic() > c.active + _LAST_REQUEST_S]:
+                idle.transport.close()
+            if not self.connections:
+                break
+
+    async def _adopt(self, connection: socket.socket) -> None:
+        with contextlib.suppress(OSError):  # Its handshake failed.
+            await self._loop.connect_accepted_socket(lambda: Connection(self), connection, **self._tls)
+
+    def _close_stalled(self) -> None:
+        timeout_s = self.settings.receive_timeout_secs
+        for connection in list(self.connections):
+            connection.close_if_stalled(monotonic() - timeout_s)
+        self._loop.call_later(timeout_s / 4, self._close_stalled)
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, server: HttpServer) -> None:
+        self._server = server
+        self._parser = httptools.HttpRequestParser(self)
+        self.replies: InOrder[Outgoing] = InOrder(self._write)
+        self.unanswered: set[Exchange] = set()
+        self.active = self._began = monotonic()
+        self._receiving = False
+        self._exchange: Exchange | None = None
+        self._target = b""
+        self._headers: dict[bytes, bytes] = {}
+        self._body: list[bytes] = []
+        self._size = self._arriving_bytes = self._header_bytes = self._unsent_bytes = 0
+        self._reading = self._writable = True
+        self._held: list[tuple[Place[Outgoing], Callable[[], object]]] = []
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._receiving and not self.replies
+
+    def close_if_stalled(self, since: float) -> None:
+        """A request is timed from its start, so that a trickle cannot hold a connection for ever."""
+        unsent, self._unsent_bytes = self._unsent_bytes, self.transport.get_write_buffer_size()
+        if unsent != self._unsent_bytes:
+            self.active = monotonic()
+        if not self._writable and self.active < since:
+            self.transport.abort()
+        elif self._reading and self._began < since and (self._receiving or not self._target):
+            seconds = self._server.settings.receive_timeout_secs
+            self._give_up(408, f"the request did not arrive within {seconds:g} s; raise --receive-timeout-secs")
+
+    def hold(self, place: Place[Outgoing], action: Callable[[], object]) -> None:
+        if self._writable and not place.items:
+            action()
+        else:
+            self._held.append((place, action))
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        connections, limit = self._server.connections, self._server.settings.max_connections
+        if len(connections) >= limit:  # A peer that has vanished looks like one that is idle.
+            if idlest := min((c for c in connections if c.is_idle), key=lambda c: c.active, default=None):
+                connections.remove(idlest)
+                idlest.transport.close()
+            else:
+                self._give_up(503, f"{limit} connections are busy; retry, or raise --max-connections")
+        connections.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._server.connections.discard(self)
+        self._server.arriving_bytes -= self._arriving_bytes
+        abandoned, self.unanswered = self.unanswered, set()
+        for exchange in abandoned:
+            if exchange.on_hangup:
+                exchange.on_hangup()
+
+    def pause_writing(self) -> None:
+        self._writable, self.active = False, monotonic()
+        self._throttle()
+
+    def resume_writing(self) -> None:
+        self._writable, self.active = True, monotonic()
+        self._throttle()
+        self._release_held()
+
+    def data_received(self, data: bytes) -> None:
+        self.active = monotonic()
+        progress = self._receiving and (self._exchange, self._size, self._began)
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserError as error:
+            self._give_up(400, f"this is not valid HTTP/1.1: {error}; gRPC has a port of its own")
+        else:
+            if not progress or not self._receiving or progress != (self._exchange, self._size, self._began):
+                self._header_bytes = 0
+            elif (total := self._header_bytes + len(data)) > _MAX_HEAD_BYTES:
+                self._give_up(431, f"the headers or trailers are larger than {_MAX_HEAD_BYTES} bytes")
+            else:
+                self._header_bytes = total
+            if self._body or self._arriving_bytes:
+                self._account_for_body()
+
+    def on_message_begin(self) -> None:
+        self._receiving, self._target, self._headers, self._size = True, b"", {}, 0
+        self._began = self.active
+
+    def on_url(self, piece: bytes) -> None:
+        self._target += piece
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._exchange is None:  # Not a trailer.
+            self._headers[name.lower()] = value
+
+    def on_headers_complete(self) -> None:
+        if self._parser.should_upgrade():
+            return
+        exchange = self._exchange = Exchange(self, self._parser.get_method(), self._target, self._headers)
+        exchange.keep_alive, self._size = self._parser.should_keep_alive(), 0
+        try:
+            length = int(self._headers.get(b"content-length", 0))
+            if length > _MAX_HEAD_BYTES or b"transfer-encoding" in self._headers:
+                self._server.screen(exchange)
+            if length > self._server.max_body_bytes:
+                raise too_large(self._server.max_body_bytes)
+        except ShoalError as error:
+            self._refuse_body(exchange, error)
+            return
+        if b"expect" in self._headers and len(self.replies) == 1:
+            self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def on_body(self, piece: bytes) -> None:
+        self._size += len(piece)
+        if self._size <= self._server.max_body_bytes:
+            self._body.append(piece)
+        elif self._exchange in self.unanswered:
+            self._refuse_body(self._exchange, too_large(self._server.max_body_bytes))
+
+    def on_message_complete(self) -> None:
+        exchange, body = self._exchange, self._body
+        self._exchange, self._body, self._receiving = None, [], False
+        if exchange is None:
+            return
+        if exchange not in self.unanswered:
+            if not exchange.keep_alive and not self.replies:
+                self.transport.close()
+            return
+        exchange.body = b"".join(body)
+        try:
+            self._server.handler(exchange)
+        except Exception as error:
+            exchange.fail_with(error)
+        exchange.body = b""
+        if len(self.replies) > _MAX_PIPELINED:
+            self._throttle()
+
+    def _account_for_body(self) -> None:
+        server, held = self._server, self._size if self._body else 0
+        others = server.arriving_bytes - self._arriving_bytes
+        if held and others and others + held > server.settings.max_queue_bytes and self._exchange:
+            held = 0
+            self._refuse_body(
+                self._exchange, Unavailable("too much is arriving at once; retry, or raise --max-queue-bytes")
+            )
+        self._arriving_bytes, server.arriving_bytes = held, others + held
+
+    def _refuse_body(self, exchange: Exchange, error: ShoalError) -> None:
+        """The rest is read and thrown away, because a client that is cut off mid-send never sees the reply."""
+        self._body, self._size, exchange.keep_alive = [], self._server.max_body_bytes + 1, False
+        exchange.fail_with(error)
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """Java and `curl --http2` offer HTTP/2. The parser then skips the body, so it is fed again, without."""
+        method, headers = self._parser.get_method(), self._headers
+        if headers.pop(b"upgrade", None) is None:
+            self._give_up(405, "CONNECT is not served")
+            return
+        lines = b"".join(b"%b: %b\r\n" % header for header in headers.items())
+        self._parser = httptools.HttpRequestParser(self)
+        self.data_received(b"%b %b HTTP/1.1\r\n%b\r\n%b" % (method, self._target, lines, rest))
+
+    def _give_up(self, status: int, message: str) -> None:
+        exchange = self._exchange or Exchange(self, b"", b"", {})
+        self._exchange, self._receiving, exchange.keep_alive = None, False, False
+        exchange.refuse(status, message)
+        if not self.replies:
+            self.transport.close()
+
+    def _write(self, message: Outgoing) -> None:
+        if self.transport.is_closing():
+            return
+        if isinstance(message, bytes):
+            self.transport.write(message)
+            self._release_held()
+            return
+        status, header_lines, body, exchange = message
+        last = not exchange.keep_alive or (self._server.draining and not self.replies and not self._receiving)
+        if status:
+            fields = (STATUS_LINES[status], header_lines, sum(map(len, body)), b"close" if last else b"keep-alive")
+            head = b"%b%bContent-Length: %d\r\nConnection: %b\r\n\r\n" % fields
+            self.transport.writelines([head] if exchange.method == b"HEAD" else [head, *body])
+        else:
+            self.transport.write(b"0\r\n\r\n")
+        self.active = monotonic()
+        if last and exchange is not self._exchange:
+            self.transport.close()
+        elif not self._reading:
+            self._throttle()
+
+    def _release_held(self) -> None:
+        held, self._held = self._held, []
+        for place, action in held:
+            self.hold(place, action)
+
+    def _throttle(self) -> None:
+        wanted = self._writable and len(self.replies) <= _MAX_PIPELINED
+        if wanted != self._reading and not self.transport.is_closing():
+            self._reading, self._began = wanted, monotonic()
+            (self.transport.resume_reading if wanted else self.transport.pause_reading)()
