@@ -16,6 +16,7 @@ REAL_HOME_VARIABLE = "SHOAL_REAL_HOME"
 YOUNG_OBJECTS = 50_000  # At Python's 700, each collection walks the requests in flight and frees nothing.
 _COLLECT_EVERY_S = 10
 _MALLOC_OPTIONS = {-1: 128 * 2**20, -2: 64 * 2**20, -3: 32 * 2**20}  # M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 _log = logging.getLogger(__name__)
 _tasks: set[asyncio.Task[Any]] = set()
@@ -41,6 +42,8 @@ def collect_garbage_by_the_clock() -> None:
 
     def collect() -> None:
         gc.collect()
+        if _GLIBC:  # Small, lasting objects between large tensors would otherwise keep ever more free pages.
+            _GLIBC.malloc_trim(0)
         asyncio.get_running_loop().call_later(_COLLECT_EVERY_S, collect)
 
     collect()
@@ -48,9 +51,9 @@ def collect_garbage_by_the_clock() -> None:
 
 def _keep_freed_memory() -> None:
     """glibc would return each large tensor's pages to the kernel, and faulting them in again costs more than a copy."""
-    if platform.libc_ver()[0] == "glibc":
+    if _GLIBC:
         for option, value in _MALLOC_OPTIONS.items():
-            ctypes.CDLL(None).mallopt(option, value)
+            _GLIBC.mallopt(option, value)
 
 
 def spawn(work: Coroutine[Any, Any, object]) -> asyncio.Task[Any]:
