@@ -379,3 +379,37 @@ def test_an_instance_that_was_taken_for_silent_is_told_to_stop_streaming():
     bench.at(2.2)
     bench.dispatcher.receive(first, Part(0, 0, Response({}), False, False), 2.3)
     assert bench.others[first] == [Ping(), Drop(0, 0)]
+
+
+def overloaded(*, shared):
+    """Batches of two take a second each, and one has just started. `a` and `b` have half a second left."""
+    bench = Bench(LEVELS, limit=2)
+    bench.send("vw")
+    bench.queue("xy")
+    bench.queue("ab", timeout_us=1_500_000)
+    bench.queue("cd", timeout_us=9_000_000)
+    bench.now = 1
+    run = bench.inbox["a"].pop()
+    bench.dispatcher.receive("a", Done(run.batch, [Response({})] * 2, Timing(2), shared=shared), 1)
+    return bench
+
+
+def test_requests_that_would_expire_while_staged_do_not_leave_the_instance_an_empty_batch():
+    bench = overloaded(shared=False)
+    assert bench.batches() == ["xy"]
+    bench.at(1.5)
+    assert bench.batches() == ["xy", "cd"]
+    assert bench.results["a"].code == bench.results["b"].code == Code.UNAVAILABLE
+
+
+def test_requests_that_were_too_old_to_stage_still_run_if_the_instance_is_quick():
+    bench = overloaded(shared=False)
+    bench.at(1.2)
+    assert bench.drain() == ["xy", "ab", "cd"]
+
+
+def test_a_turn_at_a_shared_instance_goes_to_requests_that_will_last_until_it_comes():
+    bench = overloaded(shared=True)
+    assert bench.batches() == ["xy", "cd"]
+    bench.send("u", priority=1, timeout_us=100_000)
+    assert bench.batches() == ["xy", "cd", "ua"]

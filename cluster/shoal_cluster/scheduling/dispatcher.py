@@ -208,7 +208,13 @@ class Dispatcher:
         takers = [t for t in usable if t.suits(first) and (not t.batches or t.can_stage(first.level, cut.full))]
         if not takers:
             return math.inf
-        self._send(Batch(cut.tickets, cut.rows, level=first.level), targets.best(takers, now), now)
+        target = targets.best(takers, now)
+        # Under overload the oldest requests are about to expire. A batch of them that had to wait would run empty.
+        if (target.batches or target.shared) and self._room.any_expire(cut, now + target.pace_s):
+            if len(target.batches) == 1 and not target.shared:
+                return math.inf  # It loses no turn by waiting here.
+            cut = self._room.without_expiring(cut, now + target.pace_s)
+        self._send(Batch(cut.tickets, cut.rows, level=cut.tickets[0].level), target, now)
         return None
 
     def _send(self, batch: Batch, target: Target, now: float) -> None:

@@ -1,6 +1,7 @@
 """Tickets in order of urgency, and the rule that cuts a batch from them."""
 
 import heapq
+import itertools
 import math
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator
@@ -78,6 +79,9 @@ class TicketQueue(Generic[T]):
     def in_order(self) -> Iterable[T]:
         return self._in_order(self._all)
 
+    def alike(self, ticket: T) -> Iterable[T]:
+        return self._in_order(self._by_layout[ticket.layout])
+
     def most_urgent(self) -> T:
         return next(iter(self._in_order(self._all)))
 
@@ -94,7 +98,7 @@ class TicketQueue(Generic[T]):
         head = head or self.most_urgent()
         if head.alone or not self._policy.max_rows:
             return Cut([head], head.rows, full=True)
-        choice = self._cut(self._in_order(self._by_layout[head.layout]), now)
+        choice = self._cut(self.alike(head), now)
         if not isinstance(choice, Cut):
             for layout, lines in self._by_layout.items():
                 if layout != head.layout:
@@ -103,6 +107,12 @@ class TicketQueue(Generic[T]):
                         return other
                     choice = min(choice, other)
         return choice
+
+    def full_batch(self, alike: Iterable[T]) -> Cut[T] | None:
+        if not (tickets := list(itertools.islice(alike, self._policy.max_rows + 1))):
+            return None
+        cut = self._cut(tickets, math.inf) if self._policy.max_rows else Cut(tickets, tickets[0].rows, full=True)
+        return cut if isinstance(cut, Cut) and cut.full else None
 
     def _in_order(self, lines: _Lines[T]) -> Iterable[T]:
         if len(lines) == 1:

@@ -1,9 +1,10 @@
 """Every request that has not started, queued or staged: how many there may be, and for how long."""
 
+import itertools
 import math
 
 from shoal_cluster.scheduling.policy import BatchPolicy, LevelPolicy
-from shoal_cluster.scheduling.queue import TicketQueue
+from shoal_cluster.scheduling.queue import Cut, TicketQueue
 from shoal_cluster.scheduling.ticket import Phase, Ticket
 from shoal_cluster.scheduling.timers import Timers
 
@@ -37,6 +38,18 @@ class WaitingRoom:
             victims.append(victim)
             freed_bytes += victim.size_bytes
         return victims
+
+    def any_expire(self, cut: Cut[Ticket], by: float) -> bool:
+        return self.timers.earliest() < by and not all(self._lasts(ticket, by) for ticket in cut.tickets)
+
+    def without_expiring(self, cut: Cut[Ticket], by: float) -> Cut[Ticket]:
+        """Gives the places of its least urgent level to tickets that last, if there are enough for a full batch."""
+        level = cut.tickets[-1].level
+        candidates = itertools.takewhile(lambda t: t.level <= level, self.queue.alike(cut.tickets[0]))
+        return self.queue.full_batch(t for t in candidates if t.level < level or self._lasts(t, by)) or cut
+
+    def _lasts(self, ticket: Ticket, until: float) -> bool:
+        return ticket.deadline >= until and (ticket.expires >= until or self.policy_for(ticket.level).delay_on_timeout)
 
     def move(self, ticket: Ticket, phase: Phase, *, front: bool = False) -> None:
         """The only place where a ticket's phase changes, so the counts cannot drift from it."""
