@@ -74,7 +74,7 @@ def against_bare_runtime(plan: Plan) -> None:
 
 def sentences(plan: Plan) -> None:
     """The sentences are those of this project's manual."""
-    tokenizer = Tokenizer.from_file(hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json")).compile()
     text = " ".join(page.read_text() for page in sorted(peers.ROOT.glob("docs/*.md")))
     found = re.findall(r"(?<=\. )[A-Z][a-z ,'\n]{10,}\.", text)[:200]
     encoded = [np.array([tokenizer.encode(sentence, padding=None).ids]) for sentence in found]

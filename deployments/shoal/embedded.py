@@ -35,6 +35,15 @@ _OFFLINE = {
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
+# Nothing reads a private Ray's own metrics or task history, and its timers take CPU time from the models.
+_FRUGAL = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_event_stats": "0",
+    "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
+    "RAY_worker_niceness": "0",
+}
 # No node will join, but a draining instance may soon free what it holds.
 EMBEDDED_SETTINGS: dict[str, object] = {"placement_timeout_secs": 5}
 
@@ -91,7 +100,7 @@ def _host(announce: int) -> None:
     folder = Path(tempfile.mkdtemp(prefix="shoal-", dir=os.environ.get("RAY_TMPDIR", "/tmp")))
     try:
         _use_private_home(folder / "home")
-        os.environ.setdefault("RAY_worker_niceness", "0")
+        os.environ.update(_FRUGAL | dict(os.environ))
         os.environ.setdefault("PYTHONWARNINGS", "ignore:This API is deprecated")  # Serve warns of its own calls.
         import ray
 
