@@ -28,7 +28,7 @@ SECTIONS = {
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("sections", nargs="*", help=f"{', '.join(SECTIONS)}; all but the last by default")
-parser.add_argument("--rounds", type=int, default=5)
+parser.add_argument("--rounds", type=int, default=7)
 parser.add_argument("--seconds", type=int, default=2)
 options = parser.parse_args()
 if unknown := set(options.sections) - SECTIONS.keys():

@@ -45,10 +45,17 @@ async def offer(server: servers.Server, per_second: float, seconds: float) -> li
 
 
 def run(plan: Plan) -> None:
-    with repository_of("slow") as repository, servers.shoal(repository) as server:
+    for routers in (1, 2):
+        _overload(plan, routers)
+
+
+def _overload(plan: Plan, routers: int) -> None:
+    with repository_of("slow") as repository, servers.shoal(repository, f"--routers={routers}") as server:
         capacity = measure(server, Workload("slow", {"x": _X}, "y", _X), "HTTP binary", 32, plan.seconds).per_second
         batch_s, seconds = _ROWS / capacity, 4 * plan.seconds
-        print(f"Capacity is {capacity:.0f} requests/s, so a batch takes {batch_s * 1e3:.1f} ms.\n")
+        print(
+            f"\nRouters: {routers}. Capacity is {capacity:.0f} requests/s, so a batch takes {batch_s * 1e3:.1f} ms.\n"
+        )
         print(
             "| Round | Urgent p99, batch times | Urgent refused | Goodput / capacity | PSS MiB |\n|--:|--:|--:|--:|--:|"
         )

@@ -21,12 +21,13 @@ class Plan:
         return dict(zip(contenders, map(list, zip(*rounds, strict=True)), strict=True))
 
     def compare(self, case: str, contenders: Mapping[str, Callable[[float], Measurement]]) -> None:
-        """The ratio in each row is its throughput over the last one's."""
+        """The ratio in each row is its throughput over the last one's in the same round, as a median."""
         runs = self.take_turns(contenders)
         *_, peer = runs.values()
         for name, own in runs.items():
             rates = [run.per_second for run in own]
-            ratio = "" if own is peer else f"**{median(own, 'per_second') / median(peer, 'per_second'):.2f}**"
+            ratios = [rate / other.per_second for rate, other in zip(rates, peer, strict=True)]
+            ratio = "" if own is peer else f"**{statistics.median(ratios):.2f}**"
             print(
                 f"| {case} | {ratio} | {name} | "
                 f"{statistics.median(rates):,.0f} ({min(rates):,.0f}-{max(rates):,.0f}) | "
