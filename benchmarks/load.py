@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import tempfile
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,6 +64,7 @@ def measure(server: Server, workload: Workload, protocol: str, clients: int, sec
         report = subprocess.run(command, check=True, capture_output=True, text=True).stdout
         cpu_s = server.cpu_seconds() - cpu_before
         _, statuses, latencies_us = np.loadtxt(log, ndmin=2).T
+    time.sleep(2 * np.median(latencies_us) / 1e6)  # What h2load abandoned must not run in the next server's turn.
     # h2load counts a gRPC error as a success, but an error has no body.
     received = int(re.findall(r"\((\d+)\) data", report)[0])
     if (statuses != 200).any() or received < 0.999 * len(statuses) * probe.reply_bytes:
