@@ -1,6 +1,7 @@
 """Runs the installed `shoal` command."""
 
 import contextlib
+import os
 import re
 import subprocess
 import sys
@@ -35,6 +36,7 @@ class Served(Router):
         self._log = Path(self._folder.name, "log")
         defaults = ["--http-port=0", "--grpc-port=0", "--metrics-port=0", f"--cache-dir={self._folder.name}/cache"]
         defaults += [f"--model-repository={repository}"] if repository else []
+        options["env"] = {**options.get("env", os.environ), "PYTHONUNBUFFERED": ""}  # As in a user's shell.
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [*command, "serve", *defaults, *flags],

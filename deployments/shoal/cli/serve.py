@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import json
 import logging
 import math
@@ -26,6 +27,8 @@ _EXAMPLE_VALUES = {"BOOL": True, "BYTES": "hello"}
 def run(options: argparse.Namespace) -> int:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # Or what models print reaches a file or a pipe only at exit.
     settings = settings_from(options, **({} if options.address else EMBEDDED_SETTINGS))
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")
     os.environ.setdefault("RAY_COLOR_PREFIX", str(int(sys.stderr.isatty())))
