@@ -36,19 +36,24 @@ def test_a_policy_that_no_node_satisfies_says_what_is_missing(server):
         assert "host policy 'impossible'" in message and "role=moon" in message and "64 of CPU" in message
 
 
-def test_a_waiting_instance_is_demand_for_the_autoscaler_and_takes_the_node_that_comes(cluster, server):
-    write_model(server.repository, "wide", XY + 'instance_group { count: 2 kind: KIND_GPU host_policy: "half-gpu" }')
-    loading = subprocess.Popen([SHOAL, "load", "wide", "--url", server.http])
-    eventually(lambda: "'GPU': 0.5" in cluster.run("ray", "status", f"--address={cluster.address}"))
-    node = add_worker(cluster, num_gpus=1, labels={"ray.io/accelerator-type": "Z9"})
-    assert loading.wait(100) == 0
-    assert [instance["node"] for instance in server.instances("wide")] == [node.id] * 2
-    facts = "[os.environ['CUDA_VISIBLE_DEVICES'], self.args['model_instance_kind']]"
-    assert server.report("wide", facts) == ["0", "GPU"]
-    server.unload("wide")
-    cluster.drain(node)
-    eventually(lambda: node.id not in (n["id"] for n in server.status()["nodes"] if not n["draining"]))
-    node.kill()
+def test_a_waiting_instance_is_demand_for_the_autoscaler_and_takes_the_node_that_comes(cluster, tmp_path):
+    """It has a server of its own, because the shared one gives up on a load sooner than a node may start."""
+    write_model(tmp_path, "wide", XY + 'instance_group { count: 2 kind: KIND_GPU host_policy: "half-gpu" }')
+    flags = [f"--host-policy=half-gpu,{setting}" for setting in ("gpus=0.5", "accelerator-type=Z9", "memory=100MiB")]
+    with cluster.serve(tmp_path, "--name=patient", "--model-control-mode=explicit", *flags) as server:
+        loading = subprocess.Popen([SHOAL, "load", "wide", "--url", server.http])
+        eventually(lambda: "'GPU': 0.5" in cluster.run("ray", "status", f"--address={cluster.address}"))
+        node = add_worker(cluster, num_gpus=1, labels={"ray.io/accelerator-type": "Z9"})
+        try:
+            assert loading.wait(100) == 0
+            assert [instance["node"] for instance in server.instances("wide")] == [node.id] * 2
+            facts = "[os.environ['CUDA_VISIBLE_DEVICES'], self.args['model_instance_kind']]"
+            assert server.report("wide", facts) == ["0", "GPU"]
+            server.unload("wide")
+        finally:  # While the cluster has a GPU, other tests' models would default to it.
+            cluster.drain(node)
+            eventually(lambda: node.id not in (n["id"] for n in server.status()["nodes"] if not n["draining"]))
+            node.kill()
 
 
 def test_a_model_brings_its_own_packages(server, load, tmp_path):

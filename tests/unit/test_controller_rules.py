@@ -58,7 +58,9 @@ def test_placement_counts_its_own_reservations_and_reads_rays_selectors():
     assert placement.choose_node(seat("s", cpus=2), nodes, taken).id == "b"
     assert placement.choose_node(seat("s", labels={"zone": "!in(y, z)"}), nodes, taken).id == "a"
     assert placement.choose_node(seat("s", kind="GPU", device=1), nodes, []).id == "b"
-    assert placement.explain(seat("s", kind="GPU", device=2), nodes, []).endswith("lacks GPU 2")
+    assert placement.explain(seat("s", kind="GPU", device=2), nodes, []).endswith(
+        "lacks GPU 2 (kind: KIND_CPU needs none)"
+    )
 
 
 def test_autoscaling_doubles_at_most_and_shrinks_only_after_the_delay():

@@ -66,7 +66,7 @@ def _lacks(seat: Seat, node: Node, members: Sequence[Member]) -> list[str]:
         if free < amount - 1e-6:
             missing.append(f"{amount:g} of {name} (it has {max(free, 0):g} free)")
     if names_a_device(seat) and node.total.get("GPU", 0) <= seat.device_id:
-        missing.append(f"GPU {seat.device_id}")
+        missing.append(f"GPU {seat.device_id} (kind: KIND_CPU needs none)")
     return missing
 
 
