@@ -9,6 +9,8 @@ serve: $(VENV)/.serve
 	$(BIN)/shoal serve --model-repository configs/models $(ARGS)
 
 test: $(VENV)/.dev
+	@# The tests start hundreds of processes, and where Python may not write bytecode each would compile it anew.
+	$(BIN)/python -m compileall -q cluster deployments protos
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 unit: $(VENV)/.dev
