@@ -74,7 +74,7 @@ class EmbeddedRay:
         os.close(writer)
 
     def connect(self) -> None:
-        import ray  # Only now, so that it overlaps Ray's own start.
+        import ray.serve  # Only now, so that it overlaps Ray's own start.
         from ray._private import ray_constants
 
         # In case the script had imported Ray before its settings were in place.
@@ -104,6 +104,7 @@ def _host(announce: int) -> None:
         os.environ.setdefault("PYTHONWARNINGS", "ignore:This API is deprecated")  # Serve warns of its own calls.
         import ray
 
+        _leave_out_unused_services()
         ray.init(
             address="local",
             include_dashboard=False,
@@ -131,6 +132,14 @@ def _use_private_home(private: Path) -> None:
     os.environ.setdefault("XDG_CONFIG_HOME", str(real / ".config"))
     os.environ.setdefault("XDG_CACHE_HOME", str(real / ".cache"))
     os.environ.update({REAL_HOME_VARIABLE: str(real), "HOME": str(private)})
+
+
+def _leave_out_unused_services() -> None:
+    """`ray.init` has no switch for these two processes, of which one would scale up and the other report usage."""
+    from ray._private.node import Node
+
+    for start in ("start_monitor", "start_api_server"):
+        setattr(Node, start, lambda *_, **__: None)
 
 
 def _kill_session() -> None:

@@ -58,7 +58,9 @@ def test_it_stays_on_loopback_shows_models_the_real_home_and_kill_9_leaves_nothi
             address.ip for p in alive(family) for c in p.net_connections() for address in (c.laddr, c.raddr) if address
         }
         assert hosts <= {"127.0.0.1", "::ffff:127.0.0.1"}
-        (head,) = (p for p in alive(family) if any(part.endswith("dashboard.py") for part in p.cmdline()))
+        programs = {Path(part).name: p for p in alive(family) for part in p.cmdline()[:3]}
+        assert not {"dashboard.py", "monitor.py"} & programs.keys()
+        head = programs["gcs_server"]
         assert Path(head.environ()["HOME"], "ray_bootstrap_config.yaml").exists()
         assert head.environ()["RAY_USAGE_STATS_REPORT_URL"] == "disabled"
 
