@@ -22,7 +22,7 @@ _FETCH_TIMEOUT_S = 60
 async def refer_to(reference: Any, datatype: str, shape: Shape | None) -> Tensor:
     """Waits for the object to exist, but does not bring it here."""
     if shape is None:
-        datatype, shape = await ray.remote(_describe).options(num_cpus=0).remote(reference)
+        datatype, shape = await _describe.remote(reference)
     else:
         await asyncio.to_thread(ray.wait, [reference], fetch_local=False)
     process: Any = worker.global_worker
@@ -46,6 +46,7 @@ def fetch(name: str, tensor: Tensor) -> Tensor:
     return found.with_shape(tensor.shape)
 
 
+@ray.remote(num_cpus=0)
 def _describe(value: Any) -> tuple[str, Shape]:
     array = np.asarray(value)
     return datatype_of(array.dtype), array.shape

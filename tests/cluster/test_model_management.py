@@ -48,6 +48,13 @@ def test_a_new_version_warms_up_beside_the_old_and_no_request_fails(server, load
     assert not traffic.errors and {answer for _, answer in traffic.answers} == {1, 2}
 
 
+def test_instances_share_one_actor_class_since_ray_never_forgets_one(server, load):
+    me = "__import__('ray').get_runtime_context().current_actor"
+    identity = f"[os.getpid(), {me}._ray_actor_creation_function_descriptor.function_hash.hex()]"
+    first, second = (server.report(load(version=version), identity) for version in (1, 2))
+    assert first[0] != second[0] and first[1] == second[1]
+
+
 def test_requests_that_wait_for_the_old_version_finish_on_it(server, load, tmp_path):
     model, gate = load(), Gate(tmp_path)
     with server.grpc_client() as client:

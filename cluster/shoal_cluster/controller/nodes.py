@@ -1,6 +1,7 @@
 """Asks Ray about its nodes and what runs on them."""
 
 import asyncio
+import functools
 from typing import Any
 
 import psutil
@@ -13,6 +14,8 @@ from shoal_cluster.controller.placement import Node
 from shoal_cluster.kv import ray_namespace
 
 _PROBE_TIMEOUT_S = 8
+# Each call of ray.remote makes a new class, which every process that sees one of its handles keeps for good.
+_remote: Any = functools.cache(ray.remote)
 
 
 def live_nodes() -> list[Node]:
@@ -34,7 +37,7 @@ def on_node(node_id: str, *, strictly: bool) -> NodeAffinitySchedulingStrategy:
 def start_actor(kind: type, server: str, name: str, *arguments: object, **options: Any) -> Any:
     """Detached, so that it outlives whoever started it. If the name is taken, that actor is returned."""
     options = {"num_cpus": 0, "enable_task_events": False, "max_concurrency": 10_000, **options}
-    named: Any = ray.remote(kind).options(
+    named = _remote(kind).options(
         name=name, namespace=ray_namespace(server), lifetime="detached", get_if_exists=True, **options
     )
     return named.remote(*arguments)
@@ -61,7 +64,7 @@ def kill_remaining_actors(server: str) -> None:
 
 async def is_running(node_id: str, pid: int) -> bool | None:
     """Tells a process that is too busy to answer from one that is paused. None if the node does not answer."""
-    probe = ray.remote(_is_running).options(num_cpus=0, scheduling_strategy=on_node(node_id, strictly=True))
+    probe = _remote(_is_running).options(num_cpus=0, scheduling_strategy=on_node(node_id, strictly=True))
     try:
         return bool(await asyncio.wait_for(probe.remote(pid), _PROBE_TIMEOUT_S))
     except (TimeoutError, RayError):
