@@ -109,11 +109,13 @@ class Chaos:
         resume = threading.Timer(PAUSE_S * (2 if victim == "node" else 1), _signal, (pids, signal.SIGCONT))
         if number == signal.SIGSTOP:
             resume.start()
-        times = [
-            eventually(lambda part=part: min(self.progress[part]) > began and time.monotonic(), GIVE_UP_S, what) - began
-            for part, what in [(slice(-1, None), "stateless requests are answered"), (slice(-1), "sequences go on")]
-        ]
-        self.recoveries[victim, number.name].append((times[1], times[0]))
+
+        def recovery(clients: slice, what: str) -> float:
+            eventually(lambda: min(self.progress[clients]) > began, GIVE_UP_S, what, longest_pause=0.02)
+            return time.monotonic() - began
+
+        stateless = recovery(slice(-1, None), "stateless requests are answered")
+        self.recoveries[victim, number.name].append((recovery(slice(-1), "sequences go on"), stateless))
         if number == signal.SIGSTOP:
             resume.join()
 

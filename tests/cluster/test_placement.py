@@ -63,7 +63,8 @@ def test_a_model_brings_its_own_packages(server, load, tmp_path):
         archive.writestr("only_mine-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: only-mine\nVersion: 1")
         archive.writestr("only_mine-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any")
         archive.writestr("only_mine-1.dist-info/RECORD", "")
-    environment = f"{{pip: {{packages: [{wheel}], pip_install_options: [--no-index]}}, env_vars: {{MOOD: good}}}}"
+    # Not under `pip`, for which Ray would copy this whole environment with its gigabytes of frameworks.
+    environment = f"{{py_modules: ['{wheel.as_uri()}'], env_vars: {{MOOD: good}}}}"
     model = load(option("shoal.runtime_env", environment))
     assert server.report(model, "[__import__('only_mine').ANSWER, os.environ['MOOD']]") == [42, "good"]
 

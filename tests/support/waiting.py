@@ -1,10 +1,11 @@
 import time
 
 
-def eventually(condition, timeout=60, what=None):
+def eventually(condition, timeout=60, what=None, longest_pause=0.3):
     """Returns the first true value of `condition()`."""
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"still not true after {timeout} s: {what or condition}"
-        time.sleep(0.02)
+        waited = time.monotonic() - began
+        assert waited < timeout, f"still not true after {timeout} s: {what or condition}"
+        time.sleep(min(0.01 + waited / 10, longest_pause))  # Asking takes the cores from what is awaited.
     return value
