@@ -28,6 +28,7 @@ def test_the_readmes_request_gets_the_readmes_reply(server):
     request, reply = blocks(PAGES[0], "console")[0].removeprefix("$ ").splitlines()
     assert subprocess.check_output(request.replace("localhost:8000", server.http), shell=True, text=True) == reply
     assert blocks(PAGES[0], "python")[0].partition("\n")[2] == (ROOT / "configs/models/doubler/1/model.py").read_text()
+    assert blocks(ROOT / "docs/models.md", "pbtxt") == [(ROOT / "configs/models/doubler/config.pbtxt").read_text()]
 
 
 def test_the_curl_line_printed_at_start_works(server):

@@ -50,6 +50,7 @@ def https(server, files):
     [
         ("GET", "/v2/health/ready", [200, 200, 200]),
         ("GET", "/ui", [200, 200, 200]),
+        ("GET", "/", [200, 200, 200]),
         ("GET", "/v2/models/double", [401, 200, 200]),
         ("GET", "/v1/models/double", [401, 200, 200]),
         ("GET", "/shoal/status", [401, 200, 200]),

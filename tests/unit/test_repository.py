@@ -155,6 +155,24 @@ def test_check_reports_every_model(tmp_path, capsys):
     assert main(["check", str(tmp_path / "good"), str(ROOT / "configs/models")]) == 0
 
 
+@pytest.mark.parametrize(
+    ("config", "options", "warning"),
+    [
+        (None, {"files": {"config.pbtext": b""}}, "config.pbtext is not read"),
+        (None, {"files": {"1/config.pbtxt": b""}}, "1/config.pbtxt is not read"),
+        (None, {}, "needs a config.pbtxt"),
+        (XY, {"source": "class Mine:\n    def infer(self, inputs): ..."}, "no subclass of shoal.Model"),
+        (XY, {"source": "class Mine(shoal.Model):\n    def predict(self, inputs): ..."}, "with an infer method"),
+    ],
+)
+def test_check_warns_of_a_newcomers_mistakes(tmp_path, capsys, config, options, warning):
+    write_model(
+        tmp_path, "m", config, **{"source": "class Mine(shoal.Model):\n    def infer(self, inputs): ..."} | options
+    )
+    assert main(["check", str(tmp_path)]) == 0
+    assert warning in capsys.readouterr().out
+
+
 @pytest.mark.skipif(not CORPUS.exists(), reason="needs the corpus of real configs")
 def test_real_configs_parse_and_are_refused_only_for_what_is_unsupported(capsys):
     paths = sorted(CORPUS.glob("*.pbtxt"))

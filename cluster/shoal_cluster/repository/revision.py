@@ -81,7 +81,8 @@ def read_model(
         for output in config.output
         if output.label_filename
     }
-    warnings = list(map(document.describe, [*support.warnings(config), *_absent_versions(config, present)]))
+    remarks = [*support.warnings(config), *_absent_versions(config, present), *_stray_configs(document, files)]
+    warnings = list(map(document.describe, remarks))
     revisions = []
     for version in versions:
         own = [file for file in files if _belongs(file.path, folders[version])]
@@ -130,6 +131,13 @@ def _absent_versions(config: ModelConfig, present: list[int]) -> Iterator[Proble
     for version in config.version_policy.specific.versions:
         if version not in present:
             yield Problem(("version_policy",), f"version {version} has no folder and is skipped")
+
+
+def _stray_configs(document: Document, files: list[File]) -> Iterator[Problem]:
+    """Only a warning, since Triton would serve the model without them."""
+    for file in files:
+        if not document.text and re.fullmatch(r"(?i)(\d+/config\.pbtxt|config\.pb(?!txt$)\w+)", file.path):
+            yield Problem((), f"{file.path} is not read; a config is named config.pbtxt and lies beside the versions")
 
 
 def _missing_files(

@@ -1,6 +1,7 @@
 """`shoal check`: everything that can be known of a model without Ray and without running its code."""
 
 import argparse
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -60,18 +61,26 @@ def _check_model(name: str, locations: list[str]) -> Iterator[str]:
     yield from revisions[0].warnings
     for revision in revisions:
         if (backend := revision.parsed_config().backend) == "python":
-            _check_syntax(revision)
+            yield from _check_source(revision)
         elif backend == "onnxruntime" and not is_url(revision.location):
             _open_onnx(revision)
 
 
-def _check_syntax(revision: Revision) -> None:
-    path = f"{revision.folder}/{revision.parsed_config().default_model_filename}"
+def _check_source(revision: Revision) -> Iterator[str]:
+    """Its imports could still bring what the file seems to lack, so that is only a warning."""
+    config = revision.parsed_config()
+    path = f"{revision.folder}/{config.default_model_filename}"
+    subject, source = f"model {revision.model!r}: {revision.location}/{path}", read_file(revision.location, path)
     try:
-        compile(read_file(revision.location, path), path, "exec")
+        compile(source, path, "exec")
     except (SyntaxError, ValueError) as error:
-        line = getattr(error, "lineno", 1)
-        raise ConfigError(f"model {revision.model!r}: {revision.location}/{path}:{line}: {error.args[0]}") from None
+        raise ConfigError(f"{subject}:{getattr(error, 'lineno', 1)}: {error.args[0]}") from None
+    if b"TritonPythonModel" in source:
+        return
+    if not (re.search(rb"class \w+\s*\(", source) and b"infer" in source):
+        yield f"{subject}: it shows no TritonPythonModel, and no subclass of shoal.Model with an infer method"
+    if not config.output:
+        yield f"{subject}: a shoal.Model needs a config.pbtxt that lists its inputs and outputs"
 
 
 def _open_onnx(revision: Revision) -> None:

@@ -20,10 +20,11 @@ _HEADERS = (
 
 def page_routes() -> list[Route]:
     folder = resources.files("shoal.monitoring") / "ui"
-    return [
+    files = [
         Route("GET", path, partial(_send, (folder / name).read_bytes(), _HEADERS % kind), Right.NONE)
         for path, (name, kind) in _FILES.items()
     ]
+    return [*files, Route("GET", "", lambda exchange: exchange.respond(302, (), b"Location: ui\r\n"), Right.NONE)]
 
 
 def _send(body: bytes, headers: bytes, exchange: Exchange) -> None:

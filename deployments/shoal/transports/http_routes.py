@@ -60,7 +60,7 @@ class RouteTable:
     def _find(self, method: bytes, target: bytes) -> tuple[Callable[..., object], Sequence[object], Right]:
         text = target.decode(errors="replace")
         path = re.sub(r"^https?://[^/]*|[?#].*", "", text).rstrip("/")
-        refusal = (404, f"there is nothing at {path[:200]!r}")
+        refusal = (404, f"there is nothing at {path[:200] or '/'!r}")
         for wanted, pattern, route in self._routes:
             if match := pattern.fullmatch(path):
                 if wanted == method or (wanted, method) == (b"GET", b"HEAD"):
