@@ -81,7 +81,6 @@ class Cluster:
         port, dashboard_port = free_port(), free_port()
         self.address, self.dashboard = f"{host}:{port}", f"http://127.0.0.1:{dashboard_port}"
         head = [f"--port={port}", f"--temp-dir={self.folder}", f"--dashboard-port={dashboard_port}"]
-        head += ["--ray-client-server-port=0"]  # None: no test uses it, and every head would want the same port.
         return self.ray_start("--head", *head, f"--include-dashboard={dashboard}", *flags, prefix=prefix)
 
     def ray_start(self, *flags, prefix=()):
