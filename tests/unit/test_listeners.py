@@ -9,10 +9,12 @@ import time
 from types import SimpleNamespace
 
 import grpc
+import numpy as np
 import pytest
 import requests
 import uvloop
 
+import shoal
 from shoal.transports import ports
 from shoal.transports.access import Access
 from shoal.transports.grpc_aio import AioServer
@@ -183,3 +185,11 @@ def test_a_caller_without_a_token_is_refused_before_it_has_sent_its_request(list
                 list(channel.stream_stream(path)(iter(outbox.get, None)))
             outbox.put(None)
             outbox = queue.SimpleQueue()
+
+
+@GRPC
+def test_our_client_hears_why_a_stream_was_refused_while_it_was_still_writing(listen, kind):
+    with shoal.connect(f"127.0.0.1:{listen(kind).port}") as connection:
+        for _ in range(20):
+            with pytest.raises(shoal.Unsupported):
+                connection.predict("m", {f"x{number}": np.ones(1) for number in range(50)})

@@ -5,6 +5,7 @@ import itertools
 import json
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from types import ModuleType
 from typing import Any, TypeVar
 
 import grpc
@@ -53,7 +54,7 @@ class RemoteConnection:
         self._retry_for_s = remote.retry_for_s
         self._metadata = [("authorization", f"Bearer {remote.token}")] if remote.token else []
         self._credentials = remote.tls and remote.tls.grpc_credentials(server=False)
-        self._channels: dict[int, Any] = {}
+        self._channels: dict[tuple[int, ModuleType], Any] = {}
         self._current = 0
         self._decoupled: set[str] = set()
 
@@ -77,8 +78,8 @@ class RemoteConnection:
                 self._decoupled.add(model)
 
         async def open_stream(channel: Any) -> tuple[Any, bytes]:
-            method = channel.stream_stream(f"{_KSERVE}ModelStreamInfer")
-            stream = method(iter([payload]), metadata=[*self._metadata, ("triton_grpc_error", "true")])
+            method = channel.unary_stream(f"{_KSERVE}ModelStreamInfer")
+            stream = method(payload, metadata=[*self._metadata, ("triton_grpc_error", "true")])
             try:
                 return stream, await stream.read()
             except asyncio.CancelledError:
@@ -98,18 +99,16 @@ class RemoteConnection:
 
     async def predict(self, named: ModelSpec, inputs: dict[str, Tensor], outputs: Sequence[str]) -> dict[str, Tensor]:
         async def run_turn(channel: Any) -> dict[str, Tensor]:
-            joiner = split_predict.Joiner()
             stream = channel.stream_stream(_PREDICT_STREAMED)(
                 split_predict.messages(named, inputs, outputs), metadata=self._metadata
             )
             try:
-                async for payload in stream:
-                    joiner.add_response(payload)
+                return await asyncio.to_thread(split_predict.outputs_of, stream)
             finally:
                 stream.cancel()
-            return joiner.outputs()
 
-        return await self._persist(run_turn, self._retry_for_s)
+        # A blocking channel, because grpc.aio loses the status of a call that is refused while it is still writing.
+        return await self._persist(run_turn, self._retry_for_s, grpc)
 
     async def datatypes(self, model: str, version: str) -> dict[str, str]:
         asked = kserve.ModelRef(name=model, version=version)
@@ -159,12 +158,13 @@ class RemoteConnection:
 
     async def close(self) -> None:
         while self._channels:
-            await self._channels.popitem()[1].close()
+            if closing := self._channels.popitem()[1].close():  # Only an aio channel has anything to await.
+                await closing
 
-    def _open(self, address: str) -> Any:
+    def _open(self, address: str, api: ModuleType) -> Any:
         if self._credentials:
-            return grpc.aio.secure_channel(address, self._credentials, _OPTIONS)
-        return grpc.aio.insecure_channel(address, _OPTIONS)
+            return api.secure_channel(address, self._credentials, _OPTIONS)
+        return api.insecure_channel(address, _OPTIONS)
 
     async def _call(self, path: str, request: Message, reply: type[M], repeatable: bool = True) -> M:
         payload = request.SerializeToString()
@@ -174,13 +174,14 @@ class RemoteConnection:
             )
         )
 
-    async def _persist(self, call: Callable[[Any], Awaitable[T]], retry_for_s: float) -> T:
+    async def _persist(self, call: Callable[[Any], Awaitable[T]], retry_for_s: float, api: ModuleType = grpc.aio) -> T:
         began, routers = time.monotonic(), len(self._addresses)
         for attempt in itertools.count():
-            if (current := self._current) not in self._channels:
-                self._channels[current] = self._open(self._addresses[current])
+            current = self._current
+            if (current, api) not in self._channels:
+                self._channels[current, api] = self._open(self._addresses[current], api)
             try:
-                return await call(self._channels[current])
+                return await call(self._channels[current, api])
             except grpc.RpcError as failure:
                 error, passing = _error(failure), failure.code() in _PASSING
             if passing:

@@ -1,6 +1,6 @@
 """The client's half of PredictStreamed: inputs cut into messages, and responses joined into outputs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from shoal_cluster.tensorflow import splitting, tensor_proto
 from shoal_cluster.tensors import Tensor
@@ -25,15 +25,19 @@ def messages(named: pb.ModelSpec, inputs: Mapping[str, Tensor], outputs: Sequenc
     yield pb.PredictRequest(predict_streamed_options={"request_state": "END_SPLIT"}).SerializeToString()
 
 
+def outputs_of(responses: Iterable[bytes]) -> dict[str, Tensor]:
+    joiner = Joiner()
+    for payload in responses:
+        for alias, proto in pb.PredictResponse.FromString(payload).outputs.items():
+            marked = (axis for axis, dim in enumerate(proto.tensor_shape.dim) if dim.name == splitting.SPLIT_AXIS)
+            joiner.add(alias, tensor_proto.decode(alias, proto, _MAX_OUTPUT_BYTES), next(marked, 0))
+    return joiner.outputs()
+
+
 class Joiner:
     def __init__(self) -> None:
         self._pieces: dict[str, list[Tensor]] = {}
         self._axes: dict[str, int] = {}
-
-    def add_response(self, payload: bytes) -> None:
-        for alias, proto in pb.PredictResponse.FromString(payload).outputs.items():
-            marked = (axis for axis, dim in enumerate(proto.tensor_shape.dim) if dim.name == splitting.SPLIT_AXIS)
-            self.add(alias, tensor_proto.decode(alias, proto, _MAX_OUTPUT_BYTES), next(marked, 0))
 
     def add(self, alias: str, piece: Tensor, axis: int = 0) -> None:
         self._pieces.setdefault(alias, []).append(piece)
