@@ -50,7 +50,7 @@ def test_a_new_version_warms_up_beside_the_old_and_no_request_fails(server, load
 
 def test_instances_share_one_actor_class_since_ray_never_forgets_one(server, load):
     me = "__import__('ray').get_runtime_context().current_actor"
-    identity = f"[os.getpid(), {me}._ray_actor_creation_function_descriptor.function_hash.hex()]"
+    identity = f"[os.getpid(), {me}._ray_actor_creation_function_descriptor.function_hash]"
     first, second = (server.report(load(version=version), identity) for version in (1, 2))
     assert first[0] != second[0] and first[1] == second[1]
 
@@ -69,7 +69,7 @@ def test_requests_that_wait_for_the_old_version_finish_on_it(server, load, tmp_p
 def test_a_broken_or_half_copied_version_leaves_the_old_one_serving(server, load):
     model = load(source=scaler(1))
     (server.repository / model / "2").mkdir()
-    assert "add model.onnx or model.py" in error_of(server.http_client().load_model, model)[1]
+    assert "no version folder has a file" in error_of(server.http_client().load_model, model)[1]
     write_model(server.repository, model, XY, PROBE[: PROBE.index("requests):")], version=2)
     assert not server.post(f"/v2/repository/models/{model}/load").ok
     assert server.y(model) == 1 and server.get("/v2/health/ready").ok
