@@ -43,8 +43,6 @@ _FRUGAL = {
     "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
     "RAY_worker_niceness": "0",
-    # Ray warns once there are four times as many processes, and every instance is one.
-    "RAY_worker_maximum_startup_concurrency": str(max(os.cpu_count() or 1, 16)),
 }
 # No node will join, but a draining instance may soon free what it holds.
 EMBEDDED_SETTINGS: dict[str, object] = {"placement_timeout_secs": 5}
