@@ -51,7 +51,7 @@ def _identity(config: ModelConfig, folder: str) -> Iterator[Problem]:
     if config.name != folder:
         yield Problem(("name",), f"name is {config.name!r} but the folder is {folder!r}; make them equal")
     if not config.backend and not config.platform:
-        remedy = "name it model.onnx, model.pt, model.py or model.savedmodel"
+        remedy = "name the model's file model.onnx, model.pt, model.py or model.savedmodel"
         yield Problem((), f"no backend is named, and no version folder has a file that implies one; {remedy}")
     owners = {f.backend for f in FORMATS if config.platform and f.platform == config.platform}
     if owners and config.backend not in owners and any(f.backend == config.backend for f in FORMATS):

@@ -49,7 +49,7 @@ class Endpoint:
         except requests.RequestException as error:
             reason = type(error).__name__
             raise Unavailable(
-                f"no Shoal server answers at {self.url} ({reason}); check that --url has its HTTP port, and TLS flags"
+                f"no Shoal server answers at {self.url} ({reason}); check TLS flags, and that --url is its HTTP port"
             ) from None
         if not response.ok:
             raise ShoalError(answer.get("error") if isinstance(answer, dict) else response.reason)
