@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: serve test unit lint wheel-check bench differential chaos soak fuzz simulate protos constraints
+.PHONY: serve test unit lint wheel-check compat bench differential chaos soak fuzz simulate protos constraints
 
 serve: $(VENV)/.serve
 	$(BIN)/shoal serve --model-repository configs/models $(ARGS)
@@ -27,6 +27,9 @@ wheel-check: $(VENV)/.dev
 	rm -rf dist
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
 	$(BIN)/python -m tests.installed dist/*.whl
+
+compat: $(VENV)/.dev
+	$(BIN)/python -m tests.compat $(ARGS)
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)

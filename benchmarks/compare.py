@@ -14,7 +14,7 @@ from benchmarks.load import Measurement, measure, measure_varied
 from benchmarks.turns import HEADER, Plan
 from benchmarks.workloads import WORKLOADS, embed, repository_of
 from shoal.cli.load_test import inference_request
-from shoal_cluster.tensors import Tensor
+from shoal_cluster.core.tensors import Tensor
 
 CASES = {
     "tiny": [("HTTP JSON", 64), ("gRPC", 64), ("HTTP JSON", 1), ("gRPC", 1)],

@@ -12,7 +12,7 @@ from benchmarks.load import measure
 from benchmarks.turns import Plan
 from benchmarks.workloads import Workload, repository_of
 from shoal.cli.load_test import Line, inference_request
-from shoal_cluster.tensors import Tensor
+from shoal_cluster.core.tensors import Tensor
 
 _ROWS = 8
 _DEADLINE_S, _QUEUE_TIMEOUT_S = 0.25, 0.2

@@ -12,7 +12,7 @@ from benchmarks.sequences import measure_steps
 from benchmarks.turns import Plan, median
 from benchmarks.workloads import Workload, repository_of, tiny
 from shoal.cli.load_test import inference_request
-from shoal_cluster.tensors import Tensor
+from shoal_cluster.core.tensors import Tensor
 
 _MODELS = 2
 

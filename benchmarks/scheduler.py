@@ -18,13 +18,14 @@ from benchmarks import servers
 from benchmarks.load import measure
 from benchmarks.turns import Plan
 from benchmarks.workloads import repository_of, tiny
-from shoal_cluster.admission import Footprint
-from shoal_cluster.process import YOUNG_OBJECTS
-from shoal_cluster.request import Request, Response
-from shoal_cluster.scheduling.dispatcher import Dispatcher
+from shoal_cluster.core.reply import CallbackReply
+from shoal_cluster.core.request import Request, Response
+from shoal_cluster.runtime.process import YOUNG_OBJECTS
+from shoal_cluster.scheduling.dynamic_batcher import DynamicBatcher
 from shoal_cluster.scheduling.messages import Done, Message, Ping, Pong, Run, Started, Timing
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.statistics import Counts
+from shoal_cluster.scheduling.validation import BatchingInfo
 
 ROWS, BATCH_S = 32, 0.1
 _REQUESTS = 150_000
@@ -40,9 +41,9 @@ class Simulation:
         self._events: list[tuple[float, int, Callable[[], object]]] = []
         self._order = itertools.count()
         self._free_at = dict.fromkeys(map(str, range(instances)), 0.0)
-        self._dispatcher = Dispatcher("m", BatchPolicy(ROWS, frozenset([ROWS])), Counts(), 2**40, 30)
+        self._batcher = DynamicBatcher("m", BatchPolicy(ROWS, frozenset([ROWS])), Counts(), 2**40, 30)
         for name in self._free_at:
-            self._dispatcher.connected(name, partial(self._deliver, name), False, 0)
+            self._batcher.connected(name, partial(self._deliver, name), False, 0)
         for _ in range(2 * ROWS * instances):
             self._at(0, self._submit)
 
@@ -54,7 +55,7 @@ class Simulation:
             for _ in range(256):
                 if self._events and self._events[0][0] <= turn_began:
                     self._timed(heapq.heappop(self._events)[2])
-            self._timed(lambda: self._dispatcher.advance(self.now))
+            self._timed(lambda: self._batcher.advance(self.now))
 
     def _timed(self, action: Callable[[], object]) -> None:
         began = time.perf_counter()
@@ -70,7 +71,7 @@ class Simulation:
 
     def _submit(self) -> None:
         self._spend(self._request_s)
-        self._dispatcher.submit(Request({}), Footprint(1, (), 0), self._reply, self.now)
+        self._batcher.submit(Request({}), BatchingInfo(1, (), 0), CallbackReply(self._reply), self.now)
 
     def _reply(self, result: object) -> None:
         self.answered += 1
@@ -78,7 +79,7 @@ class Simulation:
 
     def _deliver(self, name: str, message: Message) -> None:
         def answer(when: float, reply: Message) -> None:
-            self._at(when, lambda: self._dispatcher.receive(name, reply, self.now))
+            self._at(when, lambda: self._batcher.receive(name, reply, self.now))
 
         if isinstance(message, Ping):
             answer(self.now, Pong())

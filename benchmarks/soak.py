@@ -20,7 +20,7 @@ import shoal
 from benchmarks import servers
 from benchmarks.workloads import repository_of, tiny
 from shoal.cli.load_test import inference_request
-from shoal_cluster.tensors import Tensor
+from shoal_cluster.core.tensors import Tensor
 
 _READINGS = 20
 _RELOAD_EVERY_S = 10

@@ -5,15 +5,15 @@ import os
 import signal
 from pathlib import Path
 
-from shoal.embedded import EmbeddedRay
-from shoal_cluster.settings import Settings
+from shoal.client.embedded import EmbeddedRay
+from shoal_cluster.core.settings import Settings
 
 
 def deploy(folder: Path, port: int) -> None:
     from ray import serve
     from starlette.responses import Response
 
-    from shoal.kserve import http_codec
+    from shoal.protocols.kserve import http_codec
     from shoal.router import _keep_serve_on_loopback
     from shoal_cluster.backends.base import ModelContext
     from shoal_cluster.backends.execution import Execution
@@ -44,8 +44,8 @@ def deploy(folder: Path, port: int) -> None:
             if http.method == "GET":
                 return Response()
             length = http.headers.get("inference-header-content-length")
-            request, wishes = http_codec.decode(self.spec, await http.body(), length and length.encode(), _NoRegions())
-            (head, *raw), _ = http_codec.encode(await self.run(request), wishes)
+            request, options = http_codec.decode(self.spec, await http.body(), length and length.encode(), _NoRegions())
+            (head, *raw), _ = http_codec.encode(await self.run(request), options)
             return Response(b"".join([head, *raw]), headers={"inference-header-content-length": str(len(head))})
 
     # With direct ingress the replica listens itself, and the proxy is not on the path.

@@ -15,6 +15,9 @@ spec:
           http_address: 0.0.0.0
           grpc_address: 0.0.0.0
           metrics_address: 0.0.0.0
+          # Without these files the application fails to deploy, so the ports never open unprotected.
+          token_file: /etc/shoal/token
+          admin_token_file: /etc/shoal/admin-token
           routers: 2
           router_placement: spread
           # Longer than the readiness probe takes to notice that a router is leaving.
@@ -85,6 +88,11 @@ spec:
                   - {name: shoal-metrics, containerPort: 8002}
                 resources:
                   limits: {cpu: "8", memory: 16Gi}
+                # Serve builds the application, and so reads the tokens, on a pod that may run routers.
+                volumeMounts:
+                  - {name: tokens, mountPath: /etc/shoal, readOnly: true}
+            volumes:
+              - {name: tokens, secret: {secretName: shoal-tokens}}
 
       # Added on demand, for instance groups with `host_policy: "gpu"`.
       - groupName: gpu

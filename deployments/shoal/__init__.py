@@ -15,24 +15,24 @@ if TYPE_CHECKING:
     from shoal.client.sessions import Session as Session
     from shoal_cluster.backends.base import ModelContext as ModelContext
     from shoal_cluster.backends.model import Model as Model
-    from shoal_cluster.errors import Aborted as Aborted
-    from shoal_cluster.errors import AlreadyExists as AlreadyExists
-    from shoal_cluster.errors import Cancelled as Cancelled
-    from shoal_cluster.errors import ConfigError as ConfigError
-    from shoal_cluster.errors import DeadlineExceeded as DeadlineExceeded
-    from shoal_cluster.errors import FailedPrecondition as FailedPrecondition
-    from shoal_cluster.errors import Forbidden as Forbidden
-    from shoal_cluster.errors import InvalidRequest as InvalidRequest
-    from shoal_cluster.errors import ModelError as ModelError
-    from shoal_cluster.errors import NotFound as NotFound
-    from shoal_cluster.errors import ShoalError as ShoalError
-    from shoal_cluster.errors import TooLarge as TooLarge
-    from shoal_cluster.errors import Unauthenticated as Unauthenticated
-    from shoal_cluster.errors import Unavailable as Unavailable
-    from shoal_cluster.errors import Unsupported as Unsupported
-    from shoal_cluster.tensorflow.signatures import Signature as Signature
-    from shoal_cluster.tensorflow.signatures import parse_example as parse_example
-    from shoal_cluster.trace import Trace as Trace
+    from shoal_cluster.config.signatures import Signature as Signature
+    from shoal_cluster.config.signatures import parse_example as parse_example
+    from shoal_cluster.core.errors import Aborted as Aborted
+    from shoal_cluster.core.errors import AlreadyExists as AlreadyExists
+    from shoal_cluster.core.errors import Cancelled as Cancelled
+    from shoal_cluster.core.errors import ConfigError as ConfigError
+    from shoal_cluster.core.errors import DeadlineExceeded as DeadlineExceeded
+    from shoal_cluster.core.errors import FailedPrecondition as FailedPrecondition
+    from shoal_cluster.core.errors import Forbidden as Forbidden
+    from shoal_cluster.core.errors import InvalidRequest as InvalidRequest
+    from shoal_cluster.core.errors import ModelError as ModelError
+    from shoal_cluster.core.errors import NotFound as NotFound
+    from shoal_cluster.core.errors import ShoalError as ShoalError
+    from shoal_cluster.core.errors import TooLarge as TooLarge
+    from shoal_cluster.core.errors import Unauthenticated as Unauthenticated
+    from shoal_cluster.core.errors import Unavailable as Unavailable
+    from shoal_cluster.core.errors import Unsupported as Unsupported
+    from shoal_cluster.core.trace import Trace as Trace
 
 _EXPORTS = {
     "shoal.client.opening": "connect serve",
@@ -42,10 +42,10 @@ _EXPORTS = {
     "shoal.client.sessions": "Callable Session",
     "shoal_cluster.backends.base": "ModelContext",
     "shoal_cluster.backends.model": "Model",
-    "shoal_cluster.errors": "Aborted AlreadyExists Cancelled ConfigError DeadlineExceeded FailedPrecondition Forbidden "
-    "InvalidRequest ModelError NotFound ShoalError TooLarge Unauthenticated Unavailable Unsupported",
-    "shoal_cluster.tensorflow.signatures": "Signature parse_example",
-    "shoal_cluster.trace": "Trace",
+    "shoal_cluster.core.errors": "Aborted AlreadyExists Cancelled ConfigError DeadlineExceeded FailedPrecondition "
+    "Forbidden InvalidRequest ModelError NotFound ShoalError TooLarge Unauthenticated Unavailable Unsupported",
+    "shoal_cluster.config.signatures": "Signature parse_example",
+    "shoal_cluster.core.trace": "Trace",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 

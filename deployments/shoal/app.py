@@ -10,10 +10,11 @@ from ray import serve
 
 from shoal.router import Router
 from shoal.transports.grpc_handover import longest_handover_s
-from shoal_cluster.controller.checkpoint import HEAD_RESOURCE, Deployment
+from shoal_cluster.controller.checkpoint import Deployment
+from shoal_cluster.core.settings import Settings
+from shoal_cluster.core.tokens import Tokens
 from shoal_cluster.repository.listing import absolute
-from shoal_cluster.settings import Settings
-from shoal_cluster.tokens import Tokens
+from shoal_cluster.runtime.actors import is_on_head
 
 __all__ = ["build"]
 
@@ -35,9 +36,7 @@ def _deployment(settings: Settings) -> Deployment:
     tokens = Tokens.read(settings.token_file, settings.admin_token_file)
     if not ray.is_initialized():
         return Deployment(settings, time.time(), "", on_head=True, tokens=tokens)
-    node_id = ray.get_runtime_context().get_node_id()
-    on_head = any(node["NodeID"] == node_id and HEAD_RESOURCE in node["Resources"] for node in ray.nodes())
-    return Deployment(settings, time.time(), node_id, on_head, tokens)
+    return Deployment(settings, time.time(), ray.get_runtime_context().get_node_id(), is_on_head(), tokens)
 
 
 def _application(deployment: Deployment) -> serve.Application:

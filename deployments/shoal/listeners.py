@@ -7,28 +7,28 @@ import socket
 
 import ray
 
-from shoal.kserve.grpc_api import GrpcApi
-from shoal.kserve.http_api import HttpApi
-from shoal.kserve.shared_memory import Regions
 from shoal.monitoring.metrics import Metrics
 from shoal.monitoring.page import page_routes
-from shoal.operations import Operations
-from shoal.tensorflow.master_api import MasterApi
-from shoal.tensorflow.rest_api import RestApi
-from shoal.tensorflow.serving_api import ServingApi
+from shoal.protocols.admin.api import AdminApi
+from shoal.protocols.kserve.grpc_api import GrpcApi
+from shoal.protocols.kserve.http_api import HttpApi
+from shoal.protocols.kserve.shared_memory import Regions
+from shoal.protocols.tf_serving.master_api import MasterApi
+from shoal.protocols.tf_serving.rest_api import RestApi
+from shoal.protocols.tf_serving.serving_api import ServingApi
 from shoal.transports import ports
 from shoal.transports.access import Access, Right
-from shoal.transports.grpc_aio import AioServer
 from shoal.transports.grpc_handover import hand_over
-from shoal.transports.grpc_methods import Door, GrpcServer
-from shoal.transports.grpc_queue import QueueServer
+from shoal.transports.grpc_methods import CallGuard, GrpcServer
 from shoal.transports.grpc_reflection import reflection_of
+from shoal.transports.grpc_server import make_grpc_server
 from shoal.transports.http_routes import Route, RouteTable
 from shoal.transports.http_server import HttpServer
 from shoal.transports.tls import Tls
-from shoal_cluster.links.endpoint import private_folder
+from shoal_cluster.controller.client import ControllerClient
+from shoal_cluster.core.tokens import Tokens
 from shoal_cluster.routing.gateway import Gateway
-from shoal_cluster.tokens import Tokens
+from shoal_cluster.runtime.actors import private_folder
 
 _log = logging.getLogger(__name__)
 
@@ -39,7 +39,8 @@ class Listeners:
         self._gateway = gateway
         self._access = Access(tokens)
         self._tls = Tls(settings.tls_cert, settings.tls_key, settings.tls_client_ca) if settings.tls_cert else None
-        self._operations = Operations(gateway)
+        self._controller = ControllerClient(gateway)
+        self._admin = AdminApi(gateway, self._controller)
         self._servers: dict[str, HttpServer | GrpcServer] = {}
         host = f"{ray.get_runtime_context().get_session_name()}-{ray.util.get_node_ip_address()}"
         folder = private_folder() / f"{host}-{settings.name}"
@@ -77,13 +78,17 @@ class Listeners:
             _log.warning("anyone who can reach %s can use the models; set --token-file or SHOAL_TOKEN", shown)
 
     def _http(self, address: str, port: int) -> HttpServer | GrpcServer:
-        apis = (HttpApi(self._gateway, self._regions), RestApi(self._gateway), self._operations)
+        apis = (
+            HttpApi(self._gateway, self._controller, self._regions),
+            RestApi(self._gateway, self._controller),
+            self._admin,
+        )
         return self._serve(
             [*(route for api in apis for route in api.routes()), *page_routes()], address, port, self._tls
         )
 
     def _metrics(self, address: str, port: int) -> HttpServer | GrpcServer:
-        return self._serve(Metrics(self._gateway).routes(), address, port, None)
+        return self._serve(Metrics(self._controller).routes(), address, port, None)
 
     def _serve(self, routes: list[Route], address: str, port: int, tls: Tls | None) -> HttpServer:
         table = RouteTable(routes, self._settings.http_max_input_size, self._access)
@@ -92,13 +97,12 @@ class Listeners:
 
     def _grpc(self, address: str, port: int) -> HttpServer | GrpcServer:
         methods = (
-            GrpcApi(self._gateway, self._regions).methods()
-            | ServingApi(self._gateway).methods()
+            GrpcApi(self._gateway, self._controller, self._regions).methods()
+            | ServingApi(self._gateway, self._controller).methods()
             | MasterApi(self._gateway, self._access).methods()
-            | self._operations.methods()
+            | self._admin.methods()
         )
-        transport = QueueServer if self._settings.grpc_transport == "queue" else AioServer
         credentials = self._tls.grpc_credentials(server=True) if self._tls else None
         methods |= reflection_of(methods)
-        door = Door(methods, self._access, self._settings.max_streams)
-        return transport(ports.host_and_port(address, port), methods, door, self._settings, credentials)
+        guard = CallGuard(methods, self._access, self._settings.max_streams)
+        return make_grpc_server(ports.host_and_port(address, port), methods, guard, self._settings, credentials)

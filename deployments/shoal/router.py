@@ -10,17 +10,19 @@ import numpy.typing as npt
 import ray
 from ray import serve
 
-from shoal.kserve.parameters import apply_parameters
 from shoal.listeners import Listeners
+from shoal.protocols.parameters import apply_parameters
 from shoal.transports.ports import host_and_port
 from shoal_cluster.controller.actor import start_controller
 from shoal_cluster.controller.checkpoint import Deployment
-from shoal_cluster.process import collect_garbage_by_the_clock, prepare_process
-from shoal_cluster.request import Request
+from shoal_cluster.core.live_settings import TraceConfig
+from shoal_cluster.core.request import Request
+from shoal_cluster.core.tensors import Array, to_tensor
 from shoal_cluster.routing.gateway import Gateway
 from shoal_cluster.routing.homes import Scope
-from shoal_cluster.tensors import Array, to_tensor
-from shoal_cluster.tuning import TraceConfig
+from shoal_cluster.runtime import ray_internals
+from shoal_cluster.runtime.node_tokens import with_node_tokens
+from shoal_cluster.runtime.process import collect_garbage_by_the_clock, prepare_process
 
 if TYPE_CHECKING:
     from shoal.monitoring.tracing import Tracer
@@ -29,10 +31,10 @@ if TYPE_CHECKING:
 class Router:
     async def __init__(self, deployment: Deployment) -> None:  # type: ignore[misc]
         """Returns once the models are loaded, so that a RUNNING application is one that serves."""
-        prepare_process("router", deployment.settings.tuning().logs)
+        prepare_process("router", deployment.settings.live_settings().logs)
         _keep_serve_on_loopback()
         self._gateway = Gateway(deployment.settings, "router", lambda: start_controller(deployment))
-        self._listeners = Listeners(self._gateway, deployment.tokens)
+        self._listeners = Listeners(self._gateway, await with_node_tokens(deployment.tokens))
         self._tracer = _start_tracer(self._gateway)
         await self._gateway.subscription.call("configure", deployment, serve.get_replica_context().app_name)
         await self._gateway.catch_up()
@@ -51,8 +53,8 @@ class Router:
         """For other Serve deployments, through a handle. `parameters` are those of a KServe request."""
         request = Request({name: to_tensor(name, value) for name, value in inputs.items()}, tuple(outputs))
         apply_parameters(request, parameters or {})
-        route = self._gateway.resolve(model, str(version))
-        result = await self._gateway.infer(route, request, math.inf, Scope(pinned=version != ""))
+        served = self._gateway.resolve(model, str(version))
+        result = await self._gateway.infer(served, request, math.inf, Scope(pinned=version != ""))
         return {name: tensor.to_array() for name, tensor in result.outputs.items()}
 
     async def check_health(self) -> None:
@@ -79,15 +81,11 @@ def _start_tracer(gateway: Gateway) -> "Tracer | None":
         return None
     from shoal.monitoring.tracing import Tracer  # Only those who trace pay for importing OpenTelemetry.
 
-    gateway.follow = (tracer := Tracer(gateway, config)).follow
+    gateway.sample = (tracer := Tracer(gateway, config)).sample
     return tracer
 
 
 def _keep_serve_on_loopback() -> None:
     """Every Serve replica opens a port for handle calls on all interfaces, even in a loopback-only Ray."""
-    from ray.serve._private import replica
-
-    node = ray.util.get_node_ip_address()
-    if ipaddress.ip_address(node).is_loopback:
-        add_port = vars(replica)["add_port_to_grpc_server"]
-        vars(replica)["add_port_to_grpc_server"] = lambda server, _: add_port(server, host_and_port(node, 0))
+    if ipaddress.ip_address(node := ray.util.get_node_ip_address()).is_loopback:
+        ray_internals.bind_replica_port_to(host_and_port(node, 0))

@@ -5,15 +5,16 @@ from pathlib import Path
 import msgspec
 from google.protobuf.message import DecodeError
 
-from shoal.kserve import grpc_codec, http_codec
-from shoal.kserve.shared_memory import Regions
-from shoal.tensorflow import rest_api, rest_predict, rest_tensors
+from shoal.protocols.kserve import grpc_codec, http_codec
+from shoal.protocols.kserve.shared_memory import Regions
+from shoal.protocols.tf_serving import rest_api, rest_predict, rest_tensors
 from shoal.transports.http_routes import parse_json
-from shoal_cluster.admission import Admission
-from shoal_cluster.errors import Code, ShoalError
-from shoal_cluster.request import Request
-from shoal_cluster.tensorflow import signatures, tensor_proto
-from shoal_cluster.tensorflow.turns import Turns
+from shoal_cluster.backends.tensorflow.turns import Turns
+from shoal_cluster.config import signatures
+from shoal_cluster.core import tensor_proto
+from shoal_cluster.core.errors import Code, ShoalError
+from shoal_cluster.core.request import Request
+from shoal_cluster.scheduling.validation import RequestValidator
 from shoal_protos import kserve_pb2, serving_pb2, tensorflow_pb2
 from tests.support.specs import spec_of
 
@@ -28,7 +29,7 @@ SEPARATOR = b"\xff||"
 
 
 def travel(request):
-    Admission(SPEC).admit(request)
+    RequestValidator(SPEC).validate(request)
     for tensor in msgspec.msgpack.decode(msgspec.msgpack.encode(request), type=Request).inputs.values():
         assert tensor.to_array().shape == tensor.shape
 

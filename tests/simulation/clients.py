@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from shoal_cluster.errors import Code
-from shoal_cluster.request import Failure, Response
+from shoal_cluster.core.errors import Code
+from shoal_cluster.core.request import Failure, Response
 from shoal_cluster.sequences import messages as m
 
 VALUES = "abcde"

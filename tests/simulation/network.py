@@ -10,9 +10,9 @@ from operator import or_
 
 import msgspec
 
-from shoal_cluster.replication import views
 from shoal_cluster.scheduling.messages import Ping, Pong
 from shoal_cluster.sequences import messages as m
+from shoal_cluster.sequences.replication import views
 
 KINDS = [views.Append, views.Ack, views.Left, Ping, Pong, m.Establish, m.Attach, m.Calls, m.Answers, m.NotHere]
 decode = msgspec.msgpack.Decoder(reduce(or_, [*KINDS, m.Adopt, m.Advance, m.Advanced, m.Forget])).decode

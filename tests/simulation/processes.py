@@ -4,13 +4,13 @@ from functools import partial
 
 import msgspec
 
-from shoal_cluster.request import Response
+from shoal_cluster.core.request import Response
+from shoal_cluster.core.settings import Settings
 from shoal_cluster.scheduling.messages import Ping, Pong, Timing
 from shoal_cluster.sequences.client import HomeClient
 from shoal_cluster.sequences.holder import Holder, Stepped
 from shoal_cluster.sequences.keeper import Keeper
 from shoal_cluster.sequences.messages import encode
-from shoal_cluster.settings import Settings
 from tests.simulation.network import Process
 
 SETTINGS = Settings(retry_window_secs=1000)
@@ -44,11 +44,11 @@ class Store(Process):
         super().__init__(world.clock, name)
         self.world = world
         self.keeper = Keeper(name, SETTINGS, Registry(world, self))
-        self.routes = self._linked = None
+        self.routing_table = self._linked = None
 
-    def apply(self, routes):
-        self.routes = routes
-        self.keeper.update(routes, self.clock.now)
+    def apply(self, routing_table):
+        self.routing_table = routing_table
+        self.keeper.update(routing_table, self.clock.now)
 
     def receive(self, message, reply):
         self.keeper.receive(message, reply, self.clock.now)
@@ -58,7 +58,7 @@ class Store(Process):
 
     def advance(self):
         wake = self.keeper.advance(self.clock.now)
-        if self._linked != (topology := (self.routes.serial, list(self.keeper.homes.values()))):
+        if self._linked != (topology := (self.routing_table.serial, list(self.keeper.homes.values()))):
             self._linked = topology
             self.link_to(dict(self._wanted_links()))
             wake = self.keeper.advance(self.clock.now)
@@ -66,13 +66,13 @@ class Store(Process):
 
     def _wanted_links(self):
         keeper, processes, timed = self.keeper, self.world.processes, self._timed
-        for name in self.routes.stores:
+        for name in self.routing_table.stores:
             if name != self.name:
                 callbacks = (keeper.store_connected, timed(keeper.receive_from_store), keeper.store_disconnected)
                 yield name, (processes[name], *(partial(callback, name) for callback in callbacks))
         for home in keeper.homes.values():
-            for name in home.crew.owners:
-                callbacks = (home.crew.connected, home.crew.receive, home.crew.disconnected)
+            for name in home.batcher.owners:
+                callbacks = (home.batcher.connected, home.batcher.receive, home.batcher.disconnected)
                 yield (home, name), (processes[name], *(partial(timed(callback), name) for callback in callbacks))
 
     def _timed(self, method):
@@ -85,8 +85,8 @@ class Router(Process):
         self.world, self.stores = world, {}
         self.client = HomeClient("m", name, Registry(world, self), self.stores, PATIENCE_S)
 
-    def apply(self, routes):
-        self.client.routes = routes
+    def apply(self, routing_table):
+        self.client.routing_table = routing_table
         self.link_to(
             {
                 name: (
@@ -95,7 +95,7 @@ class Router(Process):
                     self._hear,
                     partial(self._lose, name),
                 )
-                for name in routes.stores
+                for name in routing_table.stores
             }
         )
 
@@ -119,7 +119,7 @@ class Instance(Process):
         self.holder = Holder(self)
         self.memory = {}
 
-    def apply(self, routes):
+    def apply(self, routing_table):
         pass
 
     def receive(self, message, reply):

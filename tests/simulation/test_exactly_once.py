@@ -1,10 +1,10 @@
 import pytest
 
-from shoal_cluster.replication.replica import Replica, Role
-from shoal_cluster.replication.views import Ack, Append
 from shoal_cluster.sequences import holder
 from shoal_cluster.sequences.keeper import Keeper
 from shoal_cluster.sequences.receipts import Receipts
+from shoal_cluster.sequences.replication.replica import Replica, Role
+from shoal_cluster.sequences.replication.views import Ack, Append
 from tests.simulation.world import failure_of
 
 

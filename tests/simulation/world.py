@@ -2,8 +2,8 @@
 
 import itertools
 
-from shoal_cluster.links.channel import Address
-from shoal_cluster.routes import RevisionRoute, Routes
+from shoal_cluster.core.address import Address
+from shoal_cluster.scheduling.routing_table import RevisionInfo, RoutingTable
 from tests.simulation.clients import KeyedSequence, KeyedStateless, SessionUser, Stream
 from tests.simulation.network import Clock
 from tests.simulation.processes import Instance, Router, Store
@@ -65,13 +65,13 @@ class World:
         addresses = {name: Address(None, f"node{int(name[-1]) % 3}", "", 0) for name in self.listed}
         stores, instances = ({n: a for n, a in addresses.items() if n.startswith(k)} for k in ("store", "instance"))
         leaving = frozenset(self.leaving)
-        route = RevisionRoute("m", 1, CONFIG, {}, self.recoverable, True, instances, leaving)
-        routes = Routes(serial, {"r": route}, stores=stores, leaving_stores=leaving)
+        info = RevisionInfo("m", 1, CONFIG, {}, self.recoverable, True, instances, leaving)
+        routing_table = RoutingTable(serial, {"r": info}, stores=stores, leaving_stores=leaving)
         for process in self.processes.values():
             if at_once or process.name == fresh:
-                process.do(self._apply, process, routes)
+                process.do(self._apply, process, routing_table)
             else:
-                self.clock.after(self.clock.latency() * 10, process.do, self._apply, process, routes)
+                self.clock.after(self.clock.latency() * 10, process.do, self._apply, process, routing_table)
 
     def inject_fault(self):
         chance, now = self.clock.random, self.clock.now
@@ -104,10 +104,10 @@ class World:
         self.listed.remove(victim.name)
         self.publish()
 
-    def _apply(self, process, routes):
-        if routes.serial > getattr(process, "serial", -1):
-            process.serial = routes.serial
-            process.apply(routes)
+    def _apply(self, process, routing_table):
+        if routing_table.serial > getattr(process, "serial", -1):
+            process.serial = routing_table.serial
+            process.apply(routing_table)
 
 
 def failure_of(seed):

@@ -8,10 +8,10 @@ from shoal_cluster.backends.loading import load_backend, parameters_of
 from shoal_cluster.backends.runner import Runner
 from shoal_cluster.config.defaults import fill_scheduler
 from shoal_cluster.config.spec import ModelSpec
+from shoal_cluster.core.request import Request
+from shoal_cluster.core.settings import Settings
+from shoal_cluster.core.tensors import Tensor
 from shoal_cluster.repository.revision import read_model
-from shoal_cluster.request import Request
-from shoal_cluster.settings import Settings
-from shoal_cluster.tensors import Tensor
 from shoal_protos.model_config_pb2 import ModelConfig
 
 

@@ -14,7 +14,7 @@ from shoal.cli.main import main
 from shoal.monitoring import machine
 from shoal.monitoring.exposition import Exposition
 from shoal_cluster.config.options import ModelOptions
-from shoal_cluster.settings import Settings
+from shoal_cluster.core.settings import Settings
 from shoal_protos.model_config_pb2 import ModelConfig
 from tests.support.surface import RELEASED
 

@@ -9,9 +9,9 @@ from typing import Any
 from shoal_cluster.backends.execution import Execution
 from shoal_cluster.backends.joining import join, split
 from shoal_cluster.config.spec import ModelSpec
-from shoal_cluster.errors import ConfigError, ModelError
-from shoal_cluster.request import Request, Response, Result, SequenceId
-from shoal_cluster.tensors import Array
+from shoal_cluster.core.errors import ConfigError, ModelError
+from shoal_cluster.core.request import Request, Response, Result, SequenceId
+from shoal_cluster.core.tensors import Array
 from shoal_protos.model_config_pb2 import ModelConfig
 
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from shoal_cluster.config.spec import config_type
-from shoal_cluster.errors import ConfigError
-from shoal_cluster.tensors import DTYPES, Shape
+from shoal_cluster.core.errors import ConfigError
+from shoal_cluster.core.tensors import DTYPES, Shape
 from shoal_protos.model_config_pb2 import Input, ModelConfig, Output
 
 

@@ -10,9 +10,9 @@ import torch
 from shoal_cluster.backends.base import ModelContext
 from shoal_cluster.backends.joining import join
 from shoal_cluster.config.spec import ModelSpec
-from shoal_cluster.errors import ConfigError
-from shoal_cluster.request import Request
-from shoal_cluster.tensors import DTYPES, Array
+from shoal_cluster.core.errors import ConfigError
+from shoal_cluster.core.request import Request
+from shoal_cluster.core.tensors import DTYPES, Array
 
 Tensors: TypeAlias = dict[str, Any]
 """PyTorch's, except that strings stay numpy arrays."""

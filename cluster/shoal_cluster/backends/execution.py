@@ -1,34 +1,35 @@
-"""What a running batch can ask of, and hand to, whoever waits for it."""
+"""The connection between a running batch and whoever waits for its results."""
 
 import threading
 
-from shoal_cluster.request import Result, bundle
+from shoal_cluster.core.request import Result
 
 
 class Execution:
-    """Any thread may call it."""
+    """Tells a model which requests are cancelled, and takes a decoupled model's responses. Any thread may call it."""
 
     def is_cancelled(self, index: int) -> bool:
         return False
 
-    def emit(self, index: int, result: Result, final: bool) -> None:
-        """One response of a decoupled model. It blocks while the reader is too far behind."""
+    def emit(self, index: int, result: Result) -> None:
+        """Sends one result of a decoupled model. It blocks while the reader is too far behind."""
         raise NotImplementedError
 
 
-class Gathering(Execution):
-    """Holds a decoupled model's responses until all are there, for a step that must be committed whole."""
+class BufferedExecution(Execution):
+    """Keeps a decoupled model's responses until all are there, for a step that must be committed whole."""
 
     def __init__(self, size: int) -> None:
         self._results: list[list[Result]] = [[] for _ in range(size)]
         self._finals = threading.Semaphore(0)
 
-    def emit(self, index: int, result: Result, final: bool) -> None:
+    def emit(self, index: int, result: Result) -> None:
         self._results[index].append(result)
-        if final:
+        if result.final:
             self._finals.release()
 
-    def wait(self) -> list[Result]:
+    def wait(self) -> list[list[Result]]:
+        """Returns the results of each request, once every request has had its final one."""
         for _ in self._results:
             self._finals.acquire()
-        return [bundle(results) for results in self._results]
+        return self._results

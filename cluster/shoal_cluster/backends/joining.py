@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from shoal_cluster.config.spec import ModelSpec, wire_type
-from shoal_cluster.errors import ModelError
-from shoal_cluster.request import Request
-from shoal_cluster.tensors import DTYPES, Array, Shape, Tensor, join_array, join_into, show_shape
+from shoal_cluster.core.errors import ModelError
+from shoal_cluster.core.request import Request
+from shoal_cluster.core.tensors import DTYPES, Array, Shape, Tensor, join_array, join_into, show_shape
 from shoal_protos.model_config_pb2 import BatchInput
 
 

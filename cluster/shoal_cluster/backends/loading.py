@@ -8,21 +8,21 @@ from types import ModuleType
 
 from shoal_cluster.backends.base import Backend, ModelContext
 from shoal_cluster.backends.model import Model, ModelBackend
-from shoal_cluster.backends.triton import utils
-from shoal_cluster.backends.triton.backend import TritonPythonBackend
+from shoal_cluster.backends.triton_python import utils
+from shoal_cluster.backends.triton_python.backend import TritonPythonBackend
 from shoal_cluster.config import defaults, rules, support
 from shoal_cluster.config.document import Problem
 from shoal_cluster.config.spec import ModelSpec
-from shoal_cluster.errors import ConfigError, ModelError
+from shoal_cluster.core.errors import ConfigError, ModelError
+from shoal_cluster.core.settings import Settings
 from shoal_cluster.repository.revision import Revision
-from shoal_cluster.settings import Settings
 from shoal_protos.model_config_pb2 import ModelConfig
 
 # Only an instance that needs a framework imports it.
 _FRAMEWORKS = {
-    "onnxruntime": ("onnxruntime", "onnx", "onnx", "OnnxBackend"),
-    "pytorch": ("torch", "torch", "pytorch", "TorchBackend"),
-    "tensorflow": ("tensorflow", "tensorflow", "saved_model", "SavedModelBackend"),
+    "onnxruntime": ("onnxruntime", "onnx", "onnx.backend", "OnnxBackend"),
+    "pytorch": ("torch", "torch", "pytorch.backend", "TorchBackend"),
+    "tensorflow": ("tensorflow", "tensorflow", "tensorflow.backend", "SavedModelBackend"),
 }
 
 

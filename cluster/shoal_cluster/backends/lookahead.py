@@ -7,7 +7,7 @@ from operator import is_
 from typing import Any
 
 from shoal_cluster.backends.base import StagedBatch
-from shoal_cluster.request import Request
+from shoal_cluster.core.request import Request
 
 _BATCHES = 2  # The one that is about to be taken, and the next.
 

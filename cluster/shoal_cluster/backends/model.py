@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from shoal_cluster.backends.base import ArrayBackend, ModelContext
+from shoal_cluster.config.signatures import Signature, declare
 from shoal_cluster.config.spec import ModelSpec
-from shoal_cluster.errors import ModelError
-from shoal_cluster.request import SequenceId
-from shoal_cluster.tensorflow.signatures import Signature, declare
-from shoal_cluster.tensors import Array
+from shoal_cluster.core.errors import ModelError
+from shoal_cluster.core.request import SequenceId
+from shoal_cluster.core.tensors import Array
 from shoal_protos.model_config_pb2 import ModelConfig
 
 

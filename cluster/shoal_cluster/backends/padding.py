@@ -6,8 +6,8 @@ import msgspec
 import numpy as np
 
 from shoal_cluster.config.spec import ModelSpec
-from shoal_cluster.request import Request, Response
-from shoal_cluster.tensors import Tensor
+from shoal_cluster.core.request import Request, Response
+from shoal_cluster.core.tensors import Tensor
 
 
 def pad(spec: ModelSpec, requests: Sequence[Request]) -> Sequence[Request]:

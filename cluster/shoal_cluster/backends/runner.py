@@ -10,12 +10,12 @@ import msgspec
 
 from shoal_cluster.backends import padding
 from shoal_cluster.backends.base import ArrayBackend, Backend
-from shoal_cluster.backends.execution import Execution, Gathering
+from shoal_cluster.backends.execution import BufferedExecution, Execution
 from shoal_cluster.backends.lookahead import Lookahead
 from shoal_cluster.config.spec import ModelSpec, TensorSpec
-from shoal_cluster.errors import Code, InvalidRequest, ModelError
-from shoal_cluster.request import Failure, Request, Response, Result
-from shoal_cluster.tensors import Tensor, carry_over, fits, show_shape
+from shoal_cluster.core.errors import Code, InvalidRequest, ModelError
+from shoal_cluster.core.request import Failure, Request, Response, Result
+from shoal_cluster.core.tensors import Tensor, carry_over, fits, show_shape
 
 _UNWATCHED = Execution()
 _log = logging.getLogger(__name__)
@@ -92,11 +92,13 @@ class Runner:
         finished = [result and self.finish(request, result) for request, result in zip(requests, results, strict=True)]
         return Outcome(finished, False, started - began, computed - started, perf_counter_ns() - computed)
 
-    def run_whole(self, requests: Sequence[Request]) -> tuple[list[Result], Outcome]:
-        """Also waits for all the responses of a decoupled model, and bundles them."""
-        gathering = Gathering(len(requests)) if self.spec.decoupled else None
-        outcome = self.run(requests, gathering or _UNWATCHED)
-        return gathering.wait() if gathering and not outcome.raised else list(filter(None, outcome.results)), outcome
+    def run_whole(self, requests: Sequence[Request]) -> tuple[list[list[Result]], Outcome]:
+        """Runs a batch and returns all the results of each request, of which a decoupled model sends several."""
+        buffered = BufferedExecution(len(requests)) if self.spec.decoupled else None
+        outcome = self.run(requests, buffered or _UNWATCHED)
+        if buffered and not outcome.raised:
+            return buffered.wait(), outcome
+        return [[result] for result in outcome.results if result], outcome
 
     def failure(self, error: BaseException) -> Failure:
         """Logs the traceback for the operator and words the error for the client."""
@@ -104,7 +106,7 @@ class Runner:
         reason = str(error) if ours else f"{type(error).__name__}: {error}"
         _log.error("model %r failed: %r", self.spec.name, reason, exc_info=None if ours else error)
         message = f"Failed to process the request(s) for model {self.spec.name!r}, message: {reason}"
-        return Failure.saying(Code.INTERNAL, message)
+        return Failure.from_text(Code.INTERNAL, message)
 
     def finish(self, request: Request, result: Result) -> Result:
         if isinstance(result, Failure):
@@ -120,11 +122,11 @@ class Runner:
             elif self.spec.options.check_outputs or name in self.spec.state_outputs:
                 return self._wrong_output(name, tensor, wanted)
             outputs[name] = tensor
-        response = Response(outputs, result.parameters, self.spec.version, request.trace)
+        response = Response(outputs, result.parameters, self.spec.version, None, result.final)
         if self.spec.options.trim_outputs and not request.addressing:
             padding.trim(self.spec, request, response)
-        if request.trace:
-            request.trace.compute_ended = time.time()
+        if request.trace and response.final:
+            request.trace.compute_ended, response.trace = time.time(), request.trace
         return response
 
     def _prepare(self, requests: Sequence[Request]) -> Sequence[Request]:
@@ -162,9 +164,9 @@ class _Checked(Execution):
     def is_cancelled(self, index: int) -> bool:
         return index in self._ended or self._execution.is_cancelled(index)
 
-    def emit(self, index: int, result: Result, final: bool) -> None:
+    def emit(self, index: int, result: Result) -> None:
         if index not in self._ended:
             result = self._runner.finish(self._requests[index], result)
-            if final := final or isinstance(result, Failure):
+            if result.final:
                 self._ended.add(index)
-            self._execution.emit(index, result, final)
+            self._execution.emit(index, result)

@@ -4,21 +4,21 @@ import logging
 import time
 from collections.abc import Hashable, Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import msgspec
 import numpy as np
 
-from shoal_cluster.admission import Admission
 from shoal_cluster.backends.runner import Runner
 from shoal_cluster.backends.warmup import initial_states
 from shoal_cluster.config.spec import wire_type
-from shoal_cluster.errors import InvalidRequest
-from shoal_cluster.request import Failure, Request, Response, Result, SequenceId
+from shoal_cluster.core.errors import InvalidRequest
+from shoal_cluster.core.request import Failure, Request, Response, Result, SequenceId
+from shoal_cluster.core.tensors import DTYPES, Shape, Tensor, pack_strings
 from shoal_cluster.scheduling.messages import Timing
+from shoal_cluster.scheduling.validation import RequestValidator
 from shoal_cluster.sequences.holder import Stepped
-from shoal_cluster.sequences.messages import Work, encode
-from shoal_cluster.tensors import DTYPES, Shape, Tensor, pack_strings
+from shoal_cluster.sequences.messages import Work, encode, encode_results
 from shoal_protos.model_config_pb2 import Control
 
 Tensors: TypeAlias = dict[str, Tensor]
@@ -36,7 +36,7 @@ class ModelStepper:
         self._policy = policy
         self._backend = runner.backend
         self._recoverable = runner.recoverable
-        self._admission = Admission(spec)
+        self._validator = RequestValidator(spec)
         self._fixed_rows = not batching.HasField("oldest")
         self._all_outputs = tuple(spec.outputs)
         self._states = {state.input_name: state.output_name for state in batching.state}
@@ -80,18 +80,18 @@ class ModelStepper:
         for group in groups.values():
             asked = [request.outputs or self._all_outputs for _, request in group]
             produced = self._run([(batch[index][0].slot, request) for index, request in group], timing)
-            for (index, _), outputs, result in zip(group, asked, produced, strict=True):
-                results[index] = self._conclude(*batch[index], outputs, result)
+            for (index, _), outputs, own in zip(group, asked, produced, strict=True):
+                results[index] = self._conclude(*batch[index], outputs, own)
         return [results[index] for index in range(len(batch))], timing
 
     def _check(self, request: Request) -> Failure | None:
         try:
-            self._admission.admit(request)
+            self._validator.validate(request)
         except InvalidRequest as error:
             return Failure.of(error)
         return None
 
-    def _run(self, steps: list[tuple[int, Request]], timing: Timing) -> Sequence[Result]:
+    def _run(self, steps: list[tuple[int, Request]], timing: Timing) -> Sequence[list[Result]]:
         requests = [request for _, request in steps]
         for request in requests if self._states else ():
             request.outputs = tuple(dict.fromkeys([*(request.outputs or self._all_outputs), *self._states.values()]))
@@ -111,16 +111,16 @@ class ModelStepper:
         self._controls.add(filler, ready=False)
         return filler
 
-    def _conclude(self, work: Work, state: Tensors, asked: tuple[str, ...], result: Result) -> Stepped:
-        if isinstance(result, Response) and self._states:
-            for response in (*(result.earlier or ()), result):
+    def _conclude(self, work: Work, state: Tensors, asked: tuple[str, ...], results: list[Result]) -> Stepped:
+        if (succeeded := isinstance(results[-1], Response)) and self._states:
+            for response in cast(list[Response], results):
                 for input_name, output_name in self._states.items():
                     if tensor := response.outputs.get(output_name):
                         # A copy, since a view of the batch's output would keep all of it alive.
                         state[input_name] = Tensor(tensor.datatype, tensor.shape, bytes(tensor.data))
                 response.outputs = {name: response.outputs[name] for name in asked if name in response.outputs}
         saved = self._save(work, state) if self._recoverable and not work.end else None
-        return Stepped(encode(result), isinstance(result, Response), saved)
+        return Stepped(encode_results(results), succeeded, saved)
 
     def _save(self, work: Work, state: Tensors) -> bytes | None:
         try:

@@ -8,9 +8,9 @@ import numpy as np
 
 from shoal_cluster.backends.runner import Runner
 from shoal_cluster.config.spec import ModelSpec, wire_type
-from shoal_cluster.errors import ConfigError
-from shoal_cluster.request import Failure, Request
-from shoal_cluster.tensors import DTYPES, Shape, Tensor, fits, pack_strings, show_shape, unpack_strings
+from shoal_cluster.core.errors import ConfigError
+from shoal_cluster.core.request import Failure, Request
+from shoal_cluster.core.tensors import DTYPES, Shape, Tensor, fits, pack_strings, show_shape, unpack_strings
 from shoal_protos.model_config_pb2 import State, Warmup
 
 
@@ -29,7 +29,7 @@ def warm_up(runner: Runner, model_folder: Path) -> None:
                 dims = show_shape(wanted.shape[len(rows) :])
                 raise ConfigError(f"{what} needs input {name!r} as {wanted.datatype} with dims {dims}")
         for _ in range(max(sample.count, 1) if sample.batch_size else 0):
-            for result in runner.run_whole([Request(inputs)] * sample.batch_size)[0]:
+            for *_, result in runner.run_whole([Request(inputs)] * sample.batch_size)[0]:
                 if isinstance(result, Failure):
                     raise ConfigError(f"{what} failed: {result.message}")
 

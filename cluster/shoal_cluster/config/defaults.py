@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from shoal_protos.model_config_pb2 import InstanceGroup, ModelConfig
+from shoal_protos.model_config_pb2 import ModelConfig
 
 _DEFAULT_IDLE_US = 1_000_000
 SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
@@ -50,24 +50,6 @@ def _format_of(config: ModelConfig, version_files: Collection[str]) -> Format | 
         return min(named, key=lambda f: f.filename not in version_files, default=None)
     present = [config.default_model_filename] if config.default_model_filename else version_files
     return next((f for f in FORMATS if f.filename in present), None)
-
-
-def fill_instance_groups(config: ModelConfig, gpu_count: int) -> None:
-    """`gpu_count` is the most GPUs that any one node has."""
-    if config.HasField("ensemble_scheduling"):
-        return
-    if not config.instance_group:
-        config.instance_group.add()
-    for index, group in enumerate(config.instance_group):
-        group.name = group.name or f"{config.name}_{index}"
-        if group.kind == InstanceGroup.KIND_AUTO:
-            on_gpu = gpu_count > max(group.gpus, default=0)
-            group.kind = InstanceGroup.KIND_GPU if on_gpu else InstanceGroup.KIND_CPU
-            if not on_gpu:
-                del group.gpus[:]
-        if group.count == 0:
-            doubled = config.backend == "onnxruntime" and group.kind == InstanceGroup.KIND_CPU
-            group.count = 2 if doubled else 1
 
 
 def fill_scheduler(config: ModelConfig) -> None:

@@ -9,7 +9,7 @@ import msgspec
 from google.protobuf import json_format, text_format
 from google.protobuf.message import Message
 
-from shoal_cluster.errors import ConfigError
+from shoal_cluster.core.errors import ConfigError
 from shoal_protos.model_config_pb2 import ModelConfig
 
 M = TypeVar("M", bound=Message)

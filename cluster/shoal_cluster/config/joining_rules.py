@@ -6,7 +6,7 @@ import numpy as np
 
 from shoal_cluster.config.document import Problem
 from shoal_cluster.config.spec import ModelSpec
-from shoal_cluster.tensors import DTYPES
+from shoal_cluster.core.tensors import DTYPES
 from shoal_protos.model_config_pb2 import TYPE_FP32, TYPE_INT32
 
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 from shoal_cluster.config.defaults import FORMATS
 from shoal_cluster.config.document import FieldPath, Problem
+from shoal_cluster.config.ensemble import graph_problems
 from shoal_cluster.config.joining_rules import joining_problems
 from shoal_cluster.config.options import option_problems
 from shoal_cluster.config.spec import ModelSpec
-from shoal_cluster.pipelines.graph import graph_problems
-from shoal_cluster.tensors import fits, show_shape
+from shoal_cluster.core.tensors import fits, show_shape
 from shoal_protos.model_config_pb2 import (
     TYPE_INT32,
     TYPE_INT64,

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import TypeAlias, cast
 
 from shoal_cluster.config.options import ModelOptions
-from shoal_cluster.request import Request
-from shoal_cluster.tensors import Shape
+from shoal_cluster.core.request import Request
+from shoal_cluster.core.tensors import Shape
 from shoal_protos.model_config_pb2 import TYPE_STRING, Control, DataType, Input, ModelConfig, Output
 
 Labels: TypeAlias = dict[str, list[str]]

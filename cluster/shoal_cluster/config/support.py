@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 from google.protobuf.message import Message
 
+from shoal_cluster.config.backends import backend_names
 from shoal_cluster.config.document import FieldPath, Problem
 from shoal_protos.model_config_pb2 import ModelConfig
 
-BACKENDS = ("onnxruntime", "python", "pytorch", "tensorflow")
 _PARAMETERS = {
     "onnxruntime": ("intra_op_thread_count", "inter_op_thread_count", "execution_mode"),
     "pytorch": ("INTRA_OP_THREAD_COUNT",),
@@ -55,7 +55,12 @@ _IGNORED = (
 
 def refusals(config: ModelConfig) -> Iterator[Problem]:
     named = config.backend or config.platform
-    if named and config.backend not in BACKENDS and not config.HasField("ensemble_scheduling") and named != "ensemble":
+    if (
+        named
+        and config.backend not in backend_names()
+        and not config.HasField("ensemble_scheduling")
+        and named != "ensemble"
+    ):
         field = "backend" if config.backend else "platform"
         yield Problem(
             ("backend",),

@@ -10,22 +10,22 @@ from typing import Any
 
 import ray
 
-from shoal_cluster.controller import handed_in, views
+from shoal_cluster.controller import uploads, views
 from shoal_cluster.controller.checkpoint import Checkpoint, Checkpoints, Deployment
-from shoal_cluster.controller.library import Library
-from shoal_cluster.controller.nodes import kill_remaining_actors, start_actor
+from shoal_cluster.controller.metrics import Share, share_of
+from shoal_cluster.controller.model_manager import ModelManager
 from shoal_cluster.controller.roster import Roster
 from shoal_cluster.controller.supervisor import Supervisor
-from shoal_cluster.controller.tallies import Share, share_of
-from shoal_cluster.errors import ConfigError, ShoalError
-from shoal_cluster.kv import KeyValueStore
-from shoal_cluster.logs import apply_log_settings
-from shoal_cluster.process import prepare_process, spawn
+from shoal_cluster.core.errors import ConfigError, ShoalError
+from shoal_cluster.core.live_settings import LiveSettings, TraceConfig
+from shoal_cluster.core.logs import apply_log_settings
+from shoal_cluster.core.settings import Settings
 from shoal_cluster.repository.listing import File
-from shoal_cluster.routes import IndexEntry, Report, Routes
+from shoal_cluster.runtime.actors import kill_remaining_actors, start_actor
+from shoal_cluster.runtime.kv import KeyValueStore
+from shoal_cluster.runtime.process import prepare_process, spawn
+from shoal_cluster.scheduling.routing_table import IndexEntry, Report, RoutingTable
 from shoal_cluster.scheduling.statistics import Statistics
-from shoal_cluster.settings import Settings
-from shoal_cluster.tuning import TraceConfig, Tuning
 
 _FIRST_ROUTER_WAIT_S = 120
 _log = logging.getLogger(__name__)
@@ -46,14 +46,16 @@ def start_controller(deployment: Deployment) -> Any:
 
 class Controller:
     async def __init__(self, deployment: Deployment) -> None:  # type: ignore[misc]
-        prepare_process("controller", deployment.settings.tuning().logs)
+        prepare_process("controller", deployment.settings.live_settings().logs)
         self._store = KeyValueStore(deployment.settings.name)
         checkpoints = Checkpoints(self._store)
-        self._state = await checkpoints.load() or Checkpoint(deployment, tuning=deployment.settings.tuning())
-        apply_log_settings(self._state.tuning.logs)
+        self._state = await checkpoints.load() or Checkpoint(
+            deployment, live_settings=deployment.settings.live_settings()
+        )
+        apply_log_settings(self._state.live_settings.logs)
         self._supervisor = Supervisor(self._state, checkpoints)
         self._subscribers = self._supervisor.subscribers
-        self._library = Library(self._supervisor)
+        self._library = ModelManager(self._supervisor)
         self._roster = Roster(self._library, self._state)
         self._configuring = asyncio.Lock()
         await self._supervisor.fleet.adopt()
@@ -78,12 +80,12 @@ class Controller:
                 return None
             if deployment.built_at > state.deployment.built_at or state.startup_error is None:
                 state.deployment, state.startup_error = deployment, None
-                self._set_tuning(deployment.settings.tuning())
+                self._set_live_settings(deployment.settings.live_settings())
                 errors = await self._roster.start() or await self._library.start()
                 state.startup_error = "\n".join(errors) if deployment.settings.exit_on_error else ""
             return ConfigError(state.startup_error) if state.startup_error else None
 
-    async def sync(self, subscriber: str, report: Report, roll_call: int) -> tuple[Routes | None, int]:
+    async def sync(self, subscriber: str, report: Report, roll_call: int) -> tuple[RoutingTable | None, int]:
         return await self._subscribers.sync(subscriber, report, roll_call)
 
     async def serial(self) -> int:
@@ -106,11 +108,11 @@ class Controller:
 
     async def load_class(self, model: str, config: str, pickled: bytes) -> ShoalError | None:
         """Only a Ray driver can call this, and it could run any code anyway."""
-        return await self._manage(None, lambda: self._library.load_files(model, handed_in.class_files(config, pickled)))
+        return await self._manage(None, lambda: self._library.load_files(model, uploads.class_files(config, pickled)))
 
     async def load_upload(self, model: str, config: str, files: dict[str, bytes]) -> ShoalError | None:
         return await self._manage(
-            model, lambda: self._library.load_files(model, handed_in.uploaded_files(model, config, files))
+            model, lambda: self._library.load_files(model, uploads.uploaded_files(model, config, files))
         )
 
     async def unload(self, model: str, dependents: bool) -> ShoalError | None:
@@ -141,17 +143,22 @@ class Controller:
         await self._subscribers.refresh()
         return share_of(self._state, self._subscribers.reports(), node, address)
 
-    async def tune(self, part: str, model: str, changes: Mapping[str, Any]) -> Tuning | ShoalError:
+    async def tune(self, part: str, model: str, changes: Mapping[str, Any]) -> LiveSettings | ShoalError:
         """Returns once every router has the changes."""
-        tuning, config = self._state.tuning, TraceConfig.parse(self._state.deployment.settings.trace_config)
+        live_settings, config = (
+            self._state.live_settings,
+            TraceConfig.parse(self._state.deployment.settings.trace_config),
+        )
         try:
-            self._set_tuning(
-                tuning.with_logs(changes) if part == "logs" else tuning.with_traces(model, changes, config)
+            self._set_live_settings(
+                live_settings.with_logs(changes)
+                if part == "logs"
+                else live_settings.with_traces(model, changes, config)
             )
         except ShoalError as error:
             return error
         await self._supervisor.settle()
-        return self._state.tuning
+        return self._state.live_settings
 
     async def read_chunk(self, revision: str, file: File, offset: int) -> bytes | ShoalError:
         try:
@@ -168,13 +175,13 @@ class Controller:
             task.cancel()
         await self._supervisor.stop_everything()
         await asyncio.to_thread(kill_remaining_actors, self._state.deployment.settings.name)
-        handed_in.keep_only(self._state.deployment.settings.name, ())
+        uploads.keep_only(self._state.deployment.settings.name, ())
         for key in await self._store.keys(""):
             await self._store.delete(key)
 
-    def _set_tuning(self, tuning: Tuning) -> None:
-        self._state.tuning = tuning
-        apply_log_settings(tuning.logs)
+    def _set_live_settings(self, live_settings: LiveSettings) -> None:
+        self._state.live_settings = live_settings
+        apply_log_settings(live_settings.logs)
 
     async def _manage(self, model: str | None, action: Callable[[], Awaitable[None]]) -> ShoalError | None:
         try:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 import msgspec
 
 from shoal_cluster.config.options import ModelOptions
-from shoal_cluster.host_policy import HostPolicy
-from shoal_cluster.instance.assignment import Loaded, Seat
+from shoal_cluster.core.host_policy import HostPolicy
+from shoal_cluster.instance.spec import InstanceSpec, Loaded
 from shoal_cluster.repository.revision import Revision
 from shoal_protos.model_config_pb2 import InstanceGroup
 
@@ -15,7 +15,7 @@ _REMEMBERED_VERSIONS = 100
 
 class Plan(msgspec.Struct):
     revision: Revision
-    seats: list[Seat]
+    seats: list[InstanceSpec]
     scale: int
     """The count of the first instance group, which is the one that autoscaling changes."""
 
@@ -33,7 +33,7 @@ def make_plan(revision: Revision, policies: Mapping[str, HostPolicy], gpu_count:
 
 def _seats(
     revision: Revision, group: InstanceGroup, policies: Mapping[str, HostPolicy], gpu_count: int
-) -> Iterator[Seat]:
+) -> Iterator[InstanceSpec]:
     kind = InstanceGroup.Kind.Name(group.kind).removeprefix("KIND_")
     reserves_gpus = policies.get(group.host_policy, HostPolicy()).gpus > 0
     devices = (group.gpus or range(max(gpu_count, 1))) if kind == "GPU" and not reserves_gpus else [0]
@@ -41,7 +41,7 @@ def _seats(
         policy_name = group.host_policy or (f"gpu_{device}" if kind == "GPU" else kind.lower())
         policy = policies.get(policy_name, HostPolicy())
         name = f"{group.name}_{number}"
-        yield Seat(
+        yield InstanceSpec(
             revision.id, revision.model, revision.version, name, kind, device, group.passive, policy_name, policy
         )
 

@@ -6,13 +6,13 @@ import msgspec
 
 from shoal_cluster.controller.catalog import Catalog
 from shoal_cluster.controller.reconcile import Member
-from shoal_cluster.kv import KeyValueStore
+from shoal_cluster.core.live_settings import LiveSettings
+from shoal_cluster.core.settings import Settings
+from shoal_cluster.core.tokens import Tokens
+from shoal_cluster.runtime.kv import KeyValueStore
+from shoal_cluster.runtime.ray_internals import HEAD_RESOURCE
 from shoal_cluster.scheduling.statistics import Statistics
-from shoal_cluster.settings import Settings
-from shoal_cluster.tokens import Tokens
-from shoal_cluster.tuning import Tuning
 
-HEAD_RESOURCE = "node:__internal_head__"
 _KEY = "controller"
 
 
@@ -52,7 +52,7 @@ class Checkpoint(msgspec.Struct):
     catalog: Catalog = msgspec.field(default_factory=Catalog)
     members: dict[str, Member] = {}
     stores: dict[str, StoreRecord] = {}
-    handed_in: dict[str, str] = {}
+    uploads: dict[str, str] = {}
     """The folders of the models that scripts and clients handed in."""
     listed: dict[str, bytes] = {}
     """The entries of TensorFlow Serving's list of models, by name."""
@@ -62,7 +62,7 @@ class Checkpoint(msgspec.Struct):
     departed: dict[str, Statistics] = {}
     """Of former subscribers, by node, or under "" once that is gone too."""
     restarts: dict[str, int] = {}
-    tuning: Tuning = Tuning()
+    live_settings: LiveSettings = LiveSettings()
 
 
 class Checkpoints:

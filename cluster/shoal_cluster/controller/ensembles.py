@@ -1,9 +1,9 @@
 """Checks an ensemble against the models of its steps, as they are being served."""
 
+from shoal_cluster.config.ensemble import Step, member_problems, steps_of
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.controller.catalog import Catalog
-from shoal_cluster.instance.assignment import Loaded
-from shoal_cluster.pipelines.graph import Step, member_problems, steps_of
+from shoal_cluster.instance.spec import Loaded
 from shoal_cluster.repository.revision import Revision
 from shoal_protos.model_config_pb2 import ModelConfig
 

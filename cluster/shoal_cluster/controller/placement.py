@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from shoal_cluster.controller.reconcile import Member
-from shoal_cluster.instance.assignment import Seat
+from shoal_cluster.instance.spec import InstanceSpec
 
 
 @dataclass(frozen=True)
@@ -22,23 +22,23 @@ def gpu_count(nodes: Iterable[Node]) -> int:
     return int(max((node.total.get("GPU", 0) for node in nodes), default=0))
 
 
-def reservations(seat: Seat) -> dict[str, float]:
+def reservations(seat: InstanceSpec) -> dict[str, float]:
     policy = seat.policy
     amounts = {"CPU": policy.cpus, "GPU": policy.gpus, "memory": policy.memory_bytes(), **policy.resources}
     return {name: amount for name, amount in amounts.items() if amount}
 
 
-def label_selector(seat: Seat) -> dict[str, str]:
+def label_selector(seat: InstanceSpec) -> dict[str, str]:
     accelerator = seat.policy.accelerator_type
     return seat.policy.labels | ({"ray.io/accelerator-type": accelerator} if accelerator else {})
 
 
-def names_a_device(seat: Seat) -> bool:
+def names_a_device(seat: InstanceSpec) -> bool:
     """Such a seat reserves nothing, since Ray would then choose the device, so Ray cannot place it."""
     return seat.kind == "GPU" and not seat.policy.gpus
 
 
-def choose_node(seat: Seat, nodes: Sequence[Node], members: Sequence[Member]) -> Node | None:
+def choose_node(seat: InstanceSpec, nodes: Sequence[Node], members: Sequence[Member]) -> Node | None:
     """Of the nodes that fit, the one with the fewest instances of the revision, then of anything."""
     alike = Counter(member.node_id for member in members if member.seat.revision == seat.revision)
     every = Counter(member.node_id for member in members)
@@ -46,7 +46,7 @@ def choose_node(seat: Seat, nodes: Sequence[Node], members: Sequence[Member]) ->
     return min(fitting, key=lambda node: (alike[node.id], every[node.id]), default=None)
 
 
-def explain(seat: Seat, nodes: Sequence[Node], members: Sequence[Member]) -> str:
+def explain(seat: InstanceSpec, nodes: Sequence[Node], members: Sequence[Member]) -> str:
     nearest = min((_lacks(seat, node, members) for node in nodes), key=len, default=["a node"])
     return (
         f"no node satisfies host policy {seat.policy_name!r} of instance {seat.name}: "
@@ -54,7 +54,7 @@ def explain(seat: Seat, nodes: Sequence[Node], members: Sequence[Member]) -> str
     )
 
 
-def _lacks(seat: Seat, node: Node, members: Sequence[Member]) -> list[str]:
+def _lacks(seat: InstanceSpec, node: Node, members: Sequence[Member]) -> list[str]:
     missing = ["time, as it is being drained"] if node.draining else []
     for key, wanted in label_selector(seat).items():
         if not _matches(node.labels.get(key), wanted):

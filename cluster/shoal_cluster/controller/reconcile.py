@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from shoal_cluster.instance.assignment import Seat
+from shoal_cluster.instance.spec import InstanceSpec
 
 _FIRST_BACKOFF_S = 0.5
 _MAX_BACKOFF_S = 30
@@ -27,7 +27,7 @@ class Member(msgspec.Struct):
     """An instance's actor, as the controller knows it."""
 
     name: str
-    seat: Seat
+    seat: InstanceSpec
     since: float
     state: State = State.STARTING
     node_id: str = ""
@@ -41,21 +41,21 @@ class Member(msgspec.Struct):
 
 @dataclass
 class Actions:
-    start: list[Seat] = field(default_factory=list)
+    start: list[InstanceSpec] = field(default_factory=list)
     drain: list[Member] = field(default_factory=list)
     stop: list[Member] = field(default_factory=list)
 
 
 def reconcile(
-    wanted: Collection[Seat],
-    routable: Iterable[Seat],
+    wanted: Collection[InstanceSpec],
+    routable: Iterable[InstanceSpec],
     members: Iterable[Member],
-    may_start: Callable[[Seat], bool],
+    may_start: Callable[[InstanceSpec], bool],
     is_drained: Callable[[Member], bool],
 ) -> Actions:
     """`routable` are the wanted seats that take requests already, whose number must not dip."""
     actions = Actions()
-    holders: dict[Seat, Member] = {}
+    holders: dict[InstanceSpec, Member] = {}
     spare = []
     for member in members:
         if member.state is State.DRAINING and is_drained(member):
@@ -80,7 +80,7 @@ def reconcile(
     return actions
 
 
-def filled_seats(members: Iterable[Member]) -> set[Seat]:
+def filled_seats(members: Iterable[Member]) -> set[InstanceSpec]:
     return {member.seat for member in members if member.state is State.READY and not member.unwanted}
 
 
@@ -88,7 +88,7 @@ class Backoff:
     """A seat's first restart is immediate. Each further one in quick succession waits twice as long."""
 
     def __init__(self) -> None:
-        self._delays: dict[Seat, tuple[float, float]] = {}
+        self._delays: dict[InstanceSpec, tuple[float, float]] = {}
 
     def crashed(self, member: Member, now: float) -> float:
         stable = member.state is not State.STARTING and now > member.since + _STABLE_S
@@ -99,8 +99,8 @@ class Backoff:
         self._delays[member.seat] = (delay_s, now + delay_s)
         return delay_s
 
-    def allows(self, seat: Seat, now: float) -> bool:
+    def allows(self, seat: InstanceSpec, now: float) -> bool:
         return seat not in self._delays or now >= self._delays[seat][1]
 
-    def keep_only(self, seats: Collection[Seat]) -> None:
+    def keep_only(self, seats: Collection[InstanceSpec]) -> None:
         self._delays = {seat: delay for seat, delay in self._delays.items() if seat in seats}

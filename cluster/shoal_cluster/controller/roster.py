@@ -6,19 +6,19 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 
 from shoal_cluster.controller.checkpoint import Checkpoint
-from shoal_cluster.controller.library import Library
+from shoal_cluster.controller.model_manager import ModelManager
 from shoal_cluster.controller.watcher import Found, Watcher
-from shoal_cluster.errors import ConfigError, FailedPrecondition, Forbidden, ShoalError
+from shoal_cluster.core.errors import ConfigError, FailedPrecondition, Forbidden, ShoalError
+from shoal_cluster.core.settings import Settings
 from shoal_cluster.repository import model_list
 from shoal_cluster.repository.revision import read_model
-from shoal_cluster.settings import Settings
 from shoal_protos.serving_pb2 import ListedModel, ServerConfig
 
 _log = logging.getLogger(__name__)
 
 
 class Roster:
-    def __init__(self, library: Library, state: Checkpoint) -> None:
+    def __init__(self, library: ModelManager, state: Checkpoint) -> None:
         self._library = library
         self._state = state
         self._changing = asyncio.Lock()

@@ -12,12 +12,13 @@ from typing import Any
 from ray.exceptions import ActorDiedError, ActorUnschedulableError, RayError
 
 from shoal_cluster.controller.checkpoint import Checkpoint, StoreRecord
-from shoal_cluster.controller.nodes import find_actor, kill_actor, on_node, start_actor
 from shoal_cluster.controller.placement import Node
 from shoal_cluster.controller.subscribers import Subscribers
-from shoal_cluster.links.channel import Address
-from shoal_cluster.process import spawn
-from shoal_cluster.store.actor import Store
+from shoal_cluster.core.address import Address
+from shoal_cluster.runtime.actors import find_actor, kill_actor, start_actor
+from shoal_cluster.runtime.process import spawn
+from shoal_cluster.runtime.ray_internals import on_node
+from shoal_cluster.runtime.store.actor import Store
 
 MIN_STORES = 3  # A pair and a spare, so that failover never waits for a process to start.
 MAX_STORES = 16
@@ -52,7 +53,7 @@ class Stores:
         for name, record in list(self._state.stores.items()):
             if actor := await asyncio.to_thread(find_actor, self._server, name):
                 if record.pid:
-                    self.addresses[name] = Address(actor, record.node_id, record.socket_path, record.pid)
+                    self.addresses[name] = Address(name, record.node_id, record.socket_path, record.pid)
                 self._follow(name, actor)
             else:
                 del self._state.stores[name]

@@ -6,8 +6,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from shoal_cluster.controller.checkpoint import Checkpoint
-from shoal_cluster.process import Signal
-from shoal_cluster.routes import Report, Routes
+from shoal_cluster.runtime.process import Signal
+from shoal_cluster.scheduling.routing_table import Report, RoutingTable
 from shoal_cluster.scheduling.statistics import Statistics, add_statistics
 
 _REPORT_EVERY_S = 1
@@ -32,13 +32,13 @@ class Subscribers:
         self._reviewed = time.monotonic()
         self._news = Signal()
         self.reported = Signal()
-        self.routes: Routes | None = None
+        self.routes: RoutingTable | None = None
 
-    def publish(self, routes: Routes) -> None:
+    def publish(self, routes: RoutingTable) -> None:
         self.routes = routes
         self._news.fire()
 
-    async def sync(self, name: str, report: Report, roll_call: int) -> tuple[Routes | None, int]:
+    async def sync(self, name: str, report: Report, roll_call: int) -> tuple[RoutingTable | None, int]:
         self._known[name] = _Subscriber(report, roll_call=roll_call)
         self.note_counts(name, report)
         self.reported.fire()
@@ -97,5 +97,5 @@ class Subscribers:
         now = time.monotonic()
         return [subscriber for subscriber in self._known.values() if now < subscriber.heard + _ABSENT_S]
 
-    def _newer_than(self, report: Report) -> Routes | None:
+    def _newer_than(self, report: Report) -> RoutingTable | None:
         return self.routes if self.routes and self.routes.serial != report.serial else None

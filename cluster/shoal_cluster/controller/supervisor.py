@@ -1,23 +1,24 @@
 """The controller's loop: decide, write it down, act, publish."""
 
 import asyncio
-import dataclasses
 import logging
 import time
+
+import msgspec
 
 from shoal_cluster.config.options import ModelOptions
 from shoal_cluster.controller import placement, views
 from shoal_cluster.controller.autoscale import Autoscaler
 from shoal_cluster.controller.catalog import Plan, make_plan
 from shoal_cluster.controller.checkpoint import Checkpoint, Checkpoints
-from shoal_cluster.controller.fleet import Fleet
+from shoal_cluster.controller.instance_manager import InstanceManager
 from shoal_cluster.controller.nodes import live_nodes
 from shoal_cluster.controller.placement import Node
 from shoal_cluster.controller.reconcile import State, filled_seats, reconcile
 from shoal_cluster.controller.stores import Stores
 from shoal_cluster.controller.subscribers import Subscribers
-from shoal_cluster.process import Signal
-from shoal_cluster.routes import Routes
+from shoal_cluster.runtime.process import Signal
+from shoal_cluster.scheduling.routing_table import RoutingTable
 from shoal_cluster.scheduling.statistics import Counts
 
 _TICK_S = 0.5
@@ -29,7 +30,7 @@ class Supervisor:
         self.state = state
         self.nodes: list[Node] = []
         self.subscribers = Subscribers(state)
-        self.fleet = Fleet(state, self.wake)
+        self.fleet = InstanceManager(state, self.wake)
         self.stores = Stores(state, self.subscribers, self.wake)
         self.stepped = Signal()
         self._checkpoints = checkpoints
@@ -144,16 +145,16 @@ class Supervisor:
         for seat in actions.start:
             fleet.enlist(seat)
 
-    def _routes_if_changed(self) -> Routes | None:
+    def _routes_if_changed(self) -> RoutingTable | None:
         state, published = self.state, self.subscribers.routes
-        routes = Routes(
+        routes = RoutingTable(
             state.serial,
             views.revision_routes(state, self.fleet.addresses),
             views.index(state, self.fleet.failures),
             [model for model, entry in state.catalog.models.items() if entry.error and not entry.serving],
             dict(self.stores.addresses),
             self.stores.leaving,
-            state.tuning,
+            state.live_settings,
         )
         # Those who wait for a serial to be acknowledged need it published, even if nothing else differs.
         awaited = [
@@ -161,6 +162,10 @@ class Supervisor:
             *(m.drain_serial for m in state.members.values()),
             *(record.leave_serial for record in state.stores.values()),
         ]
-        if published and state.serial not in awaited and dataclasses.replace(published, serial=state.serial) == routes:
+        if (
+            published
+            and state.serial not in awaited
+            and msgspec.structs.replace(published, serial=state.serial) == routes
+        ):
             return None
         return routes

@@ -10,20 +10,20 @@ from shoal_cluster.controller.catalog import Entry, Plan
 from shoal_cluster.controller.checkpoint import Checkpoint
 from shoal_cluster.controller.placement import Node
 from shoal_cluster.controller.reconcile import Member, State
-from shoal_cluster.instance.assignment import Seat
-from shoal_cluster.links.channel import Address
-from shoal_cluster.routes import IndexEntry, Report, RevisionRoute
+from shoal_cluster.core.address import Address
+from shoal_cluster.instance.spec import InstanceSpec
+from shoal_cluster.scheduling.routing_table import IndexEntry, Report, RevisionInfo
 from shoal_cluster.scheduling.statistics import LATENCY_EDGES_S, Counts, Statistics
 from shoal_protos.model_config_pb2 import ModelConfig
 
 
-def revision_routes(state: Checkpoint, addresses: Mapping[str, Address]) -> dict[str, RevisionRoute]:
+def revision_routes(state: Checkpoint, addresses: Mapping[str, Address]) -> dict[str, RevisionInfo]:
     routes = {}
     by_revision = _by_revision(state.members.values())
     for plan in state.catalog.routable():
         revision, loaded = plan.revision, state.catalog.loaded[plan.revision.id]
         members = [m for m in by_revision.get(revision.id, ()) if m.name in addresses and not m.seat.passive]
-        routes[revision.id] = RevisionRoute(
+        routes[revision.id] = RevisionInfo(
             revision.model,
             revision.version,
             _with_current_counts(loaded.config, plan),
@@ -40,7 +40,7 @@ def revision_routes(state: Checkpoint, addresses: Mapping[str, Address]) -> dict
     return routes
 
 
-def index(state: Checkpoint, failures: Mapping[Seat, str]) -> list[IndexEntry]:
+def index(state: Checkpoint, failures: Mapping[InstanceSpec, str]) -> list[IndexEntry]:
     members = _by_revision(state.members.values())
     models = sorted(state.catalog.models.items())
     return [row for name, entry in models for row in _index_rows(name, entry, members, failures)]
@@ -64,7 +64,7 @@ def status(
     return {
         "name": state.deployment.settings.name,
         "models": [
-            vars(row)
+            msgspec.structs.asdict(row)
             | {"queued": dict(queues.get(key, {})), "sequences": sequences[key]}
             | {name: getattr(counts, name) for name in ("successes", "failures", "latencies")}
             for row in entries
@@ -116,7 +116,7 @@ def _with_current_counts(completed: bytes, plan: Plan) -> bytes:
 
 
 def _index_rows(
-    name: str, entry: Entry, members: Mapping[str, list[Member]], failures: Mapping[Seat, str]
+    name: str, entry: Entry, members: Mapping[str, list[Member]], failures: Mapping[InstanceSpec, str]
 ) -> Iterator[IndexEntry]:
     rows = dict.fromkeys(entry.unloaded_versions, ("UNAVAILABLE", "unloaded"))
     if entry.serving and entry.error:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TypeAlias
 
-from shoal_cluster.errors import ConfigError
+from shoal_cluster.core.errors import ConfigError
 from shoal_cluster.repository.listing import list_files, list_folders
 
 Found: TypeAlias = dict[str, list[str]]

@@ -5,42 +5,48 @@ import dataclasses
 import gc
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import ray
 
-from shoal_cluster import object_refs
 from shoal_cluster.backends.base import ModelContext
 from shoal_cluster.backends.loading import load_backend, parameters_of
 from shoal_cluster.backends.runner import Runner
 from shoal_cluster.backends.stepping import ModelStepper
-from shoal_cluster.backends.triton import calls
+from shoal_cluster.backends.triton_python import calls
 from shoal_cluster.backends.warmup import warm_up
-from shoal_cluster.errors import ShoalError
-from shoal_cluster.instance.assignment import Condition, Health, Loaded, Seat
+from shoal_cluster.core.errors import ShoalError
+from shoal_cluster.core.live_settings import LogSettings
+from shoal_cluster.core.logs import apply_log_settings
+from shoal_cluster.core.settings import Settings
 from shoal_cluster.instance.binding import bind
+from shoal_cluster.instance.spec import Condition, Health, InstanceSpec, Loaded
 from shoal_cluster.instance.stateful import StatefulService
 from shoal_cluster.instance.stateless import StatelessService
 from shoal_cluster.instance.thread import ModelThread
-from shoal_cluster.links.channel import Receiver
-from shoal_cluster.links.endpoint import Endpoint
-from shoal_cluster.logs import apply_log_settings
-from shoal_cluster.process import Signal, prepare_process, spawn
 from shoal_cluster.repository.cache import CHUNK_BYTES, ModelCache
 from shoal_cluster.repository.listing import File
 from shoal_cluster.repository.revision import Revision
-from shoal_cluster.routing.bridge import Bridge
-from shoal_cluster.settings import Settings
-from shoal_cluster.tuning import LogSettings
+from shoal_cluster.runtime import object_refs
+from shoal_cluster.runtime.links.channel import Receiver
+from shoal_cluster.runtime.links.endpoint import Endpoint
+from shoal_cluster.runtime.process import Signal, prepare_process, spawn
 
 REPORT_EVERY_S = 2
 _log = logging.getLogger(__name__)
 
 
 class Instance(Endpoint):
-    def __init__(self, seat: Seat, revision: Revision, settings: Settings, controller: Any) -> None:
-        prepare_process(seat.name, settings.tuning().logs)
+    def __init__(
+        self,
+        seat: InstanceSpec,
+        revision: Revision,
+        settings: Settings,
+        controller: Any,
+        make_caller: Callable[[Settings], calls.Caller],
+    ) -> None:
+        prepare_process(seat.name, settings.live_settings().logs)
         self._seat = seat
         self._revision = revision
         self._settings = settings
@@ -49,7 +55,7 @@ class Instance(Endpoint):
         self._thread = ModelThread()
         self._runner: Runner | None = None
         self._changed = Signal()
-        self._bridge = Bridge(settings)
+        self._caller = make_caller(settings)
         self._health = Health(1, Condition.LOADING, "", ray.get_runtime_context().get_node_id(), os.getpid())
         spawn(self._live())
 
@@ -68,7 +74,7 @@ class Instance(Endpoint):
         if self._runner:
             self.stop_listening()
             await self._thread.call(self._runner.backend.close)
-            await self._bridge.close()
+            await self._caller.close()
 
     async def _live(self) -> None:
         began = self._loop.time()
@@ -85,14 +91,14 @@ class Instance(Endpoint):
         gc.freeze()  # Collections would otherwise walk every object of the framework, again and again.
         options = runner.spec.options
         self._thread.limit_jobs(options.max_execution_secs or self._settings.max_execution_secs)
-        self._runner, calls.caller = runner, self._bridge
+        self._runner, calls.caller = runner, self._caller
         loaded = Loaded(
             runner.spec.config.SerializeToString(),
             runner.recoverable,
             runner.spec.signatures,
             self._loop.time() - began,
         )
-        self._report(condition=Condition.READY, detail="", address=self.listen(receiver), loaded=loaded)
+        self._report(condition=Condition.READY, detail="", address=self.listen(receiver, self._settings), loaded=loaded)
         while not (complaint := await self._thread.call(runner.complaint)):
             await asyncio.sleep(1)
         self._report(condition=Condition.AILING, detail=complaint)

@@ -8,8 +8,8 @@ import platform
 
 import threadpoolctl
 
-from shoal_cluster.errors import ConfigError
-from shoal_cluster.host_policy import HostPolicy
+from shoal_cluster.core.errors import ConfigError
+from shoal_cluster.core.host_policy import HostPolicy
 
 _SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237}
 _MPOL_BIND = 2

@@ -6,7 +6,7 @@ import msgspec
 
 from shoal_cluster.backends.stepping import ModelStepper
 from shoal_cluster.instance.thread import ModelThread
-from shoal_cluster.links.channel import Channel, Receiver
+from shoal_cluster.runtime.links.channel import Channel, Receiver
 from shoal_cluster.scheduling.messages import Ping, Pong
 from shoal_cluster.sequences.holder import Holder
 from shoal_cluster.sequences.messages import Adopt, Advance, Forget

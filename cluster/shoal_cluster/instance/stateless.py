@@ -7,10 +7,10 @@ from time import monotonic
 import msgspec
 
 from shoal_cluster.backends.runner import Outcome, Runner
+from shoal_cluster.core.request import Failure, Request, Result
 from shoal_cluster.instance.streams import StagedExecution
 from shoal_cluster.instance.thread import ModelThread
-from shoal_cluster.links.channel import Channel, Receiver
-from shoal_cluster.request import Result
+from shoal_cluster.runtime.links.channel import Channel, Receiver
 from shoal_cluster.scheduling.messages import Credit, Done, Drop, Ping, Pong, Run, Started, Timing, Waiting
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.stage import Stage, Staged
@@ -47,7 +47,8 @@ class StatelessService:
     def _accept(self, channel: Channel, run: Run) -> None:
         now, epoch_s = monotonic(), time.time()
         for request in run.requests:
-            request.arrive(now, epoch_s)
+            if isinstance(request, Request):
+                request.arrive(now, epoch_s)
         if self._last_sender not in (channel, None):
             self._shared_until = now + _SHARED_FOR_S
         self._last_sender = channel
@@ -62,7 +63,8 @@ class StatelessService:
 
     def _look_ahead(self) -> None:
         if self._runner.lookahead and self._stage:
-            self._runner.lookahead.expect(self._stage.most_urgent().run.requests)
+            requests = self._stage.most_urgent().run.requests
+            self._runner.lookahead.expect([request for request in requests if isinstance(request, Request)])
 
     def _forget(self, channel: Channel) -> None:
         with self._lock:
@@ -76,17 +78,20 @@ class StatelessService:
                 return
             batches = self._stage.take()
             self._look_ahead()
-        began, members = monotonic(), []
+        began, members, requests = monotonic(), [], []
         results: dict[Staged[Channel], list[Result | None]] = {}
         for staged in batches:
             if staged.run.staged:
                 staged.sender.send(Started(staged.run.batch))
             own = results[staged] = [None] * len(staged.run.requests)
             for index in staged.wanted():
-                own[index] = self._runner.fetch_inputs(staged.run.requests[index])
-                if own[index] is None:
+                if isinstance(request := staged.run.requests[index], Failure):
+                    own[index] = request
+                elif failure := self._runner.fetch_inputs(request):
+                    own[index] = failure
+                else:
                     members.append((staged, index))
-        requests = [staged.run.requests[index] for staged, index in members]
+                    requests.append(request)
         execution = StagedExecution(members, self._streams if self._runner.spec.decoupled and members else None)
         outcome = self._runner.run(requests, execution) if members else Outcome([], False, 0, 0, 0)
         self._stage.running = []

@@ -5,9 +5,9 @@ import threading
 from collections import Counter
 
 from shoal_cluster.backends.execution import Execution
-from shoal_cluster.errors import Code
-from shoal_cluster.links.channel import Channel
-from shoal_cluster.request import Failure, Response, Result
+from shoal_cluster.core.errors import Code
+from shoal_cluster.core.request import Failure, Response, Result
+from shoal_cluster.runtime.links.channel import Channel
 from shoal_cluster.scheduling.messages import Credit, Drop, Part
 from shoal_cluster.scheduling.stage import Staged
 
@@ -43,15 +43,15 @@ class StagedExecution(Execution):
         staged, position = self._members[index]
         return position in staged.dropped
 
-    def emit(self, index: int, result: Result, final: bool) -> None:
-        staged, position = self._members[index]
+    def emit(self, index: int, result: Result) -> None:
+        (staged, position), final = self._members[index], result.final
         size = sum(len(tensor.data) for tensor in result.outputs.values()) if isinstance(result, Response) else 0
         with self._changed:
             if final:
                 self._threads.pop(index, None)
             elif not self._wait_for_reader(index):
                 staged.dropped.add(position)
-                staged.sender.send(Part(staged.run.batch, position, _STALLED, True, False))
+                staged.sender.send(Part(staged.run.batch, _STALLED, position, False))
             self._uncredited_bytes[index] += max(size, _PART_BYTES)
             if wants_credit := self._uncredited_bytes[index] >= _CREDIT_BYTES:
                 self._uncredited_bytes[index] = 0
@@ -60,7 +60,7 @@ class StagedExecution(Execution):
             if not self._open:
                 self._streams.discard(self)
         if not self.is_cancelled(index):
-            staged.sender.send(Part(staged.run.batch, position, result, final, wants_credit))
+            staged.sender.send(Part(staged.run.batch, result, position, wants_credit))
 
     def hear(self, channel: Channel, message: Drop | Credit | None) -> None:
         """None says that the channel has closed."""

@@ -15,8 +15,8 @@ from typing import TypeAlias
 import fsspec
 import msgspec
 
-from shoal_cluster import locks
-from shoal_cluster.errors import ConfigError
+from shoal_cluster.core.errors import ConfigError
+from shoal_cluster.repository import locks
 from shoal_cluster.repository.listing import File, is_url
 from shoal_cluster.repository.revision import Revision
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import fsspec
 import msgspec
 
-from shoal_cluster.errors import ConfigError
+from shoal_cluster.core.errors import ConfigError
 
 _LITTER = {"__pycache__", "__MACOSX", ".DS_Store", ".git", ".ipynb_checkpoints", "Thumbs.db", "lost+found"}
 

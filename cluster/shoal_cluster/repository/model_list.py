@@ -7,11 +7,11 @@ from typing import TypeVar
 
 from google.protobuf.message import Message
 
+from shoal_cluster.config.backends import backend_names
 from shoal_cluster.config.document import Document
-from shoal_cluster.config.support import BACKENDS
-from shoal_cluster.errors import ConfigError
+from shoal_cluster.core.errors import ConfigError
+from shoal_cluster.core.settings import Settings
 from shoal_cluster.repository.listing import absolute, is_url, read_file
-from shoal_cluster.settings import Settings
 from shoal_protos.model_config_pb2 import ModelConfig
 from shoal_protos.serving_pb2 import BatchingParameters, ListedModel, ServerConfig
 
@@ -47,8 +47,8 @@ def checked_models(config: ServerConfig) -> list[ListedModel]:
             raise ConfigError(f"{what} is listed twice; remove one")
         if not os.path.isabs(model.base_path) and not is_url(model.base_path):
             raise ConfigError(f"{what} has the base_path {model.base_path!r}; use an absolute path or a URL")
-        if model.model_platform not in BACKENDS:
-            raise ConfigError(f'{what} needs model_platform: "tensorflow", or another of {list(BACKENDS)}')
+        if model.model_platform not in backend_names():
+            raise ConfigError(f'{what} needs model_platform: "tensorflow", or another of {backend_names()}')
         model.base_path = absolute(model.base_path)
         models[model.name] = model
     for model in models.values():

@@ -8,12 +8,14 @@ from collections.abc import Iterator
 import msgspec
 
 from shoal_cluster.config import defaults, rules, support
+from shoal_cluster.config.backends import backend_names
 from shoal_cluster.config.document import Document, Problem
+from shoal_cluster.config.instance_groups import fill_instance_groups
 from shoal_cluster.config.spec import Labels
-from shoal_cluster.errors import ConfigError
+from shoal_cluster.core.errors import ConfigError
+from shoal_cluster.core.settings import Settings
 from shoal_cluster.repository import model_list
 from shoal_cluster.repository.listing import File, list_files, list_folders, read_file
-from shoal_cluster.settings import Settings
 from shoal_protos.model_config_pb2 import ModelConfig
 from shoal_protos.serving_pb2 import ListedModel
 
@@ -66,7 +68,7 @@ def read_model(
     prefix = f"{folders.get(max(versions or present, default=1))}/"
     names = {file.path.removeprefix(prefix).split("/")[0] for file in files if file.path.startswith(prefix)}
     defaults.fill_identity(config, name, names)
-    defaults.fill_instance_groups(config, gpu_count)
+    fill_instance_groups(config, gpu_count)
     if settings.enable_batching and config.backend == "tensorflow" and not document.text:
         config.MergeFrom(model_list.read_batching(settings.batching_parameters_file))
     document.refuse(
@@ -149,7 +151,7 @@ def _missing_files(
         yield Problem(("version_policy",), f"the version policy selects none of the versions {sorted(folders)}")
 
     wanted: dict[str, tuple[str | int, ...]] = {}
-    if config.backend in support.BACKENDS:
+    if config.backend in backend_names():
         wanted |= {f"{folders[v]}/{config.default_model_filename}": ("default_model_filename",) for v in versions}
     for index, output in enumerate(config.output):
         if output.label_filename:

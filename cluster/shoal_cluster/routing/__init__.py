@@ -1,1 +1,1 @@
-"""A router's way to the models: the schedulers of `scheduling`, wired to links and a clock."""
+"""The data plane of a router, a driver script or a model that calls others: schedulers joined to links and a clock."""

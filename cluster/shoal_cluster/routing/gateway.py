@@ -1,129 +1,129 @@
-"""The one way in for every protocol: find a model, submit a request, ask about the server."""
+"""The entrance to the data plane, through which every protocol finds a model and submits a request."""
 
 import asyncio
 import contextlib
-import math
 import time
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable
 from functools import partial
 from typing import Any, TypeAlias
 
-from shoal_cluster.admission import Footprint
+from shoal_cluster.config.ensemble import Step
 from shoal_cluster.config.spec import ModelSpec
-from shoal_cluster.controller.tallies import Share
-from shoal_cluster.errors import Code, InvalidRequest, NotFound, ShoalError, Unavailable, Unsupported
-from shoal_cluster.logs import apply_log_settings
-from shoal_cluster.pipelines.graph import Step
-from shoal_cluster.process import spawn
-from shoal_cluster.request import Cancel, Failure, Piece, Reply, Request, Response, Result
-from shoal_cluster.routes import IndexEntry, Report, Routes
+from shoal_cluster.core.errors import Code, InvalidRequest, NotFound, ShoalError, Unavailable, Unsupported
+from shoal_cluster.core.logs import apply_log_settings
+from shoal_cluster.core.reply import CallbackReply, Reply
+from shoal_cluster.core.request import Failure, Request, Response, Result
+from shoal_cluster.core.settings import Settings
+from shoal_cluster.core.trace import Trace
 from shoal_cluster.routing.homes import Homes, Scope
-from shoal_cluster.routing.model_route import ModelRoute
-from shoal_cluster.scheduling.statistics import Counts, Statistics, add_statistics
-from shoal_cluster.settings import Settings
-from shoal_cluster.subscription import Subscription
-from shoal_cluster.trace import Trace
-from shoal_cluster.tuning import Tuning
+from shoal_cluster.routing.served_model import ServedModel
+from shoal_cluster.runtime.actors import CONTROLLER, find_actor
+from shoal_cluster.runtime.subscription import Subscription
+from shoal_cluster.scheduling.routing_table import Report, RoutingTable
+from shoal_cluster.scheduling.statistics import Counts, Statistics
+from shoal_cluster.scheduling.validation import BatchingInfo
 
-Follow: TypeAlias = Callable[[str, Request, Reply], Reply]
+Export: TypeAlias = Callable[[Result], None]
+Sample: TypeAlias = Callable[[str, Request], Export | None]
 
-_CONTROLLER_TIMEOUT_S = 3
 _STOPPING = Failure(Code.UNAVAILABLE, "Server is stopping")
 
 
 class Gateway:
+    """Serves the models of the latest routing table. It needs the controller only to hear of changes."""
+
     def __init__(self, settings: Settings, role: str, find_controller: Callable[[], Any]) -> None:
         self.settings = settings
         self.stopping = False
-        self.follow: Follow | None = None
-        """Sees each request that comes from outside, and may have it traced."""
-        self._revisions: dict[str, ModelRoute] = {}
-        self._current: dict[str, dict[str, ModelRoute]] = {}
-        """By model and version, highest version first."""
-        self._counted: Statistics = {}
-        self._counted_elsewhere: Statistics = {}
+        self.sample: Sample | None = None
+        """Decides whether to trace a client's request, and if so returns the function that exports the trace."""
+        self.statistics: Statistics = {}
+        """The counts of this process alone."""
+        self._revisions: dict[str, ServedModel] = {}
+        self._current: dict[str, dict[str, ServedModel]] = {}
+        """The current revisions by model and version, highest version first."""
         self.subscription = Subscription(role, find_controller, self._apply, self._report)
-        self.homes = Homes(self.subscription.name, self.settings, lambda: spawn(self.subscription.call("need_stores")))
+        self.homes = Homes(self.subscription.name, settings, partial(self.subscription.call, "need_stores"))
 
     async def catch_up(self) -> None:
-        """Returns when the routes reflect every load that has returned."""
+        """Returns when the routing table reflects every load that has returned."""
         serial = await self.subscription.call("serial")
-        while self.subscription.routes.serial < serial:
+        while self.subscription.routing_table.serial < serial:
             await asyncio.sleep(0.01)
 
     async def close(self) -> None:
-        for route in self._revisions.values():
-            route.close(_STOPPING)
+        """Fails the unanswered requests, and stops every link, timer and task."""
+        for served in self._revisions.values():
+            served.close(_STOPPING)
+        self.homes.close()
         await self.subscription.close()
 
-    def resolve(self, model: str, version: str = "") -> ModelRoute:
+    def resolve(self, model: str, version: str = "") -> ServedModel:
+        """Finds a version of a model, or else its highest version that is ready. Raises NotFound or Unavailable."""
         versions = self._current.get(model)
         if versions and not version:
-            if len(versions) > 1 and (ready := next((r for r in versions.values() if r.ready), None)):
+            if len(versions) > 1 and (ready := next((s for s in versions.values() if s.ready), None)):
                 return ready
             return next(iter(versions.values()))
-        if versions and (route := versions.get(version)):
-            return route
-        if versions and (route := next((r for r in self._retired(model) if str(r.spec.version) == version), None)):
-            return route
-        raise self._why_not(model, version)
+        if versions and (served := versions.get(version)):
+            return served
+        if versions and (served := next((s for s in self._retired(model) if str(s.spec.version) == version), None)):
+            return served
+        raise self._not_served(model, version)
 
-    def resolve_label(self, model: str, label: str) -> ModelRoute:
+    def resolve_label(self, model: str, label: str) -> ServedModel:
         self.resolve(model)
-        for route in self._current[model].values():
-            if label in route.route.version_labels:
-                return route
+        for served in self._current[model].values():
+            if label in served.info.version_labels:
+                return served
         raise InvalidRequest(f"model {model!r} has no version with the label {label!r}")
 
-    def revision(self, revision: str) -> ModelRoute | None:
+    def revision(self, revision: str) -> ServedModel | None:
         return self._revisions.get(revision)
 
-    def submit(self, route: ModelRoute, request: Request, reply: Reply, deadline: float, scope: Scope) -> Cancel:
-        """Raises if the request is wrong. Otherwise `reply` is called, perhaps before this returns."""
-        return self._submit(route, request, reply, deadline, scope, self.follow)
+    def submit(
+        self, served: ServedModel, request: Request, reply: Reply, deadline: float, scope: Scope, *, step: bool = False
+    ) -> None:
+        """Validates and queues a request. `step` says that an ensemble made it, and so that it is not sampled.
 
-    def _submit(
-        self, route: ModelRoute, request: Request, reply: Reply, deadline: float, scope: Scope, follow: Follow | None
-    ) -> Cancel:
+        Raises ShoalError if the request is wrong. Otherwise `reply` gets the results, perhaps before this returns.
+        """
         try:
-            route, footprint = self._admit(route, request)
+            batching = served.validator.validate(request)
         except InvalidRequest as error:
-            route.counts.record_failure(error.code)
-            raise
-        if follow:
-            reply = follow(route.spec.name, request, reply)
+            served, batching = self._validate_on_retired(served, request, error)
+        export = self.sample(served.spec.name, request) if self.sample and not step else None
         if trace := request.trace:
-            trace.model, trace.version, trace.queued = route.spec.name, route.spec.version, time.time()
-            reply = partial(_close_trace, trace, reply)
-        if route.spec.decoupled:
-            reply = partial(_unbundle, reply)
-        if route.spec.stateful:
-            request.deadline = None if deadline == math.inf else deadline - time.monotonic()
-            return self.homes.step(route, request, footprint, reply, scope)
-        if request.request_id or scope.session:
-            return self.homes.run_once(route, request, footprint, reply, scope, deadline)
-        return route.submit(request, footprint, reply, deadline)
+            trace.model, trace.version, trace.queued = served.spec.name, served.spec.version, time.time()
+            reply.on_final = partial(_finish_trace, trace, export)
+        if served.spec.stateful:
+            self.homes.step(served, request, batching, reply, scope, deadline)
+        elif request.request_id or scope.session:
+            self.homes.run_once(served, request, batching, reply, scope, deadline)
+        else:
+            served.submit(request, batching, reply, deadline)
 
     async def responses(
-        self, route: ModelRoute, request: Request, deadline: float, scope: Scope
+        self, served: ServedModel, request: Request, deadline: float, scope: Scope
     ) -> AsyncGenerator[Response, None]:
-        """`submit` for a coroutine. Closing it early cancels the request."""
+        """Submits a request and yields its responses. Closing the generator early cancels the request."""
         results: asyncio.Queue[Result] = asyncio.Queue()
-        cancel, ended = self.submit(route, request, results.put_nowait, deadline, scope), False
+        self.submit(served, request, reply := CallbackReply(results.put_nowait), deadline, scope)
         try:
-            while not ended:
-                ended = not isinstance(result := await results.get(), Piece)
-                if isinstance(result, Failure):
+            while not (reply.done and results.empty()):
+                if isinstance(result := await results.get(), Failure):
                     raise result.to_error()
                 yield result
         finally:
-            if not ended:
-                cancel()
+            reply.cancel()
 
-    async def infer(self, route: ModelRoute, request: Request, deadline: float, scope: Scope) -> Response:
-        require_one_response(route.spec)
-        (response,) = [response async for response in self.responses(route, request, deadline, scope)]
+    async def infer(self, served: ServedModel, request: Request, deadline: float, scope: Scope) -> Response:
+        require_one_response(served.spec)
+        (response,) = [response async for response in self.responses(served, request, deadline, scope)]
         return response
+
+    def models(self) -> list[str]:
+        return sorted(self._current)
 
     def versions(self, model: str) -> list[str]:
         return list(reversed(self._current.get(model, {})))
@@ -131,8 +131,8 @@ class Gateway:
     def is_ready(self) -> bool:
         if self.stopping or not self.settings.strict_readiness:
             return not self.stopping
-        routes = (route for versions in self._current.values() for route in versions.values())
-        return not self.subscription.routes.failed and all(route.ready for route in routes)
+        current = (served for versions in self._current.values() for served in versions.values())
+        return not self.subscription.routing_table.failed and all(served.ready for served in current)
 
     def model_is_ready(self, model: str, version: str = "") -> bool:
         try:
@@ -140,77 +140,22 @@ class Gateway:
         except ShoalError:
             return False
 
-    async def statistics(self, model: str = "", version: str = "") -> list[tuple[str, int, Counts]]:
-        """Of the whole cluster. While the controller is down, other routers' counts stand still."""
-        if model:
-            self.resolve(model, version)
-        with contextlib.suppress(Unavailable):
-            self._counted_elsewhere = await self._ask("statistics", self.subscription.name)
-        total = add_statistics(add_statistics({}, self._counted), self._counted_elsewhere)
-        return [
-            (name, int(number), total[name][int(number)])
-            for name in sorted(self._current)
-            for number in self.versions(name)
-            if model in ("", name) and version in ("", number)
-        ]
+    def _retired(self, model: str) -> list[ServedModel]:
+        """Returns the replaced revisions of a model that remain because they have open sequences."""
+        return [s for s in self._revisions.values() if s.spec.name == model and s.spec.stateful and not s.info.current]
 
-    async def index(self, *, only_ready: bool = False) -> list[IndexEntry]:
-        entries = self.subscription.routes.index
-        with contextlib.suppress(Unavailable):
-            entries = await self._ask("index")
-        return [entry for entry in entries if entry.state == "READY" or not only_ready]
+    def _validate_on_retired(
+        self, served: ServedModel, request: Request, error: InvalidRequest
+    ) -> tuple[ServedModel, BatchingInfo]:
+        """A step that the current revision refuses may belong to a sequence on an earlier one, with other tensors."""
+        for retired in self._retired(served.spec.name) if request.sequence_id and not request.start else ():
+            with contextlib.suppress(InvalidRequest):
+                return retired, retired.validator.validate(request)
+        served.counts.record_failure(error.code)
+        raise error
 
-    async def load(self, model: str, config: str | None = None) -> None:
-        await self.subscription.call("load", model, config)
-
-    async def load_upload(self, model: str, config: str, files: dict[str, bytes]) -> None:
-        await self.subscription.call("load_upload", model, config, files)
-
-    async def unload(self, model: str, *, dependents: bool = False) -> None:
-        await self.subscription.call("unload", model, dependents)
-
-    async def replace_list(self, config: bytes) -> None:
-        await self.subscription.call("replace_list", config)
-
-    async def status(self) -> Any:
-        return await self._ask("status")
-
-    async def share_of_metrics(self) -> Share:
-        about = self.subscription.about
-        share: Share = await self._ask("share_of_metrics", about["node"], about.get("metrics", ""))
-        return share
-
-    async def tune(self, part: str, model: str, changes: Mapping[str, Any]) -> Tuning:
-        tuning: Tuning = (
-            await self.subscription.call("tune", part, model, changes) if changes else self.subscription.routes.tuning
-        )
-        return tuning
-
-    async def stop_server(self) -> None:
-        await self._ask("delete_application")
-
-    async def _ask(self, method: str, *arguments: object) -> Any:
-        return await self.subscription.call(method, *arguments, timeout_s=_CONTROLLER_TIMEOUT_S)
-
-    def _retired(self, model: str) -> list[ModelRoute]:
-        """The revisions that remain for the sake of their open sequences."""
-        routes = self._revisions.values()
-        return [
-            route for route in routes if route.spec.name == model and route.spec.stateful and not route.route.current
-        ]
-
-    def _admit(self, route: ModelRoute, request: Request) -> tuple[ModelRoute, Footprint]:
-        try:
-            return route, route.admission.admit(request)
-        except InvalidRequest:
-            # The step may belong to a sequence on an earlier revision, whose tensors differ.
-            for retired in self._retired(route.spec.name) if request.sequence_id and not request.start else ():
-                with contextlib.suppress(InvalidRequest):
-                    return retired, retired.admission.admit(request)
-            raise
-
-    def _why_not(self, model: str, version: str) -> ShoalError:
-        entries = [entry for entry in self.subscription.routes.index if entry.name == model]
+    def _not_served(self, model: str, version: str) -> ShoalError:
+        entries = [entry for entry in self.subscription.routing_table.index if entry.name == model]
         if not entries:
             return NotFound(f"Request for unknown model: {model!r} is not found")
         if not version:
@@ -219,29 +164,40 @@ class Gateway:
             return Unavailable(f"Request for unknown model: {model!r} version {version} is not at ready state")
         return NotFound(f"Request for unknown model: {model!r} version {version!r} is not found")
 
-    def _apply(self, routes: Routes) -> None:
-        for revision in self._revisions.keys() - routes.revisions.keys():
+    def _apply(self, table: RoutingTable) -> None:
+        for revision in self._revisions.keys() - table.revisions.keys():
             gone = self._revisions.pop(revision)
             gone.close(Failure(Code.UNAVAILABLE, f"model {gone.spec.name!r} was replaced or unloaded; try again"))
-        apply_log_settings(routes.tuning.logs)
-        self.homes.update(routes)
+        apply_log_settings(table.live_settings.logs)
+        self.homes.update(table)
         self._current = {}
-        for revision, route in sorted(routes.revisions.items(), key=lambda item: -item[1].version):
+        for revision, info in sorted(table.revisions.items(), key=lambda item: -item[1].version):
             if revision in self._revisions:
-                self._revisions[revision].update(route)
+                self._revisions[revision].update(info)
             else:
-                counts = self._counted.setdefault(route.model, {}).setdefault(route.version, Counts())
-                self._revisions[revision] = ModelRoute(revision, route, counts, self.settings, _Members(self))
-            if route.current:
-                self._current.setdefault(route.model, {})[str(route.version)] = self._revisions[revision]
+                counts = self.statistics.setdefault(info.model, {}).setdefault(info.version, Counts())
+                self._revisions[revision] = ServedModel(revision, info, counts, self.settings, _Members(self))
+            if info.current:
+                self._current.setdefault(info.model, {})[str(info.version)] = self._revisions[revision]
 
     def _report(self) -> Report:
-        report = Report(statistics=self._counted)
-        for revision, route in self._revisions.items():
-            if route.scheduler.unfinished or route.bytes_at_home:
-                report.in_use |= {revision, *route.busy_instances()}
-                report.queues[revision] = route.scheduler.depths
+        report = Report(statistics=self.statistics)
+        for revision, served in self._revisions.items():
+            if served.scheduler.unfinished or served.bytes_at_home:
+                report.in_use |= {revision, *served.busy_instances()}
+                report.queues[revision] = served.scheduler.depths
         return report
+
+
+async def open_gateway(settings: Settings) -> Gateway:
+    """Opens a gateway in a process that is not a router: a driver script, or an instance whose model calls others."""
+    gateway = Gateway(settings, "caller", partial(find_actor, settings.name, CONTROLLER))
+    try:
+        await gateway.catch_up()
+    except BaseException:
+        await gateway.close()
+        raise
+    return gateway
 
 
 def require_one_response(spec: ModelSpec) -> None:
@@ -253,7 +209,7 @@ def require_one_response(spec: ModelSpec) -> None:
 
 
 class _Members:
-    """The models of ensembles' steps, as this gateway serves them."""
+    """Gives ensembles the models of their steps, through a gateway."""
 
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
@@ -264,21 +220,14 @@ class _Members:
     def is_ready(self, step: Step) -> bool:
         return self._gateway.model_is_ready(step.model, step.version)
 
-    def submit_step(self, step: Step, request: Request, reply: Reply, deadline: float) -> Cancel:
-        route = self._gateway.resolve(step.model, step.version)
-        return self._gateway._submit(route, request, reply, deadline, Scope(bool(step.version)), None)
+    def submit_step(self, step: Step, request: Request, reply: Reply, deadline: float) -> None:
+        served = self._gateway.resolve(step.model, step.version)
+        self._gateway.submit(served, request, reply, deadline, Scope(bool(step.version)), step=True)
 
 
-def _close_trace(trace: Trace, reply: Reply, result: Result) -> None:
-    if type(result) is Response:
+def _finish_trace(trace: Trace, export: Export | None, result: Result) -> None:
+    if isinstance(result, Response):
         result.trace = result.trace or trace
         result.trace.finished = time.time()
-    reply(result)
-
-
-def _unbundle(reply: Reply, result: Result) -> None:
-    if isinstance(result, Response) and (earlier := result.earlier):
-        result.earlier = None
-        for response in earlier:
-            reply(Piece.of(response))
-    reply(result)
+    if export:
+        export(result)

@@ -8,12 +8,12 @@ import ray
 from google.protobuf.message import Message
 from ray.exceptions import ActorDiedError, ActorUnavailableError
 
-from shoal_cluster.controller.nodes import find_actor, start_actor
-from shoal_cluster.errors import TooLarge, Unavailable, Unsupported
-from shoal_cluster.graphs.actor import GONE, GraphActor
-from shoal_cluster.request import Failure
+from shoal_cluster.core.errors import TooLarge, Unavailable, Unsupported
+from shoal_cluster.core.request import Failure
+from shoal_cluster.core.settings import Settings
+from shoal_cluster.instance.graph_session import GONE, GraphActor
 from shoal_cluster.routing.sessions import new_handle, owner_of
-from shoal_cluster.settings import Settings
+from shoal_cluster.runtime.actors import find_actor, start_actor
 
 _PREFIX = ".graph/"  # No model's name starts with a dot.
 

@@ -1,106 +1,115 @@
-"""A router's calls to homes: the steps of sequences, and stateless requests that carry a key."""
+"""A gateway's calls to the homes of models: the steps of sequences, and stateless requests that have a key."""
 
 import asyncio
-import hashlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from functools import partial
 from time import monotonic
-from typing import cast
+from typing import Any, cast
 
 import msgspec
 
-from shoal_cluster.admission import Footprint
-from shoal_cluster.clockwork import Clockwork
-from shoal_cluster.errors import Code, Unavailable
-from shoal_cluster.links.pool import LinkPool
-from shoal_cluster.replication.views import Send
-from shoal_cluster.request import Cancel, Failure, Piece, Reply, Request, RequestId, Response, Result, bundle
-from shoal_cluster.routes import Routes
-from shoal_cluster.routing.model_route import ModelRoute
+from shoal_cluster.core.errors import Code
+from shoal_cluster.core.reply import CallbackReply, Reply
+from shoal_cluster.core.request import Failure, Request, Response, Result
+from shoal_cluster.core.settings import Settings
+from shoal_cluster.routing.served_model import ServedModel
+from shoal_cluster.runtime.links.link import LinkPool
+from shoal_cluster.runtime.process import spawn
+from shoal_cluster.runtime.store.registry import GcsRegistry
+from shoal_cluster.runtime.ticker import Ticker
 from shoal_cluster.scheduling.messages import Layout
+from shoal_cluster.scheduling.queue import MEMORY_FULL, Phase
+from shoal_cluster.scheduling.routing_table import RoutingTable
+from shoal_cluster.scheduling.scheduler import NOT_RUN, PendingRequest
+from shoal_cluster.scheduling.validation import BatchingInfo
 from shoal_cluster.sequences import messages as m
 from shoal_cluster.sequences.client import HomeClient, Pending
-from shoal_cluster.settings import Settings
-from shoal_cluster.store.registry import GcsRegistry
+from shoal_cluster.sequences.replication.views import Send
 
 _DECODER = msgspec.msgpack.Decoder(m.Answers | m.NotHere)
-_canonical = msgspec.msgpack.Encoder(order="sorted").encode
-_PIECE_BYTES = 256
+_RESPONSE_BYTES = 256  # This is roughly what a stored response costs beyond its tensors.
 _TOO_LONG = Failure(Code.INTERNAL, "the responses to a request with a request_id must fit --retry-bytes")
-_NOT_RUN = (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED)
 
 
 class Scope(msgspec.Struct, frozen=True):
-    """What a request is made within, beyond its model."""
+    """Says whether a request names its version, and to which session and callable it belongs."""
 
     pinned: bool = False
     session: str = ""
     callable: int | None = None
 
 
-def key_of(request_id: RequestId, within: object) -> bytes:
-    return m.encode((within, request_id)) if request_id else b""
-
-
-def fingerprint_of(*payload: object) -> bytes:
-    return hashlib.sha256(_canonical(payload)).digest()[:16]
-
-
 class Homes:
-    def __init__(self, router: str, settings: Settings, need_stores: Callable[[], object]) -> None:
+    """Holds a gateway's client for the home of each model, and its links to the stores on which the homes run."""
+
+    def __init__(self, router: str, settings: Settings, need_stores: Callable[[], Coroutine[Any, Any, object]]) -> None:
         self._router = router
         self.settings = settings
         self._need_stores = need_stores
-        self._routes = Routes()
+        self._asking_for_stores: asyncio.Task[object] | None = None
+        self._routing_table = RoutingTable()
         self._clients: dict[str, HomeClient] = {}
         self._stores: dict[str, Send] = {}
-        self._clockwork = Clockwork(self._advance)
-        self._registry = GcsRegistry(settings.name, self._clockwork.poke)
+        self.ticker = Ticker(self._advance)
+        self._registry = GcsRegistry(settings.name, self.ticker.wake)
         self._links = LinkPool(
             _DECODER,
-            use_socket=settings.local_link == "socket",
+            settings,
             opened=lambda store, channel: self._stores.update({store: channel.send}),
             received=lambda store, message: self._clients[message.model].receive(message, monotonic()),
             closed=self._disconnected,
-            then=self._clockwork.poke,
+            wake=self.ticker.wake,
         )
 
-    def update(self, routes: Routes) -> None:
-        self._routes = routes
-        self._links.update(routes.stores)
+    def update(self, routing_table: RoutingTable) -> None:
+        self._routing_table = routing_table
+        self._links.update(routing_table.stores)
         for client in self._clients.values():
-            client.routes = routes
+            client.routing_table = routing_table
 
-    def step(self, route: ModelRoute, request: Request, footprint: Footprint, reply: Reply, scope: Scope) -> Cancel:
+    def close(self) -> None:
+        self._links.update({})
+        for client in list(self._clients.values()):
+            client.close()
+        self.ticker.stop()
+        self._registry.close()
+        if self._asking_for_stores:
+            self._asking_for_stores.cancel()
+
+    def step(
+        self, served: ServedModel, request: Request, batching: BatchingInfo, reply: Reply, scope: Scope, deadline: float
+    ) -> None:
+        """Sends one step of a sequence to the model's home."""
+        request.deadline = None if deadline == math.inf else deadline - monotonic()
         operation = m.Step(
-            route.revision,
+            served.revision,
             scope.pinned,
             request.sequence_id,
             request.start,
             request.end,
             request.priority,
             request.timeout_us / 1e6,
-            cast(Layout, footprint.layout),
+            cast(Layout, batching.layout),
             m.encode(request),
         )
         within = [scope.session] if scope.session else request.sequence_id
-        client, pending = self._call(
-            route, request, footprint, operation, cast(Callable[..., None], reply), scope, within
-        )
-        return partial(self._withdraw, client, pending)
+        client, call = self._call(served, request, batching, operation, partial(_send_answer, reply), scope, within)
+        reply.on_cancel = partial(self.withdraw, client, call)
 
     def run_once(
-        self, route: ModelRoute, request: Request, footprint: Footprint, reply: Reply, scope: Scope, deadline: float
-    ) -> Cancel:
-        claim = _Claim(self, route, request, footprint, reply, deadline)
+        self, served: ServedModel, request: Request, batching: BatchingInfo, reply: Reply, scope: Scope, deadline: float
+    ) -> None:
+        """Runs a stateless request unless the model's home has an answer under its key."""
+        keyed = _KeyedRequest(self, partial(served.submit, request, batching, deadline=deadline), reply)
         within = [scope.session] if scope.session else request.sequence_id or None
-        claim.client, claim.pending = self._call(route, request, footprint, m.Claim(), claim.answered, scope, within)
-        return claim.cancel
+        keyed.client, keyed.call = self._call(served, request, batching, m.Claim(), keyed.answered, scope, within)
+        reply.on_cancel = keyed.cancel
 
     async def ask(
         self, model: str, operation: m.Operation, scope: Scope, key: bytes = b"", fingerprint: bytes = b""
     ) -> m.Binding:
+        """Makes a call about a session or a callable."""
         answers: asyncio.Queue[m.Answer] = asyncio.Queue()
         call = partial(self._client(model).call, operation, answers.put_nowait, monotonic())
         call(key, fingerprint, scope.session, scope.callable)
@@ -109,24 +118,25 @@ class Homes:
         assert isinstance(answer, m.Binding)
         return answer
 
-    def poke(self) -> None:
-        self._clockwork.poke()
+    def withdraw(self, client: HomeClient, call: Pending) -> None:
+        client.withdraw(call, monotonic())
+        self.ticker.wake()
 
     def _call(
         self,
-        route: ModelRoute,
+        served: ServedModel,
         request: Request,
-        footprint: Footprint,
+        batching: BatchingInfo,
         operation: m.Operation,
         answered: Callable[[m.Answer], None],
         scope: Scope,
         within: object,
     ) -> tuple[HomeClient, Pending]:
-        if route.bytes_at_home and route.bytes_at_home + footprint.size_bytes > self.settings.max_queue_bytes:
-            raise Unavailable("Exceeds maximum queue size; retry later or raise --max-queue-bytes")
-        key, fingerprint = key_of(request.request_id, within), b""
+        if served.bytes_at_home and served.bytes_at_home + batching.size_bytes > self.settings.max_queue_bytes:
+            raise MEMORY_FULL.to_error()
+        key, fingerprint = m.key_of(request.request_id, within), b""
         if key:
-            # Whatever could change the answer, and not the ID, priority or timeout, which a retry may change.
+            # This is all that could change the answer. A retry may change the ID, the priority and the timeout.
             payload = (
                 request.inputs,
                 request.by_policy,
@@ -135,25 +145,21 @@ class Homes:
                 request.start,
                 request.end,
             )
-            fingerprint = fingerprint_of(*payload, scope.callable, route.spec.version if scope.pinned else 0)
-        client = self._client(route.spec.name)
-        pending = client.call(operation, answered, monotonic(), key, fingerprint, scope.session, scope.callable)
-        route.bytes_at_home += footprint.size_bytes
-        pending.finished = partial(_release, route, footprint.size_bytes)
-        return client, pending
-
-    def _withdraw(self, client: HomeClient, pending: Pending) -> None:
-        client.withdraw(pending, monotonic())
-        self._clockwork.poke()
+            fingerprint = m.fingerprint_of(*payload, scope.callable, served.spec.version if scope.pinned else 0)
+        client = self._client(served.spec.name)
+        call = client.call(operation, answered, monotonic(), key, fingerprint, scope.session, scope.callable)
+        served.bytes_at_home += batching.size_bytes
+        call.finished = partial(_release, served, batching.size_bytes)
+        return client, call
 
     def _client(self, model: str) -> HomeClient:
-        self._clockwork.poke()
+        self.ticker.wake()
         if (client := self._clients.get(model)) is None:
             patience_s = min(self.settings.instance_wait_secs, self.settings.retry_window_secs / 2)
             client = self._clients[model] = HomeClient(model, self._router, self._registry, self._stores, patience_s)
-            client.routes = self._routes
-            if not self._routes.stores:
-                self._need_stores()
+            client.routing_table = self._routing_table
+            if not self._routing_table.stores and (not self._asking_for_stores or self._asking_for_stores.done()):
+                self._asking_for_stores = spawn(self._need_stores())
         return client
 
     def _advance(self, now: float) -> float:
@@ -165,58 +171,58 @@ class Homes:
             client.store_disconnected(store)
 
 
-def _release(route: ModelRoute, size_bytes: int) -> None:
-    route.bytes_at_home -= size_bytes
-
-
-class _Claim:
-    """A keyed stateless request: claimed at the home, run through this router's batcher, settled at the home."""
+class _KeyedRequest:
+    """A stateless request with a key, which is claimed at the home, run by this gateway, and settled at the home."""
 
     client: HomeClient
-    pending: Pending
+    call: Pending
 
-    def __init__(
-        self, homes: Homes, route: ModelRoute, request: Request, footprint: Footprint, reply: Reply, deadline: float
-    ) -> None:
+    def __init__(self, homes: Homes, submit: Callable[[Reply], PendingRequest | None], reply: Reply) -> None:
         self._homes = homes
-        self._run = partial(route.submit_once, request, footprint, self._ran, deadline)
-        self._reply: Reply | None = reply
-        self._pieces: list[Result] = []
+        self._submit = submit
+        self._reply = reply
+        self._results: list[Result] = []
         self._bytes = 0
-        self._recall: Callable[[bool], bool] | None = None
+        self._run: Reply | None = None
+        self._pending: PendingRequest | None = None
 
     def answered(self, answer: m.Answer) -> None:
-        if isinstance(answer, m.Granted):
-            self._recall = self._recall or self._run()
-        elif isinstance(answer, Response | Failure):
-            if self._recall:
-                self._recall(True)
-            self._finish(answer)
+        if not isinstance(answer, m.Granted):
+            if self._run:
+                self._run.cancel()
+            _send_answer(self._reply, answer)
+        elif not self._run:
+            self._run = CallbackReply(self._ran)
+            self._pending = self._submit(self._run)
 
     def cancel(self) -> None:
-        """One that has started is settled all the same, because the client's retry is about to ask for it."""
-        self._reply = None
-        if self._recall is None or self._recall(False):
-            self.client.withdraw(self.pending, monotonic())
-            self._homes.poke()
+        """A request that has started is still settled, because the client's retry is about to ask for its answer."""
+        if self._run is None or (self._pending and self._pending.phase <= Phase.HELD):
+            if self._run:
+                self._run.cancel()
+            self._homes.withdraw(self.client, self.call)
 
     def _ran(self, result: Result) -> None:
-        self._homes.poke()
-        if isinstance(result, Piece):  # Nothing may leave before all of it is safe.
-            self._bytes += sum(len(tensor.data) for tensor in result.outputs.values()) + _PIECE_BYTES
-            self._pieces.append(result)
+        if isinstance(result, Response) and not result.final:  # No response may leave before all of them are stored.
+            self._bytes += sum(len(tensor.data) for tensor in result.outputs.values()) + _RESPONSE_BYTES
+            self._results.append(Response(result.outputs, result.parameters, result.version, final=False))
             if self._bytes <= self._homes.settings.retry_bytes:
-                result.taken()
-            elif self._recall:
-                self._recall(True)
+                result.acknowledge()
+            elif self._run:
+                self._run.cancel()
                 self._ran(_TOO_LONG)
-        elif isinstance(result, Failure) and result.code in _NOT_RUN:
-            self.client.withdraw(self.pending, monotonic())
-            self._finish(result)
+        elif isinstance(result, Failure) and result.code in NOT_RUN:
+            self._homes.withdraw(self.client, self.call)
+            self._reply.send(result)
         else:
-            self.client.settle(self.pending, m.encode(bundle([*self._pieces, result])))
+            self.client.settle(self.call, m.encode_results([*self._results, result]))
+            self._homes.ticker.wake()
 
-    def _finish(self, result: Result) -> None:
-        reply, self._reply = self._reply, None
-        if reply:
-            reply(result)
+
+def _send_answer(reply: Reply, answer: m.Answer) -> None:
+    for result in answer.responses if isinstance(answer, m.Responses) else (answer,):
+        reply.send(cast(Result, result))
+
+
+def _release(served: ServedModel, size_bytes: int) -> None:
+    served.bytes_at_home -= size_bytes

@@ -6,17 +6,15 @@ import math
 import secrets
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from shoal_cluster.errors import Aborted, InvalidRequest, ModelError, NotFound, Unavailable
-from shoal_cluster.request import Request, RequestId, SequenceId
-from shoal_cluster.routing.homes import Scope, fingerprint_of, key_of
-from shoal_cluster.routing.model_route import ModelRoute
+from shoal_cluster.core.errors import Aborted, InvalidRequest, ModelError, NotFound, Unavailable
+from shoal_cluster.core.request import Request, RequestId, SequenceId
+from shoal_cluster.core.tensors import Tensor
+from shoal_cluster.routing.gateway import Gateway
+from shoal_cluster.routing.homes import Scope
+from shoal_cluster.routing.served_model import ServedModel
 from shoal_cluster.sequences import messages as m
-from shoal_cluster.tensors import Tensor
-
-if TYPE_CHECKING:
-    from shoal_cluster.routing.gateway import Gateway
+from shoal_cluster.sequences.messages import fingerprint_of, key_of
 
 _REMEMBERED = 50_000
 _SECRET_BYTES = 16
@@ -36,14 +34,14 @@ def owner_of(handle: str) -> str:
 
 
 class SessionRouter:
-    def __init__(self, gateway: "Gateway") -> None:
+    def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self._bindings: OrderedDict[Scope, m.Binding] = OrderedDict()
 
     async def open(self, model: str, version: str = "") -> str:
-        route = self._gateway.resolve(model, version)
+        served = self._gateway.resolve(model, version)
         handle = new_handle(model)
-        await self._ask(m.OpenSession(route.revision), Scope(session=handle))
+        await self._ask(m.OpenSession(served.revision), Scope(session=handle))
         return handle
 
     async def close(self, session: str) -> None:
@@ -55,8 +53,8 @@ class SessionRouter:
     async def make_callable(
         self, session: str, feed: Sequence[str], fetch: Sequence[str], request_id: RequestId
     ) -> int:
-        route, _ = await self._resolve(Scope(session=session))
-        operation = m.MakeCallable(*_checked_names(route, feed, fetch))
+        served, _ = await self._resolve(Scope(session=session))
+        operation = m.MakeCallable(*_checked_names(served, feed, fetch))
         scope = Scope(session=session, callable=secrets.randbits(62) + 1)
         return (await self._ask(operation, scope, key_of(request_id, [session]), fingerprint_of(operation))).callable
 
@@ -65,29 +63,29 @@ class SessionRouter:
 
     async def run(self, session: str, handle: int, feeds: Sequence[Tensor], request_id: RequestId) -> list[Tensor]:
         scope = Scope(session=session, callable=handle)
-        route, binding = await self._resolve(scope)
+        served, binding = await self._resolve(scope)
         if len(feeds) != len(binding.feed):
             raise InvalidRequest(
                 f"the callable takes {len(binding.feed)} feeds, {list(binding.feed)}, not {len(feeds)}"
             )
         request = Request(dict(zip(binding.feed, feeds, strict=True)), tuple(dict.fromkeys(binding.fetch)))
         request.request_id = request_id
-        if route.spec.stateful:
-            request.sequence_id = _sequence_id(route, session)
-        outputs = (await self._gateway.infer(route, request, math.inf, scope)).outputs
+        if served.spec.stateful:
+            request.sequence_id = _sequence_id(served, session)
+        outputs = (await self._gateway.infer(served, request, math.inf, scope)).outputs
         if missing := [name for name in binding.fetch if name not in outputs]:
-            raise ModelError(f"model {route.spec.name!r} did not produce {missing}")
+            raise ModelError(f"model {served.spec.name!r} did not produce {missing}")
         return [outputs[name] for name in binding.fetch]
 
-    async def _resolve(self, scope: Scope) -> tuple[ModelRoute, m.Binding]:
+    async def _resolve(self, scope: Scope) -> tuple[ServedModel, m.Binding]:
         binding = self._bindings.get(scope)
         if binding is None or self._gateway.revision(binding.revision) is None:
             binding = self._bindings[scope] = await self._ask(m.Describe(), scope)
             if len(self._bindings) > _REMEMBERED:
                 self._bindings.popitem(last=False)
-        if (route := self._gateway.revision(binding.revision)) is None:
+        if (served := self._gateway.revision(binding.revision)) is None:
             raise Unavailable("this router does not have the session's version of the model yet; try again")
-        return route, binding
+        return served, binding
 
     async def _ask(self, operation: m.Operation, scope: Scope, key: bytes = b"", fingerprint: bytes = b"") -> m.Binding:
         if not self._gateway.versions(model := owner_of(scope.session)):
@@ -95,8 +93,8 @@ class SessionRouter:
         return await self._gateway.homes.ask(model, operation, scope, key, fingerprint)
 
 
-def _checked_names(route: ModelRoute, feed: Sequence[str], fetch: Sequence[str]) -> tuple[tuple[str, ...], ...]:
-    spec = route.spec
+def _checked_names(served: ServedModel, feed: Sequence[str], fetch: Sequence[str]) -> tuple[tuple[str, ...], ...]:
+    spec = served.spec
     for kind, names, known in (("input", feed, spec.inputs), ("output", fetch, spec.outputs)):
         if unknown := [name for name in names if name not in known]:
             raise NotFound(f"model {spec.name!r} has no {kind} {unknown[0]!r}; its {kind}s are {list(known)}")
@@ -109,7 +107,7 @@ def _checked_names(route: ModelRoute, feed: Sequence[str], fetch: Sequence[str])
     return tuple(feed), tuple(fetch)
 
 
-def _sequence_id(route: ModelRoute, session: str) -> SequenceId:
+def _sequence_id(served: ServedModel, session: str) -> SequenceId:
     """What the model sees. It must not give away the handle."""
     digest = hashlib.sha256(session.encode()).digest()[:8]
-    return digest.hex() if route.spec.sequence_id_type is str else int.from_bytes(digest) >> 1 | 1
+    return digest.hex() if served.spec.sequence_id_type is str else int.from_bytes(digest) >> 1 | 1

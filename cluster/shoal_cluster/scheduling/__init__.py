@@ -1,1 +1,4 @@
-"""Who runs next, where, and with whom. Plain classes that are fed events and `now`, and do no I/O."""
+"""Decides which requests run next, in which batch and on which instance.
+
+These classes do no I/O and read no clock. They are given events and the current time, as `now`.
+"""

@@ -1,87 +1,136 @@
-"""What a router and an instance say to each other about stateless requests."""
+"""The messages between a router and an instance of a stateless model.
 
-from typing import TypeAlias
+A message is encoded as an array of its tag and its fields. Changing a tag, or the order or type of fields, needs a new
+`FORMAT_VERSION`. Renaming a class or a field does not.
+"""
+
+from typing import Any, TypeAlias
 
 import msgspec
 
-from shoal_cluster.request import Failure, Request, Response
-from shoal_cluster.tensors import Shape
+from shoal_cluster.core.errors import Code
+from shoal_cluster.core.request import ENCODING_ERRORS, Failure, Request, Response
+from shoal_cluster.core.tensors import Buffer, Shape
 
 Layout: TypeAlias = tuple[Shape | str | None, ...]
 
 
-class Message(msgspec.Struct, array_like=True, tag=True, gc=False):
-    pass
+class Message(msgspec.Struct, array_like=True, gc=False):
+    """The base of everything that is sent over a link. Each subclass has a number of its own as its tag."""
 
 
-class Run(Message):
+class Run(Message, tag=10):
+    """Asks an instance to run a batch."""
+
     batch: int
-    requests: list[Request]
+    requests: list[Request | Failure]
+    """A failure stands for a request that could not be sent. The instance returns it as that request's result."""
     rows: int
     layout: Layout | None
-    """The instance may join batches of equal layout. None runs alone."""
+    """The instance may join batches that have equal layouts. A batch with None runs alone."""
     level: int
     waited_s: float
     staged: bool
-    """The router counts these requests as waiting until it hears Started."""
+    """Whether the router counts these requests as waiting until the instance sends `Started`."""
 
 
-class Drop(Message):
-    """Nobody waits for this request any more."""
+class Drop(Message, tag=11):
+    """Tells an instance that nobody waits for a request any more."""
+
+    batch: int
+    index: int
+
+
+class Credit(Message, tag=12):
+    """Tells an instance that the reader has taken a response which had `wants_credit` set."""
 
     batch: int
     index: int
 
 
-class Part(Message):
-    """One response of a decoupled model. It may come before or after its batch is Done."""
+class Ping(Message, tag=13):
+    """Asks a quiet peer whether it is alive."""
+
+
+class Pong(Message, tag=14):
+    """Answers a `Ping`."""
+
+
+class Waiting(Message, tag=15):
+    """Tells a router that a batch which it expected to start at once is waiting behind another router's."""
 
     batch: int
-    index: int
+
+
+class Started(Message, tag=16):
+    """Tells a router that a waiting batch has started."""
+
+    batch: int
+
+
+class Part(Message, tag=17):
+    """Carries one response of a decoupled model. It may arrive before or after its batch's `Done`."""
+
+    batch: int
     result: Response | Failure
-    final: bool
+    index: int
     wants_credit: bool
 
 
-class Credit(Message):
-    """The reader has taken a part that wanted to know."""
-
-    batch: int
-    index: int
-
-
-class Ping(Message):
-    pass
-
-
-class Pong(Message):
-    pass
-
-
-class Waiting(Message):
-    """A batch that its router took to start at once has to wait for another router's."""
-
-    batch: int
-
-
-class Started(Message):
-    batch: int
-
-
 class Timing(msgspec.Struct, array_like=True, gc=False):
+    """Where a batch spent its time in the instance."""
+
     rows: int = 0
-    """Of the whole execution, or 0 if the router of another batch in it counts the execution."""
+    """The rows of the whole execution. It is 0 if the batch was joined to another, whose router counts them."""
     waited_ns: int = 0
     input_ns: int = 0
     infer_ns: int = 0
     output_ns: int = 0
 
 
-class Done(Message):
+class Done(Message, tag=18):
+    """Carries the results of a batch."""
+
     batch: int
     results: list[Response | Failure | None]
-    """None for a request that was dropped, or whose responses come as parts."""
+    """None stands for a request that was dropped, or whose responses are sent as parts."""
     timing: Timing
     raised: bool = False
     shared: bool = False
-    """Other routers have been using the instance too."""
+    """Whether other routers have been using the instance too."""
+
+
+_PAYLOAD_FIELD = 2  # In `Run`, `Part` and `Done`, the requests or results follow the tag and the batch's number.
+_PAYLOAD = msgspec.msgpack.Decoder(Request | Response | Failure | None)
+
+
+def wrong_type(error: Exception) -> Failure:
+    return Failure.from_text(Code.INTERNAL, f"the request or its response holds a value of the wrong type: {error}")
+
+
+def sendable(payload: Any) -> Any:
+    """Returns a request or result if another process could decode it, and otherwise a failure that says why not."""
+    try:
+        _PAYLOAD.decode(msgspec.msgpack.encode(payload))
+    except ENCODING_ERRORS as error:
+        return wrong_type(error)
+    return payload
+
+
+def repair_message(message: Any) -> object:
+    """Replaces the requests or results that kept a message from being encoded, so that they alone fail."""
+    field = message.__struct_fields__[_PAYLOAD_FIELD - 1]
+    payload = getattr(message, field)
+    repaired = list(map(sendable, payload)) if isinstance(payload, list) else sendable(payload)
+    return msgspec.structs.replace(message, **{field: repaired})
+
+
+def repair_frame(frame: Buffer) -> bytes:
+    """Replaces the requests or results that kept a frame from being decoded, so that they alone fail."""
+    fields: list[Any] = msgspec.msgpack.decode(frame, type=list[msgspec.Raw])
+    payload = fields[_PAYLOAD_FIELD]
+    if msgspec.msgpack.decode(fields[0]) == Part.__struct_config__.tag:
+        fields[_PAYLOAD_FIELD] = sendable(payload)
+    else:
+        fields[_PAYLOAD_FIELD] = list(map(sendable, msgspec.msgpack.decode(payload, type=list[msgspec.Raw])))
+    return msgspec.msgpack.encode(fields)

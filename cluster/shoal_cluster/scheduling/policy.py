@@ -1,14 +1,18 @@
 """A model's scheduling settings, in seconds and with Triton's defaults applied."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from shoal_cluster.config.spec import ModelSpec
 from shoal_protos.model_config_pb2 import QueuePolicy
 
+_ANY_LEVEL = 2**64
+
 
 @dataclass(frozen=True, slots=True)
 class LevelPolicy:
+    """The size limit and the timeout of one priority level."""
+
     max_size: int = 0
     timeout_s: float = 0
     allow_override: bool = False
@@ -23,16 +27,19 @@ class LevelPolicy:
             policy.timeout_action == QueuePolicy.DELAY,
         )
 
-    def timeout_for(self, requested_us: int) -> float:
-        if requested_us and (self.allow_override or not self.timeout_s):
-            return min(requested_us / 1e6, self.timeout_s or math.inf)
+    def timeout_for(self, requested_s: float) -> float:
+        """Returns how long a request may wait. A request can shorten the level's timeout, but not extend it."""
+        if requested_s and (self.allow_override or not self.timeout_s):
+            return min(requested_s, self.timeout_s or math.inf)
         return self.timeout_s or math.inf
 
 
 @dataclass(frozen=True, slots=True)
 class BatchPolicy:
+    """How one model's requests are ordered, limited and batched."""
+
     max_rows: int = 0
-    """0 runs every request alone."""
+    """The largest batch. With 0, every request runs alone."""
     preferred: frozenset[int] = frozenset()
     max_delay_s: float = 0
     levels: int = 0
@@ -44,31 +51,57 @@ class BatchPolicy:
 
     @classmethod
     def of(cls, spec: ModelSpec) -> "BatchPolicy":
-        if not spec.config.HasField("dynamic_batching"):
-            return cls()
-        batching = spec.config.dynamic_batching
-        return cls(
-            spec.max_batch_size,
-            frozenset(batching.preferred_batch_size),
-            batching.max_queue_delay_microseconds / 1e6,
-            batching.priority_levels,
-            batching.default_priority_level if batching.priority_levels else 0,
-            LevelPolicy.of(batching.default_queue_policy),
-            {level: LevelPolicy.of(policy) for level, policy in batching.priority_queue_policy.items()},
-            (spec.options.priority_aging_ms or 0) / 1e3,
-            batching.preserve_ordering,
-        )
+        if spec.config.HasField("dynamic_batching"):
+            policy = _dynamic_batching(spec)
+        elif spec.stateful:
+            policy = _sequence_batching(spec)
+        elif spec.is_ensemble:
+            policy = cls(levels=_ANY_LEVEL, default_level=spec.options.default_priority_level)
+        else:
+            policy = cls()
+        return replace(policy, aging_s=(spec.options.priority_aging_ms or 0) / 1e3)
 
     @property
     def full_rows(self) -> int:
-        """The size at which waiting for more requests gains nothing."""
+        """The batch size at which waiting for more requests gains nothing."""
         return max(self.preferred, default=self.max_rows)
 
     def level_of(self, priority: int) -> int:
         return priority if 0 < priority <= self.levels else self.default_level
 
+    def for_level(self, level: int) -> LevelPolicy:
+        return self.level_policies.get(level, self.default_policy)
+
     def urgency(self, level: int, arrived: float, delayed: bool = False) -> tuple[float, bool, float]:
-        """Smaller goes first. With ageing, each `aging_s` of waiting is worth one level."""
+        """Returns a sort key that is smaller for more urgent requests. Each `aging_s` of waiting is worth a level."""
         if self.aging_s:
             return arrived + (level + delayed) * self.aging_s, delayed, arrived
         return level, delayed, arrived
+
+
+def _dynamic_batching(spec: ModelSpec) -> BatchPolicy:
+    batching = spec.config.dynamic_batching
+    return BatchPolicy(
+        spec.max_batch_size,
+        frozenset(batching.preferred_batch_size),
+        batching.max_queue_delay_microseconds / 1e6,
+        batching.priority_levels,
+        batching.default_priority_level if batching.priority_levels else 0,
+        LevelPolicy.of(batching.default_queue_policy),
+        {level: LevelPolicy.of(policy) for level, policy in batching.priority_queue_policy.items()},
+        # A stream that waited for its turn would pause the model, and with it the stream that it waits for.
+        preserve_ordering=batching.preserve_ordering and not spec.decoupled,
+    )
+
+
+def _sequence_batching(spec: ModelSpec) -> BatchPolicy:
+    """Both of Triton's strategies are dynamic batching over the next step of each sequence."""
+    batching, rows = spec.config.sequence_batching, max(spec.max_batch_size, 1)
+    if batching.HasField("oldest"):
+        preferred = frozenset(batching.oldest.preferred_batch_size)
+        delay_us = batching.oldest.max_queue_delay_microseconds
+    else:
+        enough = math.ceil(round(batching.direct.minimum_slot_utilization * rows, 4))
+        preferred = frozenset(range(max(enough, 1), rows + 1))
+        delay_us = batching.direct.max_queue_delay_microseconds
+    return BatchPolicy(rows, preferred, delay_us / 1e6, _ANY_LEVEL, spec.options.default_priority_level)

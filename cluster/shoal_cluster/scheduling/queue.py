@@ -1,145 +1,208 @@
-"""Tickets in order of urgency, and the rule that cuts a batch from them."""
+"""The queue under the dynamic, sequence and ensemble schedulers.
 
+`PriorityQueue` has the rules for priority and ageing. `RequestQueue` adds those for bounds, timeouts and cancellation.
+"""
+
+import enum
 import heapq
-import itertools
 import math
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Generic, TypeAlias, TypeVar
 
 import msgspec
 
+from shoal_cluster.core.errors import Code
+from shoal_cluster.core.request import Failure
 from shoal_cluster.scheduling.policy import BatchPolicy
+from shoal_cluster.scheduling.timers import Timers
+
+TIMED_OUT = Failure(Code.UNAVAILABLE, "Request timeout expired")
+DEADLINE_PASSED = Failure(Code.DEADLINE_EXCEEDED, "the deadline passed before the request could start")
+LEVEL_FULL = Failure(Code.UNAVAILABLE, "Exceeds maximum queue size; retry later or raise max_queue_size")
+MEMORY_FULL = Failure(Code.UNAVAILABLE, "Exceeds maximum queue size; retry later or raise --max-queue-bytes")
 
 
-class Queued(msgspec.Struct, eq=False):
-    """What a queue needs to know. None of it may change while the thing is queued."""
+class Phase(enum.IntEnum):
+    """How far a request has come. One whose instance dies goes back to QUEUED."""
+
+    QUEUED = enum.auto()
+    """It can be chosen for a batch."""
+    HELD = enum.auto()
+    """It waits elsewhere, at a busy instance or in its sequence. The bounds and its timeout still apply."""
+    RUNNING = enum.auto()
+    DONE = enum.auto()
+
+
+_QUEUED, _HELD = Phase.QUEUED, Phase.HELD
+
+
+class Entry(msgspec.Struct, eq=False):
+    """What the queue knows of a request. Only the queue may change it while the request is queued."""
 
     rows: int = 1
     layout: Hashable = None
+    """Entries with equal layouts can share a batch."""
     level: int = 0
+    """The priority level. Lower levels are more urgent."""
     arrived: float = 0
+    size_bytes: int = 0
+    deadline: float = math.inf
+    """When the sender stops waiting."""
+    expires: float = math.inf
+    """When the queue timeout ends."""
     delayed: bool = False
+    """Whether it has timed out under the DELAY action, which puts it behind the others of its level."""
     alone: bool = False
-    """It cannot be batched, or was on an instance that died and must not take others with it."""
+    """Whether it must run in a batch of its own."""
+    phase: Phase = Phase.DONE
 
 
-T = TypeVar("T", bound=Queued)
-_Lines: TypeAlias = dict[int, OrderedDict[T, None]]
+T = TypeVar("T", bound=Entry)
+_ByRank: TypeAlias = dict[int, OrderedDict[T, None]]
+"""Entries in order of arrival for each rank, which is twice the level, plus one for a delayed entry."""
 
 
-@dataclass(slots=True)
-class Cut(Generic[T]):
-    tickets: list[T]
-    rows: int
-    full: bool
-    """Waiting could not make it larger."""
-
-
-class TicketQueue(Generic[T]):
-    """Each ticket stands in two lines: its level's, and its level's among tickets of the same layout.
-
-    The most urgent ticket picks the layout, so looking past other layouts starves none, and costs nothing.
-    """
+class PriorityQueue(Generic[T]):
+    """Keeps entries in order of urgency, both overall and within each layout."""
 
     def __init__(self, policy: BatchPolicy) -> None:
-        self._policy = policy
-        self._full_rows = policy.full_rows
-        self._all: _Lines[T] = {}
-        self._by_layout: dict[Hashable, _Lines[T]] = {}
+        self.policy = policy
         self.rows = 0
+        self._all: _ByRank[T] = {}
+        self._by_layout: dict[Hashable, _ByRank[T]] = {}
 
-    def add(self, ticket: T, *, front: bool = False) -> None:
-        rank = 2 * ticket.level + ticket.delayed
-        alike = self._by_layout.get(ticket.layout)
-        if alike is None:
-            alike = self._by_layout[ticket.layout] = {}
-        for lines in (self._all, alike):
-            line = lines.get(rank)
-            if line is None:
-                line = lines[rank] = OrderedDict()
-            line[ticket] = None
+    def add(self, entry: T, *, front: bool = False) -> None:
+        rank = 2 * entry.level + entry.delayed
+        same_layout = self._by_layout.get(entry.layout)
+        if same_layout is None:
+            same_layout = self._by_layout[entry.layout] = {}
+        for ranks in (self._all, same_layout):
+            entries = ranks.get(rank)
+            if entries is None:
+                entries = ranks[rank] = OrderedDict()
+            entries[entry] = None
             if front:
-                line.move_to_end(ticket, last=False)
-        self.rows += ticket.rows
+                entries.move_to_end(entry, last=False)
+        self.rows += entry.rows
 
-    def remove(self, ticket: T) -> None:
-        rank = 2 * ticket.level + ticket.delayed
-        alike = self._by_layout[ticket.layout]
-        for lines in (self._all, alike):
-            line = lines[rank]
-            del line[ticket]
-            if not line:
-                del lines[rank]
-        if not alike:
-            del self._by_layout[ticket.layout]
-        self.rows -= ticket.rows
-
-    def in_order(self) -> Iterable[T]:
-        return self._in_order(self._all)
-
-    def alike(self, ticket: T) -> Iterable[T]:
-        return self._in_order(self._by_layout[ticket.layout])
+    def remove(self, entry: T) -> None:
+        rank = 2 * entry.level + entry.delayed
+        same_layout = self._by_layout[entry.layout]
+        for ranks in (self._all, same_layout):
+            entries = ranks[rank]
+            del entries[entry]
+            if not entries:
+                del ranks[rank]
+        if not same_layout:
+            del self._by_layout[entry.layout]
+        self.rows -= entry.rows
 
     def most_urgent(self) -> T:
         return next(iter(self._in_order(self._all)))
 
-    def least_urgent_first(self) -> Iterator[T]:
-        return (ticket for rank in sorted(self._all, reverse=True) for ticket in reversed(self._all[rank]))
+    def in_order(self) -> Iterable[T]:
+        return self._in_order(self._all)
+
+    def with_layout(self, layout: Hashable) -> Iterable[T]:
+        """Returns the entries of one layout, most urgent first."""
+        return self._in_order(self._by_layout[layout])
+
+    def layouts(self) -> Iterable[Hashable]:
+        return self._by_layout
 
     def heads(self) -> list[T]:
-        """The most urgent ticket of each layout, most urgent first."""
-        heads = [next(iter(self._in_order(lines))) for lines in self._by_layout.values()]
-        return sorted(heads, key=lambda t: self._policy.urgency(t.level, t.arrived, t.delayed))
+        """Returns the most urgent entry of each layout, most urgent first."""
+        return sorted((next(iter(self._in_order(ranks))) for ranks in self._by_layout.values()), key=self._urgency)
 
-    def next_batch(self, now: float, head: T | None = None) -> Cut[T] | float:
-        """The batch to run now, whose tickets are still queued, or the time at which there will be one."""
-        head = head or self.most_urgent()
-        if head.alone or not self._policy.max_rows:
-            return Cut([head], head.rows, full=True)
-        choice = self._cut(self.alike(head), now)
-        if not isinstance(choice, Cut):
-            for layout, lines in self._by_layout.items():
-                if layout != head.layout:
-                    other = self._cut(self._in_order(lines), now)
-                    if isinstance(other, Cut):
-                        return other
-                    choice = min(choice, other)
-        return choice
+    def _in_order(self, ranks: _ByRank[T]) -> Iterable[T]:
+        if len(ranks) == 1:
+            return next(iter(ranks.values()))
+        return heapq.merge(*ranks.values(), key=self._urgency)
 
-    def full_batch(self, alike: Iterable[T]) -> Cut[T] | None:
-        if not (tickets := list(itertools.islice(alike, self._policy.max_rows + 1))):
-            return None
-        cut = self._cut(tickets, math.inf) if self._policy.max_rows else Cut(tickets, tickets[0].rows, full=True)
-        return cut if isinstance(cut, Cut) and cut.full else None
+    def _urgency(self, entry: T) -> tuple[float, bool, float]:
+        return self.policy.urgency(entry.level, entry.arrived, entry.delayed)
 
-    def _in_order(self, lines: _Lines[T]) -> Iterable[T]:
-        if len(lines) == 1:
-            return next(iter(lines.values()))
-        urgency = self._policy.urgency
-        return heapq.merge(*lines.values(), key=lambda t: urgency(t.level, t.arrived, t.delayed))
 
-    def _cut(self, tickets: Iterable[T], now: float) -> Cut[T] | float:
-        """Triton's rule: a preferred size while there is time to be choosy, then everything that fits."""
-        policy, full_rows = self._policy, self._full_rows
-        gathered: list[T] = []
-        rows, oldest, overflowed = 0, math.inf, False
-        best_count = best_rows = 0
-        for ticket in tickets:
-            if rows + ticket.rows > policy.max_rows:
-                overflowed = True
+class RequestQueue(PriorityQueue[T]):
+    """A priority queue that also bounds and times out the requests that have not started.
+
+    Requests enter with `put` and change their phase with `move`. Cancelling a request is moving it to DONE, which
+    frees its place, its bytes and its timer at once.
+    """
+
+    def __init__(self, policy: BatchPolicy, max_bytes: int) -> None:
+        super().__init__(policy)
+        self._max_bytes = max_bytes
+        self._bytes = 0
+        self._timers: Timers[T] = Timers()
+        self.depths: dict[int, int] = {}
+        """How many requests wait at each level."""
+
+    def refusal(self, level: int, size_bytes: int) -> Failure | None:
+        """Says why a request does not fit, if it does not. An empty queue takes a request of any size."""
+        if 0 < self.policy.for_level(level).max_size <= self.depths.get(level, 0):
+            return LEVEL_FULL
+        return MEMORY_FULL if self._bytes and self._bytes + size_bytes > self._max_bytes else None
+
+    def to_evict(self, level: int, size_bytes: int) -> list[T]:
+        """Returns the less urgent requests whose bytes would make room for one more, or none if they would not."""
+        evicted, remaining_bytes = [], self._bytes
+        for entry in (entry for rank in sorted(self._all, reverse=True) for entry in reversed(self._all[rank])):
+            if entry.level <= level:
                 break
-            if not best_count and rows <= full_rows < rows + ticket.rows:
-                best_count, best_rows = len(gathered), rows
-            gathered.append(ticket)
-            rows += ticket.rows
-            if rows in policy.preferred:
-                best_count, best_rows = len(gathered), rows
-            if ticket.arrived < oldest:
-                oldest = ticket.arrived
-        full = overflowed or rows >= full_rows or gathered[0].alone
-        due = oldest + policy.max_delay_s
-        if best_count and (not policy.max_delay_s or now < due):
-            return Cut(gathered[:best_count], best_rows, full)
-        return Cut(gathered, rows, full) if full or now >= due else due
+            evicted.append(entry)
+            remaining_bytes -= entry.size_bytes
+            if not remaining_bytes or remaining_bytes + size_bytes <= self._max_bytes:
+                return evicted
+        return []
+
+    def put(self, entry: T, timeout_s: float, phase: Phase = Phase.QUEUED) -> None:
+        """Takes a request for which there is no `refusal`. `timeout_s` is the sender's own, or 0."""
+        entry.expires = entry.arrived + self.policy.for_level(entry.level).timeout_for(timeout_s)
+        self.move(entry, phase)
+
+    def move(self, entry: T, phase: Phase, *, front: bool = False) -> None:
+        """Changes a request's phase. Nothing else does, so the counts always agree with the phases."""
+        before, entry.phase = entry.phase, phase
+        if before is _QUEUED:
+            self.remove(entry)
+        if phase is _QUEUED:
+            self.add(entry, front=front)
+        if before > _HELD >= phase:
+            self._bytes += entry.size_bytes
+            self.depths[entry.level] = self.depths.get(entry.level, 0) + 1
+            if entry.expires != math.inf or entry.deadline != math.inf:
+                self._timers.set(entry, min(entry.expires, entry.deadline))
+        elif before <= _HELD < phase:
+            self._bytes -= entry.size_bytes
+            if others := self.depths.pop(entry.level) - 1:
+                self.depths[entry.level] = others
+            self._timers.clear(entry)
+
+    def next_timeout(self) -> float:
+        return self._timers.earliest()
+
+    def timed_out(self, now: float) -> Iterator[tuple[T, Failure]]:
+        """Yields each request that has waited too long, once, with the failure that the caller should give it."""
+        for entry in self._timers.pop_due(now):
+            if now >= entry.deadline:
+                yield entry, DEADLINE_PASSED
+            elif self.policy.for_level(entry.level).delay_on_timeout:
+                self._delay(entry)
+            else:
+                yield entry, TIMED_OUT
+
+    def survives(self, entry: T, until: float) -> bool:
+        """Says whether a request may still be waiting at a given time."""
+        delays = self.policy.for_level(entry.level).delay_on_timeout
+        return entry.deadline >= until and (entry.expires >= until or delays)
+
+    def _delay(self, entry: T) -> None:
+        """Puts a request behind the unexpired ones of its level. A request that is held keeps its place."""
+        entry.expires = math.inf
+        self._timers.set(entry, entry.deadline)
+        if entry.phase is _QUEUED:
+            self.remove(entry)
+            entry.delayed = True
+            self.add(entry)

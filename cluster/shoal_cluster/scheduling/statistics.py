@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from shoal_cluster.errors import Code
+from shoal_cluster.core.errors import Code
 from shoal_cluster.scheduling.messages import Timing
 
 LATENCY_EDGES_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import msgspec
 
-from shoal_cluster.errors import Code
-from shoal_cluster.replication.partners import spread
-from shoal_cluster.replication.views import Registry, Send, View
-from shoal_cluster.request import Failure
-from shoal_cluster.routes import Routes
+from shoal_cluster.core.errors import Code
+from shoal_cluster.core.request import Failure
+from shoal_cluster.scheduling.routing_table import RoutingTable
 from shoal_cluster.sequences import messages as m
+from shoal_cluster.sequences.replication.partners import spread
+from shoal_cluster.sequences.replication.views import Registry, Send, View
 from shoal_cluster.sequences.sequencer import TIMED_OUT
 
 _QUIET_S = 0.5
@@ -51,7 +51,7 @@ class HomeClient:
         self._attached = self._searching = False
         self._heard = self._expecting_since = self._probed = self._searched = -math.inf
         self.pending: dict[int, Pending] = {}
-        self.routes = Routes()
+        self.routing_table = RoutingTable()
 
     def call(
         self,
@@ -113,6 +113,13 @@ class HomeClient:
         if store == self._store:
             self._detach()
 
+    def close(self) -> None:
+        """Fails every unanswered call."""
+        while self.pending:
+            pending = self.pending.pop(next(iter(self.pending)))
+            pending.finished()
+            pending.answered(self._unreachable(pending))
+
     def advance(self, now: float) -> float:
         if self._attached and (self._unsent or self._received):
             self._send(now)
@@ -137,7 +144,9 @@ class HomeClient:
 
     def _send(self, now: float) -> None:
         assert self._store
-        calls = m.Calls(self._model, self._router, self._connection, self.routes.serial, self._unsent, self._received)
+        calls = m.Calls(
+            self._model, self._router, self._connection, self.routing_table.serial, self._unsent, self._received
+        )
         calls.sent = now + self._home_clock_ahead_s
         self._unsent, self._received = [], []
         self._stores[self._store](calls)
@@ -154,7 +163,7 @@ class HomeClient:
 
     def _found(self, view: View | None, now: float) -> None:
         self._searching, self._searched = False, now
-        if view is None or view.is_lost(self.routes):
+        if view is None or view.is_lost(self.routing_table):
             if founder := self._founder():
                 self._stores[founder](m.Establish(self._model))
         elif view.primary != self._store and view.primary in self._stores:
@@ -164,10 +173,12 @@ class HomeClient:
 
     def _founder(self) -> str | None:
         """Any store will do. One beside an instance saves a trip between nodes, unless it is frozen."""
-        routes = self.routes
-        nodes = {a.node_id for r in routes.revisions.values() if r.model == self._model for a in r.instances.values()}
-        stores = spread(self._model, (self._stores.keys() & routes.stores.keys()) - routes.leaving_stores)
-        stores.sort(key=lambda store: routes.stores[store].node_id not in nodes)
+        routing_table = self.routing_table
+        nodes = {
+            a.node_id for r in routing_table.revisions.values() if r.model == self._model for a in r.instances.values()
+        }
+        stores = spread(self._model, (self._stores.keys() & routing_table.stores.keys()) - routing_table.leaving_stores)
+        stores.sort(key=lambda store: routing_table.stores[store].node_id not in nodes)
         return stores[int((self._searched - self._expecting_since) / _SILENT_S) % len(stores)] if stores else None
 
     def _detach(self) -> None:
@@ -191,5 +202,5 @@ class HomeClient:
     def _unreachable(self, pending: Pending) -> Failure:
         reason = f"the store that keeps the sequences and retries of model {self._model!r} cannot be reached"
         if pending.sent and pending.call.key.startswith(m.MINTED) and isinstance(pending.call.operation, m.Step):
-            return Failure(Code.UNKNOWN, f"{reason}; the step may or may not have been applied")
+            return Failure(Code.UNKNOWN, f"{reason}; the step may or may not have been applied", maybe_applied=True)
         return Failure(Code.UNAVAILABLE, f"{reason}; send the request again")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from shoal_cluster.request import Failure, SequenceId
+from shoal_cluster.core.request import Failure, SequenceId
 from shoal_cluster.scheduling.messages import Timing
 from shoal_cluster.sequences.messages import Adopt, Advance, Advanced, Forget, Outcome, Work
 

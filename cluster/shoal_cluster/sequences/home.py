@@ -4,20 +4,20 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 
-from shoal_cluster.replication.replica import Replica
-from shoal_cluster.replication.views import Send
-from shoal_cluster.request import Failure
-from shoal_cluster.routes import Report, RevisionRoute, Routes
+from shoal_cluster.core.request import Failure
+from shoal_cluster.core.settings import Settings
+from shoal_cluster.scheduling.routing_table import Report, RevisionInfo, RoutingTable
 from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.sequences import messages as m
 from shoal_cluster.sequences.claims import Claims
-from shoal_cluster.sequences.crew import Crew
-from shoal_cluster.sequences.desk import Desk, Post, Sighting, Waiter
+from shoal_cluster.sequences.duplicates import DuplicateTable, Post, Sighting, Waiter
 from shoal_cluster.sequences.receipts import Receipts
+from shoal_cluster.sequences.replication.replica import Replica
+from shoal_cluster.sequences.replication.views import Send
+from shoal_cluster.sequences.sequence_batcher import SequenceBatcher
 from shoal_cluster.sequences.sequencer import Sequencer
 from shoal_cluster.sequences.sessions import Sessions
 from shoal_cluster.sequences.tombstones import Tombstones
-from shoal_cluster.settings import Settings
 
 _ABSENT_S = 3
 _FORGOTTEN_S = 3600
@@ -35,7 +35,13 @@ class _Router:
 
 class Home:
     def __init__(
-        self, replica: Replica, epoch: int, routes: Routes, settings: Settings, counts: dict[int, Counts], now: float
+        self,
+        replica: Replica,
+        epoch: int,
+        routing_table: RoutingTable,
+        settings: Settings,
+        counts: dict[int, Counts],
+        now: float,
     ) -> None:
         self.model = replica.model
         self.replica = replica
@@ -46,30 +52,30 @@ class Home:
         self._next_sweep = now
         self._max_transit_s = settings.retry_window_secs / 4
         self._receipts = Receipts(ledger, settings.retry_window_secs, settings.retry_bytes, now)
-        self._desk = Desk(self._receipts, self._count_replay)
-        self._claims = Claims(self._desk)
+        self._duplicates = DuplicateTable(self._receipts, self._count_replay)
+        self._claims = Claims(self._duplicates)
         tombstones = Tombstones(self.model, ledger)
         self._sessions = Sessions(ledger, tombstones, settings.session_idle_secs, settings.max_sessions, now)
         self._sequencer = Sequencer(
-            ledger, self._desk, tombstones, self._sessions, replica.after_commit, epoch, settings.max_queue_bytes
+            ledger, self._duplicates, tombstones, self._sessions, replica.after_commit, epoch, settings.max_queue_bytes
         )
-        self.crew = Crew(self._sequencer, counts)
-        self.crew.update(self._own(routes), now)
+        self.batcher = SequenceBatcher(self._sequencer, counts)
+        self.batcher.update(self._own(routing_table), now)
         self._sequencer.recover(now)
-        self.update(routes, now)
+        self.update(routing_table, now)
         self._newest_counts().failovers += epoch > 1
 
-    def update(self, routes: Routes, now: float) -> None:
-        self._routes_serial, own = routes.serial, self._own(routes)
-        unloaded = not any(route.current for route in own.values())
+    def update(self, routing_table: RoutingTable, now: float) -> None:
+        self._table_serial, own = routing_table.serial, self._own(routing_table)
+        unloaded = not any(info.current for info in own.values())
         for session, revision in self._sessions.revisions().items():
             if unloaded or revision not in own:
                 self._sequencer.close_session(session, "unloaded", now)
-        for lane in self._sequencer.lanes.all() if unloaded else ():
-            self._sequencer.end(lane, "unloaded")
-        self.crew.update({} if unloaded else own, now)
-        for lane in self._sequencer.lanes.all() if unloaded else ():
-            self._sequencer.consider(lane, now)
+        for queue in self._sequencer.queues.all() if unloaded else ():
+            self._sequencer.end(queue, "unloaded")
+        self.batcher.update({} if unloaded else own, now)
+        for queue in self._sequencer.queues.all() if unloaded else ():
+            self._sequencer.consider(queue, now)
 
     def attach(self, message: m.Attach, send: Send, now: float) -> None:
         known = self._routers.get(message.router)
@@ -84,7 +90,7 @@ class Home:
             return
         # A call that was held up on its way could be a repeat whose key has been forgotten meanwhile.
         stale = now > message.sent + self._max_transit_s
-        if stale or (message.routes_serial > self._routes_serial and any(map(self._is_news, message.calls))):
+        if stale or (message.table_serial > self._table_serial and any(map(self._is_news, message.calls))):
             router.refused = True  # Its later calls must not overtake these, so all are sent again.
             send(m.NotHere(self.model, message.connection))
             return
@@ -98,18 +104,18 @@ class Home:
 
     def advance(self, now: float) -> float:
         self._sequencer.advance(now)
-        wake = min(self.crew.advance(now), self._sequencer.next_wake(), self._receipts.advance(now))
+        wake = min(self.batcher.advance(now), self._sequencer.next_wake(), self._receipts.advance(now))
         if now >= self._next_sweep:
             self._next_sweep = now + _SWEEP_S
             self._routers = {name: r for name, r in self._routers.items() if r.heard > now - _FORGOTTEN_S}
             self._claims.reassign(lambda name: name not in self._routers or self._routers[name].heard < now - _ABSENT_S)
-        desk = self._desk
-        if desk.free:
-            self._post(desk.free, set(), now)
-            desk.free = []
-        if desk.held or self._owed_a_sign:
-            self.replica.after_commit(partial(self._post, desk.held, self._owed_a_sign))
-            desk.held, self._owed_a_sign = [], set()
+        duplicates = self._duplicates
+        if duplicates.free:
+            self._post(duplicates.free, set(), now)
+            duplicates.free = []
+        if duplicates.held or self._owed_a_sign:
+            self.replica.after_commit(partial(self._post, duplicates.held, self._owed_a_sign))
+            duplicates.held, self._owed_a_sign = [], set()
         return min(wake, self._next_sweep) if self._claims else wake
 
     def close(self) -> None:
@@ -117,27 +123,27 @@ class Home:
             router.send(m.NotHere(self.model, router.connection))
 
     def report(self, report: Report) -> None:
-        lanes = [lane for lane in self._sequencer.lanes.all() if lane.pool]
-        report.sequences |= Counter(lane.pool.revision for lane in lanes if lane.pool)
-        report.in_use |= {*report.sequences, *(lane.owner.name for lane in lanes if lane.owner)}
+        queues = [queue for queue in self._sequencer.queues.all() if queue.pool]
+        report.sequences |= Counter(queue.pool.revision for queue in queues if queue.pool)
+        report.in_use |= {*report.sequences, *(queue.owner.name for queue in queues if queue.owner)}
         for pending in self._sequencer.pending.values():
             if not pending.is_running:
                 depths = report.queues.setdefault(pending.step.revision, {})
                 depths[pending.step.priority] = depths.get(pending.step.priority, 0) + 1
 
-    def _own(self, routes: Routes) -> dict[str, RevisionRoute]:
-        return {revision: route for revision, route in routes.revisions.items() if route.model == self.model}
+    def _own(self, routing_table: RoutingTable) -> dict[str, RevisionInfo]:
+        return {revision: info for revision, info in routing_table.revisions.items() if info.model == self.model}
 
     def _is_news(self, call: m.Call) -> bool:
         operation = call.operation
         return isinstance(operation, m.Step | m.OpenSession) and operation.revision not in self._sequencer.pools
 
     def _take(self, waiter: Waiter, call: m.Call, now: float) -> None:
-        operation, desk = call.operation, self._desk
+        operation, duplicates = call.operation, self._duplicates
         if isinstance(operation, m.Withdraw):
             self._withdraw(waiter, call, operation.step, now)
             return
-        if (sighting := desk.see(waiter, call)) is Sighting.ANSWERED:
+        if (sighting := duplicates.see(waiter, call)) is Sighting.ANSWERED:
             return
         if isinstance(operation, m.Settle):
             self._claims.settle(call, operation.answer, now)
@@ -145,17 +151,17 @@ class Home:
             if isinstance(operation, m.Claim):
                 self._claims.claim(waiter, call.key)
         elif call.session and (refusal := self._check_session(call, now)):
-            desk.dismiss(call.key, refusal)
+            duplicates.dismiss(call.key, refusal)
         elif isinstance(operation, m.Step):
             self._sequencer.submit(call, operation, now)
         elif isinstance(operation, m.Claim):
             self._claims.claim(waiter, call.key)
         elif isinstance(operation, m.Describe):
-            desk.dismiss(call.key, self._sessions.describe(call.session, call.callable))
+            duplicates.dismiss(call.key, self._sessions.describe(call.session, call.callable))
         elif isinstance(answer := self._manage_session(call, now), Failure):
-            desk.dismiss(call.key, answer)
+            duplicates.dismiss(call.key, answer)
         else:
-            desk.commit(call.key, call.fingerprint, m.encode(answer), now)
+            duplicates.commit(call.key, call.fingerprint, m.encode(answer), now)
 
     def _check_session(self, call: m.Call, now: float) -> Failure | None:
         if isinstance(call.operation, m.OpenSession):
@@ -179,10 +185,15 @@ class Home:
 
     def _withdraw(self, waiter: Waiter, call: m.Call, step: m.Step | None, now: float) -> None:
         key = call.key
-        if step and key.startswith(m.MINTED) and not call.session and self._desk.see(waiter, call) is Sighting.NEW:
+        if (
+            step
+            and key.startswith(m.MINTED)
+            and not call.session
+            and self._duplicates.see(waiter, call) is Sighting.NEW
+        ):
             self._sequencer.submit(call, step, now)  # Only to be dropped, which ends its sequence at this point.
-        self._desk.tell(waiter, _WITHDRAWN)
-        if waiter in (waiters := self._desk.waiters(key)):
+        self._duplicates.tell(waiter, _WITHDRAWN)
+        if waiter in (waiters := self._duplicates.waiters(key)):
             was_first = waiters[0] == waiter
             waiters.remove(waiter)
             if not waiters:

@@ -3,15 +3,15 @@
 import itertools
 import math
 
-from shoal_cluster.replication.partners import Partners
-from shoal_cluster.replication.replica import Replica, Role
-from shoal_cluster.replication.views import Ack, Append, Left, Registry, Send, View
-from shoal_cluster.routes import Report, Routes
+from shoal_cluster.core.settings import Settings
 from shoal_cluster.scheduling.messages import Message, Ping, Pong
+from shoal_cluster.scheduling.routing_table import Report, RoutingTable
 from shoal_cluster.scheduling.statistics import Statistics
 from shoal_cluster.sequences.home import Home
 from shoal_cluster.sequences.messages import Attach, Calls, Establish, NotHere
-from shoal_cluster.settings import Settings
+from shoal_cluster.sequences.replication.partners import Partners
+from shoal_cluster.sequences.replication.replica import Replica, Role
+from shoal_cluster.sequences.replication.views import Ack, Append, Left, Registry, Send, View
 
 
 class Keeper:
@@ -25,10 +25,10 @@ class Keeper:
         self.replicas: list[Replica] = []
         self.homes: dict[str, Home] = {}
 
-    def update(self, routes: Routes, now: float) -> None:
-        self._partners.routes = routes
+    def update(self, routing_table: RoutingTable, now: float) -> None:
+        self._partners.routing_table = routing_table
         for home in self.homes.values():
-            home.update(routes, now)
+            home.update(routing_table, now)
 
     def receive(self, message: Message, reply: Send, now: float) -> None:
         """From a router, or from a store that has connected to this one."""
@@ -112,11 +112,13 @@ class Keeper:
                 self.homes.pop(model).close()
         for replica in self.replicas:
             # A deposed copy on this same store learns of it within a heartbeat, and then makes way.
-            informed = self._partners.routes.serial >= replica.routes_serial
+            informed = self._partners.routing_table.serial >= replica.table_serial
             if replica.role is Role.PRIMARY and replica.view and informed and replica.model not in self.homes:
                 counts = self._counted.setdefault(replica.model, {})
-                routes = self._partners.routes
-                self.homes[replica.model] = Home(replica, replica.view.epoch, routes, self._settings, counts, now)
+                routing_table = self._partners.routing_table
+                self.homes[replica.model] = Home(
+                    replica, replica.view.epoch, routing_table, self._settings, counts, now
+                )
         if any(replica.role is Role.GONE for replica in self.replicas):
             self.replicas = [replica for replica in self.replicas if replica.role is not Role.GONE]
         for view, (replica, _) in list(self._backups.items()):

@@ -3,19 +3,21 @@
 Requests, answers and states cross the home as opaque bytes: it never decodes a tensor.
 """
 
+import hashlib
 import math
-from typing import TypeAlias
+from collections.abc import Sequence
+from typing import Any, TypeAlias, cast
 
 import msgspec
 
-from shoal_cluster.request import Failure, Response, SequenceId
-from shoal_cluster.scheduling.messages import Layout, Message, Timing
+from shoal_cluster.core.request import ENCODING_ERRORS, Failure, RequestId, Response, Result, SequenceId
+from shoal_cluster.scheduling.messages import Layout, Message, Timing, wrong_type
 
 MINTED = b"\0"
 """Starts a key that a router made up to cover its own retries."""
 
 
-class Step(Message):
+class Step(Message, tag=20):
     revision: str
     """What the router checked it against, and what a new sequence will run on."""
     pinned: bool
@@ -29,41 +31,41 @@ class Step(Message):
     request: bytes
 
 
-class Claim(Message):
+class Claim(Message, tag=21):
     """Asks for the right to run a stateless request."""
 
 
-class Settle(Message):
+class Settle(Message, tag=22):
     """The result of a claimed request. The first one for a key is the one that everybody gets."""
 
     answer: bytes
 
 
-class Withdraw(Message):
+class Withdraw(Message, tag=23):
     """The caller no longer waits. It is sent until it is answered, like any call."""
 
     step: Step | None
     """If that is what is withdrawn, since a home that never got the step must still learn of the gap."""
 
 
-class OpenSession(Message):
+class OpenSession(Message, tag=24):
     revision: str
 
 
-class CloseSession(Message):
+class CloseSession(Message, tag=25):
     pass
 
 
-class MakeCallable(Message):
+class MakeCallable(Message, tag=26):
     feed: tuple[str, ...]
     fetch: tuple[str, ...]
 
 
-class ReleaseCallable(Message):
+class ReleaseCallable(Message, tag=27):
     pass
 
 
-class Describe(Message):
+class Describe(Message, tag=28):
     pass
 
 
@@ -94,19 +96,53 @@ class Granted(msgspec.Struct, array_like=True, tag=3):
     pass
 
 
-Answer: TypeAlias = Response | Failure | Binding | Granted
+class Responses(msgspec.Struct, array_like=True, tag=5):
+    """All the responses of a decoupled model to one request, stored as one answer."""
+
+    responses: list[Response]
+
+
+Answer: TypeAlias = Response | Failure | Responses | Binding | Granted
 encode = msgspec.msgpack.Encoder().encode
-decode_answer = msgspec.msgpack.Decoder(Answer).decode
 GRANTED = encode(Granted())
+_decode_answer = msgspec.msgpack.Decoder(Answer).decode
+_encode_sorted = msgspec.msgpack.Encoder(order="sorted").encode
 
 
-class Establish(Message):
+def encode_results(results: Sequence[Result]) -> bytes:
+    """Encodes all of a request's results as one answer. If the last is a failure, the answer is that alone."""
+    last = results[-1]
+    try:
+        return encode(last if len(results) == 1 or isinstance(last, Failure) else Responses(cast(Any, results)))
+    except ENCODING_ERRORS as error:
+        return encode(wrong_type(error))
+
+
+def decode_answer(data: bytes) -> Answer:
+    try:
+        answer: Answer = _decode_answer(data)
+    except msgspec.ValidationError as error:
+        return wrong_type(error)
+    return answer
+
+
+def key_of(request_id: RequestId, within: object) -> bytes:
+    """Returns the key of a `request_id` within a sequence or a session, or an empty key if there is no ID."""
+    return encode((within, request_id)) if request_id else b""
+
+
+def fingerprint_of(*payload: object) -> bytes:
+    """Returns a digest that tells a retry from a different request with the same key."""
+    return hashlib.sha256(_encode_sorted(payload)).digest()[:16]
+
+
+class Establish(Message, tag=29):
     """The model has no home. The store that gets this is asked to become it."""
 
     model: str
 
 
-class Attach(Message):
+class Attach(Message, tag=30):
     """A router numbers its connections, and a home heeds only the latest, so no old call can come late."""
 
     model: str
@@ -114,13 +150,13 @@ class Attach(Message):
     connection: int
 
 
-class Calls(Message):
+class Calls(Message, tag=31):
     """Without calls, it asks for a sign of life."""
 
     model: str
     router: str
     connection: int
-    routes_serial: int
+    table_serial: int
     calls: list[Call]
     received: list[bytes]
     """Minted keys whose answers have arrived."""
@@ -128,7 +164,7 @@ class Calls(Message):
     """When, at the earliest, by the home's clock."""
 
 
-class Answers(Message):
+class Answers(Message, tag=32):
     """The first one, which is empty, confirms an Attach."""
 
     model: str
@@ -138,12 +174,12 @@ class Answers(Message):
     """The home's, from which the router works out `Calls.sent`."""
 
 
-class NotHere(Message):
+class NotHere(Message, tag=33):
     model: str
     connection: int
 
 
-class Adopt(Message):
+class Adopt(Message, tag=34):
     """A home's first word to an instance, which ignores the homes of earlier epochs from then on."""
 
     epoch: int
@@ -168,7 +204,7 @@ class Work(msgspec.Struct, array_like=True, gc=False):
     """The router checked it against another revision."""
 
 
-class Advance(Message):
+class Advance(Message, tag=35):
     epoch: int
     work: list[Work]
 
@@ -184,13 +220,13 @@ class Outcome(msgspec.Struct, array_like=True, tag=4, gc=False):
     state: bytes | None
 
 
-class Advanced(Message):
+class Advanced(Message, tag=36):
     outcomes: list[Outcome | Failure | None]
     """A Failure for a step that was refused unrun. None where the instance lacks the sequence's state."""
     timing: Timing
 
 
-class Forget(Message):
+class Forget(Message, tag=37):
     epoch: int
     run: bytes
     reason: str

@@ -1,33 +1,68 @@
 """The slots of one revision, on every instance in the cluster, and the sequences that wait for one."""
 
+import enum
 import heapq
-import math
+from collections import deque
 from collections.abc import Iterator
 
-from shoal_cluster.config.spec import ModelSpec
-from shoal_cluster.replication.views import Send
-from shoal_cluster.routes import RevisionRoute
+import msgspec
+
+from shoal_cluster.core.request import SequenceId
 from shoal_cluster.scheduling.liveness import Liveness
 from shoal_cluster.scheduling.policy import BatchPolicy
-from shoal_cluster.scheduling.queue import TicketQueue
+from shoal_cluster.scheduling.queue import Entry, PriorityQueue
+from shoal_cluster.scheduling.routing_table import RevisionInfo
 from shoal_cluster.scheduling.statistics import Counts
-from shoal_cluster.sequences.lanes import Lane, PendingStep
+from shoal_cluster.sequences.messages import Call, Step
+from shoal_cluster.sequences.replication.views import Send
+
+RECOVERED = 0
+"""The level in the backlog of a sequence that had a slot, above every priority."""
 
 
-def step_policy(spec: ModelSpec) -> BatchPolicy:
-    """Both strategies are the dynamic batcher, fed the next step of each sequence."""
-    batching, rows = spec.config.sequence_batching, max(spec.max_batch_size, 1)
-    if batching.HasField("oldest") or not spec.stateful:
-        preferred, delay_us = (
-            frozenset(batching.oldest.preferred_batch_size),
-            batching.oldest.max_queue_delay_microseconds,
-        )
-    else:
-        enough = math.ceil(round(batching.direct.minimum_slot_utilization * rows, 4))
-        preferred = frozenset(range(max(enough, 1), rows + 1))
-        delay_us = batching.direct.max_queue_delay_microseconds
-    aging_s = (spec.options.priority_aging_ms or 0) / 1e3
-    return BatchPolicy(rows, preferred, delay_us / 1e6, 2**64, spec.options.default_priority_level, aging_s=aging_s)
+class StepPhase(enum.Enum):
+    WAITING = enum.auto()
+    RUNNING = enum.auto()
+    COMMITTING = enum.auto()
+    """The next step must not start yet: an instance that is two steps ahead of the backup could not be followed."""
+
+
+class PendingStep(Entry, kw_only=True):
+    queue: "SequenceQueue"
+    call: Call
+    step: Step
+    crashes: int = 0
+    moves: int = 0
+    timed_out: bool = False
+    ends_in_gap: bool = False
+    """It, or the step behind it, was dropped for good, so the sequence ends when this one leaves the lane."""
+
+    @property
+    def is_running(self) -> bool:
+        return self.queue.step_phase is StepPhase.RUNNING and self.queue.steps[0] is self
+
+
+class SequenceQueue(Entry, kw_only=True):
+    sequence_id: SequenceId
+    session: str
+    version: int
+    unpinned: bool = False
+    """Its latest START named no version."""
+    steps: deque[PendingStep] = msgspec.field(default_factory=deque)
+    step_phase: StepPhase = StepPhase.WAITING
+
+    # The sequence, if there is one.
+    run: bytes = b""
+    pool: "Pool | None" = None
+    count: int = 0
+    state: bytes | None = None
+    owner: "Owner | None" = None
+    slot: int = 0
+    owner_has_state: bool = False
+
+    in_backlog: bool = False
+    offered: PendingStep | None = None
+    """The step that stands in the owner's queue."""
 
 
 class Owner:
@@ -36,8 +71,8 @@ class Owner:
     def __init__(self, name: str, pool: "Pool", now: float) -> None:
         self.name = name
         self.pool = pool
-        self.lanes: dict[int, Lane] = {}
-        self.ready: TicketQueue[PendingStep] = TicketQueue(pool.policy)
+        self.queues: dict[int, SequenceQueue] = {}
+        self.ready: PriorityQueue[PendingStep] = PriorityQueue(pool.policy)
         self.send: Send | None = None
         self.running: list[PendingStep] = []
         self.sent_at = now
@@ -49,48 +84,48 @@ class Owner:
 
     @property
     def takes_sequences(self) -> bool:
-        usable = self.send is not None and not self.silent and self.name not in self.pool.route.draining
-        return usable and len(self.lanes) < self.pool.slots
+        usable = self.send is not None and not self.silent and self.name not in self.pool.info.draining
+        return usable and len(self.queues) < self.pool.slots
 
     def lowest_free_slot(self) -> int:
-        while self._freed and self._freed[0] in self.lanes:
+        while self._freed and self._freed[0] in self.queues:
             self._in_heap.remove(heapq.heappop(self._freed))
-        while self._untouched in self.lanes:
+        while self._untouched in self.queues:
             self._untouched += 1
         return min(self._freed[0], self._untouched) if self._freed else self._untouched
 
-    def seat(self, lane: Lane, slot: int) -> None:
-        self.lanes[slot] = lane
-        lane.owner, lane.slot, lane.owner_has_state = self, slot, False
+    def seat(self, queue: SequenceQueue, slot: int) -> None:
+        self.queues[slot] = queue
+        queue.owner, queue.slot, queue.owner_has_state = self, slot, False
 
-    def retract(self, lane: Lane) -> None:
-        if lane.offered:
-            self.ready.remove(lane.offered)
-            lane.offered = None
+    def retract(self, queue: SequenceQueue) -> None:
+        if queue.offered:
+            self.ready.remove(queue.offered)
+            queue.offered = None
 
-    def unseat(self, lane: Lane) -> None:
-        self.retract(lane)
-        del self.lanes[lane.slot]
-        if lane.slot not in self._in_heap:
-            self._in_heap.add(lane.slot)
-            heapq.heappush(self._freed, lane.slot)
-        lane.owner = None
+    def unseat(self, queue: SequenceQueue) -> None:
+        self.retract(queue)
+        del self.queues[queue.slot]
+        if queue.slot not in self._in_heap:
+            self._in_heap.add(queue.slot)
+            heapq.heappush(self._freed, queue.slot)
+        queue.owner = None
 
 
 class Pool:
-    def __init__(self, revision: str, route: RevisionRoute, counts: Counts) -> None:
-        spec = route.spec()
+    def __init__(self, revision: str, info: RevisionInfo, counts: Counts) -> None:
+        spec = info.spec()
         batching = spec.config.sequence_batching
         self.revision = revision
-        self.route = route
+        self.info = info
         self.counts = counts
         self.stateful = spec.stateful
         self.options = spec.options
-        self.policy = step_policy(spec)
+        self.policy = BatchPolicy.of(spec)
         self.slots = batching.oldest.max_candidate_sequences or max(spec.max_batch_size, 1)
         self.idle_s = batching.max_sequence_idle_microseconds / 1e6
         self.owners: dict[str, Owner] = {}
-        self.backlog: TicketQueue[Lane] = TicketQueue(self.policy)
+        self.backlog: PriorityQueue[SequenceQueue] = PriorityQueue(self.policy)
 
     def roomiest(self) -> Owner | None:
         """The lowest free slot of all wins, which spreads the sequences."""
@@ -98,24 +133,24 @@ class Pool:
         return min(takers, key=Owner.lowest_free_slot, default=None)
 
     def free_slots(self) -> int:
-        return sum(self.slots - len(owner.lanes) for owner in self.owners.values() if owner.takes_sequences)
+        return sum(self.slots - len(owner.queues) for owner in self.owners.values() if owner.takes_sequences)
 
-    def enter_backlog(self, lane: Lane, level: int, now: float) -> None:
-        if not lane.in_backlog:
-            lane.in_backlog, lane.level, lane.arrived = True, level, now
-            self.backlog.add(lane)
+    def enter_backlog(self, queue: SequenceQueue, level: int, now: float) -> None:
+        if not queue.in_backlog:
+            queue.in_backlog, queue.level, queue.arrived = True, level, now
+            self.backlog.add(queue)
 
-    def release(self, lane: Lane) -> None:
+    def release(self, queue: SequenceQueue) -> None:
         """Takes a sequence out of its slot or out of the backlog."""
-        if lane.owner:
-            lane.owner.unseat(lane)
-        elif lane.in_backlog:
-            lane.in_backlog = False
-            self.backlog.remove(lane)
+        if queue.owner:
+            queue.owner.unseat(queue)
+        elif queue.in_backlog:
+            queue.in_backlog = False
+            self.backlog.remove(queue)
 
-    def admit(self) -> Iterator[Lane]:
+    def admit(self) -> Iterator[SequenceQueue]:
         while self.backlog.rows and (owner := self.roomiest()):
-            lane = self.backlog.most_urgent()
-            self.release(lane)
-            owner.seat(lane, owner.lowest_free_slot())
-            yield lane
+            queue = self.backlog.most_urgent()
+            self.release(queue)
+            owner.seat(queue, owner.lowest_free_slot())
+            yield queue

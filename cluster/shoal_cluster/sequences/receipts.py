@@ -3,8 +3,8 @@
 import math
 from collections import OrderedDict
 
-from shoal_cluster.replication.ledger import Ledger, Receipt, Table
 from shoal_cluster.sequences.messages import MINTED
+from shoal_cluster.sequences.replication.ledger import Ledger, Receipt, Table
 
 KEY_BYTES = 512  # Roughly what a key costs in all the tables that mention it.
 _SWEEP_S = 1

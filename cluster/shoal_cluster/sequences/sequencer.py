@@ -3,16 +3,17 @@
 from collections.abc import Callable
 from functools import partial
 
-from shoal_cluster.errors import Code
-from shoal_cluster.replication.ledger import Ledger, SequenceRecord, Table
-from shoal_cluster.replication.replica import Commit
-from shoal_cluster.request import Failure
-from shoal_cluster.scheduling.dispatcher import MEMORY_FULL
+from shoal_cluster.core.errors import Code
+from shoal_cluster.core.request import Failure
+from shoal_cluster.scheduling.policy import BatchPolicy
+from shoal_cluster.scheduling.queue import Phase, RequestQueue
 from shoal_cluster.scheduling.timers import Timers
-from shoal_cluster.sequences.desk import Desk
-from shoal_cluster.sequences.lanes import RECOVERED, Lane, Lanes, PendingStep, Phase
+from shoal_cluster.sequences.duplicates import DuplicateTable
 from shoal_cluster.sequences.messages import MINTED, Call, Forget, Outcome, Step
-from shoal_cluster.sequences.pool import Owner, Pool
+from shoal_cluster.sequences.pool import RECOVERED, Owner, PendingStep, Pool, SequenceQueue, StepPhase
+from shoal_cluster.sequences.queues import SequenceQueues
+from shoal_cluster.sequences.replication.ledger import Ledger, SequenceRecord, Table
+from shoal_cluster.sequences.replication.replica import Commit
 from shoal_cluster.sequences.sessions import Sessions
 from shoal_cluster.sequences.tombstones import Tombstones
 
@@ -30,7 +31,7 @@ class Sequencer:
     def __init__(
         self,
         ledger: Ledger,
-        desk: Desk,
+        duplicates: DuplicateTable,
         tombstones: Tombstones,
         sessions: Sessions,
         after_commit: Callable[[Commit], None],
@@ -38,16 +39,16 @@ class Sequencer:
         max_bytes: int,
     ) -> None:
         self._ledger = ledger
-        self._desk = desk
+        self._duplicates = duplicates
         self._tombstones = tombstones
         self._sessions = sessions
         self._after_commit = after_commit
-        self._max_bytes = max_bytes
-        self._bytes = self._runs = 0
-        self._timeouts: Timers[PendingStep] = Timers()
-        self._idle: Timers[Lane] = Timers()
+        self._runs = 0
+        # Each step is held here, for the bounds and its timeout, while its sequence decides when it may run.
+        self._steps: RequestQueue[PendingStep] = RequestQueue(BatchPolicy(), max_bytes)
+        self._idle: Timers[SequenceQueue] = Timers()
         self.epoch = epoch
-        self.lanes = Lanes()
+        self.queues = SequenceQueues()
         self.pools: dict[str, Pool] = {}
         self.pending: dict[bytes, PendingStep] = {}
 
@@ -55,32 +56,34 @@ class Sequencer:
         """Picks up the sequences of the ledger. Those that cannot move have first claim to their slots."""
         for run, record in sorted(self._ledger.sequences.items(), key=lambda item: item[1].state is not None):
             pool = self.pools.get(record.revision)
-            lane = self.lanes.add(record.sequence_id, record.session, pool.route.version if pool else 0)
-            lane.run, lane.pool, lane.count, lane.state = run, pool, record.steps, record.state
+            queue = self.queues.add(record.sequence_id, record.session, pool.info.version if pool else 0)
+            queue.run, queue.pool, queue.count, queue.state = run, pool, record.steps, record.state
             owner = pool.owners.get(record.instance) if pool else None
-            if owner and record.slot not in owner.lanes:
-                owner.seat(lane, record.slot)
-            if pool is None or not record.replicated or (lane.owner is None and record.state is None):
-                self.end(lane, "lost")
-            self.consider(lane, now + _GRACE_AFTER_FAILOVER_S)
+            if owner and record.slot not in owner.queues:
+                owner.seat(queue, record.slot)
+            if pool is None or not record.replicated or (queue.owner is None and record.state is None):
+                self.end(queue, "lost")
+            self.consider(queue, now + _GRACE_AFTER_FAILOVER_S)
 
     def submit(self, call: Call, step: Step, now: float) -> None:
         size, pool = len(step.request) + _STEP_OVERHEAD_BYTES, self.pools.get(step.revision)
-        if self._bytes and self._bytes + size > self._max_bytes:
-            self._desk.dismiss(call.key, MEMORY_FULL)
+        if refusal := self._steps.refusal(0, size):
+            self._duplicates.dismiss(call.key, refusal)
             return
-        version = pool.route.version if pool else 0
-        lane = self.lanes.find(step, call.session, version) or self.lanes.add(step.sequence_id, call.session, version)
-        pending = PendingStep(lane=lane, call=call, step=step, layout=(step.revision, step.layout), arrived=now)
+        version = pool.info.version if pool else 0
+        queue = self.queues.find(step, call.session, version) or self.queues.add(
+            step.sequence_id, call.session, version
+        )
+        pending = PendingStep(queue=queue, call=call, step=step, layout=(step.revision, step.layout), arrived=now)
         self.pending[call.key] = pending
-        self._bytes += size
-        if step.timeout_s:
-            self._timeouts.set(pending, now + step.timeout_s)
+        pending.size_bytes = size
+        pending.level = serving.policy.level_of(step.priority) if (serving := queue.pool or pool) else step.priority
+        self._steps.put(pending, step.timeout_s, Phase.HELD)
         if step.start:
-            lane.unpinned = not step.pinned
-        lane.steps.append(pending)
-        if len(lane.steps) == 1:
-            self.consider(lane, now)
+            queue.unpinned = not step.pinned
+        queue.steps.append(pending)
+        if len(queue.steps) == 1:
+            self.consider(queue, now)
 
     def abandoned(self, key: bytes, now: float) -> None:
         if pending := self.pending.get(key):
@@ -88,159 +91,156 @@ class Sequencer:
 
     def close_session(self, session: str, reason: str, now: float) -> None:
         self._sessions.end(session, reason)
-        if lane := self.lanes.of_session(session):
-            self.end(lane, reason)
-            self.consider(lane, now)
+        if queue := self.queues.of_session(session):
+            self.end(queue, reason)
+            self.consider(queue, now)
 
     def advance(self, now: float) -> None:
-        for pending in self._timeouts.pop_due(now):
+        for pending, _ in self._steps.timed_out(now):
             pending.timed_out = True
             self._give_up(pending, TIMED_OUT, now)
-        for lane in self._idle.pop_due(now):
-            self.end(lane, "expired")
-            self.consider(lane, now)
+        for queue in self._idle.pop_due(now):
+            self.end(queue, "expired")
+            self.consider(queue, now)
         for session in self._sessions.idle.pop_due(now):
-            if (busy := self.lanes.of_session(session)) and busy.steps:
+            if (busy := self.queues.of_session(session)) and busy.steps:
                 self._sessions.touch(session, now)
             else:
                 self.close_session(session, "expired", now)
 
     def next_wake(self) -> float:
-        return min(self._timeouts.earliest(), self._idle.earliest(), self._sessions.idle.earliest())
+        return min(self._steps.next_timeout(), self._idle.earliest(), self._sessions.idle.earliest())
 
-    def consider(self, lane: Lane, now: float) -> None:
-        if lane.phase is not Phase.WAITING:
+    def consider(self, queue: SequenceQueue, now: float) -> None:
+        if queue.step_phase is not StepPhase.WAITING:
             return
         # A step that could not be given up while it ran may have come back unfinished.
-        if lane.steps and ((head := lane.steps[0]).timed_out or not self._desk.waiters(head.call.key)):
+        if queue.steps and ((head := queue.steps[0]).timed_out or not self._duplicates.waiters(head.call.key)):
             self._drop(head, TIMED_OUT)
-        while lane.steps and (refusal := self._accept(lane, lane.steps[0])):
-            self.refuse(lane.steps[0], refusal)
-        if lane.run and not lane.count and not lane.steps:
-            self.end(lane, None)  # A session's first step never ran.
-        if not (pool := lane.pool):
-            self.lanes.remove(lane)
+        while queue.steps and (refusal := self._accept(queue, queue.steps[0])):
+            self.refuse(queue.steps[0], refusal)
+        if queue.run and not queue.count and not queue.steps:
+            self.end(queue, None)  # A session's first step never ran.
+        if not (pool := queue.pool):
+            self.queues.remove(queue)
             return
-        if lane.steps:
-            self._idle.clear(lane)
-            head = lane.steps[0]
-            if not lane.offered:
-                head.level = pool.policy.level_of(head.step.priority)
-                if lane.owner:
-                    lane.offered = head
-                    lane.owner.ready.add(head)
-        elif lane.session:
-            self._sessions.touch(lane.session, now)
+        if queue.steps:
+            self._idle.clear(queue)
+            head = queue.steps[0]
+            if queue.owner and not queue.offered:
+                queue.offered = head
+                queue.owner.ready.add(head)
+        elif queue.session:
+            self._sessions.touch(queue.session, now)
         else:
-            self._idle.set(lane, now + pool.idle_s)
-        if lane.owner is None:
-            pool.enter_backlog(lane, RECOVERED if lane.count else lane.steps[0].level, now)
+            self._idle.set(queue, now + pool.idle_s)
+        if queue.owner is None:
+            pool.enter_backlog(queue, RECOVERED if queue.count else queue.steps[0].level, now)
 
-    def commit(self, lane: Lane, outcome: Outcome, now: float) -> None:
+    def commit(self, queue: SequenceQueue, outcome: Outcome, now: float) -> None:
         """The key, the answer and the new state enter the ledger together, so they survive together or not at all."""
-        assert lane.pool and lane.owner
-        replicated = lane.pool.options.replicate_state
-        lane.count, lane.state, lane.owner_has_state = lane.count + 1, outcome.state, True
+        assert queue.pool and queue.owner
+        replicated = queue.pool.options.replicate_state
+        queue.count, queue.state, queue.owner_has_state = queue.count + 1, outcome.state, True
         # Even without replication the backup hears of a start, so that it can say "lost" and not "unknown".
-        replicate = replicated or lane.count == 1
-        self._desk.commit(outcome.key, outcome.fingerprint, outcome.answer, now, replicate=replicate)
+        replicate = replicated or queue.count == 1
+        self._duplicates.commit(outcome.key, outcome.fingerprint, outcome.answer, now, replicate=replicate)
         if outcome.end:
-            self.end(lane, "ended")
+            self.end(queue, "ended")
         elif replicate:
             record = SequenceRecord(
-                lane.sequence_id,
-                lane.session,
-                lane.pool.revision,
-                lane.owner.name,
-                lane.slot,
-                lane.count,
-                lane.state,
+                queue.sequence_id,
+                queue.session,
+                queue.pool.revision,
+                queue.owner.name,
+                queue.slot,
+                queue.count,
+                queue.state,
                 replicated,
             )
-            self._ledger.write((Table.SEQUENCES, lane.run, record))
+            self._ledger.write((Table.SEQUENCES, queue.run, record))
         if done := self.pending.get(outcome.key):
             self._remove(done)
         if replicate:
-            lane.phase = Phase.COMMITTING
-            self._after_commit(partial(self.resume, lane))
+            queue.step_phase = StepPhase.COMMITTING
+            self._after_commit(partial(self.resume, queue))
         else:
-            self.resume(lane, now)
+            self.resume(queue, now)
 
-    def resume(self, lane: Lane, now: float) -> None:
-        lane.phase = Phase.WAITING
-        self.consider(lane, now)
+    def resume(self, queue: SequenceQueue, now: float) -> None:
+        queue.step_phase = StepPhase.WAITING
+        self.consider(queue, now)
 
     def refuse(self, pending: PendingStep, failure: Failure) -> None:
         pending.ends_in_gap |= pending.step.start  # The steps behind it must not run on an earlier sequence.
         self._remove(pending)
-        self._desk.dismiss(pending.call.key, failure)
+        self._duplicates.dismiss(pending.call.key, failure)
         if pool := self.pools.get(pending.step.revision):
             pool.counts.record_failure(failure.code)
 
-    def end(self, lane: Lane, reason: str | None) -> None:
+    def end(self, queue: SequenceQueue, reason: str | None) -> None:
         """Without a reason, it is as if the sequence had never begun. Call `consider` afterwards."""
-        if not lane.run:
+        if not queue.run:
             return
-        if lane.owner:
-            self._after_commit(partial(_forget, lane.owner, Forget(self.epoch, lane.run, reason or "cancelled")))
-        if lane.pool:
-            lane.pool.release(lane)
-        if lane.count:
-            self._ledger.write((Table.SEQUENCES, lane.run, None))
-        if reason and lane.session:
-            self._sessions.end(lane.session, reason)
+        if queue.owner:
+            self._after_commit(partial(_forget, queue.owner, Forget(self.epoch, queue.run, reason or "cancelled")))
+        if queue.pool:
+            queue.pool.release(queue)
+        if queue.count:
+            self._ledger.write((Table.SEQUENCES, queue.run, None))
+        if reason and queue.session:
+            self._sessions.end(queue.session, reason)
         elif reason and reason != "restarted":
-            self._tombstones.erect(lane.sequence_id, "", reason)
-        if lane.phase is Phase.RUNNING:
-            lane.phase = Phase.WAITING
-        self._idle.clear(lane)
-        lane.run, lane.pool, lane.count, lane.state = b"", None, 0, None
+            self._tombstones.erect(queue.sequence_id, "", reason)
+        if queue.step_phase is StepPhase.RUNNING:
+            queue.step_phase = StepPhase.WAITING
+        self._idle.clear(queue)
+        queue.run, queue.pool, queue.count, queue.state = b"", None, 0, None
 
-    def _accept(self, lane: Lane, head: PendingStep) -> Failure | None:
+    def _accept(self, queue: SequenceQueue, head: PendingStep) -> Failure | None:
         """A step is judged when its turn comes, since those before it may end or start the sequence."""
-        if lane.session and lane.session not in self._sessions:
-            return self._tombstones.no_session(lane.session)
-        if lane.run and not (head.step.start and lane.count):
+        if queue.session and queue.session not in self._sessions:
+            return self._tombstones.no_session(queue.session)
+        if queue.run and not (head.step.start and queue.count):
             return None
-        if not head.step.start and not lane.session:
-            return self._tombstones.no_sequence(lane.sequence_id)
+        if not head.step.start and not queue.session:
+            return self._tombstones.no_sequence(queue.sequence_id)
         pool = self.pools.get(head.step.revision)
-        if pool is None or (head.step.pinned and not pool.route.current and not lane.session):
+        if pool is None or (head.step.pinned and not pool.info.current and not queue.session):
             return _RETIRED
-        owner, slot = lane.owner if lane.pool is pool else None, lane.slot
+        owner, slot = queue.owner if queue.pool is pool else None, queue.slot
         if not owner and pool.backlog.rows >= pool.options.max_backlog + pool.free_slots():
             return _BACKLOG_FULL
-        self.end(lane, "restarted")
+        self.end(queue, "restarted")
         self._runs += 1
-        lane.run, lane.pool, lane.version = b"%d.%d" % (self.epoch, self._runs), pool, pool.route.version
+        queue.run, queue.pool, queue.version = b"%d.%d" % (self.epoch, self._runs), pool, pool.info.version
         if owner and owner.takes_sequences:
-            owner.seat(lane, slot)
+            owner.seat(queue, slot)
         return None
 
     def _give_up(self, pending: PendingStep, failure: Failure, now: float) -> None:
-        lane = pending.lane
+        queue = pending.queue
         if not pending.is_running:
             self._drop(pending, failure)
-            self.consider(lane, now)
+            self.consider(queue, now)
 
     def _drop(self, pending: PendingStep, failure: Failure) -> None:
         # Without a key the client cannot make good the gap, so the sequence ends where the step stood.
-        pending.ends_in_gap |= not pending.lane.session and pending.call.key.startswith(MINTED)
+        pending.ends_in_gap |= not pending.queue.session and pending.call.key.startswith(MINTED)
         self.refuse(pending, failure)
 
     def _remove(self, pending: PendingStep) -> None:
-        lane = pending.lane
-        if lane.offered is pending and lane.owner:
-            lane.owner.retract(lane)
-        position = lane.steps.index(pending)
-        del lane.steps[position]
+        queue = pending.queue
+        if queue.offered is pending and queue.owner:
+            queue.owner.retract(queue)
+        position = queue.steps.index(pending)
+        del queue.steps[position]
         if pending.ends_in_gap and position:
-            lane.steps[position - 1].ends_in_gap = True
+            queue.steps[position - 1].ends_in_gap = True
         elif pending.ends_in_gap:
-            self.end(lane, "cancelled")
+            self.end(queue, "cancelled")
         del self.pending[pending.call.key]
-        self._bytes -= len(pending.step.request) + _STEP_OVERHEAD_BYTES
-        self._timeouts.clear(pending)
+        self._steps.move(pending, Phase.DONE)
 
 
 def _forget(owner: Owner, message: Forget, now: float) -> None:

@@ -1,10 +1,10 @@
 """The table of session and callable handles."""
 
-from shoal_cluster.errors import Code
-from shoal_cluster.replication.ledger import CallableRecord, Ledger, SessionRecord, Table
-from shoal_cluster.request import Failure
+from shoal_cluster.core.errors import Code
+from shoal_cluster.core.request import Failure
 from shoal_cluster.scheduling.timers import Timers
 from shoal_cluster.sequences.messages import Binding, MakeCallable, encode
+from shoal_cluster.sequences.replication.ledger import CallableRecord, Ledger, SessionRecord, Table
 from shoal_cluster.sequences.tombstones import Tombstones
 
 MAX_CALLABLES = 1024

@@ -2,10 +2,10 @@
 
 from collections import OrderedDict
 
-from shoal_cluster.errors import Code
-from shoal_cluster.replication.ledger import EVERYTHING, Ledger, Table, Tombstone
-from shoal_cluster.request import Failure, SequenceId
+from shoal_cluster.core.errors import Code
+from shoal_cluster.core.request import Failure, SequenceId
 from shoal_cluster.sequences.messages import encode
+from shoal_cluster.sequences.replication.ledger import EVERYTHING, Ledger, Table, Tombstone
 
 MAX_TOMBSTONES = 20_000
 

@@ -18,9 +18,9 @@ from rich.progress import track
 from shoal.cli import tables
 from shoal.cli.endpoint import Endpoint
 from shoal.cli.load_test import Answer, closed_loop, for_seconds, inference_request
-from shoal_cluster.errors import ConfigError, ShoalError, Unsupported
-from shoal_cluster.logs import printable
-from shoal_cluster.tensors import DTYPES, Shape, Tensor
+from shoal_cluster.core.errors import ConfigError, ShoalError, Unsupported
+from shoal_cluster.core.logs import printable
+from shoal_cluster.core.tensors import DTYPES, Shape, Tensor
 
 _FREE_SIZE = 16
 _WARM_UP_S = 0.3

@@ -9,10 +9,11 @@ from shoal_cluster.backends.base import ModelContext
 from shoal_cluster.backends.loading import load_backend, parameters_of
 from shoal_cluster.config import defaults, rules, support
 from shoal_cluster.config.document import Document
-from shoal_cluster.errors import ConfigError
+from shoal_cluster.config.instance_groups import fill_instance_groups
+from shoal_cluster.core.errors import ConfigError
+from shoal_cluster.core.settings import Settings
 from shoal_cluster.repository.listing import absolute, find_models, is_url, list_folders, read_file
 from shoal_cluster.repository.revision import Revision, read_model
-from shoal_cluster.settings import Settings
 
 
 def run(options: argparse.Namespace) -> int:
@@ -51,7 +52,7 @@ def _check_config(path: Path) -> Iterator[str]:
     document = Document(name, document.origin, document.text)
     # With no files to go by, a config that names no backend is taken for one that Shoal has.
     defaults.fill_identity(config, name, ["model.onnx"])
-    defaults.fill_instance_groups(config, gpu_count=0)
+    fill_instance_groups(config, gpu_count=0)
     yield from map(document.describe, support.warnings(config))
     document.refuse([*rules.problems(config, name, complete=False), *support.refusals(config)])
 

@@ -9,8 +9,8 @@ from typing import Any
 import requests
 
 from shoal.transports.tls import Tls
-from shoal_cluster.errors import ShoalError, Unavailable
-from shoal_cluster.tokens import ADMIN_VARIABLE, USER_VARIABLE, read_tokens
+from shoal_cluster.core.errors import ShoalError, Unavailable
+from shoal_cluster.core.tokens import ADMIN_VARIABLE, USER_VARIABLE, read_tokens
 
 _CONNECT_TIMEOUT_S = 5
 

@@ -1,13 +1,15 @@
 """A flag for each setting, spelled as Triton or TensorFlow Serving spells it."""
 
 import argparse
+import os
 from typing import Any
 
 import msgspec.inspect
 
-from shoal_cluster.errors import ConfigError
-from shoal_cluster.host_policy import read_policies
-from shoal_cluster.settings import Settings
+from shoal_cluster.core.errors import ConfigError
+from shoal_cluster.core.host_policy import read_policies
+from shoal_cluster.core.settings import Settings
+from shoal_cluster.core.tokens import VARIABLES
 
 _FROM_TF_SERVING = (
     "model_name",
@@ -53,6 +55,9 @@ def settings_from(options: argparse.Namespace, **defaults: object) -> Settings:
         given |= {"http_port": options.rest_api_port, "allow_http": options.rest_api_port != 0}
     if not given.keys() & {"model_repository", "model_base_path", "model_config_file", "allow_graph_sessions"}:
         raise ConfigError("there is nothing to serve; name a folder with --model-repository")
+    for name, variable in zip(("token_file", "admin_token_file"), VARIABLES, strict=True):
+        if given.get(name) == "" and variable not in os.environ:  # An unset shell variable must not open the server.
+            raise ConfigError(f"--{name.replace('_', '-')} is empty; name a file, or leave the flag out")
     policies = read_policies(options.host_policy_file, options.host_policy)
     return Settings.from_mapping(defaults | given | {"host_policies": policies})
 

@@ -11,9 +11,9 @@ from urllib.parse import urlsplit
 import httptools
 import msgspec
 
-from shoal_cluster.errors import Unavailable
-from shoal_cluster.request import Parameters
-from shoal_cluster.tensors import Tensor
+from shoal_cluster.core.errors import Unavailable
+from shoal_cluster.core.request import Parameters
+from shoal_cluster.core.tensors import Tensor
 
 Answer: TypeAlias = tuple[int, bytes]
 Check: TypeAlias = Callable[[bytes, Answer], object]

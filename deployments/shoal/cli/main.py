@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 
 from shoal.cli.flags import add_settings
-from shoal_cluster.errors import ShoalError
-from shoal_cluster.logs import printable
+from shoal_cluster.core.errors import ShoalError
+from shoal_cluster.core.logs import printable
 
 _CREDENTIALS = {
     "--token-file": "holds a bearer token; or set SHOAL_ADMIN_TOKEN or SHOAL_TOKEN",

@@ -11,8 +11,8 @@ from urllib.parse import quote
 from shoal.cli import tables
 from shoal.cli.endpoint import Endpoint
 from shoal_cluster.config.document import Document, to_json
-from shoal_cluster.errors import ConfigError, ShoalError, Unavailable
-from shoal_cluster.logs import printable
+from shoal_cluster.core.errors import ConfigError, ShoalError, Unavailable
+from shoal_cluster.core.logs import printable
 
 _POLL_S = 0.25
 

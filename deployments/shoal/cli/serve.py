@@ -17,8 +17,8 @@ from urllib.parse import quote
 from shoal.cli import tables
 from shoal.cli.endpoint import Endpoint
 from shoal.cli.flags import settings_from
-from shoal.embedded import EMBEDDED_SETTINGS, EmbeddedRay
-from shoal_cluster.errors import ShoalError
+from shoal.client.embedded import EMBEDDED_SETTINGS, EmbeddedRay
+from shoal_cluster.core.errors import ShoalError
 
 _EXAMPLE_ELEMENTS = 32
 _EXAMPLE_VALUES = {"BOOL": True, "BYTES": "hello"}
@@ -42,7 +42,7 @@ def run(options: argparse.Namespace) -> int:
         else:
             cleanup.enter_context(EmbeddedRay(settings)).connect()
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has put its own in place.
-        from shoal.launch import Launch
+        from shoal.client.launch import Launch
 
         launch = Launch(settings)
         cleanup.callback(launch.stop)

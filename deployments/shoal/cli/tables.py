@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from shoal_cluster.logs import printable
+from shoal_cluster.core.logs import printable
 
 _NODE_ID_CHARACTERS = 8
 _PIPE_WIDTH = 10_000

@@ -10,11 +10,13 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 from shoal.transports.tls import Tls
-from shoal_cluster.request import Request, Response
-from shoal_cluster.tensors import Shape, Tensor
+from shoal_cluster.core.request import Request, Response
+from shoal_cluster.core.tensors import Shape, Tensor
 from shoal_protos.serving_pb2 import ModelSpec
 
 T = TypeVar("T")
+
+_starting_loop = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -67,9 +69,14 @@ def mint_request_id() -> int:
     return secrets.randbits(63) or 1
 
 
-@functools.cache
 def background_loop() -> asyncio.AbstractEventLoop:
-    """Of our own, so that the blocking calls also work where a loop is running already, as in Jupyter."""
+    """Returns the client's own event loop. With it, blocking calls also work where a loop is running, as in Jupyter."""
+    with _starting_loop:  # The cache alone would let threads that arrive together each start a loop.
+        return _start_loop()
+
+
+@functools.cache
+def _start_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="shoal-client", daemon=True).start()
     return loop

@@ -10,18 +10,18 @@ from ray import cloudpickle
 
 from shoal.client.connection import mint_request_id
 from shoal.client.split_predict import Joiner
-from shoal.tensorflow.service import Service, scope_of
-from shoal_cluster import object_refs
-from shoal_cluster.controller.nodes import find_actor
-from shoal_cluster.errors import FailedPrecondition, NotFound, ShoalError
-from shoal_cluster.request import Piece, Request, Response
-from shoal_cluster.routing.bridge import open_gateway
-from shoal_cluster.routing.gateway import Gateway
+from shoal.protocols.tf_serving.service import Service, scope_of
+from shoal_cluster.backends.tensorflow.prediction import Prediction
+from shoal_cluster.config import signatures
+from shoal_cluster.controller.client import ControllerClient
+from shoal_cluster.core.errors import FailedPrecondition, NotFound, ShoalError
+from shoal_cluster.core.request import Request, Response
+from shoal_cluster.core.tensors import Shape, Tensor
+from shoal_cluster.routing.gateway import Gateway, open_gateway
 from shoal_cluster.routing.homes import Scope
 from shoal_cluster.routing.sessions import SessionRouter
-from shoal_cluster.tensorflow import signatures
-from shoal_cluster.tensorflow.prediction import Prediction
-from shoal_cluster.tensors import Shape, Tensor
+from shoal_cluster.runtime import object_refs
+from shoal_cluster.runtime.actors import CONTROLLER, find_actor
 from shoal_protos.serving_pb2 import ModelSpec
 
 
@@ -45,17 +45,16 @@ class ClusterConnection:
 
     async def predict(self, named: ModelSpec, inputs: dict[str, Tensor], outputs: Sequence[str]) -> dict[str, Tensor]:
         gateway, joiner = await self._gateway(), Joiner()
-        route = Service(gateway).resolve(named)
-        signature = signatures.find(route.spec, named.signature_name, FailedPrecondition)
-        prediction = Prediction(route.spec, signature, inputs, outputs)
+        served = Service(gateway, await self._controller()).resolve(named)
+        signature = signatures.find(served.spec, named.signature_name, FailedPrecondition)
+        prediction = Prediction(served.spec, signature, inputs, outputs)
         async with contextlib.aclosing(
-            gateway.responses(route, prediction.request, math.inf, scope_of(named))
+            gateway.responses(served, prediction.request, math.inf, scope_of(named))
         ) as answers:
             async for response in answers:
                 for alias, tensor in prediction.outputs(response).items():
                     joiner.add(alias, tensor)
-                if isinstance(response, Piece):
-                    response.taken()
+                response.acknowledge()
         return joiner.outputs()
 
     async def datatypes(self, model: str, version: str) -> dict[str, str]:
@@ -83,16 +82,16 @@ class ClusterConnection:
         await (await self._sessions()).release_callable(session, handle)
 
     async def load(self, model: str) -> None:
-        await (await self._gateway()).load(model)
+        await (await self._controller()).load(model)
 
     async def load_class(self, model: str, config: str, model_class: type) -> None:
-        await (await self._gateway()).subscription.call("load_class", model, config, cloudpickle.dumps(model_class))
+        await (await self._controller()).load_class(model, config, cloudpickle.dumps(model_class))
 
     async def unload(self, model: str) -> None:
-        await (await self._gateway()).unload(model)
+        await (await self._controller()).unload(model)
 
     async def status(self) -> Any:
-        return await (await self._gateway()).status()
+        return await (await self._controller()).status()
 
     async def close(self) -> None:
         opened, self._opened, self._closed = self._opened, None, True
@@ -102,6 +101,9 @@ class ClusterConnection:
     async def _gateway(self) -> Gateway:
         return (self._opened or await self._open())[0]
 
+    async def _controller(self) -> ControllerClient:
+        return ControllerClient(await self._gateway())
+
     async def _sessions(self) -> SessionRouter:
         return (self._opened or await self._open())[1]
 
@@ -110,7 +112,7 @@ class ClusterConnection:
             if self._closed:
                 raise ShoalError("this connection is closed; connect again")
             if self._opened is None:
-                if (controller := await asyncio.to_thread(find_actor, self._name, "controller")) is None:
+                if (controller := await asyncio.to_thread(find_actor, self._name, CONTROLLER)) is None:
                     raise NotFound(
                         f"no server named {self._name!r} runs on this Ray cluster; start one with shoal.serve"
                     )

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from shoal.client.connection import Connection
-from shoal_cluster.errors import InvalidRequest
-from shoal_cluster.tensors import DTYPES, Tensor, datatype_of, show_shape, to_tensor
+from shoal_cluster.core.errors import InvalidRequest
+from shoal_cluster.core.tensors import DTYPES, Tensor, datatype_of, show_shape, to_tensor
 
 
 @dataclass(frozen=True)

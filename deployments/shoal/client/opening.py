@@ -12,8 +12,8 @@ from typing import Any
 from shoal.client.connection import Connection, Remote, wait
 from shoal.client.server import Server
 from shoal.transports.tls import Tls
-from shoal_cluster.errors import InvalidRequest, Unavailable
-from shoal_cluster.settings import Settings
+from shoal_cluster.core.errors import InvalidRequest, Unavailable
+from shoal_cluster.core.settings import Settings
 
 
 def serve(model_repository: str | os.PathLike[str] | Sequence[str] = (), **settings: Any) -> Server:
@@ -22,7 +22,7 @@ def serve(model_repository: str | os.PathLike[str] | Sequence[str] = (), **setti
     The keywords are the flags of `shoal serve`. It returns when the models are loaded, and the server runs until
     the object is closed or the process ends.
     """
-    from shoal.embedded import EMBEDDED_SETTINGS, EmbeddedRay
+    from shoal.client.embedded import EMBEDDED_SETTINGS, EmbeddedRay
 
     is_connected = (ray := sys.modules.get("ray")) and ray.is_initialized()
     given = {"model_repository": model_repository} | settings
@@ -30,7 +30,7 @@ def serve(model_repository: str | os.PathLike[str] | Sequence[str] = (), **setti
     with contextlib.ExitStack() as cleanup:
         if not is_connected:
             cleanup.enter_context(EmbeddedRay(checked)).connect()
-        from shoal.launch import Launch
+        from shoal.client.launch import Launch
 
         launch = Launch(checked)
         cleanup.callback(launch.stop)

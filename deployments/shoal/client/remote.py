@@ -15,12 +15,12 @@ from google.protobuf.wrappers_pb2 import StringValue
 
 from shoal.client import split_predict
 from shoal.client.connection import Remote, mint_request_id
-from shoal.kserve.grpc_codec import POLICY, set_parameters, values_of
-from shoal_cluster.errors import Code, ShoalError, Unsupported, error_for
-from shoal_cluster.request import Parameters, Piece, Request, Response
-from shoal_cluster.tensorflow import tensor_proto
-from shoal_cluster.tensors import Shape, Tensor
-from shoal_cluster.trace import Trace
+from shoal.protocols.kserve.grpc_codec import POLICY, set_parameters, values_of
+from shoal_cluster.core import tensor_proto
+from shoal_cluster.core.errors import Code, ShoalError, Unsupported, error_for
+from shoal_cluster.core.request import Parameters, Request, Response
+from shoal_cluster.core.tensors import Shape, Tensor
+from shoal_cluster.core.trace import Trace
 from shoal_protos import kserve_pb2 as kserve
 from shoal_protos import tensorflow_pb2 as tensorflow
 from shoal_protos.serving_pb2 import ModelSpec
@@ -88,7 +88,7 @@ class RemoteConnection:
 
         stream, reply = await self._persist(open_stream, retry_for_s)
         try:
-            while isinstance(response := _decode(kserve.StreamResponse.FromString(reply).infer_response), Piece):
+            while not (response := _decode(kserve.StreamResponse.FromString(reply).infer_response)).final:
                 yield response
                 reply = await stream.read()
             yield response
@@ -221,10 +221,8 @@ def _decode(message: kserve.InferResponse) -> Response:
     outputs = {entry.name: Tensor(entry.datatype, tuple(entry.shape), data) for entry, data in entries}
     parameters = values_of(message.parameters)
     final, trace = parameters.pop("triton_final_response", True), parameters.pop("shoal.trace", None)
-    response = Response(
-        outputs, parameters, int(message.model_version), trace and msgspec.json.decode(trace, type=Trace)
-    )
-    return response if final else Piece.of(response)
+    trace = trace and msgspec.json.decode(trace, type=Trace)
+    return Response(outputs, parameters, int(message.model_version), trace, final)
 
 
 def _error(failure: grpc.RpcError) -> ShoalError:

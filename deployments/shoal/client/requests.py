@@ -13,11 +13,11 @@ from typing import Any, TypedDict
 from shoal.client.connection import Connection, mint_request_id
 from shoal.client.inputs import Input
 from shoal.client.responses import Allocator, Future, Response, ResponseFuture, make_response
-from shoal.kserve.parameters import apply_parameters, text
-from shoal_cluster import request as core
-from shoal_cluster.errors import InvalidRequest
-from shoal_cluster.tensors import Tensor
-from shoal_cluster.trace import Trace
+from shoal.protocols.parameters import apply_parameters, text
+from shoal_cluster.core import request as core
+from shoal_cluster.core.errors import InvalidRequest
+from shoal_cluster.core.tensors import Tensor
+from shoal_cluster.core.trace import Trace
 
 _turns: weakref.WeakValueDictionary[object, asyncio.Lock] = weakref.WeakValueDictionary()
 
@@ -153,8 +153,7 @@ class Request:
             ) as responses:
                 async for response in responses:
                     yield make_response(self.model, self.id, response, self.allocator)
-                    if isinstance(response, core.Piece):
-                        response.taken()
+                    response.acknowledge()
 
     def _describe(self) -> core.Request:
         """Everything but the inputs, checked as a router checks it."""

@@ -10,10 +10,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from shoal.client.connection import background_loop, start, wait
-from shoal_cluster import request as core
-from shoal_cluster.errors import InvalidRequest, ShoalError
-from shoal_cluster.tensors import DTYPES, Array, Tensor, show_shape
-from shoal_cluster.trace import Trace
+from shoal_cluster.core import request as core
+from shoal_cluster.core.errors import InvalidRequest, ShoalError
+from shoal_cluster.core.tensors import DTYPES, Array, Tensor, show_shape
+from shoal_cluster.core.trace import Trace
 
 Allocator: TypeAlias = Callable[[str, np.dtype[Any], tuple[int, ...]], Any]
 """Gets an output's name, type and shape. Returns a writable array, buffer or DLPack tensor of at least that size."""
@@ -52,9 +52,8 @@ def make_response(model: str, echoed_id: str, response: core.Response, allocator
             )
             error.buffers = buffers
             raise error from cause
-    final = not isinstance(response, core.Piece)
     return Response(
-        model, response.version, echoed_id, outputs, response.parameters or {}, buffers, response.trace, final
+        model, response.version, echoed_id, outputs, response.parameters or {}, buffers, response.trace, response.final
     )
 
 

@@ -14,8 +14,8 @@ from shoal.client.responses import ResponseFuture
 from shoal.client.sessions import Session
 from shoal_cluster.backends.model import Model
 from shoal_cluster.config.spec import config_type
-from shoal_cluster.errors import ConfigError
-from shoal_cluster.tensors import DTYPES, Array, datatype_of, to_tensor
+from shoal_cluster.core.errors import ConfigError
+from shoal_cluster.core.tensors import DTYPES, Array, datatype_of, to_tensor
 from shoal_protos.model_config_pb2 import ModelConfig
 from shoal_protos.serving_pb2 import ModelSpec
 

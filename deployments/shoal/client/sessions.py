@@ -8,8 +8,8 @@ from typing import Self
 import numpy.typing as npt
 
 from shoal.client.connection import Connection, mint_request_id, start, wait
-from shoal_cluster.errors import Aborted, DeadlineExceeded
-from shoal_cluster.tensors import Array, to_tensor
+from shoal_cluster.core.errors import Aborted, DeadlineExceeded
+from shoal_cluster.core.tensors import Array, to_tensor
 
 
 class Callable:

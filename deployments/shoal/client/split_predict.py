@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from shoal_cluster.tensorflow import splitting, tensor_proto
-from shoal_cluster.tensors import Tensor
+from shoal_cluster.backends.tensorflow import splitting
+from shoal_cluster.core import tensor_proto
+from shoal_cluster.core.tensors import Tensor
 from shoal_protos import serving_pb2 as pb
 
 PIECE_BYTES = 4_000_000

@@ -8,9 +8,9 @@ from shoal.monitoring.machine import describe_machine
 from shoal.transports.access import Right
 from shoal.transports.http import Exchange
 from shoal.transports.http_routes import Route
-from shoal_cluster.controller.tallies import Share
-from shoal_cluster.process import spawn
-from shoal_cluster.routing.gateway import Gateway
+from shoal_cluster.controller.client import ControllerClient
+from shoal_cluster.controller.metrics import Share
+from shoal_cluster.runtime.process import spawn
 from shoal_cluster.scheduling.statistics import LATENCY_EDGES_S, REASONS, Counts
 
 _BATCH_EDGES = [2**power for power in range(11)]
@@ -19,8 +19,8 @@ _NODE_ID_CHARACTERS = 8
 
 
 class Metrics:
-    def __init__(self, gateway: Gateway) -> None:
-        self._gateway = gateway
+    def __init__(self, controller: ControllerClient) -> None:
+        self._controller = controller
 
     def routes(self) -> list[Route]:
         return [Route("GET", "/metrics", lambda exchange: spawn(self._answer(exchange)), Right.NONE)]
@@ -28,7 +28,7 @@ class Metrics:
     async def _answer(self, exchange: Exchange) -> None:
         """Fails while the controller is down, because older figures would read as counters that were reset."""
         try:
-            exchange.respond(200, [render(await self._gateway.share_of_metrics()).encode(errors="replace")], _TEXT)
+            exchange.respond(200, [render(await self._controller.share_of_metrics()).encode(errors="replace")], _TEXT)
         except Exception as error:
             exchange.fail_with(error)
 

@@ -13,10 +13,10 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from shoal_cluster.request import Failure, Piece, Reply, Request, Result
-from shoal_cluster.routing.gateway import Gateway
-from shoal_cluster.trace import Trace
-from shoal_cluster.tuning import TraceConfig, TraceSettings, Tuning
+from shoal_cluster.core.live_settings import LiveSettings, TraceConfig, TraceSettings
+from shoal_cluster.core.request import Failure, Request, Result
+from shoal_cluster.core.trace import Trace
+from shoal_cluster.routing.gateway import Export, Gateway
 
 _EXPORT_EVERY_MS = 1000
 _EXPORT_TIMEOUT_S = 3
@@ -27,18 +27,18 @@ class Sampler:
     """A caller's traceparent decides. Without one, each so-manyth request is traced."""
 
     def __init__(self) -> None:
-        self._tuning = Tuning()
+        self._live_settings = LiveSettings()
         self._by_model: dict[str, TraceSettings] = {}
         self._seen: Counter[str] = Counter()
         self._traced: Counter[str] = Counter()
 
-    def wants(self, tuning: Tuning, model: str, sampled_by_caller: bool | None) -> bool:
-        if tuning is not self._tuning:
-            if tuning.trace_changes != self._tuning.trace_changes:
+    def wants(self, live_settings: LiveSettings, model: str, sampled_by_caller: bool | None) -> bool:
+        if live_settings is not self._live_settings:
+            if live_settings.trace_changes != self._live_settings.trace_changes:
                 self._seen, self._traced = Counter(), Counter()
-            self._tuning, self._by_model = tuning, {}
-        settings = self._by_model.get(model) or self._by_model.setdefault(model, tuning.traces_of(model))
-        budget = model if "trace_count" in tuning.overrides.get(model, ()) else ""
+            self._live_settings, self._by_model = live_settings, {}
+        settings = self._by_model.get(model) or self._by_model.setdefault(model, live_settings.traces_of(model))
+        budget = model if "trace_count" in live_settings.overrides.get(model, ()) else ""
         if settings.trace_level == ("OFF",) or self._traced[budget] == settings.trace_count:
             return False
         self._seen[model] += sampled_by_caller is None
@@ -58,7 +58,7 @@ class Tracer:
         self._provider.add_span_processor(BatchSpanProcessor(exporter, schedule_delay_millis=_EXPORT_EVERY_MS))
         self._tracer = self._provider.get_tracer("shoal")
 
-    def follow(self, model: str, request: Request, reply: Reply) -> Reply:
+    def sample(self, model: str, request: Request) -> Export | None:
         parent = (
             self._propagator.extract({"traceparent": request.traceparent}, Context())
             if request.traceparent
@@ -66,19 +66,16 @@ class Tracer:
         )
         caller = otel.get_current_span(parent).get_span_context()
         sampled = caller.trace_flags.sampled if caller.is_valid else None
-        if not self._sampler.wants(self._subscription.routes.tuning, model, sampled):
-            return reply
+        if not self._sampler.wants(self._subscription.routing_table.live_settings, model, sampled):
+            return None
         request.trace = request.trace or Trace()
-        return partial(self._then_export, parent, request.trace, request.id, reply)
+        return partial(self._export, parent, request.trace, request.id)
 
     async def close(self) -> None:
         await asyncio.to_thread(self._provider.shutdown)
 
-    def _then_export(self, parent: Context, own: Trace, request_id: str, reply: Reply, result: Result) -> None:
+    def _export(self, parent: Context, own: Trace, request_id: str, result: Result) -> None:
         ended = time.time()
-        reply(result)
-        if isinstance(result, Piece):
-            return
         span = self._start(f"infer {own.model}", parent, own.queued, otel.SpanKind.SERVER)
         span.set_attribute("shoal.id", request_id[:_MAX_TEXT])
         if isinstance(result, Failure):

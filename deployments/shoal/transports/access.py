@@ -2,8 +2,8 @@
 
 import enum
 
-from shoal_cluster.errors import Forbidden, Unauthenticated
-from shoal_cluster.tokens import Tokens, digest
+from shoal_cluster.core.errors import Forbidden, Unauthenticated
+from shoal_cluster.core.tokens import Tokens, digest
 
 
 class Right(enum.IntEnum):

@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 
 from shoal.transports.grpc_methods import (
-    Door,
+    CallGuard,
     Methods,
     Streaming,
     Unary,
@@ -20,8 +20,8 @@ from shoal.transports.grpc_methods import (
     shorten,
     too_slow,
 )
-from shoal_cluster.errors import Code, InvalidRequest
-from shoal_cluster.settings import Settings
+from shoal_cluster.core.errors import Code, InvalidRequest
+from shoal_cluster.core.settings import Settings
 
 _STATUSES = {status.value[0]: status for status in grpc.StatusCode}
 
@@ -29,13 +29,13 @@ _STATUSES = {status.value[0]: status for status in grpc.StatusCode}
 class AioServer:
     alive = True
 
-    def __init__(self, address: str, methods: Methods, door: Door, settings: Settings, credentials: Any) -> None:
+    def __init__(self, address: str, methods: Methods, guard: CallGuard, settings: Settings, credentials: Any) -> None:
         self._server = grpc.aio.server(options=server_options(settings))
         handlers = {
-            path: grpc.stream_unary_rpc_method_handler(partial(_serve_unary, settings, door, path, handler))
+            path: grpc.stream_unary_rpc_method_handler(partial(_serve_unary, settings, guard, path, handler))
             for path, handler in methods.unary.items()
         } | {
-            path: grpc.stream_stream_rpc_method_handler(partial(_serve_stream, door, path, handler))
+            path: grpc.stream_stream_rpc_method_handler(partial(_serve_stream, guard, path, handler))
             for path, handler in methods.streaming.items()
         }
         for path, handler in handlers.items():
@@ -108,12 +108,12 @@ class _Call:
 
 
 async def _serve_unary(
-    settings: Settings, door: Door, path: str, handler: Unary, payloads: object, context: Any
+    settings: Settings, guard: CallGuard, path: str, handler: Unary, payloads: object, context: Any
 ) -> bytes:
     """On the wire it is a stream of one message, and reading that ourselves lets us time it."""
     call = _Call(context)
     try:
-        door.enter(path, call)
+        guard.enter(path, call)
         async with asyncio.timeout(settings.receive_timeout_secs):
             payload = await context.read()
         if payload is grpc.aio.EOF:
@@ -129,10 +129,12 @@ async def _serve_unary(
         call.cancel_if_unfinished()
 
 
-async def _serve_stream(door: Door, path: str, start: Streaming, payloads: AsyncIterator[bytes], context: Any) -> None:
+async def _serve_stream(
+    guard: CallGuard, path: str, start: Streaming, payloads: AsyncIterator[bytes], context: Any
+) -> None:
     async def read() -> None:
         try:
-            door.enter(path, call)
+            guard.enter(path, call)
             stream = start(call)
             async for payload in payloads:
                 stream.receive(payload)
@@ -147,6 +149,6 @@ async def _serve_stream(door: Door, path: str, start: Streaming, payloads: Async
         async for reply in call.outgoing():
             await context.write(reply)
     finally:
-        door.leave(call)
+        guard.leave(call)
         reader.cancel()
         call.cancel_if_unfinished()

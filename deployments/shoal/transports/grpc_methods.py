@@ -1,6 +1,5 @@
 """A gRPC service is a table from method path to a handler over bytes. Either transport serves it."""
 
-import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias, TypeVar
@@ -8,10 +7,10 @@ from typing import Protocol, TypeAlias, TypeVar
 from google.protobuf.message import DecodeError, Message
 
 from shoal.transports.access import Access, Right
-from shoal_cluster.errors import Code, DeadlineExceeded, ShoalError, TooLarge
-from shoal_cluster.process import spawn
-from shoal_cluster.request import Failure
-from shoal_cluster.settings import Settings
+from shoal_cluster.core.errors import Code, DeadlineExceeded, TooLarge
+from shoal_cluster.core.request import Failure
+from shoal_cluster.core.settings import Settings
+from shoal_cluster.runtime.process import spawn
 
 M = TypeVar("M", bound=Message)
 
@@ -19,7 +18,6 @@ MAX_DETAILS_BYTES = 2000  # Clients drop a status whose percent-encoded text pas
 _MAX_UNSENT_BYTES = 4 * 2**20
 _MESSAGE_BYTES = 256  # What a message costs beyond its payload.
 _NEVER_MS = 2**31 - 1
-_log = logging.getLogger(__name__)
 
 
 class Call(Protocol):
@@ -70,7 +68,7 @@ class Methods:
         return Methods(self.unary | other.unary, self.streaming | other.streaming, self.rights | other.rights)
 
 
-class Door:
+class CallGuard:
     """Lets calls in, before any of their messages is read."""
 
     def __init__(self, methods: Methods, access: Access, max_streams: int) -> None:
@@ -157,12 +155,9 @@ def server_options(settings: Settings) -> list[tuple[str, int]]:
 
 
 def failure_of(error: Exception) -> Failure:
-    if isinstance(error, ShoalError):
-        return Failure.of(error)
     if isinstance(error, DecodeError):
         return Failure(Code.INVALID_ARGUMENT, f"the message is not what this method takes: {error}")
-    _log.error("a gRPC call failed", exc_info=error)
-    return Failure(Code.INTERNAL, "internal error; the server's log has the cause")
+    return Failure.of(error)
 
 
 def abort_with(call: Call, error: Exception) -> None:

@@ -17,7 +17,7 @@ from typing import Any
 from grpc._cython import cygrpc
 
 from shoal.transports.grpc_methods import (
-    Door,
+    CallGuard,
     Methods,
     Stream,
     Unary,
@@ -27,8 +27,8 @@ from shoal.transports.grpc_methods import (
     shorten,
     too_slow,
 )
-from shoal_cluster.errors import Code, ShoalError
-from shoal_cluster.settings import Settings
+from shoal_cluster.core.errors import Code, ShoalError
+from shoal_cluster.core.settings import Settings
 
 _ACCEPTS = 128
 _EVENTS_PER_TURN = 96
@@ -43,9 +43,9 @@ def _nothing(event: Any) -> None:
 
 
 class QueueServer:
-    def __init__(self, address: str, methods: Methods, door: Door, settings: Settings, credentials: Any) -> None:
+    def __init__(self, address: str, methods: Methods, guard: CallGuard, settings: Settings, credentials: Any) -> None:
         self.settings = settings
-        self.door = door
+        self.guard = guard
         self._unary = {path.encode(): handler for path, handler in methods.unary.items()}
         self._streaming = {path.encode(): handler for path, handler in methods.streaming.items()}
         self._loop = asyncio.get_running_loop()
@@ -115,7 +115,7 @@ class QueueServer:
         if handler := self._unary.get(path):
             call = _Call(self, event)
             try:
-                self.door.enter(path.decode(), call)
+                self.guard.enter(path.decode(), call)
             except ShoalError as error:
                 abort_with(call, error)
                 return
@@ -226,7 +226,7 @@ class _StreamCall(_Call):
         self.watch()
         self._start((cygrpc.SendInitialMetadataOperation(None, 0),), self._written)
         try:
-            self._server.door.enter(self._event.call_details.method.decode(), self)
+            self._server.guard.enter(self._event.call_details.method.decode(), self)
             self._stream = start(self)
         except Exception as error:
             abort_with(self, error)
@@ -253,7 +253,7 @@ class _StreamCall(_Call):
 
     def _leave(self) -> None:
         super()._leave()
-        self._server.door.leave(self)
+        self._server.guard.leave(self)
 
     def _read(self) -> None:
         held = self._ended or self._status or self._behind.too_much

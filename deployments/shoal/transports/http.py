@@ -1,19 +1,17 @@
 """An HTTP request as its handler sees it."""
 
+import asyncio
 import http
-import logging
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import Protocol, TypeAlias
 
 import msgspec
 
-from shoal_cluster.errors import Code, InvalidRequest, ShoalError
-from shoal_cluster.request import Failure
-from shoal_cluster.tensors import Buffer
-
-if TYPE_CHECKING:
-    from shoal.transports.http_server import Connection
+from shoal_cluster.core.errors import Code, InvalidRequest
+from shoal_cluster.core.request import Failure
+from shoal_cluster.core.tensors import Buffer
+from shoal_cluster.scheduling.ordering import InOrder, Place
 
 JSON = b"Content-Type: application/json\r\n"
 
@@ -30,10 +28,19 @@ STATUSES = {
     Code.UNAVAILABLE: 503,
     Code.DEADLINE_EXCEEDED: 504,
 }
-_log = logging.getLogger(__name__)
 
 Outgoing: TypeAlias = tuple[int, bytes, Sequence[Buffer], "Exchange"] | bytes
 """A whole response or the end of a streamed one, whose status is then 0; or bytes of a streamed one."""
+
+
+class ClientConnection(Protocol):
+    """What an exchange needs of the connection on which its request arrived."""
+
+    transport: asyncio.Transport
+    replies: InOrder[Outgoing]
+    unanswered: "set[Exchange]"
+
+    def hold(self, place: Place[Outgoing], action: Callable[[], object]) -> None: ...
 
 
 class Exchange:
@@ -42,7 +49,7 @@ class Exchange:
     __slots__ = ("_connection", "_place", "body", "headers", "keep_alive", "method", "on_hangup", "streaming", "target")
     deadline = math.inf
 
-    def __init__(self, connection: "Connection", method: bytes, target: bytes, headers: dict[bytes, bytes]) -> None:
+    def __init__(self, connection: ClientConnection, method: bytes, target: bytes, headers: dict[bytes, bytes]) -> None:
         self._connection = connection
         self._place = connection.replies.reserve()
         self.method = method
@@ -85,20 +92,16 @@ class Exchange:
         """Calls `action` once the client has taken most of what was streamed."""
         self._connection.hold(self._place, action)
 
-    def fail(self, code: Code, message: str) -> None:
-        self.refuse(STATUSES.get(code, 400), message)
+    def fail(self, failure: Failure) -> None:
+        # A client must not take a request that may have been applied for one that was wrong.
+        self.refuse(500 if failure.maybe_applied else STATUSES.get(failure.code, 400), failure.message)
 
     def refuse(self, status: int, message: str) -> None:
         challenge = b"WWW-Authenticate: Bearer\r\n" if status == 401 else b""
         self.respond(status, [msgspec.json.encode({"error": message})], JSON + challenge)
 
     def fail_with(self, error: Exception) -> None:
-        if isinstance(error, ShoalError):
-            failure = Failure.of(error)
-            self.fail(failure.code, failure.message)
-        else:
-            _log.error("a request to %r failed", self.target[:200], exc_info=error)
-            self.fail(Code.INTERNAL, "internal error; the server's log has the cause")
+        self.fail(Failure.of(error))
 
 
 Handler: TypeAlias = Callable[[Exchange], None]

@@ -13,9 +13,9 @@ import msgspec
 
 from shoal.transports.access import Access, Right
 from shoal.transports.http import Exchange, too_large
-from shoal_cluster.errors import Forbidden, InvalidRequest, Unsupported
-from shoal_cluster.process import spawn
-from shoal_cluster.tensors import Buffer
+from shoal_cluster.core.errors import Forbidden, InvalidRequest, Unsupported
+from shoal_cluster.core.tensors import Buffer
+from shoal_cluster.runtime.process import spawn
 
 T = TypeVar("T")
 

@@ -11,10 +11,10 @@ from typing import Any, cast
 import httptools
 
 from shoal.transports.http import STATUS_LINES, Exchange, Handler, Outgoing, too_large
-from shoal_cluster.errors import ShoalError, Unavailable
-from shoal_cluster.process import spawn
+from shoal_cluster.core.errors import ShoalError, Unavailable
+from shoal_cluster.core.settings import Settings
+from shoal_cluster.runtime.process import spawn
 from shoal_cluster.scheduling.ordering import InOrder, Place
-from shoal_cluster.settings import Settings
 
 _MAX_HEAD_BYTES = 64 * 1024
 _MAX_PIPELINED = 64

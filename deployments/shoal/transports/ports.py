@@ -6,8 +6,8 @@ import socket
 from collections.abc import Iterator
 from pathlib import Path
 
-from shoal_cluster import locks
-from shoal_cluster.errors import ConfigError
+from shoal_cluster.core.errors import ConfigError
+from shoal_cluster.repository import locks
 
 
 def host_and_port(address: str, port: int) -> str:

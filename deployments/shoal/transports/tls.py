@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shoal_cluster.errors import ConfigError
+from shoal_cluster.core.errors import ConfigError
 
 
 @dataclass(frozen=True)

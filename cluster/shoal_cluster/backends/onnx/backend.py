@@ -1,0 +1,196 @@
+"""ONNX Runtime."""
+
+import ctypes
+import importlib.util
+import logging
+import re
+from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import onnxruntime
+
+from shoal_cluster.backends.base import ArrayBackend, ModelContext
+from shoal_cluster.backends.completion import FileTensor, complete_config, server_made
+from shoal_cluster.config.spec import ModelSpec, TensorSpec
+from shoal_cluster.core.errors import ConfigError
+from shoal_cluster.core.request import Request
+from shoal_cluster.core.tensors import DTYPES, Array, Shape, show_shape
+from shoal_protos.model_config_pb2 import ModelConfig
+
+if TYPE_CHECKING:
+    from shoal_cluster.backends.onnx.gpu import BoundSession
+
+_log = logging.getLogger(__name__)
+_RENAMED = {"float": "FP32", "double": "FP64", "float16": "FP16", "bfloat16": "BF16", "string": "BYTES"}
+_LEVELS = {-1: "ORT_ENABLE_BASIC", 1: "ORT_ENABLE_EXTENDED", 2: "ORT_DISABLE_ALL"}
+_ONNX_BFLOAT16 = 16
+_CUDA = "CUDAExecutionProvider"
+_FATAL_CUDA_ERROR = re.compile(r"CUDA failure (214|7\d\d|999)\b")  # After these, the process must be restarted.
+
+
+class OnnxBackend(ArrayBackend):
+    def __init__(self, config: ModelConfig, context: ModelContext) -> None:
+        super().__init__(config, context)
+        path = context.directory / config.default_model_filename
+        if path.is_dir():  # A model with its weights in separate files.
+            path /= "model.onnx"
+        options, providers = _options(config, context), _providers(config, context)
+        try:
+            self._session = onnxruntime.InferenceSession(path, options, providers)
+        except Exception as error:  # Its exceptions have no common base.
+            raise ConfigError(f"ONNX Runtime cannot open {path}; copy or export it again: {error}") from None
+        if len(providers) > 1 and _CUDA not in self._session.get_providers():  # It falls back without a word.
+            raise ConfigError(
+                "ONNX Runtime cannot start CUDA; install the CUDA and cuDNN that it needs, or use KIND_CPU"
+            )
+        self._cuda_failed = False
+        self._inputs = {node.name: node for node in self._session.get_inputs()}
+        self._defaults = {node.name: node for node in self._session.get_overridable_initializers()}
+        self._outputs = {node.name: node for node in self._session.get_outputs()}
+
+    def complete(self, config: ModelConfig, default_max_batch_size: int) -> None:
+        inputs, outputs = (
+            {name: FileTensor(_datatype(node), _shape(node)) for name, node in nodes.items()}
+            for nodes in (self._inputs, self._outputs)
+        )
+        complete_config(config, inputs, outputs, default_max_batch_size)
+
+    def load(self, spec: ModelSpec) -> None:
+        super().load(spec)
+        troubles = [
+            *_mismatches("input", spec.inputs, self._inputs | self._defaults, spec.ragged),
+            *_mismatches("output", spec.outputs, self._outputs, spec.scattered),
+        ]
+        if absent := self._inputs.keys() - spec.inputs.keys() - server_made(spec.config):
+            troubles.append(f"the ONNX file also needs the inputs {sorted(absent)}; add them to the config")
+        if troubles:
+            raise ConfigError("; ".join(troubles))
+        # Configs have no scalars and write dims: [1] for one.
+        self._scalars = {
+            name
+            for name, node in (self._inputs | self._outputs).items()
+            if not node.shape and (known := (spec.inputs | spec.outputs).get(name)) and known.model_shape == (1,)
+        }
+        self._has_bfloat16 = any("bfloat16" in node.type for node in (self._inputs | self._outputs).values())
+        self._bound = self._bind_to_gpu()
+        self.stages_ahead = self._bound is not None
+
+    def stage(self, requests: Sequence[Request]) -> dict[str, Any]:
+        return self._bound.gpu.upload(self.spec, requests) if self._bound else super().stage(requests)
+
+    def is_healthy(self) -> bool:
+        return not self._cuda_failed and (not self._bound or self._bound.gpu.is_healthy())
+
+    def compute(self, inputs: dict[str, Array], outputs: list[str]) -> Mapping[str, Array]:
+        try:
+            return self._bound.run(inputs, outputs) if self._bound else self._run_from_host(inputs, outputs)
+        except Exception as error:
+            self._cuda_failed |= bool(_FATAL_CUDA_ERROR.search(str(error)))
+            raise
+
+    def _run_from_host(self, inputs: dict[str, Array], outputs: list[str]) -> Mapping[str, Array]:
+        for name, array in inputs.items():
+            if array.dtype == np.object_:
+                array = np.array([item.decode() for item in array.flat], np.object_).reshape(array.shape)
+            inputs[name] = array.reshape(()) if name in self._scalars else array
+        run = self._run_with_bfloat16 if self._has_bfloat16 else self._session.run
+        results = zip(outputs, run(outputs, inputs), strict=True)
+        return {name: array.reshape(-1) if name in self._scalars else array for name, array in results}
+
+    def _bind_to_gpu(self) -> "BoundSession | None":
+        """Without PyTorch, ONNX Runtime copies each batch itself, from pageable memory."""
+        if _CUDA not in self._session.get_providers():
+            return None
+        has_strings = any("string" in node.type for node in (self._inputs | self._outputs).values())
+        if importlib.util.find_spec("torch") and not (has_strings or self._has_bfloat16 or self._scalars):
+            import torch
+
+            from shoal_cluster.backends.device import Gpu
+            from shoal_cluster.backends.onnx.gpu import BoundSession
+
+            if torch.cuda.is_available():
+                return BoundSession(self._session, self.spec, Gpu(self.context))
+        if self.spec.config.optimization.cuda.graphs:
+            raise ConfigError(
+                "CUDA graphs for ONNX need PyTorch's CUDA build, and no string, BF16 or scalar tensor; "
+                "install it, or remove optimization.cuda.graphs"
+            )
+        return None
+
+    def _run_with_bfloat16(self, outputs: list[str], inputs: dict[str, Array]) -> Sequence[Array]:
+        """ONNX Runtime's plain call takes and gives only numpy's own types."""
+        values = {name: _to_value(array) for name, array in inputs.items()}
+        return list(map(_from_value, self._session.run_with_ort_values(outputs, values)))
+
+
+def _to_value(array: Array) -> Any:
+    if array.dtype == DTYPES["BF16"]:
+        return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), _ONNX_BFLOAT16)
+    return onnxruntime.OrtValue.ortvalue_from_numpy(array)
+
+
+def _from_value(value: Any) -> Any:
+    if value.element_type() != _ONNX_BFLOAT16:
+        return value.numpy()
+    data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+    return np.frombuffer(data, DTYPES["BF16"]).reshape(value.shape())
+
+
+def _options(config: ModelConfig, context: ModelContext) -> Any:
+    number = context.whole_number
+    options = onnxruntime.SessionOptions()
+    # Left at 0, ONNX Runtime would pin its threads to cores of its own choice, whatever the host policy.
+    options.intra_op_num_threads = number("intra_op_thread_count") or context.threads
+    options.inter_op_num_threads = number("inter_op_thread_count") or context.threads
+    if number("execution_mode"):
+        options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
+    if level := _LEVELS.get(config.optimization.graph.level):
+        options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
+    # Threads that spin between batches take the cores that the router needs to bring the next one.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if sum(group.count for group in config.instance_group) > 1:
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return options
+
+
+def _providers(config: ModelConfig, context: ModelContext) -> list[Any]:
+    if context.kind == "GPU":
+        if _CUDA in onnxruntime.get_available_providers():
+            onnxruntime.preload_dlls()  # It does not find the libraries that pip installs by itself.
+            options = {"device_id": context.device_id, "enable_cuda_graph": int(config.optimization.cuda.graphs)}
+            return [(_CUDA, options), "CPUExecutionProvider"]
+        _log.warning("model %r has KIND_GPU but runs on the CPU; install onnxruntime-gpu", context.name)
+    return ["CPUExecutionProvider"]
+
+
+def _shape(node: Any) -> Shape:
+    return tuple(size if isinstance(size, int) and size > 0 else -1 for size in node.shape)
+
+
+def _datatype(node: Any) -> str:
+    element = node.type.removeprefix("tensor(").removesuffix(")")
+    datatype: str = _RENAMED.get(element, element.upper())
+    return datatype if datatype in DTYPES else node.type
+
+
+def _mismatches(
+    kind: str, tensors: dict[str, TensorSpec], nodes: dict[str, Any], flat: Container[str]
+) -> Iterator[str]:
+    for name, tensor in tensors.items():
+        if name not in nodes:
+            yield f"{kind} {name!r} is not in the ONNX file, whose {kind}s are {list(nodes)}"
+            continue
+        datatype, shape, written = _datatype(nodes[name]), _shape(nodes[name]), tensor.model_shape
+        if tensor.datatype != datatype:
+            yield f"{kind} {name!r} is {datatype} in the ONNX file; change its data_type"
+        # An input must be as strict as the file, or a request that passed admission could fail its batch.
+        agree = len(shape) == len(written) and all(
+            size in (-1, wanted) or (wanted == -1 and kind == "output")
+            for size, wanted in zip(shape, written, strict=True)
+        )
+        if shape and not agree and name not in flat:
+            yield (
+                f"{kind} {name!r} has shape {show_shape(shape)} in the ONNX file but {show_shape(written)} "
+                "in the config, counting the batch dimension; change its dims or max_batch_size"
+            )

@@ -1,0 +1,68 @@
+"""PyTorch: TorchScript and `torch.export` files."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import torch
+
+from shoal_cluster.backends.base import ArrayBackend, ModelContext
+from shoal_cluster.backends.buckets import Buckets
+from shoal_cluster.backends.completion import complete_config
+from shoal_cluster.backends.device import Device, Gpu, Tensors
+from shoal_cluster.backends.pytorch.files import Exported, TorchScript
+from shoal_cluster.config.spec import ModelSpec
+from shoal_cluster.core.errors import ConfigError
+from shoal_cluster.core.request import Request
+from shoal_cluster.core.tensors import Array
+from shoal_protos.model_config_pb2 import ModelConfig
+
+
+class TorchBackend(ArrayBackend):
+    def __init__(self, config: ModelConfig, context: ModelContext) -> None:
+        super().__init__(config, context)
+        torch.set_num_threads(context.whole_number("INTRA_OP_THREAD_COUNT") or context.threads)
+        self.stages_ahead = context.kind == "GPU"
+        self._device = Gpu(context) if context.kind == "GPU" else Device(context)
+        path = context.directory / config.default_model_filename
+        try:
+            with warnings.catch_warnings(action="ignore"):  # They are for whoever wrote the file.
+                # Under KIND_MODEL, the file says where its weights go.
+                where = None if context.kind == "MODEL" else self._device.where
+                self._model = Exported(path, where or {}) if path.suffix == ".pt2" else TorchScript(path, where)
+        except Exception as error:  # Its exceptions have no common base.
+            raise ConfigError(
+                f"PyTorch cannot open {path}; write model.pt with torch.jit.save, "
+                f"or model.pt2 with torch.export.save: {error}"
+            ) from None
+
+    def complete(self, config: ModelConfig, default_max_batch_size: int) -> None:
+        if self._model.outputs:
+            complete_config(config, self._model.inputs, self._model.outputs, default_max_batch_size)
+
+    def load(self, spec: ModelSpec) -> None:
+        super().load(spec)
+        if not spec.inputs or not spec.outputs:
+            raise ConfigError("the model's file does not describe its tensors; list them in config.pbtxt")
+        batching = spec.config.sequence_batching
+        inputs = [
+            *spec.inputs,
+            *(name for entry in spec.config.batch_input for name in entry.target_name),
+            *(control.name for control in batching.control_input),
+            *(state.input_name for state in batching.state),
+        ]
+        self._model.bind(inputs, list(spec.outputs | spec.state_outputs))
+        self._run: Callable[[Tensors], Tensors] = self._model
+        if isinstance(self._device, Gpu) and spec.config.optimization.cuda.graphs:
+            self._run = Buckets(spec, self._model, partial(self._device.capture, self._model))
+
+    def stage(self, requests: Sequence[Request]) -> Tensors:
+        return self._device.upload(self.spec, requests)
+
+    def compute(self, inputs: Tensors, outputs: list[str]) -> Mapping[str, Array]:
+        with torch.inference_mode():
+            produced = self._run(inputs)
+            return self._device.download({name: produced[name] for name in outputs})
+
+    def is_healthy(self) -> bool:
+        return self._device.is_healthy()

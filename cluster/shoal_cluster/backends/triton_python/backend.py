@@ -1,0 +1,122 @@
+"""Drives a `TritonPythonModel` through the calls that Triton would make."""
+
+import asyncio
+import functools
+import inspect
+import json
+import logging
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from google.protobuf import json_format
+
+from shoal_cluster.backends.base import Backend, ModelContext
+from shoal_cluster.backends.execution import Execution
+from shoal_cluster.backends.triton_python import utils
+from shoal_cluster.backends.triton_python.calls import InferenceRequest, Parents, parents
+from shoal_cluster.backends.triton_python.messages import InferenceResponse, TritonError
+from shoal_cluster.config.document import to_json
+from shoal_cluster.config.spec import ModelSpec
+from shoal_cluster.core.errors import ModelError
+from shoal_cluster.core.request import Request, Result, SequenceId
+from shoal_protos.model_config_pb2 import ModelConfig
+
+_log = logging.getLogger(__name__)
+
+
+class TritonPythonBackend(Backend):
+    keeps_state = True
+
+    def __init__(self, config: ModelConfig, context: ModelContext, model_class: Any) -> None:
+        super().__init__(config, context)
+        if not hasattr(model_class, "execute"):
+            raise ModelError("TritonPythonModel has no execute method; add one")
+        self._model_class = model_class
+
+    def complete(self, config: ModelConfig, default_max_batch_size: int) -> None:
+        if hook := getattr(self._model_class, "auto_complete_config", None):
+            draft = utils.ModelConfig(json.dumps(to_json(config)))
+            completed = (hook(draft) or draft).as_dict()
+            config.CopyFrom(json_format.ParseDict(completed, ModelConfig()))
+
+    def load(self, spec: ModelSpec) -> None:
+        context = self.context
+        self._outputs, self._decoupled = list(spec.outputs), spec.decoupled
+        if spec.config.batch_input or spec.config.batch_output:
+            _log.warning("model %r: batch_input and batch_output have no effect on a TritonPythonModel", spec.name)
+        self._model = self._model_class()
+        self._call_if_there(
+            "initialize",
+            {
+                "model_config": json.dumps(to_json(spec.config)),
+                "model_name": context.name,
+                "model_version": str(context.version),
+                "model_repository": str(context.directory.parent),
+                "model_instance_name": context.instance,
+                "model_instance_kind": context.kind,
+                "model_instance_device_id": str(context.device_id),
+            },
+        )
+
+    def run(self, requests: Sequence[Request], execution: Execution) -> Sequence[Result | None]:
+        calls = [InferenceRequest.received(r, self._outputs, execution, index) for index, r in enumerate(requests)]
+        parents.set(Parents(self.context.name, requests))
+        if self._decoupled:
+            self._start_streams(calls)
+            return [None] * len(calls)
+        responses = self._call_if_there("execute", list(calls))
+        if responses is None and all(call.sender for call in calls):
+            responses = [None] * len(calls)
+        if not isinstance(responses, list | tuple) or len(responses) != len(calls):
+            got = f"{len(responses)} responses" if isinstance(responses, list) else type(responses).__name__
+            raise ModelError(f"execute returned {got} for {len(calls)} requests; return a list with one for each")
+        results = []
+        for call, response in zip(calls, responses, strict=True):
+            if response is None and call.sender:
+                response = call.sender.response
+            if not isinstance(response, InferenceResponse):
+                raise ModelError(f"execute returned a {type(response).__name__}; return InferenceResponse objects")
+            results.append(response.to_result())
+        return results
+
+    def is_healthy(self) -> bool:
+        return self._call_if_there("is_ready") is not False
+
+    def sequence_ended(self, sequence_id: SequenceId, reason: str) -> None:
+        self._call_if_there("sequence_ended", sequence_id, reason)
+
+    def close(self) -> None:
+        self._call_if_there("finalize")
+
+    def _start_streams(self, calls: list[InferenceRequest]) -> None:
+        senders = [call.get_response_sender(decoupled=True) for call in calls]
+
+        def abort(error: BaseException | None) -> None:
+            for sender in senders if error else ():
+                if not sender.closed:
+                    sender.send(InferenceResponse(error=TritonError(f"{type(error).__name__}: {error}")), flags=1)
+
+        try:
+            if inspect.iscoroutine(result := self._model.execute(calls)):
+                # The next batch does not wait for this one.
+                asyncio.run_coroutine_threadsafe(result, self._loop).add_done_callback(
+                    lambda done: abort(done.exception())
+                )
+            elif result is not None:
+                raise ModelError("a decoupled model's execute must return None; use each request's response sender")
+        except BaseException:
+            for sender in senders:
+                sender.closed = True  # The failure of the batch is their last word.
+            raise
+
+    @functools.cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        loop = asyncio.new_event_loop()
+        threading.Thread(target=loop.run_forever, name="model-async", daemon=True).start()
+        return loop
+
+    def _call_if_there(self, name: str, *arguments: object) -> Any:
+        method = getattr(self._model, name, None)
+        result = method(*arguments) if method else None
+        return asyncio.run_coroutine_threadsafe(result, self._loop).result() if inspect.iscoroutine(result) else result

@@ -1,0 +1,59 @@
+"""The way back from a model to whoever sent a request."""
+
+from collections.abc import Callable
+
+import msgspec
+
+from shoal_cluster.core.request import Failure, Result
+
+
+class Reply(msgspec.Struct, kw_only=True, eq=False):
+    """Carries one request's results to its sender, and the sender's cancellation to the scheduler.
+
+    A protocol subclasses it and implements `write`. That gets any number of responses that are not final, then one
+    final response or one failure, and nothing once the request is cancelled. An ordinary request is a stream of one.
+    """
+
+    done: bool = False
+    """Whether the request has had its final result or has been cancelled."""
+    on_cancel: Callable[[], object] | None = None
+    """Withdraws the request. Whoever holds the request sets it."""
+    on_final: Callable[[Result], object] | None = None
+    """Sees the final result before it is written. Tracing sets it."""
+
+    def write(self, result: Result) -> None:
+        """Hands a result to the sender. Call `acknowledge` on a response that is not final once there is room."""
+        raise NotImplementedError
+
+    def send(self, result: Result) -> None:
+        """Delivers a result. It never raises, so a reply that cannot be written harms no other request."""
+        if self.done:
+            return
+        try:
+            if result.final:
+                self.done, self.on_cancel = True, None
+                if on_final := self.on_final:
+                    self.on_final = None
+                    on_final(result)
+            self.write(result)
+        except Exception as error:
+            failure = Failure.of(error)
+            if not isinstance(result, Failure):
+                self.cancel()
+                self.done = False
+                self.send(failure)
+
+    def cancel(self) -> None:
+        """Gives the request up. Calling it twice, or after the final result, does nothing."""
+        withdraw, self.on_cancel, self.done = self.on_cancel, None, True
+        if withdraw:
+            withdraw()
+
+
+class CallbackReply(Reply):
+    """A reply that passes each result to a function, such as a queue's `put`."""
+
+    callback: Callable[[Result], object]
+
+    def write(self, result: Result) -> None:
+        self.callback(result)

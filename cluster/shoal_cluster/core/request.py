@@ -1,0 +1,140 @@
+"""The request, response and failure that every protocol is translated to and from."""
+
+import enum
+import hashlib
+import logging
+from typing import Any, ClassVar, TypeAlias
+
+import msgspec
+
+from shoal_cluster.core.errors import Code, InvalidRequest, ShoalError, error_for
+from shoal_cluster.core.tensors import Tensor
+from shoal_cluster.core.trace import Trace
+
+Parameters: TypeAlias = dict[str, bool | int | float | str]
+SequenceId: TypeAlias = int | str
+RequestId: TypeAlias = int | str
+
+ENCODING_ERRORS = (msgspec.MsgspecError, TypeError, OverflowError, UnicodeError, RecursionError)
+"""What msgspec raises for a value that it cannot encode or decode."""
+
+_log = logging.getLogger(__name__)
+
+
+class Addressing(enum.IntEnum):
+    """Says what the names of a request's tensors refer to."""
+
+    CONFIG = 0
+    """They are the inputs and outputs of the model's config."""
+    GRAPH = 1
+    """They are tensors of a SavedModel's graph, and are not checked against the config."""
+    GRAPH_ALONE = 2
+    """They are tensors of a SavedModel's graph whose first axis is not a batch axis, so the request runs alone."""
+
+
+class Request(msgspec.Struct, array_like=True, omit_defaults=True, tag=6, gc=False):
+    """One inference request, whichever protocol it came by."""
+
+    inputs: dict[str, Tensor]
+    outputs: tuple[str, ...] = ()
+    """The outputs to return. An empty tuple asks for all of them."""
+    id: str = ""
+    """KServe's `id`, which is echoed and means nothing to the server."""
+    parameters: Parameters | None = None
+    priority: int = 0
+    timeout_us: int = 0
+    sequence_id: SequenceId = 0
+    start: bool = False
+    end: bool = False
+    request_id: RequestId = 0
+    """The key under which a retry gets the first reply. Zero or an empty string means no key."""
+    by_policy: dict[str, dict[str, Tensor]] | None = None
+    """Inputs that the instances under a host policy use in place of `inputs`, by the policy's name."""
+    trace: Trace | None = None
+    deadline: float | None = None
+    """The deadline of the calls that the model makes. Between processes it is the time remaining."""
+    addressing: Addressing = Addressing.CONFIG
+    traceparent: str = ""
+
+    def for_policy(self, policy: str) -> "Request":
+        """Returns the request as an instance under a host policy sees it."""
+        if not self.by_policy:
+            return self
+        return msgspec.structs.replace(self, inputs=self.inputs | self.by_policy.get(policy, {}), by_policy=None)
+
+    def arrive(self, now: float, epoch_s: float) -> None:
+        """Records the arrival at an instance, given that process's monotonic and wall clocks."""
+        if self.deadline is not None:
+            self.deadline += now
+        if self.trace:
+            self.trace.batched, self.trace.transferred = self.trace.batched or epoch_s, epoch_s
+
+    def check_types(self) -> None:
+        """Raises InvalidRequest if a field has the wrong type, which it can have when a model's code has set it."""
+        for field in _CHECKED_FIELDS:
+            value = getattr(self, field.name)
+            try:
+                msgspec.msgpack.decode(msgspec.msgpack.encode(value), type=field.type)
+            except ENCODING_ERRORS as error:
+                raise InvalidRequest(f"a request's {field.name} cannot be {value!a:.80}: {error}") from None
+
+
+_CHECKED_FIELDS = [
+    field
+    for field in msgspec.structs.fields(Request)
+    if field.name in ("outputs", "id", "parameters", "timeout_us", "sequence_id")
+]
+
+
+class Response(msgspec.Struct, array_like=True, omit_defaults=True, tag=0, gc=False):
+    """One successful response. A decoupled model sends several to one request, and only the last is final."""
+
+    outputs: dict[str, Tensor]
+    parameters: Parameters | None = None
+    version: int = 0
+    trace: Trace | None = None
+    final: bool = True
+    on_acknowledge: Any = None
+    """The function that `acknowledge` calls. It is never set on a response that is sent to another process."""
+
+    def acknowledge(self) -> None:
+        """Tells the model that the reader has room for more. A model whose responses go unacknowledged is paused."""
+        if self.on_acknowledge:
+            self.on_acknowledge()
+
+
+class Failure(msgspec.Struct, array_like=True, tag=1, frozen=True, gc=False):
+    """The error that ends a request, as a value that can be sent to another process."""
+
+    code: Code
+    message: str
+    maybe_applied: bool = False
+    """Whether the server cannot tell if the request took effect."""
+    final: ClassVar[bool] = True
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        """Converts an error. One that Shoal did not raise on purpose is logged, and hidden from the client."""
+        if isinstance(error, ShoalError):
+            return cls.from_text(error.code, str(error))
+        _log.error("a request failed", exc_info=error)
+        return cls(Code.INTERNAL, "internal error; the server's log has the cause")
+
+    @classmethod
+    def from_text(cls, code: Code, text: str) -> "Failure":
+        """Makes a failure from outside text, escaping the lone surrogates that no protocol can encode."""
+        return cls(code, text.encode(errors="backslashreplace").decode())
+
+    def to_error(self) -> ShoalError:
+        return error_for(self.code, self.message)
+
+
+Result: TypeAlias = Response | Failure
+
+
+def derived_key(model: str, parent: Request, *position: int) -> RequestId:
+    """Returns the `request_id` of a call that a pipeline makes, so that a retry of its parent repeats no call."""
+    if not parent.request_id:
+        return 0
+    scope = msgspec.msgpack.encode((model, parent.sequence_id, parent.request_id, position))
+    return hashlib.sha256(scope).hexdigest()[:32]

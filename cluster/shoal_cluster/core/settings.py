@@ -1,0 +1,147 @@
+"""The one settings type behind the flags of `shoal serve` and the `args` of a Serve config."""
+
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from shoal_cluster.core.errors import ConfigError
+from shoal_cluster.core.host_policy import HostPolicy, make_policy
+from shoal_cluster.core.live_settings import LiveSettings, LogFormat, LogSettings, TraceConfig
+
+_MIB = 2**20
+_Port = Annotated[int, Meta(ge=0, le=65535)]
+_Count = Annotated[int, Meta(ge=1)]
+_Seconds = Annotated[float, Meta(gt=0, le=1e9)]
+_Period = Annotated[float, Meta(ge=0, le=1e9)]
+
+
+def _about(text: str) -> Meta:
+    return Meta(description=text)
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    name: Annotated[str, Meta(pattern=r"^[\w.-]{1,64}$"), _about("tells several servers on one Ray cluster apart")] = (
+        "shoal"
+    )
+
+    model_repository: Annotated[list[str], _about("a folder or a URL such as s3://bucket/models")] = []
+    model_control_mode: Annotated[
+        Literal["none", "poll", "explicit"], _about("load everything once, follow changes, or load on request")
+    ] = "none"
+    load_model: Annotated[list[str], _about("in explicit mode, a model to load at start, or * for all")] = []
+    repository_poll_secs: Annotated[_Seconds, _about("in poll mode, the time between scans")] = 15
+    model_config_name: Annotated[str, _about("prefer configs/NAME.pbtxt to a model's config.pbtxt")] = ""
+    disable_auto_complete_config: Annotated[bool, _about("take nothing of a config from model files")] = False
+    default_max_batch_size: Annotated[_Count, _about("for ONNX models whose config gives none")] = 4
+    exit_on_error: Annotated[bool, _about("a model that fails to load stops the start-up")] = True
+    strict_readiness: Annotated[bool, _about("the server is ready only while every model is")] = True
+    cache_dir: Annotated[str, _about("where each node keeps its copies of models")] = "~/.cache/shoal"
+    cache_bytes: Annotated[_Count, _about("unused copies are deleted beyond this size")] = 20 * 1024 * _MIB
+
+    model_name: Annotated[str, _about("the name of the model at --model-base-path")] = "default"
+    model_base_path: Annotated[str, _about("one model's folder, as TensorFlow Serving takes it")] = ""
+    model_config_file: Annotated[str, _about("TensorFlow Serving's list of models")] = ""
+    model_config_file_poll_wait_seconds: Annotated[_Period, _about("between reads of that file; 0 reads it once")] = 0
+    file_system_poll_wait_seconds: Annotated[_Period, _about("between scans of those models; 0 scans once")] = 1
+    enable_batching: Annotated[bool, _about("batch SavedModels that have no config.pbtxt")] = False
+    batching_parameters_file: Annotated[str, _about("TensorFlow Serving's settings for --enable-batching")] = ""
+    enable_serialization_as_tensor_content: Annotated[bool, _about("Predict answers with raw bytes")] = False
+    allow_graph_sessions: Annotated[bool, _about("run clients' TensorFlow graphs, which can read any file")] = False
+    max_graph_sessions: Annotated[_Count, _about("open graph sessions, each of which is a process")] = 8
+
+    host_policies: dict[str, HostPolicy] = {}
+    placement_timeout_secs: Annotated[_Seconds, _about("how long a load waits for a node that fits")] = 600
+    max_execution_secs: Annotated[_Seconds, _about("an instance that takes longer on a batch is killed")] = 600
+    instance_wait_secs: Annotated[_Seconds, _about("how long requests wait while a model has no instance")] = 30
+    local_link: Annotated[Literal["socket", "ray"], _about("what carries batches between processes of one node")] = (
+        "socket"
+    )
+
+    retry_window_secs: Annotated[_Seconds, _about("how long a request_id is remembered")] = 60
+    retry_bytes: Annotated[_Count, _about("for the request_ids and stored replies of one model")] = 256 * _MIB
+    session_idle_secs: Annotated[_Seconds, _about("a session that is unused for this long expires")] = 600
+    max_sessions: Annotated[_Count, _about("open sessions of one model")] = 10_000
+
+    routers: Annotated[_Count, _about("routers in the cluster; those on one node share its ports")] = 1
+    router_placement: Annotated[
+        Literal["here", "spread", "apart"], _about("on the deploying node, over all nodes, or at most one on each")
+    ] = "here"
+    allow_http: Annotated[bool, _about("serve HTTP")] = True
+    http_address: Annotated[str, _about("the address to listen on")] = "127.0.0.1"
+    http_port: Annotated[_Port, _about("0 picks a free port for each router")] = 8000
+    http_max_input_size: Annotated[_Count, _about("the largest body, after decompression")] = 64 * _MIB
+    allow_grpc: Annotated[bool, _about("serve gRPC")] = True
+    grpc_address: Annotated[str, _about("the address to listen on")] = "127.0.0.1"
+    grpc_port: Annotated[_Port, _about("0 picks a free port for each router")] = 8001
+    grpc_max_input_size: Annotated[_Count, Meta(lt=2**31), _about("the largest message")] = 256 * _MIB
+    grpc_max_connection_age_secs: Annotated[
+        float, Meta(ge=0, le=1e6), _about("clients are asked to reconnect this often, so a redeploy fails no call")
+    ] = 0
+    grpc_transport: Annotated[
+        Literal["queue", "aio"], _about("grpcio's completion queue, or its slower public asyncio API")
+    ] = "queue"
+    allow_metrics: Annotated[bool, _about("serve Prometheus metrics")] = True
+    metrics_address: Annotated[str, _about("the address to listen on")] = "127.0.0.1"
+    metrics_port: Annotated[_Port, _about("0 picks a free port for each router")] = 8002
+    trace_config: Annotated[
+        list[str], _about("opentelemetry,url=URL turns tracing on; also level=, rate=, count=")
+    ] = []
+    log_format: Annotated[LogFormat, _about("ISO8601 adds the time to each line")] = "default"
+    log_verbose: Annotated[int, Meta(ge=0, le=9), _about("above 0, models' verbose messages are logged")] = 0
+
+    tls_cert: Annotated[str, _about("a PEM certificate chain, which turns TLS on for HTTP and gRPC")] = ""
+    tls_key: Annotated[str, _about("its key, unless that is in the same file")] = ""
+    tls_client_ca: Annotated[str, _about("clients must show a certificate that this authority signed")] = ""
+    token_file: Annotated[str, _about("bearer tokens, one a line; or set SHOAL_TOKEN")] = ""
+    admin_token_file: Annotated[str, _about("tokens that may also manage the server; or set SHOAL_ADMIN_TOKEN")] = ""
+    allow_file_upload: Annotated[bool, _about("let a load request bring the model's files, and so any code")] = False
+
+    max_connections: Annotated[_Count, _about("open HTTP connections of one router")] = 10_000
+    max_streams: Annotated[_Count, _about("open gRPC streams of one router")] = 10_000
+    receive_timeout_secs: Annotated[_Seconds, _about("how long a client may take to send one request")] = 60
+    allow_client_shm: Annotated[bool, _about("let clients on a router's machine pass tensors in shared memory")] = False
+    max_queue_bytes: Annotated[_Count, _about("waiting requests of one model at one router")] = 512 * _MIB
+    max_stream_bytes: Annotated[_Count, _about("held for all the PredictStreamed calls of one router")] = 1024 * _MIB
+    stream_idle_secs: Annotated[_Seconds, _about("a PredictStreamed call that is silent for this long ends")] = 60
+    drain_delay_secs: Annotated[
+        float, Meta(ge=0), _about("how long a stopping router is unready before it closes its ports")
+    ] = 0
+    exit_timeout_secs: Annotated[_Seconds, _about("how long accepted requests get to finish at exit")] = 30
+
+    @classmethod
+    def from_mapping(cls, values: Mapping[str, Any]) -> "Settings":
+        """Checks values as people write them: dashes or underscores, one string where a list may stand."""
+        fields = {key.replace("-", "_"): value for key, value in values.items()}
+        for key in ("model_repository", "load_model", "trace_config"):
+            if isinstance(fields.get(key), str | os.PathLike):
+                fields[key] = [os.fspath(fields[key])]
+        fields = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in fields.items()}
+        if isinstance(policies := fields.get("host_policies"), Mapping):
+            fields["host_policies"] = {
+                name: make_policy(name, policy) if isinstance(policy, dict) else policy
+                for name, policy in policies.items()
+            }
+        try:
+            settings = msgspec.convert(fields, cls, strict=False)
+        except msgspec.ValidationError as error:
+            raise ConfigError(f"settings: {error}; `shoal serve --help` lists them") from None
+        if settings.load_model and settings.model_control_mode != "explicit":
+            raise ConfigError("--load-model needs --model-control-mode=explicit")
+        if settings.batching_parameters_file and not settings.enable_batching:
+            raise ConfigError("--batching-parameters-file needs --enable-batching")
+        if not settings.tls_cert and (settings.tls_key or settings.tls_client_ca):
+            raise ConfigError("--tls-key and --tls-client-ca need --tls-cert")
+        settings.live_settings()
+        return settings
+
+    def listeners(self) -> list[tuple[str, str, int]]:
+        """The protocol, address and port of each."""
+        protocols = [protocol for protocol in ("http", "grpc", "metrics") if getattr(self, f"allow_{protocol}")]
+        return [(name, getattr(self, f"{name}_address"), getattr(self, f"{name}_port")) for name in protocols]
+
+    def live_settings(self) -> LiveSettings:
+        logs = LogSettings(log_verbose_level=self.log_verbose, log_format=self.log_format)
+        return LiveSettings(logs, TraceConfig.parse(self.trace_config).initial)

@@ -1,0 +1,123 @@
+"""The actor of one graph session.
+
+Its variables die with it, so it needs no backup, and it keeps its own receipts: only the process that
+applies a step can know that it did.
+"""
+
+import asyncio
+import importlib.util
+import itertools
+import logging
+import secrets
+from concurrent.futures import ThreadPoolExecutor
+from time import monotonic
+from typing import Any, cast
+
+import ray
+from google.protobuf.message import DecodeError
+
+from shoal_cluster.core.errors import Code, ShoalError
+from shoal_cluster.core.request import Failure, Response
+from shoal_cluster.core.settings import Settings
+from shoal_cluster.core.tensors import Tensor
+from shoal_cluster.runtime.process import prepare_process, spawn
+from shoal_cluster.sequences import messages as m
+from shoal_cluster.sequences.duplicates import DuplicateTable, Sighting, Waiter
+from shoal_cluster.sequences.messages import fingerprint_of, key_of
+from shoal_cluster.sequences.receipts import Receipts
+from shoal_cluster.sequences.replication.ledger import Ledger
+from shoal_protos.tensorflow_pb2 import CreateSessionRequest
+
+GONE = Failure(Code.ABORTED, "the session is not found (it was closed, expired, or its process died); create another")
+_CONCURRENT_STEPS = 64
+_MAX_WAITING = 1024
+_BUSY = Failure(Code.UNAVAILABLE, f"the session has {_MAX_WAITING} calls under way; wait for some")
+_NO_TENSORFLOW = Failure(Code.UNIMPLEMENTED, "graph sessions need TensorFlow; install Shoal's `tensorflow` extra")
+_log = logging.getLogger(__name__)
+
+
+class GraphActor:
+    def __init__(self, settings: Settings) -> None:
+        prepare_process("graph session", settings.live_settings().logs)
+        self._settings = settings
+        self._handle = ""
+        self._session: Any = None
+        self._threads = ThreadPoolExecutor(_CONCURRENT_STEPS)
+        self._ledger = Ledger()
+        self._receipts = Receipts(self._ledger, settings.retry_window_secs, settings.retry_bytes, monotonic())
+        self._duplicates = DuplicateTable(self._receipts, lambda: None)
+        self._numbers = itertools.count()
+        self._waiting: dict[Waiter, asyncio.Future[bytes]] = {}
+        self._running = 0
+        self._used = monotonic()
+        spawn(self._end_when_idle())
+
+    def __repr__(self) -> str:
+        return "graph session"
+
+    async def open(self, handle: str, request: CreateSessionRequest) -> bool | Failure:
+        """False if it is another's already."""
+        if self._handle:
+            return False
+        self._handle = handle
+        if not importlib.util.find_spec("tensorflow"):
+            return _NO_TENSORFLOW
+        return await self._in_thread(self._start, request) or True
+
+    async def call(self, handle: str, method: str, request: Any) -> bytes | Failure:
+        """Runs a method of the session, at most once for each `request_id`."""
+        if not await self.owns(handle):
+            return GONE
+        if len(self._waiting) >= _MAX_WAITING:
+            return _BUSY
+        if not (key := key_of(getattr(request, "request_id", 0), None)):
+            return await self._run(method, request)
+        waiter = ("", next(self._numbers))
+        answered = self._waiting[waiter] = asyncio.get_running_loop().create_future()
+        fingerprint = fingerprint_of(method, request.SerializeToString(deterministic=True))
+        if self._duplicates.see(waiter, m.Call(waiter[1], key, fingerprint, m.Claim())) is Sighting.NEW:
+            reply = await self._run(method, request)
+            answer = reply if isinstance(reply, Failure) else Response({"": Tensor("UINT8", (len(reply),), reply)})
+            self._duplicates.commit(key, fingerprint, m.encode(answer), monotonic())
+        while self._duplicates.held:
+            told, data = self._duplicates.held.pop()
+            self._waiting.pop(told).set_result(data)
+        stored = m.decode_answer(await answered)
+        return bytes(stored.outputs[""].data) if isinstance(stored, Response) else cast(Failure, stored)
+
+    async def owns(self, handle: str) -> bool:
+        return self._session is not None and secrets.compare_digest(handle.encode(), self._handle.encode())
+
+    def _start(self, request: CreateSessionRequest) -> None:
+        from shoal_cluster.backends.tensorflow.session import GraphSession
+
+        self._session = GraphSession(request, self._settings.grpc_max_input_size)
+
+    async def _run(self, method: str, request: Any) -> bytes | Failure:
+        reply: bytes | Failure = await self._in_thread(
+            lambda asked: getattr(self._session, method)(asked).SerializeToString(), request
+        )
+        return reply
+
+    async def _in_thread(self, work: Any, request: Any) -> Any:
+        self._running, self._used = self._running + 1, monotonic()
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, work, request)
+        except ShoalError as error:
+            return Failure.of(error)
+        except DecodeError as error:
+            return Failure(Code.INVALID_ARGUMENT, f"the graph, config or options cannot be parsed: {error}")
+        except Exception as error:
+            _log.exception("a graph session failed")
+            return Failure.from_text(Code.INTERNAL, f"{type(error).__name__}: {error}")
+        finally:
+            self._running, self._used = self._running - 1, monotonic()
+
+    async def _end_when_idle(self) -> None:
+        """A step may block for ever, as at an empty queue, after its client has gone."""
+        idle_s, longest_step_s = self._settings.session_idle_secs, self._settings.max_execution_secs
+        while monotonic() < self._used + idle_s + (longest_step_s if self._running else 0):
+            await asyncio.sleep(1)
+            self._receipts.advance(monotonic())
+            self._ledger.unsent.clear()
+        ray.kill(ray.get_runtime_context().current_actor)

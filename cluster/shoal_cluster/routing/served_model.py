@@ -1,0 +1,117 @@
+"""One revision of a model in one gateway."""
+
+import time
+from functools import partial
+from time import monotonic
+
+import msgspec
+
+from shoal_cluster.config.ensemble import steps_of
+from shoal_cluster.core.errors import Code
+from shoal_cluster.core.reply import Reply
+from shoal_cluster.core.request import Failure, Request
+from shoal_cluster.core.settings import Settings
+from shoal_cluster.runtime.links.channel import Channel
+from shoal_cluster.runtime.links.link import LinkPool
+from shoal_cluster.runtime.ticker import Ticker
+from shoal_cluster.scheduling.dynamic_batcher import DynamicBatcher
+from shoal_cluster.scheduling.ensemble_run import Members
+from shoal_cluster.scheduling.ensemble_scheduler import EnsembleScheduler
+from shoal_cluster.scheduling.messages import Done, Message, Part, Pong, Started, Waiting
+from shoal_cluster.scheduling.policy import BatchPolicy
+from shoal_cluster.scheduling.routing_table import RevisionInfo
+from shoal_cluster.scheduling.scheduler import PendingRequest, Scheduler
+from shoal_cluster.scheduling.statistics import Counts
+from shoal_cluster.scheduling.validation import BatchingInfo, RequestValidator
+
+_DECODER = msgspec.msgpack.Decoder(Done | Part | Started | Waiting | Pong)
+
+
+class ServedModel:
+    """Connects one revision's scheduler to the clock and to the links to its instances."""
+
+    def __init__(self, revision: str, info: RevisionInfo, counts: Counts, settings: Settings, members: Members) -> None:
+        self.revision = revision
+        self.info = info
+        self.spec = info.spec()
+        self.validator = RequestValidator(self.spec)
+        self.counts = counts
+        self.bytes_at_home = 0
+        """The size of this gateway's unanswered calls to the model's home."""
+        self._members = members
+        self._batcher = DynamicBatcher(
+            info.model, BatchPolicy.of(self.spec), counts, settings.max_queue_bytes, settings.instance_wait_secs
+        )
+        self.scheduler: Scheduler = self._batcher
+        if self.spec.is_ensemble:
+            self.scheduler = EnsembleScheduler(self.spec, members, counts, settings.max_queue_bytes, self._run_ended)
+        self._ticker = Ticker(self.scheduler.advance)
+        self._pool = LinkPool(_DECODER, settings, self._opened, self._received, self._closed, self._ticker.wake)
+        self.update(info)
+
+    @property
+    def ready(self) -> bool:
+        if self.spec.is_ensemble:
+            return all(map(self._members.is_ready, steps_of(self.spec.config)))
+        names = self.info.instances.keys() - self.info.draining
+        if self.spec.stateful:  # Only its home has links to its instances.
+            return bool(names)
+        targets = self._batcher.targets
+        return any(targets[name].usable if name in targets else not self._pool.links[name].failed for name in names)
+
+    def busy_instances(self) -> set[str]:
+        targets = self._batcher.targets.values()
+        return {target.name for target in targets if any(batch.live() for batch in target.work())}
+
+    def update(self, info: RevisionInfo) -> None:
+        if info.config != self.info.config:
+            self.spec = info.spec()
+        self.info = info
+        self._pool.update({} if self.spec.stateful else info.instances)
+        for name, target in self._batcher.targets.items():
+            target.draining = name in info.draining
+        self._ticker.wake()
+
+    def submit(self, request: Request, batching: BatchingInfo, reply: Reply, deadline: float) -> PendingRequest | None:
+        """Queues a validated request. Returns None if it was refused, in which case `reply` has the reason."""
+        policies = batching.policies
+        if policies and not self.spec.is_ensemble and policies.isdisjoint(self.info.wanted_policies):
+            reply.send(_no_such_policy(self.info, policies))
+            return None
+        if pending := self.scheduler.submit(request, batching, reply, monotonic(), deadline):
+            reply.on_cancel = partial(self._cancel, pending)
+        self._ticker.wake()
+        return pending
+
+    def close(self, failure: Failure) -> None:
+        self.scheduler.close(failure, monotonic())
+        self._pool.update({})
+        self._ticker.stop()
+
+    def _cancel(self, pending: PendingRequest) -> None:
+        self.scheduler.cancel(pending, monotonic())
+        self._ticker.wake()
+
+    def _run_ended(self) -> float:
+        self.counts.last_inference_ms = int(time.time() * 1e3)
+        self._ticker.wake()
+        return monotonic()
+
+    def _opened(self, name: str, channel: Channel) -> None:
+        self._batcher.connected(name, channel.send, self._pool.links[name].local, monotonic(), self.info.policies[name])
+        self._batcher.targets[name].draining = name in self.info.draining
+
+    def _received(self, name: str, message: Message) -> None:
+        self.counts.last_inference_ms = int(time.time() * 1e3)
+        self._batcher.receive(name, message, monotonic())
+
+    def _closed(self, name: str) -> None:
+        self._batcher.disconnected(name, monotonic())
+
+
+def _no_such_policy(info: RevisionInfo, policies: frozenset[str]) -> Failure:
+    return Failure(
+        Code.INVALID_ARGUMENT,
+        f"the request has buffers only for the host policies {sorted(policies)}, but the instances of model "
+        f"{info.model!r} run under {sorted(info.wanted_policies)}; add a plain buffer, or one for those",
+    )

@@ -1,0 +1,65 @@
+"""Starts, finds and kills a server's named actors."""
+
+import functools
+import os
+import stat
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from shoal_cluster.runtime.ray_internals import HEAD_RESOURCE
+
+CONTROLLER = "controller"
+"""The name of the controller's actor."""
+
+remote: Any = functools.cache(ray.remote)
+"""`ray.remote`, cached. Each call makes a new class, which every process that sees one of its handles keeps."""
+
+
+def ray_namespace(server: str) -> str:
+    return f"shoal-{server}"
+
+
+def start_actor(kind: type, server: str, name: str, *arguments: object, **options: Any) -> Any:
+    """Starts an actor that outlives its creator. If the name is taken, the existing actor is returned."""
+    options = {"num_cpus": 0, "enable_task_events": False, "max_concurrency": 10_000, **options}
+    named = remote(kind).options(
+        name=name, namespace=ray_namespace(server), lifetime="detached", get_if_exists=True, **options
+    )
+    return named.remote(*arguments)
+
+
+def find_actor(server: str, name: str) -> Any:
+    """Returns the actor's handle, or None if there is no such actor."""
+    try:
+        return ray.get_actor(name, namespace=ray_namespace(server))
+    except ValueError:
+        return None
+
+
+def kill_actor(server: str, name: str) -> None:
+    if actor := find_actor(server, name):
+        ray.kill(actor)
+
+
+def kill_remaining_actors(server: str) -> None:
+    """Kills every actor but the controller. That includes graph sessions, which routers start."""
+    for actor in ray.util.list_named_actors(all_namespaces=True):
+        if actor["namespace"] == ray_namespace(server) and actor["name"] != CONTROLLER:
+            kill_actor(server, actor["name"])
+
+
+def private_folder() -> Path:
+    """Returns a folder on this node that only the server's user can open."""
+    folder = Path(ray.get_runtime_context().get_temp_dir(), f"shoal-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    status = folder.lstat()
+    if status.st_uid != os.getuid() or stat.S_IMODE(status.st_mode) != 0o700:
+        raise PermissionError(f"{folder} is open to other users; remove it")
+    return folder
+
+
+def is_on_head() -> bool:
+    node_id = ray.get_runtime_context().get_node_id()
+    return any(node["NodeID"] == node_id and HEAD_RESOURCE in node["Resources"] for node in ray.nodes())

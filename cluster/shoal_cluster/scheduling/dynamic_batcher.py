@@ -1,0 +1,262 @@
+"""The scheduler of stateless models, which sends batches to instances and retries those that fail.
+
+A request may be in two batches after an instance has stopped answering. The first result wins, so an instance that
+was only slow costs extra work but delays nothing.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import cast
+
+from shoal_cluster.core.errors import Code
+from shoal_cluster.core.request import Failure, Request, Response
+from shoal_cluster.scheduling import batching, targets
+from shoal_cluster.scheduling.batching import Candidate
+from shoal_cluster.scheduling.liveness import PING_AFTER_S, Liveness
+from shoal_cluster.scheduling.messages import (
+    Credit,
+    Done,
+    Drop,
+    Layout,
+    Message,
+    Part,
+    Ping,
+    Run,
+    Started,
+    Timing,
+    Waiting,
+)
+from shoal_cluster.scheduling.policy import BatchPolicy
+from shoal_cluster.scheduling.queue import Phase
+from shoal_cluster.scheduling.scheduler import Batch, PendingRequest, Scheduler
+from shoal_cluster.scheduling.statistics import Counts
+from shoal_cluster.scheduling.targets import Target, Targets
+
+MAX_CRASHES = 3
+_CUT_SHORT = Failure(Code.INTERNAL, "the instance died after it had begun to respond; send the request again")
+
+
+def crashed(model: str) -> Failure:
+    return Failure(
+        Code.INTERNAL,
+        f"an instance of model {model!r} died or hung each of the {MAX_CRASHES} times that it ran this "
+        "request; the server's log has the cause",
+    )
+
+
+def no_instance(model: str) -> Failure:
+    return Failure(Code.UNAVAILABLE, f"model {model!r} is not at ready state: it has no live instance")
+
+
+class DynamicBatcher(Scheduler):
+    """Batches one router's requests to a stateless model, and spreads the batches over its instances."""
+
+    def __init__(self, model: str, policy: BatchPolicy, counts: Counts, max_bytes: int, instance_wait_s: float) -> None:
+        super().__init__(policy, counts, max_bytes)
+        self._model = model
+        self._instance_wait_s = instance_wait_s
+        self._batch_ids = itertools.count()
+        self._lost_instance_at = -math.inf
+        self._next_probe = math.inf
+        self.targets = Targets()
+
+    def advance(self, now: float) -> float:
+        if now >= self._next_probe:
+            self._probe(now)
+        return min(super().advance(now), self._next_probe)
+
+    def connected(self, name: str, send: Callable[[Message], None], local: bool, now: float, policy: str = "") -> None:
+        self.targets.add(Target(name, send, local, Liveness(now), policy))
+
+    def disconnected(self, name: str, now: float) -> None:
+        """Retries the instance's requests, each alone, because any of them may be what killed it."""
+        self._lost_instance_at = now
+        given_up = []
+        for batch in reversed(self.targets.remove(name).work()):
+            for pending in reversed(batch.live()):
+                pending.crashes += batch.started
+                pending.isolate()
+                if pending.crashes >= MAX_CRASHES or pending.streamed:
+                    pending.batch = None  # Failing one request may cancel the next, which must not look for a link.
+                    given_up.append(pending)
+                else:
+                    self._requeue(pending)
+        for pending in given_up:
+            self._fail(pending, _CUT_SHORT if pending.streamed else crashed(self._model), now)
+
+    def receive(self, name: str, message: Message, now: float) -> None:
+        target = self.targets[name]
+        target.liveness.heard(now)
+        target.silent = False
+        if isinstance(message, Done):
+            batch = target.batches.pop(message.batch)
+            self.targets.update_load(target)
+            self._complete(target, batch, message, now)
+        elif isinstance(message, Part):
+            self._relay(target, message, now)
+        elif isinstance(message, Started | Waiting):
+            batch = target.batches[message.batch]
+            batch.started = isinstance(message, Started)
+            for pending in batch.live():
+                self._queue.move(pending, Phase.RUNNING if batch.started else Phase.HELD)
+
+    def _dispatch(self, now: float) -> float:
+        queue, wake = self._queue, math.inf
+        while queue.rows:
+            head = queue.most_urgent()
+            retry_at = self._place(head, now)
+            if retry_at is not None and head.policies:
+                # The head can run on only some instances, and must not keep the others idle.
+                for other in queue.heads()[1:]:
+                    wake = min(wake, retry_at)
+                    if (retry_at := self._place(other, now)) is None:
+                        break
+            if retry_at is not None:
+                return min(wake, retry_at)
+        return math.inf
+
+    def _place(self, head: PendingRequest, now: float) -> float | None:
+        """Sends a batch or fails `head`. If it can do neither, it returns the time at which to try again."""
+        queue = self._queue
+        if not (usable := self.targets.shortlist(head)):
+            # A silent instance may only be running a model that holds the GIL, so it is worth waiting for.
+            if not all(target.draining for target in self.targets.values() if target.suits(head)):
+                return math.inf
+            if now < (limit := max(head.arrived, self._lost_instance_at) + self._instance_wait_s):
+                return limit
+            self._fail(head, no_instance(self._model), now)
+            return None
+        # Forming a batch walks the queue, so first check that some instance could take one.
+        idle, may_be_full = not usable[0].batches, queue.rows >= self._policy.full_rows
+        if not idle and (head.alone or not any(target.can_stage(head.level, may_be_full) for target in usable)):
+            return math.inf
+        candidate = batching.next_batch(queue, head, now)
+        if not isinstance(candidate, Candidate):
+            return candidate
+        first = candidate.entries[0]
+        takers = [t for t in usable if t.suits(first) and (not t.batches or t.can_stage(first.level, candidate.full))]
+        if not takers:
+            return math.inf
+        target = targets.best(takers, now)
+        # Under overload the oldest requests are about to time out, and a batch of them would be empty by its turn.
+        if (target.batches or target.shared) and batching.any_time_out(queue, candidate, now + target.round_trip_s):
+            if len(target.batches) == 1 and not target.shared:
+                return math.inf  # No other router can take the instance's next turn, so waiting here costs nothing.
+            candidate = batching.without_timeouts(queue, candidate, now + target.round_trip_s)
+        self._send(Batch(candidate.entries, candidate.rows, candidate.entries[0].level), target, now)
+        return None
+
+    def _send(self, batch: Batch, target: Target, now: float) -> None:
+        first = batch.requests[0]
+        batch.id, batch.instance, batch.sent = next(self._batch_ids), target.name, now
+        batch.started = not target.batches
+        if batch.started:
+            target.liveness.heard(now)
+        phase = Phase.RUNNING if batch.started else Phase.HELD
+        requests: list[Request | Failure] = []
+        for pending in batch.requests:
+            pending.batch, request = batch, pending.request
+            self._queue.move(pending, phase)
+            if pending.deadline != math.inf:
+                request.deadline = pending.deadline - now
+            if request.trace:
+                request.trace.batched = request.trace.queued + now - pending.arrived
+            requests.append(request.for_policy(target.policy) if request.by_policy else request)
+        target.batches[batch.id] = batch
+        self.targets.update_load(target)
+        self._next_probe = min(self._next_probe, now + PING_AFTER_S)
+        joinable = self._policy.max_rows and not (first.alone or first.policies or batch.second_try)
+        layout = cast(Layout, first.layout) if joinable else None
+        target.send(Run(batch.id, requests, batch.rows, layout, batch.level, now - first.arrived, not batch.started))
+
+    def _complete(self, target: Target, batch: Batch, done: Done, now: float) -> None:
+        target.shared = done.shared
+        target.record_round_trip(now - batch.sent, now)
+        if done.raised and self._try_elsewhere(target, batch, now):
+            return
+        answered, latencies_s, rows = [], [], 0
+        for pending, result in zip(batch.requests, done.results, strict=True):
+            if result is not None and pending.phase is not Phase.DONE:
+                self._retire(pending)
+                answered.append((pending, result))
+                if isinstance(result, Response):
+                    latencies_s.append(now - pending.arrived)
+                    rows += pending.rows
+                else:
+                    self._counts.record_failure(Code.INTERNAL, now - pending.arrived)
+        if latencies_s or (done.timing.rows and None in done.results):
+            self._counts.record_successes(latencies_s, rows, now - batch.sent, done.timing)
+        if len(answered) < len(batch.requests) and batch.live():
+            target.streams[batch.id] = batch
+        self._dispatch(now)  # The instance then works on the next batch while these replies are encoded.
+        for pending, result in answered:
+            self._answer(pending, result)
+
+    def _relay(self, target: Target, part: Part, now: float) -> None:
+        """Passes on one response of a decoupled model."""
+        batch, result = target.batches.get(part.batch) or target.streams.get(part.batch), part.result
+        if batch is None or (pending := batch.requests[part.index]).batch is not batch:
+            if not result.final:  # The model would otherwise wait for a credit that nobody is left to give.
+                target.send(Drop(part.batch, part.index))
+        elif isinstance(result, Failure):
+            self._withdraw(pending, result, now)
+        elif result.final:
+            self._counts.record_successes([now - pending.arrived], pending.rows, now - batch.sent, Timing())
+            self._retire(pending)
+            self._answer(pending, result)
+        else:
+            pending.streamed = True
+            if part.wants_credit:
+                result.on_acknowledge = partial(target.send, Credit(part.batch, part.index))
+            pending.reply.send(result)
+
+    def _try_elsewhere(self, failed: Target, batch: Batch, now: float) -> bool:
+        """Gives a batch that raised one more try on another instance, in case the first instance is at fault."""
+        if batch.second_try or not (live := batch.live()) or any(pending.streamed for pending in live):
+            return False
+        if not (others := [target for target in self.targets.shortlist(live[0]) if target is not failed]):
+            return False
+        for pending in live:
+            pending.expires = math.inf
+        again = Batch(live, sum(pending.rows for pending in live), batch.level, second_try=True)
+        self._send(again, targets.best(others, now), now)
+        return True
+
+    def _probe(self, now: float) -> None:
+        """Pings busy instances that have gone quiet, and retries the requests of those that do not answer."""
+        self._next_probe = math.inf
+        for target in self.targets.values():
+            if not target.batches:
+                continue
+            if target.liveness.should_ping(now):
+                target.send(Ping())
+            elif target.liveness.is_silent(now):
+                target.silent = True
+                if any(other.usable for other in self.targets.values()):
+                    for batch in reversed(target.batches.values()):
+                        for pending in reversed(batch.live()):
+                            if not pending.streamed:
+                                self._requeue(pending)
+            # If the ping is answered, the next one is due sooner than the end of this wait.
+            self._next_probe = min(self._next_probe, target.liveness.next_check(now), now + PING_AFTER_S)
+
+    def _requeue(self, pending: PendingRequest) -> None:
+        if pending.phase is Phase.RUNNING:
+            pending.expires = math.inf  # It started in time, so the queue timeout no longer applies.
+        pending.batch = None
+        self._queue.move(pending, Phase.QUEUED, front=True)
+
+    def _dispatched(self) -> Iterable[PendingRequest]:
+        return (pending for target in self.targets.values() for batch in target.work() for pending in batch.live())
+
+    def _stop(self, pending: PendingRequest) -> None:
+        if (batch := pending.batch) is not None:
+            self.targets[batch.instance].send(Drop(batch.id, batch.requests.index(pending)))
+
+    def _retire(self, pending: PendingRequest) -> None:
+        batch = pending.batch
+        Scheduler._retire(self, pending)
+        if batch and (target := self.targets.get(batch.instance)) and target.streams and not batch.live():
+            target.streams.pop(batch.id, None)

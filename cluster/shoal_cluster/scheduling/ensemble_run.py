@@ -1,0 +1,234 @@
+"""Runs one request through the steps of an ensemble."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Protocol
+
+import msgspec
+
+from shoal_cluster.config.ensemble import Step, needed
+from shoal_cluster.config.spec import ModelSpec
+from shoal_cluster.core.errors import ModelError, ShoalError
+from shoal_cluster.core.reply import Reply
+from shoal_cluster.core.request import Failure, Parameters, Request, Response, Result, derived_key
+from shoal_cluster.core.tensors import Shape, Tensor, fits
+from shoal_cluster.core.trace import Trace
+from shoal_cluster.scheduling.ordering import InOrder, Place
+
+
+class Members(Protocol):
+    """The models that an ensemble's steps name."""
+
+    def spec_of(self, step: Step) -> ModelSpec:
+        """Raises ShoalError if the step's model is not being served."""
+
+    def is_ready(self, step: Step) -> bool: ...
+
+    def submit_step(self, step: Step, request: Request, reply: Reply, deadline: float) -> None:
+        """Raises ShoalError if the request is wrong."""
+
+
+@dataclass(eq=False)
+class EnsembleRun:
+    """One request on its way through an ensemble."""
+
+    spec: ModelSpec
+    steps: list[Step]
+    members: Members
+    request: Request
+    emit: Callable[[Result], None]
+    """Takes the ensemble's results. It is not called after the final one, or after `cancel`."""
+    deadline: float = math.inf
+    ended: bool = False
+    calls: dict[Reply, None] = field(default_factory=dict)
+    """The replies of the steps that are running."""
+
+    def start(self) -> None:
+        request = self.request
+        values: dict[str, Tensor | None] = {name: request.inputs.get(name) for name in self.spec.inputs}
+        todo = needed(self.steps, request.outputs or self.spec.outputs)
+        _Branch(self, request, values, todo, (), self._deliver).advance()
+
+    def cancel(self) -> None:
+        self.ended = True
+        while self.calls:
+            self.calls.popitem()[0].cancel()
+
+    def fail(self, failure: Failure) -> None:
+        if not self.ended:
+            self.cancel()
+            self.emit(msgspec.structs.replace(failure, message=f"in ensemble {self.spec.name!r}, {failure.message}"))
+
+    def _deliver(self, response: Response) -> None:
+        if not self.ended:
+            self.ended = response.final
+            self.emit(response)
+
+
+class _StepReply(Reply):
+    """Brings the results of one step back to the branch that started it."""
+
+    branch: "_Branch"
+    step: Step
+    decoupled: bool
+
+    def write(self, result: Result) -> None:
+        self.branch.receive(self, result)
+
+
+class _Branch:
+    """The steps that are still to run, with the tensors computed so far.
+
+    Each response of a decoupled step starts a new branch for the steps after it. Such a step runs only when no other
+    can, so its branches already have every other tensor. Its responses are acknowledged only as their branches'
+    results are, which bounds the number of branches.
+    """
+
+    def __init__(
+        self,
+        run: EnsembleRun,
+        template: Request,
+        values: dict[str, Tensor | None],
+        todo: list[Step],
+        path: tuple[int, ...],
+        emit: Callable[[Response], None],
+    ) -> None:
+        self._run = run
+        self._template = template
+        self._values = values
+        self._todo = todo
+        self._path = path
+        self._emit = emit
+        self._running = self._forks = 0
+        self._order: InOrder[tuple[Response, bool]] = InOrder(self._emit_in_order)
+        self._source_ended = False
+
+    def advance(self) -> None:
+        """Starts every step whose inputs are there, and emits the outputs once no step is left."""
+        run = self._run
+        try:
+            while not run.ended and (step := self._next_step()):
+                self._launch(step)
+        except ShoalError as error:
+            run.fail(Failure.of(error))
+        if not run.ended and not self._running and not self._todo:
+            self._running = 1  # A step that answers at once re-enters this method, and the outputs must go only once.
+            wanted = {name: run.spec.outputs[name].shape for name in run.request.outputs or run.spec.outputs}
+            outputs = {name: _adapt(tensor, wanted[name]) for name in wanted if (tensor := self._values[name])}
+            self._emit(Response(outputs, None, run.spec.version))
+
+    def receive(self, call: _StepReply, result: Result) -> None:
+        run = self._run
+        if result.final:
+            run.calls.pop(call, None)
+        if isinstance(result, Failure):
+            run.fail(result)
+            return
+        if run.request.trace and result.trace and result.final:
+            run.request.trace.children.append(result.trace)
+        values = {shared: result.outputs.get(own) for own, shared in call.step.outputs.items()}
+        if result.parameters:
+            self._template = _with_sequence_parameters(self._template, result.parameters)
+        if call.decoupled:
+            self._fork(values, result)
+        else:
+            self._values |= values
+            self._running -= 1
+            self.advance()
+
+    def _next_step(self) -> Step | None:
+        ready = [step for step in self._todo if all(name in self._values for name in step.inputs.values())]
+        plain = (step for step in ready if not self._run.members.spec_of(step).decoupled)
+        return next(plain, None if self._running else next(iter(ready), None))
+
+    def _launch(self, step: Step) -> None:
+        run, member = self._run, self._run.members.spec_of(step)
+        self._todo.remove(step)
+        self._running += 1
+        request = msgspec.structs.replace(
+            self._template,
+            inputs=_inputs_for(step, member, self._values),
+            outputs=tuple(step.outputs),
+            request_id=derived_key(run.spec.name, run.request, *self._path, step.position),
+            trace=run.request.trace and Trace(),
+            by_policy=_policy_inputs_for(step, member, run.request),
+        )
+        run.calls[call := _StepReply(self, step, member.decoupled)] = None
+        run.members.submit_step(step, request, call, run.deadline)
+
+    def _fork(self, values: dict[str, Tensor | None], source: Response) -> None:
+        if source.outputs:
+            self._forks += 1
+            collect = partial(self._collect, self._order.reserve(), source.on_acknowledge)
+            path = (*self._path, -self._forks)
+            _Branch(self._run, self._template, self._values | values, list(self._todo), path, collect).advance()
+        else:
+            source.acknowledge()
+        if source.final:
+            self._source_ended = True
+            self._end_if_drained({})
+
+    def _collect(self, place: Place[tuple[Response, bool]], acknowledge_source: object, response: Response) -> None:
+        """Takes a response of a forked branch. The branch's final response is not yet the ensemble's final one."""
+        if not response.final:
+            self._order.add(place, (response, False))
+        else:
+            response.final, response.on_acknowledge = False, acknowledge_source
+            if response.outputs:
+                self._order.settle(place, (response, True))
+            else:
+                self._order.settle(place)
+                response.acknowledge()
+        self._end_if_drained({})
+
+    def _emit_in_order(self, item: tuple[Response, bool]) -> None:
+        response, ends_its_branch = item
+        if not (ends_its_branch and self._end_if_drained(response.outputs)):
+            self._emit(response)
+
+    def _end_if_drained(self, outputs: dict[str, Tensor]) -> bool:
+        """Emits the final response if the decoupled step and all its branches have ended, and says whether it did."""
+        if drained := self._source_ended and not self._order:
+            self._source_ended = False
+            self._emit(Response(outputs, None, self._run.spec.version))
+        return drained
+
+
+def _with_sequence_parameters(request: Request, parameters: Parameters) -> Request:
+    """As in Triton, a step's response can set the sequence ID and flags of the steps after it."""
+    changed = msgspec.structs.replace(
+        request,
+        sequence_id=parameters.get("sequence_id", request.sequence_id),
+        start=_flag(parameters, "sequence_start", request.start),
+        end=_flag(parameters, "sequence_end", request.end),
+    )
+    if "sequence_id" in parameters:
+        changed.check_types()
+    return changed
+
+
+def _flag(parameters: Parameters, name: str, default: bool) -> bool:
+    if (value := parameters.get(name, default)) not in (0, 1):
+        raise ModelError(f"a step's response has the parameter {name}={value!a:.80}; use true or false")
+    return bool(value)
+
+
+def _inputs_for(step: Step, member: ModelSpec, values: dict[str, Tensor | None]) -> dict[str, Tensor]:
+    return {
+        own: _adapt(tensor, member.inputs[own].shape) if own in member.inputs else tensor
+        for own, shared in step.inputs.items()
+        if (tensor := values.get(shared))
+    }
+
+
+def _policy_inputs_for(step: Step, member: ModelSpec, request: Request) -> dict[str, dict[str, Tensor]] | None:
+    copies = {policy: _inputs_for(step, member, dict(inputs)) for policy, inputs in (request.by_policy or {}).items()}
+    return {policy: inputs for policy, inputs in copies.items() if inputs} or None
+
+
+def _adapt(tensor: Tensor, wanted: Shape) -> Tensor:
+    """Adds or removes a leading 1 between a model that batches and one that does not."""
+    shapes = (tensor.shape, (1, *tensor.shape), *([tensor.shape[1:]] if tensor.shape[:1] == (1,) else []))
+    return tensor.with_shape(next((shape for shape in shapes if fits(shape, wanted)), tensor.shape))

@@ -1,0 +1,75 @@
+"""The routing table that the controller publishes, and the reports that its subscribers send back."""
+
+from typing import Any
+
+import msgspec
+
+from shoal_cluster.config.spec import Labels, ModelSpec
+from shoal_cluster.core.address import Address
+from shoal_cluster.core.live_settings import LiveSettings
+from shoal_cluster.scheduling.statistics import Statistics
+from shoal_protos.model_config_pb2 import ModelConfig
+
+
+class RevisionInfo(msgspec.Struct, frozen=True):
+    """One revision of a model, with the instances that serve it."""
+
+    model: str
+    version: int
+    config: bytes
+    labels: Labels
+    recoverable: bool
+    """Whether its sequences can move to another instance."""
+    current: bool
+    """A revision that is not current takes no new work, and stays until no subscriber reports using it."""
+    instances: dict[str, Address]
+    draining: frozenset[str]
+    policies: dict[str, str] = {}
+    """The host policy of each instance."""
+    wanted_policies: frozenset[str] = frozenset()
+    """The host policies of all its instances, including those that are not running right now."""
+    signatures: bytes = b""
+    version_labels: tuple[str, ...] = ()
+
+    def spec(self) -> ModelSpec:
+        return ModelSpec(ModelConfig.FromString(self.config), self.version, self.labels, self.signatures)
+
+
+class IndexEntry(msgspec.Struct, frozen=True):
+    """One row of the repository index."""
+
+    name: str
+    version: str = ""
+    state: str = ""
+    reason: str = ""
+
+
+class RoutingTable(msgspec.Struct, frozen=True):
+    """Everything that a router needs to know of the cluster."""
+
+    serial: int = 0
+    """It rises with each table that is published."""
+    revisions: dict[str, RevisionInfo] = {}
+    index: list[IndexEntry] = []
+    failed: list[str] = []
+    """The models that are wanted but could not be loaded."""
+    stores: dict[str, Address] = {}
+    leaving_stores: frozenset[str] = frozenset()
+    live_settings: LiveSettings = LiveSettings()
+
+
+class Report(msgspec.Struct):
+    """What a router, a store or a driver tells the controller about itself."""
+
+    serial: int = 0
+    """The serial of the routing table that it uses."""
+    in_use: set[str] = set()
+    """The revisions, instances and stores that it still needs."""
+    statistics: Statistics = {}
+    """Its counts since it started."""
+    queues: dict[str, dict[int, int]] = {}
+    """Its waiting requests, by revision and priority level."""
+    sequences: dict[str, int] = {}
+    """Its open sequences, by revision."""
+    about: dict[str, Any] = {}
+    """Its entry in `shoal status`."""

@@ -1,0 +1,163 @@
+"""What a router's schedulers have in common: taking a request, timing it out, cancelling it and answering it.
+
+Every accepted request gets exactly one final result, unless it is cancelled. All paths end in `_retire`, and a
+request that is DONE is ignored from then on.
+"""
+
+import abc
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from shoal_cluster.core.errors import Code
+from shoal_cluster.core.reply import Reply
+from shoal_cluster.core.request import Failure, Request, Result
+from shoal_cluster.scheduling.ordering import InOrder, Place
+from shoal_cluster.scheduling.policy import BatchPolicy
+from shoal_cluster.scheduling.queue import MEMORY_FULL, Entry, Phase, RequestQueue
+from shoal_cluster.scheduling.statistics import Counts
+from shoal_cluster.scheduling.validation import BatchingInfo
+
+NOT_RUN = (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED)
+"""The codes with which a scheduler refuses a request."""
+
+_RELEASED = Request({})
+
+
+class PendingRequest(Entry, kw_only=True):
+    """A request from the moment that a scheduler accepts it until its final result."""
+
+    request: Request
+    reply: Reply
+    policies: frozenset[str] | None = None
+    """The host policies whose instances can run it, or None for all."""
+    crashes: int = 0
+    """How many instances have died while they ran it."""
+    streamed: bool = False
+    """Whether its sender has had a response, after which it must never run again."""
+    batch: "Batch | None" = None
+    place: Place[tuple[Reply, Result]] | None = None
+    """Its position among the replies, under `preserve_ordering`."""
+
+    def isolate(self) -> None:
+        """Makes it run in a batch of its own."""
+        self.alone, self.layout = True, self
+
+
+@dataclass(slots=True, eq=False)
+class Batch:
+    """Requests that were sent to an instance together."""
+
+    requests: list[PendingRequest]
+    rows: int
+    level: int
+    second_try: bool = False
+    id: int = 0
+    instance: str = ""
+    sent: float = 0
+    started: bool = False
+
+    def live(self) -> list[PendingRequest]:
+        """Returns the requests that have neither finished nor moved to another batch."""
+        return [pending for pending in self.requests if pending.batch is self]
+
+
+class Scheduler(abc.ABC):
+    """Queues the requests to one revision of a model. A subclass decides how they run."""
+
+    def __init__(self, policy: BatchPolicy, counts: Counts, max_bytes: int) -> None:
+        self._policy = policy
+        self._counts = counts
+        self._queue: RequestQueue[PendingRequest] = RequestQueue(policy, max_bytes)
+        self._order: InOrder[tuple[Reply, Result]] = InOrder(lambda answer: answer[0].send(answer[1]))
+        self.unfinished = 0
+
+    @property
+    def depths(self) -> dict[int, int]:
+        """How many requests wait at each priority level."""
+        return dict(self._queue.depths)
+
+    def submit(
+        self, request: Request, batching: BatchingInfo, reply: Reply, now: float, deadline: float = math.inf
+    ) -> PendingRequest | None:
+        """Queues a request until the next `advance`. If the queue is full, it sends the refusal and returns None."""
+        level, size_bytes, policies = self._policy.level_of(request.priority), batching.size_bytes, batching.policies
+        if self._queue.refusal(level, size_bytes) and (refusal := self._make_room(level, size_bytes, now)):
+            self._counts.record_failure(refusal.code)
+            reply.send(refusal)
+            return None
+        layout = (batching.layout, policies) if policies else batching.layout
+        pending = PendingRequest(
+            batching.rows, layout, level, now, size_bytes, deadline, request=request, reply=reply, policies=policies
+        )
+        if layout is None:
+            pending.isolate()
+        if self._policy.preserve_ordering:
+            pending.place = self._order.reserve()
+        self.unfinished += 1
+        self._queue.put(pending, request.timeout_us / 1e6)
+        return pending
+
+    def cancel(self, pending: PendingRequest, now: float) -> None:
+        self._withdraw(pending, None, now)
+
+    def advance(self, now: float) -> float:
+        """Does whatever is due, and returns the time at which it must be called again."""
+        if self._queue.next_timeout() <= now:
+            for pending, failure in self._queue.timed_out(now):
+                self._withdraw(pending, failure, now)
+        return min(self._dispatch(now), self._queue.next_timeout())
+
+    def close(self, failure: Failure, now: float) -> None:
+        """Fails every request that has no final result yet."""
+        for pending in [*self._dispatched(), *self._queue.in_order()]:
+            self._withdraw(pending, failure, now)
+
+    @abc.abstractmethod
+    def _dispatch(self, now: float) -> float:
+        """Starts the queued requests that can start, and returns the time at which more could."""
+
+    @abc.abstractmethod
+    def _dispatched(self) -> Iterable[PendingRequest]:
+        """Returns the unfinished requests that have left the queue."""
+
+    @abc.abstractmethod
+    def _stop(self, pending: PendingRequest) -> None:
+        """Stops any work on a request that nobody waits for any more."""
+
+    def _make_room(self, level: int, size_bytes: int, now: float) -> Failure | None:
+        """Starts or evicts other requests so that one more fits. Returns the refusal if it still does not."""
+        self._dispatch(now)
+        if self._queue.refusal(level, size_bytes) is MEMORY_FULL:
+            for evicted in self._queue.to_evict(level, size_bytes):
+                self._fail(evicted, MEMORY_FULL, now)
+        return self._queue.refusal(level, size_bytes)
+
+    def _withdraw(self, pending: PendingRequest, failure: Failure | None, now: float) -> None:
+        self._stop(pending)
+        self._fail(pending, failure, now)
+
+    def _fail(self, pending: PendingRequest, failure: Failure | None, now: float) -> None:
+        """Ends a request with a failure, or with no result if it was cancelled."""
+        if pending.phase is Phase.DONE:
+            return
+        self._counts.record_failure(failure.code if failure else Code.CANCELLED, now - pending.arrived)
+        self._retire(pending)
+        if pending.place and (failure is None or failure.code in NOT_RUN):
+            self._order.settle(pending.place)  # A refusal that waited for its turn would miss its deadline.
+            pending.place = None
+        if failure:
+            self._answer(pending, failure)
+
+    def _retire(self, pending: PendingRequest) -> None:
+        self._queue.move(pending, Phase.DONE)
+        self.unfinished -= 1
+        # This breaks the reference cycles, so that the inputs are freed without the garbage collector.
+        pending.request, pending.batch, pending.layout = _RELEASED, None, None
+
+    def _answer(self, pending: PendingRequest, result: Result) -> None:
+        """Sends the final result of a retired request."""
+        if pending.place:
+            self._order.settle(pending.place, (pending.reply, result))
+        else:
+            pending.reply.send(result)

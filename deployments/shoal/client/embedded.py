@@ -1,0 +1,153 @@
+"""A private Ray for this machine alone, which contacts nothing outside it and leaves nothing behind.
+
+Ray runs under a helper process in a session of its own. The terminal's signals do not reach it, so
+requests can finish after Ctrl-C. The helper waits for its standard input to close, which happens however
+its parent ends, and then kills the session and removes its files.
+"""
+
+import contextlib
+import logging
+import os
+import secrets
+import shutil
+import site
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from shoal.transports.ports import require_free
+from shoal.transports.tls import Tls
+from shoal_cluster.core.errors import ShoalError
+from shoal_cluster.core.settings import Settings
+from shoal_cluster.core.tokens import Tokens
+from shoal_cluster.repository.listing import absolute, find_models
+from shoal_cluster.repository.model_list import read_list
+from shoal_cluster.runtime.process import REAL_HOME_VARIABLE
+
+# Ray reads these when it is imported.
+_OFFLINE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this makes the node's address loopback.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+}
+# Nothing reads a private Ray's own metrics or task history, and its timers take CPU time from the models.
+_FRUGAL = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_event_stats": "0",
+    "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
+    "RAY_worker_niceness": "0",
+}
+# No node will join, but a draining instance may soon free what it holds.
+EMBEDDED_SETTINGS: dict[str, object] = {"placement_timeout_secs": 5}
+
+
+class EmbeddedRay:
+    def __init__(self, settings: Settings) -> None:
+        """Starts Ray without waiting for it. What would fail the server anyway fails here, seconds sooner."""
+        find_models(settings.model_repository)
+        read_list(settings)
+        Tokens.read(settings.token_file, settings.admin_token_file)
+        if settings.tls_cert:
+            Tls(
+                *(path and absolute(path) for path in (settings.tls_cert, settings.tls_key, settings.tls_client_ca))
+            ).context(server=True)
+        for listener in settings.listeners():
+            require_free(*listener)
+        os.environ.update(_OFFLINE)
+        if os.environ.get("RAY_AUTH_MODE") != "disabled":
+            os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+        reader, writer = os.pipe()
+        self._announcement = os.fdopen(reader)
+        self._helper = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, str(writer)],
+            stdin=subprocess.PIPE,
+            pass_fds=[writer],
+            start_new_session=True,
+        )
+        os.close(writer)
+
+    def connect(self) -> None:
+        import ray.serve  # Only now, so that it overlaps Ray's own start.
+
+        from shoal_cluster.runtime import ray_internals
+
+        ray_internals.use_loopback_only()
+        with self._announcement:
+            if not (address := self._announcement.readline().strip()):
+                raise ShoalError("the embedded Ray did not start; its own message is above")
+        ray.init(address=address, logging_level=logging.ERROR)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            if ray := sys.modules.get("ray"):
+                ray.shutdown()
+        finally:
+            self._helper.communicate()
+
+
+def _host(announce: int) -> None:
+    # Not the user's TMPDIR, which can be too long for the paths of Ray's sockets.
+    folder = Path(tempfile.mkdtemp(prefix="shoal-", dir=os.environ.get("RAY_TMPDIR", "/tmp")))
+    try:
+        _use_private_home(folder / "home")
+        os.environ.update(_FRUGAL | dict(os.environ))
+        os.environ.setdefault("PYTHONWARNINGS", "ignore:This API is deprecated")  # Serve warns of its own calls.
+        import ray
+
+        from shoal_cluster.runtime import ray_internals
+
+        ray_internals.start_minimal_ray(str(folder), log_to_driver=False, logging_level=logging.ERROR)
+        with contextlib.suppress(BrokenPipeError):
+            os.write(announce, f"{ray.get_runtime_context().gcs_address}\n".encode())
+        sys.stdin.buffer.read()
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        _kill_session()
+        shutil.rmtree(folder, ignore_errors=True)
+        os._exit(0)  # Ray's own exit handlers would wait for the processes that are gone.
+
+
+def _use_private_home(private: Path) -> None:
+    """A Ray head asks cloud metadata servers who it is, unless its HOME has a bootstrap config."""
+    real = Path.home()
+    private.mkdir()
+    (private / "ray_bootstrap_config.yaml").write_text("{}")
+    os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
+    os.environ.setdefault("XDG_CONFIG_HOME", str(real / ".config"))
+    os.environ.setdefault("XDG_CACHE_HOME", str(real / ".cache"))
+    os.environ.update({REAL_HOME_VARIABLE: str(real), "HOME": str(private)})
+
+
+def _kill_session() -> None:
+    while victims := _living_descendants():
+        for victim in victims:
+            with contextlib.suppress(psutil.Error):
+                victim.kill()
+        psutil.wait_procs(victims, timeout=0.05)
+
+
+def _living_descendants() -> list[psutil.Process]:
+    me = psutil.Process()
+    children, found = set(me.children(recursive=True)), []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            # An orphan has lost its parent but not its session.
+            ours = process in children or (process != me and os.getsid(process.pid) == me.pid)
+            if ours and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+if __name__ == "__main__":
+    _host(int(sys.argv[1]))

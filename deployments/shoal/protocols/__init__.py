@@ -1,0 +1,1 @@
+"""The APIs that clients call. Each one decodes a call, hands it to the gateway and encodes the answer."""

@@ -1,0 +1,1 @@
+"""Shoal's own API, which health probes and the `shoal` command call."""

@@ -1,0 +1,93 @@
+"""What probes and the `shoal` command call: health in gRPC's and KubeRay's forms, status, and stop."""
+
+import asyncio
+import ipaddress
+import json
+
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.wrappers_pb2 import StringValue
+
+from shoal.transports import grpc_methods, http_routes
+from shoal.transports.access import Right
+from shoal.transports.grpc_methods import Methods, StreamCall
+from shoal.transports.http import Exchange
+from shoal.transports.http_routes import Route
+from shoal_cluster.controller.client import ControllerClient
+from shoal_cluster.core.errors import Forbidden, NotFound
+from shoal_cluster.routing.gateway import Gateway
+from shoal_cluster.runtime.process import spawn
+from shoal_protos.health_pb2 import CheckRequest, CheckResponse
+
+_SERVICES = ("", "inference.GRPCInferenceService")
+_WATCH_EVERY_S = 0.25
+
+
+class AdminApi:
+    def __init__(self, gateway: Gateway, controller: ControllerClient) -> None:
+        self._gateway = gateway
+        self._controller = controller
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("GET", "/-/healthz", self._takes_traffic, Right.NONE),
+            Route("GET", "/shoal/status", http_routes.answering(lambda body: self._controller.status())),
+            Route("POST", "/shoal/stop", self._stop, Right.MANAGE),
+        ]
+
+    def methods(self) -> Methods:
+        return Methods(
+            {
+                "/grpc.health.v1.Health/Check": grpc_methods.answering(CheckRequest, self._check),
+                "/shoal.Operations/Status": grpc_methods.answering(Empty, self._status),
+            },
+            {"/grpc.health.v1.Health/Watch": lambda call: _HealthWatch(self._gateway, call)},
+            {f"/grpc.health.v1.Health/{name}": Right.NONE for name in ("Check", "Watch")},
+        )
+
+    def _takes_traffic(self, exchange: Exchange) -> None:
+        """Unlike strict readiness, one broken model does not take every router out of the Service."""
+        status, text = (503, b"draining") if self._gateway.stopping else (200, b"success")
+        exchange.respond(status, [text], b"Content-Type: text/plain\r\n")
+
+    def _stop(self, exchange: Exchange) -> None:
+        if not ipaddress.ip_address(exchange.peer).is_loopback:
+            raise Forbidden("a server can be stopped only from a machine that one of its routers runs on")
+        http_routes.answering(lambda body: self._controller.stop_server())(exchange)
+
+    async def _status(self, request: Empty) -> StringValue:
+        return StringValue(value=json.dumps(await self._controller.status()))
+
+    async def _check(self, request: CheckRequest) -> CheckResponse:
+        if request.service not in _SERVICES:
+            raise NotFound(f"there is no service {request.service!r}")
+        return _health(self._gateway, request.service)
+
+
+class _HealthWatch:
+    def __init__(self, gateway: Gateway, call: StreamCall) -> None:
+        self._gateway = gateway
+        self._call = call
+
+    def receive(self, payload: bytes) -> None:
+        self._call.set_reading(False)
+        self._call.on_cancel = spawn(self._report(CheckRequest.FromString(payload).service)).cancel
+
+    def half_close(self) -> None:
+        if not self._call.on_cancel:
+            self._call.finish()
+
+    async def _report(self, service: str) -> None:
+        sent = None
+        while True:
+            if (health := _health(self._gateway, service)) != sent:
+                self._call.send((sent := health).SerializeToString())
+            if self._gateway.stopping:
+                self._call.finish()
+                return
+            await asyncio.sleep(_WATCH_EVERY_S)
+
+
+def _health(gateway: Gateway, service: str) -> CheckResponse:
+    if service not in _SERVICES:
+        return CheckResponse(status=CheckResponse.SERVICE_UNKNOWN)
+    return CheckResponse(status=CheckResponse.SERVING if gateway.is_ready() else CheckResponse.NOT_SERVING)

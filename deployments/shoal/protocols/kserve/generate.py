@@ -1,0 +1,106 @@
+"""Triton's generate routes: a flat JSON object in, and one out for each response."""
+
+import math
+from typing import Any
+
+import msgspec
+
+from shoal.protocols.kserve import elements
+from shoal.protocols.metadata import apply_metadata
+from shoal.protocols.parameters import apply_parameters, text
+from shoal.transports.http import Exchange
+from shoal.transports.http_routes import parse_json
+from shoal_cluster.config.spec import ModelSpec, TensorSpec
+from shoal_cluster.core.errors import InvalidRequest
+from shoal_cluster.core.reply import Reply
+from shoal_cluster.core.request import Failure, Request, Response, Result
+from shoal_cluster.core.tensors import Tensor
+from shoal_cluster.routing.gateway import Gateway
+from shoal_cluster.routing.homes import Scope
+
+_BODY = msgspec.json.Decoder(dict[str, Any])
+_EVENTS = b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\n"
+
+
+class _GenerateReply(Reply):
+    """Encodes each response of a generate call as one flat JSON object."""
+
+    exchange: Exchange
+    spec: ModelSpec
+    id: str
+
+    def encode(self, response: Response) -> bytes | None:
+        """Returns None for the empty response with which a decoupled model ends its stream."""
+        if self.spec.decoupled and not response.outputs:
+            return None
+        body: dict[str, object] = {"id": self.id} if self.id else {}
+        body |= {"model_name": self.spec.name, "model_version": str(response.version), **(response.parameters or {})}
+        for name, tensor in response.outputs.items():
+            values = elements.to_json(name, tensor)
+            body[name] = msgspec.Raw(bytes(values)[1:-1]) if math.prod(tensor.shape) == 1 else values
+        return msgspec.json.encode(body)
+
+
+class OneResponse(_GenerateReply):
+    """Answers `generate`, which needs the model to send exactly one response."""
+
+    body: bytes | None = None
+
+    def write(self, result: Result) -> None:
+        if isinstance(result, Failure):
+            self.exchange.fail(result)
+            return
+        if (body := self.encode(result)) and self.body:
+            raise InvalidRequest("generate expects exactly 1 response; use generate_stream for this model")
+        self.body = body or self.body
+        if not result.final:
+            result.acknowledge()
+        elif self.body:
+            self.exchange.respond(200, [self.body])
+        else:
+            raise InvalidRequest("generate expects exactly 1 response, and the model sent none")
+
+
+class EventStream(_GenerateReply):
+    """Answers `generate_stream` with a server-sent event for each response."""
+
+    def write(self, result: Result) -> None:
+        exchange = self.exchange
+        if isinstance(result, Failure) and not exchange.streaming:  # The first result decides the HTTP status.
+            exchange.fail(result)
+            return
+        event = msgspec.json.encode({"error": result.message}) if isinstance(result, Failure) else self.encode(result)
+        if event:
+            exchange.stream(_EVENTS, b"data: %b\n\n" % event)
+        if isinstance(result, Response) and not result.final:
+            exchange.when_writable(result.acknowledge)
+        else:
+            exchange.stream(_EVENTS, None)
+
+
+def generate(gateway: Gateway, kind: type[_GenerateReply], exchange: Exchange, model: str, version: str) -> None:
+    served = gateway.resolve(model, version)
+    request = _decode(served.spec, parse_json(exchange.body, _BODY))
+    apply_metadata(request, exchange)
+    reply = kind(exchange, served.spec, request.id)
+    exchange.on_hangup = reply.cancel
+    gateway.submit(served, request, reply, math.inf, Scope(bool(version)))
+
+
+def _decode(spec: ModelSpec, body: dict[str, Any]) -> Request:
+    if not isinstance(nested := body.pop("parameters", {}), dict):
+        raise InvalidRequest("parameters must be a JSON object")
+    fields = body | nested
+    inputs = {name: _tensor(name, wanted, fields.pop(name)) for name, wanted in spec.inputs.items() if name in fields}
+    request = Request(inputs, id=text("id", str(fields.pop("id", ""))))
+    apply_parameters(request, fields)
+    return request
+
+
+def _tensor(name: str, wanted: TensorSpec, value: Any) -> Tensor:
+    """The last free size takes what the fixed ones leave, and other free sizes are 1."""
+    values = value if isinstance(value, list) else [value]
+    shape = list(map(abs, wanted.shape))
+    if free := [axis for axis, size in enumerate(wanted.shape) if size == -1]:
+        shape[free[-1]] = len(values) // math.prod(shape)
+    return elements.from_json(name, wanted.datatype, tuple(shape), values)

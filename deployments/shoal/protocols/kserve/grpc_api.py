@@ -1,0 +1,142 @@
+"""The methods of `inference.GRPCInferenceService`."""
+
+from functools import partial
+
+import msgspec
+
+from shoal.protocols.kserve import descriptions, grpc_codec, settings_api
+from shoal.protocols.kserve.grpc_stream import InferenceStream
+from shoal.protocols.kserve.output_options import OutputOptions
+from shoal.protocols.kserve.shared_memory import Region, Regions
+from shoal.protocols.metadata import apply_metadata
+from shoal.transports.access import Right
+from shoal.transports.grpc_methods import Call, Methods, answering
+from shoal_cluster.controller.client import ControllerClient
+from shoal_cluster.core.reply import Reply
+from shoal_cluster.core.request import Failure, Result
+from shoal_cluster.routing.gateway import Gateway, require_one_response
+from shoal_cluster.routing.homes import Scope
+from shoal_protos import kserve_pb2 as pb
+
+_SERVICE = "/inference.GRPCInferenceService/"
+_RIGHTS = {
+    Right.NONE: ("ServerLive", "ServerReady"),
+    Right.MANAGE: (
+        "RepositoryModelLoad",
+        "RepositoryModelUnload",
+        "SystemSharedMemoryStatus",
+        "SystemSharedMemoryRegister",
+        "SystemSharedMemoryUnregister",
+        "TraceSetting",
+        "LogSettings",
+    ),
+}
+
+
+class GrpcApi:
+    def __init__(self, gateway: Gateway, controller: ControllerClient, regions: Regions) -> None:
+        self._gateway = gateway
+        self._controller = controller
+        self._regions = regions
+
+    def methods(self) -> Methods:
+        unary = {
+            "ModelInfer": self._infer,
+            "ServerLive": answering(pb.Empty, self._live),
+            "ServerReady": answering(pb.Empty, self._ready),
+            "ServerMetadata": answering(pb.Empty, self._server_metadata),
+            "ModelReady": answering(pb.ModelRef, self._model_ready),
+            "ModelMetadata": answering(pb.ModelRef, self._metadata),
+            "ModelConfig": answering(pb.ModelRef, self._config),
+            "ModelStatistics": answering(pb.ModelRef, self._statistics),
+            "RepositoryIndex": answering(pb.IndexRequest, self._index),
+            "RepositoryModelLoad": answering(pb.ControlRequest, self._load),
+            "RepositoryModelUnload": answering(pb.ControlRequest, self._unload),
+            "SystemSharedMemoryStatus": answering(pb.RegionRef, self._region_status),
+            "SystemSharedMemoryRegister": answering(pb.Region, self._register),
+            "SystemSharedMemoryUnregister": answering(pb.RegionRef, self._unregister),
+            "TraceSetting": answering(pb.TraceSettings, partial(settings_api.trace_settings_by_grpc, self._controller)),
+            "LogSettings": answering(pb.LogSettings, partial(settings_api.log_settings_by_grpc, self._controller)),
+            # No CUDA region can be registered. Clients ask about them, and clear them, whatever they use.
+            "CudaSharedMemoryStatus": lambda call, _: call.finish(b""),
+            "CudaSharedMemoryUnregister": lambda call, _: call.finish(b""),
+        }
+        return Methods(
+            {_SERVICE + name: handler for name, handler in unary.items()},
+            {f"{_SERVICE}ModelStreamInfer": partial(InferenceStream, self._gateway, self._regions)},
+            {_SERVICE + name: right for right, names in _RIGHTS.items() for name in names},
+        )
+
+    def _infer(self, call: Call, payload: bytes) -> None:
+        message = pb.InferRequest.FromString(payload)
+        served = self._gateway.resolve(message.model_name, message.model_version)
+        require_one_response(served.spec)
+        request, options = grpc_codec.decode(served.spec, message, self._regions)
+        apply_metadata(request, call)
+        reply = _InferReply(call, options)
+        call.on_cancel = reply.cancel
+        self._gateway.submit(served, request, reply, call.deadline, Scope(bool(message.model_version)))
+
+    async def _live(self, request: pb.Empty) -> pb.Liveness:
+        return pb.Liveness(live=True)
+
+    async def _ready(self, request: pb.Empty) -> pb.Readiness:
+        return pb.Readiness(ready=self._gateway.is_ready())
+
+    async def _server_metadata(self, request: pb.Empty) -> pb.ServerMetadata:
+        return descriptions.server_metadata()
+
+    async def _model_ready(self, request: pb.ModelRef) -> pb.Readiness:
+        return pb.Readiness(ready=self._gateway.model_is_ready(request.name, request.version))
+
+    async def _metadata(self, request: pb.ModelRef) -> pb.ModelMetadata:
+        return descriptions.model_metadata(self._gateway, request.name, request.version)
+
+    async def _config(self, request: pb.ModelRef) -> pb.ConfigResponse:
+        return pb.ConfigResponse(config=self._gateway.resolve(request.name, request.version).spec.config)
+
+    async def _statistics(self, request: pb.ModelRef) -> pb.StatisticsResponse:
+        return await descriptions.statistics(self._controller, request.name, request.version)
+
+    async def _index(self, request: pb.IndexRequest) -> pb.IndexResponse:
+        entries = await self._controller.index(only_ready=request.ready)
+        return pb.IndexResponse(models=[pb.IndexResponse.Entry(**msgspec.structs.asdict(entry)) for entry in entries])
+
+    async def _load(self, request: pb.ControlRequest) -> pb.Empty:
+        await descriptions.load(
+            self._controller, self._gateway.settings, request.model_name, grpc_codec.values_of(request.parameters)
+        )
+        return pb.Empty()
+
+    async def _unload(self, request: pb.ControlRequest) -> pb.Empty:
+        await descriptions.unload(self._controller, request.model_name, grpc_codec.values_of(request.parameters))
+        return pb.Empty()
+
+    async def _region_status(self, request: pb.RegionRef) -> pb.RegionsResponse:
+        regions = self._regions.status(request.name)
+        return pb.RegionsResponse(
+            regions={region.name: pb.Region(**msgspec.structs.asdict(region)) for region in regions}
+        )
+
+    async def _register(self, request: pb.Region) -> pb.Empty:
+        self._regions.register(Region(request.key, request.byte_size, request.offset, request.name))
+        return pb.Empty()
+
+    async def _unregister(self, request: pb.RegionRef) -> pb.Empty:
+        self._regions.unregister(request.name)
+        return pb.Empty()
+
+
+class _InferReply(Reply):
+    """Writes the result of a ModelInfer call."""
+
+    call: Call
+    options: OutputOptions
+
+    def write(self, result: Result) -> None:
+        if isinstance(result, Failure):
+            self.call.abort(result.code, result.message)
+        else:
+            message = pb.InferResponse()
+            grpc_codec.encode(message, result, self.options)
+            self.call.finish(message.SerializeToString())

@@ -1,0 +1,103 @@
+"""Inference requests and responses as protobuf messages."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from shoal.protocols.kserve import elements
+from shoal.protocols.kserve.output_options import OutputOptions
+from shoal.protocols.kserve.shared_memory import Regions
+from shoal.protocols.parameters import apply_parameters
+from shoal_cluster.config.spec import ModelSpec
+from shoal_cluster.core.errors import InvalidRequest
+from shoal_cluster.core.request import Parameters, Request, Response
+from shoal_cluster.core.tensors import Tensor
+from shoal_protos import kserve_pb2 as pb
+
+POLICY = "shoal.host_policy"
+"""A parameter of an input, which makes it the buffer for the instances under that policy."""
+
+_CONTENTS = {
+    "BOOL": "bool_contents",
+    "INT8": "int_contents",
+    "INT16": "int_contents",
+    "INT32": "int_contents",
+    "INT64": "int64_contents",
+    "UINT8": "uint_contents",
+    "UINT16": "uint_contents",
+    "UINT32": "uint_contents",
+    "UINT64": "uint64_contents",
+    "FP32": "fp32_contents",
+    "FP64": "fp64_contents",
+    "BYTES": "bytes_contents",
+}
+_PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
+
+
+def decode(spec: ModelSpec, message: pb.InferRequest, regions: Regions) -> tuple[Request, OutputOptions]:
+    request, options = Request({}, id=message.id), OutputOptions(spec, message.id)
+    entries, raw = message.inputs[:], message.raw_input_contents[:]  # Slicing is far quicker than iterating.
+    is_raw, position = bool(raw), 0
+    for entry in entries:
+        name, inputs, data = entry.name, request.inputs, None
+        if entry.parameters:
+            parameters = values_of(entry.parameters)
+            data = regions.read(name, parameters)
+            if policy := parameters.get(POLICY):
+                request.by_policy = request.by_policy or {}
+                inputs = request.by_policy.setdefault(str(policy), {})
+        if name in inputs:
+            raise InvalidRequest(f"input {name!r} is given twice; send it once")
+        if data is None and is_raw:
+            data, position = raw[position] if position < len(raw) else b"", position + 1
+        if data is None:
+            inputs[name] = _from_contents(entry)
+        elif entry.HasField("contents") and entry.contents.ListFields():
+            raise InvalidRequest(f"input {name!r} has contents beside raw bytes or shared memory; use only one")
+        else:
+            inputs[name] = Tensor(entry.datatype, tuple(entry.shape[:]), data)
+    if position != len(raw):
+        raise InvalidRequest(f"there are {position} inputs but {len(raw)} raw_input_contents; send one for each")
+    if message.parameters:
+        apply_parameters(request, values_of(message.parameters))
+        options.traced = bool(request.trace)
+    if outputs := message.outputs[:]:
+        request.outputs = tuple({output.name: None for output in outputs})
+        for output in outputs:
+            if output.parameters:
+                options.note(output.name, values_of(output.parameters), regions)
+    return request, options
+
+
+def encode(message: pb.InferResponse, response: Response, options: OutputOptions) -> None:
+    message.model_name, message.model_version, message.id = options.spec.name, str(response.version), options.id
+    add, raw = message.outputs.add, message.raw_output_contents
+    for name, produced in response.outputs.items():
+        tensor = options.grant(name, produced)
+        add(name=name, datatype=tensor.datatype, shape=tensor.shape)
+        raw.append(bytes(tensor.data))
+    if parameters := options.parameters_of(response):
+        set_parameters(message, parameters)
+
+
+def set_parameters(message: pb.InferRequest | pb.InferResponse, parameters: Parameters) -> None:
+    for name, value in parameters.items():
+        if (field := _PARAMETER_FIELDS.get(type(value))) is None:
+            raise InvalidRequest(f"parameter {name!r} must be a bool, an int, a float or a str")
+        setattr(message.parameters[name], "uint64_param" if type(value) is int and value >= 2**63 else field, value)
+
+
+def values_of(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    values = {}
+    for name in parameters:
+        parameter = parameters[name]
+        choice = parameter.WhichOneof("parameter_choice")
+        values[name] = getattr(parameter, choice) if choice else None
+    return values
+
+
+def _from_contents(entry: pb.Tensor) -> Tensor:
+    if (field := _CONTENTS.get(entry.datatype)) is None:
+        raise elements.no_list_form(entry.name, entry.datatype)
+    if any(used.name != field for used, _ in entry.contents.ListFields()):
+        raise InvalidRequest(f"input {entry.name!r} is {entry.datatype}; put its values in {field} and nowhere else")
+    return elements.from_values(entry.name, entry.datatype, tuple(entry.shape), getattr(entry.contents, field))

@@ -1,0 +1,146 @@
+"""The routes under /v2."""
+
+import math
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from shoal.protocols.kserve import descriptions, http_codec, settings_api
+from shoal.protocols.kserve.generate import EventStream, OneResponse, generate
+from shoal.protocols.kserve.output_options import OutputOptions
+from shoal.protocols.kserve.shared_memory import Region, Regions
+from shoal.protocols.metadata import apply_metadata
+from shoal.transports.access import Right
+from shoal.transports.http import Exchange
+from shoal.transports.http_routes import Route, answering, compress_if_asked, parse_json
+from shoal_cluster.config.document import to_json
+from shoal_cluster.controller.client import ControllerClient
+from shoal_cluster.core.errors import Code
+from shoal_cluster.core.reply import Reply
+from shoal_cluster.core.request import Failure, Result
+from shoal_cluster.routing.gateway import Gateway, require_one_response
+from shoal_cluster.routing.homes import Scope
+
+_MODEL = r"/v2/models/([^/]+)(?:/versions/([^/]+))?"
+_REGION = r"(?:/region/([^/]+))?"
+_NO_CUDA = Failure(Code.UNIMPLEMENTED, "CUDA shared memory is not supported; use system shared memory")
+
+
+class _Management(msgspec.Struct):
+    ready: bool = False
+    parameters: dict[str, Any] = {}
+
+
+_REGISTRATION = msgspec.json.Decoder(Region)
+_CHANGES = msgspec.json.Decoder(dict[str, Any])
+_MANAGEMENT = msgspec.json.Decoder(_Management)
+
+
+class HttpApi:
+    def __init__(self, gateway: Gateway, controller: ControllerClient, regions: Regions) -> None:
+        self._gateway = gateway
+        self._controller = controller
+        self._regions = regions
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("POST", f"{_MODEL}/infer", self._infer),
+            Route("GET", "/v2/health/live", lambda exchange: exchange.respond(200), Right.NONE),
+            Route("GET", "/v2/health/ready", self._ready, Right.NONE),
+            Route("GET", "/v2", answering(self._server_metadata)),
+            Route("GET", "/v2/models/stats", answering(self._statistics)),
+            Route("GET", _MODEL, answering(self._metadata)),
+            Route("GET", f"{_MODEL}/ready", self._model_ready),
+            Route("GET", f"{_MODEL}/config", answering(self._config)),
+            Route("GET", f"{_MODEL}/stats", answering(self._statistics)),
+            Route("POST", "/v2/repository/index", answering(self._index)),
+            Route("POST", "/v2/repository/models/([^/]+)/load", answering(self._load), Right.MANAGE),
+            Route("POST", "/v2/repository/models/([^/]+)/unload", answering(self._unload), Right.MANAGE),
+            Route("POST", f"{_MODEL}/generate", partial(generate, self._gateway, OneResponse)),
+            Route("POST", f"{_MODEL}/generate_stream", partial(generate, self._gateway, EventStream)),
+            Route("GET", f"/v2/systemsharedmemory{_REGION}/status", answering(self._region_status), Right.MANAGE),
+            Route("POST", "/v2/systemsharedmemory/region/([^/]+)/register", answering(self._register), Right.MANAGE),
+            Route("POST", f"/v2/systemsharedmemory{_REGION}/unregister", answering(self._unregister), Right.MANAGE),
+            *(
+                Route(method, pattern, answering(handler), Right.MANAGE)
+                for method in ("GET", "POST")
+                for pattern, handler in (
+                    ("/v2(?:/models/([^/]+))?/trace/setting", self._traces),
+                    ("/v2/logging", self._logs),
+                )
+            ),
+            # No CUDA region can be registered. Clients ask about them, and clear them, whatever they use.
+            Route("GET", "/v2/cudasharedmemory/status", lambda exchange: exchange.respond(200, [b"[]"])),
+            Route("POST", "/v2/cudasharedmemory/unregister", lambda exchange: exchange.respond(200)),
+            Route("POST", "/v2/cudasharedmemory/.*", lambda exchange: exchange.fail(_NO_CUDA)),
+        ]
+
+    def _infer(self, exchange: Exchange, model: str, version: str) -> None:
+        served, headers = self._gateway.resolve(model, version), exchange.headers
+        require_one_response(served.spec)
+        request, options = http_codec.decode(
+            served.spec, exchange.body, headers.get(b"inference-header-content-length"), self._regions
+        )
+        apply_metadata(request, exchange)
+        reply = _InferReply(exchange, options)
+        exchange.on_hangup = reply.cancel
+        self._gateway.submit(served, request, reply, math.inf, Scope(bool(version)))
+
+    def _ready(self, exchange: Exchange) -> None:
+        exchange.respond(200 if self._gateway.is_ready() else 503 if self._gateway.stopping else 400)
+
+    def _model_ready(self, exchange: Exchange, model: str, version: str) -> None:
+        exchange.respond(200 if self._gateway.model_is_ready(model, version) else 400)
+
+    async def _server_metadata(self, body: bytes) -> object:
+        return to_json(descriptions.server_metadata())
+
+    async def _metadata(self, body: bytes, model: str, version: str) -> object:
+        return to_json(descriptions.model_metadata(self._gateway, model, version))
+
+    async def _config(self, body: bytes, model: str, version: str) -> object:
+        return to_json(self._gateway.resolve(model, version).spec.config)
+
+    async def _statistics(self, body: bytes, model: str = "", version: str = "") -> object:
+        return to_json(await descriptions.statistics(self._controller, model, version))
+
+    async def _index(self, body: bytes) -> object:
+        entries = await self._controller.index(only_ready=parse_json(body or b"{}", _MANAGEMENT).ready)
+        return [{key: value for key, value in msgspec.structs.asdict(entry).items() if value} for entry in entries]
+
+    async def _load(self, body: bytes, model: str) -> None:
+        await descriptions.load(
+            self._controller, self._gateway.settings, model, parse_json(body or b"{}", _MANAGEMENT).parameters
+        )
+
+    async def _unload(self, body: bytes, model: str) -> None:
+        await descriptions.unload(self._controller, model, parse_json(body or b"{}", _MANAGEMENT).parameters)
+
+    async def _traces(self, body: bytes, model: str) -> object:
+        return await settings_api.trace_settings(self._controller, model, parse_json(body or b"{}", _CHANGES))
+
+    async def _logs(self, body: bytes) -> object:
+        return await settings_api.log_settings(self._controller, parse_json(body or b"{}", _CHANGES))
+
+    async def _region_status(self, body: bytes, name: str) -> object:
+        return self._regions.status(name)
+
+    async def _register(self, body: bytes, name: str) -> None:
+        self._regions.register(msgspec.structs.replace(parse_json(body, _REGISTRATION), name=name))
+
+    async def _unregister(self, body: bytes, name: str) -> None:
+        self._regions.unregister(name)
+
+
+class _InferReply(Reply):
+    """Writes the result of an inference request as an HTTP response."""
+
+    exchange: Exchange
+    options: OutputOptions
+
+    def write(self, result: Result) -> None:
+        if isinstance(result, Failure):
+            self.exchange.fail(result)
+        else:
+            self.exchange.respond(200, *compress_if_asked(self.exchange, *http_codec.encode(result, self.options)))

@@ -1,0 +1,96 @@
+"""Request parameters: those that steer the server, and the rest, which reach the model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from shoal_cluster.core.errors import InvalidRequest, Unsupported
+from shoal_cluster.core.request import Request
+from shoal_cluster.core.trace import Trace
+
+MAX_ID_BYTES = 128
+MAX_PARAMETERS = 1024
+
+_INT64 = range(-(2**63), 2**63)
+_UINT64 = range(2**64)
+_FOR_THE_PROTOCOL = ("binary_data_output", "triton_enable_empty_final_response")
+
+
+def apply_parameters(request: Request, parameters: Mapping[str, Any]) -> None:
+    if len(parameters) > MAX_PARAMETERS:
+        raise InvalidRequest(f"the request has {len(parameters)} parameters; send at most {MAX_PARAMETERS}")
+    custom = {}
+    for name, value in parameters.items():
+        if name == "sequence_id":
+            request.sequence_id = _sequence_id(value)
+        elif name == "sequence_start":
+            request.start = flag(name, value)
+        elif name == "sequence_end":
+            request.end = flag(name, value)
+        elif name == "priority":
+            request.priority = count(name, value)
+        elif name == "timeout":
+            request.timeout_us = count(name, value)
+        elif name == "request_id":
+            request.request_id = _request_id(value)
+        elif name == "shoal.trace":
+            request.trace = Trace() if flag(name, value) else None
+        elif name in _FOR_THE_PROTOCOL:
+            flag(name, value)
+        elif name.startswith(("triton_", "shoal.")) or name == "headers":
+            raise InvalidRequest(f"parameter {name!r} has a reserved name; choose another")
+        elif type(value) in (bool, float) or (type(value) is int and value in _INT64):
+            custom[text("a parameter's name", name)] = value
+        elif type(value) is str:
+            custom[text("a parameter's name", name)] = text(f"parameter {name!r}", value)
+        else:
+            raise InvalidRequest(f"parameter {name!r} must be a bool, an int64, a number or a string")
+    request.parameters = custom or None
+
+
+def apply_idempotency_key(request: Request, key: str) -> None:
+    """The header is the parameter by another name, so the header 42 and the number 42 are one key."""
+    key = key.strip().removeprefix('"').removesuffix('"')
+    request_id = _request_id(key)
+    if request_id and request.request_id and request_id != request.request_id:
+        raise InvalidRequest("the Idempotency-Key header and the request_id parameter differ; send only one")
+    request.request_id = request_id or request.request_id
+
+
+def flag(name: str, value: object) -> bool:
+    if type(value) is not bool:
+        raise InvalidRequest(f"parameter {name!r} must be true or false")
+    return value
+
+
+def count(name: str, value: object) -> int:
+    if type(value) is not int or value not in _UINT64:
+        raise InvalidRequest(f"parameter {name!r} must be a whole number from 0 to 2^64-1")
+    return value
+
+
+def text(what: str, value: str) -> str:
+    """JSON can spell half a surrogate pair, which no other encoding can carry."""
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise InvalidRequest(f"{what} is not valid Unicode") from None
+    return value
+
+
+def _sequence_id(value: object) -> int | str:
+    if type(value) is str:
+        if len(text("sequence_id", value).encode()) > MAX_ID_BYTES:
+            raise Unsupported(f"a sequence_id may be at most {MAX_ID_BYTES} bytes long")
+        return value
+    # gRPC clients send IDs from 2^63 up as negative numbers.
+    return value % 2**64 if type(value) is int and value in _INT64 else count("sequence_id", value)
+
+
+def _request_id(value: object) -> int | str:
+    if type(value) is int and value in _INT64:
+        return value
+    if type(value) is not str or len(text("request_id", value).encode()) > MAX_ID_BYTES:
+        raise InvalidRequest(f"request_id must be an int64, or a string of at most {MAX_ID_BYTES} bytes")
+    digits = value.removeprefix("-")
+    is_number = digits.isascii() and digits.isdigit() and str(int(value)) == value and int(value) in _INT64
+    return int(value) if is_number else value

@@ -1,0 +1,180 @@
+"""PredictStreamed: turns arrive in pieces, run one after another, and are answered whole or in pieces."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator
+
+from shoal.protocols.metadata import apply_metadata
+from shoal.protocols.tf_serving.service import Service, scope_of
+from shoal.transports.grpc_methods import StreamCall, abort_with
+from shoal_cluster.backends.tensorflow import splitting
+from shoal_cluster.backends.tensorflow.tasks import resolved
+from shoal_cluster.backends.tensorflow.turns import Turn, Turns, require_not_cancelled
+from shoal_cluster.core import tensor_proto
+from shoal_cluster.core.errors import DeadlineExceeded, FailedPrecondition, TooLarge
+from shoal_cluster.core.tensors import Tensor
+from shoal_cluster.routing.served_model import ServedModel
+from shoal_cluster.runtime.process import spawn
+from shoal_protos import serving_pb2 as pb
+
+_PIECE_BYTES = 2 * 2**20  # Clients take messages of 4 MiB unless they are told otherwise.
+_WHOLE_BYTES = 2**18  # Even as typed fields, which take up to ten bytes for one.
+_WAITING_TURNS = 16
+_RESPONSE_BYTES = 256
+
+
+class Budget:
+    """The bytes that all the streams of one router hold."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.held = 0
+
+
+class PredictStream:
+    def __init__(self, service: Service, budget: Budget, call: StreamCall) -> None:
+        self._service = service
+        self._settings = service.gateway.settings
+        self._budget = budget
+        self._call = call
+        self._held = 0
+        self._turns: Turns | None = None
+        self._ready: asyncio.Queue[Turn | None] = asyncio.Queue()
+        self._idle: asyncio.Timeout | None = None
+        self._task = spawn(self._serve())
+        self._task.add_done_callback(lambda _: self._release(self._held))
+        call.on_cancel = self._task.cancel
+
+    def receive(self, payload: bytes) -> None:
+        if self._task.cancelling() or self._task.done():
+            return
+        try:
+            require_not_cancelled(message := pb.PredictRequest.FromString(payload))
+            turn = (self._turns or self._begin(message)).add(message)
+        except Exception as error:
+            self._fail(error)
+            return
+        if turn:
+            self._ready.put_nowait(turn)
+            self._call.set_reading(self._ready.qsize() < _WAITING_TURNS)
+        if self._idle and not self._idle.expired():
+            self._idle.reschedule(asyncio.get_running_loop().time() + self._settings.stream_idle_secs)
+
+    def half_close(self) -> None:
+        try:
+            if self._turns is None:
+                raise FailedPrecondition("the stream was closed without a request; send at least one")
+            self._turns.close()
+        except Exception as error:
+            self._fail(error)
+        self._ready.put_nowait(None)
+
+    def _begin(self, message: pb.PredictRequest) -> Turns:
+        """The stream stays on the version that its first message finds."""
+        self._served: ServedModel = self._service.resolve(message.model_spec)
+        self._scope = scope_of(message.model_spec)
+        self._single = message.predict_streamed_options.return_single_response
+        self._turns = Turns(self._served.spec, self._settings.grpc_max_input_size, self._reserve)
+        return self._turns
+
+    def _fail(self, error: Exception) -> None:
+        abort_with(self._call, error)
+        self._task.cancel()
+
+    async def _serve(self) -> None:
+        try:
+            while turn := await self._next_turn():
+                self._call.set_reading(True)
+                await self._answer(turn)
+                self._release(turn.size_bytes)
+            self._call.finish()
+        except Exception as error:
+            abort_with(self._call, error)
+
+    async def _next_turn(self) -> Turn | None:
+        async with self._patience() as self._idle:
+            try:
+                return await self._ready.get()
+            finally:
+                self._idle = None
+
+    async def _answer(self, turn: Turn) -> None:
+        """The last response of a turn is the one with a model_spec."""
+        spec, last = self._served.spec, {}
+        async with contextlib.aclosing(self._outputs(turn)) as responses:
+            if spec.decoupled and self._single:
+                last = await self._joined(responses, turn)
+            else:
+                async for outputs in responses:
+                    if spec.decoupled:
+                        await self._send(self._response(outputs))
+                    else:
+                        self._hold(turn, last := outputs)
+        if not self._single and sum(len(tensor.data) for tensor in last.values()) > _WHOLE_BYTES:
+            await self._send_in_pieces(last)
+            last = {}
+        response = self._response(last)
+        response.model_spec.CopyFrom(resolved(spec, turn.signature_name))
+        await self._send(response)
+
+    async def _outputs(self, turn: Turn) -> AsyncGenerator[dict[str, Tensor], None]:
+        spec = self._served.spec
+        served = self._service.resolve(resolved(spec))  # The same version may have been loaded anew.
+        prediction = turn.assemble(spec)
+        apply_metadata(prediction.request, self._call, keyed=False)
+        responses = self._service.gateway.responses(served, prediction.request, self._call.deadline, self._scope)
+        async with contextlib.aclosing(responses):
+            async for response in responses:
+                if outputs := prediction.outputs(response):
+                    yield outputs
+                response.acknowledge()
+
+    async def _joined(self, responses: AsyncGenerator[dict[str, Tensor], None], turn: Turn) -> dict[str, Tensor]:
+        pieces: dict[str, list[Tensor]] = {}
+        async for outputs in responses:
+            self._hold(turn, outputs)
+            for alias, tensor in outputs.items():
+                pieces.setdefault(alias, []).append(tensor)
+        return {alias: splitting.join(alias, own, 0) for alias, own in pieces.items()}
+
+    async def _send_in_pieces(self, outputs: dict[str, Tensor]) -> None:
+        for alias, tensor in outputs.items():
+            axis, pieces = splitting.cut(tensor, _PIECE_BYTES)
+            for piece in pieces:
+                response = pb.PredictResponse(outputs={alias: tensor_proto.encode(piece)})
+                if axis is not None:
+                    response.outputs[alias].tensor_shape.dim[axis].name = splitting.SPLIT_AXIS
+                await self._send(response)
+
+    def _response(self, outputs: dict[str, Tensor]) -> pb.PredictResponse:
+        typed = not self._settings.enable_serialization_as_tensor_content
+        return pb.PredictResponse(outputs={alias: tensor_proto.encode(t, typed=typed) for alias, t in outputs.items()})
+
+    async def _send(self, response: pb.PredictResponse) -> None:
+        self._call.send(response.SerializeToString())
+        self._call.when_writable((taken := asyncio.Event()).set)
+        async with self._patience():
+            await taken.wait()
+
+    @contextlib.asynccontextmanager
+    async def _patience(self) -> AsyncGenerator[asyncio.Timeout, None]:
+        try:
+            async with asyncio.timeout(idle_s := self._settings.stream_idle_secs) as timeout:
+                yield timeout
+        except TimeoutError:
+            raise DeadlineExceeded(
+                f"the client neither sent nor read for {idle_s:g} s; raise --stream-idle-secs"
+            ) from None
+
+    def _hold(self, turn: Turn, outputs: dict[str, Tensor]) -> None:
+        self._reserve(size_bytes := sum(len(tensor.data) + _RESPONSE_BYTES for tensor in outputs.values()))
+        turn.size_bytes += size_bytes
+
+    def _reserve(self, size_bytes: int) -> None:
+        if self._budget.held + size_bytes > self._budget.limit:
+            raise TooLarge(f"streams may hold {self._budget.limit} bytes in all; send less or raise --max-stream-bytes")
+        self._release(-size_bytes)
+
+    def _release(self, size_bytes: int) -> None:
+        self._held -= size_bytes
+        self._budget.held -= size_bytes

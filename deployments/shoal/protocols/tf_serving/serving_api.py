@@ -1,0 +1,88 @@
+"""The methods of `tensorflow.serving.PredictionService` and `ModelService`."""
+
+from functools import partial
+
+from shoal.protocols.tf_serving.predict_stream import Budget, PredictStream
+from shoal.protocols.tf_serving.service import Service
+from shoal.transports.access import Right
+from shoal.transports.grpc_methods import Call, Methods, answering, answering_bytes
+from shoal_cluster.backends.tensorflow.prediction import Prediction
+from shoal_cluster.backends.tensorflow.tasks import resolved
+from shoal_cluster.config import signatures
+from shoal_cluster.controller.client import ControllerClient
+from shoal_cluster.core import tensor_proto
+from shoal_cluster.core.errors import FailedPrecondition, InvalidRequest
+from shoal_cluster.routing.gateway import Gateway
+from shoal_protos import serving_pb2 as pb
+
+PREDICTION, MODELS = "/tensorflow.serving.PredictionService/", "/tensorflow.serving.ModelService/"
+_SIGNATURES = "signature_def"
+_SIGNATURES_TYPE = "type.googleapis.com/tensorflow.serving.SignatureDefMap"
+
+
+class ServingApi:
+    def __init__(self, gateway: Gateway, controller: ControllerClient) -> None:
+        self._service = Service(gateway, controller)
+        self._settings = gateway.settings
+
+    def methods(self) -> Methods:
+        budget = Budget(self._settings.max_stream_bytes)
+        return Methods(
+            {
+                f"{PREDICTION}Predict": answering_bytes(self._predict),
+                f"{PREDICTION}Classify": answering_bytes(self._classify),
+                f"{PREDICTION}Regress": answering_bytes(self._regress),
+                f"{PREDICTION}MultiInference": answering_bytes(self._multi_inference),
+                f"{PREDICTION}GetModelMetadata": answering(pb.MetadataRequest, self._metadata),
+                f"{MODELS}GetModelStatus": answering(pb.StatusRequest, lambda r: self._service.status(r.model_spec)),
+                f"{MODELS}HandleReloadConfigRequest": answering(pb.ReloadRequest, self._reload),
+            },
+            {f"{PREDICTION}PredictStreamed": partial(PredictStream, self._service, budget)},
+            {f"{MODELS}HandleReloadConfigRequest": Right.MANAGE},
+        )
+
+    async def _predict(self, call: Call, payload: bytes) -> bytes:
+        request = pb.PredictRequest.FromString(payload)
+        served, name = (
+            self._service.resolve(request.model_spec),
+            request.model_spec.signature_name or signatures.DEFAULT,
+        )
+        signature = signatures.find(served.spec, name, FailedPrecondition)
+        tensors = tensor_proto.decode_all(named := list(request.inputs.items()), self._settings.grpc_max_input_size)
+        inputs = {alias: tensor for (alias, _), tensor in zip(named, tensors, strict=True)}
+        prediction = Prediction(served.spec, signature, inputs, request.output_filter)
+        outputs = prediction.outputs(await self._service.run(served, request.model_spec, prediction.request, call))
+        typed = not self._settings.enable_serialization_as_tensor_content
+        protos = {alias: tensor_proto.encode(tensor, typed=typed) for alias, tensor in outputs.items()}
+        return pb.PredictResponse(outputs=protos, model_spec=resolved(served.spec, name)).SerializeToString()
+
+    async def _classify(self, call: Call, payload: bytes) -> bytes:
+        done = await self._one_task(signatures.CLASSIFY, call, payload)
+        return pb.ClassifyResponse(result=done.classification_result, model_spec=done.model_spec).SerializeToString()
+
+    async def _regress(self, call: Call, payload: bytes) -> bytes:
+        done = await self._one_task(signatures.REGRESS, call, payload)
+        return pb.RegressResponse(result=done.regression_result, model_spec=done.model_spec).SerializeToString()
+
+    async def _one_task(self, method: str, call: Call, payload: bytes) -> pb.TaskResult:
+        request = pb.ExamplesRequest.FromString(payload)
+        task = pb.Task(model_spec=request.model_spec, method_name=method)
+        return (await self._service.run_tasks([task], request.input, call))[0]
+
+    async def _multi_inference(self, call: Call, payload: bytes) -> bytes:
+        request = pb.MultiInferenceRequest.FromString(payload)
+        results = await self._service.run_tasks(request.tasks, request.input, call)
+        return pb.MultiInferenceResponse(results=results).SerializeToString()
+
+    async def _metadata(self, request: pb.MetadataRequest) -> pb.MetadataResponse:
+        if set(request.metadata_field) != {_SIGNATURES}:
+            raise InvalidRequest(f"metadata_field must be {_SIGNATURES!r}, which is all that there is")
+        spec = self._service.resolve(request.model_spec).spec
+        response = pb.MetadataResponse(model_spec=resolved(spec))
+        packed = response.metadata[_SIGNATURES]
+        packed.type_url, packed.value = _SIGNATURES_TYPE, signatures.signatures_of(spec).SerializeToString()
+        return response
+
+    async def _reload(self, request: pb.ReloadRequest) -> pb.ReloadResponse:
+        await self._service.controller.replace_list(request.config.SerializeToString())
+        return pb.ReloadResponse(status=pb.Status())
