@@ -86,3 +86,23 @@ def test_a_leading_one_is_removed_for_a_model_that_does_not_batch_and_added_agai
     ((request, reply, _),) = members.calls
     reply.send(Response({"y": request.inputs["x"]}))
     assert (request.inputs["x"].shape, results[0].outputs["y"].shape) == ((1,), (1, 1))
+
+
+@pytest.mark.parametrize(("value", "start"), [(True, True), (1, True), (0, False)])
+def test_a_steps_response_sets_the_sequence_flags_of_later_steps(value, start):
+    _, members, _ = start_chain({"sequence_start": value, "sequence_id": 5})
+    request = members.calls[1][0]
+    assert request.start is start and request.sequence_id == 5
+
+
+@pytest.mark.parametrize("parameters", [{"sequence_end": "yes"}, {"sequence_id": 1.5}, {"sequence_id": True}])
+def test_a_sequence_parameter_of_the_wrong_type_fails_the_request_by_name(parameters):
+    _, members, (failure,) = start_chain(parameters)
+    assert len(members.calls) == 1 and next(iter(parameters)) in failure.message
+
+
+def start_chain(parameters):
+    run, members, results = start(ensemble("a x>half", "b half>y"), request_of({"x": ONE}))
+    request, reply, _ = members.calls[0]
+    reply.send(Response({"y": request.inputs["x"]}, parameters))
+    return run, members, results
