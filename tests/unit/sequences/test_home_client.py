@@ -1,9 +1,11 @@
-"""A router's line to a home, and a primary's to its backup, with a fake clock."""
+"""A router's connection to a home, and a primary's to its backup, with a fake clock."""
 
 import itertools
+from functools import partial
 
 from shoal_cluster.core.address import Address
 from shoal_cluster.core.errors import Code
+from shoal_cluster.core.request import Response
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.scheduling.routing_table import RoutingTable
 from shoal_cluster.sequences import messages as m
@@ -18,6 +20,8 @@ STEP = m.Step("r", False, 1, False, False, 0, 0, (), b"x")
 
 
 class Registry:
+    """A registry of views that answers at once and accepts every proposal."""
+
     def __init__(self, view=None):
         self.view, self.now = view, 0
 
@@ -29,7 +33,9 @@ class Registry:
         found(view, self.now)
 
 
-class Line:
+class Connection:
+    """A `HomeClient` whose home confirms attachments and heartbeats, but answers no call."""
+
     def __init__(self):
         self.sent, self.answers = [], []
         self.registry = Registry(View("m", 1, "s", "t", 1, 0))
@@ -41,7 +47,7 @@ class Line:
         return pending
 
     def at(self, now):
-        """The home confirms attachments and probes, and answers nothing else."""
+        """Advances the client to `now`, and returns the types of the operations that it sent."""
         self.registry.now, calls = now, []
         for _ in range(3):
             self.client.advance(now)
@@ -53,29 +59,29 @@ class Line:
         return [type(call.operation) for call in calls]
 
 
-def test_steps_wait_as_long_as_the_home_is_well_however_steadily_more_come():
-    line = Line()
+def test_steps_wait_as_long_as_the_home_answers_heartbeats_even_under_steady_load():
+    connection = Connection()
     for tick in range(400):
-        line.call(tick / 4)
-    assert line.answers == []
+        connection.call(tick / 4)
+    assert connection.answers == []
 
 
 def test_a_withdrawal_made_while_detached_reaches_the_next_home_in_its_place():
-    line = Line()
-    first = line.call(0)
-    line.call(0)
-    line.client.store_disconnected("s")
-    line.client.withdraw(first, 1)
-    assert line.at(1) == [m.Withdraw, m.Step]
+    connection = Connection()
+    first = connection.call(0)
+    connection.call(0)
+    connection.client.store_disconnected("s")
+    connection.client.withdraw(first, 1)
+    assert connection.at(1) == [m.Withdraw, m.Step]
 
 
 def test_a_router_that_was_paused_past_its_patience_sends_no_old_step_again():
-    line = Line()
-    line.call(0)
-    line.client.receive(m.Answers("m", 1, []), 100)
-    line.client.store_disconnected("s")
-    assert m.Step not in line.at(100)
-    assert [answer.code for answer in line.answers] == [Code.UNKNOWN]
+    connection = Connection()
+    connection.call(0)
+    connection.client.receive(m.Answers("m", 1, []), 100)
+    connection.client.store_disconnected("s")
+    assert m.Step not in connection.at(100)
+    assert [answer.code for answer in connection.answers] == [Code.UNKNOWN]
 
 
 def test_a_snapshot_that_takes_longer_than_the_patience_still_gets_through():
@@ -94,12 +100,12 @@ def test_a_snapshot_that_takes_longer_than_the_patience_still_gets_through():
 
 
 def test_calls_say_when_they_were_sent_by_the_homes_clock():
-    line = Line()
-    line.call(0)
-    line.client.receive(m.Answers("m", 1, [], clock=1000), 1)
-    line.client.call(STEP, line.answers.append, 3)
-    line.client.advance(3)
-    assert line.sent[0].sent == 1002
+    connection = Connection()
+    connection.call(0)
+    connection.client.receive(m.Answers("m", 1, [], clock=1000), 1)
+    connection.client.call(STEP, connection.answers.append, 3)
+    connection.client.advance(3)
+    assert connection.sent[0].sent == 1002
 
 
 def test_a_backup_takes_over_as_soon_as_its_own_link_to_the_primary_breaks():
@@ -112,3 +118,31 @@ def test_a_backup_takes_over_as_soon_as_its_own_link_to_the_primary_breaks():
     keeper.store_disconnected("a")
     keeper.advance(0.01)
     assert [(append.view.epoch, append.view.primary, append.view.backup) for append in wire] == [(2, "b", "c")]
+
+
+def test_closing_fails_every_unanswered_call_and_only_a_sent_step_without_a_key_may_have_been_applied():
+    connection, finished = Connection(), []
+    calls = [
+        connection.call(0),
+        connection.client.call(STEP, connection.answers.append, 0, key=b"k"),
+        connection.client.call(m.Claim(), connection.answers.append, 0, key=b"c"),
+        connection.client.call(m.Describe(), connection.answers.append, 0, session="s"),
+    ]
+    assert connection.at(0) == [m.Step, m.Claim, m.Describe]
+    connection.client.store_disconnected("s")
+    calls.append(connection.client.call(STEP, connection.answers.append, 0))
+    for call in calls:
+        call.finished = partial(finished.append, call)
+    connection.client.close()
+    outcomes = [(answer.code, answer.maybe_applied) for answer in connection.answers]
+    assert outcomes == [(Code.UNKNOWN, True)] + [(Code.UNAVAILABLE, False)] * 4
+    assert (finished, connection.client.pending) == (calls, {})
+
+
+def test_closing_does_not_answer_a_call_that_was_already_answered_or_withdrawn():
+    connection = Connection()
+    answered, withdrawn = connection.call(0), connection.call(0)
+    connection.client.receive(m.Answers("m", 1, [(answered.call.number, m.encode(Response({})))]), 0)
+    connection.client.withdraw(withdrawn, 0)
+    connection.client.close()
+    assert (connection.answers, connection.client.pending) == ([Response({})], {})
