@@ -1,1 +1,1 @@
-"""Measurements. Nothing here is a test: speeds are ratios to a peer in one interleaved run."""
+"""Benchmarks. They are not tests: each speed is a ratio to another server, measured in the same interleaved run."""

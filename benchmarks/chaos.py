@@ -52,21 +52,24 @@ PAUSE_S, ATTEMPT_S, THINK_S, GIVE_UP_S = 4, 0.5, 0.2, 120
 
 
 class Chaos:
+    """Runs clients that check every answer, injects faults, and records how long each recovery takes."""
+
     def __init__(self, cluster: Cluster, server: Router, sequences: int, seed: int) -> None:
         self.cluster, self.server = cluster, server
         self.random = random.Random(seed)
-        self.dice = random.Random(seed)  # For faults alone, so that their order does not depend on the clients' timing.
+        # Faults have their own generator, so that their order does not depend on the clients' timing.
+        self.fault_random = random.Random(seed)
         self.counts: Counter[str] = Counter()
         self.recoveries: dict[tuple[str, str], list[tuple[float, float]]] = defaultdict(list)
         self.clients: dict[str, object] = {}
         self.stop = threading.Event()
-        # When the latest request that has been answered was first sent. The last one is the stateless client's.
+        # Each entry is when a client first sent its latest answered request. The last is the stateless client's.
         self.progress = [0.0] * (sequences + 1)
         self.threads = [threading.Thread(target=self.run_sequence, args=(n,), daemon=True) for n in range(sequences)]
         self.threads.append(threading.Thread(target=self.run_stateless, daemon=True))
 
     def run(self, faults: int, victims: list[str]) -> None:
-        self.status_if_whole(stateful=False)
+        self.status_if_healthy(stateful=False)
         for thread in self.threads:
             thread.start()
         kinds = [
@@ -75,9 +78,9 @@ class Chaos:
         try:
             for done in range(faults):
                 if done % len(kinds) == 0:
-                    self.dice.shuffle(kinds)
+                    self.fault_random.shuffle(kinds)
                 victim, number = kinds[done % len(kinds)]
-                status = eventually(self.status_if_whole, GIVE_UP_S, "the cluster is whole")
+                status = eventually(self.status_if_healthy, GIVE_UP_S, "the cluster is healthy")
                 print(f"fault {done + 1}: {number.name} to {victim}, {self.counts['steps']:,} steps", file=sys.stderr)
                 self.inject(status, victim, number)
         except AssertionError as stall:
@@ -92,15 +95,15 @@ class Chaos:
         stalled = [n + 1 for n, sent in enumerate(self.progress[:-1]) if sent < time.monotonic() - GIVE_UP_S / 2]
         print(stall, f"stalled sequences: {stalled}", json.dumps(self.server.status()), sep="\n", file=sys.stderr)
 
-    def status_if_whole(self, stateful: bool = True) -> dict | None:
+    def status_if_healthy(self, stateful: bool = True) -> dict | None:
         status = self.server.status()
         addresses = [router["grpc"] for router in status["routers"] if "grpc" in router and _exists(router["pid"])]
         self.clients = {a: self.clients.get(a) or Router("", a).grpc_client() for a in addresses}
         stores = [store for store in status["stores"] if _exists(store["pid"])]
         ready = [i for i in status["instances"] if i["state"] == "ready" and _exists(i["pid"])]
         paired = [sum("chain" in store[role] for store in stores) for role in ("homes", "backups")] == [1, 1]
-        whole = len(addresses) == 3 and len(ready) == 6 and len(stores) >= 3 and (paired or not stateful)
-        return status | {"stores": stores, "instances": ready} if whole else None
+        healthy = len(addresses) == 3 and len(ready) == 6 and len(stores) >= 3 and (paired or not stateful)
+        return status | {"stores": stores, "instances": ready} if healthy else None
 
     def inject(self, status: dict, victim: str, number: signal.Signals) -> None:
         pids = self.choose(status, victim)
@@ -121,18 +124,18 @@ class Chaos:
 
     def choose(self, status: dict, victim: str) -> list[int]:
         if victim == "node":
-            return [process.pid for process in self.dice.choice(self.cluster.nodes[1:]).processes()]
-        if victim == "instance":  # One of each model.
+            return [process.pid for process in self.fault_random.choice(self.cluster.nodes[1:]).processes()]
+        if victim == "instance":  # One instance of each model is chosen.
             by_model = [[i for i in status["instances"] if i["model"] == model] for model in ("chain", "double")]
-            return [self.dice.choice(instances)["pid"] for instances in by_model]
+            return [self.fault_random.choice(instances)["pid"] for instances in by_model]
         candidates = {
             "home": [store for store in status["stores"] if "chain" in store["homes"]],
             "backup": [store for store in status["stores"] if "chain" in store["backups"]],
-            # The one that the status is read from is spared.
+            # The router that the status is read from is never chosen.
             "router": [router for router in status["routers"] if router.get("grpc") not in (None, self.server.grpc)],
             "controller": [status["controller"]],
         }
-        return [self.dice.choice([c for c in candidates[victim] if _exists(c["pid"])])["pid"]]
+        return [self.fault_random.choice([c for c in candidates[victim] if _exists(c["pid"])])["pid"]]
 
     def run_sequence(self, index: int) -> None:
         count = digest = 0
@@ -165,7 +168,7 @@ class Chaos:
         raise SystemExit
 
     def run_stateless(self) -> None:
-        """No retries here: the router must hide the loss of an instance by itself."""
+        """Sends stateless requests without retries, because the router must hide the loss of an instance by itself."""
         client, x = self.server.grpc_client(), np.ones((1, 1), np.float32)
 
         def send() -> None:
@@ -177,7 +180,7 @@ class Chaos:
         while not self.stop.wait(THINK_S / 2):
             began, together = time.monotonic(), [threading.Thread(target=send) for _ in range(6)]
             for action in (threading.Thread.start, threading.Thread.join):
-                for thread in together:  # Enough at once to reach every instance.
+                for thread in together:  # Six concurrent requests are enough to reach every instance.
                     action(thread)
             self.progress[-1] = began
 

@@ -1,6 +1,6 @@
 """Sends the same requests to Shoal and to real Triton, on the same Python-backend repository.
 
-It fails on a difference that docs/triton.md does not list, and on a listed one that has gone.
+It fails on a difference that docs/triton.md does not list, and on a listed one that no longer occurs.
 """
 
 import json
@@ -65,7 +65,7 @@ def write_repository(folder: Path) -> Path:
 
 
 def http(path: str, body: object = None, **headers: str) -> Case:
-    """Errors are compared by status, since their wording is each server's own."""
+    """Returns a case that sends one HTTP request. Errors are compared by status, as each server has its own wording."""
 
     def run(server: Router) -> object:
         response = server.get(path) if body is None else server.post(path, body, headers=headers)

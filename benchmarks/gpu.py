@@ -1,6 +1,6 @@
-"""ResNet-50 and a MiniLM-sized encoder in FP16 through the whole server, against their limit and against Ray Serve.
+"""Measures ResNet-50 and a MiniLM-sized encoder in FP16 on Shoal, against a bare loop and against Ray Serve.
 
-Without a GPU it runs in FP32 on the CPU, which only shows that it works.
+Without a GPU it runs in FP32 on the CPU, which shows only that the benchmark works.
 """
 
 import tempfile
@@ -28,9 +28,9 @@ input {{ name: "x" data_type: TYPE_{datatype} dims: {dims} }} output {{ name: "y
 
 def run(plan: Plan) -> None:
     print(HEADER)
-    dice = np.random.default_rng(0)
-    _compare(plan, "resnet50", ResNet(50), dice.integers(0, 256, (1, 224, 224, 3), np.uint8))
-    _compare(plan, "encoder", Encoder(), dice.integers(1, 30_000, (1, 128)))
+    rng = np.random.default_rng(0)
+    _compare(plan, "resnet50", ResNet(50), rng.integers(0, 256, (1, 224, 224, 3), np.uint8))
+    _compare(plan, "encoder", Encoder(), rng.integers(1, 30_000, (1, 128)))
 
 
 @torch.no_grad()

@@ -28,6 +28,8 @@ _GRPC_PREFIX_BYTES = 5
 
 @dataclass(frozen=True)
 class Measurement:
+    """The throughput, latency percentiles and CPU time per request of one run."""
+
     per_second: float
     p50_ms: float
     p99_ms: float
@@ -41,7 +43,7 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Probe:
-    """A request whose reply has been checked, as h2load is to repeat it."""
+    """A request for h2load to repeat, with the size of its reply, which has been checked once."""
 
     url: str
     body: bytes
@@ -64,7 +66,8 @@ def measure(server: Server, workload: Workload, protocol: str, clients: int, sec
         report = subprocess.run(command, check=True, capture_output=True, text=True).stdout
         cpu_s = server.cpu_seconds() - cpu_before
         _, statuses, latencies_us = np.loadtxt(log, ndmin=2).T
-    time.sleep(2 * np.median(latencies_us) / 1e6)  # What h2load abandoned must not run in the next server's turn.
+    # Requests that h2load abandoned must finish before the next server is measured.
+    time.sleep(2 * np.median(latencies_us) / 1e6)
     # h2load counts a gRPC error as a success, but an error has no body.
     received = int(re.findall(r"\((\d+)\) data", report)[0])
     if (statuses != 200).any() or received < 0.999 * len(statuses) * probe.reply_bytes:
@@ -73,7 +76,7 @@ def measure(server: Server, workload: Workload, protocol: str, clients: int, sec
 
 
 def measure_varied(server: Server, asked: Sequence[bytes], check: Check, clients: int, seconds: float) -> Measurement:
-    """For requests that differ, which h2load cannot send. Every reply is checked."""
+    """Measures a mix of different requests, which h2load cannot send, and checks every reply."""
     turns, cpu_before = itertools.cycle(asked), server.cpu_seconds()
     load = closed_loop(f"http://{server.http}", [for_seconds(turns, seconds) for _ in range(clients)], check)
     return Measurement.of(*uvloop.run(load), server.cpu_seconds() - cpu_before)
@@ -100,7 +103,7 @@ def _http_probe(server: Server, workload: Workload, protocol: str) -> Probe:
 
 
 def _plain_probe(server: Server, workload: Workload) -> Probe:
-    """For a server that does not speak KServe: a JSON object of lists, which is less to parse."""
+    """Builds a probe for a server that does not speak KServe. Its body is a simpler JSON object of lists."""
     url, body = f"http://{server.http}/inference", json.dumps({n: a[0].tolist() for n, a in workload.inputs.items()})
     reply = requests.post(url, body, timeout=60)
     np.testing.assert_allclose([reply.json()], workload.expected, atol=workload.tolerance)

@@ -10,7 +10,7 @@ _DEPTHS = {18: (2, 2, 2, 2), 50: (3, 4, 6, 3)}
 
 
 class Block(nn.Module):
-    """Its layers are named as the published weights name them."""
+    """One residual block of a ResNet, with its layers named as in the published weights."""
 
     def __init__(self, channels: int, width: int, stride: int, bottleneck: bool) -> None:
         super().__init__()
@@ -36,7 +36,7 @@ class Block(nn.Module):
 
 
 class ResNet(nn.Module):
-    """From uint8 images of 224 by 224 by 3 to ImageNet's 1,000 logits, with timm's weights."""
+    """A ResNet with timm's weights that maps uint8 images of 224 by 224 by 3 to ImageNet's 1,000 logits."""
 
     def __init__(self, depth: int) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ class ResNet(nn.Module):
 
 
 class Encoder(nn.Module):
-    """As large as MiniLM-L6, with random weights. From token IDs to their mean embedding."""
+    """An encoder the size of MiniLM-L6, with random weights, that maps token IDs to their mean embedding."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -20,11 +20,11 @@ _X = np.ones((1, 1), np.float32)
 
 
 async def offer(server: servers.Server, per_second: float, seconds: float) -> list[tuple[bool, int, float]]:
-    """Poisson arrivals. Latency counts from when a request was due, so a late sender hides nothing."""
+    """Sends requests with Poisson arrivals. Latency counts from when each was due, not from when it was sent."""
     inputs, timeout_us = {"x": Tensor.from_array(_X)}, int(_QUEUE_TIMEOUT_S * 1e6)
     asked = [inference_request("/v2/models/slow/infer", inputs, {"priority": p, "timeout": timeout_us}) for p in (2, 1)]
     idle: list[Line] = []
-    outcomes, dice = [], random.Random(0)
+    outcomes, rng = [], random.Random(0)
 
     async def send(urgent: bool, due: float) -> None:
         line = idle.pop() if idle else await Line.open(f"http://{server.http}")
@@ -36,9 +36,9 @@ async def offer(server: servers.Server, per_second: float, seconds: float) -> li
 
     async with asyncio.TaskGroup() as tasks:
         due = began = perf_counter()
-        while (due := due + dice.expovariate(per_second)) < began + seconds:
+        while (due := due + rng.expovariate(per_second)) < began + seconds:
             await asyncio.sleep(due - perf_counter())
-            tasks.create_task(send(dice.random() < 0.1, due))
+            tasks.create_task(send(rng.random() < 0.1, due))
     for line in idle:
         line.close()
     return outcomes

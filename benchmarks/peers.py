@@ -14,7 +14,7 @@ _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
 def triton() -> tuple[list[str], dict[str, str]]:
-    """The command and environment of Triton 2.51. It needs Python 3.11 or 3.12 with a shared libpython."""
+    """Returns the command and environment of Triton 2.51, which needs Python 3.11 or 3.12 with a shared libpython."""
     venv = PEERS / "triton"
     home = venv / f"lib/python{_PYTHON}/site-packages/pytriton/tritonserver"
     stub = home / "backends/python/triton_python_backend_stub"
@@ -31,7 +31,7 @@ def triton() -> tuple[list[str], dict[str, str]]:
 
 
 def mosec() -> str:
-    """A Python that has mosec 0.9.8."""
+    """Returns the path of a Python interpreter that has mosec 0.9.8."""
     if not (PEERS / "mosec/bin/mosec").exists():
         _run(sys.executable, "-m", "venv", PEERS / "mosec")
         _run(PEERS / "mosec/bin/pip", "install", "--quiet", "mosec==0.9.8", "numpy")
@@ -39,7 +39,7 @@ def mosec() -> str:
 
 
 def perf_analyzer() -> list[str]:
-    """The command of perf_analyzer 2.60. Where glibc is older than it needs, micromamba brings a newer one."""
+    """Returns the command of perf_analyzer 2.60. If glibc is too old for it, micromamba installs a newer one."""
     program, libraries = PEERS / "perf_analyzer/perf_analyzer/bin/perf_analyzer", PEERS / "glibc"
     if not program.exists():
         wheel = ["--platform=manylinux_2_38_x86_64", "--no-deps", "perf-analyzer==2.60.0"]
@@ -54,7 +54,7 @@ def perf_analyzer() -> list[str]:
 
 
 def prometheus() -> Path:
-    """The folder of Debian's prometheus and promtool, unpacked so that no service is installed."""
+    """Returns the folder of Debian's prometheus and promtool, which are only unpacked so that no service starts."""
     if not (PEERS / "prometheus").exists():
         with tempfile.TemporaryDirectory() as folder:
             subprocess.run(["apt-get", "download", "--quiet", "prometheus"], cwd=folder, check=True)
@@ -64,7 +64,7 @@ def prometheus() -> Path:
 
 
 def from_conda_forge(name: str, *packages: str) -> Path:
-    """The folder of some packages' programs."""
+    """Installs packages from conda-forge if they are missing, and returns the folder of their programs."""
     if not (PEERS / name / "bin").exists():
         _run("micromamba", "create", "-qy", "-p", PEERS / name, "-c", "conda-forge", *packages)
     return PEERS / name / "bin"

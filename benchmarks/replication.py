@@ -1,4 +1,4 @@
-"""What replication costs in throughput, and whether memory stays flat under many sequences and steps."""
+"""Measures what replication costs in throughput, and whether memory stays flat under many sequences and steps."""
 
 import argparse
 import queue
@@ -107,14 +107,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=2)
-    parser.add_argument("--steps", type=int, default=1_000_000, help="of the memory run; 0 skips it")
+    parser.add_argument(
+        "--steps", type=int, default=1_000_000, help="the number of steps in the memory run; 0 skips it"
+    )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as repository:
         for size in SIZES.values():
             for replicated in ("true", "false"):
                 config = CONFIG.format(words=size // 4) + option("shoal.replicate_state", replicated)
                 write_model(repository, f"{replicated}{size}", config, MODEL)
-        # A short window, so that the table of keys reaches its steady size early in the memory run.
+        # The window is short, so that the table of keys reaches its steady size early in the memory run.
         with servers.shoal(Path(repository), "--retry-window-secs=10") as server:
             if options.rounds:
                 show_cost(server, options.rounds, options.seconds)

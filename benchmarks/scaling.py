@@ -1,4 +1,4 @@
-"""Whether a request costs more CPU time when there is ten times as much of something."""
+"""Measures how the CPU time per request grows with ten times the queue depth, sequences, models or tensor size."""
 
 import shutil
 from collections.abc import Callable

@@ -20,7 +20,7 @@ _firsts = itertools.count(1, 10_000)
 
 
 def measure_steps(server: servers.Server, model: str, sequences: int, seconds: float) -> Measurement:
-    """Each sequence has one step under way. Every sum is checked."""
+    """Measures sequences that each keep one step in flight, and checks every sum."""
     first, outgoing = next(_firsts), queue.SimpleQueue()
     steps = {str(n): [_step(model, first + n, n, number) for number in range(STEPS)] for n in range(sequences)}
     done, sent, latencies = dict.fromkeys(steps, 0), {}, []
@@ -55,7 +55,7 @@ def against_triton(plan: Plan) -> None:
             started = [stack.enter_context(servers.triton(theirs))]
 
             def triton(seconds: float) -> Measurement:
-                """Triton 2.51 now and then crashes under this load. That round is repeated on a new one."""
+                """Measures one round. Triton 2.51 sometimes crashes under this load, and is then restarted."""
                 while len(started) < _ATTEMPTS:
                     with contextlib.suppress(grpc.RpcError):
                         return measure_steps(started[-1], "seq", 64, seconds)

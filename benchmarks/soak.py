@@ -28,7 +28,7 @@ _ALLOWED_GROWTH = 1.05
 
 
 class Soak:
-    """Each kind of client checks its answers, and raises if one is wrong."""
+    """Runs several kinds of client against one server. Each checks its answers, and raises if one is wrong."""
 
     def __init__(self, server: servers.Server, repository: Path) -> None:
         self._server, self._repository, self._tiny = server, repository, tiny()
@@ -81,7 +81,7 @@ class Soak:
             assert session.make_callable(["x"], ["y"])(np.full((1, 1), number, np.int32))[0] == number
 
     def hang_up(self, number: int) -> None:
-        """In the middle of a body, before an answer, and in the middle of a stream."""
+        """Disconnects in the middle of a body, before an answer, and in the middle of a stream."""
         request = inference_request("/v2/models/slow/infer", {"x": Tensor.zeros("FP32", (1, 1))}, {})
         for data in (request[:-2], request):
             with socket.create_connection(self._server.http.split(":")) as connection:
@@ -128,7 +128,7 @@ def main() -> None:
             soak.run_for(minutes * 60 / _READINGS)
             if soak.errors:
                 raise soak.errors[0]
-            time.sleep(1.5)  # For the last reload's old instance to go.
+            time.sleep(1.5)  # This gives the instance that the last reload replaced time to exit.
             titles = [" ".join(process.cmdline()) for process in server.processes()]
             actors = sum(title.startswith("ray::") and "IDLE" not in title for title in titles)
             readings.append((round(server.private_mib()), server.descriptors(), actors))

@@ -1,4 +1,4 @@
-"""Measures two things in turn, so that the machine's moods fall on both alike, and prints them as table rows."""
+"""Measures servers in alternating rounds, so that changes in the machine's load affect them equally."""
 
 import statistics
 from collections.abc import Callable, Mapping
@@ -11,6 +11,8 @@ HEADER = "| Case | Ratio | Server | req/s (min-max) | p50 ms | p99 ms | CPU µs 
 
 @dataclass(frozen=True)
 class Plan:
+    """The number of rounds in a comparison, and the length of each."""
+
     rounds: int
     seconds: float
 
@@ -21,7 +23,7 @@ class Plan:
         return dict(zip(contenders, map(list, zip(*rounds, strict=True)), strict=True))
 
     def compare(self, case: str, contenders: Mapping[str, Callable[[float], Measurement]]) -> None:
-        """The ratio in each row is its throughput over the last one's in the same round, as a median."""
+        """Prints a row for each contender, with the median ratio of its throughput to the last contender's."""
         runs = self.take_turns(contenders)
         *_, peer = runs.values()
         for name, own in runs.items():

@@ -15,6 +15,8 @@ from huggingface_hub import hf_hub_download
 
 @dataclass(frozen=True)
 class Workload:
+    """The inputs of one request to a model, and the output that is expected."""
+
     model: str
     inputs: dict[str, np.ndarray]
     output: str
@@ -53,7 +55,7 @@ def minilm() -> Workload:
 
 
 def embed(ids: np.ndarray) -> np.ndarray:
-    """Bare ONNX Runtime."""
+    """Computes the embeddings with ONNX Runtime directly, without a server."""
     feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
     return _minilm_session().run(None, feeds)[0].mean(axis=1)
 
@@ -62,7 +64,8 @@ def embed(ids: np.ndarray) -> np.ndarray:
 def _minilm_session() -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 2
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # Or it would slow whatever is measured next.
+    # Threads that kept spinning would slow down whatever is measured next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     return onnxruntime.InferenceSession(minilm_file(), options)
 
 

@@ -1,1 +1,1 @@
-"""Other servers, each in the best set-up that we know for the same work."""
+"""Other servers that run the same workloads, each in the fastest configuration that we know."""

@@ -1,4 +1,4 @@
-"""`tiny` on mosec."""
+"""Serves the `tiny` model on mosec."""
 
 import argparse
 import sys
@@ -14,6 +14,8 @@ import mosec  # noqa: E402
 
 
 class Tiny(mosec.Worker):
+    """A mosec worker that adds the two inputs of each request in a batch."""
+
     def forward(self, requests: list[dict]) -> list[list[float]]:
         a, b = (np.array([request[name] for request in requests], np.float32) for name in ("INPUT0", "INPUT1"))
         return (a + b).tolist()

@@ -31,6 +31,8 @@ def deploy(folder: Path, port: int) -> None:
         logging_config={"log_level": "WARNING", "enable_access_log": False},
     )
     class Model:
+        """A Serve deployment that batches requests with `@serve.batch` and runs them on Shoal's backend."""
+
         def __init__(self) -> None:
             _keep_serve_on_loopback()
             context = ModelContext(directory=folder / "1", kind="GPU" if on_gpu else "CPU", threads=os.cpu_count())
@@ -55,6 +57,8 @@ def deploy(folder: Path, port: int) -> None:
 
 
 class _NoRegions:
+    """Stands in for the shared-memory regions that the codec asks about. No input is in one."""
+
     def read(self, name: str, parameters: object) -> None:
         return None
 

@@ -10,6 +10,8 @@ VALUES = "abcde"
 
 
 class Client:
+    """The base of the simulated clients. It checks that each answer holds exactly the steps sent so far."""
+
     def __init__(self, world, name):
         self.world, self.clock, self.name = world, world.clock, name
         self.done = False
@@ -28,7 +30,7 @@ class Client:
 
 
 class Retrying(Client):
-    """Sends each call through any router, again and again, until one of the copies is answered."""
+    """A client that sends each call repeatedly, through random routers, until one of the copies is answered."""
 
     def begin(self):
         self.turn = 0
@@ -37,17 +39,17 @@ class Retrying(Client):
     def send(self, turn):
         if turn != self.turn or self.done:
             return
-        chance = self.clock.random
-        for _ in range(chance.choice([1, 1, 2])):
-            router = chance.choice(self.world.living("router"))
+        rng = self.clock.random
+        for _ in range(rng.choice([1, 1, 2])):
+            router = rng.choice(self.world.living("router"))
             self.clock.after(self.clock.latency(), router.do, self.call, router, turn)
-        self.clock.after(chance.choice([0.2, 2, 4]), self.send, turn)
+        self.clock.after(rng.choice([0.2, 2, 4]), self.send, turn)
 
     def call(self, router, turn):
         operation, scope = self.operation(turn)
         key = f"{self.name}/{turn}".encode()
         pending = router.client.call(
-            operation, lambda a: self.hear(router, pending, turn, a), self.clock.now, key, key, *scope
+            operation, lambda a: self.receive(router, pending, turn, a), self.clock.now, key, key, *scope
         )
         if self.clock.random.random() < 0.15:
             self.clock.after(self.clock.latency() * 2, router.do, self.cancel, router, pending)
@@ -55,13 +57,13 @@ class Retrying(Client):
     def cancel(self, router, pending):
         router.client.withdraw(pending, self.clock.now)
 
-    def hear(self, router, pending, turn, answer):
+    def receive(self, router, pending, turn, answer):
         if isinstance(answer, Failure) and answer.code in (Code.UNAVAILABLE, Code.CANCELLED):
             return
-        if self.world.ledger_was_lost():  # And its keys with it, so that a late START may well run again.
+        if self.world.ledger_was_lost():  # The keys were lost too, so a late START may run again.
             self.done = True
             return
-        self.judge(turn, answer)
+        self.check_turn(turn, answer)
         if turn == self.turn:
             self.turn += 1
             self.done |= self.turn == self.turns
@@ -69,23 +71,27 @@ class Retrying(Client):
 
 
 class KeyedSequence(Retrying):
+    """A client that runs one sequence, with a key on every step."""
+
     turns = len(VALUES)
 
     def operation(self, turn):
         return self.step(turn, start=turn == 0, end=turn == self.turns - 1), ()
 
-    def judge(self, turn, answer):
+    def check_turn(self, turn, answer):
         self.check(turn, answer)
 
 
 class SessionUser(Retrying):
+    """A client that opens a session, makes a callable, and runs its steps through that."""
+
     turns = len(VALUES) + 2
 
     def operation(self, turn):
         setup = [m.OpenSession("r"), m.MakeCallable((), ())]
         return setup[turn] if turn < 2 else self.step(turn - 2, start=False, end=False), (self.name, 7)
 
-    def judge(self, turn, answer):
+    def check_turn(self, turn, answer):
         if turn >= 2:
             self.check(turn - 2, answer)
         else:
@@ -93,7 +99,7 @@ class SessionUser(Retrying):
 
 
 class KeyedStateless(Retrying):
-    """Each execution gives another result, and every answer to a key must be the same one."""
+    """A client whose requests give a random result on each execution, yet must get one answer for each key."""
 
     turns = 3
 
@@ -104,19 +110,19 @@ class KeyedStateless(Retrying):
     def operation(self, turn):
         return m.Claim(), ()
 
-    def hear(self, router, pending, turn, answer):
+    def receive(self, router, pending, turn, answer):
         if isinstance(answer, m.Granted):
-            result = m.encode(Response({}, {"luck": self.clock.random.random()}))
+            result = m.encode(Response({}, {"random": self.clock.random.random()}))
             self.clock.after(self.clock.latency(), router.do, router.client.settle, pending, result)
         else:
-            super().hear(router, pending, turn, answer)
+            super().receive(router, pending, turn, answer)
 
-    def judge(self, turn, answer):
+    def check_turn(self, turn, answer):
         assert isinstance(answer, Response) and self.first.setdefault(turn, answer) == answer, f"{self.name}: {answer}"
 
 
 class Stream(Client):
-    """No keys and no retries: steps go through one router without waiting for answers, as on a gRPC stream."""
+    """A client that sends steps through one router without keys, retries or waiting, as on a gRPC stream."""
 
     def begin(self):
         self.router = self.clock.random.choice(self.world.living("router"))
@@ -133,11 +139,11 @@ class Stream(Client):
 
     def send(self, index):
         step = self.step(index, start=index == 0, end=index == len(VALUES) - 1)
-        self.router.client.call(step, partial(self.hear, index), self.clock.now)
+        self.router.client.call(step, partial(self.receive, index), self.clock.now)
         if index + 1 < len(VALUES):
             self.clock.after(self.clock.random.choice([0, 0.01, 1]), self.router.do, self.send, index + 1)
 
-    def hear(self, index, answer):
+    def receive(self, index, answer):
         # After an error the client knows that the sequence may have a gap.
         if self._done or (isinstance(answer, Failure) and answer.code in (Code.UNKNOWN, Code.UNAVAILABLE)):
             self.done = True

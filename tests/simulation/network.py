@@ -1,4 +1,4 @@
-"""Time, processes that pause and die, and ordered channels that delay and break."""
+"""A simulated clock, processes that can pause and die, and ordered channels that can delay and break."""
 
 import heapq
 import itertools
@@ -19,6 +19,8 @@ decode = msgspec.msgpack.Decoder(reduce(or_, [*KINDS, m.Adopt, m.Advance, m.Adva
 
 
 class Clock:
+    """Simulated time, with its queue of scheduled events and the schedule's random generator."""
+
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.now = 0.0
@@ -29,8 +31,8 @@ class Clock:
         heapq.heappush(self._events, (self.now + seconds, next(self._order), action, arguments))
 
     def latency(self):
-        luck = self.random.random()
-        return luck * 0.03 if luck < 0.995 else self.random.random() * 3
+        draw = self.random.random()
+        return draw * 0.03 if draw < 0.995 else self.random.random() * 3
 
     def step(self):
         self.now, _, action, arguments = heapq.heappop(self._events)
@@ -38,6 +40,8 @@ class Clock:
 
 
 class Process:
+    """The base of the simulated processes, which can be paused, cut off from the network or killed."""
+
     def __init__(self, clock, name):
         self.clock, self.name = clock, name
         self.alive = True
@@ -46,7 +50,7 @@ class Process:
         self._wake = math.inf
 
     def do(self, action, *arguments):
-        """Runs something in this process as soon as it can, and lets it act on that."""
+        """Runs an action as soon as this process is not paused, and then calls `advance`."""
         clock = self.clock
         if not self.alive:
             return
@@ -56,7 +60,7 @@ class Process:
         action(*arguments)
         if (wake := self.advance()) < self._wake:
             self._wake = wake
-            clock.after(max(wake - clock.now, 0) + 1e-6, self.do, self._ring, wake)
+            clock.after(max(wake - clock.now, 0) + 1e-6, self.do, self._woken, wake)
 
     def advance(self):
         return math.inf
@@ -67,19 +71,21 @@ class Process:
             channel.sever()
 
     def link_to(self, wanted):
-        """Like a pool of links: `wanted` maps a key to a process and the callbacks opened, received and closed."""
+        """Keeps exactly the `wanted` links. Each is a process and the callbacks opened, received and closed."""
         for key in [key for key in self.links if key not in wanted]:
             self.links.pop(key).close()
         for key, arguments in wanted.items():
             if key not in self.links:
                 self.links[key] = Link(self, *arguments)
 
-    def _ring(self, wake):
+    def _woken(self, wake):
         if wake == self._wake:
             self._wake = math.inf
 
 
 class Link:
+    """A connection from one process to another that opens a new channel whenever its channel breaks."""
+
     def __init__(self, caller, callee, opened, received, closed):
         self.caller, self.callee = caller, callee
         self.opened, self.received, self.closed = opened, received, closed
@@ -105,6 +111,8 @@ class Link:
 
 
 class Channel:
+    """An ordered two-way stream of encoded messages, each delivered after a random delay."""
+
     def __init__(self, link):
         self.link, self.clock = link, link.caller.clock
         self.ends = (link.caller, link.callee)
@@ -120,7 +128,7 @@ class Channel:
         self._send(1, message)
 
     def sever(self):
-        """Some of what is on the way still arrives, perhaps long after the sender has a new channel."""
+        """Breaks the channel. Some messages in transit still arrive, perhaps after the sender has reconnected."""
         if self.severed:
             return
         self.severed = True

@@ -1,4 +1,4 @@
-"""Stores, routers and instances: thin shells, as the real actors are, around the real rules."""
+"""Simulated stores, routers and instances. Like the real actors, they are thin shells around the real rules."""
 
 from functools import partial
 
@@ -18,7 +18,7 @@ PATIENCE_S = 30
 
 
 class Registry:
-    """A process's way to the views. A cut-off process may or may not still reach them."""
+    """One process's access to the shared views. A process that is cut off may or may not still reach them."""
 
     def __init__(self, world, process):
         self.world, self.process = world, process
@@ -40,6 +40,8 @@ class Registry:
 
 
 class Store(Process):
+    """A simulated store, which runs a real `Keeper`."""
+
     def __init__(self, world, name):
         super().__init__(world.clock, name)
         self.world = world
@@ -80,6 +82,8 @@ class Store(Process):
 
 
 class Router(Process):
+    """A simulated router, which runs a real `HomeClient`."""
+
     def __init__(self, world, name):
         super().__init__(world.clock, name)
         self.world, self.stores = world, {}
@@ -111,7 +115,7 @@ class Router(Process):
 
 
 class Instance(Process):
-    """Its model answers with every value that the sequence has had, so a lost or doubled step shows."""
+    """A simulated instance whose model returns a sequence's whole history, so that a lost or doubled step shows."""
 
     def __init__(self, world, name):
         super().__init__(world.clock, name)

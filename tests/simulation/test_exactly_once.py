@@ -25,7 +25,7 @@ def reply_before_the_acknowledgement(patch):
 
 
 def skip_the_seal(patch):
-    """A backup that has taken over goes on acknowledging its former primary."""
+    """Makes a backup that has taken over keep acknowledging its former primary."""
     receive = Keeper.receive
 
     def unsealed(self, message, reply, now):
@@ -43,7 +43,7 @@ def replicate_state_but_not_keys(patch):
 
 
 def run_an_uncommitted_step_again(patch):
-    patch.setattr(holder, "_stands", lambda last, work: False)
+    patch.setattr(holder, "_must_reuse", lambda last, work: False)
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,8 @@ FAULTY_S, LIMIT_S = 6, 150
 
 
 class World:
+    """The cluster, clients and faults of one seeded schedule. It also plays the controller."""
+
     def __init__(self, seed):
         self.clock = Clock(seed)
         self.recoverable = self.clock.random.random() < 0.6
@@ -43,7 +45,7 @@ class World:
         return [p for p in self.processes.values() if p.alive and p.name.startswith(kind)]
 
     def ledger_was_lost(self):
-        """The one case that is not promised: both members of a view died before it had a successor."""
+        """Returns whether both members of a view died before it had a successor, which the guarantee excludes."""
         if self.views and not self._both_died:
             view = self.views[max(self.views)]
             self._both_died = not self.processes[view.primary].alive and not self.processes[view.backup].alive
@@ -74,33 +76,33 @@ class World:
                 self.clock.after(self.clock.latency() * 10, process.do, self._apply, process, routing_table)
 
     def inject_fault(self):
-        chance, now = self.clock.random, self.clock.now
-        kind = chance.choice(["store", "store", "store", "instance", "router"])
+        rng, now = self.clock.random, self.clock.now
+        kind = rng.choice(["store", "store", "store", "instance", "router"])
         candidates = self.living(kind)
-        if kind == "store" and self.views and chance.random() < 0.8:
+        if kind == "store" and self.views and rng.random() < 0.8:
             view = self.views[max(self.views)]
             candidates = [p for p in candidates if p.name in (view.primary, view.backup)]
         if not candidates:
             return
-        victim, fault = chance.choice(candidates), chance.choice(["kill", "pause", "cut", "sever", "sever", "drain"])
+        victim, fault = rng.choice(candidates), rng.choice(["kill", "pause", "cut", "sever", "sever", "drain"])
         if fault == "kill":
             self.instance_faults += 3 * (kind == "instance")
             victim.die()
             self.ledger_was_lost()
-            self.clock.after(chance.random() * 2, self._bury, victim)
-            self.start(kind) if kind == "router" else self.clock.after(chance.random() * 3, self.start, kind)
+            self.clock.after(rng.random() * 2, self._unlist, victim)
+            self.start(kind) if kind == "router" else self.clock.after(rng.random() * 3, self.start, kind)
         elif fault == "pause":
-            victim.paused_until = max(victim.paused_until, now + chance.random() * 6)
+            victim.paused_until = max(victim.paused_until, now + rng.random() * 6)
         elif fault == "cut":
-            victim.cut_off_until = max(victim.cut_off_until, now + chance.random() * 6)
+            victim.cut_off_until = max(victim.cut_off_until, now + rng.random() * 6)
         elif fault == "sever" and victim.channels:
             self.instance_faults += 1
-            chance.choice(victim.channels).sever()
+            rng.choice(victim.channels).sever()
         elif fault == "drain" and kind != "router":
             self.leaving.add(victim.name)
             self.start(kind)
 
-    def _bury(self, victim):
+    def _unlist(self, victim):
         self.listed.remove(victim.name)
         self.publish()
 
@@ -111,7 +113,7 @@ class World:
 
 
 def failure_of(seed):
-    """What went wrong in a schedule, if anything did."""
+    """Runs one schedule, and returns a description of its failure or None."""
     try:
         World(seed).run()
     except Exception as error:

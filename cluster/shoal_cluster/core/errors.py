@@ -1,4 +1,4 @@
-"""What can go wrong, whose fault it is, and whether sending the request again is safe."""
+"""Shoal's errors. Each says whose fault it is, and whether sending the request again is safe."""
 
 import enum
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from typing import ClassVar
 
 
 class Code(enum.IntEnum):
-    """Numbered as gRPC numbers its statuses. Each other protocol maps them in one table."""
+    """An error's status, numbered as gRPC numbers it. Each other protocol maps these in one table."""
 
     CANCELLED = 1
     UNKNOWN = 2
@@ -34,7 +34,7 @@ class ShoalError(Exception):
     retryable: ClassVar[bool] = False
     """Whether the request took no effect and may succeed if it is sent again unchanged."""
     buffers: Mapping[str, object] = MappingProxyType({})
-    """What the request's allocator had handed out, by output."""
+    """The buffers that the request's allocator had already handed out, by output name."""
 
 
 class InvalidRequest(ShoalError):
@@ -44,7 +44,7 @@ class InvalidRequest(ShoalError):
 
 
 class NotFound(ShoalError):
-    """No such model or version."""
+    """The model, version or tensor that the request names does not exist."""
 
     code = Code.NOT_FOUND
 
@@ -56,7 +56,7 @@ class AlreadyExists(ShoalError):
 
 
 class Forbidden(ShoalError):
-    """This caller may not do that."""
+    """The caller is not allowed to make this request."""
 
     code = Code.PERMISSION_DENIED
 
@@ -68,19 +68,19 @@ class Unauthenticated(ShoalError):
 
 
 class TooLarge(ShoalError):
-    """The request passes one of the server's limits."""
+    """The request exceeds one of the server's limits."""
 
     code = Code.RESOURCE_EXHAUSTED
 
 
 class FailedPrecondition(ShoalError):
-    """The signature or version that the request relies on is not there."""
+    """The signature or version that the request relies on does not exist."""
 
     code = Code.FAILED_PRECONDITION
 
 
 class Cancelled(ShoalError):
-    """The caller gave the request up."""
+    """The caller cancelled the request."""
 
     code = Code.CANCELLED
 
@@ -143,6 +143,7 @@ _BY_CODE: dict[Code, type[ShoalError]] = {
 
 
 def error_for(code: Code, message: str) -> ShoalError:
+    """Returns an error with the given code, of the class that stands for that code if there is one."""
     error = _BY_CODE.get(code, ShoalError)(message)
     error.code = code
     return error

@@ -15,16 +15,18 @@ _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
 class HostPolicy(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """The placement constraints, reservations and CPU and memory binding of a group of instances."""
+
     numa_node: Annotated[int, msgspec.Meta(ge=0, lt=1024)] | None = None
     cpu_cores: str | int | None = None
-    """For example "0-3,8-11"."""
+    """The cores to bind to, written as ranges such as "0-3,8-11"."""
     labels: dict[str, str] = {}
     accelerator_type: str | None = None
     resources: dict[str, _Amount] = {}
     cpus: _Amount = 0
     gpus: _Amount = 0
     memory: str | int = 0
-    """Bytes, or with a unit as in "4GiB"."""
+    """The memory to reserve, in bytes or with a unit, as in "4GiB"."""
 
     def __post_init__(self) -> None:
         self.cores()
@@ -52,7 +54,7 @@ class HostPolicy(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_d
 
 
 def read_policies(path: str | None, flags: Iterable[str]) -> dict[str, HostPolicy]:
-    """The policies of a YAML file, with flags of the form NAME,SETTING=VALUE laid over them."""
+    """Reads the policies of a YAML file, then applies flags of the form NAME,SETTING=VALUE on top of them."""
     written = _read_file(path) if path else {}
     for flag in flags:
         match = re.fullmatch(r"([^,]+),([^=]+)=(.*)", flag)
@@ -70,7 +72,7 @@ def read_policies(path: str | None, flags: Iterable[str]) -> dict[str, HostPolic
 def make_policy(name: str, settings: dict[str, Any]) -> HostPolicy:
     try:
         fields = {key.replace("-", "_"): value for key, value in settings.items()}
-        if isinstance(labels := fields.get("labels"), dict):  # YAML has made numbers and bools of some.
+        if isinstance(labels := fields.get("labels"), dict):  # A value may have been parsed as a number or bool.
             fields["labels"] = {k: str(v).lower() if isinstance(v, bool) else str(v) for k, v in labels.items()}
         return msgspec.convert(fields, HostPolicy, strict=False)
     except msgspec.ValidationError as error:

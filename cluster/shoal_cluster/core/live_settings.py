@@ -13,6 +13,8 @@ LogFormat = Literal["default", "ISO8601", "json"]
 
 
 class LogSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The levels and format of the server's log, under the names of Triton's logging extension."""
+
     log_info: bool = True
     log_warning: bool = True
     log_error: bool = True
@@ -21,15 +23,17 @@ class LogSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class TraceSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The settings that choose which requests are traced, under the names of Triton's trace extension."""
+
     trace_level: tuple[Literal["OFF", "TIMESTAMPS"]] = ("OFF",)
     trace_rate: _Natural = 1000
-    """One request in this many is traced, of those whose caller has not decided."""
+    """One request in this many is traced, among those whose caller has made no sampling decision."""
     trace_count: Annotated[int, msgspec.Meta(ge=-1, lt=2**32)] = -1
     log_frequency: _Natural = 0
 
 
 class TraceConfig(msgspec.Struct):
-    """What --trace-config says."""
+    """The parsed --trace-config flags: the initial settings, the collector's URL and the resource attributes."""
 
     initial: TraceSettings
     url: str
@@ -60,12 +64,14 @@ class TraceConfig(msgspec.Struct):
 
 
 class LiveSettings(msgspec.Struct, frozen=True):
+    """The log and trace settings that are currently in force."""
+
     logs: LogSettings = LogSettings()
     traces: TraceSettings = TraceSettings()
     overrides: dict[str, dict[str, Any]] = {}
-    """The trace settings that single models have of their own."""
+    """The trace settings that individual models override, by model name."""
     trace_changes: int = 0
-    """Each one starts `trace_count` afresh."""
+    """The number of changes to the trace settings so far. Each change restarts `trace_count`."""
 
     def traces_of(self, model: str) -> TraceSettings:
         return _changed(self.traces, self.overrides[model]) if model in self.overrides else self.traces
@@ -74,7 +80,10 @@ class LiveSettings(msgspec.Struct, frozen=True):
         return msgspec.structs.replace(self, logs=_changed(self.logs, changes))
 
     def with_traces(self, model: str, changes: Mapping[str, Any], config: TraceConfig) -> "LiveSettings":
-        """A value of None goes back to the server's setting, or to the one that it started with."""
+        """Returns a copy with changed trace settings for a model, or for the server if `model` is empty.
+
+        A value of None resets a model's setting to the server's, and the server's to its value at startup.
+        """
         if model:
             own = {key: v for key, v in {**self.overrides.get(model, {}), **changes}.items() if v is not None}
             live_settings = msgspec.structs.replace(self, overrides={**self.overrides, model: own})

@@ -1,4 +1,7 @@
-"""How Shoal's processes log. Messages may hold text from models and clients, which cannot pass for a line of ours."""
+"""Logging for Shoal's processes.
+
+Messages may hold text from models and clients. It is escaped and indented, so that it cannot forge a log line.
+"""
 
 import json
 import logging
@@ -8,11 +11,13 @@ from shoal_cluster.core.live_settings import LogSettings
 
 
 def printable(text: str) -> str:
-    """Text that cannot steer a terminal."""
+    """Returns the text with unprintable characters escaped, so that it cannot control a terminal."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
 class _Handler(logging.StreamHandler):  # type: ignore[type-arg]
+    """A log handler that filters and formats records according to the live log settings."""
+
     source = ""
     settings = LogSettings()
 

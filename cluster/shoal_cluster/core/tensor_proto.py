@@ -1,4 +1,4 @@
-"""TensorProto, in each form that TensorFlow reads."""
+"""Converts between Shoal's tensors and TensorProto, accepting each encoding that TensorFlow reads."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -40,14 +40,17 @@ _TYPES = {
 }
 NUMBERS = {datatype: number for number, (datatype, _) in _TYPES.items()}
 _ELEMENTS = {"half_val": DTYPES["UINT16"], "scomplex_val": DTYPES["FP32"], "dcomplex_val": DTYPES["FP64"]}
-"""What a field's values are, where they are not the tensor's own elements."""
+"""The dtype of a field's values, for the fields whose values are not the tensor's own elements."""
 _PACKED = pb.PackedValues.DESCRIPTOR.fields_by_name
 _REFERENCE = 100
 _MAX_VARINT_BYTES = 5
 
 
 def datatype_of(info: pb.TensorInfo) -> str:
-    """Empty if Shoal cannot carry it. Old models declare references, whose numbers are 100 higher."""
+    """Returns Shoal's name for a tensor's dtype, or an empty string if Shoal does not support it.
+
+    Old models declare reference dtypes, whose numbers are 100 higher than those of the plain ones.
+    """
     return next((datatype for datatype, number in NUMBERS.items() if number == info.dtype % _REFERENCE), "")
 
 
@@ -60,7 +63,7 @@ def shape_proto(shape: Shape) -> pb.TensorShape:
 
 
 def decode_all(protos: Iterable[tuple[str, pb.TensorProto]], max_bytes: int) -> Iterator[Tensor]:
-    """`max_bytes` is for all of them together."""
+    """Decodes several tensors, which share the limit of `max_bytes`."""
     for name, proto in protos:
         yield (tensor := decode(name, proto, max_bytes))
         max_bytes -= len(tensor.data)
@@ -87,14 +90,14 @@ def decode(name: str, proto: pb.TensorProto, max_bytes: int) -> Tensor:
         if len(data) % width:
             raise InvalidRequest(f"input {name!r} is complex; send a real and an imaginary part for each element")
         data, given = data or bytes(width), len(data) // width or 1
-    # The last value stands for all that are missing, so a tiny message can describe a huge tensor.
+    # The last value is repeated to fill the shape, so a tiny message can describe a huge tensor.
     if count > given and (count - given) * width > max_bytes:
         raise InvalidRequest(f"input {name!r} of shape {show_shape(shape)} is larger than --grpc-max-input-size")
     return Tensor(datatype, shape, data + data[-width:] * (count - given) if count else b"")
 
 
 def encode(tensor: Tensor, *, typed: bool = False) -> pb.TensorProto:
-    """`typed` writes the field of the tensor's type, which many clients read directly, instead of raw bytes."""
+    """Encodes a tensor as raw bytes or, if `typed`, in the field for its dtype, which many clients read directly."""
     proto = pb.TensorProto(dtype=NUMBERS[tensor.datatype], tensor_shape=shape_proto(tensor.shape))
     field = _TYPES[proto.dtype][1]
     if tensor.datatype == "BYTES":
@@ -122,7 +125,7 @@ def _from_content(name: str, datatype: str, content: bytes, count: int) -> bytes
 
 
 def _split(name: str, content: bytes, count: int) -> list[bytes]:
-    """Strings in `tensor_content` are all their lengths as varints, and then all their bytes."""
+    """Splits `tensor_content` into strings. It holds all their lengths as varints, followed by all their bytes."""
     lengths: list[int] = []
     position = length = shift = 0
     while len(lengths) < count and position < len(content) and shift < 7 * _MAX_VARINT_BYTES:

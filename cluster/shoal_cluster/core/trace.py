@@ -1,10 +1,14 @@
-"""Where one request's time went."""
+"""The timestamps that are recorded for a traced request."""
 
 import msgspec
 
 
 class Trace(msgspec.Struct):
-    """Times are seconds since the epoch, each by the clock of the node where it happened; 0 if it never did."""
+    """The times at which one request reached each stage, and where it ran.
+
+    Times are seconds since the epoch, by the clock of the node where the stage ran. A stage that was never reached has
+    0.
+    """
 
     model: str = ""
     version: int = 0
@@ -18,4 +22,4 @@ class Trace(msgspec.Struct):
     compute_ended: float = 0
     finished: float = 0
     children: list["Trace"] = []
-    """The steps of an ensemble, or the calls that a model made to others."""
+    """The traces of an ensemble's steps, or of the calls that a model made to other models."""

@@ -18,7 +18,7 @@ _POOL_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 def bind(name: str, policy: HostPolicy) -> int:
-    """Call it on the thread that will load the model. Returns how many threads the model should use."""
+    """Binds the process, and returns how many threads the model should use. Call it on the model's thread."""
     if (policy.cores() or policy.numa_node is not None) and platform.system() != "Linux":
         raise ConfigError(f"host policy {name!r} binds cores or memory, which needs Linux")
     if cores := policy.cores():
@@ -27,14 +27,14 @@ def bind(name: str, policy: HostPolicy) -> int:
         _bind_memory(name, policy.numa_node)
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = min(usable, math.ceil(policy.cpus) or usable)
-    # Ray has set these to the CPUs reserved, so by default to 1, and numpy has already read them.
+    # Ray has set these to the number of reserved CPUs (1 by default), and numpy has already read them.
     os.environ.update(dict.fromkeys(_POOL_VARIABLES, str(threads)))
     threadpoolctl.threadpool_limits(threads)
     return threads
 
 
 def _bind_cores(name: str, cores: set[int]) -> None:
-    with contextlib.suppress(OSError):  # It fails if it has none of the cores, and drops those it lacks.
+    with contextlib.suppress(OSError):  # Linux fails if no core is available, and otherwise ignores missing ones.
         os.sched_setaffinity(0, cores)
     if missing := cores - os.sched_getaffinity(0):
         raise ConfigError(f"host policy {name!r}: this node has no cores {sorted(missing)}; change cpu-cores")
@@ -48,7 +48,7 @@ def _bind_cores(name: str, cores: set[int]) -> None:
 
 
 def _bind_memory(name: str, node: int) -> None:
-    """Linux keeps this for each thread, and new threads inherit it."""
+    """Binds the calling thread's memory to a NUMA node. Threads that it starts later inherit the binding."""
     if (number := _SET_MEMPOLICY.get(platform.machine())) is None:
         raise ConfigError(f"host policy {name!r}: numa-node is not supported on {platform.machine()}")
     mask = (1 << node).to_bytes(_NODE_MASK_BITS // 8, "little")

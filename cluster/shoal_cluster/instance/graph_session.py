@@ -1,7 +1,7 @@
 """The actor of one graph session.
 
-Its variables die with it, so it needs no backup, and it keeps its own receipts: only the process that
-applies a step can know that it did.
+The session's variables are lost with the process, so it needs no backup. It keeps its own table of duplicates, because
+only the process that applies a step can know that it did.
 """
 
 import asyncio
@@ -37,6 +37,8 @@ _log = logging.getLogger(__name__)
 
 
 class GraphActor:
+    """Runs one TensorFlow graph session, and ends itself when the session has been idle for too long."""
+
     def __init__(self, settings: Settings) -> None:
         prepare_process("graph session", settings.live_settings().logs)
         self._settings = settings
@@ -56,7 +58,7 @@ class GraphActor:
         return "graph session"
 
     async def open(self, handle: str, request: CreateSessionRequest) -> bool | Failure:
-        """False if it is another's already."""
+        """Creates the session. Returns False if this actor already belongs to another session."""
         if self._handle:
             return False
         self._handle = handle
@@ -114,7 +116,7 @@ class GraphActor:
             self._running, self._used = self._running - 1, monotonic()
 
     async def _end_when_idle(self) -> None:
-        """A step may block for ever, as at an empty queue, after its client has gone."""
+        """Ends the actor once it is idle, or once a step has overrun, as one that waits on an empty queue may."""
         idle_s, longest_step_s = self._settings.session_idle_secs, self._settings.max_execution_secs
         while monotonic() < self._used + idle_s + (longest_step_s if self._running else 0):
             await asyncio.sleep(1)

@@ -1,4 +1,7 @@
-"""Graph sessions at a router. A handle names its actor, and there are only so many names, which bounds them."""
+"""Graph sessions at a router.
+
+A handle contains the name of its session's actor. The set of names is fixed, which bounds the number of sessions.
+"""
 
 import asyncio
 import contextlib
@@ -23,10 +26,12 @@ def is_graph_session(handle: str) -> bool:
 
 
 class GraphSessionRouter:
+    """Starts an actor for each graph session, and forwards the session's calls to it."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._known: dict[str, tuple[str, Any]] = {}
-        """By an actor's name, the handle that it last answered to, and the actor."""
+        """The handle for which each actor was last looked up, and the actor itself, by the actor's name."""
 
     async def open(self, request: Message) -> str:
         settings = self._settings

@@ -1,4 +1,4 @@
-"""Sessions and callables at a router. The home has the truth; what is kept here only saves asking."""
+"""Sessions and callables at a router. The model's home holds their records, and the router only caches them."""
 
 import base64
 import hashlib
@@ -16,17 +16,18 @@ from shoal_cluster.routing.served_model import ServedModel
 from shoal_cluster.sequences import messages as m
 from shoal_cluster.sequences.messages import fingerprint_of, key_of
 
-_REMEMBERED = 50_000
+_MAX_CACHED_BINDINGS = 50_000
 _SECRET_BYTES = 16
 _MAX_FETCHES = 1024
 
 
 def new_handle(owner: str) -> str:
-    """A secret followed by the name of a model or of an actor, from which any router finds the session."""
+    """Returns a random secret followed by the name of a model or actor, from which any router finds the session."""
     return base64.urlsafe_b64encode(secrets.token_bytes(_SECRET_BYTES) + owner.encode()).decode()
 
 
 def owner_of(handle: str) -> str:
+    """Returns the name of the model or actor in a handle, or an empty string if the handle is malformed."""
     try:
         return base64.urlsafe_b64decode(handle)[_SECRET_BYTES:].decode()
     except ValueError:
@@ -34,6 +35,8 @@ def owner_of(handle: str) -> str:
 
 
 class SessionRouter:
+    """Opens, runs and closes the sessions that are bound to a served model."""
+
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self._bindings: OrderedDict[Scope, m.Binding] = OrderedDict()
@@ -81,7 +84,7 @@ class SessionRouter:
         binding = self._bindings.get(scope)
         if binding is None or self._gateway.revision(binding.revision) is None:
             binding = self._bindings[scope] = await self._ask(m.Describe(), scope)
-            if len(self._bindings) > _REMEMBERED:
+            if len(self._bindings) > _MAX_CACHED_BINDINGS:
                 self._bindings.popitem(last=False)
         if (served := self._gateway.revision(binding.revision)) is None:
             raise Unavailable("this router does not have the session's version of the model yet; try again")
@@ -108,6 +111,6 @@ def _checked_names(served: ServedModel, feed: Sequence[str], fetch: Sequence[str
 
 
 def _sequence_id(served: ServedModel, session: str) -> SequenceId:
-    """What the model sees. It must not give away the handle."""
+    """Returns the correlation ID that the model sees for a session. It is a hash, because the handle is a secret."""
     digest = hashlib.sha256(session.encode()).digest()[:8]
     return digest.hex() if served.spec.sequence_id_type is str else int.from_bytes(digest) >> 1 | 1

@@ -1,4 +1,4 @@
-"""What every Shoal actor does first, and how it keeps hold of its background tasks."""
+"""The setup that every Shoal actor runs first, and helpers for its background tasks."""
 
 import asyncio
 import ctypes
@@ -13,7 +13,7 @@ from shoal_cluster.core.live_settings import LogSettings
 from shoal_cluster.core.logs import apply_log_settings, start_logging
 
 REAL_HOME_VARIABLE = "SHOAL_REAL_HOME"
-YOUNG_OBJECTS = 50_000  # At Python's 700, each collection walks the requests in flight and frees nothing.
+YOUNG_OBJECTS = 50_000  # At Python's default of 700, collections scan the requests in flight and free nothing.
 _COLLECT_EVERY_S = 10
 _MALLOC_OPTIONS = {-1: 128 * 2**20, -2: 64 * 2**20, -3: 32 * 2**20}  # M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
@@ -33,16 +33,17 @@ def prepare_process(role: str, logs: LogSettings) -> None:
 
 
 def collect_garbage_by_the_clock() -> None:
-    """For a process that has started up, and runs no model's code.
+    """Collects garbage on a timer. Call it after startup, in a process that runs no model's code.
 
-    Few objects can hold large tensors, as those of a broken stream do, so counting objects is not enough.
+    Python triggers a collection by counting objects, but a few objects, such as those of a broken stream, can hold
+    large tensors.
     """
     gc.freeze()
     gc.set_threshold(YOUNG_OBJECTS)
 
     def collect() -> None:
         gc.collect()
-        if _GLIBC:  # Small, lasting objects between large tensors would otherwise keep ever more free pages.
+        if _GLIBC:  # Without a trim, small long-lived objects between freed tensors keep the heap growing.
             _GLIBC.malloc_trim(0)
         asyncio.get_running_loop().call_later(_COLLECT_EVERY_S, collect)
 
@@ -50,7 +51,7 @@ def collect_garbage_by_the_clock() -> None:
 
 
 def _keep_freed_memory() -> None:
-    """glibc would return each large tensor's pages to the kernel, and faulting them in again costs more than a copy."""
+    """Stops glibc from returning each freed tensor's pages, as faulting them in again costs more than a copy."""
     if _GLIBC:
         for option, value in _MALLOC_OPTIONS.items():
             _GLIBC.mallopt(option, value)
@@ -71,7 +72,7 @@ def _finished(task: asyncio.Task[Any]) -> None:
 
 
 class Signal:
-    """Wakes everyone who waits, each time."""
+    """A reusable event that wakes all of its current waiters each time it fires."""
 
     def __init__(self) -> None:
         self._event = asyncio.Event()

@@ -1,4 +1,4 @@
-"""Notices a peer that has stopped answering, which Ray itself needs up to a minute for."""
+"""Detects a peer that has stopped answering, which can take Ray itself up to a minute."""
 
 import math
 
@@ -7,7 +7,10 @@ PATIENCE_S = 1.5
 
 
 class Liveness:
-    """Pings only a peer that owes an answer and has been quiet, so a busy link carries no pings."""
+    """Decides when to ping a peer and when to consider it unresponsive.
+
+    Only a peer that owes an answer and has been quiet is pinged, so a busy link carries no pings.
+    """
 
     __slots__ = ("_heard", "_pinged")
 
@@ -19,14 +22,14 @@ class Liveness:
         self._pinged = math.inf
 
     def should_ping(self, now: float) -> bool:
-        """True once for each silence."""
+        """Returns True once for each period of silence, and records that the ping was sent."""
         if self._pinged == math.inf and now >= self._heard + PING_AFTER_S:
             self._pinged = now
             return True
         return False
 
     def is_silent(self, now: float, patience_s: float = PATIENCE_S) -> bool:
-        # Timed from the ping, so that our own process having been paused blames nobody.
+        # The wait counts from the ping, so that a pause of this process is not mistaken for the peer's silence.
         return now >= self._pinged + patience_s
 
     def next_check(self, now: float) -> float:

@@ -1,4 +1,4 @@
-"""Hands things on in the order in which they were asked for, whatever order they finish in."""
+"""Releases results in the order of their requests, whatever order they finish in."""
 
 from collections import deque
 from collections.abc import Callable
@@ -10,36 +10,40 @@ T = TypeVar("T")
 
 
 class Place(msgspec.Struct, Generic[T], eq=False):
+    """A reserved position in an `InOrder` queue, with the items that wait there for their turn."""
+
     items: tuple[T, ...] = ()
     settled: bool = False
 
 
 class InOrder(Generic[T]):
+    """A reorder buffer that releases items in the order in which their places were reserved."""
+
     def __init__(self, release: Callable[[T], None]) -> None:
         self._release = release
-        self._line: deque[Place[T]] = deque()
+        self._places: deque[Place[T]] = deque()
 
     def __len__(self) -> int:
-        return len(self._line)
+        return len(self._places)
 
     def reserve(self) -> Place[T]:
         place: Place[T] = Place()
-        self._line.append(place)
+        self._places.append(place)
         return place
 
     def add(self, place: Place[T], item: T) -> None:
-        """Gives a place one of several items, without settling it."""
-        if self._line[0] is place and not place.items:
+        """Adds an item to a place, and leaves the place open for more."""
+        if self._places[0] is place and not place.items:
             self._release(item)
         else:
             place.items += (item,)
 
     def settle(self, place: Place[T], *items: T) -> None:
-        """Fills a place. With no items, it gives the place up."""
+        """Adds the last items to a place, if there are any, and lets the places behind it be released."""
         place.items, place.settled = place.items + items, True
-        while self._line and ((first := self._line[0]).settled or first.items):
+        while self._places and ((first := self._places[0]).settled or first.items):
             if first.settled:
-                self._line.popleft()
+                self._places.popleft()
             items, first.items = first.items, ()
             for item in items:
                 self._release(item)

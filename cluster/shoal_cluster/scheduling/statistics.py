@@ -1,4 +1,4 @@
-"""Counts for one version of a model. Each router keeps its own, and they add up."""
+"""Inference statistics. Each router keeps its own, and the server's statistics are their sum."""
 
 import bisect
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from shoal_cluster.scheduling.messages import Timing
 
 LATENCY_EDGES_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 REASONS = REJECTED, CANCELED, BACKEND, OTHER = "REJECTED", "CANCELED", "BACKEND", "OTHER"
-"""For a failure, in Triton's words."""
+"""The reasons for a failure, as Triton's metrics name them."""
 _REASONS = {
     Code.UNAVAILABLE: REJECTED,
     Code.DEADLINE_EXCEEDED: REJECTED,
@@ -20,6 +20,8 @@ _REASONS = {
 
 
 class BatchCounts(msgspec.Struct):
+    """The number of executions at one batch size, and their total durations."""
+
     count: int = 0
     input_ns: int = 0
     infer_ns: int = 0
@@ -27,7 +29,7 @@ class BatchCounts(msgspec.Struct):
 
 
 class Counts(msgspec.Struct):
-    """Durations are sums over requests."""
+    """The statistics of one version of a model. Durations are sums over requests."""
 
     successes: int = 0
     success_ns: int = 0
@@ -45,7 +47,7 @@ class Counts(msgspec.Struct):
     batches: dict[int, BatchCounts] = {}
     failures_by_reason: dict[str, int] = {}
     latencies: list[int] = msgspec.field(default_factory=lambda: [0] * (len(LATENCY_EDGES_S) + 1))
-    """Successes, in the bucket of each edge, and then above them all."""
+    """A histogram of successful requests, with a bucket for each of `LATENCY_EDGES_S` and one for all slower ones."""
 
     def record_failure(self, code: Code, seconds: float = 0) -> None:
         reason = _REASONS.get(code, OTHER)
@@ -54,7 +56,7 @@ class Counts(msgspec.Struct):
         self.failure_ns += int(seconds * 1e9)
 
     def record_successes(self, latencies_s: Sequence[float], rows: int, away_s: float, timing: Timing) -> None:
-        """`away_s` is the part of each latency since the batch left for its instance."""
+        """Records one batch's successes. `away_s` is the time since the batch was sent to its instance."""
         count, total_s = len(latencies_s), sum(latencies_s)
         for seconds in latencies_s:
             self.latencies[bisect.bisect_left(LATENCY_EDGES_S, seconds)] += 1
@@ -93,7 +95,7 @@ class Counts(msgspec.Struct):
 _SUMMED = [f.name for f in msgspec.structs.fields(Counts) if f.type is int and f.name != "last_inference_ms"]
 
 Statistics = dict[str, dict[int, Counts]]
-"""By model and version."""
+"""The counts of each model, by name and then by version."""
 
 
 def add_statistics(total: Statistics, more: Statistics) -> Statistics:

@@ -1,4 +1,4 @@
-"""Deadlines for many things, most of which finish first."""
+"""Deadlines for many items, most of which are cleared before they are due."""
 
 import heapq
 import itertools
@@ -10,7 +10,7 @@ T = TypeVar("T", bound=Hashable)
 
 
 class Timers(Generic[T]):
-    """One deadline for each item. A cleared item is let go at once, whenever its deadline was."""
+    """A heap with at most one deadline for each item. It drops its reference to an item as soon as that is cleared."""
 
     def __init__(self) -> None:
         self._heap: list[tuple[float, int]] = []

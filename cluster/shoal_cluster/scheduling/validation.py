@@ -21,21 +21,26 @@ from shoal_cluster.core.tensors import (
     unpack_strings,
 )
 
-_REMEMBERED = 1024
-_OVERHEAD_BYTES = 2048  # Roughly what a waiting request costs beyond its data.
+_MAX_CACHED = 1024
+_OVERHEAD_BYTES = 2048  # This is roughly the memory that a queued request takes in addition to its data.
 
 
 class BatchingInfo(msgspec.Struct, frozen=True, gc=False):
+    """The facts that a scheduler needs to queue and batch a valid request."""
+
     rows: int
     layout: Hashable
-    """Requests with equal layouts can share a batch. One without runs alone."""
+    """Requests with equal layouts can share a batch. A request whose layout is None runs alone."""
     size_bytes: int
     policies: frozenset[str] | None = None
-    """The host policies whose instances can run it, if not all can."""
+    """The host policies whose instances can run the request, or None if every instance can."""
 
 
 class RequestValidator:
-    """A model sees few combinations of names, types and sizes, so each is checked once."""
+    """Validates the requests to one model.
+
+    A model sees few combinations of names, types and sizes, so the result for each combination is cached.
+    """
 
     def __init__(self, spec: ModelSpec) -> None:
         self._spec = spec
@@ -43,20 +48,20 @@ class RequestValidator:
         self._checked_by_content = [name for name, t in spec.inputs.items() if t.datatype in ("BYTES", "BOOL")]
 
     def validate(self, request: Request) -> BatchingInfo:
-        """Raises InvalidRequest, or says what the request takes up."""
+        """Returns the request's batching information, or raises InvalidRequest."""
         if request.addressing:
-            return _graph_footprint(self._spec, request)
+            return _graph_batching_info(self._spec, request)
         if request.by_policy:
             return self._validate_policy_inputs(request, request.by_policy)
         inputs = request.inputs
-        outline = (
+        metadata = (
             request.outputs,
             *[(n, t.datatype, t.shape, -1 if t.reference else len(t.data)) for n, t in inputs.items()],
         )
-        if (batching := self._passed.get(outline)) is None:
-            if len(self._passed) >= _REMEMBERED:
+        if (batching := self._passed.get(metadata)) is None:
+            if len(self._passed) >= _MAX_CACHED:
                 self._passed.clear()
-            batching = self._passed[outline] = _check_outline(self._spec, request)
+            batching = self._passed[metadata] = _check_metadata(self._spec, request)
         if self._spec.stateful:
             _check_step(self._spec, request, batching.rows)
         for name in self._checked_by_content:
@@ -83,8 +88,8 @@ class RequestValidator:
         return BatchingInfo(first.rows, first.layout, sum(each.size_bytes for each in infos), policies)
 
 
-def _graph_footprint(spec: ModelSpec, request: Request) -> BatchingInfo:
-    """A graph is its own judge of what it can take, so a request that cannot be batched is not refused."""
+def _graph_batching_info(spec: ModelSpec, request: Request) -> BatchingInfo:
+    """Describes a request for a graph's tensors. The graph checks those itself, so an unbatchable one runs alone."""
     tensors = request.inputs.values()
     size_bytes = _OVERHEAD_BYTES + sum(len(tensor.data) for tensor in tensors)
     rows = {tensor.shape[0] if tensor.shape else 0 for tensor in tensors}
@@ -94,7 +99,7 @@ def _graph_footprint(spec: ModelSpec, request: Request) -> BatchingInfo:
     return BatchingInfo(max(rows), (*feeds, None, *request.outputs), size_bytes)
 
 
-def _check_outline(spec: ModelSpec, request: Request) -> BatchingInfo:
+def _check_metadata(spec: ModelSpec, request: Request) -> BatchingInfo:
     inputs = request.inputs
     if inputs.keys() != spec.inputs.keys():
         _check_names(spec, request)
@@ -111,7 +116,7 @@ def _check_outline(spec: ModelSpec, request: Request) -> BatchingInfo:
             raise InvalidRequest(_mismatch(spec, name, tensor, wanted))
         _check_size(spec, name, tensor)
         size_bytes += len(tensor.data)
-        layout.append(_outline_in_batch(spec, name, tensor.shape))
+        layout.append(_shape_in_batch(spec, name, tensor.shape))
         if spec.max_batch_size and tensor.shape[0] != rows:
             rows = _check_rows(spec, name, tensor.shape[0], rows)
     for name in request.outputs:
@@ -125,14 +130,18 @@ def _check_outline(spec: ModelSpec, request: Request) -> BatchingInfo:
 
 
 def _equal_lengths(spec: ModelSpec, request: Request) -> Shape:
-    """Which padded inputs are equally long. A model may need that, and a request that breaks it must fail alone."""
+    """Returns a pattern that says which of the padded inputs are equally long.
+
+    A model may require equal lengths, and padding would hide a violation. As part of the layout, the pattern keeps a
+    request that violates it out of the batches of valid requests.
+    """
     padded = [name for name in spec.options.pad_inputs if name in request.inputs]
     lengths = [request.inputs[name].shape[spec.inputs[name].length_axis] for name in padded]
     return tuple(map(lengths.index, lengths))
 
 
-def _outline_in_batch(spec: ModelSpec, name: str, shape: Shape) -> Shape:
-    """What must be equal for two requests' tensors to be joined."""
+def _shape_in_batch(spec: ModelSpec, name: str, shape: Shape) -> Shape:
+    """Returns the part of a shape that must be equal for two requests' tensors to be batched together."""
     if name in spec.ragged:
         return ()
     if name not in spec.options.pad_inputs:
@@ -216,13 +225,13 @@ def _check_strings(spec: ModelSpec, name: str, tensor: Tensor, count: int) -> No
     strings = unpack_strings(tensor.data)
     try:
         found = sum(1 for _ in zip(range(count + 1), strings, strict=False))
-        trouble = "" if found == count else f"got {found if found < count else 'more'}"
+        problem = "" if found == count else f"got {found if found < count else 'more'}"
     except ValueError as error:
-        trouble = str(error)
-    if trouble:
+        problem = str(error)
+    if problem:
         raise InvalidRequest(
             f"expected {count} string elements for inference input {name!r} for model {spec.name!r}, but "
-            f"{trouble}; send each as a 4-byte little-endian length followed by its bytes"
+            f"{problem}; send each as a 4-byte little-endian length followed by its bytes"
         )
     if spec.config.backend == "onnxruntime":
         try:

@@ -1,4 +1,4 @@
-"""Keyed stateless requests. One router at a time holds the right to run each, through its own batcher.
+"""Stateless requests that have a key. One router at a time holds the right to run each, through its own batcher.
 
 Claims are not replicated: after a failover a request may run twice, but only one result is ever committed.
 """
@@ -10,6 +10,8 @@ from shoal_cluster.sequences.messages import GRANTED, Call
 
 
 class Claims:
+    """Tracks the keyed stateless requests in progress, and grants each to one of the routers that wait for it."""
+
     def __init__(self, duplicates: DuplicateTable) -> None:
         self._duplicates = duplicates
         self._keys: set[bytes] = set()
@@ -18,7 +20,7 @@ class Claims:
         return bool(self._keys)
 
     def claim(self, waiter: Waiter, key: bytes) -> None:
-        """The first of a key's waiters is its holder. It may ask again, if the grant was lost on the way."""
+        """Grants the claim if this is the key's first waiter, which may ask again if the grant was lost."""
         self._keys.add(key)
         if self._duplicates.waiters(key)[0] == waiter:
             self._duplicates.tell(waiter, GRANTED)
@@ -37,6 +39,7 @@ class Claims:
             self._duplicates.tell(waiters[0], GRANTED)
 
     def reassign(self, is_absent: Callable[[str], bool]) -> None:
+        """Passes each claim whose router is absent on to the next waiter."""
         for key in sorted(self._keys):
             waiters = self._duplicates.waiters(key)
             if is_absent(waiters[0][0]):

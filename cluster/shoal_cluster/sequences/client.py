@@ -1,4 +1,4 @@
-"""A router's line to one model's home. It finds the home, and sends every unanswered call again to a new one."""
+"""A router's connection to one model's home."""
 
 import itertools
 import math
@@ -22,21 +22,25 @@ _SEARCH_EVERY_S = 0.1
 
 @dataclass(slots=True, eq=False)
 class Pending:
+    """A call to the home that has not had its final answer."""
+
     call: m.Call
     answered: Callable[[m.Answer], None]
-    """Called once, apart from any number of Granted."""
+    """Receives any number of `Granted` answers, and then one final answer."""
     made: float
     expires: float
     sent: bool = False
     finished: Callable[[], None] = lambda: None
-    """Called when it is answered or withdrawn."""
+    """Runs when the call is answered or withdrawn."""
 
 
 class HomeClient:
+    """Finds a model's home and sends it calls, and sends every unanswered call again when the home moves."""
+
     def __init__(
         self, model: str, router: str, registry: Registry, stores: Mapping[str, Send], patience_s: float
     ) -> None:
-        """`patience_s` must be well inside the retry window, or a call sent again could find its key gone."""
+        """`patience_s` must be well below the retry window, or a resent call could find that its key has expired."""
         self._model = model
         self._router = router
         self._registry = registry
@@ -82,7 +86,7 @@ class HomeClient:
         call = pending.call
         if self.pending.get(call.number) is pending:
             step = msgspec.structs.replace(call.operation, request=b"") if isinstance(call.operation, m.Step) else None
-            # It takes the call's place in the order, so that later steps cannot pass it when all are sent again.
+            # The withdrawal keeps the call's position, so that later steps cannot overtake it when all are resent.
             notice = Pending(msgspec.structs.replace(call, operation=m.Withdraw(step)), lambda _: None, now, math.inf)
             self.pending[call.number] = notice
             pending.finished()
@@ -105,7 +109,7 @@ class HomeClient:
         else:
             for number, answer in message.answers:
                 self._answer(number, answer)
-            if now >= self._heard + self._patience_s:  # This router was paused, and the news may be as old.
+            if now >= self._heard + self._patience_s:  # This router was paused, so the message may be stale.
                 self._give_up_on_overdue(now)
             self._heard = self._expecting_since = now
 
@@ -125,7 +129,7 @@ class HomeClient:
             self._send(now)
         if not self.pending:
             return math.inf
-        # The home answers even this only while it can commit, and takes it as a sign that we hold our claims.
+        # This is a heartbeat. The home answers it only while it can commit, and it renews this router's claims.
         if self._attached and now >= self._probed + _QUIET_S:
             self._probed = now
             self._send(now)
@@ -172,7 +176,11 @@ class HomeClient:
             self._stores[view.primary](m.Attach(self._model, self._router, self._connection))
 
     def _founder(self) -> str | None:
-        """Any store will do. One beside an instance saves a trip between nodes, unless it is frozen."""
+        """Chooses the store to ask to become the model's home.
+
+        One on an instance's node comes first, as that saves a trip between nodes. The choice moves on to the next store
+        every few seconds, in case the chosen one is frozen.
+        """
         routing_table = self.routing_table
         nodes = {
             a.node_id for r in routing_table.revisions.values() if r.model == self._model for a in r.instances.values()

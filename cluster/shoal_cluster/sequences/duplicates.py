@@ -1,4 +1,4 @@
-"""Where every call is first seen and last answered: it finds repeats, and holds answers until they are safe."""
+"""Duplicate detection. Every call enters a home through this table, and every answer leaves through it."""
 
 import enum
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from shoal_cluster.sequences.receipts import Receipts
 from shoal_cluster.sequences.replication.ledger import Receipt
 
 Waiter: TypeAlias = tuple[str, int]
-"""A router, and the number of its call."""
+"""The name of a router, and the number of its call."""
 Post: TypeAlias = list[tuple[Waiter, bytes]]
 
 _OTHER_PAYLOAD = encode(
@@ -27,26 +27,32 @@ _FULL = encode(
 
 
 class Sighting(enum.Enum):
+    """Says whether a call is new, repeats one that is in progress, or has just been given its answer."""
+
     NEW = enum.auto()
-    UNDER_WAY = enum.auto()
+    IN_PROGRESS = enum.auto()
     ANSWERED = enum.auto()
 
 
 @dataclass(slots=True)
 class _Open:
+    """A key whose call is in progress, with the callers that wait for its answer."""
+
     fingerprint: bytes
     waiters: list[Waiter]
 
 
 class DuplicateTable:
+    """Detects repeated calls by their keys, and holds answers until it is safe to send them."""
+
     def __init__(self, receipts: Receipts, replayed: Callable[[], None]) -> None:
         self._receipts = receipts
         self._replayed = replayed
         self._open: dict[bytes, _Open] = {}
         self.held: Post = []
-        """To be sent once what has been written so far is committed. Refusals and repeats wait too."""
+        """The answers to send once all earlier writes are committed. Refusals and repeats wait here too."""
         self.free: Post = []
-        """Of models that opted out of replication."""
+        """The answers that may be sent at once, because their model opted out of replication."""
 
     def see(self, waiter: Waiter, call: Call) -> Sighting:
         known = self._receipts.get(call.key) or self._open.get(call.key)
@@ -64,7 +70,7 @@ class DuplicateTable:
             if waiter not in known.waiters:
                 self._replayed()
                 known.waiters.append(waiter)
-            return Sighting.UNDER_WAY
+            return Sighting.IN_PROGRESS
         return Sighting.ANSWERED
 
     def tell(self, waiter: Waiter, answer: bytes) -> None:
@@ -78,7 +84,7 @@ class DuplicateTable:
                 (self.held if replicate else self.free).append((waiter, answer))
 
     def dismiss(self, key: bytes, answer: object) -> None:
-        """Answers without using the key up, as befits what has not run."""
+        """Answers a call that changed nothing. No receipt is kept, so the key can be used again."""
         data = encode(answer)
         for waiter in self._open.pop(key).waiters:
             self.tell(waiter, data)

@@ -1,4 +1,4 @@
-"""An instance's side of sequences: which it holds, how far each has come, and what its last step gave."""
+"""An instance's side of sequences: which ones it holds, how many steps each has run, and the latest result."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,26 +12,30 @@ State = TypeVar("State")
 
 
 class Stepped(NamedTuple):
+    """The result of running one step."""
+
     answer: bytes
     succeeded: bool
     saved: bytes | None
-    """The new state, if it can be restored elsewhere."""
+    """The new state, or None if it cannot be restored on another instance."""
 
 
 class Stepper(Protocol[State]):
-    """The model. A state is an object that `step` changes in place."""
+    """The interface through which a `Holder` runs a model. A state is an object that `step` changes in place."""
 
     def begin(self, sequence_id: SequenceId, saved: bytes | None) -> State | None:
-        """None if the saved state cannot be restored."""
+        """Returns a new or restored state, or None if the saved state cannot be restored."""
 
     def step(self, batch: Sequence[tuple[Work, State]]) -> tuple[Sequence[Stepped | Failure], Timing]:
-        """A Failure stands for a step that was refused without running."""
+        """Runs a batch. A step that was refused without running has a Failure as its result."""
 
     def end(self, sequence_id: SequenceId, reason: str) -> None: ...
 
 
 @dataclass(slots=True)
 class _Held(Generic[State]):
+    """A sequence's state on this instance, with the number and outcome of its latest step."""
+
     sequence_id: SequenceId
     state: State
     number: int
@@ -39,12 +43,14 @@ class _Held(Generic[State]):
 
 
 class Holder(Generic[State]):
+    """Keeps an instance's sequences, and runs the steps that the home of the latest epoch sends."""
+
     def __init__(self, stepper: Stepper[State]) -> None:
         self._stepper = stepper
         self._epoch = 0
         self._held: dict[bytes, _Held[State]] = {}
         self._live: dict[SequenceId, bytes] = {}
-        """The run that the model means by each ID."""
+        """The run that each correlation ID currently refers to in the model."""
 
     def handle(self, message: Adopt | Advance | Forget) -> Advanced | None:
         if message.epoch < self._epoch:
@@ -64,7 +70,7 @@ class Holder(Generic[State]):
         todo = []
         for index, work in enumerate(batch):
             held = self._held.get(work.run)
-            if held and held.last and held.number == work.number and _stands(held.last, work):
+            if held and held.last and held.number == work.number and _must_reuse(held.last, work):
                 outcomes[index] = held.last
             elif held := self._prepare(work, held):
                 todo.append((index, work, held))
@@ -102,9 +108,10 @@ class Holder(Generic[State]):
             self._stepper.end(sequence_id, reason)
 
 
-def _stands(last: Outcome, work: Work) -> bool:
-    """Whether a step that ran here without being committed is the one that counts.
+def _must_reuse(last: Outcome, work: Work) -> bool:
+    """Returns whether the uncommitted outcome of a step that ran here must be reused instead of running `work`.
 
-    If the model keeps its own state, running anything in its place would build on a step that never happened.
+    It must be if `work` is the same step. It must also be if the model keeps its own state, because that state already
+    includes the step and cannot be rolled back.
     """
     return (last.key, last.fingerprint) == (work.key, work.fingerprint) or (last.state is None and work.number > 1)

@@ -1,4 +1,4 @@
-"""One model's home: takes the routers' calls, hands each to its rules, and sends the answers once they are safe."""
+"""One model's home, where its sequences, sessions and keyed requests are coordinated."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -27,6 +27,8 @@ _WITHDRAWN = m.encode(m.Binding(""))
 
 @dataclass(slots=True)
 class _Router:
+    """A router's latest connection to the home."""
+
     connection: int
     send: Send
     heard: float
@@ -34,6 +36,8 @@ class _Router:
 
 
 class Home:
+    """Dispatches the routers' calls for one model, and sends the answers once they are committed."""
+
     def __init__(
         self,
         replica: Replica,
@@ -48,7 +52,7 @@ class Home:
         ledger = replica.ledger
         self._counts = counts
         self._routers: dict[str, _Router] = {}
-        self._owed_a_sign: set[str] = set()
+        self._owed_heartbeats: set[str] = set()
         self._next_sweep = now
         self._max_transit_s = settings.retry_window_secs / 4
         self._receipts = Receipts(ledger, settings.retry_window_secs, settings.retry_bytes, now)
@@ -88,9 +92,11 @@ class Home:
         if router is None or router.connection != message.connection or router.refused:
             send(m.NotHere(self.model, message.connection))
             return
-        # A call that was held up on its way could be a repeat whose key has been forgotten meanwhile.
+        # A call that was delayed in transit could be a repeat whose key has since expired.
         stale = now > message.sent + self._max_transit_s
-        if stale or (message.table_serial > self._table_serial and any(map(self._is_news, message.calls))):
+        if stale or (
+            message.table_serial > self._table_serial and any(map(self._names_unknown_revision, message.calls))
+        ):
             router.refused = True  # Its later calls must not overtake these, so all are sent again.
             send(m.NotHere(self.model, message.connection))
             return
@@ -100,7 +106,7 @@ class Home:
         for call in message.calls:
             self._take((message.router, call.number), call, now)
         if not message.calls and not message.received:
-            self._owed_a_sign.add(message.router)
+            self._owed_heartbeats.add(message.router)
 
     def advance(self, now: float) -> float:
         self._sequencer.advance(now)
@@ -113,9 +119,9 @@ class Home:
         if duplicates.free:
             self._post(duplicates.free, set(), now)
             duplicates.free = []
-        if duplicates.held or self._owed_a_sign:
-            self.replica.after_commit(partial(self._post, duplicates.held, self._owed_a_sign))
-            duplicates.held, self._owed_a_sign = [], set()
+        if duplicates.held or self._owed_heartbeats:
+            self.replica.after_commit(partial(self._post, duplicates.held, self._owed_heartbeats))
+            duplicates.held, self._owed_heartbeats = [], set()
         return min(wake, self._next_sweep) if self._claims else wake
 
     def close(self) -> None:
@@ -134,7 +140,8 @@ class Home:
     def _own(self, routing_table: RoutingTable) -> dict[str, RevisionInfo]:
         return {revision: info for revision, info in routing_table.revisions.items() if info.model == self.model}
 
-    def _is_news(self, call: m.Call) -> bool:
+    def _names_unknown_revision(self, call: m.Call) -> bool:
+        """Returns whether a call names a revision that this home does not know."""
         operation = call.operation
         return isinstance(operation, m.Step | m.OpenSession) and operation.revision not in self._sequencer.pools
 
@@ -147,7 +154,7 @@ class Home:
             return
         if isinstance(operation, m.Settle):
             self._claims.settle(call, operation.answer, now)
-        elif sighting is Sighting.UNDER_WAY:
+        elif sighting is Sighting.IN_PROGRESS:
             if isinstance(operation, m.Claim):
                 self._claims.claim(waiter, call.key)
         elif call.session and (refusal := self._check_session(call, now)):
@@ -191,7 +198,8 @@ class Home:
             and not call.session
             and self._duplicates.see(waiter, call) is Sighting.NEW
         ):
-            self._sequencer.submit(call, step, now)  # Only to be dropped, which ends its sequence at this point.
+            # The step is submitted only to be dropped below, which ends its sequence at this position.
+            self._sequencer.submit(call, step, now)
         self._duplicates.tell(waiter, _WITHDRAWN)
         if waiter in (waiters := self._duplicates.waiters(key)):
             was_first = waiters[0] == waiter
@@ -200,11 +208,11 @@ class Home:
                 self._sequencer.abandoned(key, now)
             self._claims.withdrawn(key, was_first)
 
-    def _post(self, post: Post, owed_a_sign: set[str], now: float) -> None:
-        parcels: dict[str, list[tuple[int, bytes]]] = {name: [] for name in sorted(owed_a_sign)}
+    def _post(self, post: Post, owed_heartbeats: set[str], now: float) -> None:
+        by_router: dict[str, list[tuple[int, bytes]]] = {name: [] for name in sorted(owed_heartbeats)}
         for (name, number), answer in post:
-            parcels.setdefault(name, []).append((number, answer))
-        for name, answers in parcels.items():
+            by_router.setdefault(name, []).append((number, answer))
+        for name, answers in by_router.items():
             if router := self._routers.get(name):
                 router.send(m.Answers(self.model, router.connection, answers, now))
 
@@ -212,5 +220,5 @@ class Home:
         self._newest_counts().replays += 1
 
     def _newest_counts(self) -> Counts:
-        """For what concerns the whole model."""
+        """Returns the newest version's statistics, which also count the events that concern the whole model."""
         return self._counts.setdefault(max(self._counts, default=1), Counts())

@@ -1,4 +1,4 @@
-"""All that one store holds: copies of ledgers, and the homes of those of which it is the primary."""
+"""The contents of one store."""
 
 import itertools
 import math
@@ -15,6 +15,8 @@ from shoal_cluster.sequences.replication.views import Ack, Append, Left, Registr
 
 
 class Keeper:
+    """Manages a store's ledger replicas, and runs a home for each replica that is the primary."""
+
     def __init__(self, name: str, settings: Settings, registry: Registry) -> None:
         self._settings = settings
         self._registry = registry
@@ -31,7 +33,7 @@ class Keeper:
             home.update(routing_table, now)
 
     def receive(self, message: Message, reply: Send, now: float) -> None:
-        """From a router, or from a store that has connected to this one."""
+        """Handles a message from a router, or from a store that has connected to this one."""
         if isinstance(message, Calls | Attach):
             if (home := self.homes.get(message.model)) is None:
                 reply(NotHere(message.model, message.connection))
@@ -68,7 +70,7 @@ class Keeper:
         for replica in self.replicas:
             if replica.proposal and replica.proposal.backup == store:
                 replica.partner_left()
-        # Between nodes, a caller's death goes unseen, and only our own link to it breaks.
+        # The death of a primary on another node is noticed only when this store's own link to it breaks.
         for view, (replica, _) in self._backups.items():
             if view.primary == store:
                 replica.partner_left()
@@ -91,7 +93,7 @@ class Keeper:
         return wake
 
     def report(self) -> Report:
-        """Backups speak up too, so that nothing is taken away while a ledger is between homes."""
+        """Reports what is in use. Backups count too, so that nothing is unloaded during a failover."""
         report = Report(statistics=self._counted)
         for replica in self.replicas:
             report.in_use |= {self._partners.name, *replica.ledger.in_use()}
@@ -106,12 +108,12 @@ class Keeper:
         return self.replicas[-1]
 
     def _follow_roles(self, now: float) -> None:
-        """A home outlasts a change of backup, and ends when its copy stops leading."""
+        """Starts and closes homes to match the replicas' roles. A home survives a change of backup."""
         for model, home in list(self.homes.items()):
             if not home.replica.leading:
                 self.homes.pop(model).close()
         for replica in self.replicas:
-            # A deposed copy on this same store learns of it within a heartbeat, and then makes way.
+            # If a deposed replica on this store still has the home, it finds out within a heartbeat and closes it.
             informed = self._partners.routing_table.serial >= replica.table_serial
             if replica.role is Role.PRIMARY and replica.view and informed and replica.model not in self.homes:
                 counts = self._counted.setdefault(replica.model, {})

@@ -1,4 +1,4 @@
-"""What routers say to a home, and what a home says to instances.
+"""The messages between routers and a home, and between a home and instances.
 
 Requests, answers and states cross the home as opaque bytes: it never decodes a tensor.
 """
@@ -14,14 +14,16 @@ from shoal_cluster.core.request import ENCODING_ERRORS, Failure, RequestId, Resp
 from shoal_cluster.scheduling.messages import Layout, Message, Timing, wrong_type
 
 MINTED = b"\0"
-"""Starts a key that a router made up to cover its own retries."""
+"""The prefix of a key that a router generated for a request without one, so that it can resend the call safely."""
 
 
 class Step(Message, tag=20):
+    """Asks the home to run one step of a sequence."""
+
     revision: str
-    """What the router checked it against, and what a new sequence will run on."""
+    """The revision that the router validated the step against, and that a new sequence will run on."""
     pinned: bool
-    """The client named the version."""
+    """Whether the client named the version."""
     sequence_id: SequenceId
     start: bool
     end: bool
@@ -36,37 +38,41 @@ class Claim(Message, tag=21):
 
 
 class Settle(Message, tag=22):
-    """The result of a claimed request. The first one for a key is the one that everybody gets."""
+    """Reports the result of a claimed request. Every waiter gets the first result that arrives for the key."""
 
     answer: bytes
 
 
 class Withdraw(Message, tag=23):
-    """The caller no longer waits. It is sent until it is answered, like any call."""
+    """Tells the home that the caller no longer waits. Like any call, it is resent until it is answered."""
 
     step: Step | None
-    """If that is what is withdrawn, since a home that never got the step must still learn of the gap."""
+    """The withdrawn step, if the call was one. A home that never got the step must still learn of the gap."""
 
 
 class OpenSession(Message, tag=24):
+    """Opens a session on a revision of the model."""
+
     revision: str
 
 
 class CloseSession(Message, tag=25):
-    pass
+    """Closes a session, which releases its callables and ends its sequence."""
 
 
 class MakeCallable(Message, tag=26):
+    """Creates a callable in a session, with the names of its feeds and fetches."""
+
     feed: tuple[str, ...]
     fetch: tuple[str, ...]
 
 
 class ReleaseCallable(Message, tag=27):
-    pass
+    """Deletes one of a session's callables."""
 
 
 class Describe(Message, tag=28):
-    pass
+    """Asks for the binding of a session or a callable."""
 
 
 Operation: TypeAlias = (
@@ -75,6 +81,8 @@ Operation: TypeAlias = (
 
 
 class Call(msgspec.Struct, array_like=True, gc=False):
+    """One operation from a router, with the key that identifies its retries."""
+
     number: int
     key: bytes
     fingerprint: bytes
@@ -84,7 +92,7 @@ class Call(msgspec.Struct, array_like=True, gc=False):
 
 
 class Binding(msgspec.Struct, array_like=True, frozen=True, tag=2):
-    """What a session's handle, or a callable's, stands for."""
+    """The revision that a session is bound to and, for a callable, its handle, feeds and fetches."""
 
     revision: str
     callable: int = 0
@@ -93,7 +101,7 @@ class Binding(msgspec.Struct, array_like=True, frozen=True, tag=2):
 
 
 class Granted(msgspec.Struct, array_like=True, tag=3):
-    pass
+    """Tells a router that it holds the claim and should run the request."""
 
 
 class Responses(msgspec.Struct, array_like=True, tag=5):
@@ -137,13 +145,16 @@ def fingerprint_of(*payload: object) -> bytes:
 
 
 class Establish(Message, tag=29):
-    """The model has no home. The store that gets this is asked to become it."""
+    """Asks a store to become the home of a model that has none."""
 
     model: str
 
 
 class Attach(Message, tag=30):
-    """A router numbers its connections, and a home heeds only the latest, so no old call can come late."""
+    """Opens a router's numbered connection to a home.
+
+    The home accepts calls only on the latest connection, so a delayed call from an earlier one is never applied.
+    """
 
     model: str
     router: str
@@ -151,7 +162,7 @@ class Attach(Message, tag=30):
 
 
 class Calls(Message, tag=31):
-    """Without calls, it asks for a sign of life."""
+    """A router's calls to a home, in order. An empty one is a heartbeat, which the home answers."""
 
     model: str
     router: str
@@ -159,28 +170,30 @@ class Calls(Message, tag=31):
     table_serial: int
     calls: list[Call]
     received: list[bytes]
-    """Minted keys whose answers have arrived."""
+    """The minted keys whose answers have arrived, and whose receipts the home may therefore discard."""
     sent: float = math.inf
-    """When, at the earliest, by the home's clock."""
+    """The earliest time, by the home's clock, at which this message can have been sent."""
 
 
 class Answers(Message, tag=32):
-    """The first one, which is empty, confirms an Attach."""
+    """A home's answers to a router's calls, by call number. The first message is empty and confirms the Attach."""
 
     model: str
     connection: int
     answers: list[tuple[int, bytes]]
     clock: float = 0
-    """The home's, from which the router works out `Calls.sent`."""
+    """The home's time, from which the router computes `Calls.sent`."""
 
 
 class NotHere(Message, tag=33):
+    """Tells a router that this connection is not served, so it must find the home and resend its calls."""
+
     model: str
     connection: int
 
 
 class Adopt(Message, tag=34):
-    """A home's first word to an instance, which ignores the homes of earlier epochs from then on."""
+    """A home's first message to an instance, which ignores the homes of earlier epochs from then on."""
 
     epoch: int
     runs: list[bytes]
@@ -188,29 +201,37 @@ class Adopt(Message, tag=34):
 
 
 class Work(msgspec.Struct, array_like=True, gc=False):
+    """One step of a batch that a home sends to an instance."""
+
     run: bytes
-    """Names one sequence from START to END, as its correlation ID, which may be used again, cannot."""
+    """Identifies one sequence from START to END. A correlation ID cannot, because it may be reused."""
     sequence_id: SequenceId
     number: int
-    """From 1."""
+    """The step's position in its sequence, counted from 1."""
     slot: int
     key: bytes
     fingerprint: bytes
     end: bool
     request: bytes
     state: bytes | None
-    """Unless the instance is known to have it."""
+    """The saved state to restore first. It is None if there is none, or if the instance already has it."""
     unchecked: bool
-    """The router checked it against another revision."""
+    """Whether the router validated the request against another revision."""
 
 
 class Advance(Message, tag=35):
+    """Asks an instance to run a batch of steps."""
+
     epoch: int
     work: list[Work]
 
 
 class Outcome(msgspec.Struct, array_like=True, tag=4, gc=False):
-    """The key may be another than the one asked for, if the instance had run that step for an earlier home."""
+    """The result of a step that an instance ran.
+
+    Its key differs from the requested one if the instance had already run another step at that position for an earlier
+    home.
+    """
 
     key: bytes
     fingerprint: bytes
@@ -221,12 +242,16 @@ class Outcome(msgspec.Struct, array_like=True, tag=4, gc=False):
 
 
 class Advanced(Message, tag=36):
+    """An instance's reply to an Advance, with one entry for each step."""
+
     outcomes: list[Outcome | Failure | None]
-    """A Failure for a step that was refused unrun. None where the instance lacks the sequence's state."""
+    """An entry is a Failure if the step was refused without running, and None if the instance lacks the state."""
     timing: Timing
 
 
 class Forget(Message, tag=37):
+    """Tells an instance to discard a sequence, and gives the reason to pass to the model."""
+
     epoch: int
     run: bytes
     reason: str

@@ -17,17 +17,21 @@ from shoal_cluster.sequences.messages import Call, Step
 from shoal_cluster.sequences.replication.views import Send
 
 RECOVERED = 0
-"""The level in the backlog of a sequence that had a slot, above every priority."""
+"""The backlog level of a sequence that has lost its slot. It comes before every priority."""
 
 
 class StepPhase(enum.Enum):
+    """The progress of the step at the head of a sequence queue."""
+
     WAITING = enum.auto()
     RUNNING = enum.auto()
     COMMITTING = enum.auto()
-    """The next step must not start yet: an instance that is two steps ahead of the backup could not be followed."""
+    """The next step must wait, because a failover could not recover an instance two steps ahead of the backup."""
 
 
 class PendingStep(Entry, kw_only=True):
+    """A step that the home has queued and not yet committed or refused."""
+
     queue: "SequenceQueue"
     call: Call
     step: Step
@@ -35,7 +39,7 @@ class PendingStep(Entry, kw_only=True):
     moves: int = 0
     timed_out: bool = False
     ends_in_gap: bool = False
-    """It, or the step behind it, was dropped for good, so the sequence ends when this one leaves the lane."""
+    """Whether the sequence ends when this step leaves the queue, because it or the next was dropped for good."""
 
     @property
     def is_running(self) -> bool:
@@ -43,15 +47,17 @@ class PendingStep(Entry, kw_only=True):
 
 
 class SequenceQueue(Entry, kw_only=True):
+    """The steps that wait under one correlation ID, and the sequence that is currently open under it."""
+
     sequence_id: SequenceId
     session: str
     version: int
     unpinned: bool = False
-    """Its latest START named no version."""
+    """Whether the latest START named no version."""
     steps: deque[PendingStep] = msgspec.field(default_factory=deque)
     step_phase: StepPhase = StepPhase.WAITING
 
-    # The sequence, if there is one.
+    # These fields describe the open sequence, if there is one.
     run: bytes = b""
     pool: "Pool | None" = None
     count: int = 0
@@ -62,11 +68,11 @@ class SequenceQueue(Entry, kw_only=True):
 
     in_backlog: bool = False
     offered: PendingStep | None = None
-    """The step that stands in the owner's queue."""
+    """The step that has been added to the owner's ready queue."""
 
 
 class Owner:
-    """An instance, as the holder of sequences."""
+    """The home's record of one instance: the sequences in its slots, and their ready and running steps."""
 
     def __init__(self, name: str, pool: "Pool", now: float) -> None:
         self.name = name
@@ -94,7 +100,7 @@ class Owner:
             self._untouched += 1
         return min(self._freed[0], self._untouched) if self._freed else self._untouched
 
-    def seat(self, queue: SequenceQueue, slot: int) -> None:
+    def assign(self, queue: SequenceQueue, slot: int) -> None:
         self.queues[slot] = queue
         queue.owner, queue.slot, queue.owner_has_state = self, slot, False
 
@@ -103,7 +109,7 @@ class Owner:
             self.ready.remove(queue.offered)
             queue.offered = None
 
-    def unseat(self, queue: SequenceQueue) -> None:
+    def unassign(self, queue: SequenceQueue) -> None:
         self.retract(queue)
         del self.queues[queue.slot]
         if queue.slot not in self._in_heap:
@@ -113,6 +119,8 @@ class Owner:
 
 
 class Pool:
+    """The instances of one revision, and the backlog of sequences that wait for a slot on one."""
+
     def __init__(self, revision: str, info: RevisionInfo, counts: Counts) -> None:
         spec = info.spec()
         batching = spec.config.sequence_batching
@@ -127,10 +135,10 @@ class Pool:
         self.owners: dict[str, Owner] = {}
         self.backlog: PriorityQueue[SequenceQueue] = PriorityQueue(self.policy)
 
-    def roomiest(self) -> Owner | None:
-        """The lowest free slot of all wins, which spreads the sequences."""
-        takers = (owner for owner in self.owners.values() if owner.takes_sequences)
-        return min(takers, key=Owner.lowest_free_slot, default=None)
+    def least_loaded(self) -> Owner | None:
+        """Returns the available instance with the lowest free slot number, which spreads the sequences evenly."""
+        available = (owner for owner in self.owners.values() if owner.takes_sequences)
+        return min(available, key=Owner.lowest_free_slot, default=None)
 
     def free_slots(self) -> int:
         return sum(self.slots - len(owner.queues) for owner in self.owners.values() if owner.takes_sequences)
@@ -143,14 +151,14 @@ class Pool:
     def release(self, queue: SequenceQueue) -> None:
         """Takes a sequence out of its slot or out of the backlog."""
         if queue.owner:
-            queue.owner.unseat(queue)
+            queue.owner.unassign(queue)
         elif queue.in_backlog:
             queue.in_backlog = False
             self.backlog.remove(queue)
 
     def admit(self) -> Iterator[SequenceQueue]:
-        while self.backlog.rows and (owner := self.roomiest()):
+        while self.backlog.rows and (owner := self.least_loaded()):
             queue = self.backlog.most_urgent()
             self.release(queue)
-            owner.seat(queue, owner.lowest_free_slot())
+            owner.assign(queue, owner.lowest_free_slot())
             yield queue

@@ -1,4 +1,4 @@
-"""A lane is the line of steps under one correlation ID. It holds at most one sequence at a time."""
+"""Finds the sequence queue that a step belongs to."""
 
 from shoal_cluster.core.request import SequenceId
 from shoal_cluster.sequences.messages import Step
@@ -6,7 +6,11 @@ from shoal_cluster.sequences.pool import SequenceQueue
 
 
 class SequenceQueues:
-    """Correlation IDs are scoped to a version, but a client that names none follows its sequence."""
+    """A model's sequence queues, by correlation ID or session.
+
+    Correlation IDs are scoped to a version, but a step that names no version goes to the version that its sequence runs
+    on.
+    """
 
     def __init__(self) -> None:
         self._queues: dict[tuple[str] | SequenceId, list[SequenceQueue]] = {}

@@ -1,4 +1,4 @@
-"""The answers that a repeat gets. Inside the retry window an answer may be evicted, but its key never."""
+"""The stored answers that repeated calls get."""
 
 import math
 from collections import OrderedDict
@@ -6,11 +6,16 @@ from collections import OrderedDict
 from shoal_cluster.sequences.messages import MINTED
 from shoal_cluster.sequences.replication.ledger import Ledger, Receipt, Table
 
-KEY_BYTES = 512  # Roughly what a key costs in all the tables that mention it.
+KEY_BYTES = 512  # This is roughly the memory that one key takes in all the tables together.
 _SWEEP_S = 1
 
 
 class Receipts:
+    """Keeps a ledger's receipts for the retry window, within a limit on memory.
+
+    An answer may be evicted inside the window, but its key never is.
+    """
+
     def __init__(self, ledger: Ledger, window_s: float, max_bytes: int, now: float) -> None:
         self._ledger = ledger
         self._window_s = window_s
@@ -24,7 +29,7 @@ class Receipts:
             self._track(key, receipt, now)
 
     def has_room(self, promised: int) -> bool:
-        """Whether one more key fits beside those kept and those `promised` to work under way."""
+        """Returns whether one more key fits, besides those kept and those `promised` to calls in progress."""
         return (self._keys + promised + 1) * KEY_BYTES <= self._max_bytes
 
     def keep(self, key: bytes, receipt: Receipt, now: float, *, replicate: bool) -> None:
@@ -45,13 +50,13 @@ class Receipts:
         while self._expiries:
             key, expiry = next(iter(self._expiries.items()))
             if now < expiry:
-                return expiry + _SWEEP_S  # Late, so that one wake-up serves many.
+                return expiry + _SWEEP_S  # Waking late lets one sweep discard many receipts.
             self.discard(key)
         return math.inf
 
     def _track(self, key: bytes, receipt: Receipt, now: float) -> None:
         self._expiries[key] = now + self._window_s
-        # A minted key goes as soon as its router has the answer, so those are bounded by the work in flight.
+        # A minted key is discarded once its router has the answer, so the calls in flight bound their number.
         if not key.startswith(MINTED):
             self._keys += 1
             if receipt.answer is not None:

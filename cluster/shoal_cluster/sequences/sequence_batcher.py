@@ -1,4 +1,4 @@
-"""A home's dealings with instances: batches out, results in, and sequences moved off those that fail or leave."""
+"""A home's side of its links to instances."""
 
 import itertools
 import math
@@ -19,7 +19,10 @@ from shoal_cluster.sequences.sequencer import Sequencer
 
 
 class SequenceBatcher:
-    """An instance's result counts only while the lane is running there, so a former owner answers nobody."""
+    """Sends batches of steps to instances, takes their results, and moves sequences off those that fail or drain.
+
+    A result counts only while its step is still running on that instance, so a former owner's is ignored.
+    """
 
     def __init__(self, sequencer: Sequencer, counts: dict[int, Counts]) -> None:
         self._sequencer = sequencer
@@ -53,7 +56,10 @@ class SequenceBatcher:
             send(Adopt(self._sequencer.epoch, [queue.run for queue in owner.queues.values()]))
 
     def disconnected(self, name: str, now: float) -> None:
-        """Sequences that cannot move stay, because only the controller can tell that their instance is dead."""
+        """Requeues the interrupted steps, and moves the instance's sequences elsewhere.
+
+        Sequences that cannot move stay, because only the controller can tell that their instance is dead.
+        """
         if (owner := self.owners.get(name)) is None or owner.send is None:
             return
         interrupted, owner.send, owner.running = self._still_running(owner), None, []
@@ -61,7 +67,7 @@ class SequenceBatcher:
             pending.queue.owner_has_state = False
             pending.crashes, pending.alone, pending.layout = pending.crashes + 1, True, pending.call.key
             if pending.crashes >= MAX_CRASHES:
-                if not owner.pool.info.recoverable:  # The step may have changed the only copy.
+                if not owner.pool.info.recoverable:  # The step may have changed the only copy of the state.
                     self._sequencer.end(pending.queue, "lost")
                 self._sequencer.refuse(pending, crashed(owner.pool.info.model))
             self._sequencer.resume(pending.queue, now)
@@ -79,10 +85,10 @@ class SequenceBatcher:
         wake = math.inf
         for owner in self.owners.values():
             if owner.running or (owner.queues and owner.send is None):
-                wake = min(wake, self._check_on(owner, now))
+                wake = min(wake, self._check_liveness(owner, now))
         for pool in self._pools.values():
             if pool.info.draining and pool.info.recoverable:
-                self._thin_out(pool, now)
+                self._drain(pool, now)
             for queue in pool.admit():
                 self._sequencer.consider(queue, now)
         for owner in self.owners.values():
@@ -91,10 +97,10 @@ class SequenceBatcher:
                 wake = min(wake, self._send(owner, owner.send, batch, now) if isinstance(batch, Candidate) else batch)
         return wake
 
-    def _check_on(self, owner: Owner, now: float) -> float:
+    def _check_liveness(self, owner: Owner, now: float) -> float:
         if owner.liveness.should_ping(now) and owner.send:
             owner.send(Ping())
-        # A model that holds the interpreter's lock is silent too. Doubling lets its step finish in the end.
+        # A model that holds the GIL is silent too. The wait doubles with each move, so a long step can finish.
         if owner.liveness.is_silent(now, PATIENCE_S * 2 ** max((step.moves for step in owner.running), default=0)):
             owner.silent = True
             if owner.pool.free_slots():
@@ -106,21 +112,21 @@ class SequenceBatcher:
             if owner.pool.info.recoverable or not (queue.count or queue.step_phase is StepPhase.RUNNING):
                 self._move(queue, now)
 
-    def _thin_out(self, pool: Pool, now: float) -> None:
-        """Moves only as many sequences as have somewhere to go. The rest carry on where they are."""
+    def _drain(self, pool: Pool, now: float) -> None:
+        """Moves as many sequences off draining instances as there are free slots. The rest keep running there."""
         leaving = (owner for name, owner in pool.owners.items() if name in pool.info.draining)
         queues = (
             queue for owner in leaving for queue in owner.queues.values() if queue.step_phase is not StepPhase.RUNNING
         )
-        homeless = sum(queue.count > 0 for queue in itertools.islice(pool.backlog.in_order(), pool.free_slots()))
-        for queue in list(itertools.islice(queues, pool.free_slots() - homeless)):
+        displaced = sum(queue.count > 0 for queue in itertools.islice(pool.backlog.in_order(), pool.free_slots()))
+        for queue in list(itertools.islice(queues, pool.free_slots() - displaced)):
             self._move(queue, now)
 
     def _move(self, queue: SequenceQueue, now: float) -> None:
         assert queue.owner and queue.pool
         if queue.owner.send:
             queue.owner.send(Forget(self._sequencer.epoch, queue.run, "moved"))
-        queue.owner.unseat(queue)
+        queue.owner.unassign(queue)
         if queue.step_phase is StepPhase.RUNNING:
             queue.steps[0].moves += 1
             queue.step_phase = StepPhase.WAITING

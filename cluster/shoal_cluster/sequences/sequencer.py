@@ -1,4 +1,4 @@
-"""The life of a sequence: what START, END, a result, a timeout and an idle spell do to it."""
+"""The lifecycle of a sequence: what START, END, a result, a timeout and idleness do to it."""
 
 from collections.abc import Callable
 from functools import partial
@@ -26,7 +26,10 @@ _RETIRED = Failure(Code.UNAVAILABLE, "that version of the model is not at ready 
 
 
 class Sequencer:
-    """Every change to a lane ends in `consider`, which puts it wherever it should now wait."""
+    """Orders the steps of a model's sequences, and commits their results to the ledger.
+
+    Every change to a sequence queue is followed by `consider`, which works out what the queue waits for next.
+    """
 
     def __init__(
         self,
@@ -44,7 +47,7 @@ class Sequencer:
         self._sessions = sessions
         self._after_commit = after_commit
         self._runs = 0
-        # Each step is held here, for the bounds and its timeout, while its sequence decides when it may run.
+        # This queue enforces only the memory limit and the timeouts. The sequence queues decide when a step runs.
         self._steps: RequestQueue[PendingStep] = RequestQueue(BatchPolicy(), max_bytes)
         self._idle: Timers[SequenceQueue] = Timers()
         self.epoch = epoch
@@ -53,14 +56,14 @@ class Sequencer:
         self.pending: dict[bytes, PendingStep] = {}
 
     def recover(self, now: float) -> None:
-        """Picks up the sequences of the ledger. Those that cannot move have first claim to their slots."""
+        """Restores the ledger's sequences. Those that cannot move to another instance get their slots first."""
         for run, record in sorted(self._ledger.sequences.items(), key=lambda item: item[1].state is not None):
             pool = self.pools.get(record.revision)
             queue = self.queues.add(record.sequence_id, record.session, pool.info.version if pool else 0)
             queue.run, queue.pool, queue.count, queue.state = run, pool, record.steps, record.state
             owner = pool.owners.get(record.instance) if pool else None
             if owner and record.slot not in owner.queues:
-                owner.seat(queue, record.slot)
+                owner.assign(queue, record.slot)
             if pool is None or not record.replicated or (queue.owner is None and record.state is None):
                 self.end(queue, "lost")
             self.consider(queue, now + _GRACE_AFTER_FAILOVER_S)
@@ -112,9 +115,10 @@ class Sequencer:
         return min(self._steps.next_timeout(), self._idle.earliest(), self._sessions.idle.earliest())
 
     def consider(self, queue: SequenceQueue, now: float) -> None:
+        """Refuses the leading steps that cannot run, then files the queue as ready, idle or waiting for a slot."""
         if queue.step_phase is not StepPhase.WAITING:
             return
-        # A step that could not be given up while it ran may have come back unfinished.
+        # A step that timed out or was cancelled while it ran is dropped now if it came back without a result.
         if queue.steps and ((head := queue.steps[0]).timed_out or not self._duplicates.waiters(head.call.key)):
             self._drop(head, TIMED_OUT)
         while queue.steps and (refusal := self._accept(queue, queue.steps[0])):
@@ -138,11 +142,11 @@ class Sequencer:
             pool.enter_backlog(queue, RECOVERED if queue.count else queue.steps[0].level, now)
 
     def commit(self, queue: SequenceQueue, outcome: Outcome, now: float) -> None:
-        """The key, the answer and the new state enter the ledger together, so they survive together or not at all."""
+        """Writes a step's key, answer and new state to the ledger together, so that all survive or none does."""
         assert queue.pool and queue.owner
         replicated = queue.pool.options.replicate_state
         queue.count, queue.state, queue.owner_has_state = queue.count + 1, outcome.state, True
-        # Even without replication the backup hears of a start, so that it can say "lost" and not "unknown".
+        # Even without replication the backup records a start, so that it can report the sequence as lost.
         replicate = replicated or queue.count == 1
         self._duplicates.commit(outcome.key, outcome.fingerprint, outcome.answer, now, replicate=replicate)
         if outcome.end:
@@ -179,7 +183,7 @@ class Sequencer:
             pool.counts.record_failure(failure.code)
 
     def end(self, queue: SequenceQueue, reason: str | None) -> None:
-        """Without a reason, it is as if the sequence had never begun. Call `consider` afterwards."""
+        """Ends the open sequence. Without a reason, it leaves no tombstone. Call `consider` afterwards."""
         if not queue.run:
             return
         if queue.owner:
@@ -191,14 +195,17 @@ class Sequencer:
         if reason and queue.session:
             self._sessions.end(queue.session, reason)
         elif reason and reason != "restarted":
-            self._tombstones.erect(queue.sequence_id, "", reason)
+            self._tombstones.record(queue.sequence_id, "", reason)
         if queue.step_phase is StepPhase.RUNNING:
             queue.step_phase = StepPhase.WAITING
         self._idle.clear(queue)
         queue.run, queue.pool, queue.count, queue.state = b"", None, 0, None
 
     def _accept(self, queue: SequenceQueue, head: PendingStep) -> Failure | None:
-        """A step is judged when its turn comes, since those before it may end or start the sequence."""
+        """Returns why the head step is refused, or accepts it and starts a sequence if it needs one.
+
+        A step is checked only at the head of its queue, because the steps before it may end or start the sequence.
+        """
         if queue.session and queue.session not in self._sessions:
             return self._tombstones.no_session(queue.session)
         if queue.run and not (head.step.start and queue.count):
@@ -215,7 +222,7 @@ class Sequencer:
         self._runs += 1
         queue.run, queue.pool, queue.version = b"%d.%d" % (self.epoch, self._runs), pool, pool.info.version
         if owner and owner.takes_sequences:
-            owner.seat(queue, slot)
+            owner.assign(queue, slot)
         return None
 
     def _give_up(self, pending: PendingStep, failure: Failure, now: float) -> None:
@@ -225,7 +232,7 @@ class Sequencer:
             self.consider(queue, now)
 
     def _drop(self, pending: PendingStep, failure: Failure) -> None:
-        # Without a key the client cannot make good the gap, so the sequence ends where the step stood.
+        # Without a key the client cannot safely resend the step, so the sequence ends at its position.
         pending.ends_in_gap |= not pending.queue.session and pending.call.key.startswith(MINTED)
         self.refuse(pending, failure)
 

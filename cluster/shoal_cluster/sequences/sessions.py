@@ -11,6 +11,8 @@ MAX_CALLABLES = 1024
 
 
 class Sessions:
+    """Keeps one model's sessions and callables in its ledger, and tracks when each session expires."""
+
     def __init__(self, ledger: Ledger, tombstones: Tombstones, idle_s: float, limit: int, now: float) -> None:
         self._ledger = ledger
         self._tombstones = tombstones
@@ -48,7 +50,7 @@ class Sessions:
             for handle in self._callables.pop(session):
                 self._ledger.write((Table.CALLABLES, encode((session, handle)), None))
             self._ledger.write((Table.SESSIONS, session.encode(), None))
-            self._tombstones.erect(0, session, reason)
+            self._tombstones.record(0, session, reason)
             self.idle.clear(session)
 
     def describe(self, session: str, handle: int | None) -> Binding | Failure:

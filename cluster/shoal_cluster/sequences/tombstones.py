@@ -1,4 +1,4 @@
-"""Why recent sequences and sessions are no more, so that a late step is told the truth."""
+"""Remembers why recent sequences and sessions ended, so that a late step gets an accurate error."""
 
 from collections import OrderedDict
 
@@ -21,12 +21,14 @@ _EXPLANATIONS = {
 
 
 class Tombstones:
+    """A bounded table of the reasons why sequences and sessions ended."""
+
     def __init__(self, model: str, ledger: Ledger) -> None:
         self._model = model
         self._ledger = ledger
         self._order = OrderedDict.fromkeys(ledger.tombstones)
 
-    def erect(self, sequence_id: SequenceId, session: str, reason: str) -> None:
+    def record(self, sequence_id: SequenceId, session: str, reason: str) -> None:
         key = _key(sequence_id, session)
         self._ledger.write((Table.TOMBSTONES, key, Tombstone(reason)))
         self._order[key] = None

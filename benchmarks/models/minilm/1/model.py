@@ -8,6 +8,8 @@ import triton_python_backend_utils as pb_utils
 
 
 class TritonPythonModel:
+    """Returns the mean token embedding of each sentence, running the whole batch at once."""
+
     def initialize(self, args):
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 2

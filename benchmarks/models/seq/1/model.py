@@ -2,6 +2,8 @@ import triton_python_backend_utils as pb_utils
 
 
 class TritonPythonModel:
+    """Returns each sequence's running sum, which it keeps in its own memory."""
+
     def initialize(self, args):
         self.sums = {}
 

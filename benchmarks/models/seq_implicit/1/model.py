@@ -2,6 +2,8 @@ import triton_python_backend_utils as pb_utils
 
 
 class TritonPythonModel:
+    """Returns each sequence's running sum, which the server keeps as implicit state."""
+
     def execute(self, requests):
         responses = []
         for request in requests:

@@ -2,6 +2,8 @@ import triton_python_backend_utils as pb_utils
 
 
 class TritonPythonModel:
+    """Returns the sum of its two inputs."""
+
     def execute(self, requests):
         responses = []
         for request in requests:

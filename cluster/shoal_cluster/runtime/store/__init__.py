@@ -1,1 +1,1 @@
-"""The model-free actors that hold ledgers: the rules of `sequences` and `replication`, wired to Ray."""
+"""The stores: actors that hold ledgers and run no model. They connect the rules in `sequences` to Ray."""

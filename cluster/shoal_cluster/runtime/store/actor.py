@@ -30,6 +30,8 @@ _FROM_INSTANCES = msgspec.msgpack.Decoder(Advanced | Pong)
 
 
 class Store(Endpoint):
+    """The actor that connects a `Keeper` to routers, instances, other stores and the controller."""
+
     def __init__(self, name: str, settings: Settings) -> None:
         prepare_process("store", settings.live_settings().logs)
         collect_garbage_by_the_clock()
@@ -47,7 +49,7 @@ class Store(Endpoint):
             wake=self._ticker.wake,
         )
         self._address = self.listen(Receiver(_FROM_CALLERS, self._receive, self._caller_left), settings)
-        self._routed = asyncio.Event()
+        self._has_routing_table = asyncio.Event()
         find_controller = partial(find_actor, settings.name, CONTROLLER)
         self._subscription = Subscription("store", find_controller, self._apply, self._keeper.report)
 
@@ -55,8 +57,8 @@ class Store(Endpoint):
         return "store"
 
     async def address(self) -> Address:
-        """Not before it has routes, without which it would take every model for unloaded."""
-        await self._routed.wait()
+        """Returns the address once a routing table has arrived. Without one, every model would seem unloaded."""
+        await self._has_routing_table.wait()
         return self._address
 
     async def outlast(self) -> None:
@@ -76,7 +78,7 @@ class Store(Endpoint):
         self._keeper.caller_left(channel.send)
 
     def _apply(self, routing_table: RoutingTable) -> None:
-        self._routed.set()
+        self._has_routing_table.set()
         apply_log_settings(routing_table.live_settings.logs)
         self._ticker.wake()
         self._keeper.update(routing_table, monotonic())

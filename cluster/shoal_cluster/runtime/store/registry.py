@@ -1,4 +1,4 @@
-"""Views in Ray's key-value store, one key for each epoch."""
+"""Keeps views in Ray's key-value store, under one key for each epoch."""
 
 import asyncio
 import logging
@@ -18,6 +18,8 @@ _log = logging.getLogger(__name__)
 
 
 class GcsRegistry:
+    """A registry of views in Ray's GCS that retries each operation until it succeeds."""
+
     def __init__(self, server: str, answered: Callable[[], None]) -> None:
         self._store = KeyValueStore(server)
         self._answered = answered
@@ -45,7 +47,10 @@ class GcsRegistry:
         found(latest, monotonic())
 
     async def _try(self, prefix: str, proposal: View | None) -> View | None:
-        """A proposal wins by being the latest afterwards, so taking a pruned epoch's key wins nothing."""
+        """Stores the proposal if its epoch has no view, and returns the latest view.
+
+        A proposal wins only if it is the latest afterwards, so writing the key of a pruned epoch has no effect.
+        """
         if proposal:
             await self._store.put(f"{prefix}{proposal.epoch:020}", msgspec.msgpack.encode(proposal), overwrite=False)
         if not (keys := sorted(await self._store.keys(prefix))):

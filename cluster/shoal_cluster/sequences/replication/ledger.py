@@ -1,4 +1,4 @@
-"""What must survive a crash, for one model. Records never change; they are replaced."""
+"""The records of one model that must survive a crash."""
 
 import enum
 from collections.abc import Iterable, Iterator
@@ -12,10 +12,12 @@ _RECORD_BYTES = 100
 
 
 class _Record(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    pass
+    """The base of the ledger's records, which are immutable and are replaced as a whole."""
 
 
 class SequenceRecord(_Record, frozen=True, tag=0):
+    """An open sequence as of its latest committed step."""
+
     sequence_id: SequenceId
     session: str
     revision: str
@@ -23,25 +25,33 @@ class SequenceRecord(_Record, frozen=True, tag=0):
     slot: int
     steps: int
     state: bytes | None
-    """None if only the instance has it."""
+    """The saved state, or None if only the instance has it."""
     replicated: bool
 
 
 class Receipt(_Record, frozen=True, tag=1):
+    """The record that a key has been applied, with the answer that a retry gets."""
+
     fingerprint: bytes
     answer: bytes | None
-    """None once it has been evicted."""
+    """The encoded answer, or None once it has been evicted."""
 
 
 class Tombstone(_Record, frozen=True, tag=2):
+    """The reason why a sequence or a session ended."""
+
     reason: str
 
 
 class SessionRecord(_Record, frozen=True, tag=3):
+    """An open session, with the revision that it is bound to."""
+
     revision: str
 
 
 class CallableRecord(_Record, frozen=True, tag=4):
+    """A session's callable, with the names of its feeds and fetches."""
+
     session: str
     handle: int
     feed: tuple[str, ...]
@@ -49,6 +59,8 @@ class CallableRecord(_Record, frozen=True, tag=4):
 
 
 class Table(enum.IntEnum):
+    """Names one of the ledger's tables in a change."""
+
     SEQUENCES = 0
     RECEIPTS = 1
     TOMBSTONES = 2
@@ -59,10 +71,12 @@ class Table(enum.IntEnum):
 Change: TypeAlias = tuple[Table, bytes, SequenceRecord | Receipt | Tombstone | SessionRecord | CallableRecord | None]
 
 EVERYTHING = b""
-"""The key of the tombstone that stands for all that an earlier ledger held, when both its copies died."""
+"""The key of the tombstone that covers every sequence and session of an earlier ledger that lost both its copies."""
 
 
 class Ledger:
+    """One model's tables of records, and the changes that have not yet been sent to the backup."""
+
     def __init__(self) -> None:
         self.sequences: dict[bytes, SequenceRecord] = {}
         self.receipts: dict[bytes, Receipt] = {}
@@ -92,7 +106,7 @@ class Ledger:
             self.write(change, replicate=False)
 
     def snapshot(self, chunk_bytes: int) -> Iterator[list[Change]]:
-        """Everything, in at least one chunk."""
+        """Yields every record in chunks of about `chunk_bytes`. There is always at least one chunk."""
         chunk: list[Change] = []
         size = 0
         for table in Table:
@@ -105,7 +119,7 @@ class Ledger:
         yield chunk
 
     def in_use(self) -> set[str]:
-        """The revisions that are pinned, and the instances that hold the only copy of some state."""
+        """Returns the revisions that records refer to, and the instances that hold the only copy of a state."""
         names = {record.revision for record in self.sessions.values()}
         for record in self.sequences.values():
             names.add(record.revision)

@@ -9,11 +9,13 @@ from shoal_cluster.sequences.replication.views import Send
 
 
 def spread(model: str, stores: Iterable[str]) -> list[str]:
-    """An order of preference that differs from model to model, and that everyone computes alike."""
+    """Returns the stores in an order of preference that differs between models but is the same in every process."""
     return sorted(stores, key=lambda store: zlib.crc32(f"{store}{model}".encode()))
 
 
 class Partners:
+    """Ranks the stores that this one is connected to as candidates for holding a backup."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.routing_table = RoutingTable()
@@ -25,7 +27,7 @@ class Partners:
         return self.name in self.routing_table.leaving_stores
 
     def suspect(self, store: str) -> None:
-        """Until they answer a ping, the store and the others on its node are a last resort."""
+        """Ranks a store last until it answers a ping, and likewise all stores on its node if that is not ours."""
         node = self._node_of(store)
         self._suspected &= self.connected.keys()
         for name, send in self.connected.items():
@@ -41,7 +43,8 @@ class Partners:
             spread(model, self.connected.keys() & self.routing_table.stores.keys()), key=self._drawbacks, default=None
         )
 
-    def is_beaten(self, store: str) -> bool:
+    def has_better_than(self, store: str) -> bool:
+        """Returns whether a better backup is available than this store, if it is leaving or shares our node."""
         drawbacks = (False, *self._drawbacks(store)[1:])
         return any(drawbacks) and any(self._drawbacks(other) < drawbacks for other in self.connected)
 

@@ -1,4 +1,4 @@
-"""One copy of one model's ledger, through its life as backup, candidate and primary."""
+"""The replication protocol, as one copy of one model's ledger runs it."""
 
 import enum
 import itertools
@@ -18,9 +18,11 @@ _RETRY_S = 0.1
 
 
 class Role(enum.Enum):
+    """The states of a replica."""
+
     BACKUP = enum.auto()
     SEALED = enum.auto()
-    """It answers nobody, and will try for the next epoch."""
+    """The replica answers nobody, and will try to become the primary of the next epoch."""
     INSTALLING = enum.auto()
     PROPOSING = enum.auto()
     PRIMARY = enum.auto()
@@ -32,21 +34,23 @@ Commit = Callable[[float], None]
 
 
 class Replica:
+    """One copy of a model's ledger, which acts as a backup, a candidate for primary, or the primary."""
+
     def __init__(
         self, model: str, view: View | None, partners: Partners, registry: Registry, attempts: Iterator[int], now: float
     ) -> None:
-        """With a view, this is its backup. Without, it founds a ledger if the model has none."""
+        """Creates the backup of `view`. Without a view, the replica starts a new ledger if the model has none."""
         self.model = model
         self.ledger = Ledger()
         self.role = Role.BACKUP if view else Role.SEALED
         self.view = view
         """The view in which this copy was last a member."""
         self.proposal: View | None = None
-        """The view in which it sends to a backup. It becomes `view` if it wins."""
+        """The view in which this copy sends changes to a backup. It becomes `view` if the registry accepts it."""
         self.leading = False
-        """From its first win until it is deposed or hands over, across any changes of backup."""
+        """Whether this copy has won a view and not yet been deposed or handed over. A new backup keeps it set."""
         self.table_serial = 0
-        """Older routes may lack a revision that the ledger uses."""
+        """The serial of the routing table that a home needs. An older one may lack a revision of the ledger's."""
         self._partners = partners
         self._registry = registry
         self._attempts = attempts
@@ -105,23 +109,23 @@ class Replica:
     def _wants_change(self, now: float) -> bool:
         if self.role is Role.PROPOSING:
             return False
-        if self.role is Role.SEALED or self._is_deserted(now):
+        if self.role is Role.SEALED or self._partner_is_silent(now):
             return True
         if self.role is not Role.PRIMARY or self.proposal is None:
             return False
         backup = self.proposal.backup
-        return self._partners.is_beaten(backup) or self._can_hand_over(backup)
+        return self._partners.has_better_than(backup) or self._can_hand_over(backup)
 
-    def _is_deserted(self, now: float) -> bool:
+    def _partner_is_silent(self, now: float) -> bool:
         return now >= self._heard + PATIENCE_S
 
     def _can_hand_over(self, backup: str) -> bool:
         if not self._partners.leaving or backup in self._partners.routing_table.leaving_stores:
             return False
-        return all(record.replicated for record in self.ledger.sequences.values())  # The others would be lost.
+        return all(record.replicated for record in self.ledger.sequences.values())  # Any others would be lost.
 
     def _looked_up(self, latest: View | None, now: float) -> None:
-        """Nothing is sealed until the registry has answered, so that a lost head stops no working pair."""
+        """Acts on the latest view. Sealing waits for it, so that losing the head node stops no working pair."""
         self._asking, self._next_look = False, now + _RETRY_S
         if not self._wants_change(now):
             return
@@ -129,11 +133,11 @@ class Replica:
             self._leave(Role.GONE)
             return
         old = self.proposal or self.view
-        if self.role is Role.PRIMARY and old and not self._is_deserted(now) and self._can_hand_over(old.backup):
+        if self.role is Role.PRIMARY and old and not self._partner_is_silent(now) and self._can_hand_over(old.backup):
             self._leave(Role.SEALED)
             self._next_look = now + PATIENCE_S  # The backup has this long to take over.
             return
-        if old and self.role is not Role.SEALED and self._is_deserted(now):
+        if old and self.role is not Role.SEALED and self._partner_is_silent(now):
             self._partners.suspect(old.backup if self.proposal else old.primary)
         self.role, self.proposal = Role.SEALED, None
         if partner := self._partners.best(self.model):
@@ -141,14 +145,14 @@ class Replica:
             self._install(View(self.model, epoch, self._partners.name, partner, serial, next(self._attempts)), now)
 
     def _next_epoch(self, latest: View | None) -> int | None:
-        """The epoch that this copy may try for, if it holds everything that was ever answered."""
+        """Returns the epoch that this copy may propose, or None if it may lack something that was answered."""
         latest_epoch = latest.epoch if latest else 0
         if self.view is None:
             if latest and not latest.is_lost(self._partners.routing_table):
                 return None
             if latest:
                 self.ledger.write((Table.TOMBSTONES, EVERYTHING, Tombstone("lost")), replicate=False)
-        # A copy for an epoch that is still open came from a sealed member of the latest view.
+        # A copy for an epoch that has no view yet is up to date, as it came from a sealed member of the latest view.
         elif not self._whole or (latest != self.view and latest_epoch + 1 != self.view.epoch):
             return None
         return latest_epoch + 1
@@ -163,7 +167,7 @@ class Replica:
         self._send_snapshot(now)
 
     def _send_snapshot(self, now: float) -> None:
-        """A few chunks at a time, so that acknowledgements show progress however long the whole takes."""
+        """Sends a few chunks at a time, so that acknowledgements show progress however long the snapshot takes."""
         while self._snapshot and self._number < self._acknowledged + _CHUNKS_IN_FLIGHT:
             self._append(self._snapshot.popleft(), now)
 

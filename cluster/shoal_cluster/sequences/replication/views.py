@@ -1,4 +1,4 @@
-"""Views, the messages between their members, and what members need of the world."""
+"""Views, the messages between their members, and the interface of the registry that stores them."""
 
 from collections.abc import Callable
 from typing import Protocol, TypeAlias
@@ -13,16 +13,19 @@ Send: TypeAlias = Callable[[Message], None]
 
 
 class View(msgspec.Struct, array_like=True, frozen=True):
-    """A store's name is never used again, so the name of a dead one cannot come back without its copies."""
+    """The pair of stores that holds a model's ledger in one epoch.
+
+    A store's name is never reused, so a name in a view cannot come to mean a new store that lacks the ledger.
+    """
 
     model: str
     epoch: int
     primary: str
     backup: str
     table_serial: int
-    """Of routes that list both members."""
+    """The serial of a routing table that lists both members."""
     attempt: int
-    """Tells a primary's proposals for one epoch apart."""
+    """Distinguishes a primary's proposals for one epoch."""
 
     def is_lost(self, routing_table: RoutingTable) -> bool:
         return (
@@ -31,35 +34,40 @@ class View(msgspec.Struct, array_like=True, frozen=True):
 
 
 class Append(Message, tag=50):
-    """Numbered from 1. The first ones carry the snapshot; an empty one is a heartbeat."""
+    """Carries ledger changes from the primary to its backup.
+
+    Appends are numbered from 1. The first ones carry the snapshot, and a later empty one is a heartbeat.
+    """
 
     view: View
     number: int
     changes: list[Change]
     whole: bool
-    """With this one, the backup has the whole snapshot."""
+    """Whether the backup has the whole snapshot once it has applied this message."""
     table_serial: int
 
 
 class Ack(Message, tag=51):
+    """Tells the primary that the backup has applied every append up to a number."""
+
     view: View
     number: int
 
 
 class Left(Message, tag=52):
-    """The sender plays no more part in this view."""
+    """Tells a partner that the sender is no longer a member of the view."""
 
     view: View
 
 
 Found: TypeAlias = Callable[[View | None, float], None]
-"""Gets the latest view and the time."""
+"""A callback that receives the latest view and the current time."""
 
 
 class Registry(Protocol):
-    """Where views are settled. Either call may take arbitrarily long."""
+    """The service that decides each epoch's view. Either call may take arbitrarily long."""
 
     def look_up(self, model: str, found: Found) -> None: ...
 
     def propose(self, view: View, found: Found) -> None:
-        """Takes the view unless its epoch has one, and then looks up."""
+        """Stores the view unless its epoch already has one, and then looks up the latest view."""
