@@ -10,17 +10,25 @@ import numpy.typing as npt
 import ray
 from ray import serve
 
-from shoal.listeners import Listeners
+from shoal.monitoring.metrics import Metrics
+from shoal.monitoring.page import StatusPage
+from shoal.protocols.context import ApiContext
 from shoal.protocols.parameters import apply_parameters
+from shoal.protocols.registry import make_apis
+from shoal.transports.access import Access
+from shoal.transports.listeners import Listeners
 from shoal.transports.ports import host_and_port
 from shoal_cluster.controller.actor import start_controller
 from shoal_cluster.controller.checkpoint import Deployment
+from shoal_cluster.controller.client import ControllerClient
 from shoal_cluster.core.live_settings import TraceConfig
 from shoal_cluster.core.request import Request
 from shoal_cluster.core.tensors import Array, to_tensor
+from shoal_cluster.core.tokens import Tokens
 from shoal_cluster.routing.gateway import Gateway
 from shoal_cluster.routing.homes import Scope
 from shoal_cluster.runtime import ray_internals
+from shoal_cluster.runtime.actors import private_folder
 from shoal_cluster.runtime.node_tokens import with_node_tokens
 from shoal_cluster.runtime.process import collect_garbage_by_the_clock, prepare_process
 
@@ -29,12 +37,14 @@ if TYPE_CHECKING:
 
 
 class Router:
+    """A Serve replica that serves every protocol on its own ports, through one gateway."""
+
     async def __init__(self, deployment: Deployment) -> None:  # type: ignore[misc]
         """Returns once the models are loaded, so that a RUNNING application is one that serves."""
         prepare_process("router", deployment.settings.live_settings().logs)
         _keep_serve_on_loopback()
         self._gateway = Gateway(deployment.settings, "router", lambda: start_controller(deployment))
-        self._listeners = Listeners(self._gateway, await with_node_tokens(deployment.tokens))
+        self._listeners = _make_listeners(self._gateway, await with_node_tokens(deployment.tokens))
         self._tracer = _start_tracer(self._gateway)
         await self._gateway.subscription.call("configure", deployment, serve.get_replica_context().app_name)
         await self._gateway.catch_up()
@@ -50,7 +60,7 @@ class Router:
         outputs: tuple[str, ...] = (),
         parameters: Mapping[str, Any] | None = None,
     ) -> dict[str, Array]:
-        """For other Serve deployments, through a handle. `parameters` are those of a KServe request."""
+        """Runs a request from another Serve deployment. `parameters` are those of a KServe request."""
         request = Request({name: to_tensor(name, value) for name, value in inputs.items()}, tuple(outputs))
         apply_parameters(request, parameters or {})
         served = self._gateway.resolve(model, str(version))
@@ -64,7 +74,7 @@ class Router:
             raise RuntimeError("the router no longer follows the controller")
 
     async def __del__(self) -> None:
-        """Serve's only notice that this replica is to go. It knows nothing of the requests in flight."""
+        """Drains the router. Serve calls this to stop a replica, and cannot see the requests on our sockets."""
         gateway = self._gateway
         if gateway.stopping:
             return
@@ -76,16 +86,24 @@ class Router:
             await self._tracer.close()
 
 
+def _make_listeners(gateway: Gateway, tokens: Tokens) -> Listeners:
+    host = f"{ray.get_runtime_context().get_session_name()}-{ray.util.get_node_ip_address()}"
+    folder = private_folder() / f"{host}-{gateway.settings.name}"
+    access, controller = Access(tokens), ControllerClient(gateway)
+    apis = [*make_apis(ApiContext(gateway, controller, access, folder)), StatusPage()]
+    return Listeners(gateway.settings, access, folder, apis, Metrics(controller).routes())
+
+
 def _start_tracer(gateway: Gateway) -> "Tracer | None":
     if not (config := TraceConfig.parse(gateway.settings.trace_config)).url:
         return None
-    from shoal.monitoring.tracing import Tracer  # Only those who trace pay for importing OpenTelemetry.
+    from shoal.monitoring.tracing import Tracer  # OpenTelemetry is slow to import, so it waits until it is needed.
 
     gateway.sample = (tracer := Tracer(gateway, config)).sample
     return tracer
 
 
 def _keep_serve_on_loopback() -> None:
-    """Every Serve replica opens a port for handle calls on all interfaces, even in a loopback-only Ray."""
+    """Keeps the port for handle calls on loopback in a loopback-only Ray. Serve would open it on all interfaces."""
     if ipaddress.ip_address(node := ray.util.get_node_ip_address()).is_loopback:
         ray_internals.bind_replica_port_to(host_and_port(node, 0))

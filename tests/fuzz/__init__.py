@@ -1,1 +1,1 @@
-"""Any bytes, given to any of our decoders, are refused cleanly or become a request that can travel and run."""
+"""Checks that each decoder either refuses any bytes cleanly or makes a valid, serializable request of them."""

@@ -1,3 +1,5 @@
+"""The decoders to fuzz, each with valid inputs to start from."""
+
 import contextlib
 import json
 from pathlib import Path
@@ -28,7 +30,7 @@ MAX_BYTES = 2**16
 SEPARATOR = b"\xff||"
 
 
-def travel(request):
+def check_validates_and_serializes(request):
     RequestValidator(SPEC).validate(request)
     for tensor in msgspec.msgpack.decode(msgspec.msgpack.encode(request), type=Request).inputs.values():
         assert tensor.to_array().shape == tensor.shape
@@ -36,11 +38,13 @@ def travel(request):
 
 def kserve_http(data):
     head, binary, raw = data.partition(SEPARATOR)
-    travel(http_codec.decode(SPEC, head + raw, b"%d" % len(head) if binary else None, NO_REGIONS)[0])
+    check_validates_and_serializes(
+        http_codec.decode(SPEC, head + raw, b"%d" % len(head) if binary else None, NO_REGIONS)[0]
+    )
 
 
 def kserve_grpc(data):
-    travel(grpc_codec.decode(SPEC, kserve_pb2.InferRequest.FromString(data), NO_REGIONS)[0])
+    check_validates_and_serializes(grpc_codec.decode(SPEC, kserve_pb2.InferRequest.FromString(data), NO_REGIONS)[0])
 
 
 def tensor_protos(data):
@@ -56,14 +60,14 @@ def tf_rest(data):
         rest_tensors.example(body["examples"])
     inputs = rest_predict.decode(body, signatures.find(SPEC, ""))
     json.loads(rest_predict.encode(inputs, by_rows="instances" in body))
-    travel(Request(inputs))
+    check_validates_and_serializes(Request(inputs))
 
 
 def split_stream(data):
     turns = Turns(SPEC, MAX_BYTES, lambda size_bytes: None)
     for message in data.split(SEPARATOR):
         if turn := turns.add(serving_pb2.PredictRequest.FromString(message)):
-            travel(turn.assemble(SPEC).request)
+            check_validates_and_serializes(turn.assemble(SPEC).request)
     turns.close()
 
 

@@ -1,4 +1,4 @@
-"""`shoal bench`: what a running server does with one model, as the number of clients grows."""
+"""`shoal bench`, which measures one model on a running server as the number of clients grows."""
 
 import argparse
 import asyncio
@@ -22,7 +22,7 @@ from shoal_cluster.core.errors import ConfigError, ShoalError, Unsupported
 from shoal_cluster.core.logs import printable
 from shoal_cluster.core.tensors import DTYPES, Shape, Tensor
 
-_FREE_SIZE = 16
+_VARIABLE_DIM_SIZE = 16
 _WARM_UP_S = 0.3
 
 
@@ -37,22 +37,26 @@ def run(options: argparse.Namespace) -> int:
 
 
 class _Bench:
+    """Sends synthetic requests to one model, and measures its throughput, latency and batch sizes."""
+
     def __init__(self, endpoint: Endpoint, model: str, rows: int, shapes: dict[str, Shape]) -> None:
         self._endpoint = endpoint
         self._path = f"/v2/models/{quote(model, safe='')}"
-        config, described = endpoint.call("GET", f"{self._path}/config"), endpoint.call("GET", self._path)["inputs"]
+        config, metadata = endpoint.call("GET", f"{self._path}/config"), endpoint.call("GET", self._path)["inputs"]
         if config.get("model_transaction_policy", {}).get("decoupled"):
             raise Unsupported(f"model {model!r} streams its responses, which `shoal bench` does not measure")
-        if unknown := sorted(shapes.keys() - {tensor["name"] for tensor in described}):
-            raise ConfigError(f"--shape names {unknown[0]!r}, but the inputs are {[t['name'] for t in described]}")
+        if unknown := sorted(shapes.keys() - {tensor["name"] for tensor in metadata}):
+            raise ConfigError(f"--shape names {unknown[0]!r}, but the inputs are {[t['name'] for t in metadata]}")
         batch = (rows,) if config["max_batch_size"] else ()
         self._stateful = "sequence_batching" in config
-        self.inputs = {tensor["name"]: _make_up(tensor, batch, shapes.get(tensor["name"])) for tensor in described}
+        self.inputs = {
+            tensor["name"]: _synthetic_input(tensor, batch, shapes.get(tensor["name"])) for tensor in metadata
+        }
 
     def measure(self, clients: int, seconds: float) -> tuple[object, ...]:
-        self._load(clients, _WARM_UP_S)
+        self._run_clients(clients, _WARM_UP_S)
         before = self._batches()
-        latencies, elapsed_s = self._load(clients, seconds)
+        latencies, elapsed_s = self._run_clients(clients, seconds)
         batches = self._batches() - before
         mean = sum(size * count for size, count in batches.items()) / max(batches.total(), 1)
         p50, p99 = np.percentile(latencies, [50, 99]) * 1e3
@@ -65,13 +69,13 @@ class _Bench:
             max(batches, default=0),
         )
 
-    def _load(self, clients: int, seconds: float) -> tuple[list[float], float]:
+    def _run_clients(self, clients: int, seconds: float) -> tuple[list[float], float]:
         requests = [self._requests(seconds) for _ in range(clients)]
         with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
             return runner.run(closed_loop(self._endpoint.url, requests, _require_success, self._endpoint.tls()))
 
     def _requests(self, seconds: float) -> Iterator[bytes]:
-        """On a stateful model, each client is one sequence."""
+        """Returns one client's requests. On a stateful model they form one sequence."""
         sequence = {"sequence_id": secrets.randbits(31) + 1} if self._stateful else {}
 
         def request(**flags: bool) -> bytes:
@@ -87,10 +91,10 @@ class _Bench:
         return counts
 
 
-def _make_up(described: dict[str, Any], batch: Shape, dims: Shape | None) -> Tensor:
-    """Integers are 1, which is valid as a token, an index and a mask."""
-    free = [_FREE_SIZE if size == -1 else size for size in described["shape"][len(batch) :]]
-    shape, datatype = (*batch, *(dims or free)), described["datatype"]
+def _synthetic_input(metadata: dict[str, Any], batch: Shape, dims: Shape | None) -> Tensor:
+    """Makes an input from its metadata. Integers are 1, which is valid as a token, an index and a mask."""
+    free = [_VARIABLE_DIM_SIZE if size == -1 else size for size in metadata["shape"][len(batch) :]]
+    shape, datatype = (*batch, *(dims or free)), metadata["datatype"]
     if datatype.startswith(("FP", "BF")):
         return Tensor.from_array(np.random.default_rng(0).random(shape).astype(DTYPES[datatype]))
     return Tensor.from_array(np.full(shape, "hello" if datatype == "BYTES" else 1, DTYPES[datatype]))

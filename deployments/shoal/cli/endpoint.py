@@ -1,4 +1,4 @@
-"""A router's HTTP port, as the commands reach it."""
+"""The HTTP client through which the commands call a router."""
 
 import argparse
 import os
@@ -17,6 +17,8 @@ _CONNECT_TIMEOUT_S = 5
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A router's URL, with the token and TLS files for calling it."""
+
     url: str
     token: str = ""
     files: Tls = field(default_factory=Tls)

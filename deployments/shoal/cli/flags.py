@@ -1,4 +1,4 @@
-"""A flag for each setting, spelled as Triton or TensorFlow Serving spells it."""
+"""Defines a flag for each setting, spelled as Triton or TensorFlow Serving spells it."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""HTTP load that costs little enough to share a machine with the server."""
+"""An HTTP load generator that uses little enough CPU to share a machine with the server."""
 
 import asyncio
 import contextlib
@@ -17,13 +17,13 @@ from shoal_cluster.core.tensors import Tensor
 
 Answer: TypeAlias = tuple[int, bytes]
 Check: TypeAlias = Callable[[bytes, Answer], object]
-"""Gets each request and its answer, and raises if that is wrong."""
+"""It is given each request and its answer, and raises if the answer is wrong."""
 
 
 def inference_request(
     path: str, inputs: Mapping[str, Tensor], parameters: Parameters, headers: Mapping[str, str] | None = None
 ) -> bytes:
-    """A whole HTTP request, with binary tensors both ways."""
+    """Returns a whole HTTP request, with binary tensors both ways."""
     described = [
         {"name": name, "datatype": t.datatype, "shape": t.shape, "parameters": {"binary_data_size": len(t.data)}}
         for name, t in inputs.items()
@@ -41,7 +41,7 @@ def inference_request(
 
 
 class Line(asyncio.Protocol):
-    """One connection, with one request at a time."""
+    """An HTTP client connection that has one request in flight at a time."""
 
     @classmethod
     async def open(cls, url: str, tls: ssl.SSLContext | None = None) -> "Line":
@@ -86,20 +86,20 @@ class Line(asyncio.Protocol):
 async def closed_loop(
     url: str, clients: list[Iterator[bytes]], check: Check, tls: ssl.SSLContext | None = None
 ) -> tuple[list[float], float]:
-    """Each client sends its next request when its last is answered. Returns the latencies and the time taken."""
+    """Runs clients that each send a request once their last is answered. Returns the latencies and the duration."""
     latencies: list[float] = []
 
-    async def run(line: Line, requests: Iterator[bytes]) -> None:
+    async def run(connection: Line, requests: Iterator[bytes]) -> None:
         for request in requests:
             sent = perf_counter()
-            answer = await line.ask(request)
+            answer = await connection.ask(request)
             latencies.append(perf_counter() - sent)
             check(request, answer)
 
     with contextlib.ExitStack() as stack:
-        lines = [stack.enter_context(contextlib.closing(await Line.open(url, tls))) for _ in clients]
+        connections = [stack.enter_context(contextlib.closing(await Line.open(url, tls))) for _ in clients]
         began = perf_counter()
-        await asyncio.gather(*map(run, lines, clients))
+        await asyncio.gather(*map(run, connections, clients))
         return latencies, perf_counter() - began
 
 

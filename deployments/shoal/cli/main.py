@@ -1,4 +1,4 @@
-"""Parses the command line. Each command imports what it needs, so only `serve` pays for Ray."""
+"""Parses the command line. Each command imports what it needs, so only `serve` imports Ray."""
 
 import argparse
 import importlib

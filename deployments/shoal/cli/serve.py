@@ -1,4 +1,4 @@
-"""`shoal serve`."""
+"""`shoal serve`, which starts a server and runs until it is stopped."""
 
 import argparse
 import contextlib
@@ -28,7 +28,7 @@ def run(options: argparse.Namespace) -> int:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(line_buffering=True)  # Or what models print reaches a file or a pipe only at exit.
+        sys.stdout.reconfigure(line_buffering=True)  # Otherwise a pipe gets what models print only at exit.
     settings = settings_from(options, **({} if options.address else EMBEDDED_SETTINGS))
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")
     os.environ.setdefault("RAY_COLOR_PREFIX", str(int(sys.stderr.isatty())))
@@ -41,7 +41,7 @@ def run(options: argparse.Namespace) -> int:
             _join(options.address)
         else:
             cleanup.enter_context(EmbeddedRay(settings)).connect()
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has put its own in place.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has replaced the handler set above.
         from shoal.client.launch import Launch
 
         launch = Launch(settings)
@@ -74,7 +74,7 @@ def _announce(status: Any, scheme: str) -> None:
 
 
 def _example(address: str, status: Any) -> str:
-    """A request to the first model whose inputs are short enough to type."""
+    """Returns a curl command for the first model whose inputs are short enough to type."""
     for model in (row["name"] for row in status["models"] if row["state"] == "READY"):
         path = f"/v2/models/{quote(model)}"
         metadata = Endpoint(f"http://{address}").call("GET", path)

@@ -1,4 +1,4 @@
-"""The server's status as tables."""
+"""Prints the server's status as tables."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""What the client's objects need of a server, and the one background loop on which they ask for it."""
+"""The client's interface to a server, and the background event loop on which its calls run."""
 
 import asyncio
 import concurrent.futures
@@ -21,7 +21,7 @@ _starting_loop = threading.Lock()
 
 @dataclass(frozen=True)
 class Remote:
-    """How to reach a server over gRPC."""
+    """The addresses, credentials and retry time for reaching a server over gRPC."""
 
     addresses: tuple[str, ...]
     retry_for_s: float
@@ -30,17 +30,19 @@ class Remote:
 
 
 class Connection(Protocol):
+    """The calls that the client makes on a server, either over gRPC or from inside the Ray cluster."""
+
     def responses(
         self, model: str, version: str, request: Request, release_inputs: Callable[[], None]
     ) -> AsyncGenerator[Response, None]:
-        """All but the last are pieces. It calls `release_inputs` if it is done with them before it ends."""
+        """Runs a request and yields its responses. It may call `release_inputs` early, once it has copied them."""
 
     async def predict(
-        self, named: ModelSpec, inputs: dict[str, Tensor], outputs: Sequence[str]
+        self, model_spec: ModelSpec, inputs: dict[str, Tensor], outputs: Sequence[str]
     ) -> dict[str, Tensor]: ...
 
     async def datatypes(self, model: str, version: str) -> dict[str, str]:
-        """Of the model's inputs."""
+        """Returns the datatype of each of the model's inputs."""
 
     async def refer_to(self, reference: Any, datatype: str, shape: Shape | None) -> Tensor: ...
 
@@ -91,4 +93,4 @@ def wait(work: Coroutine[Any, Any, T]) -> T:
     try:
         return future.result()
     finally:
-        future.cancel()  # For Ctrl-C.
+        future.cancel()  # This stops the work if Ctrl-C interrupted the wait.

@@ -26,8 +26,10 @@ from shoal_protos.serving_pb2 import ModelSpec
 
 
 class ClusterConnection:
+    """A connection that runs requests through a gateway in this process, which is part of the Ray cluster."""
+
     def __init__(self, name: str) -> None:
-        """Opens at its first use. A worker makes one while it unpickles, when it cannot call Ray."""
+        """Defers connecting until the first call, because a worker cannot call Ray while it unpickles a server."""
         self._name = name
         self._opening = asyncio.Lock()
         self._opened: tuple[Gateway, SessionRouter] | None = None
@@ -36,20 +38,22 @@ class ClusterConnection:
     async def responses(
         self, model: str, version: str, request: Request, release_inputs: Callable[[], None]
     ) -> AsyncGenerator[Response, None]:
-        """The inputs are not copied, and are needed to the end in case an instance dies."""
+        """Keeps the inputs until the end, because they are not copied and are sent again if an instance dies."""
         gateway = await self._gateway()
         responses = gateway.responses(gateway.resolve(model, version), request, math.inf, Scope(bool(version)))
         async with contextlib.aclosing(responses):
             async for response in responses:
                 yield response
 
-    async def predict(self, named: ModelSpec, inputs: dict[str, Tensor], outputs: Sequence[str]) -> dict[str, Tensor]:
+    async def predict(
+        self, model_spec: ModelSpec, inputs: dict[str, Tensor], outputs: Sequence[str]
+    ) -> dict[str, Tensor]:
         gateway, joiner = await self._gateway(), Joiner()
-        served = Service(gateway, await self._controller()).resolve(named)
-        signature = signatures.find(served.spec, named.signature_name, FailedPrecondition)
+        served = Service(gateway, await self._controller()).resolve(model_spec)
+        signature = signatures.find(served.spec, model_spec.signature_name, FailedPrecondition)
         prediction = Prediction(served.spec, signature, inputs, outputs)
         async with contextlib.aclosing(
-            gateway.responses(served, prediction.request, math.inf, scope_of(named))
+            gateway.responses(served, prediction.request, math.inf, scope_of(model_spec))
         ) as answers:
             async for response in answers:
                 for alias, tensor in prediction.outputs(response).items():

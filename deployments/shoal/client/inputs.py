@@ -1,4 +1,4 @@
-"""Turns what a caller has into a tensor, without copying it where that is possible."""
+"""Turns an array, a buffer or an ObjectRef into a tensor, without copying it where that is possible."""
 
 import math
 import sys
@@ -15,6 +15,8 @@ from shoal_cluster.core.tensors import DTYPES, Tensor, datatype_of, show_shape, 
 
 @dataclass(frozen=True)
 class Input:
+    """One input of a request, in the form in which the caller gave it."""
+
     name: str
     data: Any
     dims: Sequence[int] | None
@@ -27,7 +29,7 @@ class Input:
             return self._from_array()
         if shape is None and is_raw:
             raise InvalidRequest(f"input {self.name!r} is a plain buffer, which has no shape; give its dims")
-        # Neither says what it holds, so it is taken for what the model expects.
+        # A buffer or an ObjectRef has no datatype of its own, so the model's is assumed.
         datatype = "" if shape is None else (await connection.datatypes(model, version)).get(self.name, "UINT8")
         if is_reference:
             return await connection.refer_to(data, datatype, shape)

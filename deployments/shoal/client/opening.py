@@ -1,4 +1,4 @@
-"""`shoal.serve` and `shoal.connect`. Ray is imported only by those that need it."""
+"""Defines `shoal.serve` and `shoal.connect`. A client that connects over gRPC never imports Ray."""
 
 import contextlib
 import functools
@@ -83,15 +83,15 @@ def _open(server: str | Remote, cleanup: contextlib.ExitStack) -> Server:
     connection = _connection(server)
     cleanup.callback(lambda: wait(connection.close()))
     if isinstance(server, str):
-        wait(connection.status())  # So that a missing server is an error now, and not at the first request.
+        wait(connection.status())  # This reports a missing server now, and not at the first request.
     owned = cleanup.pop_all()
-    # Not plain atexit, which runs after Python has stopped taking work for threads.
+    # A plain atexit handler would run after Python has stopped taking work for threads.
     threading._register_atexit(owned.close)  # type: ignore[attr-defined]
-    return Server(connection, functools.partial(_shared, server), owned)
+    return Server(connection, functools.partial(_unpickle_server, server), owned)
 
 
 def _connection(server: str | Remote) -> Connection:
-    """A name stands for that server in this Ray cluster."""
+    """Makes a gRPC connection or, given a name, a connection to that server in this Ray cluster."""
     if isinstance(server, Remote):
         from shoal.client.remote import RemoteConnection
 
@@ -102,7 +102,7 @@ def _connection(server: str | Remote) -> Connection:
 
 
 @functools.lru_cache(16)
-def _shared(server: str | Remote) -> Server:
-    """What a pickled server becomes: one connection for all the tasks of a worker, which none of them closes."""
-    reconnect = functools.partial(_shared, server)
+def _unpickle_server(server: str | Remote) -> Server:
+    """Unpickles a server. All the tasks of a worker share one connection, which none of them can close."""
+    reconnect = functools.partial(_unpickle_server, server)
     return Server(_connection(server), reconnect, contextlib.ExitStack())

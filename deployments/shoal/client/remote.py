@@ -1,4 +1,4 @@
-"""A connection over gRPC, which tries the next router when that is safe and may help."""
+"""The client's gRPC connection, which retries on the next router after a transient error when that is safe."""
 
 import asyncio
 import itertools
@@ -30,11 +30,11 @@ M = TypeVar("M", bound=Message)
 
 _KSERVE, _MASTER = "/inference.GRPCInferenceService/", "/tensorflow.MasterService/"
 _PREDICT_STREAMED = "/tensorflow.serving.PredictionService/PredictStreamed"
-_FIRST_PAUSE_S = 0.02
-_LONGEST_PAUSE_S = 1
+_FIRST_BACKOFF_S = 0.02
+_MAX_BACKOFF_S = 1
 _MAX_FETCH_BYTES = 2**31
 # A router that is shutting down cancels the calls that reach it in its last moment.
-_PASSING = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+_TRANSIENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     ("grpc.initial_reconnect_backoff_ms", 200),
@@ -44,11 +44,13 @@ _OPTIONS = [
     ("grpc.http2.ping_timeout_ms", 2000),
     ("grpc.keepalive_timeout_ms", 2000),
     ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.min_reconnect_backoff_ms", 2000),  # Despite its name, how long connecting may take.
+    ("grpc.min_reconnect_backoff_ms", 2000),  # Despite its name, this is the connect timeout.
 ]
 
 
 class RemoteConnection:
+    """A connection that calls one or more routers over gRPC."""
+
     def __init__(self, remote: Remote) -> None:
         self._addresses = remote.addresses
         self._retry_for_s = remote.retry_for_s
@@ -63,11 +65,11 @@ class RemoteConnection:
     ) -> AsyncGenerator[Response, None]:
         payload = _encode(model, version, request)
         release_inputs()
-        repeatable = request.request_id or not request.sequence_id
-        retry_for_s = min(self._retry_for_s, request.timeout_us / 1e6 or self._retry_for_s) if repeatable else 0
+        idempotent = request.request_id or not request.sequence_id
+        retry_for_s = min(self._retry_for_s, request.timeout_us / 1e6 or self._retry_for_s) if idempotent else 0
         if model not in self._decoupled:
             try:
-                reply = await self._persist(
+                reply = await self._with_retries(
                     lambda c: c.unary_unary(f"{_KSERVE}ModelInfer")(payload, metadata=self._metadata), retry_for_s
                 )
                 yield _decode(kserve.InferResponse.FromString(reply))
@@ -86,7 +88,7 @@ class RemoteConnection:
                 stream.cancel()
                 raise
 
-        stream, reply = await self._persist(open_stream, retry_for_s)
+        stream, reply = await self._with_retries(open_stream, retry_for_s)
         try:
             while not (response := _decode(kserve.StreamResponse.FromString(reply).infer_response)).final:
                 yield response
@@ -97,18 +99,20 @@ class RemoteConnection:
         finally:
             stream.cancel()
 
-    async def predict(self, named: ModelSpec, inputs: dict[str, Tensor], outputs: Sequence[str]) -> dict[str, Tensor]:
-        async def run_turn(channel: Any) -> dict[str, Tensor]:
+    async def predict(
+        self, model_spec: ModelSpec, inputs: dict[str, Tensor], outputs: Sequence[str]
+    ) -> dict[str, Tensor]:
+        async def run_stream(channel: Any) -> dict[str, Tensor]:
             stream = channel.stream_stream(_PREDICT_STREAMED)(
-                split_predict.messages(named, inputs, outputs), metadata=self._metadata
+                split_predict.messages(model_spec, inputs, outputs), metadata=self._metadata
             )
             try:
                 return await asyncio.to_thread(split_predict.outputs_of, stream)
             finally:
                 stream.cancel()
 
-        # A blocking channel, because grpc.aio loses the status of a call that is refused while it is still writing.
-        return await self._persist(run_turn, self._retry_for_s, grpc)
+        # This uses a blocking channel, because grpc.aio loses the status of a call that is refused while it writes.
+        return await self._with_retries(run_stream, self._retry_for_s, grpc)
 
     async def datatypes(self, model: str, version: str) -> dict[str, str]:
         asked = kserve.ModelRef(name=model, version=version)
@@ -166,15 +170,17 @@ class RemoteConnection:
             return api.secure_channel(address, self._credentials, _OPTIONS)
         return api.insecure_channel(address, _OPTIONS)
 
-    async def _call(self, path: str, request: Message, reply: type[M], repeatable: bool = True) -> M:
+    async def _call(self, path: str, request: Message, reply: type[M], idempotent: bool = True) -> M:
         payload = request.SerializeToString()
         return reply.FromString(
-            await self._persist(
-                lambda c: c.unary_unary(path)(payload, metadata=self._metadata), self._retry_for_s * repeatable
+            await self._with_retries(
+                lambda c: c.unary_unary(path)(payload, metadata=self._metadata), self._retry_for_s * idempotent
             )
         )
 
-    async def _persist(self, call: Callable[[Any], Awaitable[T]], retry_for_s: float, api: ModuleType = grpc.aio) -> T:
+    async def _with_retries(
+        self, call: Callable[[Any], Awaitable[T]], retry_for_s: float, api: ModuleType = grpc.aio
+    ) -> T:
         began, routers = time.monotonic(), len(self._addresses)
         for attempt in itertools.count():
             current = self._current
@@ -183,12 +189,12 @@ class RemoteConnection:
             try:
                 return await call(self._channels[current, api])
             except grpc.RpcError as failure:
-                error, passing = _error(failure), failure.code() in _PASSING
-            if passing:
+                error, transient = _error(failure), failure.code() in _TRANSIENT
+            if transient:
                 self._current = (current + 1) % routers
-            if not passing or time.monotonic() >= began + retry_for_s:
+            if not transient or time.monotonic() >= began + retry_for_s:
                 break
-            await asyncio.sleep(min(_FIRST_PAUSE_S * 2 ** min(attempt // routers, 10), _LONGEST_PAUSE_S))
+            await asyncio.sleep(min(_FIRST_BACKOFF_S * 2 ** min(attempt // routers, 10), _MAX_BACKOFF_S))
         raise error
 
 
@@ -202,7 +208,7 @@ def _encode(model: str, version: str, request: Request) -> bytes:
                 entry.parameters[POLICY].string_param = policy
     for name in request.outputs:
         message.outputs.add(name=name)
-    steering: Parameters = {
+    reserved: Parameters = {
         "priority": request.priority,
         "timeout": request.timeout_us,
         "request_id": request.request_id,
@@ -212,7 +218,7 @@ def _encode(model: str, version: str, request: Request) -> bytes:
         "shoal.trace": request.trace is not None,
         "triton_enable_empty_final_response": True,
     }
-    set_parameters(message, (request.parameters or {}) | {name: value for name, value in steering.items() if value})
+    set_parameters(message, (request.parameters or {}) | {name: value for name, value in reserved.items() if value})
     return message.SerializeToString()
 
 

@@ -1,4 +1,4 @@
-"""The full request object."""
+"""The client's request object, which gives access to every option of a request."""
 
 import asyncio
 import contextlib
@@ -19,10 +19,12 @@ from shoal_cluster.core.errors import InvalidRequest
 from shoal_cluster.core.tensors import Tensor
 from shoal_cluster.core.trace import Trace
 
-_turns: weakref.WeakValueDictionary[object, asyncio.Lock] = weakref.WeakValueDictionary()
+_sequence_locks: weakref.WeakValueDictionary[object, asyncio.Lock] = weakref.WeakValueDictionary()
 
 
 class SequenceFlags(enum.Flag):
+    """Marks a request as the first step of its sequence, the last, or both."""
+
     NONE = 0
     START = 1
     END = 2
@@ -47,46 +49,46 @@ class RequestOptions(TypedDict, total=False):
 
 @dataclass(eq=False)
 class Request:
-    """Made by `Server.create_request`. A wrong value raises InvalidRequest when it is set."""
+    """An inference request, made by `Server.create_request`. Setting a wrong value raises InvalidRequest."""
 
     _connection: Connection = field(repr=False)
     model: str
     version: int | None = None
     id: str = ""
-    """Echoed in the response."""
+    """The response carries the same ID."""
     request_id: int | str | None = None
-    """A repeat under this key is applied once. 0 is none; None is none too, except that a step gets a fresh one."""
+    """Requests with the same key are applied once. 0 means no key. With None, a sequence's step gets a new key."""
     correlation_id: int | str = 0
     flags: SequenceFlags = SequenceFlags.NONE
     priority: int = 0
     """1 is the most urgent, and 0 the model's default."""
     timeout_s: float = 0
-    """How long it may wait in a queue; 0 is for ever."""
+    """The request may wait this long in a queue. 0 means no limit."""
     parameters: Mapping[str, bool | int | float | str] = field(default_factory=dict)
     outputs: Sequence[str] = ()
-    """Empty asks for all."""
+    """If it is empty, every output is returned."""
     allocator: Allocator | None = None
     trace: bool = False
     """Whether the final response carries a `Trace`."""
 
     def __post_init__(self) -> None:
         self._inputs: dict[tuple[str, str], Input] = {}
-        self._describe()
+        self._validated()
         self._submitted = False
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not name.startswith("_") and name not in self.__dataclass_fields__:
             raise AttributeError(f"a request has no attribute {name!r}")
-        if name in ("parameters", "outputs"):  # Copies that cannot be changed behind the request's back.
+        if name in ("parameters", "outputs"):  # Immutable copies cannot be changed without being checked.
             value = MappingProxyType(dict(value)) if name == "parameters" else tuple(value)
         checked = not name.startswith("_") and hasattr(self, "_submitted")
         if checked:
-            self._require_open()
+            self._require_unsubmitted()
         before = vars(self).get(name)
         super().__setattr__(name, value)
         try:
             if checked:
-                self._describe()
+                self._validated()
         except InvalidRequest:
             super().__setattr__(name, before)
             raise
@@ -101,20 +103,20 @@ class Request:
         With `policy`, it is the buffer for the instances under that host policy. Leave the data as it is until
         the future's `inputs_released` is done.
         """
-        self._require_open()
+        self._require_unsubmitted()
         if (name, policy or "") in self._inputs:
             raise InvalidRequest(f"input {name!r} has that buffer already; remove it first")
         self._inputs[name, policy or ""] = Input(name, data, None if dims is None else tuple(dims))
 
     def remove_input(self, name: str) -> list[Any]:
-        """Returns the input's buffers."""
-        self._require_open()
+        """Removes an input and returns its buffers."""
+        self._require_unsubmitted()
         if name not in self.inputs:
             raise InvalidRequest(f"the request has no input {name!r}; its inputs are {self.inputs}")
         return [self._inputs.pop(key).data for key in list(self._inputs) if key[0] == name]
 
     def remove_all_inputs(self) -> list[Any]:
-        self._require_open()
+        self._require_unsubmitted()
         return [buffer for name in self.inputs for buffer in self.remove_input(name)]
 
     def infer(self) -> Response:
@@ -126,9 +128,9 @@ class Request:
 
     def infer_async(self) -> ResponseFuture:
         """Submits the request, which can be done once. Steps of one sequence run in the order of these calls."""
-        self._require_open()
+        self._require_unsubmitted()
         self._submitted, released = True, Future()
-        released.set_running_or_notify_cancel()  # So that an impatient waiter cannot cancel it for the others.
+        released.set_running_or_notify_cancel()  # This stops one waiter from cancelling it for the others.
         buffers = [entry.data for entry in self._inputs.values()]
 
         def release() -> None:
@@ -138,11 +140,11 @@ class Request:
         return ResponseFuture(self._responses(release), released, release)
 
     async def _responses(self, release: Callable[[], None]) -> AsyncGenerator[Response, None]:
-        request, version = self._describe(), "" if self.version is None else str(self.version)
+        request, version = self._validated(), "" if self.version is None else str(self.version)
         if self.request_id is None and self.correlation_id:
             request.request_id = mint_request_id()
-        line = (self._connection, self.model, self.correlation_id or self)
-        async with _turns.setdefault(line, asyncio.Lock()):
+        sequence = (self._connection, self.model, self.correlation_id or self)
+        async with _sequence_locks.setdefault(sequence, asyncio.Lock()):
             by_policy: dict[str, dict[str, Tensor]] = {}
             for (name, policy), entry in self._inputs.items():
                 by_policy.setdefault(policy, {})[name] = await entry.to_tensor(self._connection, self.model, version)
@@ -155,14 +157,14 @@ class Request:
                     yield make_response(self.model, self.id, response, self.allocator)
                     response.acknowledge()
 
-    def _describe(self) -> core.Request:
-        """Everything but the inputs, checked as a router checks it."""
+    def _validated(self) -> core.Request:
+        """Returns the server's form of this request without its inputs, checked as a router would check it."""
         if not isinstance(self.timeout_s, int | float) or not 0 <= self.timeout_s < 1e12:
             raise InvalidRequest("timeout_s must be a number of seconds, or 0 for none")
         if not isinstance(self.flags, SequenceFlags):
             raise InvalidRequest("flags must be made of SequenceFlags.START and SequenceFlags.END")
         request = core.Request({}, tuple(self.outputs), text("id", str(self.id)), trace=Trace() if self.trace else None)
-        steering = {
+        reserved = {
             "priority": self.priority,
             "timeout": math.ceil(self.timeout_s * 1e6),
             "request_id": self.request_id or 0,
@@ -170,11 +172,11 @@ class Request:
             "sequence_start": SequenceFlags.START in self.flags,
             "sequence_end": SequenceFlags.END in self.flags,
         }
-        if taken := sorted(steering.keys() & self.parameters.keys()):
+        if taken := sorted(reserved.keys() & self.parameters.keys()):
             raise InvalidRequest(f"the parameters {taken} are reserved; use the request's own attributes")
-        apply_parameters(request, {**self.parameters, **steering})
+        apply_parameters(request, {**self.parameters, **reserved})
         return request
 
-    def _require_open(self) -> None:
+    def _require_unsubmitted(self) -> None:
         if self._submitted:
             raise InvalidRequest("the request has been submitted, and can be neither changed nor submitted again")

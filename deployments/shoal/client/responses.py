@@ -1,4 +1,4 @@
-"""Responses, the buffers that they land in, and the future that brings them."""
+"""The client's responses, their output buffers, and the future that delivers them."""
 
 import asyncio
 import concurrent.futures
@@ -16,20 +16,22 @@ from shoal_cluster.core.tensors import DTYPES, Array, Tensor, show_shape
 from shoal_cluster.core.trace import Trace
 
 Allocator: TypeAlias = Callable[[str, np.dtype[Any], tuple[int, ...]], Any]
-"""Gets an output's name, type and shape. Returns a writable array, buffer or DLPack tensor of at least that size."""
+"""It is given an output's name, type and shape, and returns a writable array, buffer or DLPack tensor that fits it."""
 
 _READ_AHEAD = 16
 
 
 @dataclass(frozen=True)
 class Response:
+    """One response of a model, with its outputs as arrays."""
+
     model: str
     version: int
     id: str
     outputs: dict[str, Array]
     parameters: core.Parameters
     buffers: dict[str, Any]
-    """What the request's allocator returned. The outputs are views of these."""
+    """These are the buffers that the request's allocator returned. The outputs are views of them."""
     trace: Trace | None
     final: bool
 
@@ -44,7 +46,7 @@ def make_response(model: str, echoed_id: str, response: core.Response, allocator
         try:
             if allocator:
                 buffers[name] = allocator(name, DTYPES[tensor.datatype], tensor.shape)
-            outputs[name] = _land(tensor, buffers[name]) if allocator else tensor.to_array()
+            outputs[name] = _copy_into(tensor, buffers[name]) if allocator else tensor.to_array()
         except Exception as cause:
             wanted = f"{tensor.datatype}{show_shape(tensor.shape)}"
             error = ShoalError(
@@ -57,7 +59,7 @@ def make_response(model: str, echoed_id: str, response: core.Response, allocator
     )
 
 
-def _land(tensor: Tensor, buffer: Any) -> Array:
+def _copy_into(tensor: Tensor, buffer: Any) -> Array:
     if not isinstance(buffer, np.ndarray):
         buffer = np.from_dlpack(buffer) if hasattr(buffer, "__dlpack__") else np.frombuffer(buffer, np.uint8)
     dtype = DTYPES[tensor.datatype]
@@ -78,7 +80,10 @@ class Future(concurrent.futures.Future[Any]):
 
 
 class ResponseFuture:
-    """Wait for it, await it, or iterate over it, with `for` or `async for`, if the model gives several responses."""
+    """The pending result of a request.
+
+    Call `result` or await it. If the model gives several responses, iterate over it with `for` or `async for`.
+    """
 
     def __init__(
         self, responses: AsyncGenerator[Response, None], inputs_released: Future, release: Callable[[], None]
@@ -87,17 +92,20 @@ class ResponseFuture:
         """Gives the request's input buffers back as soon as they may be reused, whatever becomes of the request."""
         self._first: concurrent.futures.Future[Response] = concurrent.futures.Future()
         self._queue: asyncio.Queue[Response | BaseException] = asyncio.Queue()
-        self._room = asyncio.Semaphore(_READ_AHEAD)
+        self._read_ahead = asyncio.Semaphore(_READ_AHEAD)
         self._exhausted = False
         self._release = release
         background_loop().call_soon_threadsafe(self._start, responses)
 
     def result(self, timeout: float | None = None) -> Response:
-        """Raises the request's error, TimeoutError, or CancelledError. A timeout does not cancel the request."""
-        return self._only(self._first.result(timeout))
+        """Returns the response, or raises the request's error, TimeoutError or CancelledError.
+
+        A timeout does not cancel the request.
+        """
+        return self._require_single(self._first.result(timeout))
 
     def done(self) -> bool:
-        """Whether `result` would return at once."""
+        """Returns whether `result` would return at once."""
         return self._first.done()
 
     def cancel(self) -> None:
@@ -110,10 +118,10 @@ class ResponseFuture:
         except asyncio.CancelledError:
             self.cancel()
             raise
-        return self._only(first)
+        return self._require_single(first)
 
     def __iter__(self) -> Iterator[Response]:
-        """Leaving the loop early cancels the request."""
+        """Yields each response. Leaving the loop early cancels the request."""
         try:
             while response := wait(self._next()):
                 yield response
@@ -127,7 +135,7 @@ class ResponseFuture:
         finally:
             self.cancel()
 
-    def _only(self, first: Response) -> Response:
+    def _require_single(self, first: Response) -> Response:
         if not first.final:
             raise InvalidRequest(f"model {first.model!r} gives several responses; iterate over infer_async() instead")
         return first
@@ -145,7 +153,7 @@ class ResponseFuture:
                     self._first.set_result(response)
                 self._queue.put_nowait(response)
                 if not response.final:
-                    await self._room.acquire()
+                    await self._read_ahead.acquire()
 
     def _ended(self, task: asyncio.Task[None]) -> None:
         self._release()
@@ -158,9 +166,9 @@ class ResponseFuture:
         if self._exhausted:
             return None
         item = await self._queue.get()
-        self._room.release()
+        self._read_ahead.release()
         self._exhausted = isinstance(item, BaseException) or item.final
         if isinstance(item, BaseException):
             raise item
-        # A decoupled model often ends with a response that says nothing but that.
+        # A decoupled model often ends with an empty final response, which the caller does not need.
         return None if item.final and not item.outputs else item

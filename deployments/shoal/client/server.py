@@ -13,6 +13,7 @@ from shoal.client.requests import Request, RequestOptions, SequenceFlags
 from shoal.client.responses import ResponseFuture
 from shoal.client.sessions import Session
 from shoal_cluster.backends.model import Model
+from shoal_cluster.config.document import Document
 from shoal_cluster.config.spec import config_type
 from shoal_cluster.core.errors import ConfigError
 from shoal_cluster.core.tensors import DTYPES, Array, datatype_of, to_tensor
@@ -20,11 +21,11 @@ from shoal_protos.model_config_pb2 import ModelConfig
 from shoal_protos.serving_pb2 import ModelSpec
 
 Tensors: TypeAlias = Mapping[str, tuple[npt.DTypeLike, Sequence[int]]]
-"""Each tensor's type, as numpy or KServe names it, and its dims without the batch's."""
+"""Maps each tensor to its type, as numpy or KServe names it, and its dims without the batch dimension."""
 
 
 class Server:
-    """Made by `shoal.serve` or `shoal.connect`. Threads may share it, and Ray tasks may be given it."""
+    """A handle to a running server, made by `shoal.serve` or `shoal.connect`. Threads and Ray tasks may share it."""
 
     def __init__(
         self, connection: Connection, reconnect: Callable[[], "Server"], cleanup: contextlib.ExitStack
@@ -52,17 +53,17 @@ class Server:
         signature: str = "",
         outputs: Sequence[str] = (),
     ) -> dict[str, Array]:
-        """TensorFlow Serving's Predict, on any model. A `version` that is a string is a label.
+        """Runs TensorFlow Serving's Predict on any model. A `version` that is a string is a label.
 
         Over gRPC, tensors travel in pieces both ways, so they may be larger than any message.
         """
-        named = ModelSpec(name=model, signature_name=signature)
+        model_spec = ModelSpec(name=model, signature_name=signature)
         if isinstance(version, str):
-            named.version_label = version
+            model_spec.version_label = version
         elif version is not None:
-            named.version.value = version
+            model_spec.version.value = version
         tensors = {name: to_tensor(name, value) for name, value in inputs.items()}
-        return {name: t.to_array() for name, t in wait(self._connection.predict(named, tensors, outputs)).items()}
+        return {name: t.to_array() for name, t in wait(self._connection.predict(model_spec, tensors, outputs)).items()}
 
     def create_request(self, model: str, version: int | None = None, **options: Unpack[RequestOptions]) -> Request:
         fields: dict[str, Any] = dict(options)
@@ -73,7 +74,7 @@ class Server:
         return request
 
     def create_session(self, model: str, version: int | None = None) -> Session:
-        """The session stays on the version that it starts with, whatever is loaded later."""
+        """Opens a session, which stays on the version that it starts with, whatever is loaded later."""
         handle = wait(self._connection.open_session(model, "" if version is None else str(version)))
         return Session(self._connection, handle)
 
@@ -101,16 +102,15 @@ class Server:
         name = name or model.__name__
         if "/" in name or name.startswith("."):
             raise ConfigError(f"{name!r} cannot name a model; leave out slashes and leading dots")
-        wait(
-            self._connection.load_class(name, _config_text(inputs or {}, outputs or {}, max_batch_size, config), model)
-        )
+        text = _config_text(name, inputs or {}, outputs or {}, max_batch_size, config)
+        wait(self._connection.load_class(name, text, model))
         return name
 
     def unload(self, model: str) -> None:
         wait(self._connection.unload(model))
 
     def status(self) -> dict[str, Any]:
-        """What `shoal status --json` prints."""
+        """Returns what `shoal status --json` prints."""
         return dict(wait(self._connection.status()))
 
     def close(self) -> None:
@@ -133,7 +133,9 @@ class Server:
         return request
 
 
-def _config_text(inputs: Tensors, outputs: Tensors, max_batch_size: int, more: str) -> str:
+def _config_text(model: str, inputs: Tensors, outputs: Tensors, max_batch_size: int, user_text: str) -> str:
+    """Returns the config.pbtxt of a class. The user's text comes first, so that errors give its own line numbers."""
+    given = Document(model, "config.pbtxt", user_text).parse()
     config = ModelConfig(max_batch_size=max_batch_size)
     for entries, tensors in ((config.input, inputs), (config.output, outputs)):
         for name, description in tensors.items():
@@ -145,6 +147,6 @@ def _config_text(inputs: Tensors, outputs: Tensors, max_batch_size: int, more: s
                 raise ConfigError(f"describe tensor {name!r} as in (np.float32, [-1]): {error}") from None
             if not dims and max_batch_size:
                 entry.reshape.SetInParent()
-    if max_batch_size and "_batching" not in more:
+    if max_batch_size and not given.HasField("dynamic_batching") and not given.HasField("sequence_batching"):
         config.dynamic_batching.SetInParent()
-    return f"{more}\n{text_format.MessageToString(config)}"
+    return f"{user_text}\n{text_format.MessageToString(config)}"

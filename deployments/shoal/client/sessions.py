@@ -1,4 +1,4 @@
-"""Sessions and callables."""
+"""The client's sessions and callables, which follow TensorFlow's."""
 
 import asyncio
 import contextlib
@@ -30,7 +30,7 @@ class Callable:
         return await asyncio.wrap_future(start(self._run(feeds, request_id, timeout_s)))
 
     def release(self) -> None:
-        """Releasing twice is harmless."""
+        """Frees the callable on the server. Releasing twice is harmless."""
         wait(self._connection.release_callable(self._session, self.handle))
 
     async def _run(self, feeds: Sequence[npt.ArrayLike], request_id: int | None, timeout_s: float) -> list[Array]:
@@ -47,7 +47,7 @@ class Callable:
 
 
 class Session:
-    """One version of a model, and on a stateful model one sequence. Made by `Server.create_session`."""
+    """A session on one version of a model, made by `Server.create_session`. On a stateful model it is a sequence."""
 
     def __init__(self, connection: Connection, handle: str) -> None:
         self._connection = connection
@@ -57,7 +57,7 @@ class Session:
         return Callable(self._connection, self.handle, wait(self._connection.make_callable(self.handle, feed, fetch)))
 
     def close(self) -> None:
-        """Closing twice, or after the session has expired, is harmless."""
+        """Ends the session. Closing twice, or after the session has expired, is harmless."""
         with contextlib.suppress(Aborted):
             wait(self._connection.close_session(self.handle))
 

@@ -1,4 +1,4 @@
-"""The client's half of PredictStreamed: inputs cut into messages, and responses joined into outputs."""
+"""The client's side of PredictStreamed, which splits inputs into messages and joins responses into outputs."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -11,13 +11,13 @@ PIECE_BYTES = 4_000_000
 _MAX_OUTPUT_BYTES = 2**40
 
 
-def messages(named: pb.ModelSpec, inputs: Mapping[str, Tensor], outputs: Sequence[str]) -> Iterator[bytes]:
-    """One turn. Each piece is made only when it is its turn to be sent."""
+def messages(model_spec: pb.ModelSpec, inputs: Mapping[str, Tensor], outputs: Sequence[str]) -> Iterator[bytes]:
+    """Yields the messages of one split request. Each is encoded only when it is about to be sent."""
     cuts = {alias: splitting.cut(tensor, PIECE_BYTES) for alias, tensor in inputs.items()}
     axes = {alias: axis for alias, (axis, _) in cuts.items() if axis is not None}
     options = pb.StreamOptions(request_state=pb.StreamOptions.SPLIT, split_dimensions=axes)
     yield pb.PredictRequest(
-        model_spec=named, output_filter=outputs, predict_streamed_options=options
+        model_spec=model_spec, output_filter=outputs, predict_streamed_options=options
     ).SerializeToString()
     for alias, (_, pieces) in cuts.items():
         for piece in pieces:
@@ -36,6 +36,8 @@ def outputs_of(responses: Iterable[bytes]) -> dict[str, Tensor]:
 
 
 class Joiner:
+    """Collects the pieces of each output, and concatenates them."""
+
     def __init__(self) -> None:
         self._pieces: dict[str, list[Tensor]] = {}
         self._axes: dict[str, int] = {}

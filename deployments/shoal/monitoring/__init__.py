@@ -1,1 +1,1 @@
-"""Seeing the server: metrics, traces and the status page."""
+"""The server's metrics, traces and status page."""

@@ -7,6 +7,8 @@ _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 
 class Exposition:
+    """Collects samples by metric family, and renders them as one Prometheus page."""
+
     def __init__(self) -> None:
         self._families: dict[str, list[str]] = {}
 
@@ -25,7 +27,7 @@ class Exposition:
         counts: list[int],
         total: float,
     ) -> None:
-        """`counts` has one for each bucket, and a last one for what is above every edge."""
+        """Adds a histogram. `counts` has an entry for each bucket, and a last one for values above every edge."""
         buckets = zip((*edges, "+Inf"), itertools.accumulate(counts), strict=True)
         lines = [_sample(f"{name}_bucket", {**labels, "le": edge}, count) for edge, count in buckets]
         lines += [_sample(f"{name}_sum", labels, total), _sample(f"{name}_count", labels, sum(counts))]

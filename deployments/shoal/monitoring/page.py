@@ -1,9 +1,10 @@
-"""The files of the status page, which asks /shoal/status for all that it shows."""
+"""Serves the status page, which gets everything that it shows from /shoal/status."""
 
 from functools import partial
 from importlib import resources
 
 from shoal.transports.access import Right
+from shoal.transports.api import Api
 from shoal.transports.http import Exchange
 from shoal.transports.http_routes import Route
 
@@ -18,13 +19,16 @@ _HEADERS = (
 )
 
 
-def page_routes() -> list[Route]:
-    folder = resources.files("shoal.monitoring") / "ui"
-    files = [
-        Route("GET", path, partial(_send, (folder / name).read_bytes(), _HEADERS % kind), Right.NONE)
-        for path, (name, kind) in _FILES.items()
-    ]
-    return [*files, Route("GET", "", lambda exchange: exchange.respond(302, (), b"Location: ui\r\n"), Right.NONE)]
+class StatusPage(Api):
+    """The routes that serve the status page's static files."""
+
+    def routes(self) -> list[Route]:
+        folder = resources.files("shoal.monitoring") / "ui"
+        files = [
+            Route("GET", path, partial(_send, (folder / name).read_bytes(), _HEADERS % kind), Right.NONE)
+            for path, (name, kind) in _FILES.items()
+        ]
+        return [*files, Route("GET", "", lambda exchange: exchange.respond(302, (), b"Location: ui\r\n"), Right.NONE)]
 
 
 def _send(body: bytes, headers: bytes, exchange: Exchange) -> None:

@@ -24,7 +24,7 @@ _MAX_TEXT = 1024
 
 
 class Sampler:
-    """A caller's traceparent decides. Without one, each so-manyth request is traced."""
+    """Decides which requests to trace: as the caller's traceparent says, or else one in every `trace_rate`."""
 
     def __init__(self) -> None:
         self._live_settings = LiveSettings()
@@ -49,6 +49,8 @@ class Sampler:
 
 
 class Tracer:
+    """Samples a router's requests, and exports their traces as OpenTelemetry spans."""
+
     def __init__(self, gateway: Gateway, config: TraceConfig) -> None:
         self._subscription = gateway.subscription
         self._sampler = Sampler()
@@ -80,24 +82,26 @@ class Tracer:
         span.set_attribute("shoal.id", request_id[:_MAX_TEXT])
         if isinstance(result, Failure):
             span.set_status(otel.StatusCode.ERROR, result.message[:_MAX_TEXT])
-        elif result.trace and result.trace.queued == own.queued:  # A replayed answer has the first attempt's.
+        elif result.trace and result.trace.queued == own.queued:  # A retry's answer has an older trace.
             own = result.trace
-        self._fill(span, own, ended)
+        self._end_with_children(span, own, ended)
 
-    def _fill(self, span: otel.Span, trace: Trace, ended: float) -> None:
+    def _end_with_children(self, span: otel.Span, trace: Trace, ended: float) -> None:
         span.set_attributes({"shoal.model": trace.model, "shoal.version": trace.version})
-        inside = callers = otel.set_span_in_context(span)
+        context = children_context = otel.set_span_in_context(span)
         if trace.compute_ended:
-            self._start("queue", inside, trace.queued).end(_ns(trace.batched))
-            batch = self._start("batch", inside, trace.batched)
+            self._start("queue", context, trace.queued).end(_ns(trace.batched))
+            batch = self._start("batch", context, trace.batched)
             batch.set_attribute("shoal.batch_size", trace.batch_size)
             compute = self._start("instance", otel.set_span_in_context(batch), trace.compute_started)
             compute.set_attributes({"shoal.instance": trace.instance, "shoal.node": trace.node})
-            callers = otel.set_span_in_context(compute)
+            children_context = otel.set_span_in_context(compute)
             compute.end(_ns(trace.compute_ended))
             batch.end(_ns(ended))
         for child in trace.children:
-            self._fill(self._start(f"infer {child.model}", callers, child.queued), child, child.finished)
+            self._end_with_children(
+                self._start(f"infer {child.model}", children_context, child.queued), child, child.finished
+            )
         span.end(_ns(ended))
 
     def _start(self, name: str, parent: Context, at: float, kind: otel.SpanKind = otel.SpanKind.INTERNAL) -> otel.Span:

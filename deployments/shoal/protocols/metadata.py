@@ -1,4 +1,4 @@
-"""What a request's HTTP headers or gRPC metadata add to it, in every protocol."""
+"""Applies HTTP headers and gRPC metadata to a request, in the same way for every protocol."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -10,7 +10,7 @@ _TRACEPARENT_CHARACTERS = 55
 
 
 class Origin(Protocol):
-    """An HTTP exchange or a gRPC call."""
+    """The HTTP exchange or gRPC call on which a request arrived."""
 
     @property
     def deadline(self) -> float: ...
@@ -20,7 +20,7 @@ class Origin(Protocol):
 
 
 def apply_metadata(request: Request, origin: Origin, *, keyed: bool = True) -> None:
-    """A stream is not `keyed`, because one key cannot stand for all its requests."""
+    """Sets the idempotency key and trace parent. A stream passes `keyed=False`, as its requests cannot share a key."""
     if keyed and (key := origin.metadata("idempotency-key")):
         apply_idempotency_key(request, key)
     if (parent := origin.metadata("traceparent")) and parent.isascii():

@@ -1,4 +1,4 @@
-"""Request parameters: those that steer the server, and the rest, which reach the model."""
+"""Checks request parameters. The reserved ones set fields of the request, and the rest go to the model."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +12,7 @@ MAX_PARAMETERS = 1024
 
 _INT64 = range(-(2**63), 2**63)
 _UINT64 = range(2**64)
-_FOR_THE_PROTOCOL = ("binary_data_output", "triton_enable_empty_final_response")
+_READ_BY_CODECS = ("binary_data_output", "triton_enable_empty_final_response")
 
 
 def apply_parameters(request: Request, parameters: Mapping[str, Any]) -> None:
@@ -34,7 +34,7 @@ def apply_parameters(request: Request, parameters: Mapping[str, Any]) -> None:
             request.request_id = _request_id(value)
         elif name == "shoal.trace":
             request.trace = Trace() if flag(name, value) else None
-        elif name in _FOR_THE_PROTOCOL:
+        elif name in _READ_BY_CODECS:
             flag(name, value)
         elif name.startswith(("triton_", "shoal.")) or name == "headers":
             raise InvalidRequest(f"parameter {name!r} has a reserved name; choose another")
@@ -48,7 +48,7 @@ def apply_parameters(request: Request, parameters: Mapping[str, Any]) -> None:
 
 
 def apply_idempotency_key(request: Request, key: str) -> None:
-    """The header is the parameter by another name, so the header 42 and the number 42 are one key."""
+    """Sets `request_id` from the Idempotency-Key header. The header 42 and the number 42 are the same key."""
     key = key.strip().removeprefix('"').removesuffix('"')
     request_id = _request_id(key)
     if request_id and request.request_id and request_id != request.request_id:
@@ -69,7 +69,7 @@ def count(name: str, value: object) -> int:
 
 
 def text(what: str, value: str) -> str:
-    """JSON can spell half a surrogate pair, which no other encoding can carry."""
+    """Returns the value unless it has a lone surrogate, which JSON can carry but UTF-8 cannot."""
     try:
         value.encode()
     except UnicodeEncodeError:

@@ -1,1 +1,1 @@
-"""The router's own listeners. They move bytes, and know nothing of models."""
+"""The router's HTTP and gRPC servers. They move bytes, and know nothing of models or protocols."""

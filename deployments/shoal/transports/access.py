@@ -1,4 +1,4 @@
-"""Who may call what."""
+"""Authorization by bearer token."""
 
 import enum
 
@@ -7,23 +7,27 @@ from shoal_cluster.core.tokens import Tokens, digest
 
 
 class Right(enum.IntEnum):
+    """The level of permission that a call needs."""
+
     NONE = 0
-    """Health checks, and the status page's own files."""
+    """Health checks and the status page's static files need no permission."""
     USE = 1
     MANAGE = 2
 
 
 class Access:
+    """Checks a caller's bearer token against the permission that a call needs."""
+
     def __init__(self, tokens: Tokens) -> None:
         self._tokens = tokens
         self.free = Right.NONE if tokens.users else Right.USE if tokens.admins else Right.MANAGE
-        """What a caller may do without a token."""
+        """The highest permission that a caller has without a token."""
 
     def require(self, right: Right, authorization: str | None) -> None:
         if right <= self.free:
             return
         scheme, _, token = (authorization or "").strip().partition(" ")
-        # Comparing digests takes a time that says nothing of the tokens.
+        # Digests are compared so that the time taken reveals nothing about the tokens.
         presented = digest(token.strip()) if scheme.lower() == "bearer" else b""
         if presented in self._tokens.admins:
             return

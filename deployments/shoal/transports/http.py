@@ -30,11 +30,11 @@ STATUSES = {
 }
 
 Outgoing: TypeAlias = tuple[int, bytes, Sequence[Buffer], "Exchange"] | bytes
-"""A whole response or the end of a streamed one, whose status is then 0; or bytes of a streamed one."""
+"""A tuple is a whole response or, with status 0, the end of a streamed one. Bytes are part of a streamed one."""
 
 
 class ClientConnection(Protocol):
-    """What an exchange needs of the connection on which its request arrived."""
+    """The parts of an HTTP connection that an exchange uses."""
 
     transport: asyncio.Transport
     replies: InOrder[Outgoing]
@@ -44,7 +44,7 @@ class ClientConnection(Protocol):
 
 
 class Exchange:
-    """One request, and the means to answer it once."""
+    """One HTTP request, with the methods that answer it exactly once."""
 
     __slots__ = ("_connection", "_place", "body", "headers", "keep_alive", "method", "on_hangup", "streaming", "target")
     deadline = math.inf
@@ -55,7 +55,7 @@ class Exchange:
         self.method = method
         self.target = target
         self.headers = headers
-        """With names in lower case."""
+        """The names are in lower case."""
         self.body = b""
         self.keep_alive = self.streaming = False
         self.on_hangup: Callable[[], object] | None = None
@@ -93,10 +93,11 @@ class Exchange:
         self._connection.hold(self._place, action)
 
     def fail(self, failure: Failure) -> None:
-        # A client must not take a request that may have been applied for one that was wrong.
+        # A 4xx would tell the client that the request had no effect, so one that may have been applied gets 500.
         self.refuse(500 if failure.maybe_applied else STATUSES.get(failure.code, 400), failure.message)
 
     def refuse(self, status: int, message: str) -> None:
+        """Responds with an error in JSON."""
         challenge = b"WWW-Authenticate: Bearer\r\n" if status == 401 else b""
         self.respond(status, [msgspec.json.encode({"error": message})], JSON + challenge)
 

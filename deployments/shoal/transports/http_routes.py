@@ -1,4 +1,4 @@
-"""Finds the handler for a method and a path, and has what handlers of every HTTP protocol share."""
+"""Finds the handler of an HTTP request, and gives handlers their JSON parsing and compression."""
 
 import functools
 import json
@@ -26,16 +26,25 @@ _CACHED_TARGET_BYTES = 512
 
 
 class Route(NamedTuple):
+    """An HTTP method and a regular expression for the path, with the handler that answers them."""
+
     method: str
     pattern: str
     handler: Callable[..., object]
-    """Takes the exchange, then the pattern's groups."""
+    """It is called with the exchange, and then the pattern's groups."""
     right: Right = Right.USE
+    fallback: bool = False
+    """Whether this is a catch-all, which is tried last and never takes a path that another API has a route for."""
+    api: str = ""
+    """The name of the API that the route belongs to. `merge_routes` sets it."""
 
 
 class RouteTable:
+    """The handler of an HTTP port, which authorizes each request and passes it to its route."""
+
     def __init__(self, routes: Iterable[Route], max_body_bytes: int, access: Access) -> None:
-        self._routes = [(route.method.encode(), re.compile(route.pattern), route) for route in routes]
+        ordered = sorted(routes, key=lambda route: route.fallback)
+        self._routes = [(route.method.encode(), re.compile(route.pattern), route) for route in ordered]
         self._access = access
         self._max_body_bytes = max_body_bytes
         self._find_cached = functools.lru_cache(4096)(self._find)
@@ -45,14 +54,15 @@ class RouteTable:
         handler, groups, right = find(exchange.method, exchange.target)
         if right > self._access.free:
             self._access.require(right, exchange.metadata("authorization"))
-        elif right is Right.MANAGE and b"origin" in exchange.headers:  # Browsers add it, and any page can post here.
+        elif right is Right.MANAGE and b"origin" in exchange.headers:
+            # Browsers add this header, and any web page can make a browser post to this port.
             raise Forbidden("a web page cannot manage a server that has no admin token")
         if right and (encoding := exchange.headers.get(b"content-encoding")):
             exchange.body = _decompress(exchange.body, encoding.strip().lower(), self._max_body_bytes)
         handler(exchange, *groups)
 
     def screen(self, exchange: Exchange) -> None:
-        """No route that is open to all takes a large body."""
+        """Authorizes a large request before its body is read. No route that is open to everyone takes one."""
         find = self._find_cached if len(exchange.target) < _CACHED_TARGET_BYTES else self._find
         right = max(find(exchange.method, exchange.target)[2], Right.USE)
         self._access.require(right, exchange.metadata("authorization"))
@@ -60,17 +70,21 @@ class RouteTable:
     def _find(self, method: bytes, target: bytes) -> tuple[Callable[..., object], Sequence[object], Right]:
         text = target.decode(errors="replace")
         path = re.sub(r"^https?://[^/]*|[?#].*", "", text).rstrip("/")
-        refusal = (404, f"there is nothing at {path[:200] or '/'!r}")
+        other_method: Route | None = None
         for wanted, pattern, route in self._routes:
             if match := pattern.fullmatch(path):
+                if route.fallback and other_method and other_method.api != route.api:
+                    continue
                 if wanted == method or (wanted, method) == (b"GET", b"HEAD"):
                     return route.handler, [unquote(group) for group in match.groups("")], route.right
-                refusal = (405, f"use {wanted.decode()} for {path[:200]!r}")
-        return Exchange.refuse, refusal, Right.NONE
+                other_method = route
+        if other_method:
+            return Exchange.refuse, (405, f"use {other_method.method} for {path[:200]!r}"), Right.NONE
+        return Exchange.refuse, (404, f"there is nothing at {path[:200] or '/'!r}"), Right.NONE
 
 
-def answering(method: Callable[..., Awaitable[object]]) -> Callable[..., object]:
-    """Makes a handler of a coroutine that takes the body and the path's groups, and returns JSON."""
+def json_handler(method: Callable[..., Awaitable[object]]) -> Callable[..., object]:
+    """Makes a handler from a coroutine that takes the body and the path's groups, and returns a value for JSON."""
 
     async def answer(exchange: Exchange, work: Awaitable[object]) -> None:
         try:
@@ -86,14 +100,14 @@ def answering(method: Callable[..., Awaitable[object]]) -> Callable[..., object]
 
 
 def parse_json(text: bytes, decoder: msgspec.json.Decoder[T]) -> T:
-    # An empty list takes two bytes to write and sixty to hold.
+    # Containers are counted first, because an empty list is two bytes of JSON but sixty bytes of memory.
     if len(text) > 2 * MAX_JSON_CONTAINERS and text.count(b"[") + text.count(b"{") > MAX_JSON_CONTAINERS:
         raise InvalidRequest(f"the JSON has over {MAX_JSON_CONTAINERS} lists and objects; send flat or binary data")
     try:
         try:
             return decoder.decode(text)
         except msgspec.DecodeError:
-            # Triton's JSON has NaN and Infinity, which only the standard parser, four times slower, takes.
+            # Triton's JSON has NaN and Infinity, which only the standard parser accepts. It is four times slower.
             parsed: T = msgspec.convert(json.loads(text), decoder.type)
             return parsed
     except RecursionError:

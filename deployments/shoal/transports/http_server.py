@@ -1,4 +1,4 @@
-"""HTTP/1.1 on httptools. A request costs no task and no future: a handler is called, and answers later."""
+"""HTTP/1.1 on httptools. To save a task and a future for each request, a handler is a plain function."""
 
 import asyncio
 import contextlib
@@ -22,16 +22,23 @@ _LAST_REQUEST_S = 1
 
 
 class HttpServer:
+    """Accepts the connections on one HTTP port, and closes those that stall."""
+
     def __init__(
-        self, listener: socket.socket, handler: Handler, screen: Handler, settings: Settings, tls: ssl.SSLContext | None
+        self,
+        listener: socket.socket,
+        handler: Handler,
+        check_headers: Handler,
+        settings: Settings,
+        tls: ssl.SSLContext | None,
     ) -> None:
         self.handler = handler
-        self.screen = screen
-        """Sees the headers of a large request, and may raise so that its body is not kept."""
+        self.check_headers = check_headers
+        """It is called before a large body is read, and may raise so that the body is not kept."""
         self.settings = settings
         self.max_body_bytes = settings.http_max_input_size
         self.arriving_bytes = 0
-        """Of the bodies that have not ended yet."""
+        """The total size of the request bodies that are still arriving."""
         self._tls: dict[str, Any] = {"ssl": tls, "ssl_handshake_timeout": settings.receive_timeout_secs} if tls else {}
         self.connections: set[Connection] = set()
         self.draining = False
@@ -60,7 +67,7 @@ class HttpServer:
             while True:
                 queued.append(self._listener.accept()[0])
         for connection in queued:
-            spawn(self._adopt(connection))
+            spawn(self._serve_accepted(connection))
         while monotonic() < began + grace_s:
             await asyncio.sleep(0.02)
             # A connection that was in use a moment ago may have its next request on the way.
@@ -69,8 +76,8 @@ class HttpServer:
             if not self.connections:
                 break
 
-    async def _adopt(self, connection: socket.socket) -> None:
-        with contextlib.suppress(OSError):  # Its handshake failed.
+    async def _serve_accepted(self, connection: socket.socket) -> None:
+        with contextlib.suppress(OSError):  # The TLS handshake may fail.
             await self._loop.connect_accepted_socket(lambda: Connection(self), connection, **self._tls)
 
     def _close_stalled(self) -> None:
@@ -81,6 +88,8 @@ class HttpServer:
 
 
 class Connection(asyncio.Protocol):
+    """One client's HTTP connection, which parses its requests and writes their responses in order."""
+
     def __init__(self, server: HttpServer) -> None:
         self._server = server
         self._parser = httptools.HttpRequestParser(self)
@@ -101,7 +110,7 @@ class Connection(asyncio.Protocol):
         return not self._receiving and not self.replies
 
     def close_if_stalled(self, since: float) -> None:
-        """A request is timed from its start, so that a trickle cannot hold a connection for ever."""
+        """Times a request from its first byte, so that a slow sender cannot hold a connection for ever."""
         unsent, self._unsent_bytes = self._unsent_bytes, self.transport.get_write_buffer_size()
         if unsent != self._unsent_bytes:
             self.active = monotonic()
@@ -109,9 +118,12 @@ class Connection(asyncio.Protocol):
             self.transport.abort()
         elif self._reading and self._began < since and (self._receiving or not self._target):
             seconds = self._server.settings.receive_timeout_secs
-            self._give_up(408, f"the request did not arrive within {seconds:g} s; raise --receive-timeout-secs")
+            self._close_with_error(
+                408, f"the request did not arrive within {seconds:g} s; raise --receive-timeout-secs"
+            )
 
     def hold(self, place: Place[Outgoing], action: Callable[[], object]) -> None:
+        """Calls `action` once the socket has room and nothing is buffered for the response at `place`."""
         if self._writable and not place.items:
             action()
         else:
@@ -120,12 +132,12 @@ class Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         connections, limit = self._server.connections, self._server.settings.max_connections
-        if len(connections) >= limit:  # A peer that has vanished looks like one that is idle.
+        if len(connections) >= limit:  # An idle connection is evicted, because its peer may have vanished.
             if idlest := min((c for c in connections if c.is_idle), key=lambda c: c.active, default=None):
                 connections.remove(idlest)
                 idlest.transport.close()
             else:
-                self._give_up(503, f"{limit} connections are busy; retry, or raise --max-connections")
+                self._close_with_error(503, f"{limit} connections are busy; retry, or raise --max-connections")
         connections.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -153,12 +165,12 @@ class Connection(asyncio.Protocol):
         except httptools.HttpParserUpgrade as upgrade:
             self._decline_upgrade(data[upgrade.args[0] :])
         except httptools.HttpParserError as error:
-            self._give_up(400, f"this is not valid HTTP/1.1: {error}; gRPC has a port of its own")
+            self._close_with_error(400, f"this is not valid HTTP/1.1: {error}; gRPC has a port of its own")
         else:
             if not progress or not self._receiving or progress != (self._exchange, self._size, self._began):
                 self._header_bytes = 0
             elif (total := self._header_bytes + len(data)) > _MAX_HEAD_BYTES:
-                self._give_up(431, f"the headers or trailers are larger than {_MAX_HEAD_BYTES} bytes")
+                self._close_with_error(431, f"the headers or trailers are larger than {_MAX_HEAD_BYTES} bytes")
             else:
                 self._header_bytes = total
             if self._body or self._arriving_bytes:
@@ -172,7 +184,7 @@ class Connection(asyncio.Protocol):
         self._target += piece
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if self._exchange is None:  # Not a trailer.
+        if self._exchange is None:  # Trailers arrive here too, and are ignored.
             self._headers[name.lower()] = value
 
     def on_headers_complete(self) -> None:
@@ -183,7 +195,7 @@ class Connection(asyncio.Protocol):
         try:
             length = int(self._headers.get(b"content-length", 0))
             if length > _MAX_HEAD_BYTES or b"transfer-encoding" in self._headers:
-                self._server.screen(exchange)
+                self._server.check_headers(exchange)
             if length > self._server.max_body_bytes:
                 raise too_large(self._server.max_body_bytes)
         except ShoalError as error:
@@ -228,21 +240,24 @@ class Connection(asyncio.Protocol):
         self._arriving_bytes, server.arriving_bytes = held, others + held
 
     def _refuse_body(self, exchange: Exchange, error: ShoalError) -> None:
-        """The rest is read and thrown away, because a client that is cut off mid-send never sees the reply."""
+        """Fails a request and discards the rest of its body. A client that is cut off would never see the error."""
         self._body, self._size, exchange.keep_alive = [], self._server.max_body_bytes + 1, False
         exchange.fail_with(error)
 
     def _decline_upgrade(self, rest: bytes) -> None:
-        """Java and `curl --http2` offer HTTP/2. The parser then skips the body, so it is fed again, without."""
+        """Parses a request again without its Upgrade header, which makes the parser skip the body.
+
+        Java and `curl --http2` send that header to offer HTTP/2.
+        """
         method, headers = self._parser.get_method(), self._headers
         if headers.pop(b"upgrade", None) is None:
-            self._give_up(405, "CONNECT is not served")
+            self._close_with_error(405, "CONNECT is not served")
             return
         lines = b"".join(b"%b: %b\r\n" % header for header in headers.items())
         self._parser = httptools.HttpRequestParser(self)
         self.data_received(b"%b %b HTTP/1.1\r\n%b\r\n%b" % (method, self._target, lines, rest))
 
-    def _give_up(self, status: int, message: str) -> None:
+    def _close_with_error(self, status: int, message: str) -> None:
         exchange = self._exchange or Exchange(self, b"", b"", {})
         self._exchange, self._receiving, exchange.keep_alive = None, False, False
         exchange.refuse(status, message)

@@ -1,4 +1,4 @@
-"""Lets the routers of one server share a port, while anyone else on it is an error."""
+"""Lets the routers of one server share a port, and refuses a port that another program uses."""
 
 import contextlib
 import os
@@ -31,9 +31,10 @@ def require_free(protocol: str, address: str, port: int) -> None:
 
 
 class PortClaims:
-    """With SO_REUSEPORT the kernel would split the traffic with a stranger and tell nobody.
+    """The file locks that show which ports the routers of this server listen on.
 
-    So every router holds a lock for each of its ports. If no other does, the port must be free.
+    With SO_REUSEPORT the kernel would silently split the traffic with another program. So every router holds a lock
+    for each of its ports, and a port whose lock no router holds must be free.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -43,7 +44,7 @@ class PortClaims:
 
     @contextlib.contextmanager
     def claiming(self, protocol: str, address: str, port: int) -> Iterator[None]:
-        """Listen inside this block."""
+        """Claims a port. The caller starts listening inside the block, while no other router can claim one."""
         path = self._folder / f"{protocol}-{port}"
         path.touch()
         with locks.exclusive(self._folder):

@@ -1,4 +1,4 @@
-"""One set of PEM files, in the forms that HTTP and gRPC want, for a server or a client."""
+"""Turns PEM files into the TLS settings of an HTTP or gRPC server or client."""
 
 import contextlib
 import ssl
@@ -12,17 +12,19 @@ from shoal_cluster.core.errors import ConfigError
 
 @dataclass(frozen=True)
 class Tls:
+    """The paths of the PEM files for one end of a TLS connection."""
+
     certificate: str = ""
     key: str = ""
     authority: str = ""
-    """Who must have signed the other side's certificate. Without one, a client trusts the system's."""
+    """The CA that must have signed the peer's certificate. Without one, a client trusts the system's."""
 
     def context(self, *, server: bool) -> ssl.SSLContext:
         purpose = ssl.Purpose.CLIENT_AUTH if server else ssl.Purpose.SERVER_AUTH
-        with self._explaining():
+        with self._as_config_error():
             context = ssl.create_default_context(purpose, cafile=self.authority or None)
-            if self.certificate:
-                context.load_cert_chain(self.certificate, self.key or None, password="")  # Never prompt for one.
+            if self.certificate:  # The empty password stops OpenSSL from prompting for one.
+                context.load_cert_chain(self.certificate, self.key or None, password="")
         if self.authority:
             context.verify_mode = ssl.CERT_REQUIRED
         return context
@@ -38,7 +40,7 @@ class Tls:
         return grpc.ssl_channel_credentials(authority, key, certificate)
 
     @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _as_config_error(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

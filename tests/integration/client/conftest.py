@@ -11,7 +11,7 @@ from tests.support.stateful import IMPLICIT, IO, STATE, sequences
 
 @pytest.fixture(scope="package")
 def started(tmp_path_factory):
-    """A server that this very process has started, in a private Ray."""
+    """Yields a server that this process has started, in a private Ray."""
     repository = tmp_path_factory.mktemp("models")
     write_model(repository, "double", XY + "dynamic_batching {}", scaler(2))
     write_model(repository, "probe", XY + "dynamic_batching {}")

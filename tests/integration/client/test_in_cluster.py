@@ -1,4 +1,4 @@
-"""What only a Ray driver can do."""
+"""Tests the client's features that only a Ray driver has."""
 
 import re
 import subprocess
@@ -23,6 +23,8 @@ def ray(started):
 
 def adder(amount):
     class Adder(shoal.Model):
+        """A model that adds a constant to its input."""
+
         def infer(self, inputs):
             return {"y": inputs["x"] + amount}
 

@@ -16,6 +16,8 @@ X = np.float32([[1, 2, 3]])
 
 
 class OnlyDlpack:
+    """A tensor that can be read only through DLPack."""
+
     __dlpack__, __dlpack_device__ = staticmethod(X.__dlpack__), staticmethod(X.__dlpack_device__)
 
 

@@ -157,7 +157,7 @@ FUZZ = settings(max_examples=400, derandomize=True, deadline=None, database=None
 
 
 def must_travel(request):
-    """What passes admission joins other people's requests, so it must not be able to fail on the way."""
+    """A validated request is batched with other clients' requests, so it must not be able to fail later."""
     for tensor in msgspec.msgpack.decode(msgspec.msgpack.encode(request), type=Request).inputs.values():
         assert tensor.to_array().shape == tensor.shape
 

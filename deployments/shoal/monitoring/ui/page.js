@@ -39,7 +39,7 @@ function sparkline(values) {
   return picture;
 }
 
-// The upper edge of the bucket that holds a quantile.
+// Returns the upper edge of the bucket that holds a quantile.
 function quantile(counts, edges, share) {
   let left = share * counts.reduce((sum, count) => sum + count, 0);
   if (!left) return "";
@@ -47,7 +47,7 @@ function quantile(counts, edges, share) {
   return bucket < edges.length ? `≤ ${edges[bucket] * 1000} ms` : `> ${edges.at(-1)} s`;
 }
 
-// Adds to each model what has happened since the last answer.
+// Adds to each model its request rates and latencies since the previous poll.
 function withRates(models) {
   const before = recent;
   const at = performance.now();
@@ -114,7 +114,7 @@ function show(status) {
 }
 
 async function poll() {
-  let trouble = "";
+  let problem = "";
   try {
     const response = await fetch("/shoal/status", { headers: token ? { Authorization: `Bearer ${token}` } : {} });
     const answer = await response.json();
@@ -123,10 +123,10 @@ async function poll() {
     show(answer);
     summary.textContent = `${answer.name}, at ${new Date().toLocaleTimeString()}`;
   } catch (error) {
-    summary.textContent = trouble = `No status: ${error.message}`;
+    summary.textContent = problem = `No status: ${error.message}`;
   }
-  summary.className = trouble && "bad";
-  tables.className = trouble && "stale";
+  summary.className = problem && "bad";
+  tables.className = problem && "stale";
   setTimeout(poll, POLL_MS);
 }
 

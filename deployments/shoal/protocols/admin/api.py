@@ -1,4 +1,4 @@
-"""What probes and the `shoal` command call: health in gRPC's and KubeRay's forms, status, and stop."""
+"""Serves the gRPC and KubeRay health checks, and the status and stop calls of the `shoal` command."""
 
 import asyncio
 import ipaddress
@@ -7,12 +7,13 @@ import json
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.wrappers_pb2 import StringValue
 
+from shoal.protocols.context import ApiContext
 from shoal.transports import grpc_methods, http_routes
 from shoal.transports.access import Right
+from shoal.transports.api import Api
 from shoal.transports.grpc_methods import Methods, StreamCall
 from shoal.transports.http import Exchange
 from shoal.transports.http_routes import Route
-from shoal_cluster.controller.client import ControllerClient
 from shoal_cluster.core.errors import Forbidden, NotFound
 from shoal_cluster.routing.gateway import Gateway
 from shoal_cluster.runtime.process import spawn
@@ -22,15 +23,17 @@ _SERVICES = ("", "inference.GRPCInferenceService")
 _WATCH_EVERY_S = 0.25
 
 
-class AdminApi:
-    def __init__(self, gateway: Gateway, controller: ControllerClient) -> None:
-        self._gateway = gateway
-        self._controller = controller
+class AdminApi(Api):
+    """The routes and methods for health checks, status and stopping the server."""
+
+    def __init__(self, context: ApiContext) -> None:
+        self._gateway = context.gateway
+        self._controller = context.controller
 
     def routes(self) -> list[Route]:
         return [
-            Route("GET", "/-/healthz", self._takes_traffic, Right.NONE),
-            Route("GET", "/shoal/status", http_routes.answering(lambda body: self._controller.status())),
+            Route("GET", "/-/healthz", self._healthz, Right.NONE),
+            Route("GET", "/shoal/status", http_routes.json_handler(lambda body: self._controller.status())),
             Route("POST", "/shoal/stop", self._stop, Right.MANAGE),
         ]
 
@@ -44,15 +47,15 @@ class AdminApi:
             {f"/grpc.health.v1.Health/{name}": Right.NONE for name in ("Check", "Watch")},
         )
 
-    def _takes_traffic(self, exchange: Exchange) -> None:
-        """Unlike strict readiness, one broken model does not take every router out of the Service."""
+    def _healthz(self, exchange: Exchange) -> None:
+        """Ignores the models, so that one broken model does not take every router out of the Kubernetes Service."""
         status, text = (503, b"draining") if self._gateway.stopping else (200, b"success")
         exchange.respond(status, [text], b"Content-Type: text/plain\r\n")
 
     def _stop(self, exchange: Exchange) -> None:
         if not ipaddress.ip_address(exchange.peer).is_loopback:
             raise Forbidden("a server can be stopped only from a machine that one of its routers runs on")
-        http_routes.answering(lambda body: self._controller.stop_server())(exchange)
+        http_routes.json_handler(lambda body: self._controller.stop_server())(exchange)
 
     async def _status(self, request: Empty) -> StringValue:
         return StringValue(value=json.dumps(await self._controller.status()))
@@ -64,6 +67,8 @@ class AdminApi:
 
 
 class _HealthWatch:
+    """One gRPC Health/Watch call, which is sent the status whenever that changes."""
+
     def __init__(self, gateway: Gateway, call: StreamCall) -> None:
         self._gateway = gateway
         self._call = call

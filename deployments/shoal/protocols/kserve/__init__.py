@@ -1,1 +1,1 @@
-"""KServe v2 with Triton's extensions, over HTTP and gRPC: decode, call the gateway, encode."""
+"""KServe v2 with Triton's extensions, over HTTP and gRPC."""

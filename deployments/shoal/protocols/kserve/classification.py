@@ -15,7 +15,7 @@ _MAX_CLASSES = 1_000_000
 
 
 def classes_asked(spec: ModelSpec, name: str, parameters: Mapping[str, Any]) -> int:
-    """How many classes a requested output wants, or 0."""
+    """Returns the number of classes that the client asked for in an output, or 0."""
     top = count("classification", parameters.get("classification", 0))
     if top and name in spec.outputs and (datatype := spec.outputs[name].datatype) in ("BOOL", "BYTES", "FP16", "BF16"):
         raise InvalidRequest(f"output {name!r} is {datatype}, which cannot be classified; ask for it as it is")
@@ -29,7 +29,7 @@ def classify(spec: ModelSpec, name: str, tensor: Tensor, top: int) -> Tensor:
         raise InvalidRequest(f"output {name!r} has {classes} classes; classification takes {_MAX_CLASSES}")
     scores = tensor.to_array().reshape(math.prod(rows), classes)
     is_float = scores.dtype.kind == "f"
-    # Both reverse the order without overflow, and a stable sort keeps the lower index first among equals.
+    # Inverting the bits reverses integers without overflow. A stable sort puts the lower index first in a tie.
     best = np.argsort(-scores if is_float else ~scores, axis=1, kind="stable")[:, :top]
     labels, entries = spec.labels.get(name, []), []
     for row, indices in zip(scores, best, strict=True):

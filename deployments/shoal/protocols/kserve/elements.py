@@ -1,4 +1,4 @@
-"""Tensors from and to lists of Python values. Nothing is ever cast silently."""
+"""Converts between tensors and lists of Python values. Nothing is ever cast silently."""
 
 import functools
 import itertools
@@ -56,8 +56,8 @@ def from_json(name: str, datatype: str, shape: Shape, values: list[Any]) -> Tens
         raise no_list_form(name, datatype)
     while not allowed.issuperset(map(type, values)):
         if set(map(type, values)) != {list}:
-            stranger = json.dumps(next(value for value in values if type(value) not in allowed))[:40]
-            raise InvalidRequest(f"input {name!r} is {datatype} but its data holds {stranger}; send {datatype} values")
+            wrong = json.dumps(next(value for value in values if type(value) not in allowed))[:40]
+            raise InvalidRequest(f"input {name!r} is {datatype} but its data holds {wrong}; send {datatype} values")
         values = list(itertools.chain.from_iterable(values))
     if datatype == "BYTES":
         try:

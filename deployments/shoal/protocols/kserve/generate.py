@@ -1,4 +1,4 @@
-"""Triton's generate routes: a flat JSON object in, and one out for each response."""
+"""Triton's generate routes, where the request and each response are flat JSON objects."""
 
 import math
 from typing import Any
@@ -98,7 +98,7 @@ def _decode(spec: ModelSpec, body: dict[str, Any]) -> Request:
 
 
 def _tensor(name: str, wanted: TensorSpec, value: Any) -> Tensor:
-    """The last free size takes what the fixed ones leave, and other free sizes are 1."""
+    """Builds an input from a flat list. Its last variable dimension fits the values, and any others are 1."""
     values = value if isinstance(value, list) else [value]
     shape = list(map(abs, wanted.shape))
     if free := [axis for axis, size in enumerate(wanted.shape) if size == -1]:

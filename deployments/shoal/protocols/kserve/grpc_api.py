@@ -1,20 +1,21 @@
-"""The methods of `inference.GRPCInferenceService`."""
+"""Serves `inference.GRPCInferenceService`."""
 
 from functools import partial
 
 import msgspec
 
-from shoal.protocols.kserve import descriptions, grpc_codec, settings_api
+from shoal.protocols.context import ApiContext
+from shoal.protocols.kserve import grpc_codec, management, settings_api
 from shoal.protocols.kserve.grpc_stream import InferenceStream
 from shoal.protocols.kserve.output_options import OutputOptions
 from shoal.protocols.kserve.shared_memory import Region, Regions
 from shoal.protocols.metadata import apply_metadata
 from shoal.transports.access import Right
+from shoal.transports.api import Api
 from shoal.transports.grpc_methods import Call, Methods, answering
-from shoal_cluster.controller.client import ControllerClient
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, Result
-from shoal_cluster.routing.gateway import Gateway, require_one_response
+from shoal_cluster.routing.gateway import require_one_response
 from shoal_cluster.routing.homes import Scope
 from shoal_protos import kserve_pb2 as pb
 
@@ -33,11 +34,13 @@ _RIGHTS = {
 }
 
 
-class GrpcApi:
-    def __init__(self, gateway: Gateway, controller: ControllerClient, regions: Regions) -> None:
-        self._gateway = gateway
-        self._controller = controller
-        self._regions = regions
+class KServeGrpcApi(Api):
+    """The gRPC methods of KServe v2 and of Triton's extensions."""
+
+    def __init__(self, context: ApiContext) -> None:
+        self._gateway = context.gateway
+        self._controller = context.controller
+        self._regions = Regions.of(context.gateway.settings, context.folder)
 
     def methods(self) -> Methods:
         unary = {
@@ -57,7 +60,7 @@ class GrpcApi:
             "SystemSharedMemoryUnregister": answering(pb.RegionRef, self._unregister),
             "TraceSetting": answering(pb.TraceSettings, partial(settings_api.trace_settings_by_grpc, self._controller)),
             "LogSettings": answering(pb.LogSettings, partial(settings_api.log_settings_by_grpc, self._controller)),
-            # No CUDA region can be registered. Clients ask about them, and clear them, whatever they use.
+            # No CUDA region can be registered, but clients list and clear them even when they use none.
             "CudaSharedMemoryStatus": lambda call, _: call.finish(b""),
             "CudaSharedMemoryUnregister": lambda call, _: call.finish(b""),
         }
@@ -84,32 +87,32 @@ class GrpcApi:
         return pb.Readiness(ready=self._gateway.is_ready())
 
     async def _server_metadata(self, request: pb.Empty) -> pb.ServerMetadata:
-        return descriptions.server_metadata()
+        return management.server_metadata()
 
     async def _model_ready(self, request: pb.ModelRef) -> pb.Readiness:
         return pb.Readiness(ready=self._gateway.model_is_ready(request.name, request.version))
 
     async def _metadata(self, request: pb.ModelRef) -> pb.ModelMetadata:
-        return descriptions.model_metadata(self._gateway, request.name, request.version)
+        return management.model_metadata(self._gateway, request.name, request.version)
 
     async def _config(self, request: pb.ModelRef) -> pb.ConfigResponse:
         return pb.ConfigResponse(config=self._gateway.resolve(request.name, request.version).spec.config)
 
     async def _statistics(self, request: pb.ModelRef) -> pb.StatisticsResponse:
-        return await descriptions.statistics(self._controller, request.name, request.version)
+        return await management.statistics(self._controller, request.name, request.version)
 
     async def _index(self, request: pb.IndexRequest) -> pb.IndexResponse:
         entries = await self._controller.index(only_ready=request.ready)
         return pb.IndexResponse(models=[pb.IndexResponse.Entry(**msgspec.structs.asdict(entry)) for entry in entries])
 
     async def _load(self, request: pb.ControlRequest) -> pb.Empty:
-        await descriptions.load(
+        await management.load(
             self._controller, self._gateway.settings, request.model_name, grpc_codec.values_of(request.parameters)
         )
         return pb.Empty()
 
     async def _unload(self, request: pb.ControlRequest) -> pb.Empty:
-        await descriptions.unload(self._controller, request.model_name, grpc_codec.values_of(request.parameters))
+        await management.unload(self._controller, request.model_name, grpc_codec.values_of(request.parameters))
         return pb.Empty()
 
     async def _region_status(self, request: pb.RegionRef) -> pb.RegionsResponse:

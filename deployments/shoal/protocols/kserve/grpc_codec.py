@@ -1,4 +1,4 @@
-"""Inference requests and responses as protobuf messages."""
+"""Decodes inference requests from protobuf messages, and encodes their responses."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +14,7 @@ from shoal_cluster.core.tensors import Tensor
 from shoal_protos import kserve_pb2 as pb
 
 POLICY = "shoal.host_policy"
-"""A parameter of an input, which makes it the buffer for the instances under that policy."""
+"""The parameter that marks an input as the buffer for the instances under one host policy."""
 
 _CONTENTS = {
     "BOOL": "bool_contents",
@@ -64,7 +64,7 @@ def decode(spec: ModelSpec, message: pb.InferRequest, regions: Regions) -> tuple
         request.outputs = tuple({output.name: None for output in outputs})
         for output in outputs:
             if output.parameters:
-                options.note(output.name, values_of(output.parameters), regions)
+                options.add_output(output.name, values_of(output.parameters), regions)
     return request, options
 
 
@@ -72,7 +72,7 @@ def encode(message: pb.InferResponse, response: Response, options: OutputOptions
     message.model_name, message.model_version, message.id = options.spec.name, str(response.version), options.id
     add, raw = message.outputs.add, message.raw_output_contents
     for name, produced in response.outputs.items():
-        tensor = options.grant(name, produced)
+        tensor = options.prepare(name, produced)
         add(name=name, datatype=tensor.datatype, shape=tensor.shape)
         raw.append(bytes(tensor.data))
     if parameters := options.parameters_of(response):

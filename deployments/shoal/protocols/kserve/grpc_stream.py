@@ -1,4 +1,4 @@
-"""ModelStreamInfer: many requests on one call. Only decoupled models' responses may overtake others."""
+"""Serves ModelStreamInfer. Responses keep the order of their requests, except for those of decoupled models."""
 
 from shoal.protocols.kserve import grpc_codec
 from shoal.protocols.kserve.output_options import OutputOptions
@@ -17,7 +17,7 @@ _EMPTY_FINAL = "triton_enable_empty_final_response"
 
 
 class _StreamReply(Reply):
-    """Takes the results of one request on a stream to that stream."""
+    """Passes the results of one request to the stream on which it arrived."""
 
     stream: "InferenceStream"
     id: str = ""
@@ -32,6 +32,8 @@ class _StreamReply(Reply):
 
 
 class InferenceStream:
+    """One ModelStreamInfer call, which submits each request that arrives and writes its responses."""
+
     def __init__(self, gateway: Gateway, regions: Regions, call: StreamCall) -> None:
         self._gateway = gateway
         self._regions = regions

@@ -1,4 +1,4 @@
-"""The routes under /v2."""
+"""Serves the routes under /v2."""
 
 import math
 from functools import partial
@@ -6,20 +6,21 @@ from typing import Any
 
 import msgspec
 
-from shoal.protocols.kserve import descriptions, http_codec, settings_api
+from shoal.protocols.context import ApiContext
+from shoal.protocols.kserve import http_codec, management, settings_api
 from shoal.protocols.kserve.generate import EventStream, OneResponse, generate
 from shoal.protocols.kserve.output_options import OutputOptions
 from shoal.protocols.kserve.shared_memory import Region, Regions
 from shoal.protocols.metadata import apply_metadata
 from shoal.transports.access import Right
+from shoal.transports.api import Api
 from shoal.transports.http import Exchange
-from shoal.transports.http_routes import Route, answering, compress_if_asked, parse_json
+from shoal.transports.http_routes import Route, compress_if_asked, json_handler, parse_json
 from shoal_cluster.config.document import to_json
-from shoal_cluster.controller.client import ControllerClient
 from shoal_cluster.core.errors import Code
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, Result
-from shoal_cluster.routing.gateway import Gateway, require_one_response
+from shoal_cluster.routing.gateway import require_one_response
 from shoal_cluster.routing.homes import Scope
 
 _MODEL = r"/v2/models/([^/]+)(?:/versions/([^/]+))?"
@@ -27,53 +28,57 @@ _REGION = r"(?:/region/([^/]+))?"
 _NO_CUDA = Failure(Code.UNIMPLEMENTED, "CUDA shared memory is not supported; use system shared memory")
 
 
-class _Management(msgspec.Struct):
+class _RepositoryBody(msgspec.Struct):
+    """The body of a repository index, load or unload request."""
+
     ready: bool = False
     parameters: dict[str, Any] = {}
 
 
 _REGISTRATION = msgspec.json.Decoder(Region)
 _CHANGES = msgspec.json.Decoder(dict[str, Any])
-_MANAGEMENT = msgspec.json.Decoder(_Management)
+_REPOSITORY_BODY = msgspec.json.Decoder(_RepositoryBody)
 
 
-class HttpApi:
-    def __init__(self, gateway: Gateway, controller: ControllerClient, regions: Regions) -> None:
-        self._gateway = gateway
-        self._controller = controller
-        self._regions = regions
+class KServeHttpApi(Api):
+    """The HTTP routes of KServe v2 and of Triton's extensions."""
+
+    def __init__(self, context: ApiContext) -> None:
+        self._gateway = context.gateway
+        self._controller = context.controller
+        self._regions = Regions.of(context.gateway.settings, context.folder)
 
     def routes(self) -> list[Route]:
         return [
             Route("POST", f"{_MODEL}/infer", self._infer),
             Route("GET", "/v2/health/live", lambda exchange: exchange.respond(200), Right.NONE),
             Route("GET", "/v2/health/ready", self._ready, Right.NONE),
-            Route("GET", "/v2", answering(self._server_metadata)),
-            Route("GET", "/v2/models/stats", answering(self._statistics)),
-            Route("GET", _MODEL, answering(self._metadata)),
+            Route("GET", "/v2", json_handler(self._server_metadata)),
+            Route("GET", "/v2/models/stats", json_handler(self._statistics)),
+            Route("GET", _MODEL, json_handler(self._metadata)),
             Route("GET", f"{_MODEL}/ready", self._model_ready),
-            Route("GET", f"{_MODEL}/config", answering(self._config)),
-            Route("GET", f"{_MODEL}/stats", answering(self._statistics)),
-            Route("POST", "/v2/repository/index", answering(self._index)),
-            Route("POST", "/v2/repository/models/([^/]+)/load", answering(self._load), Right.MANAGE),
-            Route("POST", "/v2/repository/models/([^/]+)/unload", answering(self._unload), Right.MANAGE),
+            Route("GET", f"{_MODEL}/config", json_handler(self._config)),
+            Route("GET", f"{_MODEL}/stats", json_handler(self._statistics)),
+            Route("POST", "/v2/repository/index", json_handler(self._index)),
+            Route("POST", "/v2/repository/models/([^/]+)/load", json_handler(self._load), Right.MANAGE),
+            Route("POST", "/v2/repository/models/([^/]+)/unload", json_handler(self._unload), Right.MANAGE),
             Route("POST", f"{_MODEL}/generate", partial(generate, self._gateway, OneResponse)),
             Route("POST", f"{_MODEL}/generate_stream", partial(generate, self._gateway, EventStream)),
-            Route("GET", f"/v2/systemsharedmemory{_REGION}/status", answering(self._region_status), Right.MANAGE),
-            Route("POST", "/v2/systemsharedmemory/region/([^/]+)/register", answering(self._register), Right.MANAGE),
-            Route("POST", f"/v2/systemsharedmemory{_REGION}/unregister", answering(self._unregister), Right.MANAGE),
+            Route("GET", f"/v2/systemsharedmemory{_REGION}/status", json_handler(self._region_status), Right.MANAGE),
+            Route("POST", "/v2/systemsharedmemory/region/([^/]+)/register", json_handler(self._register), Right.MANAGE),
+            Route("POST", f"/v2/systemsharedmemory{_REGION}/unregister", json_handler(self._unregister), Right.MANAGE),
             *(
-                Route(method, pattern, answering(handler), Right.MANAGE)
+                Route(method, pattern, json_handler(handler), Right.MANAGE)
                 for method in ("GET", "POST")
                 for pattern, handler in (
                     ("/v2(?:/models/([^/]+))?/trace/setting", self._traces),
                     ("/v2/logging", self._logs),
                 )
             ),
-            # No CUDA region can be registered. Clients ask about them, and clear them, whatever they use.
+            # No CUDA region can be registered, but clients list and clear them even when they use none.
             Route("GET", "/v2/cudasharedmemory/status", lambda exchange: exchange.respond(200, [b"[]"])),
             Route("POST", "/v2/cudasharedmemory/unregister", lambda exchange: exchange.respond(200)),
-            Route("POST", "/v2/cudasharedmemory/.*", lambda exchange: exchange.fail(_NO_CUDA)),
+            Route("POST", "/v2/cudasharedmemory/.*", lambda exchange: exchange.fail(_NO_CUDA), fallback=True),
         ]
 
     def _infer(self, exchange: Exchange, model: str, version: str) -> None:
@@ -94,28 +99,28 @@ class HttpApi:
         exchange.respond(200 if self._gateway.model_is_ready(model, version) else 400)
 
     async def _server_metadata(self, body: bytes) -> object:
-        return to_json(descriptions.server_metadata())
+        return to_json(management.server_metadata())
 
     async def _metadata(self, body: bytes, model: str, version: str) -> object:
-        return to_json(descriptions.model_metadata(self._gateway, model, version))
+        return to_json(management.model_metadata(self._gateway, model, version))
 
     async def _config(self, body: bytes, model: str, version: str) -> object:
         return to_json(self._gateway.resolve(model, version).spec.config)
 
     async def _statistics(self, body: bytes, model: str = "", version: str = "") -> object:
-        return to_json(await descriptions.statistics(self._controller, model, version))
+        return to_json(await management.statistics(self._controller, model, version))
 
     async def _index(self, body: bytes) -> object:
-        entries = await self._controller.index(only_ready=parse_json(body or b"{}", _MANAGEMENT).ready)
+        entries = await self._controller.index(only_ready=parse_json(body or b"{}", _REPOSITORY_BODY).ready)
         return [{key: value for key, value in msgspec.structs.asdict(entry).items() if value} for entry in entries]
 
     async def _load(self, body: bytes, model: str) -> None:
-        await descriptions.load(
-            self._controller, self._gateway.settings, model, parse_json(body or b"{}", _MANAGEMENT).parameters
+        await management.load(
+            self._controller, self._gateway.settings, model, parse_json(body or b"{}", _REPOSITORY_BODY).parameters
         )
 
     async def _unload(self, body: bytes, model: str) -> None:
-        await descriptions.unload(self._controller, model, parse_json(body or b"{}", _MANAGEMENT).parameters)
+        await management.unload(self._controller, model, parse_json(body or b"{}", _REPOSITORY_BODY).parameters)
 
     async def _traces(self, body: bytes, model: str) -> object:
         return await settings_api.trace_settings(self._controller, model, parse_json(body or b"{}", _CHANGES))

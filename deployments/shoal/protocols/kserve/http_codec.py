@@ -1,4 +1,4 @@
-"""Inference requests and responses as JSON, with tensors in it or behind it as raw bytes."""
+"""Decodes and encodes inference over HTTP, where tensors are in the JSON or follow it as raw bytes."""
 
 import math
 from typing import Any
@@ -20,6 +20,8 @@ _BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-L
 
 
 class _Input(msgspec.Struct, gc=False):
+    """One input in the JSON of an inference request."""
+
     name: str
     datatype: str
     shape: tuple[int, ...]
@@ -28,11 +30,15 @@ class _Input(msgspec.Struct, gc=False):
 
 
 class _Output(msgspec.Struct, gc=False):
+    """One requested output in the JSON of an inference request."""
+
     name: str
     parameters: dict[str, Any] | None = None
 
 
 class _Body(msgspec.Struct, gc=False):
+    """The JSON of an inference request."""
+
     inputs: list[_Input]
     outputs: list[_Output] | None = None
     id: str | None = None
@@ -59,19 +65,19 @@ def decode(
         request.outputs = tuple({output.name: None for output in parsed.outputs})
         for output in parsed.outputs:
             if output.parameters:
-                options.note(output.name, output.parameters, regions)
+                options.add_output(output.name, output.parameters, regions)
     return request, options
 
 
 def encode(response: Response, options: OutputOptions) -> tuple[list[Buffer], bytes]:
-    """The body and its header lines."""
+    """Returns the pieces of the body, and its header lines."""
     outputs: list[dict[str, object]] = []
     raw: list[Buffer] = []
     for name, produced in response.outputs.items():
-        tensor = options.grant(name, produced)
+        tensor = options.prepare(name, produced)
         output: dict[str, object] = {"name": name, "datatype": tensor.datatype, "shape": tensor.shape}
         outputs.append(output)
-        if name in options.windows:
+        if name in options.shared_memory:
             continue
         if options.binary.get(name, options.all_binary):
             output["parameters"] = {"binary_data_size": len(tensor.data)}
@@ -124,7 +130,7 @@ def _inputs(entries: list[_Input], raw: memoryview, regions: Regions) -> dict[st
 
 
 def _only_input(spec: ModelSpec, body: bytes) -> dict[str, Tensor]:
-    """A header length of 0 says that the whole body is one row of the model's only input."""
+    """Decodes a body with a header length of 0, which is one row of the model's only input."""
     if len(spec.inputs) != 1:
         raise InvalidRequest(f"a body without JSON needs a model with one input, and {spec.name!r} has more")
     ((name, wanted),) = spec.inputs.items()

@@ -1,4 +1,4 @@
-"""How a client wants its outputs, beyond their names."""
+"""The options that a KServe request can give for its outputs."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from shoal.protocols.kserve.classification import classes_asked, classify
-from shoal.protocols.kserve.shared_memory import Regions, Window
+from shoal.protocols.kserve.shared_memory import Regions, RegionSlice
 from shoal.protocols.parameters import flag
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import InvalidRequest
@@ -15,32 +15,35 @@ from shoal_cluster.core.tensors import Tensor
 
 
 class OutputOptions(msgspec.Struct, gc=False):
+    """The form in which one request wants its outputs: as JSON, as binary, classified or in shared memory."""
+
     spec: ModelSpec
     id: str = ""
     traced: bool = False
     all_binary: bool = False
     binary: dict[str, bool] = {}
     classes: dict[str, int] = {}
-    windows: dict[str, Window] = {}
+    shared_memory: dict[str, RegionSlice] = {}
 
-    def note(self, output: str, parameters: Mapping[str, Any], regions: Regions) -> None:
+    def add_output(self, output: str, parameters: Mapping[str, Any], regions: Regions) -> None:
+        """Records the parameters of one requested output."""
         if "binary_data" in parameters:
             self.binary[output] = flag("binary_data", parameters["binary_data"])
             if len(parameters) == 1:
                 return
         if top := classes_asked(self.spec, output, parameters):
             self.classes[output] = top
-        if window := regions.window(output, parameters):
+        if target := regions.slice_for(output, parameters):
             if top:
                 raise InvalidRequest(f"output {output!r} cannot be both classified and put in shared memory")
-            self.windows[output] = window
+            self.shared_memory[output] = target
 
-    def grant(self, output: str, tensor: Tensor) -> Tensor:
-        """The tensor to send. One that goes to shared memory is written there, and only described."""
+    def prepare(self, output: str, tensor: Tensor) -> Tensor:
+        """Returns the tensor to send. An output in shared memory is written there, and returned without its data."""
         if top := self.classes.get(output):
             return classify(self.spec, output, tensor, top)
-        if window := self.windows.get(output):
-            window.write(tensor.data)
+        if target := self.shared_memory.get(output):
+            target.write(tensor.data)
             return Tensor(tensor.datatype, tensor.shape, b"")
         return tensor
 

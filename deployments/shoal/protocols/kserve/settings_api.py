@@ -1,4 +1,4 @@
-"""Triton's trace and log settings calls, in both protocols. A change holds for the whole cluster."""
+"""Triton's trace and log settings calls, over HTTP and gRPC. A change holds for the whole cluster."""
 
 from collections.abc import Mapping
 from typing import Any

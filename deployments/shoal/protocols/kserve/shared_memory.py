@@ -1,4 +1,4 @@
-"""Triton's system shared memory: tensors that a client on this machine leaves in, and takes from, its own regions."""
+"""Triton's system shared memory extension, through which a client on this machine passes tensors."""
 
 import contextlib
 import hashlib
@@ -13,6 +13,7 @@ import msgspec
 
 from shoal.protocols.parameters import count, text
 from shoal_cluster.core.errors import AlreadyExists, InvalidRequest, ModelError, NotFound, Unsupported
+from shoal_cluster.core.settings import Settings
 from shoal_cluster.core.tensors import Buffer
 
 MAX_REGIONS = 4096
@@ -20,6 +21,8 @@ _OBJECTS = Path("/dev/shm")
 
 
 class Region(msgspec.Struct, frozen=True):
+    """A range of a POSIX shared memory object that a client has registered under a name."""
+
     key: str
     byte_size: int
     offset: int = 0
@@ -27,8 +30,11 @@ class Region(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Window:
-    """Read and written as a file, so that a client that shrinks its object cannot crash the router."""
+class RegionSlice:
+    """The bytes of a region that hold one tensor.
+
+    They are read and written as a file, not mapped, so that a client that shrinks its object cannot crash the router.
+    """
 
     tensor: str
     key: str
@@ -49,12 +55,16 @@ class Window:
 
 
 class Regions:
-    """A file for each, so that all the routers that share this machine's ports know them."""
+    """The registered regions. Each is a file, so that all the routers that share this machine's ports see it."""
 
     def __init__(self, folder: Path, allowed: bool, max_input_bytes: int) -> None:
         self._folder = folder
         self._allowed = allowed
         self._max_input_bytes = max_input_bytes
+
+    @classmethod
+    def of(cls, settings: Settings, router_folder: Path) -> "Regions":
+        return cls(router_folder / "regions", settings.allow_client_shm, settings.max_queue_bytes)
 
     def register(self, region: Region) -> None:
         self._require_allowed()
@@ -81,7 +91,7 @@ class Regions:
             return [self._find(name)]
         return sorted((msgspec.json.decode(p.read_bytes(), type=Region) for p in self._folder.glob("*.json")), key=repr)
 
-    def window(self, tensor: str, parameters: Mapping[str, Any]) -> Window | None:
+    def slice_for(self, tensor: str, parameters: Mapping[str, Any]) -> RegionSlice | None:
         if (name := parameters.get("shared_memory_region")) is None:
             return None
         self._require_allowed()
@@ -92,13 +102,13 @@ class Regions:
             raise InvalidRequest(
                 f"tensor {tensor!r} ends at byte {offset + size} of region {name!r}, which has {region.byte_size}"
             )
-        return Window(tensor, region.key, region.offset + offset, size)
+        return RegionSlice(tensor, region.key, region.offset + offset, size)
 
     def read(self, tensor: str, parameters: Mapping[str, Any]) -> bytes | None:
-        window = self.window(tensor, parameters)
-        if window and window.size > self._max_input_bytes:
+        source = self.slice_for(tensor, parameters)
+        if source and source.size > self._max_input_bytes:
             raise InvalidRequest(f"input {tensor!r} is larger than --max-queue-bytes; send less or raise it")
-        return window.read() if window else None
+        return source.read() if source else None
 
     def _require_allowed(self) -> None:
         if not self._allowed:

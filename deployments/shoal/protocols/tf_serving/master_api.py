@@ -1,4 +1,4 @@
-"""The methods of `tensorflow.MasterService`. A session is bound to a served model, or runs the client's graph."""
+"""Serves `tensorflow.MasterService`. A session is either bound to a served model or runs the client's graph."""
 
 import re
 from collections.abc import Awaitable, Callable
@@ -6,11 +6,12 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from shoal.transports.access import Access, Right
+from shoal.protocols.context import ApiContext
+from shoal.transports.access import Right
+from shoal.transports.api import Api
 from shoal.transports.grpc_methods import Call, Methods, Unary, answering_bytes, shorten
 from shoal_cluster.core import tensor_proto
 from shoal_cluster.core.errors import Aborted, InvalidRequest, ShoalError, Unavailable, Unsupported
-from shoal_cluster.routing.gateway import Gateway
 from shoal_cluster.routing.graph_sessions import GraphSessionRouter, is_graph_session
 from shoal_cluster.routing.sessions import SessionRouter
 from shoal_protos import tensorflow_pb2 as pb
@@ -18,9 +19,12 @@ from shoal_protos import tensorflow_pb2 as pb
 _SERVICE = "/tensorflow.MasterService/"
 
 
-class MasterApi:
-    def __init__(self, gateway: Gateway, access: Access) -> None:
-        self._access = access
+class TfMasterApi(Api):
+    """The gRPC methods for TensorFlow's sessions and callables."""
+
+    def __init__(self, context: ApiContext) -> None:
+        gateway = context.gateway
+        self._access = context.access
         self._sessions = SessionRouter(gateway)
         self._graphs = GraphSessionRouter(gateway.settings)
         self._max_bytes = gateway.settings.grpc_max_input_size
@@ -29,16 +33,20 @@ class MasterApi:
         unary = {
             "CreateSession": answering_bytes(self._create_session),
             "CloseSession": answering_bytes(self._close_session),
-            "ExtendSession": self._either(pb.ExtendSessionRequest, "extend", self._only_for_graphs),
-            "RunStep": self._either(pb.RunStepRequest, "run_step", self._only_for_graphs),
-            "ListDevices": self._either(pb.SessionRef, "list_devices", self._only_for_graphs),
-            "MakeCallable": self._either(pb.MakeCallableRequest, "make_callable", self._make_callable),
-            "RunCallable": self._either(pb.RunCallableRequest, "run_callable", self._run_callable),
-            "ReleaseCallable": self._either(pb.ReleaseCallableRequest, "release_callable", self._release_callable),
+            "ExtendSession": self._session_method(pb.ExtendSessionRequest, "extend", self._only_for_graphs),
+            "RunStep": self._session_method(pb.RunStepRequest, "run_step", self._only_for_graphs),
+            "ListDevices": self._session_method(pb.SessionRef, "list_devices", self._only_for_graphs),
+            "MakeCallable": self._session_method(pb.MakeCallableRequest, "make_callable", self._make_callable),
+            "RunCallable": self._session_method(pb.RunCallableRequest, "run_callable", self._run_callable),
+            "ReleaseCallable": self._session_method(
+                pb.ReleaseCallableRequest, "release_callable", self._release_callable
+            ),
         }
         return Methods({_SERVICE + name: handler for name, handler in unary.items()})
 
-    def _either(self, kind: Any, on_graph: str, on_model: Callable[[Any], Awaitable[Message]]) -> Unary:
+    def _session_method(self, kind: Any, on_graph: str, on_model: Callable[[Any], Awaitable[Message]]) -> Unary:
+        """Makes a handler that calls the graph session's method `on_graph`, or `on_model` for a served model."""
+
         async def answer(call: Call, payload: bytes) -> bytes:
             request = kind.FromString(payload)
             try:
@@ -47,7 +55,7 @@ class MasterApi:
                     return await self._graphs.call(request.session_handle, on_graph, request)
                 return (await on_model(request)).SerializeToString()
             except ShoalError as error:
-                return _in_body(request, error)
+                return _error_response(request, error)
 
         return answering_bytes(answer)
 
@@ -94,10 +102,13 @@ class MasterApi:
         return pb.Nothing()
 
 
-def _in_body(request: Message, error: ShoalError) -> bytes:
-    """The error as a reply, if the client asked for that. UNAVAILABLE stays a status, which makes the client retry."""
+def _error_response(request: Message, error: ShoalError) -> bytes:
+    """Encodes the error as a response if the client asked for that, and otherwise raises it.
+
+    UNAVAILABLE is always raised, because only a gRPC status makes the client retry.
+    """
     if isinstance(request, pb.SessionRef) and isinstance(error, Aborted):
-        raise InvalidRequest(str(error))  # As ListDevices does upstream.
+        raise InvalidRequest(str(error))  # TensorFlow's ListDevices uses this code for an unknown session.
     if not getattr(request, "store_errors_in_response_body", False) or isinstance(error, Unavailable):
         raise error
     return pb.RunStepResponse(status_code=error.code, status_error_message=shorten(str(error))).SerializeToString()

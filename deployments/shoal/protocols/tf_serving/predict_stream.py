@@ -1,4 +1,4 @@
-"""PredictStreamed: turns arrive in pieces, run one after another, and are answered whole or in pieces."""
+"""Serves PredictStreamed, where a request and its response may each be split over several messages."""
 
 import asyncio
 import contextlib
@@ -18,13 +18,13 @@ from shoal_cluster.runtime.process import spawn
 from shoal_protos import serving_pb2 as pb
 
 _PIECE_BYTES = 2 * 2**20  # Clients take messages of 4 MiB unless they are told otherwise.
-_WHOLE_BYTES = 2**18  # Even as typed fields, which take up to ten bytes for one.
-_WAITING_TURNS = 16
+_WHOLE_BYTES = 2**18  # This fits one message even in typed fields, where a byte can take ten.
+_MAX_WAITING_REQUESTS = 16
 _RESPONSE_BYTES = 256
 
 
-class Budget:
-    """The bytes that all the streams of one router hold."""
+class StreamMemory:
+    """Counts the bytes that all the PredictStreamed calls of one router hold, against their limit."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
@@ -32,13 +32,15 @@ class Budget:
 
 
 class PredictStream:
-    def __init__(self, service: Service, budget: Budget, call: StreamCall) -> None:
+    """One PredictStreamed call, which joins split requests, runs them in order and sends their responses."""
+
+    def __init__(self, service: Service, memory: StreamMemory, call: StreamCall) -> None:
         self._service = service
         self._settings = service.gateway.settings
-        self._budget = budget
+        self._memory = memory
         self._call = call
         self._held = 0
-        self._turns: Turns | None = None
+        self._assembler: Turns | None = None
         self._ready: asyncio.Queue[Turn | None] = asyncio.Queue()
         self._idle: asyncio.Timeout | None = None
         self._task = spawn(self._serve())
@@ -50,32 +52,32 @@ class PredictStream:
             return
         try:
             require_not_cancelled(message := pb.PredictRequest.FromString(payload))
-            turn = (self._turns or self._begin(message)).add(message)
+            request = (self._assembler or self._begin(message)).add(message)
         except Exception as error:
             self._fail(error)
             return
-        if turn:
-            self._ready.put_nowait(turn)
-            self._call.set_reading(self._ready.qsize() < _WAITING_TURNS)
+        if request:
+            self._ready.put_nowait(request)
+            self._call.set_reading(self._ready.qsize() < _MAX_WAITING_REQUESTS)
         if self._idle and not self._idle.expired():
             self._idle.reschedule(asyncio.get_running_loop().time() + self._settings.stream_idle_secs)
 
     def half_close(self) -> None:
         try:
-            if self._turns is None:
+            if self._assembler is None:
                 raise FailedPrecondition("the stream was closed without a request; send at least one")
-            self._turns.close()
+            self._assembler.close()
         except Exception as error:
             self._fail(error)
         self._ready.put_nowait(None)
 
     def _begin(self, message: pb.PredictRequest) -> Turns:
-        """The stream stays on the version that its first message finds."""
+        """Resolves the model from the first message. The stream then stays on that version."""
         self._served: ServedModel = self._service.resolve(message.model_spec)
         self._scope = scope_of(message.model_spec)
         self._single = message.predict_streamed_options.return_single_response
-        self._turns = Turns(self._served.spec, self._settings.grpc_max_input_size, self._reserve)
-        return self._turns
+        self._assembler = Turns(self._served.spec, self._settings.grpc_max_input_size, self._reserve)
+        return self._assembler
 
     def _fail(self, error: Exception) -> None:
         abort_with(self._call, error)
@@ -83,44 +85,44 @@ class PredictStream:
 
     async def _serve(self) -> None:
         try:
-            while turn := await self._next_turn():
+            while request := await self._next_request():
                 self._call.set_reading(True)
-                await self._answer(turn)
-                self._release(turn.size_bytes)
+                await self._answer(request)
+                self._release(request.size_bytes)
             self._call.finish()
         except Exception as error:
             abort_with(self._call, error)
 
-    async def _next_turn(self) -> Turn | None:
-        async with self._patience() as self._idle:
+    async def _next_request(self) -> Turn | None:
+        async with self._idle_timeout() as self._idle:
             try:
                 return await self._ready.get()
             finally:
                 self._idle = None
 
-    async def _answer(self, turn: Turn) -> None:
-        """The last response of a turn is the one with a model_spec."""
+    async def _answer(self, request: Turn) -> None:
+        """Runs one request. Only its last response has a model_spec, which tells the client that it is complete."""
         spec, last = self._served.spec, {}
-        async with contextlib.aclosing(self._outputs(turn)) as responses:
+        async with contextlib.aclosing(self._outputs(request)) as responses:
             if spec.decoupled and self._single:
-                last = await self._joined(responses, turn)
+                last = await self._joined(responses, request)
             else:
                 async for outputs in responses:
                     if spec.decoupled:
                         await self._send(self._response(outputs))
                     else:
-                        self._hold(turn, last := outputs)
+                        self._hold(request, last := outputs)
         if not self._single and sum(len(tensor.data) for tensor in last.values()) > _WHOLE_BYTES:
             await self._send_in_pieces(last)
             last = {}
         response = self._response(last)
-        response.model_spec.CopyFrom(resolved(spec, turn.signature_name))
+        response.model_spec.CopyFrom(resolved(spec, request.signature_name))
         await self._send(response)
 
-    async def _outputs(self, turn: Turn) -> AsyncGenerator[dict[str, Tensor], None]:
+    async def _outputs(self, request: Turn) -> AsyncGenerator[dict[str, Tensor], None]:
         spec = self._served.spec
         served = self._service.resolve(resolved(spec))  # The same version may have been loaded anew.
-        prediction = turn.assemble(spec)
+        prediction = request.assemble(spec)
         apply_metadata(prediction.request, self._call, keyed=False)
         responses = self._service.gateway.responses(served, prediction.request, self._call.deadline, self._scope)
         async with contextlib.aclosing(responses):
@@ -129,10 +131,10 @@ class PredictStream:
                     yield outputs
                 response.acknowledge()
 
-    async def _joined(self, responses: AsyncGenerator[dict[str, Tensor], None], turn: Turn) -> dict[str, Tensor]:
+    async def _joined(self, responses: AsyncGenerator[dict[str, Tensor], None], request: Turn) -> dict[str, Tensor]:
         pieces: dict[str, list[Tensor]] = {}
         async for outputs in responses:
-            self._hold(turn, outputs)
+            self._hold(request, outputs)
             for alias, tensor in outputs.items():
                 pieces.setdefault(alias, []).append(tensor)
         return {alias: splitting.join(alias, own, 0) for alias, own in pieces.items()}
@@ -153,11 +155,11 @@ class PredictStream:
     async def _send(self, response: pb.PredictResponse) -> None:
         self._call.send(response.SerializeToString())
         self._call.when_writable((taken := asyncio.Event()).set)
-        async with self._patience():
+        async with self._idle_timeout():
             await taken.wait()
 
     @contextlib.asynccontextmanager
-    async def _patience(self) -> AsyncGenerator[asyncio.Timeout, None]:
+    async def _idle_timeout(self) -> AsyncGenerator[asyncio.Timeout, None]:
         try:
             async with asyncio.timeout(idle_s := self._settings.stream_idle_secs) as timeout:
                 yield timeout
@@ -166,15 +168,15 @@ class PredictStream:
                 f"the client neither sent nor read for {idle_s:g} s; raise --stream-idle-secs"
             ) from None
 
-    def _hold(self, turn: Turn, outputs: dict[str, Tensor]) -> None:
+    def _hold(self, request: Turn, outputs: dict[str, Tensor]) -> None:
         self._reserve(size_bytes := sum(len(tensor.data) + _RESPONSE_BYTES for tensor in outputs.values()))
-        turn.size_bytes += size_bytes
+        request.size_bytes += size_bytes
 
     def _reserve(self, size_bytes: int) -> None:
-        if self._budget.held + size_bytes > self._budget.limit:
-            raise TooLarge(f"streams may hold {self._budget.limit} bytes in all; send less or raise --max-stream-bytes")
+        if self._memory.held + size_bytes > self._memory.limit:
+            raise TooLarge(f"streams may hold {self._memory.limit} bytes in all; send less or raise --max-stream-bytes")
         self._release(-size_bytes)
 
     def _release(self, size_bytes: int) -> None:
         self._held -= size_bytes
-        self._budget.held -= size_bytes
+        self._memory.held -= size_bytes

@@ -1,4 +1,4 @@
-"""The body of a REST `:predict` call and of its reply, by rows or by columns."""
+"""Decodes and encodes the bodies of a REST `:predict` call, in the row or the columnar format."""
 
 import json
 from collections.abc import Mapping
@@ -24,13 +24,13 @@ def decode(body: Mapping[str, Any], signature: Signature) -> dict[str, Tensor]:
 
 def encode(outputs: Mapping[str, Tensor], *, by_rows: bool) -> str:
     if not by_rows:
-        return f'{{"outputs":{_named({alias: rest_tensors.encode(alias, t) for alias, t in outputs.items()})}}}'
+        return f'{{"outputs":{_join_outputs({alias: rest_tensors.encode(alias, t) for alias, t in outputs.items()})}}}'
     if len(sizes := {tensor.shape[:1] for tensor in outputs.values()}) != 1 or sizes == {()}:
         raise InvalidRequest(
             'the outputs do not all have the same number of rows; send "inputs" instead of "instances"'
         )
     rows = zip(*(rest_tensors.encode_rows(alias, tensor) for alias, tensor in outputs.items()), strict=True)
-    return f'{{"predictions":[{",".join(_named(dict(zip(outputs, row, strict=True))) for row in rows)}]}}'
+    return f'{{"predictions":[{",".join(_join_outputs(dict(zip(outputs, row, strict=True))) for row in rows)}]}}'
 
 
 def _by_alias(value: Any, aliases: list[str]) -> Mapping[str, Any]:
@@ -50,8 +50,8 @@ def _from_rows(instances: Any, aliases: list[str]) -> dict[str, list[Any]]:
     return {alias: [row[alias] for row in rows] for alias in aliases}
 
 
-def _named(encoded: Mapping[str, str]) -> str:
-    """A lone output goes without its name."""
+def _join_outputs(encoded: Mapping[str, str]) -> str:
+    """Joins encoded outputs into a JSON object. A single output is returned without its name."""
     if len(encoded) == 1:
         return next(iter(encoded.values()))
     return f"{{{','.join(f'{json.dumps(alias)}:{value}' for alias, value in encoded.items())}}}"

@@ -1,4 +1,4 @@
-"""Tensors and examples in TensorFlow Serving's JSON."""
+"""Converts tensors and examples from and to TensorFlow Serving's JSON."""
 
 import base64
 import itertools
@@ -22,7 +22,7 @@ def is_base64(value: object) -> bool:
 
 
 def decode(name: str, datatype: str, value: Any) -> Tensor:
-    """The shape is that of the nested lists."""
+    """Builds a tensor whose shape is that of the nested lists."""
     if datatype not in DTYPES:
         raise Unsupported(f"input {name!r} has a type that JSON cannot carry; use gRPC")
     shape: list[int] = []
@@ -39,8 +39,8 @@ def decode(name: str, datatype: str, value: Any) -> Tensor:
         return Tensor(datatype, tuple(shape), pack_strings(_string(name, item) for item in values))
     allowed = {int, float} if datatype in _FLOATS else {bool} if datatype == "BOOL" else {int}
     if not allowed.issuperset(kinds):
-        stranger = json.dumps(next(item for item in values if type(item) not in allowed))[:40]
-        raise InvalidRequest(f"input {name!r} is {datatype} but holds {stranger}; send {datatype} values")
+        wrong = json.dumps(next(item for item in values if type(item) not in allowed))[:40]
+        raise InvalidRequest(f"input {name!r} is {datatype} but holds {wrong}; send {datatype} values")
     try:
         with np.errstate(over="ignore"):
             array = np.array(values, np.float64 if datatype in _FLOATS else DTYPES[datatype]).astype(DTYPES[datatype])
@@ -50,7 +50,7 @@ def decode(name: str, datatype: str, value: Any) -> Tensor:
 
 
 def encode_rows(name: str, tensor: Tensor) -> list[str]:
-    """The JSON of each row, or of the one element of a scalar."""
+    """Returns the JSON of each row, or of the one element of a scalar."""
     items = _elements(name, tensor)
     if not items and math.prod(filter(None, tensor.shape)) > _MAX_EMPTY_LISTS:
         raise InvalidRequest(f"output {name!r} is empty but has too many rows for JSON; use gRPC")
@@ -66,7 +66,7 @@ def encode(name: str, tensor: Tensor) -> str:
 
 
 def floats(values: Array) -> list[str]:
-    """With six digits where those give the value back, and otherwise with all that its type can need."""
+    """Formats floats with six digits where that is exact, and otherwise with the full precision of their type."""
     numbers, most = values.astype(np.float64).tolist(), 17 if values.dtype == np.float64 else 9
     texts = [f"{number:.6g}" for number in numbers]
     with np.errstate(over="ignore", invalid="ignore"):
@@ -77,13 +77,13 @@ def floats(values: Array) -> list[str]:
 
 
 def example(features: object) -> bytes:
-    """How a number is written picks its kind: 1.0 is a float, and 1 an integer."""
+    """Returns a serialized Example. A number written as 1.0 becomes a float feature, and 1 an integer one."""
     if not isinstance(features, dict):
         raise InvalidRequest("an example, or a context, must be an object from feature names to values")
-    made = Example()
+    message = Example()
     for name, value in features.items():
         values = value if type(value) is list else [value]
-        kinds, feature = set(map(type, values)), made.features.feature[_string("a feature", name).decode()]
+        kinds, feature = set(map(type, values)), message.features.feature[_string("a feature", name).decode()]
         if kinds == {float}:
             feature.float_list.value.extend(decode(name, "FP32", values).to_array().tolist())
         elif kinds and kinds <= {int, bool}:
@@ -96,7 +96,7 @@ def example(features: object) -> bytes:
             )
         if not values:
             feature.Clear()
-    return made.SerializeToString()
+    return message.SerializeToString()
 
 
 def _string(name: str, item: Any) -> bytes:
@@ -120,7 +120,7 @@ def _elements(name: str, tensor: Tensor) -> list[str]:
 
 
 def _quoted(item: bytes, *, as_base64: bool) -> str:
-    """Bytes that are not text go as base64 under any name, where upstream would write invalid JSON."""
+    """Encodes a string for JSON. Bytes that are not UTF-8 become base64, where TF Serving writes invalid JSON."""
     try:
         if not as_base64:
             return json.dumps(item.decode())

@@ -1,4 +1,4 @@
-"""What TensorFlow Serving's calls do, whether they come by gRPC or by REST."""
+"""Carries out TensorFlow Serving's calls, whether they come by gRPC or by REST."""
 
 from collections.abc import Sequence
 
@@ -17,60 +17,72 @@ _STATES = {"READY": pb.VersionStatus.AVAILABLE, "LOADING": pb.VersionStatus.LOAD
 
 
 class Service:
+    """The model lookup, inference and status calls that TensorFlow Serving's gRPC and REST APIs share."""
+
     def __init__(self, gateway: Gateway, controller: ControllerClient) -> None:
         self.gateway = gateway
         self.controller = controller
 
-    def resolve(self, named: pb.ModelSpec) -> ServedModel:
-        _require_name(named)
-        if named.version_label:
-            return self.gateway.resolve_label(named.name, named.version_label)
+    def resolve(self, model_spec: pb.ModelSpec) -> ServedModel:
+        _require_name(model_spec)
+        if model_spec.version_label:
+            return self.gateway.resolve_label(model_spec.name, model_spec.version_label)
         try:
-            return self.gateway.resolve(named.name, str(named.version.value) if named.HasField("version") else "")
-        except Unavailable as error:  # Triton's word for a version that was unloaded.
+            return self.gateway.resolve(
+                model_spec.name, str(model_spec.version.value) if model_spec.HasField("version") else ""
+            )
+        except Unavailable as error:  # An unloaded version is UNAVAILABLE in Triton, but NOT_FOUND here.
             raise NotFound(str(error)) from None
 
-    async def run(self, served: ServedModel, named: pb.ModelSpec, request: Request, origin: Origin) -> Response:
+    async def run(self, served: ServedModel, model_spec: pb.ModelSpec, request: Request, origin: Origin) -> Response:
         apply_metadata(request, origin)
-        return await self.gateway.infer(served, request, origin.deadline, scope_of(named))
+        return await self.gateway.infer(served, request, origin.deadline, scope_of(model_spec))
 
     async def run_tasks(self, tasks: Sequence[pb.Task], examples: pb.Input, origin: Origin) -> list[pb.TaskResult]:
         if not tasks:
             raise InvalidRequest("there is no task; send at least one")
         served = self.resolve(first := tasks[0].model_spec)
-        for named in (task.model_spec for task in tasks[1:]):
-            if named.name == first.name and scope_of(named).pinned and not self._names(named, served):
+        for model_spec in (task.model_spec for task in tasks[1:]):
+            if (
+                model_spec.name == first.name
+                and scope_of(model_spec).pinned
+                and not self._refers_to(model_spec, served)
+            ):
                 raise InvalidRequest(f"the first task runs on version {served.spec.version}; name that in all, or none")
         planned = Tasks(served.spec, tasks, examples, self.gateway.settings.grpc_max_input_size)
         return planned.results(await self.run(served, first, planned.request, origin))
 
-    async def status(self, named: pb.ModelSpec) -> pb.StatusResponse:
-        _require_name(named)
-        statuses = (await self.statuses()).get(named.name, [])
-        if not (wanted := [s for s in statuses if not named.HasField("version") or s.version == named.version.value]):
-            raise NotFound(f"model {named.name!r} has no {'such version' if statuses else 'versions'}")
+    async def status(self, model_spec: pb.ModelSpec) -> pb.StatusResponse:
+        _require_name(model_spec)
+        statuses = (await self.statuses()).get(model_spec.name, [])
+        if not (
+            wanted := [
+                s for s in statuses if not model_spec.HasField("version") or s.version == model_spec.version.value
+            ]
+        ):
+            raise NotFound(f"model {model_spec.name!r} has no {'such version' if statuses else 'versions'}")
         return pb.StatusResponse(model_version_status=wanted)
 
     async def statuses(self) -> dict[str, list[pb.VersionStatus]]:
-        """Of every version seen so far, newest first."""
+        """Returns, for each model, the status of every version seen so far, newest first."""
         found: dict[str, list[pb.VersionStatus]] = {}
         for entry in await self.controller.index():
             if entry.state:
                 found.setdefault(entry.name, []).insert(0, _status_of(entry))
         return found
 
-    def _names(self, named: pb.ModelSpec, served: ServedModel) -> bool:
-        return named.version_label in served.info.version_labels or (
-            named.HasField("version") and named.version.value == served.spec.version
+    def _refers_to(self, model_spec: pb.ModelSpec, served: ServedModel) -> bool:
+        return model_spec.version_label in served.info.version_labels or (
+            model_spec.HasField("version") and model_spec.version.value == served.spec.version
         )
 
 
-def scope_of(named: pb.ModelSpec) -> Scope:
-    return Scope(pinned=named.HasField("version") or bool(named.version_label))
+def scope_of(model_spec: pb.ModelSpec) -> Scope:
+    return Scope(pinned=model_spec.HasField("version") or bool(model_spec.version_label))
 
 
-def _require_name(named: pb.ModelSpec) -> None:
-    if not named.name:
+def _require_name(model_spec: pb.ModelSpec) -> None:
+    if not model_spec.name:
         raise InvalidRequest("the request names no model; set model_spec.name")
 
 

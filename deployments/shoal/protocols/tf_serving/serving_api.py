@@ -1,18 +1,18 @@
-"""The methods of `tensorflow.serving.PredictionService` and `ModelService`."""
+"""Serves `tensorflow.serving.PredictionService` and `ModelService`."""
 
 from functools import partial
 
-from shoal.protocols.tf_serving.predict_stream import Budget, PredictStream
+from shoal.protocols.context import ApiContext
+from shoal.protocols.tf_serving.predict_stream import PredictStream, StreamMemory
 from shoal.protocols.tf_serving.service import Service
 from shoal.transports.access import Right
+from shoal.transports.api import Api
 from shoal.transports.grpc_methods import Call, Methods, answering, answering_bytes
 from shoal_cluster.backends.tensorflow.prediction import Prediction
 from shoal_cluster.backends.tensorflow.tasks import resolved
 from shoal_cluster.config import signatures
-from shoal_cluster.controller.client import ControllerClient
 from shoal_cluster.core import tensor_proto
 from shoal_cluster.core.errors import FailedPrecondition, InvalidRequest
-from shoal_cluster.routing.gateway import Gateway
 from shoal_protos import serving_pb2 as pb
 
 PREDICTION, MODELS = "/tensorflow.serving.PredictionService/", "/tensorflow.serving.ModelService/"
@@ -20,13 +20,15 @@ _SIGNATURES = "signature_def"
 _SIGNATURES_TYPE = "type.googleapis.com/tensorflow.serving.SignatureDefMap"
 
 
-class ServingApi:
-    def __init__(self, gateway: Gateway, controller: ControllerClient) -> None:
-        self._service = Service(gateway, controller)
-        self._settings = gateway.settings
+class TfServingGrpcApi(Api):
+    """The gRPC methods of TensorFlow Serving."""
+
+    def __init__(self, context: ApiContext) -> None:
+        self._service = Service(context.gateway, context.controller)
+        self._settings = context.gateway.settings
 
     def methods(self) -> Methods:
-        budget = Budget(self._settings.max_stream_bytes)
+        memory = StreamMemory(self._settings.max_stream_bytes)
         return Methods(
             {
                 f"{PREDICTION}Predict": answering_bytes(self._predict),
@@ -37,16 +39,14 @@ class ServingApi:
                 f"{MODELS}GetModelStatus": answering(pb.StatusRequest, lambda r: self._service.status(r.model_spec)),
                 f"{MODELS}HandleReloadConfigRequest": answering(pb.ReloadRequest, self._reload),
             },
-            {f"{PREDICTION}PredictStreamed": partial(PredictStream, self._service, budget)},
+            {f"{PREDICTION}PredictStreamed": partial(PredictStream, self._service, memory)},
             {f"{MODELS}HandleReloadConfigRequest": Right.MANAGE},
         )
 
     async def _predict(self, call: Call, payload: bytes) -> bytes:
         request = pb.PredictRequest.FromString(payload)
-        served, name = (
-            self._service.resolve(request.model_spec),
-            request.model_spec.signature_name or signatures.DEFAULT,
-        )
+        served = self._service.resolve(request.model_spec)
+        name = request.model_spec.signature_name or signatures.DEFAULT
         signature = signatures.find(served.spec, name, FailedPrecondition)
         tensors = tensor_proto.decode_all(named := list(request.inputs.items()), self._settings.grpc_max_input_size)
         inputs = {alias: tensor for (alias, _), tensor in zip(named, tensors, strict=True)}

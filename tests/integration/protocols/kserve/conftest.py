@@ -32,7 +32,7 @@ SETUPS = {
 
 @pytest.fixture(scope="package", params=SETUPS)
 def server(request, tmp_path_factory):
-    """Between them, the two set-ups have both links and both gRPC transports."""
+    """The two set-ups together cover both kinds of link and both gRPC transports."""
     repository = tmp_path_factory.mktemp("models")
     tensors = "".join(
         f'input {{ name: "{name}" {kind} optional: true }} output {{ name: "out_{name}" {kind} }}\n'

@@ -69,7 +69,7 @@ def test_generate_stream(server):
 @pytest.mark.parametrize("way", ["grpc", "ensemble", "http", "client"])
 def test_a_slow_reader_holds_the_model_back_and_leaving_cancels_it(server, tmp_path, way):
     progress, count = tmp_path / "progress", 20_000
-    parameters = {"progress": str(progress), "width": 25_000}  # 2 GB in all.
+    parameters = {"progress": str(progress), "width": 25_000}  # The responses total 2 GB.
     with grpc.insecure_channel(server.grpc) as channel, shoal.connect(server.grpc) as connection:
         if way == "http":
             response = server.post("/v2/models/repeat/generate_stream", {"x": count, **parameters}, stream=True)
@@ -86,7 +86,7 @@ def test_a_slow_reader_holds_the_model_back_and_leaving_cancels_it(server, tmp_p
             leave = reader.cancel
         for _ in range(300):
             next(reader)
-            assert server.get("/v2/health/live").ok  # Slower than the model by far.
+            assert server.get("/v2/health/live").ok  # This makes the reader far slower than the model.
         assert 250 < len(progress.read_text()) < 1500
         leave()
         eventually((tmp_path / "progress.cancelled").exists)

@@ -38,11 +38,11 @@ def zoo(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def listed(tmp_path_factory):
-    """A folder of models that only TensorFlow Serving's list names."""
+    """Returns a folder of models that only TensorFlow Serving's list names."""
     folder = tmp_path_factory.mktemp("listed")
     for version in (1, 2):
         write_model(folder, "scale", XY, scaler(version), version)
-    # As Notepad saves it.
+    # The file starts with a byte order mark, as Notepad saves it.
     (folder / "models.config").write_text(
         f"""\ufeffmodel_config_list {{ config {{  # größer
           name: "scale" base_path: "{folder}/scale/" model_platform: "tensorflow"

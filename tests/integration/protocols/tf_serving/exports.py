@@ -13,6 +13,8 @@ WEIGHTS = np.linspace(-1, 1, 8, dtype=np.float32).reshape(4, 2)
 
 
 class Zoo(tf.Module):
+    """A module with one function for each kind of signature that the tests need."""
+
     def __init__(self, vocabulary):
         self.weights, self.calls = tf.Variable(WEIGHTS), tf.Variable(0)
         words = tf.lookup.TextFileInitializer(str(vocabulary), tf.string, -2, tf.int64, -1)
@@ -28,7 +30,7 @@ class Zoo(tf.Module):
 
     @tf.function(input_signature=[ROWS])
     def total(self, x):
-        """It declares a free first size, which is not the batch's."""
+        """Declares a variable first dimension that is not the batch dimension."""
         return {"y": tf.unique(tf.reshape(x, [-1]))[0]}
 
     @tf.function(input_signature=[])
@@ -62,7 +64,7 @@ class Zoo(tf.Module):
 
 
 def export_tf1(folder, slope):
-    """y = slope * x + 2, with an input that two signatures share."""
+    """Exports y = slope * x + 2, with an input that two signatures share."""
     v1 = tf.compat.v1
     with tf.Graph().as_default(), v1.Session() as session:
         serialized = v1.placeholder(tf.string, name="examples")

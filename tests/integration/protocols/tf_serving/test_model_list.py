@@ -122,7 +122,7 @@ def test_one_model_by_name_and_base_path(tmp_path):
 
 def test_a_saved_model_is_batched_only_when_asked_and_a_bad_warmup_fails_its_load(tmp_path):
     export_tf1(tmp_path / "m/0001", 1)
-    (tmp_path / "m/0002/variables").mkdir(parents=True)  # An export that is still under way.
+    (tmp_path / "m/0002/variables").mkdir(parents=True)  # This looks like an export that is still under way.
     assert [runner_of(tmp_path / "m", enable_batching=on).spec.max_batch_size for on in (False, True)] == [0, 1000]
     write_warmup(tmp_path / "m/0001", predict_log=predict_request("m", x=np.ones((1, 1), np.int32)))
     with pytest.raises(ConfigError, match=r"tf_serving_warmup_requests failed.*takes float32"):

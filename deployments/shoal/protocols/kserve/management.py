@@ -1,4 +1,4 @@
-"""The answers to everything but inference, as messages that both protocols send."""
+"""The metadata, statistics, load and unload calls, which the HTTP and gRPC APIs share."""
 
 import importlib.metadata
 from collections.abc import Mapping
@@ -56,10 +56,8 @@ async def statistics(controller: ControllerClient, model: str, version: str) -> 
 
 
 async def load(controller: ControllerClient, settings: Settings, model: str, parameters: Mapping[str, Any]) -> None:
-    config, files = (
-        parameters.get("config"),
-        {k.removeprefix(_FILE): v for k, v in parameters.items() if k.startswith(_FILE)},
-    )
+    config = parameters.get("config")
+    files = {name.removeprefix(_FILE): value for name, value in parameters.items() if name.startswith(_FILE)}
     if len(parameters) > len(files) + isinstance(config, str):
         raise InvalidRequest(f"load takes only the parameters 'config', as a string of JSON, and '{_FILE}PATH'")
     if not files:
@@ -70,7 +68,7 @@ async def load(controller: ControllerClient, settings: Settings, model: str, par
         raise InvalidRequest("uploaded files need the parameter 'config' too")
     else:
         try:
-            contents = msgspec.convert(files, dict[str, bytes])  # From base64, if they came as JSON.
+            contents = msgspec.convert(files, dict[str, bytes])  # This decodes base64 if the files came in JSON.
         except msgspec.ValidationError as error:
             raise InvalidRequest(f"an uploaded file must be bytes, or base64 in JSON: {error}") from None
         await controller.load_upload(model, config, contents)

@@ -1,0 +1,89 @@
+"""Opens a router's HTTP, gRPC and metrics ports, and drains them when it stops."""
+
+import asyncio
+import ipaddress
+import logging
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+
+from shoal.transports import ports
+from shoal.transports.access import Access, Right
+from shoal.transports.api import Api, merge_methods, merge_routes
+from shoal.transports.grpc_handover import hand_over
+from shoal.transports.grpc_methods import CallGuard, GrpcServer
+from shoal.transports.grpc_reflection import reflection_of
+from shoal.transports.grpc_server import make_grpc_server
+from shoal.transports.http_routes import Route, RouteTable
+from shoal.transports.http_server import HttpServer
+from shoal.transports.tls import Tls
+from shoal_cluster.core.settings import Settings
+
+_log = logging.getLogger(__name__)
+
+
+class Listeners:
+    """The servers on one router's ports, each under its name: "http", "grpc" or "metrics"."""
+
+    def __init__(
+        self, settings: Settings, access: Access, folder: Path, apis: Sequence[Api], metrics_routes: list[Route]
+    ) -> None:
+        """`folder` holds the locks through which the routers on this machine share their ports."""
+        self._settings = settings
+        self._access = access
+        self._routes = merge_routes(apis)
+        self._methods = merge_methods(apis)
+        self._metrics_routes = metrics_routes
+        self._tls = Tls(settings.tls_cert, settings.tls_key, settings.tls_client_ca) if settings.tls_cert else None
+        self._claims = ports.PortClaims(folder)
+        self._servers: dict[str, HttpServer | GrpcServer] = {}
+
+    async def start(self) -> dict[str, str]:
+        """Starts the listeners that the settings allow, and returns the address of each."""
+        addresses = {}
+        for name, address, port in self._settings.listeners():
+            with self._claims.claiming(name, address, port):
+                server = self._servers[name] = self._make_server(name, address, port)
+                await server.start()
+            addresses[name] = ports.host_and_port(address, server.port)
+            if name != "metrics":
+                self._warn_if_open(address, addresses[name])
+        return addresses
+
+    def dead(self) -> list[str]:
+        """Returns the names of the listeners that have stopped without being drained."""
+        return [name for name, server in self._servers.items() if not server.alive]
+
+    async def drain(self) -> None:
+        """Stops accepting connections, answers the accepted requests and releases the ports."""
+        await asyncio.gather(*map(self._drain, self._servers))
+        self._claims.release()
+
+    async def _drain(self, name: str) -> None:
+        server, max_age_s = self._servers[name], self._settings.grpc_max_connection_age_secs
+        if name == "grpc" and max_age_s:
+            await hand_over(server.port, max_age_s)
+        await server.drain(self._settings.exit_timeout_secs)
+
+    def _warn_if_open(self, address: str, shown: str) -> None:
+        is_local = all(ipaddress.ip_address(found[4][0]).is_loopback for found in socket.getaddrinfo(address or "0", 0))
+        if not is_local and self._access.free > Right.NONE and not self._settings.tls_client_ca:
+            _log.warning("anyone who can reach %s can use the models; set --token-file or SHOAL_TOKEN", shown)
+
+    def _make_server(self, name: str, address: str, port: int) -> HttpServer | GrpcServer:
+        if name == "grpc":
+            return self._grpc_server(address, port)
+        if name == "http":
+            return self._http_server(address, port, self._routes, self._tls)
+        return self._http_server(address, port, self._metrics_routes, None)
+
+    def _http_server(self, address: str, port: int, routes: list[Route], tls: Tls | None) -> HttpServer:
+        table = RouteTable(routes, self._settings.http_max_input_size, self._access)
+        context = tls.context(server=True) if tls else None
+        return HttpServer(ports.listen(address, port, shared=port != 0), table, table.screen, self._settings, context)
+
+    def _grpc_server(self, address: str, port: int) -> GrpcServer:
+        methods = self._methods | reflection_of(self._methods)
+        credentials = self._tls.grpc_credentials(server=True) if self._tls else None
+        guard = CallGuard(methods, self._access, self._settings.max_streams)
+        return make_grpc_server(ports.host_and_port(address, port), methods, guard, self._settings, credentials)
