@@ -44,6 +44,12 @@ python:
   Model.sequence_ended: "self, sequence_id, reason"
   Model.snapshot: "self, sequence_id"
   Model.restore: "self, sequence_id, snapshot"
+  BackendModel.__init__: "self, path, context"
+  BackendModel.inputs:
+  BackendModel.outputs:
+  BackendModel.infer: "self, inputs"
+  BackendModel.is_ready: "self"
+  BackendModel.unload: "self"
   ModelContext.whole_number: "self, parameter"
   Signature.classify: "examples, *, classes=None, scores=None"
   Signature.regress: "examples, value"
@@ -51,6 +57,8 @@ python:
   ShoalError.retryable:
 
 fields:
+  BackendRegistration: [name, implementation, files, parameters, package]
+  TensorMetadata: [datatype, shape]
   ModelContext: [name, version, directory, parameters, instance, kind, device_id, threads]
   Request: [model, version, id, request_id, correlation_id, flags, priority, timeout_s, parameters, outputs, allocator,
     trace]

@@ -14,7 +14,10 @@ if TYPE_CHECKING:
     from shoal.client.sessions import Callable as Callable
     from shoal.client.sessions import Session as Session
     from shoal_cluster.backends.base import ModelContext as ModelContext
+    from shoal_cluster.backends.completion import TensorMetadata as TensorMetadata
     from shoal_cluster.backends.model import Model as Model
+    from shoal_cluster.backends.third_party import BackendModel as BackendModel
+    from shoal_cluster.config.registration import BackendRegistration as BackendRegistration
     from shoal_cluster.config.signatures import Signature as Signature
     from shoal_cluster.config.signatures import parse_example as parse_example
     from shoal_cluster.core.errors import Aborted as Aborted
@@ -41,22 +44,25 @@ _EXPORTS = {
     "shoal.client.server": "Server",
     "shoal.client.sessions": "Callable Session",
     "shoal_cluster.backends.base": "ModelContext",
+    "shoal_cluster.backends.completion": "TensorMetadata",
     "shoal_cluster.backends.model": "Model",
+    "shoal_cluster.backends.third_party": "BackendModel",
+    "shoal_cluster.config.registration": "BackendRegistration",
     "shoal_cluster.core.errors": "Aborted AlreadyExists Cancelled ConfigError DeadlineExceeded FailedPrecondition "
     "Forbidden InvalidRequest ModelError NotFound ShoalError TooLarge Unauthenticated Unavailable Unsupported",
     "shoal_cluster.config.signatures": "Signature parse_example",
     "shoal_cluster.core.trace": "Trace",
 }
-_HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 
 if not TYPE_CHECKING:
-    __all__ = sorted(_HOMES)
+    __all__ = sorted(_MODULE_OF)
 
     def __getattr__(name: str) -> object:
         """Imports on first use, so that `import shoal` costs nothing."""
-        if name not in _HOMES:
+        if name not in _MODULE_OF:
             raise AttributeError(f"module 'shoal' has no attribute {name!r}")
-        return getattr(importlib.import_module(_HOMES[name]), name)
+        return getattr(importlib.import_module(_MODULE_OF[name]), name)
 
     def __dir__() -> list[str]:
         return __all__

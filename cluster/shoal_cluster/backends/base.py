@@ -45,6 +45,8 @@ class Backend(abc.ABC):
 
     def __init__(self, config: ModelConfig, context: ModelContext) -> None:
         self.context = context
+        self.has_readiness_check: bool = type(self).is_healthy is not Backend.is_healthy
+        """Whether `is_healthy` can ever return False for this model. It does not change after `load`."""
 
     def complete(self, config: ModelConfig, default_max_batch_size: int) -> None:  # noqa: B027
         """Adds to `config` what the model's own file says."""
@@ -110,3 +112,17 @@ class ArrayBackend(Backend):
                 for response, piece in zip(responses, split(self.spec, requests, name, arrays[name]), strict=True):
                     response.outputs[name] = piece
         return responses
+
+
+def require_listed_outputs(spec: ModelSpec) -> None:
+    if not spec.outputs:
+        raise ConfigError("the config lists no output; describe the tensors in config.pbtxt")
+
+
+def require_returned_outputs(spec: ModelSpec, arrays: object, outputs: list[str]) -> Mapping[str, Array]:
+    """Returns the result of a user's `infer` method, or raises ModelError if it lacks one of `outputs`."""
+    if not isinstance(arrays, Mapping):
+        raise ModelError(f"infer returned {type(arrays).__name__}; return a dict from name to array")
+    if missing := [name for name in outputs if name not in arrays and name in spec.outputs]:
+        raise ModelError(f"infer returned {list(arrays)} but not {missing}; return every output")
+    return arrays

@@ -1,21 +1,28 @@
-"""Completes a config from what a model's own file says of its tensors."""
+"""Completes a config from the tensors that the model file describes, and compares the two."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass
 
-from shoal_cluster.config.spec import config_type
+from shoal_cluster.config.spec import ModelSpec, TensorSpec, config_type
 from shoal_cluster.core.errors import ConfigError
-from shoal_cluster.core.tensors import DTYPES, Shape
+from shoal_cluster.core.tensors import DTYPES, show_shape
 from shoal_protos.model_config_pb2 import Input, ModelConfig, Output
 
 
-class FileTensor(NamedTuple):
+@dataclass(frozen=True)
+class TensorMetadata:
+    """The datatype and shape of a tensor, as a model file describes it."""
+
     datatype: str
-    """It may be one that KServe lacks."""
-    shape: Shape
+    """KServe's name for the type, such as "FP32", "INT64" or "BYTES". Clients cannot use a tensor of any other."""
+    shape: tuple[int, ...]
+    """The whole shape, with -1 for a free size. The model is batched if every tensor's first size is -1."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", tuple(self.shape))  # Shapes are compared with tuples.
 
 
-FileTensors = Mapping[str, FileTensor]
+FileTensors = Mapping[str, TensorMetadata]
 
 
 def can_batch(inputs: FileTensors, outputs: FileTensors) -> bool:
@@ -36,7 +43,7 @@ def complete_config(
         config.max_batch_size = config.max_batch_size or default_max_batch_size
     if config.max_batch_size > 1 and not config.WhichOneof("scheduling_choice"):
         config.dynamic_batching.SetInParent()
-    hidden = server_made(config)
+    hidden = internal_tensors(config)
     for tensors, described in ((config.input, inputs), (config.output, outputs)):
         if not tensors:
             for name in described:
@@ -47,7 +54,7 @@ def complete_config(
                 _describe(tensor, described[tensor.name], config.max_batch_size > 0)
 
 
-def server_made(config: ModelConfig) -> set[str]:
+def internal_tensors(config: ModelConfig) -> set[str]:
     """The tensors that clients do not see."""
     batching = config.sequence_batching
     states = {name for state in batching.state for name in (state.input_name, state.output_name)}
@@ -55,7 +62,7 @@ def server_made(config: ModelConfig) -> set[str]:
     return states | made | {control.name for control in batching.control_input}
 
 
-def _describe(tensor: Input | Output, described: FileTensor, batches: bool) -> None:
+def _describe(tensor: Input | Output, described: TensorMetadata, batches: bool) -> None:
     if described.datatype not in DTYPES:
         raise ConfigError(f"{tensor.name!r} is a {described.datatype}, which KServe cannot carry; export it otherwise")
     tensor.data_type = tensor.data_type or config_type(described.datatype)
@@ -64,3 +71,38 @@ def _describe(tensor: Input | Output, described: FileTensor, batches: bool) -> N
         tensor.dims.extend(dims or [1])
         if batches and not dims:
             tensor.reshape.SetInParent()
+
+
+def config_mismatches(
+    spec: ModelSpec, file: str, inputs: FileTensors, outputs: FileTensors, optional_inputs: FileTensors | None = None
+) -> list[str]:
+    """Returns a message for each way in which the config contradicts the model file, which they call `file`."""
+    found = [
+        *_tensor_mismatches(file, "input", spec.inputs, {**inputs, **(optional_inputs or {})}, spec.ragged),
+        *_tensor_mismatches(file, "output", spec.outputs, outputs, spec.scattered),
+    ]
+    if absent := inputs.keys() - spec.inputs.keys() - internal_tensors(spec.config):
+        found.append(f"{file} also needs the inputs {sorted(absent)}; add them to the config")
+    return found
+
+
+def _tensor_mismatches(
+    file: str, kind: str, tensors: dict[str, TensorSpec], described: FileTensors, flattened: Container[str]
+) -> Iterator[str]:
+    for name, tensor in tensors.items():
+        if name not in described:
+            yield f"{kind} {name!r} is not in {file}, whose {kind}s are {list(described)}"
+            continue
+        datatype, shape, written = described[name].datatype, described[name].shape, tensor.model_shape
+        if tensor.datatype != datatype:
+            yield f"{kind} {name!r} is {datatype} in {file}; change its data_type"
+        # An input must be as strict as the file, or a request that passed validation could fail its batch.
+        agree = len(shape) == len(written) and all(
+            size in (-1, wanted) or (wanted == -1 and kind == "output")
+            for size, wanted in zip(shape, written, strict=True)
+        )
+        if shape and not agree and name not in flattened:
+            yield (
+                f"{kind} {name!r} has shape {show_shape(shape)} in {file} but {show_shape(written)} "
+                "in the config, counting the batch dimension; change its dims or max_batch_size"
+            )

@@ -1,33 +1,13 @@
 """Fills in what a config may leave out, as Triton does."""
 
 from collections.abc import Collection
-from typing import NamedTuple
 
+from shoal_cluster.config.backends import ENSEMBLE, ModelFormat, known_formats, third_party_formats
 from shoal_protos.model_config_pb2 import ModelConfig
 
 _DEFAULT_IDLE_US = 1_000_000
 SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 """In TensorFlow Serving's layout, the version folder is the SavedModel."""
-
-
-class Format(NamedTuple):
-    backend: str
-    platform: str
-    filename: str
-
-
-# In the order in which a version folder is searched.
-FORMATS = (
-    Format("tensorflow", "tensorflow_savedmodel", "model.savedmodel"),
-    *(Format("tensorflow", "tensorflow_savedmodel", filename) for filename in SAVED_MODEL_FILES),
-    Format("tensorflow", "tensorflow_graphdef", "model.graphdef"),
-    Format("tensorrt", "tensorrt_plan", "model.plan"),
-    Format("onnxruntime", "onnxruntime_onnx", "model.onnx"),
-    Format("openvino", "", "model.xml"),
-    Format("pytorch", "pytorch_libtorch", "model.pt"),
-    Format("pytorch", "torch_aoti", "model.pt2"),
-    Format("python", "", "model.py"),
-)
 
 
 def fill_identity(config: ModelConfig, name: str, version_files: Collection[str]) -> None:
@@ -43,13 +23,20 @@ def fill_identity(config: ModelConfig, name: str, version_files: Collection[str]
         config.backend = name.partition(".")[2]
 
 
-def _format_of(config: ModelConfig, version_files: Collection[str]) -> Format | None:
+def _format_of(config: ModelConfig, version_files: Collection[str]) -> ModelFormat | None:
+    found = _first_match(config, version_files, known_formats(config.backend))
+    if found or config.backend or config.platform == ENSEMBLE:
+        return found
+    return _first_match(config, version_files, third_party_formats())
+
+
+def _first_match(config: ModelConfig, version_files: Collection[str], formats: list[ModelFormat]) -> ModelFormat | None:
     if config.backend or config.platform:
-        named = [f for f in FORMATS if config.platform and f.platform == config.platform]
-        named = named or [f for f in FORMATS if f.backend == config.backend]
+        named = [f for f in formats if config.platform and f.platform == config.platform]
+        named = named or [f for f in formats if f.backend == config.backend]
         return min(named, key=lambda f: f.filename not in version_files, default=None)
     present = [config.default_model_filename] if config.default_model_filename else version_files
-    return next((f for f in FORMATS if f.filename in present), None)
+    return next((f for f in formats if f.filename in present), None)
 
 
 def fill_scheduler(config: ModelConfig) -> None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from shoal_cluster.config.defaults import FORMATS
+from shoal_cluster.config.backends import entry_point_problems, known_formats, third_party_formats
 from shoal_cluster.config.document import FieldPath, Problem
 from shoal_cluster.config.ensemble import graph_problems
 from shoal_cluster.config.joining_rules import joining_problems
@@ -27,6 +27,7 @@ from shoal_protos.model_config_pb2 import (
 )
 
 _MAX_COUNT = 10_000
+_USUAL_FILENAMES = ("model.onnx", "model.pt", "model.py", "model.savedmodel")
 _ID_TYPES = (TYPE_UINT64, TYPE_INT64, TYPE_UINT32, TYPE_INT32, TYPE_STRING)
 
 
@@ -51,16 +52,23 @@ def _identity(config: ModelConfig, folder: str) -> Iterator[Problem]:
     if config.name != folder:
         yield Problem(("name",), f"name is {config.name!r} but the folder is {folder!r}; make them equal")
     if not config.backend and not config.platform:
-        remedy = "name the model's file model.onnx, model.pt, model.py or model.savedmodel"
-        yield Problem((), f"no backend is named, and no version folder has a file that implies one; {remedy}")
-    owners = {f.backend for f in FORMATS if config.platform and f.platform == config.platform}
-    if owners and config.backend not in owners and any(f.backend == config.backend for f in FORMATS):
+        yield Problem((), _no_backend_message())
+    formats = known_formats(config.backend)
+    owners = {f.backend for f in formats if config.platform and f.platform == config.platform}
+    if owners and config.backend not in owners and any(f.backend == config.backend for f in formats):
         yield Problem(
             ("platform",),
             f"platform {config.platform!r} does not belong to backend {config.backend!r}; remove one of them",
         )
     if config.max_batch_size < 0:
         yield Problem(("max_batch_size",), "max_batch_size is negative; use 0 for a model without batching")
+
+
+def _no_backend_message() -> str:
+    *filenames, last = dict.fromkeys([*_USUAL_FILENAMES, *(f.filename for f in third_party_formats())])
+    remedy = f"name the model's file {', '.join(filenames)} or {last}"
+    cause = "no backend is named, and no version folder has a file that implies one"
+    return "; ".join([cause, remedy, *entry_point_problems()])
 
 
 def _tensors(config: ModelConfig, typed: bool) -> Iterator[Problem]:

@@ -7,15 +7,16 @@ from collections.abc import Iterator
 
 from google.protobuf.message import Message
 
-from shoal_cluster.config.backends import backend_names
+from shoal_cluster.config.backends import (
+    ENSEMBLE,
+    backend_names,
+    entry_point_problem,
+    entry_point_problems,
+    find_backend,
+)
 from shoal_cluster.config.document import FieldPath, Problem
+from shoal_cluster.config.registration import BuiltInRegistration
 from shoal_protos.model_config_pb2 import ModelConfig
-
-_PARAMETERS = {
-    "onnxruntime": ("intra_op_thread_count", "inter_op_thread_count", "execution_mode"),
-    "pytorch": ("INTRA_OP_THREAD_COUNT",),
-    "tensorflow": ("TF_GRAPH_TAG", "TF_SIGNATURE_DEF", "TF_NUM_INTRA_THREADS", "TF_NUM_INTER_THREADS"),
-}
 
 _REFUSED = {
     "input.is_shape_tensor": "it is for TensorRT",
@@ -28,7 +29,8 @@ _REFUSED = {
     "ensemble_scheduling.step.model_namespace": "give the models distinct names",
     "runtime": "remove it to use the backend's own",
 }
-_ONLY_FOR = {"optimization.graph": ("onnxruntime",), "optimization.cuda.graphs": ("onnxruntime", "pytorch")}
+# A backend's registration lists those of these fields that it honours.
+_BACKEND_OPTIMIZATIONS = ("optimization.graph", "optimization.cuda.graphs")
 _IGNORED = (
     "cc_model_filenames",
     "metric_tags",
@@ -55,17 +57,9 @@ _IGNORED = (
 
 def refusals(config: ModelConfig) -> Iterator[Problem]:
     named = config.backend or config.platform
-    if (
-        named
-        and config.backend not in backend_names()
-        and not config.HasField("ensemble_scheduling")
-        and named != "ensemble"
-    ):
-        field = "backend" if config.backend else "platform"
-        yield Problem(
-            ("backend",),
-            f"{field} {named!r} is not supported; export the model to ONNX or PyTorch, or wrap it in a model.py",
-        )
+    is_ensemble = config.HasField("ensemble_scheduling") or named == ENSEMBLE
+    if named and not is_ensemble and not find_backend(config.backend):
+        yield Problem(("backend",), entry_point_problem(config.backend) or _unsupported_backend(config))
     if config.platform == "tensorflow_graphdef":
         yield Problem(("platform",), "platform 'tensorflow_graphdef' is not supported; export a SavedModel")
     if "EXECUTION_ENV_PATH" in config.parameters:
@@ -79,13 +73,27 @@ def refusals(config: ModelConfig) -> Iterator[Problem]:
 
 
 def warnings(config: ModelConfig) -> Iterator[Problem]:
+    backend = find_backend(config.backend)
+    honoured = backend.optimizations if isinstance(backend, BuiltInRegistration) else ()
     for name, path in _set_fields(config).items():
-        if name in _IGNORED or (name in _ONLY_FOR and config.backend not in _ONLY_FOR[name]):
+        if name in _IGNORED or (name in _BACKEND_OPTIMIZATIONS and name not in honoured):
             yield Problem(path, f"{name} has no effect in Shoal")
-    if config.backend in _PARAMETERS:
+    if backend and backend.parameters is not None:
         for key in sorted(config.parameters):
-            if key not in _PARAMETERS[config.backend] and not key.startswith("shoal."):
+            if key not in backend.parameters and not key.startswith("shoal."):
                 yield Problem(("parameters", key), f"parameter {key!r} has no effect in Shoal")
+    if backend and (name_conflict := entry_point_problem(backend.name)):
+        yield Problem(("backend",), name_conflict)
+
+
+def _unsupported_backend(config: ModelConfig) -> str:
+    subject = f"backend {config.backend!r}" if config.backend else f"platform {config.platform!r}"
+    remedy = (
+        "export the model to ONNX or PyTorch, wrap it in a model.py, or install a backend for it "
+        f"(installed: {', '.join(backend_names())})"
+    )
+    # The platform may be that of a backend whose entry point is broken.
+    return "; ".join([f"{subject} is not supported", remedy, *([] if config.backend else entry_point_problems())])
 
 
 def _set_fields(message: Message, prefix: str = "", path: FieldPath = ()) -> dict[str, FieldPath]:

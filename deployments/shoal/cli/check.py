@@ -1,22 +1,25 @@
 """`shoal check`: everything that can be known of a model without Ray and without running its code."""
 
 import argparse
-import re
+import pkgutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from shoal_cluster.backends.base import ModelContext
-from shoal_cluster.backends.loading import load_backend, parameters_of
+from shoal_cluster.backends.third_party import import_model_class
 from shoal_cluster.config import defaults, rules, support
+from shoal_cluster.config.backends import entry_point_problems, find_backend
 from shoal_cluster.config.document import Document
 from shoal_cluster.config.instance_groups import fill_instance_groups
+from shoal_cluster.config.registration import BuiltInRegistration
 from shoal_cluster.core.errors import ConfigError
 from shoal_cluster.core.settings import Settings
-from shoal_cluster.repository.listing import absolute, find_models, is_url, list_folders, read_file
-from shoal_cluster.repository.revision import Revision, read_model
+from shoal_cluster.repository.listing import absolute, find_models, is_url, list_folders
+from shoal_cluster.repository.revision import read_model
 
 
 def run(options: argparse.Namespace) -> int:
+    for problem in entry_point_problems():
+        print(f"warning  {problem}")
     passed = [_report(name, check) for path in options.paths for name, check in _checks(absolute(path))]
     return 0 if all(passed) else 1
 
@@ -61,30 +64,12 @@ def _check_model(name: str, locations: list[str]) -> Iterator[str]:
     revisions = read_model(name, locations, Settings(), gpu_count=0)
     yield from revisions[0].warnings
     for revision in revisions:
-        if (backend := revision.parsed_config().backend) == "python":
-            yield from _check_source(revision)
-        elif backend == "onnxruntime" and not is_url(revision.location):
-            _open_onnx(revision)
-
-
-def _check_source(revision: Revision) -> Iterator[str]:
-    """Its imports could still bring what the file seems to lack, so that is only a warning."""
-    config = revision.parsed_config()
-    path = f"{revision.folder}/{config.default_model_filename}"
-    subject, source = f"model {revision.model!r}: {revision.location}/{path}", read_file(revision.location, path)
-    try:
-        compile(source, path, "exec")
-    except (SyntaxError, ValueError) as error:
-        raise ConfigError(f"{subject}:{getattr(error, 'lineno', 1)}: {error.args[0]}") from None
-    if b"TritonPythonModel" in source:
-        return
-    if not (re.search(rb"class \w+\s*\(", source) and b"infer" in source):
-        yield f"{subject}: it shows no TritonPythonModel, and no subclass of shoal.Model with an infer method"
-    if not config.output:
-        yield f"{subject}: a shoal.Model needs a config.pbtxt that lists its inputs and outputs"
-
-
-def _open_onnx(revision: Revision) -> None:
-    directory = Path(revision.location, revision.folder)
-    context = ModelContext(name=revision.model, directory=directory, parameters=parameters_of(revision.parsed_config()))
-    load_backend(revision, context, Settings())
+        backend = find_backend(revision.parsed_config().backend)
+        if isinstance(backend, BuiltInRegistration):
+            yield from pkgutil.resolve_name(backend.check)(revision) if backend.check else ()
+        elif backend:
+            # The model file stays closed, because opening one, such as a pickle, can run its code.
+            try:
+                import_model_class(backend)
+            except ConfigError as error:  # The nodes that serve the model may have what this machine lacks.
+                yield f"model {name!r}: {error}"

@@ -1,4 +1,8 @@
+import os
+
+import joblib
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -9,6 +13,7 @@ from tests.support.models import XY
 from tests.support.serving import Served
 from tests.support.stateful import IO, sequences
 from tests.support.waiting import eventually
+from tests.unit.backends.packages import FEATURES, install, install_example, save_classifier
 
 RESNET = """platform: "pytorch_libtorch" max_batch_size: 4 dynamic_batching {}
 optimization { cuda { graphs: true } }
@@ -48,7 +53,12 @@ def server(tmp_path_factory, resnet):
     save(repository, "sum", IO + sequences(STATE), RunningSum())
     if HAS_GPU:
         save(repository, "lookup", XY, Lookup())
-    with Served(repository) as served:
+    save_classifier(repository, "iris")
+    packages = tmp_path_factory.mktemp("packages")
+    install_example(packages)
+    install(packages, "broken", {"broken": "no_such_module:REGISTRATION"})
+    path = os.pathsep.join(filter(None, [str(packages), os.environ.get("PYTHONPATH")]))
+    with Served(repository, env=os.environ | {"PYTHONPATH": path}) as served:
         yield served
 
 
@@ -59,6 +69,24 @@ def test_a_real_resnet_gives_pytorchs_own_logits(server, resnet, model):
         for batch in (images, images[:1]):
             logits = infer(client, model, {"image__0": batch}).as_numpy("logits__0")
             np.testing.assert_allclose(logits, resnet(torch.from_numpy(batch)), atol=0.05 if HAS_GPU else 1e-3)
+
+
+def test_a_third_party_backend_serves_stock_clients(server):
+    expected = joblib.load(server.repository / "iris/1/model.joblib").predict(FEATURES)
+    with server.http_client() as http, server.grpc_client() as grpc:
+        assert http.get_model_metadata("iris")["platform"] == "sklearn_joblib"
+        for client in (http, grpc):
+            labels = infer(client, "iris", {"features": FEATURES}).as_numpy("prediction")
+            assert [label.decode() for label in labels[:, 0]] == expected.tolist()
+
+
+def test_only_its_instance_imports_a_third_partys_framework(server):
+    def has_sklearn(process):
+        return any("/sklearn/" in region.path for region in psutil.Process(process["pid"]).memory_maps())
+
+    status = server.status()
+    assert has_sklearn(*server.instances("iris"))
+    assert not any(map(has_sklearn, [status["controller"], *status["routers"]]))
 
 
 def test_implicit_state(server):

@@ -176,3 +176,22 @@ class TritonPythonModel:
     runner = runner_of(write_model(tmp_path, "m", XY, source))
     [result] = runner.run([request_of({"x": np.ones((1, 1), np.float32)})]).results
     assert result.outputs["y"].to_array().tolist() == [[-1]]
+
+
+EXECUTE = "    def execute(self, requests): ...\n"
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        (scaler(2), False),
+        (onnx_model("g (float[N,M] x) => (float[N,M] y) { y = Neg(x) }"), False),
+        (triton_model(EXECUTE), False),
+        (triton_model(EXECUTE + "    def is_ready(self): return False"), True),
+        (triton_model(EXECUTE + "    def initialize(self, args): self.is_ready = lambda: False"), True),
+    ],
+    ids=["model", "onnx-on-cpu", "triton", "triton-with-hook", "triton-with-late-hook"],
+)
+def test_a_backend_says_whether_it_has_a_readiness_check(tmp_path, source, expected):
+    backend = runner_of(write_model(tmp_path, "m", XY, source)).backend
+    assert (backend.has_readiness_check, backend.is_healthy()) == (expected, not expected)

@@ -4,18 +4,18 @@ import ctypes
 import importlib.util
 import logging
 import re
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnxruntime
 
 from shoal_cluster.backends.base import ArrayBackend, ModelContext
-from shoal_cluster.backends.completion import FileTensor, complete_config, server_made
-from shoal_cluster.config.spec import ModelSpec, TensorSpec
+from shoal_cluster.backends.completion import TensorMetadata, complete_config, config_mismatches
+from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import ConfigError
 from shoal_cluster.core.request import Request
-from shoal_cluster.core.tensors import DTYPES, Array, Shape, show_shape
+from shoal_cluster.core.tensors import DTYPES, Array, Shape
 from shoal_protos.model_config_pb2 import ModelConfig
 
 if TYPE_CHECKING:
@@ -45,27 +45,19 @@ class OnnxBackend(ArrayBackend):
                 "ONNX Runtime cannot start CUDA; install the CUDA and cuDNN that it needs, or use KIND_CPU"
             )
         self._cuda_failed = False
+        self.has_readiness_check = _CUDA in self._session.get_providers()
         self._inputs = {node.name: node for node in self._session.get_inputs()}
         self._defaults = {node.name: node for node in self._session.get_overridable_initializers()}
         self._outputs = {node.name: node for node in self._session.get_outputs()}
 
     def complete(self, config: ModelConfig, default_max_batch_size: int) -> None:
-        inputs, outputs = (
-            {name: FileTensor(_datatype(node), _shape(node)) for name, node in nodes.items()}
-            for nodes in (self._inputs, self._outputs)
-        )
-        complete_config(config, inputs, outputs, default_max_batch_size)
+        complete_config(config, _describe(self._inputs), _describe(self._outputs), default_max_batch_size)
 
     def load(self, spec: ModelSpec) -> None:
         super().load(spec)
-        troubles = [
-            *_mismatches("input", spec.inputs, self._inputs | self._defaults, spec.ragged),
-            *_mismatches("output", spec.outputs, self._outputs, spec.scattered),
-        ]
-        if absent := self._inputs.keys() - spec.inputs.keys() - server_made(spec.config):
-            troubles.append(f"the ONNX file also needs the inputs {sorted(absent)}; add them to the config")
-        if troubles:
-            raise ConfigError("; ".join(troubles))
+        inputs, outputs, defaults = map(_describe, (self._inputs, self._outputs, self._defaults))
+        if mismatches := config_mismatches(spec, "the ONNX file", inputs, outputs, defaults):
+            raise ConfigError("; ".join(mismatches))
         # Configs have no scalars and write dims: [1] for one.
         self._scalars = {
             name
@@ -174,23 +166,5 @@ def _datatype(node: Any) -> str:
     return datatype if datatype in DTYPES else node.type
 
 
-def _mismatches(
-    kind: str, tensors: dict[str, TensorSpec], nodes: dict[str, Any], flat: Container[str]
-) -> Iterator[str]:
-    for name, tensor in tensors.items():
-        if name not in nodes:
-            yield f"{kind} {name!r} is not in the ONNX file, whose {kind}s are {list(nodes)}"
-            continue
-        datatype, shape, written = _datatype(nodes[name]), _shape(nodes[name]), tensor.model_shape
-        if tensor.datatype != datatype:
-            yield f"{kind} {name!r} is {datatype} in the ONNX file; change its data_type"
-        # An input must be as strict as the file, or a request that passed admission could fail its batch.
-        agree = len(shape) == len(written) and all(
-            size in (-1, wanted) or (wanted == -1 and kind == "output")
-            for size, wanted in zip(shape, written, strict=True)
-        )
-        if shape and not agree and name not in flat:
-            yield (
-                f"{kind} {name!r} has shape {show_shape(shape)} in the ONNX file but {show_shape(written)} "
-                "in the config, counting the batch dimension; change its dims or max_batch_size"
-            )
+def _describe(nodes: Mapping[str, Any]) -> dict[str, TensorMetadata]:
+    return {name: TensorMetadata(_datatype(node), _shape(node)) for name, node in nodes.items()}

@@ -1,1 +1,13 @@
 """The backend for PyTorch."""
+
+from shoal_cluster.config.registration import BuiltInRegistration
+
+REGISTRATION = BuiltInRegistration(
+    name="pytorch",
+    implementation=f"{__name__}.backend:TorchBackend",
+    files={"model.pt": "pytorch_libtorch", "model.pt2": "torch_aoti"},
+    parameters=("INTRA_OP_THREAD_COUNT",),
+    package="torch",
+    extra="torch",
+    optimizations=("optimization.cuda.graphs",),
+)

@@ -22,7 +22,7 @@ class TorchBackend(ArrayBackend):
     def __init__(self, config: ModelConfig, context: ModelContext) -> None:
         super().__init__(config, context)
         torch.set_num_threads(context.whole_number("INTRA_OP_THREAD_COUNT") or context.threads)
-        self.stages_ahead = context.kind == "GPU"
+        self.stages_ahead = self.has_readiness_check = context.kind == "GPU"
         self._device = Gpu(context) if context.kind == "GPU" else Device(context)
         path = context.directory / config.default_model_filename
         try:

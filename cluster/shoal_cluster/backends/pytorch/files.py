@@ -11,7 +11,7 @@ import torch
 from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
-from shoal_cluster.backends.completion import FileTensor
+from shoal_cluster.backends.completion import TensorMetadata
 from shoal_cluster.backends.device import Tensors
 from shoal_cluster.core.errors import ConfigError, ModelError
 
@@ -22,8 +22,8 @@ class TorchScript:
     """It says nothing of its tensors, so it needs a written config."""
 
     def __init__(self, path: Path, device: Any) -> None:
-        self.inputs: dict[str, FileTensor] = {}
-        self.outputs: dict[str, FileTensor] = {}
+        self.inputs: dict[str, TensorMetadata] = {}
+        self.outputs: dict[str, TensorMetadata] = {}
         self._module = torch.jit.load(path, map_location=device).eval()
         self._parameters = self._module.forward.schema.arguments[1:]
 
@@ -105,7 +105,7 @@ def _named(returned: Any, positions: Mapping[str, int]) -> Tensors:
     return {name: values[at] if torch.is_tensor(values[at]) else np.array(values[at]) for name, at in positions.items()}
 
 
-def _describe(node: Any) -> FileTensor:
+def _describe(node: Any) -> TensorMetadata:
     example = node.meta["val"]
     dtype = str(example.dtype).removeprefix("torch.")
-    return FileTensor(_RENAMED.get(dtype, dtype.upper()), tuple(s if type(s) is int else -1 for s in example.shape))
+    return TensorMetadata(_RENAMED.get(dtype, dtype.upper()), tuple(s if type(s) is int else -1 for s in example.shape))

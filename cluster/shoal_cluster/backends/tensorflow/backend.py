@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from shoal_cluster.backends.base import ArrayBackend, ModelContext
-from shoal_cluster.backends.completion import FileTensor, can_batch, complete_config
+from shoal_cluster.backends.completion import TensorMetadata, can_batch, complete_config
 from shoal_cluster.backends.execution import Execution
 from shoal_cluster.backends.tensorflow.graph import Graph, to_tensor
 from shoal_cluster.backends.tensorflow.tasks import Tasks
@@ -154,10 +154,10 @@ def _kserve_signature(known: Mapping[str, Signature], chosen: str | None) -> Sig
     raise ConfigError(f"the SavedModel has the signatures {names}; export it with one, or correct TF_SIGNATURE_DEF")
 
 
-def _carried(infos: Mapping[str, TensorInfo]) -> dict[str, FileTensor]:
+def _carried(infos: Mapping[str, TensorInfo]) -> dict[str, TensorMetadata]:
     """The tensors that KServe can carry. One of unknown rank is taken for a vector."""
     return {
-        alias: FileTensor(datatype, (-1,) if info.tensor_shape.unknown_rank else tensor_proto.shape_of(info))
+        alias: TensorMetadata(datatype, (-1,) if info.tensor_shape.unknown_rank else tensor_proto.shape_of(info))
         for alias, info in sorted(infos.items())
         if info.name and (datatype := tensor_proto.datatype_of(info)) in DTYPES
     }

@@ -33,6 +33,7 @@ class TritonPythonBackend(Backend):
         if not hasattr(model_class, "execute"):
             raise ModelError("TritonPythonModel has no execute method; add one")
         self._model_class = model_class
+        self.has_readiness_check = bool(getattr(model_class, "is_ready", None))
 
     def complete(self, config: ModelConfig, default_max_batch_size: int) -> None:
         if hook := getattr(self._model_class, "auto_complete_config", None):
@@ -58,6 +59,7 @@ class TritonPythonBackend(Backend):
                 "model_instance_device_id": str(context.device_id),
             },
         )
+        self.has_readiness_check = bool(getattr(self._model, "is_ready", None))  # `initialize` may have set it.
 
     def run(self, requests: Sequence[Request], execution: Execution) -> Sequence[Result | None]:
         calls = [InferenceRequest.received(r, self._outputs, execution, index) for index, r in enumerate(requests)]
