@@ -59,7 +59,7 @@ if not TYPE_CHECKING:
     __all__ = sorted(_MODULE_OF)
 
     def __getattr__(name: str) -> object:
-        """Imports on first use, so that `import shoal` costs nothing."""
+        """Imports a public name on first use, which keeps `import shoal` fast."""
         if name not in _MODULE_OF:
             raise AttributeError(f"module 'shoal' has no attribute {name!r}")
         return getattr(importlib.import_module(_MODULE_OF[name]), name)

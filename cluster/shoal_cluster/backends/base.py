@@ -1,4 +1,4 @@
-"""The interface of a backend, and the half of it that every framework of arrays shares."""
+"""The interface of a backend, and a base class for backends that compute on whole batches of arrays."""
 
 import abc
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ from shoal_protos.model_config_pb2 import ModelConfig
 
 @dataclass(frozen=True, kw_only=True)
 class ModelContext:
-    """Where an instance of a model runs, and with what."""
+    """The files, parameters and device that the server gives to one instance of a model."""
 
     name: str = ""
     version: int = 1
@@ -27,13 +27,13 @@ class ModelContext:
     """The config's `parameters`."""
     instance: str = ""
     kind: str = "CPU"
-    """CPU, GPU, or MODEL where the model picks its own devices."""
+    """The instance group's kind: CPU, GPU, or MODEL if the model picks its own devices."""
     device_id: int = 0
     threads: int = 1
     """How many cores the instance may keep busy."""
 
     def whole_number(self, parameter: str) -> int:
-        """One of `parameters`, or 0 if it is absent. Raises ConfigError if it is not a number."""
+        """Returns one of `parameters` as an integer, or 0 if it is absent. Raises ConfigError if it is not a number."""
         text = self.parameters.get(parameter, "0")
         if not text.strip().isdecimal():
             raise ConfigError(f"parameter {parameter!r} is {text!r}; write a whole number")
@@ -41,7 +41,10 @@ class ModelContext:
 
 
 class Backend(abc.ABC):
-    """Every method but `stage` is called on the one thread that made the object."""
+    """One loaded copy of a model, behind the interface that an instance uses for every framework.
+
+    Every method but `stage` is called on the thread that made the object.
+    """
 
     def __init__(self, config: ModelConfig, context: ModelContext) -> None:
         self.context = context
@@ -49,21 +52,21 @@ class Backend(abc.ABC):
         """Whether `is_healthy` can ever return False for this model. It does not change after `load`."""
 
     def complete(self, config: ModelConfig, default_max_batch_size: int) -> None:  # noqa: B027
-        """Adds to `config` what the model's own file says."""
+        """Adds the settings that the model file implies to `config`."""
 
     @abc.abstractmethod
     def load(self, spec: ModelSpec) -> None:
-        """Gets ready to run."""
+        """Prepares the model to run under its completed config."""
 
     @abc.abstractmethod
     def run(self, requests: Sequence[Request], execution: Execution) -> Sequence[Result | None]:
-        """One result for each request, or None where a decoupled model will emit them. Raising fails them all."""
+        """Returns a result for each request, or None if a decoupled model will emit it. Raising fails them all."""
 
     def is_healthy(self) -> bool:
         return True
 
     def close(self) -> None:  # noqa: B027
-        """Lets go of what `load` took."""
+        """Releases the model's resources."""
 
     keeps_state = False
     """Whether the model may remember things about a sequence that the server cannot see."""
@@ -76,17 +79,17 @@ class Backend(abc.ABC):
         raise NotImplementedError
 
     def sequence_ended(self, sequence_id: SequenceId, reason: str) -> None:  # noqa: B027
-        """No more steps of this sequence will come to this instance."""
+        """Tells the model that no more steps of this sequence will come to this instance."""
 
 
 class StagedBatch(list[Request]):
-    """Requests whose inputs are already where the model needs them."""
+    """A batch of requests whose inputs are already joined and on the model's device."""
 
     inputs: dict[str, Any]
 
 
 class ArrayBackend(Backend):
-    """Joins a batch into one array for each input, and cuts the outputs apart again by rows."""
+    """A backend that joins a batch into one array for each input, and splits the outputs by rows."""
 
     stages_ahead = False
     """Whether another thread should `stage` the next batch while this one computes."""
@@ -101,7 +104,7 @@ class ArrayBackend(Backend):
 
     @abc.abstractmethod
     def compute(self, inputs: dict[str, Array], outputs: list[str]) -> Mapping[str, Array]:
-        """Returns at least `outputs`."""
+        """Runs the model, and returns at least the arrays that `outputs` names."""
 
     def run(self, requests: Sequence[Request], execution: Execution) -> Sequence[Result | None]:
         names = sorted({name for request in requests for name in request.outputs or self.spec.outputs})

@@ -1,4 +1,4 @@
-"""Replays a captured CUDA graph for each size of batch, since launching kernels one by one dominates small ones."""
+"""Replays a CUDA graph for each batch size, because kernel launches take most of a small batch's time."""
 
 import logging
 from collections.abc import Callable, Hashable
@@ -15,7 +15,10 @@ _log = logging.getLogger(__name__)
 
 
 class Buckets:
-    """A graph has fixed shapes, so a batch runs in the smallest that holds it, and the spare rows are dropped."""
+    """A model's CUDA graphs, one for each bucket of batch sizes and set of input shapes.
+
+    A graph has fixed shapes, so a batch runs in the smallest graph that holds it, and the spare rows are dropped.
+    """
 
     def __init__(
         self, spec: ModelSpec, run: Callable[[Tensors], Tensors], capture: Callable[[Tensors], Replay]
@@ -24,14 +27,14 @@ class Buckets:
         self._run = run
         self._capture = capture
         self._graphs: dict[Hashable, tuple[Tensors, Replay]] = {}
-        self._room = MAX_GRAPHS
+        self._captures_left = MAX_GRAPHS
         largest = 0 if spec.ragged or spec.scattered or spec.config.batch_input else spec.max_batch_size
         listed = {graph.batch_size for graph in spec.config.optimization.cuda.graph_spec}
         doubling = {largest, *(2**power for power in range(largest.bit_length()))}
         self._sizes = sorted(size for size in listed or doubling if 0 < size <= largest)
 
     def __call__(self, inputs: Tensors) -> Tensors:
-        """The outputs last until the next call."""
+        """Runs a batch. The next call may overwrite the returned tensors."""
         if not inputs or not all(map(torch.is_tensor, inputs.values())):
             return self._run(inputs)
         if not self._sizes:
@@ -43,9 +46,9 @@ class Buckets:
 
     def _replay(self, inputs: Tensors, shapes: dict[str, tuple[int, ...]], used: object) -> Tensors:
         key = frozenset(shapes.items())
-        if key not in self._graphs and self._room:
-            self._run(inputs)  # What the model refuses is the request's fault, and not the capture's.
-            self._add(key, {name: _filled(inputs[name], shape) for name, shape in shapes.items()})
+        if key not in self._graphs and self._captures_left:
+            self._run(inputs)  # Bad input must raise here, or it would count as a failed capture.
+            self._add(key, {name: _padded_copy(inputs[name], shape) for name, shape in shapes.items()})
         if key not in self._graphs:
             return self._run(inputs)
         fixed, replay = self._graphs[key]
@@ -56,14 +59,14 @@ class Buckets:
     def _add(self, key: Hashable, fixed: Tensors) -> None:
         try:
             self._graphs[key] = fixed, self._capture(fixed)
-            self._room -= 1
+            self._captures_left -= 1
         except Exception as error:
-            self._room = 0
+            self._captures_left = 0
             _log.warning("model %r cannot be captured as a CUDA graph, and runs without: %r", self._name, error)
 
 
-def _filled(tensor: Any, shape: tuple[int, ...]) -> Any:
-    """Spare rows repeat real ones, since zeros may be a fatal index."""
+def _padded_copy(tensor: Any, shape: tuple[int, ...]) -> Any:
+    """Returns a copy with `shape`. Spare rows repeat real ones, because a zero could be an invalid index."""
     if tensor.shape == shape:
         return tensor.clone()
     return tensor[torch.arange(shape[0], device=tensor.device) % len(tensor)]

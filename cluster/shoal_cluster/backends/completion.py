@@ -36,10 +36,10 @@ def complete_config(
         return
     listed: list[Input | Output] = [*config.input, *config.output]
     known = {**inputs, **outputs}
-    spelled_whole = any(t.name in known and len(t.dims) == len(known[t.name].shape) for t in listed)
+    dims_include_batch = any(t.name in known and len(t.dims) == len(known[t.name].shape) for t in listed)
     if config.max_batch_size and not can_batch(inputs, outputs):
         raise ConfigError("the first dimension of some tensor is fixed; set max_batch_size to 0")
-    if can_batch(inputs, outputs) and not spelled_whole:
+    if can_batch(inputs, outputs) and not dims_include_batch:
         config.max_batch_size = config.max_batch_size or default_max_batch_size
     if config.max_batch_size > 1 and not config.WhichOneof("scheduling_choice"):
         config.dynamic_batching.SetInParent()
@@ -55,7 +55,7 @@ def complete_config(
 
 
 def internal_tensors(config: ModelConfig) -> set[str]:
-    """The tensors that clients do not see."""
+    """Returns the names of the state, control and batch inputs that the server supplies and clients do not see."""
     batching = config.sequence_batching
     states = {name for state in batching.state for name in (state.input_name, state.output_name)}
     made = {name for entry in config.batch_input for name in entry.target_name}

@@ -1,4 +1,4 @@
-"""Gets batches onto a PyTorch device and back. ONNX Runtime on a GPU uses it too."""
+"""Copies batches to and from a PyTorch device, for the PyTorch backend and for ONNX Runtime on a GPU."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -15,14 +15,16 @@ from shoal_cluster.core.request import Request
 from shoal_cluster.core.tensors import DTYPES, Array
 
 Tensors: TypeAlias = dict[str, Any]
-"""PyTorch's, except that strings stay numpy arrays."""
+"""PyTorch tensors by name. A string tensor stays a numpy array."""
 
 _WARM_UP_RUNS = 3  # TorchScript and cuDNN settle on their kernels over the first calls.
 
 
 class Device:
+    """The CPU, on which a numpy array becomes a PyTorch tensor without a copy."""
+
     def __init__(self, context: ModelContext) -> None:
-        self.where = torch.device("cpu")
+        self.torch_device = torch.device("cpu")
 
     def upload(self, spec: ModelSpec, requests: Sequence[Request]) -> Tensors:
         return {name: _from_numpy(array) for name, array in join(spec, requests).items()}
@@ -35,24 +37,26 @@ class Device:
 
 
 class Gpu(Device):
-    """Copies run on a stream of their own, so another thread can bring the next batch while this one computes."""
+    """A CUDA device with a separate stream for copies, so that the next batch can be uploaded while one computes."""
 
     def __init__(self, context: ModelContext) -> None:
         if context.device_id >= torch.cuda.device_count():
             raise ConfigError(f"PyTorch sees no GPU {context.device_id}; install its CUDA build, or use KIND_CPU")
-        self.where = torch.device("cuda", context.device_id)
+        self.torch_device = torch.device("cuda", context.device_id)
         self.capturing = threading.Lock()
-        """Most CUDA calls, from any thread, would spoil a capture."""
-        torch.cuda.set_device(self.where)
-        self._copies, self._captures = torch.cuda.Stream(self.where), torch.cuda.Stream(self.where)
+        """It is held during a graph capture, which most CUDA calls from other threads would invalidate."""
+        torch.cuda.set_device(self.torch_device)
+        self._copies, self._captures = torch.cuda.Stream(self.torch_device), torch.cuda.Stream(self.torch_device)
         # Graphs can share their memory, because each one's outputs are copied out before another runs.
         self._pool = torch.cuda.graph_pool_handle()
 
     def upload(self, spec: ModelSpec, requests: Sequence[Request]) -> Tensors:
-        torch.cuda.set_device(self.where)  # It holds for one thread.
+        torch.cuda.set_device(self.torch_device)  # The current device is set per thread.
         with self.capturing, torch.cuda.stream(self._copies):
             staged = {name: _from_numpy(array) for name, array in join(spec, requests, _pinned).items()}
-            tensors = {n: t.to(self.where, non_blocking=True) if torch.is_tensor(t) else t for n, t in staged.items()}
+            tensors = {
+                n: t.to(self.torch_device, non_blocking=True) if torch.is_tensor(t) else t for n, t in staged.items()
+            }
             self._copies.synchronize()
         return tensors
 
@@ -63,7 +67,7 @@ class Gpu(Device):
         return super().download(copies)
 
     def wait(self) -> None:
-        torch.cuda.current_stream(self.where).synchronize()
+        torch.cuda.current_stream(self.torch_device).synchronize()
 
     def capture(self, run: Callable[[Tensors], Tensors], inputs: Tensors) -> Callable[[], Tensors]:
         """Returns a function that repeats `run` on whatever `inputs` then hold, in one launch."""
@@ -84,7 +88,7 @@ class Gpu(Device):
         return replay
 
     def is_healthy(self) -> bool:
-        """After a fatal error, such as an illegal address, every CUDA call of this process fails."""
+        """Returns False after a fatal error, such as an illegal address, which fails every later CUDA call."""
         try:
             self.wait()
         except RuntimeError:
@@ -93,7 +97,7 @@ class Gpu(Device):
 
 
 def _pinned(size_bytes: int) -> Array:
-    """From PyTorch's cache of pinned memory, to which it returns when the array is dropped."""
+    """Returns a buffer from PyTorch's pool of pinned memory. Dropping the array frees it for reuse."""
     buffer: Array = torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True).numpy()
     return buffer
 

@@ -6,7 +6,7 @@ from shoal_cluster.core.request import Result
 
 
 class Execution:
-    """Tells a model which requests are cancelled, and takes a decoupled model's responses. Any thread may call it."""
+    """A running batch's channel for cancellations and for a decoupled model's responses. Any thread may call it."""
 
     def is_cancelled(self, index: int) -> bool:
         return False
@@ -17,7 +17,7 @@ class Execution:
 
 
 class BufferedExecution(Execution):
-    """Keeps a decoupled model's responses until all are there, for a step that must be committed whole."""
+    """An execution that collects all of a decoupled model's responses, for a step that must be committed whole."""
 
     def __init__(self, size: int) -> None:
         self._results: list[list[Result]] = [[] for _ in range(size)]

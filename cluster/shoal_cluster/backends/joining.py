@@ -1,4 +1,4 @@
-"""From a batch of requests to one array for each input, and from the outputs back to requests."""
+"""Joins a batch of requests into one array for each input, and splits each output among the requests."""
 
 import itertools
 import math

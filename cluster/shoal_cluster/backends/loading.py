@@ -14,7 +14,7 @@ from shoal_protos.model_config_pb2 import ModelConfig
 
 
 def load_backend(revision: Revision, context: ModelContext, settings: Settings) -> tuple[Backend, ModelSpec]:
-    """Raises ConfigError, or whatever the model's own code raises."""
+    """Returns the loaded backend and its spec. Raises ConfigError, or whatever the model's own code raises."""
     config = revision.parsed_config()
     try:
         backend = _open(config, context)
@@ -37,7 +37,7 @@ def parameters_of(config: ModelConfig) -> dict[str, str]:
 
 def _open(config: ModelConfig, context: ModelContext) -> Backend:
     registration = find_backend(config.backend)
-    if registration is None:  # The node that read the config had the backend.
+    if registration is None:  # The controller found the backend, but it may run on another node.
         missing = f"backend {config.backend!r} is not installed on this node; install its package on every node"
         raise ConfigError(entry_point_problem(config.backend) or missing)
     if not isinstance(registration, BuiltInRegistration):

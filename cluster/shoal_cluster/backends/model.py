@@ -1,4 +1,4 @@
-"""`shoal.Model`, and the backend that runs one."""
+"""`shoal.Model`, the base class of a model written in Python."""
 
 import abc
 from collections.abc import Mapping
@@ -17,10 +17,10 @@ class Model(abc.ABC):
     """
 
     signatures: ClassVar[Mapping[str, Signature]] = {}
-    """By name, for TensorFlow Serving's Classify, Regress and MultiInference calls."""
+    """The signatures, by name, for TensorFlow Serving's Classify, Regress and MultiInference calls."""
 
     def load(self, context: ModelContext) -> None:  # noqa: B027
-        """Called once, before the first batch. Raising fails the load."""
+        """The server calls this once, before the first batch. Raising fails the load."""
 
     @abc.abstractmethod
     def infer(self, inputs: dict[str, Array]) -> Mapping[str, Array]:
@@ -30,13 +30,16 @@ class Model(abc.ABC):
         """
 
     def unload(self) -> None:  # noqa: B027
-        """Called once when the instance is stopped in good order."""
+        """The server calls this once when it stops the instance gracefully."""
 
     def sequence_ended(self, sequence_id: int | str, reason: str) -> None:  # noqa: B027
-        """Forget the sequence. Why: ended, closed, expired, restarted, cancelled, moved, lost or unloaded."""
+        """Drops what the model keeps about a sequence.
+
+        `reason` is "ended", "closed", "expired", "restarted", "cancelled", "moved", "lost" or "unloaded".
+        """
 
     def snapshot(self, sequence_id: int | str) -> bytes:
-        """What the model keeps about a sequence. With `restore`, this lets the sequence survive a crash."""
+        """Returns what the model keeps about a sequence. With `restore`, this lets the sequence survive a crash."""
         raise NotImplementedError
 
     def restore(self, sequence_id: int | str, snapshot: bytes) -> None:

@@ -1,4 +1,4 @@
-"""Lets requests of different lengths share a batch on a model that knows nothing of ragged inputs."""
+"""Pads inputs so that requests of different lengths can share a batch on a model without ragged inputs."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from shoal_cluster.core.tensors import Tensor
 
 
 def pad(spec: ModelSpec, requests: Sequence[Request]) -> Sequence[Request]:
-    """To the longest of the batch, which costs less than the edge of its bucket would."""
+    """Returns copies padded to the longest request of the batch, which is cheaper than the bucket's full length."""
     padded = [msgspec.structs.replace(request, inputs=dict(request.inputs)) for request in requests]
     for name, value in spec.options.pad_inputs.items():
         if name in padded[0].inputs:
@@ -28,7 +28,7 @@ def pad(spec: ModelSpec, requests: Sequence[Request]) -> Sequence[Request]:
 
 
 def trim(spec: ModelSpec, original: Request, response: Response) -> None:
-    """Cuts outputs back to the length of the first padded input."""
+    """Trims outputs to the original length of the first padded input."""
     present = (name for name in spec.options.pad_inputs if name in original.inputs)
     if (source := next(present, None)) is None:
         return

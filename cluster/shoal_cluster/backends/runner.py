@@ -1,4 +1,4 @@
-"""Runs a batch on a backend and holds what comes back to the config."""
+"""Runs a batch on a backend and checks the outputs against the config."""
 
 import logging
 import time
@@ -11,19 +11,21 @@ import msgspec
 from shoal_cluster.backends import padding
 from shoal_cluster.backends.base import ArrayBackend, Backend
 from shoal_cluster.backends.execution import BufferedExecution, Execution
-from shoal_cluster.backends.lookahead import Lookahead
+from shoal_cluster.backends.prefetch import Prefetcher
 from shoal_cluster.config.spec import ModelSpec, TensorSpec
 from shoal_cluster.core.errors import Code, InvalidRequest, ModelError
 from shoal_cluster.core.request import Failure, Request, Response, Result
 from shoal_cluster.core.tensors import Tensor, carry_over, fits, show_shape
 
-_UNWATCHED = Execution()
+_DEFAULT_EXECUTION = Execution()
 _log = logging.getLogger(__name__)
 
 
 class Outcome(NamedTuple):
+    """The results of one batch, and the time that each stage took."""
+
     results: Sequence[Result | None]
-    """None for a request of a decoupled model, whose responses go to the execution."""
+    """A result is None for a request of a decoupled model, whose responses go to the execution."""
     raised: bool
     input_ns: int
     infer_ns: int
@@ -31,6 +33,8 @@ class Outcome(NamedTuple):
 
 
 class Runner:
+    """A backend together with the steps that every backend needs: padding, reshaping, tracing and output checks."""
+
     def __init__(
         self, backend: Backend, spec: ModelSpec, node: str = "", fetch: Callable[[str, Tensor], Tensor] | None = None
     ) -> None:
@@ -41,18 +45,18 @@ class Runner:
         self._consecutive_failures = 0
         self._reshaped = {name: t for name, t in spec.inputs.items() if t.shape != t.model_shape}
         self._outputs = spec.state_outputs | spec.outputs
-        self.lookahead: Lookahead | None = None
+        self.prefetcher: Prefetcher | None = None
         if isinstance(backend, ArrayBackend) and backend.stages_ahead:
-            self.lookahead = Lookahead(self._prepare, backend.stage)
+            self.prefetcher = Prefetcher(self._prepare, backend.stage)
 
     @property
     def recoverable(self) -> bool:
-        """A model that declares state is taken at its word that it has no other."""
+        """Whether a sequence can survive this instance. A model that declares state is assumed to have no other."""
         visible = bool(self.spec.state_outputs) or self.backend.can_snapshot or not self.backend.keeps_state
         return visible and self.spec.options.replicate_state
 
-    def complaint(self) -> str:
-        """Why this instance should be replaced, if it should."""
+    def unhealthy_reason(self) -> str:
+        """Returns why this instance should be replaced, or "" if it is healthy."""
         if self._consecutive_failures >= self.spec.options.max_consecutive_failures:
             return f"its last {self._consecutive_failures} batches failed"
         try:
@@ -60,8 +64,14 @@ class Runner:
         except Exception as error:
             return f"its model's readiness check raised {error!r}"
 
+    complaint = unhealthy_reason
+
+    @property
+    def lookahead(self) -> Prefetcher | None:
+        return self.prefetcher
+
     def fetch_inputs(self, request: Request) -> Failure | None:
-        """Brings in what a request left in the object store. One that fails here must not be run."""
+        """Fetches the inputs that are in the object store. If it returns a failure, the request must not be run."""
         try:
             for name, tensor in request.inputs.items():
                 if tensor.reference and self._fetch:
@@ -70,17 +80,17 @@ class Runner:
             return Failure.of(error)
         return None
 
-    def run(self, requests: Sequence[Request], execution: Execution = _UNWATCHED) -> Outcome:
-        """Never raises: whatever goes wrong becomes the result of the requests it concerns."""
+    def run(self, requests: Sequence[Request], execution: Execution = _DEFAULT_EXECUTION) -> Outcome:
+        """Runs a batch. It never raises: an error becomes the result of the requests that it affects."""
         began = perf_counter_ns()
-        prepared = (self.lookahead and self.lookahead.take(requests)) or self._prepare(requests)
+        prepared = (self.prefetcher and self.prefetcher.take(requests)) or self._prepare(requests)
         if traces := [request.trace for request in requests if request.trace]:
             rows, now = sum(map(self.spec.rows_in, requests)), time.time()
             for trace in traces:
                 trace.node, trace.instance = self._node, self.backend.context.instance
                 trace.batch_size, trace.compute_started = rows, now
         if self.spec.decoupled:
-            execution = _Checked(self, requests, execution)
+            execution = _CheckedExecution(self, requests, execution)
         started = perf_counter_ns()
         try:
             results = self.backend.run(prepared, execution)
@@ -95,20 +105,21 @@ class Runner:
     def run_whole(self, requests: Sequence[Request]) -> tuple[list[list[Result]], Outcome]:
         """Runs a batch and returns all the results of each request, of which a decoupled model sends several."""
         buffered = BufferedExecution(len(requests)) if self.spec.decoupled else None
-        outcome = self.run(requests, buffered or _UNWATCHED)
+        outcome = self.run(requests, buffered or _DEFAULT_EXECUTION)
         if buffered and not outcome.raised:
             return buffered.wait(), outcome
         return [[result] for result in outcome.results if result], outcome
 
     def failure(self, error: BaseException) -> Failure:
-        """Logs the traceback for the operator and words the error for the client."""
-        ours = isinstance(error, ModelError)
-        reason = str(error) if ours else f"{type(error).__name__}: {error}"
-        _log.error("model %r failed: %r", self.spec.name, reason, exc_info=None if ours else error)
+        """Logs the traceback for the operator and returns the failure that the client gets."""
+        is_expected = isinstance(error, ModelError)
+        reason = str(error) if is_expected else f"{type(error).__name__}: {error}"
+        _log.error("model %r failed: %r", self.spec.name, reason, exc_info=None if is_expected else error)
         message = f"Failed to process the request(s) for model {self.spec.name!r}, message: {reason}"
         return Failure.from_text(Code.INTERNAL, message)
 
     def finish(self, request: Request, result: Result) -> Result:
+        """Returns the response with only the requested outputs, checked and in the shapes that clients see."""
         if isinstance(result, Failure):
             return result
         outputs = result.outputs if request.addressing else {}
@@ -152,8 +163,8 @@ class Runner:
         )
 
 
-class _Checked(Execution):
-    """Holds a decoupled model's responses to the config too. An error is the last that its request hears."""
+class _CheckedExecution(Execution):
+    """An execution that checks a decoupled model's responses against the config. An error ends its request."""
 
     def __init__(self, runner: Runner, requests: Sequence[Request], execution: Execution) -> None:
         self._runner = runner

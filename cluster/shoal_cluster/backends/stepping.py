@@ -1,4 +1,4 @@
-"""Runs steps of sequences on any backend: control inputs, implicit state, and the direct strategy's rows."""
+"""Runs steps of sequences on any backend, with Triton's control inputs, implicit state and batch slots."""
 
 import logging
 import time
@@ -29,6 +29,8 @@ _log = logging.getLogger(__name__)
 
 
 class ModelStepper:
+    """The adapter that turns a batch of sequence steps into requests for a runner, and saves their state."""
+
     def __init__(self, runner: Runner, model_folder: Path, policy: str) -> None:
         spec, batching = runner.spec, runner.spec.config.sequence_batching
         rows = (1,) if spec.max_batch_size else ()
@@ -37,7 +39,7 @@ class ModelStepper:
         self._backend = runner.backend
         self._recoverable = runner.recoverable
         self._validator = RequestValidator(spec)
-        self._fixed_rows = not batching.HasField("oldest")
+        self._is_direct = not batching.HasField("oldest")
         self._all_outputs = tuple(spec.outputs)
         self._states = {state.input_name: state.output_name for state in batching.state}
         self._initial = initial_states(spec, model_folder)
@@ -64,7 +66,7 @@ class ModelStepper:
     def step(self, batch: Sequence[tuple[Work, Tensors]]) -> tuple[Sequence[Stepped | Failure], Timing]:
         results: dict[int, Stepped | Failure] = {}
         now, epoch_s = time.monotonic(), time.time()
-        # States that have grown to different shapes cannot be joined, which only this side can know.
+        # States that have grown to different shapes cannot share a batch, and the scheduler does not see them.
         groups: dict[Hashable, list[tuple[int, Request]]] = {}
         for index, (work, state) in enumerate(batch):
             request = _decode_request(work.request).for_policy(self._policy)
@@ -81,7 +83,7 @@ class ModelStepper:
             asked = [request.outputs or self._all_outputs for _, request in group]
             produced = self._run([(batch[index][0].slot, request) for index, request in group], timing)
             for (index, _), outputs, own in zip(group, asked, produced, strict=True):
-                results[index] = self._conclude(*batch[index], outputs, own)
+                results[index] = self._finish_step(*batch[index], outputs, own)
         return [results[index] for index in range(len(batch))], timing
 
     def _check(self, request: Request) -> Failure | None:
@@ -95,7 +97,7 @@ class ModelStepper:
         requests = [request for _, request in steps]
         for request in requests if self._states else ():
             request.outputs = tuple(dict.fromkeys([*(request.outputs or self._all_outputs), *self._states.values()]))
-        if self._fixed_rows:
+        if self._is_direct:
             by_row = dict(steps)
             filler = self._filler(requests[0]) if len(steps) <= max(by_row) else requests[0]
             requests = [by_row.get(row, filler) for row in range(max(by_row) + 1)]
@@ -103,7 +105,7 @@ class ModelStepper:
         timing.input_ns += outcome.input_ns
         timing.infer_ns += outcome.infer_ns
         timing.output_ns += outcome.output_ns
-        return [results[slot] for slot, _ in steps] if self._fixed_rows else results
+        return [results[slot] for slot, _ in steps] if self._is_direct else results
 
     def _filler(self, like: Request) -> Request:
         inputs = {name: Tensor.zeros(tensor.datatype, tensor.shape) for name, tensor in like.inputs.items()}
@@ -111,12 +113,12 @@ class ModelStepper:
         self._controls.add(filler, ready=False)
         return filler
 
-    def _conclude(self, work: Work, state: Tensors, asked: tuple[str, ...], results: list[Result]) -> Stepped:
+    def _finish_step(self, work: Work, state: Tensors, asked: tuple[str, ...], results: list[Result]) -> Stepped:
         if (succeeded := isinstance(results[-1], Response)) and self._states:
             for response in cast(list[Response], results):
                 for input_name, output_name in self._states.items():
                     if tensor := response.outputs.get(output_name):
-                        # A copy, since a view of the batch's output would keep all of it alive.
+                        # The bytes are copied, because a view would keep the whole batch's output alive.
                         state[input_name] = Tensor(tensor.datatype, tensor.shape, bytes(tensor.data))
                 response.outputs = {name: response.outputs[name] for name in asked if name in response.outputs}
         saved = self._save(work, state) if self._recoverable and not work.end else None
@@ -131,6 +133,8 @@ class ModelStepper:
 
 
 class _Controls:
+    """The control inputs that tell a model of a sequence's start, end, readiness and correlation ID."""
+
     def __init__(self, controls: list[tuple[str, Control]], shape: Shape) -> None:
         self._shape = shape
         self._ids = [(n, wire_type(c.data_type)) for n, c in controls if c.kind == Control.CONTROL_SEQUENCE_CORRID]

@@ -1,4 +1,4 @@
-"""Tensors that a config describes: `model_warmup` samples, which run before any request, and initial states."""
+"""Runs a config's `model_warmup` samples, and builds the initial states of its sequences."""
 
 import itertools
 import math
@@ -20,7 +20,7 @@ def warm_up(runner: Runner, model_folder: Path) -> None:
     for sample in spec.config.model_warmup:
         what = f"model {spec.name!r}: warm-up {sample.name!r}"
         inputs = initial_states(spec, model_folder)
-        inputs |= {name: _make(tensor, rows, model_folder) for name, tensor in sample.inputs.items()}
+        inputs |= {name: _warmup_tensor(tensor, rows, model_folder) for name, tensor in sample.inputs.items()}
         for name, wanted in spec.inputs.items():
             tensor = inputs.get(name)
             if tensor is None and wanted.optional:
@@ -50,7 +50,7 @@ def _initial(state: State, rows: Shape, model_folder: Path) -> Tensor:
 
 
 def _read_tensor(path: Path, datatype: str, shape: Shape) -> Tensor:
-    """A tensor from the start of a file of raw bytes."""
+    """Reads a tensor from the start of a file of raw bytes."""
     data, count = path.read_bytes(), math.prod(shape)
     try:
         if datatype != "BYTES":
@@ -62,7 +62,7 @@ def _read_tensor(path: Path, datatype: str, shape: Shape) -> Tensor:
     raise ConfigError(f"{path} is too short for {datatype}{show_shape(shape)}; write the tensor's raw bytes")
 
 
-def _make(tensor: Warmup.Input, rows: Shape, model_folder: Path) -> Tensor:
+def _warmup_tensor(tensor: Warmup.Input, rows: Shape, model_folder: Path) -> Tensor:
     datatype, shape = wire_type(tensor.data_type), (*rows, *tensor.dims)
     if tensor.input_data_file:
         return _read_tensor(model_folder / "warmup" / tensor.input_data_file, datatype, shape)

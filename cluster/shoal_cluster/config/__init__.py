@@ -1,1 +1,1 @@
-"""A model's config.pbtxt: reading it, filling it in, checking it, and what the server derives from it."""
+"""Parses, completes and validates a model's config.pbtxt."""

@@ -11,7 +11,7 @@ SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 
 
 def fill_identity(config: ModelConfig, name: str, version_files: Collection[str]) -> None:
-    """Derives the backend, the platform and the model file from one another, or from what is there."""
+    """Derives the backend, the platform and the model file from one another, or from the version's files."""
     config.name = config.name or name
     if not config.version_policy.WhichOneof("policy_choice"):
         config.version_policy.latest.num_versions = 1
@@ -40,7 +40,7 @@ def _first_match(config: ModelConfig, version_files: Collection[str], formats: l
 
 
 def fill_scheduler(config: ModelConfig) -> None:
-    """Comes last, because a backend may still change `max_batch_size` or add a scheduler."""
+    """Fills in the scheduler's defaults. Call it last, because a backend may change the batching settings."""
     largest = [config.max_batch_size] if config.max_batch_size > 0 else []
     if config.HasField("dynamic_batching") and not config.dynamic_batching.preferred_batch_size:
         config.dynamic_batching.preferred_batch_size.extend(largest)

@@ -1,4 +1,4 @@
-"""A config together with the text it came from, so that a complaint can name a line."""
+"""Parses config text, and reports problems with the file and line that caused them."""
 
 import io
 import re
@@ -20,12 +20,16 @@ _TOKEN = re.compile(r"""#.*|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|[\w.+-]+|\S"
 
 @dataclass(frozen=True)
 class Problem:
+    """An error or a warning about one field of a config."""
+
     path: FieldPath
-    """For example ("input", 1, "dims")."""
+    """The path to the field, such as ("input", 1, "dims")."""
     message: str
 
 
 class Document(msgspec.Struct, frozen=True):
+    """The text of a config, with the model and the file that it belongs to."""
+
     model: str
     origin: str
     text: str = ""
@@ -67,9 +71,9 @@ class Document(msgspec.Struct, frozen=True):
         return f"{subject}{self.origin}{f':{line}' if line else ''}: {message}"
 
     def _line_of(self, path: FieldPath) -> int | None:
-        """The line of the field, or of the nearest thing around it that was written down."""
+        """Returns the line of the field or, if it was not written, of the nearest enclosing block."""
         lines = {} if self.is_json else _field_lines(self.text)
-        if path == ("backend",) and path not in lines:  # It was derived from the platform.
+        if path == ("backend",) and path not in lines:  # The backend was derived from the platform.
             path = ("platform",)
         wanted: list[str | int] = []
         for part, following in zip(path, (*path[1:], ""), strict=False):
@@ -80,7 +84,7 @@ class Document(msgspec.Struct, frozen=True):
 
 
 def _field_lines(text: str) -> dict[FieldPath, int]:
-    """Where each field first stands. Every block is followed by its index, repeated or not."""
+    """Returns the first line of each field. In a path, every block's name is followed by its index."""
     lines: dict[FieldPath, int] = {}
     path: FieldPath = ()
     name = ""
@@ -101,7 +105,7 @@ def _field_lines(text: str) -> dict[FieldPath, int]:
 
 
 def to_json(message: Message) -> dict[str, Any]:
-    """A message as Triton writes it. Protobuf's own JSON would turn 64-bit integers into strings."""
+    """Returns a message as Triton writes it. Protobuf's own JSON would turn 64-bit integers into strings."""
     result: dict[str, Any] = {}
     for field in message.DESCRIPTOR.fields:
         value = getattr(message, field.name)

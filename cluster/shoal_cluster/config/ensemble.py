@@ -1,4 +1,4 @@
-"""An ensemble's steps, and what makes them wrong."""
+"""Reads and validates the steps of an ensemble."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -13,11 +13,13 @@ _STEP = ("ensemble_scheduling", "step")
 
 @dataclass(frozen=True, eq=False)
 class Step:
+    """One call to a model within an ensemble."""
+
     position: int
     model: str
     version: str
     inputs: dict[str, str]
-    """From the model's name for a tensor to the ensemble's. So is `outputs`."""
+    """This and `outputs` map the model's name for a tensor to the ensemble's name for it."""
     outputs: dict[str, str]
 
 
@@ -35,7 +37,7 @@ def steps_of(config: ModelConfig) -> list[Step]:
 
 
 def needed(steps: list[Step], tensors: Iterable[str]) -> list[Step]:
-    """The steps that some tensors depend on."""
+    """Returns the steps that the tensors depend on, directly or through other steps."""
     wanted, found = set(tensors), set()
     while more := {step for step in steps if step not in found and wanted.intersection(step.outputs.values())}:
         found |= more
@@ -83,7 +85,7 @@ def graph_problems(config: ModelConfig) -> Iterator[Problem]:
 
 
 def member_problems(ensemble: ModelSpec, find: Callable[[Step], ModelSpec | None]) -> Iterator[Problem]:
-    """What can be seen only beside the configs of the steps' models."""
+    """Yields the conflicts between an ensemble and the configs of its steps' models."""
     steps, declared = steps_of(ensemble.config), ensemble.inputs | ensemble.outputs
     streaming = []
     for step in steps:

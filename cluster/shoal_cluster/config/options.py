@@ -15,6 +15,8 @@ _Duration = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
 
 
 class ModelOptions(msgspec.Struct, frozen=True):
+    """The values of a config's `shoal.` parameters."""
+
     priority_aging_ms: _Duration | None = None
     check_outputs: bool = True
     max_execution_secs: _Duration | None = None
@@ -33,7 +35,7 @@ class ModelOptions(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, config: ModelConfig) -> "ModelOptions":
-        return cls(**{name: _convert(name, text) for name, text in _written(config)})
+        return cls(**{name: _convert(name, text) for name, text in _shoal_parameters(config)})
 
 
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(ModelOptions)}
@@ -41,7 +43,7 @@ _TYPES = {field.name: field.type for field in msgspec.structs.fields(ModelOption
 
 def option_problems(config: ModelConfig) -> Iterator[Problem]:
     values = {}
-    for name, text in _written(config):
+    for name, text in _shoal_parameters(config):
         key = _PREFIX + name
         if name not in _TYPES:
             known = ", ".join(_PREFIX + name for name in _TYPES)
@@ -58,7 +60,7 @@ def option_problems(config: ModelConfig) -> Iterator[Problem]:
         )
 
 
-def _written(config: ModelConfig) -> Iterator[tuple[str, str]]:
+def _shoal_parameters(config: ModelConfig) -> Iterator[tuple[str, str]]:
     for key in sorted(config.parameters):
         if key.startswith(_PREFIX):
             yield key.removeprefix(_PREFIX), config.parameters[key].string_value

@@ -1,4 +1,4 @@
-"""What makes a config wrong, in Triton as much as here."""
+"""Validates a config. The settings that Triton accepts and Shoal does not are in `support`."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from shoal_cluster.config.backends import entry_point_problems, known_formats, third_party_formats
 from shoal_cluster.config.document import FieldPath, Problem
 from shoal_cluster.config.ensemble import graph_problems
-from shoal_cluster.config.joining_rules import joining_problems
 from shoal_cluster.config.options import option_problems
+from shoal_cluster.config.ragged_and_padding import ragged_and_padding_problems
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.tensors import fits, show_shape
 from shoal_protos.model_config_pb2 import (
@@ -32,20 +32,20 @@ _ID_TYPES = (TYPE_UINT64, TYPE_INT64, TYPE_UINT32, TYPE_INT32, TYPE_STRING)
 
 
 def problems(config: ModelConfig, folder: str, *, complete: bool) -> list[Problem]:
-    """Until the config is `complete`, its backend may still supply tensors and `max_batch_size`."""
+    """Returns the config's errors. Until it is `complete`, its backend may still add tensors and `max_batch_size`."""
     described = bool(config.input and config.output)
-    largest = config.max_batch_size or (None if not complete else 0)
+    max_batch_size = config.max_batch_size or (None if not complete else 0)
     found = [
         *_identity(config, folder),
         *_tensors(config, complete or described),
-        *_dynamic_batching(config, largest),
-        *_sequence_batching(config, largest),
+        *_dynamic_batching(config, max_batch_size),
+        *_sequence_batching(config, max_batch_size),
         *_instance_groups(config),
-        *_warmup(config, largest),
+        *_warmup(config, max_batch_size),
         *option_problems(config),
         *graph_problems(config),
     ]
-    return found or (list(joining_problems(ModelSpec(config, 0))) if complete or described else [])
+    return found or (list(ragged_and_padding_problems(ModelSpec(config, 0))) if complete or described else [])
 
 
 def _identity(config: ModelConfig, folder: str) -> Iterator[Problem]:
@@ -84,13 +84,13 @@ def _tensors(config: ModelConfig, typed: bool) -> Iterator[Problem]:
                 yield Problem((*path, "name"), f"{what} is listed twice; remove one")
             names.add(tensor.name)
             if typed:
-                yield from _typed(path, what, tensor.data_type, tensor.dims)
+                yield from _type_and_dims(path, what, tensor.data_type, tensor.dims)
                 yield from _reshape(path, what, tensor, config.max_batch_size)
             if isinstance(tensor, Input) and tensor.format and len(tensor.dims) != 3:
                 yield Problem((*path, "format"), f"{what} has an image format, which needs 3 dims; remove it")
 
 
-def _typed(path: FieldPath, what: str, data_type: int, dims: Sequence[int]) -> Iterator[Problem]:
+def _type_and_dims(path: FieldPath, what: str, data_type: int, dims: Sequence[int]) -> Iterator[Problem]:
     if not data_type or data_type not in DataType.values():
         yield Problem(path, f"{what} has no data_type; add one such as TYPE_FP32")
     if not dims:
@@ -114,22 +114,23 @@ def _reshape(path: FieldPath, what: str, tensor: Input | Output, max_batch_size:
 
 
 def _fixed_runs(dims: Sequence[int]) -> list[int]:
+    """Returns the number of elements before, between and after the free dimensions."""
     cuts = [-1, *(axis for axis, size in enumerate(dims) if size == -1), len(dims)]
     return [math.prod(dims[cuts[i] + 1 : cuts[i + 1]]) for i in range(len(cuts) - 1)]
 
 
-def _preferred(path: FieldPath, sizes: Sequence[int], largest: int | None) -> Iterator[Problem]:
+def _preferred_sizes(path: FieldPath, sizes: Sequence[int], max_batch_size: int | None) -> Iterator[Problem]:
     for size in sizes:
-        if size < 1 or (largest is not None and size > largest):
+        if size < 1 or (max_batch_size is not None and size > max_batch_size):
             yield Problem(
                 (*path, "preferred_batch_size"),
-                f"preferred_batch_size {size} is outside 1 to max_batch_size ({largest or 0}); change either",
+                f"preferred_batch_size {size} is outside 1 to max_batch_size ({max_batch_size or 0}); change either",
             )
 
 
-def _dynamic_batching(config: ModelConfig, largest: int | None) -> Iterator[Problem]:
+def _dynamic_batching(config: ModelConfig, max_batch_size: int | None) -> Iterator[Problem]:
     batching, path = config.dynamic_batching, ("dynamic_batching",)
-    yield from _preferred(path, batching.preferred_batch_size, largest)
+    yield from _preferred_sizes(path, batching.preferred_batch_size, max_batch_size)
     if levels := batching.priority_levels:
         remedy = f"use a level from 1 to priority_levels ({levels})"
         if not 1 <= (level := batching.default_priority_level) <= levels:
@@ -146,9 +147,9 @@ def _dynamic_batching(config: ModelConfig, largest: int | None) -> Iterator[Prob
         )
 
 
-def _sequence_batching(config: ModelConfig, largest: int | None) -> Iterator[Problem]:
+def _sequence_batching(config: ModelConfig, max_batch_size: int | None) -> Iterator[Problem]:
     batching, path = config.sequence_batching, ("sequence_batching",)
-    yield from _preferred((*path, "oldest"), batching.oldest.preferred_batch_size, largest)
+    yield from _preferred_sizes((*path, "oldest"), batching.oldest.preferred_batch_size, max_batch_size)
     if batching.oldest.max_candidate_sequences < 0:
         yield Problem((*path, "oldest"), "max_candidate_sequences is negative; use 1 or more")
     if not 0 <= batching.direct.minimum_slot_utilization <= 1:
@@ -189,7 +190,7 @@ def _control(path: FieldPath, name: str, control: Control) -> Iterator[Problem]:
 
 def _state(path: FieldPath, state: State) -> Iterator[Problem]:
     what = f"state {state.input_name!r}"
-    yield from _typed(path, what, state.data_type, state.dims)
+    yield from _type_and_dims(path, what, state.data_type, state.dims)
     if len(state.initial_state) > 1:
         yield Problem((*path, "initial_state", 1), f"{what} has several initial states; keep one")
     for initial in state.initial_state:
@@ -218,13 +219,13 @@ def _instance_groups(config: ModelConfig) -> Iterator[Problem]:
         yield Problem(("instance_group",), "every instance is passive, so none could answer; make one active")
 
 
-def _warmup(config: ModelConfig, largest: int | None) -> Iterator[Problem]:
+def _warmup(config: ModelConfig, max_batch_size: int | None) -> Iterator[Problem]:
     for index, sample in enumerate(config.model_warmup):
         path = ("model_warmup", index)
-        if largest is not None and sample.batch_size > max(largest, 1):
+        if max_batch_size is not None and sample.batch_size > max(max_batch_size, 1):
             yield Problem((*path, "batch_size"), f"warm-up {sample.name!r} is above max_batch_size; lower it")
         for name, tensor in sample.inputs.items():
             what = f"warm-up input {name!r}"
-            yield from _typed(path, what, tensor.data_type, tensor.dims)
+            yield from _type_and_dims(path, what, tensor.data_type, tensor.dims)
             if -1 in tensor.dims or not tensor.WhichOneof("input_data_type"):
                 yield Problem(path, f"{what} needs fixed dims, and zero_data, random_data or input_data_file")

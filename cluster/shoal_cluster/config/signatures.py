@@ -1,4 +1,4 @@
-"""Signatures: a SavedModel's own, or those that stand for any other model's tensors."""
+"""TensorFlow Serving signatures, which a SavedModel has itself and any other model gets from its config."""
 
 import functools
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ INITIALIZER = "__saved_model_init_op"
 
 @dataclass(frozen=True)
 class Signature:
-    """Offers a `shoal.Model` to TensorFlow Serving's Classify, Regress and MultiInference calls.
+    """A signature that offers a `shoal.Model` to TensorFlow Serving's Classify, Regress and MultiInference calls.
 
     The arguments name tensors of the model's config. `examples` is a BYTES input with a serialized
     `tf.train.Example` in each row, which `shoal.parse_example` reads.
@@ -28,7 +28,7 @@ class Signature:
 
     @classmethod
     def classify(cls, examples: str, *, classes: str | None = None, scores: str | None = None) -> "Signature":
-        """`classes` is a BYTES output and `scores` an FP32 one, with a column for each class. One is enough."""
+        """`classes` is a BYTES output and `scores` an FP32 one, with a column for each class. Give one or both."""
         return cls(CLASSIFY, examples, {"classes": classes, "scores": scores})
 
     @classmethod
@@ -38,14 +38,14 @@ class Signature:
 
 
 def parse_example(serialized: bytes) -> dict[str, list[bytes] | list[float] | list[int]]:
-    """The features of a `tf.train.Example`, without TensorFlow."""
+    """Returns the features of a `tf.train.Example`. It does not need TensorFlow."""
     features = pb.Example.FromString(serialized).features.feature
     kinds = {name: feature.WhichOneof("kind") for name, feature in features.items()}
     return {name: getattr(features[name], kind).value[:] if kind else [] for name, kind in kinds.items()}
 
 
 def declare(spec: ModelSpec, declared: Mapping[str, Signature]) -> bytes:
-    """What `ModelSpec.signatures` is to hold. Raises ConfigError."""
+    """Returns the signatures, serialized for `ModelSpec.signatures`. Raises ConfigError."""
 
     def describe(tensors: dict[str, TensorSpec], tensor: str, datatype: str) -> pb.TensorInfo:
         if tensor not in tensors or tensors[tensor].datatype != datatype:

@@ -1,4 +1,4 @@
-"""One version of a model as clients see it, in the form that the request path reads quickly."""
+"""The facts of a config that the request path needs, computed once because protobuf fields are slow to read."""
 
 from dataclasses import dataclass
 from typing import TypeAlias, cast
@@ -23,11 +23,13 @@ def config_type(datatype: str) -> DataType:
 
 @dataclass(frozen=True, slots=True)
 class TensorSpec:
+    """The datatype and shape of one input or output of a config."""
+
     datatype: str
     shape: Shape
-    """What clients see, with -1 first if the model batches."""
+    """The shape that clients see. It starts with -1 if the model batches."""
     model_shape: Shape
-    """What the model sees, which differs under `reshape`."""
+    """The shape that the model sees, which differs if the config has a `reshape`."""
     optional: bool = False
 
     @property
@@ -44,6 +46,8 @@ class TensorSpec:
 
 
 class ModelSpec:
+    """One version of a model, as its completed config describes it."""
+
     def __init__(
         self, config: ModelConfig, version: int, labels: Labels | None = None, signatures: bytes = b""
     ) -> None:
@@ -53,13 +57,13 @@ class ModelSpec:
         self.version = version
         self.labels = labels or {}
         self.signatures = signatures
-        """Those that the model itself has, serialized. Its backend sets them when it loads."""
+        """The model's own signatures, serialized. Its backend sets them when it loads."""
         self.max_batch_size = config.max_batch_size
         self.inputs = {tensor.name: TensorSpec.of(tensor, batches) for tensor in config.input}
         self.outputs = {tensor.name: TensorSpec.of(tensor, batches) for tensor in config.output}
         self.ragged = {tensor.name for tensor in config.input if tensor.allow_ragged_batch}
         self.scattered = {name: s for e in config.batch_output for s in e.source_input for name in e.target_name}
-        """The input by whose shape each such output is cut."""
+        """Maps each `batch_output` to the input by whose shapes it is split among the requests."""
         self.decoupled = config.model_transaction_policy.decoupled
         self.is_ensemble = config.HasField("ensemble_scheduling")
         self.stateful = config.HasField("sequence_batching")

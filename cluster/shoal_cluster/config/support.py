@@ -1,6 +1,6 @@
 """Valid Triton settings that Shoal does not honour.
 
-None is ignored silently: one that would change results is refused, one that only tunes draws a warning.
+A setting that would change results is refused. One that only affects performance draws a warning.
 """
 
 from collections.abc import Iterator
@@ -97,7 +97,7 @@ def _unsupported_backend(config: ModelConfig) -> str:
 
 
 def _set_fields(message: Message, prefix: str = "", path: FieldPath = ()) -> dict[str, FieldPath]:
-    """The dotted name of every field that is set, with the place where it first is."""
+    """Returns the dotted name of every field that is set, with the path of its first occurrence."""
     found: dict[str, FieldPath] = {}
     for field, value in message.ListFields():
         name, here = prefix + field.name, (*path, field.name)

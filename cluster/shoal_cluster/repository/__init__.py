@@ -1,1 +1,1 @@
-"""Model repositories: listing them, reading a model out of one, and getting its files onto a node."""
+"""Lists model repositories, reads models from them, and copies a model's files to a node."""

@@ -1,7 +1,7 @@
 """A node's copies of model folders.
 
-A copy appears by one rename, so it is whole or absent. Whoever uses a copy holds a shared lock on its
-folder, which is how pruning knows to leave it, and which a crash releases.
+A copy appears by one rename, so it is either complete or absent. A process that uses a copy holds a shared lock on
+its folder, which keeps it from being pruned. A crash releases the lock.
 """
 
 import contextlib
@@ -28,6 +28,8 @@ Progress: TypeAlias = Callable[[int, int], None]
 
 
 class Copy:
+    """A local folder with a model's files, which is not pruned until it is released."""
+
     def __init__(self, folder: Path, lock: int | None = None) -> None:
         self.folder = folder
         self._lock = lock
@@ -39,12 +41,14 @@ class Copy:
 
 
 class ModelCache:
+    """A folder of copies of models, from which the least recently used are pruned when it exceeds its limit."""
+
     def __init__(self, folder: str, limit_bytes: int) -> None:
         self._root = Path(folder).expanduser()
         self._limit_bytes = limit_bytes
 
     def open(self, revision: Revision, ship: Reader, progress: Progress) -> Copy:
-        """The repository's own folder if this node sees it unchanged, otherwise a copy."""
+        """Returns the repository's own folder if this node sees it unchanged, and otherwise a copy."""
         if is_url(revision.location):
             return self._copy(revision, revision.files, lambda file: _download(revision, file), progress)
         if all(file.is_in(Path(revision.location)) for file in revision.files):
@@ -90,7 +94,7 @@ class ModelCache:
 
 
 def read_chunk(revision: Revision, pinned: Path, file: File, offset: int) -> bytes:
-    """Serves the bytes that `ModelCache.open` asks to have shipped."""
+    """Returns one chunk of a file for a node that cannot read the repository itself."""
     folder = pinned if (pinned / file.path).exists() else Path(revision.location)
     if folder != pinned and not file.is_in(folder):
         raise ConfigError(f"{folder / file.path} has changed since the model was loaded; load it again")

@@ -1,4 +1,4 @@
-"""What a repository holds, whether it is a folder or an fsspec URL."""
+"""Lists and reads the files of a repository, which is a local folder or an fsspec URL."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -9,15 +9,17 @@ import msgspec
 
 from shoal_cluster.core.errors import ConfigError
 
-_LITTER = {"__pycache__", "__MACOSX", ".DS_Store", ".git", ".ipynb_checkpoints", "Thumbs.db", "lost+found"}
+_IGNORED_NAMES = {"__pycache__", "__MACOSX", ".DS_Store", ".git", ".ipynb_checkpoints", "Thumbs.db", "lost+found"}
 
 
 class File(msgspec.Struct, frozen=True, array_like=True, order=True):
+    """One file of a model, with enough metadata to notice when it changes."""
+
     path: str
-    """Relative to the model's folder."""
+    """The path relative to the model's folder."""
     size: int
     stamp: str
-    """Changes when the content does."""
+    """The modification time or the ETag."""
 
     def is_in(self, folder: Path) -> bool:
         try:
@@ -36,7 +38,7 @@ def absolute(location: str) -> str:
 
 
 def find_models(repositories: Iterable[str]) -> dict[str, list[str]]:
-    """The places where each model's folder is. A name with several is served from none."""
+    """Returns the locations of each model's folder. A model with more than one location fails to load."""
     found: dict[str, list[str]] = {}
     for repository in dict.fromkeys(map(absolute, repositories)):
         try:
@@ -44,7 +46,7 @@ def find_models(repositories: Iterable[str]) -> dict[str, list[str]]:
         except Exception as error:  # Each fsspec driver has exceptions of its own.
             raise ConfigError(f"cannot read the model repository {repository}: {error}") from None
         for name in sorted(names):
-            if not name.startswith(".") and name not in _LITTER:
+            if not name.startswith(".") and name not in _IGNORED_NAMES:
                 found.setdefault(name, []).append(f"{repository}/{name}")
     return found
 
@@ -52,7 +54,7 @@ def find_models(repositories: Iterable[str]) -> dict[str, list[str]]:
 def list_files(location: str) -> list[File]:
     try:
         files = _remote_files(location) if is_url(location) else _local_files(Path(location))
-        return sorted(file for file in files if not any(map(_is_litter, file.path.split("/"))))
+        return sorted(file for file in files if not any(map(_is_ignored, file.path.split("/"))))
     except Exception as error:
         raise ConfigError(f"cannot list {location}: {error}") from None
 
@@ -73,9 +75,9 @@ def read_file(location: str, path: str) -> bytes:
     return data
 
 
-def _is_litter(name: str) -> bool:
+def _is_ignored(name: str) -> bool:
     # Kubernetes volumes hold "..data" folders; macOS leaves "._" files on foreign disks.
-    return name in _LITTER or name.startswith(("..", "._"))
+    return name in _IGNORED_NAMES or name.startswith(("..", "._"))
 
 
 def _open(location: str) -> tuple[fsspec.AbstractFileSystem, str]:
@@ -100,7 +102,7 @@ def _local_file(folder: Path, path: str) -> File:
 def _local_files(folder: Path) -> Iterator[File]:
     # fsspec does not follow links to folders, and people link their version folders.
     for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not _is_litter(name)]
+        folders[:] = [name for name in folders if not _is_ignored(name)]
         for path in (Path(parent, name) for name in names):
             if path.is_file():
                 yield _local_file(folder, path.relative_to(folder).as_posix())

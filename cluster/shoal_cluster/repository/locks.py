@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def share(path: Path) -> int:
-    """Holds `path`, together with any others, until the descriptor is closed."""
+    """Takes a shared lock on `path`, and returns the descriptor. Closing the descriptor releases the lock."""
     descriptor = os.open(path, os.O_RDONLY)
     fcntl.flock(descriptor, fcntl.LOCK_SH)
     return descriptor
@@ -16,7 +16,7 @@ def share(path: Path) -> int:
 
 @contextlib.contextmanager
 def exclusive(path: Path, *, wait: bool = True) -> Iterator[None]:
-    """Without `wait`, raises BlockingIOError if anyone holds `path`."""
+    """Holds an exclusive lock on `path`. Without `wait`, it raises BlockingIOError if `path` is locked."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))

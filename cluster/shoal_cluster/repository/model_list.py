@@ -1,4 +1,4 @@
-"""TensorFlow Serving's ways of naming models and of batching them."""
+"""Reads TensorFlow Serving's model config file and batching parameters file."""
 
 import logging
 import os
@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 
 
 def read_list(settings: Settings) -> list[ListedModel]:
-    """Raises ConfigError. A config file wins over --model-base-path, as upstream."""
+    """Returns the listed models, or raises ConfigError. A config file overrides --model-base-path."""
     if settings.model_config_file:
         return checked_models(_read(settings.model_config_file, ServerConfig()))
     if not settings.model_base_path:
@@ -58,7 +58,7 @@ def checked_models(config: ServerConfig) -> list[ListedModel]:
 
 
 def copy_version_policy(model: ListedModel, config: ModelConfig) -> None:
-    """The two servers' policies differ only in their field numbers."""
+    """Copies TensorFlow Serving's version policy to Triton's, which differs only in its field numbers."""
     ((choice, policy),) = model.model_version_policy.ListFields()
     config.ClearField("version_policy")
     getattr(config.version_policy, choice.name).SetInParent()
@@ -66,7 +66,7 @@ def copy_version_policy(model: ListedModel, config: ModelConfig) -> None:
 
 
 def read_batching(path: str) -> ModelConfig:
-    """The part of a model's config that a --batching-parameters-file, or none, comes to."""
+    """Returns the config fields for a --batching-parameters-file, or for its defaults if `path` is empty."""
     parameters = _read(path, BatchingParameters()) if path else BatchingParameters()
     for field, _ in parameters.ListFields():
         if field.name in _ONLY_TUNING:

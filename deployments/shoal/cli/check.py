@@ -1,4 +1,4 @@
-"""`shoal check`: everything that can be known of a model without Ray and without running its code."""
+"""`shoal check`, which validates models without starting Ray or running their code."""
 
 import argparse
 import pkgutil
@@ -25,7 +25,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _checks(location: str) -> Iterator[tuple[str, Iterator[str]]]:
-    """Each check yields warnings, and raises ConfigError."""
+    """Yields each model's name with its check, a generator that yields warnings and may raise ConfigError."""
     name = location.rpartition("/")[2]
     if not is_url(location) and Path(location).is_file():
         yield name, _check_config(Path(location))
@@ -53,7 +53,7 @@ def _check_config(path: Path) -> Iterator[str]:
     config = document.parse()
     name = path.parent.name if path.name == "config.pbtxt" else config.name or path.stem
     document = Document(name, document.origin, document.text)
-    # With no files to go by, a config that names no backend is taken for one that Shoal has.
+    # There are no model files to imply a backend, so a config that names none is checked as an ONNX model's.
     defaults.fill_identity(config, name, ["model.onnx"])
     fill_instance_groups(config, gpu_count=0)
     yield from map(document.describe, support.warnings(config))

@@ -4,7 +4,7 @@ import torch
 
 
 def save(repository, name, config, module, *examples):
-    """As TorchScript, or exported if there are examples of its arguments."""
+    """Saves a module as TorchScript, or with torch.export if there are examples of its arguments."""
     (repository / name / "1").mkdir(parents=True)
     (repository / name / "config.pbtxt").write_text(config)
     with warnings.catch_warnings(action="ignore"):

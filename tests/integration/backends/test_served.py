@@ -24,11 +24,15 @@ HAS_GPU = torch.cuda.is_available()
 
 
 class RunningSum(torch.nn.Module):
+    """A model that adds its input to its implicit state."""
+
     def forward(self, x, total):
         return x + total, x + total
 
 
 class Lookup(torch.nn.Module):
+    """A model that causes a fatal CUDA error for an index out of range."""
+
     def forward(self, x):
         return x.flatten()[x.long()]
 
@@ -40,7 +44,7 @@ def resnet():
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, resnet):
-    """Its instances are on a GPU if there is one."""
+    """Starts a server with the example backend and a broken one installed. It uses a GPU if there is one."""
     repository = tmp_path_factory.mktemp("models")
     save(repository, "scripted", RESNET, resnet)
     save(

@@ -48,7 +48,7 @@ def test_reshape_shows_the_model_and_the_client_their_own_shapes(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("expression", "complaint"),
+    ("expression", "expected"),
     [
         ('{"y": x.astype(float)}', "as FP64[1,2], but its config says FP32[-1,-1]"),
         ('{"y": x[:, 0]}', "as FP32[1]"),
@@ -60,9 +60,9 @@ def test_reshape_shows_the_model_and_the_client_their_own_shapes(tmp_path):
         ("__import__('sys').exit(3)", "SystemExit"),
     ],
 )
-def test_a_wrong_output_fails_the_batch_with_the_reason(tmp_path, expression, complaint):
+def test_a_wrong_output_fails_the_batch_with_the_reason(tmp_path, expression, expected):
     runner = runner_of(write_model(tmp_path, "m", XY, model_returning(expression)))
-    assert [complaint in message for message in outputs(runner, {"x": X}, {"x": X})] == [True, True]
+    assert [expected in message for message in outputs(runner, {"x": X}, {"x": X})] == [True, True]
 
 
 def test_output_checks_can_be_turned_off(tmp_path):
@@ -139,15 +139,15 @@ def test_onnx_types_and_scalars(tmp_path, tensor, value):
 
 
 @pytest.mark.parametrize(
-    ("config", "complaint"),
+    ("config", "expected"),
     [
         (XY, r"shape \[-1,2\] in the ONNX file but \[-1,-1\]"),
         (XY.replace("-1", "2").replace("FP32", "INT8"), "is FP32 in the ONNX file"),
         (XY.replace('"x"', '"z"'), "input 'z' is not in the ONNX file"),
     ],
 )
-def test_a_config_that_contradicts_the_onnx_file_fails_the_load(tmp_path, config, complaint):
-    with pytest.raises(ConfigError, match=complaint):
+def test_a_config_that_contradicts_the_onnx_file_fails_the_load(tmp_path, config, expected):
+    with pytest.raises(ConfigError, match=expected):
         runner_of(write_model(tmp_path, "m", config, onnx_model("g (float[N,2] x) => (float[N,2] y) { y = Neg(x) }")))
 
 

@@ -89,7 +89,7 @@ def test_only_lengths_of_one_bucket_share_a_batch():
 
 
 @pytest.mark.parametrize(
-    ("config", "complaint"),
+    ("config", "expected"),
     [
         (RAGGED + SCATTER, "target names out of"),
         (
@@ -100,8 +100,8 @@ def test_only_lengths_of_one_bucket_share_a_batch():
         (XY.replace("FP32", "UINT8") + option("shoal.pad_inputs", "{x: -1}"), "cannot hold -1"),
     ],
 )
-def test_wrong_settings_are_refused_at_load(tmp_path, config, complaint):
-    with pytest.raises(ConfigError, match=complaint):
+def test_wrong_settings_are_refused_at_load(tmp_path, config, expected):
+    with pytest.raises(ConfigError, match=expected):
         revisions_of(write_model(tmp_path, "m", config))
 
 

@@ -1,4 +1,4 @@
-"""ONNX Runtime."""
+"""Runs ONNX models with ONNX Runtime."""
 
 import ctypes
 import importlib.util
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from shoal_cluster.backends.onnx.gpu import BoundSession
 
 _log = logging.getLogger(__name__)
-_RENAMED = {"float": "FP32", "double": "FP64", "float16": "FP16", "bfloat16": "BF16", "string": "BYTES"}
+_DATATYPES = {"float": "FP32", "double": "FP64", "float16": "FP16", "bfloat16": "BF16", "string": "BYTES"}
 _LEVELS = {-1: "ORT_ENABLE_BASIC", 1: "ORT_ENABLE_EXTENDED", 2: "ORT_DISABLE_ALL"}
 _ONNX_BFLOAT16 = 16
 _CUDA = "CUDAExecutionProvider"
@@ -30,17 +30,19 @@ _FATAL_CUDA_ERROR = re.compile(r"CUDA failure (214|7\d\d|999)\b")  # After these
 
 
 class OnnxBackend(ArrayBackend):
+    """The backend that runs an ONNX file in one ONNX Runtime session."""
+
     def __init__(self, config: ModelConfig, context: ModelContext) -> None:
         super().__init__(config, context)
         path = context.directory / config.default_model_filename
-        if path.is_dir():  # A model with its weights in separate files.
+        if path.is_dir():  # The model keeps its weights in separate files.
             path /= "model.onnx"
         options, providers = _options(config, context), _providers(config, context)
         try:
             self._session = onnxruntime.InferenceSession(path, options, providers)
-        except Exception as error:  # Its exceptions have no common base.
+        except Exception as error:  # ONNX Runtime's exceptions have no common base class.
             raise ConfigError(f"ONNX Runtime cannot open {path}; copy or export it again: {error}") from None
-        if len(providers) > 1 and _CUDA not in self._session.get_providers():  # It falls back without a word.
+        if len(providers) > 1 and _CUDA not in self._session.get_providers():  # It silently falls back to the CPU.
             raise ConfigError(
                 "ONNX Runtime cannot start CUDA; install the CUDA and cuDNN that it needs, or use KIND_CPU"
             )
@@ -58,7 +60,7 @@ class OnnxBackend(ArrayBackend):
         inputs, outputs, defaults = map(_describe, (self._inputs, self._outputs, self._defaults))
         if mismatches := config_mismatches(spec, "the ONNX file", inputs, outputs, defaults):
             raise ConfigError("; ".join(mismatches))
-        # Configs have no scalars and write dims: [1] for one.
+        # A config cannot describe a scalar, so it has dims: [1] for one.
         self._scalars = {
             name
             for name, node in (self._inputs | self._outputs).items()
@@ -91,7 +93,7 @@ class OnnxBackend(ArrayBackend):
         return {name: array.reshape(-1) if name in self._scalars else array for name, array in results}
 
     def _bind_to_gpu(self) -> "BoundSession | None":
-        """Without PyTorch, ONNX Runtime copies each batch itself, from pageable memory."""
+        """Returns a session on PyTorch's GPU memory, or None if ONNX Runtime must copy each batch itself."""
         if _CUDA not in self._session.get_providers():
             return None
         has_strings = any("string" in node.type for node in (self._inputs | self._outputs).values())
@@ -111,7 +113,7 @@ class OnnxBackend(ArrayBackend):
         return None
 
     def _run_with_bfloat16(self, outputs: list[str], inputs: dict[str, Array]) -> Sequence[Array]:
-        """ONNX Runtime's plain call takes and gives only numpy's own types."""
+        """Runs through OrtValues, because ONNX Runtime's plain call supports only numpy's own types."""
         values = {name: _to_value(array) for name, array in inputs.items()}
         return list(map(_from_value, self._session.run_with_ort_values(outputs, values)))
 
@@ -139,7 +141,7 @@ def _options(config: ModelConfig, context: ModelContext) -> Any:
         options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
     if level := _LEVELS.get(config.optimization.graph.level):
         options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
-    # Threads that spin between batches take the cores that the router needs to bring the next one.
+    # Threads that spin between batches take the cores that the router needs to prepare the next batch.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if sum(group.count for group in config.instance_group) > 1:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
@@ -149,7 +151,7 @@ def _options(config: ModelConfig, context: ModelContext) -> Any:
 def _providers(config: ModelConfig, context: ModelContext) -> list[Any]:
     if context.kind == "GPU":
         if _CUDA in onnxruntime.get_available_providers():
-            onnxruntime.preload_dlls()  # It does not find the libraries that pip installs by itself.
+            onnxruntime.preload_dlls()  # Otherwise it does not find the CUDA libraries that pip installs.
             options = {"device_id": context.device_id, "enable_cuda_graph": int(config.optimization.cuda.graphs)}
             return [(_CUDA, options), "CPUExecutionProvider"]
         _log.warning("model %r has KIND_GPU but runs on the CPU; install onnxruntime-gpu", context.name)
@@ -162,7 +164,7 @@ def _shape(node: Any) -> Shape:
 
 def _datatype(node: Any) -> str:
     element = node.type.removeprefix("tensor(").removesuffix(")")
-    datatype: str = _RENAMED.get(element, element.upper())
+    datatype: str = _DATATYPES.get(element, element.upper())
     return datatype if datatype in DTYPES else node.type
 
 

@@ -17,19 +17,21 @@ _RUNS_TO_CAPTURE = 3
 
 
 class BoundSession:
+    """An ONNX Runtime session whose inputs are bound to PyTorch tensors on a GPU."""
+
     def __init__(self, session: Any, spec: ModelSpec, gpu: Gpu) -> None:
         self.gpu = gpu
         self._session = session
         self._outputs = list(spec.outputs | spec.state_outputs)
         self._graph_ids = itertools.count(1)
         graphs = spec.config.optimization.cuda.graphs
-        self._run = Buckets(spec, self._run_plainly, self._capture) if graphs else self._run_plainly
+        self._run = Buckets(spec, self._run_without_graph, self._capture) if graphs else self._run_without_graph
 
     def run(self, inputs: Tensors, outputs: Sequence[str]) -> Mapping[str, Array]:
         produced = self._run(inputs)
         return self.gpu.download({name: produced[name] for name in outputs})
 
-    def _run_plainly(self, inputs: Tensors) -> Tensors:
+    def _run_without_graph(self, inputs: Tensors) -> Tensors:
         binding = self._bind(inputs)
         for name in self._outputs:
             binding.bind_output(name, "cpu")
@@ -37,13 +39,14 @@ class BoundSession:
         return dict(zip(self._outputs, binding.copy_outputs_to_cpu(), strict=True))
 
     def _capture(self, inputs: Tensors) -> Replay:
-        """ONNX Runtime captures the first runs under a new ID, whose tensors must then stay where they are."""
+        """Captures a graph by running under a new graph ID. The bound tensors must keep their addresses afterwards."""
         outputs = {
-            name: torch.from_numpy(array).to(self.gpu.where) for name, array in self._run_plainly(inputs).items()
+            name: torch.from_numpy(array).to(self.gpu.torch_device)
+            for name, array in self._run_without_graph(inputs).items()
         }
         binding, graph_id = self._bind(inputs), next(self._graph_ids)
         for name, tensor in outputs.items():
-            binding.bind_output(name, *_place(tensor))
+            binding.bind_output(name, *_binding_arguments(tensor))
 
         def replay() -> Tensors:
             self._launch(binding, graph_id)
@@ -57,7 +60,7 @@ class BoundSession:
     def _bind(self, inputs: Tensors) -> Any:
         binding = self._session.io_binding()
         for name, tensor in inputs.items():
-            binding.bind_input(name, *_place(tensor))
+            binding.bind_input(name, *_binding_arguments(tensor))
         return binding
 
     def _launch(self, binding: Any, graph_id: int) -> None:
@@ -67,6 +70,6 @@ class BoundSession:
         self._session.run_with_iobinding(binding, options)
 
 
-def _place(tensor: Any) -> tuple[object, ...]:
+def _binding_arguments(tensor: Any) -> tuple[object, ...]:
     element_type = torch.empty(0, dtype=tensor.dtype).numpy().dtype
     return tensor.device.type, tensor.device.index or 0, element_type, tuple(tensor.shape), tensor.data_ptr()

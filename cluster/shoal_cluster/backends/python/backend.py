@@ -13,6 +13,8 @@ from shoal_protos.model_config_pb2 import ModelConfig
 
 
 class ModelBackend(ArrayBackend):
+    """The backend that runs a `shoal.Model`."""
+
     keeps_state = True
 
     def __init__(self, config: ModelConfig, context: ModelContext, model_class: type[Model]) -> None:

@@ -22,13 +22,13 @@ def open_backend(config: ModelConfig, context: ModelContext) -> Backend:
     if triton_class := getattr(module, "TritonPythonModel", None):
         return TritonPythonBackend(config, context, triton_class)
     classes = {c for _, c in inspect.getmembers(module, inspect.isclass) if issubclass(c, Model)}
-    leaves = [c for c in classes if not any(c in other.__mro__[1:] for other in classes) and c is not Model]
-    if len(leaves) != 1:
+    most_derived = [c for c in classes if not any(c in other.__mro__[1:] for other in classes) and c is not Model]
+    if len(most_derived) != 1:
         raise ConfigError(
             f"{config.default_model_filename} must have a TritonPythonModel or exactly one subclass of "
-            f"shoal.Model, and has {sorted(c.__name__ for c in leaves) or 'none'}"
+            f"shoal.Model, and has {sorted(c.__name__ for c in most_derived) or 'none'}"
         )
-    return ModelBackend(config, context, leaves[0])
+    return ModelBackend(config, context, most_derived[0])
 
 
 def _import(path: Path) -> ModuleType:

@@ -1,4 +1,4 @@
-"""PyTorch: TorchScript and `torch.export` files."""
+"""Runs TorchScript and `torch.export` files with PyTorch."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -19,6 +19,8 @@ from shoal_protos.model_config_pb2 import ModelConfig
 
 
 class TorchBackend(ArrayBackend):
+    """The backend that runs a PyTorch model file on the CPU or on one GPU."""
+
     def __init__(self, config: ModelConfig, context: ModelContext) -> None:
         super().__init__(config, context)
         torch.set_num_threads(context.whole_number("INTRA_OP_THREAD_COUNT") or context.threads)
@@ -26,11 +28,11 @@ class TorchBackend(ArrayBackend):
         self._device = Gpu(context) if context.kind == "GPU" else Device(context)
         path = context.directory / config.default_model_filename
         try:
-            with warnings.catch_warnings(action="ignore"):  # They are for whoever wrote the file.
+            with warnings.catch_warnings(action="ignore"):  # PyTorch's warnings concern the export, not serving.
                 # Under KIND_MODEL, the file says where its weights go.
-                where = None if context.kind == "MODEL" else self._device.where
+                where = None if context.kind == "MODEL" else self._device.torch_device
                 self._model = Exported(path, where or {}) if path.suffix == ".pt2" else TorchScript(path, where)
-        except Exception as error:  # Its exceptions have no common base.
+        except Exception as error:  # PyTorch's exceptions have no common base class.
             raise ConfigError(
                 f"PyTorch cannot open {path}; write model.pt with torch.jit.save, "
                 f"or model.pt2 with torch.export.save: {error}"

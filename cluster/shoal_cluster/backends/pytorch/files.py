@@ -15,11 +15,11 @@ from shoal_cluster.backends.completion import TensorMetadata
 from shoal_cluster.backends.device import Tensors
 from shoal_cluster.core.errors import ConfigError, ModelError
 
-_RENAMED = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bfloat16": "BF16"}
+_DATATYPES = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bfloat16": "BF16"}
 
 
 class TorchScript:
-    """It says nothing of its tensors, so it needs a written config."""
+    """A model saved by `torch.jit.save`. The file does not describe its tensors, so it needs a config."""
 
     def __init__(self, path: Path, device: Any) -> None:
         self.inputs: dict[str, TensorMetadata] = {}
@@ -45,13 +45,13 @@ class TorchScript:
 
 
 class Exported:
-    """What `torch.export.save` wrote. Outputs are named by their keys, or else output__0 and so on."""
+    """A model saved by `torch.export.save`. Its outputs are named by their keys, or else output__0 and so on."""
 
     def __init__(self, path: Path, device: Any) -> None:
         program = move_to_device_pass(torch.export.load(path), device)
         signature, nodes = program.graph_signature, {node.name: node for node in program.graph.nodes}
         self._module, self._structure = program.module(), program.call_spec.in_spec
-        # An argument that is no tensor was fixed by the export, and stands in the signature by its value.
+        # The export fixes each argument that is not a tensor, and the signature lists its value instead of a name.
         self._fixed = {n: value for n, value in enumerate(signature.user_inputs) if value not in nodes}
         self.inputs = {name: _describe(nodes[name]) for name in signature.user_inputs if name in nodes}
         returned = program.call_spec.out_spec
@@ -75,7 +75,7 @@ class Exported:
 
 
 def _arguments(inputs: Sequence[str], parameters: Sequence[str], required: int) -> dict[str, str]:
-    """Triton's rule: by the names of `forward`, or else by position."""
+    """Maps each input to a parameter of `forward`, by name or else by position, as Triton does."""
     by_name = set(inputs) <= set(parameters)
     positions = {name: parameters.index(name) for name in inputs} if by_name else _positions(inputs)
     taken = set(positions.values())
@@ -88,7 +88,7 @@ def _arguments(inputs: Sequence[str], parameters: Sequence[str], required: int) 
 
 
 def _positions(names: Sequence[str]) -> dict[str, int]:
-    """By a suffix such as __0 if all have one, and otherwise in the config's order."""
+    """Returns each name's position, from a suffix such as __0 if all have one, or else from the config's order."""
     suffixes = {name: int(match[1]) for name in names if (match := re.fullmatch(r".*__(\d+)", name))}
     return suffixes if len(suffixes) == len(names) else {name: position for position, name in enumerate(names)}
 
@@ -108,4 +108,6 @@ def _named(returned: Any, positions: Mapping[str, int]) -> Tensors:
 def _describe(node: Any) -> TensorMetadata:
     example = node.meta["val"]
     dtype = str(example.dtype).removeprefix("torch.")
-    return TensorMetadata(_RENAMED.get(dtype, dtype.upper()), tuple(s if type(s) is int else -1 for s in example.shape))
+    return TensorMetadata(
+        _DATATYPES.get(dtype, dtype.upper()), tuple(s if type(s) is int else -1 for s in example.shape)
+    )

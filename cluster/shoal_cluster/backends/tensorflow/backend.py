@@ -1,4 +1,4 @@
-"""TensorFlow SavedModels, of TF1 and TF2 alike."""
+"""Runs SavedModels of TensorFlow 1 and 2."""
 
 import contextlib
 import itertools
@@ -13,7 +13,7 @@ from shoal_cluster.backends.completion import TensorMetadata, can_batch, complet
 from shoal_cluster.backends.execution import Execution
 from shoal_cluster.backends.tensorflow.graph import Graph, to_tensor
 from shoal_cluster.backends.tensorflow.tasks import Tasks
-from shoal_cluster.backends.tensorflow.turns import Turns
+from shoal_cluster.backends.tensorflow.turns import TurnAssembler
 from shoal_cluster.config import signatures
 from shoal_cluster.config.defaults import SAVED_MODEL_FILES
 from shoal_cluster.config.spec import ModelSpec
@@ -32,18 +32,22 @@ _log = logging.getLogger(__name__)
 
 
 class SavedModelBackend(ArrayBackend):
-    """KServe requests use one signature's aliases. TensorFlow Serving's arrive addressed to the graph itself."""
+    """The backend that runs a SavedModel in a TensorFlow session.
+
+    A KServe request names tensors by the aliases of one signature. A TensorFlow Serving request arrives with its
+    aliases already resolved to the names of tensors in the graph.
+    """
 
     def __init__(self, config: ModelConfig, context: ModelContext) -> None:
         super().__init__(config, context)
-        self._own_layout = config.default_model_filename in SAVED_MODEL_FILES
-        self._folder = context.directory / ("" if self._own_layout else config.default_model_filename)
+        self._has_serving_layout = config.default_model_filename in SAVED_MODEL_FILES
+        self._folder = context.directory / ("" if self._has_serving_layout else config.default_model_filename)
         self._graph = Graph(_session_config(context))
         tags = context.parameters.get("TF_GRAPH_TAG", "serve").split(",")
         try:
             with self._graph.session.graph.as_default():
                 loaded = tf.compat.v1.saved_model.load(self._graph.session, tags, str(self._folder))
-        except Exception as error:  # Its exceptions have no common base.
+        except Exception as error:  # TensorFlow's exceptions have no common base class.
             raise ConfigError(f"TensorFlow cannot open {self._folder}; copy or export it again: {error}") from None
         known = {name: Signature.FromString(s.SerializeToString()) for name, s in loaded.signature_def.items()}
         self._signatures = Signatures(signature_def=known)
@@ -52,15 +56,15 @@ class SavedModelBackend(ArrayBackend):
     def complete(self, config: ModelConfig, default_max_batch_size: int) -> None:
         if config.input and config.output:
             return
-        inputs, outputs = _carried(self._kserve.inputs), _carried(self._kserve.outputs)
+        inputs, outputs = _kserve_tensors(self._kserve.inputs), _kserve_tensors(self._kserve.outputs)
         if config.max_batch_size and not can_batch(inputs, outputs):
             _log.warning("model %r is not batched: its signature has a tensor without a free first size", config.name)
             config.max_batch_size = 0
         # TensorFlow Serving batches only when it is asked to.
-        asked = not self._own_layout or config.HasField("dynamic_batching")
+        asked = not self._has_serving_layout or config.HasField("dynamic_batching")
         complete_config(config, inputs, outputs, default_max_batch_size if asked else 0)
         if not all(info.tensor_shape.dim for info in self._kserve.outputs.values()):
-            config.parameters["shoal.check_outputs"].string_value = "false"  # Old exports call everything a scalar.
+            config.parameters["shoal.check_outputs"].string_value = "false"  # Old exports omit the shapes.
 
     def load(self, spec: ModelSpec) -> None:
         super().load(spec)
@@ -79,7 +83,7 @@ class SavedModelBackend(ArrayBackend):
         signature, feeds = self._kserve, {}
         for alias, info in signature.inputs.items():
             if alias in inputs:
-                # Configs have no scalars and write dims: [1] for one.
+                # A config cannot describe a scalar, so it has dims: [1] for one.
                 is_scalar = inputs[alias].shape == (1,) and not info.tensor_shape.ListFields()
                 feeds[info.name] = inputs[alias].reshape(()) if is_scalar else inputs[alias]
             elif alias in signature.defaults:
@@ -88,7 +92,7 @@ class SavedModelBackend(ArrayBackend):
         return dict(zip(outputs, map(np.atleast_1d, subgraph(list(feeds.values()))), strict=True))
 
     def run(self, requests: Sequence[Request], execution: Execution) -> Sequence[Result | None]:
-        """What fails together is run again one by one, so that a bad example fails only its sender."""
+        """Runs a batch. If it fails, each request runs again alone, so that a bad example fails only its sender."""
         together = (
             self._run_on_graph if requests[0].addressing else lambda some: ArrayBackend.run(self, some, execution)
         )
@@ -154,8 +158,8 @@ def _kserve_signature(known: Mapping[str, Signature], chosen: str | None) -> Sig
     raise ConfigError(f"the SavedModel has the signatures {names}; export it with one, or correct TF_SIGNATURE_DEF")
 
 
-def _carried(infos: Mapping[str, TensorInfo]) -> dict[str, TensorMetadata]:
-    """The tensors that KServe can carry. One of unknown rank is taken for a vector."""
+def _kserve_tensors(infos: Mapping[str, TensorInfo]) -> dict[str, TensorMetadata]:
+    """Returns the tensors that KServe can carry. A tensor of unknown rank is described as a vector."""
     return {
         alias: TensorMetadata(datatype, (-1,) if info.tensor_shape.unknown_rank else tensor_proto.shape_of(info))
         for alias, info in sorted(infos.items())
@@ -166,7 +170,7 @@ def _carried(infos: Mapping[str, TensorInfo]) -> dict[str, TensorMetadata]:
 def _requests_in(spec: ModelSpec, record: pb.WarmupRecord) -> Iterator[Request]:
     kind = record.WhichOneof("log_type")
     if kind in ("predict_log", "predict_streamed_log"):
-        turns = Turns(spec, _MAX_WARMUP_BYTES, lambda size_bytes: None)
+        turns = TurnAssembler(spec, _MAX_WARMUP_BYTES, lambda size_bytes: None)
         messages = record.predict_streamed_log.request or [record.predict_log.request]
         yield from (turn.assemble(spec).request for turn in map(turns.add, messages) if turn)
     elif kind == "multi_inference_log":

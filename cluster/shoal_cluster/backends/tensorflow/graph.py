@@ -12,16 +12,18 @@ from tensorflow.core.protobuf.config_pb2 import CallableOptions
 from shoal_cluster.core.errors import Code, InvalidRequest, NotFound, Unsupported, error_for
 from shoal_cluster.core.tensors import GRAPH_DTYPES, Array, Tensor
 
-_REMEMBERED_RUNS = 256
+_MAX_CACHED_SUBGRAPHS = 256
 _DATATYPES = {dtype: name for name, dtype in GRAPH_DTYPES.items()}
 
 
 class Graph:
+    """A TensorFlow session with a cache of the subgraphs that it has run."""
+
     def __init__(self, config: Any) -> None:
         tf.get_logger().setLevel("ERROR")
         with translating_errors():
             self.session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
-        self.subgraph = functools.lru_cache(_REMEMBERED_RUNS)(self._subgraph)
+        self.subgraph = functools.lru_cache(_MAX_CACHED_SUBGRAPHS)(self._subgraph)
 
     def _subgraph(
         self, feeds: tuple[str, ...], fetches: tuple[str, ...], targets: tuple[str, ...] = (), run_options: bytes = b""
@@ -32,7 +34,10 @@ class Graph:
 
 
 class Subgraph:
-    """Not `Session.run`, which casts feeds and holds them to static shapes, as TensorFlow Serving does not."""
+    """A callable that runs a fixed set of feeds, fetches and targets.
+
+    It avoids `Session.run`, which casts feeds and checks their static shapes. TensorFlow Serving does neither.
+    """
 
     def __init__(self, session: Any, serialized_options: bytes) -> None:
         options = CallableOptions.FromString(serialized_options)
@@ -69,7 +74,7 @@ def translating_errors() -> Iterator[None]:
         yield
     except tf.errors.OpError as error:
         raise error_for(Code(error.error_code), error.message) from None
-    except UnicodeDecodeError as error:  # TensorFlow's complaint quoted an input that is not text.
+    except UnicodeDecodeError as error:  # TensorFlow's error message quoted an input that is not text.
         raise InvalidRequest(error.object.decode(errors="backslashreplace")) from None
 
 

@@ -1,4 +1,4 @@
-"""A Predict call: from a signature's aliases to one request, and back."""
+"""Translates a Predict call from a signature's aliases to a request, and its response back."""
 
 from collections.abc import Mapping, Sequence
 
@@ -13,6 +13,8 @@ _MAX_DEFAULT_BYTES = 2**31
 
 
 class Prediction:
+    """One Predict call, with the request that runs it and the aliases of its outputs."""
+
     def __init__(
         self, spec: ModelSpec, signature: pb.Signature, inputs: Mapping[str, Tensor], output_filter: Sequence[str]
     ) -> None:
@@ -28,7 +30,7 @@ class Prediction:
                 feeds.append((info, inputs[alias]))
             elif alias in signature.defaults:
                 feeds.append((info, tensor_proto.decode(alias, signature.defaults[alias], _MAX_DEFAULT_BYTES)))
-            elif spec.is_graph:  # For other models, admission knows which inputs are optional.
+            elif spec.is_graph:  # For other models, request validation knows which inputs are optional.
                 raise InvalidRequest(f"input {alias!r} is missing; send each of {sorted(signature.inputs)}")
         fetches = {alias: signature.outputs[alias] for alias in output_filter or sorted(signature.outputs)}
         self._names = {alias: info.name for alias, info in fetches.items()}
@@ -41,13 +43,13 @@ class Prediction:
 def request_for(
     spec: ModelSpec, feeds: Sequence[tuple[pb.TensorInfo, Tensor]], fetches: Sequence[pb.TensorInfo]
 ) -> Request:
-    """Several aliases may stand for one tensor, which is then fed or fetched once."""
+    """Builds the request. A tensor that has several aliases is fed or fetched once."""
     if not all(info.name for info in (*fetches, *(info for info, _ in feeds))):
         raise Unsupported("the signature has a sparse or composite tensor; export its parts as dense tensors")
     request = Request({info.name: tensor for info, tensor in feeds}, tuple(dict.fromkeys(i.name for i in fetches)))
     if spec.is_graph:
-        alike = all(_is_as_declared(*feed) for feed in feeds) and all(map(_has_rows, fetches))
-        request.addressing = Addressing.GRAPH if alike else Addressing.GRAPH_ALONE
+        can_batch = all(_is_as_declared(*feed) for feed in feeds) and all(map(_has_rows, fetches))
+        request.addressing = Addressing.GRAPH if can_batch else Addressing.GRAPH_ALONE
     return request
 
 

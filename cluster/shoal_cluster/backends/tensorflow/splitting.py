@@ -1,4 +1,4 @@
-"""Tensors cut into pieces for a stream, and put together again."""
+"""Splits tensors into pieces for a stream, and joins them again."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,10 @@ SPLIT_AXIS = "split"
 
 
 def cut(tensor: Tensor, piece_bytes: int) -> tuple[int | None, Iterator[Tensor]]:
-    """The axis, if it is too large to go whole, and the pieces: along the first axis that will do, or the longest."""
+    """Returns the axis along which the tensor is split, or None if it fits in one piece, and the pieces.
+
+    The axis is the first one that is long enough, or else the longest.
+    """
     if (count := math.ceil(len(tensor.data) / piece_bytes)) <= 1 or not tensor.shape:
         return None, iter([tensor])
     shape, array = tensor.shape, _view(tensor)
@@ -24,7 +27,7 @@ def cut(tensor: Tensor, piece_bytes: int) -> tuple[int | None, Iterator[Tensor]]
 
 
 def join(name: str, pieces: Sequence[Tensor], axis: int) -> Tensor:
-    """Copies each byte once. Raises InvalidRequest."""
+    """Concatenates the pieces, copying each byte once. Raises InvalidRequest."""
     for piece in pieces:
         require_joinable(name, pieces[0], piece, axis)
     first = pieces[0]

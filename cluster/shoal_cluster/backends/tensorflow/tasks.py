@@ -1,4 +1,4 @@
-"""Classify, Regress and MultiInference: any number of tasks over one list of examples, run as one request."""
+"""Translates Classify, Regress and MultiInference calls to requests, and their responses back."""
 
 from collections.abc import Sequence
 
@@ -14,6 +14,8 @@ from shoal_protos.tensorflow_pb2 import Example, Signature
 
 
 class Tasks:
+    """One or more Classify or Regress tasks over one list of examples, which run as a single request."""
+
     def __init__(self, spec: ModelSpec, tasks: Sequence[pb.Task], examples: pb.Input, max_bytes: int) -> None:
         """Raises InvalidRequest or Unsupported, in the order in which TensorFlow Serving checks."""
         self._spec = spec
@@ -31,7 +33,7 @@ class Tasks:
         feeds, fetches = [], []
         for method, signature in self._tasks.values():
             info = signature.inputs["inputs"]
-            # A config has no vectors of free length, and writes a column for one.
+            # A config describes one string for each row as a column, with dims: [1].
             columns = () if spec.is_graph else (1,) * (len(info.tensor_shape.dim) - 1)
             feeds.append((info, Tensor("BYTES", (self._count, *columns), data)))
             aliases = ("classes", "scores") if method == CLASSIFY else ("outputs",)
@@ -101,7 +103,10 @@ def _check_signature(name: str, method: str, signature: Signature) -> None:
 
 
 def _serialize(examples: pb.Input, max_bytes: int) -> list[bytes]:
-    """Two messages end to end read as one, in which the second's features replace the first's."""
+    """Returns each example with the context's features.
+
+    Protobuf parses two concatenated messages as one, in which the second's features replace the first's.
+    """
     context = examples.example_list_with_context.context
     own = examples.example_list.examples[:] or examples.example_list_with_context.examples[:]
     if not own:
@@ -110,5 +115,5 @@ def _serialize(examples: pb.Input, max_bytes: int) -> list[bytes]:
     if len(context) * len(own) > max_bytes:
         raise InvalidRequest("the context, repeated for each example, is larger than --grpc-max-input-size")
     for example in (context, *own):
-        Example.FromString(example)  # A malformed one fails here, and not the batch that it would join.
+        Example.FromString(example)  # A malformed example must fail here, before it joins a batch.
     return [context + example for example in own]

@@ -1,4 +1,4 @@
-"""The rules of a PredictStreamed call: which messages may follow which, and how they make up whole requests."""
+"""Checks the order of a PredictStreamed call's messages, and assembles them into requests."""
 
 import math
 from collections import Counter
@@ -15,11 +15,13 @@ from shoal_cluster.core.tensors import Tensor, check_string_count, fits
 from shoal_protos.serving_pb2 import PredictRequest, StreamOptions
 from shoal_protos.tensorflow_pb2 import Signature
 
-_MESSAGE_BYTES = 256  # What a turn or a piece costs beyond its data, so that their number is bounded too.
+_MESSAGE_BYTES = 256  # Each turn and piece counts this much beyond its data, which bounds their number too.
 
 
 @dataclass
 class Turn:
+    """One request of a PredictStreamed call, whose inputs may arrive in pieces over several messages."""
+
     signature_name: str
     signature: Signature
     axes: dict[str, int]
@@ -29,7 +31,7 @@ class Turn:
     size_bytes: int = 0
 
     def assemble(self, spec: ModelSpec) -> Prediction:
-        """Lets go of the pieces as it joins them."""
+        """Returns the whole request, and releases each input's pieces once they are joined."""
         inputs = {}
         while self.pieces:
             alias, pieces = self.pieces.popitem()
@@ -37,9 +39,11 @@ class Turn:
         return Prediction(spec, self.signature, inputs, self.output_filter)
 
 
-class Turns:
+class TurnAssembler:
+    """The state of one PredictStreamed call, which collects its messages into turns."""
+
     def __init__(self, spec: ModelSpec, max_bytes: int, reserve: Callable[[int], object]) -> None:
-        """`max_bytes` is for one message. `reserve` is told of all that is kept, and may raise."""
+        """`max_bytes` limits one message. `reserve` is called with the size of everything kept, and may raise."""
         self._spec = spec
         self._max_bytes = max_bytes
         self._reserve = reserve
@@ -120,6 +124,9 @@ class Turns:
     def _charge(self, turn: Turn, size_bytes: int) -> None:
         self._reserve(size_bytes + _MESSAGE_BYTES)
         turn.size_bytes += size_bytes + _MESSAGE_BYTES
+
+
+Turns = TurnAssembler
 
 
 def require_not_cancelled(message: PredictRequest) -> None:

@@ -1,1 +1,1 @@
-"""Triton's Python backend: runs an unmodified `TritonPythonModel`."""
+"""Triton's Python API, with which the `python` backend runs an unmodified `TritonPythonModel`."""

@@ -14,7 +14,7 @@ from google.protobuf import json_format
 from shoal_cluster.backends.base import Backend, ModelContext
 from shoal_cluster.backends.execution import Execution
 from shoal_cluster.backends.triton_python import utils
-from shoal_cluster.backends.triton_python.calls import InferenceRequest, Parents, parents
+from shoal_cluster.backends.triton_python.calls import InferenceRequest, ParentBatch, parent_batch
 from shoal_cluster.backends.triton_python.messages import InferenceResponse, TritonError
 from shoal_cluster.config.document import to_json
 from shoal_cluster.config.spec import ModelSpec
@@ -26,6 +26,8 @@ _log = logging.getLogger(__name__)
 
 
 class TritonPythonBackend(Backend):
+    """The backend that runs a `TritonPythonModel`."""
+
     keeps_state = True
 
     def __init__(self, config: ModelConfig, context: ModelContext, model_class: Any) -> None:
@@ -47,7 +49,7 @@ class TritonPythonBackend(Backend):
         if spec.config.batch_input or spec.config.batch_output:
             _log.warning("model %r: batch_input and batch_output have no effect on a TritonPythonModel", spec.name)
         self._model = self._model_class()
-        self._call_if_there(
+        self._call_hook(
             "initialize",
             {
                 "model_config": json.dumps(to_json(spec.config)),
@@ -63,11 +65,11 @@ class TritonPythonBackend(Backend):
 
     def run(self, requests: Sequence[Request], execution: Execution) -> Sequence[Result | None]:
         calls = [InferenceRequest.received(r, self._outputs, execution, index) for index, r in enumerate(requests)]
-        parents.set(Parents(self.context.name, requests))
+        parent_batch.set(ParentBatch(self.context.name, requests))
         if self._decoupled:
             self._start_streams(calls)
             return [None] * len(calls)
-        responses = self._call_if_there("execute", list(calls))
+        responses = self._call_hook("execute", list(calls))
         if responses is None and all(call.sender for call in calls):
             responses = [None] * len(calls)
         if not isinstance(responses, list | tuple) or len(responses) != len(calls):
@@ -83,13 +85,13 @@ class TritonPythonBackend(Backend):
         return results
 
     def is_healthy(self) -> bool:
-        return self._call_if_there("is_ready") is not False
+        return self._call_hook("is_ready") is not False
 
     def sequence_ended(self, sequence_id: SequenceId, reason: str) -> None:
-        self._call_if_there("sequence_ended", sequence_id, reason)
+        self._call_hook("sequence_ended", sequence_id, reason)
 
     def close(self) -> None:
-        self._call_if_there("finalize")
+        self._call_hook("finalize")
 
     def _start_streams(self, calls: list[InferenceRequest]) -> None:
         senders = [call.get_response_sender(decoupled=True) for call in calls]
@@ -109,7 +111,7 @@ class TritonPythonBackend(Backend):
                 raise ModelError("a decoupled model's execute must return None; use each request's response sender")
         except BaseException:
             for sender in senders:
-                sender.closed = True  # The failure of the batch is their last word.
+                sender.closed = True  # The batch's failure is the final response of each request.
             raise
 
     @functools.cached_property
@@ -118,7 +120,7 @@ class TritonPythonBackend(Backend):
         threading.Thread(target=loop.run_forever, name="model-async", daemon=True).start()
         return loop
 
-    def _call_if_there(self, name: str, *arguments: object) -> Any:
+    def _call_hook(self, name: str, *arguments: object) -> Any:
         method = getattr(self._model, name, None)
         result = method(*arguments) if method else None
         return asyncio.run_coroutine_threadsafe(result, self._loop).result() if inspect.iscoroutine(result) else result

@@ -1,4 +1,4 @@
-"""`InferenceRequest`: what `execute` gets, and what a model makes in order to call another."""
+"""The requests of Triton's Python API: those that `execute` receives, and those that call other models (BLS)."""
 
 import asyncio
 import contextvars
@@ -32,46 +32,50 @@ _NEEDS_DECOUPLED = Failure(
 
 
 class Caller(Protocol):
+    """The client through which a model sends requests to other models."""
+
     def submit(self, model: str, version: str, request: Request, reply: Reply, deadline: float) -> None:
-        """Any thread may call it."""
+        """Sends a request, whose results go to `reply`. Any thread may call it."""
 
     async def close(self) -> None: ...
 
 
 caller: Caller | None = None
-"""Set once the model has loaded."""
+"""The instance sets this once the model has loaded."""
 
 
-class Parents:
-    """The batch on whose behalf a model calls others. No member is served worse than it would be alone."""
+class ParentBatch:
+    """The batch that a model is executing while it calls other models."""
 
     def __init__(self, model: str, requests: Sequence[Request]) -> None:
         self._model = model
         self.requests = requests
         self._positions = itertools.count()
 
-    def bequeath(self, child: Request) -> float:
-        """Returns the child's deadline."""
+    def propagate_to(self, child: Request) -> float:
+        """Gives the child the batch's most urgent priority and longest timeout, and returns the latest deadline."""
         requests = self.requests
         child.priority = min((request.priority for request in requests if request.priority), default=0)
         if all(request.timeout_us for request in requests):
             child.timeout_us = child.timeout_us or max(request.timeout_us for request in requests)
         if any(request.trace for request in requests):
             child.trace = Trace()
-        if len(requests) == 1:  # In a shared batch, a call's position says nothing of whose it is.
+        if len(requests) == 1:  # In a shared batch, a call cannot be attributed to one request.
             child.request_id = derived_key(self._model, requests[0], next(self._positions))
         return max(request.deadline or math.inf for request in requests)
 
-    def adopt(self, trace: Trace) -> None:
+    def add_child_trace(self, trace: Trace) -> None:
         for request in self.requests:
             if request.trace:
                 request.trace.children.append(trace)
 
 
-parents: contextvars.ContextVar[Parents | None] = contextvars.ContextVar("parents", default=None)
+parent_batch: contextvars.ContextVar[ParentBatch | None] = contextvars.ContextVar("parent_batch", default=None)
 
 
 class InferenceResponseSender:
+    """The object through which a model sends the responses to one request."""
+
     def __init__(self, execution: Execution, index: int, decoupled: bool) -> None:
         self._execution = execution
         self._index = index
@@ -100,18 +104,19 @@ class InferenceResponseSender:
 
     def __del__(self) -> None:
         if self._decoupled and not self.closed:
-            # The client would wait for ever. A thread, since the collector may have struck inside the link's lock.
+            # Without a final response the client would wait forever. Another thread sends it, because the garbage
+            # collector may have called this method while this thread holds the link's lock.
             threading.Thread(target=self._execution.emit, args=(self._index, Response({})), daemon=True).start()
 
 
 class Responses:
-    """The responses of a call to a decoupled model."""
+    """An iterator over the responses of a call to another model."""
 
     def __init__(self, model: str, version: str, request: Request) -> None:
         if caller is None:
             raise TritonModelException("other models cannot be called before this one has loaded")
-        self._parents = parents.get()
-        deadline = self._parents.bequeath(request) if self._parents else math.inf
+        self._parent = parent_batch.get()
+        deadline = self._parent.propagate_to(request) if self._parent else math.inf
         self._results: queue.SimpleQueue[Result] = queue.SimpleQueue()
         self._reply = CallbackReply(self._results.put)
         caller.submit(model, version, request, self._reply, deadline)
@@ -128,8 +133,8 @@ class Responses:
             result.acknowledge()
         else:
             self.ended = True
-            if isinstance(result, Response) and result.trace and self._parents:
-                self._parents.adopt(result.trace)
+            if isinstance(result, Response) and result.trace and self._parent:
+                self._parent.add_child_trace(result.trace)
         return InferenceResponse.of(result)
 
     def cancel(self) -> None:
@@ -142,6 +147,8 @@ class Responses:
 
 
 class InferenceRequest:
+    """A request that a model has received, or one that it builds in order to call another model."""
+
     __slots__ = ("_all_outputs", "_execution", "_index", "_request", "_target", "sender", "tensors")
     _execution: Execution
     _index: int
@@ -199,7 +206,7 @@ class InferenceRequest:
         return self._request.timeout_us
 
     def trace(self) -> None:
-        """Models pass this on to the requests that they make, which here are traced by themselves."""
+        """Returns None. Models pass this value to the requests that they make, which Shoal traces without it."""
 
     def parameters(self) -> str:
         return json.dumps(self._request.parameters or {})
@@ -216,18 +223,18 @@ class InferenceRequest:
 
     def exec(self, decoupled: bool = False) -> InferenceResponse | Responses:
         responses = self._submit()
-        return responses if decoupled else _only(responses)
+        return responses if decoupled else _single_response(responses)
 
     async def async_exec(self, decoupled: bool = False) -> InferenceResponse | Responses:
         responses = self._submit()
-        return responses if decoupled else await asyncio.to_thread(_only, responses)
+        return responses if decoupled else await asyncio.to_thread(_single_response, responses)
 
     def _submit(self) -> Responses:
         inputs = {name: tensors.Tensor.from_array(tensor.as_numpy()) for name, tensor in self.tensors.items()}
         return Responses(*self._target, msgspec.structs.replace(self._request, inputs=inputs))
 
 
-def _only(responses: Responses) -> InferenceResponse:
+def _single_response(responses: Responses) -> InferenceResponse:
     first = next(responses)
     if responses.ended:
         return first

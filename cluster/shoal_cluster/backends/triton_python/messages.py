@@ -12,15 +12,19 @@ from shoal_cluster.core.errors import Code
 from shoal_cluster.core.request import Failure, Parameters, Response, Result
 from shoal_cluster.core.tensors import Array
 
-_CPU_DEVICE = (1, 0)  # DLPack's number for host memory.
+_CPU_DEVICE = (1, 0)  # This is DLPack's device type and ID for host memory.
 
 
 class TritonModelException(Exception):
+    """The exception that Triton's Python API raises, and that models may raise too."""
+
     def message(self) -> str:
         return str(self)
 
 
 class TritonError:
+    """The error that a model puts into a response in order to fail one request."""
+
     UNKNOWN = Code.UNKNOWN
     INTERNAL = Code.INTERNAL
     NOT_FOUND = Code.NOT_FOUND
@@ -45,7 +49,7 @@ class TritonError:
 
 
 class _Capsule:
-    """Lets numpy, which takes only objects that export themselves, take a bare DLPack capsule."""
+    """A wrapper that gives a bare DLPack capsule the `__dlpack__` method that numpy requires."""
 
     def __init__(self, capsule: object) -> None:
         self._capsule = capsule
@@ -58,6 +62,8 @@ class _Capsule:
 
 
 class Tensor:
+    """A named numpy array in host memory."""
+
     __slots__ = ("_array", "_name")
 
     def __init__(self, name: str, numpy_array: Array) -> None:
@@ -96,6 +102,8 @@ class Tensor:
 
 
 class InferenceResponse:
+    """The output tensors or the error that answer one request."""
+
     __slots__ = ("_error", "_parameters", "_tensors")
 
     def __init__(

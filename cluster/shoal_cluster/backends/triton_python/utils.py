@@ -1,4 +1,4 @@
-"""What a model gets from `import triton_python_backend_utils`. The names are Triton's."""
+"""The module that a model gets from `import triton_python_backend_utils`. The names are Triton's."""
 
 import enum
 import json
@@ -86,14 +86,18 @@ def deserialize_bytes_tensor(encoded_tensor: Any) -> Array:
 
 
 class PreferredMemory:
-    """Accepted for a call to another model, whose outputs always arrive in host memory."""
+    """A preference for where a called model's outputs go. It has no effect: they always arrive in host memory."""
 
     def __init__(self, preferred_memory_type: int = TRITONSERVER_MEMORY_CPU, preferred_device_id: int = 0) -> None:
         self.preferred_memory_type, self.preferred_device_id = preferred_memory_type, preferred_device_id
 
 
 class Logger:
+    """The functions with which a model writes to the server's log."""
+
     class LogLevel(enum.IntEnum):
+        """Triton's log levels, with the values of Python's."""
+
         VERBOSE = logging.DEBUG
         INFO = logging.INFO
         WARNING = logging.WARNING
@@ -123,7 +127,7 @@ class Logger:
 
 
 class ModelConfig:
-    """What `auto_complete_config` receives. It may add to the written config but not contradict it."""
+    """The config that `auto_complete_config` receives, which it may add to but not contradict."""
 
     def __init__(self, model_config_json: str) -> None:
         self._config: dict[str, Any] = json.loads(model_config_json)

@@ -1,4 +1,4 @@
-"""What makes the settings for ragged and padded batches wrong."""
+"""Validates the settings for ragged and padded batches."""
 
 from collections.abc import Iterator
 
@@ -10,8 +10,8 @@ from shoal_cluster.core.tensors import DTYPES
 from shoal_protos.model_config_pb2 import TYPE_FP32, TYPE_INT32
 
 
-def joining_problems(spec: ModelSpec) -> Iterator[Problem]:
-    """For a config that is complete and otherwise sound."""
+def ragged_and_padding_problems(spec: ModelSpec) -> Iterator[Problem]:
+    """Yields the problems of a config that is complete and has passed every other check."""
     names = set(spec.inputs)
     for index, made in enumerate(spec.config.batch_input):
         path = ("batch_input", index)
@@ -31,10 +31,10 @@ def joining_problems(spec: ModelSpec) -> Iterator[Problem]:
             yield Problem(path, f"a batch_output needs target names out of {list(spec.outputs)}")
         elif any(-1 in spec.outputs[name].model_shape[len(source.model_shape) :] for name in scatter.target_name):
             yield Problem(path, "a scattered output has a -1 at an axis that its source_input lacks; fix that size")
-    yield from _padding(spec)
+    yield from _padding_problems(spec)
 
 
-def _padding(spec: ModelSpec) -> Iterator[Problem]:
+def _padding_problems(spec: ModelSpec) -> Iterator[Problem]:
     options = spec.options
     for key, names, tensors in (
         ("shoal.pad_inputs", list(options.pad_inputs), spec.inputs),

@@ -23,31 +23,43 @@ GRAPHS = "optimization { cuda { graphs: true } }"
 
 
 class SumAndDifference(torch.nn.Module):
+    """A model with two inputs and two outputs."""
+
     def forward(self, a, b):
         return a + b, a - b
 
 
 class ByKeys(torch.nn.Module):
+    """A model that takes and returns a dict."""
+
     def forward(self, given: dict[str, torch.Tensor]):
         return {"difference": given["a"] - given["b"], "sum": given["a"] + given["b"]}
 
 
 class Scaled(torch.nn.Module):
+    """A model with an argument that is not a tensor."""
+
     def forward(self, x, factor: int = 2):
         return {"y": x * factor}
 
 
 class Nested(torch.nn.Module):
+    """A model that returns nested tuples."""
+
     def forward(self, x):
         return x * 1, (x + 1, x + 2)
 
 
 class Shout(torch.nn.Module):
+    """A model that takes and returns strings."""
+
     def forward(self, words: list[str]):
         return [word.upper() for word in words]
 
 
 class SegmentSums(torch.nn.Module):
+    """A model that sums each request's part of a ragged input."""
+
     def forward(self, x, ends):
         totals = torch.cat([x.new_zeros(1), x.cumsum(0)])[ends.long()]
         return totals.diff().unsqueeze(1)
@@ -70,11 +82,11 @@ def test_torchscript_tensors_bind_by_tritons_rules(tmp_path, kind, module, input
 
 
 @pytest.mark.parametrize(
-    ("config", "complaint"),
+    ("config", "expected"),
     [("", "list them in config.pbtxt"), (XY, r"do not fit forward\(a, b\)")],
 )
-def test_a_config_that_does_not_fit_says_why(tmp_path, config, complaint):
-    with pytest.raises(ConfigError, match=complaint):
+def test_a_config_that_does_not_fit_says_why(tmp_path, config, expected):
+    with pytest.raises(ConfigError, match=expected):
         runner_of(save(tmp_path, "m", config, SumAndDifference()))
 
 
@@ -112,7 +124,7 @@ def test_ragged_inputs_arrive_flat_with_their_lengths(tmp_path, kind):
     assert outputs(runner, {"x": A}, {"x": np.float32([[1, 2, 3]])}) == [{"y": [[12]]}, {"y": [[6]]}]
 
 
-def test_a_batch_can_be_joined_in_memory_of_the_callers():
+def test_a_batch_can_be_joined_in_a_buffer_that_the_caller_allocates():
     buffer = np.zeros(16, np.uint8)
     joined = join(spec_of(XY), [request_of({"x": A}), request_of({"x": B})], lambda size: buffer[:size])["x"]
     assert joined.tolist() == [[5, 7], [1, 2]] and np.shares_memory(joined, buffer)
@@ -124,11 +136,11 @@ def test_the_next_batch_is_staged_on_another_thread_and_staged_again_if_it_chang
     backend.stages_ahead = True
     backend.stage = lambda requests: threads.append(threading.current_thread().name) or stage(requests)
     runner, batch = Runner(backend, loaded.spec), [request_of({"x": A}), request_of({"x": B})]
-    runner.lookahead.expect(batch)
-    runner.lookahead.expect(batch)
+    runner.prefetcher.expect(batch)
+    runner.prefetcher.expect(batch)
     assert outputs(runner, *batch) == [{"y": [[10, 14]]}, {"y": [[2, 4]]}]
     assert outputs(runner, batch[1]) == [{"y": [[2, 4]]}]
-    assert threads == ["lookahead_0", "MainThread"]
+    assert threads == ["prefetch_0", "MainThread"]
 
 
 def buckets_for(config, capture=None):
@@ -172,7 +184,9 @@ NEGATE = onnx_model("g (float[N,M] x) => (float[N,M] y) { y = Neg(x) }")
 def test_onnx_runs_on_pytorchs_memory(graphs):
     """The binding is the same on the CPU, where ONNX Runtime ignores the graph's ID."""
     host = Device(None)
-    gpu = SimpleNamespace(where=host.where, download=host.download, wait=lambda: None, capturing=threading.Lock())
+    gpu = SimpleNamespace(
+        torch_device=host.torch_device, download=host.download, wait=lambda: None, capturing=threading.Lock()
+    )
     bound = BoundSession(onnxruntime.InferenceSession(NEGATE), spec_of(XY + graphs), gpu)
     for rows in (3, 4, 1):
         x = torch.rand(rows, 2)
@@ -183,6 +197,6 @@ def test_onnx_runs_on_pytorchs_memory(graphs):
 @pytest.mark.parametrize("graphs", ["", GRAPHS])
 def test_onnx_on_a_gpu(tmp_path, graphs):
     runner = runner_of(write_model(tmp_path, "m", XY + graphs, NEGATE), "GPU")
-    assert runner.lookahead
+    assert runner.prefetcher
     for x in (A, B):
         assert outputs(runner, *[{"x": x}] * 3) == [{"y": (-x).tolist()}] * 3

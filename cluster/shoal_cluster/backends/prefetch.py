@@ -1,4 +1,4 @@
-"""Brings the next batch onto the GPU while the model computes the one before."""
+"""Uploads the next batch to the GPU while the model computes the current one."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -9,11 +9,14 @@ from typing import Any
 from shoal_cluster.backends.base import StagedBatch
 from shoal_cluster.core.request import Request
 
-_BATCHES = 2  # The one that is about to be taken, and the next.
+_BATCHES = 2  # These are the batch that is about to run and the one after it.
 
 
-class Lookahead:
-    """Only a guess: a batch that is overtaken, joined with another or partly cancelled is simply staged again."""
+class Prefetcher:
+    """A thread that stages the batch that is expected to run next.
+
+    If that batch is overtaken, merged with another or partly cancelled, the backend stages the real one itself.
+    """
 
     def __init__(
         self,
@@ -22,22 +25,22 @@ class Lookahead:
     ) -> None:
         self._prepare = prepare
         self._stage = stage
-        self._thread = ThreadPoolExecutor(1, "lookahead")
-        self._ahead: deque[tuple[Sequence[Request], Future[StagedBatch]]] = deque(maxlen=_BATCHES)
+        self._thread = ThreadPoolExecutor(1, "prefetch")
+        self._staged: deque[tuple[Sequence[Request], Future[StagedBatch]]] = deque(maxlen=_BATCHES)
 
     def expect(self, requests: Sequence[Request]) -> None:
-        """Call it with the next batch, whenever that may have changed."""
-        is_known = any(expected is requests for expected, _ in self._ahead.copy())
+        """Starts to stage the next batch. Call it whenever that batch may have changed."""
+        is_known = any(expected is requests for expected, _ in self._staged.copy())
         if not is_known and not any(tensor.reference for request in requests for tensor in request.inputs.values()):
-            self._ahead.append((requests, self._thread.submit(self._bring, requests)))
+            self._staged.append((requests, self._thread.submit(self._prefetch, requests)))
 
     def take(self, requests: Sequence[Request]) -> StagedBatch | None:
-        for expected, staged in self._ahead.copy():
+        for expected, staged in self._staged.copy():
             if len(expected) == len(requests) and all(map(is_, expected, requests)):
                 return None if staged.exception() else staged.result()
         return None
 
-    def _bring(self, requests: Sequence[Request]) -> StagedBatch:
+    def _prefetch(self, requests: Sequence[Request]) -> StagedBatch:
         batch = StagedBatch(self._prepare(requests))
         batch.inputs = self._stage(batch)
         return batch
