@@ -6,13 +6,12 @@ import time
 from functools import partial
 
 import numpy as np
-from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 
 from benchmarks import peers, servers
 from benchmarks.load import Measurement, measure, measure_varied
 from benchmarks.turns import HEADER, Plan
 from benchmarks.workloads import WORKLOADS, embed, repository_of
+from examples.embed import load_tokenizer, token_ids
 from shoal.cli.load_test import inference_request
 from shoal_cluster.core.tensors import Tensor
 
@@ -74,10 +73,10 @@ def against_bare_runtime(plan: Plan) -> None:
 
 def sentences(plan: Plan) -> None:
     """The sentences are those of this project's manual."""
-    tokenizer = Tokenizer.from_file(hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json")).compile()
+    tokenizer = load_tokenizer()
     text = " ".join(page.read_text() for page in sorted(peers.ROOT.glob("docs/*.md")))
     found = re.findall(r"(?<=\. )[A-Z][a-z ,'\n]{10,}\.", text)[:200]
-    encoded = [np.array([tokenizer.encode(sentence, padding=None).ids]) for sentence in found]
+    encoded = [token_ids(tokenizer, sentence)[np.newaxis] for sentence in found]
     path = "/v2/models/minilm/infer"
     expected = {inference_request(path, {"input_ids": Tensor.from_array(ids)}, {}): embed(ids)[0] for ids in encoded}
 

@@ -1,4 +1,4 @@
-"""Continues a text with DistilGPT2, a token at a time. Kill an instance meanwhile: the text stays the same.
+"""Continues a text with DistilGPT2, a token at a time. The text is the same even if an instance is killed midway.
 
 shoal serve --model-repository examples/models
 python examples/generate.py "The fish swam"
@@ -6,6 +6,7 @@ python examples/generate.py "The fish swam"
 
 import argparse
 from collections.abc import Iterator
+from typing import Any
 
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
@@ -13,8 +14,14 @@ from tokenizers import Tokenizer
 import shoal
 
 
+def load_tokenizer() -> Any:
+    tokenizer = Tokenizer.from_file(hf_hub_download("distilbert/distilgpt2", "tokenizer.json"))
+    # From version 1 of the tokenizers package, a tokenizer must be compiled before it is used.
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+
 def generate(server: shoal.Server, prompt: str, length: int) -> Iterator[str]:
-    tokenizer = Tokenizer.from_file(hf_hub_download("distilbert/distilgpt2", "tokenizer.json")).compile()
+    tokenizer = load_tokenizer()
     tokens = [tokenizer.encode(prompt).ids]
     with server.create_session("distilgpt2") as session:
         step = session.make_callable(feed=["tokens"], fetch=["next_token"])

@@ -1,4 +1,4 @@
-"""One request carries a buffer for each host policy, and only the one that is needed travels.
+"""Sends a request with one buffer for each host policy. Only the buffer that the chosen instance needs is sent.
 
 Run it on a Ray cluster of two nodes or more, whose workers were started with `--labels=role=worker`.
 """
@@ -13,6 +13,8 @@ GROUPS = 'instance_group [ { name: "near" host_policy: "near" }, { name: "far" h
 
 
 class Total(shoal.Model):
+    """A model that sums each row of its input."""
+
     def infer(self, inputs):
         return {"total": inputs["x"].sum(axis=1)}
 

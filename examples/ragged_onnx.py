@@ -1,6 +1,6 @@
 """Requests of different lengths share one batch of an ONNX model, which sees them joined end to end.
 
-Needs the `onnx` package, to build the model.
+The script needs the `onnx` package to build the model.
 """
 
 import tempfile

@@ -1,4 +1,4 @@
-"""Text in, embeddings out: a tokenizer, MiniLM and mean pooling as one ensemble.
+"""Turns text into embeddings with an ensemble of a tokenizer, MiniLM and mean pooling.
 
 MiniLM is unmodified. Padding lets sentences of different lengths share its batches.
 """
@@ -49,15 +49,22 @@ ensemble_scheduling {{
 
 
 class Tokenize(shoal.Model):
+    """The model that turns one sentence into MiniLM's inputs."""
+
     def load(self, context):
-        self.tokenizer = Tokenizer.from_file(hf_hub_download(HUB, "tokenizer.json")).compile()
+        tokenizer = Tokenizer.from_file(hf_hub_download(HUB, "tokenizer.json"))
+        # From version 1 of the tokenizers package, a tokenizer must be compiled before it is used.
+        self.tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
     def infer(self, inputs):
-        ids = np.array(self.tokenizer.encode(inputs["text"][0].decode(), padding=None).ids, np.int64)
+        encoding = self.tokenizer.encode(inputs["text"][0].decode())
+        ids = np.array(encoding.ids[: sum(encoding.attention_mask)], np.int64)  # The tokenizer's padding is dropped.
         return dict(zip(FEEDS, (ids, np.ones_like(ids), np.zeros_like(ids)), strict=True))
 
 
 class Pool(shoal.Model):
+    """The model that averages the token states of each sentence into one vector of length 1."""
+
     def infer(self, inputs):
         mean = inputs["states"].mean(axis=1)
         return {"embedding": mean / np.linalg.norm(mean, axis=1, keepdims=True)}

@@ -8,9 +8,8 @@ import numpy as np
 import onnxruntime
 import pytest
 import tritonclient.grpc
-from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 
+from examples.embed import load_tokenizer, token_ids
 from tests.support.clients import infer, inputs_for
 from tests.support.models import ROOT
 from tests.support.serving import Served
@@ -41,8 +40,8 @@ def server(tmp_path_factory):
 
 
 def test_32_clients_get_what_onnxruntime_computes_from_real_batches(server):
-    tokenizer = Tokenizer.from_file(hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json")).compile()
-    tokenized = [np.array([e.ids[: sum(e.attention_mask)]], np.int64) for e in map(tokenizer.encode, SENTENCES)]
+    tokenizer = load_tokenizer()
+    tokenized = [token_ids(tokenizer, sentence)[np.newaxis] for sentence in SENTENCES]
     session = onnxruntime.InferenceSession(server.repository / "minilm/1/model.onnx")
     expected = [session.run(None, feeds(ids))[0] for ids in tokenized]
 

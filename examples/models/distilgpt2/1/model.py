@@ -1,4 +1,4 @@
-"""DistilGPT2 in numpy. Its key-value cache is the sequence's state, so the server can move it."""
+"""Runs DistilGPT2 in numpy. Its key-value cache is the sequence's state, so the server can move it."""
 
 import numpy as np
 from huggingface_hub import hf_hub_download
@@ -10,6 +10,8 @@ LAYERS, HEADS = 6, 12
 
 
 class DistilGpt2(shoal.Model):
+    """A language model that returns the most likely next token at each step of a sequence."""
+
     def load(self, context):
         weights = load_file(hf_hub_download("distilbert/distilgpt2", "model.safetensors"))
         self.weights = {name.removeprefix("transformer."): array for name, array in weights.items()}
