@@ -1,4 +1,4 @@
-"""The same methods on `grpc.aio`, grpcio's public API."""
+"""Serves gRPC with `grpc.aio`. It is slower than the completion queue, but uses only grpcio's public API."""
 
 import asyncio
 import math
@@ -12,13 +12,13 @@ import grpc
 from shoal.transports.grpc_methods import (
     CallGuard,
     Methods,
+    SendBacklog,
     Streaming,
     Unary,
-    Unsent,
     abort_with,
+    receive_timeout_error,
     server_options,
     shorten,
-    too_slow,
 )
 from shoal_cluster.core.errors import Code, InvalidRequest
 from shoal_cluster.core.settings import Settings
@@ -27,6 +27,8 @@ _STATUSES = {status.value[0]: status for status in grpc.StatusCode}
 
 
 class AioServer:
+    """A gRPC listener on `grpc.aio`."""
+
     alive = True
 
     def __init__(self, address: str, methods: Methods, guard: CallGuard, settings: Settings, credentials: Any) -> None:
@@ -54,10 +56,12 @@ class AioServer:
 
 
 class _Call:
+    """One unary or streaming call, whose replies wait in a queue for the coroutine that serves it."""
+
     def __init__(self, context: Any) -> None:
         self._context = context
         self._outgoing: asyncio.Queue[bytes | None] = asyncio.Queue()
-        self._behind = Unsent()
+        self._backlog = SendBacklog()
         self._wants_input = True
         self._status: tuple[Code, str] | None = None
         self.may_read = asyncio.Event()
@@ -74,15 +78,15 @@ class _Call:
 
     def send(self, payload: bytes) -> None:
         self._outgoing.put_nowait(payload)
-        self._behind.add(payload)
+        self._backlog.add(payload)
         self.set_reading(self._wants_input)
 
     def when_writable(self, action: Callable[[], object]) -> None:
-        self._behind.when_writable(action)
+        self._backlog.when_writable(action)
 
     def set_reading(self, wanted: bool) -> None:
         self._wants_input = wanted
-        (self.may_read.set if wanted and not self._behind.too_much else self.may_read.clear)()
+        (self.may_read.set if wanted and not self._backlog.is_full else self.may_read.clear)()
 
     def finish(self, payload: bytes | None = None) -> None:
         if payload is not None:
@@ -95,7 +99,7 @@ class _Call:
 
     async def outgoing(self) -> AsyncIterator[bytes]:
         while (payload := await self._outgoing.get()) is not None:
-            self._behind.remove(payload)
+            self._backlog.remove(payload)
             self.set_reading(self._wants_input)
             yield payload
         self.on_cancel = None
@@ -110,7 +114,7 @@ class _Call:
 async def _serve_unary(
     settings: Settings, guard: CallGuard, path: str, handler: Unary, payloads: object, context: Any
 ) -> bytes:
-    """On the wire it is a stream of one message, and reading that ourselves lets us time it."""
+    """Serves a unary call as a stream of one message, so that the wait for that message can have a timeout."""
     call = _Call(context)
     try:
         guard.enter(path, call)
@@ -120,7 +124,7 @@ async def _serve_unary(
             raise InvalidRequest("the call carried no message")
         handler(call, payload)
     except TimeoutError:
-        abort_with(call, too_slow(settings))
+        abort_with(call, receive_timeout_error(settings))
     except Exception as error:
         abort_with(call, error)
     try:

@@ -1,8 +1,8 @@
 """Moves gRPC clients to another router without failing a call.
 
-A grpcio server that shuts down cancels the calls that cross its goodbye on the wire. The goodbye that it sends
-to a connection that has reached its maximum age fails none. So a router stops listening, lets its connections
-age out, and only then shuts down.
+A grpcio server that shuts down cancels the calls that a client sent before it saw the GOAWAY frame. The GOAWAY for a
+connection that has reached its maximum age cancels no call. So a router stops listening, waits for its connections
+to reach that age, and only then shuts down.
 """
 
 import asyncio
@@ -12,15 +12,16 @@ from time import monotonic
 
 import psutil
 
-_JITTER = 1.1  # grpcio spreads the age by a tenth either way.
-_GOODBYE_S = 1
+_JITTER = 1.1  # grpcio varies each connection's maximum age by up to a tenth.
+_GOAWAY_S = 1
 
 
 def longest_handover_s(max_age_s: float) -> float:
-    return max_age_s and max_age_s * _JITTER + _GOODBYE_S
+    return max_age_s and max_age_s * _JITTER + _GOAWAY_S
 
 
 async def hand_over(port: int, max_age_s: float) -> None:
+    """Stops listening on the port, and waits until its clients have disconnected or have had time to."""
     deadline = monotonic() + longest_handover_s(max_age_s)
     # grpcio cannot be asked to stop listening, so its descriptor is given a socket that nobody can reach.
     with socket.socket() as unreachable:

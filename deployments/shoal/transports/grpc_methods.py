@@ -16,18 +16,21 @@ M = TypeVar("M", bound=Message)
 
 MAX_DETAILS_BYTES = 2000  # Clients drop a status whose percent-encoded text passes 8 KiB.
 _MAX_UNSENT_BYTES = 4 * 2**20
-_MESSAGE_BYTES = 256  # What a message costs beyond its payload.
+_MESSAGE_OVERHEAD_BYTES = 256  # This estimates the memory that a queued message takes beyond its payload.
 _NEVER_MS = 2**31 - 1
 
 
 class Call(Protocol):
-    """Everything happens on the event loop. Once a call has ended, its methods do nothing."""
+    """One gRPC call, as its handler sees it.
+
+    It may be used only on the event loop. Once it has ended, its methods do nothing.
+    """
 
     on_cancel: Callable[[], object] | None
 
     @property
     def deadline(self) -> float:
-        """On the monotonic clock; infinite if the client set none."""
+        """Returns the deadline on the monotonic clock, or infinity if the client set none."""
 
     @property
     def metadata(self) -> Callable[[str], str | None]: ...
@@ -38,16 +41,20 @@ class Call(Protocol):
 
 
 class StreamCall(Call, Protocol):
+    """A call on which the handler can send any number of messages."""
+
     def send(self, payload: bytes) -> None:
-        """The transport stops reading while the client is slow to take what was sent."""
+        """Queues a message. The transport stops reading requests while too many replies wait to be written."""
 
     def when_writable(self, action: Callable[[], object]) -> None:
-        """Calls `action` once the client has taken most of what was sent."""
+        """Calls `action` as soon as the replies that wait to be written are within their bound."""
 
     def set_reading(self, wanted: bool) -> None: ...
 
 
 class Stream(Protocol):
+    """The handler of one streaming call, which receives the client's messages in order."""
+
     def receive(self, payload: bytes) -> None: ...
 
     def half_close(self) -> None: ...
@@ -59,26 +66,29 @@ Streaming: TypeAlias = Callable[[StreamCall], Stream]
 
 @dataclass
 class Methods:
+    """A table of gRPC handlers by method path. Tables are merged with `|`."""
+
     unary: dict[str, Unary] = field(default_factory=dict)
     streaming: dict[str, Streaming] = field(default_factory=dict)
     rights: dict[str, Right] = field(default_factory=dict)
-    """Of the methods that need another than USE."""
+    """The right that each method needs. A method that is not listed needs USE."""
 
     def __or__(self, other: "Methods") -> "Methods":
         return Methods(self.unary | other.unary, self.streaming | other.streaming, self.rights | other.rights)
 
 
 class CallGuard:
-    """Lets calls in, before any of their messages is read."""
+    """The check of a call's token and of the limit on open streams, made before any message is read."""
 
     def __init__(self, methods: Methods, access: Access, max_streams: int) -> None:
         self._methods = methods
         self._access = access
         self._max_streams = max_streams
-        # Health watchers need no token, and must not use up the others' streams.
+        # Streams that need no token (health watchers) are counted apart, so that they cannot crowd out the others.
         self._streams: dict[bool, set[Call]] = {False: set(), True: set()}
 
     def enter(self, path: str, call: Call) -> None:
+        """Admits the call, or raises the ShoalError with which it must be refused."""
         right = self._methods.rights.get(path, Right.USE)
         if right > self._access.free:
             self._access.require(right, call.metadata("authorization"))
@@ -92,39 +102,41 @@ class CallGuard:
             streams.discard(stream)
 
 
-def too_slow(settings: Settings) -> DeadlineExceeded:
+def receive_timeout_error(settings: Settings) -> DeadlineExceeded:
     return DeadlineExceeded(
         f"the message did not arrive within {settings.receive_timeout_secs:g} s; raise --receive-timeout-secs"
     )
 
 
-class Unsent:
-    """How far a stream's client is behind."""
+class SendBacklog:
+    """The size of the replies that wait to be written to one stream's client."""
 
     def __init__(self) -> None:
-        self._weight = 0
+        self._bytes = 0
         self._waiting: list[Callable[[], object]] = []
 
     @property
-    def too_much(self) -> bool:
-        return self._weight > _MAX_UNSENT_BYTES
+    def is_full(self) -> bool:
+        return self._bytes > _MAX_UNSENT_BYTES
 
     def add(self, payload: bytes) -> None:
-        self._weight += len(payload) + _MESSAGE_BYTES
+        self._bytes += len(payload) + _MESSAGE_OVERHEAD_BYTES
 
     def remove(self, payload: bytes) -> None:
-        self._weight -= len(payload) + _MESSAGE_BYTES
-        while self._waiting and not self.too_much:
+        self._bytes -= len(payload) + _MESSAGE_OVERHEAD_BYTES
+        while self._waiting and not self.is_full:
             self._waiting.pop()()
 
     def when_writable(self, action: Callable[[], object]) -> None:
-        if self.too_much:
+        if self.is_full:
             self._waiting.append(action)
         else:
             action()
 
 
 class GrpcServer(Protocol):
+    """A gRPC listener, as both transports implement it."""
+
     port: int
 
     @property
@@ -141,14 +153,12 @@ def server_options(settings: Settings) -> list[tuple[str, int]]:
         ("grpc.so_reuseport", int(settings.grpc_port != 0)),
         ("grpc.max_receive_message_length", settings.grpc_max_input_size),
         ("grpc.max_send_message_length", -1),
-        (
-            "grpc.max_connection_age_ms",
-            int(settings.grpc_max_connection_age_secs * 1e3) or _NEVER_MS,
-        ),  # Its calls still run to their end.
+        # The open calls of a connection that reaches this age still run to their end.
+        ("grpc.max_connection_age_ms", int(settings.grpc_max_connection_age_secs * 1e3) or _NEVER_MS),
         ("grpc.enable_channelz", 0),
-        # Clients that ping often, to notice a frozen router, would otherwise be thrown out for it.
+        # Clients that ping often, to notice a frozen router, would otherwise be disconnected for it.
         ("grpc.http2.max_ping_strikes", 0),
-        # grpcio cancels calls at random once 1,000 wait to be accepted. Our queues have the bounds.
+        # grpcio cancels calls at random once 1,000 wait to be accepted. The models' queues bound the load instead.
         ("grpc.server.max_pending_requests", 100_000),
         ("grpc.server.max_pending_requests_hard_limit", 100_000),
     ]
@@ -170,7 +180,7 @@ def shorten(message: str) -> str:
 
 
 def answering(kind: type[M], method: Callable[[M], Awaitable[Message]]) -> Unary:
-    """Makes a handler of a coroutine from message to message."""
+    """Returns a unary handler that parses a `kind` message, awaits `method` and sends the message it returns."""
 
     async def answer(call: Call, payload: bytes) -> bytes:
         return (await method(kind.FromString(payload))).SerializeToString()
@@ -179,6 +189,8 @@ def answering(kind: type[M], method: Callable[[M], Awaitable[Message]]) -> Unary
 
 
 def answering_bytes(method: Callable[[Call, bytes], Awaitable[bytes]]) -> Unary:
+    """Returns a unary handler that runs `method` as a task, which is cancelled if the client cancels the call."""
+
     async def answer(call: Call, payload: bytes) -> None:
         try:
             call.finish(await method(call, payload))

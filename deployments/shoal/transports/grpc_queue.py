@@ -1,8 +1,8 @@
-"""gRPC on grpcio's completion queue, at a fraction of the cost of `grpc.aio`.
+"""Serves gRPC on grpcio's completion queue, at a fraction of the cost of `grpc.aio`.
 
-This is the only module that uses grpcio's private API. A thread does nothing but wait for an event. The
-loop then takes that event and all others that are ready, so handlers need no locks, and a busy server
-rarely changes threads.
+This is the only module that uses grpcio's private API, so it is imported only once it is wanted, and probed before
+it is used. A thread does nothing but wait for an event. The event loop then takes that event and all others that are
+ready, so handlers need no locks, and a busy server rarely changes threads.
 """
 
 import asyncio
@@ -19,18 +19,18 @@ from grpc._cython import cygrpc
 from shoal.transports.grpc_methods import (
     CallGuard,
     Methods,
+    SendBacklog,
     Stream,
     Unary,
-    Unsent,
     abort_with,
+    receive_timeout_error,
     server_options,
     shorten,
-    too_slow,
 )
 from shoal_cluster.core.errors import Code, ShoalError
 from shoal_cluster.core.settings import Settings
 
-_ACCEPTS = 128
+_PENDING_ACCEPTS = 128
 _EVENTS_PER_TURN = 96
 _WATCH_AFTER_S = 0.01
 _NO_DEADLINE_S = 1e9
@@ -38,11 +38,18 @@ _OK = 0
 _TIMEOUT = cygrpc.CompletionType.queue_timeout
 
 
-def _nothing(event: Any) -> None:
-    """The tag of an operation whose end is no reason to wake the loop."""
+def _ignore(event: Any) -> None:
+    """Tags an operation whose completion needs no handling, and so need not wake the event loop."""
+
+
+def native_credentials(credentials: Any) -> Any:
+    """Returns the object that the private API takes in place of a `grpc.ServerCredentials`."""
+    return credentials and credentials._credentials
 
 
 class QueueServer:
+    """A gRPC listener on grpcio's completion queue."""
+
     def __init__(self, address: str, methods: Methods, guard: CallGuard, settings: Settings, credentials: Any) -> None:
         self.settings = settings
         self.guard = guard
@@ -52,42 +59,43 @@ class QueueServer:
         self._queue = cygrpc.CompletionQueue()
         self._server = cygrpc.Server(tuple(server_options(settings)), False)
         self._server.register_completion_queue(self._queue)
-        self.port: int = self._server.add_http2_port(address.encode(), credentials and credentials._credentials)
+        self.port: int = self._server.add_http2_port(address.encode(), native_credentials(credentials))
         if not self.port:
             raise OSError(f"gRPC cannot listen on {address}")
         self._queue_is_empty = threading.Lock()
         self._waiter = threading.Thread(target=self._wait_for_events, name="grpc", daemon=True)
         self._accepting = True
-        self._young: set[_Call] = set()
-        self._older: set[_Call] = set()
+        self._stopped = asyncio.Event()
+        self._new_calls: set[_Call] = set()
+        self._slow_calls: set[_Call] = set()
         self._sweeping = False
 
     @property
     def alive(self) -> bool:
-        return self._waiter.is_alive()
+        return self._waiter.is_alive() or self._stopped.is_set()
 
     async def start(self) -> None:
         self._server.start()
-        for _ in range(_ACCEPTS):
+        for _ in range(_PENDING_ACCEPTS):
             self._server.request_call(self._queue, self._queue, self._accepted)
         self._waiter.start()
 
     async def drain(self, grace_s: float) -> None:
-        stopped = asyncio.Event()
         self._accepting = False
-        self._server.shutdown(self._queue, lambda event: stopped.set())
+        self._server.shutdown(self._queue, lambda event: self._stopped.set())
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(stopped.wait(), grace_s)
+            await asyncio.wait_for(self._stopped.wait(), grace_s)
         self._server.cancel_all_calls()
 
     def ended(self, call: "_Call") -> None:
-        self._young.discard(call)
-        self._older.discard(call)
+        self._new_calls.discard(call)
+        self._slow_calls.discard(call)
 
     def _wait_for_events(self) -> None:
-        while self._queue_is_empty.acquire():
-            # While the loop sends many replies, taking each one's end here would fight it for the interpreter.
-            while (event := self._queue.poll()).tag is _nothing and not self._young:
+        while self._queue_is_empty.acquire() and not self._stopped.is_set():
+            # Ignored events are dropped here, unless the loop is busy with new calls. It then takes them itself,
+            # because this thread would otherwise compete with it for the interpreter lock.
+            while (event := self._queue.poll()).tag is _ignore and not self._new_calls:
                 pass
             self._loop.call_soon_threadsafe(self._take_events, event)
 
@@ -101,7 +109,7 @@ class QueueServer:
             else:
                 more = True
         finally:
-            if more:  # Lets the requests so far leave for an instance, which then works while we read on.
+            if more:  # The pause lets the requests read so far go to an instance, which works while more are read.
                 self._loop.call_soon(self._take_events, event)
             else:
                 self._queue_is_empty.release()
@@ -120,7 +128,7 @@ class QueueServer:
                 abort_with(call, error)
                 return
             call.serve(handler)
-            self._young.add(call)
+            self._new_calls.add(call)
             if not self._sweeping:
                 self._sweeping = True
                 self._loop.call_later(_WATCH_AFTER_S, self._watch_slow_calls)
@@ -130,17 +138,19 @@ class QueueServer:
             _Call(self, event).abort(Code.UNIMPLEMENTED, f"there is no method {path.decode(errors='replace')!r}")
 
     def _watch_slow_calls(self) -> None:
-        """Watching for cancellation costs an event, which most calls end too soon to need."""
-        for call in self._older:
-            call.watch()
-            call.limit_receiving()
-        self._older, self._young = self._young, set()
-        self._sweeping = bool(self._older)
+        """Watches the calls that have lasted a while. That costs an event, which most calls end too soon to need."""
+        for call in self._slow_calls:
+            call.watch_for_cancellation()
+            call.start_receive_timeout()
+        self._slow_calls, self._new_calls = self._new_calls, set()
+        self._sweeping = bool(self._slow_calls)
         if self._sweeping:
             self._loop.call_later(_WATCH_AFTER_S, self._watch_slow_calls)
 
 
 class _Call:
+    """One unary call, which ends with a single batch of operations."""
+
     __slots__ = ("_ended", "_event", "_handler", "_server", "_start", "_timer", "_watched", "metadata", "on_cancel")
 
     def __init__(self, server: QueueServer, event: Any) -> None:
@@ -161,14 +171,16 @@ class _Call:
         self._handler: Unary | None = handler
         self._start((cygrpc.ReceiveMessageOperation(0),), self._received)
 
-    def watch(self) -> None:
+    def watch_for_cancellation(self) -> None:
         self._watched = True
         self._start((cygrpc.ReceiveCloseOnServerOperation(0),), self._closed)
 
-    def limit_receiving(self) -> None:
+    def start_receive_timeout(self) -> None:
         if self._handler:
             loop, settings = asyncio.get_running_loop(), self._server.settings
-            self._timer = loop.call_later(settings.receive_timeout_secs, abort_with, self, too_slow(settings))
+            self._timer = loop.call_later(
+                settings.receive_timeout_secs, abort_with, self, receive_timeout_error(settings)
+            )
 
     def finish(self, payload: bytes | None = None) -> None:
         self._end(_OK, b"", payload)
@@ -208,7 +220,7 @@ class _Call:
             operations.append(cygrpc.SendMessageOperation(payload, 0))
         if not self._watched:
             operations.append(cygrpc.ReceiveCloseOnServerOperation(0))
-        self._start(operations, _nothing)
+        self._start(operations, _ignore)
 
     def _leave(self) -> None:
         self._ended, self.on_cancel = True, None
@@ -216,14 +228,14 @@ class _Call:
 
 
 class _StreamCall(_Call):
-    """grpcio allows one read and one write at a time."""
+    """One streaming call, which has at most one read and one write in progress, as grpcio requires."""
 
     def serve_stream(self, start: Callable[["_StreamCall"], Stream]) -> None:
         self._unsent: deque[bytes] = deque()
-        self._behind = Unsent()
+        self._backlog = SendBacklog()
         self._status: tuple[int, bytes] | None = None
         self._wants_input, self._reading, self._writing = True, False, True
-        self.watch()
+        self.watch_for_cancellation()
         self._start((cygrpc.SendInitialMetadataOperation(None, 0),), self._written)
         try:
             self._server.guard.enter(self._event.call_details.method.decode(), self)
@@ -235,11 +247,11 @@ class _StreamCall(_Call):
     def send(self, payload: bytes) -> None:
         if not self._ended and not self._status:
             self._unsent.append(payload)
-            self._behind.add(payload)
+            self._backlog.add(payload)
             self._write()
 
     def when_writable(self, action: Callable[[], object]) -> None:
-        self._behind.when_writable(action)
+        self._backlog.when_writable(action)
 
     def set_reading(self, wanted: bool) -> None:
         self._wants_input = wanted
@@ -256,7 +268,7 @@ class _StreamCall(_Call):
         self._server.guard.leave(self)
 
     def _read(self) -> None:
-        held = self._ended or self._status or self._behind.too_much
+        held = self._ended or self._status or self._backlog.is_full
         if self._wants_input and not self._reading and not held:
             self._reading = True
             self._start((cygrpc.ReceiveMessageOperation(0),), self._received)
@@ -279,8 +291,9 @@ class _StreamCall(_Call):
             return
         if self._unsent:
             payload, self._writing = self._unsent.popleft(), True
-            self._behind.remove(payload)
-            flags = cygrpc.WriteFlag.buffer_hint if self._unsent else 0  # Several then share a system call.
+            self._backlog.remove(payload)
+            # The hint lets several messages share one system call.
+            flags = cygrpc.WriteFlag.buffer_hint if self._unsent else 0
             self._start((cygrpc.SendMessageOperation(payload, flags),), self._written)
         elif self._status:
             super()._end(*self._status, None, headers_sent=True)

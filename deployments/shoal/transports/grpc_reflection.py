@@ -1,4 +1,4 @@
-"""gRPC reflection: upstream's service and method names, over our messages of the same shape."""
+"""Serves gRPC reflection. It lists upstream's services and methods, with Shoal's wire-compatible messages."""
 
 from collections.abc import Iterable
 
@@ -70,18 +70,20 @@ _PATHS = [f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo" fo
 
 
 def reflection_of(methods: Methods) -> Methods:
-    """Raises KeyError if a method is missing from the table above."""
+    """Returns the reflection service that describes `methods`. Raises KeyError if SERVICES lacks one of them."""
     pool = descriptor_pool.DescriptorPool()
     for file in (health, kserve, serving):
         _add_with_imports(pool, file.DESCRIPTOR)
     _add_with_imports(pool, Empty.DESCRIPTOR.file)
     for service in SERVICES:
-        pool.Add(_describe(service, [*methods.unary, *methods.streaming], methods.streaming))
+        pool.Add(_describe_service(service, [*methods.unary, *methods.streaming], methods.streaming))
     servicer = ReflectionServicer(list(SERVICES), pool)
     return Methods(streaming=dict.fromkeys(_PATHS, lambda call: _Reflection(servicer, call)))
 
 
 class _Reflection:
+    """The handler of one reflection stream, which passes each request to grpcio's servicer."""
+
     def __init__(self, servicer: ReflectionServicer, call: StreamCall) -> None:
         self._servicer = servicer
         self._call = call
@@ -94,7 +96,9 @@ class _Reflection:
         self._call.finish()
 
 
-def _describe(service: str, paths: Iterable[str], streaming: Iterable[str]) -> descriptor_pb2.FileDescriptorProto:
+def _describe_service(
+    service: str, paths: Iterable[str], streaming: Iterable[str]
+) -> descriptor_pb2.FileDescriptorProto:
     package, _, name = service.rpartition(".")
     file = descriptor_pb2.FileDescriptorProto(name=f"{service}.proto", package=package, syntax="proto3")
     described, imports = file.service.add(name=name), set()
@@ -109,7 +113,7 @@ def _describe(service: str, paths: Iterable[str], streaming: Iterable[str]) -> d
             client_streaming=path in streaming and method != "Watch",
             server_streaming=path in streaming,
         )
-    if name == "PredictionService":  # The type that GetModelMetadata's Any names.
+    if name == "PredictionService":  # GetModelMetadata's reply names this type in an Any field.
         master.Signatures.DESCRIPTOR.CopyToProto(signatures := file.message_type.add())
         signatures.name, signatures.field[0].type_name = "SignatureDefMap", signatures.nested_type[0].name
         imports.add(master.DESCRIPTOR.name)
@@ -121,7 +125,7 @@ def _add_with_imports(pool: descriptor_pool.DescriptorPool, file: FileDescriptor
     for imported in file.dependencies:
         _add_with_imports(pool, imported)
     described = descriptor_pb2.FileDescriptorProto.FromString(file.serialized_pb)
-    # We keep examples as bytes, but a person at grpcurl wants to write them out.
+    # Shoal's messages hold examples as bytes. They are described as messages so that grpcurl users can type them.
     if file is serving.DESCRIPTOR:
         (examples,) = (message for message in described.message_type if message.name == "Input")
         for field in (field for kind in examples.nested_type for field in kind.field):

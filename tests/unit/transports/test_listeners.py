@@ -1,4 +1,4 @@
-"""TLS and the limits on connections, on real sockets with handlers that only echo."""
+"""Tests TLS and the limits on connections, on real sockets with handlers that only echo."""
 
 import asyncio
 import contextlib
@@ -188,7 +188,7 @@ def test_a_caller_without_a_token_is_refused_before_it_has_sent_its_request(list
 
 
 @GRPC
-def test_our_client_hears_why_a_stream_was_refused_while_it_was_still_writing(listen, kind):
+def test_the_python_client_learns_why_a_stream_was_refused_while_it_was_still_writing(listen, kind):
     with shoal.connect(f"127.0.0.1:{listen(kind).port}") as connection:
         for _ in range(20):
             with pytest.raises(shoal.Unsupported):
