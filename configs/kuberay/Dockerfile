@@ -1,4 +1,4 @@
-# From the root of a checkout: docker build -f configs/kuberay/Dockerfile -t shoal:0.1.0 .
+# Build this image from the root of a checkout: docker build -f configs/kuberay/Dockerfile -t shoal:0.1.0 .
 FROM python:3.11-slim
 
 # KubeRay's probes call wget.

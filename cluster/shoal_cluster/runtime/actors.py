@@ -14,7 +14,7 @@ CONTROLLER = "controller"
 """The name of the controller's actor."""
 
 remote: Any = functools.cache(ray.remote)
-"""`ray.remote`, cached. Each call makes a new class, which every process that sees one of its handles keeps."""
+"""A cached `ray.remote`. Each uncached call makes a new class, which is never freed where its handles have been."""
 
 
 def ray_namespace(server: str) -> str:
@@ -44,7 +44,7 @@ def kill_actor(server: str, name: str) -> None:
 
 
 def kill_remaining_actors(server: str) -> None:
-    """Kills every actor but the controller. That includes graph sessions, which routers start."""
+    """Kills every actor of the server except the controller, including the graph sessions that routers started."""
     for actor in ray.util.list_named_actors(all_namespaces=True):
         if actor["namespace"] == ray_namespace(server) and actor["name"] != CONTROLLER:
             kill_actor(server, actor["name"])

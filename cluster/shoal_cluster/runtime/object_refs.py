@@ -1,7 +1,7 @@
 """Inputs that stay in Ray's object store until an instance needs them.
 
-Ray's public ways to put a reference in a message pin its object for good. The sender holds the reference until
-its request has ended, so the private way, which pins nothing, is safe.
+Ray's public ways to put a reference in a message pin its object until the sending process ends, so a private way
+that pins nothing is used. That is safe because the sender holds the reference until its request has ended.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ _FETCH_TIMEOUT_S = 60
 
 
 async def refer_to(reference: Any, datatype: str, shape: Shape | None) -> Tensor:
-    """Waits for the object to exist, but does not bring it here."""
+    """Returns a tensor that refers to the object. It waits for the object to exist, but does not fetch it."""
     if shape is None:
         datatype, shape = await _describe.remote(reference)
     else:
@@ -29,6 +29,7 @@ async def refer_to(reference: Any, datatype: str, shape: Shape | None) -> Tensor
 
 
 def fetch(name: str, tensor: Tensor) -> Tensor:
+    """Returns the tensor with its data. Raises InvalidRequest if the object is gone or has another type or size."""
     binary, owner, status = msgspec.msgpack.decode(tensor.reference or b"")
     try:
         reference = ray_internals.import_object_ref(binary, owner, status)

@@ -1,4 +1,4 @@
-"""A private Ray for this machine alone, which contacts nothing outside it and leaves nothing behind.
+"""Runs an embedded Ray cluster, which listens only on loopback, contacts nothing outside and leaves no files.
 
 Ray runs under a helper process in a session of its own. The terminal's signals do not reach it, so
 requests can finish after Ctrl-C. The helper waits for its standard input to close, which happens however
@@ -29,14 +29,14 @@ from shoal_cluster.repository.model_list import read_list
 from shoal_cluster.runtime.process import REAL_HOME_VARIABLE
 
 # Ray reads these when it is imported.
-_OFFLINE = {
+_OFFLINE_VARIABLES = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this makes the node's address loopback.
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
-# Nothing reads a private Ray's own metrics or task history, and its timers take CPU time from the models.
-_FRUGAL = {
+# Nothing reads an embedded Ray's own metrics or task history, and its timers take CPU time from the models.
+_LOW_OVERHEAD_VARIABLES = {
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
     "RAY_event_stats": "0",
@@ -44,13 +44,15 @@ _FRUGAL = {
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
     "RAY_worker_niceness": "0",
 }
-# No node will join, but a draining instance may soon free what it holds.
+# No node will ever join, so a load waits only long enough for a draining instance to free its resources.
 EMBEDDED_SETTINGS: dict[str, object] = {"placement_timeout_secs": 5}
 
 
 class EmbeddedRay:
+    """A one-node Ray cluster that lasts until this context manager exits or this process dies."""
+
     def __init__(self, settings: Settings) -> None:
-        """Starts Ray without waiting for it. What would fail the server anyway fails here, seconds sooner."""
+        """Starts Ray without waiting for it. The settings are checked first, so that a mistake is reported at once."""
         find_models(settings.model_repository)
         read_list(settings)
         Tokens.read(settings.token_file, settings.admin_token_file)
@@ -60,11 +62,12 @@ class EmbeddedRay:
             ).context(server=True)
         for listener in settings.listeners():
             require_free(*listener)
-        os.environ.update(_OFFLINE)
-        if os.environ.get("RAY_AUTH_MODE") != "disabled":
+        os.environ.update(_OFFLINE_VARIABLES)
+        # Without a token, any user of this machine could run code in the cluster. Older Rays ask for none by default.
+        if os.environ.setdefault("RAY_AUTH_MODE", "token") != "disabled":
             os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
         reader, writer = os.pipe()
-        self._announcement = os.fdopen(reader)
+        self._address_pipe = os.fdopen(reader)
         self._helper = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, str(writer)],
             stdin=subprocess.PIPE,
@@ -74,13 +77,14 @@ class EmbeddedRay:
         os.close(writer)
 
     def connect(self) -> None:
-        import ray.serve  # Only now, so that it overlaps Ray's own start.
+        """Waits for Ray to start, and connects this process to it as a driver."""
+        import ray.serve  # This slow import comes here so that it overlaps Ray's own start.
 
         from shoal_cluster.runtime import ray_internals
 
-        ray_internals.use_loopback_only()
-        with self._announcement:
-            if not (address := self._announcement.readline().strip()):
+        ray_internals.apply_embedded_environment()
+        with self._address_pipe:
+            if not (address := self._address_pipe.readline().strip()):
                 raise ShoalError("the embedded Ray did not start; its own message is above")
         ray.init(address=address, logging_level=logging.ERROR)
 
@@ -95,20 +99,22 @@ class EmbeddedRay:
             self._helper.communicate()
 
 
-def _host(announce: int) -> None:
-    # Not the user's TMPDIR, which can be too long for the paths of Ray's sockets.
+def _run_helper(address_pipe: int) -> None:
+    """Starts Ray, writes its address to the pipe, and removes it when standard input closes."""
+    # The user's TMPDIR is not used, because it can be too long for the paths of Ray's sockets.
     folder = Path(tempfile.mkdtemp(prefix="shoal-", dir=os.environ.get("RAY_TMPDIR", "/tmp")))
     try:
         _use_private_home(folder / "home")
-        os.environ.update(_FRUGAL | dict(os.environ))
-        os.environ.setdefault("PYTHONWARNINGS", "ignore:This API is deprecated")  # Serve warns of its own calls.
+        os.environ.update(_LOW_OVERHEAD_VARIABLES | dict(os.environ))
+        # Serve calls deprecated parts of Ray, and users can do nothing about the warnings.
+        os.environ.setdefault("PYTHONWARNINGS", "ignore:This API is deprecated")
         import ray
 
         from shoal_cluster.runtime import ray_internals
 
         ray_internals.start_minimal_ray(str(folder), log_to_driver=False, logging_level=logging.ERROR)
         with contextlib.suppress(BrokenPipeError):
-            os.write(announce, f"{ray.get_runtime_context().gcs_address}\n".encode())
+            os.write(address_pipe, f"{ray.get_runtime_context().gcs_address}\n".encode())
         sys.stdin.buffer.read()
     except Exception:
         sys.excepthook(*sys.exc_info())
@@ -119,7 +125,7 @@ def _host(announce: int) -> None:
 
 
 def _use_private_home(private: Path) -> None:
-    """A Ray head asks cloud metadata servers who it is, unless its HOME has a bootstrap config."""
+    """Gives Ray a HOME with a bootstrap config. Without that file, a head queries cloud metadata servers."""
     real = Path.home()
     private.mkdir()
     (private / "ray_bootstrap_config.yaml").write_text("{}")
@@ -130,11 +136,11 @@ def _use_private_home(private: Path) -> None:
 
 
 def _kill_session() -> None:
-    while victims := _living_descendants():
-        for victim in victims:
+    while processes := _living_descendants():
+        for process in processes:
             with contextlib.suppress(psutil.Error):
-                victim.kill()
-        psutil.wait_procs(victims, timeout=0.05)
+                process.kill()
+        psutil.wait_procs(processes, timeout=0.05)
 
 
 def _living_descendants() -> list[psutil.Process]:
@@ -150,4 +156,4 @@ def _living_descendants() -> list[psutil.Process]:
 
 
 if __name__ == "__main__":
-    _host(int(sys.argv[1]))
+    _run_helper(int(sys.argv[1]))

@@ -8,7 +8,7 @@ import ray
 from ray import serve
 from ray.exceptions import RayError
 
-from shoal.app import _application, _deployment
+from shoal.app import make_application, make_deployment
 from shoal_cluster.controller.actor import start_controller
 from shoal_cluster.core.errors import ConfigError
 from shoal_cluster.core.settings import Settings
@@ -16,17 +16,20 @@ from shoal_cluster.runtime import ray_internals
 from shoal_cluster.runtime.actors import CONTROLLER, find_actor
 
 _POLL_S = 0.1
-_QUIET = {"log_level": "WARNING"}
+_SERVE_LOGGING = {"log_level": "WARNING"}
 
 
 class Launch:
+    """A server that this process deploys, and stops again when it is done."""
+
     def __init__(self, settings: Settings) -> None:
         if find_actor(settings.name, CONTROLLER):
             raise ConfigError(
                 f"a server named {settings.name!r} already runs on this cluster; stop it, or choose another --name"
             )
+        ray_internals.apply_log_prefix_variable()
         self.settings = settings
-        self._deployment = _deployment(settings)
+        self._deployment = make_deployment(settings)
         self._controller = start_controller(self._deployment)
         self._deployed = False
 
@@ -35,11 +38,10 @@ class Launch:
         name = self.settings.name
         configured = self._controller.configure.remote(self._deployment, name)
         logging.getLogger("ray.serve").setLevel(logging.WARNING)
-        if not _serve_is_running():
-            serve.start(proxy_location="Disabled", logging_config=_QUIET)
+        if not ray_internals.is_serve_running():
+            serve.start(proxy_location="Disabled", logging_config=_SERVE_LOGGING)
         self._deployed = True
-        target = serve.RunTarget(_application(self._deployment), name, route_prefix=None)
-        serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
+        ray_internals.begin_deploying_application(make_application(self._deployment), name)
         while True:
             if ray.wait([configured], timeout=0)[0] and (error := ray.get(configured)):
                 raise error
@@ -62,15 +64,11 @@ class Launch:
         try:
             ray.get(self._controller.shut_down.remote())
         except RayError:
-            return  # It saw the application go, and has done the same by itself.
+            return  # The controller noticed that the application was deleted, and has already shut down.
         ray.kill(self._controller)
 
 
-def _serve_is_running() -> bool:
-    return any(actor["namespace"] == "serve" for actor in ray.util.list_named_actors(all_namespaces=True))
-
-
 def _cause(messages: list[str]) -> str:
-    """Serve reports a router's failure to start as a traceback, whose end is our own message."""
+    """Returns why a router failed to start. Serve reports a traceback, which ends with the router's own message."""
     text = "\n".join(messages)
     return text.rpartition("ConfigError: ")[2].strip()
