@@ -80,6 +80,7 @@ settings: {name: shoal, model_repository: [], model_control_mode: none, load_mod
   file_system_poll_wait_seconds: 1, enable_batching: false, batching_parameters_file: '',
   enable_serialization_as_tensor_content: false, allow_graph_sessions: false, max_graph_sessions: 8,
   host_policies: {}, placement_timeout_secs: 600, max_execution_secs: 600, instance_wait_secs: 30, local_link: socket,
+  node_link: socket, link_ports: '',
   retry_window_secs: 60, retry_bytes: 268435456, session_idle_secs: 600, max_sessions: 10000, routers: 1,
   router_placement: here, allow_http: true, http_address: 127.0.0.1, http_port: 8000, http_max_input_size: 67108864,
   allow_grpc: true, grpc_address: 127.0.0.1, grpc_port: 8001, grpc_max_input_size: 268435456,
@@ -92,6 +93,7 @@ settings: {name: shoal, model_repository: [], model_control_mode: none, load_mod
 choices:
   model_control_mode: [none, poll, explicit]
   local_link: [socket, ray]
+  node_link: [socket, ray]
   router_placement: [here, spread, apart]
   grpc_transport: [queue, aio]
   log_format: [default, ISO8601, json]
@@ -205,6 +207,6 @@ status:
   controller: [node, pid]
   models: [name, version, state, reason, queued, sequences, successes, failures, latencies]
   instances: [id, name, model, version, state, host_policy, node, pid, detail]
-  routers: [role, node, pid, http, grpc, metrics]
+  routers: [role, node, pid, http, grpc, metrics, ray_fallbacks]
   stores: [role, node, pid, name, homes, backups]
   nodes: [id, address, draining, labels, resources]

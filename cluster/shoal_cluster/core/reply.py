@@ -1,10 +1,13 @@
 """The way back from a model to whoever sent a request."""
 
+import logging
 from collections.abc import Callable
 
 import msgspec
 
 from shoal_cluster.core.request import Failure, Result
+
+_log = logging.getLogger(__name__)
 
 
 class Reply(msgspec.Struct, kw_only=True, eq=False):
@@ -29,17 +32,17 @@ class Reply(msgspec.Struct, kw_only=True, eq=False):
         """Delivers a result. It never raises, so a reply that cannot be written harms no other request."""
         if self.done:
             return
+        if result.final:
+            self.done, self.on_cancel = True, None
+            if on_final := self.on_final:
+                self.on_final = None
+                _call_safely(on_final, result)
         try:
-            if result.final:
-                self.done, self.on_cancel = True, None
-                if on_final := self.on_final:
-                    self.on_final = None
-                    on_final(result)
             self.write(result)
         except Exception as error:
             failure = Failure.of(error)
             if not isinstance(result, Failure):
-                self.cancel()
+                _call_safely(self.cancel)
                 self.done = False
                 self.send(failure)
 
@@ -57,3 +60,10 @@ class CallbackReply(Reply):
 
     def write(self, result: Result) -> None:
         self.callback(result)
+
+
+def _call_safely(function: Callable[..., object], *arguments: object) -> None:
+    try:
+        function(*arguments)
+    except Exception:
+        _log.exception("a request's callback failed")

@@ -1,6 +1,7 @@
 """The one settings type behind the flags of `shoal serve` and the `args` of a Serve config."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -23,6 +24,8 @@ def _about(text: str) -> Meta:
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The settings of one server. Each field that has a description is also a flag of `shoal serve`."""
+
     name: Annotated[str, Meta(pattern=r"^[\w.-]{1,64}$"), _about("tells several servers on one Ray cluster apart")] = (
         "shoal"
     )
@@ -59,6 +62,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     local_link: Annotated[Literal["socket", "ray"], _about("what carries batches between processes of one node")] = (
         "socket"
     )
+    node_link: Annotated[Literal["socket", "ray"], _about("what carries batches between nodes; ray opens no port")] = (
+        "socket"
+    )
+    link_ports: Annotated[str, _about("LOW-HIGH, the ports on which instances listen; any free ones by default")] = ""
 
     retry_window_secs: Annotated[_Seconds, _about("how long a request_id is remembered")] = 60
     retry_bytes: Annotated[_Count, _about("for the request_ids and stored replies of one model")] = 256 * _MIB
@@ -113,7 +120,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> "Settings":
-        """Checks values as people write them: dashes or underscores, one string where a list may stand."""
+        """Checks settings as people write them. Names may have dashes, and one string may stand for a list."""
         fields = {key.replace("-", "_"): value for key, value in values.items()}
         for key in ("model_repository", "load_model", "trace_config"):
             if isinstance(fields.get(key), str | os.PathLike):
@@ -135,12 +142,22 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         if not settings.tls_cert and (settings.tls_key or settings.tls_client_ca):
             raise ConfigError("--tls-key and --tls-client-ca need --tls-cert")
         settings.live_settings()
+        settings.link_port_range()
         return settings
 
     def listeners(self) -> list[tuple[str, str, int]]:
-        """The protocol, address and port of each."""
+        """Returns the protocol, address and port of each listener that is turned on."""
         protocols = [protocol for protocol in ("http", "grpc", "metrics") if getattr(self, f"allow_{protocol}")]
         return [(name, getattr(self, f"{name}_address"), getattr(self, f"{name}_port")) for name in protocols]
+
+    def link_port_range(self) -> range:
+        """Returns the ports that --link-ports allows. Port 0 stands for any free port."""
+        if not self.link_ports.strip():
+            return range(1)
+        match = re.fullmatch(r"([0-9]{1,5})\s*-\s*([0-9]{1,5})", self.link_ports.strip())
+        if not match or not 0 < int(match[1]) <= int(match[2]) < 2**16:
+            raise ConfigError(f"--link-ports is {self.link_ports!r}; write a range of ports, such as 20000-20999")
+        return range(int(match[1]), int(match[2]) + 1)
 
     def live_settings(self) -> LiveSettings:
         logs = LogSettings(log_verbose_level=self.log_verbose, log_format=self.log_format)

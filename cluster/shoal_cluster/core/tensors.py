@@ -1,4 +1,4 @@
-"""Tensors as they travel: a type, a shape and little-endian, row-major bytes."""
+"""Tensors, each of which is a type, a shape and little-endian, row-major bytes."""
 
 import functools
 import math
@@ -37,21 +37,27 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "BYTES": np.dtype(np.object_),
 }
 GRAPH_DTYPES: dict[str, np.dtype[Any]] = {**DTYPES, "COMPLEX64": np.dtype("c8"), "COMPLEX128": np.dtype("c16")}
-"""TensorFlow's protocols carry two types that KServe lacks."""
+"""TensorFlow's protocols also carry two types that KServe lacks."""
 _DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 _LENGTH = struct.Struct("<I")
 
+LARGE_BYTES = 32 * 1024
+"""The data of a tensor of this size is handed on without copying. A smaller one is cheaper to copy."""
 MAX_RANK = 32
 MAX_STRINGS = 2**20
 _MAX_ELEMENTS = 2**40
 
 
-class Tensor(msgspec.Struct, array_like=True, frozen=True, gc=False):
+class Tensor(msgspec.Struct, array_like=True, omit_defaults=True, frozen=True, gc=False):
+    """A tensor as it travels between clients and models."""
+
     datatype: str
     shape: Shape
     data: Buffer
     reference: bytes | None = None
     """Stands for the data while that is in Ray's object store. No protocol can set it."""
+    attachment: int = 0
+    """Stands for the data within a frame, as the position of its attachment."""
 
     @classmethod
     def from_array(cls, array: Array, datatype: str = "") -> "Tensor":
@@ -61,8 +67,15 @@ class Tensor(msgspec.Struct, array_like=True, frozen=True, gc=False):
         return cls(datatype, array.shape, data)
 
     @classmethod
+    def view_of(cls, array: Array) -> "Tensor":
+        """Shares the memory of a large array, which must not change until the tensor has been sent or copied."""
+        if array.nbytes < LARGE_BYTES or array.dtype not in _DATATYPES or array.dtype.hasobject:
+            return cls.from_array(array)
+        return cls(_DATATYPES[array.dtype], array.shape, array.ravel().view(np.uint8).data)
+
+    @classmethod
     def zeros(cls, datatype: str, shape: Shape) -> "Tensor":
-        """Zeros, or empty strings."""
+        """Returns a tensor of zeros, or of empty strings."""
         width = _LENGTH.size if datatype == "BYTES" else DTYPES[datatype].itemsize
         return cls(datatype, shape, bytes(math.prod(shape) * width))
 
@@ -71,12 +84,19 @@ class Tensor(msgspec.Struct, array_like=True, frozen=True, gc=False):
             return join_array(self.datatype, self.shape, (self.data,))
         return np.ndarray(self.shape, GRAPH_DTYPES[self.datatype], bytearray(self.data))
 
+    def take_array(self) -> Array:
+        """Returns a writable array for a model. It shares data that arrived in a buffer of its own, so call it once."""
+        data = self.data
+        if len(data) >= LARGE_BYTES and self.datatype != "BYTES" and _is_whole_and_writable(data):
+            return np.ndarray(self.shape, GRAPH_DTYPES[self.datatype], data)
+        return self.to_array()
+
     def with_shape(self, shape: Shape) -> "Tensor":
         return Tensor(self.datatype, shape, self.data, self.reference)
 
 
 def to_tensor(name: str, value: npt.ArrayLike) -> Tensor:
-    """For a caller's input."""
+    """Copies a caller's input into a tensor. Raises InvalidRequest if it is not an array of a known type."""
     try:
         return Tensor.from_array(np.asarray(value))
     except (TypeError, ValueError) as error:
@@ -92,7 +112,7 @@ def datatype_of(dtype: np.dtype[Any]) -> str:
 
 
 def join_array(datatype: str, shape: Shape, pieces: Iterable[Buffer]) -> Array:
-    """A new, writable array of the pieces laid end to end."""
+    """Returns a new, writable array of the pieces laid end to end."""
     data = bytearray().join(pieces)
     if datatype == "BYTES":
         return np.array(list(unpack_strings(memoryview(data))), np.object_).reshape(shape)
@@ -100,7 +120,7 @@ def join_array(datatype: str, shape: Shape, pieces: Iterable[Buffer]) -> Array:
 
 
 def join_into(buffer: Array, datatype: str, shape: Shape, pieces: Sequence[Buffer]) -> Array:
-    """`join_array` for numbers, in bytes that the caller has allocated."""
+    """Does what `join_array` does for numbers, in a buffer that the caller has allocated."""
     np.concatenate([np.frombuffer(piece, np.uint8) for piece in pieces], out=buffer)
     return buffer.view(DTYPES[datatype]).reshape(shape)
 
@@ -110,7 +130,7 @@ def pack_strings(strings: Iterable[bytes]) -> bytes:
 
 
 def unpack_strings(data: Buffer) -> Iterator[bytes]:
-    """Raises ValueError where a length points past the end."""
+    """Yields the strings of a BYTES tensor. Raises ValueError where a length points past the end."""
     offset = 0
     while offset < len(data):
         start = offset + _LENGTH.size
@@ -120,18 +140,22 @@ def unpack_strings(data: Buffer) -> Iterator[bytes]:
         offset = end
 
 
+def _is_whole_and_writable(data: Buffer) -> bool:
+    return isinstance(data, memoryview) and not data.readonly and getattr(data.obj, "nbytes", None) == len(data)
+
+
 def _as_bytes(element: object) -> bytes:
     return element if isinstance(element, bytes) else str(element).encode()
 
 
 @functools.lru_cache(4096)
 def fits(shape: Shape, pattern: Shape) -> bool:
-    """Whether `shape` is an instance of `pattern`, where -1 stands for any size."""
+    """Says whether `shape` matches `pattern`, in which -1 stands for any size."""
     return len(shape) == len(pattern) and all(wanted in (size, -1) for size, wanted in zip(shape, pattern, strict=True))
 
 
 def carry_over(shape: Shape, source: Shape, target: Shape) -> Shape:
-    """`target`, with each -1 replaced in turn by the size that `shape` has at a -1 of `source`."""
+    """Returns `target` with each -1 replaced in turn by the size that `shape` has at a -1 of `source`."""
     free = (size for size, wanted in zip(shape, source, strict=True) if wanted == -1)
     return tuple(next(free) if wanted == -1 else wanted for wanted in target)
 
@@ -141,7 +165,7 @@ def show_shape(shape: Iterable[int]) -> str:
 
 
 def element_count(name: str, shape: Shape) -> int:
-    """The size of a shape that a client declared. Raises InvalidRequest if no tensor could have it."""
+    """Returns the size of a shape that a client declared. Raises InvalidRequest if no tensor could have it."""
     if len(shape) > MAX_RANK:
         raise InvalidRequest(f"input {name!r} has {len(shape)} dimensions; send at most {MAX_RANK}")
     count = math.prod(shape)
@@ -152,7 +176,7 @@ def element_count(name: str, shape: Shape) -> int:
 
 
 def check_string_count(name: str, count: int) -> None:
-    """Each string costs a router far more time than its bytes do."""
+    """Limits the number of strings, because each costs a router far more time than its bytes do."""
     if count > MAX_STRINGS:
         raise InvalidRequest(f"input {name!r} has {count} strings; send at most {MAX_STRINGS}")
 

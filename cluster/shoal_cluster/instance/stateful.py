@@ -13,12 +13,14 @@ from shoal_cluster.sequences.messages import Adopt, Advance, Forget
 
 
 class StatefulService:
+    """Runs the messages of a model's home on the model's thread, in the order in which they arrive."""
+
     def __init__(self, stepper: ModelStepper, thread: ModelThread) -> None:
         self._holder = Holder(stepper)
         self._thread = thread
-        # Sequences outlive a channel: the next home adopts them.
+        # Nothing happens when a channel closes, because the next home adopts its sequences.
         self.receiver = Receiver(
-            msgspec.msgpack.Decoder(Adopt | Advance | Forget | Ping), self._receive, lambda _: None
+            msgspec.msgpack.Decoder(Adopt | Advance | Forget | Ping), self._receive, lambda _: None, poller=thread
         )
 
     def _receive(self, channel: Channel, message: Adopt | Advance | Forget | Ping) -> None:

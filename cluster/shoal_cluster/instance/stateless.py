@@ -15,11 +15,12 @@ from shoal_cluster.scheduling.messages import Credit, Done, Drop, Ping, Pong, Ru
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.stage import Stage, Staged
 
+_DECODER = msgspec.msgpack.Decoder(Run | Drop | Credit | Ping)
 _SHARED_FOR_S = 1
 
 
 class StatelessService:
-    """The loop stages what arrives. The model's thread takes a batch, runs it and replies."""
+    """Stages the batches that arrive, and runs and answers them on the model's thread, most urgent first."""
 
     def __init__(self, runner: Runner, thread: ModelThread) -> None:
         self._runner = runner
@@ -29,7 +30,7 @@ class StatelessService:
         self._streams: set[StagedExecution] = set()
         self._last_sender: Channel | None = None
         self._shared_until = 0.0
-        self.receiver = Receiver(msgspec.msgpack.Decoder(Run | Drop | Credit | Ping), self._receive, self._forget)
+        self.receiver = Receiver(_DECODER, self._receive, self._forget, poller=thread)
 
     def _receive(self, channel: Channel, message: Run | Drop | Credit | Ping) -> None:
         if isinstance(message, Run):
@@ -42,7 +43,7 @@ class StatelessService:
             if isinstance(message, Drop) and (emptied := self._stage.drop(channel, message.batch, message.index)):
                 channel.send(Done(message.batch, [None] * len(emptied.run.requests), Timing()))
             for stream in list(self._streams):
-                stream.hear(channel, message)
+                stream.receive(channel, message)
 
     def _accept(self, channel: Channel, run: Run) -> None:
         now, epoch_s = monotonic(), time.time()
@@ -70,7 +71,7 @@ class StatelessService:
         with self._lock:
             self._stage.forget(channel)
             for stream in list(self._streams):
-                stream.hear(channel, None)
+                stream.receive(channel, None)
 
     def _run_next(self) -> None:
         with self._lock:

@@ -12,20 +12,21 @@ from shoal_cluster.scheduling.messages import Credit, Drop, Part
 from shoal_cluster.scheduling.stage import Staged
 
 _CREDIT_BYTES = 2**20
-_PART_BYTES = 1024  # What a part counts for at least, so that their number is bounded too.
+_PART_BYTES = 1024  # A response counts for at least this much, so that the number of responses is bounded too.
 _MAX_OWED = 2
 _MAX_OWED_ON_SHARED_THREAD = 32
-PATIENCE_S = 10.0
+MAX_WAIT_S = 10.0
 _STALLED = Failure(
     Code.UNAVAILABLE, "the responses were left unread, which held up other requests; read them as they come"
 )
 
 
 class StagedExecution(Execution):
-    """A decoupled model may be two credits ahead of each reader. Past that, sending waits.
+    """A running batch, whose decoupled responses are sent no faster than their readers take them.
 
-    A thread that serves several requests may be further ahead and waits only so long, because the reader
-    that it waits for may in turn be waiting for one of the others.
+    A reader returns a credit for each mebibyte, and sending waits while two credits are owed. A thread that serves
+    several requests may get further ahead, and waits only for a while, because the reader that it waits for may in
+    turn be waiting for one of the other requests.
     """
 
     def __init__(self, members: list[tuple[Staged[Channel], int]], streams: "set[StagedExecution] | None") -> None:
@@ -62,8 +63,8 @@ class StagedExecution(Execution):
         if not self.is_cancelled(index):
             staged.sender.send(Part(staged.run.batch, result, position, wants_credit))
 
-    def hear(self, channel: Channel, message: Drop | Credit | None) -> None:
-        """None says that the channel has closed."""
+    def receive(self, channel: Channel, message: Drop | Credit | None) -> None:
+        """Applies a router's message to the request that it concerns. None means that the channel has closed."""
         for index, (staged, position) in enumerate(self._members):
             if staged.sender is channel and (
                 not message or (message.batch, message.index) == (staged.run.batch, position)
@@ -80,5 +81,5 @@ class StagedExecution(Execution):
         if self._owed[index] < _MAX_OWED:
             return True
         shared = asyncio._get_running_loop() is not None or list(self._threads.values()).count(thread) > 1
-        limit, patience_s = (_MAX_OWED_ON_SHARED_THREAD, PATIENCE_S) if shared else (_MAX_OWED, None)
-        return self._changed.wait_for(lambda: self._owed[index] < limit or self.is_cancelled(index), patience_s)
+        limit, wait_s = (_MAX_OWED_ON_SHARED_THREAD, MAX_WAIT_S) if shared else (_MAX_OWED, None)
+        return self._changed.wait_for(lambda: self._owed[index] < limit or self.is_cancelled(index), wait_s)

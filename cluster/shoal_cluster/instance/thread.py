@@ -1,36 +1,60 @@
-"""The one thread on which a model is loaded and run, so that the event loop stays free to answer."""
+"""The one thread on which a model is loaded and run.
+
+While the model is idle, this thread also waits on the instance's sockets, so that a request runs on the thread that
+read it. While a job takes long, the event loop reads them instead, so that pings are answered, cancellations arrive and
+the next batch is staged.
+"""
 
 import asyncio
 import concurrent.futures
 import faulthandler
 import logging
 import os
-import queue
+import selectors
 import signal
+import socket
 import threading
+from collections import deque
 from collections.abc import Callable
+from time import monotonic
 from typing import TypeVar
 
 T = TypeVar("T")
+
+_SLOW_JOB_S = 0.002  # If recent jobs took this long, the loop reads from the start of the next.
+_CHECK_S = 0.025  # A job that is unexpectedly slow is noticed within two of these.
+_IDLE_CHECKS = 8
+
 _log = logging.getLogger(__name__)
 
 
 class ModelThread:
+    """Runs jobs one at a time, and reads the instance's sockets between them."""
+
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._loop = asyncio.get_running_loop()
+        self._jobs: deque[Callable[[], None]] = deque()
         self._limit_s = 0.0
-        self.submit = self._jobs.put
+        self._sockets = selectors.DefaultSelector()
+        self._reading = threading.Lock()  # The thread that holds it is the one that reads the sockets.
+        self._waiting = self._checking = self._loop_reads = False
+        self._running = 0
+        """The number of the job that is running, or 0 between jobs."""
+        self._started = 0
+        self._wakeups, self._wake = socket.socketpair()
+        self._wake.setblocking(False)
+        self.add_reader(self._wakeups.fileno(), lambda: self._wakeups.recv(4096))
         threading.Thread(target=self._work, name="model", daemon=True).start()
 
-    def limit_jobs(self, seconds: float) -> None:
-        """From now on a job that takes longer kills the process, after printing where it was.
-
-        The kernel's alarm does it, because a hung model may hold the interpreter's lock.
-        """
-        faulthandler.register(signal.SIGALRM, chain=True)
-        self._limit_s = seconds
+    def submit(self, job: Callable[[], None]) -> None:
+        """Queues a job, from any thread. If the job raises, the process ends."""
+        self._jobs.append(job)
+        if self._waiting:
+            self._waiting = False
+            self._wake.send(b"\0")
 
     async def call(self, job: Callable[[], T]) -> T:
+        """Runs a job, and returns its result or raises its error."""
         future: concurrent.futures.Future[T] = concurrent.futures.Future()
 
         def run() -> None:
@@ -43,15 +67,76 @@ class ModelThread:
         self.submit(run)
         return await asyncio.wrap_future(future)
 
+    def limit_jobs(self, seconds: float) -> None:
+        """Makes any later job that takes longer print its stack and kill the process.
+
+        The kernel's alarm does this, because a model that hangs may hold the GIL.
+        """
+        faulthandler.register(signal.SIGALRM, chain=True)
+        self._limit_s = seconds
+
+    def add_reader(self, fd: int, callback: Callable[[], object]) -> None:
+        self._sockets.register(fd, selectors.EVENT_READ, callback)
+
+    def remove_reader(self, fd: int) -> None:
+        self._sockets.unregister(fd)
+
     def _work(self) -> None:
-        while True:
-            job = self._jobs.get()
-            signal.setitimer(signal.ITIMER_REAL, self._limit_s)
+        typical_s = 0.0
+        try:
+            while True:
+                with self._reading:
+                    self._waiting = True
+                    ready = self._sockets.select(0 if self._jobs else None)
+                    self._waiting = False
+                    for key, _ in ready:
+                        key.data()
+                if self._jobs:
+                    typical_s += (self._run_next_job(expect_slow=typical_s > _SLOW_JOB_S) - typical_s) / 4
+        except BaseException:
+            # Someone waits for the job's answer, and only the death of this process makes them try elsewhere.
+            _log.exception("the instance cannot go on")
+            os._exit(1)
+
+    def _run_next_job(self, *, expect_slow: bool) -> float:
+        """Returns how long the job took."""
+        self._running = self._started = self._started + 1
+        if expect_slow and not self._loop_reads:
+            self._loop.call_soon_threadsafe(self._start_reading_on_loop)
+        if not self._checking:
+            self._checking = True
+            self._loop.call_soon_threadsafe(self._check, 0, 0)
+        began = monotonic()
+        signal.setitimer(signal.ITIMER_REAL, self._limit_s)
+        self._jobs.popleft()()
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        self._running = 0
+        return monotonic() - began
+
+    def _check(self, started: int, idle_checks: int) -> None:
+        """Runs on the loop while jobs keep coming, and takes over the sockets if one job lasts from check to check."""
+        if started == self._running != 0:
+            self._start_reading_on_loop()
+        idle_checks = idle_checks + 1 if started == self._started and not self._running else 0
+        if idle_checks >= _IDLE_CHECKS:
+            self._checking = False
+            if not self._running:  # Otherwise a job has started just now, and may have seen the flag still set.
+                return
+            self._checking = True
+        self._loop.call_later(_CHECK_S, self._check, self._started, idle_checks)
+
+    def _start_reading_on_loop(self) -> None:
+        if not self._loop_reads:
+            self._loop_reads = True
+            self._loop.add_reader(self._sockets.fileno(), self._read_on_loop)
+
+    def _read_on_loop(self) -> None:
+        if self._running and self._reading.acquire(blocking=False):
             try:
-                job()
-            except BaseException:
-                # Someone waits for this job's answer. Dying is what makes them try elsewhere.
-                _log.exception("the instance cannot go on")
-                os._exit(1)
-            signal.setitimer(signal.ITIMER_REAL, 0)
-            del job
+                for key, _ in self._sockets.select(0):
+                    key.data()
+            finally:
+                self._reading.release()
+        else:
+            self._loop_reads = False
+            self._loop.remove_reader(self._sockets.fileno())

@@ -181,8 +181,10 @@ class Gateway:
                 self._current.setdefault(info.model, {})[str(info.version)] = self._revisions[revision]
 
     def _report(self) -> Report:
-        report = Report(statistics=self.statistics)
+        fallbacks = self.homes.fallbacks()
+        report = Report(statistics=self.statistics, about={"ray_fallbacks": fallbacks})
         for revision, served in self._revisions.items():
+            fallbacks |= served.links.fallbacks()
             if served.scheduler.unfinished or served.bytes_at_home:
                 report.in_use |= {revision, *served.busy_instances()}
                 report.queues[revision] = served.scheduler.depths

@@ -18,7 +18,7 @@ from shoal_cluster.runtime.links.link import LinkPool
 from shoal_cluster.runtime.process import spawn
 from shoal_cluster.runtime.store.registry import GcsRegistry
 from shoal_cluster.runtime.ticker import Ticker
-from shoal_cluster.scheduling.messages import Layout
+from shoal_cluster.scheduling.messages import Layout, Pong
 from shoal_cluster.scheduling.queue import MEMORY_FULL, Phase
 from shoal_cluster.scheduling.routing_table import RoutingTable
 from shoal_cluster.scheduling.scheduler import NOT_RUN, PendingRequest
@@ -57,7 +57,7 @@ class Homes:
             _DECODER,
             settings,
             opened=lambda store, channel: self._stores.update({store: channel.send}),
-            received=lambda store, message: self._clients[message.model].receive(message, monotonic()),
+            received=self._received,
             closed=self._disconnected,
             wake=self.ticker.wake,
         )
@@ -118,6 +118,9 @@ class Homes:
         assert isinstance(answer, m.Binding)
         return answer
 
+    def fallbacks(self) -> dict[str, str]:
+        return self._links.fallbacks()
+
     def withdraw(self, client: HomeClient, call: Pending) -> None:
         client.withdraw(call, monotonic())
         self.ticker.wake()
@@ -164,6 +167,10 @@ class Homes:
 
     def _advance(self, now: float) -> float:
         return min([client.advance(now) for client in list(self._clients.values())], default=math.inf)
+
+    def _received(self, store: str, message: m.Answers | m.NotHere | Pong) -> None:
+        if not isinstance(message, Pong):
+            self._clients[message.model].receive(message, monotonic())
 
     def _disconnected(self, store: str) -> None:
         del self._stores[store]

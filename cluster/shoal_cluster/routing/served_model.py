@@ -19,12 +19,14 @@ from shoal_cluster.scheduling.ensemble_run import Members
 from shoal_cluster.scheduling.ensemble_scheduler import EnsembleScheduler
 from shoal_cluster.scheduling.messages import Done, Message, Part, Pong, Started, Waiting
 from shoal_cluster.scheduling.policy import BatchPolicy
+from shoal_cluster.scheduling.queue import Phase
 from shoal_cluster.scheduling.routing_table import RevisionInfo
 from shoal_cluster.scheduling.scheduler import PendingRequest, Scheduler
 from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.validation import BatchingInfo, RequestValidator
 
 _DECODER = msgspec.msgpack.Decoder(Done | Part | Started | Waiting | Pong)
+_RUNNING = Phase.RUNNING
 
 
 class ServedModel:
@@ -46,18 +48,18 @@ class ServedModel:
         if self.spec.is_ensemble:
             self.scheduler = EnsembleScheduler(self.spec, members, counts, settings.max_queue_bytes, self._run_ended)
         self._ticker = Ticker(self.scheduler.advance)
-        self._pool = LinkPool(_DECODER, settings, self._opened, self._received, self._closed, self._ticker.wake)
+        self.links = LinkPool(_DECODER, settings, self._opened, self._received, self._closed, pause=self._pause)
         self.update(info)
 
     @property
     def ready(self) -> bool:
         if self.spec.is_ensemble:
             return all(map(self._members.is_ready, steps_of(self.spec.config)))
-        names = self.info.instances.keys() - self.info.draining
+        names = (name for name in self.info.instances if name not in self.info.draining)
         if self.spec.stateful:  # Only its home has links to its instances.
-            return bool(names)
+            return any(names)
         targets = self._batcher.targets
-        return any(targets[name].usable if name in targets else not self._pool.links[name].failed for name in names)
+        return any(not (targets[name].silent if name in targets else self.links.links[name].failed) for name in names)
 
     def busy_instances(self) -> set[str]:
         targets = self._batcher.targets.values()
@@ -67,9 +69,9 @@ class ServedModel:
         if info.config != self.info.config:
             self.spec = info.spec()
         self.info = info
-        self._pool.update({} if self.spec.stateful else info.instances)
-        for name, target in self._batcher.targets.items():
-            target.draining = name in info.draining
+        self.links.update({} if self.spec.stateful else info.instances)
+        for name in self._batcher.targets:
+            self._batcher.targets.set_draining(name, name in info.draining)
         self._ticker.wake()
 
     def submit(self, request: Request, batching: BatchingInfo, reply: Reply, deadline: float) -> PendingRequest | None:
@@ -80,12 +82,15 @@ class ServedModel:
             return None
         if pending := self.scheduler.submit(request, batching, reply, monotonic(), deadline):
             reply.on_cancel = partial(self._cancel, pending)
-        self._ticker.wake()
+        if pending and pending.phase is _RUNNING:
+            self._ticker.wake_by(self._batcher.next_probe)
+        else:
+            self._ticker.wake()
         return pending
 
     def close(self, failure: Failure) -> None:
         self.scheduler.close(failure, monotonic())
-        self._pool.update({})
+        self.links.update({})
         self._ticker.stop()
 
     def _cancel(self, pending: PendingRequest) -> None:
@@ -98,14 +103,22 @@ class ServedModel:
         return monotonic()
 
     def _opened(self, name: str, channel: Channel) -> None:
-        self._batcher.connected(name, channel.send, self._pool.links[name].local, monotonic(), self.info.policies[name])
-        self._batcher.targets[name].draining = name in self.info.draining
+        self._batcher.connected(name, channel.send, self.links.links[name].local, monotonic(), self.info.policies[name])
+        self._batcher.targets.set_draining(name, name in self.info.draining)
+        self._ticker.wake()
 
     def _received(self, name: str, message: Message) -> None:
         self.counts.last_inference_ms = int(time.time() * 1e3)
         self._batcher.receive(name, message, monotonic())
+        if self._batcher.unfinished:
+            self._ticker.wake()
+
+    def _pause(self, name: str, paused: bool) -> bool:
+        self._ticker.wake()
+        return self._batcher.targets.pause(name, paused)
 
     def _closed(self, name: str) -> None:
+        self._ticker.wake()
         self._batcher.disconnected(name, monotonic())
 
 

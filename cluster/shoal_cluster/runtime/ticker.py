@@ -26,13 +26,17 @@ class Ticker:
         if self._timer:
             self._timer.cancel()
 
-    def _run(self) -> None:
-        self._woken = False
+    def wake_by(self, due: float) -> None:
+        """Makes sure that `advance` is called no later than `due`."""
         # A timer that is due too early is left to fire for nothing, which is cheaper than moving it for each batch.
-        if (due := self._advance(monotonic())) < self._timer_due:
+        if due < self._timer_due:
             if self._timer:
                 self._timer.cancel()
             self._timer_due, self._timer = due, self._loop.call_later(due - monotonic(), self._on_timer)
+
+    def _run(self) -> None:
+        self._woken = False
+        self.wake_by(self._advance(monotonic()))
 
     def _on_timer(self) -> None:
         self._timer_due, self._timer = math.inf, None

@@ -35,6 +35,7 @@ from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.targets import Target, Targets
 
 MAX_CRASHES = 3
+_PROBE_S_PER_INSTANCE = 0.0002
 _CUT_SHORT = Failure(Code.INTERNAL, "the instance died after it had begun to respond; send the request again")
 
 
@@ -59,13 +60,15 @@ class DynamicBatcher(Scheduler):
         self._instance_wait_s = instance_wait_s
         self._batch_ids = itertools.count()
         self._lost_instance_at = -math.inf
-        self._next_probe = math.inf
+        self._lone = False
+        """Whether the latest batch was a single request, with nothing waiting behind it."""
+        self.next_probe = math.inf
         self.targets = Targets()
 
     def advance(self, now: float) -> float:
-        if now >= self._next_probe:
+        if now >= self.next_probe:
             self._probe(now)
-        return min(super().advance(now), self._next_probe)
+        return min(super().advance(now), self.next_probe)
 
     def connected(self, name: str, send: Callable[[Message], None], local: bool, now: float, policy: str = "") -> None:
         self.targets.add(Target(name, send, local, Liveness(now), policy))
@@ -89,10 +92,12 @@ class DynamicBatcher(Scheduler):
     def receive(self, name: str, message: Message, now: float) -> None:
         target = self.targets[name]
         target.liveness.heard(now)
-        target.silent = False
+        if target.silent:
+            target.silent = False
+            self.targets.regroup(target)
         if isinstance(message, Done):
             batch = target.batches.pop(message.batch)
-            self.targets.update_load(target)
+            self.targets.regroup(target)
             self._complete(target, batch, message, now)
         elif isinstance(message, Part):
             self._relay(target, message, now)
@@ -101,6 +106,15 @@ class DynamicBatcher(Scheduler):
             batch.started = isinstance(message, Started)
             for pending in batch.live():
                 self._queue.move(pending, Phase.RUNNING if batch.started else Phase.HELD)
+
+    def _enqueue(self, pending: PendingRequest, now: float) -> None:
+        """Sends a request at once if requests have been coming singly. Otherwise it waits for the rest of its burst."""
+        lone = self._lone and self.unfinished == 1 and not self._policy.max_delay_s and now < pending.deadline
+        if lone and (usable := self.targets.shortlist(pending.policies)) and not usable[0].batches:
+            self._queue.put(pending, pending.request.timeout_us / 1e6, Phase.RUNNING)
+            self._send(Batch([pending], pending.rows, pending.level), targets.best(usable, now), now)
+        else:
+            self._queue.put(pending, pending.request.timeout_us / 1e6)
 
     def _dispatch(self, now: float) -> float:
         queue, wake = self._queue, math.inf
@@ -120,9 +134,9 @@ class DynamicBatcher(Scheduler):
     def _place(self, head: PendingRequest, now: float) -> float | None:
         """Sends a batch or fails `head`. If it can do neither, it returns the time at which to try again."""
         queue = self._queue
-        if not (usable := self.targets.shortlist(head)):
+        if not (usable := self.targets.shortlist(head.policies)):
             # A silent instance may only be running a model that holds the GIL, so it is worth waiting for.
-            if not all(target.draining for target in self.targets.values() if target.suits(head)):
+            if self.targets.any_staying(head.policies):
                 return math.inf
             if now < (limit := max(head.arrived, self._lost_instance_at) + self._instance_wait_s):
                 return limit
@@ -165,8 +179,8 @@ class DynamicBatcher(Scheduler):
                 request.trace.batched = request.trace.queued + now - pending.arrived
             requests.append(request.for_policy(target.policy) if request.by_policy else request)
         target.batches[batch.id] = batch
-        self.targets.update_load(target)
-        self._next_probe = min(self._next_probe, now + PING_AFTER_S)
+        self.targets.regroup(target)
+        self.next_probe = min(self.next_probe, now + PING_AFTER_S)
         joinable = self._policy.max_rows and not (first.alone or first.policies or batch.second_try)
         layout = cast(Layout, first.layout) if joinable else None
         target.send(Run(batch.id, requests, batch.rows, layout, batch.level, now - first.arrived, not batch.started))
@@ -190,7 +204,9 @@ class DynamicBatcher(Scheduler):
             self._counts.record_successes(latencies_s, rows, now - batch.sent, done.timing)
         if len(answered) < len(batch.requests) and batch.live():
             target.streams[batch.id] = batch
-        self._dispatch(now)  # The instance then works on the next batch while these replies are encoded.
+        self._lone = len(batch.requests) == 1 and not self.unfinished
+        if self._queue.rows:
+            self._dispatch(now)  # The instance then works on the next batch while these replies are encoded.
         for pending, result in answered:
             self._answer(pending, result)
 
@@ -216,7 +232,7 @@ class DynamicBatcher(Scheduler):
         """Gives a batch that raised one more try on another instance, in case the first instance is at fault."""
         if batch.second_try or not (live := batch.live()) or any(pending.streamed for pending in live):
             return False
-        if not (others := [target for target in self.targets.shortlist(live[0]) if target is not failed]):
+        if not (others := [target for target in self.targets.shortlist(live[0].policies) if target is not failed]):
             return False
         for pending in live:
             pending.expires = math.inf
@@ -226,21 +242,22 @@ class DynamicBatcher(Scheduler):
 
     def _probe(self, now: float) -> None:
         """Pings busy instances that have gone quiet, and retries the requests of those that do not answer."""
-        self._next_probe = math.inf
-        for target in self.targets.values():
-            if not target.batches:
-                continue
+        self.next_probe = math.inf
+        for target in list(self.targets.busy):
             if target.liveness.should_ping(now):
                 target.send(Ping())
             elif target.liveness.is_silent(now):
                 target.silent = True
-                if any(other.usable for other in self.targets.values()):
+                self.targets.regroup(target)
+                if self.targets.shortlist(None):
                     for batch in reversed(target.batches.values()):
                         for pending in reversed(batch.live()):
                             if not pending.streamed:
                                 self._requeue(pending)
             # If the ping is answered, the next one is due sooner than the end of this wait.
-            self._next_probe = min(self._next_probe, target.liveness.next_check(now), now + PING_AFTER_S)
+            self.next_probe = min(self.next_probe, target.liveness.next_check(now), now + PING_AFTER_S)
+        # With many instances, each would otherwise bring about a visit to all of them.
+        self.next_probe = max(self.next_probe, now + _PROBE_S_PER_INSTANCE * len(self.targets.busy))
 
     def _requeue(self, pending: PendingRequest) -> None:
         if pending.phase is Phase.RUNNING:

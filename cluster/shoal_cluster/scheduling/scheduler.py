@@ -80,7 +80,7 @@ class Scheduler(abc.ABC):
     def submit(
         self, request: Request, batching: BatchingInfo, reply: Reply, now: float, deadline: float = math.inf
     ) -> PendingRequest | None:
-        """Queues a request until the next `advance`. If the queue is full, it sends the refusal and returns None."""
+        """Takes a request, after which `advance` is due. If the queue is full, it sends a refusal and returns None."""
         level, size_bytes, policies = self._policy.level_of(request.priority), batching.size_bytes, batching.policies
         if self._queue.refusal(level, size_bytes) and (refusal := self._make_room(level, size_bytes, now)):
             self._counts.record_failure(refusal.code)
@@ -95,7 +95,7 @@ class Scheduler(abc.ABC):
         if self._policy.preserve_ordering:
             pending.place = self._order.reserve()
         self.unfinished += 1
-        self._queue.put(pending, request.timeout_us / 1e6)
+        self._enqueue(pending, now)
         return pending
 
     def cancel(self, pending: PendingRequest, now: float) -> None:
@@ -124,6 +124,9 @@ class Scheduler(abc.ABC):
     @abc.abstractmethod
     def _stop(self, pending: PendingRequest) -> None:
         """Stops any work on a request that nobody waits for any more."""
+
+    def _enqueue(self, pending: PendingRequest, now: float) -> None:
+        self._queue.put(pending, pending.request.timeout_us / 1e6)
 
     def _make_room(self, level: int, size_bytes: int, now: float) -> Failure | None:
         """Starts or evicts other requests so that one more fits. Returns the refusal if it still does not."""

@@ -1,4 +1,4 @@
-"""The batches that wait at an instance. The most urgent goes first, with any others that fit beside it."""
+"""The batches that routers have sent to an instance ahead of their turn."""
 
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
@@ -11,6 +11,8 @@ Sender = TypeVar("Sender")
 
 @dataclass(slots=True, eq=False)
 class Staged(Generic[Sender]):
+    """A batch that is waiting or running at an instance."""
+
     sender: Sender
     run: Run
     received: float
@@ -21,7 +23,7 @@ class Staged(Generic[Sender]):
 
 
 class Stage(Generic[Sender]):
-    """Bounded by the routers, each of which sends only a few batches ahead."""
+    """Orders the batches that wait at an instance. It is bounded, because each router sends only a few ahead."""
 
     def __init__(self, policy: BatchPolicy) -> None:
         self._policy = policy
@@ -36,7 +38,7 @@ class Stage(Generic[Sender]):
         self._waiting.append(Staged(sender, run, now))
 
     def drop(self, sender: Sender, batch: int, index: int) -> Staged[Sender] | None:
-        """Returns the batch if that leaves it with nothing to run, in which case it no longer waits."""
+        """Drops one request. If that empties a waiting batch, the batch is removed and returned."""
         for staged in (*self._waiting, *self.running):
             if staged.sender is sender and staged.run.batch == batch:
                 staged.dropped.add(index)
@@ -57,6 +59,7 @@ class Stage(Generic[Sender]):
         return self._waiting[0]
 
     def take(self) -> list[Staged[Sender]]:
+        """Starts the most urgent batch, together with any others that have its layout and fit beside it."""
         self.most_urgent()
         first, *others = self._waiting
         self.running, self._waiting, rows = [first], [], first.run.rows

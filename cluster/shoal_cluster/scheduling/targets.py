@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections import OrderedDict
-from collections.abc import Callable
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from shoal_cluster.scheduling.liveness import Liveness
@@ -11,7 +11,7 @@ from shoal_cluster.scheduling.messages import Message
 from shoal_cluster.scheduling.scheduler import Batch, PendingRequest
 
 _MAX_UNSTARTED = 3
-_SHORTLIST = 16
+_SHORTLIST = 8
 _SLOW_FACTOR = 2
 _SLOW_MARGIN_S = 0.002
 _ROUND_TRIP_LIFETIME_S = 2
@@ -32,6 +32,8 @@ class Target:
     draining: bool = False
     silent: bool = False
     """Whether it has failed to answer a ping."""
+    paused: bool = False
+    """Whether its link is waiting for a moment without work, in order to change channels."""
     shared: bool = False
     """Whether other routers have been sending it batches too."""
     load: int = 0
@@ -39,10 +41,6 @@ class Target:
     round_trip_s: float = 0
     """How long its recent batches took to come back."""
     answered_at: float = -math.inf
-
-    @property
-    def usable(self) -> bool:
-        return not self.draining and not self.silent
 
     def work(self) -> list[Batch]:
         return [*self.streams.values(), *self.batches.values()]
@@ -65,35 +63,68 @@ class Target:
 
 
 class Targets(dict[str, Target]):
-    """A model's instances by name, grouped by load so that choosing one does not depend on their number."""
+    """A model's instances by name. The usable ones are grouped by load, so no choice has to visit them all."""
 
     def __init__(self) -> None:
-        self._by_load: list[OrderedDict[Target, None]] = [OrderedDict() for _ in range(4)]
+        self._by_load: defaultdict[str | None, list[OrderedDict[Target, None]]] = defaultdict(
+            lambda: [OrderedDict() for _ in range(4)]
+        )
+        """The groups of each host policy, and under None those of all policies together."""
+        self._staying: Counter[str | None] = Counter()
+        """How many instances are not draining, under the same keys."""
+        self.busy: dict[Target, None] = {}
+        """The instances that have batches, usable or not."""
 
     def add(self, target: Target) -> None:
         self[target.name] = target
-        self.update_load(target)
+        self._staying.update((None, target.policy))
+        self.regroup(target)
 
     def remove(self, name: str) -> Target:
-        target = self.pop(name)
-        del self._by_load[target.load][target]
-        return target
+        self.set_draining(name, True)
+        self.busy.pop(self[name], None)
+        return self.pop(name)
 
-    def update_load(self, target: Target) -> None:
-        """Moves an instance whose batches have changed to the end of its group."""
-        self._by_load[target.load].pop(target, None)
-        target.load = min(len(target.batches), 2) + 1 if target.batches or not target.local else 0
-        self._by_load[target.load][target] = None
+    def set_draining(self, name: str, draining: bool) -> None:
+        if (target := self[name]).draining != draining:
+            target.draining = draining
+            (self._staying.subtract if draining else self._staying.update)((None, target.policy))
+            self.regroup(target)
 
-    def shortlist(self, pending: PendingRequest) -> list[Target]:
-        """Returns some usable instances that could run a request, least loaded first. It is empty only if none can."""
-        found = []
-        for target in itertools.chain(*self._by_load):
-            if not target.draining and not target.silent and target.suits(pending):
-                found.append(target)
-                if len(found) == _SHORTLIST:
-                    break
-        return found
+    def pause(self, name: str, paused: bool) -> bool:
+        """Holds back or resumes batches for an instance, and returns whether it has no work."""
+        if (target := self.get(name)) is None:
+            return True
+        target.paused = paused
+        self.regroup(target)
+        return not target.work()
+
+    def regroup(self, target: Target) -> None:
+        """Moves an instance to the end of the right group. Call it when its batches or its usability have changed."""
+        everyone, peers = self._by_load[None], self._by_load[target.policy]
+        if everyone[target.load].pop(target, True) is None:
+            del peers[target.load][target]
+        if target.batches:
+            self.busy[target] = None
+            target.load = 2 if len(target.batches) == 1 else 3
+        else:
+            self.busy.pop(target, None)
+            target.load = 0 if target.local else 1
+        if not (target.draining or target.silent or target.paused):
+            everyone[target.load][target] = peers[target.load][target] = None
+
+    def shortlist(self, policies: frozenset[str] | None) -> list[Target]:
+        """Returns some usable instances under any of the host policies, least loaded first, if there are any."""
+        if policies is None:
+            groups: Iterable[Iterable[Target]] = self._by_load[None]
+        else:
+            known = [self._by_load[policy] for policy in sorted(policies) if policy in self._by_load]
+            groups = itertools.chain.from_iterable(zip(*known, strict=True))
+        return list(itertools.islice(itertools.chain.from_iterable(groups), _SHORTLIST))
+
+    def any_staying(self, policies: frozenset[str] | None) -> bool:
+        """Says whether any instance under one of the host policies is connected and not draining."""
+        return any(self._staying[policy] for policy in policies or (None,))
 
 
 def best(candidates: list[Target], now: float) -> Target:

@@ -67,6 +67,14 @@ def show_status(status: Any) -> None:
             for node in status["nodes"]
         ),
     )
+    show(
+        ("ROUTER", "USES", "TO REACH", "BECAUSE OF"),
+        (
+            (router["pid"], "Ray calls", actor, reason)
+            for router in status["routers"]
+            for actor, reason in router.get("ray_fallbacks", {}).items()
+        ),
+    )
     show(("HOST POLICY", "SETTINGS"), ((name, json.dumps(p)) for name, p in status["host_policies"].items()))
 
 

@@ -86,3 +86,14 @@ def test_on_final_runs_before_the_final_result_is_written():
     events = []
     CallbackReply(callback=lambda _: events.append("write"), on_final=lambda _: events.append("final")).send(FINAL)
     assert events == ["final", "write"]
+
+
+def test_a_request_is_answered_even_if_its_hooks_raise():
+    written = []
+
+    def write(result):
+        written.append(result)
+        assert isinstance(result, Failure)
+
+    CallbackReply(write, on_cancel=lambda: 1 / 0, on_final=lambda _: 1 / 0).send(Response({}, final=False))
+    assert [type(result) for result in written] == [Response, Failure]

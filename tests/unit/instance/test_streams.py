@@ -13,7 +13,7 @@ MEBIBYTE = Response({"y": Tensor.from_array(np.zeros(2**20, np.uint8))}, final=F
 
 @pytest.mark.parametrize("requests", [1, 2], ids=["on an event loop", "in turn on one thread"])
 def test_a_reader_that_stops_loses_its_request_and_frees_the_shared_thread(monkeypatch, requests):
-    monkeypatch.setattr(streams, "PATIENCE_S", 0)
+    monkeypatch.setattr(streams, "MAX_WAIT_S", 0)
     parts = []
     staged = SimpleNamespace(sender=SimpleNamespace(send=parts.append), run=SimpleNamespace(batch=0), dropped=set())
     execution = streams.StagedExecution([(staged, index) for index in range(requests)], set())

@@ -15,10 +15,7 @@ WRONG_RESPONSES = [{"a": [1]}, {"a": "\ud800"}, {"a": 2**70}]
 
 
 def carried(message):
-    received = []
-    receiver = Receiver(msgspec.msgpack.Decoder(Run | Done | Part), lambda _, m: received.append(m), print)
-    assert receiver.take(None, encode(message))
-    return received[0]
+    return Receiver(msgspec.msgpack.Decoder(Run | Done | Part), print, print).decode(encode(message))
 
 
 def is_wrong_type(result):
@@ -38,11 +35,6 @@ def test_a_response_that_no_frame_can_carry_fails_alone(parameters):
     assert is_wrong_type(wrong) and (dropped, right) == (None, Response({}))
     part = carried(Part(7, Response({}, parameters, final=False), 2, False))
     assert (part.batch, part.index) == (7, 2) and is_wrong_type(part.result)
-
-
-@pytest.mark.parametrize("frame", [b"", b"\xc1", msgspec.msgpack.encode([99, 0, []]), msgspec.msgpack.encode([10])])
-def test_a_frame_that_is_no_message_closes_its_channel(frame):
-    assert not Receiver(msgspec.msgpack.Decoder(Run | Done), print, print).take(None, frame)
 
 
 def test_tags_are_distinct_numbers_which_a_rename_cannot_change():

@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import math
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
+from time import monotonic
 from typing import Any
 
 import msgspec
@@ -15,12 +17,23 @@ from shoal_cluster.core.address import Address
 from shoal_cluster.core.formats import FormatMismatch, require_version
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.runtime.actors import find_actor
+from shoal_cluster.runtime.links import handshake
 from shoal_cluster.runtime.links.channel import Channel, Receiver
-from shoal_cluster.runtime.links.handshake import greet
 from shoal_cluster.runtime.links.ray_calls import CallerEnd
 from shoal_cluster.runtime.links.sockets import SocketChannel
+from shoal_cluster.runtime.process import spawn
+from shoal_cluster.scheduling.messages import Pong
+
+RETRY_PORT_S = 5.0
+"""How often a link that has fallen back to Ray calls tries the port again."""
 
 _RETRY_S = 0.25
+_CONNECT_S = 1.5
+_QUIET_S = 1.0
+_RAY_CALL_S = 10
+_UNSTABLE_S = 10
+_PAUSE_S = 1
+_PAUSE_POLL_S = 0.002
 _log = logging.getLogger(__name__)
 
 
@@ -29,7 +42,7 @@ class LinkPool:
     """The links to a set of actors. Each callback takes the actor's name first.
 
     For one actor, `opened` and `closed` alternate. Messages that were on their way when a channel closed may or may
-    not have arrived.
+    not have arrived. `received` also gets a `Pong` now and then while a large frame is on its way.
     """
 
     decoder: msgspec.msgpack.Decoder[Any]
@@ -37,8 +50,10 @@ class LinkPool:
     opened: Callable[[str, Channel], None]
     received: Callable[[str, Any], None]
     closed: Callable[[str], None]
-    wake: Callable[[], None]
+    wake: Callable[[], None] = lambda: None
     """Called with every event, so that the scheduler acts on it."""
+    pause: Callable[[str, bool], bool] = lambda name, paused: True
+    """Holds back or resumes new work for an actor, and returns whether no work is left on its channel."""
     links: "dict[str, Link]" = field(default_factory=dict)
 
     def update(self, addresses: Mapping[str, Address]) -> None:
@@ -50,75 +65,191 @@ class LinkPool:
             if name not in self.links:
                 self.links[name] = Link(self, name, address)
 
+    def fallbacks(self) -> dict[str, str]:
+        """Returns, for each actor that is reached by Ray calls because its port is not, the reason."""
+        return {name: link.fallback for name, link in self.links.items() if link.fallback}
+
 
 class Link:
-    """Keeps one channel to one actor open, and opens another whenever it breaks."""
+    """Keeps one channel to one actor open: a socket where that works, and otherwise Ray calls."""
 
     def __init__(self, pool: LinkPool, name: str, address: Address) -> None:
         self.address = address
         self.local = address.node_id == ray.get_runtime_context().get_node_id()
         self.failed = False
         """Whether the channel was lost or refused, and has not come back."""
+        self.fallback = ""
+        """Why Ray calls stand in for the port, if they do."""
         self._pool = pool
         self._name = name
-        self._receiver = Receiver(pool.decoder, self._received, self._lost)
-        self._actor: Any = None
+        self._receiver = Receiver(pool.decoder, self._received, self._lost, lambda: self._received(None, Pong()))
+        self._actor: asyncio.Task[Any] | None = None
         self._channel: Channel | None = None
-        self._connecting = asyncio.create_task(self._connect(0))
+        self._lost_port_at = -math.inf
+        self._task = spawn(self._connect(0, ""))
+        """It opens a channel, or looks after the one that is open."""
 
     def close(self) -> None:
-        self._connecting.cancel()
+        self._task.cancel()
+        if self._actor:
+            self._actor.cancel()
+        self._drop_channel()
+
+    def _received(self, channel: Channel | None, message: Any) -> None:
+        self._pool.wake()
+        self._pool.received(self._name, message)
+
+    def _lost(self, channel: Channel) -> None:
+        if channel is not self._channel:
+            return
+        trouble = ""
+        if isinstance(channel, _TcpChannel):
+            if monotonic() < self._lost_port_at + _UNSTABLE_S:
+                trouble = "its connections keep breaking"
+            self._lost_port_at = monotonic()
+        self.failed = True
+        self._start(self._connect(_RETRY_S, trouble))
+        self._drop_channel()
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        self._task.cancel()
+        self._task = spawn(work)
+
+    def _drop_channel(self) -> None:
         if channel := self._channel:
             self._channel = None
             channel.close()
             self._pool.wake()
             self._pool.closed(self._name)
 
-    def _received(self, channel: Channel, message: Any) -> None:
+    def _use(self, channel: Channel, trouble: str = "") -> None:
+        """Replaces the channel. `trouble` says what is wrong with the port, if Ray calls stand in for it."""
+        self._drop_channel()
+        port = f"{self.address.host}:{self.address.port}" if self.address.port else self.address.host
+        if trouble and not self.fallback:
+            _log.warning("%s is reached by Ray calls, which are slower, because of %s: %s", self._name, port, trouble)
+        elif self.fallback and not trouble:
+            _log.info("%s is reached on %s again", self._name, port)
+        self._channel, self.failed, self.fallback = channel, False, trouble and f"{port}: {trouble}"
+        if isinstance(channel, _TcpChannel):
+            self._start(self._watch_port(channel))
+        elif trouble and self.address.port:
+            self._start(self._return_to_port())
         self._pool.wake()
-        self._pool.received(self._name, message)
+        self._pool.opened(self._name, channel)
 
-    def _lost(self, channel: Channel) -> None:
-        self._channel, self.failed = None, True
-        self._connecting = asyncio.create_task(self._connect(_RETRY_S))
-        self._pool.wake()
-        self._pool.closed(self._name)
-
-    async def _connect(self, delay_s: float) -> None:
+    async def _connect(self, delay_s: float, trouble: str) -> None:
         await asyncio.sleep(delay_s)
-        while self._channel is None:
+        while True:
             try:
-                use_socket = self.local and self._pool.settings.local_link == "socket"
-                self._channel = await (self._open_socket() if use_socket else self._open_ray_calls())
+                self._use(*await self._open(trouble))
+                return
             except FormatMismatch as error:
                 self.failed = True
                 _log.error("%s", error)
                 return
             except (OSError, RayError):
-                self.failed = True
+                self.failed, trouble = True, ""
                 await asyncio.sleep(_RETRY_S)
-        self.failed = False
-        self._pool.wake()
-        self._pool.opened(self._name, self._channel)
 
-    async def _open_socket(self) -> Channel:
-        connection = socket.socket(socket.AF_UNIX)
+    async def _open(self, trouble: str) -> tuple[Channel, str]:
+        settings = self._pool.settings
+        if (settings.local_link if self.local else settings.node_link) == "ray":
+            return await self._open_ray_calls(), ""
+        if self.local:
+            return SocketChannel(await self._dial(socket.AF_UNIX, self.address.socket_path), self._receiver), ""
+        if not trouble:
+            try:
+                return _TcpChannel(await self._dial_port(), self._receiver), ""
+            except OSError as error:
+                trouble = str(error) or "it does not answer"
+        return await self._open_ray_calls(), trouble
+
+    async def _dial_port(self) -> socket.socket:
+        host, port = self.address.host, self.address.port
+        if not port:
+            raise ConnectionRefusedError("it listens on no port")
+        return await self._dial(socket.AF_INET6 if ":" in host else socket.AF_INET, (host, port))
+
+    async def _dial(self, family: socket.AddressFamily, target: str | tuple[str, int]) -> socket.socket:
+        connection = socket.socket(family)
         try:
             connection.setblocking(False)
-            connection.connect(self.address.socket_path)  # A Unix socket connects or fails at once.
-            await greet(connection, f"actor {self._name}")
+            if family == socket.AF_UNIX:
+                connection.connect(target)  # A Unix socket connects or fails at once.
+            else:
+                await asyncio.wait_for(asyncio.get_running_loop().sock_connect(connection, target), _CONNECT_S)
         except BaseException:
             connection.close()
             raise
-        return SocketChannel(connection, self._receiver)
+        return await handshake.as_caller(connection, self.address.secret, self.address.host, f"actor {self._name}")
 
     async def _open_ray_calls(self) -> Channel:
         # The handle is kept, because looking it up needs the head, which may be down by the next attempt.
-        self._actor = self._actor or await asyncio.to_thread(
-            find_actor, self._pool.settings.name, self.address.actor_name
-        )
-        if self._actor is None:
-            raise ConnectionRefusedError
-        version, channel_id = await self._actor.open_channel.remote()
+        if self._actor is None or (self._actor.done() and (self._actor.exception() or not self._actor.result())):
+            self._actor = spawn(asyncio.to_thread(find_actor, self._pool.settings.name, self.address.actor_name))
+        async with asyncio.timeout(_RAY_CALL_S):
+            if (actor := await asyncio.shield(self._actor)) is None:
+                raise ConnectionRefusedError
+            version, channel_id = await actor.open_channel.remote()
         require_version(version, f"actor {self._name}")
-        return CallerEnd(self._actor, channel_id, self._receiver)
+        return CallerEnd(actor, channel_id, self._receiver)
+
+    async def _watch_port(self, channel: "_TcpChannel") -> None:
+        """Falls back to Ray calls if the actor answers those but not its socket, as when packets are dropped.
+
+        An actor that answers neither is paused or busy, and its socket is kept.
+        """
+        while True:
+            await channel.used.wait()
+            await asyncio.sleep(_QUIET_S / 2)
+            channel.used.clear()
+            reads = channel.reads
+            channel.probe()
+            await asyncio.sleep(_QUIET_S)
+            while channel.reads == reads:
+                try:
+                    fallback = await self._open_ray_calls()
+                except (OSError, RayError):
+                    await asyncio.sleep(_QUIET_S)
+                    continue
+                try:
+                    await asyncio.sleep(_QUIET_S)
+                    if channel.reads == reads and fallback.is_open:
+                        self._use(fallback, "it has stopped answering")
+                        return
+                finally:
+                    if self._channel is not fallback:
+                        fallback.close()
+
+    async def _return_to_port(self) -> None:
+        """Goes back to the socket at a moment when the Ray calls carry no work, so that no request is retried."""
+        while True:
+            await asyncio.sleep(RETRY_PORT_S)
+            try:
+                channel = _TcpChannel(await self._dial_port(), self._receiver)
+            except OSError:
+                continue
+            try:
+                give_up_at = monotonic() + _PAUSE_S
+                while not (idle := self._pool.pause(self._name, True)) and monotonic() < give_up_at:
+                    await asyncio.sleep(_PAUSE_POLL_S)
+                self._pool.pause(self._name, False)
+                if idle and channel.is_open:
+                    self._use(channel)
+                    return
+            finally:
+                if self._channel is not channel:
+                    channel.close()
+
+
+class _TcpChannel(SocketChannel):
+    """A channel to another node, which notes when it is used, so that it is watched only then."""
+
+    def __init__(self, connection: socket.socket, receiver: Receiver) -> None:
+        super().__init__(connection, receiver)
+        self.used = asyncio.Event()
+
+    def send(self, message: object) -> None:
+        self.used.set()
+        SocketChannel.send(self, message)

@@ -1,4 +1,4 @@
-"""The same messages over Ray actor calls.
+"""A channel over Ray actor calls, for when an actor's port cannot be used.
 
 The caller's `exchange` carries frames one way, waits at the actor, and returns with frames going the
 other way, so a batch and its reply cost one call. Ray keeps no order between the calls to an async
@@ -8,25 +8,27 @@ actor, so both directions are numbered.
 import asyncio
 import contextlib
 import itertools
+import logging
 import threading
 from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from shoal_cluster.runtime.links.channel import Receiver, encode
+from shoal_cluster.runtime.links.channel import UNHANDLED, Receiver, encode
 
 Frames: TypeAlias = tuple[int, list[bytes]]
 """The frames of one call or one return, behind their number."""
 
 _MAX_PARKED = 4
 _MAX_CALLS = 2 * _MAX_PARKED
-"""Past this, frames wait and then share a call. Otherwise an actor that is behind gets ever further behind."""
+"""With this many calls under way, frames wait and then share a call, so that a slow actor can catch up."""
 _PARK_S = 10
 _ABANDONED_S = 30
+_log = logging.getLogger(__name__)
 
 
 class _End:
-    """What both ends do: gather outgoing frames for a turn of the loop, and put incoming ones in order."""
+    """One end of a channel, which gathers outgoing frames for a turn of the loop and puts incoming ones in order."""
 
     def __init__(self, receiver: Receiver) -> None:
         self._receiver = receiver
@@ -37,6 +39,10 @@ class _End:
         self._early: dict[int, list[bytes]] = {}
         self._expected = 0
         self._closed = False
+
+    @property
+    def is_open(self) -> bool:
+        return not self._closed
 
     def send(self, message: object) -> None:
         frame = bytes(encode(message))
@@ -67,7 +73,11 @@ class _End:
         while (frames := self._early.pop(self._expected, None)) is not None:
             self._expected += 1
             for frame in frames:
-                if not self._closed and not self._receiver.take(self, frame):
+                try:
+                    if not self._closed:
+                        self._receiver.received(self, self._receiver.decode(frame))
+                except Exception:
+                    _log.exception(UNHANDLED)
                     self._lose()
 
     def _lose(self) -> None:
@@ -77,6 +87,8 @@ class _End:
 
 
 class CallerEnd(_End):
+    """The end that makes the calls. It always keeps one waiting at the actor, for the actor's frames."""
+
     def __init__(self, actor: Any, channel_id: str, receiver: Receiver) -> None:
         super().__init__(receiver)
         self._actor = actor
@@ -114,6 +126,8 @@ class CallerEnd(_End):
 
 
 class ActorEnd(_End):
+    """The end that holds the calls until it has frames to return with them."""
+
     def __init__(self, receiver: Receiver, forget: Callable[[], object]) -> None:
         super().__init__(receiver)
         self._forget = forget
@@ -122,7 +136,7 @@ class ActorEnd(_End):
         self._timer = self._loop.call_later(_PARK_S, self._keep_alive)
 
     def exchange(self, numbered: Frames | None) -> "asyncio.Future[Frames | None]":
-        """None, either way, means that the channel has closed."""
+        """Takes one call's frames, and returns the future of its result. None means that the channel has closed."""
         self._called_at = self._loop.time()
         answer = self._loop.create_future()
         self._parked.append(answer)
@@ -145,7 +159,7 @@ class ActorEnd(_End):
             self._parked.popleft().set_result(self._pack())
 
     def _keep_alive(self) -> None:
-        """Ray does not say when a caller dies, so its calls are returned, and a live one calls again."""
+        """Returns the waiting calls. Ray does not say when a caller dies, but a live one calls again."""
         if self._loop.time() > self._called_at + _ABANDONED_S:
             self._lose()
             return

@@ -1,120 +1,214 @@
-"""Length-prefixed messages over a Unix socket."""
+"""A channel over a Unix socket, a TCP connection or a TLS connection."""
 
 import asyncio
 import contextlib
+import itertools
+import logging
 import socket
+import ssl
 import threading
 from collections import deque
+from time import monotonic
 
-import numpy as np
+from shoal_cluster.core.tensors import Buffer
+from shoal_cluster.runtime.links.channel import UNHANDLED, Poller, Receiver
+from shoal_cluster.runtime.links.frames import Frame, FrameReader, FrameTooLarge, attach, encode_frame, frame_of
 
-from shoal_cluster.runtime.links.channel import Receiver, encode
+STALL_S = 30.0
+"""A peer that stops in the middle of a frame for this long is dropped."""
 
-_PREFIX_BYTES = 8
-_READ_BYTES = 64 * 1024
-_SOCKET_BUFFER_BYTES = 8 * 2**20  # As much of it as the system allows, so large batches take few writes.
+_STALL_CHECKS = 3
+_HEARTBEAT_S = 0.25
+_READ_BYTES = 16 * 1024  # It is no less than a TLS record, so no decrypted bytes are left unread.
+_BYTES_PER_TURN = 8 * 2**20  # After this much of one frame, the other sockets get their turn.
+_SEND_BUFFER_BYTES = 8 * 2**20  # The kernel grants what it allows, so that large batches take few writes.
+_BUFFERS_PER_WRITE = 64
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+
+# A channel handles these two frames itself. No message is shorter than two bytes.
+_HEARTBEAT = frame_of(b"")
+_PROBE = frame_of(b"?")
+
+_log = logging.getLogger(__name__)
 
 
 class SocketChannel:
-    """Not an asyncio transport, because a model's thread writes its replies without waking the loop."""
+    """Sends and receives frames on a connected socket.
+
+    It is not an asyncio transport, because a model's thread reads and writes it without waking the event loop.
+    """
 
     def __init__(self, connection: socket.socket, receiver: Receiver) -> None:
-        connection.setblocking(False)
-        with contextlib.suppress(OSError):
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER_BYTES)
+        if connection.family == socket.AF_UNIX:  # TCP sizes its own buffer, unless it is given a size.
+            with contextlib.suppress(OSError):
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
+        self.reads = 0
+        """How many times bytes have arrived."""
         self._socket = connection
+        self._fd = connection.fileno()
+        self._is_tls = isinstance(connection, ssl.SSLSocket)
         self._receiver = receiver
         self._loop = asyncio.get_running_loop()
-        self._write_lock = threading.Lock()
+        self._poller: Poller = receiver.poller or self._loop
+        self._lock = threading.Lock()  # Reads take it too, because a TLS connection is for one thread at a time.
+        self._reader = FrameReader()
         self._unsent: deque[memoryview] = deque()
-        self._closed = False
-        self._leftover = b""
-        self._large: memoryview | None = None
-        self._filled = 0
-        self._loop.add_reader(connection, self._read)
+        self._closed = self._checking_for_stall = False
+        self._next_heartbeat = 0.0
+        self._poller.add_reader(self._fd, self._read)
+
+    @property
+    def is_open(self) -> bool:
+        return not self._closed
 
     def send(self, message: object) -> None:
-        frame = encode(message, _PREFIX_BYTES)
-        frame[:_PREFIX_BYTES] = (len(frame) - _PREFIX_BYTES).to_bytes(_PREFIX_BYTES, "little")
-        with self._write_lock:
-            if self._closed:
-                return
-            self._unsent.append(memoryview(frame))
-            if len(self._unsent) == 1 and not self._write():
-                self._loop.call_soon_threadsafe(self._await_room)
+        self._send(encode_frame(message))
+
+    def probe(self) -> None:
+        """Asks the other end of the socket for a heartbeat."""
+        self._send([_PROBE])
 
     def close(self) -> None:
-        with self._write_lock:
-            if not self._closed:
-                self._closed = True
-                self._unsent.clear()
-                self._loop.remove_reader(self._socket)
-                self._loop.remove_writer(self._socket)
+        """Call it on the event loop."""
+        self._stop_reading()
+        with self._lock:
+            if self._socket.fileno() >= 0:
+                self._loop.remove_writer(self._fd)
                 self._socket.close()
 
+    def _send(self, buffers: list[Buffer]) -> None:
+        with self._lock:
+            if self._closed:
+                return
+            unsent, was_idle = self._unsent, not self._unsent
+            unsent.extend(map(memoryview, buffers))
+            if was_idle:
+                if self._write():
+                    return
+                self._loop.call_soon_threadsafe(self._wait_for_room)
+            # The owner of an attachment may change it once this returns, so what is left of it must be copied.
+            for index in range(max(len(unsent) - len(buffers) + 1, 0), len(unsent)):
+                if not isinstance(unsent[index].obj, bytes):
+                    unsent[index] = memoryview(bytes(unsent[index]))
+
     def _write(self) -> bool:
-        """Returns whether everything has gone."""
+        """Writes what the socket takes, and returns whether nothing is left."""
+        unsent = self._unsent
         try:
-            while self._unsent:
-                sent = self._socket.send(self._unsent[0])
-                if sent < len(self._unsent[0]):
-                    self._unsent[0] = self._unsent[0][sent:]
-                    return False
-                self._unsent.popleft()
-        except BlockingIOError:
+            while unsent:
+                if len(unsent) == 1 or self._is_tls:
+                    sent = self._socket.send(unsent[0])
+                else:
+                    sent = self._socket.sendmsg(itertools.islice(unsent, _BUFFERS_PER_WRITE))
+                while unsent and sent >= len(unsent[0]):
+                    sent -= len(unsent.popleft())
+                if sent:
+                    unsent[0] = unsent[0][sent:]
+        except _WOULD_BLOCK:
             return False
         except OSError:
-            self._unsent.clear()  # The reader sees the end and reports it.
+            unsent.clear()  # The next read fails too, and reports it.
         return True
 
-    def _await_room(self) -> None:
+    def _wait_for_room(self) -> None:
         if not self._closed:
-            self._loop.add_writer(self._socket, self._resume_writing)
+            self._loop.add_writer(self._fd, self._resume_writing)
 
     def _resume_writing(self) -> None:
-        with self._write_lock:
+        with self._lock:
             if self._write():
-                self._loop.remove_writer(self._socket)
+                self._loop.remove_writer(self._fd)
 
     def _read(self) -> None:
         try:
-            frames = self._read_small() if self._large is None else self._read_large(self._large)
-        except BlockingIOError:
-            return
-        except OSError:
+            with self._lock:
+                frames = [] if self._closed else self._receive()
+        except OSError as error:
+            if isinstance(error, FrameTooLarge):
+                _log.error("%s; its link is closed", error)
             self._lose()
             return
-        for frame in frames:
-            if not self._closed and not self._receiver.take(self, frame):
-                self._lose()
+        self.reads += 1
+        try:
+            for frame in frames:
+                if self._closed:
+                    return
+                self._handle(frame)
+            if self._reader.in_frame:
+                self._note_progress()
+        except Exception:
+            _log.exception(UNHANDLED)
+            self._lose()
 
-    def _lose(self) -> None:
-        if not self._closed:
-            self.close()
-            self._receiver.closed(self)
-
-    def _read_small(self) -> list[memoryview]:
-        if not (chunk := self._socket.recv(_READ_BYTES)):
-            raise ConnectionResetError
-        data, frames = memoryview(self._leftover + chunk), []
-        while len(data) >= _PREFIX_BYTES:
-            size, data = int.from_bytes(data[:_PREFIX_BYTES], "little"), data[_PREFIX_BYTES:]
-            if len(data) < size:
-                # The rest is read straight into a buffer of the right size, which its tensors then share.
-                self._large, self._filled = np.empty(size, np.uint8).data, len(data)
-                self._large[: len(data)] = data
-                data = data[:0]
-                break
-            frames.append(data[:size])
-            data = data[size:]
-        self._leftover = bytes(data)
+    def _receive(self) -> list[Frame]:
+        reader, frames, budget = self._reader, [], _BYTES_PER_TURN
+        try:
+            if not reader.room:
+                if not (chunk := self._socket.recv(_READ_BYTES)):
+                    raise ConnectionResetError
+                frames = reader.feed(chunk)
+            while reader.room and budget > 0:
+                if not (count := self._socket.recv_into(reader.room[0])):
+                    raise ConnectionResetError
+                frames += reader.filled(count)
+                budget -= count
+            # A read into a small buffer can leave part of a TLS record, of which no poll would tell.
+            while isinstance(self._socket, ssl.SSLSocket) and self._socket.pending():
+                frames += reader.feed(self._socket.recv(_READ_BYTES))
+        except _WOULD_BLOCK:
+            pass
+        except OSError:
+            if not frames:  # Otherwise they are handled first, and the next read fails again.
+                raise
         return frames
 
-    def _read_large(self, frame: memoryview) -> list[memoryview]:
-        if not (count := self._socket.recv_into(frame[self._filled :])):
-            raise ConnectionResetError
-        self._filled += count
-        if self._filled < len(frame):
-            return []
-        self._large = None
-        return [frame]
+    def _handle(self, frame: Frame) -> None:
+        if len(frame[0]) > 1:
+            message = self._receiver.decode(frame[0])
+            if len(frame) > 1:
+                attach(message, frame)
+            self._receiver.received(self, message)
+        elif not frame[0]:
+            self._receiver.progressed()
+        elif not self._unsent:
+            self._send([_HEARTBEAT])
+
+    def _note_progress(self) -> None:
+        """Tells both sides that the other is alive, because a ping or its answer may be stuck behind this frame."""
+        if (now := monotonic()) >= self._next_heartbeat:
+            self._next_heartbeat = now + _HEARTBEAT_S
+            self._receiver.progressed()
+            if not self._unsent:
+                self._send([_HEARTBEAT])
+        if not self._checking_for_stall:
+            self._checking_for_stall = True
+            self._loop.call_soon_threadsafe(self._check_for_stall, -1, 0)
+
+    def _check_for_stall(self, reads: int, quiet_checks: int) -> None:
+        """Counts checks rather than time, so that a pause of this process is not blamed on the peer."""
+        quiet_checks = quiet_checks + 1 if reads == self.reads else 0
+        if self._closed or (quiet_checks and not self._reader.in_frame):
+            self._checking_for_stall = False
+        elif quiet_checks < _STALL_CHECKS:
+            self._loop.call_later(STALL_S / _STALL_CHECKS, self._check_for_stall, self.reads, quiet_checks)
+        else:
+            _log.warning("a peer stopped in the middle of a frame for %g s; its link is closed", STALL_S)
+            self._lose()
+
+    def _stop_reading(self) -> bool:
+        """Returns whether the channel was open until now."""
+        with self._lock:
+            was_open, self._closed = not self._closed, True
+            self._unsent.clear()
+        if was_open:
+            self._poller.remove_reader(self._fd)
+        return was_open
+
+    def _lose(self) -> None:
+        if self._stop_reading():
+            self._loop.call_soon_threadsafe(self._report_loss)
+
+    def _report_loss(self) -> None:
+        if self._socket.fileno() >= 0:  # Otherwise this side has closed it meanwhile, and expects no call.
+            self.close()
+            self._receiver.closed(self)
