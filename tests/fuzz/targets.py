@@ -2,20 +2,25 @@
 
 import contextlib
 import json
+import struct
 from pathlib import Path
+from unittest import mock
 
 import msgspec
 from google.protobuf.message import DecodeError
 
+from shoal.protocols import large_fields
 from shoal.protocols.kserve import grpc_codec, http_codec
 from shoal.protocols.kserve.shared_memory import Regions
-from shoal.protocols.tf_serving import rest_api, rest_predict, rest_tensors
+from shoal.protocols.tf_serving import rest_api, rest_predict, rest_tensors, serving_api
 from shoal.transports.http_routes import parse_json
 from shoal_cluster.backends.tensorflow.turns import Turns
 from shoal_cluster.config import signatures
 from shoal_cluster.core import tensor_proto
 from shoal_cluster.core.errors import Code, ShoalError
 from shoal_cluster.core.request import Request
+from shoal_cluster.runtime.links import frames
+from shoal_cluster.runtime.links.frames import FrameReader, FrameTooLarge
 from shoal_cluster.scheduling.validation import RequestValidator
 from shoal_protos import kserve_pb2, serving_pb2, tensorflow_pb2
 from tests.support.specs import spec_of
@@ -44,7 +49,38 @@ def kserve_http(data):
 
 
 def kserve_grpc(data):
-    check_validates_and_serializes(grpc_codec.decode(SPEC, kserve_pb2.InferRequest.FromString(data), NO_REGIONS)[0])
+    check_validates_and_serializes(grpc_codec.decode(SPEC, *grpc_codec.parse(data), NO_REGIONS)[0])
+
+
+def check_parses_as_protobuf_does(kind, paths, data):
+    """Every field at `paths` counts as large here. Protobuf's own parse of the whole message is the oracle."""
+    outcomes = []
+    for parse in (lambda: (kind.FromString(data), {}), lambda: large_fields.parse(kind, data, paths, min_bytes=1)):
+        try:
+            outcomes.append(
+                kind.FromString(large_fields.serialize(*parse(), paths)).SerializeToString(deterministic=True)
+            )
+        except DecodeError:
+            outcomes.append(None)
+    assert outcomes[0] == outcomes[1]
+
+
+def large_kserve_fields(data):
+    check_parses_as_protobuf_does(kserve_pb2.InferRequest, grpc_codec.RAW_INPUTS, data)
+
+
+def large_predict_fields(data):
+    check_parses_as_protobuf_does(serving_pb2.PredictRequest, serving_api.LARGE_INPUTS, data)
+
+
+def link_frames(data):
+    """The same frames come out of a stream wherever it is cut. Huge frames are refused."""
+    outcomes = []
+    for pieces in ([data], [data[: len(data) // 3], data[len(data) // 3 :]], [bytes([byte]) for byte in data]):
+        reader = FrameReader()
+        with contextlib.suppress(FrameTooLarge), mock.patch.object(frames, "MAX_FRAME_BYTES", MAX_BYTES):
+            outcomes.append([list(map(bytes, frame)) for piece in pieces for frame in reader.feed(piece)])
+    assert outcomes in ([], outcomes[:1] * 3)
 
 
 def tensor_protos(data):
@@ -107,6 +143,19 @@ SEEDS = {
             parameters={"sequence_id": {"string_param": "a"}},
         ).SerializeToString(),
     ],
+    large_kserve_fields: [
+        kserve_pb2.InferRequest(
+            id="a", inputs=_GRPC_INPUTS, raw_input_contents=[b"x" * 130, b"", b"yz"]
+        ).SerializeToString()
+        + b"\x78\x96\1\x7d1234\x7912345678\x3a\1w"  # These are unknown fields of each wire type, and one more input.
+    ],
+    large_predict_fields: [
+        serving_pb2.PredictRequest(
+            inputs={"a": _proto(4, (130,), tensor_content=b"x" * 130), "b": _FLOATS}, output_filter=["y"]
+        ).SerializeToString(deterministic=True)
+        * 2
+    ],
+    link_frames: [frames.frame_of(b"abc") + struct.pack("<QH2Q", 2, 2, 0, 3) + b"dexyz" + frames.frame_of(b"")],
     tensor_protos: [
         proto.SerializeToString()
         for proto in (_FLOATS, _STRINGS, _proto(19, (), half_val=[1]), _proto(8, (2,), scomplex_val=[1, 2]))

@@ -1,7 +1,8 @@
 """Converts between Shoal's tensors and TensorProto, accepting each encoding that TensorFlow reads."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TypeAlias
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from shoal_cluster.core.errors import InvalidRequest
 from shoal_cluster.core.tensors import (
     DTYPES,
     GRAPH_DTYPES,
+    Buffer,
     Shape,
     Tensor,
     check_booleans,
@@ -42,6 +44,8 @@ NUMBERS = {datatype: number for number, (datatype, _) in _TYPES.items()}
 _ELEMENTS = {"half_val": DTYPES["UINT16"], "scomplex_val": DTYPES["FP32"], "dcomplex_val": DTYPES["FP64"]}
 """The dtype of a field's values, for the fields whose values are not the tensor's own elements."""
 _PACKED = pb.PackedValues.DESCRIPTOR.fields_by_name
+_Views: TypeAlias = Mapping[bytes, Buffer]
+_NO_VIEWS: _Views = {}
 _REFERENCE = 100
 _MAX_VARINT_BYTES = 5
 
@@ -62,14 +66,17 @@ def shape_proto(shape: Shape) -> pb.TensorShape:
     return pb.TensorShape(dim=[{"size": size} for size in shape])
 
 
-def decode_all(protos: Iterable[tuple[str, pb.TensorProto]], max_bytes: int) -> Iterator[Tensor]:
+def decode_all(
+    protos: Iterable[tuple[str, pb.TensorProto]], max_bytes: int, views: _Views = _NO_VIEWS
+) -> Iterator[Tensor]:
     """Decodes several tensors, which share the limit of `max_bytes`."""
     for name, proto in protos:
-        yield (tensor := decode(name, proto, max_bytes))
+        yield (tensor := decode(name, proto, max_bytes, views))
         max_bytes -= len(tensor.data)
 
 
-def decode(name: str, proto: pb.TensorProto, max_bytes: int) -> Tensor:
+def decode(name: str, proto: pb.TensorProto, max_bytes: int, views: _Views = _NO_VIEWS) -> Tensor:
+    """Decodes one tensor. If its `tensor_content` is a placeholder, `views` has the data."""
     if proto.dtype not in _TYPES:
         raise InvalidRequest(f"input {name!r} has TensorFlow dtype {proto.dtype}; use one of {', '.join(NUMBERS)}")
     datatype, field = _TYPES[proto.dtype]
@@ -77,7 +84,9 @@ def decode(name: str, proto: pb.TensorProto, max_bytes: int) -> Tensor:
     if datatype == "BYTES":
         check_string_count(name, count)
     if content := proto.tensor_content:
-        return Tensor(datatype, shape, _from_content(name, datatype, content, count))
+        return Tensor(
+            datatype, shape, _from_content(name, datatype, views.get(content, content) if views else content, count)
+        )
 
     if datatype == "BYTES":
         strings = proto.string_val[:count] or [b""]
@@ -112,9 +121,9 @@ def encode(tensor: Tensor, *, typed: bool = False) -> pb.TensorProto:
     return proto
 
 
-def _from_content(name: str, datatype: str, content: bytes, count: int) -> bytes:
+def _from_content(name: str, datatype: str, content: Buffer, count: int) -> Buffer:
     if datatype == "BYTES":
-        return pack_strings(_split(name, content, count))
+        return pack_strings(_split(name, bytes(content), count))
     if len(content) != (expected := count * GRAPH_DTYPES[datatype].itemsize):
         raise InvalidRequest(
             f"the tensor_content of input {name!r} has {len(content)} bytes; its shape takes {expected}"

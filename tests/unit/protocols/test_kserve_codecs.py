@@ -130,7 +130,7 @@ def test_bad_parameters_are_refused_by_name(parameters):
 def test_grpc_typed_contents_are_range_checked():
     def decode(**contents):
         tensor = pb.Tensor(name="x", datatype="INT8", shape=[1, 1], contents=contents)
-        return grpc_codec.decode(spec_for("INT8"), pb.InferRequest(inputs=[tensor]), NO_REGIONS)[0]
+        return grpc_codec.decode(spec_for("INT8"), pb.InferRequest(inputs=[tensor]), {}, NO_REGIONS)[0]
 
     assert decode(int_contents=[-128]).inputs["x"].to_array().tolist() == [[-128]]
     for contents in ({"int_contents": [300]}, {"fp32_contents": [1]}, {}):
@@ -177,7 +177,7 @@ def test_any_damaged_message_is_accepted_or_refused_cleanly(datatype, raw, at, d
     data, spec = pb.InferRequest(inputs=[tensor], raw_input_contents=[raw]).SerializeToString(), spec_for(datatype)
     with contextlib.suppress(InvalidRequest, DecodeError):
         request, _ = grpc_codec.decode(
-            spec, pb.InferRequest.FromString(data[:at] + damage + data[at + len(damage) :]), NO_REGIONS
+            spec, *grpc_codec.parse(data[:at] + damage + data[at + len(damage) :]), NO_REGIONS
         )
         RequestValidator(spec).validate(request)
         must_travel(request)

@@ -71,10 +71,10 @@ class KServeGrpcApi(Api):
         )
 
     def _infer(self, call: Call, payload: bytes) -> None:
-        message = pb.InferRequest.FromString(payload)
+        message, views = grpc_codec.parse(payload)
         served = self._gateway.resolve(message.model_name, message.model_version)
         require_one_response(served.spec)
-        request, options = grpc_codec.decode(served.spec, message, self._regions)
+        request, options = grpc_codec.decode(served.spec, message, views, self._regions)
         apply_metadata(request, call)
         reply = _InferReply(call, options)
         call.on_cancel = reply.cancel
@@ -140,6 +140,4 @@ class _InferReply(Reply):
         if isinstance(result, Failure):
             self.call.abort(result.code, result.message)
         else:
-            message = pb.InferResponse()
-            grpc_codec.encode(message, result, self.options)
-            self.call.finish(message.SerializeToString())
+            self.call.finish(grpc_codec.encode(result, self.options))

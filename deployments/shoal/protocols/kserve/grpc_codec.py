@@ -1,21 +1,26 @@
 """Decodes inference requests from protobuf messages, and encodes their responses."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from shoal.protocols import large_fields
 from shoal.protocols.kserve import elements
 from shoal.protocols.kserve.output_options import OutputOptions
 from shoal.protocols.kserve.shared_memory import Regions
+from shoal.protocols.large_fields import Views
 from shoal.protocols.parameters import apply_parameters
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import InvalidRequest
 from shoal_cluster.core.request import Parameters, Request, Response
-from shoal_cluster.core.tensors import Tensor
+from shoal_cluster.core.tensors import Buffer, Tensor
 from shoal_protos import kserve_pb2 as pb
 
 POLICY = "shoal.host_policy"
 """The parameter that marks an input as the buffer for the instances under one host policy."""
 
+RAW_INPUTS = {pb.InferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER: None}
+_RAW_OUTPUTS = {pb.InferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER: None}
+_STREAMED_OUTPUTS = {pb.StreamResponse.INFER_RESPONSE_FIELD_NUMBER: _RAW_OUTPUTS}
 _CONTENTS = {
     "BOOL": "bool_contents",
     "INT8": "int_contents",
@@ -33,12 +38,20 @@ _CONTENTS = {
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 
 
-def decode(spec: ModelSpec, message: pb.InferRequest, regions: Regions) -> tuple[Request, OutputOptions]:
+def parse(payload: bytes) -> tuple[pb.InferRequest, Views]:
+    return large_fields.parse(pb.InferRequest, payload, RAW_INPUTS)
+
+
+def decode(spec: ModelSpec, message: pb.InferRequest, views: Views, regions: Regions) -> tuple[Request, OutputOptions]:
     request, options = Request({}, id=message.id), OutputOptions(spec, message.id)
-    entries, raw = message.inputs[:], message.raw_input_contents[:]  # Slicing is far quicker than iterating.
+    entries = message.inputs[:]  # Slicing is far quicker than iterating.
+    raw: Sequence[Buffer] = message.raw_input_contents[:]
+    if views:
+        raw = [views.get(data, data) for data in map(bytes, raw)]
     is_raw, position = bool(raw), 0
     for entry in entries:
-        name, inputs, data = entry.name, request.inputs, None
+        name, inputs = entry.name, request.inputs
+        data: Buffer | None = None
         if entry.parameters:
             parameters = values_of(entry.parameters)
             data = regions.read(name, parameters)
@@ -68,15 +81,28 @@ def decode(spec: ModelSpec, message: pb.InferRequest, regions: Regions) -> tuple
     return request, options
 
 
-def encode(message: pb.InferResponse, response: Response, options: OutputOptions) -> None:
+def encode(response: Response, options: OutputOptions) -> bytes:
+    message = pb.InferResponse()
+    return large_fields.serialize(message, _fill(message, response, options), _RAW_OUTPUTS)
+
+
+def encode_for_stream(response: Response, options: OutputOptions) -> bytes:
+    message = pb.StreamResponse()
+    message.infer_response.parameters["triton_final_response"].bool_param = response.final
+    return large_fields.serialize(message, _fill(message.infer_response, response, options), _STREAMED_OUTPUTS)
+
+
+def _fill(message: pb.InferResponse, response: Response, options: OutputOptions) -> Views:
+    views: Views = {}
     message.model_name, message.model_version, message.id = options.spec.name, str(response.version), options.id
     add, raw = message.outputs.add, message.raw_output_contents
     for name, produced in response.outputs.items():
         tensor = options.prepare(name, produced)
         add(name=name, datatype=tensor.datatype, shape=tensor.shape)
-        raw.append(bytes(tensor.data))
+        raw.append(large_fields.placeholder(tensor.data, views))
     if parameters := options.parameters_of(response):
         set_parameters(message, parameters)
+    return views
 
 
 def set_parameters(message: pb.InferRequest | pb.InferResponse, parameters: Parameters) -> None:

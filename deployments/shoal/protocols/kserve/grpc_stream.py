@@ -47,10 +47,10 @@ class InferenceStream:
     def receive(self, payload: bytes) -> None:
         self._open.add(reply := _StreamReply(self))
         try:
-            message = pb.InferRequest.FromString(payload)
+            message, views = grpc_codec.parse(payload)
             reply.id = message.id
             served = self._gateway.resolve(message.model_name, message.model_version)
-            request, reply.options = grpc_codec.decode(served.spec, message, self._regions)
+            request, reply.options = grpc_codec.decode(served.spec, message, views, self._regions)
             apply_metadata(request, self._call, keyed=False)
             if not served.spec.decoupled:
                 reply.place = self._replies.reserve()
@@ -80,10 +80,7 @@ class InferenceStream:
         assert reply.options
         if response.final and not response.outputs and reply.place is None and not reply.wants_empty_final:
             return None
-        message = pb.StreamResponse()
-        message.infer_response.parameters["triton_final_response"].bool_param = response.final
-        grpc_codec.encode(message.infer_response, response, reply.options)
-        return message.SerializeToString()
+        return grpc_codec.encode_for_stream(response, reply.options)
 
     def _error(self, reply: _StreamReply, failure: Failure, *, admitted: bool = True) -> bytes | Failure:
         if self._errors_end_stream:

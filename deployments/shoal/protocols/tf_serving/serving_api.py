@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from shoal.protocols import large_fields
 from shoal.protocols.context import ApiContext
 from shoal.protocols.tf_serving.predict_stream import PredictStream, StreamMemory
 from shoal.protocols.tf_serving.service import Service
@@ -13,9 +14,13 @@ from shoal_cluster.backends.tensorflow.tasks import resolved
 from shoal_cluster.config import signatures
 from shoal_cluster.core import tensor_proto
 from shoal_cluster.core.errors import FailedPrecondition, InvalidRequest
+from shoal_cluster.core.tensors import Tensor
 from shoal_protos import serving_pb2 as pb
 
 PREDICTION, MODELS = "/tensorflow.serving.PredictionService/", "/tensorflow.serving.ModelService/"
+# Field 2 of a map's entry is its value. Fields 4, 5 and 6 of a tensor are its raw bytes, its floats and its doubles.
+LARGE_INPUTS = {pb.PredictRequest.INPUTS_FIELD_NUMBER: {2: {4: None}}}
+_LARGE_OUTPUTS = {pb.PredictResponse.OUTPUTS_FIELD_NUMBER: {2: {4: None, 5: None, 6: None}}}
 _SIGNATURES = "signature_def"
 _SIGNATURES_TYPE = "type.googleapis.com/tensorflow.serving.SignatureDefMap"
 
@@ -44,17 +49,17 @@ class TfServingGrpcApi(Api):
         )
 
     async def _predict(self, call: Call, payload: bytes) -> bytes:
-        request = pb.PredictRequest.FromString(payload)
+        request, views = large_fields.parse(pb.PredictRequest, payload, LARGE_INPUTS)
         served = self._service.resolve(request.model_spec)
         name = request.model_spec.signature_name or signatures.DEFAULT
         signature = signatures.find(served.spec, name, FailedPrecondition)
-        tensors = tensor_proto.decode_all(named := list(request.inputs.items()), self._settings.grpc_max_input_size)
+        named = list(request.inputs.items())
+        tensors = tensor_proto.decode_all(named, self._settings.grpc_max_input_size, views)
         inputs = {alias: tensor for (alias, _), tensor in zip(named, tensors, strict=True)}
         prediction = Prediction(served.spec, signature, inputs, request.output_filter)
         outputs = prediction.outputs(await self._service.run(served, request.model_spec, prediction.request, call))
         typed = not self._settings.enable_serialization_as_tensor_content
-        protos = {alias: tensor_proto.encode(tensor, typed=typed) for alias, tensor in outputs.items()}
-        return pb.PredictResponse(outputs=protos, model_spec=resolved(served.spec, name)).SerializeToString()
+        return encode_prediction(outputs, resolved(served.spec, name), typed=typed)
 
     async def _classify(self, call: Call, payload: bytes) -> bytes:
         done = await self._one_task(signatures.CLASSIFY, call, payload)
@@ -86,3 +91,13 @@ class TfServingGrpcApi(Api):
     async def _reload(self, request: pb.ReloadRequest) -> pb.ReloadResponse:
         await self._service.controller.replace_list(request.config.SerializeToString())
         return pb.ReloadResponse(status=pb.Status())
+
+
+def encode_prediction(outputs: dict[str, Tensor], named: pb.ModelSpec, *, typed: bool) -> bytes:
+    """Serializes a PredictResponse. A tensor that is sent as its own bytes is copied only once."""
+    response, views = pb.PredictResponse(model_spec=named), large_fields.Views()
+    for alias, tensor in outputs.items():
+        if tensor.datatype in ("FP32", "FP64") or (not typed and tensor.datatype != "BYTES"):
+            tensor = Tensor(tensor.datatype, tensor.shape, large_fields.placeholder(tensor.data, views))
+        response.outputs[alias].CopyFrom(tensor_proto.encode(tensor, typed=typed))
+    return large_fields.serialize(response, views, _LARGE_OUTPUTS)
