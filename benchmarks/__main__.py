@@ -18,6 +18,8 @@ SECTIONS = {
     "mosec": ("compare", "against_mosec"),
     "ray-serve": ("compare", "against_ray_serve"),
     "links": ("compare", "links"),
+    "nodes": ("nodes", "run"),
+    "budget": ("budget", "run"),
     "overload": ("overload", "run"),
     "footprint": ("footprint", "run"),
     "scaling": ("scaling", "run"),

@@ -1,6 +1,6 @@
-"""A simulation of one router with many instances: the real dispatcher, a fake clock, and measured costs.
+"""A simulation of one router with many instances: the real batcher, a fake clock, and measured costs.
 
-The dispatcher's own CPU time is measured as it runs. What a request and a batch cost a router beyond that comes
+The batcher's own CPU time is measured as it runs. What a request and a batch cost a router beyond that comes
 from a real server, before the simulation starts.
 """
 
@@ -14,7 +14,7 @@ from functools import partial
 import psutil
 import requests
 
-from benchmarks import servers
+from benchmarks.nodes import shoal_on, two_nodes
 from benchmarks.load import measure
 from benchmarks.turns import Plan
 from benchmarks.workloads import repository_of, tiny
@@ -32,7 +32,7 @@ _REQUESTS = 150_000
 
 
 class Simulation:
-    """There are enough closed-loop clients to fill every instance twice. The router does one thing at a time."""
+    """A router that does one thing at a time, with enough closed-loop clients to fill every instance twice."""
 
     def __init__(self, instances: int, request_s: float, batch_s: float) -> None:
         self.now = self.busy_s = self.dispatching_s = 0.0
@@ -48,7 +48,7 @@ class Simulation:
             self._at(0, self._submit)
 
     def run(self, requests: int) -> None:
-        """As in an event loop, all that is ready is handled, and then the dispatcher advances once."""
+        """As in an event loop, all that is ready is handled, and then the batcher advances once."""
         self.busy_s = self.dispatching_s = self.answered = self.batches = 0
         while self.answered < requests:
             turn_began = self.now = max(self.now, self._events[0][0])
@@ -94,8 +94,8 @@ class Simulation:
 
 
 def router_costs(seconds: float) -> tuple[float, float]:
-    """A router's CPU time for a request and for a batch over Ray calls, from runs with small and large batches."""
-    with repository_of("tiny") as repository, servers.shoal(repository, "--local-link=ray") as server:
+    """Measures a router's CPU time for a request and for a batch to another node, from runs with small and large batches."""
+    with repository_of("tiny") as repository, two_nodes() as cluster, shoal_on(cluster, repository, "far") as server:
         router = psutil.Process(requests.get(f"http://{server.http}/shoal/status").json()["routers"][0]["pid"])
 
         def totals() -> tuple[float, int, int]:
@@ -117,7 +117,7 @@ def run(plan: Plan) -> None:
     request_s, batch_s = router_costs(plan.seconds)
     print(f"Measured at a router: {request_s * 1e6:.0f} µs a request, and {batch_s * 1e6:.0f} µs a batch.\n")
     print(
-        "| Instances | Their capacity, req/s | Simulated req/s | Mean batch | Router busy | Dispatcher µs per request |"
+        "| Instances | Their capacity, req/s | Simulated req/s | Mean batch | Router busy | Batcher µs per request |"
     )
     print("|--:|--:|--:|--:|--:|--:|")
     for instances in (10, 100, 1000):

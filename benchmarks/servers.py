@@ -22,27 +22,31 @@ _START_S = 120
 
 @dataclass(frozen=True)
 class Server:
+    """A running server, with the processes whose CPU time and memory count as its own."""
+
     name: str
     http: str
     grpc: str
     process: psutil.Process
+    nodes: tuple[psutil.Process, ...] = ()
+    """The Ray nodes that it runs on, if it did not start them itself."""
 
     def processes(self) -> list[psutil.Process]:
-        return [self.process, *self.process.children(recursive=True)]
+        return [each for root in (self.process, *self.nodes) for each in (root, *root.children(recursive=True))]
 
     def cpu_seconds(self) -> float:
-        """With the children that have ended."""
+        """Includes the time of children that have ended."""
         return sum(self._each(lambda process: sum(process.cpu_times()[:4])))
 
     def pss_mib(self) -> float:
         return sum(self._each(lambda process: process.memory_full_info().pss)) / 2**20
 
     def private_mib(self) -> float:
-        """Unlike PSS, it does not move when other programs share the same libraries."""
+        """Unlike PSS, this does not change when other programs share the same libraries."""
         return sum(self._each(lambda process: (memory := process.memory_info()).rss - memory.shared)) / 2**20
 
     def descriptors(self) -> int:
-        """Without those of Ray's log monitor, which keeps up to 200 logs of ended workers open."""
+        """Leaves out those of Ray's log monitor, which keeps up to 200 logs of ended workers open."""
         return int(sum(self._each(lambda p: 0 if "log_monitor.py" in "".join(p.cmdline()) else p.num_fds())))
 
     def _each(self, read: Callable[[psutil.Process], float]) -> Iterator[float]:
@@ -52,15 +56,15 @@ class Server:
 
 
 def free_port() -> int:
-    """Below the ports that the kernel hands out, one of which Ray could be given before the server binds it."""
+    """Picks a port below the kernel's ephemeral range, in which Ray could take it before the server binds it."""
     while True:
         port = 20_000 + secrets.randbelow(10_000)
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
 
 
-def shoal(repository: Path, *flags: str, name: str = "Shoal") -> contextlib.AbstractContextManager[Server]:
-    return _start(name, [sys.executable, "-m", "shoal", "serve", "--metrics-port=0", *flags], None, repository)
+def shoal(repository: Path, *flags: str, name: str = "Shoal", environment: Mapping[str, str] | None = None) -> contextlib.AbstractContextManager[Server]:
+    return _start(name, [sys.executable, "-m", "shoal", "serve", "--metrics-port=0", *flags], environment, repository)
 
 
 def triton(repository: Path, *flags: str) -> contextlib.AbstractContextManager[Server]:

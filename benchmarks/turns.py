@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from benchmarks.load import Measurement
 
-HEADER = "| Case | Ratio | Server | req/s (min-max) | p50 ms | p99 ms | CPU µs |\n|---|--:|---|--:|--:|--:|--:|"
+HEADER = "| Case | Ratio (min-max) | Server | req/s (min-max) | p50 ms | p99 ms | CPU µs |\n|---|--:|---|--:|--:|--:|--:|"
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,7 @@ class Plan:
         *_, peer = runs.values()
         for name, own in runs.items():
             rates = [run.per_second for run in own]
-            ratios = [rate / other.per_second for rate, other in zip(rates, peer, strict=True)]
-            ratio = "" if own is peer else f"**{statistics.median(ratios):.2f}**"
+            ratio = "" if own is peer else spread_of_ratios(own, peer)
             print(
                 f"| {case} | {ratio} | {name} | "
                 f"{statistics.median(rates):,.0f} ({min(rates):,.0f}-{max(rates):,.0f}) | "
@@ -37,6 +36,12 @@ class Plan:
                 flush=True,
             )
             case = ""
+
+
+def spread_of_ratios(runs: list[Measurement], peer: list[Measurement]) -> str:
+    """Returns the median, the lowest and the highest of the rounds' ratios of throughput."""
+    ratios = [own.per_second / other.per_second for own, other in zip(runs, peer, strict=True)]
+    return f"**{statistics.median(ratios):.2f}** ({min(ratios):.2f}-{max(ratios):.2f})"
 
 
 def median(runs: list[Measurement], field: str) -> float:
