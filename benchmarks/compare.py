@@ -3,6 +3,7 @@
 import contextlib
 import re
 import time
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -47,7 +48,7 @@ def against_ray_serve(plan: Plan) -> None:
 
 
 def links(plan: Plan) -> None:
-    """The link that an instance on another node has, beside the local one."""
+    """Compares the Ray calls that stand in for a blocked port with the local socket."""
     with repository_of(*CASES) as repository:
         remote = servers.shoal(repository, "--local-link=ray", name="Ray calls")
         _compare(plan, CASES, remote, servers.shoal(repository, name="Unix socket"), only="HTTP")
@@ -72,7 +73,14 @@ def against_bare_runtime(plan: Plan) -> None:
 
 
 def sentences(plan: Plan) -> None:
-    """The sentences are those of this project's manual."""
+    case, load = sentences_load()
+    with repository_of("minilm") as repository, servers.shoal(repository) as shoal, servers.triton(repository) as peer:
+        print(HEADER)
+        plan.compare(case, {server.name: partial(load, server) for server in (shoal, peer)})
+
+
+def sentences_load() -> tuple[str, Callable[[servers.Server, float], Measurement]]:
+    """Returns the name of the case, and a function that loads a server with the sentences of this project's manual."""
     tokenizer = load_tokenizer()
     text = " ".join(page.read_text() for page in sorted(peers.ROOT.glob("docs/*.md")))
     found = re.findall(r"(?<=\. )[A-Z][a-z ,'\n]{10,}\.", text)[:200]
@@ -85,12 +93,8 @@ def sentences(plan: Plan) -> None:
             raise RuntimeError(f"a wrong reply: {answer}")
 
     lengths = [ids.size for ids in encoded]
-    with repository_of("minilm") as repository, servers.shoal(repository) as shoal, servers.triton(repository) as peer:
-        print(HEADER)
-        contenders = {s.name: partial(measure_varied, s, list(expected), check, 32) for s in (shoal, peer)}
-        plan.compare(
-            f"`minilm`, {len(found)} sentences of {min(lengths)} to {max(lengths)} tokens, HTTP, 32", contenders
-        )
+    case = f"`minilm`, {len(found)} sentences of {min(lengths)} to {max(lengths)} tokens, HTTP, 32"
+    return case, lambda server, seconds: measure_varied(server, list(expected), check, 32, seconds)
 
 
 def _compare(plan: Plan, models, *starts: contextlib.AbstractContextManager[servers.Server], only: str = "") -> None:

@@ -14,8 +14,8 @@ from functools import partial
 import psutil
 import requests
 
-from benchmarks.nodes import shoal_on, two_nodes
 from benchmarks.load import measure
+from benchmarks.nodes import shoal_on, two_nodes
 from benchmarks.turns import Plan
 from benchmarks.workloads import repository_of, tiny
 from shoal_cluster.core.reply import CallbackReply
@@ -116,9 +116,7 @@ def run(plan: Plan) -> None:
     gc.set_threshold(YOUNG_OBJECTS)
     request_s, batch_s = router_costs(plan.seconds)
     print(f"Measured at a router: {request_s * 1e6:.0f} µs a request, and {batch_s * 1e6:.0f} µs a batch.\n")
-    print(
-        "| Instances | Their capacity, req/s | Simulated req/s | Mean batch | Router busy | Batcher µs per request |"
-    )
+    print("| Instances | Their capacity, req/s | Simulated req/s | Mean batch | Router busy | Batcher µs per request |")
     print("|--:|--:|--:|--:|--:|--:|")
     for instances in (10, 100, 1000):
         simulation = Simulation(instances, request_s, batch_s)

@@ -63,7 +63,9 @@ def free_port() -> int:
             return port
 
 
-def shoal(repository: Path, *flags: str, name: str = "Shoal", environment: Mapping[str, str] | None = None) -> contextlib.AbstractContextManager[Server]:
+def shoal(
+    repository: Path, *flags: str, name: str = "Shoal", environment: Mapping[str, str] | None = None
+) -> contextlib.AbstractContextManager[Server]:
     return _start(name, [sys.executable, "-m", "shoal", "serve", "--metrics-port=0", *flags], environment, repository)
 
 

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 from benchmarks.load import Measurement
 
-HEADER = "| Case | Ratio (min-max) | Server | req/s (min-max) | p50 ms | p99 ms | CPU µs |\n|---|--:|---|--:|--:|--:|--:|"
+HEADER = (
+    "| Case | Ratio (min-max) | Server | req/s (min-max) | p50 ms | p99 ms | CPU µs |\n|---|--:|---|--:|--:|--:|--:|"
+)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from shoal.protocols.kserve import grpc_codec, http_codec
 from shoal.protocols.kserve.shared_memory import Regions
 from shoal.protocols.tf_serving import rest_api, rest_predict, rest_tensors, serving_api
 from shoal.transports.http_routes import parse_json
-from shoal_cluster.backends.tensorflow.turns import Turns
+from shoal_cluster.backends.tensorflow.turns import TurnAssembler
 from shoal_cluster.config import signatures
 from shoal_cluster.core import tensor_proto
 from shoal_cluster.core.errors import Code, ShoalError
@@ -100,7 +100,7 @@ def tf_rest(data):
 
 
 def split_stream(data):
-    turns = Turns(SPEC, MAX_BYTES, lambda size_bytes: None)
+    turns = TurnAssembler(SPEC, MAX_BYTES, lambda size_bytes: None)
     for message in data.split(SEPARATOR):
         if turn := turns.add(serving_pb2.PredictRequest.FromString(message)):
             check_validates_and_serializes(turn.assemble(SPEC).request)

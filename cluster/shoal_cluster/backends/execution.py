@@ -2,7 +2,8 @@
 
 import threading
 
-from shoal_cluster.core.request import Result
+from shoal_cluster.core.request import Response, Result
+from shoal_cluster.core.tensors import Tensor
 
 
 class Execution:
@@ -24,6 +25,8 @@ class BufferedExecution(Execution):
         self._finals = threading.Semaphore(0)
 
     def emit(self, index: int, result: Result) -> None:
+        if isinstance(result, Response):  # The model may reuse its arrays for the next response.
+            result.outputs = {name: Tensor(t.datatype, t.shape, bytes(t.data)) for name, t in result.outputs.items()}
         self._results[index].append(result)
         if result.final:
             self._finals.release()

@@ -26,6 +26,8 @@ def join(
         pieces = [tensor.data for tensor in tensors]
         if allocate and first.datatype != "BYTES":
             arrays[name] = join_into(allocate(sum(map(len, pieces))), first.datatype, shape, pieces)
+        elif len(requests) == 1:
+            arrays[name] = first.with_shape(shape).take_array()
         else:
             arrays[name] = join_array(first.datatype, shape, pieces)
     for entry in spec.config.batch_input:
@@ -38,7 +40,7 @@ def join(
 
 def split(spec: ModelSpec, requests: Sequence[Request], name: str, value: object) -> list[Tensor]:
     try:
-        whole = Tensor.from_array(array := np.asarray(value))
+        whole = Tensor.view_of(array := np.asarray(value))
     except (TypeError, ValueError) as error:
         raise ModelError(f"output {name!r}: {error}") from None
     if source := spec.scattered.get(name):

@@ -66,10 +66,6 @@ class Runner:
 
     complaint = unhealthy_reason
 
-    @property
-    def lookahead(self) -> Prefetcher | None:
-        return self.prefetcher
-
     def fetch_inputs(self, request: Request) -> Failure | None:
         """Fetches the inputs that are in the object store. If it returns a failure, the request must not be run."""
         try:

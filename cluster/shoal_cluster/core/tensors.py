@@ -67,11 +67,11 @@ class Tensor(msgspec.Struct, array_like=True, omit_defaults=True, frozen=True, g
         return cls(datatype, array.shape, data)
 
     @classmethod
-    def view_of(cls, array: Array) -> "Tensor":
+    def view_of(cls, array: Array, datatype: str = "") -> "Tensor":
         """Shares the memory of a large array, which must not change until the tensor has been sent or copied."""
         if array.nbytes < LARGE_BYTES or array.dtype not in _DATATYPES or array.dtype.hasobject:
-            return cls.from_array(array)
-        return cls(_DATATYPES[array.dtype], array.shape, array.ravel().view(np.uint8).data)
+            return cls.from_array(array, datatype)
+        return cls(_DATATYPES[array.dtype], array.shape, np.asarray(array).ravel().view(np.uint8).data)
 
     @classmethod
     def zeros(cls, datatype: str, shape: Shape) -> "Tensor":

@@ -59,13 +59,13 @@ class StatelessService:
                 channel.send(Waiting(run.batch))
             self._stage.add(channel, run, now)
             if self._stage.running:
-                self._look_ahead()
+                self._prefetch()
         self._thread.submit(self._run_next)
 
-    def _look_ahead(self) -> None:
-        if self._runner.lookahead and self._stage:
+    def _prefetch(self) -> None:
+        if self._runner.prefetcher and self._stage:
             requests = self._stage.most_urgent().run.requests
-            self._runner.lookahead.expect([request for request in requests if isinstance(request, Request)])
+            self._runner.prefetcher.expect([request for request in requests if isinstance(request, Request)])
 
     def _forget(self, channel: Channel) -> None:
         with self._lock:
@@ -78,7 +78,7 @@ class StatelessService:
             if not self._stage:
                 return
             batches = self._stage.take()
-            self._look_ahead()
+            self._prefetch()
         began, members, requests = monotonic(), [], []
         results: dict[Staged[Channel], list[Result | None]] = {}
         for staged in batches:

@@ -110,7 +110,7 @@ class SavedModelBackend(ArrayBackend):
         first = requests[0]
         subgraph = self._graph.subgraph(tuple(first.inputs), first.outputs)
         if len(requests) == 1:
-            fetched = subgraph([tensor.to_array() for tensor in first.inputs.values()])
+            fetched = subgraph([tensor.take_array() for tensor in first.inputs.values()])
             return [Response(dict(zip(first.outputs, map(to_tensor, fetched), strict=True)))]
         edges = list(itertools.accumulate(map(self.spec.rows_in, requests), initial=0))
         fetched = subgraph(

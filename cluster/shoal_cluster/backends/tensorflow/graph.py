@@ -65,7 +65,7 @@ class Subgraph:
 def to_tensor(array: Array) -> Tensor:
     if array.dtype not in _DATATYPES:
         raise Unsupported(f"a tensor of {array.dtype} cannot be sent; fetch a plain one")
-    return Tensor.from_array(array, _DATATYPES[array.dtype])
+    return Tensor.view_of(array, _DATATYPES[array.dtype])
 
 
 @contextlib.contextmanager

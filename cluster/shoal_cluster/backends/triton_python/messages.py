@@ -37,6 +37,7 @@ class TritonError:
     def __init__(self, message: object = "", code: Code = Code.INTERNAL) -> None:
         self._message = str(message)
         self._code = Code(code)
+        self._failure: Failure | None = None  # A model that passes on a call's error passes on all that it says.
 
     def __str__(self) -> str:
         return self._message
@@ -119,7 +120,9 @@ class InferenceResponse:
     @classmethod
     def of(cls, result: Result) -> "InferenceResponse":
         if isinstance(result, Failure):
-            return cls(error=TritonError(result.message, result.code))
+            error = TritonError(result.message, result.code)
+            error._failure = result
+            return cls(error=error)
         return cls(
             [Tensor(name, tensor.to_array()) for name, tensor in result.outputs.items()], None, result.parameters
         )
@@ -138,9 +141,9 @@ class InferenceResponse:
 
     def to_result(self) -> Result:
         if self._error is not None:
-            code = self._error.code() if isinstance(self._error, TritonError) else Code.INTERNAL
-            return Failure.from_text(code, str(self._error))
-        outputs = {tensor._name: tensors.Tensor.from_array(tensor._array) for tensor in self._tensors}
+            error = self._error if isinstance(self._error, TritonError) else TritonError(self._error)
+            return error._failure or Failure.from_text(error.code(), error.message())
+        outputs = {tensor._name: tensors.Tensor.view_of(tensor._array) for tensor in self._tensors}
         return Response(outputs, self._parameters)
 
 

@@ -9,7 +9,7 @@ from shoal.protocols.tf_serving.service import Service, scope_of
 from shoal.transports.grpc_methods import StreamCall, abort_with
 from shoal_cluster.backends.tensorflow import splitting
 from shoal_cluster.backends.tensorflow.tasks import resolved
-from shoal_cluster.backends.tensorflow.turns import Turn, Turns, require_not_cancelled
+from shoal_cluster.backends.tensorflow.turns import Turn, TurnAssembler, require_not_cancelled
 from shoal_cluster.core import tensor_proto
 from shoal_cluster.core.errors import DeadlineExceeded, FailedPrecondition, TooLarge
 from shoal_cluster.core.tensors import Tensor
@@ -40,7 +40,7 @@ class PredictStream:
         self._memory = memory
         self._call = call
         self._held = 0
-        self._assembler: Turns | None = None
+        self._assembler: TurnAssembler | None = None
         self._ready: asyncio.Queue[Turn | None] = asyncio.Queue()
         self._idle: asyncio.Timeout | None = None
         self._task = spawn(self._serve())
@@ -71,12 +71,12 @@ class PredictStream:
             self._fail(error)
         self._ready.put_nowait(None)
 
-    def _begin(self, message: pb.PredictRequest) -> Turns:
+    def _begin(self, message: pb.PredictRequest) -> TurnAssembler:
         """Resolves the model from the first message. The stream then stays on that version."""
         self._served: ServedModel = self._service.resolve(message.model_spec)
         self._scope = scope_of(message.model_spec)
         self._single = message.predict_streamed_options.return_single_response
-        self._assembler = Turns(self._served.spec, self._settings.grpc_max_input_size, self._reserve)
+        self._assembler = TurnAssembler(self._served.spec, self._settings.grpc_max_input_size, self._reserve)
         return self._assembler
 
     def _fail(self, error: Exception) -> None:
