@@ -94,7 +94,7 @@ class Simulation:
 
 
 def router_costs(seconds: float) -> tuple[float, float]:
-    """Measures a router's CPU time for a request and for a batch to another node, from runs with small and large batches."""
+    """Measures a router's CPU time for a request and for a batch to another node, with small and large batches."""
     with repository_of("tiny") as repository, two_nodes() as cluster, shoal_on(cluster, repository, "far") as server:
         router = psutil.Process(requests.get(f"http://{server.http}/shoal/status").json()["routers"][0]["pid"])
 

@@ -10,7 +10,7 @@ from shoal_cluster.backends.tensorflow.prediction import Prediction
 from shoal_cluster.config import signatures
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core import tensor_proto
-from shoal_cluster.core.errors import FailedPrecondition, InvalidRequest
+from shoal_cluster.core.errors import Cancelled, FailedPrecondition, InvalidRequest
 from shoal_cluster.core.tensors import Tensor, check_string_count, fits
 from shoal_protos.serving_pb2 import PredictRequest, StreamOptions
 from shoal_protos.tensorflow_pb2 import Signature
@@ -124,3 +124,8 @@ class TurnAssembler:
     def _charge(self, turn: Turn, size_bytes: int) -> None:
         self._reserve(size_bytes + _MESSAGE_BYTES)
         turn.size_bytes += size_bytes + _MESSAGE_BYTES
+
+
+def require_not_cancelled(message: PredictRequest) -> None:
+    if message.predict_streamed_options.request_state == StreamOptions.CANCEL:
+        raise Cancelled("the client cancelled the stream")
