@@ -1,225 +1,242 @@
-"""The controller's actor. Errors that are meant for a client are returned, so that Ray does not wrap them."""
+"""The controller's actor: the calls that it answers, and the background work that it runs."""
 
 import asyncio
 import contextlib
-import logging
 import os
-import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import ray
 
-from shoal_cluster.controller import uploads, views
-from shoal_cluster.controller.checkpoint import Checkpoint, Checkpoints, Deployment
-from shoal_cluster.controller.metrics import Share, share_of
+from shoal_cluster.controller import uploads
+from shoal_cluster.controller.checkpoint import (
+    Checkpoint,
+    CheckpointStore,
+    Deployment,
+    record_format,
+    require_same_format,
+    unpack_deployment,
+)
+from shoal_cluster.controller.clock import now
+from shoal_cluster.controller.model_list import ModelList
 from shoal_cluster.controller.model_manager import ModelManager
-from shoal_cluster.controller.roster import Roster
-from shoal_cluster.controller.supervisor import Supervisor
+from shoal_cluster.controller.periodic import repeat
+from shoal_cluster.controller.plan import views
+from shoal_cluster.controller.plan.metrics import EndpointMetrics, endpoint_metrics
+from shoal_cluster.controller.plan.planner import Planner
+from shoal_cluster.controller.plan.state import ClusterState
+from shoal_cluster.controller.reconciler import Reconciler
 from shoal_cluster.core.errors import ConfigError, ShoalError
+from shoal_cluster.core.formats import require_version, unpack
 from shoal_cluster.core.live_settings import LiveSettings, TraceConfig
 from shoal_cluster.core.logs import apply_log_settings
-from shoal_cluster.core.settings import Settings
+from shoal_cluster.core.packed_settings import PackedSettings
 from shoal_cluster.repository.listing import File
-from shoal_cluster.runtime.actors import kill_remaining_actors, start_actor
-from shoal_cluster.runtime.kv import KeyValueStore
+from shoal_cluster.runtime.actors import CONTROLLER, find_actor, start_actor
 from shoal_cluster.runtime.process import prepare_process, spawn
-from shoal_cluster.scheduling.routing_table import IndexEntry, Report, RoutingTable
+from shoal_cluster.runtime.subscription import pack_answer
+from shoal_cluster.scheduling.routing_table import IndexEntry, SyncRequest, SyncResponse
 from shoal_cluster.scheduling.statistics import Statistics
 
 _FIRST_ROUTER_WAIT_S = 120
-_log = logging.getLogger(__name__)
+_NODE_LIST_WAIT_S = 0.5
+_ON_REQUEST = "a client asked for it"
 
 
 def start_controller(deployment: Deployment) -> Any:
-    """Returns the server's controller, starting it if there is none. Calls to it outlast its restarts."""
-    return start_actor(
-        Controller,
-        deployment.settings.name,
-        "controller",
-        deployment,
-        max_restarts=-1,
-        max_task_retries=-1,
-        **deployment.where_built(),
-    )
+    """Returns the server's controller, starting it if there is none. Calls to it outlast its restarts.
+
+    Raises FormatMismatch if the controller that runs is of another release.
+    """
+    server = deployment.settings.name
+    if controller := find_actor(server, CONTROLLER):
+        require_same_format(server)
+        return controller
+    record_format(server)
+    options = {"max_restarts": -1, "max_task_retries": -1, **deployment.where_built()}
+    return start_actor(Controller, server, CONTROLLER, deployment.pack(), **options)
 
 
 class Controller:
-    async def __init__(self, deployment: Deployment) -> None:  # type: ignore[misc]
-        prepare_process("controller", deployment.settings.live_settings().logs)
-        self._store = KeyValueStore(deployment.settings.name)
-        checkpoints = Checkpoints(self._store)
-        self._state = await checkpoints.load() or Checkpoint(
-            deployment, live_settings=deployment.settings.live_settings()
-        )
+    """The one actor of a server that knows what should run. Subscribers reach its other methods through `call`."""
+
+    async def __init__(self, packed_deployment: bytes) -> None:  # type: ignore[misc]
+        settings = unpack_deployment(packed_deployment).settings
+        prepare_process("controller", settings.live_settings().logs)
+        self._checkpoints = CheckpointStore(settings.name)
+        fresh = Checkpoint(packed_deployment, ClusterState(live_settings=settings.live_settings()))
+        self._checkpoint = await self._checkpoints.load() or fresh
+        self._deployment = unpack_deployment(self._checkpoint.deployment)
+        self._state = self._checkpoint.state
         apply_log_settings(self._state.live_settings.logs)
-        self._supervisor = Supervisor(self._state, checkpoints)
-        self._subscribers = self._supervisor.subscribers
-        self._library = ModelManager(self._supervisor)
-        self._roster = Roster(self._library, self._state)
+        self._planner = Planner(self._state, self._deployment.settings, now())
+        self._reconciler = Reconciler(self._planner, self._checkpoint, self._checkpoints)
+        self._models = ModelManager(self._reconciler, self._checkpoint)
+        self._model_list = ModelList(self._models, self._checkpoint)
         self._configuring = asyncio.Lock()
-        await self._supervisor.fleet.adopt()
-        await self._supervisor.stores.adopt()
-        self._tasks = [spawn(self._supervisor.run()), spawn(self._poll()), spawn(self._roster.follow())]
-        spawn(self._end_with_application())
+        self._routers_due = now() if self._state.counted else now() + _FIRST_ROUTER_WAIT_S
+        await self._reconciler.adopt()
+        self._tasks = self._start_background_work()
+        spawn(repeat("looking for the Serve application", self._end_with_application, lambda: 1))
 
     def __repr__(self) -> str:
         return "controller"
 
+    async def call(self, version: int, method: str, *arguments: object) -> bytes:
+        """Runs a method and packs its result or error. Every release must keep this signature."""
+        try:
+            require_version(version, "the caller")
+            return pack_answer(await getattr(self, method)(*arguments))
+        except ShoalError as error:
+            return pack_answer(error)
+
     async def configure(self, deployment: Deployment, application: str) -> ShoalError | None:
-        """Applies a deployment once, unless a later one has been applied, and says how its start-up went."""
-        state = self._state
+        """Applies a deployment once, unless a later one has been applied. Returns the error of its start-up."""
+        checkpoint = self._checkpoint
         async with self._configuring:
-            if state.application not in ("", application):
+            if checkpoint.application not in ("", application):
                 return ConfigError(
-                    f"the Serve application {state.application!r} is already a Shoal server named "
+                    f"the Serve application {checkpoint.application!r} is already a Shoal server named "
                     f"{deployment.settings.name!r}; give this one another `name`"
                 )
-            state.application = application
-            if deployment.built_at < state.deployment.built_at:
+            checkpoint.application = application
+            if deployment.built_at < self._deployment.built_at:
                 return None
-            if deployment.built_at > state.deployment.built_at or state.startup_error is None:
-                state.deployment, state.startup_error = deployment, None
+            if deployment.built_at > self._deployment.built_at or checkpoint.startup_error is None:
+                self._deployment, self._planner.settings = deployment, deployment.settings
+                checkpoint.deployment, checkpoint.startup_error = deployment.pack(), None
                 self._set_live_settings(deployment.settings.live_settings())
-                errors = await self._roster.start() or await self._library.start()
-                state.startup_error = "\n".join(errors) if deployment.settings.exit_on_error else ""
-            return ConfigError(state.startup_error) if state.startup_error else None
+                errors = await self._model_list.start() or await self._models.start()
+                checkpoint.startup_error = "\n".join(errors) if deployment.settings.exit_on_error else ""
+                self._reconciler.wake()
+            return ConfigError(checkpoint.startup_error) if checkpoint.startup_error else None
 
-    async def sync(self, subscriber: str, report: Report, roll_call: int) -> tuple[RoutingTable | None, int]:
-        return await self._subscribers.sync(subscriber, report, roll_call)
+    async def sync(self, request: bytes) -> SyncResponse:
+        return await self._reconciler.sync(unpack(request, SyncRequest, "a subscriber"))
+
+    async def leave(self, request: bytes) -> None:
+        self._reconciler.leave(unpack(request, SyncRequest, "a subscriber"))
 
     async def serial(self) -> int:
-        """Of routes that reflect every load that has returned."""
+        """Returns the serial of a routing table that reflects every load that has returned."""
         return self._state.serial - 1
 
-    async def leave(self, subscriber: str, report: Report) -> None:
-        self._subscribers.note_counts(subscriber, report)
-        self._subscribers.leave(subscriber)
-
     async def need_stores(self) -> None:
-        self._state.needs_stores = True
-        self._supervisor.wake()
+        self._planner.stores.require()
+        self._reconciler.wake()
 
-    async def settings(self) -> Settings:
-        return self._state.deployment.settings
+    async def settings(self) -> PackedSettings:
+        return PackedSettings(self._deployment.settings)
 
-    async def load(self, model: str, override: str | None) -> ShoalError | None:
-        return await self._manage(model, lambda: self._library.load(model, override))
+    async def load(self, model: str, override: str | None) -> None:
+        self._models.require_explicit_mode(model)
+        await self._models.load(model, _ON_REQUEST, override)
 
-    async def load_class(self, model: str, config: str, pickled: bytes) -> ShoalError | None:
+    async def load_class(self, model: str, config: str, pickled: bytes) -> None:
         """Only a Ray driver can call this, and it could run any code anyway."""
-        return await self._manage(None, lambda: self._library.load_files(model, uploads.class_files(config, pickled)))
+        await self._models.load_files(model, uploads.class_files(config, pickled))
 
-    async def load_upload(self, model: str, config: str, files: dict[str, bytes]) -> ShoalError | None:
-        return await self._manage(
-            model, lambda: self._library.load_files(model, uploads.uploaded_files(model, config, files))
-        )
+    async def load_upload(self, model: str, config: str, files: dict[str, bytes]) -> None:
+        self._models.require_explicit_mode(model)
+        await self._models.load_files(model, uploads.uploaded_files(model, config, files))
 
-    async def unload(self, model: str, dependents: bool) -> ShoalError | None:
-        return await self._manage(model, lambda: self._library.unload(model, dependents=dependents))
+    async def unload(self, model: str, dependents: bool) -> None:
+        self._models.require_explicit_mode(model)
+        await self._models.unload(model, _ON_REQUEST, dependents=dependents)
 
-    async def replace_list(self, config: bytes) -> ShoalError | None:
-        return await self._manage(None, lambda: self._roster.replace_on_request(config))
+    async def replace_list(self, config: bytes) -> None:
+        await self._model_list.replace_on_request(config)
 
     async def index(self) -> list[IndexEntry]:
-        entries = views.index(self._state, self._supervisor.fleet.failures)
+        entries = views.index(self._state, self._planner.instances.failures)
         with contextlib.suppress(ConfigError):
-            entries += map(IndexEntry, (await self._library.names()).keys() - {entry.name for entry in entries})
+            entries += map(IndexEntry, (await self._models.find()).keys() - {entry.name for entry in entries})
         return sorted(entries, key=lambda entry: entry.name)
 
     async def statistics(self, without: str) -> Statistics:
-        await self._subscribers.refresh()
-        return self._subscribers.statistics(without)
+        await self._reconciler.refresh_reports()
+        return self._planner.subscribers.statistics(without)
 
     async def status(self) -> dict[str, Any]:
-        await self._subscribers.refresh()
-        entries, subscribers = await self.index(), self._subscribers
+        nodes_listed = spawn(self._reconciler.check_nodes())
+        await self._reconciler.refresh_reports()
+        await asyncio.wait([nodes_listed], timeout=_NODE_LIST_WAIT_S)  # It does not return while the head is down.
+        entries, subscribers, settings = await self.index(), self._planner.subscribers, self._deployment.settings
         status = views.status(
-            self._state, entries, self._supervisor.nodes, subscribers.reports(), subscribers.statistics()
+            self._state, settings, entries, self._reconciler.nodes, subscribers.reports(), subscribers.statistics()
         )
         return status | {"controller": {"node": ray.get_runtime_context().get_node_id(), "pid": os.getpid()}}
 
-    async def share_of_metrics(self, node: str, address: str) -> Share:
-        await self._subscribers.refresh()
-        return share_of(self._state, self._subscribers.reports(), node, address)
+    async def metrics(self, subscriber: str, node: str, address: str) -> EndpointMetrics:
+        await self._reconciler.refresh_reports()
+        return endpoint_metrics(self._state, self._planner.subscribers.reports(), node, address, without=subscriber)
 
-    async def tune(self, part: str, model: str, changes: Mapping[str, Any]) -> LiveSettings | ShoalError:
+    async def change_live_settings(self, part: str, model: str, changes: Mapping[str, Any]) -> LiveSettings:
         """Returns once every router has the changes."""
-        live_settings, config = (
-            self._state.live_settings,
-            TraceConfig.parse(self._state.deployment.settings.trace_config),
-        )
-        try:
-            self._set_live_settings(
-                live_settings.with_logs(changes)
-                if part == "logs"
-                else live_settings.with_traces(model, changes, config)
-            )
-        except ShoalError as error:
-            return error
-        await self._supervisor.settle()
+        before = self._state.live_settings
+        if part == "logs":
+            self._set_live_settings(before.with_logs(changes))
+        else:
+            config = TraceConfig.parse(self._deployment.settings.trace_config)
+            self._set_live_settings(before.with_traces(model, changes, config))
+        await self._reconciler.propagate()
         return self._state.live_settings
 
-    async def read_chunk(self, revision: str, file: File, offset: int) -> bytes | ShoalError:
-        try:
-            return await asyncio.to_thread(self._library.read_chunk, revision, file, offset)
-        except ShoalError as error:
-            return error
+    async def read_chunk(self, revision: str, file: bytes, offset: int) -> bytes:
+        return await asyncio.to_thread(self._models.read_chunk, revision, unpack(file, File, "an instance"), offset)
 
     async def delete_application(self) -> None:
-        spawn(asyncio.to_thread(_delete_application, self._state.application))
+        spawn(asyncio.to_thread(_delete_application, self._checkpoint.application))
 
     async def shut_down(self) -> None:
         """Unloads every model and forgets the server. The caller then kills this actor."""
         for task in self._tasks:
             task.cancel()
-        await self._supervisor.stop_everything()
-        await asyncio.to_thread(kill_remaining_actors, self._state.deployment.settings.name)
-        uploads.keep_only(self._state.deployment.settings.name, ())
-        for key in await self._store.keys(""):
-            await self._store.delete(key)
+        await self._reconciler.stop_everything()
+        uploads.keep_only(self._deployment.settings.name, ())
+        await self._checkpoints.clear()
+
+    def _start_background_work(self) -> list[asyncio.Task[Any]]:
+        def period_s(setting: str) -> float:
+            started = self._checkpoint.startup_error is not None
+            return getattr(self._deployment.settings, setting) if started else 0
+
+        def poll_period_s() -> float:
+            return period_s("repository_poll_secs") if self._deployment.settings.model_control_mode == "poll" else 0
+
+        models, listed = self._models, self._model_list
+        loops = [
+            self._reconciler.run(),
+            repeat("scanning the model repository", models.poll, poll_period_s),
+            repeat(
+                "reading the model list", listed.reread_file, lambda: period_s("model_config_file_poll_wait_seconds")
+            ),
+            repeat(
+                "scanning the listed models",
+                listed.load_new_versions,
+                lambda: period_s("file_system_poll_wait_seconds"),
+            ),
+            repeat("releasing the files of unloaded models", models.release_unwanted_files, lambda: 1),
+        ]
+        return list(map(spawn, loops))
 
     def _set_live_settings(self, live_settings: LiveSettings) -> None:
-        self._state.live_settings = live_settings
+        self._planner.set_live_settings(live_settings)
         apply_log_settings(live_settings.logs)
-
-    async def _manage(self, model: str | None, action: Callable[[], Awaitable[None]]) -> ShoalError | None:
-        try:
-            if model is not None:
-                self._library.require_explicit_mode(model)
-            await action()
-        except ShoalError as error:
-            return error
-        return None
-
-    async def _poll(self) -> None:
-        polled = time.monotonic()
-        while True:
-            settings = self._state.deployment.settings
-            await asyncio.sleep(min(settings.repository_poll_secs, 1))
-            self._library.release_unwanted()
-            due = time.monotonic() >= polled + settings.repository_poll_secs
-            if due and settings.model_control_mode == "poll" and self._state.startup_error is not None:
-                try:
-                    await self._library.poll()
-                except ConfigError as error:
-                    _log.warning("%s; the loaded models stay as they are", error)
-                polled = time.monotonic()
+        self._reconciler.instances.ping_soon()
+        self._reconciler.wake()
 
     async def _end_with_application(self) -> None:
         """Serve tells nobody that an application was deleted, and its routers also leave for other reasons."""
-        began, had_router = time.monotonic(), bool(self._state.counted)
-        while True:
-            await asyncio.sleep(1)
-            if any(report.about.get("role") == "router" for report in self._subscribers.reports()):
-                had_router = True
-            elif had_router or time.monotonic() > began + _FIRST_ROUTER_WAIT_S:
-                with contextlib.suppress(Exception):  # Not knowing is no reason to stop.
-                    if not await asyncio.to_thread(_application_exists, self._state.application):
-                        break
-        await self._configuring.acquire()  # A new deployment waits for this actor to die, then starts another.
-        await self.shut_down()
-        ray.kill(ray.get_runtime_context().current_actor)
+        if any(report.about.get("role") == "router" for report in self._planner.subscribers.reports()):
+            self._routers_due = now()
+        elif now() > self._routers_due and not await asyncio.to_thread(
+            _application_exists, self._checkpoint.application
+        ):
+            async with self._configuring:  # A new deployment waits for this actor to die, then starts another.
+                await self.shut_down()
+                ray.kill(ray.get_runtime_context().current_actor)
+                await asyncio.Event().wait()
 
 
 def _application_exists(name: str) -> bool:

@@ -1,19 +1,25 @@
-"""All that the controller must remember across its own death."""
+"""What the controller keeps in Ray's key-value store, and how a server of another release is recognised there."""
 
+import asyncio
+import logging
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
-from shoal_cluster.controller.catalog import Catalog
-from shoal_cluster.controller.reconcile import Member
-from shoal_cluster.core.live_settings import LiveSettings
+from shoal_cluster.controller.plan.state import ClusterState
+from shoal_cluster.core.formats import FormatMismatch, pack, unpack
+from shoal_cluster.core.packed_settings import settings_from_fields, settings_to_fields
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.core.tokens import Tokens
+from shoal_cluster.runtime import ray_internals
+from shoal_cluster.runtime.actors import kill_remaining_actors, ray_namespace
 from shoal_cluster.runtime.kv import KeyValueStore
-from shoal_cluster.runtime.ray_internals import HEAD_RESOURCE
-from shoal_cluster.scheduling.statistics import Statistics
 
-_KEY = "controller"
+# Every release must use these two keys, or it would not notice the others.
+_CHECKPOINT_KEY = "controller"
+_FORMAT_KEY = "format"
+_log = logging.getLogger(__name__)
 
 
 class Deployment(msgspec.Struct, frozen=True):
@@ -22,59 +28,89 @@ class Deployment(msgspec.Struct, frozen=True):
     settings: Settings
     built_at: float
     node_id: str
-    """Where it was built, and so where its local paths are sure to exist."""
+    """The node on which it was built, and so on which its local paths are sure to exist."""
     on_head: bool
     tokens: Tokens = Tokens()
 
     def where_built(self) -> dict[str, Any]:
-        """Actor options for that node, or for any other once it is gone."""
+        """Returns actor options for that node, or for any other once it is gone."""
         if self.on_head:  # A new head has this resource too, and a node that has only just joined cannot ignore it.
-            return {"resources": {HEAD_RESOURCE: 0.001}}
+            return {"resources": {ray_internals.HEAD_RESOURCE: 0.001}}
         return {"label_selector": {"ray.io/node-id": self.node_id}, "fallback_strategy": [{"label_selector": {}}]}
 
+    def pack(self) -> bytes:
+        return pack(msgspec.structs.asdict(self) | {"settings": settings_to_fields(self.settings)})
 
-class StoreRecord(msgspec.Struct):
-    node_id: str
-    grace_ends: float
-    """Until then, its silence is taken for start-up."""
-    pid: int = 0
-    socket_path: str = ""
-    leave_serial: int = 0
+    def __reduce__(self) -> tuple[Callable[[bytes], "Deployment"], tuple[bytes]]:
+        """Ray and Serve pickle their arguments. This makes the pickle carry versioned msgpack."""
+        return unpack_deployment, (self.pack(),)
+
+
+def unpack_deployment(data: bytes) -> Deployment:
+    """Processes of other releases call this by name, so it must keep its name and its module."""
+    fields = unpack(data, dict[str, Any], "the deployment")
+    return msgspec.convert(fields | {"settings": settings_from_fields(fields["settings"])}, Deployment)
 
 
 class Checkpoint(msgspec.Struct):
-    deployment: Deployment
+    """Everything that the controller must remember across its own death."""
+
+    deployment: bytes
+    """The packed deployment that is in force."""
+    state: ClusterState
     application: str = ""
     startup_error: str | None = None
-    """None until the deployment's first loads have ended."""
-    serial: int = 1
-    """Of the next routes to be published."""
-    catalog: Catalog = msgspec.field(default_factory=Catalog)
-    members: dict[str, Member] = {}
-    stores: dict[str, StoreRecord] = {}
+    """It is None until the deployment's first loads have ended."""
     uploads: dict[str, str] = {}
-    """The folders of the models that scripts and clients handed in."""
+    """The folders of the models that scripts and clients have uploaded."""
     listed: dict[str, bytes] = {}
-    """The entries of TensorFlow Serving's list of models, by name."""
-    needs_stores: bool = False
-    counted: dict[str, tuple[str, Statistics]] = {}
-    """By subscriber, each with its node."""
-    departed: dict[str, Statistics] = {}
-    """Of former subscribers, by node, or under "" once that is gone too."""
-    restarts: dict[str, int] = {}
-    live_settings: LiveSettings = LiveSettings()
+    """The entries of TensorFlow Serving's model list, by name."""
 
 
-class Checkpoints:
-    def __init__(self, store: KeyValueStore) -> None:
-        self._store = store
+def record_format(server: str) -> None:
+    """Records that the controller which is about to start is of this release."""
+    ray_internals.kv_put(ray_namespace(server), _FORMAT_KEY, pack(None), True)
+
+
+def require_same_format(server: str) -> None:
+    """Raises FormatMismatch if a running server is of another release, whose controller it is not safe to call."""
+    namespace = ray_namespace(server)
+    # A release without format versions is recognised by its checkpoint.
+    if data := ray_internals.kv_get(namespace, _FORMAT_KEY) or ray_internals.kv_get(namespace, _CHECKPOINT_KEY):
+        unpack(data, msgspec.Raw, f"the running server {server!r}")
+
+
+class CheckpointStore:
+    """Reads and writes one server's checkpoint."""
+
+    def __init__(self, server: str) -> None:
+        self._server = server
+        self._store = KeyValueStore(server)
         self._saved = b""
 
     async def load(self) -> Checkpoint | None:
-        data = await self._store.get(_KEY)
-        return msgspec.msgpack.decode(data, type=Checkpoint) if data else None
+        """A checkpoint that this release cannot read is deleted, together with the actors that it describes."""
+        if not (data := await self._store.get(_CHECKPOINT_KEY)):
+            return None
+        try:
+            return unpack(data, Checkpoint, "the checkpoint")
+        except (FormatMismatch, msgspec.DecodeError):
+            _log.warning(
+                "server %r was left behind by another release of Shoal; its actors are stopped, its open sequences "
+                "are lost, and its models load afresh",
+                self._server,
+            )
+        await self.clear(keep=_FORMAT_KEY)
+        return None
 
     async def save(self, checkpoint: Checkpoint) -> None:
-        if (data := msgspec.msgpack.encode(checkpoint)) != self._saved:
-            await self._store.put(_KEY, data)
+        if (data := pack(checkpoint)) != self._saved:
+            await self._store.put(_CHECKPOINT_KEY, data)
             self._saved = data
+
+    async def clear(self, keep: str = "") -> None:
+        """Kills every actor of the server but its controller, and deletes its keys."""
+        await asyncio.to_thread(kill_remaining_actors, self._server)
+        for key in await self._store.keys(""):
+            if key != keep:
+                await self._store.delete(key)

@@ -1,17 +1,28 @@
 """The management calls that routers and driver scripts make to the controller."""
 
+import asyncio
 import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from shoal_cluster.controller.metrics import Share
+from shoal_cluster.controller.checkpoint import require_same_format
+from shoal_cluster.controller.plan.metrics import EndpointMetrics, with_own_counts, without_controller
 from shoal_cluster.core.errors import Unavailable
 from shoal_cluster.core.live_settings import LiveSettings
+from shoal_cluster.core.settings import Settings
 from shoal_cluster.routing.gateway import Gateway
 from shoal_cluster.scheduling.routing_table import IndexEntry
 from shoal_cluster.scheduling.statistics import Counts, Statistics, add_statistics
 
 _QUERY_TIMEOUT_S = 3
+_RECHECK_TIMEOUT_S = 1.5
+
+
+async def read_settings(server: str, controller: Any) -> Settings:
+    """Returns a running server's settings. Raises FormatMismatch if the server is of another release."""
+    await asyncio.to_thread(require_same_format, server)
+    settings: Settings = await controller.settings.remote()
+    return settings
 
 
 class ControllerClient:
@@ -21,6 +32,8 @@ class ControllerClient:
         self._gateway = gateway
         self._subscription = gateway.subscription
         self._counted_elsewhere: Statistics = {}
+        self._last_metrics: EndpointMetrics | None = None
+        self._metrics_timeout_s: float = _QUERY_TIMEOUT_S
 
     async def load(self, model: str, config: str | None = None) -> None:
         await self._subscription.call("load", model, config)
@@ -44,7 +57,9 @@ class ControllerClient:
             self._gateway.resolve(model)
         if not changes:
             return self._subscription.routing_table.live_settings
-        settings: LiveSettings = await self._subscription.call("tune", part, model, changes)
+        settings: LiveSettings = await self._subscription.call(
+            "change_live_settings", part, model, dict(changes), returns=LiveSettings
+        )
         return settings
 
     async def stop_server(self) -> None:
@@ -56,7 +71,7 @@ class ControllerClient:
     async def index(self, *, only_ready: bool = False) -> list[IndexEntry]:
         entries = self._subscription.routing_table.index
         with contextlib.suppress(Unavailable):
-            entries = await self._query("index")
+            entries = await self._query("index", returns=list[IndexEntry])
         return [entry for entry in entries if entry.state == "READY" or not only_ready]
 
     async def statistics(self, model: str = "", version: str = "") -> list[tuple[str, int, Counts]]:
@@ -65,7 +80,7 @@ class ControllerClient:
         if model:
             gateway.resolve(model, version)
         with contextlib.suppress(Unavailable):
-            self._counted_elsewhere = await self._query("statistics", self._subscription.name)
+            self._counted_elsewhere = await self._query("statistics", self._subscription.name, returns=Statistics)
         total = add_statistics(add_statistics({}, gateway.statistics), self._counted_elsewhere)
         return [
             (name, int(number), total[name][int(number)])
@@ -74,10 +89,19 @@ class ControllerClient:
             if model in ("", name) and version in ("", number)
         ]
 
-    async def share_of_metrics(self) -> Share:
-        about = self._subscription.about
-        share: Share = await self._query("share_of_metrics", about["node"], about.get("metrics", ""))
-        return share
+    async def metrics(self) -> EndpointMetrics:
+        """Returns what this router's metrics endpoint reports, whether or not the controller answers."""
+        subscription = self._subscription
+        endpoint = subscription.name, subscription.about["node"], subscription.about.get("metrics", "")
+        try:
+            metrics = await subscription.call(
+                "metrics", *endpoint, timeout_s=self._metrics_timeout_s, returns=EndpointMetrics
+            )
+        except Unavailable:
+            self._metrics_timeout_s = _RECHECK_TIMEOUT_S
+            return without_controller(self._last_metrics, subscription.report(), subscription.routing_table)
+        self._last_metrics, self._metrics_timeout_s = metrics, _QUERY_TIMEOUT_S
+        return with_own_counts(metrics, self._gateway.statistics)
 
-    async def _query(self, method: str, *arguments: object) -> Any:
-        return await self._subscription.call(method, *arguments, timeout_s=_QUERY_TIMEOUT_S)
+    async def _query(self, method: str, *arguments: object, returns: Any = Any) -> Any:
+        return await self._subscription.call(method, *arguments, timeout_s=_QUERY_TIMEOUT_S, returns=returns)

@@ -6,7 +6,7 @@ import psutil
 import ray
 from ray.exceptions import RayError
 
-from shoal_cluster.controller.placement import Node
+from shoal_cluster.controller.plan.placement import Node
 from shoal_cluster.runtime import ray_internals
 from shoal_cluster.runtime.actors import remote
 
@@ -26,7 +26,7 @@ def live_nodes() -> list[Node]:
 
 
 async def is_running(node_id: str, pid: int) -> bool | None:
-    """Tells a process that is too busy to answer from one that is paused. None if the node does not answer."""
+    """Tells a process that is too busy to answer from one that is paused. Returns None if the node is silent."""
     probe = remote(_is_running).options(num_cpus=0, scheduling_strategy=ray_internals.on_node(node_id, strictly=True))
     try:
         return bool(await asyncio.wait_for(probe.remote(pid), _PROBE_TIMEOUT_S))

@@ -1,4 +1,4 @@
-"""Folders for models that are in no repository: a script's classes, and a client's uploads."""
+"""Keeps folders for models that are in no repository: a script's classes, and a client's uploads."""
 
 import hashlib
 import shutil
@@ -53,4 +53,4 @@ def keep_only(server: str, folders: Collection[str]) -> None:
 
 
 def _root(server: str) -> Path:
-    return private_folder() / f"handed-in-{server}"
+    return private_folder() / f"uploads-{server}"

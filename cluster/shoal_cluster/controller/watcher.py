@@ -12,16 +12,18 @@ _SETTLE_S = 1
 
 
 class Watcher:
+    """Compares each scan of the models' folders with the one before."""
+
     def __init__(self) -> None:
         self._scanned: dict[str, object] | None = None
 
-    async def note(self, found: Found) -> None:
+    async def remember(self, found: Found) -> None:
         self._scanned = await asyncio.to_thread(_scan, found)
 
     async def changes(self, find: Callable[[], Awaitable[Found]]) -> tuple[set[str] | None, set[str]]:
-        """The models that have changed and then stayed as they are for a moment, and all that are there.
+        """Returns the models that have changed and then stayed the same for a moment, and all that exist.
 
-        The first is None if there is no difference at all.
+        The first result is None if nothing differs at all.
         """
         scanned = await asyncio.to_thread(_scan, await find())
         if scanned == self._scanned:

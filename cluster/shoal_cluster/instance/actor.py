@@ -1,74 +1,102 @@
-"""Loads one seat's model under its host policy, reports on it, and serves it."""
+"""The actor that loads one instance of a model under its host policy, reports on it, and serves it."""
 
 import asyncio
-import dataclasses
+import contextlib
 import gc
 import logging
 import os
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
+import msgspec
 import ray
 
-from shoal_cluster.backends.base import ModelContext
+from shoal_cluster.backends.base import Backend, ModelContext
 from shoal_cluster.backends.loading import load_backend, parameters_of
 from shoal_cluster.backends.runner import Runner
 from shoal_cluster.backends.stepping import ModelStepper
 from shoal_cluster.backends.triton_python import calls
+from shoal_cluster.backends.triton_python.backend import TritonPythonBackend
 from shoal_cluster.backends.warmup import warm_up
 from shoal_cluster.core.errors import ShoalError
+from shoal_cluster.core.formats import FORMAT_VERSION, pack, unpack
 from shoal_cluster.core.live_settings import LogSettings
 from shoal_cluster.core.logs import apply_log_settings
+from shoal_cluster.core.packed_settings import settings_from_fields
+from shoal_cluster.core.request import Failure
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.instance.binding import bind
-from shoal_cluster.instance.spec import Condition, Health, InstanceSpec, Loaded
+from shoal_cluster.instance.spec import Condition, Health, InstanceArguments, Loaded
 from shoal_cluster.instance.stateful import StatefulService
 from shoal_cluster.instance.stateless import StatelessService
 from shoal_cluster.instance.thread import ModelThread
 from shoal_cluster.repository.cache import CHUNK_BYTES, ModelCache
 from shoal_cluster.repository.listing import File
-from shoal_cluster.repository.revision import Revision
 from shoal_cluster.runtime import object_refs
 from shoal_cluster.runtime.links.channel import Receiver
 from shoal_cluster.runtime.links.endpoint import Endpoint
-from shoal_cluster.runtime.process import Signal, prepare_process, spawn
+from shoal_cluster.runtime.process import prepare_process, spawn
+from shoal_cluster.runtime.subscription import unpack_answer
 
-REPORT_EVERY_S = 2
+_READINESS_CHECK_S = 1
+_IDLE_READINESS_CHECK_S = 60
 _log = logging.getLogger(__name__)
 
 
+class _WatchedRunner(Runner):
+    """A runner that says when its model has failed, so that nothing needs to poll it or to count its successes."""
+
+    on_failure: Callable[[], object]
+
+    def failure(self, error: BaseException) -> Failure:
+        self.on_failure()
+        return super().failure(error)
+
+
+def needs_polling(backend: Backend) -> bool:
+    """Returns whether a backend can become unhealthy without any batch failing."""
+    if isinstance(backend, TritonPythonBackend):
+        return hasattr(backend._model, "is_ready")
+    check = type(backend).is_healthy
+    if check is Backend.is_healthy:
+        return False
+    # The checks of Shoal's other backends only ask the GPU.
+    return backend.context.kind != "CPU" or not check.__module__.startswith("shoal_cluster.")
+
+
 class Instance(Endpoint):
-    def __init__(
-        self,
-        seat: InstanceSpec,
-        revision: Revision,
-        settings: Settings,
-        controller: Any,
-        make_caller: Callable[[Settings], calls.Caller],
-    ) -> None:
-        prepare_process(seat.name, settings.live_settings().logs)
-        self._seat = seat
-        self._revision = revision
-        self._settings = settings
+    """The actor of one model instance. It exchanges versioned msgpack with the controller."""
+
+    def __init__(self, arguments: bytes, controller: Any, make_caller: Callable[[Settings], calls.Caller]) -> None:
+        given = unpack(arguments, InstanceArguments, "the server's controller")
+        prepare_process(given.spec.name, given.logs)
+        self._spec = given.spec
+        self._revision = given.revision
+        self._settings = settings_from_fields(given.settings)
         self._controller = controller
         self._loop = asyncio.get_running_loop()
         self._thread = ModelThread()
         self._runner: Runner | None = None
-        self._changed = Signal()
-        self._caller = make_caller(settings)
+        self._health_changed = asyncio.Event()
+        self._batch_failed = asyncio.Event()
+        self._caller = make_caller(self._settings)
         self._health = Health(1, Condition.LOADING, "", ray.get_runtime_context().get_node_id(), os.getpid())
-        spawn(self._live())
+        spawn(self._load_and_serve())
 
     def __repr__(self) -> str:
         """Ray puts this before each line that the model prints."""
-        return self._seat.name
+        return self._spec.name if hasattr(self, "_spec") else "instance"
 
-    async def watch(self, seen: int, logs: LogSettings) -> Health:
-        """Returns when the health differs from the one numbered `seen`, or after a while regardless."""
-        apply_log_settings(logs)
-        if seen == self._health.number:
-            await self._changed.wait(REPORT_EVERY_S)
-        return self._health
+    async def watch(self, seen: int) -> bytes:
+        """Returns the health once it differs from the one numbered `seen`, however long that takes."""
+        while seen == self._health.number:
+            self._health_changed.clear()
+            await self._health_changed.wait()
+        return pack(self._health)
+
+    async def ping(self, log_settings: bytes) -> None:
+        apply_log_settings(unpack(log_settings, LogSettings, "the server's controller"))
 
     async def stop(self) -> None:
         if self._runner:
@@ -76,17 +104,17 @@ class Instance(Endpoint):
             await self._thread.call(self._runner.backend.close)
             await self._caller.close()
 
-    async def _live(self) -> None:
+    async def _load_and_serve(self) -> None:
         began = self._loop.time()
         try:
             runner, receiver = await self._thread.call(self._load)
         except ShoalError as error:
-            self._report(condition=Condition.FAILED, detail=str(error))
+            self._report(str(error), condition=Condition.FAILED)
             return
         except Exception as error:
-            _log.exception("model %r failed to load", self._seat.model)
-            detail = f"model {self._seat.model!r} failed to load: {type(error).__name__}: {error}"
-            self._report(condition=Condition.FAILED, detail=detail)
+            _log.exception("model %r raised while it loaded", self._spec.model)
+            detail = f"model {self._spec.model!r} failed to load: {type(error).__name__}: {error}"
+            self._report(detail, condition=Condition.FAILED)
             return
         gc.freeze()  # Collections would otherwise walk every object of the framework, again and again.
         options = runner.spec.options
@@ -98,43 +126,51 @@ class Instance(Endpoint):
             runner.spec.signatures,
             self._loop.time() - began,
         )
-        self._report(condition=Condition.READY, detail="", address=self.listen(receiver, self._settings), loaded=loaded)
+        self._report("", condition=Condition.READY, address=self.listen(receiver, self._settings), loaded=loaded)
+        self._report(await self._wait_until_unhealthy(runner), condition=Condition.UNHEALTHY)
+
+    async def _wait_until_unhealthy(self, runner: Runner) -> str:
+        """Returns why the instance should be replaced."""
+        polled = needs_polling(runner.backend)
         while not (complaint := await self._thread.call(runner.complaint)):
-            await asyncio.sleep(1)
-        self._report(condition=Condition.AILING, detail=complaint)
+            if not polled:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._batch_failed.wait(), _IDLE_READINESS_CHECK_S)
+            await asyncio.sleep(_READINESS_CHECK_S)
+            self._batch_failed.clear()
+        return complaint
 
     def _load(self) -> tuple[Runner, Receiver]:
-        seat, revision, settings = self._seat, self._revision, self._settings
-        threads = bind(seat.policy_name, seat.policy)
+        spec, revision, settings = self._spec, self._revision, self._settings
+        threads = bind(spec.policy_name, spec.policy)
         cache = ModelCache(settings.cache_dir, settings.cache_bytes)
-        folder = cache.open(revision, self._ship, self._show_progress).folder
+        folder = cache.open(revision, self._fetch_from_controller, self._show_progress).folder
         context = ModelContext(
-            name=seat.model,
-            version=seat.version,
+            name=spec.model,
+            version=spec.version,
             directory=folder / revision.folder,
             parameters=parameters_of(revision.parsed_config()),
-            instance=seat.name,
-            kind=seat.kind,
-            device_id=0 if seat.policy.gpus else seat.device_id,  # Ray hides the GPUs that are not ours.
+            instance=spec.name,
+            kind=spec.kind,
+            device_id=0 if spec.policy.gpus else spec.device_id,  # Ray hides the GPUs that are not ours.
             threads=threads,
         )
-        runner = Runner(*load_backend(revision, context, settings), self._health.node_id, object_refs.fetch)
+        runner = _WatchedRunner(*load_backend(revision, context, settings), self._health.node_id, object_refs.fetch)
+        runner.on_failure = partial(self._loop.call_soon_threadsafe, self._batch_failed.set)
         warm_up(runner, folder)
         if runner.spec.stateful:
-            return runner, StatefulService(ModelStepper(runner, folder, seat.policy_name), self._thread).receiver
+            return runner, StatefulService(ModelStepper(runner, folder, spec.policy_name), self._thread).receiver
         return runner, StatelessService(runner, self._thread).receiver
 
-    def _ship(self, file: File) -> Iterator[bytes]:
+    def _fetch_from_controller(self, file: File) -> Iterator[bytes]:
         for offset in range(0, file.size, CHUNK_BYTES):
-            chunk = self._controller.read_chunk.remote(self._revision.id, file, offset).future().result()
-            if isinstance(chunk, ShoalError):
-                raise chunk
-            yield chunk
+            call = self._controller.call.remote(FORMAT_VERSION, "read_chunk", self._revision.id, pack(file), offset)
+            yield unpack_answer(call.future().result(), bytes)
 
     def _show_progress(self, done: int, total: int) -> None:
-        detail = f"fetched {done / 2**20:.1f} of {total / 2**20:.1f} MiB"
-        self._loop.call_soon_threadsafe(lambda: self._report(detail=detail))
+        self._loop.call_soon_threadsafe(self._report, f"fetched {done / 2**20:.1f} of {total / 2**20:.1f} MiB")
 
-    def _report(self, **changes: Any) -> None:
-        self._health = dataclasses.replace(self._health, number=self._health.number + 1, **changes)
-        self._changed.fire()
+    def _report(self, detail: str, **changes: Any) -> None:
+        detail = detail.encode(errors="backslashreplace").decode()  # A model's error may not be valid Unicode.
+        self._health = msgspec.structs.replace(self._health, number=self._health.number + 1, detail=detail, **changes)
+        self._health_changed.set()

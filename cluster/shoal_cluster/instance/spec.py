@@ -1,16 +1,18 @@
-"""What the controller tells an instance to be, and what it hears back."""
+"""What the controller tells an instance to be, and what the instance reports back."""
 
 import enum
-from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 
 from shoal_cluster.core.address import Address
 from shoal_cluster.core.host_policy import HostPolicy
+from shoal_cluster.core.live_settings import LogSettings
+from shoal_cluster.repository.revision import Revision
 
 
 class InstanceSpec(msgspec.Struct, frozen=True):
-    """A place for one instance. Actors come and go; the seat stays for as long as it is wanted."""
+    """One wanted instance of a revision. It stays the same when the instance's actor is replaced."""
 
     revision: str
     model: str
@@ -21,6 +23,15 @@ class InstanceSpec(msgspec.Struct, frozen=True):
     passive: bool
     policy_name: str
     policy: HostPolicy
+
+
+class InstanceArguments(msgspec.Struct, frozen=True):
+    """Everything that an instance's actor needs in order to load its model."""
+
+    spec: InstanceSpec
+    revision: Revision
+    settings: dict[str, Any]
+    logs: LogSettings
 
 
 class Loaded(msgspec.Struct, frozen=True):
@@ -34,15 +45,19 @@ class Loaded(msgspec.Struct, frozen=True):
 
 
 class Condition(enum.Enum):
-    LOADING = enum.auto()
-    READY = enum.auto()
-    AILING = enum.auto()
-    FAILED = enum.auto()
+    """The state of an instance's model."""
+
+    LOADING = "loading"
+    READY = "ready"
+    UNHEALTHY = "unhealthy"
+    FAILED = "failed"
 
 
-@dataclass(frozen=True)
-class Health:
+class Health(msgspec.Struct, frozen=True):
+    """An instance's report on itself."""
+
     number: int
+    """It rises with each change."""
     condition: Condition
     detail: str
     node_id: str

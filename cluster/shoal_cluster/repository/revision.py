@@ -3,7 +3,7 @@
 import hashlib
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import msgspec
 
@@ -27,7 +27,7 @@ class Revision(msgspec.Struct, frozen=True):
     """One version of a model with its files and config as they were when it was read."""
 
     id: str
-    """Equal for revisions that the same instance can serve, so a change of counts reloads nothing."""
+    """Revisions that the same instance can serve have the same ID, so a change of counts reloads nothing."""
     model: str
     version: int
     location: str
@@ -37,7 +37,7 @@ class Revision(msgspec.Struct, frozen=True):
     labels: Labels
     warnings: list[str]
     folder: str
-    """The version's, whose name may have leading zeros."""
+    """The name of the version's folder, which may have leading zeros."""
     version_labels: tuple[str, ...] = ()
 
     def parsed_config(self) -> ModelConfig:
@@ -53,6 +53,22 @@ def read_model(
     listed: ListedModel | None = None,
 ) -> list[Revision]:
     """Raises ConfigError with every problem that can be found without opening the model itself."""
+    revisions, failures = read_versions(name, locations, settings, gpu_count, override, listed)
+    if failures:
+        raise ConfigError("\n".join(failures.values()))
+    return revisions
+
+
+def read_versions(
+    name: str,
+    locations: list[str],
+    settings: Settings,
+    gpu_count: int,
+    override: str | None = None,
+    listed: ListedModel | None = None,
+    policy_gpus: Mapping[str, int] | None = None,
+) -> tuple[list[Revision], dict[int, str]]:
+    """Returns the revisions that can be loaded, and why each other version cannot. Raises ConfigError if none can."""
     if len(locations) > 1:
         raise ConfigError(f"model {name!r} is in both {' and '.join(locations)}; rename or remove one")
     (location,) = locations
@@ -65,19 +81,20 @@ def read_model(
     present = sorted(folders)
     versions = _served_versions(config, present)
 
-    prefix = f"{folders.get(max(versions or present, default=1))}/"
-    names = {file.path.removeprefix(prefix).split("/")[0] for file in files if file.path.startswith(prefix)}
-    defaults.fill_identity(config, name, names)
-    fill_instance_groups(config, gpu_count)
+    paths = {file.path for file in files}
+    candidates = [folders[version] for version in reversed(versions or present[-1:])]
+    defaults.fill_identity(config, name, _typical_files(config, name, paths, candidates))
+    fill_instance_groups(config, gpu_count, policy_gpus)
     if settings.enable_batching and config.backend == "tensorflow" and not document.text:
         config.MergeFrom(model_list.read_batching(settings.batching_parameters_file))
-    document.refuse(
-        [
-            *rules.problems(config, name, complete=settings.disable_auto_complete_config),
-            *support.refusals(config),
-            *_missing_files(config, {file.path for file in files}, folders, versions),
-        ]
-    )
+    incomplete = _incomplete_versions(config, paths, {version: folders[version] for version in versions})
+    problems = [
+        *rules.problems(config, name, complete=settings.disable_auto_complete_config),
+        *support.refusals(config),
+        *_missing_files(config, paths, folders, versions),
+    ]
+    if problems or len(incomplete) == len(versions):
+        document.refuse([*problems, *incomplete.values()])
     labels = {
         output.name: _read_labels(name, location, output.label_filename)
         for output in config.output
@@ -86,7 +103,7 @@ def read_model(
     remarks = [*support.warnings(config), *_absent_versions(config, present), *_stray_configs(document, files)]
     warnings = list(map(document.describe, remarks))
     revisions = []
-    for version in versions:
+    for version in (version for version in versions if version not in incomplete):
         own = [file for file in files if _belongs(file.path, folders[version])]
         identity = _identity(config, version, location, own, settings)
         data = config.SerializeToString()
@@ -96,7 +113,18 @@ def read_model(
                 identity, name, version, location, own, document, data, labels, warnings, folders[version], aliases
             )
         )
-    return revisions
+    return revisions, {version: document.describe(problem) for version, problem in incomplete.items()}
+
+
+def _typical_files(config: ModelConfig, name: str, paths: set[str], folders: list[str]) -> set[str]:
+    """Returns the entries of the first version folder that has a model file, or else of the first of all."""
+    listings = [{path.split("/")[1] for path in paths if path.startswith(f"{folder}/")} for folder in folders]
+    for entries in listings:
+        trial = ModelConfig.FromString(config.SerializeToString())
+        defaults.fill_identity(trial, name, entries)
+        if posixpath.normpath(trial.default_model_filename).split("/")[0] in entries:
+            return entries
+    return listings[0] if listings else set()
 
 
 def _version_folders(location: str, files: list[File]) -> dict[int, str]:
@@ -136,7 +164,7 @@ def _absent_versions(config: ModelConfig, present: list[int]) -> Iterator[Proble
 
 
 def _stray_configs(document: Document, files: list[File]) -> Iterator[Problem]:
-    """Only a warning, since Triton would serve the model without them."""
+    """These draw only a warning, since Triton would serve the model without them."""
     for file in files:
         if not document.text and re.fullmatch(r"(?i)(\d+/config\.pbtxt|config\.pb(?!txt$)\w+)", file.path):
             yield Problem((), f"{file.path} is not read; a config is named config.pbtxt and lies beside the versions")
@@ -151,8 +179,6 @@ def _missing_files(
         yield Problem(("version_policy",), f"the version policy selects none of the versions {sorted(folders)}")
 
     wanted: dict[str, tuple[str | int, ...]] = {}
-    if config.backend in backend_names():
-        wanted |= {f"{folders[v]}/{config.default_model_filename}": ("default_model_filename",) for v in versions}
     for index, output in enumerate(config.output):
         if output.label_filename:
             wanted[output.label_filename] = ("output", index, "label_filename")
@@ -164,11 +190,25 @@ def _missing_files(
         for initial in state.initial_state:
             if initial.data_file:
                 wanted[f"initial_state/{initial.data_file}"] = ("sequence_batching", "state", index)
-    # Only listed files pass, so no name in a config can reach outside the model's folder.
     for written, field in wanted.items():
-        path = posixpath.normpath(written)
-        if path not in paths and not any(other.startswith(f"{path}/") for other in paths):
-            yield Problem(field, f"{written!r} is not in the model's folder; add it or correct the name")
+        yield from _missing_file(written, field, paths)
+
+
+def _incomplete_versions(config: ModelConfig, paths: set[str], folders: dict[int, str]) -> dict[int, Problem]:
+    if config.backend not in backend_names():
+        return {}
+    return {
+        version: problem
+        for version, folder in folders.items()
+        for problem in _missing_file(f"{folder}/{config.default_model_filename}", ("default_model_filename",), paths)
+    }
+
+
+def _missing_file(written: str, field: tuple[str | int, ...], paths: set[str]) -> Iterator[Problem]:
+    """Only listed files pass, so no name in a config can reach outside the model's folder."""
+    path = posixpath.normpath(written)
+    if path not in paths and not any(other.startswith(f"{path}/") for other in paths):
+        yield Problem(field, f"{written!r} is not in the model's folder; add it or correct the name")
 
 
 def _read_labels(model: str, location: str, path: str) -> list[str]:

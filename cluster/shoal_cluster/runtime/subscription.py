@@ -1,24 +1,54 @@
-"""Follows the controller's routes. While the controller is down, the last ones stay in force."""
+"""Follows the controller's routing table. While the controller is down, the last table stays in force."""
 
 import asyncio
 import contextlib
+import itertools
 import os
 import uuid
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 import ray
-from ray.exceptions import ActorDiedError, RayError
+from ray.exceptions import ActorDiedError, RayError, RaySystemError, RayTaskError
 
+from shoal_cluster.core import errors
 from shoal_cluster.core.errors import ShoalError, Unavailable
+from shoal_cluster.core.formats import FORMAT_VERSION, FormatMismatch, pack, unpack
 from shoal_cluster.runtime.process import spawn
-from shoal_cluster.scheduling.routing_table import Report, RoutingTable
+from shoal_cluster.scheduling.routing_table import Report, RoutingTable, SyncRequest, SyncResponse
 
 _RETRY_S = 0.5
 _GOODBYE_S = 2
+_REPORT_EVERY_S = 1
+_HEARTBEAT_S = 5
+
+
+class _Answer(msgspec.Struct):
+    """The result of a call to the controller, or the class and the message of the error that it returned."""
+
+    value: msgspec.Raw = msgspec.Raw(msgspec.msgpack.encode(None))
+    error: tuple[str, str] | None = None
+
+
+def pack_answer(result: object) -> bytes:
+    if isinstance(result, ShoalError):
+        return pack(_Answer(error=(type(result).__name__, str(result).encode(errors="backslashreplace").decode())))
+    return pack(_Answer(msgspec.Raw(msgspec.msgpack.encode(result))))
+
+
+def unpack_answer(data: bytes, returns: Any = Any) -> Any:
+    """Returns the result as the type `returns`, or raises the controller's error."""
+    answer = unpack(data, _Answer, "the server's controller")
+    if answer.error:
+        kind, message = answer.error
+        raise getattr(errors, kind, ShoalError)(message)
+    return msgspec.msgpack.decode(answer.value, type=returns)
 
 
 class Subscription:
+    """One process's connection to the controller. It reports each second while its report changes, else rarely."""
+
     def __init__(
         self,
         role: str,
@@ -32,54 +62,79 @@ class Subscription:
         self._controller: Any = None
         self._apply = apply
         self._report = report
+        self._numbers = itertools.count(1)
         self.routing_table = RoutingTable()
         self._task = spawn(self._follow())
 
-    async def call(self, method: str, *arguments: object, timeout_s: float | None = None) -> Any:
-        """Calls the controller, and raises the error that it returns."""
+    @property
+    def alive(self) -> bool:
+        return not self._task.done()
+
+    def report(self) -> Report:
+        report = self._report()
+        report.serial, report.about = self.routing_table.serial, self.about | report.about
+        return report
+
+    async def call(self, method: str, *arguments: object, timeout_s: float | None = None, returns: Any = Any) -> Any:
+        """Calls the controller, and raises the error that it returns. The arguments must be of built-in types."""
         try:
             async with asyncio.timeout(timeout_s):
-                answer = await self._call(method, *arguments)
+                return unpack_answer(await self._send(method, *arguments), returns)
         except TimeoutError:
             raise Unavailable("the controller is not answering; try again in a moment") from None
-        if isinstance(answer, ShoalError):
-            raise answer
-        return answer
 
     async def close(self) -> None:
         self._task.cancel()
         with contextlib.suppress(TimeoutError, RayError):
             if self._controller:
-                await asyncio.wait_for(self._controller.leave.remote(self.name, self._full_report()), _GOODBYE_S)
+                request = pack(SyncRequest(self.name, self.report(), next(self._numbers)))
+                await asyncio.wait_for(self._controller.call.remote(FORMAT_VERSION, "leave", request), _GOODBYE_S)
 
-    async def _call(self, method: str, *arguments: object) -> Any:
+    async def _send(self, method: str, *arguments: object) -> bytes:
+        """Tries until a controller answers, unless the error is one that another try would only repeat."""
         while True:
             try:
                 if self._controller is None:
                     self._controller = await asyncio.to_thread(self._find_controller)
                 if self._controller is not None:
-                    return await getattr(self._controller, method).remote(*arguments)
-            except ActorDiedError:
+                    answer: bytes = await self._controller.call.remote(FORMAT_VERSION, method, *arguments)
+                    return answer
+            except ActorDiedError as error:
                 self._controller = None
-            except ray.exceptions.RayTaskError:
+                if mismatch := str(error).partition(f"{FormatMismatch.__name__}: ")[2]:
+                    raise FormatMismatch(mismatch.splitlines()[0]) from None
+            except (RayTaskError, RaySystemError):
                 raise
             except RayError:
                 pass
             await asyncio.sleep(_RETRY_S)
 
-    def _full_report(self) -> Report:
-        report = self._report()
-        report.serial, report.about = self.routing_table.serial, self.about | report.about
-        return report
-
     async def _follow(self) -> None:
-        roll_call = 0
+        refresh_number, sent = 0, b""
         while True:
-            routing_table, roll_call = await self._call("sync", self.name, self._full_report(), roll_call)
-            if routing_table:
-                self.routing_table = routing_table
-                self._apply(routing_table)
+            report = self.report()
+            idle = sent == (sent := _fingerprint(report))
+            wait_s = _HEARTBEAT_S if idle else _REPORT_EVERY_S
+            request = SyncRequest(self.name, report, next(self._numbers), refresh_number, wait_s)
+            if response := await self._sync(request, sent if idle else None):
+                refresh_number = response.refresh_number
+                if response.routing_table:
+                    self.routing_table = response.routing_table
+                    self._apply(response.routing_table)
 
-    @property
-    def alive(self) -> bool:
-        return not self._task.done()
+    async def _sync(self, request: SyncRequest, idle_report: bytes | None) -> SyncResponse | None:
+        """Returns None as soon as an idle subscriber has something new to report."""
+        call = asyncio.create_task(self.call("sync", pack(request), returns=SyncResponse))
+        try:
+            while idle_report and not (await asyncio.wait([call], timeout=_REPORT_EVERY_S))[0]:
+                if _fingerprint(self.report()) != idle_report:
+                    return None
+            response: SyncResponse = await call
+            return response
+        finally:
+            call.cancel()
+
+
+def _fingerprint(report: Report) -> bytes:
+    """A report's counts change in place, so only its encoded form can be compared later."""
+    return msgspec.msgpack.encode(report)

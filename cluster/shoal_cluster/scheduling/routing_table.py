@@ -73,3 +73,24 @@ class Report(msgspec.Struct):
     """Its open sequences, by revision."""
     about: dict[str, Any] = {}
     """Its entry in `shoal status`."""
+
+
+class SyncRequest(msgspec.Struct, frozen=True):
+    """The call with which a subscriber hands in its report and waits for a newer routing table."""
+
+    subscriber: str
+    report: Report
+    number: int = 0
+    """It rises with each of the subscriber's requests."""
+    refresh_number: int = 0
+    """The number of the controller's latest demand for fresh reports that the subscriber has seen."""
+    wait_s: float = 0
+    """How long the controller may hold the call while it has no news."""
+
+
+class SyncResponse(msgspec.Struct, frozen=True):
+    """The controller's answer to a SyncRequest."""
+
+    routing_table: RoutingTable | None
+    """It is None if the subscriber already has the latest."""
+    refresh_number: int

@@ -1,7 +1,6 @@
 """The metrics port: Triton's metrics under Triton's names, and Shoal's own."""
 
 import bisect
-from collections import Counter
 
 from shoal.monitoring.exposition import Exposition
 from shoal.monitoring.machine import describe_machine
@@ -9,7 +8,7 @@ from shoal.transports.access import Right
 from shoal.transports.http import Exchange
 from shoal.transports.http_routes import Route
 from shoal_cluster.controller.client import ControllerClient
-from shoal_cluster.controller.metrics import Share
+from shoal_cluster.controller.plan.metrics import EndpointMetrics
 from shoal_cluster.runtime.process import spawn
 from shoal_cluster.scheduling.statistics import LATENCY_EDGES_S, REASONS, Counts
 
@@ -19,6 +18,8 @@ _NODE_ID_CHARACTERS = 8
 
 
 class Metrics:
+    """Answers Prometheus's scrapes of one router."""
+
     def __init__(self, controller: ControllerClient) -> None:
         self._controller = controller
 
@@ -26,34 +27,37 @@ class Metrics:
         return [Route("GET", "/metrics", lambda exchange: spawn(self._answer(exchange)), Right.NONE)]
 
     async def _answer(self, exchange: Exchange) -> None:
-        """Fails while the controller is down, because older figures would read as counters that were reset."""
         try:
-            exchange.respond(200, [render(await self._controller.share_of_metrics()).encode(errors="replace")], _TEXT)
+            exchange.respond(200, [render(await self._controller.metrics()).encode(errors="replace")], _TEXT)
         except Exception as error:
             exchange.fail_with(error)
 
 
-def render(share: Share) -> str:
+def render(metrics: EndpointMetrics) -> str:
     page = Exposition()
-    for node, tally in share.tallies.items():
-        for model, versions in tally.statistics.items():
+    page.gauge("shoal_controller_up", "Whether the controller answered this router", {}, int(metrics.controller_up))
+    for node, on_node in metrics.nodes.items():
+        for model, versions in on_node.statistics.items():
             for version, counts in versions.items():
                 labels = {"model": model, "version": version} | ({"node": node[:_NODE_ID_CHARACTERS]} if node else {})
-                queued = tally.queued.get((model, version)) or Counter({0: 0})
-                _as_triton(page, labels, counts, queued.total())
+                queued = on_node.queued.get((model, version)) or {0: 0}
+                _as_triton(page, labels, counts, sum(queued.values()))
                 _as_shoal(page, labels, counts)
-                page.gauge("shoal_open_sequences", "Open sequences", labels, tally.sequences[model, version])
+                if metrics.controller_up:  # Only the stores know this figure.
+                    sequences = on_node.sequences.get((model, version), 0)
+                    page.gauge("shoal_open_sequences", "Open sequences", labels, sequences)
                 for level, depth in sorted(queued.items()):
                     page.gauge(
                         "shoal_queue_depth", "Waiting requests, by priority", labels | {"priority": level}, depth
                     )
-    for (model, version), seconds in share.load_s.items():
+    for (model, version), seconds in metrics.load_s.items():
         labels = {"model": model, "version": version}
         page.gauge("nv_model_load_duration_secs", "Time that the latest instance took to load", labels, seconds)
-        page.gauge("shoal_ready_instances", "Instances that take requests", labels, share.instances[model, version])
-    for model, restarts in share.restarts.items():
+    for (model, version), count in metrics.ready_instances.items():
+        page.gauge("shoal_ready_instances", "Instances that take requests", {"model": model, "version": version}, count)
+    for model, restarts in metrics.restarts.items():
         page.counter("shoal_instance_restarts_total", "Instances replaced after a fault", {"model": model}, restarts)
-    if share.tallies:
+    if metrics.nodes:
         describe_machine(page)
     return page.text()
 

@@ -106,3 +106,38 @@ def test_an_ensemble_loads_its_members_is_checked_against_them_and_can_take_them
     assert "a step of itself" in error_of(client.load_model, "circle")[1]
     client.unload_model("outer", unload_dependents=True)
     assert not client.is_model_ready("member")
+
+
+def test_the_other_versions_serve_when_one_fails_and_the_log_says_each_thing_once(server):
+    config = XY + "version_policy { all {} }"
+    folder = write_model(server.repository, "mixed", config, scaler(1))
+    write_model(server.repository, "mixed", config, "raise ValueError('bad weights')", version=2)
+    (folder / "3").mkdir()
+    client = server.http_client()
+    message = error_of(client.load_model, "mixed")[1]
+    assert "bad weights" in message and "'3/model.py' is not in the model's folder" in message
+    assert [router.y("mixed") for router in server.routers()] == [1] * 3
+    rows = [row for row in client.get_model_repository_index() if row["name"] == "mixed"]
+    assert [(row["version"], row["state"]) for row in rows] == [
+        ("1", "READY"),
+        ("2", "UNAVAILABLE"),
+        ("3", "UNAVAILABLE"),
+    ]
+    assert server.get("/v2/health/ready").ok
+
+    os.kill(server.instances("mixed")[0]["pid"], signal.SIGKILL)
+    eventually(lambda: "it takes the place of another" in server.log.rpartition("loaded model 'mixed'")[2])
+    assert server.y("mixed") == 1
+    server.unload("mixed")
+    instance = "instance mixed_0_0 of model 'mixed' version"
+    eventually(lambda: f"draining {instance} 1: its model was unloaded" in server.log)
+    expected = {
+        "INFO loaded model 'mixed' version 1: a client asked for it": 1,
+        "ERROR failed to load model 'mixed'": 1,
+        f"INFO placing {instance} 1 on node": 2,
+        f"INFO placing {instance} 2 on node": 1,
+        f"WARNING replacing {instance}": 1,
+        "INFO unloaded model 'mixed' version 1: a client asked for it": 1,
+        f"INFO draining {instance}": 1,
+    }
+    assert {line: server.log.count(line) for line in expected} == expected

@@ -1,10 +1,11 @@
 import pytest
 
 from shoal_cluster.config.options import ModelOptions
-from shoal_cluster.controller import placement
-from shoal_cluster.controller.autoscale import Autoscaler
-from shoal_cluster.controller.placement import Node
-from shoal_cluster.controller.reconcile import Backoff, Member, State, reconcile
+from shoal_cluster.controller.plan import placement
+from shoal_cluster.controller.plan.autoscale import Autoscaler
+from shoal_cluster.controller.plan.placement import Node
+from shoal_cluster.controller.plan.reconcile import Backoff, reconcile
+from shoal_cluster.controller.plan.state import InstanceRecord, Phase
 from shoal_cluster.core.errors import ConfigError
 from shoal_cluster.core.host_policy import HostPolicy, read_policies
 from shoal_cluster.core.settings import Settings
@@ -13,39 +14,39 @@ from shoal_cluster.scheduling.messages import Timing
 from shoal_cluster.scheduling.statistics import Counts
 
 
-def seat(name, revision="r", kind="CPU", device=0, **policy):
+def spec(name, revision="r", kind="CPU", device=0, **policy):
     return InstanceSpec(revision, "m", 1, name, kind, device, False, "p", HostPolicy(**policy))
 
 
-def member(name, state=State.READY, **fields):
-    return Member(name, seat(name), since=0, state=state, **fields)
+def instance(name, phase=Phase.READY, **fields):
+    return InstanceRecord(name, spec(name), since=0, phase=phase, **fields)
 
 
-def actions(wanted, members, drained=False):
-    seats = list(map(seat, wanted))
-    result = reconcile(seats, seats, members, lambda _: True, lambda _: drained)
+def actions(wanted, instances, drained=False):
+    specs = list(map(spec, wanted))
+    result = reconcile(specs, specs, instances, lambda _: True, lambda _: drained)
     return ["".join(item.name for item in items) for items in (result.start, result.drain, result.stop)]
 
 
 def test_reconciling_starts_what_is_missing_drains_what_is_surplus_and_then_rests():
-    assert actions("ab", [member("a")]) == ["b", "", ""]
-    assert actions("a", [member("a"), member("b"), member("c", State.STARTING)]) == ["", "b", "c"]
-    assert actions("a", [member("a"), member("b", State.DRAINING)]) == ["", "", ""]
-    assert actions("a", [member("a"), member("b", State.DRAINING)], drained=True) == ["", "", "b"]
+    assert actions("ab", [instance("a")]) == ["b", "", ""]
+    assert actions("a", [instance("a"), instance("b"), instance("c", Phase.STARTING)]) == ["", "b", "c"]
+    assert actions("a", [instance("a"), instance("b", Phase.DRAINING)]) == ["", "", ""]
+    assert actions("a", [instance("a"), instance("b", Phase.DRAINING)], drained=True) == ["", "", "b"]
 
 
-def test_an_unwanted_instance_stands_in_until_its_successor_is_ready():
-    old = member("a", unwanted=True)
+def test_a_replaced_instance_serves_until_its_successor_is_ready():
+    old = instance("a", replaced=True)
     assert actions("a", [old]) == ["a", "", ""]
-    assert actions("a", [old, member("a", State.STARTING)]) == ["", "", ""]
-    assert actions("a", [old, member("a")]) == ["", "a", ""]
+    assert actions("a", [old, instance("a", Phase.STARTING)]) == ["", "", ""]
+    assert actions("a", [old, instance("a")]) == ["", "a", ""]
 
 
 def test_restarts_back_off_up_to_a_limit_and_start_afresh_after_a_stable_run():
-    backoff, crashing = Backoff(), member("a", State.STARTING)
+    backoff, crashing = Backoff(), instance("a", Phase.STARTING)
     assert [backoff.crashed(crashing, 100) for _ in range(9)] == [0, 0.5, 1, 2, 4, 8, 16, 30, 30]
-    assert not backoff.allows(crashing.seat, 129.9) and backoff.allows(crashing.seat, 130)
-    assert backoff.crashed(member("a"), 200) == 0
+    assert not backoff.allows(crashing.spec, 129.9) and backoff.allows(crashing.spec, 130)
+    assert backoff.crashed(instance("a"), 200) == 0
 
 
 def node(name, labels=(), **resources):
@@ -54,11 +55,11 @@ def node(name, labels=(), **resources):
 
 def test_placement_counts_its_own_reservations_and_reads_rays_selectors():
     nodes = [node("a", {"zone": "x"}, CPU=4), node("b", {"zone": "y"}, CPU=4, GPU=2)]
-    taken = [Member("t", seat("t", "other", cpus=3), 0, node_id="a")]
-    assert placement.choose_node(seat("s", cpus=2), nodes, taken).id == "b"
-    assert placement.choose_node(seat("s", labels={"zone": "!in(y, z)"}), nodes, taken).id == "a"
-    assert placement.choose_node(seat("s", kind="GPU", device=1), nodes, []).id == "b"
-    assert placement.explain(seat("s", kind="GPU", device=2), nodes, []).endswith(
+    taken = [InstanceRecord("t", spec("t", "other", cpus=3), 0, node_id="a")]
+    assert placement.choose_node(spec("s", cpus=2), nodes, taken).id == "b"
+    assert placement.choose_node(spec("s", labels={"zone": "!in(y, z)"}), nodes, taken).id == "a"
+    assert placement.choose_node(spec("s", kind="GPU", device=1), nodes, []).id == "b"
+    assert placement.explain(spec("s", kind="GPU", device=2), nodes, []).endswith(
         "lacks GPU 2 (kind: KIND_CPU needs none)"
     )
 

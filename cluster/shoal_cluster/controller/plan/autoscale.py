@@ -1,4 +1,4 @@
-"""How many instances a model should have, from how long its requests wait."""
+"""Decides how many instances a model should have, from how long its requests wait."""
 
 import math
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ _COMFORTABLE_LOAD = 0.6
 
 @dataclass(frozen=True)
 class _Sample:
+    """A model's running totals at one moment."""
+
     at: float
     requests: int
     queue_s: float
@@ -19,32 +21,34 @@ class _Sample:
 
 
 class Autoscaler:
+    """Chooses the instance count of one revision."""
+
     def __init__(self, options: ModelOptions) -> None:
         self._options = options
         self._last: _Sample | None = None
         self._spare_since = math.inf
 
-    def wanted(self, counts: Counts, waiting: int, seats: int, ready: int, now: float) -> int:
-        """Grows while requests wait longer than the target, and shrinks after one fewer would long have done."""
+    def wanted(self, counts: Counts, waiting: int, instances: int, ready: int, now: float) -> int:
+        """The count grows while requests wait longer than the target, and shrinks once one fewer has long sufficed."""
         busy_s = sum(batches.infer_ns for batches in counts.batches.values()) / 1e9
         last, sample = self._last, _Sample(now, counts.successes, counts.queue_ns / 1e9, busy_s)
         if last and now < last.at + _WINDOW_S:
-            return seats
+            return instances
         self._last = sample
         if last is None:
-            return seats
+            return instances
         elapsed_s, served = now - last.at, sample.requests - last.requests
         wait_s = (sample.queue_s - last.queue_s) / served if served else elapsed_s if waiting else 0
         excess = wait_s * 1e3 / self._options.target_queue_ms
         if excess > 1:
             self._spare_since = math.inf
-            # Counting from the ready ones keeps the wish from compounding while new ones load.
-            return max(seats, min(math.ceil(ready * excess), 2 * ready))
-        if (sample.busy_s - last.busy_s) / elapsed_s > (seats - 1) * _COMFORTABLE_LOAD:
+            # Counting from the ready ones keeps the growth from compounding while new ones load.
+            return max(instances, min(math.ceil(ready * excess), 2 * ready))
+        if (sample.busy_s - last.busy_s) / elapsed_s > (instances - 1) * _COMFORTABLE_LOAD:
             self._spare_since = math.inf
-            return seats
+            return instances
         self._spare_since = min(self._spare_since, last.at)
         if now < self._spare_since + self._options.scale_down_delay_secs:
-            return seats
+            return instances
         self._spare_since = math.inf
-        return max(seats - 1, 1)
+        return max(instances - 1, 1)

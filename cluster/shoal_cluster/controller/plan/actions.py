@@ -1,0 +1,58 @@
+"""The decisions that the planner hands to the controller's actor."""
+
+import enum
+import logging
+from dataclasses import dataclass
+
+
+class Verb(enum.Enum):
+    """A kind of decision. Its value begins the line in the log.
+
+    The actor calls Ray to start and stop actors. The other decisions take effect through the routing table.
+    """
+
+    LOAD = "loaded"
+    FAIL_LOAD = "failed to load"
+    UNLOAD = "unloaded"
+    SCALE = "scaling"
+    START_INSTANCE = "placing"
+    WAIT_FOR_NODE = "waiting to place"
+    REPORT_PROGRESS = "starting"
+    REPLACE = "replacing"
+    DRAIN = "draining"
+    STOP_INSTANCE = "stopping"
+    START_STORE = "starting a store on"
+    STOP_STORE = "stopping a store on"
+
+
+_LEVELS = {
+    Verb.FAIL_LOAD: logging.ERROR,
+    Verb.WAIT_FOR_NODE: logging.WARNING,
+    Verb.REPLACE: logging.WARNING,
+    Verb.STOP_INSTANCE: logging.DEBUG,
+    Verb.START_STORE: logging.DEBUG,
+    Verb.STOP_STORE: logging.DEBUG,
+}
+
+
+@dataclass(frozen=True)
+class Action:
+    """One decision with its reason. The planner returns each decision once."""
+
+    verb: Verb
+    target: str
+    """The name of the model or of the actor."""
+    subject: str
+    """The target as the log describes it."""
+    reason: str
+
+    @property
+    def log_level(self) -> int:
+        return _LEVELS.get(self.verb, logging.INFO)
+
+    def __str__(self) -> str:
+        return f"{self.verb.value} {self.subject}: {self.reason}"
+
+
+def describe_node(node_id: str) -> str:
+    return f"node {node_id[:8]}"

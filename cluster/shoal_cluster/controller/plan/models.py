@@ -1,0 +1,150 @@
+"""Decides which versions of each model serve."""
+
+from collections.abc import Callable, Mapping
+
+import msgspec
+
+from shoal_cluster.controller.plan.actions import Action, Verb
+from shoal_cluster.controller.plan.ensembles import complete_ensemble
+from shoal_cluster.controller.plan.state import ClusterState, Load, ModelRecord, ModelVersion, RetiredVersion
+
+_REMEMBERED_VERSIONS = 100
+
+
+class ModelPlanner:
+    """Follows each load to its end. The versions that load serve, even if others of the same load fail."""
+
+    def __init__(self, state: ClusterState, emit: Callable[[Action], None]) -> None:
+        self._state = state
+        self._emit = emit
+        self._outcomes: dict[str, str] = {}
+
+    def begin_load(self, name: str, load: Load, *, implicit: bool = False) -> None:
+        """Raises ConfigError for an ensemble that does not fit the models of its steps."""
+        state = self._state
+        ensembles = [version.revision for version in load.versions if version.composing_models]
+        state.loaded |= {revision.id: complete_ensemble(revision, state) for revision in ensembles}
+        state.needs_stores |= any(version.stateful for version in load.versions)
+        model = state.models.setdefault(name, ModelRecord())
+        model.load, model.implicit = load, implicit
+
+    def refuse_load(self, name: str, error: str, reason: str, *, implicit: bool = False) -> None:
+        """Records a load that failed before any instance was started."""
+        model = self._state.models.setdefault(name, ModelRecord())
+        model.load, model.error, model.failed_versions, model.implicit = None, error, {}, implicit
+        self._report_failure(name, reason, error)
+
+    def cancel_load(self, name: str) -> None:
+        if (model := self._state.models.get(name)) and model.load:
+            self._report_failure(name, model.load.reason, "it was unloaded while it loaded")
+            model.load = None
+
+    def is_loading(self, name: str) -> bool:
+        return self._state.models[name].load is not None
+
+    def outcome(self, name: str) -> str:
+        """Returns what went wrong in the model's last load, or "" if nothing did."""
+        return self._outcomes.get(name, "")
+
+    def unload(self, name: str, reason: str) -> None:
+        if model := self._state.models.get(name):
+            if model.serving:
+                self._emit(Action(Verb.UNLOAD, name, _describe(name, model.serving), reason))
+            self._serve(model, [], "its model was unloaded")
+            model.load, model.error, model.failed_versions = None, "", {}
+
+    def rescale(self, scaled: ModelVersion, reason: str) -> None:
+        name = scaled.revision.model
+        model = self._state.models[name]
+        model.serving = [scaled if old.revision.id == scaled.revision.id else old for old in model.serving]
+        subject = f"{_describe(name, [scaled])} to an instance count of {len(scaled.instances)}"
+        self._emit(Action(Verb.SCALE, name, subject, reason))
+
+    def conclude_loads(
+        self, failure_of: Callable[[ModelVersion], str], is_ready: Callable[[ModelVersion], bool]
+    ) -> None:
+        loads = {name: model.load for name, model in self._state.models.items() if model.load}
+        atomic = {name: load for name, load in loads.items() if load.atomic}
+        fatal = ""
+        for load in loads.values():
+            for version in list(load.versions):
+                if failure := failure_of(version):
+                    load.versions.remove(version)
+                    load.failures[version.revision.version] = failure
+                    # Clients of a label would lose their version if the rest of the list took over.
+                    if load.atomic and (version.revision.version_labels or not load.versions):
+                        fatal = fatal or _join(load.failures)
+        if fatal:
+            for name, load in atomic.items():
+                self._state.models[name].load = None
+                self._outcomes[name] = fatal
+                if load.failures:
+                    self._report_failure(name, load.reason, _join(load.failures))
+        groups = [{name: load} for name, load in loads.items() if not load.atomic]
+        for group in groups if fatal else [*groups, atomic]:
+            if all(is_ready(version) for load in group.values() for version in load.versions):
+                for name, load in group.items():
+                    self._finish(name, load)
+
+    def release_retired(self, is_released: Callable[[str, int], bool]) -> dict[str, str]:
+        """Forgets the retired versions that nobody uses. Returns why each was retired, by revision."""
+        state = self._state
+        released = {key: old.reason for key, old in state.retired.items() if is_released(key, old.serial)}
+        state.retired = {key: old for key, old in state.retired.items() if key not in released}
+        wanted = {version.revision.id for version in state.wanted()}
+        state.loaded = {key: loaded for key, loaded in state.loaded.items() if key in wanted}
+        return released
+
+    def _finish(self, name: str, load: Load) -> None:
+        model = self._state.models[name]
+        if changed := [version for version in load.versions if version not in model.serving]:
+            self._emit(Action(Verb.LOAD, name, _describe(name, changed), load.reason))
+        if load.versions:
+            serving = [*load.versions, *_fallbacks(model.serving, load)]
+            numbers = {version.revision.version for version in serving}
+            if dropped := [old for old in model.serving if old.revision.version not in numbers]:
+                self._emit(Action(Verb.UNLOAD, name, _describe(name, dropped), "the last load selected other versions"))
+            self._serve(model, serving, "its revision was replaced")
+            load.applied = True
+        model.load, model.error, model.failed_versions = None, _join(load.failures), load.failures
+        self._outcomes[name] = ""
+        if model.error:
+            self._report_failure(name, load.reason, model.error)
+
+    def _serve(self, model: ModelRecord, versions: list[ModelVersion], reason: str) -> None:
+        state = self._state
+        for old in model.serving:
+            state.retired[old.revision.id] = RetiredVersion(old, state.serial, reason)
+        for version in versions:
+            state.retired.pop(version.revision.id, None)
+        numbers = {version.revision.version for version in versions}
+        gone = [*model.unloaded_versions, *(old.revision.version for old in model.serving)]
+        model.unloaded_versions = [number for number in gone if number not in numbers][-_REMEMBERED_VERSIONS:]
+        model.serving = sorted(versions, key=lambda version: version.revision.version)
+
+    def _report_failure(self, name: str, reason: str, error: str) -> None:
+        self._outcomes[name] = error
+        self._emit(Action(Verb.FAIL_LOAD, name, f"model {name!r} ({reason})", error))
+
+
+def _fallbacks(serving: list[ModelVersion], load: Load) -> list[ModelVersion]:
+    """Returns one serving version for each that failed: its own earlier revision, or else the highest left."""
+    loaded = {version.revision.version for version in load.versions}
+    labels = {label for version in load.versions for label in version.revision.version_labels}
+    displaced = [old for old in serving if old.revision.version not in loaded]
+    displaced.sort(key=lambda old: (old.revision.version in load.failures, old.revision.version), reverse=True)
+    fallbacks = []
+    for old in displaced[: len(load.failures)]:
+        unclaimed = tuple(label for label in old.revision.version_labels if label not in labels)
+        revision = msgspec.structs.replace(old.revision, version_labels=unclaimed)
+        fallbacks.append(msgspec.structs.replace(old, revision=revision))
+    return fallbacks
+
+
+def _join(failures: Mapping[int, str]) -> str:
+    return "\n".join(f"version {number}: {failure}" for number, failure in sorted(failures.items()))
+
+
+def _describe(name: str, versions: list[ModelVersion]) -> str:
+    numbers = ", ".join(str(version.revision.version) for version in versions)
+    return f"model {name!r} version{'s' if len(versions) > 1 else ''} {numbers}"

@@ -1,0 +1,119 @@
+"""One step of the controller: from the wanted and the observed state to actions and a routing table."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from shoal_cluster.config.options import ModelOptions
+from shoal_cluster.controller.plan import views
+from shoal_cluster.controller.plan.actions import Action
+from shoal_cluster.controller.plan.autoscale import Autoscaler
+from shoal_cluster.controller.plan.instance_groups import expand
+from shoal_cluster.controller.plan.instances import InstancePlanner
+from shoal_cluster.controller.plan.models import ModelPlanner
+from shoal_cluster.controller.plan.placement import Node
+from shoal_cluster.controller.plan.reconcile import ready_specs
+from shoal_cluster.controller.plan.state import ClusterState, Load, ModelVersion
+from shoal_cluster.controller.plan.stores import StorePlanner
+from shoal_cluster.controller.plan.subscribers import Subscribers
+from shoal_cluster.core.live_settings import LiveSettings
+from shoal_cluster.core.settings import Settings
+from shoal_cluster.scheduling.routing_table import RoutingTable
+from shoal_cluster.scheduling.statistics import Counts
+
+_STALE_SAMPLE_S = 5
+
+
+class Planner:
+    """Owns the cluster's state. Its parts record events, and `plan` returns what to do about them."""
+
+    def __init__(self, state: ClusterState, settings: Settings, now: float) -> None:
+        self.state = state
+        self.settings = settings
+        self._actions: list[Action] = []
+        self.subscribers = Subscribers(state, now)
+        self.models = ModelPlanner(state, self._actions.append)
+        self.instances = InstancePlanner(state, self._actions.append)
+        self.stores = StorePlanner(state, self.subscribers, self._actions.append)
+        self.routing_table: RoutingTable | None = None
+        """The table of the last step. It stays the same object for as long as nothing in it changes."""
+        self.settled = False
+        """Whether the last step left nothing that depends on time, so that only an event calls for another."""
+        self._autoscalers: dict[str, Autoscaler] = {}
+        self._planned_at = now
+
+    def begin_load(self, name: str, load: Load, *, implicit: bool = False) -> None:
+        """Raises ConfigError for an ensemble that does not fit the models of its steps."""
+        self.instances.forget_failures(spec for version in load.versions for spec in version.instances)
+        self.models.begin_load(name, load, implicit=implicit)
+
+    def set_live_settings(self, live_settings: LiveSettings) -> None:
+        self.state.live_settings = live_settings
+
+    def plan(self, nodes: Sequence[Node], now: float) -> list[Action]:
+        """Returns the decisions made since the last call. Save the state before acting on them or publishing."""
+        self.subscribers.merge_departed([node.id for node in nodes])
+        self.instances.review(nodes, self.settings.placement_timeout_secs, now)
+        self.models.conclude_loads(self._failure_of, self._is_ready)
+        scaling = self._autoscale(nodes, now)
+        retired = self.models.release_retired(self.subscribers.released)
+        self.instances.reconcile(self.subscribers.released, retired, now)
+        self.stores.review(nodes, now)
+        self._update_routing_table()
+        self.settled = self.instances.settled and self.stores.settled and not scaling and not self.state.retired
+        self._planned_at = now
+        actions = self._actions.copy()
+        self._actions.clear()
+        return actions
+
+    def _failure_of(self, version: ModelVersion) -> str:
+        return next(filter(None, map(self.instances.failures.get, version.instances)), "")
+
+    def _is_ready(self, version: ModelVersion) -> bool:
+        own = (i for i in self.state.instances.values() if i.spec.revision == version.revision.id)
+        has_stores = len(self.stores.addresses) >= 2 or not version.stateful
+        return has_stores and ready_specs(own).issuperset(version.instances)
+
+    def _autoscale(self, nodes: Sequence[Node], now: float) -> bool:
+        """Returns whether an instance count may change without any further report."""
+        # There are no steps while the server is idle, and a sample from before that would distort the averages.
+        known = self._autoscalers if now < self._planned_at + _STALE_SAMPLE_S else {}
+        self._autoscalers = {}
+        if not (autoscaled := [version for version in self.state.serving() if version.min_scale]):
+            return False
+        statistics, reports = self.subscribers.statistics(), self.subscribers.reports()
+        ready, may_change = ready_specs(self.state.instances.values()), False
+        for version in autoscaled:
+            revision, count = version.revision, len(version.instances)
+            scaler = known.get(revision.id) or Autoscaler(ModelOptions.of(revision.parsed_config()))
+            self._autoscalers[revision.id] = scaler
+            counts = statistics.get(revision.model, {}).get(revision.version, Counts())
+            waiting = sum(sum(report.queues.get(revision.id, {}).values()) for report in reports)
+            may_change |= waiting > 0 or version.scale != version.min_scale
+            if change := scaler.wanted(counts, waiting, count, len(ready.intersection(version.instances)), now) - count:
+                scaled = expand(revision, self.settings.host_policies, nodes, version.scale + change)
+                if scaled != version:
+                    reason = "requests wait longer than the target" if change > 0 else "fewer would have been enough"
+                    self.models.rescale(scaled, reason)
+        return may_change
+
+    def _update_routing_table(self) -> None:
+        state, previous = self.state, self.routing_table
+        table = RoutingTable(
+            serial=state.serial,
+            revisions=views.routable_revisions(state),
+            index=views.index(state, self.instances.failures),
+            failed=[name for name, model in state.models.items() if model.error and not model.serving],
+            stores=self.stores.addresses,
+            leaving_stores=self.stores.leaving,
+            live_settings=state.live_settings,
+        )
+        # A serial that a drain waits to see acknowledged must be published, even if nothing else differs.
+        awaited = state.serial in (
+            *(retired.serial for retired in state.retired.values()),
+            *(instance.drain_serial for instance in state.instances.values()),
+            *(store.leave_serial for store in state.stores.values()),
+        )
+        if awaited or not previous or msgspec.structs.replace(previous, serial=state.serial) != table:
+            self.routing_table = table
+            state.serial += 1

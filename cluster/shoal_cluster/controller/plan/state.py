@@ -1,0 +1,136 @@
+"""What the controller remembers across its own restarts. Only the modules of this folder change it."""
+
+import enum
+
+import msgspec
+
+from shoal_cluster.core.address import Address
+from shoal_cluster.core.live_settings import LiveSettings
+from shoal_cluster.instance.spec import InstanceSpec, Loaded
+from shoal_cluster.repository.revision import Revision
+from shoal_cluster.scheduling.statistics import Statistics
+
+
+class ModelVersion(msgspec.Struct, frozen=True):
+    """A revision with the instances that it should have, and the facts of its config that every step needs."""
+
+    revision: Revision
+    instances: list[InstanceSpec] = []
+    scale: int = 0
+    """The count of the first instance group, which is the one that autoscaling changes."""
+    min_scale: int | None = None
+    """The count below which autoscaling does not go, or None if the model is not autoscaled."""
+    stateful: bool = False
+    composing_models: list[str] = []
+    """The models of an ensemble's steps."""
+
+
+class Load(msgspec.Struct):
+    """A load in progress. Its versions start beside those that serve, and take over at one moment."""
+
+    versions: list[ModelVersion]
+    reason: str
+    failures: dict[int, str] = {}
+    """Why each version that has dropped out of the load did so."""
+    atomic: bool = False
+    """Whether it belongs to a reload of TensorFlow Serving's model list, whose models all take over or none does."""
+    applied: bool = False
+    """Whether it has ended with its versions taking over."""
+
+
+class ModelRecord(msgspec.Struct):
+    """The versions of one model that serve, are loading, have failed or were unloaded."""
+
+    serving: list[ModelVersion] = []
+    load: Load | None = None
+    error: str = ""
+    """Why the last load failed, in whole or in part."""
+    failed_versions: dict[int, str] = {}
+    unloaded_versions: list[int] = []
+    implicit: bool = False
+    """Whether it was loaded only because an ensemble needs it."""
+
+    @property
+    def loading(self) -> list[ModelVersion]:
+        return self.load.versions if self.load else []
+
+
+class RetiredVersion(msgspec.Struct):
+    """A version that was replaced or unloaded, and stays until no subscriber uses it."""
+
+    version: ModelVersion
+    serial: int
+    """The serial of the first routing table in which it is not current."""
+    reason: str
+
+
+class Phase(enum.Enum):
+    """The stage of an instance's life. An instance moves only down this list."""
+
+    STARTING = "starting"
+    READY = "ready"
+    DRAINING = "draining"
+    STOPPING = "stopping"
+
+
+class InstanceRecord(msgspec.Struct):
+    """The actor of an instance, as the controller knows it."""
+
+    name: str
+    spec: InstanceSpec
+    since: float
+    phase: Phase = Phase.STARTING
+    node_id: str = ""
+    pid: int = 0
+    launched: bool = False
+    """Whether the action that starts its actor has been issued."""
+    address: Address | None = None
+    detail: str = ""
+    replaced: bool = False
+    """Whether another actor should take its place. It may still serve until that one is ready."""
+    drain_serial: int = 0
+
+
+class StoreRecord(msgspec.Struct):
+    """The actor of a store, as the controller knows it."""
+
+    node_id: str
+    grace_ends: float
+    """Until this time, a store that has not reported counts as starting."""
+    address: Address | None = None
+    leave_serial: int = 0
+
+
+class ClusterState(msgspec.Struct):
+    """The models that are wanted, the actors that run, and the counts of the subscribers."""
+
+    serial: int = 1
+    """The serial of the next routing table."""
+    models: dict[str, ModelRecord] = {}
+    retired: dict[str, RetiredVersion] = {}
+    loaded: dict[str, Loaded] = {}
+    """What instances have reported of each revision."""
+    instances: dict[str, InstanceRecord] = {}
+    restarts: dict[str, int] = {}
+    stores: dict[str, StoreRecord] = {}
+    needs_stores: bool = False
+    counted: dict[str, tuple[str, Statistics]] = {}
+    """The node and the counts of each subscriber."""
+    departed: dict[str, Statistics] = {}
+    """The counts of former subscribers by node, or under "" once the node is gone too."""
+    live_settings: LiveSettings = LiveSettings()
+
+    def serving(self) -> list[ModelVersion]:
+        return [version for model in self.models.values() for version in model.serving]
+
+    def routable(self) -> list[ModelVersion]:
+        return [*self.serving(), *(retired.version for retired in self.retired.values())]
+
+    def wanted(self) -> list[ModelVersion]:
+        return [*(version for model in self.models.values() for version in model.loading), *self.routable()]
+
+    def serving_versions(self, model: str) -> list[ModelVersion]:
+        return self.models[model].serving if model in self.models else []
+
+    def find_revision(self, revision_id: str) -> Revision | None:
+        return next((version.revision for version in self.wanted() if version.revision.id == revision_id), None)

@@ -1,0 +1,112 @@
+"""Keeps the reports of the routers, stores and drivers that follow the routing table."""
+
+import functools
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from shoal_cluster.controller.plan.state import ClusterState
+from shoal_cluster.scheduling.routing_table import Report, SyncRequest
+from shoal_cluster.scheduling.statistics import Statistics, add_statistics
+
+EXPIRE_EVERY_S = 1
+_PATIENCE_S = 4
+_FORGOTTEN_S = 3600
+
+
+@dataclass
+class _Subscriber:
+    """The latest request of one subscriber, and the time by which its next one is due."""
+
+    request: SyncRequest
+    deadline: float
+    present: bool = True
+
+
+class Subscribers:
+    """Knows what each subscriber uses, and which of them are present. Nothing waits for one that is absent."""
+
+    def __init__(self, state: ClusterState, now: float) -> None:
+        self._state = state
+        # The subscribers of an earlier controller get time to come back before anything they use is stopped.
+        deadline = now + EXPIRE_EVERY_S + _PATIENCE_S
+        self._known = {name: _Subscriber(SyncRequest(name, Report()), deadline) for name in state.counted}
+        self._expired_at = now
+        self.refresh_number = 0
+
+    def heard(self, request: SyncRequest, now: float) -> bool:
+        """Records a report, unless a later one has overtaken it. Returns whether it changes anything."""
+        before = self._known.get(request.subscriber)
+        if before and request.number < before.request.number:
+            return False
+        self._known[request.subscriber] = _Subscriber(request, now + request.wait_s + _PATIENCE_S)
+        self._state.counted[request.subscriber] = request.report.about.get("node", ""), request.report.statistics
+        return not (before and before.present and before.request.report == request.report)
+
+    def active_models(self, request: SyncRequest) -> set[str]:
+        """Returns the models that have had requests since the subscriber's last report, or still have some."""
+        report, (_, before) = request.report, self._state.counted.get(request.subscriber, ("", {}))
+        active = {model for model, counts in report.statistics.items() if counts != before.get(model)}
+        if report.in_use:
+            active |= {v.revision.model for v in self._state.routable() if v.revision.id in report.in_use}
+        return active
+
+    def leave(self, name: str) -> None:
+        self._known.pop(name, None)
+        node, statistics = self._state.counted.pop(name, ("", {}))
+        add_statistics(self._state.departed.setdefault(node, {}), statistics)
+
+    def expect_reports(self, now: float) -> None:
+        """Records that every waiting call has been answered, so that every subscriber owes a report now."""
+        for subscriber in self._known.values():
+            subscriber.deadline = min(subscriber.deadline, now + _PATIENCE_S)
+
+    def begin_refresh(self, now: float) -> int:
+        self.refresh_number += 1
+        self.expect_reports(now)
+        return self.refresh_number
+
+    def all_refreshed(self, number: int) -> bool:
+        return all(s.request.refresh_number >= number for s in self._known.values() if s.present)
+
+    def expire(self, now: float) -> bool:
+        """Marks overdue subscribers as absent, and returns whether there were any. Call it every EXPIRE_EVERY_S.
+
+        Time in which the controller itself was stalled does not count against them.
+        """
+        stalled_s, self._expired_at = max(now - self._expired_at - EXPIRE_EVERY_S, 0), now
+        changed = False
+        for name, subscriber in list(self._known.items()):
+            if subscriber.present:
+                subscriber.deadline += stalled_s
+                subscriber.present = now < subscriber.deadline
+                changed |= not subscriber.present
+            elif now > subscriber.deadline + _FORGOTTEN_S:
+                self.leave(name)
+                changed = True
+        return changed
+
+    def merge_departed(self, nodes: Collection[str]) -> None:
+        """Adds up the counts of nodes that are gone, so that the checkpoint does not grow with them."""
+        departed = self._state.departed
+        for node in departed.keys() - {"", *nodes}:
+            add_statistics(departed.setdefault("", {}), departed.pop(node))
+
+    def reports(self) -> list[Report]:
+        return [subscriber.request.report for subscriber in self._known.values() if subscriber.present]
+
+    def all_have(self, serial: int) -> bool:
+        return all(report.serial >= serial for report in self.reports())
+
+    def released(self, name: str, serial: int) -> bool:
+        """Returns whether everyone has the routing table that withdrew something, and has finished with it."""
+        if serial >= self._state.serial:
+            return False
+        # A store that is absent but not dead may be the only one that knows what its sequences need.
+        known = (subscriber.request.report for subscriber in self._known.values())
+        if any(name in report.in_use for report in known if report.about.get("name") in self._state.stores):
+            return False
+        return all(report.serial >= serial and name not in report.in_use for report in self.reports())
+
+    def statistics(self, without: str = "") -> Statistics:
+        present = (counted for name, (_, counted) in self._state.counted.items() if name != without)
+        return functools.reduce(add_statistics, (*self._state.departed.values(), *present), {})

@@ -1,0 +1,142 @@
+"""The controller's state as others see it: the routing table's revisions, the repository index and the status."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from shoal_cluster.controller.plan.placement import Node
+from shoal_cluster.controller.plan.state import ClusterState, InstanceRecord, ModelRecord, Phase
+from shoal_cluster.core.settings import Settings
+from shoal_cluster.instance.spec import InstanceSpec
+from shoal_cluster.scheduling.routing_table import IndexEntry, Report, RevisionInfo
+from shoal_cluster.scheduling.statistics import LATENCY_EDGES_S, Counts, Statistics
+from shoal_protos.model_config_pb2 import ModelConfig
+
+
+def routable_revisions(state: ClusterState) -> dict[str, RevisionInfo]:
+    revisions = {}
+    by_revision = _by_revision(state.instances.values())
+    for version in state.routable():
+        revision, loaded = version.revision, state.loaded[version.revision.id]
+        own = by_revision.get(revision.id, ())
+        active = [i for i in own if i.phase in (Phase.READY, Phase.DRAINING) and not i.spec.passive]
+        revisions[revision.id] = RevisionInfo(
+            model=revision.model,
+            version=revision.version,
+            config=_with_current_groups(loaded.config, revision.config),
+            labels=revision.labels,
+            recoverable=loaded.recoverable,
+            current=revision.id not in state.retired,
+            instances={instance.name: instance.address for instance in active if instance.address},
+            draining=frozenset(instance.name for instance in active if instance.phase is Phase.DRAINING),
+            policies={instance.name: instance.spec.policy_name for instance in active},
+            wanted_policies=frozenset(spec.policy_name for spec in version.instances if not spec.passive),
+            signatures=loaded.signatures,
+            version_labels=revision.version_labels,
+        )
+    return revisions
+
+
+def index(state: ClusterState, failures: Mapping[InstanceSpec, str]) -> list[IndexEntry]:
+    instances = _by_revision(state.instances.values())
+    return [row for name in sorted(state.models) for row in _index_rows(name, state.models[name], instances, failures)]
+
+
+def status(
+    state: ClusterState,
+    settings: Settings,
+    entries: Iterable[IndexEntry],
+    nodes: Sequence[Node],
+    reports: Sequence[Report],
+    statistics: Statistics,
+) -> dict[str, Any]:
+    versions = {v.revision.id: (v.revision.model, str(v.revision.version)) for v in state.wanted()}
+    queues: dict[tuple[str, str] | None, Counter[int]] = {}
+    sequences: Counter[tuple[str, str] | None] = Counter()
+    for report in reports:
+        for revision, depths in report.queues.items():
+            queues.setdefault(versions.get(revision), Counter()).update(depths)
+        for revision, count in report.sequences.items():
+            sequences[versions.get(revision)] += count
+    models = []
+    for row in entries:
+        key, counts = (row.name, row.version), statistics.get(row.name, {}).get(int(row.version or -1), Counts())
+        models.append(
+            msgspec.structs.asdict(row)
+            | {"queued": dict(queues.get(key, {})), "sequences": sequences[key]}
+            | {"successes": counts.successes, "failures": counts.failures, "latencies": counts.latencies}
+        )
+    return {
+        "name": settings.name,
+        "models": models,
+        "latency_edges_s": LATENCY_EDGES_S,
+        "instances": [_describe(instance) for instance in state.instances.values()],
+        "routers": [report.about for report in reports if report.about.get("role") == "router"],
+        "stores": [report.about for report in reports if report.about.get("role") == "store"],
+        "nodes": [
+            {"id": n.id, "address": n.address, "draining": n.draining, "labels": n.labels, "resources": n.total}
+            for n in nodes
+        ],
+        "host_policies": msgspec.to_builtins(settings.host_policies),
+    }
+
+
+def _describe(instance: InstanceRecord) -> dict[str, Any]:
+    """Leaves out the address, which holds a secret."""
+    spec = instance.spec
+    return {
+        "id": instance.name,
+        "name": spec.name,
+        "model": spec.model,
+        "version": str(spec.version),
+        "state": instance.phase.value,
+        "host_policy": spec.policy_name,
+        "node": instance.node_id,
+        "pid": instance.pid,
+        "detail": instance.detail,
+    }
+
+
+def _by_revision(instances: Iterable[InstanceRecord]) -> dict[str, list[InstanceRecord]]:
+    grouped: dict[str, list[InstanceRecord]] = {}
+    for instance in instances:
+        grouped.setdefault(instance.spec.revision, []).append(instance)
+    return grouped
+
+
+@functools.lru_cache(maxsize=4096)
+def _with_current_groups(completed: bytes, current: bytes) -> bytes:
+    """An instance reports the config that it was started with, whose groups and version policy may have changed."""
+    config, latest = ModelConfig.FromString(completed), ModelConfig.FromString(current)
+    del config.instance_group[:]
+    config.instance_group.extend(latest.instance_group)
+    config.version_policy.CopyFrom(latest.version_policy)
+    return config.SerializeToString(deterministic=True)
+
+
+def _index_rows(
+    name: str, model: ModelRecord, instances: Mapping[str, list[InstanceRecord]], failures: Mapping[InstanceSpec, str]
+) -> Iterator[IndexEntry]:
+    failed = {number: ("UNAVAILABLE", reason) for number, reason in model.failed_versions.items()}
+    if model.error and not model.serving and not model.load:
+        rows = failed
+        if not rows:
+            yield IndexEntry(name, "", "UNAVAILABLE", model.error)
+    else:
+        rows = dict.fromkeys(model.unloaded_versions, ("UNAVAILABLE", "unloaded")) | (failed if model.serving else {})
+    if model.load:
+        rows |= {number: ("UNAVAILABLE", reason) for number, reason in model.load.failures.items()}
+    for version in model.loading:
+        details = (i.detail for i in instances.get(version.revision.id, ()) if i.phase is Phase.STARTING)
+        rows[version.revision.version] = ("LOADING", next(filter(None, details), ""))
+    for version in model.serving:
+        own = instances.get(version.revision.id, [])
+        if not version.instances or any(i.phase is Phase.READY and not i.spec.passive for i in own):
+            rows[version.revision.version] = ("READY", model.error and f"the last load failed: {model.error}")
+        else:
+            reasons = (*map(failures.get, version.instances), *(instance.detail for instance in own))
+            rows[version.revision.version] = ("UNAVAILABLE", next(filter(None, reasons), "it has no live instance"))
+    yield from (IndexEntry(name, str(number), *rows[number]) for number in sorted(rows))
