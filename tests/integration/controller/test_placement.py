@@ -28,8 +28,8 @@ def test_a_policy_binds_every_thread_and_memory_and_sizes_the_pools(server, load
 
 
 def test_a_policy_that_no_node_satisfies_says_what_is_missing(server):
-    write_model(server.repository, "stranded", XY + 'instance_group { host_policy: "impossible" }')
-    run = shoal("load", "stranded", "--url", server.http)
+    write_model(server.repository, "unplaceable", XY + 'instance_group { host_policy: "impossible" }')
+    run = shoal("load", "unplaceable", "--url", server.http)
     progress, *_, verdict = run.stderr.splitlines()
     assert run.returncode == 1
     for message in (progress, verdict):
