@@ -22,6 +22,7 @@ _RETRY_S = 0.5
 _GOODBYE_S = 2
 _REPORT_EVERY_S = 1
 _HEARTBEAT_S = 5
+_ERRORS = {kind.__name__: kind for kind in (*vars(errors).values(), FormatMismatch) if isinstance(kind, type)}
 
 
 class _Answer(msgspec.Struct):
@@ -42,7 +43,7 @@ def unpack_answer(data: bytes, returns: Any = Any) -> Any:
     answer = unpack(data, _Answer, "the server's controller")
     if answer.error:
         kind, message = answer.error
-        raise getattr(errors, kind, ShoalError)(message)
+        raise _ERRORS.get(kind, ShoalError)(message)
     return msgspec.msgpack.decode(answer.value, type=returns)
 
 
