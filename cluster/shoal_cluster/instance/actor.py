@@ -12,12 +12,11 @@ from typing import Any
 import msgspec
 import ray
 
-from shoal_cluster.backends.base import Backend, ModelContext
+from shoal_cluster.backends.base import ModelContext
 from shoal_cluster.backends.loading import load_backend, parameters_of
 from shoal_cluster.backends.runner import Runner
 from shoal_cluster.backends.stepping import ModelStepper
 from shoal_cluster.backends.triton_python import calls
-from shoal_cluster.backends.triton_python.backend import TritonPythonBackend
 from shoal_cluster.backends.warmup import warm_up
 from shoal_cluster.core.errors import ShoalError
 from shoal_cluster.core.formats import FORMAT_VERSION, pack, unpack
@@ -52,17 +51,6 @@ class _WatchedRunner(Runner):
     def failure(self, error: BaseException) -> Failure:
         self.on_failure()
         return super().failure(error)
-
-
-def needs_polling(backend: Backend) -> bool:
-    """Returns whether a backend can become unhealthy without any batch failing."""
-    if isinstance(backend, TritonPythonBackend):
-        return hasattr(backend._model, "is_ready")
-    check = type(backend).is_healthy
-    if check is Backend.is_healthy:
-        return False
-    # The checks of Shoal's other backends only ask the GPU.
-    return backend.context.kind != "CPU" or not check.__module__.startswith("shoal_cluster.")
 
 
 class Instance(Endpoint):
@@ -131,14 +119,13 @@ class Instance(Endpoint):
 
     async def _wait_until_unhealthy(self, runner: Runner) -> str:
         """Returns why the instance should be replaced."""
-        polled = needs_polling(runner.backend)
-        while not (complaint := await self._thread.call(runner.complaint)):
-            if not polled:
+        while not (reason := await self._thread.call(runner.unhealthy_reason)):
+            if not runner.backend.has_readiness_check:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._batch_failed.wait(), _IDLE_READINESS_CHECK_S)
             await asyncio.sleep(_READINESS_CHECK_S)
             self._batch_failed.clear()
-        return complaint
+        return reason
 
     def _load(self) -> tuple[Runner, Receiver]:
         spec, revision, settings = self._spec, self._revision, self._settings

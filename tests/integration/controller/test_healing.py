@@ -141,3 +141,20 @@ def test_a_load_goes_on_elsewhere_when_its_node_falls_silent(cluster, server, lo
             add_worker(cluster)
     assert server.instances("stalled")[0]["node"] != node.id
     eventually(lambda: node.id not in (known["id"] for known in server.status()["nodes"]), 120)
+
+
+def test_an_idle_instance_is_replaced_when_its_own_readiness_check_fails(server, load, tmp_path):
+    source = f"""
+        import os
+
+        class TritonPythonModel:
+            def execute(self, requests): ...
+
+            def is_ready(self):
+                return not os.path.exists(f"{tmp_path}/{{os.getpid()}}")
+    """
+    model = load(source=source)
+    (unready,) = pids(server, model)
+    (tmp_path / str(unready)).touch()
+    eventually(lambda: f"{model!r} version 1: its model says that it is not ready" in server.log, 30)
+    replaced(server, model, unready, 1)
