@@ -22,6 +22,8 @@ class Environment:
     """The packages that are held at the lower bound in pyproject.toml."""
     newest: tuple[str, ...]
     """The packages that are held at their newest release, so that a conflict cannot select an older one unnoticed."""
+    pins: tuple[str, ...] = ()
+    """Requirements for other exact releases."""
 
     @property
     def python(self):
@@ -30,7 +32,7 @@ class Environment:
     def install(self):
         """Builds the environment anew, with a wheel of the checkout as it is now."""
         _uv("venv", "--clear", "--python", _interpreter(self.python_version), self.python.parents[1])
-        pins = [*map(oldest_release, self.oldest), *map(newest_release, self.newest)]
+        pins = [*map(oldest_release, self.oldest), *map(newest_release, self.newest), *self.pins]
         requirements = [f"{ROOT}[examples]", "pytest", "pytest-timeout", "pytest-xdist", *pins]
         _uv("pip", "install", "--python", self.python, "--reinstall-package=shoal", *requirements)
 
@@ -40,7 +42,7 @@ class Environment:
             "import importlib.metadata as m, platform, sys;"
             "print('Python', platform.python_version(), *(f'{name} {m.version(name)}' for name in sys.argv[1:]))"
         )
-        names = dict.fromkeys([*self.oldest, *self.newest, "protobuf", "tokenizers", "tritonclient"])
+        names = dict.fromkeys(["ray", "grpcio", "protobuf", "tritonclient", "tokenizers", *self.newest])
         return subprocess.check_output([self.python, "-c", code, *names], text=True).strip()
 
 
@@ -48,6 +50,8 @@ ENVIRONMENTS = {
     environment.name: environment
     for environment in (
         Environment("oldest", "3.11", oldest=("ray", "grpcio"), newest=("transformers", "tritonclient")),
+        # Ray 2.58 opens a replica's port as later releases do, but lacks their surge and one of their dependencies.
+        Environment("between", "3.13", oldest=("grpcio",), newest=(), pins=("ray==2.58.0",)),
         Environment("newest", "3.13", oldest=(), newest=("ray", "grpcio", "tokenizers", "tritonclient")),
     )
 }
@@ -64,11 +68,11 @@ def newest_release(package):
 
 
 def check_extras():
-    """Raises unless all extras resolve beside the newest transformers, on both ends of the ranges and as pinned."""
+    """Raises unless all extras resolve beside the newest transformers, in each environment and as pinned for CI."""
     requirements = [f"{ROOT}[{','.join(PROJECT['optional-dependencies'])}]", newest_release("transformers")]
     _resolve(requirements, f"--constraint={ROOT / 'constraints.txt'}", "--python-version=3.11")
     for environment in ENVIRONMENTS.values():
-        pins = map(oldest_release, environment.oldest)
+        pins = [*map(oldest_release, environment.oldest), *environment.pins]
         _resolve([*requirements, *pins], f"--python-version={environment.python_version}")
     print(f"Every extra resolves beside {requirements[1]}.")
 

@@ -110,7 +110,7 @@ class TestShoalServe(Serving):
         processes = psutil.Process(server.process.pid).children(recursive=True)
         server.process.terminate()
         assert server.process.wait(60) == 0
-        assert alive(processes) == [] and "Traceback" not in server.log
+        assert alive(processes) == [] and "Traceback" not in server.log and "FutureWarning" not in server.log
 
 
 class TestServeDeploy(Serving):

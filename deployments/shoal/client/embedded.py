@@ -63,6 +63,8 @@ class EmbeddedRay:
         for listener in settings.listeners():
             require_free(*listener)
         os.environ.update(_OFFLINE_VARIABLES)
+        # This is the default from Ray 2.56. Ray 2.55 prints a warning unless it is set.
+        os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")
         # Without a token, any user of this machine could run code in the cluster. Older Rays ask for none by default.
         if os.environ.setdefault("RAY_AUTH_MODE", "token") != "disabled":
             os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
