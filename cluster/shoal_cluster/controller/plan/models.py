@@ -1,6 +1,6 @@
 """Decides which versions of each model serve."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import msgspec
 
@@ -73,13 +73,13 @@ class ModelPlanner:
                     load.failures[version.revision.version] = failure
                     # Clients of a label would lose their version if the rest of the list took over.
                     if load.atomic and (version.revision.version_labels or not load.versions):
-                        fatal = fatal or _join(load.failures)
+                        fatal = fatal or _error_of(load)
         if fatal:
             for name, load in atomic.items():
                 self._state.models[name].load = None
                 self._outcomes[name] = fatal
                 if load.failures:
-                    self._report_failure(name, load.reason, _join(load.failures))
+                    self._report_failure(name, load.reason, _error_of(load))
         groups = [{name: load} for name, load in loads.items() if not load.atomic]
         for group in groups if fatal else [*groups, atomic]:
             if all(is_ready(version) for load in group.values() for version in load.versions):
@@ -106,7 +106,7 @@ class ModelPlanner:
                 self._emit(Action(Verb.UNLOAD, name, _describe(name, dropped), "the last load selected other versions"))
             self._serve(model, serving, "its revision was replaced")
             load.applied = True
-        model.load, model.error, model.failed_versions = None, _join(load.failures), load.failures
+        model.load, model.error, model.failed_versions = None, _error_of(load), load.failures
         self._outcomes[name] = ""
         if model.error:
             self._report_failure(name, load.reason, model.error)
@@ -141,8 +141,11 @@ def _fallbacks(serving: list[ModelVersion], load: Load) -> list[ModelVersion]:
     return fallbacks
 
 
-def _join(failures: Mapping[int, str]) -> str:
-    return "\n".join(f"version {number}: {failure}" for number, failure in sorted(failures.items()))
+def _error_of(load: Load) -> str:
+    """Returns a line for each failed version, which names the version if the load had several."""
+    several = len(load.versions) + len(load.failures) > 1
+    failures = sorted(load.failures.items())
+    return "\n".join(f"version {number}: {failure}" if several else failure for number, failure in failures)
 
 
 def _describe(name: str, versions: list[ModelVersion]) -> str:
