@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: serve test unit lint wheel-check compat bench differential chaos soak fuzz simulate protos constraints
+.PHONY: serve test test-long unit lint wheel-check wheel-install compat bench differential chaos soak fuzz simulate protos constraints
 
 serve: $(VENV)/.serve
 	$(BIN)/shoal serve --model-repository configs/models $(ARGS)
@@ -11,7 +11,11 @@ serve: $(VENV)/.serve
 test: $(VENV)/.dev
 	@# The tests start hundreds of processes, and where Python may not write bytecode each would compile it anew.
 	$(BIN)/python -m compileall -q cluster deployments protos
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder -m "not long" $(ARGS)
+
+test-long: $(VENV)/.dev
+	$(BIN)/python -m compileall -q cluster deployments protos
+	$(BIN)/pytest -m long $(ARGS)
 
 unit: $(VENV)/.dev
 	$(BIN)/pytest tests/unit $(ARGS)
@@ -23,10 +27,14 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 # Installs the wheel in an environment of its own, and serves with it from outside the checkout.
-wheel-check: $(VENV)/.dev
+wheel-check: $(VENV)/.dev wheel-install
+	$(BIN)/python -m tests.installed dist/venv/bin/shoal
+
+wheel-install:
 	rm -rf dist
-	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
-	$(BIN)/python -m tests.installed dist/*.whl
+	$(PYTHON) -m venv dist/venv
+	dist/venv/bin/pip wheel --quiet --no-deps --wheel-dir dist .
+	dist/venv/bin/pip install --quiet --no-compile --constraint constraints.txt dist/*.whl
 
 compat: $(VENV)/.dev
 	$(BIN)/python -m tests.compat $(ARGS)
@@ -65,7 +73,9 @@ $(VENV)/.serve: pyproject.toml constraints.txt | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable '.[dev]'
+	$(INSTALL) --no-compile --editable '.[dev]'
 	@# It asks for the full tensorflow, which would unpack over tensorflow-cpu.
 	$(INSTALL) --no-deps tensorflow-serving-api
+	@# Unlike pip, this uses every core. Some packages ship files that do not compile, which is harmless.
+	-$(BIN)/python -m compileall -qq -j0 -x '/(tests?|rllib)/' $(VENV)/lib
 	touch $@ $(VENV)/.serve

@@ -5,7 +5,7 @@ import importlib
 import shutil
 import sys
 
-from benchmarks.turns import Plan
+from benchmarks.rounds import Plan
 
 SECTIONS = {
     "tiny": ("compare", "against_triton", "tiny"),

@@ -11,7 +11,7 @@ import requests
 from benchmarks import servers
 from benchmarks.compare import CASES
 from benchmarks.load import measure
-from benchmarks.turns import Plan
+from benchmarks.rounds import Plan
 from benchmarks.workloads import WORKLOADS, repository_of
 
 _PARTS = ("Router's Python", "Router's grpcio threads", "Instance", "The rest")

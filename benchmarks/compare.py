@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks import peers, servers
 from benchmarks.load import Measurement, measure, measure_varied
-from benchmarks.turns import HEADER, Plan
+from benchmarks.rounds import HEADER, Plan
 from benchmarks.workloads import WORKLOADS, embed, repository_of
 from examples.embed import load_tokenizer, token_ids
 from shoal.cli.load_test import inference_request

@@ -6,7 +6,7 @@ from matplotlib import pyplot
 
 from benchmarks import peers, servers
 from benchmarks.load import measure
-from benchmarks.turns import Plan, median
+from benchmarks.rounds import Plan, median
 from benchmarks.workloads import repository_of, tiny
 
 _CLIENTS = (1, 4, 16, 64, 256)
@@ -18,7 +18,7 @@ def run(plan: Plan) -> None:
     with repository_of("tiny") as repository, servers.shoal(repository) as shoal, servers.triton(repository) as triton:
         for panel, protocol in zip(panels, ("HTTP JSON", "gRPC"), strict=True):
             points = [
-                plan.take_turns({s.name: partial(measure, s, tiny(), protocol, clients) for s in (shoal, triton)})
+                plan.interleave({s.name: partial(measure, s, tiny(), protocol, clients) for s in (shoal, triton)})
                 for clients in _CLIENTS
             ]
             for name in points[0]:

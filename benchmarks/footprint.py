@@ -4,7 +4,7 @@ import shutil
 import time
 
 from benchmarks import servers
-from benchmarks.turns import Plan
+from benchmarks.rounds import Plan
 from benchmarks.workloads import repository_of
 
 _SETTLE_S, _IDLE_S = 5, 10

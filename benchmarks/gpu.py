@@ -14,7 +14,7 @@ import torch
 from benchmarks import servers
 from benchmarks.load import Measurement, measure
 from benchmarks.networks import Encoder, ResNet
-from benchmarks.turns import HEADER, Plan
+from benchmarks.rounds import HEADER, Plan
 from benchmarks.workloads import Workload
 from shoal_cluster.backends.base import ModelContext
 from shoal_cluster.backends.device import Gpu

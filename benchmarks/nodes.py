@@ -11,7 +11,7 @@ import psutil
 from benchmarks import servers
 from benchmarks.compare import CASES, sentences_load
 from benchmarks.load import measure
-from benchmarks.turns import Plan, spread_of_ratios
+from benchmarks.rounds import Plan, spread_of_ratios
 from benchmarks.workloads import WORKLOADS, repository_of
 from tests.support.cluster import Cluster
 
@@ -47,7 +47,7 @@ def run(plan: Plan) -> None:
                 for protocol, clients in cases
             }
             for case, load in (loads | dict([sentences_load()]) if model == "minilm" else loads).items():
-                runs = plan.take_turns({server.name: partial(load, server) for server in (far, near, triton)})
+                runs = plan.interleave({server.name: partial(load, server) for server in (far, near, triton)})
                 pairs = (("far", "near"), ("far", "Triton"), ("near", "Triton"))
                 print(f"| {case} | {' | '.join(spread_of_ratios(runs[a], runs[b]) for a, b in pairs)} |", flush=True)
 

@@ -9,9 +9,9 @@ import uvloop
 
 from benchmarks import servers
 from benchmarks.load import measure
-from benchmarks.turns import Plan
+from benchmarks.rounds import Plan
 from benchmarks.workloads import Workload, repository_of
-from shoal.cli.load_test import Line, inference_request
+from shoal.cli.load_test import HttpConnection, inference_request
 from shoal_cluster.core.tensors import Tensor
 
 _ROWS = 8
@@ -23,11 +23,11 @@ async def offer(server: servers.Server, per_second: float, seconds: float) -> li
     """Sends requests with Poisson arrivals. Latency counts from when each was due, not from when it was sent."""
     inputs, timeout_us = {"x": Tensor.from_array(_X)}, int(_QUEUE_TIMEOUT_S * 1e6)
     asked = [inference_request("/v2/models/slow/infer", inputs, {"priority": p, "timeout": timeout_us}) for p in (2, 1)]
-    idle: list[Line] = []
+    idle: list[HttpConnection] = []
     outcomes, rng = [], random.Random(0)
 
     async def send(urgent: bool, due: float) -> None:
-        line = idle.pop() if idle else await Line.open(f"http://{server.http}")
+        line = idle.pop() if idle else await HttpConnection.open(f"http://{server.http}")
         status, body = await line.ask(asked[urgent])
         if status != 503 and not body.endswith(_X.tobytes()):
             raise RuntimeError(f"a wrong reply: {status} {body}")

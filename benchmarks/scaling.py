@@ -8,8 +8,8 @@ import numpy as np
 
 from benchmarks import servers
 from benchmarks.load import Measurement, measure, measure_varied
+from benchmarks.rounds import Plan, median
 from benchmarks.sequences import measure_steps
-from benchmarks.turns import Plan, median
 from benchmarks.workloads import Workload, repository_of, tiny
 from shoal.cli.load_test import inference_request
 from shoal_cluster.core.tensors import Tensor
@@ -19,7 +19,7 @@ _MODELS = 2
 
 def run(plan: Plan) -> None:
     def row(what: str, base: int, load: Callable[[int, float], Measurement], *, per_unit: bool = False) -> None:
-        runs = plan.take_turns({str(size): partial(load, size) for size in (base, 10 * base)})
+        runs = plan.interleave({str(size): partial(load, size) for size in (base, 10 * base)})
         small, large = (median(own, "cpu_us") for own in runs.values())
         growth = large / small / (10 if per_unit else 1)
         print(f"| {what} | {base:,} and {10 * base:,} | {small:,.0f} and {large:,.0f} | **{growth:.2f}** |", flush=True)

@@ -16,7 +16,7 @@ import requests
 
 from benchmarks.load import measure
 from benchmarks.nodes import shoal_on, two_nodes
-from benchmarks.turns import Plan
+from benchmarks.rounds import Plan
 from benchmarks.workloads import repository_of, tiny
 from shoal_cluster.core.reply import CallbackReply
 from shoal_cluster.core.request import Request, Response

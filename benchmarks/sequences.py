@@ -10,7 +10,7 @@ import grpc
 
 from benchmarks import servers
 from benchmarks.load import Measurement
-from benchmarks.turns import HEADER, Plan
+from benchmarks.rounds import HEADER, Plan
 from benchmarks.workloads import repository_of
 from shoal_protos import kserve_pb2 as pb
 

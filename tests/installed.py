@@ -1,7 +1,7 @@
-"""`python -m tests.installed REQUIREMENT` installs a wheel or a git URL afresh and serves with it."""
+"""`python -m tests.installed PATH` serves the example models with that `shoal` command, from outside the checkout."""
 
+import os
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -10,20 +10,11 @@ from tests.support.models import ROOT
 from tests.support.serving import Served
 
 
-def main(requirement):
+def main(command):
     with tempfile.TemporaryDirectory() as folder:
-        subprocess.run([sys.executable, "-m", "venv", f"{folder}/venv"], check=True)
-        install = [
-            f"{folder}/venv/bin/pip",
-            "install",
-            "--quiet",
-            "--constraint",
-            ROOT / "constraints.txt",
-            requirement,
-        ]
-        subprocess.run(install, check=True)
         repository = shutil.copytree(ROOT / "configs/models", Path(folder, "models"))
-        with Served(repository, command=[f"{folder}/venv/bin/shoal"], cwd=folder) as server:
+        environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # Otherwise each process would compile Ray anew.
+        with Served(repository, command=[Path(command).absolute()], cwd=folder, env=environment) as server:
             assert server.y("doubler", 21) == 42
 
 

@@ -4,8 +4,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from shoal.client.opening import connect as connect
-    from shoal.client.opening import serve as serve
+    from shoal.client.entry_points import connect as connect
+    from shoal.client.entry_points import serve as serve
     from shoal.client.requests import Request as Request
     from shoal.client.requests import SequenceFlags as SequenceFlags
     from shoal.client.responses import Response as Response
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from shoal_cluster.core.trace import Trace as Trace
 
 _EXPORTS = {
-    "shoal.client.opening": "connect serve",
+    "shoal.client.entry_points": "connect serve",
     "shoal.client.requests": "Request SequenceFlags",
     "shoal.client.responses": "Response ResponseFuture",
     "shoal.client.server": "Server",

@@ -1,3 +1,5 @@
+"""Runs the `shoal` command as `python -m shoal`."""
+
 from shoal.cli.main import main
 
 raise SystemExit(main())

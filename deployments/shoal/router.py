@@ -30,7 +30,7 @@ from shoal_cluster.routing.homes import Scope
 from shoal_cluster.runtime import ray_internals
 from shoal_cluster.runtime.actors import private_folder
 from shoal_cluster.runtime.node_tokens import with_node_tokens
-from shoal_cluster.runtime.process import collect_garbage_by_the_clock, prepare_process
+from shoal_cluster.runtime.process import prepare_process, start_periodic_gc
 
 if TYPE_CHECKING:
     from shoal.monitoring.tracing import Tracer
@@ -49,7 +49,7 @@ class Router:
         await self._gateway.subscription.call("configure", deployment, serve.get_replica_context().app_name)
         await self._gateway.catch_up()
         self._gateway.subscription.about |= await self._listeners.start()
-        collect_garbage_by_the_clock()
+        start_periodic_gc()
 
     async def infer(
         self,

@@ -14,7 +14,7 @@ from shoal_cluster.sequences.messages import encode
 from tests.simulation.network import Process
 
 SETTINGS = Settings(retry_window_secs=1000)
-PATIENCE_S = 30
+PING_TIMEOUT_S = 30
 
 
 class Registry:
@@ -87,7 +87,7 @@ class Router(Process):
     def __init__(self, world, name):
         super().__init__(world.clock, name)
         self.world, self.stores = world, {}
-        self.client = HomeClient("m", name, Registry(world, self), self.stores, PATIENCE_S)
+        self.client = HomeClient("m", name, Registry(world, self), self.stores, PING_TIMEOUT_S)
 
     def apply(self, routing_table):
         self.client.routing_table = routing_table

@@ -64,8 +64,6 @@ class Runner:
         except Exception as error:
             return f"its model's readiness check raised {error!r}"
 
-    complaint = unhealthy_reason
-
     def fetch_inputs(self, request: Request) -> Failure | None:
         """Fetches the inputs that are in the object store. If it returns a failure, the request must not be run."""
         try:

@@ -36,7 +36,7 @@ def steps_of(config: ModelConfig) -> list[Step]:
     ]
 
 
-def needed(steps: list[Step], tensors: Iterable[str]) -> list[Step]:
+def upstream_steps(steps: list[Step], tensors: Iterable[str]) -> list[Step]:
     """Returns the steps that the tensors depend on, directly or through other steps."""
     wanted, found = set(tensors), set()
     while more := {step for step in steps if step not in found and wanted.intersection(step.outputs.values())}:
@@ -59,7 +59,7 @@ def graph_problems(config: ModelConfig) -> Iterator[Problem]:
         yield Problem(("ensemble_scheduling",), "an ensemble needs at least one output")
 
     steps, known = steps_of(config), {tensor.name for tensor in config.input}
-    waiting, useful = list(steps), needed(steps, (tensor.name for tensor in config.output))
+    waiting, useful = list(steps), upstream_steps(steps, (tensor.name for tensor in config.output))
     while ready := [step for step in waiting if known.issuperset(step.inputs.values())]:
         for step in ready:
             waiting.remove(step)
@@ -110,7 +110,7 @@ def member_problems(ensemble: ModelSpec, find: Callable[[Step], ModelSpec | None
                         f"tensor {shared!r} is {other.datatype}{show_shape(other.shape)} elsewhere, but "
                         f"{mine.datatype}{show_shape(mine.shape)} in model {step.model!r}; make them agree",
                     )
-    upstream = {step: needed(steps, step.outputs.values()) for step in streaming}
+    upstream = {step: upstream_steps(steps, step.outputs.values()) for step in streaming}
     if any(a not in upstream[b] and b not in upstream[a] for a in streaming for b in streaming):
         yield Problem(_STEP, "two decoupled steps run side by side, and their responses cannot be paired; chain them")
 

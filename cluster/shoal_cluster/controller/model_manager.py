@@ -18,7 +18,7 @@ from shoal_cluster.controller.watcher import Found, Watcher
 from shoal_cluster.core.errors import ConfigError, ModelError, ShoalError, Unavailable
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.repository import cache
-from shoal_cluster.repository.cache import Copy, ModelCache
+from shoal_cluster.repository.cache import CachedModel, ModelCache
 from shoal_cluster.repository.listing import File, find_models, is_url
 from shoal_cluster.repository.revision import Revision, read_versions
 from shoal_cluster.runtime.process import spawn
@@ -37,7 +37,7 @@ class ModelManager:
         self._state = reconciler.planner.state
         self._checkpoint = checkpoint
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
-        self._pinned: dict[str, Copy] = {}
+        self._pinned: dict[str, CachedModel] = {}
         self._pending_ensembles: dict[str, list[str]] = {}
         """The composing models of the ensembles that are waiting for them to load."""
         self._failed_ensembles: set[str] = set()
@@ -235,7 +235,7 @@ class ModelManager:
         scale = max((version.scale for version in self._state.serving_versions(name)), default=None)
         return Load([expand(revision, policies, nodes, scale) for revision in revisions], reason, failures)
 
-    def _pin(self, revision: Revision) -> Copy:
+    def _pin(self, revision: Revision) -> CachedModel:
         if revision.id not in self._pinned:
             try:
                 self._pinned[revision.id] = ModelCache(self.settings.cache_dir, self.settings.cache_bytes).pin(revision)

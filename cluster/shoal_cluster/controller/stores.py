@@ -54,7 +54,7 @@ class StoreManager:
             try:
                 self._planner.stores.ready(name, await actor.address.remote())
                 self._changed()
-                await actor.outlast.remote()
+                await actor.wait_forever.remote()
             except (ActorDiedError, ActorUnschedulableError):
                 self._actors.pop(name, None)
                 self._planner.stores.lost(name)

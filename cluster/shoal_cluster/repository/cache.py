@@ -27,7 +27,7 @@ Reader: TypeAlias = Callable[[File], Iterator[bytes]]
 Progress: TypeAlias = Callable[[int, int], None]
 
 
-class Copy:
+class CachedModel:
     """A local folder with a model's files, which is not pruned until it is released."""
 
     def __init__(self, folder: Path, lock: int | None = None) -> None:
@@ -47,27 +47,27 @@ class ModelCache:
         self._root = Path(folder).expanduser()
         self._limit_bytes = limit_bytes
 
-    def open(self, revision: Revision, ship: Reader, progress: Progress) -> Copy:
+    def open(self, revision: Revision, ship: Reader, progress: Progress) -> CachedModel:
         """Returns the repository's own folder if this node sees it unchanged, and otherwise a copy."""
         if is_url(revision.location):
             return self._copy(revision, revision.files, lambda file: _download(revision, file), progress)
         if all(file.is_in(Path(revision.location)) for file in revision.files):
-            return Copy(Path(revision.location))
+            return CachedModel(Path(revision.location))
         return self._copy(revision, revision.files, ship, progress)
 
-    def pin(self, revision: Revision) -> Copy:
+    def pin(self, revision: Revision) -> CachedModel:
         """Copies a local revision's smaller files, so that later edits cannot reach a restarted instance."""
         small = [file for file in revision.files if file.size <= _LARGEST_PINNED_BYTES]
         source = Path(revision.location)
         return self._copy(revision, small, lambda file: _chunks(source / file.path), lambda *_: None)
 
-    def _copy(self, revision: Revision, files: list[File], read: Reader, progress: Progress) -> Copy:
+    def _copy(self, revision: Revision, files: list[File], read: Reader, progress: Progress) -> CachedModel:
         digest = hashlib.sha256(msgspec.json.encode((revision.location, files))).hexdigest()[:16]
         entry = self._root / digest
         self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
         with locks.exclusive(self._root):
             entry.mkdir(exist_ok=True)
-            copy = Copy(entry / "whole" / revision.model, locks.share(entry))
+            copy = CachedModel(entry / "whole" / revision.model, locks.share(entry))
             entry.touch()
         try:
             (entry / "writer").touch()

@@ -32,7 +32,7 @@ def prepare_process(role: str, logs: LogSettings) -> None:
     apply_log_settings(logs)
 
 
-def collect_garbage_by_the_clock() -> None:
+def start_periodic_gc() -> None:
     """Collects garbage on a timer. Call it after startup, in a process that runs no model's code.
 
     Python triggers a collection by counting objects, but a few objects, such as those of a broken stream, can hold

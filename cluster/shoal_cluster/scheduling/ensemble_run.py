@@ -8,14 +8,14 @@ from typing import Protocol
 
 import msgspec
 
-from shoal_cluster.config.ensemble import Step, needed
+from shoal_cluster.config.ensemble import Step, upstream_steps
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import ModelError, ShoalError
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, Parameters, Request, Response, Result, derived_key
 from shoal_cluster.core.tensors import Shape, Tensor, fits
 from shoal_cluster.core.trace import Trace
-from shoal_cluster.scheduling.ordering import InOrder, Place
+from shoal_cluster.scheduling.ordering import ReorderBuffer, Reservation
 
 
 class Members(Protocol):
@@ -48,7 +48,7 @@ class EnsembleRun:
     def start(self) -> None:
         request = self.request
         values: dict[str, Tensor | None] = {name: request.inputs.get(name) for name in self.spec.inputs}
-        todo = needed(self.steps, request.outputs or self.spec.outputs)
+        todo = upstream_steps(self.steps, request.outputs or self.spec.outputs)
         _Branch(self, request, values, todo, (), self._deliver).advance()
 
     def cancel(self) -> None:
@@ -102,7 +102,7 @@ class _Branch:
         self._path = path
         self._emit = emit
         self._running = self._forks = 0
-        self._order: InOrder[tuple[Response, bool]] = InOrder(self._emit_in_order)
+        self._order: ReorderBuffer[tuple[Response, bool]] = ReorderBuffer(self._emit_in_order)
         self._source_ended = False
 
     def advance(self) -> None:
@@ -170,7 +170,9 @@ class _Branch:
             self._source_ended = True
             self._end_if_drained({})
 
-    def _collect(self, place: Place[tuple[Response, bool]], acknowledge_source: object, response: Response) -> None:
+    def _collect(
+        self, place: Reservation[tuple[Response, bool]], acknowledge_source: object, response: Response
+    ) -> None:
         """Takes a response of a forked branch. The branch's final response is not yet the ensemble's final one."""
         if not response.final:
             self._order.add(place, (response, False))

@@ -3,7 +3,7 @@
 import math
 
 PING_AFTER_S = 0.5
-PATIENCE_S = 1.5
+PING_TIMEOUT_S = 1.5
 
 
 class Liveness:
@@ -28,11 +28,11 @@ class Liveness:
             return True
         return False
 
-    def is_silent(self, now: float, patience_s: float = PATIENCE_S) -> bool:
+    def is_silent(self, now: float, patience_s: float = PING_TIMEOUT_S) -> bool:
         # The wait counts from the ping, so that a pause of this process is not mistaken for the peer's silence.
         return now >= self._pinged + patience_s
 
     def next_check(self, now: float) -> float:
         if self._pinged == math.inf:
             return self._heard + PING_AFTER_S
-        return now + PING_AFTER_S if self.is_silent(now) else self._pinged + PATIENCE_S
+        return now + PING_AFTER_S if self.is_silent(now) else self._pinged + PING_TIMEOUT_S

@@ -9,36 +9,36 @@ import msgspec
 T = TypeVar("T")
 
 
-class Place(msgspec.Struct, Generic[T], eq=False):
+class Reservation(msgspec.Struct, Generic[T], eq=False):
     """A reserved position in an `InOrder` queue, with the items that wait there for their turn."""
 
     items: tuple[T, ...] = ()
     settled: bool = False
 
 
-class InOrder(Generic[T]):
+class ReorderBuffer(Generic[T]):
     """A reorder buffer that releases items in the order in which their places were reserved."""
 
     def __init__(self, release: Callable[[T], None]) -> None:
         self._release = release
-        self._places: deque[Place[T]] = deque()
+        self._places: deque[Reservation[T]] = deque()
 
     def __len__(self) -> int:
         return len(self._places)
 
-    def reserve(self) -> Place[T]:
-        place: Place[T] = Place()
+    def reserve(self) -> Reservation[T]:
+        place: Reservation[T] = Reservation()
         self._places.append(place)
         return place
 
-    def add(self, place: Place[T], item: T) -> None:
+    def add(self, place: Reservation[T], item: T) -> None:
         """Adds an item to a place, and leaves the place open for more."""
         if self._places[0] is place and not place.items:
             self._release(item)
         else:
             place.items += (item,)
 
-    def settle(self, place: Place[T], *items: T) -> None:
+    def settle(self, place: Reservation[T], *items: T) -> None:
         """Adds the last items to a place, if there are any, and lets the places behind it be released."""
         place.items, place.settled = place.items + items, True
         while self._places and ((first := self._places[0]).settled or first.items):

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from shoal_cluster.core.errors import Code
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, Request, Result
-from shoal_cluster.scheduling.ordering import InOrder, Place
+from shoal_cluster.scheduling.ordering import ReorderBuffer, Reservation
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.queue import MEMORY_FULL, Entry, Phase, RequestQueue
 from shoal_cluster.scheduling.statistics import Counts
@@ -36,7 +36,7 @@ class PendingRequest(Entry, kw_only=True):
     streamed: bool = False
     """Whether its sender has had a response, after which it must never run again."""
     batch: "Batch | None" = None
-    place: Place[tuple[Reply, Result]] | None = None
+    place: Reservation[tuple[Reply, Result]] | None = None
     """Its position among the replies, under `preserve_ordering`."""
 
     def isolate(self) -> None:
@@ -69,7 +69,7 @@ class Scheduler(abc.ABC):
         self._policy = policy
         self._counts = counts
         self._queue: RequestQueue[PendingRequest] = RequestQueue(policy, max_bytes)
-        self._order: InOrder[tuple[Reply, Result]] = InOrder(lambda answer: answer[0].send(answer[1]))
+        self._order: ReorderBuffer[tuple[Reply, Result]] = ReorderBuffer(lambda answer: answer[0].send(answer[1]))
         self.unfinished = 0
 
     @property

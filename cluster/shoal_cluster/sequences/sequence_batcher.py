@@ -8,7 +8,7 @@ from shoal_cluster.core.errors import Code
 from shoal_cluster.core.request import Failure
 from shoal_cluster.scheduling.batching import Candidate, next_batch
 from shoal_cluster.scheduling.dynamic_batcher import MAX_CRASHES, crashed
-from shoal_cluster.scheduling.liveness import PATIENCE_S
+from shoal_cluster.scheduling.liveness import PING_TIMEOUT_S
 from shoal_cluster.scheduling.messages import Message, Ping
 from shoal_cluster.scheduling.routing_table import RevisionInfo
 from shoal_cluster.scheduling.statistics import Counts
@@ -101,7 +101,7 @@ class SequenceBatcher:
         if owner.liveness.should_ping(now) and owner.send:
             owner.send(Ping())
         # A model that holds the GIL is silent too. The wait doubles with each move, so a long step can finish.
-        if owner.liveness.is_silent(now, PATIENCE_S * 2 ** max((step.moves for step in owner.running), default=0)):
+        if owner.liveness.is_silent(now, PING_TIMEOUT_S * 2 ** max((step.moves for step in owner.running), default=0)):
             owner.silent = True
             if owner.pool.free_slots():
                 self._evacuate(owner, now)

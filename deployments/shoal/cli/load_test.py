@@ -40,11 +40,11 @@ def inference_request(
     return f"POST {path} HTTP/1.1\r\n{lines}\r\n".encode() + body
 
 
-class Line(asyncio.Protocol):
+class HttpConnection(asyncio.Protocol):
     """An HTTP client connection that has one request in flight at a time."""
 
     @classmethod
-    async def open(cls, url: str, tls: ssl.SSLContext | None = None) -> "Line":
+    async def open(cls, url: str, tls: ssl.SSLContext | None = None) -> "HttpConnection":
         parts = urlsplit(url)
         port = parts.port or (443 if tls else 80)
         try:
@@ -89,7 +89,7 @@ async def closed_loop(
     """Runs clients that each send a request once their last is answered. Returns the latencies and the duration."""
     latencies: list[float] = []
 
-    async def run(connection: Line, requests: Iterator[bytes]) -> None:
+    async def run(connection: HttpConnection, requests: Iterator[bytes]) -> None:
         for request in requests:
             sent = perf_counter()
             answer = await connection.ask(request)
@@ -97,7 +97,7 @@ async def closed_loop(
             check(request, answer)
 
     with contextlib.ExitStack() as stack:
-        connections = [stack.enter_context(contextlib.closing(await Line.open(url, tls))) for _ in clients]
+        connections = [stack.enter_context(contextlib.closing(await HttpConnection.open(url, tls))) for _ in clients]
         began = perf_counter()
         await asyncio.gather(*map(run, connections, clients))
         return latencies, perf_counter() - began

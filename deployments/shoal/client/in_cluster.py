@@ -13,7 +13,7 @@ from shoal.client.split_predict import Joiner
 from shoal.protocols.tf_serving.service import Service, scope_of
 from shoal_cluster.backends.tensorflow.prediction import Prediction
 from shoal_cluster.config import signatures
-from shoal_cluster.controller.client import ControllerClient
+from shoal_cluster.controller.client import ControllerClient, read_settings
 from shoal_cluster.core.errors import FailedPrecondition, NotFound, ShoalError
 from shoal_cluster.core.request import Request, Response
 from shoal_cluster.core.tensors import Shape, Tensor
@@ -120,6 +120,6 @@ class ClusterConnection:
                     raise NotFound(
                         f"no server named {self._name!r} runs on this Ray cluster; start one with shoal.serve"
                     )
-                gateway = await open_gateway(await controller.settings.remote())
+                gateway = await open_gateway(await read_settings(self._name, controller))
                 self._opened = gateway, SessionRouter(gateway)
             return self._opened

@@ -4,7 +4,7 @@ import bisect
 
 from shoal.monitoring.exposition import Exposition
 from shoal.monitoring.machine import describe_machine
-from shoal.transports.access import Right
+from shoal.transports.access import Permission
 from shoal.transports.http import Exchange
 from shoal.transports.http_routes import Route
 from shoal_cluster.controller.client import ControllerClient
@@ -24,7 +24,7 @@ class Metrics:
         self._controller = controller
 
     def routes(self) -> list[Route]:
-        return [Route("GET", "/metrics", lambda exchange: spawn(self._answer(exchange)), Right.NONE)]
+        return [Route("GET", "/metrics", lambda exchange: spawn(self._answer(exchange)), Permission.NONE)]
 
     async def _answer(self, exchange: Exchange) -> None:
         try:

@@ -3,7 +3,7 @@
 from functools import partial
 from importlib import resources
 
-from shoal.transports.access import Right
+from shoal.transports.access import Permission
 from shoal.transports.api import Api
 from shoal.transports.http import Exchange
 from shoal.transports.http_routes import Route
@@ -25,10 +25,13 @@ class StatusPage(Api):
     def routes(self) -> list[Route]:
         folder = resources.files("shoal.monitoring") / "ui"
         files = [
-            Route("GET", path, partial(_send, (folder / name).read_bytes(), _HEADERS % kind), Right.NONE)
+            Route("GET", path, partial(_send, (folder / name).read_bytes(), _HEADERS % kind), Permission.NONE)
             for path, (name, kind) in _FILES.items()
         ]
-        return [*files, Route("GET", "", lambda exchange: exchange.respond(302, (), b"Location: ui\r\n"), Right.NONE)]
+        return [
+            *files,
+            Route("GET", "", lambda exchange: exchange.respond(302, (), b"Location: ui\r\n"), Permission.NONE),
+        ]
 
 
 def _send(body: bytes, headers: bytes, exchange: Exchange) -> None:

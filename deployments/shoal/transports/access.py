@@ -6,7 +6,7 @@ from shoal_cluster.core.errors import Forbidden, Unauthenticated
 from shoal_cluster.core.tokens import Tokens, digest
 
 
-class Right(enum.IntEnum):
+class Permission(enum.IntEnum):
     """The level of permission that a call needs."""
 
     NONE = 0
@@ -20,11 +20,11 @@ class Access:
 
     def __init__(self, tokens: Tokens) -> None:
         self._tokens = tokens
-        self.free = Right.NONE if tokens.users else Right.USE if tokens.admins else Right.MANAGE
+        self.anonymous = Permission.NONE if tokens.users else Permission.USE if tokens.admins else Permission.MANAGE
         """The highest permission that a caller has without a token."""
 
-    def require(self, right: Right, authorization: str | None) -> None:
-        if right <= self.free:
+    def require(self, permission: Permission, authorization: str | None) -> None:
+        if permission <= self.anonymous:
             return
         scheme, _, token = (authorization or "").strip().partition(" ")
         # Digests are compared so that the time taken reveals nothing about the tokens.
@@ -33,5 +33,5 @@ class Access:
             return
         if presented not in self._tokens.users:
             raise Unauthenticated("this call needs a valid token; send the header `Authorization: Bearer TOKEN`")
-        if right is Right.MANAGE:
+        if permission is Permission.MANAGE:
             raise Forbidden("this call needs a token from --admin-token-file or SHOAL_ADMIN_TOKEN")

@@ -6,7 +6,7 @@ from typing import Protocol, TypeAlias, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from shoal.transports.access import Access, Right
+from shoal.transports.access import Access, Permission
 from shoal_cluster.core.errors import Code, DeadlineExceeded, TooLarge
 from shoal_cluster.core.request import Failure
 from shoal_cluster.core.settings import Settings
@@ -70,11 +70,11 @@ class Methods:
 
     unary: dict[str, Unary] = field(default_factory=dict)
     streaming: dict[str, Streaming] = field(default_factory=dict)
-    rights: dict[str, Right] = field(default_factory=dict)
-    """The right that each method needs. A method that is not listed needs USE."""
+    permissions: dict[str, Permission] = field(default_factory=dict)
+    """The permission that each method needs. A method that is not listed needs USE."""
 
     def __or__(self, other: "Methods") -> "Methods":
-        return Methods(self.unary | other.unary, self.streaming | other.streaming, self.rights | other.rights)
+        return Methods(self.unary | other.unary, self.streaming | other.streaming, self.permissions | other.permissions)
 
 
 class CallGuard:
@@ -89,11 +89,11 @@ class CallGuard:
 
     def enter(self, path: str, call: Call) -> None:
         """Admits the call, or raises the ShoalError with which it must be refused."""
-        right = self._methods.rights.get(path, Right.USE)
-        if right > self._access.free:
-            self._access.require(right, call.metadata("authorization"))
+        permission = self._methods.permissions.get(path, Permission.USE)
+        if permission > self._access.anonymous:
+            self._access.require(permission, call.metadata("authorization"))
         if path in self._methods.streaming:
-            if len(streams := self._streams[right is Right.NONE]) >= self._max_streams:
+            if len(streams := self._streams[permission is Permission.NONE]) >= self._max_streams:
                 raise TooLarge(f"{self._max_streams} streams are open; close some or raise --max-streams")
             streams.add(call)
 
@@ -179,16 +179,16 @@ def shorten(message: str) -> str:
     return message.encode()[:MAX_DETAILS_BYTES].decode(errors="ignore")
 
 
-def answering(kind: type[M], method: Callable[[M], Awaitable[Message]]) -> Unary:
+def unary_handler(kind: type[M], method: Callable[[M], Awaitable[Message]]) -> Unary:
     """Returns a unary handler that parses a `kind` message, awaits `method` and sends the message it returns."""
 
     async def answer(call: Call, payload: bytes) -> bytes:
         return (await method(kind.FromString(payload))).SerializeToString()
 
-    return answering_bytes(answer)
+    return bytes_handler(answer)
 
 
-def answering_bytes(method: Callable[[Call, bytes], Awaitable[bytes]]) -> Unary:
+def bytes_handler(method: Callable[[Call, bytes], Awaitable[bytes]]) -> Unary:
     """Returns a unary handler that runs `method` as a task, which is cancelled if the client cancels the call."""
 
     async def answer(call: Call, payload: bytes) -> None:

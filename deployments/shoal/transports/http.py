@@ -11,7 +11,7 @@ import msgspec
 from shoal_cluster.core.errors import Code, InvalidRequest
 from shoal_cluster.core.request import Failure
 from shoal_cluster.core.tensors import Buffer
-from shoal_cluster.scheduling.ordering import InOrder, Place
+from shoal_cluster.scheduling.ordering import ReorderBuffer, Reservation
 
 JSON = b"Content-Type: application/json\r\n"
 
@@ -37,10 +37,10 @@ class ClientConnection(Protocol):
     """The parts of an HTTP connection that an exchange uses."""
 
     transport: asyncio.Transport
-    replies: InOrder[Outgoing]
+    replies: ReorderBuffer[Outgoing]
     unanswered: "set[Exchange]"
 
-    def hold(self, place: Place[Outgoing], action: Callable[[], object]) -> None: ...
+    def hold(self, place: Reservation[Outgoing], action: Callable[[], object]) -> None: ...
 
 
 class Exchange:

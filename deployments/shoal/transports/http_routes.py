@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 import msgspec
 
-from shoal.transports.access import Access, Right
+from shoal.transports.access import Access, Permission
 from shoal.transports.http import Exchange, too_large
 from shoal_cluster.core.errors import Forbidden, InvalidRequest, Unsupported
 from shoal_cluster.core.tensors import Buffer
@@ -32,7 +32,7 @@ class Route(NamedTuple):
     pattern: str
     handler: Callable[..., object]
     """It is called with the exchange, and then the pattern's groups."""
-    right: Right = Right.USE
+    permission: Permission = Permission.USE
     fallback: bool = False
     """Whether this is a catch-all, which is tried last and never takes a path that another API has a route for."""
     api: str = ""
@@ -51,23 +51,23 @@ class RouteTable:
 
     def __call__(self, exchange: Exchange) -> None:
         find = self._find_cached if len(exchange.target) < _CACHED_TARGET_BYTES else self._find
-        handler, groups, right = find(exchange.method, exchange.target)
-        if right > self._access.free:
-            self._access.require(right, exchange.metadata("authorization"))
-        elif right is Right.MANAGE and b"origin" in exchange.headers:
+        handler, groups, permission = find(exchange.method, exchange.target)
+        if permission > self._access.anonymous:
+            self._access.require(permission, exchange.metadata("authorization"))
+        elif permission is Permission.MANAGE and b"origin" in exchange.headers:
             # Browsers add this header, and any web page can make a browser post to this port.
             raise Forbidden("a web page cannot manage a server that has no admin token")
-        if right and (encoding := exchange.headers.get(b"content-encoding")):
+        if permission and (encoding := exchange.headers.get(b"content-encoding")):
             exchange.body = _decompress(exchange.body, encoding.strip().lower(), self._max_body_bytes)
         handler(exchange, *groups)
 
-    def screen(self, exchange: Exchange) -> None:
+    def check_headers(self, exchange: Exchange) -> None:
         """Authorizes a large request before its body is read. No route that is open to everyone takes one."""
         find = self._find_cached if len(exchange.target) < _CACHED_TARGET_BYTES else self._find
-        right = max(find(exchange.method, exchange.target)[2], Right.USE)
-        self._access.require(right, exchange.metadata("authorization"))
+        permission = max(find(exchange.method, exchange.target)[2], Permission.USE)
+        self._access.require(permission, exchange.metadata("authorization"))
 
-    def _find(self, method: bytes, target: bytes) -> tuple[Callable[..., object], Sequence[object], Right]:
+    def _find(self, method: bytes, target: bytes) -> tuple[Callable[..., object], Sequence[object], Permission]:
         text = target.decode(errors="replace")
         path = re.sub(r"^https?://[^/]*|[?#].*", "", text).rstrip("/")
         other_method: Route | None = None
@@ -76,11 +76,11 @@ class RouteTable:
                 if route.fallback and other_method and other_method.api != route.api:
                     continue
                 if wanted == method or (wanted, method) == (b"GET", b"HEAD"):
-                    return route.handler, [unquote(group) for group in match.groups("")], route.right
+                    return route.handler, [unquote(group) for group in match.groups("")], route.permission
                 other_method = route
         if other_method:
-            return Exchange.refuse, (405, f"use {other_method.method} for {path[:200]!r}"), Right.NONE
-        return Exchange.refuse, (404, f"there is nothing at {path[:200] or '/'!r}"), Right.NONE
+            return Exchange.refuse, (405, f"use {other_method.method} for {path[:200]!r}"), Permission.NONE
+        return Exchange.refuse, (404, f"there is nothing at {path[:200] or '/'!r}"), Permission.NONE
 
 
 def json_handler(method: Callable[..., Awaitable[object]]) -> Callable[..., object]:

@@ -14,7 +14,7 @@ from shoal.transports.http import STATUS_LINES, Exchange, Handler, Outgoing, too
 from shoal_cluster.core.errors import ShoalError, Unavailable
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.runtime.process import spawn
-from shoal_cluster.scheduling.ordering import InOrder, Place
+from shoal_cluster.scheduling.ordering import ReorderBuffer, Reservation
 
 _MAX_HEAD_BYTES = 64 * 1024
 _MAX_PIPELINED = 64
@@ -93,7 +93,7 @@ class Connection(asyncio.Protocol):
     def __init__(self, server: HttpServer) -> None:
         self._server = server
         self._parser = httptools.HttpRequestParser(self)
-        self.replies: InOrder[Outgoing] = InOrder(self._write)
+        self.replies: ReorderBuffer[Outgoing] = ReorderBuffer(self._write)
         self.unanswered: set[Exchange] = set()
         self.active = self._began = monotonic()
         self._receiving = False
@@ -103,7 +103,7 @@ class Connection(asyncio.Protocol):
         self._body: list[bytes] = []
         self._size = self._arriving_bytes = self._header_bytes = self._unsent_bytes = 0
         self._reading = self._writable = True
-        self._held: list[tuple[Place[Outgoing], Callable[[], object]]] = []
+        self._held: list[tuple[Reservation[Outgoing], Callable[[], object]]] = []
 
     @property
     def is_idle(self) -> bool:
@@ -122,7 +122,7 @@ class Connection(asyncio.Protocol):
                 408, f"the request did not arrive within {seconds:g} s; raise --receive-timeout-secs"
             )
 
-    def hold(self, place: Place[Outgoing], action: Callable[[], object]) -> None:
+    def hold(self, place: Reservation[Outgoing], action: Callable[[], object]) -> None:
         """Calls `action` once the socket has room and nothing is buffered for the response at `place`."""
         if self._writable and not place.items:
             action()

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from shoal.transports import ports
-from shoal.transports.access import Access, Right
+from shoal.transports.access import Access, Permission
 from shoal.transports.api import Api, merge_methods, merge_routes
 from shoal.transports.grpc_handover import hand_over
 from shoal.transports.grpc_methods import CallGuard, GrpcServer
@@ -67,7 +67,7 @@ class Listeners:
 
     def _warn_if_open(self, address: str, shown: str) -> None:
         is_local = all(ipaddress.ip_address(found[4][0]).is_loopback for found in socket.getaddrinfo(address or "0", 0))
-        if not is_local and self._access.free > Right.NONE and not self._settings.tls_client_ca:
+        if not is_local and self._access.anonymous > Permission.NONE and not self._settings.tls_client_ca:
             _log.warning("anyone who can reach %s can use the models; set --token-file or SHOAL_TOKEN", shown)
 
     def _make_server(self, name: str, address: str, port: int) -> HttpServer | GrpcServer:
@@ -80,7 +80,9 @@ class Listeners:
     def _http_server(self, address: str, port: int, routes: list[Route], tls: Tls | None) -> HttpServer:
         table = RouteTable(routes, self._settings.http_max_input_size, self._access)
         context = tls.context(server=True) if tls else None
-        return HttpServer(ports.listen(address, port, shared=port != 0), table, table.screen, self._settings, context)
+        return HttpServer(
+            ports.listen(address, port, shared=port != 0), table, table.check_headers, self._settings, context
+        )
 
     def _grpc_server(self, address: str, port: int) -> GrpcServer:
         methods = self._methods | reflection_of(self._methods)

@@ -6,6 +6,7 @@ import pytest
 from tests.support.models import ROOT
 
 
+@pytest.mark.long
 @pytest.mark.timeout(400)
 def test_one_fault_of_each_kind_loses_and_doubles_no_step():
     run = subprocess.run(

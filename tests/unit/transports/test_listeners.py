@@ -45,7 +45,7 @@ def listen():
         if kind is HttpServer:
             listener, context = ports.listen("127.0.0.1", 0, shared=False), tls and tls.context(server=True)
             table = RouteTable([Route("POST", "", lambda e: e.respond(200, [e.body]))], 2**30, access)
-            servers.append(HttpServer(listener, table, table.screen, settings, context))
+            servers.append(HttpServer(listener, table, table.check_headers, settings, context))
         else:
             servers.append(
                 kind(

@@ -44,7 +44,7 @@ class Tasks:
         results = []
         for name, (method, signature) in self._tasks.items():
             outputs = {a: response.outputs[i.name] for a, i in signature.outputs.items() if i.name in response.outputs}
-            result = pb.TaskResult(model_spec=resolved(self._spec, name))
+            result = pb.TaskResult(model_spec=model_spec_of(self._spec, name))
             if method == CLASSIFY:
                 result.classification_result.CopyFrom(self._classifications(outputs))
             else:
@@ -83,7 +83,7 @@ class Tasks:
         return tensor.to_array()
 
 
-def resolved(spec: ModelSpec, signature: str = "") -> pb.ModelSpec:
+def model_spec_of(spec: ModelSpec, signature: str = "") -> pb.ModelSpec:
     return pb.ModelSpec(name=spec.name, version={"value": spec.version}, signature_name=signature)
 
 

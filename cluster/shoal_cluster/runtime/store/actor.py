@@ -13,7 +13,7 @@ from shoal_cluster.runtime.actors import CONTROLLER, find_actor
 from shoal_cluster.runtime.links.channel import Channel, Receiver
 from shoal_cluster.runtime.links.endpoint import Endpoint
 from shoal_cluster.runtime.links.link import LinkPool
-from shoal_cluster.runtime.process import collect_garbage_by_the_clock, prepare_process
+from shoal_cluster.runtime.process import prepare_process, start_periodic_gc
 from shoal_cluster.runtime.store.registry import GcsRegistry
 from shoal_cluster.runtime.subscription import Subscription
 from shoal_cluster.runtime.ticker import Ticker
@@ -34,7 +34,7 @@ class Store(Endpoint):
 
     def __init__(self, name: str, settings: Settings) -> None:
         prepare_process("store", settings.live_settings().logs)
-        collect_garbage_by_the_clock()
+        start_periodic_gc()
         self._name = name
         self._settings = settings
         self._ticker = Ticker(self._advance)
@@ -61,7 +61,7 @@ class Store(Endpoint):
         await self._has_routing_table.wait()
         return self._address
 
-    async def outlast(self) -> None:
+    async def wait_forever(self) -> None:
         """Never returns, so its caller hears at once when this process dies."""
         await asyncio.Event().wait()
 

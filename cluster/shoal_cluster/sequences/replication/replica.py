@@ -11,7 +11,7 @@ from shoal_cluster.sequences.replication.partners import Partners
 from shoal_cluster.sequences.replication.views import Ack, Append, Left, Registry, Send, View
 
 HEARTBEAT_S = 0.5
-PATIENCE_S = 2.0
+PING_TIMEOUT_S = 2.0
 _CHUNK_BYTES = 4 * 2**20
 _CHUNKS_IN_FLIGHT = 2
 _RETRY_S = 0.1
@@ -82,7 +82,7 @@ class Replica:
             return self._sent_at + HEARTBEAT_S
         if self._asking:
             return math.inf
-        return max(self._next_look, self._heard + PATIENCE_S if self.role is Role.BACKUP else now)
+        return max(self._next_look, self._heard + PING_TIMEOUT_S if self.role is Role.BACKUP else now)
 
     def receive_append(self, append: Append, reply: Send, now: float) -> None:
         if self.role is not Role.BACKUP or append.number != self._number + 1:
@@ -117,7 +117,7 @@ class Replica:
         return self._partners.has_better_than(backup) or self._can_hand_over(backup)
 
     def _partner_is_silent(self, now: float) -> bool:
-        return now >= self._heard + PATIENCE_S
+        return now >= self._heard + PING_TIMEOUT_S
 
     def _can_hand_over(self, backup: str) -> bool:
         if not self._partners.leaving or backup in self._partners.routing_table.leaving_stores:
@@ -135,7 +135,7 @@ class Replica:
         old = self.proposal or self.view
         if self.role is Role.PRIMARY and old and not self._partner_is_silent(now) and self._can_hand_over(old.backup):
             self._leave(Role.SEALED)
-            self._next_look = now + PATIENCE_S  # The backup has this long to take over.
+            self._next_look = now + PING_TIMEOUT_S  # The backup has this long to take over.
             return
         if old and self.role is not Role.SEALED and self._partner_is_silent(now):
             self._partners.suspect(old.backup if self.proposal else old.primary)

@@ -9,7 +9,7 @@ from google.protobuf.wrappers_pb2 import StringValue
 
 from shoal.protocols.context import ApiContext
 from shoal.transports import grpc_methods, http_routes
-from shoal.transports.access import Right
+from shoal.transports.access import Permission
 from shoal.transports.api import Api
 from shoal.transports.grpc_methods import Methods, StreamCall
 from shoal.transports.http import Exchange
@@ -32,19 +32,19 @@ class AdminApi(Api):
 
     def routes(self) -> list[Route]:
         return [
-            Route("GET", "/-/healthz", self._healthz, Right.NONE),
+            Route("GET", "/-/healthz", self._healthz, Permission.NONE),
             Route("GET", "/shoal/status", http_routes.json_handler(lambda body: self._controller.status())),
-            Route("POST", "/shoal/stop", self._stop, Right.MANAGE),
+            Route("POST", "/shoal/stop", self._stop, Permission.MANAGE),
         ]
 
     def methods(self) -> Methods:
         return Methods(
             {
-                "/grpc.health.v1.Health/Check": grpc_methods.answering(CheckRequest, self._check),
-                "/shoal.Operations/Status": grpc_methods.answering(Empty, self._status),
+                "/grpc.health.v1.Health/Check": grpc_methods.unary_handler(CheckRequest, self._check),
+                "/shoal.Operations/Status": grpc_methods.unary_handler(Empty, self._status),
             },
             {"/grpc.health.v1.Health/Watch": lambda call: _HealthWatch(self._gateway, call)},
-            {f"/grpc.health.v1.Health/{name}": Right.NONE for name in ("Check", "Watch")},
+            {f"/grpc.health.v1.Health/{name}": Permission.NONE for name in ("Check", "Watch")},
         )
 
     def _healthz(self, exchange: Exchange) -> None:

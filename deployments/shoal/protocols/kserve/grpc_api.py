@@ -10,9 +10,9 @@ from shoal.protocols.kserve.grpc_stream import InferenceStream
 from shoal.protocols.kserve.output_options import OutputOptions
 from shoal.protocols.kserve.shared_memory import Region, Regions
 from shoal.protocols.metadata import apply_metadata
-from shoal.transports.access import Right
+from shoal.transports.access import Permission
 from shoal.transports.api import Api
-from shoal.transports.grpc_methods import Call, Methods, answering
+from shoal.transports.grpc_methods import Call, Methods, unary_handler
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, Result
 from shoal_cluster.routing.gateway import require_one_response
@@ -20,9 +20,9 @@ from shoal_cluster.routing.homes import Scope
 from shoal_protos import kserve_pb2 as pb
 
 _SERVICE = "/inference.GRPCInferenceService/"
-_RIGHTS = {
-    Right.NONE: ("ServerLive", "ServerReady"),
-    Right.MANAGE: (
+_PERMISSIONS = {
+    Permission.NONE: ("ServerLive", "ServerReady"),
+    Permission.MANAGE: (
         "RepositoryModelLoad",
         "RepositoryModelUnload",
         "SystemSharedMemoryStatus",
@@ -45,21 +45,23 @@ class KServeGrpcApi(Api):
     def methods(self) -> Methods:
         unary = {
             "ModelInfer": self._infer,
-            "ServerLive": answering(pb.Empty, self._live),
-            "ServerReady": answering(pb.Empty, self._ready),
-            "ServerMetadata": answering(pb.Empty, self._server_metadata),
-            "ModelReady": answering(pb.ModelRef, self._model_ready),
-            "ModelMetadata": answering(pb.ModelRef, self._metadata),
-            "ModelConfig": answering(pb.ModelRef, self._config),
-            "ModelStatistics": answering(pb.ModelRef, self._statistics),
-            "RepositoryIndex": answering(pb.IndexRequest, self._index),
-            "RepositoryModelLoad": answering(pb.ControlRequest, self._load),
-            "RepositoryModelUnload": answering(pb.ControlRequest, self._unload),
-            "SystemSharedMemoryStatus": answering(pb.RegionRef, self._region_status),
-            "SystemSharedMemoryRegister": answering(pb.Region, self._register),
-            "SystemSharedMemoryUnregister": answering(pb.RegionRef, self._unregister),
-            "TraceSetting": answering(pb.TraceSettings, partial(settings_api.trace_settings_by_grpc, self._controller)),
-            "LogSettings": answering(pb.LogSettings, partial(settings_api.log_settings_by_grpc, self._controller)),
+            "ServerLive": unary_handler(pb.Empty, self._live),
+            "ServerReady": unary_handler(pb.Empty, self._ready),
+            "ServerMetadata": unary_handler(pb.Empty, self._server_metadata),
+            "ModelReady": unary_handler(pb.ModelRef, self._model_ready),
+            "ModelMetadata": unary_handler(pb.ModelRef, self._metadata),
+            "ModelConfig": unary_handler(pb.ModelRef, self._config),
+            "ModelStatistics": unary_handler(pb.ModelRef, self._statistics),
+            "RepositoryIndex": unary_handler(pb.IndexRequest, self._index),
+            "RepositoryModelLoad": unary_handler(pb.ControlRequest, self._load),
+            "RepositoryModelUnload": unary_handler(pb.ControlRequest, self._unload),
+            "SystemSharedMemoryStatus": unary_handler(pb.RegionRef, self._region_status),
+            "SystemSharedMemoryRegister": unary_handler(pb.Region, self._register),
+            "SystemSharedMemoryUnregister": unary_handler(pb.RegionRef, self._unregister),
+            "TraceSetting": unary_handler(
+                pb.TraceSettings, partial(settings_api.trace_settings_by_grpc, self._controller)
+            ),
+            "LogSettings": unary_handler(pb.LogSettings, partial(settings_api.log_settings_by_grpc, self._controller)),
             # No CUDA region can be registered, but clients list and clear them even when they use none.
             "CudaSharedMemoryStatus": lambda call, _: call.finish(b""),
             "CudaSharedMemoryUnregister": lambda call, _: call.finish(b""),
@@ -67,7 +69,7 @@ class KServeGrpcApi(Api):
         return Methods(
             {_SERVICE + name: handler for name, handler in unary.items()},
             {f"{_SERVICE}ModelStreamInfer": partial(InferenceStream, self._gateway, self._regions)},
-            {_SERVICE + name: right for right, names in _RIGHTS.items() for name in names},
+            {_SERVICE + name: permission for permission, names in _PERMISSIONS.items() for name in names},
         )
 
     def _infer(self, call: Call, payload: bytes) -> None:

@@ -9,7 +9,7 @@ from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, Response, Result
 from shoal_cluster.routing.gateway import Gateway
 from shoal_cluster.routing.homes import Scope
-from shoal_cluster.scheduling.ordering import InOrder, Place
+from shoal_cluster.scheduling.ordering import ReorderBuffer, Reservation
 from shoal_protos import kserve_pb2 as pb
 
 MAX_UNANSWERED = 4096
@@ -23,7 +23,7 @@ class _StreamReply(Reply):
     id: str = ""
     options: OutputOptions | None = None
     """It is None until the request has been decoded."""
-    place: Place[bytes | Failure] | None = None
+    place: Reservation[bytes | Failure] | None = None
     """Its position among the stream's responses. The responses of a decoupled model have none."""
     wants_empty_final: bool = False
 
@@ -39,7 +39,7 @@ class InferenceStream:
         self._regions = regions
         self._call = call
         self._errors_end_stream = (call.metadata("triton_grpc_error") or "").lower() == "true"
-        self._replies: InOrder[bytes | Failure] = InOrder(self._send)
+        self._replies: ReorderBuffer[bytes | Failure] = ReorderBuffer(self._send)
         self._open: set[_StreamReply] = set()
         self._half_closed = self._paused = False
         call.on_cancel = self._cancel_all

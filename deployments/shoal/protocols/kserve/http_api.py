@@ -12,7 +12,7 @@ from shoal.protocols.kserve.generate import EventStream, OneResponse, generate
 from shoal.protocols.kserve.output_options import OutputOptions
 from shoal.protocols.kserve.shared_memory import Region, Regions
 from shoal.protocols.metadata import apply_metadata
-from shoal.transports.access import Right
+from shoal.transports.access import Permission
 from shoal.transports.api import Api
 from shoal.transports.http import Exchange
 from shoal.transports.http_routes import Route, compress_if_asked, json_handler, parse_json
@@ -51,8 +51,8 @@ class KServeHttpApi(Api):
     def routes(self) -> list[Route]:
         return [
             Route("POST", f"{_MODEL}/infer", self._infer),
-            Route("GET", "/v2/health/live", lambda exchange: exchange.respond(200), Right.NONE),
-            Route("GET", "/v2/health/ready", self._ready, Right.NONE),
+            Route("GET", "/v2/health/live", lambda exchange: exchange.respond(200), Permission.NONE),
+            Route("GET", "/v2/health/ready", self._ready, Permission.NONE),
             Route("GET", "/v2", json_handler(self._server_metadata)),
             Route("GET", "/v2/models/stats", json_handler(self._statistics)),
             Route("GET", _MODEL, json_handler(self._metadata)),
@@ -60,15 +60,24 @@ class KServeHttpApi(Api):
             Route("GET", f"{_MODEL}/config", json_handler(self._config)),
             Route("GET", f"{_MODEL}/stats", json_handler(self._statistics)),
             Route("POST", "/v2/repository/index", json_handler(self._index)),
-            Route("POST", "/v2/repository/models/([^/]+)/load", json_handler(self._load), Right.MANAGE),
-            Route("POST", "/v2/repository/models/([^/]+)/unload", json_handler(self._unload), Right.MANAGE),
+            Route("POST", "/v2/repository/models/([^/]+)/load", json_handler(self._load), Permission.MANAGE),
+            Route("POST", "/v2/repository/models/([^/]+)/unload", json_handler(self._unload), Permission.MANAGE),
             Route("POST", f"{_MODEL}/generate", partial(generate, self._gateway, OneResponse)),
             Route("POST", f"{_MODEL}/generate_stream", partial(generate, self._gateway, EventStream)),
-            Route("GET", f"/v2/systemsharedmemory{_REGION}/status", json_handler(self._region_status), Right.MANAGE),
-            Route("POST", "/v2/systemsharedmemory/region/([^/]+)/register", json_handler(self._register), Right.MANAGE),
-            Route("POST", f"/v2/systemsharedmemory{_REGION}/unregister", json_handler(self._unregister), Right.MANAGE),
+            Route(
+                "GET", f"/v2/systemsharedmemory{_REGION}/status", json_handler(self._region_status), Permission.MANAGE
+            ),
+            Route(
+                "POST",
+                "/v2/systemsharedmemory/region/([^/]+)/register",
+                json_handler(self._register),
+                Permission.MANAGE,
+            ),
+            Route(
+                "POST", f"/v2/systemsharedmemory{_REGION}/unregister", json_handler(self._unregister), Permission.MANAGE
+            ),
             *(
-                Route(method, pattern, json_handler(handler), Right.MANAGE)
+                Route(method, pattern, json_handler(handler), Permission.MANAGE)
                 for method in ("GET", "POST")
                 for pattern, handler in (
                     ("/v2(?:/models/([^/]+))?/trace/setting", self._traces),

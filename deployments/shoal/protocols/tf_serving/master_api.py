@@ -7,9 +7,9 @@ from typing import Any
 from google.protobuf.message import Message
 
 from shoal.protocols.context import ApiContext
-from shoal.transports.access import Right
+from shoal.transports.access import Permission
 from shoal.transports.api import Api
-from shoal.transports.grpc_methods import Call, Methods, Unary, answering_bytes, shorten
+from shoal.transports.grpc_methods import Call, Methods, Unary, bytes_handler, shorten
 from shoal_cluster.core import tensor_proto
 from shoal_cluster.core.errors import Aborted, InvalidRequest, ShoalError, Unavailable, Unsupported
 from shoal_cluster.routing.graph_sessions import GraphSessionRouter, is_graph_session
@@ -31,8 +31,8 @@ class TfMasterApi(Api):
 
     def methods(self) -> Methods:
         unary = {
-            "CreateSession": answering_bytes(self._create_session),
-            "CloseSession": answering_bytes(self._close_session),
+            "CreateSession": bytes_handler(self._create_session),
+            "CloseSession": bytes_handler(self._close_session),
             "ExtendSession": self._session_method(pb.ExtendSessionRequest, "extend", self._only_for_graphs),
             "RunStep": self._session_method(pb.RunStepRequest, "run_step", self._only_for_graphs),
             "ListDevices": self._session_method(pb.SessionRef, "list_devices", self._only_for_graphs),
@@ -51,18 +51,18 @@ class TfMasterApi(Api):
             request = kind.FromString(payload)
             try:
                 if is_graph_session(request.session_handle):
-                    self._access.require(Right.MANAGE, call.metadata("authorization"))
+                    self._access.require(Permission.MANAGE, call.metadata("authorization"))
                     return await self._graphs.call(request.session_handle, on_graph, request)
                 return (await on_model(request)).SerializeToString()
             except ShoalError as error:
                 return _error_response(request, error)
 
-        return answering_bytes(answer)
+        return bytes_handler(answer)
 
     async def _create_session(self, call: Call, payload: bytes) -> bytes:
         request = pb.CreateSessionRequest.FromString(payload)
         if not request.target.startswith("model:"):
-            self._access.require(Right.MANAGE, call.metadata("authorization"))
+            self._access.require(Permission.MANAGE, call.metadata("authorization"))
             handle = await self._graphs.open(request)
         elif match := re.fullmatch(r"model:([^/]+)(?:/([^/]+))?", request.target):
             handle = await self._sessions.open(*match.groups(""))
@@ -72,7 +72,7 @@ class TfMasterApi(Api):
 
     async def _close_session(self, call: Call, payload: bytes) -> bytes:
         if is_graph_session(handle := pb.SessionRef.FromString(payload).session_handle):
-            self._access.require(Right.MANAGE, call.metadata("authorization"))
+            self._access.require(Permission.MANAGE, call.metadata("authorization"))
             await self._graphs.close(handle)
         else:
             await self._sessions.close(handle)

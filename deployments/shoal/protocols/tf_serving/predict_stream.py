@@ -8,7 +8,7 @@ from shoal.protocols.metadata import apply_metadata
 from shoal.protocols.tf_serving.service import Service, scope_of
 from shoal.transports.grpc_methods import StreamCall, abort_with
 from shoal_cluster.backends.tensorflow import splitting
-from shoal_cluster.backends.tensorflow.tasks import resolved
+from shoal_cluster.backends.tensorflow.tasks import model_spec_of
 from shoal_cluster.backends.tensorflow.turns import Turn, TurnAssembler, require_not_cancelled
 from shoal_cluster.core import tensor_proto
 from shoal_cluster.core.errors import DeadlineExceeded, FailedPrecondition, TooLarge
@@ -116,12 +116,12 @@ class PredictStream:
             await self._send_in_pieces(last)
             last = {}
         response = self._response(last)
-        response.model_spec.CopyFrom(resolved(spec, request.signature_name))
+        response.model_spec.CopyFrom(model_spec_of(spec, request.signature_name))
         await self._send(response)
 
     async def _outputs(self, request: Turn) -> AsyncGenerator[dict[str, Tensor], None]:
         spec = self._served.spec
-        served = self._service.resolve(resolved(spec))  # The same version may have been loaded anew.
+        served = self._service.resolve(model_spec_of(spec))  # The same version may have been loaded anew.
         prediction = request.assemble(spec)
         apply_metadata(prediction.request, self._call, keyed=False)
         responses = self._service.gateway.responses(served, prediction.request, self._call.deadline, self._scope)

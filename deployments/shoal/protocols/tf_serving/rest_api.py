@@ -18,7 +18,7 @@ from shoal.transports.api import Api
 from shoal.transports.http import JSON, STATUSES, Exchange
 from shoal.transports.http_routes import Route, compress_if_asked, parse_json
 from shoal_cluster.backends.tensorflow.prediction import Prediction
-from shoal_cluster.backends.tensorflow.tasks import resolved
+from shoal_cluster.backends.tensorflow.tasks import model_spec_of
 from shoal_cluster.config import signatures
 from shoal_cluster.core.errors import Code, InvalidRequest, ShoalError
 from shoal_cluster.core.request import Failure
@@ -77,7 +77,7 @@ class TfServingRestApi(Api):
     async def _metadata(self, exchange: Exchange, model_spec: pb.ModelSpec, body: object) -> str:
         spec = self._service.resolve(model_spec).spec
         metadata = {"signature_def": _to_dict(signatures.signatures_of(spec))}
-        return json.dumps({"model_spec": _to_dict(resolved(spec)), "metadata": metadata})
+        return json.dumps({"model_spec": _to_dict(model_spec_of(spec)), "metadata": metadata})
 
     async def _list(self, exchange: Exchange, model_spec: pb.ModelSpec, body: object) -> str:
         statuses = (await self._service.statuses()).items()

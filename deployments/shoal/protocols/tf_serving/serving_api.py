@@ -6,11 +6,11 @@ from shoal.protocols import large_fields
 from shoal.protocols.context import ApiContext
 from shoal.protocols.tf_serving.predict_stream import PredictStream, StreamMemory
 from shoal.protocols.tf_serving.service import Service
-from shoal.transports.access import Right
+from shoal.transports.access import Permission
 from shoal.transports.api import Api
-from shoal.transports.grpc_methods import Call, Methods, answering, answering_bytes
+from shoal.transports.grpc_methods import Call, Methods, bytes_handler, unary_handler
 from shoal_cluster.backends.tensorflow.prediction import Prediction
-from shoal_cluster.backends.tensorflow.tasks import resolved
+from shoal_cluster.backends.tensorflow.tasks import model_spec_of
 from shoal_cluster.config import signatures
 from shoal_cluster.core import tensor_proto
 from shoal_cluster.core.errors import FailedPrecondition, InvalidRequest
@@ -36,16 +36,18 @@ class TfServingGrpcApi(Api):
         memory = StreamMemory(self._settings.max_stream_bytes)
         return Methods(
             {
-                f"{PREDICTION}Predict": answering_bytes(self._predict),
-                f"{PREDICTION}Classify": answering_bytes(self._classify),
-                f"{PREDICTION}Regress": answering_bytes(self._regress),
-                f"{PREDICTION}MultiInference": answering_bytes(self._multi_inference),
-                f"{PREDICTION}GetModelMetadata": answering(pb.MetadataRequest, self._metadata),
-                f"{MODELS}GetModelStatus": answering(pb.StatusRequest, lambda r: self._service.status(r.model_spec)),
-                f"{MODELS}HandleReloadConfigRequest": answering(pb.ReloadRequest, self._reload),
+                f"{PREDICTION}Predict": bytes_handler(self._predict),
+                f"{PREDICTION}Classify": bytes_handler(self._classify),
+                f"{PREDICTION}Regress": bytes_handler(self._regress),
+                f"{PREDICTION}MultiInference": bytes_handler(self._multi_inference),
+                f"{PREDICTION}GetModelMetadata": unary_handler(pb.MetadataRequest, self._metadata),
+                f"{MODELS}GetModelStatus": unary_handler(
+                    pb.StatusRequest, lambda r: self._service.status(r.model_spec)
+                ),
+                f"{MODELS}HandleReloadConfigRequest": unary_handler(pb.ReloadRequest, self._reload),
             },
             {f"{PREDICTION}PredictStreamed": partial(PredictStream, self._service, memory)},
-            {f"{MODELS}HandleReloadConfigRequest": Right.MANAGE},
+            {f"{MODELS}HandleReloadConfigRequest": Permission.MANAGE},
         )
 
     async def _predict(self, call: Call, payload: bytes) -> bytes:
@@ -59,7 +61,7 @@ class TfServingGrpcApi(Api):
         prediction = Prediction(served.spec, signature, inputs, request.output_filter)
         outputs = prediction.outputs(await self._service.run(served, request.model_spec, prediction.request, call))
         typed = not self._settings.enable_serialization_as_tensor_content
-        return encode_prediction(outputs, resolved(served.spec, name), typed=typed)
+        return encode_prediction(outputs, model_spec_of(served.spec, name), typed=typed)
 
     async def _classify(self, call: Call, payload: bytes) -> bytes:
         done = await self._one_task(signatures.CLASSIFY, call, payload)
@@ -83,7 +85,7 @@ class TfServingGrpcApi(Api):
         if set(request.metadata_field) != {_SIGNATURES}:
             raise InvalidRequest(f"metadata_field must be {_SIGNATURES!r}, which is all that there is")
         spec = self._service.resolve(request.model_spec).spec
-        response = pb.MetadataResponse(model_spec=resolved(spec))
+        response = pb.MetadataResponse(model_spec=model_spec_of(spec))
         packed = response.metadata[_SIGNATURES]
         packed.type_url, packed.value = _SIGNATURES_TYPE, signatures.signatures_of(spec).SerializeToString()
         return response

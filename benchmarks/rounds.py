@@ -18,7 +18,7 @@ class Plan:
     rounds: int
     seconds: float
 
-    def take_turns(self, contenders: Mapping[str, Callable[[float], Measurement]]) -> dict[str, list[Measurement]]:
+    def interleave(self, contenders: Mapping[str, Callable[[float], Measurement]]) -> dict[str, list[Measurement]]:
         for run in contenders.values():
             run(1)
         rounds = [[run(self.seconds) for run in contenders.values()] for _ in range(self.rounds)]
@@ -26,7 +26,7 @@ class Plan:
 
     def compare(self, case: str, contenders: Mapping[str, Callable[[float], Measurement]]) -> None:
         """Prints a row for each contender, with the median ratio of its throughput to the last contender's."""
-        runs = self.take_turns(contenders)
+        runs = self.interleave(contenders)
         *_, peer = runs.values()
         for name, own in runs.items():
             rates = [run.per_second for run in own]
