@@ -42,6 +42,13 @@ def test_the_python_snippets_hold(server):
         exec(code.replace("localhost:8001", server.grpc), {"shoal": shoal})
 
 
+def test_the_manuals_backend_is_the_example_that_it_links_to():
+    page, example = ROOT / "docs/architecture.md", ROOT / "examples/sklearn_backend"
+    assert (example / "shoal_sklearn.py").read_text() in blocks(page, "py")
+    (entry_point,) = blocks(page, "toml")
+    assert entry_point in (example / "pyproject.toml").read_text()
+
+
 def test_links_flags_and_parameters_in_the_manual_exist():
     flags = "".join(command(name, "--help").stdout for name in ("serve", "status", "load", "bench"))
     for page in PAGES:
