@@ -1,14 +1,14 @@
 """Shoal against its peers on stateless models."""
 
 import contextlib
-import re
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
-from benchmarks import peers, servers
+from benchmarks import servers
 from benchmarks.load import Measurement, measure, measure_varied
 from benchmarks.rounds import HEADER, Plan
 from benchmarks.workloads import WORKLOADS, embed, repository_of
@@ -80,10 +80,9 @@ def sentences(plan: Plan) -> None:
 
 
 def sentences_load() -> tuple[str, Callable[[servers.Server, float], Measurement]]:
-    """Returns the name of the case, and a function that loads a server with the sentences of this project's manual."""
+    """Returns the name of the case, and a function that loads a server with sentences of mixed length."""
     tokenizer = load_tokenizer()
-    text = " ".join(page.read_text() for page in sorted(peers.ROOT.glob("docs/*.md")))
-    found = re.findall(r"(?<=\. )[A-Z][a-z ,'\n]{10,}\.", text)[:200]
+    found = Path(__file__).with_name("sentences.txt").read_text().splitlines()
     encoded = [token_ids(tokenizer, sentence)[np.newaxis] for sentence in found]
     path = "/v2/models/minilm/infer"
     expected = {inference_request(path, {"input_ids": Tensor.from_array(ids)}, {}): embed(ids)[0] for ids in encoded}

@@ -7,7 +7,7 @@ applications:
   - name: shoal
     import_path: shoal.app:build
     route_prefix: null
-    # Any flag of `shoal serve`.
+    # The settings of `shoal serve`, with underscores. docs/deploying/serve.md lists the exceptions.
     args:
       # A path on the head node, or a URL such as s3://bucket/models.
       model_repository: configs/models

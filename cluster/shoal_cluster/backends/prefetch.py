@@ -30,13 +30,13 @@ class Prefetcher:
 
     def expect(self, requests: Sequence[Request]) -> None:
         """Starts to stage the next batch. Call it whenever that batch may have changed."""
-        is_known = any(expected is requests for expected, _ in self._staged.copy())
+        is_known = any(_same(expected, requests) for expected, _ in self._staged.copy())
         if not is_known and not any(tensor.reference for request in requests for tensor in request.inputs.values()):
             self._staged.append((requests, self._thread.submit(self._prefetch, requests)))
 
     def take(self, requests: Sequence[Request]) -> StagedBatch | None:
         for expected, staged in self._staged.copy():
-            if len(expected) == len(requests) and all(map(is_, expected, requests)):
+            if _same(expected, requests):
                 return None if staged.exception() else staged.result()
         return None
 
@@ -44,3 +44,7 @@ class Prefetcher:
         batch = StagedBatch(self._prepare(requests))
         batch.inputs = self._stage(batch)
         return batch
+
+
+def _same(first: Sequence[Request], second: Sequence[Request]) -> bool:
+    return len(first) == len(second) and all(map(is_, first, second))

@@ -18,6 +18,7 @@ class StatefulService:
     def __init__(self, stepper: ModelStepper, thread: ModelThread) -> None:
         self._holder = Holder(stepper)
         self._thread = thread
+        self._newest = (0, 0)
         # Nothing happens when a channel closes, because the next home adopts its sequences.
         self.receiver = Receiver(
             msgspec.msgpack.Decoder(Adopt | Advance | Forget | Ping), self._receive, lambda _: None, poller=thread
@@ -26,7 +27,9 @@ class StatefulService:
     def _receive(self, channel: Channel, message: Adopt | Advance | Forget | Ping) -> None:
         if isinstance(message, Ping):
             channel.send(Pong())
-        else:
+        elif (sender := (message.epoch, channel.number)) >= self._newest:
+            # A message that was held up on a channel which its home has given up would undo later steps.
+            self._newest = sender
             self._thread.submit(partial(self._handle, channel, message))
 
     def _handle(self, channel: Channel, message: Adopt | Advance | Forget) -> None:

@@ -60,6 +60,7 @@ class Homes:
             received=self._received,
             closed=self._disconnected,
             wake=self.ticker.wake,
+            pause=lambda store, paused: True,  # Calls to a home are simply sent again on the new channel.
         )
 
     def update(self, routing_table: RoutingTable) -> None:

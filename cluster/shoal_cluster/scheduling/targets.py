@@ -95,7 +95,7 @@ class Targets(dict[str, Target]):
         """Holds back or resumes batches for an instance, and returns whether it has no work."""
         if (target := self.get(name)) is None:
             return True
-        target.paused = paused
+        target.paused = paused and not target.streams  # A stream may last for any time, so it is not waited for.
         self.regroup(target)
         return not target.work()
 

@@ -17,10 +17,10 @@ from shoal_cluster.core.settings import Settings
 
 
 def serve(model_repository: str | os.PathLike[str] | Sequence[str] = (), **settings: Any) -> Server:
-    """Starts a server in the Ray cluster that this process is connected to, or else in a private one.
+    """Starts a server in the Ray cluster that this process is connected to, or else in an embedded one.
 
-    The keywords are the flags of `shoal serve`. It returns when the models are loaded, and the server runs until
-    the object is closed or the process ends.
+    The keywords are the settings of `shoal serve`, with underscores. It returns when the models are loaded, and the
+    server runs until the object is closed or the process ends.
     """
     from shoal.client.embedded import EMBEDDED_SETTINGS, EmbeddedRay
 

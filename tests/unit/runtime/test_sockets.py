@@ -1,22 +1,25 @@
 """Links over real TCP connections on loopback, with and without TLS, to a listener that echoes."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import functools
 import socket
 import struct
+from types import SimpleNamespace
 
 import msgspec
 import numpy as np
 import pytest
 import uvloop
 
+from shoal_cluster.core.address import Address
 from shoal_cluster.core.errors import ConfigError
-from shoal_cluster.core.formats import FormatMismatch
+from shoal_cluster.core.formats import FORMAT_VERSION, FormatMismatch
 from shoal_cluster.core.request import Response
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.core.tensors import Tensor
-from shoal_cluster.runtime.links import handshake, listener, sockets
+from shoal_cluster.runtime.links import handshake, link, listener, sockets
 from shoal_cluster.runtime.links.channel import Receiver
 from shoal_cluster.runtime.links.frames import encode_frame, frame_of
 from shoal_cluster.runtime.links.listener import Listener, listen_on_port
@@ -203,3 +206,21 @@ def test_a_range_of_ports_is_used_up_and_then_says_so():
 def test_a_wrong_range_of_ports_is_refused(text):
     with pytest.raises(ConfigError, match="such as 20000-20999"):
         Settings.from_mapping({"link_ports": text})
+
+
+@on_a_loop
+async def test_a_port_that_answers_with_another_version_leads_to_ray_calls(monkeypatch):
+    async def open_channel():
+        return FORMAT_VERSION, "id"
+
+    exchange = SimpleNamespace(remote=lambda *_: SimpleNamespace(future=concurrent.futures.Future))
+    actor = SimpleNamespace(open_channel=SimpleNamespace(remote=open_channel), exchange=exchange)
+    monkeypatch.setattr(link, "find_actor", lambda *_: actor)
+    monkeypatch.setattr(link.ray, "get_runtime_context", lambda: SimpleNamespace(get_node_id=lambda: "here"))
+    async with await asyncio.start_server(lambda _, w: w.write(b"SHOAL\x63\0" + bytes(32)), "127.0.0.1") as server:
+        pool = link.LinkPool(DECODER, Settings(), lambda *_: opened.set(), print, print)
+        opened = asyncio.Event()
+        pool.update({"a": Address("a", "there", "", 1, *server.sockets[0].getsockname(), SECRET)})
+        await opened.wait()
+        assert "format version 99" in pool.fallbacks()["a"]
+        pool.update({})

@@ -1,5 +1,6 @@
 """The interface that sockets and Ray calls both offer, and the encoding of the messages on them."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -12,11 +13,15 @@ from shoal_cluster.scheduling.messages import repair_frame, repair_message
 
 UNHANDLED = "a message from another process could not be handled; its link is opened again"
 
+channel_numbers = itertools.count(1)
 _encoder = msgspec.msgpack.Encoder()
 
 
 class Channel(Protocol):
     """One open connection, over which messages travel in order in both directions."""
+
+    number: int
+    """It is higher for a channel that this process opened or accepted later."""
 
     @property
     def is_open(self) -> bool: ...

@@ -4,8 +4,10 @@ import asyncio
 import logging
 import math
 import socket
+import struct
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -31,6 +33,7 @@ _RETRY_S = 0.25
 _CONNECT_S = 1.5
 _QUIET_S = 1.0
 _RAY_CALL_S = 10
+_RAY_ANSWERS = 3
 _UNSTABLE_S = 10
 _PAUSE_S = 1
 _PAUSE_POLL_S = 0.002
@@ -52,8 +55,11 @@ class LinkPool:
     closed: Callable[[str], None]
     wake: Callable[[], None] = lambda: None
     """Called with every event, so that the scheduler acts on it."""
-    pause: Callable[[str, bool], bool] = lambda name, paused: True
-    """Holds back or resumes new work for an actor, and returns whether no work is left on its channel."""
+    pause: Callable[[str, bool], bool] | None = None
+    """Holds back or resumes new work for an actor, and returns whether no work is left on its channel.
+
+    Without it, a link that has fallen back to Ray calls keeps them until they break.
+    """
     links: "dict[str, Link]" = field(default_factory=dict)
 
     def update(self, addresses: Mapping[str, Address]) -> None:
@@ -83,7 +89,8 @@ class Link:
         self._pool = pool
         self._name = name
         self._receiver = Receiver(pool.decoder, self._received, self._lost, lambda: self._received(None, Pong()))
-        self._actor: asyncio.Task[Any] | None = None
+        # The handle is fetched now, because looking it up needs the head, which may be down when it is wanted.
+        self._actor = None if self.local else self._find_actor()
         self._channel: Channel | None = None
         self._lost_port_at = -math.inf
         self._task = spawn(self._connect(0, ""))
@@ -133,8 +140,8 @@ class Link:
         self._channel, self.failed, self.fallback = channel, False, trouble and f"{port}: {trouble}"
         if isinstance(channel, _TcpChannel):
             self._start(self._watch_port(channel))
-        elif trouble and self.address.port:
-            self._start(self._return_to_port())
+        elif trouble and self.address.port and self._pool.pause:
+            self._start(self._return_to_port(partial(self._pool.pause, self._name)))
         self._pool.wake()
         self._pool.opened(self._name, channel)
 
@@ -169,7 +176,10 @@ class Link:
         host, port = self.address.host, self.address.port
         if not port:
             raise ConnectionRefusedError("it listens on no port")
-        return await self._dial(socket.AF_INET6 if ":" in host else socket.AF_INET, (host, port))
+        try:
+            return await self._dial(socket.AF_INET6 if ":" in host else socket.AF_INET, (host, port))
+        except FormatMismatch as error:  # The peer has proved nothing yet, so it may not be the actor at all.
+            raise ConnectionError(str(error)) from None
 
     async def _dial(self, family: socket.AddressFamily, target: str | tuple[str, int]) -> socket.socket:
         connection = socket.socket(family)
@@ -178,16 +188,20 @@ class Link:
             if family == socket.AF_UNIX:
                 connection.connect(target)  # A Unix socket connects or fails at once.
             else:
+                # Closing then discards what is unsent, which the kernel would deliver whenever a cut network heals.
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                 await asyncio.wait_for(asyncio.get_running_loop().sock_connect(connection, target), _CONNECT_S)
         except BaseException:
             connection.close()
             raise
         return await handshake.as_caller(connection, self.address.secret, self.address.host, f"actor {self._name}")
 
+    def _find_actor(self) -> asyncio.Task[Any]:
+        return spawn(asyncio.to_thread(find_actor, self._pool.settings.name, self.address.actor_name))
+
     async def _open_ray_calls(self) -> Channel:
-        # The handle is kept, because looking it up needs the head, which may be down by the next attempt.
         if self._actor is None or (self._actor.done() and (self._actor.exception() or not self._actor.result())):
-            self._actor = spawn(asyncio.to_thread(find_actor, self._pool.settings.name, self.address.actor_name))
+            self._actor = self._find_actor()
         async with asyncio.timeout(_RAY_CALL_S):
             if (actor := await asyncio.shield(self._actor)) is None:
                 raise ConnectionRefusedError
@@ -207,22 +221,21 @@ class Link:
             reads = channel.reads
             channel.probe()
             await asyncio.sleep(_QUIET_S)
+            answers = 0
             while channel.reads == reads:
                 try:
                     fallback = await self._open_ray_calls()
                 except (OSError, RayError):
-                    await asyncio.sleep(_QUIET_S)
-                    continue
-                try:
-                    await asyncio.sleep(_QUIET_S)
-                    if channel.reads == reads and fallback.is_open:
+                    answers = 0
+                else:
+                    # One answer may have slipped through between two calls of a model that hold the GIL.
+                    if (answers := answers + 1) >= _RAY_ANSWERS and channel.reads == reads:
                         self._use(fallback, "it has stopped answering")
                         return
-                finally:
-                    if self._channel is not fallback:
-                        fallback.close()
+                    fallback.close()
+                await asyncio.sleep(_QUIET_S / 2)
 
-    async def _return_to_port(self) -> None:
+    async def _return_to_port(self, pause: Callable[[bool], bool]) -> None:
         """Goes back to the socket at a moment when the Ray calls carry no work, so that no request is retried."""
         while True:
             await asyncio.sleep(RETRY_PORT_S)
@@ -232,9 +245,9 @@ class Link:
                 continue
             try:
                 give_up_at = monotonic() + _PAUSE_S
-                while not (idle := self._pool.pause(self._name, True)) and monotonic() < give_up_at:
+                while not (idle := pause(True)) and monotonic() < give_up_at:
                     await asyncio.sleep(_PAUSE_POLL_S)
-                self._pool.pause(self._name, False)
+                pause(False)
                 if idle and channel.is_open:
                     self._use(channel)
                     return

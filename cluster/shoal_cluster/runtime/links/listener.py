@@ -59,7 +59,7 @@ class Listener:
             if connection.family != socket.AF_UNIX and hasattr(socket, "TCP_USER_TIMEOUT"):
                 # Replies to a caller that has vanished would otherwise be kept for a quarter of an hour.
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNACKNOWLEDGED_MS)
-            SocketChannel(connection, self._receiver)
+            SocketChannel(connection, self._receiver, drop_stalled=True)
 
 
 def listen_on_path(path: str) -> socket.socket:

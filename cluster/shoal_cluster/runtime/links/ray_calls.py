@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from shoal_cluster.runtime.links.channel import UNHANDLED, Receiver, encode
+from shoal_cluster.runtime.links.channel import UNHANDLED, Receiver, channel_numbers, encode
 
 Frames: TypeAlias = tuple[int, list[bytes]]
 """The frames of one call or one return, behind their number."""
@@ -31,6 +31,7 @@ class _End:
     """One end of a channel, which gathers outgoing frames for a turn of the loop and puts incoming ones in order."""
 
     def __init__(self, receiver: Receiver) -> None:
+        self.number = next(channel_numbers)
         self._receiver = receiver
         self._loop = asyncio.get_running_loop()
         self._thread = threading.get_ident()

@@ -11,11 +11,11 @@ from collections import deque
 from time import monotonic
 
 from shoal_cluster.core.tensors import Buffer
-from shoal_cluster.runtime.links.channel import UNHANDLED, Poller, Receiver
+from shoal_cluster.runtime.links.channel import UNHANDLED, Poller, Receiver, channel_numbers
 from shoal_cluster.runtime.links.frames import Frame, FrameReader, FrameTooLarge, attach, encode_frame, frame_of
 
 STALL_S = 30.0
-"""A peer that stops in the middle of a frame for this long is dropped."""
+"""A caller that stops in the middle of a frame for this long is dropped."""
 
 _STALL_CHECKS = 3
 _HEARTBEAT_S = 0.25
@@ -38,16 +38,19 @@ class SocketChannel:
     It is not an asyncio transport, because a model's thread reads and writes it without waking the event loop.
     """
 
-    def __init__(self, connection: socket.socket, receiver: Receiver) -> None:
+    def __init__(self, connection: socket.socket, receiver: Receiver, *, drop_stalled: bool = False) -> None:
+        """A caller does not `drop_stalled` peers, because an actor stalls while its model holds the GIL."""
         if connection.family == socket.AF_UNIX:  # TCP sizes its own buffer, unless it is given a size.
             with contextlib.suppress(OSError):
                 connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
+        self.number = next(channel_numbers)
         self.reads = 0
         """How many times bytes have arrived."""
         self._socket = connection
         self._fd = connection.fileno()
         self._is_tls = isinstance(connection, ssl.SSLSocket)
         self._receiver = receiver
+        self._drop_stalled = drop_stalled
         self._loop = asyncio.get_running_loop()
         self._poller: Poller = receiver.poller or self._loop
         self._lock = threading.Lock()  # Reads take it too, because a TLS connection is for one thread at a time.
@@ -180,7 +183,7 @@ class SocketChannel:
             self._receiver.progressed()
             if not self._unsent:
                 self._send([_HEARTBEAT])
-        if not self._checking_for_stall:
+        if self._drop_stalled and not self._checking_for_stall:
             self._checking_for_stall = True
             self._loop.call_soon_threadsafe(self._check_for_stall, -1, 0)
 
