@@ -15,7 +15,8 @@ def nothing_leaves_this_machine():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a server or a cluster stay in one process."""
+    """Keeps tests that share a server in one process, and starts the slowest first, so that both end together."""
+    items.sort(key=lambda item: ("integration" not in item.path.parts, item.path.parent.name != "controller"))
     for item in items:
-        shares_its_folders = (item.path.parent / "conftest.py").exists()
-        item.add_marker(pytest.mark.xdist_group(item.path.parent.name if shares_its_folders else item.path.stem))
+        has_shared_fixtures = (item.path.parent / "conftest.py").exists()
+        item.add_marker(pytest.mark.xdist_group(item.path.parent.name if has_shared_fixtures else item.path.stem))

@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.servers import free_port
+from shoal.client.embedded import LOW_OVERHEAD_VARIABLES
 from tests.support.serving import Served, alive
 from tests.support.waiting import eventually
 
@@ -65,16 +66,19 @@ class Cluster:
     def __init__(self):
         self.folder = Path(tempfile.mkdtemp(prefix="ray-", dir="/tmp"))
         (self.folder / "ray_bootstrap_config.yaml").write_text("{}")
-        self.environment = os.environ | {
-            "HOME": str(self.folder),  # With that file in it, the head asks no cloud metadata server.
-            "RAY_AUTH_TOKEN": secrets.token_hex(16),
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_USAGE_STATS_REPORT_URL": "disabled",
-            "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-            "RAY_worker_niceness": "0",
-            "PYTHONUNBUFFERED": "1",
-        }
+        self.environment = (
+            os.environ
+            | LOW_OVERHEAD_VARIABLES
+            | {
+                "HOME": str(self.folder),  # With that file in it, the head asks no cloud metadata server.
+                "RAY_AUTH_TOKEN": secrets.token_hex(16),
+                "RAY_USAGE_STATS_ENABLED": "0",
+                "RAY_USAGE_STATS_REPORT_URL": "disabled",
+                "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+                "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+                "PYTHONUNBUFFERED": "1",
+            }
+        )
         self.nodes = []
 
     def start_head(self, *flags, dashboard=False, host="127.0.0.1", prefix=()):

@@ -188,6 +188,10 @@ class Controller:
     async def delete_application(self) -> None:
         spawn(asyncio.to_thread(_delete_application, self._checkpoint.application))
 
+    async def wait_forever(self) -> None:
+        """Never returns, so that its caller hears when this actor ends."""
+        await asyncio.Event().wait()
+
     async def shut_down(self) -> None:
         """Unloads every model and forgets the server. The caller then kills this actor."""
         for task in self._tasks:

@@ -54,16 +54,17 @@ class StatelessService:
             self._shared_until = now + _SHARED_FOR_S
         self._last_sender = channel
         with self._lock:
-            if not run.staged and (self._stage or self._stage.running):
-                run.staged = True
-                channel.send(Waiting(run.batch))
             self._stage.add(channel, run, now)
             if self._stage.running:
-                self._prefetch()
+                self._attend_to_waiting()
         self._thread.submit(self._run_next)
 
-    def _prefetch(self) -> None:
-        if self._runner.prefetcher and self._stage:
+    def _attend_to_waiting(self) -> None:
+        """Tells routers which of their batches have to wait, and starts to copy the next one to the GPU."""
+        for staged in self._stage.unannounced():
+            staged.run.staged = True
+            staged.sender.send(Waiting(staged.run.batch))
+        if self._runner.prefetcher:
             requests = self._stage.most_urgent().run.requests
             self._runner.prefetcher.expect([request for request in requests if isinstance(request, Request)])
 
@@ -78,7 +79,8 @@ class StatelessService:
             if not self._stage:
                 return
             batches = self._stage.take()
-            self._prefetch()
+            if self._stage:
+                self._attend_to_waiting()
         began, members, requests = monotonic(), [], []
         results: dict[Staged[Channel], list[Result | None]] = {}
         for staged in batches:

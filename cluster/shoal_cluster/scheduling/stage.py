@@ -16,6 +16,8 @@ class Staged(Generic[Sender]):
     sender: Sender
     run: Run
     received: float
+    arrived: float
+    """When its first request reached the router, as far as the instance can tell."""
     dropped: set[int] = field(default_factory=set)
 
     def wanted(self) -> list[int]:
@@ -35,7 +37,15 @@ class Stage(Generic[Sender]):
         return len(self._waiting)
 
     def add(self, sender: Sender, run: Run, now: float) -> None:
-        self._waiting.append(Staged(sender, run, now))
+        # Frames that are read together seem to have been sent together, which must not reorder one router's batches.
+        earlier = [
+            staged.arrived for staged in self._waiting if staged.sender is sender and staged.run.level == run.level
+        ]
+        self._waiting.append(Staged(sender, run, now, max([now - run.waited_s, *earlier])))
+
+    def unannounced(self) -> list[Staged[Sender]]:
+        """Returns the waiting batches that their routers believe to be running."""
+        return [staged for staged in self._waiting if not staged.run.staged]
 
     def drop(self, sender: Sender, batch: int, index: int) -> Staged[Sender] | None:
         """Drops one request. If that empties a waiting batch, the batch is removed and returned."""
@@ -55,7 +65,7 @@ class Stage(Generic[Sender]):
 
     def most_urgent(self) -> Staged[Sender]:
         if len(self._waiting) > 1:
-            self._waiting.sort(key=lambda s: self._policy.urgency(s.run.level, s.received - s.run.waited_s))
+            self._waiting.sort(key=lambda s: self._policy.urgency(s.run.level, s.arrived))
         return self._waiting[0]
 
     def take(self) -> list[Staged[Sender]]:

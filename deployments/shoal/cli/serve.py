@@ -10,7 +10,6 @@ import os
 import shlex
 import signal
 import sys
-import time
 from typing import Any
 from urllib.parse import quote
 
@@ -47,8 +46,7 @@ def run(options: argparse.Namespace) -> int:
         launch = Launch(settings)
         cleanup.callback(launch.stop)
         _announce(launch.start(), "https" if settings.tls_cert else "http")
-        while launch.is_deployed():
-            time.sleep(1)
+        launch.wait()
     return 0
 
 

@@ -36,7 +36,7 @@ _OFFLINE_VARIABLES = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
 # Nothing reads an embedded Ray's own metrics or task history, and its timers take CPU time from the models.
-_LOW_OVERHEAD_VARIABLES = {
+LOW_OVERHEAD_VARIABLES = {
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
     "RAY_event_stats": "0",
@@ -107,7 +107,7 @@ def _run_helper(address_pipe: int) -> None:
     folder = Path(tempfile.mkdtemp(prefix="shoal-", dir=os.environ.get("RAY_TMPDIR", "/tmp")))
     try:
         _use_private_home(folder / "home")
-        os.environ.update(_LOW_OVERHEAD_VARIABLES | dict(os.environ))
+        os.environ.update(LOW_OVERHEAD_VARIABLES | dict(os.environ))
         # Serve calls deprecated parts of Ray, and users can do nothing about the warnings.
         os.environ.setdefault("PYTHONWARNINGS", "ignore:This API is deprecated")
         import ray

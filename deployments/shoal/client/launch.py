@@ -1,12 +1,13 @@
 """Deploys Shoal on the Ray that this process is connected to, and takes it down again."""
 
+import contextlib
 import logging
 import time
 from typing import Any
 
 import ray
 from ray import serve
-from ray.exceptions import RayError
+from ray.exceptions import ActorDiedError, RayError
 
 from shoal.app import make_application, make_deployment
 from shoal_cluster.controller.actor import start_controller
@@ -55,6 +56,11 @@ class Launch:
     def is_deployed(self) -> bool:
         return self.settings.name in serve.status().applications
 
+    def wait(self) -> None:
+        """Returns when the server has been stopped from elsewhere, after which its controller ends."""
+        with contextlib.suppress(ActorDiedError):
+            ray.get(self._controller.wait_forever.remote())
+
     def stop(self) -> None:
         """Lets accepted requests finish, then unloads the models."""
         if self._deployed and self.is_deployed():
@@ -62,7 +68,7 @@ class Launch:
             while self.is_deployed():
                 time.sleep(_POLL_S)
         try:
-            ray.get(self._controller.shut_down.remote())
+            ray.get(self._controller.shut_down.options(max_task_retries=0).remote())
         except RayError:
             return  # The controller noticed that the application was deleted, and has already shut down.
         ray.kill(self._controller)

@@ -1,6 +1,7 @@
 import os
 import signal
 
+import pytest
 from huggingface_hub import hf_hub_download
 
 import shoal
@@ -12,6 +13,7 @@ from tests.support.waiting import eventually
 PROMPT = "The President of the United"
 
 
+@pytest.mark.long
 def test_the_text_is_the_same_whether_or_not_every_instance_is_killed_midway():
     hf_hub_download("distilbert/distilgpt2", "model.safetensors")
     with Served(ROOT / "examples/models") as served, shoal.connect(served.grpc) as server:

@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.models import ROOT
 
 
@@ -9,6 +11,7 @@ def run(script, folder):
     return subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
+@pytest.mark.long
 def test_text_goes_through_a_tokenizer_and_a_padded_minilm(tmp_path):
     rows = [line.split() for line in run("text_embeddings.py", tmp_path).splitlines() if "in a batch of" in line]
     same, similar, *unrelated = (float(row[0]) for row in rows)

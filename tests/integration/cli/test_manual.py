@@ -3,12 +3,9 @@
 import re
 import subprocess
 
-import pytest
-
 import shoal
 from shoal_cluster.config.options import ModelOptions
 from tests.support.models import ROOT
-from tests.support.serving import Served
 from tests.support.serving import shoal as command
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -16,12 +13,6 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
-
-
-@pytest.fixture(scope="module")
-def server():
-    with Served(ROOT / "configs/models") as served:
-        yield served
 
 
 def test_the_readmes_request_gets_the_readmes_reply(server):

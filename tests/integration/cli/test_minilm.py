@@ -1,18 +1,14 @@
 """A real model from the hub, fetched by the example and served by the installed command."""
 
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnxruntime
-import pytest
 import tritonclient.grpc
 
 from examples.embed import load_tokenizer, token_ids
 from tests.support.clients import infer, inputs_for
-from tests.support.models import ROOT
-from tests.support.serving import Served
+from tests.support.examples import example
 from tests.support.waiting import eventually
 
 SENTENCES = [
@@ -22,21 +18,8 @@ SENTENCES = [
 ]
 
 
-def example(name, *arguments):
-    command = [sys.executable, ROOT / "examples" / name, *arguments]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-
-
 def feeds(ids):
     return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    repository = tmp_path_factory.mktemp("models")
-    example("fetch_minilm.py", repository)
-    with Served(repository) as served:
-        yield served
 
 
 def test_32_clients_get_what_onnxruntime_computes_from_real_batches(server):

@@ -107,7 +107,9 @@ def test_a_killed_router_is_replaced_and_takes_no_instance_with_it(server, load)
     assert pids(server, model) == before
 
 
-@pytest.mark.parametrize("fate", ["killed", "frozen", "drained"])
+@pytest.mark.parametrize(
+    "fate", ["killed", pytest.param("frozen", marks=pytest.mark.long), pytest.param("drained", marks=pytest.mark.long)]
+)
 def test_losing_a_node_loses_no_model(cluster, server, load, fate):
     model = load('instance_group { count: 2 host_policy: "worker" } dynamic_batching {}')
     victim = server.instances(model)[0]
@@ -124,6 +126,7 @@ def test_losing_a_node_loses_no_model(cluster, server, load, fate):
     eventually(lambda: node.id not in (known["id"] for known in server.status()["nodes"]), 120)
 
 
+@pytest.mark.long
 def test_a_load_goes_on_elsewhere_when_its_node_falls_silent(cluster, server, load, tmp_path):
     marker = tmp_path / "began"
     stall = f"if not os.path.exists({str(marker)!r}): Path({str(marker)!r}).touch(); time.sleep(600)"

@@ -1,6 +1,8 @@
 import subprocess
 import zipfile
 
+import pytest
+
 from tests.integration.controller.conftest import CORE, add_worker
 from tests.support.models import ROOT, XY, option, write_model
 from tests.support.serving import SHOAL, shoal
@@ -36,6 +38,7 @@ def test_a_policy_that_no_node_satisfies_says_what_is_missing(server):
         assert "host policy 'impossible'" in message and "role=moon" in message and "64 of CPU" in message
 
 
+@pytest.mark.long
 def test_a_waiting_instance_is_demand_for_the_autoscaler_and_takes_the_node_that_comes(cluster, tmp_path):
     """It has a server of its own, because the shared one gives up on a load sooner than a node may start."""
     write_model(tmp_path, "wide", XY + 'instance_group { count: 2 kind: KIND_GPU host_policy: "half-gpu" }')

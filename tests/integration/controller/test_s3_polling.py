@@ -29,6 +29,7 @@ def bucket(cluster):
         s3.wait()
 
 
+@pytest.mark.long
 def test_models_come_and_go_with_the_bucket(cluster, bucket):
     def put(path, text):
         bucket.pipe(f"store/models/{path}", textwrap.dedent(text).encode())

@@ -136,7 +136,7 @@ def test_a_session_outlives_its_router(server, summer):
         assert [add(ONE, request_id=1)[0].item(), add(ONE)[0].item()] == [1, 2]
 
 
-@pytest.mark.parametrize("fate", ["killed", "drained"])
+@pytest.mark.parametrize("fate", ["killed", pytest.param("drained", marks=pytest.mark.long)])
 def test_sequences_go_on_when_the_node_of_their_home_and_owner_goes(cluster, server, client, summer, fate):
     model = summer('instance_group { count: 2 host_policy: "worker" }')
     for sequence_id in (1, 2):

@@ -11,6 +11,7 @@ from tests.support.waiting import eventually
 
 @pytest.mark.skipif(not hosts.available(), reason="needs root and iproute2")
 @pytest.mark.timeout(400)
+@pytest.mark.long
 def test_every_request_is_answered_once_while_one_host_is_cut_off_and_another_killed(tmp_path):
     repository = write_model(
         tmp_path / "models", "probe", XY + "instance_group { count: 3 } dynamic_batching {}"

@@ -62,6 +62,7 @@ def test_deploy_redeploy_under_load_call_by_handle_and_delete(cluster):
     server.delete()
 
 
+@pytest.mark.long
 def test_a_stranger_on_the_port_is_an_error_even_if_it_would_share(cluster):
     server = Deployed(cluster, (ROOT / "configs/serve.yaml").read_text())
     server.args["routers"] = 1

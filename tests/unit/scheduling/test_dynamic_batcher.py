@@ -415,3 +415,12 @@ def test_a_turn_at_a_shared_instance_goes_to_requests_that_will_last_until_it_co
     assert bench.batches() == ["xy", "cd"]
     bench.send("u", priority=1, timeout_us=100_000)
     assert bench.batches() == ["xy", "cd", "ua"]
+
+
+def test_batches_that_are_read_together_keep_their_routers_order_and_the_loser_is_known():
+    stage = Stage(BatchPolicy())
+    for batch, (sender, waited_s, staged) in enumerate([("a", 0.1, False), ("a", 0.2, True), ("b", 0.3, False)]):
+        stage.add(sender, Run(batch, [], 1, None, 0, waited_s, staged), now=1)
+    assert stage.take()[0].run.batch == 2
+    assert [staged.run.batch for staged in stage.unannounced()] == [0]
+    assert [stage.take()[0].run.batch for _ in range(2)] == [0, 1]

@@ -92,6 +92,7 @@ def test_a_lost_reply_leaves_the_variable_incremented_once_and_the_client_with_i
     assert len(lossy.lost) == 4
 
 
+@pytest.mark.long
 def test_sessions_are_bounded_and_a_dead_one_answers_aborted(server):
     def actors():
         family = psutil.Process(server.process.pid).children(recursive=True)
