@@ -10,14 +10,14 @@ T = TypeVar("T")
 
 
 class Reservation(msgspec.Struct, Generic[T], eq=False):
-    """A reserved position in an `InOrder` queue, with the items that wait there for their turn."""
+    """A reserved position in a `ReorderBuffer`, with the items that wait there for their turn."""
 
     items: tuple[T, ...] = ()
     settled: bool = False
 
 
 class ReorderBuffer(Generic[T]):
-    """A reorder buffer that releases items in the order in which their places were reserved."""
+    """Releases items in the order in which their places were reserved."""
 
     def __init__(self, release: Callable[[T], None]) -> None:
         self._release = release
@@ -40,6 +40,10 @@ class ReorderBuffer(Generic[T]):
 
     def settle(self, place: Reservation[T], *items: T) -> None:
         """Adds the last items to a place, if there are any, and lets the places behind it be released."""
+        if len(items) == 1 == len(self._places) and self._places[0] is place and not place.items:
+            self._places.clear()
+            self._release(items[0])
+            return
         place.items, place.settled = place.items + items, True
         while self._places and ((first := self._places[0]).settled or first.items):
             if first.settled:

@@ -165,16 +165,18 @@ class RequestQueue(PriorityQueue[T]):
     def move(self, entry: T, phase: Phase, *, front: bool = False) -> None:
         """Changes a request's phase. Nothing else does, so the counts always agree with the phases."""
         before, entry.phase = entry.phase, phase
+        if before > _HELD < phase:
+            return
         if before is _QUEUED:
             self.remove(entry)
         if phase is _QUEUED:
             self.add(entry, front=front)
-        if before > _HELD >= phase:
+        if before > _HELD:
             self._bytes += entry.size_bytes
             self.depths[entry.level] = self.depths.get(entry.level, 0) + 1
             if entry.expires != math.inf or entry.deadline != math.inf:
                 self._timers.set(entry, min(entry.expires, entry.deadline))
-        elif before <= _HELD < phase:
+        elif phase > _HELD:
             self._bytes -= entry.size_bytes
             if others := self.depths.pop(entry.level) - 1:
                 self.depths[entry.level] = others

@@ -21,6 +21,7 @@ from shoal_cluster.scheduling.validation import BatchingInfo
 NOT_RUN = (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED)
 """The codes with which a scheduler refuses a request."""
 
+_DONE = Phase.DONE
 _RELEASED = Request({})
 
 
@@ -153,7 +154,7 @@ class Scheduler(abc.ABC):
             self._answer(pending, failure)
 
     def _retire(self, pending: PendingRequest) -> None:
-        self._queue.move(pending, Phase.DONE)
+        self._queue.move(pending, _DONE)
         self.unfinished -= 1
         # This breaks the reference cycles, so that the inputs are freed without the garbage collector.
         pending.request, pending.batch, pending.layout = _RELEASED, None, None

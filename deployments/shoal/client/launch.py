@@ -7,7 +7,7 @@ from typing import Any
 
 import ray
 from ray import serve
-from ray.exceptions import ActorDiedError, RayError
+from ray.exceptions import RayError
 
 from shoal.app import make_application, make_deployment
 from shoal_cluster.controller.actor import start_controller
@@ -58,8 +58,10 @@ class Launch:
 
     def wait(self) -> None:
         """Returns when the server has been stopped from elsewhere, after which its controller ends."""
-        with contextlib.suppress(ActorDiedError):
-            ray.get(self._controller.wait_forever.remote())
+        while self.is_deployed():
+            with contextlib.suppress(RayError):  # The controller may also have died, and be about to restart.
+                ray.get(self._controller.wait_forever.options(max_task_retries=0).remote())
+            time.sleep(_POLL_S)
 
     def stop(self) -> None:
         """Lets accepted requests finish, then unloads the models."""

@@ -72,6 +72,7 @@ class Exchange:
     def respond(self, status: int, body: Sequence[Buffer] = (), header_lines: bytes = JSON) -> None:
         if self in self._connection.unanswered:
             self._connection.unanswered.remove(self)
+            self.on_hangup = None  # It refers back to this exchange, and the cycle would wait for the collector.
             self._connection.replies.settle(self._place, (status, header_lines, body, self))
 
     def stream(self, header_lines: bytes, chunk: bytes | None) -> None:

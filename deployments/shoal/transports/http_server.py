@@ -92,6 +92,8 @@ class Connection(asyncio.Protocol):
 
     def __init__(self, server: HttpServer) -> None:
         self._server = server
+        self._header_lines: dict[bytes, bytes] = {}
+        self.on_header = self._header_lines.__setitem__  # The parser then runs no Python code for a header.
         self._parser = httptools.HttpRequestParser(self)
         self.replies: ReorderBuffer[Outgoing] = ReorderBuffer(self._write)
         self.unanswered: set[Exchange] = set()
@@ -177,17 +179,15 @@ class Connection(asyncio.Protocol):
                 self._account_for_body()
 
     def on_message_begin(self) -> None:
-        self._receiving, self._target, self._headers, self._size = True, b"", {}, 0
+        self._receiving, self._target, self._size = True, b"", 0
+        self._header_lines.clear()
         self._began = self.active
 
     def on_url(self, piece: bytes) -> None:
         self._target += piece
 
-    def on_header(self, name: bytes, value: bytes) -> None:
-        if self._exchange is None:  # Trailers arrive here too, and are ignored.
-            self._headers[name.lower()] = value
-
     def on_headers_complete(self) -> None:
+        self._headers = dict(zip(map(bytes.lower, self._header_lines), self._header_lines.values(), strict=True))
         if self._parser.should_upgrade():
             return
         exchange = self._exchange = Exchange(self, self._parser.get_method(), self._target, self._headers)

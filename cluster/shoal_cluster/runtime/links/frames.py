@@ -4,6 +4,8 @@ A frame is a header, the size of each attachment, the message in msgpack, and th
 the data of one large tensor. It is written straight from the tensor, and read straight into a buffer of its own.
 """
 
+import itertools
+import operator
 import struct
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -22,6 +24,7 @@ MAX_FRAME_BYTES = 16 * 2**30
 _HEADER = struct.Struct("<QH")  # The size of the message, and the number of attachments.
 _SIZE_BYTES = 8
 _MAX_ATTACHMENTS = 2**16 - 1
+_data_of = operator.attrgetter("data")
 
 Frame: TypeAlias = Sequence[memoryview]
 """A message's bytes, followed by its attachments."""
@@ -38,7 +41,8 @@ def frame_of(body: bytes) -> bytes:
 def encode_frame(message: Any) -> list[Buffer]:
     """Returns the buffers to write. All but the first belong to the message's tensors."""
     attachments: list[Buffer] = []
-    if any(len(tensor.data) >= LARGE_BYTES for tensors in _tensors_in(message) for tensor in tensors.values()):
+    tensors = itertools.chain.from_iterable(map(dict.values, _tensors_in(message)))
+    if max(map(len, map(_data_of, tensors)), default=0) >= LARGE_BYTES:
         message = _without_large_data(message, attachments)
     offset = _HEADER.size + _SIZE_BYTES * len(attachments)
     head = encode(message, offset)
