@@ -10,7 +10,7 @@ from ray import serve
 
 from shoal.router import Router
 from shoal.transports.grpc_handover import longest_handover_s
-from shoal_cluster.controller.checkpoint import Deployment
+from shoal_cluster.controller.checkpoint import DeploymentSpec
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.core.tokens import Tokens
 from shoal_cluster.repository.listing import absolute
@@ -37,7 +37,7 @@ def build(args: Mapping[str, Any]) -> serve.Application:
     return make_application(make_deployment(Settings.from_mapping({**_DEFAULT_ARGS, **args})))
 
 
-def make_deployment(settings: Settings) -> Deployment:
+def make_deployment(settings: Settings) -> DeploymentSpec:
     """Records the settings with this node and its tokens. Paths become absolute, as actors run in other folders."""
     ray_internals.require_supported_ray()
     paths = {name: absolute(path) for name in _PATH_SETTINGS if (path := getattr(settings, name))}
@@ -46,11 +46,11 @@ def make_deployment(settings: Settings) -> Deployment:
     )
     tokens = Tokens.read(settings.token_file, settings.admin_token_file)
     if not ray.is_initialized():
-        return Deployment(settings, time.time(), "", on_head=True, tokens=tokens)
-    return Deployment(settings, time.time(), ray.get_runtime_context().get_node_id(), is_on_head(), tokens)
+        return DeploymentSpec(settings, time.time(), "", on_head=True, tokens=tokens)
+    return DeploymentSpec(settings, time.time(), ray.get_runtime_context().get_node_id(), is_on_head(), tokens)
 
 
-def make_application(deployment: Deployment) -> serve.Application:
+def make_application(deployment: DeploymentSpec) -> serve.Application:
     settings = deployment.settings
     handover_s = settings.drain_delay_secs + longest_handover_s(settings.grpc_max_connection_age_secs)
     router: Any = serve.deployment(
@@ -66,7 +66,7 @@ def make_application(deployment: Deployment) -> serve.Application:
     return application
 
 
-def _placement_options(deployment: Deployment) -> dict[str, Any]:
+def _placement_options(deployment: DeploymentSpec) -> dict[str, Any]:
     actor: dict[str, Any] = {"num_cpus": 0}
     if deployment.settings.router_placement == "apart":
         return {"ray_actor_options": actor, "max_replicas_per_node": 1}

@@ -19,7 +19,7 @@ from shoal.transports.access import Access
 from shoal.transports.listeners import Listeners
 from shoal.transports.ports import host_and_port
 from shoal_cluster.controller.actor import start_controller
-from shoal_cluster.controller.checkpoint import Deployment
+from shoal_cluster.controller.checkpoint import DeploymentSpec
 from shoal_cluster.controller.client import ControllerClient
 from shoal_cluster.core.live_settings import TraceConfig
 from shoal_cluster.core.request import Request
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 class Router:
     """A Serve replica that serves every protocol on its own ports, through one gateway."""
 
-    async def __init__(self, deployment: Deployment) -> None:  # type: ignore[misc]
+    async def __init__(self, deployment: DeploymentSpec) -> None:  # type: ignore[misc]
         """Returns once the models are loaded, so that a RUNNING application is one that serves."""
         prepare_process("router", deployment.settings.live_settings().logs)
         _keep_serve_on_loopback()

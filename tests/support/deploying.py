@@ -30,10 +30,16 @@ class Deployed(Router):
         path.write_text(yaml.dump(self.config))
         self.cluster.run("serve", "deploy", path, f"--address={self.cluster.dashboard}")
 
-    def application(self):
+    def call_api(self, method, body=None):
+        """Calls Serve's REST API, as KubeRay does."""
         token = {"Authorization": f"Bearer {self.cluster.environment['RAY_AUTH_TOKEN']}"}
-        answer = requests.get(f"{self.cluster.dashboard}/api/serve/applications/", headers=token, timeout=60)
-        return answer.json()["applications"].get("shoal", {})
+        url = f"{self.cluster.dashboard}/api/serve/applications/"
+        answer = requests.request(method, url, json=body, headers=token, timeout=60)
+        answer.raise_for_status()
+        return answer
+
+    def application(self):
+        return self.call_api("GET").json()["applications"].get("shoal", {})
 
     def reaches(self, status):
         return eventually(lambda: (now := self.application()).get("status") == status and now, 120)

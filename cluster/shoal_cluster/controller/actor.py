@@ -12,7 +12,7 @@ from shoal_cluster.controller import uploads
 from shoal_cluster.controller.checkpoint import (
     Checkpoint,
     CheckpointStore,
-    Deployment,
+    DeploymentSpec,
     record_format,
     require_same_format,
     unpack_deployment,
@@ -43,7 +43,7 @@ _NODE_LIST_WAIT_S = 0.5
 _ON_REQUEST = "a client asked for it"
 
 
-def start_controller(deployment: Deployment) -> Any:
+def start_controller(deployment: DeploymentSpec) -> Any:
     """Returns the server's controller, starting it if there is none. Calls to it outlast its restarts.
 
     Raises FormatMismatch if the controller that runs is of another release.
@@ -90,7 +90,7 @@ class Controller:
         except ShoalError as error:
             return pack_answer(error)
 
-    async def configure(self, deployment: Deployment, application: str) -> ShoalError | None:
+    async def configure(self, deployment: DeploymentSpec, application: str) -> ShoalError | None:
         """Applies a deployment once, unless a later one has been applied. Returns the error of its start-up."""
         checkpoint = self._checkpoint
         async with self._configuring:

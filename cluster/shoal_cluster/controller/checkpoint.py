@@ -22,7 +22,7 @@ _FORMAT_KEY = "format"
 _log = logging.getLogger(__name__)
 
 
-class Deployment(msgspec.Struct, frozen=True):
+class DeploymentSpec(msgspec.Struct, frozen=True):
     """One build of the Serve application. Routers of an older one may still be running."""
 
     settings: Settings
@@ -41,15 +41,15 @@ class Deployment(msgspec.Struct, frozen=True):
     def pack(self) -> bytes:
         return pack(msgspec.structs.asdict(self) | {"settings": settings_to_fields(self.settings)})
 
-    def __reduce__(self) -> tuple[Callable[[bytes], "Deployment"], tuple[bytes]]:
+    def __reduce__(self) -> tuple[Callable[[bytes], "DeploymentSpec"], tuple[bytes]]:
         """Ray and Serve pickle their arguments. This makes the pickle carry versioned msgpack."""
         return unpack_deployment, (self.pack(),)
 
 
-def unpack_deployment(data: bytes) -> Deployment:
+def unpack_deployment(data: bytes) -> DeploymentSpec:
     """Processes of other releases call this by name, so it must keep its name and its module."""
     fields = unpack(data, dict[str, Any], "the deployment")
-    return msgspec.convert(fields | {"settings": settings_from_fields(fields["settings"])}, Deployment)
+    return msgspec.convert(fields | {"settings": settings_from_fields(fields["settings"])}, DeploymentSpec)
 
 
 class Checkpoint(msgspec.Struct):

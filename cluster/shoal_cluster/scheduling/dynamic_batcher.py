@@ -256,7 +256,7 @@ class DynamicBatcher(Scheduler):
                                 self._requeue(pending)
             # If the ping is answered, the next one is due sooner than the end of this wait.
             self.next_probe = min(self.next_probe, target.liveness.next_check(now), now + PING_AFTER_S)
-        # With many instances, each would otherwise bring about a visit to all of them.
+        # A probe checks every busy instance, so the more there are, the less often it may run.
         self.next_probe = max(self.next_probe, now + _PROBE_S_PER_INSTANCE * len(self.targets.busy))
 
     def _requeue(self, pending: PendingRequest) -> None:

@@ -165,7 +165,7 @@ class RequestQueue(PriorityQueue[T]):
     def move(self, entry: T, phase: Phase, *, front: bool = False) -> None:
         """Changes a request's phase. Nothing else does, so the counts always agree with the phases."""
         before, entry.phase = entry.phase, phase
-        if before > _HELD < phase:
+        if before > _HELD and phase > _HELD:  # The bounds count only requests that are waiting.
             return
         if before is _QUEUED:
             self.remove(entry)

@@ -37,7 +37,8 @@ class Stage(Generic[Sender]):
         return len(self._waiting)
 
     def add(self, sender: Sender, run: Run, now: float) -> None:
-        # Frames that are read together seem to have been sent together, which must not reorder one router's batches.
+        # The arrival time is an estimate. It is kept from preceding that of the same router's earlier batches, which
+        # would reorder them.
         earlier = [
             staged.arrived for staged in self._waiting if staged.sender is sender and staged.run.level == run.level
         ]

@@ -6,8 +6,13 @@ from tests.support.serving import Served
 
 
 @pytest.fixture(scope="package")
-def server(tmp_path_factory):
-    """Serves the models of `make serve`, and MiniLM as the README fetches it."""
+def minilm_repository(tmp_path_factory):
     example("fetch_minilm.py", repository := tmp_path_factory.mktemp("models"))
-    with Served(ROOT / "configs/models", f"--model-repository={repository}") as served:
+    return repository
+
+
+@pytest.fixture(scope="package")
+def server(minilm_repository):
+    """Serves the models of `make serve`, and MiniLM as the README fetches it."""
+    with Served(ROOT / "configs/models", f"--model-repository={minilm_repository}") as served:
         yield served

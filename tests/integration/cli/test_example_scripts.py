@@ -19,6 +19,7 @@ def test_text_goes_through_a_tokenizer_and_a_padded_minilm(tmp_path):
     assert max(int(row[5]) for row in rows) > 1
 
 
+@pytest.mark.long
 def test_a_ragged_onnx_model_scatters_one_shared_batch(tmp_path):
     assert run("ragged_onnx.py", tmp_path).splitlines()[-3:] == [
         "[[1.0, 4.0, 9.0]] 3 batch of 3",

@@ -27,7 +27,7 @@ def repository(tmp_path):
     return write_model(tmp_path / "models", "probe", XY).parent
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [pytest.param(signal.SIGINT, marks=pytest.mark.long), signal.SIGTERM])
 def test_a_signal_lets_accepted_requests_finish_and_leaves_nothing(repository, tmp_path, number):
     source = (repository / "probe/1/model.py").read_text()
     write_model(

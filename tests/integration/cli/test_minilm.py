@@ -22,10 +22,10 @@ def feeds(ids):
     return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
 
 
-def test_32_clients_get_what_onnxruntime_computes_from_real_batches(server):
+def test_32_clients_get_what_onnxruntime_computes_from_real_batches(server, minilm_repository):
     tokenizer = load_tokenizer()
     tokenized = [token_ids(tokenizer, sentence)[np.newaxis] for sentence in SENTENCES]
-    session = onnxruntime.InferenceSession(server.repository / "minilm/1/model.onnx")
+    session = onnxruntime.InferenceSession(minilm_repository / "minilm/1/model.onnx")
     expected = [session.run(None, feeds(ids))[0] for ids in tokenized]
 
     def worst_error(number):

@@ -65,6 +65,7 @@ def test_an_instance_that_keeps_failing_is_replaced_and_no_client_sees_it(server
     assert "ValueError: boom" in server.log
 
 
+@pytest.mark.long
 def test_a_crash_loop_backs_off_and_readiness_tells_the_truth(server, load, tmp_path):
     fault = tmp_path / "fault"
     model = load(source=f"{PROBE}\nassert not Path({str(fault)!r}).exists(), 'disk on fire'")

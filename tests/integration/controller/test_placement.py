@@ -59,6 +59,7 @@ def test_a_waiting_instance_is_demand_for_the_autoscaler_and_takes_the_node_that
             node.kill()
 
 
+@pytest.mark.long
 def test_a_model_brings_its_own_packages(server, load, tmp_path):
     wheel = tmp_path / "only_mine-1-py3-none-any.whl"
     with zipfile.ZipFile(wheel, "w") as archive:

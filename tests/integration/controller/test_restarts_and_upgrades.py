@@ -60,7 +60,7 @@ def test_another_release_is_refused_while_it_runs_and_replaced_once_it_has_stopp
     script = """
         import asyncio, time, msgspec
         from shoal_cluster.controller.actor import start_controller
-        from shoal_cluster.controller.checkpoint import Deployment
+        from shoal_cluster.controller.checkpoint import DeploymentSpec
         from shoal_cluster.core.errors import ConfigError
         from shoal_cluster.core.settings import Settings
         from shoal_cluster.routing.gateway import open_gateway
@@ -78,7 +78,7 @@ def test_another_release_is_refused_while_it_runs_and_replaced_once_it_has_stopp
 
         old_controller, _ = (start_actor(Unversioned, "old", name) for name in ("controller", "m_0_0/1/x"))
         ray_internals.kv_put("shoal-old", "controller", msgspec.msgpack.encode({"serial": 7}), True)
-        deployment = Deployment(Settings(name="old"), 0, "", on_head=True)
+        deployment = DeploymentSpec(Settings(name="old"), 0, "", on_head=True)
         running = refusal(lambda: start_controller(deployment))
 
         ray.kill(old_controller)

@@ -51,14 +51,14 @@ def test_it_opens_no_port_without_its_tokens_and_with_them_serves_and_passes_kub
 
     (cluster.folder / "token_file").write_text("user")
     (cluster.folder / "admin_token_file").write_text("admin")
-    server.args["drain_delay_secs"] = 3
+    server.args["drain_delay_secs"] = 5
     server.deploy()
     server.reaches("RUNNING")
     assert statuses(server, "/v2/models/doubler/infer", "", "head-user", "user") == [401, 401, 200]
     assert statuses(server, "/v2/models/doubler/trace/setting", "", "user") == [401, 403]
     assert server.get("/-/healthz").text == "success"
-    server.config["applications"] = []
-    server.deploy()
+    # The `serve` command can take longer to exit than the drain delay lasts.
+    server.call_api("PUT", server.config | {"applications": []})
     eventually(lambda: server.get("/-/healthz").status_code == 503)
     answer = server.post("/v2/models/doubler/infer", BODY, headers={"Authorization": "Bearer user"})
     assert answer.json()["outputs"][0]["data"] == [4]

@@ -2,7 +2,7 @@ import pickle
 
 import pytest
 
-from shoal_cluster.controller.checkpoint import Deployment, unpack_deployment
+from shoal_cluster.controller.checkpoint import DeploymentSpec, unpack_deployment
 from shoal_cluster.core import formats
 from shoal_cluster.core.errors import ConfigError
 from shoal_cluster.core.formats import FormatMismatch, pack
@@ -12,7 +12,7 @@ from shoal_cluster.core.tokens import Tokens
 from shoal_cluster.runtime.subscription import pack_answer, unpack_answer
 
 SETTINGS = Settings.from_mapping({"name": "s", "host_policies": {"p": {"cpus": 2, "labels": {"a": "b"}}}})
-DEPLOYMENT = Deployment(SETTINGS, 1.5, "node", False, Tokens(frozenset([b"\xff\x00"])))
+DEPLOYMENT = DeploymentSpec(SETTINGS, 1.5, "node", False, Tokens(frozenset([b"\xff\x00"])))
 
 
 @pytest.mark.parametrize(("sent", "received"), [(DEPLOYMENT, DEPLOYMENT), (PackedSettings(SETTINGS), SETTINGS)])

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import queue
 import socket
 import threading
@@ -20,6 +21,7 @@ from shoal.transports.access import Access
 from shoal.transports.grpc_aio import AioServer
 from shoal.transports.grpc_methods import CallGuard, Methods
 from shoal.transports.grpc_queue import QueueServer
+from shoal.transports.http import Exchange
 from shoal.transports.http_routes import Route, RouteTable
 from shoal.transports.http_server import HttpServer
 from shoal.transports.tls import Tls
@@ -41,10 +43,10 @@ def listen():
     loop, servers = uvloop.new_event_loop(), []
     threading.Thread(target=loop.run_forever, daemon=True).start()
 
-    async def start(kind, tls, access, settings):
+    async def start(kind, tls, access, settings, handler):
         if kind is HttpServer:
             listener, context = ports.listen("127.0.0.1", 0, shared=False), tls and tls.context(server=True)
-            table = RouteTable([Route("POST", "", lambda e: e.respond(200, [e.body]))], 2**30, access)
+            table = RouteTable([Route("POST", "", handler or (lambda e: e.respond(200, [e.body])))], 2**30, access)
             servers.append(HttpServer(listener, table, table.check_headers, settings, context))
         else:
             servers.append(
@@ -59,8 +61,8 @@ def listen():
         await servers[-1].start()
         return servers[-1]
 
-    yield lambda kind, tls=None, tokens=OPEN, **s: asyncio.run_coroutine_threadsafe(
-        start(kind, tls, Access(tokens), Settings(**s)), loop
+    yield lambda kind, tls=None, tokens=OPEN, handler=None, **s: asyncio.run_coroutine_threadsafe(
+        start(kind, tls, Access(tokens), Settings(**s), handler), loop
     ).result()
     for server in servers:
         asyncio.run_coroutine_threadsafe(server.drain(0), loop).result()
@@ -83,6 +85,24 @@ def test_tls_admits_only_the_right_clients(listen, tmp_path, kind, mutual, admit
                 return c.unary_unary("/test/Once")(b"hi", timeout=30) == b"hi"
 
     assert list(filter(is_admitted, ["plain", "", "client", *["stranger"] * mutual])) == admitted
+
+
+def test_an_answered_exchange_is_freed_without_the_cycle_collector(listen):
+    """A cycle would keep each request's body until the next collection, and make collections frequent."""
+
+    def answer(exchange):
+        exchange.on_hangup = lambda: exchange
+        exchange.respond(200, [b"hi"])
+
+    url = f"http://127.0.0.1:{listen(HttpServer, handler=answer).port}"
+    gc.collect()
+    gc.disable()
+    try:
+        with requests.Session() as session:
+            assert [session.post(url, timeout=30).content for _ in range(20)] == [b"hi"] * 20
+            assert sum(type(found) is Exchange for found in gc.get_objects()) <= 1
+    finally:
+        gc.enable()
 
 
 @GRPC

@@ -24,13 +24,14 @@ QUEUES = """dynamic_batching {
     priority_queue_policy { key: 3 value { max_queue_size: 10 } }
 }"""
 ONE_INSTANCE = "instance_group { count: 1 }"
+LINK_PORTS = range(21000, 21200)
 SETUPS = {
-    "socket-queue": ["--local-link=socket", "--grpc-transport=queue"],
-    "ray-aio": ["--local-link=ray", "--grpc-transport=aio"],
+    "socket-queue": ["--local-link=socket", "--node-link=socket", "--grpc-transport=queue"],
+    "ray-aio": ["--local-link=ray", "--node-link=ray", "--grpc-transport=aio"],
 }
 
 
-@pytest.fixture(scope="package", params=SETUPS)
+@pytest.fixture(scope="package", params=["socket-queue", pytest.param("ray-aio", marks=pytest.mark.long)])
 def server(request, tmp_path_factory):
     """The two set-ups together cover both kinds of link and both gRPC transports."""
     repository = tmp_path_factory.mktemp("models")
@@ -66,7 +67,8 @@ def server(request, tmp_path_factory):
         "streamed": ensemble("repeat x>each", "scale each>y"),
     }.items():
         (write_model(repository, name, config) / "1/model.py").unlink()
-    with Served(repository, "--allow-client-shm", "--http-max-input-size=8000000", *SETUPS[request.param]) as served:
+    flags = ("--allow-client-shm", "--http-max-input-size=8000000", f"--link-ports={LINK_PORTS[0]}-{LINK_PORTS[-1]}")
+    with Served(repository, *flags, *SETUPS[request.param]) as served:
         yield served
 
 

@@ -112,6 +112,7 @@ def test_upstreams_own_models(server, stub, reload):
     assert server.y("two", 1) == 2.5
 
 
+@pytest.mark.long
 def test_one_model_by_name_and_base_path(tmp_path):
     folder = write_model(tmp_path, "folder", XY, scaler(3))
     with Served(None, "--model_name=m", "--model_base_path=folder", cwd=tmp_path) as server:
