@@ -35,6 +35,7 @@ from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.targets import Target, Targets
 
 MAX_CRASHES = 3
+_MAX_BURST_S = 0.001
 _PROBE_S_PER_INSTANCE = 0.0002
 _CUT_SHORT = Failure(Code.INTERNAL, "the instance died after it had begun to respond; send the request again")
 
@@ -62,6 +63,7 @@ class DynamicBatcher(Scheduler):
         self._lost_instance_at = -math.inf
         self._lone = False
         """Whether the latest batch was a single request, with nothing waiting behind it."""
+        self._burst_ends = math.inf
         self.next_probe = math.inf
         self.targets = Targets()
 
@@ -113,8 +115,19 @@ class DynamicBatcher(Scheduler):
         if lone and (usable := self.targets.shortlist(pending.policies)) and not usable[0].batches:
             self._queue.put(pending, pending.request.timeout_us / 1e6, Phase.RUNNING)
             self._send(Batch([pending], pending.rows, pending.level), targets.best(usable, now), now)
-        else:
-            self._queue.put(pending, pending.request.timeout_us / 1e6)
+            return
+        if not self._queue.rows:
+            self._burst_ends = now + _MAX_BURST_S
+        elif now > self._burst_ends:
+            self._cut_burst(now)
+        self._queue.put(pending, pending.request.timeout_us / 1e6)
+
+    def _cut_burst(self, now: float) -> None:
+        """Gives an idle instance the first part of a long burst, so that it works while the router reads the rest."""
+        self._burst_ends, head = now + _MAX_BURST_S, self._queue.most_urgent()
+        usable = self.targets.shortlist(head.policies)
+        if usable and not usable[0].batches and now < self._queue.next_timeout():
+            self._place(head, now)
 
     def _dispatch(self, now: float) -> float:
         queue, wake = self._queue, math.inf

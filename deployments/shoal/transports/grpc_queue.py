@@ -31,6 +31,7 @@ from shoal_cluster.core.errors import Code, ShoalError
 from shoal_cluster.core.settings import Settings
 
 _PENDING_ACCEPTS = 128
+_CALLS_PER_TURN = 16
 _EVENTS_PER_TURN = 96
 _WATCH_AFTER_S = 0.01
 _NO_DEADLINE_S = 1e9
@@ -65,6 +66,8 @@ class QueueServer:
         self._queue_is_empty = threading.Lock()
         self._waiter = threading.Thread(target=self._wait_for_events, name="grpc", daemon=True)
         self._accepting = True
+        self._arrivals: deque[Any] = deque()
+        """The calls that have been accepted and not begun. There are at most `_PENDING_ACCEPTS`."""
         self._stopped = asyncio.Event()
         self._new_calls: set[_Call] = set()
         self._slow_calls: set[_Call] = set()
@@ -77,7 +80,7 @@ class QueueServer:
     async def start(self) -> None:
         self._server.start()
         for _ in range(_PENDING_ACCEPTS):
-            self._server.request_call(self._queue, self._queue, self._accepted)
+            self._server.request_call(self._queue, self._queue, self._arrivals.append)
         self._waiter.start()
 
     async def drain(self, grace_s: float) -> None:
@@ -99,24 +102,32 @@ class QueueServer:
                 pass
             self._loop.call_soon_threadsafe(self._take_events, event)
 
-    def _take_events(self, event: Any) -> None:
-        poll, more = self._queue.poll, False
+    def _take_events(self, event: Any = None) -> None:
+        """Handles a bounded share of the events in one turn of the event loop.
+
+        The pause lets the requests read so far go to an instance, which works while more are read. New calls are held
+        back, because their messages would otherwise queue behind all the calls that came with them.
+        """
+        poll, more = self._queue.poll, True
         try:
-            for _ in range(_EVENTS_PER_TURN):
+            if event is not None:
                 event.tag(event)
+            for _ in range(min(len(self._arrivals), _CALLS_PER_TURN)):
+                self._begin_call(self._arrivals.popleft())
+            for _ in range(_EVENTS_PER_TURN):
                 if (event := poll(0)).completion_type == _TIMEOUT:
+                    more = bool(self._arrivals)
                     break
-            else:
-                more = True
+                event.tag(event)
         finally:
-            if more:  # The pause lets the requests read so far go to an instance, which works while more are read.
-                self._loop.call_soon(self._take_events, event)
+            if more:
+                self._loop.call_soon(self._take_events)
             else:
                 self._queue_is_empty.release()
 
-    def _accepted(self, event: Any) -> None:
+    def _begin_call(self, event: Any) -> None:
         if self._accepting:
-            self._server.request_call(self._queue, self._queue, self._accepted)
+            self._server.request_call(self._queue, self._queue, self._arrivals.append)
         if not event.success:
             return
         path = event.call_details.method

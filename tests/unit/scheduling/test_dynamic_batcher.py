@@ -99,6 +99,28 @@ def test_without_a_scheduler_each_request_runs_alone():
     assert bench.drain() == ["_", "a", "b", "c"]
 
 
+@pytest.mark.parametrize(
+    ("batching", "gap_s", "sent"),
+    [("", 0.0001, []), ("", 0.0006, ["ab"]), ("max_queue_delay_microseconds: 100000", 0.0006, [])],
+)
+def test_a_long_burst_does_not_keep_an_instance_idle_unless_a_queue_delay_asks_for_it(batching, gap_s, sent):
+    bench = Bench(batching)
+    for name in "abcdef":
+        bench.queue(name)
+        bench.now += gap_s
+    assert bench.batches() == sent
+    bench.at(1)
+    assert "".join(bench.drain()) == "abcdef"
+
+
+def test_a_request_that_times_out_during_a_burst_is_not_started():
+    bench = Bench()
+    bench.queue("a", timeout_us=500)
+    bench.now = 0.002
+    bench.send("b")
+    assert (bench.batches(), list(bench.errors())) == (["b"], ["a"])
+
+
 def test_batch_sizes_count_rows_and_no_request_is_split():
     bench = Bench()
     bench.send("abc", rows=3)

@@ -106,6 +106,14 @@ def test_an_answered_exchange_is_freed_without_the_cycle_collector(listen):
 
 
 @GRPC
+def test_more_calls_at_once_than_one_turn_begins_are_all_answered(listen, kind):
+    payloads = [b"%d" % number for number in range(500)]
+    with grpc.insecure_channel(f"127.0.0.1:{listen(kind).port}") as channel:
+        calls = [channel.unary_unary("/test/Once").future(payload, timeout=30) for payload in payloads]
+        assert [call.result() for call in calls] == payloads
+
+
+@GRPC
 def test_streams_are_bounded(listen, kind):
     with grpc.insecure_channel(f"127.0.0.1:{listen(kind, max_streams=1).port}") as channel:
         many, outbox = channel.stream_stream("/test/Many"), queue.SimpleQueue()
