@@ -45,13 +45,15 @@ async def offer(server: servers.Server, per_second: float, seconds: float) -> li
 
 
 def run(plan: Plan) -> None:
-    for routers in (1, 2):
-        _overload(plan, routers)
+    # Closed-loop clients on two routers leave some batches part full, so the model's capacity is measured through one.
+    _overload(plan, 2, _overload(plan, 1))
 
 
-def _overload(plan: Plan, routers: int) -> None:
+def _overload(plan: Plan, routers: int, capacity: float = 0) -> float:
+    """Prints the rounds' results, and returns the capacity, which it measures if none is given."""
+    workload = Workload("slow", {"x": _X}, "y", _X)
     with repository_of("slow") as repository, servers.shoal(repository, f"--routers={routers}") as server:
-        capacity = measure(server, Workload("slow", {"x": _X}, "y", _X), "HTTP binary", 32, plan.seconds).per_second
+        capacity = capacity or measure(server, workload, "HTTP binary", 32, plan.seconds).per_second
         batch_s, seconds = _ROWS / capacity, 4 * plan.seconds
         print(
             f"\nRouters: {routers}. Capacity is {capacity:.0f} requests/s, so a batch takes {batch_s * 1e3:.1f} ms.\n"
@@ -69,3 +71,4 @@ def _overload(plan: Plan, routers: int) -> None:
                 f"{server.pss_mib():,.0f} |",
                 flush=True,
             )
+    return capacity
