@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 import psutil
@@ -39,6 +40,8 @@ class Node:
         for line in self.process.stdout:
             seen.append(line)
             if text in line:
+                # The node would block once the pipe is full.
+                threading.Thread(target=self.process.stdout.read, daemon=True).start()
                 return line
         raise AssertionError(f"a Ray node did not start: {seen}")
 
@@ -57,7 +60,8 @@ class Node:
 
     def kill(self):
         eventually(lambda: self.signal(signal.SIGKILL) or not self.processes())
-        self.process.communicate()
+        self.process.stdin.close()
+        self.process.wait()
 
 
 class Cluster:

@@ -74,7 +74,8 @@ def test_another_release_is_refused_while_it_runs_and_replaced_once_it_has_stopp
                 return str(error)
 
         class Unversioned:
-            pass
+            async def ping(self):  # Without an async method, Ray would start a thread for each concurrent call.
+                pass
 
         old_controller, _ = (start_actor(Unversioned, "old", name) for name in ("controller", "m_0_0/1/x"))
         ray_internals.kv_put("shoal-old", "controller", msgspec.msgpack.encode({"serial": 7}), True)
