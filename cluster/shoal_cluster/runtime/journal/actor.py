@@ -1,0 +1,142 @@
+"""The journal's actor, which runs on the head."""
+
+import asyncio
+import logging
+import os
+from functools import partial
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import msgspec
+import ray
+
+from shoal_cluster.core.logs import apply_log_settings
+from shoal_cluster.core.settings import Settings
+from shoal_cluster.runtime.actors import CONTROLLER, JOURNAL, find_actor, private_folder
+from shoal_cluster.runtime.journal.engine import Engine, JournalError, Unreachable
+from shoal_cluster.runtime.journal.sqlite import SqliteEngine
+from shoal_cluster.runtime.links.channel import Channel, Receiver
+from shoal_cluster.runtime.links.endpoint import Endpoint
+from shoal_cluster.runtime.process import prepare_process, spawn, start_periodic_gc
+from shoal_cluster.runtime.subscription import Subscription
+from shoal_cluster.scheduling.routing_table import JournalInfo, Report, RoutingTable
+from shoal_cluster.sequences.census import Janitor
+from shoal_cluster.sequences.journal import Batch, Results
+
+PASSWORD_VARIABLE = "SHOAL_JOURNAL_PASSWORD"
+
+_TEMPORARY = "~"  # No server's name starts with it.
+_ABANDONED_MS = 24 * 3600 * 1000
+_log = logging.getLogger(__name__)
+
+
+class Journal(Endpoint):
+    """Serves a SQLite journal to the other processes, and keeps time, sweeps and counts for any journal."""
+
+    def __init__(self, settings: Settings, deployment: str) -> None:
+        prepare_process("journal", settings.live_settings().logs)
+        start_periodic_gc()
+        self._is_temporary = not settings.journal
+        self._engine, self._info = self._choose_engine(settings, deployment)
+        self._janitor = Janitor(self._engine.execute, self._info, settings)
+        self._trouble: str | None = None
+        find_controller = partial(find_actor, settings.name, CONTROLLER)
+        self._subscription = Subscription("journal", find_controller, self._apply, self._report, JOURNAL)
+        self._reported = False
+        self._keeping_time = spawn(self._keep_time())
+
+    def __repr__(self) -> str:
+        return "journal"
+
+    async def stop(self) -> None:
+        """Closes the journal, and deletes it if it is temporary."""
+        self._keeping_time.cancel()
+        await self._subscription.close()
+        if not self._info.url:
+            self.stop_listening()
+        elif self._is_temporary:
+            for name in self._engine.models():
+                if name.startswith(f"{self._info.namespace}/"):
+                    self._engine.delete(name)
+        self._engine.close()
+        if self._is_temporary and not self._info.url:
+            _remove_files(Path(self._engine.location).name)
+
+    def _choose_engine(self, settings: Settings, deployment: str) -> tuple[Engine, JournalInfo]:
+        namespace = f"{_TEMPORARY}{deployment}" if self._is_temporary else settings.name
+        if settings.journal_is_url:
+            info = JournalInfo(deployment, namespace, None, settings.journal, "", os.environ.get(PASSWORD_VARIABLE, ""))
+        elif self._is_temporary and (address := os.environ.get("RAY_REDIS_ADDRESS")):
+            info = JournalInfo(deployment, namespace, None, *_redis_of_the_gcs(address))
+        else:
+            stem = f"{ray.get_runtime_context().get_session_name()}-{settings.name}-journal-"
+            _remove_files(stem, keep=stem + deployment)  # A server that was killed could not remove its own.
+            path = settings.journal or str(private_folder() / (stem + deployment))
+            receiver = Receiver(msgspec.msgpack.Decoder(Batch), self._receive, lambda _: None)
+            info = JournalInfo(deployment, namespace, self.listen(receiver, settings))
+            return SqliteEngine(path, durable=not self._is_temporary), info
+        from shoal_cluster.runtime.journal.valkey import ValkeyEngine
+
+        return ValkeyEngine(info.url, info.username, info.password), info
+
+    def _receive(self, channel: Channel, batch: Batch) -> None:
+        model, batch.model = batch.model, f"{self._info.namespace}/{batch.model}"
+        try:
+            results = self._engine.execute(batch)
+        except JournalError as error:
+            results = Results(model, batch.number, [], error=str(error))
+        results.model = model
+        channel.send(results)
+
+    def _apply(self, table: RoutingTable) -> None:
+        apply_log_settings(table.live_settings.logs)
+
+    def _report(self) -> Report:
+        """Takes the census now, so that it is no older than the routing table that the report names."""
+        self._reported, table = True, self._subscription.routing_table
+        about: dict[str, object] = {"name": JOURNAL, "location": self._engine.location, "bytes": 0, "survives": ""}
+        try:
+            models = self._engine.models()
+            for name, idle_ms in models.items():
+                if name.startswith(_TEMPORARY) and idle_ms > _ABANDONED_MS:
+                    self._engine.delete(name)
+            for name in self._janitor.take_census(table, models):
+                self._engine.delete(name)
+            about["bytes"], about["survives"] = self._engine.describe()
+            trouble = ""
+        except JournalError as error:
+            trouble = f"cannot be reached: {error}" if isinstance(error, Unreachable) else str(error)
+        if trouble and not self._trouble:
+            _log.error("sequences, sessions and requests with a request_id will fail, as the journal %s", trouble)
+        elif not trouble and self._trouble != "" and (self._trouble or self._info.url or not self._is_temporary):
+            _log.info("the journal at %s survives %s", about["location"], about["survives"])
+        self._trouble = trouble
+        report = self._janitor.report(table, is_stale=bool(trouble))
+        report.about |= about | {"error": trouble}
+        return report
+
+    async def _keep_time(self) -> None:
+        """Reports do this work too, but they stop while the controller is down."""
+        while True:
+            self._reported = False
+            await asyncio.sleep(2)
+            if not self._reported:
+                self._report()
+
+
+def _redis_of_the_gcs(address: str) -> tuple[str, str, str]:
+    """Returns the URL, the user and the password of the Redis that Ray's GCS uses, as KubeRay passes them."""
+    first = address.split(",")[0].strip()
+    url = first if "://" in first else f"redis://{first}"
+    if urlsplit(url).scheme == "rediss" and (authority := os.environ.get("RAY_REDIS_CA_CERT")):
+        url += f"?ssl_ca_certs={authority}"
+    username, password = (
+        os.environ.get(f"RAY_REDIS_{name}") or os.environ.get(f"REDIS_{name}", "") for name in ("USERNAME", "PASSWORD")
+    )
+    return url, username, password
+
+
+def _remove_files(stem: str, keep: str = "/") -> None:
+    for path in private_folder().iterdir():
+        if path.name.startswith(stem) and not path.name.startswith(keep):
+            path.unlink(missing_ok=True)

@@ -1,0 +1,43 @@
+"""What the journal's engines have in common."""
+
+from typing import Protocol
+
+from shoal_cluster.sequences.journal import JOURNAL_FORMAT, Batch, Results
+
+
+class JournalError(Exception):
+    """The journal cannot be used. The text continues the words "the journal"."""
+
+
+class Unreachable(JournalError):
+    """The journal's server does not answer, so the batch may or may not have been applied."""
+
+
+class Engine(Protocol):
+    """Applies batches of operations durably. It opens its store on first use, and again after an error.
+
+    Each method raises JournalError.
+    """
+
+    location: str
+    """Where it is, without any password."""
+
+    def execute(self, batch: Batch) -> Results: ...
+
+    def models(self) -> dict[str, int]:
+        """Returns the name of each model in it, with the milliseconds since its last batch."""
+
+    def delete(self, model: str) -> None: ...
+
+    def describe(self) -> tuple[int, str]:
+        """Returns its size in bytes, and which faults it survives."""
+
+    def close(self) -> None: ...
+
+
+def require_format(found: int, location: str) -> None:
+    if found != JOURNAL_FORMAT:
+        raise JournalError(
+            f"at {location} has format version {found}, but this release of Shoal reads version {JOURNAL_FORMAT}; "
+            "upgrade Shoal, or give --journal another place"
+        )

@@ -1,0 +1,275 @@
+-- Format 1 of the journal in Valkey or Redis. It applies one batch, by the same rules as sqlite.py.
+--
+-- ARGV has the constants, the batch's header, and then each operation as its tag and its fields. A model's keys are:
+--   model       a hash of its clock and its counts      open, ended   its rows, by when they expire or ended
+--   s:SCOPE     the rows of a scope, by pin             holders       how many open rows each holder has
+--   r:ROW       a row's records                         c:ROW         a session's callables
+--   k:SCOPE     the receipts of a scope, by key         due           every key, by when to check it
+-- Nothing has a Redis expiry, because time must stand still while the server is down.
+
+local cursor = 0
+local function text() cursor = cursor + 1; return ARGV[cursor] end
+local function number() return tonumber(text()) end
+local function flag() return text() == '1' end
+local function bit(value) return value and 1 or 0 end
+local call, pack, spread, unpack = redis.call, cmsgpack.pack, unpack, cmsgpack.unpack
+
+local KEY_BYTES, KEPT_STEPS, MAX_TOMBSTONES, MAX_CALLABLES, MAX_TICK = number(), number(), number(), number(), number()
+local wall, name, window, max_bytes = number(), text(), number(), number()
+local prefix = 'shoal:' .. #name .. ':' .. name .. ':'
+local OPEN, ENDED, HOLDERS, DUE = prefix .. 'open', prefix .. 'ended', prefix .. 'holders', prefix .. 'due'
+local CENSUS = '49'
+
+if wall == 0 then
+  local time = call('TIME')
+  wall = time[1] * 1000 + math.floor(time[2] / 1000)
+end
+-- A full server refuses only a script's first write. A census starts with a deletion, so that it can still make room.
+if ARGV[cursor + 1] == CENSUS then call('DEL', prefix .. 'nothing') end
+local last = tonumber(call('HGET', 'shoal:models', name)) or wall
+call('HSET', 'shoal:models', name, wall)
+local generation = tonumber(call('HGET', 'shoal:journal', 'generation')) or 0
+local stored = call('GET', prefix .. 'model')
+local model = stored and unpack(stored)
+  or {clock = 0, keys = 0, bytes = 0, evicted = 0, sessions = 0, generation = generation}
+model.clock = model.clock + math.min(math.max(wall - last, 0), MAX_TICK)
+local now, first_position = model.clock, wall * 10
+
+local function load(scope, pin)
+  local data = call('HGET', prefix .. 's:' .. scope, pin)
+  return data and unpack(data)
+end
+
+local function save(scope, pin, row) call('HSET', prefix .. 's:' .. scope, pin, pack(row)) end
+
+local function count(row, change)
+  if call('HINCRBY', HOLDERS, row.holder, change) == 0 then call('HDEL', HOLDERS, row.holder) end
+  model.sessions = model.sessions + change * bit(row.session)
+end
+
+local function finish(scope, pin, row, reason)
+  local id = pack(scope, pin)
+  if row.reason == '' then
+    count(row, -1)
+    call('ZREM', OPEN, id)
+    call('DEL', prefix .. 'r:' .. id, prefix .. 'c:' .. id)
+  end
+  row.reason = reason
+  call('ZADD', ENDED, now, id)
+  save(scope, pin, row)
+  return row
+end
+
+local function blank()
+  return {token = '', holder = '', position = first_position, steps = 0, started = 0, recoverable = true, ttl = 0}
+end
+
+local function current(scope, pin, position)
+  local row = load(scope, pin)
+  if row and row.reason == '' and row.position < position then finish(scope, pin, row, 'lost') end
+  return row
+end
+
+local function describe(pin, row)
+  local remaining = row.reason == '' and row.expires - now or 0
+  return {pin, row.token, row.holder, row.position, bit(row.started > 0), bit(row.recoverable), row.reason, remaining}
+end
+
+local function load_key(scope, key)
+  local data = call('HGET', prefix .. 'k:' .. scope, key)
+  return data and unpack(data)
+end
+
+-- Replaces or deletes a receipt, and keeps the counts.
+local function put_key(scope, key, old, new, due)
+  model.keys = model.keys + bit(new and new.counted) - bit(old and old.counted)
+  model.bytes = model.bytes + (new and #new.answer or 0) - (old and #old.answer or 0)
+  if new then
+    call('HSET', prefix .. 'k:' .. scope, key, pack(new))
+    call('ZADD', DUE, due, pack(scope, key))
+  else
+    call('HDEL', prefix .. 'k:' .. scope, key)
+    call('ZREM', DUE, pack(scope, key))
+  end
+end
+
+local function is_kept(scope, receipt)
+  local row = receipt.pin and load(scope, receipt.pin)
+  return row and row.reason == '' and row.started > 0
+    and receipt.step >= row.started and receipt.step > row.steps - KEPT_STEPS
+end
+
+local function live(scope, receipt)
+  return receipt and (receipt.expires > now or is_kept(scope, receipt)) and receipt
+end
+
+local function describe_key(receipt)
+  return {receipt.fingerprint, bit(receipt.applied), receipt.answer, bit(receipt.lease > now)}
+end
+
+local function end_all(ids, reason_for)
+  for _, id in ipairs(ids) do
+    local scope, pin = unpack(id)
+    local row = load(scope, pin)
+    local reason = reason_for(row)
+    if reason then finish(scope, pin, row, reason) else call('ZADD', OPEN, row.expires, id) end
+  end
+end
+
+local function sweep()
+  if model.generation ~= generation then  -- The server has restarted, and may have lost writes.
+    model.generation = generation
+    end_all(call('ZRANGE', OPEN, 0, -1), function() return 'lost' end)
+  end
+  end_all(call('ZRANGEBYSCORE', OPEN, '-inf', now), function(row) return row.expires <= now and 'expired' end)
+  for _, id in ipairs(call('ZRANGEBYSCORE', DUE, '-inf', now)) do
+    local scope, key = unpack(id)
+    local old, new = load_key(scope, key), false
+    if is_kept(scope, old) then
+      new = load_key(scope, key)
+      new.counted = false
+    end
+    put_key(scope, key, old, new, now + window)
+  end
+end
+
+local function evict()
+  local offset, from = 0, model.evicted
+  while model.bytes > 0 and model.keys * KEY_BYTES + model.bytes > max_bytes do
+    local id, due = spread(call('ZRANGEBYSCORE', DUE, from, '+inf', 'WITHSCORES', 'LIMIT', offset, 1))
+    if not id then break end
+    local scope, key = unpack(id)
+    local old = load_key(scope, key)
+    if old.answer ~= '' then
+      local size = #old.answer
+      old.answer, model.bytes = '', model.bytes - size
+      call('HSET', prefix .. 'k:' .. scope, key, pack(old))
+      model.evicted = math.min(tonumber(due), now + window)
+    end
+    offset = offset + 1
+  end
+  for _ = MAX_TOMBSTONES + 1, call('ZCARD', ENDED) do
+    local scope, pin = unpack(call('ZPOPMIN', ENDED)[1])
+    call('HDEL', prefix .. 's:' .. scope, pin)
+  end
+end
+
+local operations = {}
+
+operations['41'] = function()  -- Lookup
+  local scope, key, touch, pin, position, handle = text(), text(), flag(), text(), number(), text()
+  if position > 0 then current(scope, pin, position) end
+  local rows, fields = {}, call('HGETALL', prefix .. 's:' .. scope)
+  for index = 1, #fields, 2 do
+    local row = unpack(fields[index + 1])
+    if touch and row.reason == '' then
+      row.expires = now + row.ttl
+      save(scope, fields[index], row)
+    end
+    rows[#rows + 1] = describe(fields[index], row)
+  end
+  local receipt = key ~= '' and live(scope, load_key(scope, key))
+  local callable = handle ~= '0' and call('HGET', prefix .. 'c:' .. pack(scope, '0'), handle)
+  return {rows, receipt and describe_key(receipt) or {}, callable or ''}
+end
+
+operations['43'] = function()  -- Claim
+  local scope, pin, expected, position, fresh = text(), text(), text(), number(), flag()
+  local token, holder, ttl, max_sessions = text(), text(), number(), number()
+  local row, id = current(scope, pin, position), pack(scope, pin)
+  local is_open = row and row.reason == '' or false
+  if not (is_open and row.token == token) then
+    if (row and row.token or '') ~= expected or is_open == fresh then return 0 end
+    if max_sessions > 0 and model.sessions >= max_sessions then return 0 end
+    row = row or blank()
+    if fresh then
+      row.position = math.max(row.position + 1, first_position)
+      row.reason, row.steps, row.started, row.recoverable, row.session = '', row.position, 0, true, max_sessions > 0
+      call('ZREM', ENDED, id)
+    else
+      count(row, -1)
+    end
+    row.token, row.holder, row.ttl, row.expires = token, holder, ttl, now + ttl
+    count(row, 1)
+    call('ZADD', OPEN, row.expires, id)
+    save(scope, pin, row)
+  end
+  return {describe(pin, row), call('LRANGE', prefix .. 'r:' .. id, 0, -1), call('HKEYS', prefix .. 'k:' .. scope)}
+end
+
+operations['45'] = function()  -- Write
+  local scope, pin, token, position, recoverable = text(), text(), text(), number(), flag()
+  local is_step, starts, truncate, record = flag(), flag(), flag(), text()
+  local key, fingerprint, answer, counted, reason = text(), text(), text(), flag(), text()
+  local row = current(scope, pin, position) or finish(scope, pin, blank(), 'lost')
+  if row.token ~= token or row.reason ~= '' or row.position ~= position then
+    return bit(row.token == token and row.position == position + 1)
+  end
+  row.position, row.steps, row.recoverable, row.expires = position + 1, row.steps + bit(is_step), recoverable, now + row.ttl
+  if starts then row.started = row.steps end
+  local records = prefix .. 'r:' .. pack(scope, pin)
+  if truncate then call('DEL', records) end
+  if record ~= '' then call('RPUSH', records, record) end
+  if key ~= '' then
+    local receipt = {
+      pin = pin, step = row.steps, holder = '', lease = 0, expires = now + window, counted = counted,
+      fingerprint = fingerprint, applied = true, answer = answer,
+    }
+    put_key(scope, key, load_key(scope, key), receipt, receipt.expires)
+  end
+  if reason ~= '' then finish(scope, pin, row, reason) else save(scope, pin, row) end
+  return 1
+end
+
+operations['46'] = function()  -- End
+  local scope, pin, token, position, reason = text(), text(), text(), number(), text()
+  local row = current(scope, pin, position)
+  if (row and row.token or '') ~= token or (row and row.position or 0) ~= position then return 0 end
+  finish(scope, pin, row or blank(), reason)
+  return 1
+end
+
+operations['47'] = function()  -- Keep
+  local scope, key, fingerprint, holder, answer, lease = text(), text(), text(), text(), text(), number()
+  local stored_key = load_key(scope, key)
+  local old = live(scope, stored_key)
+  if old and old.holder ~= holder then
+    if old.fingerprint ~= fingerprint or old.applied or (old.lease > now and answer == '') then
+      return describe_key(old)
+    end
+  elseif not old and answer == '' and lease > 0 and (model.keys + 1) * KEY_BYTES > max_bytes then
+    return 0
+  end
+  local new = (answer ~= '' or lease > 0) and {
+    holder = lease > 0 and holder or '', lease = lease > 0 and now + lease or 0, counted = true,
+    expires = now + (answer ~= '' and window or lease), fingerprint = fingerprint, applied = answer ~= '', answer = answer,
+  }
+  put_key(scope, key, stored_key, new, new and new.expires)
+  return 1
+end
+
+operations['48'] = function()  -- SetCallable
+  local scope, handle, data = text(), text(), text()
+  local row, callables = load(scope, '0'), prefix .. 'c:' .. pack(scope, '0')
+  if not row or row.reason ~= '' then return 0 end
+  call('HDEL', callables, handle)
+  if data == '' then return 1 end
+  return call('HLEN', callables) < MAX_CALLABLES and call('HSET', callables, handle, data) or 0
+end
+
+operations[CENSUS] = function()
+  local unload = text() .. '/'
+  if unload ~= '/' then
+    end_all(call('ZRANGE', OPEN, 0, -1), function(row) return row.holder:sub(1, #unload) == unload and 'unloaded' end)
+  end
+  return {call('HGETALL', HOLDERS), call('EXISTS', DUE)}
+end
+
+sweep()
+local results = {}
+while cursor < #ARGV do
+  results[#results + 1] = operations[text()]()
+end
+evict()
+call('SET', prefix .. 'model', pack(model))
+return {bit((model.keys + 1) * KEY_BYTES > max_bytes), results}

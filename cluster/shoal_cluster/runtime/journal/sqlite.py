@@ -1,0 +1,299 @@
+"""The journal in a SQLite file. Several processes on one machine may share it."""
+
+import contextlib
+import sqlite3
+import time
+from collections.abc import Callable, Iterator
+from importlib import resources
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shoal_cluster.runtime.journal.engine import JournalError, require_format
+from shoal_cluster.sequences import journal as j
+from shoal_cluster.sequences.journal import KEPT_STEPS, KEY_BYTES, Batch, Results
+
+_APPLICATION_ID = 0x53484F4C
+_BUSY_S = 2
+_WAL_BYTES = 16 * 2**20
+_PROBLEMS = {
+    sqlite3.SQLITE_FULL: "is full",
+    sqlite3.SQLITE_READONLY: "is read-only",
+    sqlite3.SQLITE_CORRUPT: "is damaged",
+    sqlite3.SQLITE_NOTADB: "is damaged, or is not a journal",
+    sqlite3.SQLITE_BUSY: "is locked by another process",
+    sqlite3.SQLITE_CANTOPEN: "cannot be opened for writing",
+}
+_ROW = "SELECT id, pin, token, holder, position, steps, started, recoverable, reason, expires FROM sequences"
+_IS_KEPT = f"""EXISTS (
+    SELECT 1 FROM sequences s WHERE s.id = keys.sequence AND s.reason = '' AND s.started
+    AND keys.step >= s.started AND keys.step > s.steps - {KEPT_STEPS} AND s.scope = keys.scope)"""
+_KEY_COLUMNS = "sequence, step, holder, lease, expires, due, counted, fingerprint, applied, answer"
+_PUT_KEY = f"""INSERT INTO keys VALUES ({", ".join("?" * 13)}) ON CONFLICT (model, scope, key) DO UPDATE
+    SET ({_KEY_COLUMNS}) = ({", ".join("excluded." + name for name in _KEY_COLUMNS.split(", "))})"""
+
+
+class SqliteEngine:
+    """Applies each batch in one transaction. With `durable`, a commit waits for the disk."""
+
+    def __init__(self, path: str, *, durable: bool, wall: Callable[[], float] = time.time) -> None:
+        self.location = path
+        self._durable = durable
+        self._wall = wall
+        self._database: sqlite3.Connection | None = None
+
+    def execute(self, batch: Batch) -> Results:
+        with self._transaction() as database:
+            transaction = _Transaction(database, batch, int(self._wall() * 1e3))
+            results = [_APPLY[type(operation)](transaction, operation) for operation in batch.operations]
+            return Results(batch.model, batch.number, results, transaction.finish())
+
+    def models(self) -> dict[str, int]:
+        with self._transaction() as database:
+            return dict(database.execute("SELECT name, ? - wall FROM models", (int(self._wall() * 1e3),)))
+
+    def delete(self, model: str) -> None:
+        with self._transaction() as database:
+            of_model = "model = (SELECT id FROM models WHERE name = ?)"
+            database.execute(f"UPDATE sequences SET reason = 'unloaded' WHERE {of_model}", (model,))
+            for table in ("sequences", "keys"):
+                database.execute(f"DELETE FROM {table} WHERE {of_model}", (model,))
+            database.execute("DELETE FROM models WHERE name = ?", (model,))
+
+    def describe(self) -> tuple[int, str]:
+        files = [Path(self.location + suffix) for suffix in ("", "-wal")]
+        survives = "a crash of any process" + (" or of its machine" if self._durable else ", but ends with the server")
+        return sum(file.stat().st_size for file in files if file.exists()), survives
+
+    def close(self) -> None:
+        if self._database:
+            self._database.close()
+            self._database = None
+
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        try:
+            database = self._database or self._open()
+            database.execute("BEGIN IMMEDIATE")
+            yield database
+            database.execute("COMMIT")
+        except BaseException as error:
+            self.close()  # This rolls back, and lets the next batch find a file that has been mended.
+            if not isinstance(error, sqlite3.Error | OSError):
+                raise
+            problem = _PROBLEMS.get(getattr(error, "sqlite_errorcode", 0) & 0xFF, "cannot be used")
+            raise JournalError(f"at {self.location} {problem}: {error}") from None
+
+    def _open(self) -> sqlite3.Connection:
+        if self.location != ":memory:" and not (path := Path(self.location)).exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch(0o600)  # It holds clients' inputs.
+        database = self._database = sqlite3.connect(self.location, _BUSY_S, isolation_level=None)
+        if not database.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
+            marks = f"PRAGMA application_id = {_APPLICATION_ID}; PRAGMA user_version = {j.JOURNAL_FORMAT};"
+            schema = resources.files(__package__).joinpath("schema.sql").read_text()
+            database.executescript(f"BEGIN IMMEDIATE; {schema} {marks} COMMIT;")
+        if database.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
+            raise JournalError(f"at {self.location} is some other database; give --journal a new file")
+        require_format(database.execute("PRAGMA user_version").fetchone()[0], self.location)
+        database.executescript(
+            f"PRAGMA journal_mode = WAL; PRAGMA synchronous = {'FULL' if self._durable else 'OFF'}; "
+            f"PRAGMA journal_size_limit = {_WAL_BYTES}; PRAGMA secure_delete = FAST;"
+        )
+        return database
+
+
+class _Stored(NamedTuple):
+    """A row of the table of sequences."""
+
+    id: int
+    pin: int
+    token: str
+    holder: str
+    position: int
+    steps: int
+    started: int
+    recoverable: int
+    reason: str
+    expires: int
+
+
+class _Transaction:
+    """One batch's operations. It first advances the model's clock, and deletes what has expired."""
+
+    def __init__(self, database: sqlite3.Connection, batch: Batch, wall: int) -> None:
+        self._run = run = database.execute
+        self._batch = batch
+        self._first_position = wall * 10  # No sequence is written ten times in a millisecond.
+        run("INSERT OR IGNORE INTO models (name, wall) VALUES (?, ?)", (batch.model, wall))
+        model, clock, last = run("SELECT id, clock, wall FROM models WHERE name = ?", (batch.model,)).fetchone()
+        self._model, self._now = at = model, clock + min(max(wall - last, 0), j.MAX_TICK_MS)
+        run("UPDATE models SET clock = ?2, wall = ?3 WHERE id = ?1", (*at, wall))
+        due = "model = ?1 AND due <= ?2"
+        if self._now > clock:
+            run(f"UPDATE sequences SET reason = 'expired', due = ?2 WHERE {due} AND reason = '' AND expires <= ?2", at)
+            run(f"UPDATE sequences SET due = expires WHERE {due} AND reason = ''", at)
+            run(f"DELETE FROM keys WHERE {due} AND NOT {_IS_KEPT}", at)
+            run(f"UPDATE keys SET due = ?2 + ?3, counted = 0 WHERE {due}", (*at, batch.window_ms))
+
+    def finish(self) -> bool:
+        """Deletes the oldest answers and tombstones beyond their limits. Returns whether no other key fits."""
+        run, model, limit = self._run, self._model, self._batch.max_bytes
+        sizes = "SELECT keys, bytes, evicted, tombstones FROM models WHERE id = ?"
+        keys, size, evicted, tombstones = run(sizes, (model,)).fetchone()
+        if (excess := keys * KEY_BYTES + size - limit) > 0 and size:
+            oldest = "SELECT rowid, length(answer), due FROM keys WHERE model = ? AND due >= ? AND length(answer)"
+            victims, cursor = [], run(f"{oldest} ORDER BY due", (model, evicted))
+            while excess > 0 and (victim := cursor.fetchone()):
+                victims.append(victim[0])
+                excess, evicted = excess - victim[1], victim[2]
+            cursor.close()
+            for rowid in victims:
+                run("UPDATE keys SET answer = x'' WHERE rowid = ?", (rowid,))
+            run("UPDATE models SET evicted = ? WHERE id = ?", (min(evicted, self._now + self._batch.window_ms), model))
+        if (surplus := tombstones - j.MAX_TOMBSTONES) > 0:
+            oldest = "SELECT id FROM sequences WHERE model = ? AND reason != '' ORDER BY due LIMIT ?"
+            run(f"DELETE FROM sequences WHERE id IN ({oldest})", (model, surplus))
+            run("UPDATE models SET tombstones = ? WHERE id = ?", (j.MAX_TOMBSTONES, model))
+        return bool((keys + 1) * KEY_BYTES > limit)
+
+    def lookup(self, op: j.Lookup) -> j.Found:
+        run, scope = self._run, (self._model, op.scope)
+        if op.position:
+            self._current(op.scope, op.pin, op.position)
+        if op.touch:
+            run("UPDATE sequences SET expires = ? + ttl WHERE model = ? AND scope = ?", (self._now, *scope))
+        rows = list(map(_Stored._make, run(f"{_ROW} WHERE model = ? AND scope = ? ORDER BY pin", scope)))
+        found = None
+        if op.callable and rows:
+            wanted = (rows[0].id, op.callable)
+            found = run("SELECT data FROM callables WHERE sequence = ? AND handle = ?", wanted).fetchone()
+        receipt = self._receipt(op.scope, op.key)[0] if op.key else None
+        return j.Found(list(map(self._describe, rows)), receipt, found[0] if found else b"")
+
+    def claim(self, op: j.Claim) -> j.Claimed | bool:
+        run, row, expires = self._run, self._current(op.scope, op.pin, op.position), self._now + op.ttl_ms
+        is_open = bool(row and not row.reason)
+        if not (row and is_open and row.token == op.token):
+            if (row.token if row else "") != op.expected or is_open == op.fresh:
+                return False
+            sessions = "SELECT count(*) FROM sequences WHERE model = ? AND reason = '' AND session"
+            if op.max_sessions and run(sessions, (self._model,)).fetchone()[0] >= op.max_sessions:
+                return False
+            row = row or self._insert(op.scope, op.pin, "unknown")
+            if op.fresh:
+                position = max(row.position + 1, self._first_position)
+                changes = "reason = '', position = ?1, steps = ?1, started = 0, recoverable = 1, session = ?2"
+                run(f"UPDATE sequences SET {changes} WHERE id = ?3", (position, op.max_sessions > 0, row.id))
+            changes = "token = ?1, holder = ?2, ttl = ?3, expires = ?4, due = ?4"
+            run(f"UPDATE sequences SET {changes} WHERE id = ?5", (op.token, op.holder, op.ttl_ms, expires, row.id))
+            row = _Stored._make(run(f"{_ROW} WHERE id = ?", (row.id,)).fetchone())
+        records = run("SELECT data FROM records WHERE sequence = ? ORDER BY id", (row.id,))
+        keys = run("SELECT key FROM keys WHERE model = ? AND scope = ? ORDER BY due", (self._model, op.scope))
+        return j.Claimed(self._describe(row), [data for (data,) in records], [key for (key,) in keys])
+
+    def write(self, op: j.Write) -> bool:
+        run, now = self._run, self._now
+        row = self._current(op.scope, op.pin, op.position) or self._insert(op.scope, op.pin, "lost")
+        if row.token != op.token or row.reason or row.position != op.position:
+            return row.token == op.token and row.position == op.position + 1  # It is a resend.
+        step = row.steps + op.is_step
+        run(
+            "UPDATE sequences SET position = position + 1, steps = ?, started = ?, recoverable = ?, expires = ? + ttl "
+            "WHERE id = ?",
+            (step, step if op.starts else row.started, op.recoverable, now, row.id),
+        )
+        if op.truncate:
+            run("DELETE FROM records WHERE sequence = ?", (row.id,))
+        if op.record:
+            run("INSERT INTO records (sequence, data) VALUES (?, ?)", (row.id, op.record))
+        if op.key:
+            expires, receipt = now + self._batch.window_ms, (op.counted, op.fingerprint, 1, op.answer)
+            run(_PUT_KEY, (self._model, op.scope, op.key, row.id, step, "", 0, expires, expires, *receipt))
+        if op.reason:
+            self._end(row, op.reason)
+        return True
+
+    def end(self, op: j.End) -> bool:
+        row = self._current(op.scope, op.pin, op.position)
+        if ((row.token, row.position) if row else ("", 0)) != (op.token, op.position):
+            return False
+        self._end(row or self._insert(op.scope, op.pin, op.reason), op.reason)
+        return True
+
+    def keep(self, op: j.Keep) -> j.Receipt | bool:
+        (old, holder), now, key = self._receipt(op.scope, op.key), self._now, (self._model, op.scope, op.key)
+        if old and holder != op.holder:
+            if old.fingerprint != op.fingerprint or old.applied or (old.leased and not op.answer):
+                return old
+        elif old and old.applied and not old.leased and not holder:
+            return old
+        elif not old and not op.answer and op.lease_ms:
+            keys = self._run("SELECT keys FROM models WHERE id = ?", (self._model,)).fetchone()[0]
+            if (keys + 1) * KEY_BYTES > self._batch.max_bytes:
+                return False
+        if not op.answer and not op.lease_ms:
+            self._run("DELETE FROM keys WHERE model = ? AND scope = ? AND key = ?", key)
+            return True
+        expires = now + (self._batch.window_ms if op.answer else op.lease_ms)
+        lease = (op.holder, now + op.lease_ms) if op.lease_ms else ("", 0)  # A settled answer has no holder.
+        self._run(_PUT_KEY, (*key, 0, 0, *lease, expires, expires, 1, op.fingerprint, bool(op.answer), op.answer))
+        return True
+
+    def set_callable(self, op: j.SetCallable) -> bool:
+        if not (row := self._current(op.scope, 0, 0)) or row.reason:
+            return False
+        self._run("DELETE FROM callables WHERE sequence = ? AND handle = ?", (row.id, op.handle))
+        if self._run("SELECT count(*) FROM callables WHERE sequence = ?", (row.id,)).fetchone()[0] >= j.MAX_CALLABLES:
+            return not op.data
+        if op.data:
+            self._run("INSERT INTO callables VALUES (?, ?, ?)", (row.id, op.handle, op.data))
+        return True
+
+    def census(self, op: j.Census) -> j.Population:
+        run, model = self._run, self._model
+        if op.unload:
+            own = "model = ?1 AND reason = '' AND substr(holder, 1, length(?3)) = ?3"
+            run(f"UPDATE sequences SET reason = 'unloaded', due = ?2 WHERE {own}", (model, self._now, f"{op.unload}/"))
+        rows = run("SELECT holder, count(*) FROM sequences WHERE model = ? AND reason = '' GROUP BY holder", (model,))
+        return j.Population(dict(rows), bool(run("SELECT 1 FROM keys WHERE model = ? LIMIT 1", (model,)).fetchone()))
+
+    def _current(self, scope: bytes, pin: int, position: int) -> _Stored | None:
+        """Reads a row. If it is open and behind `position`, the journal has rolled back and the sequence is lost."""
+        fields = self._run(f"{_ROW} WHERE model = ? AND scope = ? AND pin = ?", (self._model, scope, pin)).fetchone()
+        row = _Stored._make(fields) if fields else None
+        if row and not row.reason and row.position < position:
+            self._end(row, "lost")
+            return row._replace(reason="lost")
+        return row
+
+    def _insert(self, scope: bytes, pin: int, reason: str) -> _Stored:
+        values = (self._model, scope, pin, self._first_position, reason, self._now)
+        added = self._run("INSERT INTO sequences VALUES (NULL, ?, ?, ?, '', '', ?, 0, 0, 1, ?, 0, 0, 0, ?)", values)
+        return _Stored(added.lastrowid or 0, pin, "", "", self._first_position, 0, 0, 1, reason, 0)
+
+    def _end(self, row: _Stored, reason: str) -> None:
+        self._run("UPDATE sequences SET reason = ?, due = ? WHERE id = ?", (reason, self._now, row.id))
+
+    def _receipt(self, scope: bytes, key: bytes) -> tuple[j.Receipt | None, str]:
+        found = self._run(
+            "SELECT fingerprint, applied, answer, lease > ?4, holder FROM keys "
+            f"WHERE model = ?1 AND scope = ?2 AND key = ?3 AND (expires > ?4 OR {_IS_KEPT})",
+            (self._model, scope, key, self._now),
+        ).fetchone()
+        return (j.Receipt(found[0], bool(found[1]), found[2], bool(found[3])), found[4]) if found else (None, "")
+
+    def _describe(self, row: _Stored) -> j.Row:
+        remaining_ms = 0 if row.reason else row.expires - self._now
+        flags = (bool(row.started), bool(row.recoverable))
+        return j.Row(row.pin, row.token, row.holder, row.position, *flags, row.reason, remaining_ms)
+
+
+_APPLY: dict[type, Callable[[_Transaction, Any], j.Result]] = {
+    j.Lookup: _Transaction.lookup,
+    j.Claim: _Transaction.claim,
+    j.Write: _Transaction.write,
+    j.End: _Transaction.end,
+    j.Keep: _Transaction.keep,
+    j.SetCallable: _Transaction.set_callable,
+    j.Census: _Transaction.census,
+}

@@ -1,0 +1,165 @@
+"""The journal in Valkey or Redis. Each process that uses it runs the script in journal.lua."""
+
+import contextlib
+import hashlib
+import re
+from collections.abc import Callable, Iterator
+from importlib import resources
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from shoal_cluster.runtime.journal.engine import JournalError, Unreachable, require_format
+from shoal_cluster.sequences import journal as j
+from shoal_cluster.sequences.journal import Batch, Results
+
+_TIMEOUT_S = 3
+_SCRIPT = resources.files(__package__).joinpath("journal.lua").read_text()
+_SCRIPT_SHA = hashlib.sha1(_SCRIPT.encode(), usedforsecurity=False).hexdigest()
+# It records which run of the server holds the journal. If writes may have been lost since the last one, every open
+# sequence is lost.
+_ADOPT = """
+local format, run, logged = unpack(redis.call('HMGET', 'shoal:journal', 'format', 'run', 'logged'))
+if format and format ~= ARGV[1] then return tonumber(format) or -1 end
+if run ~= ARGV[2] or logged ~= ARGV[3] then
+  if run and run ~= ARGV[2] and not (logged == '1' and ARGV[3] == '1' and ARGV[4] == '0') then
+    redis.call('HINCRBY', 'shoal:journal', 'generation', 1)
+  end
+  redis.call('HSET', 'shoal:journal', 'format', ARGV[1], 'run', ARGV[2], 'logged', ARGV[3])
+end
+return tonumber(ARGV[1])
+"""
+_SURVIVES = {
+    "": "the loss of any of Shoal's processes or nodes, but not its own restart; set appendonly to yes",
+    "always": "a crash of any process or machine, but not a failover to a replica",
+}
+_SURVIVES_BY_DEFAULT = "a crash of any process, but a crash of its machine can lose steps; set appendfsync to always"
+
+
+class ValkeyEngine:
+    """Applies each batch in one run of a script, over one connection."""
+
+    def __init__(self, url: str, username: str = "", password: str = "", wall: Callable[[], float] = float) -> None:
+        """By default the time is the server's."""
+        parts = urlsplit(url)
+        self.location = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+        self._url = re.sub("^valkey", "redis", url)
+        self._credentials = {"username": username or None, "password": password or None}
+        self._wall = wall
+        self._connection: Any = None
+        self._survives = ""
+
+    def execute(self, batch: Batch) -> Results:
+        constants = (j.KEY_BYTES, j.KEPT_STEPS, j.MAX_TOMBSTONES, j.MAX_CALLABLES, j.MAX_TICK_MS)
+        arguments: list[Any] = [*constants, int(self._wall() * 1e3), batch.model, batch.window_ms, batch.max_bytes]
+        for operation in batch.operations:
+            arguments.append(operation.__struct_config__.tag)
+            arguments += [int(field) if type(field) is bool else field for field in msgspec.structs.astuple(operation)]
+        with self._connected():
+            try:
+                full, replies = self._ask("EVALSHA", _SCRIPT_SHA, 0, *arguments)
+            except redis.exceptions.NoScriptError:
+                full, replies = self._ask("EVAL", _SCRIPT, 0, *arguments)
+        return Results(batch.model, batch.number, list(map(_result, batch.operations, replies)), bool(full))
+
+    def models(self) -> dict[str, int]:
+        with self._connected():
+            now_ms, fields = int(self._wall() * 1e3 or int(self._ask("TIME")[0]) * 1e3), self._ask("HGETALL", "shoal:models")
+        return {name.decode(): now_ms - int(wall) for name, wall in zip(fields[::2], fields[1::2], strict=True)}
+
+    def delete(self, model: str) -> None:
+        pattern, cursor = re.sub(r"[][*?\\]", r"\\\g<0>", f"shoal:{len(model.encode())}:{model}:") + "*", None
+        with self._connected():
+            while cursor != b"0":
+                cursor, keys = self._ask("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 10_000)
+                if keys:
+                    self._ask("UNLINK", *keys)
+            self._ask("HDEL", "shoal:models", model)
+
+    def describe(self) -> tuple[int, str]:
+        with self._connected():
+            return int(self._info("memory")["used_memory"]), self._survives
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.disconnect()
+            self._connection = None
+
+    @contextlib.contextmanager
+    def _connected(self) -> Iterator[None]:
+        """A connection is never reopened silently, because the server behind it may be another one by then."""
+        try:
+            if not self._connection:
+                self._connect()
+            yield
+        except (redis.RedisError, JournalError, ValueError) as error:
+            self.close()
+            raise self._explain(error) from None
+
+    def _explain(self, error: Exception) -> JournalError:
+        if isinstance(error, JournalError):
+            return error
+        if isinstance(error, redis.AuthenticationError):
+            return JournalError(f"at {self.location} refuses the password: {error}")
+        if isinstance(error, redis.ConnectionError | redis.TimeoutError):
+            return Unreachable(f"{self.location}: {error}")
+        problems = {redis.exceptions.OutOfMemoryError: "is full", redis.ReadOnlyError: "is read-only"}
+        damaged = "user_script" in str(error) or "WRONGTYPE" in str(error)
+        problem = problems.get(type(error), "is damaged" if damaged else "cannot be used")
+        return JournalError(f"at {self.location} {problem}: {error}")
+
+    def _connect(self) -> None:
+        options = {"socket_timeout": _TIMEOUT_S, "socket_connect_timeout": _TIMEOUT_S, "retry": Retry(NoBackoff(), 0)}
+        self._connection = redis.ConnectionPool.from_url(
+            self._url, protocol=2, **options, **self._credentials
+        ).make_connection()
+        info = self._info("default")
+        if int(info.get("maxmemory", 0)) and info.get("maxmemory_policy", "").startswith("allkeys"):
+            raise JournalError(
+                f"at {self.location} may evict records, as its maxmemory-policy is {info['maxmemory_policy']}; "
+                "set that to noeviction"
+            )
+        if info.get("cluster_enabled") == "1":
+            raise JournalError(f"at {self.location} is a sharded cluster; give --journal a single primary")
+        logged, promoted = info.get("aof_enabled", "0"), bool(info.get("master_replid2", "").strip("0"))
+        adopt = (j.JOURNAL_FORMAT, info.get("run_id", ""), logged, int(promoted))
+        require_format(self._ask("EVAL", _ADOPT, 0, *adopt), self.location)
+        fsync = "unknown" if logged == "1" else ""
+        with contextlib.suppress(redis.ResponseError):  # Managed servers refuse CONFIG.
+            fsync = fsync and self._ask("CONFIG", "GET", "appendfsync")[1].decode()
+        self._survives = _SURVIVES.get(fsync, _SURVIVES_BY_DEFAULT)
+
+    def _info(self, section: str) -> dict[str, str]:
+        return dict(line.partition(":")[::2] for line in self._ask("INFO", section).decode().splitlines())
+
+    def _ask(self, *command: object) -> Any:
+        self._connection.send_command(*command)
+        return self._connection.read_response()
+
+
+def _result(operation: j.Operation, reply: Any) -> j.Result:
+    if isinstance(reply, int):
+        return bool(reply)
+    if isinstance(operation, j.Lookup):
+        rows = sorted(map(_row, reply[0]), key=lambda row: row.pin)
+        return j.Found(rows, _receipt(reply[1]) if reply[1] else None, reply[2])
+    if isinstance(operation, j.Claim):
+        return j.Claimed(_row(reply[0]), reply[1], reply[2])
+    if isinstance(operation, j.Census):
+        holders = zip(reply[0][::2], reply[0][1::2], strict=True)
+        return j.Population({holder.decode(): int(count) for holder, count in holders}, bool(reply[1]))
+    return _receipt(reply)
+
+
+def _row(fields: list[Any]) -> j.Row:
+    pin, token, holder, position, started, recoverable, reason, remaining_ms = fields
+    flags = (bool(started), bool(recoverable))
+    return j.Row(int(pin), token.decode(), holder.decode(), position, *flags, reason.decode(), remaining_ms)
+
+
+def _receipt(fields: list[Any]) -> j.Receipt:
+    return j.Receipt(fields[0], bool(fields[1]), fields[2], bool(fields[3]))

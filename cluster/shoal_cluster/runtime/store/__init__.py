@@ -1,1 +1,0 @@
-"""The stores: actors that hold ledgers and run no model. They connect the rules in `sequences` to Ray."""

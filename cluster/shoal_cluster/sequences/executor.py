@@ -1,0 +1,150 @@
+"""Runs a batch of steps on the model, and works out what to commit for each. It is used only on the model's thread."""
+
+from collections import OrderedDict, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Protocol
+
+import msgspec
+
+from shoal_cluster.core.request import Failure, Result, SequenceId
+from shoal_cluster.scheduling.messages import Timing
+from shoal_cluster.scheduling.queue import Entry
+from shoal_cluster.sequences.answers import encode_results
+from shoal_cluster.sequences.journal import Claim, Write
+from shoal_cluster.sequences.messages import Step
+from shoal_cluster.sequences.recovery import Log, Logged, RecoveryPolicy, agree, witness_of
+from shoal_cluster.sequences.routers import Router
+
+
+class Stepper(Protocol):
+    """The model, as far as its state goes. A state is an object that running a step changes in place."""
+
+    def begin(self, sequence_id: SequenceId, saved: bytes | None) -> Any:
+        """Returns a new or restored state, or None if the saved state cannot be restored."""
+
+    def save(self, sequence_id: SequenceId, state: Any) -> bytes | None: ...
+
+    def end(self, sequence_id: SequenceId, reason: str) -> None: ...
+
+
+@dataclass(slots=True, eq=False)
+class Held:
+    """A sequence in one of an instance's slots."""
+
+    claim: Claim
+    sequence_id: SequenceId
+    is_session: bool
+    slot: int
+    router: Router
+    """The router that sent its latest step."""
+    steps: deque["Pending"] = field(default_factory=deque)
+    """The steps that have not started. Those to replay come first."""
+    started_steps: list["Pending"] = field(default_factory=list)
+    """The steps that have started and are not committed. Only a decoupled model has several."""
+    finished: deque["Pending"] = field(default_factory=deque)
+    offered: "Pending | None" = None
+    """The step that waits for a batch."""
+    calls: int = 0
+    """How many of its journal operations are under way."""
+    writes: deque[tuple[Write, Callable[[bool, float], None]]] = field(default_factory=deque)
+    """They are made one at a time, as each follows the position of the last."""
+    position: int = 0
+    started: bool = False
+    written: float = 0
+    keys: OrderedDict[bytes, float] = field(default_factory=OrderedDict)
+    """The keys that the journal may have for it, and when each was written."""
+    unwritten: tuple[bytes, bytes, bytes] = (b"", b"", b"")
+    """The key, fingerprint and answer of the latest step that was answered without a write."""
+    idle_confirmed: bool = False
+    gone: str = ""
+    """Why the instance no longer holds it."""
+
+    # These fields belong to the executor while a step runs.
+    state: Any = None
+    checkpoint: bytes | None = None
+    log: Log = field(default_factory=Log)
+
+
+class Pending(Entry, kw_only=True):
+    """A step at an instance, from its arrival until it is committed."""
+
+    held: Held
+    step: Step
+    router: Router | None = None
+    """Whom to answer. It is None for a replay, and once the step has been answered."""
+    logged: Logged | None = None
+    """The record that it replays."""
+    starts: bool = False
+    looked_up: bool = False
+    fenced: bool = False
+    replayable: bool = True
+    """It is False if the step had effects beyond its own sequence, or depended on its timing."""
+    repeats: tuple["Pending", ...] = ()
+    """The repeats that wait for a decoupled step to finish."""
+
+    # These fields are the result.
+    timing: Timing | None = None
+    answer: bytes = b""
+    final: bytes = b""
+    """The part of the answer that has not been streamed."""
+    record: bytes = b""
+    truncate: bool = False
+    recoverable: bool = True
+    refused: bool = False
+    lost: bool = False
+
+
+class Job(msgspec.Struct):
+    """The model's next turn: the sequences to tell it that it has lost, and then a batch."""
+
+    endings: list[Held]
+    steps: list[Pending]
+
+
+class Executor:
+    """Prepares the state of each step in a job, and turns the step's results into its answer and its record."""
+
+    def __init__(self, stepper: Stepper, policy: RecoveryPolicy) -> None:
+        self._stepper = stepper
+        self._policy = policy
+
+    def prepare(self, job: Job) -> list[Pending]:
+        """Returns the steps that can run. The others are marked as lost."""
+        for held in job.endings:
+            self._end(held, "cancelled" if held.gone == "refused" else held.gone)
+        for pending in job.steps:
+            held = pending.held
+            if pending.starts:
+                self._end(held, "restarted")
+                held.checkpoint = None
+                if not pending.logged:
+                    held.log = Log()
+            if held.state is None:
+                held.state, held.checkpoint = self._stepper.begin(held.sequence_id, held.checkpoint), None
+                pending.lost = held.state is None
+        return [pending for pending in job.steps if not pending.lost]
+
+    def refuse(self, pending: Pending, failure: Failure) -> None:
+        """Concludes a step that the model never saw."""
+        pending.refused, pending.lost, pending.final = True, bool(pending.logged), encode_results([failure])
+
+    def conclude(self, pending: Pending, results: Sequence[Result], compute_s: float) -> None:
+        held, step = pending.held, pending.step
+        held.log.compute_s += compute_s
+        if pending.logged:
+            pending.lost = not agree(pending.logged.witness, witness_of(results))
+            return
+        pending.answer = encode_results(results)
+        pending.final = pending.answer if len(results) == 1 else encode_results(results[-1:])
+        if not step.end:
+            logged = (lambda: Logged(step.request, step.layout, witness_of(results))) if pending.replayable else None
+            save = partial(self._stepper.save, held.sequence_id, held.state)
+            pending.record, pending.truncate = held.log.record(self._policy, logged, save)
+        pending.recoverable = held.log.recoverable
+
+    def _end(self, held: Held, reason: str) -> None:
+        if held.state is not None:
+            held.state = None
+            self._stepper.end(held.sequence_id, reason)

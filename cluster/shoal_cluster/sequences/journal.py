@@ -1,0 +1,209 @@
+"""The journal's interface: the operations that every engine implements, and their results.
+
+A batch of operations concerns one model and is applied as a whole, in order. Each operation may be applied twice.
+Times are in milliseconds of the model's own clock, which stands still while no server uses the model.
+"""
+
+from typing import NamedTuple, TypeAlias
+
+import msgspec
+
+from shoal_cluster.scheduling.messages import Message
+
+JOURNAL_FORMAT = 1
+"""The version of what the engines store. A change needs a migration, and a new fixture in the tests."""
+KEY_BYTES = 512
+"""What a key counts toward --retry-bytes, besides its answer."""
+KEPT_STEPS = 64
+"""The keys of this many of an open sequence's latest steps outlast the retry window."""
+MAX_TOMBSTONES = 20_000
+MAX_CALLABLES = 1024
+MAX_TICK_MS = 3000
+"""A longer pause between two batches counts as downtime."""
+
+
+class Holder(NamedTuple):
+    """Says where a sequence runs. A session that has run no step has no instance."""
+
+    deployment: str
+    revision: str
+    """The digest of the revision's content, which is the same on every cluster."""
+    version: int
+    instance: str = ""
+
+    @classmethod
+    def parse(cls, text: str) -> "Holder":
+        deployment, revision, version, instance = text.split("/", 3) if text else ("", "", "0", "")
+        return cls(deployment, revision, int(version), instance)
+
+    def __str__(self) -> str:
+        return "/".join(map(str, self))
+
+
+class Row(msgspec.Struct, array_like=True, gc=False):
+    """An open sequence or session, or the tombstone of one that has ended."""
+
+    pin: int
+    """The version that its START named, or 0. One correlation ID can have a sequence for each."""
+    token: str = ""
+    holder: str = ""
+    position: int = 0
+    """It rises with each write, and starts above any position that an earlier row of this name had."""
+    started: bool = False
+    recoverable: bool = True
+    reason: str = "unknown"
+    """Why it ended. It is empty while the sequence is open."""
+    remaining_ms: int = 0
+
+
+class Receipt(msgspec.Struct, array_like=True, tag=40, gc=False):
+    """What the journal holds under a key."""
+
+    fingerprint: bytes
+    applied: bool
+    answer: bytes
+    """It is empty if the answer was evicted."""
+    leased: bool = False
+    """Whether a router is still running the request."""
+
+
+class Lookup(Message, tag=41):
+    """Reads the rows of a correlation ID or a session, and a key's receipt. Its result is `Found`."""
+
+    scope: bytes
+    key: bytes = b""
+    touch: bool = True
+    """Whether open rows start their time to live again."""
+    pin: int = 0
+    position: int = 0
+    """The position that the row with this pin is known to have reached. A row that is behind it is lost."""
+    callable: int = 0
+
+
+class Found(Message, tag=42):
+    """The result of a `Lookup`."""
+
+    rows: list[Row]
+    receipt: Receipt | None
+    callable: bytes
+
+
+class Claim(Message, tag=43):
+    """Takes a row whose token is `expected`. Its result is `Claimed`, or False."""
+
+    scope: bytes
+    pin: int
+    expected: str
+    position: int
+    fresh: bool
+    """Whether it opens a new sequence where none is open, rather than taking over an open one."""
+    token: str
+    holder: str
+    ttl_ms: int
+    """The row expires when it has been neither touched nor written for this long."""
+    max_sessions: int = 0
+    """It is set for a new session, which is refused if the model has this many."""
+
+
+class Claimed(Message, tag=44):
+    """All that a new owner needs in order to recover a sequence."""
+
+    row: Row
+    records: list[bytes]
+    keys: list[bytes]
+
+
+class Write(Message, tag=45):
+    """Commits to an open row that still has this token and position. Its result says whether it did."""
+
+    scope: bytes
+    pin: int
+    token: str
+    position: int
+    recoverable: bool
+    is_step: bool = False
+    starts: bool = False
+    truncate: bool = False
+    """Whether the earlier records are deleted."""
+    record: bytes = b""
+    key: bytes = b""
+    fingerprint: bytes = b""
+    answer: bytes = b""
+    counted: bool = False
+    """Whether the key counts toward the limit on keys."""
+    reason: str = ""
+    """If it is given, the sequence ends."""
+
+
+class End(Message, tag=46):
+    """Ends a row that still has this token and position, or leaves a tombstone. Its result says whether it did."""
+
+    scope: bytes
+    pin: int
+    token: str
+    position: int
+    reason: str
+
+
+class Keep(Message, tag=47):
+    """Leases, renews, settles or releases the key of a stateless request.
+
+    Its result is True, or the `Receipt` that stands in its way, or False if there is no room for a new key.
+    """
+
+    scope: bytes
+    key: bytes
+    fingerprint: bytes
+    holder: str
+    answer: bytes
+    """An answer is accepted even under another's lease, and the first one stands."""
+    lease_ms: int
+    """While the lease lasts, its holder may replace the answer."""
+
+
+class SetCallable(Message, tag=48):
+    """Stores a callable of an open session, or deletes it if `data` is empty. Its result says whether it could."""
+
+    scope: bytes
+    handle: int
+    data: bytes
+
+
+class Census(Message, tag=49):
+    """Counts the open rows of each holder. Its result is a `Population`."""
+
+    unload: str = ""
+    """The open rows of this deployment are ended first."""
+
+
+class Population(Message, tag=50):
+    """The result of a `Census`."""
+
+    rows: dict[str, int]
+    keys: int
+
+
+Operation: TypeAlias = Lookup | Claim | Write | End | Keep | SetCallable | Census
+Result: TypeAlias = Found | Claimed | Receipt | Population | bool
+
+
+class Batch(Message, tag=51):
+    """Operations on one model's part of the journal, with the limits that apply to it."""
+
+    model: str
+    number: int
+    window_ms: int
+    max_bytes: int
+    operations: list[Operation]
+
+
+class Results(Message, tag=52):
+    """The journal's answer to a `Batch`."""
+
+    model: str
+    number: int
+    results: list[Result]
+    full: bool = False
+    """Whether the model has no room for another key."""
+    error: str = ""
+    """If it is set, there are no results."""

@@ -1,0 +1,134 @@
+"""A stateless request with a key. The router that leases the key runs it, and the first answer to be stored stands."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from shoal_cluster.core.errors import Code
+from shoal_cluster.core.reply import CallbackReply, Reply
+from shoal_cluster.core.request import Failure, Response, Result
+from shoal_cluster.scheduling.queue import Phase
+from shoal_cluster.scheduling.scheduler import NOT_RUN, PendingRequest
+from shoal_cluster.scheduling.statistics import Counts
+from shoal_cluster.scheduling.timers import Timers
+from shoal_cluster.sequences import answers
+from shoal_cluster.sequences.journal import Keep, Receipt
+from shoal_cluster.sequences.journal_client import Done, JournalClient
+
+_LEASE_MS = 3000
+_RENEW_S = 1
+_FIRST_POLL_S = 0.01
+_LONGEST_POLL_S = 0.25
+_RESPONSE_BYTES = 256  # This is roughly what a stored response costs beyond its tensors.
+_TOO_LONG = Failure(Code.INTERNAL, "the responses to a request with a request_id must fit --retry-bytes")
+
+
+class KeyedRequest:
+    """Leases a request's key, runs the request, stores its answer, and only then passes that on."""
+
+    def __init__(
+        self,
+        journal: JournalClient,
+        timers: "Timers[KeyedRequest]",
+        lease: Keep,
+        submit: Callable[[Reply], PendingRequest | None],
+        reply: Reply,
+        counts: Counts,
+        max_bytes: int,
+        finished: "Callable[[KeyedRequest], object]",
+    ) -> None:
+        """`timers` must call `on_timer`. `lease` has the key, the fingerprint and a holder that is unique."""
+        self._journal = journal
+        self._timers = timers
+        self._keep = partial(Keep, lease.scope, lease.key, lease.fingerprint, lease.holder)
+        self._identity = (lease.key, lease.fingerprint)
+        self._submit = submit
+        self._reply = reply
+        self._counts = counts
+        self._room_bytes = max_bytes
+        self._finished = finished
+        self._results: list[Result] = []
+        self._run: Reply | None = None
+        self._pending: PendingRequest | None = None
+        self._provisional = b""
+        self._poll_s = _FIRST_POLL_S
+        self._settled = False
+        self._ask(b"", _LEASE_MS, self._leased)
+
+    def on_timer(self, now: float) -> None:
+        if self._run:
+            self._timers.set(self, now + _RENEW_S)
+            self._ask(self._provisional, _LEASE_MS, lambda *_: None)
+        else:
+            self._ask(b"", _LEASE_MS, self._leased)
+
+    def cancel(self) -> None:
+        """A request that has started is still settled, because the client's retry is about to ask for its answer."""
+        if self._run is None or (self._pending and self._pending.phase <= Phase.HELD):
+            self.close(Failure(Code.CANCELLED, "the request was cancelled"))
+
+    def close(self, failure: Failure) -> None:
+        if not self._settled:
+            self._settle(self._provisional, lambda *_: None)
+        self._finish([failure])
+
+    def _ask(self, answer: bytes, lease_ms: int, done: Done) -> None:
+        self._journal.call(self._keep(answer, lease_ms), done)
+
+    def _leased(self, result: Receipt | Failure | bool, now: float) -> None:
+        if self._settled:
+            return
+        if result is True:
+            self._timers.set(self, now + _RENEW_S)
+            self._run = CallbackReply(self._ran)
+            if pending := self._submit(self._run):
+                self._pending, pending.before_shared_call = pending, self._store_provisionally
+        elif not isinstance(result, Receipt):
+            self._finish([result or answers.TOO_MANY_KEYS])
+        elif result.fingerprint != self._identity[1]:
+            self._finish([answers.OTHER_PAYLOAD])
+        elif result.leased:
+            self._timers.set(self, now + self._poll_s)
+            self._poll_s = min(2 * self._poll_s, _LONGEST_POLL_S)
+        else:
+            self._counts.replays += 1
+            self._stored(b"", result, now)
+
+    def _store_provisionally(self, done: Callable[[bool], None]) -> None:
+        """Makes "unknown" the answer until there is a real one. Another router would run it in another batch."""
+        self._provisional = answers.encode(answers.CALLED_FROM_BATCH)
+        self._ask(self._provisional, 0 if self._settled else _LEASE_MS, lambda result, now: done(result is True))
+
+    def _ran(self, result: Result) -> None:
+        if isinstance(result, Response) and not result.final:  # No response may leave before all of them are stored.
+            self._room_bytes -= sum(len(tensor.data) for tensor in result.outputs.values()) + _RESPONSE_BYTES
+            self._results.append(Response(result.outputs, result.parameters, result.version, final=False))
+            if self._room_bytes >= 0:
+                result.acknowledge()
+            else:
+                self._ran(_TOO_LONG)
+        elif isinstance(result, Failure) and (result.code in NOT_RUN or result.maybe_applied):
+            self.close(result)
+        else:
+            answer = answers.encode_results([*self._results, result])
+            self._settle(answer, partial(self._stored, answer))
+
+    def _settle(self, answer: bytes, done: Done) -> None:
+        self._settled = True
+        self._timers.clear(self)
+        if self._run:
+            self._run.cancel()
+        self._ask(answer, 0, done)
+
+    def _stored(self, answer: bytes, result: Receipt | Failure | bool, now: float) -> None:
+        if isinstance(result, Failure):
+            self._finish([Failure.unknown(result.message)])
+        elif isinstance(result, Receipt):
+            self._finish(answers.decode_results(answers.answer_in(result, *self._identity) or answer))
+        else:
+            self._finish(answers.decode_results(answer))
+
+    def _finish(self, results: Sequence[Result]) -> None:
+        self._settled = True
+        self._finished(self)
+        for result in results:
+            self._reply.send(result)

@@ -1,0 +1,494 @@
+"""An instance's side of sequences: it claims them, orders and batches their steps, and commits before it answers."""
+
+import heapq
+import math
+from collections.abc import Callable
+from functools import partial
+
+from shoal_cluster.config.spec import ModelSpec
+from shoal_cluster.core.request import Failure
+from shoal_cluster.core.settings import Settings
+from shoal_cluster.scheduling.batching import Candidate, next_batch
+from shoal_cluster.scheduling.messages import Ping
+from shoal_cluster.scheduling.policy import BatchPolicy
+from shoal_cluster.scheduling.queue import PriorityQueue
+from shoal_cluster.scheduling.timers import Timers
+from shoal_cluster.sequences import answers
+from shoal_cluster.sequences.answers import CLIENT_KEY, ROUTER_KEY, encode
+from shoal_cluster.sequences.executor import Held, Job, Pending
+from shoal_cluster.sequences.journal import KEPT_STEPS, Claimed, End, Found, Lookup, Operation, Write
+from shoal_cluster.sequences.journal_client import Done, JournalClient
+from shoal_cluster.sequences.messages import Answer, Calls, Outcome, Placement, Running, Step
+from shoal_cluster.sequences.recovery import Checkpoint, RecoveryPolicy, decode_record
+from shoal_cluster.sequences.routers import Router, Routers
+
+RENEW_S = 10
+"""A sequence that needs no records is still written this often, so that its row does not expire."""
+
+_RETRY_S = 0.5
+_AUDIT_S = 2
+_PROMPT_S = 0.25
+_CONFIRM_S = 0.05
+
+
+class SequenceOwner:
+    """Keeps the sequences in one instance's slots.
+
+    Every change to a sequence is followed by `_consider`, which starts whatever the sequence needs next.
+    """
+
+    def __init__(self, spec: ModelSpec, recovery: RecoveryPolicy, settings: Settings, journal: JournalClient) -> None:
+        batching = spec.config.sequence_batching
+        self._spec = spec
+        self._settings = settings
+        self._journal = journal
+        self._overlaps = spec.decoupled and not recovery.visible
+        self._idle_s = batching.max_sequence_idle_microseconds / 1e6
+        self._slots = batching.oldest.max_candidate_sequences or max(spec.max_batch_size, 1)
+        self._freed_slots: list[int] = []
+        self._policy = BatchPolicy.of(spec)
+        self._ready: PriorityQueue[Pending] = PriorityQueue(self._policy)
+        self._held: dict[str, Held] = {}
+        self._by_scope: dict[bytes, Held] = {}
+        self._waiting: dict[tuple[Router, int], Pending] = {}
+        self._endings: list[Held] = []
+        self._running: list[Pending] = []
+        self._idle: Timers[Held] = Timers()
+        self._expiring: dict[Held, None] = {}
+        self._retries: Timers[Callable[[], None]] = Timers()
+        self._next_audit = 0.0
+        self.routers = Routers(self._policy)
+
+    def receive(self, router: Router, calls: Calls, now: float) -> None:
+        if not router.is_open:
+            return
+        for token, reason in calls.gone:
+            if held := self._held.get(token):
+                self._drop(held, reason)
+        # A step that was delayed in transit could be a repeat whose key has since expired.
+        late = now > calls.sent + self._settings.retry_window_secs / 4
+        for step in calls.steps:
+            router.placements += step.placement is not None
+            if late or (step.placement and len(self._held) >= self._slots):
+                router.answer(Answer(step.ticket, Outcome.RETRY))
+            elif held := self._place(step.placement, router) if step.placement else self._held.get(step.token):
+                self._accept(held, step, router, now)
+            else:
+                router.answer(Answer(step.ticket, Outcome.NOT_OWNER))
+        for ticket in calls.withdrawn:
+            if (pending := self._waiting.get((router, ticket))) and not pending.step.again:
+                self._dismiss(pending, Outcome.REFUSED)
+                self._consider(pending.held, now)
+        self.routers.note_backlog(router, calls.backlog, now)
+
+    def ping(self, router: Router) -> None:
+        router.told_running = self._tickets_running(router)
+        router.send(Running(router.told_running))
+
+    def pong(self, router: Router, now: float) -> None:
+        """A router that was slow to answer may have been paused, so its clients get their idle time again."""
+        wait_s, router.pinged = _CONFIRM_S if now < router.pinged + _PROMPT_S else self._idle_s, math.inf
+        for held in [held for held in self._expiring if held.router is router]:
+            del self._expiring[held]
+            self._idle.set(held, now + wait_s)
+
+    def advance(self, now: float) -> float:
+        """Does whatever is due, sends what has gathered, and returns when to call it again."""
+        for held in self._idle.pop_due(now):
+            self._idle_too_long(held, now)
+        for retry in self._retries.pop_due(now):
+            retry()
+        if self.routers.waiting and len(self._held) >= self._slots and now >= self._next_audit:
+            self._next_audit = now + _AUDIT_S  # Another deployment may have taken some of these sequences.
+            for held in self._held.values():
+                if not held.calls and not held.steps and not held.started_steps and now > held.written + _AUDIT_S:
+                    self._audit(held)
+        wake = self._journal.advance(now)
+        wake = min(wake, self.routers.flush(len(self._held), self._slots - len(self._held), now))
+        return min(wake, self._idle.earliest(), self._retries.earliest())
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._ready.rows or self._endings)
+
+    def take(self, now: float) -> Job | float:
+        """Starts the model's next turn, or returns when there will be one. Call `job_done` after it."""
+        batch = next_batch(self._ready, self._ready.most_urgent(), now) if self._ready.rows else math.inf
+        if not isinstance(batch, Candidate) and not self._endings:
+            return batch
+        job = Job(self._endings, batch.entries if isinstance(batch, Candidate) else [])
+        self._endings, self._running = [], job.steps
+        for pending in job.steps:
+            held = pending.held
+            self._unqueue(pending)
+            held.started_steps.append(pending)
+            for overlapping in held.started_steps if len(held.started_steps) > 1 else ():
+                overlapping.replayable = False
+            pending.starts |= not pending.logged and (pending.step.start or not held.started)
+            held.started = True
+        for router in self.routers.all():  # If this batch kills the instance, the routers know whom to blame.
+            if (suspects := self._tickets_running(router, only_suspects=True)) != router.told_running:
+                router.told_running = suspects
+                router.send(Running(suspects))
+        return job
+
+    def job_done(self, now: float) -> None:
+        running, self._running = self._running, []
+        for pending in running if self._overlaps else ():
+            if pending.router and pending in pending.held.started_steps:
+                pending.router.answer(Answer(pending.step.ticket, Outcome.STARTED, b"", pending.held.position))
+            self._consider(pending.held, now)
+
+    def finished(self, pending: Pending, now: float) -> None:
+        """Takes a step that the executor has concluded. A decoupled step may finish long after its job."""
+        held = pending.held
+        if held.gone == "ended":  # The END finished first, and has been committed.
+            self._answer(pending, Outcome.APPLIED, pending.final)
+        held.finished.append(pending)
+        self._consider(held, now)
+
+    def before_calling_sequence(
+        self, steps: list[Pending], shared: bool, done: Callable[[bool], None], now: float
+    ) -> None:
+        """Confirms that the steps' sequences are still this instance's, so that no call is made from a stale state.
+
+        If the call is `shared`, a step that runs again in another batch could not repeat it safely. Each key then gets
+        "unknown" as its answer until the step is committed.
+        """
+        unconfirmed = {pending for pending in steps if not pending.logged}
+        if not unconfirmed or any(pending not in pending.held.started_steps for pending in steps):
+            done(False)
+            return
+
+        def confirmed(pending: Pending, accepted: bool, now: float) -> None:
+            if pending in unconfirmed:
+                unconfirmed.difference_update([pending] if accepted else list(unconfirmed))
+                if not unconfirmed:
+                    done(accepted)
+
+        for pending in steps:
+            write = self._blank_write(pending.held)
+            if shared:
+                self._add_receipt(write, pending.step, encode(answers.CALLED_FROM_BATCH))
+            pending.held.writes.append((write, partial(confirmed, pending)))
+            self._consider(pending.held, now)
+
+    def close(self, reason: str) -> Job:
+        """Gives up every sequence without ending it in the journal, and returns the job that tells the model."""
+        for held in list(self._held.values()):
+            self._drop(held, reason)
+        endings, self._endings = self._endings, []
+        return Job(endings, [])
+
+    def _place(self, placement: Placement, router: Router) -> Held:
+        slot = heapq.heappop(self._freed_slots) if self._freed_slots else len(self._held)
+        held = Held(placement.claim, placement.sequence_id, placement.is_session, slot, router)
+        self._held[held.claim.token] = held
+        self._call(held, held.claim, partial(self._claimed, held))
+        return held
+
+    def _claimed(self, held: Held, result: Claimed | Failure | bool, now: float) -> None:
+        if not isinstance(result, Claimed):
+            self._refuse_waiting(held, result if isinstance(result, Failure) else None)
+            self._drop(held, "moved")
+            return
+        # The model knows a sequence only by its correlation ID, so it cannot have two under one.
+        if earlier := self._by_scope.get(held.claim.scope):
+            self._journal.call(self._ending(earlier, "restarted"))
+            self._drop(earlier, "restarted" if held.claim.fresh else "moved")
+        self._by_scope[held.claim.scope] = held
+        self.routers.claimed.append(held.claim.scope)
+        held.position, held.started, held.written = result.row.position, result.row.started, now
+        held.keys.update(dict.fromkeys(result.keys, now))
+        try:
+            records = list(map(decode_record, result.records))
+        except ValueError:
+            records = []
+        if held.started and not (records and result.row.recoverable):
+            self._end(held, "lost")
+            return
+        for record in reversed(records):
+            if isinstance(record, Checkpoint):
+                held.checkpoint = record.state
+                continue
+            # A replay waits for no queue delay, and shares no batch with a live step or, if it failed, with any.
+            replay = Pending(held=held, step=Step(record.request), logged=record, starts=record is records[0])
+            replay.layout, replay.arrived, replay.alone = (None, record.layout), -math.inf, record.witness is None
+            held.steps.appendleft(replay)
+            held.log.size_bytes += len(record.request)
+            if replay.alone:
+                replay.layout = (None, held.claim.token)
+
+    def _accept(self, held: Held, step: Step, router: Router, now: float) -> None:
+        level = self._policy.level_of(step.priority)
+        layout = step.token if step.alone else (step.unchecked, step.layout)
+        pending = Pending(1, layout, level, now, alone=step.alone, held=held, step=step, router=router)
+        held.steps.append(pending)
+        self._waiting[router, step.ticket] = pending
+        held.router, held.idle_confirmed = router, False
+        self._idle.clear(held)
+        self._expiring.pop(held, None)
+        self._consider(held, now)
+
+    def _consider(self, held: Held, now: float) -> None:
+        while not held.gone and not held.calls:
+            if held.writes:
+                self._write_next(held)
+            elif held.finished:
+                self._commit(held, held.finished.popleft(), now)
+            elif held.offered or (held.started_steps and not self._may_overlap(held)):
+                return
+            elif held.steps:
+                self._prepare(held, held.steps[0], now)
+            else:
+                if not held.started and not held.is_session:
+                    self._end(held, "unknown")  # Its START was a repeat, or was withdrawn.
+                elif not held.started_steps and held not in self._expiring:
+                    self._idle.set(held, now + (self._settings.session_idle_secs if held.is_session else self._idle_s))
+                return
+
+    def _may_overlap(self, held: Held) -> bool:
+        """A decoupled model that keeps its own state may wait for a later step before it answers an earlier one."""
+        latest = held.started_steps[-1]
+        return self._overlaps and not (latest.logged or latest.step.end or latest in self._running)
+
+    def _prepare(self, held: Held, pending: Pending, now: float) -> None:
+        """Answers the first step without running it, or asks the journal about it, or offers it for a batch."""
+        step = pending.step
+        identity = (step.key, step.fingerprint)
+        if pending.logged:
+            self._offer(held, pending)
+        elif first := next((p for p in held.started_steps if p.step.key == step.key), None):
+            first.repeats += (held.steps.popleft(),)
+            del self._waiting[pending.router, step.ticket]  # type: ignore[arg-type]
+        elif step.again and held.unwritten[:2] == identity:
+            self._dismiss(pending, Outcome.REPEATED, held.unwritten[2])
+        elif step.key and not pending.looked_up and self._may_be_known(held, step):
+            self._call(held, Lookup(held.claim.scope, step.key), partial(self._looked_up, pending))
+        elif not step.request:
+            self._dismiss(pending, Outcome.REFUSED)
+        elif not (held.started or step.start or held.is_session):
+            self._dismiss(pending, Outcome.REFUSED, encode(answers.no_sequence(self._spec.name, held.sequence_id, "unknown")))
+        elif self._spec.decoupled and not pending.fenced:
+            pending.fenced = True  # Its responses leave before it is committed, so they must not be a former owner's.
+            held.writes.append((self._blank_write(held), lambda accepted, now: None))
+        else:
+            self._offer(held, pending)
+
+    def _offer(self, held: Held, pending: Pending) -> None:
+        held.offered = pending
+        self._ready.add(pending)
+
+    def _may_be_known(self, held: Held, step: Step) -> bool:
+        if step.again or step.key.startswith(ROUTER_KEY):
+            return step.again
+        return step.key in held.keys or self._journal.full
+
+    def _looked_up(self, pending: Pending, found: Found | Failure, now: float) -> None:
+        held, step = pending.held, pending.step
+        if isinstance(found, Failure):
+            self._refuse_waiting(held, found)
+        elif not _is_current(held, found):
+            self._drop(held, "moved")
+        elif pending.router:
+            pending.looked_up = True
+            if answer := answers.answer_in(found.receipt, step.key, step.fingerprint):
+                self._dismiss(pending, Outcome.REPEATED, answer)
+            elif self._journal.full and step.key.startswith(CLIENT_KEY) and not step.again:
+                self._dismiss(pending, Outcome.REFUSED, encode(answers.TOO_MANY_KEYS))
+
+    def _commit(self, held: Held, pending: Pending, now: float) -> None:
+        step = pending.step
+        if pending.lost:
+            self._end(held, "lost")
+        elif pending.logged:
+            held.started_steps.remove(pending)
+        elif pending.refused:
+            self._conclude(pending, Outcome.REFUSED)
+            if pending.starts:  # The model has already let go of the earlier state.
+                self._end(held, "lost" if held.is_session else "cancelled")
+        elif pending.record or pending.truncate or step.end or pending.starts or self._needs_receipt(held, step, now):
+            write = self._blank_write(held)
+            write.is_step, write.starts, write.reason = True, pending.starts, "ended" if step.end else ""
+            write.recoverable, write.record = pending.recoverable, pending.record
+            write.truncate = pending.truncate or pending.starts
+            self._add_receipt(write, step, pending.answer)
+            held.writes.append((write, partial(self._committed, pending)))
+        else:
+            held.unwritten = (step.key, step.fingerprint, pending.answer)
+            self._conclude(pending, Outcome.APPLIED)
+
+    def _needs_receipt(self, held: Held, step: Step, now: float) -> bool:
+        """Only the latest unwritten answer is remembered, which serves a router's resend but no other repeat."""
+        shared = held.unwritten[0] not in (b"", step.key)
+        return self._spec.decoupled or shared or not step.key.startswith(ROUTER_KEY) or now > held.written + RENEW_S
+
+    def _committed(self, pending: Pending, accepted: bool, now: float) -> None:
+        held, keys = pending.held, pending.held.keys
+        if accepted:
+            keys[pending.step.key] = now
+            keys.move_to_end(pending.step.key)
+            while len(keys) > KEPT_STEPS and next(iter(keys.values())) < now - self._settings.retry_window_secs:
+                keys.popitem(last=False)
+            self._conclude(pending, Outcome.APPLIED)
+            if pending.step.end:
+                self._drop(held, "ended")
+
+    def _conclude(self, pending: Pending, outcome: Outcome) -> None:
+        pending.held.started_steps.remove(pending)
+        self._answer(pending, outcome, pending.final)
+        for repeat in reversed(pending.repeats):
+            pending.held.steps.appendleft(repeat)
+            self._waiting[repeat.router, repeat.step.ticket] = repeat  # type: ignore[index]
+
+    def _blank_write(self, held: Held) -> Write:
+        """Returns a write that changes nothing. It is refused like any other if the sequence has moved."""
+        return Write(held.claim.scope, held.claim.pin, held.claim.token, 0, held.log.recoverable)
+
+    def _add_receipt(self, write: Write, step: Step, answer: bytes) -> None:
+        write.key, write.fingerprint, write.answer = step.key, step.fingerprint, answer
+        write.counted = step.key.startswith(CLIENT_KEY)
+
+    def _write_next(self, held: Held) -> None:
+        """Writes until the journal accepts or refuses, because a failed write may still have taken effect."""
+
+        def answered(result: bool | Failure, now: float) -> None:
+            if isinstance(result, Failure):
+                self._refuse_waiting(held, result)
+                for pending in held.started_steps:
+                    self._answer(pending, Outcome.UNKNOWN, encode(result))
+                self._retry(held, write, answered, now)
+            elif result:
+                held.position, held.written = write.position + 1, now
+                held.writes.popleft()[1](True, now)
+            else:
+                self._drop(held, "moved")
+
+        write = held.writes[0][0]
+        write.position = held.position
+        self._call(held, write, answered)
+
+    def _end(self, held: Held, reason: str) -> None:
+        """Ends a sequence in the journal. Steps that arrive meanwhile go back to their routers, which look it up."""
+
+        def answered(result: bool | Failure, now: float) -> None:
+            if isinstance(result, Failure):
+                self._refuse_waiting(held, result)
+                self._retry(held, self._ending(held, reason), answered, now)
+            else:
+                self._drop(held, reason if result else "moved")
+
+        self._call(held, self._ending(held, reason), answered)
+
+    def _ending(self, held: Held, reason: str) -> End:
+        return End(held.claim.scope, held.claim.pin, held.claim.token, held.position, reason)
+
+    def _call(self, held: Held, operation: Operation, done: Done) -> None:
+        def answered(result: object, now: float) -> None:
+            held.calls -= 1
+            if not held.gone:
+                done(result, now)
+                self._consider(held, now)
+
+        held.calls += 1
+        self._journal.call(operation, answered)
+
+    def _retry(self, held: Held, operation: Write | End, done: Done, now: float) -> None:
+        def retry() -> None:
+            held.calls -= 1
+            self._call(held, operation, done)
+
+        held.calls += 1
+        self._retries.set(retry, now + _RETRY_S)
+
+    def _idle_too_long(self, held: Held, now: float) -> None:
+        router = held.router
+        if held.calls:
+            return
+        if held.is_session:  # Calls that never reach this instance keep a session alive too.
+            self._audit(held)
+        elif held.idle_confirmed or (router.hello.is_driver and not router.is_open):
+            self._expiring.pop(held, None)
+            self._end(held, "expired")
+        else:
+            # The client may be idle only because its router is down, so the router is asked first.
+            held.idle_confirmed, self._expiring[held] = True, None
+            self._idle.set(held, now + self._settings.instance_wait_secs)
+            if router.is_open and router.pinged == math.inf:
+                router.pinged = now
+                router.send(Ping())
+
+    def _audit(self, held: Held) -> None:
+        """Frees a sequence's slot if the journal says that it has ended or moved. It leaves the idle clock alone."""
+
+        def answered(found: Found | Failure, now: float) -> None:
+            row = None if isinstance(found, Failure) else next((r for r in found.rows if r.pin == held.claim.pin), None)
+            if held.gone or (held.position, held.calls) != (position, 0):
+                return
+            if isinstance(found, Found) and not _is_current(held, found):
+                ours = row and row.token == held.claim.token and row.reason not in ("unknown", "")
+                self._drop(held, row.reason if row and ours else "moved")
+            elif held.is_session and not held.steps and not held.started_steps:
+                self._idle.set(held, now + max(row.remaining_ms / 1e3 if row else 0, _RETRY_S))
+
+        position = held.position
+        self._journal.call(Lookup(held.claim.scope, touch=False), answered)
+
+    def _drop(self, held: Held, reason: str) -> None:
+        """Frees a sequence's slot, and returns its steps to their routers."""
+        if held.gone:
+            return
+        held.gone = reason
+        del self._held[held.claim.token]
+        if self._by_scope.get(held.claim.scope) is held:
+            del self._by_scope[held.claim.scope]
+        heapq.heappush(self._freed_slots, held.slot)
+        self._idle.clear(held)
+        self._expiring.pop(held, None)
+        self._endings.append(held)
+        for pending in held.started_steps:
+            if reason != "ended":
+                self._answer(pending, Outcome.FENCED)
+            for repeat in pending.repeats:
+                self._answer(repeat, Outcome.FENCED)
+        while held.steps:
+            self._dismiss(held.steps[0], Outcome.NOT_OWNER)
+        for pending in held.finished:
+            self._answer(pending, Outcome.APPLIED, pending.final)
+        while held.writes:
+            held.writes.popleft()[1](False, 0)
+        held.started_steps.clear()
+        held.finished.clear()
+
+    def _refuse_waiting(self, held: Held, failure: Failure | None) -> None:
+        """Refuses the steps that have not started. Without a failure, their routers try again."""
+        for pending in [pending for pending in held.steps if not pending.logged]:
+            self._dismiss(pending, Outcome.REFUSED if failure else Outcome.RETRY, encode(failure) if failure else b"")
+
+    def _dismiss(self, pending: Pending, outcome: Outcome, data: bytes = b"") -> None:
+        self._unqueue(pending)
+        self._answer(pending, outcome, data)
+
+    def _unqueue(self, pending: Pending) -> None:
+        held = pending.held
+        if held.offered is pending:
+            held.offered = None
+            self._ready.remove(pending)
+        held.steps.remove(pending)
+        if pending.router:
+            del self._waiting[pending.router, pending.step.ticket]
+
+    def _answer(self, pending: Pending, outcome: Outcome, data: bytes = b"") -> None:
+        if router := pending.router:
+            pending.router = None
+            timing = pending.timing if outcome is Outcome.APPLIED else None
+            router.answer(Answer(pending.step.ticket, outcome, data, pending.held.position), timing)
+
+    def _tickets_running(self, router: Router, *, only_suspects: bool = False) -> list[int]:
+        """A replay counts as running the live step that waits behind it."""
+        steps = (p.held.steps[-1] if p.logged and p.held.steps else p for p in self._running)
+        return [p.step.ticket for p in steps if p.router is router and (p.step.alone or not only_suspects)]
+
+
+def _is_current(held: Held, found: Found) -> bool:
+    return any(row.token == held.claim.token and not row.reason for row in found.rows)

@@ -1,0 +1,257 @@
+"""What a router does when an instance of a stateful model answers, falls silent, disconnects, comes or goes."""
+
+import itertools
+import math
+from functools import partial
+
+from shoal_cluster.core.errors import Code
+from shoal_cluster.core.request import Failure, Response
+from shoal_cluster.scheduling.dynamic_batcher import CUT_SHORT, MAX_CRASHES, crashed
+from shoal_cluster.scheduling.liveness import Liveness
+from shoal_cluster.scheduling.messages import Credit, Drop, Message, Part, Ping, Pong, Timing
+from shoal_cluster.scheduling.routing_table import Report, RoutingTable
+from shoal_cluster.scheduling.statistics import Counts
+from shoal_cluster.sequences.answers import decode_results
+from shoal_cluster.sequences.calls import Call
+from shoal_cluster.sequences.journal import Row
+from shoal_cluster.sequences.journal_client import Send
+from shoal_cluster.sequences.messages import Answer, Answers, Hello, Outcome, Running, Slots
+from shoal_cluster.sequences.pool import Pool, Target
+from shoal_cluster.sequences.sequence_router import SequenceRouter
+
+_CLAIM_HELD = (Outcome.APPLIED, Outcome.STARTED)
+_SILENT = Failure(Code.UNAVAILABLE, "the request timed out while its instance did not answer")
+
+
+class SequenceLinks:
+    """Keeps a `SequenceRouter`'s instances in step with the routing table and with their channels."""
+
+    def __init__(self, router: SequenceRouter, counts: dict[int, Counts], *, is_driver: bool) -> None:
+        self._router = router
+        self._counts = counts
+        self._is_driver = is_driver
+        self._connections = itertools.count(1)
+
+    def update(self, table: RoutingTable, now: float) -> None:
+        router = self._router
+        journal_moved, router.table = table.journal != router.table.journal, table
+        own = {key: info for key, info in table.revisions.items() if info.model == router.model}
+        if not any(info.current for info in own.values()):
+            self.close(Failure(Code.UNAVAILABLE, f"model {router.model!r} was unloaded"), now)
+        for revision, info in own.items():
+            if info.stateful:
+                pool = router.pools.get(revision) or Pool(info, self._counts.setdefault(info.version, Counts()))
+                router.pools[revision], pool.info = pool, info
+                for name in sorted(info.instances.keys() - router.targets.keys()):
+                    router.targets[name] = pool.targets[name] = Target(name, pool, Liveness(now), now)
+        for revision, pool in list(router.pools.items()):
+            for name in sorted(pool.targets.keys() - (own[revision].instances.keys() if revision in own else ())):
+                self._remove(pool.targets[name], now)
+            if revision not in own:
+                del router.pools[revision]
+                for queue in list(pool.backlog.in_order()) if pool.backlog.rows else ():
+                    pool.backlog.remove(queue)
+                    queue.backlog = None
+                    router.look_up_again(queue, now)
+        for target in router.targets.values() if journal_moved else ():
+            self._greet(target)
+        router.reconsider(now)
+
+    def connected(self, name: str, send: Send) -> None:
+        if target := self._router.targets.get(name):
+            target.send, target.connection = send, next(self._connections)
+            target.slots, target.placements, target.silent, target.running = Slots(), 0, False, None
+            self._greet(target)
+
+    def disconnected(self, name: str, now: float) -> None:
+        """Sends the instance's steps again, each alone, because any of them may be what killed it."""
+        if (target := self._router.targets.get(name)) is None or target.send is None:
+            return
+        target.send, target.down_since = None, min(target.down_since, now)
+        calls = list(target.calls.values())
+        for call in calls:
+            call.crashes += not call.step.alone or call.step.ticket in (target.running or ())
+            call.step.alone = True
+            if call.crashes >= MAX_CRASHES:
+                call.failure = call.failure or crashed(self._router.model)
+        self._recall(calls, now)
+        for queue in list(target.queues) if target.pool.info.movable else ():
+            self._router.move(queue, now)
+
+    def receive(self, name: str, message: Message, now: float) -> None:
+        if (target := self._router.targets.get(name)) is None or target.send is None:
+            return
+        target.liveness.heard(now)
+        was_away, target.silent = target.silent, False
+        if isinstance(message, Answers):
+            was_away |= not target.is_up
+            target.down_since, target.slots, target.clock_ahead_s = math.inf, message.slots, message.clock - now
+            for timing, group in message.groups:
+                self._take(target, group, timing, now)
+            for scope in message.claimed:
+                if (queue := self._router.queues.get(scope)) and queue.backlog:
+                    self._router.recheck(queue)
+        elif isinstance(message, Part):
+            self._relay(target, message)
+        elif isinstance(message, Running):
+            target.running = message.tickets
+        elif isinstance(message, Ping):
+            target.pool.flush(now)  # The answer must not overtake a step of a sequence that is about to expire.
+            target.send(Pong())
+        if was_away:
+            target.outgoing()
+            self._router.reconsider(now)
+
+    def advance(self, now: float) -> float:
+        for target in self._router.targets.values():
+            if target.calls and target.send:
+                if target.liveness.should_ping(now):
+                    target.send(Ping())
+                elif target.liveness.is_silent(now):
+                    self._while_silent(target, now)
+        wake = self._router.advance(now)
+        return min([wake, *(t.liveness.next_check(now) for t in self._router.targets.values() if t.calls)])
+
+    def close(self, failure: Failure, now: float) -> None:
+        """Fails every step. Those that an instance has may still be applied."""
+        for queue in list(self._router.queues.values()):
+            for call in [call for call in queue.calls if call.reply]:
+                if call.target:
+                    self._detach(call).step.again = True
+                self._router.fail(call, failure, now)
+            self._router.consider(queue, now)
+
+    def report(self, report: Report) -> None:
+        revisions = {pool: revision for revision, pool in self._router.pools.items()}
+        for call in (call for queue in self._router.queues.values() for call in queue.calls):
+            target = call.target
+            pool = target.pool if target else call.queue.backlog or call.pool
+            if pool in revisions and pool:
+                report.in_use |= {revisions[pool], target.name} if target else {revisions[pool]}
+                # An instance says what it is running only when it has been busy for a while.
+                running = target and (call.started or target.running is None or call.step.ticket in target.running)
+                if call.reply and not running:
+                    depths = report.queues.setdefault(revisions[pool], {})
+                    depths[call.level] = depths.get(call.level, 0) + 1
+
+    def _greet(self, target: Target) -> None:
+        if target.send:
+            table = self._router.table
+            target.send(Hello(self._router.name, target.connection, self._is_driver, table.serial, table.journal))
+
+    def _remove(self, target: Target, now: float) -> None:
+        self.disconnected(target.name, now)
+        del self._router.targets[target.name], target.pool.targets[target.name]
+        for queue in list(target.queues):
+            queue.owner = None
+            self._router.move(queue, now)
+
+    def _while_silent(self, target: Target, now: float) -> None:
+        router, target.silent = self._router, True
+        for call in [call for call in target.calls.values() if call.failure and call.reply]:
+            self._detach(call).step.again = True
+            router.fail(call, call.failure or _SILENT, now)
+            router.look_up_again(call.queue, now)
+        leaving = [call for call in target.calls.values() if router.should_leave(target, call, now)]
+        for call in leaving:
+            call.moves += 1
+        self._recall(leaving, now)
+
+    def _recall(self, calls: list[Call], now: float) -> None:
+        """Takes back steps that an instance may have applied, and has their sequences looked up."""
+        for call in calls:
+            self._detach(call).step.again = True
+            if call.responses:
+                call.failure = CUT_SHORT
+            if call.failure and call.failure.code is Code.INTERNAL:
+                call.step.request = b""  # Only the sequence's owner can say for sure that it was not applied.
+            elif call.failure:
+                self._router.fail(call, call.failure, now)
+        for call in calls:
+            self._router.look_up_again(call.queue, now)
+
+    def _detach(self, call: Call) -> Call:
+        assert call.target
+        del call.target.calls[call.step.ticket]
+        call.target, call.started = None, False
+        return call
+
+    def _take(self, target: Target, group: list[Answer], timing: Timing | None, now: float) -> None:
+        router, counts = self._router, target.pool.counts
+        latencies_s, away_s, calls = [], 0.0, []
+        if timing and target.running is not None and not any(call.step.alone for call in target.calls.values()):
+            target.running = None
+        for answer in group:
+            if (call := target.calls.get(answer.ticket)) is None:
+                continue
+            calls.append(call)
+            self._note_position(call, answer)
+            if answer.outcome is Outcome.APPLIED:
+                reply, (result,) = router.finish(self._detach(call)), decode_results(answer.data)
+                if isinstance(result, Response):
+                    latencies_s.append(now - call.arrived)
+                    away_s += now - call.sent
+                else:
+                    counts.record_failure(Code.INTERNAL, now - call.arrived)
+                if call.step.end:
+                    router.adopt(call.queue, Row(call.queue.row.pin, call.queue.row.token), call.pin)
+                if reply:
+                    reply.send(result)
+            elif answer.outcome is Outcome.STARTED:
+                call.started = True
+            else:
+                self._not_applied(self._detach(call), answer, now)
+        if latencies_s:
+            counts.record_successes(latencies_s, len(latencies_s), away_s / len(latencies_s), timing or Timing())
+        for call in calls:
+            router.consider(call.queue, now)
+
+    def _note_position(self, call: Call, answer: Answer) -> None:
+        """A position shows that the instance has made its claim."""
+        queue, placement = call.queue, call.step.placement
+        if placement and answer.position:
+            claim, call.step.placement = placement.claim, None
+            if not claim.fresh and queue.row.started and call.target:
+                call.target.pool.counts.moves += 1
+                call.target.pool.counts.failovers += not (queue.owner and queue.owner.is_draining)
+            row = Row(claim.pin, claim.token, claim.holder, answer.position, reason="")
+            self._router.adopt(queue, row, call.pin)
+        elif call.step.token == queue.row.token and answer.position > queue.row.position:
+            queue.row.position = answer.position
+        queue.row.started |= answer.outcome in _CLAIM_HELD
+
+    def _not_applied(self, call: Call, answer: Answer, now: float) -> None:
+        router, outcome = self._router, answer.outcome
+        if outcome is Outcome.REPEATED:
+            router.deliver(call, answer.data)
+        elif outcome in (Outcome.REFUSED, Outcome.UNKNOWN):
+            failure = decode_results(answer.data)[0] if answer.data else call.failure
+            call.step.again |= outcome is Outcome.UNKNOWN
+            if isinstance(failure, Failure):
+                router.fail(call, failure, now, certain=failure.code not in (Code.UNAVAILABLE, Code.CANCELLED))
+            else:
+                router.finish(call)  # It was a move.
+        else:
+            if outcome is not Outcome.RETRY:
+                call.queue.disowned = call.step.token
+            if outcome is Outcome.FENCED:
+                call.step.again = True
+                if call.responses:
+                    call.failure, call.step.request = CUT_SHORT, b""
+            if call.failure and call.step.request:
+                router.fail(call, call.failure, now)
+        if outcome is not Outcome.REPEATED:
+            call.queue.row_for = None
+
+    def _relay(self, target: Target, part: Part) -> None:
+        call, result = target.calls.get(part.batch), part.result
+        assert target.send
+        if call is None or call.reply is None:
+            target.send(Drop(part.batch, 0))  # The model would otherwise wait for a credit that nobody will give.
+        elif isinstance(result, Failure):  # The step goes on without its reader.
+            call.reply.send(Failure(Code.INTERNAL, result.message))
+        else:
+            call.responses += 1
+            if part.wants_credit:
+                result.on_acknowledge = partial(target.send, Credit(part.batch, 0))
+            call.reply.send(result)

@@ -1,0 +1,422 @@
+"""A router's side of sequences: it finds each step's owner, places sequences that have none, and resends."""
+
+import itertools
+import math
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
+
+from shoal_cluster.core.errors import Code
+from shoal_cluster.core.reply import Reply
+from shoal_cluster.core.request import Failure, SequenceId
+from shoal_cluster.core.settings import Settings
+from shoal_cluster.scheduling.dynamic_batcher import no_instance
+from shoal_cluster.scheduling.liveness import PING_TIMEOUT_S
+from shoal_cluster.scheduling.messages import Drop
+from shoal_cluster.scheduling.policy import BatchPolicy
+from shoal_cluster.scheduling.queue import Phase, RequestQueue
+from shoal_cluster.scheduling.routing_table import RoutingTable
+from shoal_cluster.sequences import answers
+from shoal_cluster.sequences.answers import CLIENT_KEY, ROUTER_KEY
+from shoal_cluster.sequences.calls import Call, SequenceQueue
+from shoal_cluster.sequences.journal import Claim, End, Found, Holder, Lookup, Row
+from shoal_cluster.sequences.journal_client import JournalClient, patience_s
+from shoal_cluster.sequences.messages import Placement, Step
+from shoal_cluster.sequences.owner import RENEW_S
+from shoal_cluster.sequences.pool import RECOVERED, Pool, Target
+
+TIMED_OUT = Failure(Code.UNAVAILABLE, "Request timeout expired: timeout of the corresponding sequence")
+CANCELLED = Failure(Code.CANCELLED, "the request was cancelled")
+
+_BACKLOG_FULL = Failure(Code.UNAVAILABLE, "Exceeds maximum queue size; retry later or raise shoal.max_backlog")
+_RETIRED = Failure(Code.UNAVAILABLE, "that version of the model is not at ready state for new sequences")
+_UNVERIFIED = Failure(Code.UNAVAILABLE, "its outcome could not be checked within the retry window")
+_MAX_CACHED = 100_000
+_STEP_OVERHEAD_BYTES = 2048
+_RECONSIDER_S = 0.25
+_RECONNECT_S = 2
+
+
+class SequenceRouter:
+    """Takes one model's steps through a router, one at a time for each sequence.
+
+    Every change to a queue is followed by `consider`, which starts whatever its first call needs next. `SequenceLinks`
+    brings the events from instances.
+    """
+
+    def __init__(self, model: str, name: str, settings: Settings, journal: JournalClient) -> None:
+        self.model = model
+        self.name = name
+        self.settings = settings
+        self.table = RoutingTable()
+        self.pools: dict[str, Pool] = {}
+        self.targets: dict[str, Target] = {}
+        self.queues: dict[bytes, SequenceQueue] = {}
+        """The queues that have something to do."""
+        self._cached: OrderedDict[bytes, SequenceQueue] = OrderedDict()
+        self._blocked: dict[SequenceQueue, None] = {}
+        """The queues that wait for a link or a routing table."""
+        self._journal = journal
+        self._numbers = itertools.count(1)
+        # This queue enforces only the memory limit and the timeouts.
+        self._steps: RequestQueue[Call] = RequestQueue(BatchPolicy(), settings.max_queue_bytes)
+        self._renew_s = min(RENEW_S, settings.retry_window_secs / 4, settings.session_idle_secs / 3)
+        self._next_renewal = self._next_reconsider = math.inf
+
+    def submit(self, call: Call, timeout_s: float, now: float) -> None:
+        """Takes a call that `new_call` made, after which `advance` is due."""
+        step, queue = call.step, call.queue
+        assert call.pool and call.reply
+        if not step.key:
+            number = next(self._numbers).to_bytes(8)
+            # A decoupled model may have several of a router's steps open, so each needs a key of its own.
+            step.key, step.fingerprint = ROUTER_KEY + self.name.encode() + number * call.pool.decoupled, number
+        call.level, call.arrived = call.pool.policy.level_of(step.priority), now
+        call.size_bytes = len(step.request) + _STEP_OVERHEAD_BYTES
+        self._append(call, now)
+        if refusal := self._steps.refusal(call.level, call.size_bytes):
+            self.fail(call, refusal, now)
+        else:
+            self._steps.put(call, timeout_s, Phase.HELD)
+        self.consider(queue, now)
+
+    def new_call(self, step: Step, sequence_id: SequenceId, session: str, pool: Pool, reply: Reply) -> Call:
+        scope = answers.scope_of(sequence_id, session)
+        queue = self.queues.get(scope) or self._cached.get(scope)
+        queue = queue or SequenceQueue(scope=scope, sequence_id=sequence_id, is_session=bool(session))
+        return Call(step=step, queue=queue, pool=pool, reply=reply)
+
+    def give_up(self, call: Call, failure: Failure, now: float) -> None:
+        """Drops a step that was cancelled or has timed out. If an instance has it, that instance decides."""
+        if call.phase is Phase.DONE:
+            return
+        if (target := call.target) is None:
+            self.fail(call, failure, now)
+            self.consider(call.queue, now)
+            return
+        if not (call.started or call.responses):
+            call.failure = call.failure or failure
+            target.outgoing().withdrawn.append(call.step.ticket)
+        if failure is CANCELLED and target.pool.decoupled and target.send:
+            target.pool.flush(now)
+            target.send(Drop(call.step.ticket, 0))
+
+    def session_ended(self, session: str, row: Row, reason: str) -> None:
+        """Tells the session's instance, which would otherwise keep its slot until the idle limit."""
+        self._cached.pop(answers.scope_of(0, session), None)
+        self._tell_owner(row, reason)
+
+    def advance(self, now: float) -> float:
+        if self._steps.next_timeout() <= now:
+            for call, _ in self._steps.timed_out(now):
+                self.give_up(call, TIMED_OUT, now)
+        if now >= self._next_renewal:
+            self._next_renewal = now + self._renew_s if self.queues else math.inf
+            for queue in list(self.queues.values()):
+                if queue.calls[0].arrived < now - self._renew_s / 2:
+                    self.recheck(queue)
+        if now >= self._next_reconsider:
+            self.reconsider(now)
+        wake = math.inf
+        for pool in self.pools.values():
+            while pool.backlog.rows and (target := pool.least_loaded()):
+                self._leave_backlog(queue := pool.backlog.most_urgent())
+                self._place(queue, target, now)
+            wake = min(wake, pool.flush(now))
+        return min(wake, self._steps.next_timeout(), self._next_renewal, self._next_reconsider)
+
+    def reconsider(self, now: float) -> None:
+        """Looks again at the queues that wait for an instance or a table, and moves sequences off draining instances."""
+        self._next_reconsider = math.inf
+        for pool in self.pools.values():
+            for queue in list(itertools.takewhile(lambda q: q.level == RECOVERED, pool.backlog.in_order())):
+                if queue.owner and queue.owner.is_up and not queue.owner.silent and queue.row.token != queue.disowned:
+                    self._leave_backlog(queue)
+                    self._blocked[queue] = None
+            if pool.info.draining and pool.info.movable:
+                self._next_reconsider = now + _RECONSIDER_S
+                leaving = (queue for t in pool.targets.values() if t.is_draining for queue in t.queues)
+                free = sum(target.free_slots for target in pool.targets.values())
+                for queue in list(itertools.islice((q for q in leaving if q.row.recoverable and not q.calls), free)):
+                    self.move(queue, now)
+        blocked, self._blocked = self._blocked, {}
+        for queue in blocked:
+            self.look_up_again(queue, now)
+
+    def move(self, queue: SequenceQueue, now: float) -> None:
+        """Finds an idle sequence a new owner before its next step, so that no new sequence takes its place."""
+        if not queue.calls:
+            self._append(Call(step=Step(b""), queue=queue, pin=queue.row.pin, arrived=now), now)
+            self.look_up_again(queue, now)
+
+    def look_up_again(self, queue: SequenceQueue, now: float) -> None:
+        queue.row_for = None
+        self.consider(queue, now)
+
+    def recheck(self, queue: SequenceQueue) -> None:
+        """Keeps the row of a waiting step from expiring, and notices if another router has placed its sequence."""
+
+        def found(result: Found | Failure, now: float) -> None:
+            if isinstance(result, Found) and queue.backlog and queue.head() is call and call:
+                row = self._choose(result.rows, call)
+                if (result.receipt and result.receipt.applied) or (row.token, row.reason) != known:
+                    self._leave_backlog(queue)
+                    self.look_up_again(queue, now)
+                else:
+                    call.checked = now
+
+        call, known = queue.head(), (queue.row.token, queue.row.reason)
+        is_repeatable = call and (call.step.again or not call.step.key.startswith(ROUTER_KEY))
+        self._journal.call(Lookup(queue.scope, call.step.key if call and is_repeatable else b""), found)
+
+    def consider(self, queue: SequenceQueue, now: float) -> None:
+        while not (queue.asking or queue.backlog or queue in self._blocked):
+            if (call := queue.head()) is None or call.target:
+                if not queue.calls:
+                    self._cache(queue)
+                return
+            owner = queue.owner
+            if queue.row_for == call.pin and owner and call.reply and self._stays(owner, call, now):
+                self._send(call, owner, queue.row.token, now)
+            else:
+                queue.asking = True
+                lookup = Lookup(queue.scope, call.step.key, True, queue.row.pin, queue.row.position)
+                self._journal.call(lookup, partial(self._found, queue, call))
+
+    def finish(self, call: Call) -> Reply | None:
+        """Takes a call out of its queue, and returns whom to answer."""
+        call.queue.calls.remove(call)
+        self._steps.move(call, Phase.DONE)
+        reply, call.reply = call.reply, None
+        return reply
+
+    def deliver(self, call: Call, answer: bytes) -> None:
+        """Gives a repeat its first answer, less the responses that it has had already."""
+        if reply := self.finish(call):
+            assert call.pool
+            call.pool.counts.replays += 1
+            results = answers.decode_results(answer)
+            for result in results[min(call.responses, len(results) - 1) :]:
+                reply.send(result)
+
+    def fail(self, call: Call, failure: Failure, now: float, *, certain: bool = False) -> None:
+        """Answers a step that will not be sent again, and leaves a gap if later steps must not run without it.
+
+        With `certain`, the failure is true even if the step has been sent before.
+        """
+        queue, step = call.queue, call.step
+        if call is queue.head():
+            self._leave_backlog(queue)
+            self._blocked.pop(queue, None)
+        position, gap = queue.calls.index(call), self._gap_after(call, failure, certain)
+        if not (reply := self.finish(call)):
+            return
+        previous = queue.calls[position - 1] if position else None
+        if gap and not (previous and previous.gap and not previous.step.again):
+            marker = Step(b"", step.key, step.fingerprint, step.start, again=step.again)
+            queue.calls.insert(position, Call(step=marker, queue=queue, pool=call.pool, pin=call.pin, gap=gap))
+        if step.again and not certain:
+            failure = Failure.unknown(failure.message)
+        if call.pool:
+            call.pool.counts.record_failure(failure.code, now - call.arrived)
+        reply.send(failure)
+
+    def adopt(self, queue: SequenceQueue, row: Row, pin: int) -> None:
+        """Records where a sequence is, and tells its former owner if it has moved."""
+        if queue.owner:
+            del queue.owner.queues[queue]
+            if row.token != queue.row.token and row.pin == queue.row.pin and queue.owner.is_up:
+                queue.owner.outgoing().gone.append((queue.row.token, "moved"))
+        queue.row, queue.row_for = row, pin
+        queue.owner = None if row.reason else self.targets.get(Holder.parse(row.holder).instance)
+        if queue.owner:
+            queue.owner.queues[queue] = None
+
+    def should_leave(self, target: Target, call: Call, now: float) -> bool:
+        """Says whether a sequence should leave an instance that is connected but draining or silent."""
+        movable, row = target.pool.info.movable, call.queue.row
+        if not target.pool.info.recoverable or not (row.recoverable or row.reason):
+            return False
+        # A model that holds the GIL is silent too. The wait doubles with each move, so that a long step can finish.
+        # It is much longer where a move needs a replay, which a model that is not deterministic would fail.
+        wait_s = (PING_TIMEOUT_S if movable else patience_s(self.settings)) * 2 ** max(call.moves - (call.target is None), 0)
+        leaving = (movable and target.is_draining) or (target.silent and target.liveness.is_silent(now, wait_s))
+        return leaving and target.pool.least_loaded() is not None
+
+    def _append(self, call: Call, now: float) -> None:
+        queue = self.queues[call.queue.scope] = call.queue
+        self._cached.pop(queue.scope, None)
+        queue.calls.append(call)
+        self._next_renewal = min(self._next_renewal, now + self._renew_s)
+
+    def _cache(self, queue: SequenceQueue) -> None:
+        if self.queues.pop(queue.scope, None) and (queue.calls or not queue.row.reason):
+            self._cached[queue.scope] = queue
+            if len(self._cached) > _MAX_CACHED:
+                self.adopt(oldest := self._cached.popitem(last=False)[1], Row(0, oldest.row.token), 0)
+
+    def _gap_after(self, call: Call, failure: Failure, certain: bool) -> str:
+        step, followed = call.step, call.queue.calls[-1] is not call
+        if call.queue.is_session or (certain and failure.code not in (Code.UNAVAILABLE, Code.CANCELLED)):
+            return "cancelled" if call.responses and not step.key.startswith(CLIENT_KEY) else ""
+        if step.key.startswith(CLIENT_KEY):  # It can be sent again, but the steps behind a START need a new sequence.
+            return "cancelled" if step.start and followed else ""
+        if failure in (TIMED_OUT, CANCELLED) or (step.again and not certain):
+            return "cancelled"
+        return "refused" if followed or call.streamed_in else ""
+
+    def _stays(self, owner: Target, call: Call, now: float) -> bool:
+        if not owner.is_up or call.queue.row.token == call.queue.disowned:
+            return False
+        if call.step.start and call.pool and (owner.pool is not call.pool or owner.is_draining):
+            return False
+        return not ((owner.silent or owner.pool.info.draining) and self.should_leave(owner, call, now))
+
+    def _found(self, queue: SequenceQueue, call: Call, found: Found | Failure, now: float) -> None:
+        queue.asking = False
+        if isinstance(found, Failure):
+            for waiting in [c for c in queue.calls if not c.target and not c.gap]:
+                self.fail(waiting, found, now)
+            if not any(c.target for c in queue.calls):
+                self._cache(queue)  # Its gaps wait for the next step.
+            return
+        if call is queue.head() and not call.target:
+            self.adopt(queue, self._choose(found.rows, call), call.pin)
+            if answer := answers.answer_in(found.receipt, call.step.key, call.step.fingerprint):
+                self.deliver(call, answer)
+            elif call.step.again and call.reply and now > call.checked + self.settings.retry_window_secs:
+                self.fail(call, _UNVERIFIED, now)
+            else:
+                call.checked = now
+                self._route(queue, call, now)
+        self.consider(queue, now)
+
+    def _choose(self, rows: list[Row], call: Call) -> Row:
+        """A step that names no version goes to the version that its sequence runs on."""
+        own = next((row for row in rows if row.pin == call.pin), None) or Row(call.pin)
+        others = {Holder.parse(row.holder).version: row for row in rows if not row.reason}
+        if not own.reason:
+            return own
+        if call.pin or call.step.start:
+            return others.get(call.pin or (call.pool.info.version if call.pool else 0), own)
+        return others[max(others)] if others else next((row for row in rows if not own.position), own)
+
+    def _route(self, queue: SequenceQueue, call: Call, now: float) -> None:
+        """Acts on a row that has just been read."""
+        row, owner = queue.row, queue.owner
+        holder = Holder.parse(row.holder)
+        is_ours = self.table.journal is not None and holder.deployment == self.table.journal.deployment
+        if call.gap and (call.step.start or not row.reason):
+            self._end(queue, call.gap, partial(self.finish, call))
+        elif not call.reply and (row.reason or not is_ours or (owner and self._stays(owner, call, now))):
+            self.finish(call)
+        elif row.reason:
+            self._start(queue, call, now)
+        elif owner and self._stays(owner, call, now):
+            self._send(call, owner, row.token, now)
+        elif call.step.start:
+            self._end(queue, "restarted")
+        elif not row.started and not queue.is_session:
+            self.fail(call, answers.no_sequence(self.model, queue.sequence_id, "unknown"), now, certain=True)
+        elif is_ours and not owner and int(row.token.partition(".")[0]) > self.table.serial:
+            self._block(queue, call, now)  # Its owner may be an instance that this router has not heard of yet.
+        elif owner and not owner.is_up and not (row.recoverable and now >= owner.down_since + self._grace_s(owner)):
+            self._block(queue, call, now)
+        elif not row.recoverable or (not call.reply and call.failure):
+            if is_ours:
+                self._end(queue, "lost")
+            else:  # It may be alive in another deployment.
+                self._refuse(call, "lost", now)
+        elif pool := self.pool_for(holder.revision):
+            self._seek_slot(queue, pool, RECOVERED if row.started else call.level, now)
+        else:
+            self.fail(call, answers.not_loaded(self.model, holder.version), now, certain=True)
+
+    def _grace_s(self, owner: Target) -> float:
+        return 0 if owner.connection and owner.pool.info.movable else _RECONNECT_S
+
+    def _start(self, queue: SequenceQueue, call: Call, now: float) -> None:
+        pool = call.pool
+        if queue.is_session or not call.step.start:
+            self._refuse(call, queue.row.reason, now)
+        elif pool is None or pool not in self.pools.values() or (call.pin and not pool.info.current):
+            self.fail(call, _RETIRED, now)
+        elif not pool.least_loaded() and pool.backlog_is_full():
+            self.fail(call, _BACKLOG_FULL, now)
+        else:
+            self._seek_slot(queue, pool, call.level, now)
+
+    def _refuse(self, call: Call, reason: str, now: float) -> None:
+        if call.otherwise and not call.step.again and reason != "lost":
+            self.finish(call)
+            call.otherwise()
+        elif call.queue.is_session:
+            self.fail(call, answers.no_session(reason), now, certain=True)
+        else:
+            self.fail(call, answers.no_sequence(self.model, call.queue.sequence_id, reason), now, certain=True)
+
+    def _block(self, queue: SequenceQueue, call: Call, now: float) -> None:
+        if now >= max(call.arrived, call.sent) + self.settings.instance_wait_secs:
+            self.fail(call, no_instance(self.model), now)
+        else:
+            self._blocked[queue] = None
+            self._next_reconsider = min(self._next_reconsider, now + _RECONSIDER_S)
+
+    def _end(self, queue: SequenceQueue, reason: str, then: Callable[[], object] = lambda: None) -> None:
+        def ended(result: bool | Failure, now: float) -> None:
+            if isinstance(result, Failure):
+                self._found(queue, queue.calls[0] if queue.calls else call, result, now)
+                return
+            queue.asking = False
+            if result:
+                self._tell_owner(row, reason)
+                self.adopt(queue, Row(row.pin, row.token, position=row.position), 0)
+                then()
+            self.look_up_again(queue, now)
+
+        row, call, queue.asking = queue.row, queue.calls[0], True
+        self._journal.call(End(queue.scope, row.pin, row.token, row.position, reason), ended)
+
+    def _tell_owner(self, row: Row, reason: str) -> None:
+        if not row.reason and (owner := self.targets.get(Holder.parse(row.holder).instance)):
+            owner.outgoing().gone.append((row.token, reason))
+
+    def pool_for(self, content: str) -> Pool | None:
+        matching = (pool for pool in self.pools.values() if pool.info.content == content)
+        return max(matching, key=lambda pool: pool.info.current, default=None)
+
+    def _seek_slot(self, queue: SequenceQueue, pool: Pool, level: int, now: float) -> None:
+        if (level == RECOVERED or not pool.backlog.rows) and (target := pool.least_loaded()):
+            self._place(queue, target, now)
+        else:
+            queue.backlog, queue.level, queue.arrived = pool, level, queue.calls[0].arrived
+            pool.backlog.add(queue)
+
+    def _leave_backlog(self, queue: SequenceQueue) -> None:
+        if queue.backlog:
+            queue.backlog.backlog.remove(queue)
+            queue.backlog = None
+
+    def _place(self, queue: SequenceQueue, target: Target, now: float) -> None:
+        call, row, info, settings = queue.head(), queue.row, target.pool.info, self.settings
+        assert call and self.table.journal
+        if call.step.again and now > call.checked + settings.retry_window_secs:
+            self.look_up_again(queue, now)
+            return
+        token = f"{self.table.serial}.{self.name}.{next(self._numbers)}"
+        holder = str(Holder(self.table.journal.deployment, info.content, info.version, target.name))
+        # The owner applies the idle limit. The row's own limit matters only once the owner is gone.
+        idle_s = target.pool.idle_s + 2 * settings.instance_wait_secs + 2 * RENEW_S
+        ttl_ms = math.ceil((settings.session_idle_secs if queue.is_session else idle_s) * 1e3)
+        claim = Claim(queue.scope, row.pin, row.token, row.position, bool(row.reason), token, holder, ttl_ms)
+        target.placements += 1
+        self._send(call, target, token, now, Placement(claim, queue.sequence_id, queue.is_session))
+
+    def _send(self, call: Call, target: Target, token: str, now: float, placement: Placement | None = None) -> None:
+        step = call.step
+        step.ticket, step.token, step.placement = next(self._numbers), token, placement
+        step.unchecked = call.pool is not target.pool
+        if not target.calls:
+            target.liveness.heard(now)
+        call.target, call.sent, call.checked, target.calls[step.ticket] = target, now, now, call
+        target.outgoing().steps.append(step)
