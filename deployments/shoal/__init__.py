@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from shoal_cluster.core.errors import InvalidRequest as InvalidRequest
     from shoal_cluster.core.errors import ModelError as ModelError
     from shoal_cluster.core.errors import NotFound as NotFound
+    from shoal_cluster.core.errors import OutcomeUnknown as OutcomeUnknown
     from shoal_cluster.core.errors import ShoalError as ShoalError
     from shoal_cluster.core.errors import TooLarge as TooLarge
     from shoal_cluster.core.errors import Unauthenticated as Unauthenticated
@@ -49,7 +50,8 @@ _EXPORTS = {
     "shoal_cluster.backends.third_party": "BackendModel",
     "shoal_cluster.config.registration": "BackendRegistration",
     "shoal_cluster.core.errors": "Aborted AlreadyExists Cancelled ConfigError DeadlineExceeded FailedPrecondition "
-    "Forbidden InvalidRequest ModelError NotFound ShoalError TooLarge Unauthenticated Unavailable Unsupported",
+    "Forbidden InvalidRequest ModelError NotFound OutcomeUnknown ShoalError TooLarge Unauthenticated Unavailable "
+    "Unsupported",
     "shoal_cluster.config.signatures": "Signature parse_example",
     "shoal_cluster.core.trace": "Trace",
 }

@@ -41,6 +41,8 @@ def make_deployment(settings: Settings) -> DeploymentSpec:
     """Records the settings with this node and its tokens. Paths become absolute, as actors run in other folders."""
     ray_internals.require_supported_ray()
     paths = {name: absolute(path) for name in _PATH_SETTINGS if (path := getattr(settings, name))}
+    if settings.journal and not settings.journal_is_url:
+        paths["journal"] = absolute(settings.journal)
     settings = msgspec.structs.replace(
         settings, model_repository=list(map(absolute, settings.model_repository)), **paths
     )

@@ -26,7 +26,7 @@ from shoal_cluster.core.request import Request
 from shoal_cluster.core.tensors import Array, to_tensor
 from shoal_cluster.core.tokens import Tokens
 from shoal_cluster.routing.gateway import Gateway
-from shoal_cluster.routing.homes import Scope
+from shoal_cluster.routing.scope import Scope
 from shoal_cluster.runtime import ray_internals
 from shoal_cluster.runtime.actors import private_folder
 from shoal_cluster.runtime.node_tokens import with_node_tokens

@@ -1,8 +1,9 @@
 """The connection between a running batch and whoever waits for its results."""
 
 import threading
+from collections.abc import Sequence
 
-from shoal_cluster.core.request import Response, Result
+from shoal_cluster.core.request import Request, Response, Result
 from shoal_cluster.core.tensors import Tensor
 
 
@@ -16,9 +17,16 @@ class Execution:
         """Sends one result of a decoupled model. It blocks while the reader is too far behind."""
         raise NotImplementedError
 
+    def parent_of(self, call: Request, requests: Sequence[Request]) -> Request | None:
+        """Returns the request from whose key that of a call to another model derives, if there is one.
+
+        It may block before a call to a sequence. It raises Unavailable if the call must not be made.
+        """
+        return requests[0] if len(requests) == 1 else None
+
 
 class BufferedExecution(Execution):
-    """An execution that collects all of a decoupled model's responses, for a step that must be committed whole."""
+    """An execution that collects all of a decoupled model's responses."""
 
     def __init__(self, size: int) -> None:
         self._results: list[list[Result]] = [[] for _ in range(size)]

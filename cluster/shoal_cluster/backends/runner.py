@@ -49,12 +49,6 @@ class Runner:
         if isinstance(backend, ArrayBackend) and backend.stages_ahead:
             self.prefetcher = Prefetcher(self._prepare, backend.stage)
 
-    @property
-    def recoverable(self) -> bool:
-        """Whether a sequence can survive this instance. A model that declares state is assumed to have no other."""
-        visible = bool(self.spec.state_outputs) or self.backend.can_snapshot or not self.backend.keeps_state
-        return visible and self.spec.options.replicate_state
-
     def unhealthy_reason(self) -> str:
         """Returns why this instance should be replaced, or "" if it is healthy."""
         if self._consecutive_failures >= self.spec.options.max_consecutive_failures:
@@ -168,6 +162,9 @@ class _CheckedExecution(Execution):
 
     def is_cancelled(self, index: int) -> bool:
         return index in self._ended or self._execution.is_cancelled(index)
+
+    def parent_of(self, call: Request, requests: Sequence[Request]) -> Request | None:
+        return self._execution.parent_of(call, requests)
 
     def emit(self, index: int, result: Result) -> None:
         if index not in self._ended:

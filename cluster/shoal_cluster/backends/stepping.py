@@ -1,10 +1,10 @@
-"""Runs steps of sequences on any backend, with Triton's control inputs, implicit state and batch slots."""
+"""Turns steps of sequences into requests for any backend, with Triton's control inputs, implicit state and slots."""
 
 import logging
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
-from typing import TypeAlias, cast
+from typing import NamedTuple, TypeAlias
 
 import msgspec
 import numpy as np
@@ -12,13 +12,13 @@ import numpy as np
 from shoal_cluster.backends.runner import Runner
 from shoal_cluster.backends.warmup import initial_states
 from shoal_cluster.config.spec import wire_type
-from shoal_cluster.core.errors import InvalidRequest
-from shoal_cluster.core.request import Failure, Request, Response, Result, SequenceId
+from shoal_cluster.core.errors import ConfigError, InvalidRequest
+from shoal_cluster.core.request import Failure, Request, Response, SequenceId
 from shoal_cluster.core.tensors import DTYPES, Shape, Tensor, pack_strings
-from shoal_cluster.scheduling.messages import Timing
 from shoal_cluster.scheduling.validation import RequestValidator
-from shoal_cluster.sequences.holder import Stepped
-from shoal_cluster.sequences.messages import Work, encode, encode_results
+from shoal_cluster.sequences.answers import encode
+from shoal_cluster.sequences.executor import Pending
+from shoal_cluster.sequences.recovery import RecoveryPolicy
 from shoal_protos.model_config_pb2 import Control
 
 Tensors: TypeAlias = dict[str, Tensor]
@@ -26,6 +26,28 @@ Tensors: TypeAlias = dict[str, Tensor]
 _decode_request = msgspec.msgpack.Decoder(Request).decode
 _decode_saved = msgspec.msgpack.Decoder(tuple[Tensors, bytes | None]).decode
 _log = logging.getLogger(__name__)
+
+
+class Row(NamedTuple):
+    """One request of a batch, with its step and the outputs that the client asked for. A filler has no step."""
+
+    request: Request
+    pending: Pending | None = None
+    asked: tuple[str, ...] = ()
+
+
+def recovery_policy(runner: Runner) -> RecoveryPolicy:
+    """Raises ConfigError if the config asks for more than the model allows."""
+    backend, options = runner.backend, runner.spec.options
+    # A model that declares state is assumed to have no other.
+    visible = bool(runner.spec.state_outputs) or backend.can_snapshot or not backend.keeps_state
+    if options.recovery == "exact" and not visible:
+        raise ConfigError(
+            f"model {runner.spec.name!r}: shoal.recovery cannot be exact, because the model keeps its state to itself; "
+            "declare the state in sequence_batching, add snapshot and restore methods, or use replay"
+        )
+    mode = options.recovery or ("none" if not options.replicate_state else "exact" if visible else "replay")
+    return RecoveryPolicy(mode, visible, options.max_replay_bytes)
 
 
 class ModelStepper:
@@ -37,7 +59,6 @@ class ModelStepper:
         self._runner = runner
         self._policy = policy
         self._backend = runner.backend
-        self._recoverable = runner.recoverable
         self._validator = RequestValidator(spec)
         self._is_direct = not batching.HasField("oldest")
         self._all_outputs = tuple(spec.outputs)
@@ -48,8 +69,8 @@ class ModelStepper:
     def begin(self, sequence_id: SequenceId, saved: bytes | None) -> Tensors | None:
         if saved is None:
             return dict(self._initial)
-        tensors, snapshot = _decode_saved(saved)
         try:
+            tensors, snapshot = _decode_saved(saved)
             if snapshot is not None:
                 self._backend.restore(sequence_id, snapshot)
         except Exception:
@@ -63,73 +84,65 @@ class ModelStepper:
         except Exception:
             _log.exception("model %r failed in sequence_ended", self._runner.spec.name)
 
-    def step(self, batch: Sequence[tuple[Work, Tensors]]) -> tuple[Sequence[Stepped | Failure], Timing]:
-        results: dict[int, Stepped | Failure] = {}
-        now, epoch_s = time.monotonic(), time.time()
-        # States that have grown to different shapes cannot share a batch, and the scheduler does not see them.
-        groups: dict[Hashable, list[tuple[int, Request]]] = {}
-        for index, (work, state) in enumerate(batch):
-            request = _decode_request(work.request).for_policy(self._policy)
-            request.arrive(now, epoch_s)
-            request.sequence_id, request.start = work.sequence_id, work.number == 1
-            if refusal := (self._check(request) if work.unchecked else None) or self._runner.fetch_inputs(request):
-                results[index] = refusal
-                continue
-            request.inputs |= state
-            self._controls.add(request, ready=True)
-            groups.setdefault(tuple([tensor.shape for tensor in state.values()]), []).append((index, request))
-        timing = Timing(len(batch) - len(results))
-        for group in groups.values():
-            asked = [request.outputs or self._all_outputs for _, request in group]
-            produced = self._run([(batch[index][0].slot, request) for index, request in group], timing)
-            for (index, _), outputs, own in zip(group, asked, produced, strict=True):
-                results[index] = self._finish_step(*batch[index], outputs, own)
-        return [results[index] for index in range(len(batch))], timing
-
-    def _check(self, request: Request) -> Failure | None:
+    def save(self, sequence_id: SequenceId, state: Tensors) -> bytes | None:
         try:
-            self._validator.validate(request)
-        except InvalidRequest as error:
-            return Failure.of(error)
-        return None
-
-    def _run(self, steps: list[tuple[int, Request]], timing: Timing) -> Sequence[list[Result]]:
-        requests = [request for _, request in steps]
-        for request in requests if self._states else ():
-            request.outputs = tuple(dict.fromkeys([*(request.outputs or self._all_outputs), *self._states.values()]))
-        if self._is_direct:
-            by_row = dict(steps)
-            filler = self._filler(requests[0]) if len(steps) <= max(by_row) else requests[0]
-            requests = [by_row.get(row, filler) for row in range(max(by_row) + 1)]
-        results, outcome = self._runner.run_whole(requests)
-        timing.input_ns += outcome.input_ns
-        timing.infer_ns += outcome.infer_ns
-        timing.output_ns += outcome.output_ns
-        return [results[slot] for slot, _ in steps] if self._is_direct else results
-
-    def _filler(self, like: Request) -> Request:
-        inputs = {name: Tensor.zeros(tensor.datatype, tensor.shape) for name, tensor in like.inputs.items()}
-        filler = Request(inputs, like.outputs, sequence_id=type(like.sequence_id)())
-        self._controls.add(filler, ready=False)
-        return filler
-
-    def _finish_step(self, work: Work, state: Tensors, asked: tuple[str, ...], results: list[Result]) -> Stepped:
-        if (succeeded := isinstance(results[-1], Response)) and self._states:
-            for response in cast(list[Response], results):
-                for input_name, output_name in self._states.items():
-                    if tensor := response.outputs.get(output_name):
-                        # The bytes are copied, because a view would keep the whole batch's output alive.
-                        state[input_name] = Tensor(tensor.datatype, tensor.shape, bytes(tensor.data))
-                response.outputs = {name: response.outputs[name] for name in asked if name in response.outputs}
-        saved = self._save(work, state) if self._recoverable and not work.end else None
-        return Stepped(encode_results(results), succeeded, saved)
-
-    def _save(self, work: Work, state: Tensors) -> bytes | None:
-        try:
-            return encode((state, self._backend.snapshot(work.sequence_id) if self._backend.can_snapshot else None))
+            return encode((state, self._backend.snapshot(sequence_id) if self._backend.can_snapshot else None))
         except Exception:
             _log.exception("model %r could not snapshot a sequence, which a crash would lose", self._runner.spec.name)
             return None
+
+    def batches(self, steps: Sequence[Pending], refuse: Callable[[Pending, Failure], None]) -> list[list[Row]]:
+        """Returns the batches in which the steps can run. The others are passed to `refuse`."""
+        now, epoch_s = time.monotonic(), time.time()
+        # States that have grown to different shapes cannot share a batch, and the scheduler does not see them.
+        groups: dict[Hashable, dict[int, Row]] = {}
+        for pending in steps:
+            held, request = pending.held, _decode_request(pending.step.request).for_policy(self._policy)
+            request.sequence_id, request.start = held.sequence_id, pending.starts
+            if refusal := self._complete(pending, request):
+                refuse(pending, refusal)
+                continue
+            request.arrive(now, epoch_s)
+            row = Row(request, pending, request.outputs or self._all_outputs)
+            if self._states:
+                request.inputs |= held.state
+                request.outputs = tuple(dict.fromkeys([*row.asked, *self._states.values()]))
+            self._controls.add(request, ready=True)
+            groups.setdefault(tuple([tensor.shape for tensor in held.state.values()]), {})[held.slot] = row
+        return [self._in_slots(rows) if self._is_direct else list(rows.values()) for rows in groups.values()]
+
+    def take_state(self, row: Row, response: Response) -> None:
+        """Moves the new state out of a response."""
+        if self._states and row.pending and (state := row.pending.held.state) is not None:
+            for input_name, output_name in self._states.items():
+                if tensor := response.outputs.get(output_name):
+                    # The bytes are copied, because a view would keep the whole batch's output alive.
+                    state[input_name] = Tensor(tensor.datatype, tensor.shape, bytes(tensor.data))
+        if self._states:
+            response.outputs = {name: response.outputs[name] for name in row.asked if name in response.outputs}
+
+    def _complete(self, pending: Pending, request: Request) -> Failure | None:
+        """Checks a request if its router could not, and fetches its inputs from the object store."""
+        try:
+            if pending.step.unchecked:
+                self._validator.validate(request)
+        except InvalidRequest as error:
+            return Failure.of(error)
+        for tensor in request.inputs.values():
+            if tensor.reference:
+                if refusal := self._runner.fetch_inputs(request):
+                    return refusal
+                pending.step.request = encode(request)  # The objects will be gone by the time of a replay.
+                break
+        return None
+
+    def _in_slots(self, rows: dict[int, Row]) -> list[Row]:
+        filler = like = next(iter(rows.values()))
+        if len(rows) <= max(rows):
+            inputs = {name: Tensor.zeros(tensor.datatype, tensor.shape) for name, tensor in like.request.inputs.items()}
+            filler = Row(Request(inputs, like.request.outputs, sequence_id=type(like.request.sequence_id)()))
+            self._controls.add(filler.request, ready=False)
+        return [rows.get(slot, filler) for slot in range(max(rows) + 1)]
 
 
 class _Controls:

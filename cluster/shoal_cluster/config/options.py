@@ -1,7 +1,7 @@
 """Shoal's additions to a config: the `parameters` whose keys start with `shoal.`."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import yaml
@@ -30,6 +30,8 @@ class ModelOptions(msgspec.Struct, frozen=True):
     trim_outputs: list[str] = []
     pad_buckets: list[_Count] = msgspec.field(default_factory=lambda: [16, 32, 64, 128, 256, 512])
     replicate_state: bool = True
+    recovery: Literal["exact", "replay", "none"] | None = None
+    max_replay_bytes: _Count = 64 * 2**20
     default_priority_level: _Count = 100
     max_backlog: Annotated[int, msgspec.Meta(ge=0)] = 10_000
 
@@ -53,6 +55,10 @@ def option_problems(config: ModelConfig) -> Iterator[Problem]:
             values[name] = _convert(name, text)
         except (msgspec.ValidationError, yaml.YAMLError) as error:
             yield Problem(("parameters", key), f"parameter {key!r} cannot be {text!r}: {error}")
+    if values.get("replicate_state") is False and values.get("recovery") not in (None, "none"):
+        yield Problem(
+            ("parameters", "shoal.recovery"), "shoal.replicate_state turns recovery off; remove it, or shoal.recovery"
+        )
     if values.get("min_instances", 0) > values.get("max_instances", 0):
         yield Problem(
             ("parameters", "shoal.min_instances"),

@@ -67,6 +67,8 @@ class ModelSpec:
         self.decoupled = config.model_transaction_policy.decoupled
         self.is_ensemble = config.HasField("ensemble_scheduling")
         self.stateful = config.HasField("sequence_batching")
+        self.may_call = config.backend == "python"
+        """Whether the model can call other models."""
         self.is_graph = config.backend == "tensorflow" and not self.stateful
         self.state_outputs = {
             state.output_name: TensorSpec(wire_type(state.data_type), shape, shape)

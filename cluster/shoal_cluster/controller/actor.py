@@ -75,7 +75,7 @@ class Controller:
         self._model_list = ModelList(self._models, self._checkpoint)
         self._configuring = asyncio.Lock()
         self._routers_due = now() if self._state.counted else now() + _FIRST_ROUTER_WAIT_S
-        await self._reconciler.adopt()
+        await self._reconciler.instances.adopt()
         self._tasks = self._start_background_work()
         spawn(repeat("looking for the Serve application", self._end_with_application, lambda: 1))
 
@@ -121,8 +121,8 @@ class Controller:
         """Returns the serial of a routing table that reflects every load that has returned."""
         return self._state.serial - 1
 
-    async def need_stores(self) -> None:
-        self._planner.stores.require()
+    async def need_journal(self) -> None:
+        self._planner.need_journal()
         self._reconciler.wake()
 
     async def settings(self) -> PackedSettings:

@@ -8,15 +8,15 @@ from collections.abc import Callable
 from shoal_cluster.controller.checkpoint import Checkpoint, CheckpointStore
 from shoal_cluster.controller.clock import now
 from shoal_cluster.controller.instance_manager import InstanceManager
+from shoal_cluster.controller.journal import start_journal, stop_journal
 from shoal_cluster.controller.nodes import live_nodes
 from shoal_cluster.controller.periodic import Attempts, repeat
 from shoal_cluster.controller.plan.actions import Action, Verb
 from shoal_cluster.controller.plan.placement import Node
 from shoal_cluster.controller.plan.planner import Planner
 from shoal_cluster.controller.plan.subscribers import EXPIRE_EVERY_S
-from shoal_cluster.controller.stores import StoreManager
 from shoal_cluster.runtime import ray_internals
-from shoal_cluster.runtime.process import Signal, spawn
+from shoal_cluster.runtime.process import Signal
 from shoal_cluster.scheduling.routing_table import RoutingTable, SyncRequest, SyncResponse
 
 _TICK_S = 0.5
@@ -35,7 +35,6 @@ class Reconciler:
         self.steps_done = 0
         """The number of the last step that succeeded."""
         self.instances = InstanceManager(planner, self.wake)
-        self._stores = StoreManager(planner, self.wake)
         self._checkpoint = checkpoint
         self._checkpoints = checkpoints
         self._published: RoutingTable | None = None
@@ -46,10 +45,6 @@ class Reconciler:
         self._stepped = Signal()
         self._reported = Signal()
         self._news = Signal()
-
-    async def adopt(self) -> None:
-        await self.instances.adopt()
-        await self._stores.adopt()
 
     async def run(self) -> None:
         await asyncio.gather(
@@ -81,8 +76,11 @@ class Reconciler:
         subscribers = self.planner.subscribers
         if active := subscribers.active_models(request):
             self.instances.ping_soon(active)
+        journal = self.planner.state.journal
         if subscribers.heard(request, now()):
             self._wake_soon()
+        if self.planner.state.journal != journal:
+            self.wake()
         self._reported.fire()
         if not self._table_for(request) and request.refresh_number == subscribers.refresh_number:
             await self._news.wait(request.wait_s)
@@ -108,9 +106,9 @@ class Reconciler:
             self.wake()
 
     async def stop_everything(self) -> None:
-        """Unloads every instance and stops every store. Call it once `run` has been cancelled."""
-        state = self.planner.state
-        await asyncio.gather(*map(self.instances.stop, state.instances), *map(self._stores.stop, state.stores))
+        """Unloads every instance and stops the journal. Call it once `run` has been cancelled."""
+        await asyncio.gather(*map(self.instances.stop, self.planner.state.instances))
+        await stop_journal(self.planner.settings.name)
 
     async def _step_when_due(self) -> None:
         attempts = Attempts("reconciling", self._step)
@@ -146,10 +144,8 @@ class Reconciler:
             await self.instances.start(action.target)
         elif action.verb is Verb.STOP_INSTANCE:
             self.instances.stop(action.target)
-        elif action.verb is Verb.START_STORE:
-            await self._stores.start(action.target)
-        elif action.verb is Verb.STOP_STORE:
-            spawn(self._stores.stop(action.target))
+        elif action.verb is Verb.START_JOURNAL:
+            await start_journal(self.planner.settings, self.planner.state.deployment)
 
     def _log(self, action: Action) -> None:
         # A failed load that stops the start-up is reported as the start-up's own error.

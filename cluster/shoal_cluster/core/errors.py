@@ -110,6 +110,13 @@ class DeadlineExceeded(ShoalError):
     code = Code.DEADLINE_EXCEEDED
 
 
+class OutcomeUnknown(ShoalError):
+    """The request may or may not have taken effect. It is safe to send again only with the same `request_id`."""
+
+    request_id: int | str = 0
+    """The key that the Python client sent with it, whether or not the caller chose one."""
+
+
 class ModelError(ShoalError):
     """The model ran and failed."""
 
@@ -137,6 +144,7 @@ _BY_CODE: dict[Code, type[ShoalError]] = {
         Unsupported,
         Unavailable,
         DeadlineExceeded,
+        OutcomeUnknown,
         ModelError,
     )
 }

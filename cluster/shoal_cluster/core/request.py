@@ -3,6 +3,7 @@
 import enum
 import hashlib
 import logging
+import secrets
 from typing import Any, ClassVar, TypeAlias
 
 import msgspec
@@ -32,6 +33,16 @@ class Addressing(enum.IntEnum):
     """They are tensors of a SavedModel's graph whose first axis is not a batch axis, so the request runs alone."""
 
 
+class KeyOrigin(enum.IntEnum):
+    """Says who chose a request's `request_id`."""
+
+    CLIENT = 0
+    DERIVED = 1
+    """It derives from a key that a client chose."""
+    MINTED = 2
+    """The client gave no key, so Shoal made this one, or the one that it derives from."""
+
+
 class Request(msgspec.Struct, array_like=True, omit_defaults=True, tag=6, gc=False):
     """One inference request, whichever protocol it came by."""
 
@@ -55,6 +66,9 @@ class Request(msgspec.Struct, array_like=True, omit_defaults=True, tag=6, gc=Fal
     """The deadline of the calls that the model makes. Between processes it is the time remaining."""
     addressing: Addressing = Addressing.CONFIG
     traceparent: str = ""
+    key_origin: KeyOrigin = KeyOrigin.CLIENT
+    session: str = ""
+    """A digest of the handle of the session that it belongs to."""
 
     def for_policy(self, policy: str) -> "Request":
         """Returns the request as an instance under a host policy sees it."""
@@ -125,6 +139,12 @@ class Failure(msgspec.Struct, array_like=True, tag=1, frozen=True, gc=False):
         """Makes a failure from outside text, escaping the lone surrogates that no protocol can encode."""
         return cls(code, text.encode(errors="backslashreplace").decode())
 
+    @classmethod
+    def unknown(cls, cause: str) -> "Failure":
+        """Makes the failure of a request that may have taken effect."""
+        text = f"{cause}; the request may or may not have been applied, so repeat it only with the same request_id"
+        return cls(Code.UNKNOWN, text, maybe_applied=True)
+
     def to_error(self) -> ShoalError:
         return error_for(self.code, self.message)
 
@@ -132,9 +152,13 @@ class Failure(msgspec.Struct, array_like=True, tag=1, frozen=True, gc=False):
 Result: TypeAlias = Response | Failure
 
 
-def derived_key(model: str, parent: Request, *position: int) -> RequestId:
-    """Returns the `request_id` of a call that a pipeline makes, so that a retry of its parent repeats no call."""
-    if not parent.request_id:
-        return 0
-    scope = msgspec.msgpack.encode((model, parent.sequence_id, parent.request_id, position))
-    return hashlib.sha256(scope).hexdigest()[:32]
+def mint_request_id() -> int:
+    return secrets.randbits(63) or 1
+
+
+def derive_key(child: Request, model: str, parent: Request, *position: int | str) -> None:
+    """Gives a pipeline's call a key that follows from its parent's, so that a retry of the parent repeats no call."""
+    if parent.request_id:
+        scope = msgspec.msgpack.encode((model, parent.session, parent.sequence_id, parent.request_id, position))
+        child.request_id = hashlib.sha256(scope).hexdigest()[:32]
+        child.key_origin = max(parent.key_origin, KeyOrigin.DERIVED)

@@ -67,6 +67,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     )
     link_ports: Annotated[str, _about("LOW-HIGH, the ports on which instances listen; any free ones by default")] = ""
 
+    journal: Annotated[str, _about("a file or a redis:// URL in which sequences and retries outlive the server")] = ""
     retry_window_secs: Annotated[_Seconds, _about("how long a request_id is remembered")] = 60
     retry_bytes: Annotated[_Count, _about("for the request_ids and stored replies of one model")] = 256 * _MIB
     session_idle_secs: Annotated[_Seconds, _about("a session that is unused for this long expires")] = 600
@@ -141,9 +142,18 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             raise ConfigError("--batching-parameters-file needs --enable-batching")
         if not settings.tls_cert and (settings.tls_key or settings.tls_client_ca):
             raise ConfigError("--tls-key and --tls-client-ca need --tls-cert")
+        if "://" in settings.journal and not settings.journal_is_url:
+            scheme = settings.journal.partition("://")[0]
+            raise ConfigError(
+                f"--journal cannot be a {scheme}:// URL; give a file's path, or a redis:// or rediss:// URL"
+            )
         settings.live_settings()
         settings.link_port_range()
         return settings
+
+    @property
+    def journal_is_url(self) -> bool:
+        return self.journal.startswith(("redis://", "rediss://", "valkey://", "valkeys://"))
 
     def listeners(self) -> list[tuple[str, str, int]]:
         """Returns the protocol, address and port of each listener that is turned on."""

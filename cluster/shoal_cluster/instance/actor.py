@@ -7,6 +7,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -15,7 +16,7 @@ import ray
 from shoal_cluster.backends.base import ModelContext
 from shoal_cluster.backends.loading import load_backend, parameters_of
 from shoal_cluster.backends.runner import Runner
-from shoal_cluster.backends.stepping import ModelStepper
+from shoal_cluster.backends.stepping import ModelStepper, recovery_policy
 from shoal_cluster.backends.triton_python import calls
 from shoal_cluster.backends.warmup import warm_up
 from shoal_cluster.core.errors import ShoalError
@@ -32,6 +33,7 @@ from shoal_cluster.instance.stateless import StatelessService
 from shoal_cluster.instance.thread import ModelThread
 from shoal_cluster.repository.cache import CHUNK_BYTES, ModelCache
 from shoal_cluster.repository.listing import File
+from shoal_cluster.repository.revision import content_of
 from shoal_cluster.runtime import object_refs
 from shoal_cluster.runtime.links.channel import Receiver
 from shoal_cluster.runtime.links.endpoint import Endpoint
@@ -66,6 +68,7 @@ class Instance(Endpoint):
         self._loop = asyncio.get_running_loop()
         self._thread = ModelThread()
         self._runner: Runner | None = None
+        self._sequences: StatefulService | None = None
         self._health_changed = asyncio.Event()
         self._batch_failed = asyncio.Event()
         self._caller = make_caller(self._settings)
@@ -89,13 +92,16 @@ class Instance(Endpoint):
     async def stop(self) -> None:
         if self._runner:
             self.stop_listening()
+            if self._sequences:
+                await self._sequences.close()
             await self._thread.call(self._runner.backend.close)
             await self._caller.close()
 
     async def _load_and_serve(self) -> None:
         began = self._loop.time()
         try:
-            runner, receiver = await self._thread.call(self._load)
+            runner, folder = await self._thread.call(self._load)
+            receiver, loaded = await self._serve(runner, folder)
         except ShoalError as error:
             self._report(str(error), condition=Condition.FAILED)
             return
@@ -108,14 +114,21 @@ class Instance(Endpoint):
         options = runner.spec.options
         self._thread.limit_jobs(options.max_execution_secs or self._settings.max_execution_secs)
         self._runner, calls.caller = runner, self._caller
-        loaded = Loaded(
-            runner.spec.config.SerializeToString(),
-            runner.recoverable,
-            runner.spec.signatures,
-            self._loop.time() - began,
-        )
+        loaded = msgspec.structs.replace(loaded, load_s=self._loop.time() - began)
         self._report("", condition=Condition.READY, address=self.listen(receiver, self._settings), loaded=loaded)
         self._report(await self._wait_until_unhealthy(runner), condition=Condition.UNHEALTHY)
+
+    async def _serve(self, runner: Runner, folder: Path) -> tuple[Receiver, Loaded]:
+        # Reading every file again is worth it only if another server may meet this revision in the journal.
+        content = await asyncio.to_thread(content_of, self._revision, folder) if self._settings.journal else ""
+        loaded = Loaded(runner.spec.config.SerializeToString(), False, runner.spec.signatures, content=content)
+        if not runner.spec.stateful:
+            return StatelessService(runner, self._thread).receiver, loaded
+        recovery, stepper = recovery_policy(runner), ModelStepper(runner, folder, self._spec.policy_name)
+        self._sequences = StatefulService(runner, stepper, recovery, self._settings, self._thread)
+        recoverable = recovery.mode != "none"
+        loaded = msgspec.structs.replace(loaded, recoverable=recoverable, movable=recoverable and recovery.visible)
+        return self._sequences.receiver, loaded
 
     async def _wait_until_unhealthy(self, runner: Runner) -> str:
         """Returns why the instance should be replaced."""
@@ -127,7 +140,7 @@ class Instance(Endpoint):
             self._batch_failed.clear()
         return reason
 
-    def _load(self) -> tuple[Runner, Receiver]:
+    def _load(self) -> tuple[Runner, Path]:
         spec, revision, settings = self._spec, self._revision, self._settings
         threads = bind(spec.policy_name, spec.policy)
         cache = ModelCache(settings.cache_dir, settings.cache_bytes)
@@ -145,9 +158,7 @@ class Instance(Endpoint):
         runner = _WatchedRunner(*load_backend(revision, context, settings), self._health.node_id, object_refs.fetch)
         runner.on_failure = partial(self._loop.call_soon_threadsafe, self._batch_failed.set)
         warm_up(runner, folder)
-        if runner.spec.stateful:
-            return runner, StatefulService(ModelStepper(runner, folder, spec.policy_name), self._thread).receiver
-        return runner, StatelessService(runner, self._thread).receiver
+        return runner, folder
 
     def _fetch_from_controller(self, file: File) -> Iterator[bytes]:
         for offset in range(0, file.size, CHUNK_BYTES):

@@ -1,17 +1,16 @@
 """The actor of one graph session.
 
-The session's variables are lost with the process, so it needs no backup. It keeps its own table of duplicates, because
+The session's variables are lost with the process, so it uses no journal. It keeps its own table of duplicates, because
 only the process that applies a step can know that it did.
 """
 
 import asyncio
 import importlib.util
-import itertools
 import logging
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
-from typing import Any, cast
+from typing import Any
 
 import ray
 from google.protobuf.message import DecodeError
@@ -21,11 +20,9 @@ from shoal_cluster.core.request import Failure, Response
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.core.tensors import Tensor
 from shoal_cluster.runtime.process import prepare_process, spawn
-from shoal_cluster.sequences import messages as m
-from shoal_cluster.sequences.duplicates import DuplicateTable, Sighting, Waiter
-from shoal_cluster.sequences.messages import fingerprint_of, key_of
+from shoal_cluster.sequences import answers
+from shoal_cluster.sequences.journal import Receipt
 from shoal_cluster.sequences.receipts import Receipts
-from shoal_cluster.sequences.replication.ledger import Ledger
 from shoal_protos.tensorflow_pb2 import CreateSessionRequest
 
 GONE = Failure(Code.ABORTED, "the session is not found (it was closed, expired, or its process died); create another")
@@ -45,11 +42,10 @@ class GraphActor:
         self._handle = ""
         self._session: Any = None
         self._threads = ThreadPoolExecutor(_CONCURRENT_STEPS)
-        self._ledger = Ledger()
-        self._receipts = Receipts(self._ledger, settings.retry_window_secs, settings.retry_bytes, monotonic())
-        self._duplicates = DuplicateTable(self._receipts, lambda: None)
-        self._numbers = itertools.count()
-        self._waiting: dict[Waiter, asyncio.Future[bytes]] = {}
+        self._receipts = Receipts(settings.retry_window_secs, settings.retry_bytes)
+        self._keyed: dict[bytes, asyncio.Task[Receipt]] = {}
+        """The calls with a key that are running."""
+        self._waiting = 0
         self._running = 0
         self._used = monotonic()
         spawn(self._end_when_idle())
@@ -70,22 +66,22 @@ class GraphActor:
         """Runs a method of the session, at most once for each `request_id`."""
         if not await self.owns(handle):
             return GONE
-        if len(self._waiting) >= _MAX_WAITING:
+        if self._waiting >= _MAX_WAITING:
             return _BUSY
-        if not (key := key_of(getattr(request, "request_id", 0), None)):
+        if not (request_id := getattr(request, "request_id", 0)):
             return await self._run(method, request)
-        waiter = ("", next(self._numbers))
-        answered = self._waiting[waiter] = asyncio.get_running_loop().create_future()
-        fingerprint = fingerprint_of(method, request.SerializeToString(deterministic=True))
-        if self._duplicates.see(waiter, m.Call(waiter[1], key, fingerprint, m.Claim())) is Sighting.NEW:
-            reply = await self._run(method, request)
-            answer = reply if isinstance(reply, Failure) else Response({"": Tensor("UINT8", (len(reply),), reply)})
-            self._duplicates.commit(key, fingerprint, m.encode(answer), monotonic())
-        while self._duplicates.held:
-            told, data = self._duplicates.held.pop()
-            self._waiting.pop(told).set_result(data)
-        stored = m.decode_answer(await answered)
-        return bytes(stored.outputs[""].data) if isinstance(stored, Response) else cast(Failure, stored)
+        key = answers.key_of(request_id)
+        fingerprint = answers.digest_of(method, request.SerializeToString(deterministic=True))
+        if (receipt := self._receipts.get(key, monotonic())) is None:
+            if key not in self._keyed:
+                if not self._receipts.has_room(len(self._keyed) + 1):
+                    return answers.TOO_MANY_KEYS
+                self._keyed[key] = spawn(self._run_once(key, fingerprint, method, request))
+            self._waiting += 1
+            receipt = await self._keyed[key]
+            self._waiting -= 1
+        (stored,) = answers.decode_results(answers.answer_in(receipt, key, fingerprint) or b"")
+        return bytes(stored.outputs[""].data) if isinstance(stored, Response) else stored
 
     async def owns(self, handle: str) -> bool:
         return self._session is not None and secrets.compare_digest(handle.encode(), self._handle.encode())
@@ -94,6 +90,14 @@ class GraphActor:
         from shoal_cluster.backends.tensorflow.session import GraphSession
 
         self._session = GraphSession(request, self._settings.grpc_max_input_size)
+
+    async def _run_once(self, key: bytes, fingerprint: bytes, method: str, request: Any) -> Receipt:
+        reply = await self._run(method, request)
+        result = reply if isinstance(reply, Failure) else Response({"": Tensor("UINT8", (len(reply),), reply)})
+        answer = answers.encode(result)
+        self._receipts.keep(key, Receipt(fingerprint, True, answer), monotonic())
+        del self._keyed[key]
+        return Receipt(fingerprint, True, answer)  # The table may already have evicted the answer from its own.
 
     async def _run(self, method: str, request: Any) -> bytes | Failure:
         reply: bytes | Failure = await self._in_thread(
@@ -120,6 +124,4 @@ class GraphActor:
         idle_s, longest_step_s = self._settings.session_idle_secs, self._settings.max_execution_secs
         while monotonic() < self._used + idle_s + (longest_step_s if self._running else 0):
             await asyncio.sleep(1)
-            self._receipts.advance(monotonic())
-            self._ledger.unsent.clear()
         ray.kill(ray.get_runtime_context().current_actor)

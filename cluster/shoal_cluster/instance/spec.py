@@ -39,9 +39,13 @@ class Loaded(msgspec.Struct, frozen=True):
 
     config: bytes
     recoverable: bool
-    """Whether all that a sequence depends on can be copied to another instance."""
+    """Whether its sequences can survive their instance."""
     signatures: bytes = b""
     load_s: float = 0
+    movable: bool = False
+    """Whether all that a sequence depends on can be copied to another instance."""
+    content: str = ""
+    """A digest of its files and config. It is computed only for a journal that outlives the server."""
 
 
 class Condition(enum.Enum):

@@ -1,37 +1,177 @@
-"""Serves the steps that a model's home sends to one of its instances."""
+"""Serves an instance's sequences: it connects their owner to the routers, the journal, the clock and the model."""
 
-from functools import partial
+import asyncio
+import concurrent.futures
+import contextlib
+import math
+import threading
+from collections.abc import Iterator
+from time import monotonic
 
 import msgspec
 
-from shoal_cluster.backends.stepping import ModelStepper
+from shoal_cluster.backends.runner import Runner
+from shoal_cluster.backends.stepping import ModelStepper, Row
+from shoal_cluster.core.request import Failure, Response, Result
+from shoal_cluster.core.settings import Settings
+from shoal_cluster.instance.step_execution import StepExecution, StreamingSteps
+from shoal_cluster.instance.streams import Reader, Streams
 from shoal_cluster.instance.thread import ModelThread
+from shoal_cluster.runtime.journal.connection import JournalConnection
 from shoal_cluster.runtime.links.channel import Channel, Receiver
-from shoal_cluster.scheduling.messages import Ping, Pong
-from shoal_cluster.sequences.holder import Holder
-from shoal_cluster.sequences.messages import Adopt, Advance, Forget
+from shoal_cluster.runtime.ticker import Ticker
+from shoal_cluster.scheduling.messages import Credit, Drop, Ping, Pong, Timing
+from shoal_cluster.sequences.executor import Executor, Job, Pending
+from shoal_cluster.sequences.messages import Calls, Hello
+from shoal_cluster.sequences.owner import SequenceOwner
+from shoal_cluster.sequences.recovery import RecoveryPolicy
+from shoal_cluster.sequences.routers import Router
+
+_DECODER = msgspec.msgpack.Decoder(Hello | Calls | Ping | Pong | Credit | Drop)
 
 
 class StatefulService:
-    """Runs the messages of a model's home on the model's thread, in the order in which they arrive."""
+    """Events come on the model's thread, the event loop and a decoupled model's own threads, so each takes a lock."""
 
-    def __init__(self, stepper: ModelStepper, thread: ModelThread) -> None:
-        self._holder = Holder(stepper)
+    def __init__(
+        self, runner: Runner, stepper: ModelStepper, recovery: RecoveryPolicy, settings: Settings, thread: ModelThread
+    ) -> None:
+        """Call it on the event loop."""
+        self.settings = settings
+        self.take_state = stepper.take_state
+        self._runner = runner
+        self._stepper = stepper
         self._thread = thread
-        self._newest = (0, 0)
-        # Nothing happens when a channel closes, because the next home adopts its sequences.
-        self.receiver = Receiver(
-            msgspec.msgpack.Decoder(Adopt | Advance | Forget | Ping), self._receive, lambda _: None, poller=thread
-        )
+        self._loop = asyncio.get_running_loop()
+        self._lock = threading.RLock()
+        self._journal = JournalConnection(settings, lambda model: self._event(), thread)
+        self._owner = SequenceOwner(runner.spec, recovery, settings, self._journal.client(runner.spec.name))
+        self._executor = Executor(stepper, recovery)
+        self._routers: dict[Channel, Router] = {}
+        self._streams: set[Streams] = set()
+        self._serial = 0
+        self._ticker = Ticker(self._tick)
+        self._tick_due = math.inf
+        self._has_turn = False
+        """Whether a turn of the model is queued or running."""
+        self.receiver = Receiver(_DECODER, self._receive, self._closed, poller=thread)
 
-    def _receive(self, channel: Channel, message: Adopt | Advance | Forget | Ping) -> None:
-        if isinstance(message, Ping):
-            channel.send(Pong())
-        elif (sender := (message.epoch, channel.number)) >= self._newest:
-            # A message that was held up on a channel which its home has given up would undo later steps.
-            self._newest = sender
-            self._thread.submit(partial(self._handle, channel, message))
+    async def close(self) -> None:
+        with self._lock:
+            job = self._owner.close("unloaded")
+        await self._thread.call(lambda: self._executor.prepare(job))
+        self._journal.update(None)
+        self._ticker.stop()
 
-    def _handle(self, channel: Channel, message: Adopt | Advance | Forget) -> None:
-        if reply := self._holder.handle(message):
-            channel.send(reply)
+    def stream_ended(self, pending: Pending, results: list[Result], compute_s: float, cut: Failure | None) -> None:
+        with self._event() as now:
+            self._executor.conclude(pending, results, compute_s, cut)
+            self._owner.finished(pending, now)
+
+    def confirm(self, steps: list[Pending], shared: bool) -> bool:
+        answer: concurrent.futures.Future[bool] = concurrent.futures.Future()
+        with self._event() as now:
+            self._owner.before_calling_sequence(steps, shared, answer.set_result, now)
+        self._thread.read_meanwhile()
+        return answer.result()
+
+    @contextlib.contextmanager
+    def _event(self) -> Iterator[float]:
+        with self._lock:
+            yield (now := monotonic())
+            self._wake_by(self._owner.advance(now))
+            if not self._has_turn and self._owner.has_work:
+                self._has_turn = True
+                self._thread.submit(self._take_turn)
+
+    def _wake_by(self, due: float) -> None:
+        if due < self._tick_due:
+            self._tick_due = due
+            self._loop.call_soon_threadsafe(self._ticker.wake_by, due)
+
+    def _tick(self, now: float) -> float:
+        with self._event():
+            self._tick_due = math.inf
+        return math.inf
+
+    def _receive(self, channel: Channel, message: Hello | Calls | Ping | Pong | Credit | Drop) -> None:
+        with self._event() as now:
+            if isinstance(message, Calls):
+                self._owner.receive(self._routers[channel], message, now)
+            elif isinstance(message, Hello):
+                self._greeted(channel, message)
+            elif isinstance(message, Ping):
+                self._owner.ping(self._routers[channel])
+            elif isinstance(message, Pong):
+                self._owner.pong(self._routers[channel], now)
+            else:
+                for streams in list(self._streams):
+                    streams.receive(channel, message)
+
+    def _greeted(self, channel: Channel, hello: Hello) -> None:
+        if channel not in self._routers:
+            self._routers[channel] = self._owner.routers.connect(hello, channel.send)
+        if hello.journal and hello.serial > self._serial:
+            self._serial = hello.serial
+            self._loop.call_soon_threadsafe(self._journal.update, hello.journal)
+
+    def _closed(self, channel: Channel) -> None:
+        with self._event():
+            if router := self._routers.pop(channel, None):
+                self._owner.routers.disconnect(router)
+            for streams in list(self._streams):
+                streams.receive(channel, None)
+
+    def _take_turn(self) -> None:
+        with self._lock:
+            job = self._owner.take(began := monotonic())
+            if not isinstance(job, Job):
+                self._has_turn = False
+                self._wake_by(job)
+                return
+        streaming = self._run(job, began)
+        with self._event() as now:
+            for pending in job.steps:
+                if pending not in streaming:
+                    self._owner.finished(pending, now)
+            self._owner.job_done(now)
+            self._has_turn = False
+
+    def _run(self, job: Job, began: float) -> set[Pending]:
+        """Returns the steps that finish with their last response, rather than with the job."""
+        streaming: set[Pending] = set()
+        for rows in self._stepper.batches(self._executor.prepare(job), self._executor.refuse):
+            steps = [row.pending for row in rows if row.pending]
+            waits_s = [began - pending.arrived for pending in steps if not pending.logged]
+            timing = Timing(len(steps), int(sum(waits_s) / max(len(waits_s), 1) * 1e9))
+            for pending in steps:
+                pending.timing = timing
+            if self._runner.spec.decoupled:
+                streaming.update(steps)
+                self._start_streams(rows)
+            else:
+                self._run_to_the_end(rows, timing)
+        return streaming
+
+    def _run_to_the_end(self, rows: list[Row], timing: Timing) -> None:
+        outcome = self._runner.run([row.request for row in rows], StepExecution(self, rows))
+        timing.input_ns, timing.infer_ns, timing.output_ns = outcome.input_ns, outcome.infer_ns, outcome.output_ns
+        compute_s = outcome.infer_ns / 1e9 / timing.rows
+        for row, result in zip(rows, outcome.results, strict=True):
+            if row.pending and result:
+                if isinstance(result, Response):
+                    self.take_state(row, result)
+                self._executor.conclude(row.pending, (result,), compute_s)
+
+    def _start_streams(self, rows: list[Row]) -> None:
+        with self._lock:
+            channels = {router: channel for channel, router in self._routers.items()}
+            readers = [
+                Reader(channels.get(step.router), step.step.ticket) if step and step.router else Reader(None)
+                for _, step, _ in rows
+            ]
+            execution = StreamingSteps(self, rows, Streams(readers, self._streams))
+        outcome = self._runner.run([row.request for row in rows], execution)
+        for index, failure in enumerate(outcome.results) if outcome.raised else ():
+            assert failure
+            execution.emit(index, failure)

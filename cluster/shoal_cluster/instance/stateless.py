@@ -1,22 +1,42 @@
 """Serves the batches that routers send to an instance of a stateless model."""
 
+import concurrent.futures
 import threading
 import time
+from collections.abc import Callable, Sequence
 from time import monotonic
+from typing import TypeAlias
 
 import msgspec
 
+from shoal_cluster.backends.execution import Execution
 from shoal_cluster.backends.runner import Outcome, Runner
-from shoal_cluster.core.request import Failure, Request, Result
-from shoal_cluster.instance.streams import StagedExecution
+from shoal_cluster.core.errors import Unavailable
+from shoal_cluster.core.request import Failure, KeyOrigin, Request, Result
+from shoal_cluster.instance.streams import Reader, Streams
 from shoal_cluster.instance.thread import ModelThread
 from shoal_cluster.runtime.links.channel import Channel, Receiver
-from shoal_cluster.scheduling.messages import Credit, Done, Drop, Ping, Pong, Run, Started, Timing, Waiting
+from shoal_cluster.scheduling.messages import (
+    Calling,
+    Credit,
+    Done,
+    Drop,
+    Ping,
+    Pong,
+    Proceed,
+    Run,
+    Started,
+    Timing,
+    Waiting,
+)
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.stage import Stage, Staged
 
-_DECODER = msgspec.msgpack.Decoder(Run | Drop | Credit | Ping)
+_DECODER = msgspec.msgpack.Decoder(Run | Drop | Credit | Ping | Proceed)
 _SHARED_FOR_S = 1
+
+
+Members: TypeAlias = list[tuple[Staged[Channel], int]]
 
 
 class StatelessService:
@@ -27,12 +47,13 @@ class StatelessService:
         self._thread = thread
         self._lock = threading.Lock()
         self._stage: Stage[Channel] = Stage(BatchPolicy.of(runner.spec))
-        self._streams: set[StagedExecution] = set()
+        self._streams: set[Streams] = set()
+        self._asked: dict[tuple[Channel, int], concurrent.futures.Future[int]] = {}
         self._last_sender: Channel | None = None
         self._shared_until = 0.0
         self.receiver = Receiver(_DECODER, self._receive, self._forget, poller=thread)
 
-    def _receive(self, channel: Channel, message: Run | Drop | Credit | Ping) -> None:
+    def _receive(self, channel: Channel, message: Run | Drop | Credit | Ping | Proceed) -> None:
         if isinstance(message, Run):
             self._accept(channel, message)
             return
@@ -40,6 +61,9 @@ class StatelessService:
             channel.send(Pong())
             return
         with self._lock:
+            if isinstance(message, Proceed):
+                self._asked.pop((channel, message.batch)).set_result(message.key)
+                return
             if isinstance(message, Drop) and (emptied := self._stage.drop(channel, message.batch, message.index)):
                 channel.send(Done(message.batch, [None] * len(emptied.run.requests), Timing()))
             for stream in list(self._streams):
@@ -73,6 +97,21 @@ class StatelessService:
             self._stage.forget(channel)
             for stream in list(self._streams):
                 stream.receive(channel, None)
+            for asked in [asked for asked in self._asked if asked[0] is channel]:
+                self._asked.pop(asked).set_result(0)
+
+    def _ask_to_call(self, members: Members) -> int:
+        """Returns the key of a batch that is about to call a sequence, or 0 if one of its routers refuses."""
+        batches, answers = dict.fromkeys(staged for staged, _ in members), []
+        with self._lock:
+            self._stage.joins = False  # No router could retry a joined batch whole.
+            for staged in batches:
+                if not staged.sender.is_open:
+                    return 0
+                answers.append(self._asked.setdefault((staged.sender, staged.run.batch), concurrent.futures.Future()))
+                staged.sender.send(Calling(staged.run.batch, [index for _, index in members if len(batches) == 1]))
+        self._thread.read_meanwhile()
+        return min(answer.result() for answer in answers)
 
     def _run_next(self) -> None:
         with self._lock:
@@ -95,11 +134,13 @@ class StatelessService:
                 else:
                     members.append((staged, index))
                     requests.append(request)
-        execution = StagedExecution(members, self._streams if self._runner.spec.decoupled and members else None)
+        execution = _StagedExecution(members, self._ask_to_call)
+        if self._runner.spec.decoupled and members:
+            execution.streams = Streams([Reader(s.sender, s.run.batch, index) for s, index in members], self._streams)
         outcome = self._runner.run(requests, execution) if members else Outcome([], False, 0, 0, 0)
         self._stage.running = []
-        if outcome.raised:
-            self._streams.discard(execution)
+        if outcome.raised and execution.streams:
+            self._streams.discard(execution.streams)
         for (staged, index), result in zip(members, outcome.results, strict=True):
             results[staged][index] = result
         rows = sum(map(self._runner.spec.rows_in, requests))
@@ -109,3 +150,36 @@ class StatelessService:
             )
             staged.sender.send(Done(staged.run.batch, own, timing, outcome.raised, began < self._shared_until))
             rows = 0
+
+
+class _StagedExecution(Execution):
+    """A running batch of stateless requests."""
+
+    streams: Streams | None = None
+    _as_parent: Request | None = None
+
+    def __init__(self, members: Members, ask_to_call: Callable[[Members], int]) -> None:
+        self._members = members
+        self._ask_to_call = ask_to_call
+        self._asking = threading.Lock()
+
+    def is_cancelled(self, index: int) -> bool:
+        staged, position = self._members[index]
+        return position in staged.dropped or bool(self.streams and index in self.streams.unread)
+
+    def emit(self, index: int, result: Result) -> None:
+        assert self.streams
+        if self.is_cancelled(index):
+            self.streams.unread.add(index)
+        self.streams.send(index, result)
+
+    def parent_of(self, call: Request, requests: Sequence[Request]) -> Request | None:
+        only = super().parent_of(call, requests)
+        if not call.sequence_id:
+            return only
+        with self._asking:
+            if self._as_parent is None:
+                self._as_parent = Request({}, request_id=self._ask_to_call(self._members), key_origin=KeyOrigin.MINTED)
+        if not self._as_parent.request_id:
+            raise Unavailable("the batch that makes this call has been given to another instance, or has no router")
+        return only if only and only.request_id else self._as_parent

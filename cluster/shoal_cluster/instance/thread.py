@@ -75,6 +75,10 @@ class ModelThread:
         faulthandler.register(signal.SIGALRM, chain=True)
         self._limit_s = seconds
 
+    def read_meanwhile(self) -> None:
+        """Has the loop read the sockets from now on, for a job that is about to wait for a message."""
+        self._loop.call_soon_threadsafe(self._start_reading_on_loop)
+
     def add_reader(self, fd: int, callback: Callable[[], object]) -> None:
         self._sockets.register(fd, selectors.EVENT_READ, callback)
 
@@ -102,7 +106,7 @@ class ModelThread:
         """Returns how long the job took."""
         self._running = self._started = self._started + 1
         if expect_slow and not self._loop_reads:
-            self._loop.call_soon_threadsafe(self._start_reading_on_loop)
+            self.read_meanwhile()
         if not self._checking:
             self._checking = True
             self._loop.call_soon_threadsafe(self._check, 0, 0)

@@ -4,6 +4,7 @@ import hashlib
 import posixpath
 import re
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 import msgspec
 
@@ -223,11 +224,30 @@ def _belongs(path: str, version_folder: str) -> bool:
     return path != "config.pbtxt" and not (folder == "configs" and path.endswith(".pbtxt"))
 
 
+def content_of(revision: Revision, folder: Path) -> str:
+    """Returns a digest that is the same wherever and whenever a model was stored. The journal's format includes it."""
+    config, digests = revision.parsed_config(), []
+    for key in [key for key in config.parameters if key.startswith("shoal.")]:
+        del config.parameters[key]
+    for file in revision.files:
+        if file.path != "config.pbtxt" and not file.path.startswith("configs/"):
+            with open(folder / file.path, "rb") as stream:
+                digests.append((file.path, hashlib.file_digest(stream, "sha256").digest()))
+    return _digest(_essence(config), revision.version, digests)
+
+
 def _identity(config: ModelConfig, version: int, location: str, files: list[File], settings: Settings) -> str:
+    completion = (settings.disable_auto_complete_config, settings.default_max_batch_size)
+    return _digest(_essence(config), version, location, files, completion)
+
+
+def _essence(config: ModelConfig) -> bytes:
     essence = ModelConfig()
     essence.CopyFrom(config)
     essence.ClearField("instance_group")
     essence.ClearField("version_policy")
-    completion = (settings.disable_auto_complete_config, settings.default_max_batch_size)
-    facts = (essence.SerializeToString(deterministic=True), version, location, files, completion)
+    return essence.SerializeToString(deterministic=True)
+
+
+def _digest(*facts: object) -> str:
     return hashlib.sha256(msgspec.msgpack.encode(facts)).hexdigest()[:16]

@@ -15,7 +15,9 @@ from shoal_cluster.core.reply import CallbackReply, Reply
 from shoal_cluster.core.request import Failure, Request, Response, Result
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.core.trace import Trace
-from shoal_cluster.routing.homes import Homes, Scope
+from shoal_cluster.routing.journaled import Journaled
+from shoal_cluster.routing.journaled_model import Admitted
+from shoal_cluster.routing.scope import Scope
 from shoal_cluster.routing.served_model import ServedModel
 from shoal_cluster.runtime.actors import CONTROLLER, find_actor
 from shoal_cluster.runtime.subscription import Subscription
@@ -32,7 +34,10 @@ _STOPPING = Failure(Code.UNAVAILABLE, "Server is stopping")
 class Gateway:
     """Serves the models of the latest routing table. It needs the controller only to hear of changes."""
 
-    def __init__(self, settings: Settings, role: str, find_controller: Callable[[], Any]) -> None:
+    def __init__(
+        self, settings: Settings, role: str, find_controller: Callable[[], Any], *, is_driver: bool = False
+    ) -> None:
+        """`is_driver` says that its clients end with this process."""
         self.settings = settings
         self.stopping = False
         self.sample: Sample | None = None
@@ -43,7 +48,8 @@ class Gateway:
         self._current: dict[str, dict[str, ServedModel]] = {}
         """The current revisions by model and version, highest version first."""
         self.subscription = Subscription(role, find_controller, self._apply, self._report)
-        self.homes = Homes(self.subscription.name, settings, partial(self.subscription.call, "need_stores"))
+        need_journal = partial(self.subscription.call, "need_journal")
+        self.journaled = Journaled(self.subscription.name, settings, self.statistics, need_journal, is_driver=is_driver)
 
     async def catch_up(self) -> None:
         """Returns when the routing table reflects every load that has returned."""
@@ -55,7 +61,7 @@ class Gateway:
         """Fails the unanswered requests, and stops every link, timer and task."""
         for served in self._revisions.values():
             served.close(_STOPPING)
-        self.homes.close()
+        self.journaled.close(_STOPPING)
         await self.subscription.close()
 
     def resolve(self, model: str, version: str = "") -> ServedModel:
@@ -78,13 +84,13 @@ class Gateway:
                 return served
         raise InvalidRequest(f"model {model!r} has no version with the label {label!r}")
 
-    def revision(self, revision: str) -> ServedModel | None:
-        return self._revisions.get(revision)
+    def with_content(self, model: str, content: str) -> ServedModel | None:
+        """Finds the revision that the journal knows by this name."""
+        matching = (s for s in self._revisions.values() if (s.info.model, s.info.content) == (model, content))
+        return max(matching, key=lambda served: served.info.current, default=None)
 
-    def submit(
-        self, served: ServedModel, request: Request, reply: Reply, deadline: float, scope: Scope, *, step: bool = False
-    ) -> None:
-        """Validates and queues a request. `step` says that an ensemble made it, and so that it is not sampled.
+    def submit(self, served: ServedModel, request: Request, reply: Reply, deadline: float, scope: Scope) -> None:
+        """Validates and queues a request.
 
         Raises ShoalError if the request is wrong. Otherwise `reply` gets the results, perhaps before this returns.
         """
@@ -92,14 +98,13 @@ class Gateway:
             batching = served.validator.validate(request)
         except InvalidRequest as error:
             served, batching = self._validate_on_retired(served, request, error)
-        export = self.sample(served.spec.name, request) if self.sample and not step else None
+        export = self.sample(served.spec.name, request) if self.sample and not scope.in_ensemble else None
         if trace := request.trace:
             trace.model, trace.version, trace.queued = served.spec.name, served.spec.version, time.time()
             reply.on_final = partial(_finish_trace, trace, export)
-        if served.spec.stateful:
-            self.homes.step(served, request, batching, reply, scope, deadline)
-        elif request.request_id or scope.session:
-            self.homes.run_once(served, request, batching, reply, scope, deadline)
+        if request.request_id or request.sequence_id:
+            retired = self._retired(served.spec.name) if request.sequence_id and not served.spec.stateful else ()
+            self.journaled.submit(Admitted(served, request, batching, reply, deadline, scope), retired)
         else:
             served.submit(request, batching, reply, deadline)
 
@@ -169,7 +174,7 @@ class Gateway:
             gone = self._revisions.pop(revision)
             gone.close(Failure(Code.UNAVAILABLE, f"model {gone.spec.name!r} was replaced or unloaded; try again"))
         apply_log_settings(table.live_settings.logs)
-        self.homes.update(table)
+        self.journaled.update(table)
         self._current = {}
         for revision, info in sorted(table.revisions.items(), key=lambda item: -item[1].version):
             if revision in self._revisions:
@@ -181,19 +186,20 @@ class Gateway:
                 self._current.setdefault(info.model, {})[str(info.version)] = self._revisions[revision]
 
     def _report(self) -> Report:
-        fallbacks = self.homes.fallbacks()
+        fallbacks: dict[str, str] = {}
         report = Report(statistics=self.statistics, about={"ray_fallbacks": fallbacks})
         for revision, served in self._revisions.items():
             fallbacks |= served.links.fallbacks()
-            if served.scheduler.unfinished or served.bytes_at_home:
+            if served.scheduler.unfinished:
                 report.in_use |= {revision, *served.busy_instances()}
                 report.queues[revision] = served.scheduler.depths
+        self.journaled.report(report)
         return report
 
 
-async def open_gateway(settings: Settings) -> Gateway:
+async def open_gateway(settings: Settings, *, is_driver: bool = False) -> Gateway:
     """Opens a gateway in a process that is not a router: a driver script, or an instance whose model calls others."""
-    gateway = Gateway(settings, "caller", partial(find_actor, settings.name, CONTROLLER))
+    gateway = Gateway(settings, "caller", partial(find_actor, settings.name, CONTROLLER), is_driver=is_driver)
     try:
         await gateway.catch_up()
     except BaseException:
@@ -224,7 +230,7 @@ class _Members:
 
     def submit_step(self, step: Step, request: Request, reply: Reply, deadline: float) -> None:
         served = self._gateway.resolve(step.model, step.version)
-        self._gateway.submit(served, request, reply, deadline, Scope(bool(step.version)), step=True)
+        self._gateway.submit(served, request, reply, deadline, Scope(bool(step.version), in_ensemble=True))
 
 
 def _finish_trace(trace: Trace, export: Export | None, result: Result) -> None:

@@ -9,7 +9,7 @@ from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, Request
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.routing.gateway import Gateway, open_gateway
-from shoal_cluster.routing.homes import Scope
+from shoal_cluster.routing.scope import Scope
 
 
 class ModelCaller:
@@ -31,7 +31,6 @@ class ModelCaller:
 
     async def _call(self, model: str, version: str, request: Request, reply: Reply, deadline: float) -> None:
         try:
-            request.check_types()
             async with self._opening:
                 gateway = self._gateway = self._gateway or await open_gateway(self._settings)
             responses = gateway.responses(gateway.resolve(model, version), request, deadline, Scope(bool(version)))

@@ -17,7 +17,7 @@ from shoal_cluster.runtime.ticker import Ticker
 from shoal_cluster.scheduling.dynamic_batcher import DynamicBatcher
 from shoal_cluster.scheduling.ensemble_run import Members
 from shoal_cluster.scheduling.ensemble_scheduler import EnsembleScheduler
-from shoal_cluster.scheduling.messages import Done, Message, Part, Pong, Started, Waiting
+from shoal_cluster.scheduling.messages import Calling, Done, Message, Part, Pong, Started, Waiting
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.queue import Phase
 from shoal_cluster.scheduling.routing_table import RevisionInfo
@@ -25,7 +25,7 @@ from shoal_cluster.scheduling.scheduler import PendingRequest, Scheduler
 from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.validation import BatchingInfo, RequestValidator
 
-_DECODER = msgspec.msgpack.Decoder(Done | Part | Started | Waiting | Pong)
+_DECODER = msgspec.msgpack.Decoder(Done | Part | Started | Waiting | Pong | Calling)
 _RUNNING = Phase.RUNNING
 
 
@@ -38,8 +38,6 @@ class ServedModel:
         self.spec = info.spec()
         self.validator = RequestValidator(self.spec)
         self.counts = counts
-        self.bytes_at_home = 0
-        """The size of this gateway's unanswered calls to the model's home."""
         self._members = members
         self._batcher = DynamicBatcher(
             info.model, BatchPolicy.of(self.spec), counts, settings.max_queue_bytes, settings.instance_wait_secs
@@ -56,7 +54,7 @@ class ServedModel:
         if self.spec.is_ensemble:
             return all(map(self._members.is_ready, steps_of(self.spec.config)))
         names = (name for name in self.info.instances if name not in self.info.draining)
-        if self.spec.stateful:  # Only its home has links to its instances.
+        if self.spec.stateful:  # Its sequence router has the links to its instances.
             return any(names)
         targets = self._batcher.targets
         return any(not (targets[name].silent if name in targets else self.links.links[name].failed) for name in names)

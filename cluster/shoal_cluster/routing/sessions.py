@@ -1,22 +1,24 @@
-"""Sessions and callables at a router. The model's home holds their records, and the router only caches them."""
+"""Sessions and callables at a router. Their records are in the journal."""
 
 import base64
 import hashlib
 import math
 import secrets
-from collections import OrderedDict
 from collections.abc import Sequence
+
+import msgspec
 
 from shoal_cluster.core.errors import Aborted, InvalidRequest, ModelError, NotFound, Unavailable
 from shoal_cluster.core.request import Request, RequestId, SequenceId
 from shoal_cluster.core.tensors import Tensor
 from shoal_cluster.routing.gateway import Gateway
-from shoal_cluster.routing.homes import Scope
+from shoal_cluster.routing.journaled_model import JournaledModel
+from shoal_cluster.routing.scope import Scope
 from shoal_cluster.routing.served_model import ServedModel
-from shoal_cluster.sequences import messages as m
-from shoal_cluster.sequences.messages import fingerprint_of, key_of
+from shoal_cluster.sequences import answers
+from shoal_cluster.sequences.journal import MAX_CALLABLES, Claim, End, Found, Holder, Keep, Lookup, Receipt, SetCallable
 
-_MAX_CACHED_BINDINGS = 50_000
+_decode_callable = msgspec.msgpack.Decoder(tuple[tuple[str, ...], tuple[str, ...]]).decode
 _SECRET_BYTES = 16
 _MAX_FETCHES = 1024
 
@@ -39,61 +41,89 @@ class SessionRouter:
 
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
-        self._bindings: OrderedDict[Scope, m.Binding] = OrderedDict()
 
     async def open(self, model: str, version: str = "") -> str:
-        served = self._gateway.resolve(model, version)
-        handle = new_handle(model)
-        await self._ask(m.OpenSession(served.revision), Scope(session=handle))
+        served, settings = self._gateway.resolve(model, version), self._gateway.settings
+        journal, handle = self._gateway.journaled[model], new_handle(model)
+        while not (info := self._gateway.journaled.table.journal):
+            await journal.ask(Lookup(b"", touch=False))  # It is answered once the journal has started.
+        holder = str(Holder(info.deployment, served.info.content, served.spec.version))
+        ttl_ms, limit = math.ceil(settings.session_idle_secs * 1e3), settings.max_sessions
+        if not await journal.ask(Claim(_scope(handle), 0, "", 0, True, "0.session", holder, ttl_ms, limit)):
+            raise Unavailable(f"the model has {limit} sessions; close some or raise --max-sessions")
         return handle
 
     async def close(self, session: str) -> None:
-        await self._ask(m.CloseSession(), Scope(session=session))
+        while True:  # A step may move the session on between the two operations.
+            journal, found = await self._find(session)
+            row = found.rows[0]
+            if await journal.ask(End(_scope(session), 0, row.token, row.position, "closed")):
+                journal.router.session_ended(session, row, "closed")
+                journal.ticker.wake()
+                return
 
     async def require(self, session: str) -> None:
-        await self._ask(m.Describe(), Scope(session=session))
+        await self._find(session)
 
     async def make_callable(
         self, session: str, feed: Sequence[str], fetch: Sequence[str], request_id: RequestId
     ) -> int:
-        served, _ = await self._resolve(Scope(session=session))
-        operation = m.MakeCallable(*_checked_names(served, feed, fetch))
-        scope = Scope(session=session, callable=secrets.randbits(62) + 1)
-        return (await self._ask(operation, scope, key_of(request_id, [session]), fingerprint_of(operation))).callable
+        journal, found = await self._find(session)
+        names = answers.encode(_checked_names(self._revision_of(session, found), feed, fetch))
+        handle = secrets.randbits(62) + 1
+        if request_id:
+            key, fingerprint = answers.key_of(request_id), answers.digest_of(names)
+            first = await journal.ask(Keep(_scope(session), key, fingerprint, "router", answers.encode(handle), 0))
+            if isinstance(first, Receipt):
+                if first.fingerprint != fingerprint or not first.answer:
+                    raise (answers.EVICTED if first.fingerprint == fingerprint else answers.OTHER_PAYLOAD).to_error()
+                handle = msgspec.msgpack.decode(first.answer, type=int)
+        if not await journal.ask(SetCallable(_scope(session), handle, names)):
+            await self._find(session)
+            raise Unavailable(f"the session has {MAX_CALLABLES} callables; release some")
+        return handle
 
     async def release_callable(self, session: str, handle: int) -> None:
-        await self._ask(m.ReleaseCallable(), Scope(session=session, callable=handle))
+        journal, _ = await self._find(session)
+        await journal.ask(SetCallable(_scope(session), handle, b""))
 
     async def run(self, session: str, handle: int, feeds: Sequence[Tensor], request_id: RequestId) -> list[Tensor]:
-        scope = Scope(session=session, callable=handle)
-        served, binding = await self._resolve(scope)
-        if len(feeds) != len(binding.feed):
-            raise InvalidRequest(
-                f"the callable takes {len(binding.feed)} feeds, {list(binding.feed)}, not {len(feeds)}"
-            )
-        request = Request(dict(zip(binding.feed, feeds, strict=True)), tuple(dict.fromkeys(binding.fetch)))
-        request.request_id = request_id
+        _, found = await self._find(session, handle)
+        if not found.callable:
+            raise InvalidRequest(f"this session has no callable {handle}; it was released, or belongs to another")
+        served, (feed, fetch) = self._revision_of(session, found), _decode_callable(found.callable)
+        if len(feeds) != len(feed):
+            raise InvalidRequest(f"the callable takes {len(feed)} feeds, {list(feed)}, not {len(feeds)}")
+        request = Request(dict(zip(feed, feeds, strict=True)), tuple(dict.fromkeys(fetch)))
+        request.request_id, request.session = request_id, _scope(session).hex()
         if served.spec.stateful:
             request.sequence_id = _sequence_id(served, session)
-        outputs = (await self._gateway.infer(served, request, math.inf, scope)).outputs
-        if missing := [name for name in binding.fetch if name not in outputs]:
+        outputs = (await self._gateway.infer(served, request, math.inf, Scope(False, session, handle))).outputs
+        if missing := [name for name in fetch if name not in outputs]:
             raise ModelError(f"model {served.spec.name!r} did not produce {missing}")
-        return [outputs[name] for name in binding.fetch]
+        return [outputs[name] for name in fetch]
 
-    async def _resolve(self, scope: Scope) -> tuple[ServedModel, m.Binding]:
-        binding = self._bindings.get(scope)
-        if binding is None or self._gateway.revision(binding.revision) is None:
-            binding = self._bindings[scope] = await self._ask(m.Describe(), scope)
-            if len(self._bindings) > _MAX_CACHED_BINDINGS:
-                self._bindings.popitem(last=False)
-        if (served := self._gateway.revision(binding.revision)) is None:
-            raise Unavailable("this router does not have the session's version of the model yet; try again")
-        return served, binding
-
-    async def _ask(self, operation: m.Operation, scope: Scope, key: bytes = b"", fingerprint: bytes = b"") -> m.Binding:
-        if not self._gateway.versions(model := owner_of(scope.session)):
+    async def _find(self, session: str, handle: int = 0) -> tuple[JournaledModel, Found]:
+        """Reads an open session, which starts its idle time again. Raises Aborted if there is none."""
+        if not self._gateway.versions(model := owner_of(session)):
             raise Aborted("the session is not found (the handle is not this server's, or its model was unloaded)")
-        return await self._gateway.homes.ask(model, operation, scope, key, fingerprint)
+        journal = self._gateway.journaled[model]
+        found: Found = await journal.ask(Lookup(_scope(session), callable=handle))
+        if reason := found.rows[0].reason if found.rows else "unknown":
+            raise answers.no_session(reason).to_error()
+        return journal, found
+
+    def _revision_of(self, session: str, found: Found) -> ServedModel:
+        model, holder = owner_of(session), Holder.parse(found.rows[0].holder)
+        if served := self._gateway.with_content(model, holder.revision):
+            return served
+        if (info := self._gateway.journaled.table.journal) and info.deployment == holder.deployment:
+            raise Unavailable("this router does not have the session's version of the model yet; try again")
+        raise answers.not_loaded(model, holder.version).to_error()
+
+
+def _scope(session: str) -> bytes:
+    return answers.scope_of(0, session)
 
 
 def _checked_names(served: ServedModel, feed: Sequence[str], fetch: Sequence[str]) -> tuple[tuple[str, ...], ...]:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import os
+import time
 import uuid
 from collections.abc import Callable
 from typing import Any
@@ -56,14 +57,15 @@ class Subscription:
         find_controller: Callable[[], Any],
         apply: Callable[[RoutingTable], None],
         report: Callable[[], Report],
+        name: str = "",
     ) -> None:
-        self.name = uuid.uuid4().hex
+        self.name = name or uuid.uuid4().hex
         self.about: dict[str, Any] = {"role": role, "node": ray.get_runtime_context().get_node_id(), "pid": os.getpid()}
         self._find_controller = find_controller
         self._controller: Any = None
         self._apply = apply
         self._report = report
-        self._numbers = itertools.count(1)
+        self._numbers = itertools.count(time.time_ns())  # They go on rising if a process restarts under its name.
         self.routing_table = RoutingTable()
         self._task = spawn(self._follow())
 

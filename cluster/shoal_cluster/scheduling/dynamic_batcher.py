@@ -1,11 +1,12 @@
 """The scheduler of stateless models, which sends batches to instances and retries those that fail.
 
 A request may be in two batches after an instance has stopped answering. The first result wins, so an instance that
-was only slow costs extra work but delays nothing.
+was only slow costs extra work but delays nothing. A batch that has called a sequence is retried only whole.
 """
 
 import itertools
 import math
+from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import cast
@@ -16,6 +17,7 @@ from shoal_cluster.scheduling import batching, targets
 from shoal_cluster.scheduling.batching import Candidate
 from shoal_cluster.scheduling.liveness import PING_AFTER_S, Liveness
 from shoal_cluster.scheduling.messages import (
+    Calling,
     Credit,
     Done,
     Drop,
@@ -31,13 +33,15 @@ from shoal_cluster.scheduling.messages import (
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.queue import Phase
 from shoal_cluster.scheduling.scheduler import Batch, PendingRequest, Scheduler
+from shoal_cluster.scheduling.sequence_calls import permit_calls
 from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.targets import Target, Targets
 
 MAX_CRASHES = 3
 _MAX_BURST_S = 0.001
 _PROBE_S_PER_INSTANCE = 0.0002
-_CUT_SHORT = Failure(Code.INTERNAL, "the instance died after it had begun to respond; send the request again")
+CUT_SHORT = Failure(Code.INTERNAL, "the instance died after it had begun to respond; send the request again")
+_CALL_REFUSED = Failure(Code.UNAVAILABLE, "the journal did not confirm that the request may call a sequence; try again")
 
 
 def crashed(model: str) -> Failure:
@@ -61,6 +65,8 @@ class DynamicBatcher(Scheduler):
         self._instance_wait_s = instance_wait_s
         self._batch_ids = itertools.count()
         self._lost_instance_at = -math.inf
+        self._whole: deque[Batch] = deque()
+        """The batches that wait to run again whole."""
         self._lone = False
         """Whether the latest batch was a single request, with nothing waiting behind it."""
         self._burst_ends = math.inf
@@ -80,16 +86,24 @@ class DynamicBatcher(Scheduler):
         self._lost_instance_at = now
         given_up = []
         for batch in reversed(self.targets.remove(name).work()):
-            for pending in reversed(batch.live()):
+            live, batch.recalled, batch.instance = batch.live(), True, ""
+            for pending in live:
                 pending.crashes += batch.started
-                pending.isolate()
-                if pending.crashes >= MAX_CRASHES or pending.streamed:
-                    pending.batch = None  # Failing one request may cancel the next, which must not look for a link.
+            hopeless = [pending for pending in live if pending.crashes >= MAX_CRASHES or pending.streamed]
+            if batch.whole and not hopeless:
+                self._whole.append(batch)
+                continue
+            for pending in reversed(live):
+                if batch.key or pending in hopeless:
                     given_up.append(pending)
                 else:
+                    pending.isolate()
                     self._requeue(pending)
         for pending in given_up:
-            self._fail(pending, _CUT_SHORT if pending.streamed else crashed(self._model), now)
+            failure = CUT_SHORT if pending.streamed else crashed(self._model)
+            if pending.had_effects:
+                failure = Failure.unknown(f"an instance of model {self._model!r} died after it had called a sequence")
+            self._fail(pending, failure, now)
 
     def receive(self, name: str, message: Message, now: float) -> None:
         target = self.targets[name]
@@ -103,6 +117,8 @@ class DynamicBatcher(Scheduler):
             self._complete(target, batch, message, now)
         elif isinstance(message, Part):
             self._relay(target, message, now)
+        elif isinstance(message, Calling):
+            permit_calls(target, message, partial(self._fail_batch, _CALL_REFUSED, now))
         elif isinstance(message, Started | Waiting):
             batch = target.batches[message.batch]
             batch.started = isinstance(message, Started)
@@ -130,6 +146,8 @@ class DynamicBatcher(Scheduler):
             self._place(head, now)
 
     def _dispatch(self, now: float) -> float:
+        if self._whole and (wake := self._dispatch_whole(now)):
+            return wake
         queue, wake = self._queue, math.inf
         while queue.rows:
             head = queue.most_urgent()
@@ -143,6 +161,30 @@ class DynamicBatcher(Scheduler):
             if retry_at is not None:
                 return min(wake, retry_at)
         return math.inf
+
+    def _dispatch_whole(self, now: float) -> float | None:
+        """Returns the time at which to try again, if a batch still waits for an instance."""
+        while self._whole:
+            live = self._whole[0].live()
+            if live and (usable := self.targets.shortlist(live[0].policies)):
+                self._send_again(self._whole.popleft(), targets.best(usable, now), now)
+            elif live and now < (limit := self._lost_instance_at + self._instance_wait_s):
+                return limit
+            else:
+                self._fail_batch(no_instance(self._model), now, self._whole.popleft())
+        return None
+
+    def _fail_batch(self, failure: Failure, now: float, batch: Batch) -> None:
+        for pending in batch.live():
+            self._withdraw(pending, failure, now)
+
+    def _send_again(self, batch: Batch, target: Target, now: float) -> None:
+        members = [pending for pending, _ in batch.whole] if batch.whole else batch.live()
+        for pending in members:
+            pending.expires = math.inf
+        again = Batch(members, sum(pending.rows for pending in members), batch.level, second_try=True)
+        again.key, again.whole = batch.key, batch.whole
+        self._send(again, target, now)
 
     def _place(self, head: PendingRequest, now: float) -> float | None:
         """Sends a batch or fails `head`. If it can do neither, it returns the time at which to try again."""
@@ -183,9 +225,10 @@ class DynamicBatcher(Scheduler):
             target.liveness.heard(now)
         phase = Phase.RUNNING if batch.started else Phase.HELD
         requests: list[Request | Failure] = []
-        for pending in batch.requests:
-            pending.batch, request = batch, pending.request
-            self._queue.move(pending, phase)
+        for pending, request in batch.whole or [(pending, pending.request) for pending in batch.requests]:
+            if pending.phase is not Phase.DONE:
+                pending.batch = batch
+                self._queue.move(pending, phase)
             if pending.deadline != math.inf:
                 request.deadline = pending.deadline - now
             if request.trace:
@@ -196,12 +239,15 @@ class DynamicBatcher(Scheduler):
         self.next_probe = min(self.next_probe, now + PING_AFTER_S)
         joinable = self._policy.max_rows and not (first.alone or first.policies or batch.second_try)
         layout = cast(Layout, first.layout) if joinable else None
-        target.send(Run(batch.id, requests, batch.rows, layout, batch.level, now - first.arrived, not batch.started))
+        waited_s = now - first.arrived
+        target.send(
+            Run(batch.id, requests, batch.rows, layout, batch.level, waited_s, not batch.started, bool(batch.key))
+        )
 
     def _complete(self, target: Target, batch: Batch, done: Done, now: float) -> None:
         target.shared = done.shared
         target.record_round_trip(now - batch.sent, now)
-        if done.raised and self._try_elsewhere(target, batch, now):
+        if batch.void or (done.raised and self._try_elsewhere(target, batch, now)):
             return
         answered, latencies_s, rows = [], [], 0
         for pending, result in zip(batch.requests, done.results, strict=True):
@@ -245,12 +291,10 @@ class DynamicBatcher(Scheduler):
         """Gives a batch that raised one more try on another instance, in case the first instance is at fault."""
         if batch.second_try or not (live := batch.live()) or any(pending.streamed for pending in live):
             return False
-        if not (others := [target for target in self.targets.shortlist(live[0].policies) if target is not failed]):
+        others = [target for target in self.targets.shortlist(live[0].policies) if target is not failed]
+        if not others or (batch.key and not batch.whole):
             return False
-        for pending in live:
-            pending.expires = math.inf
-        again = Batch(live, sum(pending.rows for pending in live), batch.level, second_try=True)
-        self._send(again, targets.best(others, now), now)
+        self._send_again(batch, targets.best(others, now), now)
         return True
 
     def _probe(self, now: float) -> None:
@@ -263,14 +307,19 @@ class DynamicBatcher(Scheduler):
                 target.silent = True
                 self.targets.regroup(target)
                 if self.targets.shortlist(None):
-                    for batch in reversed(target.batches.values()):
-                        for pending in reversed(batch.live()):
-                            if not pending.streamed:
-                                self._requeue(pending)
+                    self._recall(target)
             # If the ping is answered, the next one is due sooner than the end of this wait.
             self.next_probe = min(self.next_probe, target.liveness.next_check(now), now + PING_AFTER_S)
         # A probe checks every busy instance, so the more there are, the less often it may run.
         self.next_probe = max(self.next_probe, now + _PROBE_S_PER_INSTANCE * len(self.targets.busy))
+
+    def _recall(self, target: Target) -> None:
+        """Queues a silent instance's requests again. A batch that has called a sequence waits for the instance."""
+        for batch in reversed(target.batches.values()):
+            for pending in reversed(batch.live()):
+                if not (pending.streamed or batch.key):
+                    batch.recalled, target.recalled = True, max(target.recalled, batch.id)
+                    self._requeue(pending)
 
     def _requeue(self, pending: PendingRequest) -> None:
         if pending.phase is Phase.RUNNING:
@@ -279,10 +328,11 @@ class DynamicBatcher(Scheduler):
         self._queue.move(pending, Phase.QUEUED, front=True)
 
     def _dispatched(self) -> Iterable[PendingRequest]:
-        return (pending for target in self.targets.values() for batch in target.work() for pending in batch.live())
+        batches = itertools.chain(self._whole, *(target.work() for target in self.targets.values()))
+        return (pending for batch in batches for pending in batch.live())
 
     def _stop(self, pending: PendingRequest) -> None:
-        if (batch := pending.batch) is not None:
+        if (batch := pending.batch) is not None and batch.instance:
             self.targets[batch.instance].send(Drop(batch.id, batch.requests.index(pending)))
 
     def _retire(self, pending: PendingRequest) -> None:

@@ -12,10 +12,20 @@ from shoal_cluster.config.ensemble import Step, upstream_steps
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import ModelError, ShoalError
 from shoal_cluster.core.reply import Reply
-from shoal_cluster.core.request import Failure, Parameters, Request, Response, Result, derived_key
+from shoal_cluster.core.request import (
+    Failure,
+    KeyOrigin,
+    Parameters,
+    Request,
+    Response,
+    Result,
+    derive_key,
+    mint_request_id,
+)
 from shoal_cluster.core.tensors import Shape, Tensor, fits
 from shoal_cluster.core.trace import Trace
 from shoal_cluster.scheduling.ordering import ReorderBuffer, Reservation
+from shoal_cluster.scheduling.scheduler import NOT_RUN
 
 
 class Members(Protocol):
@@ -41,6 +51,10 @@ class EnsembleRun:
     emit: Callable[[Result], None]
     """Takes the ensemble's results. It is not called after the final one, or after `cancel`."""
     deadline: float = math.inf
+    stepped: Callable[[ModelSpec], None] = lambda member: None
+    """Hears of each member that has been sent a request with a correlation ID."""
+    effects: int = 0
+    """How many of its steps may have advanced a sequence."""
     ended: bool = False
     calls: dict[Reply, None] = field(default_factory=dict)
     """The replies of the steps that are running."""
@@ -73,6 +87,7 @@ class _StepReply(Reply):
     branch: "_Branch"
     step: Step
     decoupled: bool
+    has_effect: bool
 
     def write(self, result: Result) -> None:
         self.branch.receive(self, result)
@@ -124,6 +139,7 @@ class _Branch:
         if result.final:
             run.calls.pop(call, None)
         if isinstance(result, Failure):
+            run.effects -= call.has_effect and result.code in NOT_RUN
             run.fail(result)
             return
         if run.request.trace and result.trace and result.final:
@@ -151,12 +167,19 @@ class _Branch:
             self._template,
             inputs=_inputs_for(step, member, self._values),
             outputs=tuple(step.outputs),
-            request_id=derived_key(run.spec.name, run.request, *self._path, step.position),
+            request_id=0,
             trace=run.request.trace and Trace(),
             by_policy=_policy_inputs_for(step, member, run.request),
         )
-        run.calls[call := _StepReply(self, step, member.decoupled)] = None
+        if request.sequence_id and not run.request.request_id:
+            run.request.request_id, run.request.key_origin = mint_request_id(), KeyOrigin.MINTED
+        derive_key(request, run.spec.name, run.request, *self._path, step.position)
+        has_effect = bool(request.sequence_id) and (member.stateful or member.is_ensemble)
+        run.effects += has_effect
+        run.calls[call := _StepReply(self, step, member.decoupled, has_effect)] = None
         run.members.submit_step(step, request, call, run.deadline)
+        if request.sequence_id:
+            run.stepped(member)
 
     def _fork(self, values: dict[str, Tensor | None], source: Response) -> None:
         if source.outputs:

@@ -2,6 +2,7 @@
 
 It lets only so many requests into an ensemble at once. The others wait before the first step, where they are small
 and priority can still order them. Otherwise they would pile up as intermediate tensors before the slowest step.
+Requests with one correlation ID go through one at a time, because any member could reorder them.
 """
 
 import math
@@ -10,7 +11,7 @@ from functools import partial
 
 from shoal_cluster.config.ensemble import steps_of
 from shoal_cluster.config.spec import ModelSpec
-from shoal_cluster.core.request import Failure, Result
+from shoal_cluster.core.request import Failure, Result, SequenceId
 from shoal_cluster.scheduling.ensemble_run import EnsembleRun, Members
 from shoal_cluster.scheduling.messages import Timing
 from shoal_cluster.scheduling.policy import BatchPolicy
@@ -25,39 +26,74 @@ class EnsembleScheduler(Scheduler):
     """Starts one router's requests to an ensemble in order of priority, up to `max_inflight_requests` at a time."""
 
     def __init__(
-        self, spec: ModelSpec, members: Members, counts: Counts, max_bytes: int, on_finished: Callable[[], float]
+        self, spec: ModelSpec, members: Members, counts: Counts, max_bytes: int, on_progress: Callable[[], float]
     ) -> None:
-        """`on_finished` is called whenever a run ends. It must return the time, and see that `advance` is called."""
+        """`on_progress` is called whenever another run may start. It must return the time, and call `advance` soon."""
         super().__init__(BatchPolicy.of(spec), counts, max_bytes)
         self._spec = spec
         self._steps = steps_of(spec.config)
         self._members = members
-        self._on_finished = on_finished
+        self._on_progress = on_progress
         self._limit = spec.config.ensemble_scheduling.max_inflight_requests or DEFAULT_IN_FLIGHT
         self._runs: dict[PendingRequest, EnsembleRun] = {}
+        self._counted: set[PendingRequest] = set()
+        """The runs that count toward the limit."""
+        self._turns: dict[SequenceId, dict[PendingRequest, None]] = {}
+        """The requests of each correlation ID in order. Only the first may run."""
+
+    def _enqueue(self, pending: PendingRequest, now: float) -> None:
+        phase = Phase.QUEUED
+        if sequence_id := pending.request.sequence_id:
+            turns = self._turns.setdefault(sequence_id, {})
+            phase, turns[pending] = Phase.HELD if turns else phase, None
+        self._queue.put(pending, pending.request.timeout_us / 1e6, phase)
 
     def _dispatch(self, now: float) -> float:
-        while self._queue.rows and len(self._runs) < self._limit:
+        while self._queue.rows and len(self._counted) < self._limit:
             self._queue.move(pending := self._queue.most_urgent(), Phase.RUNNING)
-            run = self._runs[pending] = EnsembleRun(
-                self._spec, self._steps, self._members, pending.request, partial(self._relay, pending), pending.deadline
-            )
+            emit, stepped = partial(self._relay, pending), partial(self._stepped, pending)
+            run = EnsembleRun(self._spec, self._steps, self._members, pending.request, emit, pending.deadline, stepped)
+            self._runs[pending] = run
+            self._counted.add(pending)
             run.start()
         return math.inf
 
     def _dispatched(self) -> Iterable[PendingRequest]:
-        return self._runs
+        return [*(pending for turns in self._turns.values() for pending in reversed(turns)), *self._runs]
 
     def _stop(self, pending: PendingRequest) -> None:
+        self._counted.discard(pending)
         if run := self._runs.pop(pending, None):
+            pending.had_effects = run.effects > 0
             run.cancel()
+
+    def _retire(self, pending: PendingRequest) -> None:
+        self._end_turn(pending)
+        super()._retire(pending)
+
+    def _stepped(self, pending: PendingRequest, member: ModelSpec) -> None:
+        """A step may wait for a slot, or for the next step, so it must keep neither of them from the ensemble."""
+        if member.stateful or member.is_ensemble:
+            self._counted.discard(pending)
+            if member.decoupled:
+                self._end_turn(pending)
+            self._on_progress()
+
+    def _end_turn(self, pending: PendingRequest) -> None:
+        sequence_id = pending.request.sequence_id
+        if pending in (turns := self._turns.get(sequence_id, {})):
+            del turns[pending]
+            if not turns:
+                del self._turns[sequence_id]
+            elif (first := next(iter(turns))).phase is Phase.HELD:
+                self._queue.move(first, Phase.QUEUED)
 
     def _relay(self, pending: PendingRequest, result: Result) -> None:
         if not result.final:
             pending.reply.send(result)
             return
         self._stop(pending)
-        now = self._on_finished()
+        now = self._on_progress()
         if isinstance(result, Failure):
             self._fail(pending, result, now)
         else:

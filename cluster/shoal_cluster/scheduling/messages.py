@@ -32,6 +32,8 @@ class Run(Message, tag=10):
     waited_s: float
     staged: bool
     """Whether the router counts these requests as waiting until the instance sends `Started`."""
+    repeats_calls: bool = False
+    """Whether an earlier run has called a sequence, so that even its dropped requests must run."""
 
 
 class Drop(Message, tag=11):
@@ -98,6 +100,22 @@ class Done(Message, tag=18):
     raised: bool = False
     shared: bool = False
     """Whether other routers have been using the instance too."""
+
+
+class Calling(Message, tag=19):
+    """Asks a router whether the model may call a sequence from a batch, which then cannot be split or run afresh."""
+
+    batch: int
+    members: list[int]
+    """The indices of the requests that run. It is empty if they were joined to another batch."""
+
+
+class Proceed(Message, tag=24):
+    """Answers `Calling`."""
+
+    batch: int
+    key: int
+    """The batch's key, which is the same in each of its runs. It is 0 if the call must not be made."""
 
 
 _PAYLOAD_FIELD = 2  # In `Run`, `Part` and `Done`, the requests or results follow the tag and the batch's number.

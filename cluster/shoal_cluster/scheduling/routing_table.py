@@ -10,6 +10,9 @@ from shoal_cluster.core.live_settings import LiveSettings
 from shoal_cluster.scheduling.statistics import Statistics
 from shoal_protos.model_config_pb2 import ModelConfig
 
+JOURNAL = "journal"
+"""The name of the journal's actor, under which it also subscribes."""
+
 
 class RevisionInfo(msgspec.Struct, frozen=True):
     """One revision of a model, with the instances that serve it."""
@@ -19,7 +22,7 @@ class RevisionInfo(msgspec.Struct, frozen=True):
     config: bytes
     labels: Labels
     recoverable: bool
-    """Whether its sequences can move to another instance."""
+    """Whether its sequences can survive their instance."""
     current: bool
     """A revision that is not current takes no new work, and stays until no subscriber reports using it."""
     instances: dict[str, Address]
@@ -30,6 +33,11 @@ class RevisionInfo(msgspec.Struct, frozen=True):
     """The host policies of all its instances, including those that are not running right now."""
     signatures: bytes = b""
     version_labels: tuple[str, ...] = ()
+    stateful: bool = False
+    movable: bool = False
+    """Whether all the state of its sequences is visible, so that moving one is sure to work."""
+    content: str = ""
+    """The name by which the journal knows it."""
 
     def spec(self) -> ModelSpec:
         return ModelSpec(ModelConfig.FromString(self.config), self.version, self.labels, self.signatures)
@@ -44,6 +52,18 @@ class IndexEntry(msgspec.Struct, frozen=True):
     reason: str = ""
 
 
+class JournalInfo(msgspec.Struct, frozen=True):
+    """How to reach the journal: through its actor's address, or at a URL."""
+
+    deployment: str
+    """It tells this server apart from others that share the journal, and from its own earlier runs."""
+    namespace: str
+    address: Address | None
+    url: str = ""
+    username: str = ""
+    password: str = ""
+
+
 class RoutingTable(msgspec.Struct, frozen=True):
     """Everything that a router needs to know of the cluster."""
 
@@ -53,26 +73,26 @@ class RoutingTable(msgspec.Struct, frozen=True):
     index: list[IndexEntry] = []
     failed: list[str] = []
     """The models that are wanted but could not be loaded."""
-    stores: dict[str, Address] = {}
-    leaving_stores: frozenset[str] = frozenset()
+    journal: JournalInfo | None = None
     live_settings: LiveSettings = LiveSettings()
 
 
 class Report(msgspec.Struct):
-    """What a router, a store or a driver tells the controller about itself."""
+    """What a router, a driver or the journal tells the controller about itself."""
 
     serial: int = 0
     """The serial of the routing table that it uses."""
     in_use: set[str] = set()
-    """The revisions, instances and stores that it still needs."""
+    """The revisions and instances that it still needs."""
     statistics: Statistics = {}
     """Its counts since it started."""
     queues: dict[str, dict[int, int]] = {}
     """Its waiting requests, by revision and priority level."""
     sequences: dict[str, int] = {}
-    """Its open sequences, by revision."""
+    """The open sequences, by revision. Only the journal reports them."""
     about: dict[str, Any] = {}
     """Its entry in `shoal status`."""
+    journal: JournalInfo | None = None
 
 
 class SyncRequest(msgspec.Struct, frozen=True):

@@ -6,12 +6,13 @@ request that is DONE is ignored from then on.
 
 import abc
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from shoal_cluster.core.errors import Code
 from shoal_cluster.core.reply import Reply
-from shoal_cluster.core.request import Failure, Request, Result
+from shoal_cluster.core.request import Failure, KeyOrigin, Request, Result
 from shoal_cluster.scheduling.ordering import ReorderBuffer, Reservation
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.queue import MEMORY_FULL, Entry, Phase, RequestQueue
@@ -20,6 +21,9 @@ from shoal_cluster.scheduling.validation import BatchingInfo
 
 NOT_RUN = (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED)
 """The codes with which a scheduler refuses a request."""
+
+BeforeCall: TypeAlias = Callable[[bool, Callable[[bool], None]], None]
+"""Takes whether a request shares its batch, and a function to tell whether the batch may call a sequence."""
 
 _DONE = Phase.DONE
 _RELEASED = Request({})
@@ -36,6 +40,9 @@ class PendingRequest(Entry, kw_only=True):
     """How many instances have died while they ran it."""
     streamed: bool = False
     """Whether its sender has had a response, after which it must never run again."""
+    had_effects: bool = False
+    """Whether it may have advanced a sequence, after which no failure may say that it was not run."""
+    before_call: BeforeCall | None = None
     batch: "Batch | None" = None
     place: Reservation[tuple[Reply, Result]] | None = None
     """Its position among the replies, under `preserve_ordering`."""
@@ -57,6 +64,14 @@ class Batch:
     instance: str = ""
     sent: float = 0
     started: bool = False
+    key: int = 0
+    """It is set once the model may call a sequence. The keys of such calls derive from it."""
+    whole: list[tuple[PendingRequest, Request]] | None = None
+    """The requests with which such a batch must run again, if it can. They outlast their cancellation."""
+    recalled: bool = False
+    """Whether its requests were queued again, because its instance died or fell silent."""
+    void: bool = False
+    """Whether a call was refused, so that its results mean nothing."""
 
     def live(self) -> list[PendingRequest]:
         """Returns the requests that have neither finished nor moved to another batch."""
@@ -146,6 +161,8 @@ class Scheduler(abc.ABC):
         if pending.phase is Phase.DONE:
             return
         self._counts.record_failure(failure.code if failure else Code.CANCELLED, now - pending.arrived)
+        if failure and pending.had_effects:
+            failure = _after_effects(failure, pending.request)
         self._retire(pending)
         if pending.place and (failure is None or failure.code in NOT_RUN):
             self._order.settle(pending.place)  # A refusal that waited for its turn would miss its deadline.
@@ -165,3 +182,12 @@ class Scheduler(abc.ABC):
             self._order.settle(pending.place, (pending.reply, result))
         else:
             pending.reply.send(result)
+
+
+def _after_effects(failure: Failure, request: Request) -> Failure:
+    """Returns what to say of a request that fails after it may have advanced a sequence."""
+    if failure.code in NOT_RUN:
+        failure = Failure.unknown(failure.message)
+    if failure.maybe_applied and request.key_origin is KeyOrigin.MINTED and isinstance(request.request_id, int):
+        return Failure(Code.UNKNOWN, f"{failure.message}, which is {request.request_id}", maybe_applied=True)
+    return failure

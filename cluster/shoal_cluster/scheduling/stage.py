@@ -21,7 +21,7 @@ class Staged(Generic[Sender]):
     dropped: set[int] = field(default_factory=set)
 
     def wanted(self) -> list[int]:
-        return [index for index in range(len(self.run.requests)) if index not in self.dropped]
+        return [index for index in range(len(self.run.requests)) if index not in self.dropped or self.run.repeats_calls]
 
 
 class Stage(Generic[Sender]):
@@ -32,6 +32,8 @@ class Stage(Generic[Sender]):
         self._full_rows = policy.full_rows
         self._waiting: list[Staged[Sender]] = []
         self.running: list[Staged[Sender]] = []
+        self.joins = True
+        """Whether the batches of several routers may run as one."""
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -53,7 +55,7 @@ class Stage(Generic[Sender]):
         for staged in (*self._waiting, *self.running):
             if staged.sender is sender and staged.run.batch == batch:
                 staged.dropped.add(index)
-                if len(staged.dropped) == len(staged.run.requests) and staged in self._waiting:
+                if not staged.wanted() and staged in self._waiting:
                     self._waiting.remove(staged)
                     return staged
         return None
@@ -75,7 +77,7 @@ class Stage(Generic[Sender]):
         first, *others = self._waiting
         self.running, self._waiting, rows = [first], [], first.run.rows
         for staged in others:
-            alike = first.run.layout is not None and staged.run.layout == first.run.layout
+            alike = self.joins and first.run.layout is not None and staged.run.layout == first.run.layout
             if alike and rows + staged.run.rows <= self._full_rows:
                 self.running.append(staged)
                 rows += staged.run.rows

@@ -1,4 +1,4 @@
-"""Inference statistics. Each router and each store keeps its own, and the server's statistics are their sum."""
+"""Inference statistics. Each router keeps its own, and the server's statistics are their sum."""
 
 import bisect
 from collections.abc import Sequence

@@ -36,6 +36,8 @@ class Target:
     """Whether its link is waiting for a moment without work, in order to change channels."""
     shared: bool = False
     """Whether other routers have been sending it batches too."""
+    recalled: int = -1
+    """The ID of the latest batch that was taken back from it."""
     load: int = 0
     """0 if it is idle and local, 1 if it is idle, 2 if it has one batch, and 3 if it has more."""
     round_trip_s: float = 0

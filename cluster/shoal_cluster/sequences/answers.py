@@ -10,12 +10,21 @@ from typing import Any, cast
 import msgspec
 
 from shoal_cluster.core.errors import Code
-from shoal_cluster.core.request import ENCODING_ERRORS, Failure, Request, RequestId, Response, Result, SequenceId
+from shoal_cluster.core.request import (
+    ENCODING_ERRORS,
+    Failure,
+    KeyOrigin,
+    Request,
+    RequestId,
+    Response,
+    Result,
+    SequenceId,
+)
 from shoal_cluster.scheduling.messages import wrong_type
 from shoal_cluster.sequences.journal import Receipt
 
 CLIENT_KEY, DERIVED_KEY, ROUTER_KEY = b"c", b"d", b"r"
-"""The first byte of a key says whether the client chose it, or a pipeline or a router minted it.
+"""The first byte of a key says whether the client chose it, a pipeline derived it or a router minted it.
 
 A router uses one key for all its steps of a sequence, and numbers the steps in their fingerprints.
 """
@@ -77,8 +86,13 @@ def scope_of(sequence_id: SequenceId, session: str = "") -> bytes:
     return hashlib.sha256(session.encode()).digest() if session else encode(sequence_id)  # A handle is a secret.
 
 
-def key_of(request_id: RequestId, kind: bytes = CLIENT_KEY) -> bytes:
-    return kind + encode(request_id)
+def key_of(request_id: RequestId, origin: KeyOrigin = KeyOrigin.CLIENT) -> bytes:
+    return (DERIVED_KEY if origin else CLIENT_KEY) + encode(request_id)
+
+
+def note_key(key: bytes) -> bytes:
+    """Returns the key of the note which says that a request has called a sequence."""
+    return b"n" + key
 
 
 def digest_of(*payload: object) -> bytes:

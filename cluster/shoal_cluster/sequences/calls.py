@@ -26,6 +26,8 @@ class Call(Entry, kw_only=True):
     pin: int = 0
     """The version that the client named, or 0."""
     reply: Reply | None = None
+    repeatable: bool = False
+    """Whether its key is, or derives from, one that the client chose."""
     streamed_in: bool = False
     """Whether it came on a stream, so that later steps may be on their way."""
     otherwise: Callable[[], None] | None = None

@@ -130,14 +130,18 @@ class Executor:
         """Concludes a step that the model never saw."""
         pending.refused, pending.lost, pending.final = True, bool(pending.logged), encode_results([failure])
 
-    def conclude(self, pending: Pending, results: Sequence[Result], compute_s: float) -> None:
+    def conclude(
+        self, pending: Pending, results: Sequence[Result], compute_s: float, cut: Failure | None = None
+    ) -> None:
+        """`cut` is what a repeat gets if `results` are not all that the step would have given."""
         held, step = pending.held, pending.step
         held.log.compute_s += compute_s
         if pending.logged:
             pending.lost = not agree(pending.logged.witness, witness_of(results))
             return
-        pending.answer = encode_results(results)
-        pending.final = pending.answer if len(results) == 1 else encode_results(results[-1:])
+        pending.answer = encode_results([cut] if cut else results)
+        pending.final = pending.answer if len(results) == 1 and not cut else encode_results(results[-1:])
+        pending.replayable &= not cut
         if not step.end:
             logged = (lambda: Logged(step.request, step.layout, witness_of(results))) if pending.replayable else None
             save = partial(self._stepper.save, held.sequence_id, held.state)

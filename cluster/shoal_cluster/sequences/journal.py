@@ -180,7 +180,7 @@ class Population(Message, tag=50):
     """The result of a `Census`."""
 
     rows: dict[str, int]
-    keys: int
+    has_keys: bool
 
 
 Operation: TypeAlias = Lookup | Claim | Write | End | Keep | SetCallable | Census

@@ -20,18 +20,25 @@ def patience_s(settings: Settings) -> float:
     return min(settings.instance_wait_secs, settings.retry_window_secs / 2)
 
 
+def limits_of(settings: Settings) -> tuple[int, int]:
+    """Returns the `window_ms` and `max_bytes` of a batch."""
+    return math.ceil(settings.retry_window_secs * 1e3), settings.retry_bytes
+
+
 class JournalClient:
     """One model's operations on the journal, which are applied and answered in the order of the calls."""
 
     def __init__(self, model: str, settings: Settings) -> None:
         self._model = model
-        self._limits = (math.ceil(settings.retry_window_secs * 1e3), settings.retry_bytes)
+        self._limits = limits_of(settings)
         self._patience_s = patience_s(settings)
         self._numbers = itertools.count()
         self._operations: list[Operation] = []
         self._callbacks: list[Done] = []
         self._unanswered: dict[int, tuple[Batch, list[Done], float]] = {}
         self._send: Send | None = None
+        self.wake: Callable[[], None] = lambda: None
+        """Called when an operation waits for `advance`."""
         self.full = False
         """Whether the model had no room for another key at the latest answer."""
         self.trouble = ""
@@ -40,12 +47,14 @@ class JournalClient:
     def call(self, operation: Operation, done: Done = lambda result, now: None) -> None:
         self._operations.append(operation)
         self._callbacks.append(done)
+        self.wake()
 
     def connected(self, send: Send | None) -> None:
         """Takes a new connection, or None when the last one has broken."""
         self._send = send
-        for batch, _, _ in self._unanswered.values() if send else ():
-            send(batch)  # type: ignore[misc]
+        if send:
+            for batch, _, _ in self._unanswered.values():
+                send(batch)
 
     def receive(self, message: Results, now: float) -> None:
         if message.error:

@@ -11,7 +11,7 @@ from shoal_cluster.scheduling.scheduler import NOT_RUN, PendingRequest
 from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.timers import Timers
 from shoal_cluster.sequences import answers
-from shoal_cluster.sequences.journal import Keep, Receipt
+from shoal_cluster.sequences.journal import Found, Keep, Lookup, Receipt
 from shoal_cluster.sequences.journal_client import Done, JournalClient
 
 _LEASE_MS = 3000
@@ -20,6 +20,13 @@ _FIRST_POLL_S = 0.01
 _LONGEST_POLL_S = 0.25
 _RESPONSE_BYTES = 256  # This is roughly what a stored response costs beyond its tensors.
 _TOO_LONG = Failure(Code.INTERNAL, "the responses to a request with a request_id must fit --retry-bytes")
+_ALONE, _SHARED = b"alone", b"shared"
+
+
+def note_call(journal: JournalClient, scope: bytes, key: bytes, shared: bool, done: Callable[[bool], None]) -> None:
+    """Records that a request's batch calls a sequence. A repeat in another batch would derive other keys for that."""
+    note = Keep(scope, answers.note_key(key), b"", "router", _SHARED if shared else _ALONE, 0)
+    journal.call(note, lambda result, now: done(not isinstance(result, Failure)))
 
 
 class KeyedRequest:
@@ -30,13 +37,17 @@ class KeyedRequest:
         journal: JournalClient,
         timers: "Timers[KeyedRequest]",
         lease: Keep,
-        submit: Callable[[Reply], PendingRequest | None],
+        submit: Callable[[Reply, bool], PendingRequest | None],
         reply: Reply,
         counts: Counts,
         max_bytes: int,
         finished: "Callable[[KeyedRequest], object]",
+        may_call: bool,
     ) -> None:
-        """`timers` must call `on_timer`. `lease` has the key, the fingerprint and a holder that is unique."""
+        """`timers` must call `on_timer`. `lease` has the key, the fingerprint and a holder that is unique.
+
+        `submit` also takes whether the request must run alone. `may_call` says whether its model can call others.
+        """
         self._journal = journal
         self._timers = timers
         self._keep = partial(Keep, lease.scope, lease.key, lease.fingerprint, lease.holder)
@@ -49,17 +60,23 @@ class KeyedRequest:
         self._results: list[Result] = []
         self._run: Reply | None = None
         self._pending: PendingRequest | None = None
-        self._provisional = b""
+        self._scope = lease.scope
+        self._may_call = may_call
+        self._note = b""
         self._poll_s = _FIRST_POLL_S
         self._settled = False
+
+    def start(self) -> None:
+        if self._may_call:
+            self._journal.call(Lookup(self._scope, answers.note_key(self._identity[0]), touch=False), self._noted)
         self._ask(b"", _LEASE_MS, self._leased)
 
     def on_timer(self, now: float) -> None:
         if self._run:
             self._timers.set(self, now + _RENEW_S)
-            self._ask(self._provisional, _LEASE_MS, lambda *_: None)
+            self._ask(b"", _LEASE_MS, lambda *_: None)
         else:
-            self._ask(b"", _LEASE_MS, self._leased)
+            self.start()
 
     def cancel(self) -> None:
         """A request that has started is still settled, because the client's retry is about to ask for its answer."""
@@ -68,20 +85,27 @@ class KeyedRequest:
 
     def close(self, failure: Failure) -> None:
         if not self._settled:
-            self._settle(self._provisional, lambda *_: None)
+            self._settle(b"", lambda *_: None)
         self._finish([failure])
 
     def _ask(self, answer: bytes, lease_ms: int, done: Done) -> None:
         self._journal.call(self._keep(answer, lease_ms), done)
 
+    def _noted(self, found: Found | Failure, now: float) -> None:
+        if isinstance(found, Found) and found.receipt:
+            self._note = found.receipt.answer or _SHARED
+
     def _leased(self, result: Receipt | Failure | bool, now: float) -> None:
         if self._settled:
             return
-        if result is True:
+        if result is True and self._note == _SHARED:
+            self.close(answers.CALLED_FROM_BATCH)
+        elif result is True:
             self._timers.set(self, now + _RENEW_S)
             self._run = CallbackReply(self._ran)
-            if pending := self._submit(self._run):
-                self._pending, pending.before_shared_call = pending, self._store_provisionally
+            if pending := self._submit(self._run, self._note == _ALONE):
+                self._pending, pending.before_call = pending, self._before_call
+                pending.had_effects |= bool(self._note)
         elif not isinstance(result, Receipt):
             self._finish([result or answers.TOO_MANY_KEYS])
         elif result.fingerprint != self._identity[1]:
@@ -93,10 +117,11 @@ class KeyedRequest:
             self._counts.replays += 1
             self._stored(b"", result, now)
 
-    def _store_provisionally(self, done: Callable[[bool], None]) -> None:
-        """Makes "unknown" the answer until there is a real one. Another router would run it in another batch."""
-        self._provisional = answers.encode(answers.CALLED_FROM_BATCH)
-        self._ask(self._provisional, 0 if self._settled else _LEASE_MS, lambda result, now: done(result is True))
+    def _before_call(self, shared: bool, done: Callable[[bool], None]) -> None:
+        """The lease is checked after the note is written, so that whoever leases the key next is sure to see that."""
+        noted: list[bool] = []
+        note_call(self._journal, self._scope, self._identity[0], shared, noted.append)
+        self._ask(b"", _LEASE_MS, lambda result, now: done(result is True and all(noted)))
 
     def _ran(self, result: Result) -> None:
         if isinstance(result, Response) and not result.final:  # No response may leave before all of them are stored.

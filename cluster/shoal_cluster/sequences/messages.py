@@ -67,10 +67,10 @@ class Backlog(msgspec.Struct, array_like=True, frozen=True, gc=False):
 class Calls(Message, tag=21):
     """What a router has for an instance after one turn of its event loop."""
 
-    steps: list[Step] = []
-    withdrawn: list[int] = []
+    steps: list[Step] = msgspec.field(default_factory=list)
+    withdrawn: list[int] = msgspec.field(default_factory=list)
     """The tickets of steps that should be dropped, unless they have started."""
-    gone: list[tuple[str, str]] = []
+    gone: list[tuple[str, str]] = msgspec.field(default_factory=list)
     """The tokens of sequences that have ended or moved, each with the reason."""
     backlog: Backlog = Backlog()
     sent: float = 0

@@ -170,6 +170,8 @@ class SequenceOwner:
             write = self._blank_write(pending.held)
             if shared:
                 self._add_receipt(write, pending.step, encode(answers.CALLED_FROM_BATCH))
+            elif not pending.step.key.startswith(ROUTER_KEY):
+                write.key = answers.note_key(pending.step.key)
             pending.held.writes.append((write, partial(confirmed, pending)))
             self._consider(pending.held, now)
 
@@ -221,8 +223,7 @@ class SequenceOwner:
 
     def _accept(self, held: Held, step: Step, router: Router, now: float) -> None:
         level = self._policy.level_of(step.priority)
-        layout = step.token if step.alone else (step.unchecked, step.layout)
-        pending = Pending(1, layout, level, now, alone=step.alone, held=held, step=step, router=router)
+        pending = Pending(1, (step.unchecked, step.layout), level, now, held=held, step=step, router=router)
         held.steps.append(pending)
         self._waiting[router, step.ticket] = pending
         held.router, held.idle_confirmed = router, False
@@ -268,7 +269,9 @@ class SequenceOwner:
         elif not step.request:
             self._dismiss(pending, Outcome.REFUSED)
         elif not (held.started or step.start or held.is_session):
-            self._dismiss(pending, Outcome.REFUSED, encode(answers.no_sequence(self._spec.name, held.sequence_id, "unknown")))
+            self._dismiss(
+                pending, Outcome.REFUSED, encode(answers.no_sequence(self._spec.name, held.sequence_id, "unknown"))
+            )
         elif self._spec.decoupled and not pending.fenced:
             pending.fenced = True  # Its responses leave before it is committed, so they must not be a former owner's.
             held.writes.append((self._blank_write(held), lambda accepted, now: None))
@@ -276,6 +279,10 @@ class SequenceOwner:
             self._offer(held, pending)
 
     def _offer(self, held: Held, pending: Pending) -> None:
+        step = pending.step
+        # An earlier run may have called a sequence from a batch of one, and another batch would derive other keys.
+        if step.alone or step.again or (step.key and answers.note_key(step.key) in held.keys):
+            pending.alone, pending.layout = True, held.claim.token
         held.offered = pending
         self._ready.add(pending)
 

@@ -17,7 +17,7 @@ from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.queue import Phase, RequestQueue
 from shoal_cluster.scheduling.routing_table import RoutingTable
 from shoal_cluster.sequences import answers
-from shoal_cluster.sequences.answers import CLIENT_KEY, ROUTER_KEY
+from shoal_cluster.sequences.answers import ROUTER_KEY
 from shoal_cluster.sequences.calls import Call, SequenceQueue
 from shoal_cluster.sequences.journal import Claim, End, Found, Holder, Lookup, Row
 from shoal_cluster.sequences.journal_client import JournalClient, patience_s
@@ -126,7 +126,7 @@ class SequenceRouter:
         return min(wake, self._steps.next_timeout(), self._next_renewal, self._next_reconsider)
 
     def reconsider(self, now: float) -> None:
-        """Looks again at the queues that wait for an instance or a table, and moves sequences off draining instances."""
+        """Looks again at the queues that wait for an instance or a table, and empties draining instances."""
         self._next_reconsider = math.inf
         for pool in self.pools.values():
             for queue in list(itertools.takewhile(lambda q: q.level == RECOVERED, pool.backlog.in_order())):
@@ -239,7 +239,9 @@ class SequenceRouter:
             return False
         # A model that holds the GIL is silent too. The wait doubles with each move, so that a long step can finish.
         # It is much longer where a move needs a replay, which a model that is not deterministic would fail.
-        wait_s = (PING_TIMEOUT_S if movable else patience_s(self.settings)) * 2 ** max(call.moves - (call.target is None), 0)
+        wait_s = (PING_TIMEOUT_S if movable else patience_s(self.settings)) * 2 ** max(
+            call.moves - (call.target is None), 0
+        )
         leaving = (movable and target.is_draining) or (target.silent and target.liveness.is_silent(now, wait_s))
         return leaving and target.pool.least_loaded() is not None
 
@@ -258,8 +260,8 @@ class SequenceRouter:
     def _gap_after(self, call: Call, failure: Failure, certain: bool) -> str:
         step, followed = call.step, call.queue.calls[-1] is not call
         if call.queue.is_session or (certain and failure.code not in (Code.UNAVAILABLE, Code.CANCELLED)):
-            return "cancelled" if call.responses and not step.key.startswith(CLIENT_KEY) else ""
-        if step.key.startswith(CLIENT_KEY):  # It can be sent again, but the steps behind a START need a new sequence.
+            return "cancelled" if call.responses and not call.repeatable else ""
+        if call.repeatable:  # It can be sent again, but the steps behind a START need a new sequence.
             return "cancelled" if step.start and followed else ""
         if failure in (TIMED_OUT, CANCELLED) or (step.again and not certain):
             return "cancelled"
@@ -268,7 +270,7 @@ class SequenceRouter:
     def _stays(self, owner: Target, call: Call, now: float) -> bool:
         if not owner.is_up or call.queue.row.token == call.queue.disowned:
             return False
-        if call.step.start and call.pool and (owner.pool is not call.pool or owner.is_draining):
+        if call.step.start and call.pool and (owner.pool is not call.pool or owner.is_draining or call.otherwise):
             return False
         return not ((owner.silent or owner.pool.info.draining) and self.should_leave(owner, call, now))
 
@@ -337,7 +339,7 @@ class SequenceRouter:
 
     def _start(self, queue: SequenceQueue, call: Call, now: float) -> None:
         pool = call.pool
-        if queue.is_session or not call.step.start:
+        if queue.is_session or not call.step.start or call.otherwise:
             self._refuse(call, queue.row.reason, now)
         elif pool is None or pool not in self.pools.values() or (call.pin and not pool.info.current):
             self.fail(call, _RETIRED, now)
@@ -347,7 +349,7 @@ class SequenceRouter:
             self._seek_slot(queue, pool, call.level, now)
 
     def _refuse(self, call: Call, reason: str, now: float) -> None:
-        if call.otherwise and not call.step.again and reason != "lost":
+        if call.otherwise and not call.step.again and (call.step.start or reason != "lost"):
             self.finish(call)
             call.otherwise()
         elif call.queue.is_session:

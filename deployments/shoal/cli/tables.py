@@ -17,7 +17,7 @@ _PIPE_WIDTH = 10_000
 
 def show_models(status: Any) -> None:
     show(
-        ("MODEL", "VERSION", "STATE", "INSTANCES", "QUEUED", "SEQUENCES", "NOTE"),
+        ("MODEL", "VERSION", "STATE", "INSTANCES", "QUEUED", "SEQUENCES", "RECOVERIES", "NOTE"),
         (
             (
                 row["name"],
@@ -29,6 +29,7 @@ def show_models(status: Any) -> None:
                 ),
                 sum(row["queued"].values()),
                 row["sequences"],
+                row.get("recoveries", 0),
                 row["reason"],
             )
             for row in status["models"]
@@ -53,6 +54,9 @@ def show_status(status: Any) -> None:
             for p in processes
         ),
     )
+    if journal := status.get("journal"):
+        note = f"it {journal['error']}" if journal["error"] else f"it survives {journal['survives']}"
+        show(("JOURNAL", "MIB", "NOTE"), [(journal["location"], f"{journal['bytes'] / 2**20:.1f}", note)])
     show(
         ("NODE", "ADDRESS", "CPUS", "GPUS", "LABELS", "NOTE"),
         (

@@ -2,14 +2,15 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import functools
-import secrets
 import threading
-from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 from shoal.transports.tls import Tls
+from shoal_cluster.core.errors import OutcomeUnknown
 from shoal_cluster.core.request import Request, Response
 from shoal_cluster.core.tensors import Shape, Tensor
 from shoal_protos.serving_pb2 import ModelSpec
@@ -67,8 +68,15 @@ class Connection(Protocol):
     async def close(self) -> None: ...
 
 
-def mint_request_id() -> int:
-    return secrets.randbits(63) or 1
+@contextlib.contextmanager
+def naming_key(request_id: int | str) -> Iterator[None]:
+    """Adds the key to an unknown outcome, because the caller needs it for a repeat and may never have seen it."""
+    try:
+        yield
+    except OutcomeUnknown as error:
+        if request_id:
+            error.request_id, error.args = request_id, (f"{error}, which is {request_id!r}",)
+        raise
 
 
 def background_loop() -> asyncio.AbstractEventLoop:

@@ -8,17 +8,16 @@ from typing import Any
 
 from ray import cloudpickle
 
-from shoal.client.connection import mint_request_id
 from shoal.client.split_predict import Joiner
 from shoal.protocols.tf_serving.service import Service, scope_of
 from shoal_cluster.backends.tensorflow.prediction import Prediction
 from shoal_cluster.config import signatures
 from shoal_cluster.controller.client import ControllerClient, read_settings
 from shoal_cluster.core.errors import FailedPrecondition, NotFound, ShoalError
-from shoal_cluster.core.request import Request, Response
+from shoal_cluster.core.request import Request, Response, mint_request_id
 from shoal_cluster.core.tensors import Shape, Tensor
 from shoal_cluster.routing.gateway import Gateway, open_gateway
-from shoal_cluster.routing.homes import Scope
+from shoal_cluster.routing.scope import Scope
 from shoal_cluster.routing.sessions import SessionRouter
 from shoal_cluster.runtime import object_refs
 from shoal_cluster.runtime.actors import CONTROLLER, find_actor
@@ -120,6 +119,6 @@ class ClusterConnection:
                     raise NotFound(
                         f"no server named {self._name!r} runs on this Ray cluster; start one with shoal.serve"
                     )
-                gateway = await open_gateway(await read_settings(self._name, controller))
+                gateway = await open_gateway(await read_settings(self._name, controller), is_driver=True)
                 self._opened = gateway, SessionRouter(gateway)
             return self._opened

@@ -14,11 +14,12 @@ from google.protobuf.message import Message
 from google.protobuf.wrappers_pb2 import StringValue
 
 from shoal.client import split_predict
-from shoal.client.connection import Remote, mint_request_id
+from shoal.client.connection import Remote
 from shoal.protocols.kserve.grpc_codec import POLICY, set_parameters, values_of
+from shoal.transports.grpc_methods import ANSWERED
 from shoal_cluster.core import tensor_proto
 from shoal_cluster.core.errors import Code, ShoalError, Unsupported, error_for
-from shoal_cluster.core.request import Parameters, Request, Response
+from shoal_cluster.core.request import Failure, Parameters, Request, Response, mint_request_id
 from shoal_cluster.core.tensors import Shape, Tensor
 from shoal_cluster.core.trace import Trace
 from shoal_protos import kserve_pb2 as kserve
@@ -34,7 +35,8 @@ _FIRST_BACKOFF_S = 0.02
 _MAX_BACKOFF_S = 1
 _MAX_FETCH_BYTES = 2**31
 # A router that is shutting down cancels the calls that reach it in its last moment.
-_TRANSIENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+_TRANSIENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.UNKNOWN)
+_NEVER_SENT = ("failed to connect", "DNS resolution failed", "errors resolving")
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     ("grpc.initial_reconnect_backoff_ms", 200),
@@ -67,10 +69,13 @@ class RemoteConnection:
         release_inputs()
         idempotent = request.request_id or not request.sequence_id
         retry_for_s = min(self._retry_for_s, request.timeout_us / 1e6 or self._retry_for_s) if idempotent else 0
+        has_effect = bool(request.sequence_id)
         if model not in self._decoupled:
             try:
                 reply = await self._with_retries(
-                    lambda c: c.unary_unary(f"{_KSERVE}ModelInfer")(payload, metadata=self._metadata), retry_for_s
+                    lambda c: c.unary_unary(f"{_KSERVE}ModelInfer")(payload, metadata=self._metadata),
+                    retry_for_s,
+                    has_effect=has_effect,
                 )
                 yield _decode(kserve.InferResponse.FromString(reply))
                 return
@@ -88,14 +93,14 @@ class RemoteConnection:
                 stream.cancel()
                 raise
 
-        stream, reply = await self._with_retries(open_stream, retry_for_s)
+        stream, reply = await self._with_retries(open_stream, retry_for_s, has_effect=has_effect)
         try:
             while not (response := _decode(kserve.StreamResponse.FromString(reply).infer_response)).final:
                 yield response
                 reply = await stream.read()
             yield response
         except grpc.RpcError as failure:
-            raise _error(failure) from None
+            raise _error(failure, has_effect) from None
         finally:
             stream.cancel()
 
@@ -139,7 +144,8 @@ class RemoteConnection:
         request = tensorflow.RunCallableRequest(
             session_handle=session, handle=handle, feed=map(tensor_proto.encode, feeds), request_id=request_id
         )
-        reply = await self._call(f"{_MASTER}RunCallable", request, tensorflow.RunCallableResponse, request_id != 0)
+        path = f"{_MASTER}RunCallable"
+        reply = await self._call(path, request, tensorflow.RunCallableResponse, request_id != 0, has_effect=True)
         return [tensor_proto.decode("fetch", proto, _MAX_FETCH_BYTES) for proto in reply.fetch]
 
     async def release_callable(self, session: str, handle: int) -> None:
@@ -170,18 +176,28 @@ class RemoteConnection:
             return api.secure_channel(address, self._credentials, _OPTIONS)
         return api.insecure_channel(address, _OPTIONS)
 
-    async def _call(self, path: str, request: Message, reply: type[M], idempotent: bool = True) -> M:
+    async def _call(
+        self, path: str, request: Message, reply: type[M], idempotent: bool = True, *, has_effect: bool = False
+    ) -> M:
         payload = request.SerializeToString()
         return reply.FromString(
             await self._with_retries(
-                lambda c: c.unary_unary(path)(payload, metadata=self._metadata), self._retry_for_s * idempotent
+                lambda c: c.unary_unary(path)(payload, metadata=self._metadata),
+                self._retry_for_s * idempotent,
+                has_effect=has_effect,
             )
         )
 
     async def _with_retries(
-        self, call: Callable[[Any], Awaitable[T]], retry_for_s: float, api: ModuleType = grpc.aio
+        self,
+        call: Callable[[Any], Awaitable[T]],
+        retry_for_s: float,
+        api: ModuleType = grpc.aio,
+        *,
+        has_effect: bool = False,
     ) -> T:
-        began, routers = time.monotonic(), len(self._addresses)
+        """`has_effect` says that the call may advance a sequence, so that a lost answer leaves its outcome unknown."""
+        began, routers, doubt = time.monotonic(), len(self._addresses), None
         for attempt in itertools.count():
             current = self._current
             if (current, api) not in self._channels:
@@ -189,13 +205,14 @@ class RemoteConnection:
             try:
                 return await call(self._channels[current, api])
             except grpc.RpcError as failure:
-                error, transient = _error(failure), failure.code() in _TRANSIENT
+                error, transient = _error(failure, has_effect), failure.code() in _TRANSIENT
+            doubt = error if error.code is Code.UNKNOWN else doubt
             if transient:
                 self._current = (current + 1) % routers
             if not transient or time.monotonic() >= began + retry_for_s:
                 break
             await asyncio.sleep(min(_FIRST_BACKOFF_S * 2 ** min(attempt // routers, 10), _MAX_BACKOFF_S))
-        raise error
+        raise doubt if doubt and transient else error  # A later refusal says nothing of an earlier attempt.
 
 
 def _encode(model: str, version: str, request: Request) -> bytes:
@@ -231,5 +248,9 @@ def _decode(message: kserve.InferResponse) -> Response:
     return Response(outputs, parameters, int(message.model_version), trace, final)
 
 
-def _error(failure: grpc.RpcError) -> ShoalError:
-    return error_for(Code(failure.code().value[0]), failure.details())
+def _error(failure: grpc.RpcError, has_effect: bool) -> ShoalError:
+    code, details = Code(failure.code().value[0]), failure.details()
+    is_lost = failure.code() in _TRANSIENT and ANSWERED[0] not in list(failure.trailing_metadata() or ())
+    if has_effect and is_lost and not details.startswith(_NEVER_SENT):
+        return Failure.unknown(f"the router did not answer ({details})").to_error()
+    return error_for(code, details)

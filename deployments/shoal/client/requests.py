@@ -10,12 +10,13 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, TypedDict
 
-from shoal.client.connection import Connection, mint_request_id
+from shoal.client.connection import Connection, naming_key
 from shoal.client.inputs import Input
 from shoal.client.responses import Allocator, Future, Response, ResponseFuture, make_response
 from shoal.protocols.parameters import apply_parameters, text
 from shoal_cluster.core import request as core
 from shoal_cluster.core.errors import InvalidRequest
+from shoal_cluster.core.request import mint_request_id
 from shoal_cluster.core.tensors import Tensor
 from shoal_cluster.core.trace import Trace
 
@@ -153,9 +154,10 @@ class Request:
             async with contextlib.aclosing(
                 self._connection.responses(self.model, version, request, release)
             ) as responses:
-                async for response in responses:
-                    yield make_response(self.model, self.id, response, self.allocator)
-                    response.acknowledge()
+                with naming_key(request.request_id):
+                    async for response in responses:
+                        yield make_response(self.model, self.id, response, self.allocator)
+                        response.acknowledge()
 
     def _validated(self) -> core.Request:
         """Returns the server's form of this request without its inputs, checked as a router would check it."""

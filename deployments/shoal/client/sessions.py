@@ -7,8 +7,9 @@ from typing import Self
 
 import numpy.typing as npt
 
-from shoal.client.connection import Connection, mint_request_id, start, wait
+from shoal.client.connection import Connection, naming_key, start, wait
 from shoal_cluster.core.errors import Aborted, DeadlineExceeded
+from shoal_cluster.core.request import mint_request_id
 from shoal_cluster.core.tensors import Array, to_tensor
 
 
@@ -38,7 +39,8 @@ class Callable:
         key = mint_request_id() if request_id is None else request_id
         try:
             async with asyncio.timeout(timeout_s or None):
-                fetched = await self._connection.run_callable(self._session, self.handle, tensors, key)
+                with naming_key(key):
+                    fetched = await self._connection.run_callable(self._session, self.handle, tensors, key)
         except TimeoutError:
             raise DeadlineExceeded(
                 f"no answer in {timeout_s} s; to learn the outcome, repeat it with request_id={key}"

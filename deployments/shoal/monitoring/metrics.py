@@ -43,7 +43,7 @@ def render(metrics: EndpointMetrics) -> str:
                 queued = on_node.queued.get((model, version)) or {0: 0}
                 _as_triton(page, labels, counts, sum(queued.values()))
                 _as_shoal(page, labels, counts)
-                if metrics.controller_up:  # Only the stores know this figure.
+                if metrics.controller_up:  # Only the journal knows this figure.
                     sequences = on_node.sequences.get((model, version), 0)
                     page.gauge("shoal_open_sequences", "Open sequences", labels, sequences)
                 for level, depth in sorted(queued.items()):
@@ -57,6 +57,11 @@ def render(metrics: EndpointMetrics) -> str:
         page.gauge("shoal_ready_instances", "Instances that take requests", {"model": model, "version": version}, count)
     for model, restarts in metrics.restarts.items():
         page.counter("shoal_instance_restarts_total", "Instances replaced after a fault", {"model": model}, restarts)
+    if journal := metrics.journal:
+        page.gauge("shoal_journal_up", "Whether the journal can be used", {}, int(not journal["error"]))
+        page.gauge(
+            "shoal_journal_bytes", "The size of the journal's files, or its server's memory", {}, journal["bytes"]
+        )
     if metrics.nodes:
         describe_machine(page)
     return page.text()
@@ -91,7 +96,5 @@ def _as_shoal(page: Exposition, labels: dict[str, object], counts: Counts) -> No
     all_rows = sum(rows * batches.count for rows, batches in counts.batches.items())
     page.histogram("shoal_batch_size", "Rows in a batch", labels, _BATCH_EDGES, sizes, all_rows)
     page.counter("shoal_replayed_retries_total", "Repeats that were given the first reply", labels, counts.replays)
-    page.counter(
-        "shoal_failovers_total", "Times that another store took over the model's home", labels, counts.failovers
-    )
+    page.counter("shoal_failovers_total", "Sequences recovered after their instance was lost", labels, counts.failovers)
     page.counter("shoal_moved_sequences_total", "Sequences moved to another instance", labels, counts.moves)

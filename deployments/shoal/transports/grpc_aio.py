@@ -10,6 +10,7 @@ from typing import Any
 import grpc
 
 from shoal.transports.grpc_methods import (
+    ANSWERED,
     CallGuard,
     Methods,
     SendBacklog,
@@ -104,7 +105,7 @@ class _Call:
             yield payload
         self.on_cancel = None
         if self._status:
-            await self._context.abort(_STATUSES[self._status[0]], self._status[1])
+            await self._context.abort(_STATUSES[self._status[0]], self._status[1], ANSWERED)
 
     def cancel_if_unfinished(self) -> None:
         if self.on_cancel:

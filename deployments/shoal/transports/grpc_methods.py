@@ -19,6 +19,9 @@ _MAX_UNSENT_BYTES = 4 * 2**20
 _MESSAGE_OVERHEAD_BYTES = 256  # This estimates the memory that a queued message takes beyond its payload.
 _NEVER_MS = 2**31 - 1
 
+ANSWERED = (("shoal-answered", "1"),)
+"""Trailing metadata by which a client tells a refusal from a broken connection, since both are UNAVAILABLE."""
+
 
 class Call(Protocol):
     """One gRPC call, as its handler sees it.

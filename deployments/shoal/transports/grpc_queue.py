@@ -17,6 +17,7 @@ from typing import Any
 from grpc._cython import cygrpc
 
 from shoal.transports.grpc_methods import (
+    ANSWERED,
     CallGuard,
     Methods,
     SendBacklog,
@@ -224,7 +225,7 @@ class _Call:
         if self._ended:
             return
         self._leave()
-        operations = [cygrpc.SendStatusFromServerOperation(None, status, details, 0)]
+        operations = [cygrpc.SendStatusFromServerOperation(ANSWERED if status else None, status, details, 0)]
         if not headers_sent:
             operations.append(cygrpc.SendInitialMetadataOperation(None, 0))
         if payload is not None:

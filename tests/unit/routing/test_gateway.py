@@ -12,7 +12,7 @@ from shoal_cluster.core.errors import Code
 from shoal_cluster.core.reply import CallbackReply
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.routing.gateway import Gateway
-from shoal_cluster.routing.homes import Scope
+from shoal_cluster.routing.scope import Scope
 from shoal_cluster.runtime import ray_internals
 from shoal_cluster.scheduling.routing_table import RevisionInfo, RoutingTable
 from tests.support.models import XY

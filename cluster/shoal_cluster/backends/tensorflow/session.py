@@ -12,7 +12,7 @@ from shoal_cluster.backends.tensorflow.graph import Graph, Subgraph, to_tensor, 
 from shoal_cluster.core import tensor_proto
 from shoal_cluster.core.errors import Aborted, InvalidRequest, NotFound, TooLarge
 from shoal_cluster.core.tensors import Array
-from shoal_cluster.sequences.sessions import MAX_CALLABLES
+from shoal_cluster.sequences.journal import MAX_CALLABLES
 from shoal_protos import tensorflow_pb2 as pb
 
 

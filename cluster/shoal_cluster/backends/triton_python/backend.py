@@ -65,7 +65,7 @@ class TritonPythonBackend(Backend):
 
     def run(self, requests: Sequence[Request], execution: Execution) -> Sequence[Result | None]:
         calls = [InferenceRequest.received(r, self._outputs, execution, index) for index, r in enumerate(requests)]
-        parent_batch.set(ParentBatch(self.context.name, requests))
+        parent_batch.set(ParentBatch(self.context.name, requests, execution))
         if self._decoupled:
             self._start_streams(calls)
             return [None] * len(calls)

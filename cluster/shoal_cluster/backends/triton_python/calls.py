@@ -2,11 +2,11 @@
 
 import asyncio
 import contextvars
-import itertools
 import json
 import math
 import queue
 import threading
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
@@ -20,9 +20,9 @@ from shoal_cluster.backends.triton_python.messages import (
     checked_parameters,
 )
 from shoal_cluster.core import tensors
-from shoal_cluster.core.errors import Code
+from shoal_cluster.core.errors import Code, ShoalError
 from shoal_cluster.core.reply import CallbackReply, Reply
-from shoal_cluster.core.request import Failure, Parameters, Request, Response, Result, SequenceId, derived_key
+from shoal_cluster.core.request import Failure, KeyOrigin, Parameters, Request, Response, Result, SequenceId, derive_key
 from shoal_cluster.core.trace import Trace
 
 _FINAL = 1
@@ -47,10 +47,19 @@ caller: Caller | None = None
 class ParentBatch:
     """The batch that a model is executing while it calls other models."""
 
-    def __init__(self, model: str, requests: Sequence[Request]) -> None:
+    def __init__(self, model: str, requests: Sequence[Request], execution: Execution) -> None:
         self._model = model
         self.requests = requests
-        self._positions = itertools.count()
+        self._execution = execution
+        self._calls: Counter[tuple[int, str, SequenceId]] = Counter()
+
+    def give_key(self, target: str, child: Request) -> None:
+        """Raises Unavailable if the call must not be made."""
+        parent = self._execution.parent_of(child, self.requests)
+        # No client repeats a minted key, so only a call to a sequence needs one.
+        if parent and (child.sequence_id or parent.key_origin is not KeyOrigin.MINTED):
+            self._calls[kind := (id(parent), target, child.sequence_id)] += 1
+            derive_key(child, self._model, parent, target, child.sequence_id, self._calls[kind])
 
     def propagate_to(self, child: Request) -> float:
         """Gives the child the batch's most urgent priority and longest timeout, and returns the latest deadline."""
@@ -60,8 +69,6 @@ class ParentBatch:
             child.timeout_us = child.timeout_us or max(request.timeout_us for request in requests)
         if any(request.trace for request in requests):
             child.trace = Trace()
-        if len(requests) == 1:  # In a shared batch, a call cannot be attributed to one request.
-            child.request_id = derived_key(self._model, requests[0], next(self._positions))
         return max(request.deadline or math.inf for request in requests)
 
     def add_child_trace(self, trace: Trace) -> None:
@@ -119,8 +126,15 @@ class Responses:
         deadline = self._parent.propagate_to(request) if self._parent else math.inf
         self._results: queue.SimpleQueue[Result] = queue.SimpleQueue()
         self._reply = CallbackReply(self._results.put)
-        caller.submit(model, version, request, self._reply, deadline)
         self.ended = False
+        try:
+            request.check_types()
+            if self._parent:
+                self._parent.give_key(model, request)
+        except ShoalError as error:
+            self._reply.send(Failure.of(error))
+        else:
+            caller.submit(model, version, request, self._reply, deadline)
 
     def __iter__(self) -> Iterator[InferenceResponse]:
         return self

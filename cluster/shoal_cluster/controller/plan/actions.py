@@ -21,8 +21,7 @@ class Verb(enum.Enum):
     REPLACE = "replacing"
     DRAIN = "draining"
     STOP_INSTANCE = "stopping"
-    START_STORE = "starting a store on"
-    STOP_STORE = "stopping a store on"
+    START_JOURNAL = "opening"
 
 
 _LEVELS = {
@@ -30,8 +29,7 @@ _LEVELS = {
     Verb.WAIT_FOR_NODE: logging.WARNING,
     Verb.REPLACE: logging.WARNING,
     Verb.STOP_INSTANCE: logging.DEBUG,
-    Verb.START_STORE: logging.DEBUG,
-    Verb.STOP_STORE: logging.DEBUG,
+    Verb.START_JOURNAL: logging.DEBUG,
 }
 
 

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import msgspec
 
 from shoal_cluster.controller.plan.state import ClusterState, Phase
+from shoal_cluster.controller.plan.views import journal_status
 from shoal_cluster.scheduling.routing_table import Report, RoutingTable
 from shoal_cluster.scheduling.statistics import Counts, Statistics, add_statistics
 
@@ -30,6 +31,7 @@ class EndpointMetrics(msgspec.Struct):
     load_s: dict[Version, float] = {}
     restarts: dict[str, int] = {}
     controller_up: bool = True
+    journal: dict[str, Any] | None = None
 
 
 def endpoint_metrics(
@@ -49,6 +51,7 @@ def endpoint_metrics(
     if (node, address) == min(endpoints):
         reporting = {"", *(endpoint[0] for endpoint in endpoints)}
         metrics.nodes |= {other: counts for other, counts in by_node.items() if other not in reporting}
+        metrics.journal = journal_status(state, reports)
         ready = Counter(i.spec.revision for i in state.instances.values() if i.phase is Phase.READY)
         for revision in serving:
             metrics.ready_instances[revision.model, revision.version] = ready[revision.id]

@@ -24,7 +24,7 @@ class ModelPlanner:
         state = self._state
         ensembles = [version.revision for version in load.versions if version.composing_models]
         state.loaded |= {revision.id: complete_ensemble(revision, state) for revision in ensembles}
-        state.needs_stores |= any(version.stateful for version in load.versions)
+        state.needs_journal |= any(version.stateful for version in load.versions)
         model = state.models.setdefault(name, ModelRecord())
         model.load, model.implicit = load, implicit
 

@@ -6,7 +6,7 @@ import msgspec
 
 from shoal_cluster.config.options import ModelOptions
 from shoal_cluster.controller.plan import views
-from shoal_cluster.controller.plan.actions import Action
+from shoal_cluster.controller.plan.actions import Action, Verb
 from shoal_cluster.controller.plan.autoscale import Autoscaler
 from shoal_cluster.controller.plan.instance_groups import expand
 from shoal_cluster.controller.plan.instances import InstancePlanner
@@ -14,14 +14,14 @@ from shoal_cluster.controller.plan.models import ModelPlanner
 from shoal_cluster.controller.plan.placement import Node
 from shoal_cluster.controller.plan.reconcile import ready_specs
 from shoal_cluster.controller.plan.state import ClusterState, Load, ModelVersion
-from shoal_cluster.controller.plan.stores import StorePlanner
 from shoal_cluster.controller.plan.subscribers import Subscribers
 from shoal_cluster.core.live_settings import LiveSettings
 from shoal_cluster.core.settings import Settings
-from shoal_cluster.scheduling.routing_table import RoutingTable
+from shoal_cluster.scheduling.routing_table import JOURNAL, RoutingTable
 from shoal_cluster.scheduling.statistics import Counts
 
 _STALE_SAMPLE_S = 5
+_JOURNAL_START_S = 10
 
 
 class Planner:
@@ -34,13 +34,12 @@ class Planner:
         self.subscribers = Subscribers(state, now)
         self.models = ModelPlanner(state, self._actions.append)
         self.instances = InstancePlanner(state, self._actions.append)
-        self.stores = StorePlanner(state, self.subscribers, self._actions.append)
         self.routing_table: RoutingTable | None = None
         """The table of the last step. It stays the same object for as long as nothing in it changes."""
         self.settled = False
         """Whether the last step left nothing that depends on time, so that only an event calls for another."""
         self._autoscalers: dict[str, Autoscaler] = {}
-        self._planned_at = now
+        self._planned_at = self._journal_due = now
 
     def begin_load(self, name: str, load: Load, *, implicit: bool = False) -> None:
         """Raises ConfigError for an ensemble that does not fit the models of its steps."""
@@ -50,6 +49,9 @@ class Planner:
     def set_live_settings(self, live_settings: LiveSettings) -> None:
         self.state.live_settings = live_settings
 
+    def need_journal(self) -> None:
+        self.state.needs_journal = True
+
     def plan(self, nodes: Sequence[Node], now: float) -> list[Action]:
         """Returns the decisions made since the last call. Save the state before acting on them or publishing."""
         self.subscribers.merge_departed([node.id for node in nodes])
@@ -58,21 +60,33 @@ class Planner:
         scaling = self._autoscale(nodes, now)
         retired = self.models.release_retired(self.subscribers.released)
         self.instances.reconcile(self.subscribers.released, retired, now)
-        self.stores.review(nodes, now)
+        waits_for_journal = self._review_journal(now)
         self._update_routing_table()
-        self.settled = self.instances.settled and self.stores.settled and not scaling and not self.state.retired
+        self.settled = self.instances.settled and not (waits_for_journal or scaling or self.state.retired)
         self._planned_at = now
         actions = self._actions.copy()
         self._actions.clear()
         return actions
+
+    def _review_journal(self, now: float) -> bool:
+        """Returns whether the journal is wanted but does not report. Starting it again does no harm if it runs."""
+        state, awaited = self.state, self.subscribers.awaited
+        for name in list(awaited):
+            if name not in state.retired and name not in state.instances:
+                del awaited[name]
+        missing = (state.needs_journal or bool(self.settings.journal)) and not self.subscribers.has_journal()
+        if missing and now >= self._journal_due:
+            self._journal_due = now + _JOURNAL_START_S
+            self._actions.append(Action(Verb.START_JOURNAL, JOURNAL, "the journal", "it is needed"))
+        return missing
 
     def _failure_of(self, version: ModelVersion) -> str:
         return next(filter(None, map(self.instances.failures.get, version.instances)), "")
 
     def _is_ready(self, version: ModelVersion) -> bool:
         own = (i for i in self.state.instances.values() if i.spec.revision == version.revision.id)
-        has_stores = len(self.stores.addresses) >= 2 or not version.stateful
-        return has_stores and ready_specs(own).issuperset(version.instances)
+        has_journal = self.state.journal is not None or not version.stateful
+        return has_journal and ready_specs(own).issuperset(version.instances)
 
     def _autoscale(self, nodes: Sequence[Node], now: float) -> bool:
         """Returns whether an instance count may change without any further report."""
@@ -104,15 +118,14 @@ class Planner:
             revisions=views.routable_revisions(state),
             index=views.index(state, self.instances.failures),
             failed=[name for name, model in state.models.items() if model.error and not model.serving],
-            stores=self.stores.addresses,
-            leaving_stores=self.stores.leaving,
+            journal=state.journal,
             live_settings=state.live_settings,
         )
         # A serial that a drain waits to see acknowledged must be published, even if nothing else differs.
         awaited = state.serial in (
             *(retired.serial for retired in state.retired.values()),
             *(instance.drain_serial for instance in state.instances.values()),
-            *(store.leave_serial for store in state.stores.values()),
+            *self.subscribers.awaited.values(),
         )
         if awaited or not previous or msgspec.structs.replace(previous, serial=state.serial) != table:
             self.routing_table = table

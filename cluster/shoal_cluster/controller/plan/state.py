@@ -1,6 +1,7 @@
 """What the controller remembers across its own restarts. Only the modules of this folder change it."""
 
 import enum
+import uuid
 
 import msgspec
 
@@ -8,6 +9,7 @@ from shoal_cluster.core.address import Address
 from shoal_cluster.core.live_settings import LiveSettings
 from shoal_cluster.instance.spec import InstanceSpec, Loaded
 from shoal_cluster.repository.revision import Revision
+from shoal_cluster.scheduling.routing_table import JournalInfo
 from shoal_cluster.scheduling.statistics import Statistics
 
 
@@ -91,16 +93,6 @@ class InstanceRecord(msgspec.Struct):
     drain_serial: int = 0
 
 
-class StoreRecord(msgspec.Struct):
-    """The actor of a store, as the controller knows it."""
-
-    node_id: str
-    grace_ends: float
-    """Until this time, a store that has not reported counts as starting."""
-    address: Address | None = None
-    leave_serial: int = 0
-
-
 class ClusterState(msgspec.Struct):
     """The models that are wanted, the actors that run, and the counts of the subscribers."""
 
@@ -112,8 +104,10 @@ class ClusterState(msgspec.Struct):
     """What instances have reported of each revision."""
     instances: dict[str, InstanceRecord] = {}
     restarts: dict[str, int] = {}
-    stores: dict[str, StoreRecord] = {}
-    needs_stores: bool = False
+    deployment: str = msgspec.field(default_factory=lambda: uuid.uuid4().hex[:12])
+    """The name by which the journal knows this server."""
+    needs_journal: bool = False
+    journal: JournalInfo | None = None
     counted: dict[str, tuple[str, Statistics]] = {}
     """The node and the counts of each subscriber."""
     departed: dict[str, Statistics] = {}

@@ -1,11 +1,11 @@
-"""Keeps the reports of the routers, stores and drivers that follow the routing table."""
+"""Keeps the reports of the routers, the drivers and the journal, which follow the routing table."""
 
 import functools
 from collections.abc import Collection
 from dataclasses import dataclass
 
 from shoal_cluster.controller.plan.state import ClusterState
-from shoal_cluster.scheduling.routing_table import Report, SyncRequest
+from shoal_cluster.scheduling.routing_table import JOURNAL, Report, SyncRequest
 from shoal_cluster.scheduling.statistics import Statistics, add_statistics
 
 EXPIRE_EVERY_S = 1
@@ -32,6 +32,8 @@ class Subscribers:
         self._known = {name: _Subscriber(SyncRequest(name, Report()), deadline) for name in state.counted}
         self._expired_at = now
         self.refresh_number = 0
+        self.awaited: dict[str, int] = {}
+        """For what no router uses any more, the serial from which the journal's report is recent enough."""
 
     def heard(self, request: SyncRequest, now: float) -> bool:
         """Records a report, unless a later one has overtaken it. Returns whether it changes anything."""
@@ -39,6 +41,7 @@ class Subscribers:
         if before and request.number < before.request.number:
             return False
         self._known[request.subscriber] = _Subscriber(request, now + request.wait_s + _PATIENCE_S)
+        self._state.journal = request.report.journal or self._state.journal
         self._state.counted[request.subscriber] = request.report.about.get("node", ""), request.report.statistics
         return not (before and before.present and before.request.report == request.report)
 
@@ -101,11 +104,22 @@ class Subscribers:
         """Returns whether everyone has the routing table that withdrew something, and has finished with it."""
         if serial >= self._state.serial:
             return False
-        # A store that is absent but not dead may be the only one that knows what its sequences need.
-        known = (subscriber.request.report for subscriber in self._known.values())
-        if any(name in report.in_use for report in known if report.about.get("name") in self._state.stores):
+        journal = self._known.get(JOURNAL)  # Even while it is absent, it alone knows what open sequences need.
+        reports = [*self.reports(), *([journal.request.report] if journal else [])]
+        if any(name in report.in_use for report in reports) or not self.all_have(serial):
+            self.awaited.pop(name, None)
             return False
-        return all(report.serial >= serial and name not in report.in_use for report in self.reports())
+        if not journal or not (journal.present or self._is_stateful(name)):
+            return True
+        # A router may have opened a sequence since the journal's last count, so the journal must count again.
+        return journal.request.report.serial >= self.awaited.setdefault(name, self._state.serial)
+
+    def has_journal(self) -> bool:
+        return JOURNAL in self._known and self._known[JOURNAL].present
+
+    def _is_stateful(self, name: str) -> bool:
+        revision = self._state.instances[name].spec.revision if name in self._state.instances else name
+        return any(version.stateful and version.revision.id == revision for version in self._state.routable())
 
     def statistics(self, without: str = "") -> Statistics:
         present = (counted for name, (_, counted) in self._state.counted.items() if name != without)

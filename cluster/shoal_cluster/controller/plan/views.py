@@ -36,6 +36,9 @@ def routable_revisions(state: ClusterState) -> dict[str, RevisionInfo]:
             wanted_policies=frozenset(spec.policy_name for spec in version.instances if not spec.passive),
             signatures=loaded.signatures,
             version_labels=revision.version_labels,
+            stateful=version.stateful,
+            movable=loaded.movable,
+            content=loaded.content or revision.id,
         )
     return revisions
 
@@ -67,6 +70,7 @@ def status(
         models.append(
             msgspec.structs.asdict(row)
             | {"queued": dict(queues.get(key, {})), "sequences": sequences[key]}
+            | {"recoveries": counts.failovers}
             | {"successes": counts.successes, "failures": counts.failures, "latencies": counts.latencies}
         )
     return {
@@ -75,13 +79,23 @@ def status(
         "latency_edges_s": LATENCY_EDGES_S,
         "instances": [_describe(instance) for instance in state.instances.values()],
         "routers": [report.about for report in reports if report.about.get("role") == "router"],
-        "stores": [report.about for report in reports if report.about.get("role") == "store"],
+        "stores": [report.about for report in reports if report.journal],
+        "journal": journal_status(state, reports),
         "nodes": [
             {"id": n.id, "address": n.address, "draining": n.draining, "labels": n.labels, "resources": n.total}
             for n in nodes
         ],
         "host_policies": msgspec.to_builtins(settings.host_policies),
     }
+
+
+def journal_status(state: ClusterState, reports: Sequence[Report]) -> dict[str, Any] | None:
+    """Returns None while no journal is needed."""
+    for report in reports:
+        if report.journal:
+            return {name: report.about[name] for name in ("location", "bytes", "survives", "error")}
+    absent = {"location": "", "bytes": 0, "survives": "", "error": "has no process that answers"}
+    return absent if state.needs_journal or state.journal else None
 
 
 def _describe(instance: InstanceRecord) -> dict[str, Any]:

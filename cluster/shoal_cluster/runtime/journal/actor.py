@@ -12,14 +12,14 @@ import ray
 
 from shoal_cluster.core.logs import apply_log_settings
 from shoal_cluster.core.settings import Settings
-from shoal_cluster.runtime.actors import CONTROLLER, JOURNAL, find_actor, private_folder
+from shoal_cluster.runtime.actors import CONTROLLER, find_actor, private_folder
 from shoal_cluster.runtime.journal.engine import Engine, JournalError, Unreachable
 from shoal_cluster.runtime.journal.sqlite import SqliteEngine
 from shoal_cluster.runtime.links.channel import Channel, Receiver
 from shoal_cluster.runtime.links.endpoint import Endpoint
 from shoal_cluster.runtime.process import prepare_process, spawn, start_periodic_gc
 from shoal_cluster.runtime.subscription import Subscription
-from shoal_cluster.scheduling.routing_table import JournalInfo, Report, RoutingTable
+from shoal_cluster.scheduling.routing_table import JOURNAL, JournalInfo, Report, RoutingTable
 from shoal_cluster.sequences.census import Janitor
 from shoal_cluster.sequences.journal import Batch, Results
 

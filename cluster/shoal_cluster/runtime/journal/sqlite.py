@@ -225,8 +225,6 @@ class _Transaction:
         if old and holder != op.holder:
             if old.fingerprint != op.fingerprint or old.applied or (old.leased and not op.answer):
                 return old
-        elif old and old.applied and not old.leased and not holder:
-            return old
         elif not old and not op.answer and op.lease_ms:
             keys = self._run("SELECT keys FROM models WHERE id = ?", (self._model,)).fetchone()[0]
             if (keys + 1) * KEY_BYTES > self._batch.max_bytes:

@@ -68,7 +68,10 @@ class ValkeyEngine:
 
     def models(self) -> dict[str, int]:
         with self._connected():
-            now_ms, fields = int(self._wall() * 1e3 or int(self._ask("TIME")[0]) * 1e3), self._ask("HGETALL", "shoal:models")
+            now_ms, fields = (
+                int(self._wall() * 1e3 or int(self._ask("TIME")[0]) * 1e3),
+                self._ask("HGETALL", "shoal:models"),
+            )
         return {name.decode(): now_ms - int(wall) for name, wall in zip(fields[::2], fields[1::2], strict=True)}
 
     def delete(self, model: str) -> None:

@@ -20,7 +20,7 @@ from shoal_cluster.core.formats import FormatMismatch, require_version
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.runtime.actors import find_actor
 from shoal_cluster.runtime.links import handshake
-from shoal_cluster.runtime.links.channel import Channel, Receiver
+from shoal_cluster.runtime.links.channel import Channel, Poller, Receiver
 from shoal_cluster.runtime.links.ray_calls import CallerEnd
 from shoal_cluster.runtime.links.sockets import SocketChannel
 from shoal_cluster.runtime.process import spawn
@@ -60,6 +60,7 @@ class LinkPool:
 
     Without it, a link that has fallen back to Ray calls keeps them until they break.
     """
+    poller: Poller | None = None
     links: "dict[str, Link]" = field(default_factory=dict)
 
     def update(self, addresses: Mapping[str, Address]) -> None:
@@ -88,7 +89,8 @@ class Link:
         """Why Ray calls stand in for the port, if they do."""
         self._pool = pool
         self._name = name
-        self._receiver = Receiver(pool.decoder, self._received, self._lost, lambda: self._received(None, Pong()))
+        progressed = partial(self._received, None, Pong())
+        self._receiver = Receiver(pool.decoder, self._received, self._lost, progressed, pool.poller)
         # The handle is fetched now, because looking it up needs the head, which may be down when it is wanted.
         self._actor = None if self.local else self._find_actor()
         self._channel: Channel | None = None
@@ -264,5 +266,6 @@ class _TcpChannel(SocketChannel):
         self.used = asyncio.Event()
 
     def send(self, message: object) -> None:
-        self.used.set()
+        if not self.used.is_set():
+            self._loop.call_soon_threadsafe(self.used.set)
         SocketChannel.send(self, message)

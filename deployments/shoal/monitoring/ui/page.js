@@ -98,6 +98,11 @@ function show(status) {
       gRPC: (p) => p.grpc ?? "",
       Metrics: (p) => p.metrics ?? "",
     }),
+    table("Journal", status.journal ? [status.journal] : [], {
+      Location: (j) => j.location,
+      "#MiB": (j) => (j.bytes / 2 ** 20).toFixed(1),
+      Note: (j) => (j.error ? `It ${j.error}` : `It survives ${j.survives}`),
+    }),
     table("Nodes", status.nodes, {
       Node: (n) => short(n.id),
       Address: (n) => n.address,

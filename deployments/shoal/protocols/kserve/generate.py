@@ -16,7 +16,7 @@ from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, Request, Response, Result
 from shoal_cluster.core.tensors import Tensor
 from shoal_cluster.routing.gateway import Gateway
-from shoal_cluster.routing.homes import Scope
+from shoal_cluster.routing.scope import Scope
 
 _BODY = msgspec.json.Decoder(dict[str, Any])
 _EVENTS = b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\n"

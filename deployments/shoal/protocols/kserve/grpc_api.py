@@ -16,7 +16,7 @@ from shoal.transports.grpc_methods import Call, Methods, unary_handler
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, Result
 from shoal_cluster.routing.gateway import require_one_response
-from shoal_cluster.routing.homes import Scope
+from shoal_cluster.routing.scope import Scope
 from shoal_protos import kserve_pb2 as pb
 
 _SERVICE = "/inference.GRPCInferenceService/"

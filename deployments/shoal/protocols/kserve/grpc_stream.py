@@ -8,7 +8,7 @@ from shoal.transports.grpc_methods import StreamCall, failure_of
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, Response, Result
 from shoal_cluster.routing.gateway import Gateway
-from shoal_cluster.routing.homes import Scope
+from shoal_cluster.routing.scope import Scope
 from shoal_cluster.scheduling.ordering import ReorderBuffer, Reservation
 from shoal_protos import kserve_pb2 as pb
 
@@ -56,7 +56,8 @@ class InferenceStream:
                 reply.place = self._replies.reserve()
             elif _EMPTY_FINAL in message.parameters:
                 reply.wants_empty_final = message.parameters[_EMPTY_FINAL].bool_param
-            self._gateway.submit(served, request, reply, self._call.deadline, Scope(bool(message.model_version)))
+            scope = Scope(bool(message.model_version), streamed=True)
+            self._gateway.submit(served, request, reply, self._call.deadline, scope)
         except Exception as error:
             reply.place = reply.place or self._replies.reserve()
             self._end(reply, self._error(reply, failure_of(error), admitted=False))

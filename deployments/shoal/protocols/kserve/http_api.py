@@ -21,7 +21,7 @@ from shoal_cluster.core.errors import Code
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, Result
 from shoal_cluster.routing.gateway import require_one_response
-from shoal_cluster.routing.homes import Scope
+from shoal_cluster.routing.scope import Scope
 
 _MODEL = r"/v2/models/([^/]+)(?:/versions/([^/]+))?"
 _REGION = r"(?:/region/([^/]+))?"

@@ -8,7 +8,7 @@ from shoal_cluster.controller.client import ControllerClient
 from shoal_cluster.core.errors import InvalidRequest, NotFound, Unavailable
 from shoal_cluster.core.request import Request, Response
 from shoal_cluster.routing.gateway import Gateway
-from shoal_cluster.routing.homes import Scope
+from shoal_cluster.routing.scope import Scope
 from shoal_cluster.routing.served_model import ServedModel
 from shoal_cluster.scheduling.routing_table import IndexEntry
 from shoal_protos import serving_pb2 as pb

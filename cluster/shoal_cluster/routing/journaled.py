@@ -1,0 +1,106 @@
+"""A gateway's traffic that needs the journal: the steps of sequences, and stateless requests that have a key."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from shoal_cluster.core.errors import InvalidRequest, ShoalError
+from shoal_cluster.core.request import Failure, KeyOrigin
+from shoal_cluster.core.settings import Settings
+from shoal_cluster.routing.journaled_model import Admitted, JournaledModel
+from shoal_cluster.routing.served_model import ServedModel
+from shoal_cluster.runtime.journal.connection import JournalConnection
+from shoal_cluster.runtime.process import spawn
+from shoal_cluster.scheduling.routing_table import Report, RoutingTable
+from shoal_cluster.scheduling.statistics import Statistics
+from shoal_cluster.sequences.sequence_links import SequenceLinks
+from shoal_cluster.sequences.sequence_router import SequenceRouter
+
+
+class Journaled:
+    """A gateway's connection to the journal, and the models that use it."""
+
+    def __init__(
+        self,
+        name: str,
+        settings: Settings,
+        statistics: Statistics,
+        need_journal: Callable[[], Coroutine[Any, Any, object]],
+        *,
+        is_driver: bool,
+    ) -> None:
+        self._name = name
+        self._settings = settings
+        self._statistics = statistics
+        self._is_driver = is_driver
+        self.table = RoutingTable()
+        self._need_journal = need_journal
+        self._asking: asyncio.Task[object] | None = None
+        self._models: dict[str, JournaledModel] = {}
+        self._connection = JournalConnection(settings, self._event)
+
+    def __getitem__(self, model: str) -> JournaledModel:
+        if (journaled := self._models.get(model)) is None:
+            router = SequenceRouter(model, self._name, self._settings, journal := self._connection.client(model))
+            events = SequenceLinks(router, self._statistics.setdefault(model, {}), is_driver=self._is_driver)
+            journaled = self._models[model] = JournaledModel(router, events, journal)
+            journaled.update(self.table)
+            if not self.table.journal and not self._asking:
+                self._asking = spawn(self._need_journal())
+        return journaled
+
+    def submit(self, admitted: Admitted, retired: Sequence[ServedModel] = ()) -> None:
+        """Takes a request that has a key or a correlation ID. Raises ShoalError if it is refused at once.
+
+        `retired` are stateful revisions that a stateless one has replaced. Their open sequences keep their steps.
+        """
+        served, request, batching, reply, deadline, scope = admitted
+        if served.spec.stateful:
+            self[served.spec.name].step(admitted)
+            return
+        for old in retired:
+            if not scope.pinned or old.spec.version == served.spec.version:
+                with contextlib.suppress(InvalidRequest):
+                    step = admitted._replace(served=old, batching=old.validator.validate(request))
+                    self[old.spec.name].step(step, otherwise=partial(self._submit_later, admitted))
+                    return
+        # An ensemble runs once under a key that it has minted, so the answers of its stateless steps need no storing.
+        if request.request_id and not (scope.in_ensemble and request.key_origin is KeyOrigin.MINTED):
+            self[served.spec.name].run_once(admitted)
+        elif (pending := served.submit(request, batching, reply, deadline)) and request.request_id:
+            pending.before_call = lambda shared, done: self[served.spec.name].note_call(request, shared, done)
+
+    def update(self, table: RoutingTable) -> None:
+        self.table = table
+        self._connection.update(table.journal)
+        for journaled in self._models.values():
+            journaled.update(table)
+        for info in table.revisions.values():
+            if info.stateful:
+                self[info.model]  # Its links are opened before its first step.
+
+    def report(self, report: Report) -> None:
+        fallbacks = report.about["ray_fallbacks"]
+        fallbacks |= self._connection.links.fallbacks()
+        for journaled in self._models.values():
+            fallbacks |= journaled.report(report)
+
+    def close(self, failure: Failure) -> None:
+        for journaled in self._models.values():
+            journaled.close(failure)
+        self._connection.update(None)
+        if self._asking:
+            self._asking.cancel()
+
+    def _submit_later(self, admitted: Admitted) -> None:
+        try:
+            self.submit(admitted)
+        except ShoalError as error:
+            admitted.reply.send(Failure.of(error))
+
+    @contextlib.contextmanager
+    def _event(self, model: str) -> Iterator[None]:
+        self._models[model].ticker.wake()
+        yield
