@@ -21,41 +21,66 @@ from tritonclient.utils import InferenceServerException
 from tests.support.clients import Router, infer
 from tests.support.cluster import Cluster
 from tests.support.models import XY, scaler, write_model
+from tests.support.pipelines import ensemble
+from tests.support.stateful import sequences
+from tests.support.valkey import Valkey
 from tests.support.waiting import eventually
 
-CONFIG = """
+TENSORS = """
 max_batch_size: 64
 input { name: "x" data_type: TYPE_INT64 dims: 1 }
-output { name: "chain" data_type: TYPE_INT64 dims: 2 }
-instance_group { count: 3 }
-sequence_batching {
-  oldest {}
-  max_sequence_idle_microseconds: 600000000
-  state { input_name: "previous" output_name: "chain" data_type: TYPE_INT64 dims: 2 }
-}
+output { name: "y" data_type: TYPE_INT64 dims: 2 }
 """
-MODEL = """
+STATE = 'state { input_name: "previous" output_name: "y" data_type: TYPE_INT64 dims: 2 }'
+HEADER = """
     import hashlib
     import numpy as np
+    import triton_python_backend_utils as pb
+
+    def link(count, digest, x):
+        return count + 1, int.from_bytes(hashlib.sha256(f"{digest} {x}".encode()).digest()[:7])
+"""
+EXACT = """
     import shoal
 
     class Chain(shoal.Model):
         def infer(self, inputs):
             rows = zip(inputs["previous"].tolist(), inputs["x"][:, 0].tolist())
-            return {"chain": np.array([link(*previous, x) for previous, x in rows])}
-
-    def link(count, digest, x):
-        return count + 1, int.from_bytes(hashlib.sha256(f"{digest} {x}".encode()).digest()[:7])
+            return {"y": np.array([link(*previous, x) for previous, x in rows])}
 """
-VICTIMS = ("instance", "home", "backup", "router", "controller", "node")
+REPLAYED = """
+    class TritonPythonModel:
+        chains = {}
+
+        def execute(self, requests):
+            for request in requests:
+                previous = (0, 0) if request.flags() & 1 else self.chains[request.correlation_id()]
+                self.chains[request.correlation_id()] = link(*previous, request.inputs()[0].as_numpy().item())
+            chains = [self.chains[request.correlation_id()] for request in requests]
+            return [pb.InferenceResponse([pb.Tensor("y", np.array([chain]))]) for chain in chains]
+"""
+CALLER = """
+    class TritonPythonModel:
+        def execute(self, requests):
+            (request,) = requests
+            call = pb.InferenceRequest(
+                model_name="exact", inputs=request.inputs(), requested_output_names=["y"],
+                correlation_id=request.correlation_id(), flags=request.flags(),
+            )
+            return [call.exec()]
+"""
+ROUTES = ("exact", "replayed", "ensemble", "caller")
+"""The models that the sequences take in turn. The ensemble leads to `replayed`, and the caller to `exact`."""
+INSTANCES = {"exact": 2, "replayed": 2, "caller": 2, "double": 2}
+VICTIMS = ("instance", "journal", "router", "controller", "node")
 PAUSE_S, ATTEMPT_S, THINK_S, GIVE_UP_S = 4, 0.5, 0.2, 120
 
 
 class Chaos:
     """Runs clients that check every answer, injects faults, and records how long each recovery takes."""
 
-    def __init__(self, cluster: Cluster, server: Router, sequences: int, seed: int) -> None:
-        self.cluster, self.server = cluster, server
+    def __init__(self, cluster: Cluster, server: Router, valkey: Valkey | None, sequences: int, seed: int) -> None:
+        self.cluster, self.server, self.valkey = cluster, server, valkey
         self.random = random.Random(seed)
         # Faults have their own generator, so that their order does not depend on the clients' timing.
         self.fault_random = random.Random(seed)
@@ -69,7 +94,7 @@ class Chaos:
         self.threads.append(threading.Thread(target=self.run_stateless, daemon=True))
 
     def run(self, faults: int, victims: list[str]) -> None:
-        self.status_if_healthy(stateful=False)
+        eventually(self.status_if_healthy)
         for thread in self.threads:
             thread.start()
         kinds = [
@@ -95,14 +120,13 @@ class Chaos:
         stalled = [n + 1 for n, sent in enumerate(self.progress[:-1]) if sent < time.monotonic() - GIVE_UP_S / 2]
         print(stall, f"stalled sequences: {stalled}", json.dumps(self.server.status()), sep="\n", file=sys.stderr)
 
-    def status_if_healthy(self, stateful: bool = True) -> dict | None:
+    def status_if_healthy(self) -> dict | None:
         status = self.server.status()
         addresses = [router["grpc"] for router in status["routers"] if "grpc" in router and _exists(router["pid"])]
         self.clients = {a: self.clients.get(a) or Router("", a).grpc_client() for a in addresses}
         stores = [store for store in status["stores"] if _exists(store["pid"])]
         ready = [i for i in status["instances"] if i["state"] == "ready" and _exists(i["pid"])]
-        paired = [sum("chain" in store[role] for store in stores) for role in ("homes", "backups")] == [1, 1]
-        healthy = len(addresses) == 3 and len(ready) == 6 and len(stores) >= 3 and (paired or not stateful)
+        healthy = len(addresses) == 3 and len(ready) == sum(INSTANCES.values()) and stores
         return status | {"stores": stores, "instances": ready} if healthy else None
 
     def inject(self, status: dict, victim: str, number: signal.Signals) -> None:
@@ -112,6 +136,9 @@ class Chaos:
         resume = threading.Timer(PAUSE_S * (2 if victim == "node" else 1), _signal, (pids, signal.SIGCONT))
         if number == signal.SIGSTOP:
             resume.start()
+        elif victim == "journal" and self.valkey:
+            self.valkey.kill()
+            self.valkey.start()
 
         def recovery(clients: slice, what: str) -> float:
             eventually(lambda: min(self.progress[clients]) > began, GIVE_UP_S, what, longest_pause=0.02)
@@ -125,12 +152,13 @@ class Chaos:
     def choose(self, status: dict, victim: str) -> list[int]:
         if victim == "node":
             return [process.pid for process in self.fault_random.choice(self.cluster.nodes[1:]).processes()]
-        if victim == "instance":  # One instance of each model is chosen.
-            by_model = [[i for i in status["instances"] if i["model"] == model] for model in ("chain", "double")]
+        if victim == "journal":
+            return [status["stores"][0]["pid"], *([self.valkey.process.pid] if self.valkey else [])]
+        if victim == "instance":  # One instance each of two models is chosen.
+            models = (self.fault_random.choice(list(INSTANCES)[:-1]), "double")
+            by_model = [[i for i in status["instances"] if i["model"] == model] for model in models]
             return [self.fault_random.choice(instances)["pid"] for instances in by_model]
         candidates = {
-            "home": [store for store in status["stores"] if "chain" in store["homes"]],
-            "backup": [store for store in status["stores"] if "chain" in store["backups"]],
             # The router that the status is read from is never chosen.
             "router": [router for router in status["routers"] if router.get("grpc") not in (None, self.server.grpc)],
             "controller": [status["controller"]],
@@ -139,12 +167,13 @@ class Chaos:
 
     def run_sequence(self, index: int) -> None:
         count = digest = 0
+        model = ROUTES[index % len(ROUTES)]
         while not self.stop.wait(THINK_S * self.random.random()):
             x, began = self.random.getrandbits(32), time.monotonic()
             options = {"sequence_id": index + 1, "sequence_start": count == 0, "parameters": {"request_id": count + 1}}
             expected = [count + 1, int.from_bytes(hashlib.sha256(f"{digest} {x}".encode()).digest()[:7])]
             for _ in range(2 if self.random.random() < 0.1 else 1):
-                count, digest = self.send_until_answered({"x": np.array([[x]])}, options)
+                count, digest = self.send_until_answered(model, {"x": np.array([[x]])}, options)
                 self.counts["lost"] += max(expected[0] - count, 0)
                 self.counts["doubled"] += max(count - expected[0], 0)
                 self.counts["wrong"] += count == expected[0] and digest != expected[1]
@@ -152,15 +181,15 @@ class Chaos:
             self.counts["steps"] += 1
             self.progress[index] = began
 
-    def send_until_answered(self, arrays: dict, options: dict) -> list[int]:
+    def send_until_answered(self, model: str, arrays: dict, options: dict) -> list[int]:
         deadline = time.monotonic() + GIVE_UP_S
         while time.monotonic() < deadline:
             client = self.random.choice(list(self.clients.values()))
             try:
-                return infer(client, "chain", arrays, client_timeout=ATTEMPT_S, **options).as_numpy("chain")[0].tolist()
+                return infer(client, model, arrays, client_timeout=ATTEMPT_S, **options).as_numpy("y")[0].tolist()
             except InferenceServerException as error:
-                if not any(word in error.status() for word in ("UNAVAILABLE", "DEADLINE", "CANCELLED")):
-                    print(error, file=sys.stderr)
+                if not any(word in error.status() for word in ("UNAVAILABLE", "DEADLINE", "CANCELLED", "UNKNOWN")):
+                    print(model, options, error, file=sys.stderr)
                     break
                 self.counts["retries"] += 1
                 time.sleep(0.02)
@@ -207,24 +236,41 @@ def _signal(pids: list[int], number: int) -> None:
             os.kill(pid, number)
 
 
+def write_models(repository: str) -> None:
+    slots = "oldest { max_candidate_sequences: 64 }"
+    for name, config, source in (
+        ("exact", TENSORS + sequences(STATE, slots, 600), HEADER + EXACT),
+        ("replayed", TENSORS + sequences("", slots, 600), HEADER + REPLAYED),
+        ("caller", TENSORS, HEADER + CALLER),
+        ("double", XY, scaler(2)),
+    ):
+        write_model(repository, name, config + f"instance_group {{ count: {INSTANCES[name]} }}", source)
+    (write_model(repository, "ensemble", ensemble("replayed x>y", tensors=TENSORS)) / "1/model.py").unlink()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--faults", type=int, default=300)
     parser.add_argument("--sequences", type=int, default=64)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--victims", nargs="+", choices=VICTIMS, default=VICTIMS)
+    parser.add_argument("--engine", choices=("sqlite", "redis"), default="sqlite")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as repository, Cluster() as cluster:
-        write_model(repository, "chain", CONFIG, MODEL)
-        write_model(repository, "double", XY + "instance_group { count: 3 }", scaler(2))
+    with contextlib.ExitStack() as stack:
+        repository, data = (stack.enter_context(tempfile.TemporaryDirectory()) for _ in range(2))
+        valkey = stack.enter_context(Valkey(data, "--appendonly", "yes")) if options.engine == "redis" else None
+        cluster = stack.enter_context(Cluster())
+        write_models(repository)
         cluster.start_head()
         workers = [cluster.add_worker().id for _ in range(2)]
         with (
             contextlib.redirect_stdout(sys.stderr),
-            cluster.serve(repository, "--routers=3", "--router-placement=apart") as server,
+            cluster.serve(
+                repository, "--routers=3", "--router-placement=apart", f"--journal={valkey.url if valkey else ''}"
+            ) as server,
         ):
             (steady,) = (router for router in server.status()["routers"] if router["node"] not in workers)
-            chaos = Chaos(cluster, Router(steady["http"], steady["grpc"]), options.sequences, options.seed)
+            chaos = Chaos(cluster, Router(steady["http"], steady["grpc"]), valkey, options.sequences, options.seed)
             chaos.run(options.faults, options.victims)
     sys.exit(0 if chaos.report() else 1)
 

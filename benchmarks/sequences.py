@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import queue
+import shutil
 import time
 from functools import partial
 
@@ -10,9 +11,11 @@ import grpc
 
 from benchmarks import servers
 from benchmarks.load import Measurement
+from benchmarks.nodes import shoal_on, two_nodes
 from benchmarks.rounds import HEADER, Plan
 from benchmarks.workloads import repository_of
 from shoal_protos import kserve_pb2 as pb
+from tests.support.models import option
 
 STEPS = 20
 _ATTEMPTS = 8
@@ -50,8 +53,10 @@ def measure_steps(server: servers.Server, model: str, sequences: int, seconds: f
 
 
 def against_triton(plan: Plan) -> None:
-    with repository_of("seq", "seq_implicit") as ours, repository_of("seq") as theirs, servers.shoal(ours) as shoal:
-        with contextlib.ExitStack() as stack:
+    with repository_of("seq", "seq_implicit") as ours, repository_of("seq") as theirs:
+        with open(shutil.copytree(ours / "seq", ours / "seq_unsafe") / "config.pbtxt", "a") as config:
+            config.write(option("shoal.recovery", "none"))
+        with servers.shoal(ours) as shoal, contextlib.ExitStack() as stack:
             started = [stack.enter_context(servers.triton(theirs))]
 
             def triton(seconds: float) -> Measurement:
@@ -64,12 +69,24 @@ def against_triton(plan: Plan) -> None:
 
             print(HEADER)
             contenders = {
-                "Shoal": partial(measure_steps, shoal, "seq", 64),
-                "Shoal, replicated implicit state": partial(measure_steps, shoal, "seq_implicit", 64),
+                "Shoal, `replay`": partial(measure_steps, shoal, "seq", 64),
+                "Shoal, `exact` on implicit state": partial(measure_steps, shoal, "seq_implicit", 64),
+                "Shoal, `none`": partial(measure_steps, shoal, "seq_unsafe", 64),
                 "Triton": triton,
             }
             plan.compare("`seq`, gRPC stream, 64", contenders)
         print(f"\nTriton crashed {len(started) - 1} times.")
+
+
+def on_a_second_node(plan: Plan) -> None:
+    with (
+        repository_of("seq") as repository,
+        two_nodes() as cluster,
+        shoal_on(cluster, repository, "far") as far,
+        shoal_on(cluster, repository, "near") as near,
+    ):
+        print(HEADER)
+        plan.compare("`seq`, gRPC stream, 64", {s.name: partial(measure_steps, s, "seq", 64) for s in (far, near)})
 
 
 def _step(model: str, sequence_id: int, name: int, number: int) -> bytes:

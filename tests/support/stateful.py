@@ -1,8 +1,11 @@
-"""Stateful models. Each keeps a running sum, in which a lost or doubled step shows."""
+"""Stateful models. Each keeps a running sum or a row of digits, in which a lost or doubled step shows."""
+
+import queue
 
 import numpy as np
+import tritonclient.grpc
 
-from tests.support.clients import infer
+from tests.support.clients import infer, inputs_for
 
 IO = """
 max_batch_size: 4
@@ -69,6 +72,49 @@ SNAPSHOTS = (
             self.sums[sequence_id] = np.frombuffer(snapshot, np.float32)[0]
 """
 )
+DIGITS = """
+    import json, os
+    import numpy as np
+    import triton_python_backend_utils as pb
+
+    class TritonPythonModel:
+        def initialize(self, args):
+            self.numbers = {}
+
+        def execute(self, requests):
+            return list(map(self.answer, requests))
+
+        def answer(self, request):
+            before = 0 if request.flags() & 1 else self.numbers.get(request.correlation_id(), 0)
+            y = self.numbers[request.correlation_id()] = 10 * before + request.inputs()[0].as_numpy()
+            return pb.InferenceResponse([pb.Tensor("y", y)], parameters={"pid": os.getpid()})
+"""
+FORWARDER = """
+    import ctypes, json, os
+    from pathlib import Path
+    import triton_python_backend_utils as pb
+
+    class TritonPythonModel:
+        '''Passes each request on to a sequence, and then meets the fate that a file names, once.'''
+
+        def execute(self, requests):
+            responses = [self.forward(request) for request in requests if request.inputs()[0].as_numpy().any()]
+            asked = json.loads(requests[-1].parameters())
+            if (path := Path(asked.get("fate", "/nowhere"))).exists():
+                fate = path.read_text()
+                path.rename(f"{path}.{len(responses)}")
+                if fate == "raises":
+                    raise RuntimeError("as told")
+                ctypes.PyDLL(None).sleep(4) if fate == "holds the GIL" else os._exit(1)
+            return [pb.InferenceResponse([])] * (len(requests) - len(responses)) + responses
+
+        def forward(self, request):
+            asked = json.loads(request.parameters())
+            return pb.InferenceRequest(
+                model_name=asked["target"], inputs=request.inputs()[:1], requested_output_names=["y"],
+                correlation_id=asked["sequence"], flags=int(request.inputs()[0].as_numpy().item() == 1),
+            ).exec()
+"""
 
 
 def sequences(body, strategy="oldest {}", idle_s=120):
@@ -84,3 +130,21 @@ def step(client, model, sequence_id, x, start=False, end=False, key=None, **opti
 
 def total(*arguments, **options):
     return step(*arguments, **options).as_numpy("y").item()
+
+
+class StepStream:
+    """A gRPC stream on which steps are sent without waiting. `read` gives each one's `y`, or its error's text."""
+
+    def __init__(self, client, model):
+        self._client, self._model, self._replies = client, model, queue.Queue()
+        client.start_stream(lambda result, error: self._replies.put(error or result))
+
+    def send(self, sequence_id, x, start=False, end=False, **options):
+        inputs = inputs_for(tritonclient.grpc, {"x": np.float32(x).reshape(1, -1)})
+        flags = {"sequence_id": sequence_id, "sequence_start": start, "sequence_end": end}
+        self._client.async_stream_infer(self._model, inputs, **flags, **options)
+
+    def read(self, count):
+        replies = [self._replies.get(timeout=60) for _ in range(count)]
+        values = [reply.message() if isinstance(reply, Exception) else reply.as_numpy("y") for reply in replies]
+        return [value.flat[0] if isinstance(value, np.ndarray) else value for value in values]

@@ -57,13 +57,14 @@ def test_queues_are_shown_by_priority(server, tmp_path):
 def test_sequences_replays_failovers_and_restarts_are_counted(server):
     assert [server.y("sum", sequence_id=1, sequence_start=True, request_id=1) for _ in range(2)] == [1, 1]
     assert total(server, "shoal_open_sequences", model="sum") == total(server, "shoal_replayed_retries_total") == 1
-    os.kill(next(store["pid"] for store in server.status()["stores"] if "sum" in store["homes"]), signal.SIGKILL)
+    os.kill(server.status()["stores"][0]["pid"], signal.SIGKILL)
     assert server.y("sum", sequence_id=1) == 2
     os.kill(server.instances("sum")[0]["pid"], signal.SIGKILL)
     assert server.y("sum", sequence_id=1) == 3
     for name in ("shoal_failovers_total", "shoal_instance_restarts_total", "shoal_moved_sequences_total"):
         assert total(server, name, model="sum") == 1, name
     assert total(server, "nv_inference_request_success", model="sum") == 3
+    assert total(server, "shoal_journal_up") == 1 < total(server, "shoal_journal_bytes")
 
 
 @needs_debian
