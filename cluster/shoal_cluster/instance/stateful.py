@@ -105,6 +105,8 @@ class StatefulService:
             elif isinstance(message, Pong):
                 self._owner.pong(self._routers[channel], now)
             else:
+                if isinstance(message, Drop):
+                    self._owner.abandon(self._routers[channel], message.batch, now)
                 for streams in list(self._streams):
                     streams.receive(channel, message)
 
@@ -116,8 +118,9 @@ class StatefulService:
             self._loop.call_soon_threadsafe(self._journal.update, hello.journal)
 
     def _closed(self, channel: Channel) -> None:
-        with self._event():
+        with self._event() as now:
             if router := self._routers.pop(channel, None):
+                self._owner.abandon(router, None, now)
                 self._owner.routers.disconnect(router)
             for streams in list(self._streams):
                 streams.receive(channel, None)

@@ -69,6 +69,8 @@ class Journaled:
         # An ensemble runs once under a key that it has minted, so the answers of its stateless steps need no storing.
         if request.request_id and not (scope.in_ensemble and request.key_origin is KeyOrigin.MINTED):
             self[served.spec.name].run_once(admitted)
+        elif served.spec.is_ensemble and (model := self._models.get(served.spec.name)) and model.has_turns:
+            model.run_in_turn(admitted)
         elif (pending := served.submit(request, batching, reply, deadline)) and request.request_id:
             pending.before_call = lambda shared, done: self[served.spec.name].note_call(request, shared, done)
 

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import math
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
@@ -66,10 +65,11 @@ class JournaledModel:
             pause=lambda name, paused: not self.router.targets[name].calls,
         )
         self._timers: Timers[KeyedRequest] = Timers()
-        self._keyed: dict[KeyedRequest, tuple[str, int]] = {}
-        """The revision and the size of each keyed request that has no answer yet."""
-        self._keyed_bytes = 0
-        self._turns: dict[bytes, deque[KeyedRequest]] = {}
+        self._held: dict[KeyedRequest | Reply, tuple[str, int]] = {}
+        """The revision and the size of each unanswered keyed request, and of each request that waits behind one."""
+        self._held_bytes = 0
+        self._turns: dict[bytes, dict[KeyedRequest | Reply, Callable[[], None]]] = {}
+        """How to start each request of a correlation ID that has not reached its ensemble yet, in order."""
         self._numbers = itertools.count()
 
     def update(self, table: RoutingTable) -> None:
@@ -89,7 +89,7 @@ class JournaledModel:
             step.key, step.fingerprint = _identity(served, request, scope)
             call.repeatable = request.key_origin is not KeyOrigin.MINTED
         call.pin = served.spec.version if scope.pinned else 0
-        call.streamed_in, call.otherwise = scope.streamed, otherwise
+        call.deadline, call.streamed_in, call.otherwise = deadline, scope.streamed, otherwise
         reply.on_cancel = partial(self._cancel_step, call)
         self.router.submit(call, request.timeout_us / 1e6, now)
         self.ticker.wake()
@@ -97,8 +97,6 @@ class JournaledModel:
     def run_once(self, admitted: Admitted) -> None:
         """Runs a stateless request unless the journal has an answer under its key."""
         served, request, batching, reply, deadline, scope = admitted
-        if self._keyed_bytes and self._keyed_bytes + batching.size_bytes > self._settings.max_queue_bytes:
-            raise MEMORY_FULL.to_error()
         within = answers.scope_of(request.sequence_id, scope.session)
         lease = Keep(within, *_identity(served, request, scope), f"{self.router.name}.{next(self._numbers)}", b"", 0)
         request.key_origin = min(request.key_origin, KeyOrigin.DERIVED)  # From here on it can be repeated.
@@ -113,14 +111,29 @@ class JournaledModel:
         keyed = KeyedRequest(
             self._journal, self._timers, lease, submit, reply, served.counts, limit, finished, served.spec.may_call
         )
-        self._keyed[keyed] = served.revision, batching.size_bytes
-        self._keyed_bytes += batching.size_bytes
+        self._hold(keyed, admitted)
         reply.on_cancel = keyed.cancel
-        # A step that waits for another router's lease on its key must not be overtaken by the next.
-        turns = self._turns.setdefault(within, deque()) if served.spec.is_ensemble and request.sequence_id else deque()
-        turns.append(keyed)
-        if len(turns) == 1:
+        if served.spec.is_ensemble and request.sequence_id:
+            self._take_turn(within, keyed, keyed.start)
+        else:
             keyed.start()
+
+    @property
+    def has_turns(self) -> bool:
+        return bool(self._turns)
+
+    def run_in_turn(self, admitted: Admitted) -> None:
+        """Runs an ensemble's request that has no key, without overtaking one that still waits for its lease."""
+        served, request, batching, reply, deadline, scope = admitted
+        within = answers.scope_of(request.sequence_id, scope.session)
+
+        def start() -> None:
+            served.submit(request, batching, reply, deadline)
+            self._finished(within, reply)
+
+        self._hold(reply, admitted)
+        reply.on_cancel = partial(self._finished, within, reply)
+        self._take_turn(within, reply, start)
 
     def note_call(self, request: Request, shared: bool, done: Callable[[bool], None]) -> None:
         """For a request whose key was minted, leaves the note that a client's repeat under that key would look for."""
@@ -138,13 +151,14 @@ class JournaledModel:
     def report(self, report: Report) -> dict[str, str]:
         """Adds what is in use to a report, and returns the links that have fallen back to Ray calls."""
         self._events.report(report)
-        report.in_use.update(revision for revision, _ in self._keyed.values())
+        report.in_use.update(revision for revision, _ in self._held.values())
         return self._links.fallbacks()
 
     def close(self, failure: Failure) -> None:
         self._events.close(failure, monotonic())
-        for keyed in reversed(list(self._keyed)):
-            keyed.close(failure)
+        self._turns.clear()
+        for holder in list(self._held):
+            (holder.close if isinstance(holder, KeyedRequest) else holder.send)(failure)
         self._advance(monotonic())
         self._links.update({})
         self.ticker.stop()
@@ -153,18 +167,34 @@ class JournaledModel:
         self.router.give_up(call, CANCELLED, monotonic())
         self.ticker.wake()
 
-    def _finished(self, within: bytes, keyed: KeyedRequest) -> None:
-        self._keyed_bytes -= self._keyed.pop(keyed, ("", 0))[1]
-        self._end_turn(within, keyed)
+    def _hold(self, holder: KeyedRequest | Reply, admitted: Admitted) -> None:
+        size_bytes = admitted.batching.size_bytes
+        if self._held_bytes and self._held_bytes + size_bytes > self._settings.max_queue_bytes:
+            raise MEMORY_FULL.to_error()
+        self._held[holder] = admitted.served.revision, size_bytes
+        self._held_bytes += size_bytes
 
-    def _end_turn(self, within: bytes, keyed: KeyedRequest) -> None:
-        if keyed in (turns := self._turns.get(within, deque())):
-            was_first = turns[0] is keyed
-            turns.remove(keyed)
+    def _finished(self, within: bytes, holder: KeyedRequest | Reply) -> None:
+        self._held_bytes -= self._held.pop(holder, ("", 0))[1]
+        self._end_turn(within, holder)
+
+    def _take_turn(self, within: bytes, holder: KeyedRequest | Reply, start: Callable[[], None]) -> None:
+        (turns := self._turns.setdefault(within, {}))[holder] = start
+        if len(turns) == 1:
+            start()
+
+    def _end_turn(self, within: bytes, holder: KeyedRequest | Reply) -> None:
+        if holder in (turns := self._turns.get(within, {})):
+            was_first = next(iter(turns)) is holder
+            del turns[holder]
             if not turns:
                 del self._turns[within]
             elif was_first:
-                turns[0].start()
+                asyncio.get_running_loop().call_soon(self._start_turn, within, next(iter(turns)))
+
+    def _start_turn(self, within: bytes, holder: KeyedRequest | Reply) -> None:
+        if start := self._turns.get(within, {}).get(holder):
+            start()
 
     def _advance(self, now: float) -> float:
         for keyed in self._timers.pop_due(now):

@@ -32,7 +32,7 @@ from shoal_cluster.scheduling.messages import (
 )
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.queue import Phase
-from shoal_cluster.scheduling.scheduler import Batch, PendingRequest, Scheduler
+from shoal_cluster.scheduling.scheduler import Batch, PendingRequest, Scheduler, after_effects
 from shoal_cluster.scheduling.sequence_calls import permit_calls
 from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.targets import Target, Targets
@@ -118,7 +118,7 @@ class DynamicBatcher(Scheduler):
         elif isinstance(message, Part):
             self._relay(target, message, now)
         elif isinstance(message, Calling):
-            permit_calls(target, message, partial(self._fail_batch, _CALL_REFUSED, now))
+            permit_calls(target, message, partial(self._call_refused, now))
         elif isinstance(message, Started | Waiting):
             batch = target.batches[message.batch]
             batch.started = isinstance(message, Started)
@@ -173,6 +173,12 @@ class DynamicBatcher(Scheduler):
             else:
                 self._fail_batch(no_instance(self._model), now, self._whole.popleft())
         return None
+
+    def _call_refused(self, now: float, batch: Batch, may_retry: bool) -> None:
+        for pending in reversed(batch.live()):
+            if may_retry and not pending.streamed:
+                self._requeue(pending)
+        self._fail_batch(_CALL_REFUSED, now, batch)
 
     def _fail_batch(self, failure: Failure, now: float, batch: Batch) -> None:
         for pending in batch.live():
@@ -252,6 +258,8 @@ class DynamicBatcher(Scheduler):
         answered, latencies_s, rows = [], [], 0
         for pending, result in zip(batch.requests, done.results, strict=True):
             if result is not None and pending.phase is not Phase.DONE:
+                if pending.had_effects and isinstance(result, Failure):
+                    result = after_effects(result, pending.request)
                 self._retire(pending)
                 answered.append((pending, result))
                 if isinstance(result, Response):
@@ -333,6 +341,7 @@ class DynamicBatcher(Scheduler):
 
     def _stop(self, pending: PendingRequest) -> None:
         if (batch := pending.batch) is not None and batch.instance:
+            batch.withdrawn += (pending,) if pending.phase is Phase.HELD else ()
             self.targets[batch.instance].send(Drop(batch.id, batch.requests.index(pending)))
 
     def _retire(self, pending: PendingRequest) -> None:

@@ -51,10 +51,10 @@ class EnsembleRun:
     emit: Callable[[Result], None]
     """Takes the ensemble's results. It is not called after the final one, or after `cancel`."""
     deadline: float = math.inf
-    stepped: Callable[[ModelSpec], None] = lambda member: None
-    """Hears of each member that has been sent a request with a correlation ID."""
-    effects: int = 0
-    """How many of its steps may have advanced a sequence."""
+    stepped: Callable[[bool], None] = lambda lets_next_in: None
+    """Hears that a sequence has been sent a step, and whether the next request may follow before this one ends."""
+    launched: list[ModelSpec] = field(default_factory=list)
+    """The members that have been sent a request, and have not refused it."""
     ended: bool = False
     calls: dict[Reply, None] = field(default_factory=dict)
     """The replies of the steps that are running."""
@@ -64,6 +64,12 @@ class EnsembleRun:
         values: dict[str, Tensor | None] = {name: request.inputs.get(name) for name in self.spec.inputs}
         todo = upstream_steps(self.steps, request.outputs or self.spec.outputs)
         _Branch(self, request, values, todo, (), self._deliver).advance()
+
+    @property
+    def had_effects(self) -> bool:
+        """Whether it may have advanced a sequence."""
+        has_id = bool(self.request.sequence_id)
+        return any(m.stateful or m.calls_sequences or (m.is_ensemble and has_id) for m in self.launched)
 
     def cancel(self) -> None:
         self.ended = True
@@ -86,8 +92,7 @@ class _StepReply(Reply):
 
     branch: "_Branch"
     step: Step
-    decoupled: bool
-    has_effect: bool
+    member: ModelSpec
 
     def write(self, result: Result) -> None:
         self.branch.receive(self, result)
@@ -139,7 +144,8 @@ class _Branch:
         if result.final:
             run.calls.pop(call, None)
         if isinstance(result, Failure):
-            run.effects -= call.has_effect and result.code in NOT_RUN
+            if result.code in NOT_RUN:
+                run.launched.remove(call.member)
             run.fail(result)
             return
         if run.request.trace and result.trace and result.final:
@@ -147,7 +153,7 @@ class _Branch:
         values = {shared: result.outputs.get(own) for own, shared in call.step.outputs.items()}
         if result.parameters:
             self._template = _with_sequence_parameters(self._template, result.parameters)
-        if call.decoupled:
+        if call.member.decoupled:
             self._fork(values, result)
         else:
             self._values |= values
@@ -174,12 +180,12 @@ class _Branch:
         if request.sequence_id and not run.request.request_id:
             run.request.request_id, run.request.key_origin = mint_request_id(), KeyOrigin.MINTED
         derive_key(request, run.spec.name, run.request, *self._path, step.position)
-        has_effect = bool(request.sequence_id) and (member.stateful or member.is_ensemble)
-        run.effects += has_effect
-        run.calls[call := _StepReply(self, step, member.decoupled, has_effect)] = None
+        run.launched.append(member)
+        run.calls[call := _StepReply(self, step, member)] = None
         run.members.submit_step(step, request, call, run.deadline)
-        if request.sequence_id:
-            run.stepped(member)
+        if request.sequence_id and _may_hold_sequences(member):
+            later = map(run.members.spec_of, self._todo)
+            run.stepped(member.decoupled and not any(map(_may_hold_sequences, later)))
 
     def _fork(self, values: dict[str, Tensor | None], source: Response) -> None:
         if source.outputs:
@@ -219,6 +225,10 @@ class _Branch:
             self._source_ended = False
             self._emit(Response(outputs, None, self._run.spec.version))
         return drained
+
+
+def _may_hold_sequences(member: ModelSpec) -> bool:
+    return member.stateful or member.is_ensemble
 
 
 def _with_sequence_parameters(request: Request, parameters: Parameters) -> Request:

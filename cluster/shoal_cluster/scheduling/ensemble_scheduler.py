@@ -64,20 +64,19 @@ class EnsembleScheduler(Scheduler):
     def _stop(self, pending: PendingRequest) -> None:
         self._counted.discard(pending)
         if run := self._runs.pop(pending, None):
-            pending.had_effects = run.effects > 0
+            pending.had_effects = pending.had_effects or run.had_effects
             run.cancel()
 
     def _retire(self, pending: PendingRequest) -> None:
         self._end_turn(pending)
         super()._retire(pending)
 
-    def _stepped(self, pending: PendingRequest, member: ModelSpec) -> None:
+    def _stepped(self, pending: PendingRequest, lets_next_in: bool) -> None:
         """A step may wait for a slot, or for the next step, so it must keep neither of them from the ensemble."""
-        if member.stateful or member.is_ensemble:
-            self._counted.discard(pending)
-            if member.decoupled:
-                self._end_turn(pending)
-            self._on_progress()
+        self._counted.discard(pending)
+        if lets_next_in:
+            self._end_turn(pending)
+        self._on_progress()
 
     def _end_turn(self, pending: PendingRequest) -> None:
         sequence_id = pending.request.sequence_id

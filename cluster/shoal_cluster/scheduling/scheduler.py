@@ -70,6 +70,8 @@ class Batch:
     """The requests with which such a batch must run again, if it can. They outlast their cancellation."""
     recalled: bool = False
     """Whether its requests were queued again, because its instance died or fell silent."""
+    withdrawn: tuple[PendingRequest, ...] = ()
+    """The requests that were given up while the router believed that they had not started."""
     void: bool = False
     """Whether a call was refused, so that its results mean nothing."""
 
@@ -162,7 +164,7 @@ class Scheduler(abc.ABC):
             return
         self._counts.record_failure(failure.code if failure else Code.CANCELLED, now - pending.arrived)
         if failure and pending.had_effects:
-            failure = _after_effects(failure, pending.request)
+            failure = after_effects(failure, pending.request)
         self._retire(pending)
         if pending.place and (failure is None or failure.code in NOT_RUN):
             self._order.settle(pending.place)  # A refusal that waited for its turn would miss its deadline.
@@ -184,7 +186,7 @@ class Scheduler(abc.ABC):
             pending.reply.send(result)
 
 
-def _after_effects(failure: Failure, request: Request) -> Failure:
+def after_effects(failure: Failure, request: Request) -> Failure:
     """Returns what to say of a request that fails after it may have advanced a sequence."""
     if failure.code in NOT_RUN:
         failure = Failure.unknown(failure.message)

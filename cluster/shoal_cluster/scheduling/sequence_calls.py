@@ -12,8 +12,8 @@ from shoal_cluster.scheduling.scheduler import Batch
 from shoal_cluster.scheduling.targets import Target
 
 
-def permit_calls(target: Target, calling: Calling, refused: Callable[[Batch], None]) -> None:
-    """Sends the instance a `Proceed`, perhaps later. `refused` must fail the requests that are still in the batch."""
+def permit_calls(target: Target, calling: Calling, refused: Callable[[Batch, bool], None]) -> None:
+    """Sends the instance a `Proceed`, perhaps later. `refused` takes the batch, and whether its requests may run afresh."""
     batch = target.batches.get(calling.batch) or target.streams.get(calling.batch)
     if batch is None:  # Its requests have been answered, perhaps by another instance.
         target.send(Proceed(calling.batch, mint_request_id() if calling.batch > target.recalled else 0))
@@ -26,9 +26,9 @@ def permit_calls(target: Target, calling: Calling, refused: Callable[[Batch], No
         answers.append(accepted)
         if len(answers) <= len(hooks):
             return
-        if batch.recalled or not all(answers):
+        if batch.recalled or not all(answers) or (not batch.key and set(batch.withdrawn).intersection(members)):
             batch.void = True
-            refused(batch)
+            refused(batch, all(answers))
         elif not batch.key:
             batch.key = mint_request_id()
             if calling.members and all(pending.batch is batch for pending in members):

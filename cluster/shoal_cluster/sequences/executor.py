@@ -8,9 +8,11 @@ from typing import Any, Protocol
 
 import msgspec
 
+from shoal_cluster.core.errors import Code
 from shoal_cluster.core.request import Failure, Result, SequenceId
 from shoal_cluster.scheduling.messages import Timing
 from shoal_cluster.scheduling.queue import Entry
+from shoal_cluster.scheduling.scheduler import NOT_RUN
 from shoal_cluster.sequences.answers import encode_results
 from shoal_cluster.sequences.journal import Claim, Write
 from shoal_cluster.sequences.messages import Step
@@ -79,6 +81,8 @@ class Pending(Entry, kw_only=True):
     starts: bool = False
     looked_up: bool = False
     fenced: bool = False
+    abandoned: bool = False
+    """Whether the reader of its responses has left."""
     replayable: bool = True
     """It is False if the step had effects beyond its own sequence, or depended on its timing."""
     repeats: tuple["Pending", ...] = ()
@@ -139,6 +143,8 @@ class Executor:
         if pending.logged:
             pending.lost = not agree(pending.logged.witness, witness_of(results))
             return
+        if not pending.replayable and isinstance(last := results[-1], Failure) and last.code in NOT_RUN:
+            results = [Failure(Code.INTERNAL, last.message)]  # It passes on a call's refusal, but has run itself.
         pending.answer = encode_results([cut] if cut else results)
         pending.final = pending.answer if len(results) == 1 and not cut else encode_results(results[-1:])
         pending.replayable &= not cut

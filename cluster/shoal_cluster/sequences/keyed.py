@@ -6,6 +6,7 @@ from functools import partial
 from shoal_cluster.core.errors import Code
 from shoal_cluster.core.reply import CallbackReply, Reply
 from shoal_cluster.core.request import Failure, Response, Result
+from shoal_cluster.scheduling.dynamic_batcher import CUT_SHORT
 from shoal_cluster.scheduling.queue import Phase
 from shoal_cluster.scheduling.scheduler import NOT_RUN, PendingRequest
 from shoal_cluster.scheduling.statistics import Counts
@@ -86,6 +87,8 @@ class KeyedRequest:
     def close(self, failure: Failure) -> None:
         if not self._settled:
             self._settle(b"", lambda *_: None)
+        elif failure.code in NOT_RUN:  # It has run, and its answer is being stored.
+            failure = Failure.unknown(failure.message)
         self._finish([failure])
 
     def _ask(self, answer: bytes, lease_ms: int, done: Done) -> None:
@@ -131,7 +134,7 @@ class KeyedRequest:
                 result.acknowledge()
             else:
                 self._ran(_TOO_LONG)
-        elif isinstance(result, Failure) and (result.code in NOT_RUN or result.maybe_applied):
+        elif isinstance(result, Failure) and _may_differ_next_time(result):
             self.close(result)
         else:
             answer = answers.encode_results([*self._results, result])
@@ -157,3 +160,9 @@ class KeyedRequest:
         self._finished(self)
         for result in results:
             self._reply.send(result)
+
+
+def _may_differ_next_time(failure: Failure) -> bool:
+    """Such a failure is not stored. An ensemble puts its own name before the message of a member's."""
+    refused = failure.code in (*NOT_RUN, Code.FAILED_PRECONDITION)
+    return refused or failure.maybe_applied or failure.message.endswith(CUT_SHORT.message)

@@ -81,6 +81,14 @@ class SequenceOwner:
                 self._consider(pending.held, now)
         self.routers.note_backlog(router, calls.backlog, now)
 
+    def abandon(self, router: Router, ticket: int | None, now: float) -> None:
+        """Notes that nobody reads a decoupled step's responses, or with None those of any of the router's steps."""
+        for held in list(self._held.values()) if self._overlaps else ():
+            for pending in held.started_steps:
+                if pending.router is router and ticket in (None, pending.step.ticket):
+                    pending.abandoned = True
+                    self._consider(held, now)
+
     def ping(self, router: Router) -> None:
         router.told_running = self._tickets_running(router)
         router.send(Running(router.told_running))
@@ -244,8 +252,11 @@ class SequenceOwner:
             else:
                 if not held.started and not held.is_session:
                     self._end(held, "unknown")  # Its START was a repeat, or was withdrawn.
-                elif not held.started_steps and held not in self._expiring:
-                    self._idle.set(held, now + (self._settings.session_idle_secs if held.is_session else self._idle_s))
+                elif held not in self._expiring and all(pending.abandoned for pending in held.started_steps):
+                    # An abandoned step gets time to finish, but the model may be waiting for one that will never come.
+                    grace_s = self._settings.instance_wait_secs if held.started_steps else 0
+                    idle_s = self._settings.session_idle_secs if held.is_session else self._idle_s
+                    self._idle.set(held, now + grace_s + idle_s)
                 return
 
     def _may_overlap(self, held: Held) -> bool:

@@ -17,7 +17,7 @@ from shoal_cluster.sequences.journal import Row
 from shoal_cluster.sequences.journal_client import Send
 from shoal_cluster.sequences.messages import Answer, Answers, Hello, Outcome, Running, Slots
 from shoal_cluster.sequences.pool import Pool, Target
-from shoal_cluster.sequences.sequence_router import SequenceRouter
+from shoal_cluster.sequences.sequence_router import GIVEN_UP, SequenceRouter
 
 _CLAIM_HELD = (Outcome.APPLIED, Outcome.STARTED)
 _SILENT = Failure(Code.UNAVAILABLE, "the request timed out while its instance did not answer")
@@ -96,8 +96,8 @@ class SequenceLinks:
         elif isinstance(message, Running):
             target.running = message.tickets
         elif isinstance(message, Ping):
-            target.pool.flush(now)  # The answer must not overtake a step of a sequence that is about to expire.
-            target.send(Pong())
+            # A client may seem idle only because its step waits here for the journal, so the answer waits too.
+            self._router.after_journal(partial(self._pong, target, target.send))
         if was_away:
             target.outgoing()
             self._router.reconsider(now)
@@ -133,6 +133,10 @@ class SequenceLinks:
                 if call.reply and not running:
                     depths = report.queues.setdefault(revisions[pool], {})
                     depths[call.level] = depths.get(call.level, 0) + 1
+
+    def _pong(self, target: Target, send: Send, now: float) -> None:
+        target.pool.flush(now)  # The answer must not overtake a step of a sequence that is about to expire.
+        send(Pong())
 
     def _greet(self, target: Target) -> None:
         if target.send:
@@ -228,7 +232,7 @@ class SequenceLinks:
             failure = decode_results(answer.data)[0] if answer.data else call.failure
             call.step.again |= outcome is Outcome.UNKNOWN
             if isinstance(failure, Failure):
-                router.fail(call, failure, now, certain=failure.code not in (Code.UNAVAILABLE, Code.CANCELLED))
+                router.fail(call, failure, now, certain=failure.code not in GIVEN_UP)
             else:
                 router.finish(call)  # It was a move.
         else:

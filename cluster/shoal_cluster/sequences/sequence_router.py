@@ -14,7 +14,7 @@ from shoal_cluster.scheduling.dynamic_batcher import no_instance
 from shoal_cluster.scheduling.liveness import PING_TIMEOUT_S
 from shoal_cluster.scheduling.messages import Drop
 from shoal_cluster.scheduling.policy import BatchPolicy
-from shoal_cluster.scheduling.queue import Phase, RequestQueue
+from shoal_cluster.scheduling.queue import DEADLINE_PASSED, Phase, RequestQueue
 from shoal_cluster.scheduling.routing_table import RoutingTable
 from shoal_cluster.sequences import answers
 from shoal_cluster.sequences.answers import ROUTER_KEY
@@ -27,6 +27,8 @@ from shoal_cluster.sequences.pool import RECOVERED, Pool, Target
 
 TIMED_OUT = Failure(Code.UNAVAILABLE, "Request timeout expired: timeout of the corresponding sequence")
 CANCELLED = Failure(Code.CANCELLED, "the request was cancelled")
+GIVEN_UP = (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED, Code.CANCELLED)
+"""The codes that say nothing against the step itself, or of an earlier transmission."""
 
 _BACKLOG_FULL = Failure(Code.UNAVAILABLE, "Exceeds maximum queue size; retry later or raise shoal.max_backlog")
 _RETIRED = Failure(Code.UNAVAILABLE, "that version of the model is not at ready state for new sequences")
@@ -101,6 +103,10 @@ class SequenceRouter:
             target.pool.flush(now)
             target.send(Drop(call.step.ticket, 0))
 
+    def after_journal(self, then: Callable[[float], None]) -> None:
+        """Calls a function with the time, once the journal has answered everything that has been asked so far."""
+        self._journal.call(Lookup(b"", touch=False), lambda result, now: then(now))
+
     def session_ended(self, session: str, row: Row, reason: str) -> None:
         """Tells the session's instance, which would otherwise keep its slot until the idle limit."""
         self._cached.pop(answers.scope_of(0, session), None)
@@ -108,12 +114,12 @@ class SequenceRouter:
 
     def advance(self, now: float) -> float:
         if self._steps.next_timeout() <= now:
-            for call, _ in self._steps.timed_out(now):
-                self.give_up(call, TIMED_OUT, now)
+            for call, failure in self._steps.timed_out(now):
+                self.give_up(call, failure if failure is DEADLINE_PASSED else TIMED_OUT, now)
         if now >= self._next_renewal:
             self._next_renewal = now + self._renew_s if self.queues else math.inf
             for queue in list(self.queues.values()):
-                if queue.calls[0].arrived < now - self._renew_s / 2:
+                if queue.calls and queue.calls[0].arrived < now - self._renew_s / 2:
                     self.recheck(queue)
         if now >= self._next_reconsider:
             self.reconsider(now)
@@ -259,11 +265,11 @@ class SequenceRouter:
 
     def _gap_after(self, call: Call, failure: Failure, certain: bool) -> str:
         step, followed = call.step, call.queue.calls[-1] is not call
-        if call.queue.is_session or (certain and failure.code not in (Code.UNAVAILABLE, Code.CANCELLED)):
+        if call.queue.is_session or (certain and failure.code not in GIVEN_UP):
             return "cancelled" if call.responses and not call.repeatable else ""
         if call.repeatable:  # It can be sent again, but the steps behind a START need a new sequence.
             return "cancelled" if step.start and followed else ""
-        if failure in (TIMED_OUT, CANCELLED) or (step.again and not certain):
+        if failure in (TIMED_OUT, DEADLINE_PASSED, CANCELLED) or (step.again and not certain):
             return "cancelled"
         return "refused" if followed or call.streamed_in else ""
 

@@ -35,7 +35,7 @@ _FIRST_BACKOFF_S = 0.02
 _MAX_BACKOFF_S = 1
 _MAX_FETCH_BYTES = 2**31
 # A router that is shutting down cancels the calls that reach it in its last moment.
-_TRANSIENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.UNKNOWN)
+_TRANSIENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 _NEVER_SENT = ("failed to connect", "DNS resolution failed", "errors resolving")
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
@@ -206,6 +206,7 @@ class RemoteConnection:
                 return await call(self._channels[current, api])
             except grpc.RpcError as failure:
                 error, transient = _error(failure, has_effect), failure.code() in _TRANSIENT
+            transient |= has_effect and error.code is Code.UNKNOWN
             doubt = error if error.code is Code.UNKNOWN else doubt
             if transient:
                 self._current = (current + 1) % routers

@@ -1,10 +1,8 @@
 """The client's request object, which gives access to every option of a request."""
 
-import asyncio
 import contextlib
 import enum
 import math
-import weakref
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
@@ -13,14 +11,13 @@ from typing import Any, TypedDict
 from shoal.client.connection import Connection, naming_key
 from shoal.client.inputs import Input
 from shoal.client.responses import Allocator, Future, Response, ResponseFuture, make_response
+from shoal.client.turns import turn
 from shoal.protocols.parameters import apply_parameters, text
 from shoal_cluster.core import request as core
 from shoal_cluster.core.errors import InvalidRequest
 from shoal_cluster.core.request import mint_request_id
 from shoal_cluster.core.tensors import Tensor
 from shoal_cluster.core.trace import Trace
-
-_sequence_locks: weakref.WeakValueDictionary[object, asyncio.Lock] = weakref.WeakValueDictionary()
 
 
 class SequenceFlags(enum.Flag):
@@ -145,7 +142,7 @@ class Request:
         if self.request_id is None and self.correlation_id:
             request.request_id = mint_request_id()
         sequence = (self._connection, self.model, self.correlation_id or self)
-        async with _sequence_locks.setdefault(sequence, asyncio.Lock()):
+        async with turn(sequence, starts=request.start, has_own_key=bool(self.request_id)):
             by_policy: dict[str, dict[str, Tensor]] = {}
             for (name, policy), entry in self._inputs.items():
                 by_policy.setdefault(policy, {})[name] = await entry.to_tensor(self._connection, self.model, version)

@@ -101,7 +101,8 @@ class Journal(Endpoint):
                 if name.startswith(_TEMPORARY) and idle_ms > _ABANDONED_MS:
                     self._engine.delete(name)
             for name in self._janitor.take_census(table, models):
-                self._engine.delete(name)
+                if self._is_temporary:  # Otherwise another server may be about to write to it.
+                    self._engine.delete(name)
             about["bytes"], about["survives"] = self._engine.describe()
             trouble = ""
         except JournalError as error:
