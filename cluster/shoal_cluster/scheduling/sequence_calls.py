@@ -13,7 +13,7 @@ from shoal_cluster.scheduling.targets import Target
 
 
 def permit_calls(target: Target, calling: Calling, refused: Callable[[Batch, bool], None]) -> None:
-    """Sends the instance a `Proceed`, perhaps later. `refused` takes the batch, and whether its requests may run afresh."""
+    """Sends the instance a `Proceed`, perhaps later. `refused` takes the batch, and whether it may run afresh."""
     batch = target.batches.get(calling.batch) or target.streams.get(calling.batch)
     if batch is None:  # Its requests have been answered, perhaps by another instance.
         target.send(Proceed(calling.batch, mint_request_id() if calling.batch > target.recalled else 0))
