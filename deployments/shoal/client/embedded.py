@@ -43,6 +43,8 @@ LOW_OVERHEAD_VARIABLES = {
     "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
     "RAY_worker_niceness": "0",
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # It looks for new log files twice a second instead of ten times.
+    "REPORTER_UPDATE_INTERVAL_MS": "3600000",  # The node's agent inspects every worker, for a dashboard that is off.
 }
 # No node will ever join, so a load waits only long enough for a draining instance to free its resources.
 EMBEDDED_SETTINGS: dict[str, object] = {"placement_timeout_secs": 5}
