@@ -38,7 +38,6 @@ class StatefulService:
     ) -> None:
         """Call it on the event loop."""
         self.settings = settings
-        self.take_state = stepper.take_state
         self._runner = runner
         self._stepper = stepper
         self._thread = thread
@@ -62,6 +61,9 @@ class StatefulService:
         await self._thread.call(lambda: self._executor.prepare(job))
         self._journal.update(None)
         self._ticker.stop()
+
+    def take_state(self, row: Row, response: Response) -> None:
+        self._stepper.take_state(row, response)
 
     def stream_ended(self, pending: Pending, results: list[Result], compute_s: float, cut: Failure | None) -> None:
         with self._event() as now:
@@ -163,7 +165,7 @@ class StatefulService:
         for row, result in zip(rows, outcome.results, strict=True):
             if row.pending and result:
                 if isinstance(result, Response):
-                    self.take_state(row, result)
+                    self._stepper.take_state(row, result)
                 self._executor.conclude(row.pending, (result,), compute_s)
 
     def _start_streams(self, rows: list[Row]) -> None:

@@ -1,7 +1,7 @@
 """One running batch of steps: its streamed responses, its cancellations, and the calls that it makes."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from time import monotonic
 from typing import Protocol
 
@@ -22,7 +22,8 @@ class Host(Protocol):
     """What a batch needs of the service that runs it."""
 
     settings: Settings
-    take_state: Callable[[Row, Response], None]
+
+    def take_state(self, row: Row, response: Response) -> None: ...
 
     def stream_ended(self, pending: Pending, results: list[Result], compute_s: float, cut: Failure | None) -> None: ...
 

@@ -39,7 +39,7 @@ class ServedModel:
         self.validator = RequestValidator(self.spec)
         self.counts = counts
         self._members = members
-        self._closed: Failure | None = None
+        self._refusal: Failure | None = None
         self._batcher = DynamicBatcher(
             info.model, BatchPolicy.of(self.spec), counts, settings.max_queue_bytes, settings.instance_wait_secs
         )
@@ -76,8 +76,8 @@ class ServedModel:
     def submit(self, request: Request, batching: BatchingInfo, reply: Reply, deadline: float) -> PendingRequest | None:
         """Queues a validated request. Returns None if it was refused, in which case `reply` has the reason."""
         policies = batching.policies
-        if self._closed:  # The request may have waited for the journal meanwhile.
-            reply.send(self._closed)
+        if self._refusal:  # The request may have waited for the journal meanwhile.
+            reply.send(self._refusal)
             return None
         if policies and not self.spec.is_ensemble and policies.isdisjoint(self.info.wanted_policies):
             reply.send(_no_such_policy(self.info, policies))
@@ -91,7 +91,7 @@ class ServedModel:
         return pending
 
     def close(self, failure: Failure) -> None:
-        self._closed = failure
+        self._refusal = failure
         self.scheduler.close(failure, monotonic())
         self.links.update({})
         self._ticker.stop()

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Hashable
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
 from shoal_cluster.core.errors import OutcomeUnknown, Unavailable
@@ -19,11 +19,11 @@ class _Turn:
     due: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-_turns: dict[Hashable, list[_Turn]] = {}
+_turns: dict[object, list[_Turn]] = {}
 
 
 @contextlib.asynccontextmanager
-async def turn(sequence: Hashable, *, starts: bool, has_own_key: bool) -> AsyncIterator[None]:
+async def turn(sequence: object, *, starts: bool, has_own_key: bool) -> AsyncIterator[None]:
     """Waits for the earlier steps. Raises Unavailable if one without a key of its caller's may not have run."""
     turns = _turns.setdefault(sequence, [])
     turns.append(own := _Turn(starts))
