@@ -65,7 +65,7 @@ def server(tmp_path_factory):
     write_model(
         repository,
         "probe",
-        XY + TWO + "dynamic_batching { preserve_ordering: true priority_levels: 2 default_priority_level: 2 }",
+        XY + TWO + "dynamic_batching { preserve_ordering: true }",
         PROBE,
     )
     write_model(repository, "pairs", IO + TWO + PAIRS, FORWARDER)
