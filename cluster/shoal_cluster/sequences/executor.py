@@ -14,7 +14,7 @@ from shoal_cluster.scheduling.messages import Timing
 from shoal_cluster.scheduling.queue import Entry
 from shoal_cluster.scheduling.scheduler import NOT_RUN
 from shoal_cluster.sequences.answers import encode_results
-from shoal_cluster.sequences.journal import Claim, Write
+from shoal_cluster.sequences.journal import KEPT_STEPS, Claim, Write
 from shoal_cluster.sequences.messages import Step
 from shoal_cluster.sequences.recovery import Log, Logged, RecoveryPolicy, agree, witness_of
 from shoal_cluster.sequences.routers import Router
@@ -57,6 +57,8 @@ class Held:
     written: float = 0
     keys: OrderedDict[bytes, float] = field(default_factory=OrderedDict)
     """The keys that the journal may have for it, and when each was written."""
+    kept_keys: int = KEPT_STEPS
+    """How many of those are remembered beyond the retry window."""
     unwritten: tuple[bytes, bytes, bytes] = (b"", b"", b"")
     """The key, fingerprint and answer of the latest step that was answered without a write."""
     idle_confirmed: bool = False

@@ -16,7 +16,7 @@ from shoal_cluster.scheduling.timers import Timers
 from shoal_cluster.sequences import answers
 from shoal_cluster.sequences.answers import CLIENT_KEY, ROUTER_KEY, encode
 from shoal_cluster.sequences.executor import Held, Job, Pending
-from shoal_cluster.sequences.journal import KEPT_STEPS, Claimed, End, Found, Lookup, Operation, Write
+from shoal_cluster.sequences.journal import Claimed, End, Found, Lookup, Operation, Write
 from shoal_cluster.sequences.journal_client import Done, JournalClient
 from shoal_cluster.sequences.messages import Answer, Calls, Outcome, Placement, Running, Step
 from shoal_cluster.sequences.recovery import Checkpoint, RecoveryPolicy, decode_record
@@ -210,6 +210,7 @@ class SequenceOwner:
         self.routers.claimed.append(held.claim.scope)
         held.position, held.started, held.written = result.row.position, result.row.started, now
         held.keys.update(dict.fromkeys(result.keys, now))
+        held.kept_keys += len(result.keys)  # Any of them may be among the latest, as they come in no order.
         try:
             records = list(map(decode_record, result.records))
         except ValueError:
@@ -346,7 +347,7 @@ class SequenceOwner:
         if accepted:
             keys[pending.step.key] = now
             keys.move_to_end(pending.step.key)
-            while len(keys) > KEPT_STEPS and next(iter(keys.values())) < now - self._settings.retry_window_secs:
+            while len(keys) > held.kept_keys and next(iter(keys.values())) < now - self._settings.retry_window_secs:
                 keys.popitem(last=False)
             self._conclude(pending, Outcome.APPLIED)
             if pending.step.end:
