@@ -34,6 +34,7 @@ local model = stored and unpack(stored)
   or {clock = 0, keys = 0, bytes = 0, evicted = 0, sessions = 0, generation = generation}
 model.clock = model.clock + math.min(math.max(wall - last, 0), MAX_TICK)
 local now, first_position = model.clock, wall * 10
+model.evicted = math.min(model.evicted, now + window)  -- The window may have been shortened.
 
 local function load(scope, pin)
   local data = call('HGET', prefix .. 's:' .. scope, pin)
@@ -144,7 +145,7 @@ local function evict()
       local size = #old.answer
       old.answer, model.bytes = '', model.bytes - size
       call('HSET', prefix .. 'k:' .. scope, key, pack(old))
-      model.evicted = math.min(tonumber(due), now + window)
+      model.evicted = tonumber(due)
     end
     offset = offset + 1
   end

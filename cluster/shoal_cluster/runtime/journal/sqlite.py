@@ -80,7 +80,8 @@ class SqliteEngine:
             self.close()  # This rolls back, and lets the next batch find a file that has been mended.
             if not isinstance(error, sqlite3.Error | OSError):
                 raise
-            problem = _PROBLEMS.get(getattr(error, "sqlite_errorcode", 0) & 0xFF, "cannot be used")
+            code = sqlite3.SQLITE_CANTOPEN if isinstance(error, OSError) else getattr(error, "sqlite_errorcode", 0)
+            problem = _PROBLEMS.get(code & 0xFF, "cannot be used")
             raise JournalError(f"at {self.location} {problem}: {error}") from None
 
     def _open(self) -> sqlite3.Connection:
@@ -127,7 +128,9 @@ class _Transaction:
         run("INSERT OR IGNORE INTO models (name, wall) VALUES (?, ?)", (batch.model, wall))
         model, clock, last = run("SELECT id, clock, wall FROM models WHERE name = ?", (batch.model,)).fetchone()
         self._model, self._now = at = model, clock + min(max(wall - last, 0), j.MAX_TICK_MS)
-        run("UPDATE models SET clock = ?2, wall = ?3 WHERE id = ?1", (*at, wall))
+        # A shortened window makes new keys due before those that were last evicted.
+        changes = "clock = ?2, wall = ?3, evicted = min(evicted, ?2 + ?4)"
+        run(f"UPDATE models SET {changes} WHERE id = ?1", (*at, wall, batch.window_ms))
         due = "model = ?1 AND due <= ?2"
         if self._now > clock:
             run(f"UPDATE sequences SET reason = 'expired', due = ?2 WHERE {due} AND reason = '' AND expires <= ?2", at)
@@ -149,7 +152,7 @@ class _Transaction:
             cursor.close()
             for rowid in victims:
                 run("UPDATE keys SET answer = x'' WHERE rowid = ?", (rowid,))
-            run("UPDATE models SET evicted = ? WHERE id = ?", (min(evicted, self._now + self._batch.window_ms), model))
+            run("UPDATE models SET evicted = ? WHERE id = ?", (evicted, model))
         if (surplus := tombstones - j.MAX_TOMBSTONES) > 0:
             oldest = "SELECT id FROM sequences WHERE model = ? AND reason != '' ORDER BY due LIMIT ?"
             run(f"DELETE FROM sequences WHERE id IN ({oldest})", (model, surplus))
@@ -188,7 +191,7 @@ class _Transaction:
             run(f"UPDATE sequences SET {changes} WHERE id = ?5", (op.token, op.holder, op.ttl_ms, expires, row.id))
             row = _Stored._make(run(f"{_ROW} WHERE id = ?", (row.id,)).fetchone())
         records = run("SELECT data FROM records WHERE sequence = ? ORDER BY id", (row.id,))
-        keys = run("SELECT key FROM keys WHERE model = ? AND scope = ? ORDER BY due", (self._model, op.scope))
+        keys = run("SELECT key FROM keys WHERE model = ? AND scope = ?", (self._model, op.scope))
         return j.Claimed(self._describe(row), [data for (data,) in records], [key for (key,) in keys])
 
     def write(self, op: j.Write) -> bool:

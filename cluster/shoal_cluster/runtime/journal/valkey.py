@@ -45,8 +45,8 @@ class ValkeyEngine:
 
     def __init__(self, url: str, username: str = "", password: str = "", wall: Callable[[], float] = float) -> None:
         """By default the time is the server's."""
-        parts = urlsplit(url)
-        self.location = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+        # A URL parser would take part of a password with an unescaped slash for the path.
+        self.location = re.sub("(?<=://).*@", "", url).partition("?")[0]
         self._url = re.sub("^valkey", "redis", url)
         self._credentials = {"username": username or None, "password": password or None}
         self._wall = wall
@@ -68,10 +68,9 @@ class ValkeyEngine:
 
     def models(self) -> dict[str, int]:
         with self._connected():
-            now_ms, fields = (
-                int(self._wall() * 1e3 or int(self._ask("TIME")[0]) * 1e3),
-                self._ask("HGETALL", "shoal:models"),
-            )
+            fields = self._ask("HGETALL", "shoal:models")
+            seconds, microseconds = map(int, self._ask("TIME"))
+        now_ms = int(self._wall() * 1e3) or seconds * 1000 + microseconds // 1000
         return {name.decode(): now_ms - int(wall) for name, wall in zip(fields[::2], fields[1::2], strict=True)}
 
     def delete(self, model: str) -> None:
@@ -116,10 +115,7 @@ class ValkeyEngine:
         return JournalError(f"at {self.location} {problem}: {error}")
 
     def _connect(self) -> None:
-        options = {"socket_timeout": _TIMEOUT_S, "socket_connect_timeout": _TIMEOUT_S, "retry": Retry(NoBackoff(), 0)}
-        self._connection = redis.ConnectionPool.from_url(
-            self._url, protocol=2, **options, **self._credentials
-        ).make_connection()
+        self._connection = self._new_connection()
         info = self._info("default")
         if int(info.get("maxmemory", 0)) and info.get("maxmemory_policy", "").startswith("allkeys"):
             raise JournalError(
@@ -135,6 +131,17 @@ class ValkeyEngine:
         with contextlib.suppress(redis.ResponseError):  # Managed servers refuse CONFIG.
             fsync = fsync and self._ask("CONFIG", "GET", "appendfsync")[1].decode()
         self._survives = _SURVIVES.get(fsync, _SURVIVES_BY_DEFAULT)
+
+    def _new_connection(self) -> Any:
+        options = {"socket_timeout": _TIMEOUT_S, "socket_connect_timeout": _TIMEOUT_S, "retry": Retry(NoBackoff(), 0)}
+        with contextlib.suppress(ValueError, TypeError):  # Their texts may quote the password.
+            if (parts := urlsplit(self._url)).hostname and "@" not in parts.path + parts.fragment:
+                pool = redis.ConnectionPool.from_url(self._url, protocol=2, **options, **self._credentials)
+                return pool.make_connection()
+        raise JournalError(
+            f"at {self.location} is not a valid URL; check its host, its port and its options, "
+            "and percent-encode the punctuation in its password"
+        )
 
     def _info(self, section: str) -> dict[str, str]:
         return dict(line.partition(":")[::2] for line in self._ask("INFO", section).decode().splitlines())
