@@ -1,0 +1,227 @@
+"""What both engines do with the rows of sequences and sessions."""
+
+import pytest
+from msgspec.structs import replace
+
+from shoal_cluster.sequences import journal as j
+from tests.unit.journal.driver import HOLDER, TTL_MS, WINDOW_MS
+
+OPEN = j.Claim(b"s", 0, "", 0, True, "a", HOLDER, TTL_MS)
+
+
+def test_a_name_that_was_never_used_has_nothing(journal):
+    assert journal.do(j.Lookup(b"s", b"key", position=5, callable=1)) == j.Found([], None, b"")
+    assert journal.do(replace(OPEN, fresh=False)) is False
+
+
+def test_the_first_of_two_claims_on_a_new_name_wins(journal):
+    won, lost = journal.batch(OPEN, replace(OPEN, token="b"))
+    assert won == j.Claimed(j.Row(0, "a", HOLDER, won.row.position, False, True, "", TTL_MS), [], [])
+    assert lost is False and journal.row() == won.row
+
+
+def test_a_fresh_claim_cannot_replace_an_open_sequence_nor_a_takeover_revive_an_ended_one(journal):
+    journal.claim("a")
+    assert journal.do(replace(OPEN, expected="a", token="b")) is False
+    journal.end("ended")
+    assert journal.do(replace(OPEN, expected="a", token="b", fresh=False)) is False
+
+
+def test_a_takeover_gets_the_records_since_the_last_truncation_and_the_keys(journal):
+    journal.claim("a")
+    journal.write(b"1", record=b"old")
+    journal.write(b"2", record=b"\0checkpoint\xff", truncate=True)
+    journal.write(record=b"step")
+    last = journal.write(b"3")
+    claimed = journal.claim("b", holder="elsewhere")
+    assert claimed.row == j.Row(0, "b", "elsewhere", last.position + 1, True, True, "", TTL_MS)
+    assert (claimed.records, sorted(claimed.keys)) == ([b"\0checkpoint\xff", b"step"], [b"1", b"2", b"3"])
+
+
+def test_a_row_says_when_it_can_no_longer_be_recovered(journal):
+    journal.claim("a")
+    journal.write(recoverable=False)
+    assert not journal.row().recoverable
+
+
+def test_a_former_owner_can_neither_write_nor_end_nor_claim_again(journal):
+    journal.do(OPEN)
+    late = journal.step(b"key", record=b"late")
+    journal.claim("b")
+    assert journal.batch(late, j.End(b"s", 0, "a", late.position, "expired"), OPEN) == [False] * 3
+    assert journal.receipt(b"key") is None and journal.claim("c").records == []
+
+
+def test_a_former_owners_write_is_not_taken_for_a_resend_of_its_successors(journal):
+    journal.claim("a")
+    late = journal.step()
+    journal.claim("b")
+    journal.write()
+    assert journal.do(late) is False
+
+
+def test_a_claim_or_a_write_that_is_sent_twice_takes_effect_once(journal):
+    first, again = journal.batch(OPEN, OPEN)
+    write = journal.step(record=b"step")
+    assert first == again and journal.batch(write, write) == [True, True]
+    claimed = journal.claim("b")
+    assert (claimed.records, claimed.row.position) == ([b"step"], write.position + 1)
+
+
+def test_a_last_step_that_is_sent_twice_is_accepted_twice_and_its_claim_does_not_reopen_the_sequence(journal):
+    journal.do(OPEN)
+    assert journal.do(journal.write(b"key", reason="ended")) is True
+    assert journal.do(OPEN) is False
+    assert (journal.row().reason, journal.receipt(b"key").answer) == ("ended", b"to key")
+
+
+def test_an_end_is_refused_if_a_step_was_committed_since_its_row_was_read(journal):
+    journal.claim("a")
+    assert journal.do(j.End(b"s", 0, "a", journal.write().position, "cancelled")) is False
+    assert journal.row().reason == ""
+
+
+def test_ending_an_unknown_name_leaves_a_tombstone_that_a_new_sequence_replaces(journal):
+    assert journal.do(j.End(b"s", 0, "", 0, "cancelled")) is True
+    assert journal.row().reason == "cancelled"
+    assert journal.claim("a").row.reason == ""
+
+
+@pytest.mark.parametrize("clock_ms", [0, -60_000])
+def test_a_new_sequence_starts_empty_and_above_the_positions_of_the_last_one(journal, clock_ms):
+    journal.claim("a")
+    last = journal.write(record=b"old", recoverable=False)
+    journal.end("ended")
+    journal.wall_ms += clock_ms
+    claimed = journal.claim("b")
+    assert claimed.row.position > last.position + 1
+    assert (claimed.records, claimed.row.started, claimed.row.recoverable) == ([], False, True)
+
+
+@pytest.mark.parametrize(
+    "ahead",
+    [
+        lambda position: j.Write(b"s", 0, "a", position, True),
+        lambda position: j.Claim(b"s", 0, "a", position, False, "b", HOLDER, TTL_MS),
+        lambda position: j.End(b"s", 0, "a", position, "ended"),
+        lambda position: j.Lookup(b"s", position=position),
+    ],
+    ids=["write", "claim", "end", "lookup"],
+)
+def test_a_journal_that_is_behind_its_caller_has_rolled_back_and_loses_the_sequence(journal, ahead):
+    journal.claim("a")
+    result = journal.do(ahead(journal.row().position + 1))
+    assert result is False or result.rows[0].reason == "lost"
+    assert journal.row().reason == "lost"
+
+
+def test_a_write_to_a_row_that_has_vanished_loses_the_sequence(journal):
+    assert journal.do(j.Write(b"s", 0, "a", 5, True)) is False
+    assert journal.row().reason == "lost"
+
+
+def test_versions_scopes_and_models_have_separate_rows(journal):
+    for pin in (10**18 - 1, 0, 2):
+        journal.claim(f"pin {pin}", pin=pin)
+    assert [(row.pin, row.token) for row in journal.do(j.Lookup(b"s")).rows] == [
+        (pin, f"pin {pin}") for pin in (0, 2, 10**18 - 1)
+    ]
+    assert journal.row(b"s\0") is None
+    journal.model = "other/m"
+    assert journal.row() is None
+
+
+@pytest.mark.parametrize("use", [lambda journal: journal.do(j.Lookup(b"s")), lambda journal: journal.write()])
+def test_a_row_expires_exactly_when_it_has_been_unused_for_its_time_to_live(journal, use):
+    journal.claim("a", ttl_ms=5000)
+    journal.run_for(4999)
+    use(journal)
+    journal.run_for(4999)
+    assert (journal.row().reason, journal.row().remaining_ms) == ("", 1)
+    journal.run_for(1)
+    assert journal.row().reason == "expired"
+
+
+def test_the_longest_idle_limit_of_a_config_does_not_overflow(journal):
+    journal.claim("a", ttl_ms=2**64 // 1000)
+    journal.run_for(1000)
+    assert journal.row().remaining_ms == pytest.approx(2**64 // 1000)
+
+
+@pytest.mark.parametrize(("jump_ms", "counted_ms"), [(86_400_000, j.MAX_TICK_MS), (-86_400_000, 0)])
+def test_the_clock_stands_still_during_downtime_and_never_runs_backwards(journal, jump_ms, counted_ms):
+    journal.claim("a", ttl_ms=5000)
+    journal.keep(b"key", answer=b"first")
+    journal.wall_ms += jump_ms
+    assert journal.row().remaining_ms == 5000 - counted_ms and journal.receipt(b"key").answer == b"first"
+    journal.run_for(5000 - counted_ms)
+    assert journal.row().reason == "expired"
+
+
+def test_only_the_latest_tombstones_are_kept(journal, monkeypatch):
+    monkeypatch.setattr(j, "MAX_TOMBSTONES", 2)
+    journal.claim("a", b"open")
+    for scope in (b"4", b"3", b"3", b"2", b"1"):
+        journal.claim(f"{journal.wall_ms}", scope)
+        journal.end("ended", scope)
+        journal.run_for(1)
+    assert [scope for scope in (b"1", b"2", b"3", b"4", b"open") if journal.row(scope)] == [b"1", b"2", b"open"]
+
+
+def test_only_open_sessions_count_toward_their_limit(journal):
+    journal.claim("a", b"sequence")
+    opened = [bool(journal.claim("a", scope, max_sessions=2)) for scope in (b"1", b"2", b"3")]
+    assert opened == [True, True, False] and journal.row(b"3") is None
+    journal.claim("b", b"1")
+    assert journal.claim("a", b"3", max_sessions=2) is False
+    journal.end("closed", b"1")
+    assert journal.claim("a", b"3", max_sessions=2)
+
+
+def test_callables_outlast_a_takeover_and_end_with_their_session(journal):
+    def stored(handle):
+        return journal.do(j.Lookup(b"s", callable=handle)).callable
+
+    assert journal.do(j.SetCallable(b"s", 1, b"early")) is False
+    journal.claim("a", max_sessions=1)
+    assert journal.batch(j.SetCallable(b"s", 2**62, b"one"), j.SetCallable(b"s", 2**62 - 1, b"two")) == [True, True]
+    journal.claim("b")
+    assert journal.do(j.SetCallable(b"s", 2**62 - 1, b"")) is True
+    assert (stored(2**62), stored(2**62 - 1), stored(-1)) == (b"one", b"", b"")
+    journal.end("closed")
+    assert journal.do(j.SetCallable(b"s", 1, b"late")) is False
+    journal.claim("c")
+    assert stored(2**62) == b""
+
+
+def test_a_session_with_all_the_callables_it_may_have_can_still_repeat_and_release_one(journal):
+    journal.claim("a", max_sessions=1)
+    results = journal.batch(*(j.SetCallable(b"s", handle, b"names") for handle in range(1, j.MAX_CALLABLES + 2)))
+    assert results == [True] * j.MAX_CALLABLES + [False]
+    changes = [(1, b"names"), (5000, b""), (2, b""), (5000, b"names")]
+    assert journal.batch(*(j.SetCallable(b"s", *change) for change in changes)) == [True] * 4
+
+
+def test_a_census_counts_open_rows_and_an_unload_ends_only_those_of_its_deployment(journal):
+    for scope, holder in ((b"1", "d/r/1/A"), (b"2", "d/r/1/A"), (b"3", "d/r/1/A"), (b"4", "d2/r/1/A")):
+        journal.claim("a", scope, holder=holder)
+    journal.claim("b", b"2", holder="d/r/1/B")
+    journal.write(b"key", b"3", reason="ended")
+    assert journal.do(j.Census()) == j.Population({"d/r/1/A": 1, "d/r/1/B": 1, "d2/r/1/A": 1}, True)
+    assert journal.do(j.Census("d")).rows == {"d2/r/1/A": 1}
+    assert [journal.row(scope).reason for scope in (b"1", b"3", b"4")] == ["unloaded", "ended", ""]
+    journal.run_for(WINDOW_MS)
+    assert not journal.do(j.Census()).has_keys
+
+
+@pytest.mark.parametrize("name", ["n/m", "n/*", "n/[ä]?\\"])
+def test_deleting_a_model_leaves_the_others_whatever_their_names(journal, name):
+    for journal.model in (f"{name}:s", "n/x", name):
+        journal.claim("a")
+        journal.write(b"key", record=b"step")
+    journal.wall_ms += 5000
+    journal.engine.delete(name)
+    assert journal.engine.models() == {f"{name}:s": 5000, "n/x": 5000}
+    assert journal.do(j.Lookup(b"s", b"key")) == j.Found([], None, b"") and journal.claim("a").records == []
+    for journal.model in (f"{name}:s", "n/x"):
+        assert journal.claim("b").records == [b"step"]

@@ -1,0 +1,172 @@
+"""How the Valkey engine connects, which servers it refuses, and what it makes of a restart."""
+
+import pytest
+import redis
+
+from shoal_cluster.runtime.journal.engine import JournalError, Unreachable
+from shoal_cluster.runtime.journal.valkey import ValkeyEngine
+from shoal_cluster.sequences import journal as j
+from tests.support.certificates import write_certificates
+from tests.support.valkey import Valkey
+from tests.support.waiting import eventually
+
+
+@pytest.fixture
+def configure(client):
+    """Changes the shared server's settings until the end of the test."""
+    before = {}
+
+    def change(name, value):
+        before.update(client.config_get(name) | before)
+        client.config_set(name, value)
+
+    yield change
+    for name, value in before.items():
+        client.config_set(name, value)
+
+
+def complaint(journal, kind=JournalError):
+    with pytest.raises(JournalError) as raised:
+        journal.do(j.Lookup(b"s"))
+    assert raised.type is kind and journal.engine.location in str(raised.value)
+    return str(raised.value)
+
+
+def command(server, *words):
+    with redis.Redis.from_url(server.url, protocol=2) as client:
+        return client.execute_command(*words)
+
+
+def restart(server, journal):
+    def answers():
+        try:
+            return journal.do(j.Census())
+        except Unreachable:  # It is still loading.
+            return None
+
+    server.kill()
+    complaint(journal, Unreachable)
+    server.start()
+    eventually(answers)
+
+
+def test_the_password_comes_from_the_url_or_an_argument_and_is_never_shown(drive, shared_server, configure):
+    configure("requirepass", "right/horse")
+    url = shared_server.url
+    assert drive(url, password="right/horse").claim("a")
+    in_url = drive(url.replace("redis://", "valkey://default:right%2Fhorse@"))
+    assert in_url.row().token == "a" and "horse" not in in_url.engine.location
+    for refused in (drive(url), drive(url, password="wrong-horse"), drive(url.replace("//", "//:wrong-horse@"))):
+        assert "refuses the password" in (text := complaint(refused)) and "horse" not in text
+
+
+@pytest.mark.parametrize("form", ["redis://:horse/battery@{}", "redis://:horse#battery@{}", "redis://{}?horse=battery"])
+def test_a_malformed_url_is_refused_without_showing_its_secrets(drive, shared_server, form):
+    text = complaint(drive(form.format(f"127.0.0.1:{shared_server.port}")))
+    assert "is not a valid URL" in text and "horse" not in text and "battery" not in text
+
+
+def test_tls_needs_the_servers_authority(drive, tmp_path):
+    write_certificates(tmp_path)
+    pem = tmp_path / "server.pem"
+    with Valkey(
+        tmp_path, "--tls-cert-file", pem, "--tls-key-file", pem, "--tls-auth-clients", "no", tls_port=True
+    ) as s:
+        assert drive(f"{s.url}?ssl_ca_certs={tmp_path}/ca.pem").claim("a")
+        assert "certificate verify failed" in complaint(drive(s.url), Unreachable)
+
+
+def test_tls_refuses_a_certificate_for_another_host(drive, tmp_path):
+    write_certificates(tmp_path, hosts=["elsewhere.test"])
+    pem = tmp_path / "server.pem"
+    with Valkey(
+        tmp_path, "--tls-cert-file", pem, "--tls-key-file", pem, "--tls-auth-clients", "no", tls_port=True
+    ) as s:
+        assert "mismatch" in complaint(drive(f"{s.url}?ssl_ca_certs={tmp_path}/ca.pem"), Unreachable)
+
+
+def test_a_server_that_may_evict_records_is_refused(valkey, configure):
+    configure("maxmemory", "1gb")
+    configure("maxmemory-policy", "allkeys-lru")
+    assert "maxmemory-policy is allkeys-lru; set that to noeviction" in complaint(valkey)
+    configure("maxmemory-policy", "volatile-lru")  # The journal sets no expiry, so this evicts none of it.
+    assert valkey.claim("a")
+
+
+def test_a_full_server_applies_nothing_but_a_census_still_makes_room(valkey, client, configure):
+    valkey.claim("a", ttl_ms=1000)
+    valkey.write(record=bytes(2**22))
+    configure("maxmemory", client.info("memory")["used_memory"] - 2**20)
+    with pytest.raises(JournalError, match="is full"):
+        valkey.keep(b"key", answer=b"answer")
+    valkey.run_for(1000)
+    assert valkey.row().reason == "expired" and valkey.receipt(b"key") is None
+
+
+def test_a_newer_format_is_refused_and_left_as_it_is(valkey, client):
+    client.hset("shoal:journal", "format", 99)
+    assert f"format version 99, but this release of Shoal reads version {j.JOURNAL_FORMAT}" in complaint(valkey)
+    assert client.keys() == [b"shoal:journal"] and client.hgetall("shoal:journal") == {b"format": b"99"}
+
+
+@pytest.mark.parametrize("key", ["shoal:models", "shoal:3:n/m:model", "shoal:3:n/m:s:s"])
+def test_a_key_that_something_else_has_overwritten_is_called_damage(valkey, client, key):
+    valkey.claim("a")
+    client.set(key, b"\xc1")
+    assert "is damaged" in complaint(valkey)
+
+
+def test_the_script_is_loaded_again_after_the_server_has_forgotten_it(valkey, client):
+    valkey.claim("a")
+    client.script_flush()
+    assert valkey.row().token == "a"
+
+
+def test_by_default_the_time_is_the_servers(shared_server, client):
+    engine = ValkeyEngine(shared_server.url)
+    engine.execute(j.Batch("n/m", 0, 1000, 2**20, [j.Claim(b"s", 0, "", 0, True, "a", "holder", 1)]))
+    eventually(lambda: not engine.execute(j.Batch("n/m", 0, 1000, 2**20, [j.Census()])).results[0].rows)
+    assert 0 <= engine.models()["n/m"] < 60_000
+    engine.close()
+
+
+def test_a_replica_is_read_only_and_once_promoted_it_loses_the_open_sequences(drive, tmp_path):
+    """It may lack the latest claim, and a former owner could then write again."""
+    (tmp_path / "replica").mkdir()
+    with (
+        Valkey(tmp_path, "--appendonly", "yes", "--repl-diskless-sync-delay", "0") as primary,
+        Valkey(tmp_path / "replica", "--appendonly", "yes") as replica,
+    ):
+        (first := drive(primary.url)).claim("a")
+        first.write(b"key")
+        command(replica, "REPLICAOF", "127.0.0.1", primary.port)
+        eventually(lambda: command(replica, "INFO", "replication")["master_link_status"] == "up")
+        assert "is read-only" in complaint(second := drive(replica.url))
+        command(replica, "REPLICAOF", "NO", "ONE")
+        assert (second.row().reason, second.receipt(b"key").answer) == ("lost", b"to key")
+
+
+@pytest.mark.parametrize(("fsync", "limit"), [("always", "not a failover"), ("everysec", "set appendfsync to always")])
+def test_with_appendonly_a_sequence_survives_a_restart(drive, tmp_path, fsync, limit):
+    with Valkey(tmp_path, "--appendonly", "yes", "--appendfsync", fsync) as server:
+        (journal := drive(server.url)).claim("a")
+        journal.write(b"key", record=b"first")
+        next_step = journal.step(record=b"second")
+        restart(server, journal)
+        assert journal.do(next_step) is True and journal.claim("b").records == [b"first", b"second"]
+        assert journal.receipt(b"key").answer == b"to key" and limit in journal.engine.describe()[1]
+
+
+@pytest.mark.parametrize("snapshot", [False, True], ids=["empty", "from a snapshot"])
+def test_without_appendonly_a_restart_loses_a_sequence_and_gives_it_to_no_former_owner(drive, tmp_path, snapshot):
+    with Valkey(tmp_path) as server:
+        (journal := drive(server.url)).claim("a")
+        former_owners = journal.step()
+        if snapshot:
+            command(server, "SAVE")
+        journal.claim("b")
+        restart(server, journal)
+        assert journal.do(former_owners) is False and journal.row().reason == "lost"
+        assert "set appendonly to yes" in journal.engine.describe()[1]
+        journal.claim("c")
+        assert drive(server.url).row().reason == ""  # A later connection finds no new restart.
