@@ -55,6 +55,7 @@ python:
   Signature.regress: "examples, value"
   ShoalError.buffers:
   ShoalError.retryable:
+  OutcomeUnknown.request_id:
 
 fields:
   BackendRegistration: [name, implementation, files, parameters, package]
@@ -69,7 +70,7 @@ fields:
 # With the number of each one's gRPC status.
 errors: {ShoalError: 2, Cancelled: 1, InvalidRequest: 3, ConfigError: 3, DeadlineExceeded: 4, NotFound: 5,
   AlreadyExists: 6, Forbidden: 7, TooLarge: 8, FailedPrecondition: 9, Aborted: 10, Unsupported: 12, ModelError: 13,
-  Unavailable: 14, Unauthenticated: 16}
+  Unavailable: 14, Unauthenticated: 16, OutcomeUnknown: 2}
 
 # The `args` of shoal.app:build and the keywords of shoal.serve, with their defaults.
 # With dashes, each but `host_policies` is also a flag of `shoal serve`.
@@ -80,7 +81,7 @@ settings: {name: shoal, model_repository: [], model_control_mode: none, load_mod
   file_system_poll_wait_seconds: 1, enable_batching: false, batching_parameters_file: '',
   enable_serialization_as_tensor_content: false, allow_graph_sessions: false, max_graph_sessions: 8,
   host_policies: {}, placement_timeout_secs: 600, max_execution_secs: 600, instance_wait_secs: 30, local_link: socket,
-  node_link: socket, link_ports: '',
+  node_link: socket, link_ports: '', journal: '',
   retry_window_secs: 60, retry_bytes: 268435456, session_idle_secs: 600, max_sessions: 10000, routers: 1,
   router_placement: here, allow_http: true, http_address: 127.0.0.1, http_port: 8000, http_max_input_size: 67108864,
   allow_grpc: true, grpc_address: 127.0.0.1, grpc_port: 8001, grpc_max_input_size: 268435456,
@@ -117,7 +118,7 @@ host_policy: {numa-node: 0, cpu-cores: 0-1, labels: {a: b}, accelerator-type: L4
 parameters: {priority_aging_ms: null, check_outputs: true, max_execution_secs: null, max_consecutive_failures: 10,
   min_instances: null, max_instances: null, target_queue_ms: 100, scale_down_delay_secs: 60, runtime_env: {},
   pad_inputs: {}, trim_outputs: [], pad_buckets: [16, 32, 64, 128, 256, 512], replicate_state: true,
-  default_priority_level: 100, max_backlog: 10000}
+  default_priority_level: 100, max_backlog: 10000, recovery: null, max_replay_bytes: 67108864}
 
 routes:
   GET:
@@ -196,7 +197,7 @@ metrics: [nv_inference_request_success, nv_inference_request_failure, nv_inferen
   nv_model_load_duration_secs, nv_cpu_utilization, nv_cpu_memory_total_bytes, nv_cpu_memory_used_bytes,
   shoal_request_duration_seconds, shoal_batch_size, shoal_queue_depth, shoal_open_sequences, shoal_ready_instances,
   shoal_instance_restarts_total, shoal_replayed_retries_total, shoal_failovers_total, shoal_moved_sequences_total,
-  shoal_controller_up]
+  shoal_controller_up, shoal_journal_up, shoal_journal_bytes]
 gpu_metrics: [nv_gpu_memory_total_bytes, nv_gpu_memory_used_bytes, nv_gpu_utilization, nv_gpu_power_usage,
   nv_gpu_power_limit, nv_energy_consumption]
 
@@ -206,8 +207,9 @@ status:
   latency_edges_s: []
   host_policies: []
   controller: [node, pid]
-  models: [name, version, state, reason, queued, sequences, successes, failures, latencies]
+  models: [name, version, state, reason, queued, sequences, successes, failures, latencies, recoveries]
   instances: [id, name, model, version, state, host_policy, node, pid, detail]
   routers: [role, node, pid, http, grpc, metrics, ray_fallbacks]
   stores: [role, node, pid, name, homes, backups]
+  journal: [location, bytes, survives, error]
   nodes: [id, address, draining, labels, resources]

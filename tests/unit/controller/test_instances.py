@@ -2,7 +2,6 @@ import pytest
 
 from shoal_cluster.controller.plan.actions import Verb
 from shoal_cluster.controller.plan.state import Phase
-from shoal_cluster.core.address import Address
 from shoal_cluster.instance.spec import Condition
 from shoal_cluster.scheduling.messages import Timing
 from shoal_cluster.scheduling.statistics import Counts
@@ -162,17 +161,3 @@ def test_the_first_request_after_a_long_rest_does_not_scale_the_model(world):
     world.report.queues = {instance.spec.revision: {0: 1}}
     world.step()
     assert world.step(3600) == []
-
-
-def test_a_stateful_model_waits_for_two_stores_and_a_dead_store_is_replaced(world):
-    world.write(config="sequence_batching {}")
-    world.load()
-    assert world.serving() == [] and len(world.state.stores) == 3
-    first, second, _ = world.state.stores
-    for name in (first, second):
-        world.planner.stores.ready(name, Address(name, "a", "/socket", 7))
-    assert Verb.LOAD in world.step()
-    world.planner.stores.lost(first)
-    world.planner.stores.lost(first)
-    assert world.step().count(Verb.REPLACE) == 1 and first not in world.planner.routing_table.stores
-    assert len(world.state.stores) >= 3

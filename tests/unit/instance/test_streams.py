@@ -15,14 +15,14 @@ MEBIBYTE = Response({"y": Tensor.from_array(np.zeros(2**20, np.uint8))}, final=F
 def test_a_reader_that_stops_loses_its_request_and_frees_the_shared_thread(monkeypatch, requests):
     monkeypatch.setattr(streams, "MAX_WAIT_S", 0)
     parts = []
-    staged = SimpleNamespace(sender=SimpleNamespace(send=parts.append), run=SimpleNamespace(batch=0), dropped=set())
-    execution = streams.StagedExecution([(staged, index) for index in range(requests)], set())
+    channel = SimpleNamespace(send=parts.append)
+    batch = streams.Streams([streams.Reader(channel, 0, index) for index in range(requests)], set())
 
     def model():
         for _ in range(40):
-            execution.emit(0, MEBIBYTE)
+            batch.send(0, MEBIBYTE)
             if requests == 2:
-                execution.emit(1, Response({}, final=False))
+                batch.send(1, Response({}, final=False))
 
     async def async_model():
         model()
@@ -32,4 +32,4 @@ def test_a_reader_that_stops_loses_its_request_and_frees_the_shared_thread(monke
     assert unread[:-1] == [MEBIBYTE] * 32
     assert "left unread" in unread[-1].message
     assert len(parts) - len(unread) == 40 * (requests - 1)
-    assert staged.dropped == {0}
+    assert batch.unread == {0}

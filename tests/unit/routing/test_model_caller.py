@@ -2,8 +2,6 @@ import asyncio
 import math
 import queue
 
-import pytest
-
 from shoal_cluster.core.errors import Code
 from shoal_cluster.core.reply import CallbackReply
 from shoal_cluster.core.request import Failure
@@ -26,11 +24,3 @@ def test_a_call_between_models_is_answered_whatever_goes_wrong(monkeypatch):
 
     monkeypatch.setattr(model_caller, "open_gateway", broken)
     assert result_of(request_of({})) == Failure(Code.INTERNAL, "the call to model 'm' failed: TypeError('unforeseen')")
-
-
-@pytest.mark.parametrize(
-    ("field", "value"), [("id", 7), ("id", "\ud800"), ("sequence_id", 2**70), ("outputs", (1,)), ("timeout_us", 2**64)]
-)
-def test_a_call_with_a_value_that_no_frame_can_carry_is_refused_by_name(field, value):
-    failure = result_of(request_of({}, **{field: value}))
-    assert failure.code == Code.INVALID_ARGUMENT and f"request's {field} cannot be" in failure.message

@@ -7,8 +7,7 @@ from shoal_cluster.core.errors import Code
 from shoal_cluster.core.request import Failure, Request, Response
 from shoal_cluster.runtime.links.channel import Receiver, encode
 from shoal_cluster.scheduling.messages import Done, Message, Part, Run, Timing
-from shoal_cluster.sequences import messages
-from shoal_cluster.sequences.replication import views
+from shoal_cluster.sequences import answers, journal, messages
 
 WRONG_REQUESTS = [{"start": 1}, {"id": "\ud800"}, {"sequence_id": 2**70}, {"parameters": {"a": object()}}]
 WRONG_RESPONSES = [{"a": [1]}, {"a": "\ud800"}, {"a": 2**70}]
@@ -38,8 +37,8 @@ def test_a_response_that_no_frame_can_carry_fails_alone(parameters):
 
 
 def test_tags_are_distinct_numbers_which_a_rename_cannot_change():
-    kinds = [Request, Response, Failure, messages.Responses, messages.Binding, messages.Granted, messages.Outcome]
-    assert {views.Append, messages.Step, Run} < set(Message.__subclasses__())
+    kinds = [Request, Response, Failure, answers.Responses, journal.Receipt]
+    assert {journal.Batch, messages.Calls, Run} < set(Message.__subclasses__())
     tags = [kind.__struct_config__.tag for kind in (*kinds, *Message.__subclasses__())]
     assert {type(tag) for tag in tags} == {int} and len(set(tags)) == len(tags)
 
