@@ -135,9 +135,11 @@ local function sweep()
 end
 
 local function evict()
-  local offset, from = 0, model.evicted
+  local rank
   while model.bytes > 0 and model.keys * KEY_BYTES + model.bytes > max_bytes do
-    local id, due = spread(call('ZRANGEBYSCORE', DUE, from, '+inf', 'WITHSCORES', 'LIMIT', offset, 1))
+    -- Finding a key by its rank takes logarithmic time, but by its offset from a score linear time.
+    rank = rank and rank + 1 or call('ZCOUNT', DUE, '-inf', model.evicted - 1)
+    local id, due = spread(call('ZRANGE', DUE, rank, rank, 'WITHSCORES'))
     if not id then break end
     local scope, key = unpack(id)
     local old = load_key(scope, key)
@@ -147,7 +149,6 @@ local function evict()
       call('HSET', prefix .. 'k:' .. scope, key, pack(old))
       model.evicted = tonumber(due)
     end
-    offset = offset + 1
   end
   for _ = MAX_TOMBSTONES + 1, call('ZCARD', ENDED) do
     local scope, pin = unpack(call('ZPOPMIN', ENDED)[1])
