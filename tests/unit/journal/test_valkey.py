@@ -96,6 +96,8 @@ def test_a_server_that_may_evict_records_is_refused(valkey, configure):
 def test_a_full_server_applies_nothing_but_a_census_still_makes_room(valkey, client, configure):
     valkey.claim("a", ttl_ms=1000)
     valkey.write(record=bytes(2**22))
+    valkey.engine.close()  # The server's buffer for the connection is as large as the record.
+    eventually(lambda: len(client.client_list()) == 1)
     configure("maxmemory", client.info("memory")["used_memory"] - 2**20)
     with pytest.raises(JournalError, match="is full"):
         valkey.keep(b"key", answer=b"answer")

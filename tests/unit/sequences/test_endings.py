@@ -254,3 +254,22 @@ def test_when_a_router_closes_only_the_steps_that_an_instance_has_may_have_been_
     cluster.update()
     assert [step.code for step in steps] == [Code.UNKNOWN, Code.UNAVAILABLE, Code.UNAVAILABLE]
     assert all("was unloaded" in step.text for step in steps) and answered.text == "a"
+
+
+def test_a_busy_sequence_that_needs_no_records_does_not_expire_in_the_journal():
+    cluster = Cluster(recovery=NONE, instance_wait_secs=5)
+    cluster.step(1, "[")
+    for number in range(1, 21):
+        cluster.at(5 * number)
+        cluster.step(1, "a")
+    assert cluster.say(1, "b", router="y") == "a" * 20 + "b"
+
+
+def test_a_slot_is_freed_for_the_backlog_if_its_sequence_has_ended_without_a_word_to_the_instance():
+    cluster = Cluster(slots=1, idle_s=600)
+    cluster.step(1, "[a")
+    (row,) = cluster.ask(Lookup(scope_of(1))).rows
+    cluster.ask(End(scope_of(1), 0, row.token, row.position, "cancelled"))
+    waiting = cluster.step(2, "[b")
+    cluster.at(5)
+    assert (waiting.text, cluster["A"].endings) == ("b", [(1, "cancelled")])

@@ -217,3 +217,42 @@ def test_messages_of_a_connection_that_a_router_has_replaced_are_ignored():
     for router in (old, held_up):
         owner.receive(router, Calls(gone=[(queue.row.token, "moved")]), 0)
     assert (cluster.say(1, "b"), cluster["A"].endings) == ("ab", [])
+
+
+def test_a_sequence_that_returns_to_an_instance_replaces_the_stale_copy_there():
+    cluster = Cluster(instances="AB")
+    cluster.step(1, "[a", router="y")
+    cluster.partitioned = {"x", "A"}
+    cluster.step(1, "b")
+    cluster.at(2)
+    cluster.update("A")
+    cluster.partitioned = set()
+    assert cluster.say(1, "c", router="driver") == "abc" and cluster["A"].endings == [(1, "moved")]
+
+
+def test_a_long_step_that_silences_each_instance_gets_twice_as_long_after_each_move():
+    cluster = Cluster(instances="ABC")
+    cluster.step(1, "[a")
+    cluster.set("ABC", busy=True)
+    step = cluster.step(1, "b")
+    cluster.set("A", paused=True)
+    cluster.at(2)
+    cluster.set("B", paused=True)
+    cluster.at(5.4)
+    cluster.set("B", paused=False, busy=False)
+    assert (step.text, cluster["C"].batches) == ("ab", [])
+
+
+def test_a_router_with_an_old_table_does_not_take_a_sequence_from_an_instance_that_it_has_not_heard_of():
+    cluster = Cluster(recovery=NONE, slots=1)
+    cluster.step(1, "[a")
+    behind = cluster.routers.pop("y")
+    cluster.update("AB")
+    cluster.step(2, "[x")
+    cluster.routers["y"] = behind
+    step = cluster.step(2, "y", router="y")
+    cluster.at(1)
+    behind.links.update(cluster.table, 1)
+    cluster["B"].connect(behind)
+    cluster.settle()
+    assert step.text == "xy"

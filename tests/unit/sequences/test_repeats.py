@@ -107,11 +107,11 @@ def test_a_repeat_that_was_delayed_until_its_key_expired_is_not_applied_again():
     cluster.set("A", paused=False)
     cluster.step(1, "b", "k")
     for _ in range(KEPT_STEPS):
-        cluster.step(1, "")
+        cluster.step(1, ".")
     cluster.at(9.5)
     cluster["A"].inbox.append(delayed)
     cluster.settle()
-    assert cluster.say(1, "c") == "abc"
+    assert cluster.say(1, "c").replace(".", "") == "abc"
 
 
 def test_a_router_that_was_paused_past_the_window_sends_no_old_step_again():
@@ -124,3 +124,17 @@ def test_a_router_that_was_paused_past_the_window_sends_no_old_step_again():
     cluster.update("B")
     cluster.set("x", paused=False)
     assert step.code is Code.UNKNOWN and cluster["B"].batches == []
+
+
+def test_a_step_that_was_not_written_is_applied_once_when_its_link_breaks():
+    cluster = Cluster(recovery=NONE)
+    cluster.step(1, "[a")
+    cluster.set("A", busy=True)
+    step = cluster.step(1, "b")
+    cluster.partitioned = {"x", "A"}
+    cluster.set("A", busy=False)
+    cluster["x"].links.disconnected("A", 0)
+    cluster.partitioned = set()
+    cluster["A"].connect(cluster["x"])
+    cluster.at(1)
+    assert (step.text, cluster.say(1, "c")) == ("ab", "abc")

@@ -33,6 +33,7 @@ if run ~= ARGV[2] or logged ~= ARGV[3] then
 end
 return tonumber(ARGV[1])
 """
+_PROBLEMS: dict[type, str] = {redis.exceptions.OutOfMemoryError: "is full", redis.ReadOnlyError: "is read-only"}
 _SURVIVES = {
     "": "the loss of any of Shoal's processes or nodes, but not its own restart; set appendonly to yes",
     "always": "a crash of any process or machine, but not a failover to a replica",
@@ -109,9 +110,8 @@ class ValkeyEngine:
             return JournalError(f"at {self.location} refuses the password: {error}")
         if isinstance(error, redis.ConnectionError | redis.TimeoutError):
             return Unreachable(f"{self.location}: {error}")
-        problems = {redis.exceptions.OutOfMemoryError: "is full", redis.ReadOnlyError: "is read-only"}
         damaged = "user_script" in str(error) or "WRONGTYPE" in str(error)
-        problem = problems.get(type(error), "is damaged" if damaged else "cannot be used")
+        problem = _PROBLEMS.get(type(error), "is damaged" if damaged else "cannot be used")
         return JournalError(f"at {self.location} {problem}: {error}")
 
     def _connect(self) -> None:
