@@ -85,6 +85,7 @@ def test_a_census_from_before_the_routers_let_go_releases_nothing(world):
 
 def test_a_router_that_uses_a_revision_again_calls_for_another_census(world):
     old = replace_version(world)
+    census(world)
     world.report.in_use = set()
     world.settle()
     world.report.in_use = {old.spec.revision}
