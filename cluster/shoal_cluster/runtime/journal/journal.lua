@@ -34,6 +34,7 @@ local model = stored and unpack(stored)
   or {clock = 0, keys = 0, bytes = 0, evicted = 0, sessions = 0, generation = generation}
 model.clock = model.clock + math.min(math.max(wall - last, 0), MAX_TICK)
 local now, first_position = model.clock, wall * 10
+model.evicted = math.min(model.evicted, now + window)  -- The window may have been shortened.
 
 local function load(scope, pin)
   local data = call('HGET', prefix .. 's:' .. scope, pin)
@@ -134,9 +135,11 @@ local function sweep()
 end
 
 local function evict()
-  local offset, from = 0, model.evicted
+  local rank
   while model.bytes > 0 and model.keys * KEY_BYTES + model.bytes > max_bytes do
-    local id, due = spread(call('ZRANGEBYSCORE', DUE, from, '+inf', 'WITHSCORES', 'LIMIT', offset, 1))
+    -- Finding a key by its rank takes logarithmic time, but by its offset from a score linear time.
+    rank = rank and rank + 1 or call('ZCOUNT', DUE, '-inf', model.evicted - 1)
+    local id, due = spread(call('ZRANGE', DUE, rank, rank, 'WITHSCORES'))
     if not id then break end
     local scope, key = unpack(id)
     local old = load_key(scope, key)
@@ -144,9 +147,8 @@ local function evict()
       local size = #old.answer
       old.answer, model.bytes = '', model.bytes - size
       call('HSET', prefix .. 'k:' .. scope, key, pack(old))
-      model.evicted = math.min(tonumber(due), now + window)
+      model.evicted = tonumber(due)
     end
-    offset = offset + 1
   end
   for _ = MAX_TOMBSTONES + 1, call('ZCARD', ENDED) do
     local scope, pin = unpack(call('ZPOPMIN', ENDED)[1])
