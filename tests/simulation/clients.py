@@ -1,156 +1,264 @@
-"""Clients that retry and duplicate, and that know what every answer must be."""
+"""Clients that retry, duplicate and cancel, and that know what every answer may be."""
 
-from functools import partial
+from dataclasses import dataclass
 
 from shoal_cluster.core.errors import Code
-from shoal_cluster.core.request import Failure, Response
-from shoal_cluster.sequences import messages as m
+from shoal_cluster.core.reply import CallbackReply
+from shoal_cluster.core.request import Failure, Request, Response
+from shoal_cluster.sequences.answers import decode_results, scope_of
+from shoal_cluster.sequences.journal import Claim, Write
+from tests.simulation.models import MODEL_FAILED, tensor_of
 
-VALUES = "abcde"
+STEPS = 5
+
+
+@dataclass(eq=False)
+class Attempt:
+    step: int
+    router: object
+    sent: float
+    result: object = None
+    cancelled: bool = False
+
+    @property
+    def is_open(self):
+        return not (self.result or self.cancelled) and self.router.alive
+
+    @property
+    def is_refused(self):
+        return isinstance(self.result, Failure) and self.result.code is Code.UNAVAILABLE
 
 
 class Client:
-    """The base of the simulated clients. It checks that each answer holds exactly the steps sent so far."""
+    """Sends numbered steps, and checks that all the answers to one step are the same."""
 
-    def __init__(self, world, name):
-        self.world, self.clock, self.name = world, world.clock, name
-        self.done = False
-        self.clock.after(self.clock.random.random() * 3, self.begin)
+    def __init__(self, world, name, model):
+        self.world, self.clock, self.random = world, world.clock, world.clock.random
+        self.name, self.model = name, model
+        self.attempts, self.answers = [], {}
+        self.done, self.streamed = False, False
+        self.unruly = self.random.random() < 0.4
+        self.router = self.random.choice(world.living("router"))
+        self.roams = self.random.random() < 0.6
+        self.clock.after(0.01 + self.random.random() * 2, self.begin)
 
-    def step(self, index, *, start, end):
-        return m.Step("r", False, self.name, start, end, 0, 0, (), VALUES[index].encode())
+    def pick_router(self):
+        if self.roams or not self.router.alive or self.router.gateway.stopping:
+            self.router = self.random.choice(self.world.living("router") or [self.router])
 
-    def check(self, index, answer):
-        if isinstance(answer, Response):
-            history = answer.parameters["history"]
-            assert history == VALUES[: index + 1], f"{self.name} has {history!r} after step {index}"
-        else:
-            assert self.world.may_lose_sequences(), f"{self.name} got {answer} for step {index}"
-            self.done = True
+    def send(self, step):
+        request = self.request(step)
+        request.timeout_us = self.random.choice([0] * 6 + [30_000, 1_000_000]) * self.unruly
+        request.priority = self.random.randrange(3)
+        self.attempts.append(attempt := Attempt(step, self.router, self.clock.now))
+        # A reply hides exceptions, so the checks run as events of their own.
+        reply = CallbackReply(lambda result: self.clock.after(0, self._receive, attempt, result))
+        self.router.call_soon(self._submit, attempt, request, reply)
+        if self.unruly and self.random.random() < 0.1:
+            self.router.call_later(self.random.random() * 0.2 + 1e-3, self._cancel, attempt, reply)
+
+    def _submit(self, attempt, request, reply):
+        self.clock.log(self.name, "sends", attempt.step, "to", attempt.router, "timeout", request.timeout_us)
+        if not attempt.router.gateway.stopping:
+            attempt.router.submit(self.model, request, reply, self.streamed)
+
+    def _cancel(self, attempt, reply):
+        if not reply.done:
+            self.clock.log(self.name, "cancels", attempt.step)
+            attempt.cancelled = True
+            reply.cancel()
+            self.clock.after(0, self.settled, attempt)
+
+    def _receive(self, attempt, result):
+        self.clock.log(self.name, "gets for", attempt.step, result)
+        if result.final:
+            attempt.result = result
+        if not self.world.is_exposed(self):
+            self.check(attempt, result)
+        if result.final:
+            if isinstance(result, Response):
+                self.answers.setdefault(attempt.step, result)
+            self.settled(attempt)
+
+    def check(self, attempt, result):
+        if isinstance(result, Response) and result.final:
+            first = self.answers.get(attempt.step, result)
+            assert first == result, f"{self.name}: a repeat of step {attempt.step} got another answer"
+
+    def audit(self):
+        """Checks the journal once everything is over."""
 
 
 class Retrying(Client):
-    """A client that sends each call repeatedly, through random routers, until one of the copies is answered."""
+    """Gives each step a key, and sends the first `window` unanswered steps again and again, through any router."""
+
+    window = 1
 
     def begin(self):
-        self.turn = 0
-        self.send(0)
+        self.round = 0
+        self.repeat(0)
 
-    def send(self, turn):
-        if turn != self.turn or self.done:
-            return
-        rng = self.clock.random
-        for _ in range(rng.choice([1, 1, 2])):
-            router = rng.choice(self.world.living("router"))
-            self.clock.after(self.clock.latency(), router.do, self.call, router, turn)
-        self.clock.after(rng.choice([0.2, 2, 4]), self.send, turn)
+    def repeat(self, number):
+        unanswered = [step for step in range(STEPS) if step not in self.answers]
+        self.done |= not unanswered
+        if number == self.round and not self.done:
+            for _ in range(self.random.choice([1, 1, 2])):
+                self.pick_router()
+                for step in unanswered[: self.window]:
+                    self.send(step)
+            if self.answers and self.random.random() < 0.1:
+                self.send(self.random.choice(list(self.answers)))
+            self.clock.after(self.random.choice([0.3, 2, 4]), self.repeat, number)
 
-    def call(self, router, turn):
-        operation, scope = self.operation(turn)
-        key = f"{self.name}/{turn}".encode()
-        pending = router.client.call(
-            operation, lambda a: self.receive(router, pending, turn, a), self.clock.now, key, key, *scope
-        )
-        if self.clock.random.random() < 0.15:
-            self.clock.after(self.clock.latency() * 2, router.do, self.cancel, router, pending)
+    def request(self, step):
+        return Request({"x": tensor_of([step])}, request_id=f"{self.name}/{step}")
 
-    def cancel(self, router, pending):
-        router.client.withdraw(pending, self.clock.now)
-
-    def receive(self, router, pending, turn, answer):
-        if isinstance(answer, Failure) and answer.code in (Code.UNAVAILABLE, Code.CANCELLED):
-            return
-        if self.world.ledger_was_lost():  # The keys were lost too, so a late START may run again.
-            self.done = True
-            return
-        self.check_turn(turn, answer)
-        if turn == self.turn:
-            self.turn += 1
-            self.done |= self.turn == self.turns
-            self.clock.after(self.clock.random.random(), self.send, self.turn)
-
-
-class KeyedSequence(Retrying):
-    """A client that runs one sequence, with a key on every step."""
-
-    turns = len(VALUES)
-
-    def operation(self, turn):
-        return self.step(turn, start=turn == 0, end=turn == self.turns - 1), ()
-
-    def check_turn(self, turn, answer):
-        self.check(turn, answer)
-
-
-class SessionUser(Retrying):
-    """A client that opens a session, makes a callable, and runs its steps through that."""
-
-    turns = len(VALUES) + 2
-
-    def operation(self, turn):
-        setup = [m.OpenSession("r"), m.MakeCallable((), ())]
-        return setup[turn] if turn < 2 else self.step(turn - 2, start=False, end=False), (self.name, 7)
-
-    def check_turn(self, turn, answer):
-        if turn >= 2:
-            self.check(turn - 2, answer)
-        else:
-            assert isinstance(answer, m.Binding), f"{self.name} got {answer}"
+    def settled(self, attempt):
+        if isinstance(attempt.result, Failure):
+            self.done |= not is_transient(attempt.result)
+        elif attempt.result and self.answers[attempt.step] is attempt.result and self.window == 1:
+            self.round += 1
+            self.clock.after(self.random.random(), self.repeat, self.round)
 
 
 class KeyedStateless(Retrying):
-    """A client whose requests give a random result on each execution, yet must get one answer for each key."""
+    def check(self, attempt, result):
+        super().check(attempt, result)
+        assert isinstance(result, Response) or is_transient(result), f"{self.name} got {result}"
 
-    turns = 3
+
+class Sequence(Client):
+    """Runs one sequence of `history`, directly or through a pipeline."""
+
+    history = b""
+
+    def request(self, step):
+        request = super().request(step) if isinstance(self, Retrying) else Request({"x": tensor_of([step])})
+        flags = {"sequence_id": self.name, "start": step == 0, "end": step == STEPS - 1}
+        if self.model != "caller":
+            request.sequence_id, request.start, request.end = flags.values()
+        if self.model == "stateful_caller" and self.roams:  # A call under another ID belongs to the whole batch.
+            request.sequence_id += " outside"
+        request.parameters = flags
+        return request
+
+    def failed(self, step=None):
+        return any(a.cancelled or isinstance(a.result, Failure) for a in self.attempts if step in (a.step, None))
+
+    def may_skip(self, step):
+        return False
+
+    def check(self, attempt, result):
+        super().check(attempt, result)
+        if isinstance(result, Failure):
+            assert self.explains(attempt, result), f"{self.name} got {result.message!r} for step {attempt.step}"
+            return
+        history = bytes(result.outputs["y"].data)
+        steps = list(history[::2])
+        wrong = f"{self.name} has the steps {steps} after step {attempt.step}"
+        assert steps[-1] == attempt.step and len(set(steps)) == len(steps), wrong
+        if not self.may_skip(attempt.step):
+            wanted = [step for step in range(attempt.step + 1) if not self.may_skip(step)]
+            assert [step for step in steps if not self.may_skip(step)] == wanted, wrong
+        if result.final:
+            shorter, self.history = sorted((history, self.history), key=len)
+            assert self.history.startswith(shorter), f"{self.name}: an answered step was lost, and ran again"
+
+    def explains(self, attempt, failure):
+        """Says whether something has happened in this schedule that could have caused a failure."""
+        world, others = self.world, [a for a in self.attempts if a is not attempt]
+        troubled = any(a.cancelled or isinstance(a.result, Failure) for a in others) or self.done
+        answered = max((a.sent for a in others if isinstance(a.result, Response)), default=0)
+        causes = {
+            "sequence lost": world.may_lose(self),
+            "it expired": self.clock.now > answered + world.idle_s or troubled,
+            "times that it ran": world.breaks >= 3,
+            "had begun to respond": world.faults or troubled,
+            "was cancelled": troubled or self.unruly or (world.faults and MODEL_FAILED in failure.message),
+            "must specify the START": troubled or "rollback" in world.faults,
+        }
+        others = is_transient(failure) or MODEL_FAILED in failure.message or failure.maybe_applied
+        return next((cause for text, cause in causes.items() if text in failure.message), others and world.is_rough())
+
+    def audit(self):
+        runs = {}
+        for write in self.world.store.operations():
+            if isinstance(write, Write) and write.is_step and write.scope == scope_of(self.name):
+                response = decode_results(write.answer)[-1]
+                if isinstance(response, Response):
+                    runs.setdefault(response.outputs["y"].data[-2], set()).add(response.parameters["run"])
+        for step in {*runs, *self.history[::2]}:
+            assert len(runs.get(step, ())) <= 1, f"{self.name}: step {step} was committed twice"
+            refused = all(attempt.is_refused for attempt in self.attempts if attempt.step == step)
+            assert not refused, f"{self.name}: step {step} was applied, but its answer was UNAVAILABLE"
+
+    def is_exposed_by(self, undone):
+        """Says whether a rollback that undid these operations leaves this client without the guarantee."""
+        own = [op for op in undone if isinstance(op, Write | Claim) and op.scope.find(self.name.encode()) >= 0]
+        repeated_start = sum(attempt.step == 0 for attempt in self.attempts) > 1
+        if not own:
+            return False
+        routers = {attempt.router for attempt in self.attempts}
+        return len(routers) > 1 or "caller" in self.model or repeated_start
+
+
+class KeyedSequence(Sequence, Retrying):
+    pass
+
+
+class KeyedPipeline(Sequence, Retrying):
+    window = STEPS
+
+    def may_skip(self, step):
+        """A step with a key that fails is only dropped, so the steps behind it run, and then its repeat does."""
+        return self.failed(step)
+
+
+class Keyless(Sequence):
+    """Waits for each answer, and sends a step again only if it was not applied. It may walk away before the END."""
 
     def begin(self):
-        self.first = {}
-        super().begin()
+        self.steps = STEPS - (self.random.random() < 0.15)
+        self.send(0)
+        self.watch()
 
-    def operation(self, turn):
-        return m.Claim(), ()
+    def may_skip(self, step):
+        """An ensemble's step that fails before it reaches the sequence leaves a gap, as in Triton."""
+        return self.model == "ensemble" and self.failed(step) and (self.streamed or not self.was_refused(step))
 
-    def receive(self, router, pending, turn, answer):
-        if isinstance(answer, m.Granted):
-            result = m.encode(Response({}, {"random": self.clock.random.random()}))
-            self.clock.after(self.clock.latency(), router.do, router.client.settle, pending, result)
-        else:
-            super().receive(router, pending, turn, answer)
+    def was_refused(self, step):
+        return all(a.is_refused or isinstance(a.result, Response) for a in self.attempts if a.step == step)
 
-    def check_turn(self, turn, answer):
-        assert isinstance(answer, Response) and self.first.setdefault(turn, answer) == answer, f"{self.name}: {answer}"
+    def watch(self):
+        self.done |= not self.router.alive
+        if not self.done:
+            self.clock.after(1, self.watch)
+
+    def settled(self, attempt):
+        step = attempt.step + (not attempt.is_refused)
+        failure = attempt.result if isinstance(attempt.result, Failure) else None
+        self.done |= step == self.steps or bool(failure and not is_transient(failure))
+        self.done |= self.model == "caller" and not (attempt.is_refused or isinstance(attempt.result, Response))
+        if isinstance(attempt.result, Response):
+            self.pick_router()
+        if not self.done:
+            self.clock.after(self.random.random(), self.send, step)
 
 
-class Stream(Client):
-    """A client that sends steps through one router without keys, retries or waiting, as on a gRPC stream."""
+class KeylessStream(Keyless):
+    """Sends its steps on one stream, without keys, retries or waiting."""
 
     def begin(self):
-        self.router = self.clock.random.choice(self.world.living("router"))
-        self.answers = 0
-        self.router.do(self.send, 0)
+        self.streamed, at = True, 0
+        for step in range(STEPS):
+            self.clock.after(at := at + self.random.choice([0, 0, 0.01, 1]), self.send, step)
+        self.watch()
 
-    @property
-    def done(self):
-        return self._done or (hasattr(self, "router") and not self.router.alive)
+    def settled(self, attempt):
+        self.done |= attempt.step == STEPS - 1
 
-    @done.setter
-    def done(self, value):
-        self._done = value
 
-    def send(self, index):
-        step = self.step(index, start=index == 0, end=index == len(VALUES) - 1)
-        self.router.client.call(step, partial(self.receive, index), self.clock.now)
-        if index + 1 < len(VALUES):
-            self.clock.after(self.clock.random.choice([0, 0.01, 1]), self.router.do, self.send, index + 1)
-
-    def receive(self, index, answer):
-        # After an error the client knows that the sequence may have a gap.
-        if self._done or (isinstance(answer, Failure) and answer.code in (Code.UNKNOWN, Code.UNAVAILABLE)):
-            self.done = True
-            return
-        if self.world.ledger_was_lost() and self.answers == 0:
-            self.done = True
-            return
-        self.check(index, answer)
-        self.answers += 1
-        self.done = self._done or self.answers == len(VALUES)
+def is_transient(failure):
+    """FAILED_PRECONDITION comes from a deployment that has not loaded a sequence's version yet."""
+    is_final = MODEL_FAILED in failure.message or "called a sequence, and then" in failure.message
+    return failure.code in (Code.UNAVAILABLE, Code.UNKNOWN, Code.CANCELLED) and not is_final

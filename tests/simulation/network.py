@@ -1,29 +1,27 @@
 """A simulated clock, processes that can pause and die, and ordered channels that can delay and break."""
 
+import contextlib
 import heapq
 import itertools
-import math
 import random
+import threading
 from collections import deque
-from functools import reduce
-from operator import or_
+from types import SimpleNamespace
+from unittest import mock
 
-import msgspec
-
-from shoal_cluster.scheduling.messages import Ping, Pong
-from shoal_cluster.sequences import messages as m
-from shoal_cluster.sequences.replication import views
-
-KINDS = [views.Append, views.Ack, views.Left, Ping, Pong, m.Establish, m.Attach, m.Calls, m.Answers, m.NotHere]
-decode = msgspec.msgpack.Decoder(reduce(or_, [*KINDS, m.Adopt, m.Advance, m.Advanced, m.Forget])).decode
+from shoal_cluster.runtime.links.channel import encode
 
 
 class Clock:
-    """Simulated time, with its queue of scheduled events and the schedule's random generator."""
+    """Simulated time, with its queue of events, the schedule's random generator, and the process that is running."""
 
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.now = 0.0
+        self.process = None
+        self.processes = {}
+        self.cut_until = {}
+        self.trace = None
         self._events = []
         self._order = itertools.count()
 
@@ -32,129 +30,222 @@ class Clock:
 
     def latency(self):
         draw = self.random.random()
-        return draw * 0.03 if draw < 0.995 else self.random.random() * 3
+        return draw * 0.02 if draw < 0.997 else self.random.random() * 1.2
 
     def step(self):
         self.now, _, action, arguments = heapq.heappop(self._events)
         action(*arguments)
 
+    def log(self, *words):
+        if self.trace:
+            self.trace(f"{self.now:8.3f}", *words)
+
+    def cut_s(self, one, other):
+        """Returns how much longer two processes cannot reach each other."""
+        return max(self.cut_until.get(frozenset((one, other)), 0) - self.now, 0)
+
+    @contextlib.contextmanager
+    def installed(self):
+        """Replaces the clocks, event loops, sockets and random keys under the real services."""
+        users = "instance.stateful instance.stateless instance.step_execution routing.journaled_model"
+        users += " routing.served_model runtime.journal.connection runtime.ticker"
+        futures = SimpleNamespace(futures=SimpleNamespace(Future=lambda: Future(self.process.thread)))
+        fakes = {f"{user}.monotonic": lambda: self.now + self.process.skew_s for user in users.split()} | {
+            "backends.runner.perf_counter_ns": lambda: int(self.now * 1e9),
+            "core.request.secrets": SimpleNamespace(randbits=self.random.getrandbits),
+            "instance.stateful.concurrent": futures,
+            "instance.stateless.concurrent": futures,
+            "routing.gateway.Subscription": lambda *arguments: self.process.subscribe(*arguments),
+            "routing.gateway.apply_log_settings": lambda logs: None,
+            "runtime.links.link.Link": lambda *arguments: Link(self.process, *arguments),
+        }
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(mock.patch("asyncio.get_running_loop", lambda: self.process))
+            for name, fake in fakes.items():
+                stack.enter_context(mock.patch(f"shoal_cluster.{name}", fake))
+            yield
+
 
 class Process:
-    """The base of the simulated processes, which can be paused, cut off from the network or killed."""
+    """A process that can be paused or killed. It is also its own event loop."""
 
     def __init__(self, clock, name):
         self.clock, self.name = clock, name
-        self.alive = True
-        self.paused_until = self.cut_off_until = 0.0
-        self.links, self.channels = {}, []
-        self._wake = math.inf
+        self.alive, self.paused_until = True, 0.0
+        self.skew_s = clock.random.randrange(1000)
+        self.ends = []
+        clock.process = clock.processes[name] = self
 
-    def do(self, action, *arguments):
-        """Runs an action as soon as this process is not paused, and then calls `advance`."""
-        clock = self.clock
-        if not self.alive:
-            return
-        if clock.now < self.paused_until:
-            clock.after(self.paused_until - clock.now + clock.latency(), self.do, action, *arguments)
-            return
-        action(*arguments)
-        if (wake := self.advance()) < self._wake:
-            self._wake = wake
-            clock.after(max(wake - clock.now, 0) + 1e-6, self.do, self._woken, wake)
+    def __repr__(self):
+        return self.name
 
-    def advance(self):
-        return math.inf
+    def call_later(self, seconds, action, *arguments):
+        timer = Timer(action, arguments)
+        self.clock.after(max(seconds, 1e-6), self._run, timer)
+        return timer
+
+    def call_soon(self, action, *arguments):
+        self.call_later(0, action, *arguments)
+
+    call_soon_threadsafe = call_soon
 
     def die(self):
         self.alive = False
-        for channel in list(self.channels):
-            channel.sever()
+        for end in list(self.ends):
+            end.sever()
 
-    def link_to(self, wanted):
-        """Keeps exactly the `wanted` links. Each is a process and the callbacks opened, received and closed."""
-        for key in [key for key in self.links if key not in wanted]:
-            self.links.pop(key).close()
-        for key, arguments in wanted.items():
-            if key not in self.links:
-                self.links[key] = Link(self, *arguments)
+    def _run(self, timer):
+        if self.alive and self.clock.now < self.paused_until:
+            self.clock.after(self.paused_until - self.clock.now + 1e-9, self._run, timer)
+        elif self.alive and timer.action:
+            self.clock.process = self
+            timer.action(*timer.arguments)
 
-    def _woken(self, wake):
-        if wake == self._wake:
-            self._wake = math.inf
+
+class Timer:
+    def __init__(self, action, arguments):
+        self.action, self.arguments = action, arguments
+
+    def cancel(self):
+        self.action = None
+
+
+class ModelThread(threading.Thread):
+    """A thread that can block. It runs only while the clock's thread waits for it, so a schedule is repeatable."""
+
+    def __init__(self, process):
+        super().__init__(daemon=True)
+        self.process, self._jobs, self._idle = process, deque(), True
+        self._go, self._back = threading.Lock(), threading.Lock()
+        self._go.acquire()
+        self._back.acquire()
+        self._error = None
+        self.start()
+
+    def submit(self, job):
+        self._jobs.append(job)
+        if self._idle:
+            self._idle = False
+            self.process.call_soon(self.resume)
+
+    def read_meanwhile(self):
+        pass
+
+    def sleep(self, seconds):
+        self.process.call_later(seconds, self.resume)
+        self.block()
+
+    def block(self):
+        if self.process.alive:
+            self._back.release()
+            self._go.acquire()
+        if not self.process.alive:
+            raise SystemExit
+
+    def resume(self):
+        self._go.release()
+        self._back.acquire()
+        if self._error and self.process.alive:
+            raise self._error
+
+    def run(self):
+        self._go.acquire()
+        try:
+            while self.process.alive:
+                while self._jobs and self.process.alive:
+                    self._jobs.popleft()()
+                self._idle = True
+                self.block()
+        except BaseException as error:
+            self._error = error
+        self._back.release()
+
+
+class Future:
+    def __init__(self, thread):
+        self._thread, self._results, self._awaited = thread, [], False
+
+    def set_result(self, result):
+        assert not self._results, "a future was set twice"
+        self._results.append(result)
+        if self._awaited:
+            self._thread.process.call_soon(self._thread.resume)
+
+    def result(self):
+        if not self._results:
+            self._awaited = True
+            self._thread.block()
+        return self._results[0]
 
 
 class Link:
-    """A connection from one process to another that opens a new channel whenever its channel breaks."""
+    """Stands for a `LinkPool`'s link: it opens a new channel whenever its channel breaks."""
 
-    def __init__(self, caller, callee, opened, received, closed):
-        self.caller, self.callee = caller, callee
-        self.opened, self.received, self.closed = opened, received, closed
-        self.wanted, self.channel = True, None
-        caller.clock.after(caller.clock.latency(), caller.do, self._connect)
+    local, failed, fallback = False, False, ""
+
+    def __init__(self, process, pool, name, address):
+        self.address, self._process, self._pool, self._name = address, process, pool, name
+        self.decode, self._end = pool.decoder.decode, None
+        self._timer = process.call_later(process.clock.latency(), self._connect)
 
     def close(self):
-        self.wanted = False
-        if channel := self.channel:
-            channel.sever()
-            self.lost(channel)
+        self._timer.cancel()
+        if end := self._end:
+            self._end, end.is_open = None, False
+            end.sever()
+            self._pool.wake()
+            self._pool.closed(self._name)
 
-    def lost(self, channel):
-        if self.channel is channel:
-            self.channel = None
-            self.closed()
-            self.caller.clock.after(0.25, self.caller.do, self._connect)
+    def received(self, end, message):
+        self._pool.wake()
+        self._pool.received(self._name, message)
+
+    def closed(self, end):
+        self.close()
+        self._timer = self._process.call_later(0.25, self._connect)
 
     def _connect(self):
-        if self.wanted and self.callee.alive:
-            self.channel = Channel(self)
-            self.opened(self.channel.to_callee)
+        clock, callee = self._process.clock, self._process.clock.processes[self.address.actor_name]
+        if not callee.alive or clock.now < callee.paused_until or clock.cut_s(self._process, callee):
+            self.closed(None)
+            return
+        self._end, far = End(self._process, self), End(callee, callee.receiver)
+        self._end.peer, far.peer = far, self._end
+        self._pool.wake()
+        self._pool.opened(self._name, self._end)
 
 
-class Channel:
-    """An ordered two-way stream of encoded messages, each delivered after a random delay."""
+class End:
+    """One end of an ordered stream of encoded messages, each of which arrives after a random delay."""
 
-    def __init__(self, link):
-        self.link, self.clock = link, link.caller.clock
-        self.ends = (link.caller, link.callee)
-        self.queues = (deque(), deque())
-        self.severed = False
-        for end in self.ends:
-            end.channels.append(self)
+    def __init__(self, process, receiver):
+        self.process, self._receiver = process, receiver
+        self.is_open, self._severed, self._inbox = True, False, deque()
+        process.ends.append(self)
 
-    def to_caller(self, message):
-        self._send(0, message)
-
-    def to_callee(self, message):
-        self._send(1, message)
+    def send(self, message):
+        if not self._severed:
+            self.peer._post(bytes(encode(message)))
 
     def sever(self):
-        """Breaks the channel. Some messages in transit still arrive, perhaps after the sender has reconnected."""
-        if self.severed:
-            return
-        self.severed = True
-        for side, queue in enumerate(self.queues):
-            self.ends[side].channels.remove(self)
-            for _ in range(self.clock.random.randint(0, len(queue))):
-                queue.pop()
-            queue.append(None)
-            self.clock.after(self.clock.latency(), self._arrive, side)
+        """Breaks the stream. Some messages in transit still arrive, perhaps after their sender has reconnected."""
+        for end in () if self._severed else (self, self.peer):
+            end._severed = True
+            end.process.ends.remove(end)
+            for _ in range(self.process.clock.random.randint(0, len(end._inbox))):
+                end._inbox.pop()
+            end._post(None)
 
-    def _send(self, side, message):
-        if not self.severed:
-            self.queues[side].append(m.encode(message))
-            self.clock.after(self.clock.latency(), self._arrive, side)
+    def _post(self, data):
+        self._inbox.append(data)
+        self.process.call_later(self.process.clock.latency(), self._arrive)
 
-    def _arrive(self, side):
-        if (wait := max(self.ends[0].cut_off_until, self.ends[1].cut_off_until) - self.clock.now) > 0:
-            self.clock.after(wait + self.clock.latency(), self._arrive, side)
-        else:
-            self.ends[side].do(self._take, side)
-
-    def _take(self, side):
-        if not self.queues[side]:
-            return
-        data, link = self.queues[side].popleft(), self.link
-        if side:
-            link.callee.hung_up(self.to_caller) if data is None else link.callee.receive(decode(data), self.to_caller)
-        elif link.channel is self:
-            link.lost(self) if data is None else link.received(decode(data))
+    def _arrive(self):
+        clock = self.process.clock
+        if wait_s := clock.cut_s(self.process, self.peer.process):
+            self.process.call_later(wait_s + clock.latency(), self._arrive)
+        elif self._inbox and self.is_open:
+            message = (data := self._inbox.popleft()) and self._receiver.decode(data)
+            clock.log(self.peer.process, "->", self.process, message or "closed")
+            self.is_open = bool(data)
+            self._receiver.received(self, message) if data else self._receiver.closed(self)

@@ -1,152 +1,217 @@
-"""Simulated stores, routers and instances. Like the real actors, they are thin shells around the real rules."""
+"""A deployment's processes. Routers and instances run the real gateway and services; the controller is a stand-in."""
 
-from functools import partial
+import math
+from pathlib import Path
+from types import SimpleNamespace
 
 import msgspec
 
-from shoal_cluster.core.request import Response
-from shoal_cluster.core.settings import Settings
-from shoal_cluster.scheduling.messages import Ping, Pong, Timing
-from shoal_cluster.sequences.client import HomeClient
-from shoal_cluster.sequences.holder import Holder, Stepped
-from shoal_cluster.sequences.keeper import Keeper
-from shoal_cluster.sequences.messages import encode
-from tests.simulation.network import Process
-
-SETTINGS = Settings(retry_window_secs=1000)
-PING_TIMEOUT_S = 30
-
-
-class Registry:
-    """One process's access to the shared views. A process that is cut off may or may not still reach them."""
-
-    def __init__(self, world, process):
-        self.world, self.process = world, process
-
-    def look_up(self, model, found):
-        self.propose(None, found)
-
-    def propose(self, view, found):
-        clock = self.world.clock
-        blocked = max(self.process.cut_off_until - clock.now, 0) if clock.random.random() < 0.5 else 0
-        clock.after(blocked + clock.latency(), self._settle, view, found)
-
-    def _settle(self, view, found):
-        views, clock = self.world.views, self.world.clock
-        if view:
-            views.setdefault(view.epoch, view)
-        latest = views[max(views)] if views else None
-        clock.after(clock.latency(), self.process.do, lambda: found(latest, clock.now))
+from shoal_cluster.backends.runner import Runner
+from shoal_cluster.backends.stepping import ModelStepper
+from shoal_cluster.controller.plan.subscribers import Subscribers
+from shoal_cluster.core.address import Address
+from shoal_cluster.instance.stateful import StatefulService
+from shoal_cluster.instance.stateless import StatelessService
+from shoal_cluster.routing.gateway import Gateway
+from shoal_cluster.routing.scope import Scope
+from shoal_cluster.runtime.journal.sqlite import SqliteEngine
+from shoal_cluster.runtime.links.channel import Receiver
+from shoal_cluster.scheduling.routing_table import JOURNAL, JournalInfo, RevisionInfo, RoutingTable, SyncRequest
+from shoal_cluster.sequences.census import Janitor
+from shoal_cluster.sequences.journal import Batch, Results
+from tests.simulation.models import BACKENDS, Caller
+from tests.simulation.network import ModelThread, Process
 
 
-class Store(Process):
-    """A simulated store, which runs a real `Keeper`."""
+class Store:
+    """The journal's file. It keeps every batch, so that it can roll back by applying only the earlier ones."""
 
-    def __init__(self, world, name):
-        super().__init__(world.clock, name)
-        self.world = world
-        self.keeper = Keeper(name, SETTINGS, Registry(world, self))
-        self.routing_table = self._linked = None
+    def __init__(self, clock):
+        self.clock, self.log = clock, []
+        self.engine = SqliteEngine(":memory:", durable=False, wall=lambda: 1e9 + self._now)
+        self.full_until = self._now = 0
 
-    def apply(self, routing_table):
-        self.routing_table = routing_table
-        self.keeper.update(routing_table, self.clock.now)
+    def execute(self, batch, now=None):
+        self._now = self.clock.now if now is None else now
+        self.log.append((self._now, batch, results := self.engine.execute(batch)))
+        return results
 
-    def receive(self, message, reply):
-        self.keeper.receive(message, reply, self.clock.now)
+    def roll_back(self, to):
+        """Returns the operations that are undone."""
+        undone, kept, self.log = list(self.operations(since=to)), [entry for entry in self.log if entry[0] < to], []
+        self.engine.close()
+        for now, batch, _ in kept:
+            self.execute(batch, now)
+        return undone
 
-    def hung_up(self, reply):
-        self.keeper.caller_left(reply)
-
-    def advance(self):
-        wake = self.keeper.advance(self.clock.now)
-        if self._linked != (topology := (self.routing_table.serial, list(self.keeper.homes.values()))):
-            self._linked = topology
-            self.link_to(dict(self._wanted_links()))
-            wake = self.keeper.advance(self.clock.now)
-        return wake
-
-    def _wanted_links(self):
-        keeper, processes, timed = self.keeper, self.world.processes, self._timed
-        for name in self.routing_table.stores:
-            if name != self.name:
-                callbacks = (keeper.store_connected, timed(keeper.receive_from_store), keeper.store_disconnected)
-                yield name, (processes[name], *(partial(callback, name) for callback in callbacks))
-        for home in keeper.homes.values():
-            for name in home.batcher.owners:
-                callbacks = (home.batcher.connected, home.batcher.receive, home.batcher.disconnected)
-                yield (home, name), (processes[name], *(partial(timed(callback), name) for callback in callbacks))
-
-    def _timed(self, method):
-        return lambda *arguments: method(*arguments, self.clock.now)
+    def operations(self, since=0):
+        """Yields the operations that were not refused."""
+        for now, batch, results in self.log:
+            if now >= since:
+                yield from (op for op, result in zip(batch.operations, results.results, strict=True) if result)
 
 
-class Router(Process):
-    """A simulated router, which runs a real `HomeClient`."""
+class Member(Process):
+    """A process of a deployment. If it has a `report`, it follows the routing table."""
 
-    def __init__(self, world, name):
-        super().__init__(world.clock, name)
-        self.world, self.stores = world, {}
-        self.client = HomeClient("m", name, Registry(world, self), self.stores, PING_TIMEOUT_S)
+    report = gateway = None
 
-    def apply(self, routing_table):
-        self.client.routing_table = routing_table
-        self.link_to(
-            {
-                name: (
-                    self.world.processes[name],
-                    partial(self.stores.__setitem__, name),
-                    self._hear,
-                    partial(self._lose, name),
-                )
-                for name in routing_table.stores
-            }
-        )
+    def __init__(self, deployment, kind):
+        self.deployment, self.world, self.kind = deployment, deployment.world, kind
+        super().__init__(self.world.clock, f"{deployment.name}-{kind}{next(self.world.numbers)}")
+        self.address, self.routing_table = Address(self.name, "", "", 0), RoutingTable()
+        self.subscriber = JOURNAL if kind == JOURNAL else self.name
 
-    def advance(self):
-        return self.client.advance(self.clock.now)
+    def subscribe(self, role, find_controller, apply, report):
+        """The process stands for its gateway's subscription."""
+        self.apply, self.report = apply, report
+        return self
 
-    def _hear(self, message):
-        self.client.receive(message, self.clock.now)
+    async def call(self, method):
+        raise AssertionError(f"the gateway asked the controller for {method}")
 
-    def _lose(self, name):
-        del self.stores[name]
-        self.client.store_disconnected(name)
+    async def close(self):
+        self.call_later(0.05, self.die)
+
+    def follow(self, table):
+        if table.serial > self.routing_table.serial:
+            self.routing_table = table
+            self.apply(table)
+
+    def send_report(self):
+        report = msgspec.structs.replace(self.report(), serial=self.routing_table.serial, statistics={})
+        request = SyncRequest(self.subscriber, report, next(self.world.numbers), wait_s=1)
+        self.clock.after(self.clock.latency(), lambda: self.deployment.subscribers.heard(request, self.clock.now))
+
+    def submit(self, model, request, reply, streamed=False):
+        self.gateway.submit(self.gateway.resolve(model), request, reply, math.inf, Scope(streamed=streamed))
 
 
-class Instance(Process):
-    """A simulated instance whose model returns a sequence's whole history, so that a lost or doubled step shows."""
+class Router(Member):
+    def __init__(self, deployment):
+        super().__init__(deployment, "router")
+        self.gateway = Gateway(self.world.settings, "router", None)
 
-    def __init__(self, world, name):
-        super().__init__(world.clock, name)
-        self.recoverable = world.recoverable
-        self.holder = Holder(self)
-        self.memory = {}
 
-    def apply(self, routing_table):
+class Instance(Member):
+    def __init__(self, deployment, spec):
+        super().__init__(deployment, spec.name)
+        self.spec, self.thread, self.model = spec, ModelThread(self), BACKENDS[spec.name](self, spec)
+        runner, recovery = Runner(self.model, spec), self.world.recovery
+        if spec.stateful:
+            self.model.can_snapshot = recovery.visible
+            stepper = ModelStepper(runner, Path(), "")
+            self.service = StatefulService(runner, stepper, recovery, self.world.settings, self.thread)
+        else:
+            self.service = StatelessService(runner, self.thread)
+        self.receiver = self.service.receiver
+        if isinstance(self.model, Caller):
+            self.gateway = Gateway(self.world.settings, "caller", None)
+
+
+class Journal(Member):
+    def __init__(self, deployment):
+        super().__init__(deployment, JOURNAL)
+        self.store, self.info = self.world.store, JournalInfo(deployment.name, "shared", self.address)
+        self.receiver = Receiver(msgspec.msgpack.Decoder(Batch), self._receive, lambda channel: None)
+        self.janitor = Janitor(self.store.execute, self.info, self.world.settings)
+
+    def apply(self, table):
         pass
 
-    def receive(self, message, reply):
-        if isinstance(message, Ping):
-            reply(Pong())
-        elif answer := self.holder.handle(message):
-            reply(answer)
+    def report(self):
+        self.janitor.take_census(self.routing_table, self.store.engine.models())
+        return self.janitor.report(self.routing_table, is_stale=False)
 
-    def hung_up(self, reply):
-        pass
+    def _receive(self, channel, batch):
+        if self.clock.now < self.store.full_until:
+            channel.send(Results(batch.model, batch.number, [], error="is full"))
+        else:
+            results = self.store.execute(msgspec.structs.replace(batch, model=f"shared/{batch.model}"))
+            channel.send(msgspec.structs.replace(results, model=batch.model))
 
-    def begin(self, sequence_id, saved):
-        self.memory[sequence_id] = msgspec.msgpack.decode(saved) if saved else ""
-        return sequence_id
 
-    def step(self, batch):
-        assert len({sequence_id for _, sequence_id in batch}) == len(batch)
-        results = []
-        for work, sequence_id in batch:
-            history = self.memory[sequence_id] = self.memory[sequence_id] + work.request.decode()
-            saved = encode(history) if self.recoverable else None
-            results.append(Stepped(encode(Response({}, {"history": history})), True, saved))
-        return results, Timing(len(batch))
+class Deployment:
+    """Plays the controller: it replaces the dead, and stops what the real `Subscribers` say is no longer used."""
 
-    def end(self, sequence_id, reason):
-        del self.memory[sequence_id]
+    def __init__(self, world, name):
+        self.world, self.clock, self.name = world, world.clock, name
+        self.members, self.revisions, self.withdrawn = [], {}, {}
+        self.serial, self.journal, self.counted, self.departed = 1, None, {}, {}
+        self.subscribers = Subscribers(self, 0)
+        self.subscribers._is_stateful = lambda name: True
+        self.members += [Journal(self), Router(self), Router(self)]
+        self.journal = self.members[0].info
+        for model in world.models:
+            self.load(model, 1)
+        self._tick()
+
+    def load(self, model, version):
+        for name, old in self.revisions.items():
+            if old.spec.name == model:
+                self.withdrawn.setdefault(name, self.serial)
+        spec = self.world.spec(model, version)
+        self.revisions[f"{model}.{version}"] = SimpleNamespace(spec=spec, config=spec.config.SerializeToString())
+        self.members += [Instance(self, spec) for _ in range(0 if spec.is_ensemble else 2)]
+        if version > 1 or model == self.world.models[-1]:
+            self.publish()
+
+    def drain(self, instance):
+        if instance.name not in self.withdrawn:
+            self.withdrawn[instance.name] = self.serial
+            self.replace(instance)
+
+    def bury(self, member):
+        """Ray restarts the journal and the routers, and the controller replaces an instance once it has noticed."""
+        if member in self.members:
+            self.members.remove(member)
+            if member.kind != JOURNAL:
+                self.subscribers.leave(member.name)
+            if not self.withdrawn.pop(member.name, None):
+                self.clock.after(self.clock.random.random() * 2, self.replace, member)
+            self.publish()
+
+    def replace(self, old):
+        if isinstance(old, Instance):
+            self.members += [Instance(self, r.spec) for r in self.revisions.values() if r.spec is old.spec]
+        else:
+            self.members.append(type(old)(self))
+        self.publish()
+
+    def publish(self):
+        recovery, revisions = self.world.recovery, {}
+        for name, revision in self.revisions.items():
+            spec, recoverable = revision.spec, recovery.mode != "none"
+            instances = {m.name: m.address for m in self.members if isinstance(m, Instance) and m.spec is spec}
+            draining = frozenset(instances.keys() & self.withdrawn.keys())
+            revisions[name] = RevisionInfo(
+                *(spec.name, spec.version, revision.config, {}, recoverable, name not in self.withdrawn),
+                *(instances, draining, dict.fromkeys(instances, "")),
+                stateful=spec.stateful,
+                movable=recoverable and recovery.visible,
+                content=name,
+            )
+        table, self.serial = RoutingTable(self.serial, revisions, journal=self.journal), self.serial + 1
+        self._published = self.journal
+        for member in (member for member in self.members if member.report):
+            member.call_later(self.clock.latency() * 3 if member.routing_table.serial else 0, member.follow, table)
+
+    def _tick(self):
+        is_quiet = self.clock.now > 15 and not self.withdrawn  # Only the journal's clock needs a report then.
+        self.clock.after(3 if is_quiet else 1, self._tick)
+        self.subscribers.expire(self.clock.now)
+        for member in (member for member in self.members if member.report):
+            if member.kind == JOURNAL or not is_quiet:
+                member.call_later(self.clock.latency(), member.send_report)
+        released = [name for name, serial in self.withdrawn.items() if self.subscribers.released(name, serial)]
+        for name in released:
+            revision = self.revisions.pop(name, None)
+            self.withdrawn.pop(name, None)
+            self.clock.log("stop", name)
+            for member in [m for m in self.members if isinstance(m, Instance)]:
+                if member.name == name or (revision and member.spec is revision.spec):
+                    self.members.remove(member)
+                    self.withdrawn.pop(member.name, None)
+                    member.die()
+        if released or self.journal != self._published or self.serial in self.subscribers.awaited.values():
+            self.publish()

@@ -77,7 +77,7 @@ class Routers:
         for router in self._latest.values():
             elsewhere = self.waiting - (router.waiting if router in waiting else 0)
             # While others wait, the first takes one slot at a time, because its next sequence may be less urgent.
-            offered = max(free - elsewhere, min(free, router is first))
+            offered = max(free - elsewhere, min(free, 1) if router is first else 0)
             slots = Slots(offered, used, elsewhere, router.placements)
             claimed = self.claimed if router.waiting else []
             if router.groups or claimed or slots != router.told:
