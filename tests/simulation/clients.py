@@ -2,11 +2,15 @@
 
 from dataclasses import dataclass
 
+import msgspec
+
 from shoal_cluster.core.errors import Code
 from shoal_cluster.core.reply import CallbackReply
 from shoal_cluster.core.request import Failure, Request, Response
+from shoal_cluster.routing.scope import Scope
 from shoal_cluster.sequences.answers import decode_results, scope_of
-from shoal_cluster.sequences.journal import Claim, Write
+from shoal_cluster.sequences.journal import Batch, Claim, Holder, Write
+from shoal_cluster.sequences.journal_client import limits_of
 from tests.simulation.models import MODEL_FAILED, tensor_of
 
 STEPS = 5
@@ -36,9 +40,9 @@ class Client:
         self.world, self.clock, self.random = world, world.clock, world.clock.random
         self.name, self.model = name, model
         self.attempts, self.answers = [], {}
-        self.done, self.streamed = False, False
+        self.done, self.scope = False, Scope()
         self.unruly = self.random.random() < 0.4
-        self.router = self.random.choice(world.living("router"))
+        self.router = self.random.choice(world.living("router") or [world.clients[0].router])
         self.roams = self.random.random() < 0.6
         self.clock.after(0.01 + self.random.random() * 2, self.begin)
 
@@ -60,7 +64,7 @@ class Client:
     def _submit(self, attempt, request, reply):
         self.clock.log(self.name, "sends", attempt.step, "to", attempt.router, "timeout", request.timeout_us)
         if not attempt.router.gateway.stopping:
-            attempt.router.submit(self.model, request, reply, self.streamed)
+            attempt.router.submit(self.model, request, reply, self.scope)
 
     def _cancel(self, attempt, reply):
         if not reply.done:
@@ -92,7 +96,7 @@ class Client:
 class Retrying(Client):
     """Gives each step a key, and sends the first `window` unanswered steps again and again, through any router."""
 
-    window = 1
+    window, repeats_old_steps = 1, True
 
     def begin(self):
         self.round = 0
@@ -106,7 +110,7 @@ class Retrying(Client):
                 self.pick_router()
                 for step in unanswered[: self.window]:
                     self.send(step)
-            if self.answers and self.random.random() < 0.1:
+            if self.answers and self.repeats_old_steps and self.random.random() < 0.1:
                 self.send(self.random.choice(list(self.answers)))
             self.clock.after(self.random.choice([0.3, 2, 4]), self.repeat, number)
 
@@ -128,22 +132,35 @@ class KeyedStateless(Retrying):
 
 
 class Sequence(Client):
-    """Runs one sequence of `history`, directly or through a pipeline."""
+    """Runs one sequence of `history`, directly or through a pipeline. It may reuse an earlier client's ID."""
 
     history = b""
 
+    def __init__(self, world, name, model, sequence_id=""):
+        super().__init__(world, name, model)
+        self.sequence_id, self.first_input = sequence_id or name, STEPS * bool(sequence_id)
+        self.journal_scope, self.has_heir = scope_of(self.sequence_id), bool(sequence_id)
+
     def request(self, step):
-        request = super().request(step) if isinstance(self, Retrying) else Request({"x": tensor_of([step])})
-        flags = {"sequence_id": self.name, "start": step == 0, "end": step == STEPS - 1}
+        flags = {"sequence_id": self.sequence_id, "start": step == 0, "end": step == STEPS - 1}
+        request = Request({"x": tensor_of([self.first_input + step])}, parameters=flags)
         if self.model != "caller":
             request.sequence_id, request.start, request.end = flags.values()
         if self.model == "stateful_caller" and self.roams:  # A call under another ID belongs to the whole batch.
-            request.sequence_id += " outside"
-        request.parameters = flags
+            request.sequence_id = f"{self.name} outside"
+        if isinstance(self, Retrying):
+            request.request_id = f"{self.name}/{step}"
         return request
 
-    def failed(self, step=None):
-        return any(a.cancelled or isinstance(a.result, Failure) for a in self.attempts if step in (a.step, None))
+    def _receive(self, attempt, result):
+        super()._receive(attempt, result)
+        if self.done and not self.has_heir and all(isinstance(a.result, Response) for a in self.attempts):
+            self.has_heir = True
+            if self.random.random() < 0.3:
+                self.world.add_client(self.sequence_id)
+
+    def failed(self, step):
+        return any(a.cancelled or isinstance(a.result, Failure) for a in self.attempts if a.step == step)
 
     def may_skip(self, step):
         return False
@@ -154,8 +171,10 @@ class Sequence(Client):
             assert self.explains(attempt, result), f"{self.name} got {result.message!r} for step {attempt.step}"
             return
         history = bytes(result.outputs["y"].data)
-        steps = list(history[::2])
+        steps = [value - self.first_input for value in history[::2]]
         wrong = f"{self.name} has the steps {steps} after step {attempt.step}"
+        if min(steps) < 0 and self.may_skip(0):  # Without its START, it has continued the earlier client's sequence.
+            return
         assert steps[-1] == attempt.step and len(set(steps)) == len(steps), wrong
         if not self.may_skip(attempt.step):
             wanted = [step for step in range(attempt.step + 1) if not self.may_skip(step)]
@@ -167,34 +186,39 @@ class Sequence(Client):
     def explains(self, attempt, failure):
         """Says whether something has happened in this schedule that could have caused a failure."""
         world, others = self.world, [a for a in self.attempts if a is not attempt]
-        troubled = any(a.cancelled or isinstance(a.result, Failure) for a in others) or self.done
-        answered = max((a.sent for a in others if isinstance(a.result, Response)), default=0)
+        has_gap = not isinstance(self, KeyedSequence) and any(map(self.failed, {a.step for a in others}))
+        answered = min(a.sent for a in self.attempts if a.step == max(self.answers, default=0))
         causes = {
-            "sequence lost": world.may_lose(self),
-            "it expired": self.clock.now > answered + world.idle_s or troubled,
+            "sequence lost": world.may_lose(),
+            "has left this instance": world.may_lose(),
+            "it expired": self.clock.now > answered + min(world.idle_s, 20),
             "times that it ran": world.breaks >= 3,
-            "had begun to respond": world.faults or troubled,
-            "was cancelled": troubled or self.unruly or (world.faults and MODEL_FAILED in failure.message),
-            "must specify the START": troubled or "rollback" in world.faults,
+            "had begun to respond": world.is_rough(),
+            "must specify the START": has_gap or "rollback" in world.faults,
+            "session is not found": "rollback" in world.faults,
+            "is not loaded on this server": world.shared and "upgrade" in world.faults,
+            f"{MODEL_FAILED}: ": world.faults,
+            MODEL_FAILED: "raise" in world.faults,
         }
-        others = is_transient(failure) or MODEL_FAILED in failure.message or failure.maybe_applied
-        return next((cause for text, cause in causes.items() if text in failure.message), others and world.is_rough())
+        otherwise = (is_transient(failure) or failure.maybe_applied) and world.is_rough()
+        return self.done or next((cause for text, cause in causes.items() if text in failure.message), otherwise)
 
     def audit(self):
-        runs = {}
+        runs = {step: set() for step in range(STEPS)}
         for write in self.world.store.operations():
-            if isinstance(write, Write) and write.is_step and write.scope == scope_of(self.name):
-                response = decode_results(write.answer)[-1]
-                if isinstance(response, Response):
-                    runs.setdefault(response.outputs["y"].data[-2], set()).add(response.parameters["run"])
-        for step in {*runs, *self.history[::2]}:
-            assert len(runs.get(step, ())) <= 1, f"{self.name}: step {step} was committed twice"
-            refused = all(attempt.is_refused for attempt in self.attempts if attempt.step == step)
-            assert not refused, f"{self.name}: step {step} was applied, but its answer was UNAVAILABLE"
+            is_own = isinstance(write, Write) and write.is_step and write.scope == self.journal_scope
+            if is_own and isinstance(response := decode_results(write.answer)[-1], Response):
+                step = response.outputs["y"].data[-2] - self.first_input
+                runs.get(step, set()).add(response.parameters["run"])
+        for step, numbers in runs.items():
+            assert len(numbers) <= 1, f"{self.name}: step {step} was committed twice"
+            if numbers or self.first_input + step in self.history[::2]:
+                refused = all(attempt.is_refused for attempt in self.attempts if attempt.step == step)
+                assert not refused, f"{self.name}: step {step} was applied, but its answer was UNAVAILABLE"
 
     def is_exposed_by(self, undone):
         """Says whether a rollback that undid these operations leaves this client without the guarantee."""
-        own = [op for op in undone if isinstance(op, Write | Claim) and op.scope.find(self.name.encode()) >= 0]
+        own = [op for op in undone if isinstance(op, Write | Claim) and op.scope == self.journal_scope]
         repeated_start = sum(attempt.step == 0 for attempt in self.attempts) > 1
         if not own:
             return False
@@ -203,7 +227,33 @@ class Sequence(Client):
 
 
 class KeyedSequence(Sequence, Retrying):
-    pass
+    """Where the idle limit allows, it is cut off for longer than the retry window, and then repeats its last key."""
+
+    def settled(self, attempt):
+        is_first = attempt.step == 1 and attempt.result and self.answers.get(1) is attempt.result
+        if is_first and self.world.idle_s > 70 and "caller" not in self.model and not self.scope.session:
+            self.round, self.repeats_old_steps = self.round + 1, False
+            self.clock.after(65, self.send, 1)
+            self.clock.after(70, self.repeat, self.round)
+        else:
+            super().settled(attempt)
+
+
+class SessionUser(KeyedSequence):
+    """Runs its steps in a session, which it leaves to expire."""
+
+    def begin(self):
+        self.scope, self.journal_scope, self.has_heir = Scope(session=self.name), scope_of(0, self.name), True
+        if self.world.version > 1:  # Its version may be gone already.
+            self.done = True
+            return
+        holder = str(Holder(self.router.deployment.name, "history.1", 1))
+        claim = Claim(self.journal_scope, 0, "", 0, True, "0.session", holder, 20_000, 10)
+        self.world.store.execute(Batch("shared/history", 0, *limits_of(self.world.settings), [claim]))
+        super().begin()
+
+    def request(self, step):
+        return msgspec.structs.replace(super().request(step), start=False, end=False, sequence_id=self.name)
 
 
 class KeyedPipeline(Sequence, Retrying):
@@ -224,7 +274,7 @@ class Keyless(Sequence):
 
     def may_skip(self, step):
         """An ensemble's step that fails before it reaches the sequence leaves a gap, as in Triton."""
-        return self.model == "ensemble" and self.failed(step) and (self.streamed or not self.was_refused(step))
+        return self.model == "ensemble" and self.failed(step) and (self.scope.streamed or not self.was_refused(step))
 
     def was_refused(self, step):
         return all(a.is_refused or isinstance(a.result, Response) for a in self.attempts if a.step == step)
@@ -249,7 +299,7 @@ class KeylessStream(Keyless):
     """Sends its steps on one stream, without keys, retries or waiting."""
 
     def begin(self):
-        self.streamed, at = True, 0
+        self.scope, at = Scope(streamed=True), 0
         for step in range(STEPS):
             self.clock.after(at := at + self.random.choice([0, 0, 0.01, 1]), self.send, step)
         self.watch()
@@ -259,6 +309,5 @@ class KeylessStream(Keyless):
 
 
 def is_transient(failure):
-    """FAILED_PRECONDITION comes from a deployment that has not loaded a sequence's version yet."""
     is_final = MODEL_FAILED in failure.message or "called a sequence, and then" in failure.message
     return failure.code in (Code.UNAVAILABLE, Code.UNKNOWN, Code.CANCELLED) and not is_final

@@ -8,6 +8,7 @@ from shoal_cluster.core.errors import Code, ModelError, Unavailable
 from shoal_cluster.core.reply import CallbackReply
 from shoal_cluster.core.request import Failure, Request, Response
 from shoal_cluster.core.tensors import Tensor
+from shoal_cluster.routing.scope import Scope
 from tests.simulation.network import Future
 from tests.support.specs import spec_of
 
@@ -101,7 +102,7 @@ class Caller(Model):
                 batch.give_key("history", call)
             except Unavailable as error:
                 raise ModelError(f"{MODEL_FAILED}: {error}") from None
-            self.instance.call_soon(self.instance.submit, "history", call, CallbackReply(answer.set_result))
+            self.instance.call_soon(self.instance.submit, "history", call, CallbackReply(answer.set_result), Scope())
             result = answer.result()
             failed = isinstance(result, Failure)
             results.append(Failure(Code.INTERNAL, f"{MODEL_FAILED}: {result.message}") if failed else result)

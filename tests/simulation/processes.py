@@ -13,7 +13,6 @@ from shoal_cluster.core.address import Address
 from shoal_cluster.instance.stateful import StatefulService
 from shoal_cluster.instance.stateless import StatelessService
 from shoal_cluster.routing.gateway import Gateway
-from shoal_cluster.routing.scope import Scope
 from shoal_cluster.runtime.journal.sqlite import SqliteEngine
 from shoal_cluster.runtime.links.channel import Receiver
 from shoal_cluster.scheduling.routing_table import JOURNAL, JournalInfo, RevisionInfo, RoutingTable, SyncRequest
@@ -83,8 +82,9 @@ class Member(Process):
         request = SyncRequest(self.subscriber, report, next(self.world.numbers), wait_s=1)
         self.clock.after(self.clock.latency(), lambda: self.deployment.subscribers.heard(request, self.clock.now))
 
-    def submit(self, model, request, reply, streamed=False):
-        self.gateway.submit(self.gateway.resolve(model), request, reply, math.inf, Scope(streamed=streamed))
+    def submit(self, model, request, reply, scope):
+        served = scope.session and self.gateway.with_content(model, f"{model}.1")
+        self.gateway.submit(served or self.gateway.resolve(model), request, reply, math.inf, scope)
 
 
 class Router(Member):

@@ -8,7 +8,15 @@ from unittest import mock
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.sequences.journal import Census, Keep
 from shoal_cluster.sequences.recovery import RecoveryPolicy
-from tests.simulation.clients import KeyedPipeline, KeyedSequence, KeyedStateless, Keyless, KeylessStream, Sequence
+from tests.simulation.clients import (
+    KeyedPipeline,
+    KeyedSequence,
+    KeyedStateless,
+    Keyless,
+    KeylessStream,
+    Sequence,
+    SessionUser,
+)
 from tests.simulation.models import spec_for
 from tests.simulation.network import Clock
 from tests.simulation.processes import Deployment, Instance, Store
@@ -30,13 +38,14 @@ class World:
         )
         self.noisy = mode != "replay" or random.random() < 0.3
         self.route = random.choice(ROUTES)
-        self.idle_s, self.slots = 20, random.choice([1, 2, 2, 4])
+        self.idle_s, self.slots = random.choice([1] + [20] * 8 + [100]), random.choice([1, 2, 2, 4])
         self.decoupled = self.route == "history" and random.random() < 0.2
-        self.settings = Settings(instance_wait_secs=random.choice([2, 5, 30]))
+        self.settings = Settings(instance_wait_secs=random.choice([2, 5, 30]), session_idle_secs=20)
         self.shared, self.fault_kinds = random.random() < 0.15, FAULTS
         vars(self).update(fixed)
-        if "caller" in self.route:  # A caller that waits for a slot keeps the slot's holder from its next step.
-            self.slots = 4
+        # A caller that waits for a slot keeps the slot's holder from its next step, and no key outlasts a long wait.
+        if "caller" in self.route or self.idle_s > 60:
+            self.slots = 8
         self.models = list(dict.fromkeys(["history", "echo", self.route]))
         self.faults, self.breaks, self.undone, self.version = set(), 0, [], 1
 
@@ -49,7 +58,7 @@ class World:
     def is_rough(self):
         return self.faults or self.shared or any(client.unruly for client in self.clients)
 
-    def may_lose(self, client):
+    def may_lose(self):
         recovery = self.recovery
         must_replay = recovery.mode == "replay" and not recovery.visible
         fragile = must_replay and (recovery.max_log_bytes < 2**20 or self.decoupled or self.route == "stateful_caller")
@@ -60,6 +69,11 @@ class World:
         if isinstance(client, Sequence):
             return client.is_exposed_by(self.undone)
         return any(isinstance(op, Keep) and client.name.encode() in op.key for op in self.undone)
+
+    def add_client(self, sequence_id=""):
+        kinds = [KeyedSequence, Keyless] + [KeyedPipeline, KeylessStream] * (self.route != "caller")
+        kind = self.clock.random.choice(kinds + [SessionUser] * (self.route == "history" and not sequence_id))
+        self.clients.append(kind(self, f"{kind.__name__}{len(self.clients)}", self.route, sequence_id))
 
     def run(self):
         self.clock.log(self.recovery, {k: v for k, v in vars(self).items() if isinstance(v, int | str)}, self.settings)
@@ -77,11 +91,10 @@ class World:
         clock, random = self.clock, self.clock.random
         self.deployments = [Deployment(self, name) for name in "ab"[: 1 + self.shared]]
         self._run_until(lambda: not self.living("router") and "no router")
-        kinds = [KeyedSequence, Keyless] + [KeyedPipeline, KeylessStream] * (self.route != "caller")
-        kinds = [random.choice(kinds) for _ in range(4)]
-        self.clients = [kind(self, f"{kind.__name__}{number}", self.route) for number, kind in enumerate(kinds)]
-        self.clients.append(KeyedStateless(self, "KeyedStateless", "echo"))
-        for _ in range(random.randint(0, 7)):
+        self.clients = [KeyedStateless(self, "KeyedStateless", "echo")]
+        for _ in range(4):
+            self.add_client()
+        for _ in range(random.choice([0, 2, 4, 8, 12])):
             clock.after(random.random() * FAULTY_S, self._inject_fault)
         self._run_until(lambda: [c.name for c in self.clients if not c.done or any(a.is_open for a in c.attempts)])
         self._run_until(lambda: clock.now < FAULTY_S or next(self._leftovers(), None))

@@ -164,15 +164,23 @@ class SequenceOwner:
         "unknown" as its answer until the step is committed.
         """
         unconfirmed = {pending for pending in steps if not pending.logged}
+
+        def decided(accepted: bool) -> None:
+            # The refusal may fail the whole batch, so its other steps go back to their routers and run again alone.
+            for pending in () if accepted else steps:
+                if pending in pending.held.started_steps and pending.held.log.recoverable and not pending.logged:
+                    self._drop(pending.held, "moved")
+            done(accepted)
+
         if not unconfirmed or any(pending not in pending.held.started_steps for pending in steps):
-            done(False)
+            decided(False)
             return
 
         def confirmed(pending: Pending, accepted: bool, now: float) -> None:
             if pending in unconfirmed:
                 unconfirmed.difference_update([pending] if accepted else list(unconfirmed))
                 if not unconfirmed:
-                    done(accepted)
+                    decided(accepted)
 
         for pending in steps:
             write = self._blank_write(pending.held)
