@@ -23,11 +23,11 @@ from shoal_cluster.scheduling.scheduler import PendingRequest
 from shoal_cluster.scheduling.timers import Timers
 from shoal_cluster.scheduling.validation import BatchingInfo
 from shoal_cluster.sequences import answers
-from shoal_cluster.sequences.calls import Call
 from shoal_cluster.sequences.journal import Keep, Operation
 from shoal_cluster.sequences.journal_client import JournalClient
 from shoal_cluster.sequences.keyed import KeyedRequest, note_call
 from shoal_cluster.sequences.messages import Answers, Running, Step
+from shoal_cluster.sequences.pool import Call
 from shoal_cluster.sequences.sequence_links import SequenceLinks
 from shoal_cluster.sequences.sequence_router import CANCELLED, SequenceRouter
 

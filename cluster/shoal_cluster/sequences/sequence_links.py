@@ -12,11 +12,10 @@ from shoal_cluster.scheduling.messages import Credit, Drop, Message, Part, Ping,
 from shoal_cluster.scheduling.routing_table import Report, RoutingTable
 from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.sequences.answers import decode_results
-from shoal_cluster.sequences.calls import Call
 from shoal_cluster.sequences.journal import Row
 from shoal_cluster.sequences.journal_client import Send
 from shoal_cluster.sequences.messages import Answer, Answers, Hello, Outcome, Running, Slots
-from shoal_cluster.sequences.pool import Pool, Target
+from shoal_cluster.sequences.pool import Call, Pool, Target
 from shoal_cluster.sequences.sequence_router import GIVEN_UP, SequenceRouter
 
 _CLAIM_HELD = (Outcome.APPLIED, Outcome.STARTED)

@@ -18,12 +18,11 @@ from shoal_cluster.scheduling.queue import DEADLINE_PASSED, Phase, RequestQueue
 from shoal_cluster.scheduling.routing_table import RoutingTable
 from shoal_cluster.sequences import answers
 from shoal_cluster.sequences.answers import ROUTER_KEY
-from shoal_cluster.sequences.calls import Call, SequenceQueue
 from shoal_cluster.sequences.journal import Claim, End, Found, Holder, Lookup, Row
 from shoal_cluster.sequences.journal_client import JournalClient, patience_s
 from shoal_cluster.sequences.messages import Placement, Step
 from shoal_cluster.sequences.owner import RENEW_S
-from shoal_cluster.sequences.pool import RECOVERED, Pool, Target
+from shoal_cluster.sequences.pool import RECOVERED, Call, Pool, SequenceQueue, Target
 
 TIMED_OUT = Failure(Code.UNAVAILABLE, "Request timeout expired: timeout of the corresponding sequence")
 CANCELLED = Failure(Code.CANCELLED, "the request was cancelled")
