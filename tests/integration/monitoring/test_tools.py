@@ -24,7 +24,14 @@ def test_the_status_page_shows_live_figures_and_names_as_text(server, tmp_path):
     flags += ["--window-size=1280,900", f"--screenshot={tmp_path}/ui.png", "--dump-dom"]
     with Traffic(lambda _: server.y("probe")):
         page = subprocess.check_output(["chromium", *flags, f"http://{server.http}/ui"], text=True, timeout=120)
-    assert re.findall("<h2>(.*?)</h2>", page) == ["Models", "Instances", "Processes", "Nodes", "Host policies"]
+    assert re.findall("<h2>(.*?)</h2>", page) == [
+        "Models",
+        "Instances",
+        "Processes",
+        "Journal",
+        "Nodes",
+        "Host policies",
+    ]
     assert "&lt;img src=x" in page and "<img" not in page
     trend = re.search(r'<td>probe</td>.*?points="([^"]*)"', page)[1]
     assert len({point.partition(",")[2] for point in trend.split()}) > 1
