@@ -31,7 +31,7 @@ spec:
             ray_actor_options: {num_cpus: 0, label_selector: {pool: cpu}}
 
   excludeHeadPodFromServeSvc: true
-  # No state crosses an upgrade, so the old cluster stays for as long as its sequences may last.
+  # Without a shared journal, the old cluster must stay for as long as its sequences may last.
   rayClusterDeletionDelaySeconds: 600
 
   # Target ports go by name, and only the pods that run routers have ports of these names. That keeps
