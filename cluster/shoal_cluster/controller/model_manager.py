@@ -61,6 +61,9 @@ class ModelManager:
             found = await self.find()
         except ConfigError as error:
             return [str(error)]
+        for url in filter(is_url, self.settings.model_repository):
+            if not any(place.startswith(f"{url}/") for places in found.values() for place in places):
+                _log.warning("the model repository %s is empty", url)
         asked, known = [*self.settings.load_model, *self._checkpoint.listed], list(self._state.models)
         everything = self.settings.model_control_mode != "explicit" or "*" in asked
         if self.settings.model_control_mode == "poll":
@@ -230,8 +233,7 @@ class ModelManager:
         for warning in revisions[0].warnings:
             _log.warning("%s", warning)
         for revision in revisions:
-            if not is_url(revision.location):
-                self._pin(revision)
+            self._pin(revision)
         scale = max((version.scale for version in self._state.serving_versions(name)), default=None)
         return Load([expand(revision, policies, nodes, scale) for revision in revisions], reason, failures)
 
@@ -239,6 +241,8 @@ class ModelManager:
         if revision.id not in self._pinned:
             try:
                 self._pinned[revision.id] = ModelCache(self.settings.cache_dir, self.settings.cache_bytes).pin(revision)
-            except OSError as error:
+            except ConfigError:
+                raise
+            except Exception as error:  # Each fsspec driver has exceptions of its own.
                 raise ConfigError(f"model {revision.model!r} cannot be copied to --cache-dir: {error}") from None
         return self._pinned[revision.id]

@@ -12,11 +12,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeAlias
 
-import fsspec
 import msgspec
 
 from shoal_cluster.core.errors import ConfigError
-from shoal_cluster.repository import locks
+from shoal_cluster.repository import locks, remote
 from shoal_cluster.repository.listing import File, is_url
 from shoal_cluster.repository.revision import Revision
 
@@ -50,16 +49,16 @@ class ModelCache:
     def open(self, revision: Revision, ship: Reader, progress: Progress) -> CachedModel:
         """Returns the repository's own folder if this node sees it unchanged, and otherwise a copy."""
         if is_url(revision.location):
-            return self._copy(revision, revision.files, lambda file: _download(revision, file), progress)
+            return self._copy(revision, revision.files, lambda file: _download(revision, file, ship), progress)
         if all(file.is_in(Path(revision.location)) for file in revision.files):
             return CachedModel(Path(revision.location))
         return self._copy(revision, revision.files, ship, progress)
 
     def pin(self, revision: Revision) -> CachedModel:
-        """Copies a local revision's smaller files, so that later edits cannot reach a restarted instance."""
+        """Copies a revision's smaller files, so that later edits cannot reach a restarted instance."""
         small = [file for file in revision.files if file.size <= _LARGEST_PINNED_BYTES]
-        source = Path(revision.location)
-        return self._copy(revision, small, lambda file: _chunks(source / file.path), lambda *_: None)
+        read = _download if is_url(revision.location) else _chunks
+        return self._copy(revision, small, lambda file: read(revision, file), lambda *_: None)
 
     def _copy(self, revision: Revision, files: list[File], read: Reader, progress: Progress) -> CachedModel:
         digest = hashlib.sha256(msgspec.json.encode((revision.location, files))).hexdigest()[:16]
@@ -97,7 +96,7 @@ def read_chunk(revision: Revision, pinned: Path, file: File, offset: int) -> byt
     """Returns one chunk of a file for a node that cannot read the repository itself."""
     folder = pinned if (pinned / file.path).exists() else Path(revision.location)
     if folder != pinned and not file.is_in(folder):
-        raise ConfigError(f"{folder / file.path} has changed since the model was loaded; load it again")
+        raise _changed(revision, file)
     with (folder / file.path).open("rb") as source:
         source.seek(offset)
         return source.read(CHUNK_BYTES)
@@ -114,18 +113,32 @@ def _write(folder: Path, revision: Revision, files: list[File], read: Reader, pr
                 done += target.write(chunk)
                 progress(done, total)
         if path.stat().st_size != file.size:
-            raise ConfigError(f"{revision.location}/{file.path} changed while it was copied; load it again")
+            raise _changed(revision, file)
 
 
-def _chunks(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as source:
+def _chunks(revision: Revision, file: File) -> Iterator[bytes]:
+    with Path(revision.location, file.path).open("rb") as source:
         yield from iter(lambda: source.read(CHUNK_BYTES), b"")
+    if not file.is_in(Path(revision.location)):
+        raise _changed(revision, file)
 
 
-def _download(revision: Revision, file: File) -> Iterator[bytes]:
-    filesystem, root = fsspec.url_to_fs(revision.location)
-    with filesystem.open(f"{root}/{file.path}") as source:
-        yield from iter(lambda: source.read(CHUNK_BYTES), b"")
+def _download(revision: Revision, file: File, otherwise: Reader | None = None) -> Iterator[bytes]:
+    """Reads an object as it was listed, or raises. `otherwise` reads one that the repository no longer has."""
+    if found := remote.find_stamped(revision.location, file.path, file.stamp):
+        filesystem, name = found
+        with filesystem.open(name) as source:
+            yield from iter(lambda: source.read(CHUNK_BYTES), b"")
+        if not remote.has_stamp(filesystem, name, file.stamp):
+            raise _changed(revision, file)
+    elif otherwise:
+        yield from otherwise(file)
+    else:
+        raise _changed(revision, file)
+
+
+def _changed(revision: Revision, file: File) -> ConfigError:
+    return ConfigError(f"{revision.location}/{file.path} has changed since the model was loaded; load it again")
 
 
 def _size(entry: Path) -> int:

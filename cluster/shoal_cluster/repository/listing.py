@@ -4,10 +4,10 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import fsspec
 import msgspec
 
 from shoal_cluster.core.errors import ConfigError
+from shoal_cluster.repository.remote import is_in_a_bucket, open_location, stamp_of
 
 _IGNORED_NAMES = {"__pycache__", "__MACOSX", ".DS_Store", ".git", ".ipynb_checkpoints", "Thumbs.db", "lost+found"}
 
@@ -68,7 +68,7 @@ def list_folders(location: str) -> list[str]:
 
 def read_file(location: str, path: str) -> bytes:
     try:
-        filesystem, root = _open(location)
+        filesystem, root = open_location(location)
         data: bytes = filesystem.cat_file(f"{root}/{path}")
     except Exception as error:
         raise ConfigError(f"cannot read {location}/{path}: {error}") from None
@@ -80,17 +80,17 @@ def _is_ignored(name: str) -> bool:
     return name in _IGNORED_NAMES or name.startswith(("..", "._"))
 
 
-def _open(location: str) -> tuple[fsspec.AbstractFileSystem, str]:
-    filesystem, root = fsspec.url_to_fs(location)
-    filesystem.invalidate_cache()
-    return filesystem, root.rstrip("/")
-
-
 def _folders(location: str) -> list[str]:
     if not is_url(location):
         return [entry.name for entry in Path(location).iterdir() if entry.is_dir()]
-    filesystem, root = _open(location)
-    names = (entry["name"].rstrip("/") for entry in filesystem.ls(root, detail=True) if entry["type"] != "file")
+    filesystem, root = open_location(location)
+    try:
+        entries = filesystem.ls(root, detail=True)
+    except FileNotFoundError:
+        if is_in_a_bucket(location):
+            return []
+        raise
+    names = (entry["name"].rstrip("/") for entry in entries if entry["type"] != "file")
     return [name.rpartition("/")[2] for name in names if name != root]
 
 
@@ -109,9 +109,8 @@ def _local_files(folder: Path) -> Iterator[File]:
 
 
 def _remote_files(location: str) -> Iterator[File]:
-    filesystem, root = _open(location)
+    filesystem, root = open_location(location)
     for name, entry in filesystem.find(root, detail=True).items():
         path = name.removeprefix(root).lstrip("/")
         if path and not name.endswith("/"):
-            stamps = (entry.get(key) for key in ("ETag", "etag", "mtime", "LastModified", "created"))
-            yield File(path, entry["size"], str(next(filter(None, stamps), "")))
+            yield File(path, entry["size"], stamp_of(entry))

@@ -79,6 +79,8 @@ def read_versions(
     if listed and listed.model_version_policy.ListFields():
         model_list.copy_version_policy(listed, config)
     folders = _version_folders(location, files)
+    if not folders and config.HasField("ensemble_scheduling"):
+        folders = {1: "1"}  # An ensemble's version folder is empty, and Git and object stores drop empty folders.
     present = sorted(folders)
     versions = _served_versions(config, present)
 

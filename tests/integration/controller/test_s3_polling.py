@@ -41,14 +41,13 @@ def test_models_come_and_go_with_the_bucket(cluster, bucket):
         with Traffic(lambda _: server.y("m"), clients=2) as traffic:
             put("m/2/model.py", "raise SyntaxError('half copied')")
             eventually(lambda: "half copied" in server.status()["models"][0]["reason"])
-            put("m/2/weights", "0" * 20 * 2**20)
+            put("m/2/weights", "0" * 65 * 2**20)
             put("m/2/model.py", scaler(2))
             eventually(lambda: server.y("m") == 2)
         assert not traffic.errors
-        assert "of 20.0 MiB" in server.log
+        assert "of 65.0 MiB" in server.log
         assert "not allowed" in shoal("load", "m", "--url", server.http).stderr
 
-        put("outer/1/.keep", "")
         put("outer/config.pbtxt", ensemble("other x>y"))
         eventually(lambda: "ensemble 'outer' cannot load" in server.log)
         put("other/config.pbtxt", XY)
@@ -56,6 +55,8 @@ def test_models_come_and_go_with_the_bucket(cluster, bucket):
         eventually(lambda: server.ask("outer").ok)
         bucket.rm("store/models/m", recursive=True)
         eventually(lambda: server.ask("m").status_code == 404)
+        bucket.rm("store/models", recursive=True)
+        eventually(lambda: server.ask("other").status_code == 404)
 
         assert shoal("stop", "--url", server.http).returncode == 0
         assert server.process.wait(60) == 0
