@@ -87,6 +87,8 @@ class Chaos:
         self.counts: Counter[str] = Counter()
         self.recoveries: dict[tuple[str, str], list[tuple[float, float]]] = defaultdict(list)
         self.clients: dict[str, object] = {}
+        self.errors: dict[int, str] = {}
+        """The latest error that each sequence has retried."""
         self.stop = threading.Event()
         # Each entry is when a client first sent its latest answered request. The last is the stateless client's.
         self.progress = [0.0] * (sequences + 1)
@@ -111,6 +113,8 @@ class Chaos:
         except AssertionError as stall:
             self.counts["stalls"] += 1
             self.explain(stall)
+        except KeyboardInterrupt:
+            print("interrupted; the report covers the faults so far", file=sys.stderr)
         finally:
             self.stop.set()
         for thread in self.threads:
@@ -118,7 +122,8 @@ class Chaos:
 
     def explain(self, stall: AssertionError) -> None:
         stalled = [n + 1 for n, sent in enumerate(self.progress[:-1]) if sent < time.monotonic() - GIVE_UP_S / 2]
-        print(stall, f"stalled sequences: {stalled}", json.dumps(self.server.status()), sep="\n", file=sys.stderr)
+        errors = [f"sequence {number} stalled at {self.errors.get(number)}" for number in stalled]
+        print(stall, *errors, json.dumps(self.server.status()), sep="\n", file=sys.stderr)
 
     def status_if_healthy(self) -> dict | None:
         status = self.server.status()
@@ -192,6 +197,7 @@ class Chaos:
                     print(model, options, error, file=sys.stderr)
                     break
                 self.counts["retries"] += 1
+                self.errors[options["sequence_id"]] = str(error)
                 time.sleep(0.02)
         self.counts["lost"] += 1
         raise SystemExit
