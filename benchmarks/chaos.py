@@ -264,7 +264,8 @@ def main() -> None:
     options = parser.parse_args()
     with contextlib.ExitStack() as stack:
         repository, data = (stack.enter_context(tempfile.TemporaryDirectory()) for _ in range(2))
-        valkey = stack.enter_context(Valkey(data, "--appendonly", "yes")) if options.engine == "redis" else None
+        durable = ("--appendonly", "yes", "--appendfsync", "always")
+        valkey = stack.enter_context(Valkey(data, *durable)) if options.engine == "redis" else None
         cluster = stack.enter_context(Cluster())
         write_models(repository)
         cluster.start_head()

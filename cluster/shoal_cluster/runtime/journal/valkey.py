@@ -38,7 +38,10 @@ _SURVIVES = {
     "": "the loss of any of Shoal's processes or nodes, but not its own restart; set appendonly to yes",
     "always": "a crash of any process or machine, but not a failover to a replica",
 }
-_SURVIVES_BY_DEFAULT = "a crash of any process, but a crash of its machine can lose steps; set appendfsync to always"
+# With everysec, the server answers before it has written its log if the disk is still busy with the last second's.
+_SURVIVES_BY_DEFAULT = (
+    "the loss of any of Shoal's processes or nodes, but its own crash can lose steps; set appendfsync to always"
+)
 
 
 class ValkeyEngine:
