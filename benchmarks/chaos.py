@@ -197,7 +197,7 @@ class Chaos:
                     print(model, options, error, file=sys.stderr)
                     break
                 self.counts["retries"] += 1
-                self.errors[options["sequence_id"]] = str(error)
+                self.errors[options["sequence_id"]] = f"{model}: {error}"
                 time.sleep(0.02)
         self.counts["lost"] += 1
         raise SystemExit

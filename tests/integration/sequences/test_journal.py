@@ -76,7 +76,9 @@ def test_a_journal_that_cannot_be_used_says_why_and_other_traffic_goes_on(tmp_pa
 
 def test_a_sequence_follows_its_client_between_two_clusters(tmp_path):
     with contextlib.ExitStack() as stack:
-        valkey = stack.enter_context(Valkey(tmp_path, "--requirepass", "s3cret", "--appendonly", "yes"))
+        valkey = stack.enter_context(
+            Valkey(tmp_path, "--requirepass", "s3cret", "--appendonly", "yes", "--appendfsync", "always")
+        )
         flags = (f"--journal={valkey.url.replace('//', '//:s3cret@')}", "--model-control-mode=explicit")
         old, new = (
             stack.enter_context(Served(repository_in(tmp_path / name), *flags, "--load-model=digits"))

@@ -135,6 +135,6 @@ def test_a_request_waits_for_a_journal_that_restarts_and_fails_with_the_cause_if
         with pytest.raises(Unavailable, match=f"cannot be reached: {server.url}"):
             await infer(gateway, request_id=2)
 
-    with Valkey(tmp_path, "--appendonly", "yes") as server:
+    with Valkey(tmp_path, "--appendonly", "yes", "--appendfsync", "always") as server:
         run(comes_back, url=server.url)
     run(stays_down, url=server.url, instance_wait_secs=0.5)

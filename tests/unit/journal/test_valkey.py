@@ -148,7 +148,7 @@ def test_a_replica_is_read_only_and_once_promoted_it_loses_the_open_sequences(dr
         assert (second.row().reason, second.receipt(b"key").answer) == ("lost", b"to key")
 
 
-@pytest.mark.parametrize(("fsync", "limit"), [("always", "not a failover"), ("everysec", "set appendfsync to always")])
+@pytest.mark.parametrize(("fsync", "limit"), [("always", "not a failover"), ("no", "set appendfsync to always")])
 def test_with_appendonly_a_sequence_survives_a_restart(drive, tmp_path, fsync, limit):
     with Valkey(tmp_path, "--appendonly", "yes", "--appendfsync", fsync) as server:
         (journal := drive(server.url)).claim("a")
@@ -157,6 +157,31 @@ def test_with_appendonly_a_sequence_survives_a_restart(drive, tmp_path, fsync, l
         restart(server, journal)
         assert journal.do(next_step) is True and journal.claim("b").records == [b"first", b"second"]
         assert journal.receipt(b"key").answer == b"to key" and limit in journal.engine.describe()[1]
+
+
+def test_what_a_server_says_while_it_loads_its_log_loses_no_sequence(drive, tmp_path):
+    with Valkey(tmp_path, "--appendonly", "yes", "--appendfsync", "always", "--key-load-delay", "300") as server:
+        (journal := drive(server.url)).claim("a")
+        journal.write(b"key", record=b"first")
+        with redis.Redis(port=server.port) as client:
+            pipeline = client.pipeline(transaction=False)
+            for number in range(8000):
+                pipeline.set(number, number)
+            pipeline.execute()
+            server.kill()
+            server.start()
+            engine, ask, loading = journal.engine, journal.engine._info, []
+
+            def ask_and_outwait_the_load(section):
+                loading.append((info := ask(section)).get("loading"))
+                eventually(lambda: not client.info()["loading"])
+                return info
+
+            engine.close()
+            engine._info = ask_and_outwait_the_load
+            with pytest.raises(Unreachable):
+                engine.models()
+        assert loading == ["1"] and journal.claim("b").records == [b"first"]
 
 
 @pytest.mark.parametrize("snapshot", [False, True], ids=["empty", "from a snapshot"])

@@ -120,6 +120,8 @@ class ValkeyEngine:
     def _connect(self) -> None:
         self._connection = self._new_connection()
         info = self._info("default")
+        if info.get("loading") == "1":  # It then says that it keeps no log, which would end every sequence.
+            raise Unreachable(f"{self.location} is still loading its data")
         if int(info.get("maxmemory", 0)) and info.get("maxmemory_policy", "").startswith("allkeys"):
             raise JournalError(
                 f"at {self.location} may evict records, as its maxmemory-policy is {info['maxmemory_policy']}; "
