@@ -19,6 +19,7 @@ RequestId: TypeAlias = int | str
 ENCODING_ERRORS = (msgspec.MsgspecError, TypeError, OverflowError, UnicodeError, RecursionError)
 """What msgspec raises for a value that it cannot encode or decode."""
 
+_MAYBE_APPLIED = "the request may or may not have been applied, so repeat it only with the same request_id"
 _log = logging.getLogger(__name__)
 
 
@@ -136,14 +137,16 @@ class Failure(msgspec.Struct, array_like=True, tag=1, frozen=True, gc=False):
 
     @classmethod
     def from_text(cls, code: Code, text: str) -> "Failure":
-        """Makes a failure from outside text, escaping the lone surrogates that no protocol can encode."""
-        return cls(code, text.encode(errors="backslashreplace").decode())
+        """Makes a failure from outside text, escaping the lone surrogates that no protocol can encode.
+
+        A model passes on the error of a call as text, so the text is all that can show that its outcome is unknown.
+        """
+        return cls(code, text.encode(errors="backslashreplace").decode(), _MAYBE_APPLIED in text)
 
     @classmethod
     def unknown(cls, cause: str) -> "Failure":
         """Makes the failure of a request that may have taken effect."""
-        text = f"{cause}; the request may or may not have been applied, so repeat it only with the same request_id"
-        return cls(Code.UNKNOWN, text, maybe_applied=True)
+        return cls(Code.UNKNOWN, f"{cause}; {_MAYBE_APPLIED}", maybe_applied=True)
 
     def to_error(self) -> ShoalError:
         return error_for(self.code, self.message)
