@@ -80,6 +80,16 @@ def test_a_lease_passes_on_when_its_holder_goes_quiet_and_the_first_result_wins(
     assert (first.text, second.text) == ("won", "won")
 
 
+@pytest.mark.parametrize("how", ["returned", "raised"])
+def test_an_unknown_outcome_that_a_model_passes_on_from_its_call_is_not_stored(how):
+    cluster, x, y = cluster_of()
+    error = Failure.unknown("the deadline passed").to_error()
+    passed_on = Failure.of(error) if how == "returned" else Failure.from_text(Code.INTERNAL, f"it raised {error}")
+    x.request().run.send(passed_on)
+    cluster.settle()
+    assert y.request().run
+
+
 @pytest.mark.parametrize("how", ["refused", "cancelled"])
 def test_a_request_that_never_ran_does_not_use_up_its_key(how):
     cluster, x, y = cluster_of()
