@@ -40,6 +40,10 @@ class ModelContext:
         return int(text)
 
 
+class NoGpu(ConfigError):
+    """The framework cannot use the instance's GPU. The message says what to install."""
+
+
 class Backend(abc.ABC):
     """One loaded copy of a model, behind the interface that an instance uses for every framework.
 

@@ -7,10 +7,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from shoal_cluster.backends.base import ModelContext
+from shoal_cluster.backends.base import ModelContext, NoGpu
 from shoal_cluster.backends.joining import join
 from shoal_cluster.config.spec import ModelSpec
-from shoal_cluster.core.errors import ConfigError
 from shoal_cluster.core.request import Request
 from shoal_cluster.core.tensors import DTYPES, Array
 
@@ -41,7 +40,7 @@ class Gpu(Device):
 
     def __init__(self, context: ModelContext) -> None:
         if context.device_id >= torch.cuda.device_count():
-            raise ConfigError(f"PyTorch sees no GPU {context.device_id}; install its CUDA build, or use KIND_CPU")
+            raise NoGpu(f"PyTorch sees no GPU {context.device_id}; install its CUDA build")
         self.torch_device = torch.device("cuda", context.device_id)
         self.capturing = threading.Lock()
         """It is held during a graph capture, which most CUDA calls from other threads would invalidate."""

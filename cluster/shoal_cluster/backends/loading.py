@@ -1,6 +1,9 @@
 """Picks a revision's backend, completes its config and loads it."""
 
-from shoal_cluster.backends.base import Backend, ModelContext
+import dataclasses
+import logging
+
+from shoal_cluster.backends.base import Backend, ModelContext, NoGpu
 from shoal_cluster.backends.third_party import ThirdPartyBackend, import_model_class
 from shoal_cluster.config import defaults, rules, support
 from shoal_cluster.config.backends import entry_point_problem, find_backend
@@ -10,14 +13,16 @@ from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import ConfigError, ModelError
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.repository.revision import Revision
-from shoal_protos.model_config_pb2 import ModelConfig
+from shoal_protos.model_config_pb2 import InstanceGroup, ModelConfig
+
+_log = logging.getLogger(__name__)
 
 
 def load_backend(revision: Revision, context: ModelContext, settings: Settings) -> tuple[Backend, ModelSpec]:
     """Returns the loaded backend and its spec. Raises ConfigError, or whatever the model's own code raises."""
     config = revision.parsed_config()
     try:
-        backend = _open(config, context)
+        backend = _open_on_a_usable_device(revision, config, context, settings)
         if not settings.disable_auto_complete_config:
             backend.complete(config, settings.default_max_batch_size)
         defaults.fill_scheduler(config)
@@ -33,6 +38,21 @@ def load_backend(revision: Revision, context: ModelContext, settings: Settings) 
 
 def parameters_of(config: ModelConfig) -> dict[str, str]:
     return {key: parameter.string_value for key, parameter in config.parameters.items()}
+
+
+def _open_on_a_usable_device(
+    revision: Revision, config: ModelConfig, context: ModelContext, settings: Settings
+) -> Backend:
+    """An instance that got a GPU without asking for one runs on the CPU if its framework cannot use the GPU."""
+    try:
+        return _open(config, context)
+    except NoGpu as error:
+        reserving = {name for name, policy in settings.host_policies.items() if policy.gpus or policy.accelerator_type}
+        written = revision.document.parse().instance_group
+        if any(g.kind == InstanceGroup.KIND_GPU or g.gpus or g.host_policy in reserving for g in written):
+            raise ConfigError(f"{error}, or use KIND_CPU") from None
+        _log.warning("model %r runs on the CPU although its node has a GPU: %s", context.name, error)
+        return _open(config, dataclasses.replace(context, kind="CPU"))
 
 
 def _open(config: ModelConfig, context: ModelContext) -> Backend:

@@ -13,6 +13,7 @@ from shoal_cluster.backends.joining import join
 from shoal_cluster.backends.onnx.gpu import BoundSession
 from shoal_cluster.backends.runner import Runner
 from shoal_cluster.core.errors import ConfigError
+from shoal_cluster.core.host_policy import HostPolicy
 from tests.integration.backends.files import save, tensors
 from tests.support.models import XY, onnx_model, write_model
 from tests.support.specs import request_of, runner_of, spec_of
@@ -187,7 +188,7 @@ def test_onnx_runs_on_pytorchs_memory(graphs):
     gpu = SimpleNamespace(
         torch_device=host.torch_device, download=host.download, wait=lambda: None, capturing=threading.Lock()
     )
-    bound = BoundSession(onnxruntime.InferenceSession(NEGATE), spec_of(XY + graphs), gpu)
+    bound = BoundSession(onnxruntime.InferenceSession(NEGATE), spec_of(XY + graphs), gpu, graphs=bool(graphs))
     for rows in (3, 4, 1):
         x = torch.rand(rows, 2)
         np.testing.assert_array_equal(bound.run({"x": x}, ["y"])["y"], -x)
@@ -200,3 +201,44 @@ def test_onnx_on_a_gpu(tmp_path, graphs):
     assert runner.prefetcher
     for x in (A, B):
         assert outputs(runner, *[{"x": x}] * 3) == [{"y": (-x).tolist()}] * 3
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+@pytest.mark.parametrize(("framework", "remedy"), [("onnx", "onnxruntime-gpu"), ("torch", "its CUDA build")])
+def test_a_model_that_cannot_use_its_gpu_fails_if_it_asked_for_one(tmp_path, caplog, framework, remedy):
+    def load(name, config):
+        if framework == "onnx":
+            folder = write_model(tmp_path, name, XY + config, NEGATE)
+        else:
+            folder = save(tmp_path, name, XY + config, torch.nn.Identity())
+        return runner_of(folder, "GPU", host_policies={"reserving": HostPolicy(gpus=1)})
+
+    for name, group in (("kind", "kind: KIND_GPU"), ("listed", "gpus: 0"), ("policy", 'host_policy: "reserving"')):
+        with pytest.raises(ConfigError, match=f"{remedy}.*, or use KIND_CPU"):
+            load(name, f"instance_group {{ {group} }}")
+    assert outputs(load("indifferent", ""), {"x": A * 0}) == [{"y": (A * 0).tolist()}]
+    assert "runs on the CPU although its node has a GPU" in caplog.text
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+@pytest.mark.parametrize("refuses", [True, False], ids=["ONNX Runtime refuses", "PyTorch has no CUDA"])
+def test_an_onnx_model_that_cannot_have_cuda_graphs_runs_without(tmp_path, monkeypatch, caplog, refuses):
+    """The CUDA provider is imitated, with sessions that compute on the CPU."""
+    cuda, asked = "CUDAExecutionProvider", []
+
+    class Session(onnxruntime.InferenceSession):
+        def __init__(self, path, options, providers):
+            asked.append(providers[0][1]["enable_cuda_graph"])
+            if asked[-1] and refuses:
+                raise RuntimeError("the model has control flow nodes")
+            super().__init__(path, options, providers[1:])
+
+        def get_providers(self):
+            return [cuda]
+
+    monkeypatch.setattr(onnxruntime, "InferenceSession", Session)
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [cuda])
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None)
+    runner = runner_of(write_model(tmp_path, "m", XY + GRAPHS, NEGATE), "GPU")
+    assert asked == [1, 0] and outputs(runner, {"x": A}) == [{"y": (-A).tolist()}]
+    assert "runs without CUDA graphs: " + ("the model has control flow" if refuses else "they need") in caplog.text

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnxruntime
 
-from shoal_cluster.backends.base import ArrayBackend, ModelContext
+from shoal_cluster.backends.base import ArrayBackend, ModelContext, NoGpu
 from shoal_cluster.backends.completion import TensorMetadata, complete_config, config_mismatches
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import ConfigError
@@ -37,15 +37,16 @@ class OnnxBackend(ArrayBackend):
         path = context.directory / config.default_model_filename
         if path.is_dir():  # The model keeps its weights in separate files.
             path /= "model.onnx"
-        options, providers = _options(config, context), _providers(config, context)
+        self._path, self._options = path, _options(config, context)
+        self._graphs = context.kind == "GPU" and config.optimization.cuda.graphs
         try:
-            self._session = onnxruntime.InferenceSession(path, options, providers)
-        except Exception as error:  # ONNX Runtime's exceptions have no common base class.
-            raise ConfigError(f"ONNX Runtime cannot open {path}; copy or export it again: {error}") from None
-        if len(providers) > 1 and _CUDA not in self._session.get_providers():  # It silently falls back to the CPU.
-            raise ConfigError(
-                "ONNX Runtime cannot start CUDA; install the CUDA and cuDNN that it needs, or use KIND_CPU"
-            )
+            self._session = self._open()
+        except NoGpu:
+            raise
+        except ConfigError as error:  # It refuses graphs for a model with control flow, or with nodes on the CPU.
+            if not self._graphs:
+                raise
+            self._reopen_without_graphs(str(error.__cause__))
         self._cuda_failed = False
         self.has_readiness_check = _CUDA in self._session.get_providers()
         self._inputs = {node.name: node for node in self._session.get_inputs()}
@@ -83,6 +84,21 @@ class OnnxBackend(ArrayBackend):
             self._cuda_failed |= bool(_FATAL_CUDA_ERROR.search(str(error)))
             raise
 
+    def _open(self) -> Any:
+        providers = _providers(self.context, graphs=self._graphs)
+        try:
+            session = onnxruntime.InferenceSession(self._path, self._options, providers)
+        except Exception as error:  # ONNX Runtime's exceptions have no common base class.
+            raise ConfigError(f"ONNX Runtime cannot open {self._path}; copy or export it again: {error}") from error
+        if len(providers) > 1 and _CUDA not in session.get_providers():  # It silently falls back to the CPU.
+            raise NoGpu("ONNX Runtime cannot start CUDA; install the CUDA and cuDNN that it needs")
+        return session
+
+    def _reopen_without_graphs(self, reason: str) -> None:
+        self._graphs = False
+        self._session = self._open()
+        _log.warning("model %r runs without CUDA graphs: %s", self.context.name, reason)
+
     def _run_from_host(self, inputs: dict[str, Array], outputs: list[str]) -> Mapping[str, Array]:
         for name, array in inputs.items():
             if array.dtype == np.object_:
@@ -104,12 +120,9 @@ class OnnxBackend(ArrayBackend):
             from shoal_cluster.backends.onnx.gpu import BoundSession
 
             if torch.cuda.is_available():
-                return BoundSession(self._session, self.spec, Gpu(self.context))
-        if self.spec.config.optimization.cuda.graphs:
-            raise ConfigError(
-                "CUDA graphs for ONNX need PyTorch's CUDA build, and no string, BF16 or scalar tensor; "
-                "install it, or remove optimization.cuda.graphs"
-            )
+                return BoundSession(self._session, self.spec, Gpu(self.context), graphs=self._graphs)
+        if self._graphs:
+            self._reopen_without_graphs("they need PyTorch's CUDA build, and no string, BF16 or scalar tensor")
         return None
 
     def _run_with_bfloat16(self, outputs: list[str], inputs: dict[str, Array]) -> Sequence[Array]:
@@ -148,14 +161,13 @@ def _options(config: ModelConfig, context: ModelContext) -> Any:
     return options
 
 
-def _providers(config: ModelConfig, context: ModelContext) -> list[Any]:
-    if context.kind == "GPU":
-        if _CUDA in onnxruntime.get_available_providers():
-            onnxruntime.preload_dlls()  # Otherwise it does not find the CUDA libraries that pip installs.
-            options = {"device_id": context.device_id, "enable_cuda_graph": int(config.optimization.cuda.graphs)}
-            return [(_CUDA, options), "CPUExecutionProvider"]
-        _log.warning("model %r has KIND_GPU but runs on the CPU; install onnxruntime-gpu", context.name)
-    return ["CPUExecutionProvider"]
+def _providers(context: ModelContext, *, graphs: bool) -> list[Any]:
+    if context.kind != "GPU":
+        return ["CPUExecutionProvider"]
+    if _CUDA not in onnxruntime.get_available_providers():
+        raise NoGpu("this ONNX Runtime has no CUDA; install onnxruntime-gpu in place of onnxruntime")
+    onnxruntime.preload_dlls()  # Otherwise it does not find the CUDA libraries that pip installs.
+    return [(_CUDA, {"device_id": context.device_id, "enable_cuda_graph": int(graphs)}), "CPUExecutionProvider"]
 
 
 def _shape(node: Any) -> Shape:

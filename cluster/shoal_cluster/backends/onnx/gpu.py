@@ -19,12 +19,11 @@ _RUNS_TO_CAPTURE = 3
 class BoundSession:
     """An ONNX Runtime session whose inputs are bound to PyTorch tensors on a GPU."""
 
-    def __init__(self, session: Any, spec: ModelSpec, gpu: Gpu) -> None:
+    def __init__(self, session: Any, spec: ModelSpec, gpu: Gpu, *, graphs: bool) -> None:
         self.gpu = gpu
         self._session = session
         self._outputs = list(spec.outputs | spec.state_outputs)
         self._graph_ids = itertools.count(1)
-        graphs = spec.config.optimization.cuda.graphs
         self._run = Buckets(spec, self._run_without_graph, self._capture) if graphs else self._run_without_graph
 
     def run(self, inputs: Tensors, outputs: Sequence[str]) -> Mapping[str, Array]:

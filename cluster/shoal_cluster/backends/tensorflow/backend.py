@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from shoal_cluster.backends.base import ArrayBackend, ModelContext
+from shoal_cluster.backends.base import ArrayBackend, ModelContext, NoGpu
 from shoal_cluster.backends.completion import TensorMetadata, can_batch, complete_config
 from shoal_cluster.backends.execution import Execution
 from shoal_cluster.backends.tensorflow.graph import Graph, to_tensor
@@ -147,6 +147,8 @@ def _session_config(context: ModelContext) -> object:
     if context.kind == "CPU":
         config.device_count["GPU"] = 0
     elif context.kind == "GPU":
+        if context.device_id >= len(tf.config.list_physical_devices("GPU")):
+            raise NoGpu(f"TensorFlow sees no GPU {context.device_id}; install tensorflow in place of tensorflow-cpu")
         config.gpu_options.visible_device_list = str(context.device_id)
     return config
 
