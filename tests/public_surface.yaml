@@ -83,7 +83,8 @@ settings: {name: shoal, model_repository: [], model_control_mode: none, load_mod
   host_policies: {}, placement_timeout_secs: 600, max_execution_secs: 600, instance_wait_secs: 30, local_link: socket,
   node_link: socket, link_ports: '', journal: '',
   retry_window_secs: 60, retry_bytes: 268435456, session_idle_secs: 600, max_sessions: 10000, routers: 1,
-  router_placement: here, allow_http: true, http_address: 127.0.0.1, http_port: 8000, http_max_input_size: 67108864,
+  router_placement: here, router_label: [], ready_delay_secs: 0,
+  allow_http: true, http_address: 127.0.0.1, http_port: 8000, http_max_input_size: 67108864,
   allow_grpc: true, grpc_address: 127.0.0.1, grpc_port: 8001, grpc_max_input_size: 268435456,
   grpc_max_connection_age_secs: 0, grpc_transport: queue, allow_metrics: true, metrics_address: 127.0.0.1,
   metrics_port: 8002, trace_config: [], log_format: default, log_verbose: 0, tls_cert: '', tls_key: '',
@@ -95,7 +96,7 @@ choices:
   model_control_mode: [none, poll, explicit]
   local_link: [socket, ray]
   node_link: [socket, ray]
-  router_placement: [here, spread, apart]
+  router_placement: [here, spread, apart, each]
   grpc_transport: [queue, aio]
   log_format: [default, ISO8601, json]
 

@@ -7,10 +7,13 @@ from typing import Any
 import msgspec
 import ray
 from ray import serve
+from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
 
-from shoal.router import Router
+from shoal.router import SUCCESSOR_WAIT_S, Router
+from shoal.router_count import OnePerNode
 from shoal.transports.grpc_handover import longest_handover_s
 from shoal_cluster.controller.checkpoint import DeploymentSpec
+from shoal_cluster.core.host_policy import parse_selector
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.core.tokens import Tokens
 from shoal_cluster.repository.listing import absolute
@@ -20,6 +23,7 @@ from shoal_cluster.runtime.actors import is_on_head
 __all__ = ["build"]
 
 _SHUTDOWN_MARGIN_S = 5
+_MAX_ROUTERS = 10_000
 _PATH_SETTINGS = (
     "model_base_path",
     "model_config_file",
@@ -54,10 +58,10 @@ def make_deployment(settings: Settings) -> DeploymentSpec:
 
 def make_application(deployment: DeploymentSpec) -> serve.Application:
     settings = deployment.settings
-    handover_s = settings.drain_delay_secs + longest_handover_s(settings.grpc_max_connection_age_secs)
+    delay_s = settings.drain_delay_secs + (SUCCESSOR_WAIT_S if settings.router_placement == "each" else 0)
+    handover_s = delay_s + longest_handover_s(settings.grpc_max_connection_age_secs)
     router: Any = serve.deployment(
         name="Router",
-        num_replicas=settings.routers,
         max_ongoing_requests=10_000,  # This limits only handle calls. Each model's queue has its own bounds.
         graceful_shutdown_wait_loop_s=0.1,
         graceful_shutdown_timeout_s=handover_s + settings.exit_timeout_secs + _SHUTDOWN_MARGIN_S,
@@ -69,9 +73,26 @@ def make_application(deployment: DeploymentSpec) -> serve.Application:
 
 
 def _placement_options(deployment: DeploymentSpec) -> dict[str, Any]:
-    actor: dict[str, Any] = {"num_cpus": 0}
-    if deployment.settings.router_placement == "apart":
-        return {"ray_actor_options": actor, "max_replicas_per_node": 1}
-    if deployment.settings.router_placement == "here":
+    settings, labels = deployment.settings, deployment.settings.router_label_selector()
+    actor: dict[str, Any] = {"num_cpus": 0} | ({"label_selector": labels} if labels else {})
+    options = {"ray_actor_options": actor, "num_replicas": settings.routers}
+    if settings.router_placement == "apart":
+        return options | {"max_replicas_per_node": 1}
+    if settings.router_placement == "here":
         actor |= deployment.where_built()
-    return {"ray_actor_options": actor, **ray_internals.surge_options()}
+    elif settings.router_placement == "each":
+        # Unlike max_replicas_per_node, a resource for each build lets a new router start beside the old one.
+        actor["resources"] = ray_internals.once_per_node(f"shoal-{settings.name}-{deployment.built_at}")
+        options = {"ray_actor_options": actor, "autoscaling_config": _one_per_node(settings.routers, labels)}
+    return options | ray_internals.surge_options()
+
+
+def _one_per_node(least: int, labels: Mapping[str, str]) -> AutoscalingConfig:
+    arguments = {
+        "labels": {key: parse_selector(selector) for key, selector in labels.items()},
+        "list_draining": ray_internals.LIST_DRAINING_NODES,
+    }
+    policy = AutoscalingPolicy(policy_function=OnePerNode, policy_kwargs=arguments)
+    return AutoscalingConfig(
+        min_replicas=least, max_replicas=_MAX_ROUTERS, upscale_delay_s=0, downscale_delay_s=0, policy=policy
+    )

@@ -1,6 +1,7 @@
 """The Serve deployment. Serve places, updates and health-checks it; the traffic comes to its own sockets."""
 
 import asyncio
+import contextlib
 import ipaddress
 import math
 from collections.abc import Mapping
@@ -18,9 +19,10 @@ from shoal.protocols.registry import make_apis
 from shoal.transports.access import Access
 from shoal.transports.listeners import Listeners
 from shoal.transports.ports import host_and_port
-from shoal_cluster.controller.actor import start_controller
 from shoal_cluster.controller.checkpoint import DeploymentSpec
 from shoal_cluster.controller.client import ControllerClient
+from shoal_cluster.controller.launch import replace_outdated_controller, start_controller
+from shoal_cluster.core.errors import ShoalError
 from shoal_cluster.core.live_settings import TraceConfig
 from shoal_cluster.core.request import Request
 from shoal_cluster.core.tensors import Array, to_tensor
@@ -35,21 +37,32 @@ from shoal_cluster.runtime.process import prepare_process, start_periodic_gc
 if TYPE_CHECKING:
     from shoal.monitoring.tracing import Tracer
 
+SUCCESSOR_WAIT_S = 20
+"""How long a router that is being replaced waits for the next one on its node."""
+
+_QUESTION_S = 3
+
 
 class Router:
     """A Serve replica that serves every protocol on its own ports, through one gateway."""
+
+    _may_stop = False
 
     async def __init__(self, deployment: DeploymentSpec) -> None:  # type: ignore[misc]
         """Returns once the models are loaded, so that a RUNNING application is one that serves."""
         prepare_process("router", deployment.settings.live_settings().logs)
         _keep_serve_on_loopback()
+        self._built_at, application = deployment.built_at, serve.get_replica_context().app_name
+        tokens = await with_node_tokens(deployment.tokens)
+        await replace_outdated_controller(deployment, application)
         self._gateway = Gateway(deployment.settings, "router", lambda: start_controller(deployment))
-        self._listeners = _make_listeners(self._gateway, await with_node_tokens(deployment.tokens))
-        self._tracer = _start_tracer(self._gateway)
-        await self._gateway.subscription.call("configure", deployment, serve.get_replica_context().app_name)
+        self._listeners = _make_listeners(self._gateway, tokens)
+        self._tracer, self._may_stop = _start_tracer(self._gateway), True
+        await self._gateway.subscription.call("configure", deployment, application)
         await self._gateway.catch_up()
         self._gateway.subscription.about |= await self._listeners.start()
         start_periodic_gc()
+        await asyncio.sleep(deployment.settings.ready_delay_secs)
 
     async def infer(
         self,
@@ -75,15 +88,30 @@ class Router:
 
     async def __del__(self) -> None:
         """Drains the router. Serve calls this to stop a replica, and cannot see the requests on our sockets."""
+        if self._may_stop:
+            self._may_stop = False
+            await self._stop()
+
+    async def _stop(self) -> None:
         gateway = self._gateway
-        if gateway.stopping:
-            return
-        gateway.stopping = True
-        await asyncio.sleep(gateway.settings.drain_delay_secs)
+        # With a successor on the same ports, a failed probe would take a node that serves out of the load balancer.
+        if not (gateway.settings.router_placement == "each" and await self._wait_for_successor()):
+            gateway.stopping = True
+            await asyncio.sleep(gateway.settings.drain_delay_secs)
         await self._listeners.drain()
+        gateway.stopping = True
         await gateway.close()
         if self._tracer:
             await self._tracer.close()
+
+    async def _wait_for_successor(self) -> bool:
+        """Serve stops an old router as soon as any new one has started, which may be on another node."""
+        with contextlib.suppress(TimeoutError, ShoalError):
+            async with asyncio.timeout(SUCCESSOR_WAIT_S):
+                if await self._gateway.subscription.call("is_superseded", self._built_at, timeout_s=_QUESTION_S):
+                    while not self._listeners.are_shared():
+                        await asyncio.sleep(0.1)
+        return self._listeners.are_shared()
 
 
 def _make_listeners(gateway: Gateway, tokens: Tokens) -> Listeners:

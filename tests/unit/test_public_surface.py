@@ -15,6 +15,7 @@ from shoal.monitoring import machine
 from shoal.monitoring.exposition import Exposition
 from shoal_cluster.config.options import ModelOptions
 from shoal_cluster.core.settings import Settings
+from shoal_cluster.runtime import gpus
 from shoal_protos.model_config_pb2 import ModelConfig
 from tests.support.surface import RELEASED
 
@@ -76,7 +77,7 @@ def test_a_command_takes_its_released_flags(command, flags, capsys):
 
 
 def test_a_gpu_has_its_released_metrics(monkeypatch):
-    monkeypatch.setattr(machine, "pynvml", mock.MagicMock(NVMLError=LookupError))
-    monkeypatch.setattr(machine, "_gpus", lambda: ["gpu"])
+    monkeypatch.setattr(gpus, "pynvml", mock.MagicMock(NVMLError=LookupError))
+    monkeypatch.setattr(gpus, "_gpus", lambda: {"uuid": "handle"})
     machine.describe_machine(page := Exposition())
     assert set(RELEASED["gpu_metrics"]) <= set(re.findall(r"# TYPE (\w+)", page.text()))

@@ -9,30 +9,24 @@ from typing import Any
 import ray
 
 from shoal_cluster.controller import uploads
-from shoal_cluster.controller.checkpoint import (
-    Checkpoint,
-    CheckpointStore,
-    DeploymentSpec,
-    record_format,
-    require_same_format,
-    unpack_deployment,
-)
+from shoal_cluster.controller.checkpoint import Checkpoint, CheckpointStore, DeploymentSpec, unpack_deployment
 from shoal_cluster.controller.clock import now
+from shoal_cluster.controller.gpu_nodes import GpuReader
 from shoal_cluster.controller.model_list import ModelList
 from shoal_cluster.controller.model_manager import ModelManager
 from shoal_cluster.controller.periodic import repeat
 from shoal_cluster.controller.plan import views
-from shoal_cluster.controller.plan.metrics import EndpointMetrics, endpoint_metrics
+from shoal_cluster.controller.plan.metrics import EndpointMetrics, endpoint_metrics, gpu_nodes_to_read
 from shoal_cluster.controller.plan.planner import Planner
 from shoal_cluster.controller.plan.state import ClusterState
 from shoal_cluster.controller.reconciler import Reconciler
+from shoal_cluster.controller.upgrade import generation_of, journal_change
 from shoal_cluster.core.errors import ConfigError, ShoalError
 from shoal_cluster.core.formats import require_version, unpack
 from shoal_cluster.core.live_settings import LiveSettings, TraceConfig
 from shoal_cluster.core.logs import apply_log_settings
 from shoal_cluster.core.packed_settings import PackedSettings
 from shoal_cluster.repository.listing import File
-from shoal_cluster.runtime.actors import CONTROLLER, find_actor, start_actor
 from shoal_cluster.runtime.process import prepare_process, spawn
 from shoal_cluster.runtime.subscription import pack_answer
 from shoal_cluster.scheduling.routing_table import IndexEntry, SyncRequest, SyncResponse
@@ -43,25 +37,13 @@ _NODE_LIST_WAIT_S = 0.5
 _ON_REQUEST = "a client asked for it"
 
 
-def start_controller(deployment: DeploymentSpec) -> Any:
-    """Returns the server's controller, starting it if there is none. Calls to it outlast its restarts.
-
-    Raises FormatMismatch if the controller that runs is of another release.
-    """
-    server = deployment.settings.name
-    if controller := find_actor(server, CONTROLLER):
-        require_same_format(server)
-        return controller
-    record_format(server)
-    options = {"max_restarts": -1, "max_task_retries": -1, **deployment.where_built()}
-    return start_actor(Controller, server, CONTROLLER, deployment.pack(), **options)
-
-
 class Controller:
     """The one actor of a server that knows what should run. Subscribers reach its other methods through `call`."""
 
-    async def __init__(self, packed_deployment: bytes) -> None:  # type: ignore[misc]
-        settings = unpack_deployment(packed_deployment).settings
+    async def __init__(self, packed_deployment: bytes, environment: str) -> None:  # type: ignore[misc]
+        """`environment` is the digest of the code and the `runtime_env` of the process that starts it."""
+        self._started_for, self._environment = unpack_deployment(packed_deployment), environment
+        settings = self._started_for.settings
         prepare_process("controller", settings.live_settings().logs)
         self._checkpoints = CheckpointStore(settings.name)
         fresh = Checkpoint(packed_deployment, ClusterState(live_settings=settings.live_settings()))
@@ -70,6 +52,8 @@ class Controller:
         self._state = self._checkpoint.state
         apply_log_settings(self._state.live_settings.logs)
         self._planner = Planner(self._state, self._deployment.settings, now())
+        self._set_generation()
+        self._gpus = GpuReader()
         self._reconciler = Reconciler(self._planner, self._checkpoint, self._checkpoints)
         self._models = ModelManager(self._reconciler, self._checkpoint)
         self._model_list = ModelList(self._models, self._checkpoint)
@@ -90,21 +74,29 @@ class Controller:
         except ShoalError as error:
             return pack_answer(error)
 
+    async def is_outdated(self, deployment: DeploymentSpec, application: str, environment: str) -> bool:
+        """Says whether a deployment needs another controller. Every release must keep this signature."""
+        if refusal := self._refusal(deployment, application):
+            raise refusal
+        latest = max(self._deployment.built_at, self._started_for.built_at)
+        return deployment.built_at > latest and environment != self._environment
+
+    async def is_superseded(self, built_at: float) -> bool:
+        return self._deployment.built_at > built_at
+
     async def configure(self, deployment: DeploymentSpec, application: str) -> ShoalError | None:
         """Applies a deployment once, unless a later one has been applied. Returns the error of its start-up."""
         checkpoint = self._checkpoint
         async with self._configuring:
-            if checkpoint.application not in ("", application):
-                return ConfigError(
-                    f"the Serve application {checkpoint.application!r} is already a Shoal server named "
-                    f"{deployment.settings.name!r}; give this one another `name`"
-                )
+            if refusal := self._refusal(deployment, application):
+                return refusal
             checkpoint.application = application
             if deployment.built_at < self._deployment.built_at:
                 return None
             if deployment.built_at > self._deployment.built_at or checkpoint.startup_error is None:
                 self._deployment, self._planner.settings = deployment, deployment.settings
                 checkpoint.deployment, checkpoint.startup_error = deployment.pack(), None
+                self._set_generation()
                 self._set_live_settings(deployment.settings.live_settings())
                 errors = await self._model_list.start() or await self._models.start()
                 checkpoint.startup_error = "\n".join(errors) if deployment.settings.exit_on_error else ""
@@ -169,7 +161,11 @@ class Controller:
 
     async def metrics(self, subscriber: str, node: str, address: str) -> EndpointMetrics:
         await self._reconciler.refresh_reports()
-        return endpoint_metrics(self._state, self._planner.subscribers.reports(), node, address, without=subscriber)
+        reports = self._planner.subscribers.reports()
+        metrics = endpoint_metrics(self._state, reports, node, address, without=subscriber)
+        if nodes := gpu_nodes_to_read(self._state, reports, self._reconciler.nodes, node, address):
+            metrics.gpus = await self._gpus.read(nodes)
+        return metrics
 
     async def change_live_settings(self, part: str, model: str, changes: Mapping[str, Any]) -> LiveSettings:
         """Returns once every router has the changes."""
@@ -223,6 +219,21 @@ class Controller:
             repeat("releasing the files of unloaded models", models.release_unwanted_files, lambda: 1),
         ]
         return list(map(spawn, loops))
+
+    def _refusal(self, deployment: DeploymentSpec, application: str) -> ConfigError | None:
+        if self._checkpoint.application not in ("", application):
+            return ConfigError(
+                f"the Serve application {self._checkpoint.application!r} is already a Shoal server named "
+                f"{deployment.settings.name!r}; give this one another `name`"
+            )
+        if self._state.journal and deployment.built_at > self._deployment.built_at:
+            return journal_change(self._deployment.settings, deployment.settings)
+        return None
+
+    def _set_generation(self) -> None:
+        """A controller that has replaced another waits for its own deployment, so that actors are replaced once."""
+        if self._deployment.built_at >= self._started_for.built_at:
+            self._planner.instances.generation = generation_of(self._environment, self._deployment.settings)
 
     def _set_live_settings(self, live_settings: LiveSettings) -> None:
         self._planner.set_live_settings(live_settings)

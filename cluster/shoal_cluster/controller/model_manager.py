@@ -5,6 +5,7 @@ import contextlib
 import logging
 import weakref
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from shoal_cluster.controller import uploads
 from shoal_cluster.controller.checkpoint import Checkpoint
@@ -226,10 +227,9 @@ class ModelManager:
 
     def _read(self, name: str, locations: list[str], override: str | None, listed: ListedModel, reason: str) -> Load:
         nodes, policies = live_nodes(), self.settings.host_policies
-        policy_gpus = {policy_name: placement.gpu_count(nodes, policy) for policy_name, policy in policies.items()}
-        revisions, failures = read_versions(
-            name, locations, self.settings, placement.gpu_count(nodes), override, listed, policy_gpus
-        )
+        count_gpus = partial(placement.gpu_count, nodes, on_demand=self._state.on_demand)
+        policy_gpus = {policy_name: count_gpus(policy) for policy_name, policy in policies.items()}
+        revisions, failures = read_versions(name, locations, self.settings, count_gpus(), override, listed, policy_gpus)
         for warning in revisions[0].warnings:
             _log.warning("%s", warning)
         for revision in revisions:

@@ -7,8 +7,9 @@ from collections.abc import Callable
 
 from shoal_cluster.controller.checkpoint import Checkpoint, CheckpointStore
 from shoal_cluster.controller.clock import now
+from shoal_cluster.controller.gpu_nodes import GpuDemand
 from shoal_cluster.controller.instance_manager import InstanceManager
-from shoal_cluster.controller.journal import start_journal, stop_journal
+from shoal_cluster.controller.journal import replace_journal, start_journal, stop_journal
 from shoal_cluster.controller.nodes import live_nodes
 from shoal_cluster.controller.periodic import Attempts, repeat
 from shoal_cluster.controller.plan.actions import Action, Verb
@@ -16,7 +17,7 @@ from shoal_cluster.controller.plan.placement import Node
 from shoal_cluster.controller.plan.planner import Planner
 from shoal_cluster.controller.plan.subscribers import EXPIRE_EVERY_S
 from shoal_cluster.runtime import ray_internals
-from shoal_cluster.runtime.process import Signal
+from shoal_cluster.runtime.process import Signal, spawn
 from shoal_cluster.scheduling.routing_table import RoutingTable, SyncRequest, SyncResponse
 
 _TICK_S = 0.5
@@ -39,6 +40,8 @@ class Reconciler:
         self._checkpoints = checkpoints
         self._published: RoutingTable | None = None
         self._pending: deque[Action] = deque()
+        self._gpu_demand = GpuDemand()
+        self._replacing_journal: asyncio.Task[None] | None = None
         self._steps_begun = 0
         self._due = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
@@ -107,6 +110,8 @@ class Reconciler:
 
     async def stop_everything(self) -> None:
         """Unloads every instance and stops the journal. Call it once `run` has been cancelled."""
+        if self._replacing_journal:
+            self._replacing_journal.cancel()
         await asyncio.gather(*map(self.instances.stop, self.planner.state.instances))
         await stop_journal(self.planner.settings.name)
 
@@ -136,16 +141,20 @@ class Reconciler:
         while self._pending:  # An action stays queued if carrying it out fails, so it is neither lost nor logged twice.
             await self._carry_out(self._pending[0])
             self._log(self._pending.popleft())
+        self._gpu_demand.show(self.planner.instances.waiting_for_a_device())
         self.steps_done = self._steps_begun
         self._stepped.fire()
 
     async def _carry_out(self, action: Action) -> None:
+        journal = self.planner.settings, self.planner.state.deployment, self.planner.instances.generation
         if action.verb is Verb.START_INSTANCE:
             await self.instances.start(action.target)
         elif action.verb is Verb.STOP_INSTANCE:
             self.instances.stop(action.target)
         elif action.verb is Verb.START_JOURNAL:
-            await start_journal(self.planner.settings, self.planner.state.deployment)
+            await start_journal(*journal)
+        elif action.verb is Verb.UPGRADE_JOURNAL and (not self._replacing_journal or self._replacing_journal.done()):
+            self._replacing_journal = spawn(replace_journal(*journal))
 
     def _log(self, action: Action) -> None:
         # A failed load that stops the start-up is reported as the start-up's own error.

@@ -53,6 +53,13 @@ class HostPolicy(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_d
         return int(float(match[1]) * _UNITS[match[2] or ""])
 
 
+def parse_selector(selector: str) -> tuple[list[str], bool]:
+    """Returns the values in a label selector of Ray's (a, !a, in(a,b) or !in(a,b)), and whether it excludes them."""
+    listed = selector.removeprefix("!")
+    values = listed[3:-1].split(",") if listed.startswith("in(") else [listed]
+    return [value.strip() for value in values], selector.startswith("!")
+
+
 def read_policies(path: str | None, flags: Iterable[str]) -> dict[str, HostPolicy]:
     """Reads the policies of a YAML file, then applies flags of the form NAME,SETTING=VALUE on top of them."""
     written = _read_file(path) if path else {}

@@ -73,10 +73,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     session_idle_secs: Annotated[_Seconds, _about("a session that is unused for this long expires")] = 600
     max_sessions: Annotated[_Count, _about("open sessions of one model")] = 10_000
 
-    routers: Annotated[_Count, _about("routers in the cluster; those on one node share its ports")] = 1
+    routers: Annotated[_Count, _about("routers in the cluster, or their least number if there is one on each node")] = 1
     router_placement: Annotated[
-        Literal["here", "spread", "apart"], _about("on the deploying node, over all nodes, or at most one on each")
+        Literal["here", "spread", "apart", "each"],
+        _about("on the deploying node, over all nodes, at most one on a node, or one on each node as they come and go"),
     ] = "here"
+    router_label: Annotated[list[str], _about("KEY=VALUE, a label that the routers' nodes must have")] = []
     allow_http: Annotated[bool, _about("serve HTTP")] = True
     http_address: Annotated[str, _about("the address to listen on")] = "127.0.0.1"
     http_port: Annotated[_Port, _about("0 picks a free port for each router")] = 8000
@@ -114,6 +116,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     max_queue_bytes: Annotated[_Count, _about("waiting requests of one model at one router")] = 512 * _MIB
     max_stream_bytes: Annotated[_Count, _about("held for all the PredictStreamed calls of one router")] = 1024 * _MIB
     stream_idle_secs: Annotated[_Seconds, _about("a PredictStreamed call that is silent for this long ends")] = 60
+    ready_delay_secs: Annotated[_Period, _about("how long a new router listens before Serve counts it as started")] = 0
     drain_delay_secs: Annotated[
         float, Meta(ge=0), _about("how long a stopping router is unready before it closes its ports")
     ] = 0
@@ -123,7 +126,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     def from_mapping(cls, values: Mapping[str, Any]) -> "Settings":
         """Checks settings as people write them. Names may have dashes, and one string may stand for a list."""
         fields = {key.replace("-", "_"): value for key, value in values.items()}
-        for key in ("model_repository", "load_model", "trace_config"):
+        for key in ("model_repository", "load_model", "trace_config", "router_label"):
             if isinstance(fields.get(key), str | os.PathLike):
                 fields[key] = [os.fspath(fields[key])]
         fields = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in fields.items()}
@@ -147,6 +150,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             raise ConfigError(
                 f"--journal cannot be a {scheme}:// URL; give a file's path, or a redis:// or rediss:// URL"
             )
+        if settings.router_label_selector() and settings.router_placement == "here":
+            raise ConfigError("--router-label needs --router-placement=each, apart or spread")
         settings.live_settings()
         settings.link_port_range()
         return settings
@@ -159,6 +164,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         """Returns the protocol, address and port of each listener that is turned on."""
         protocols = [protocol for protocol in ("http", "grpc", "metrics") if getattr(self, f"allow_{protocol}")]
         return [(name, getattr(self, f"{name}_address"), getattr(self, f"{name}_port")) for name in protocols]
+
+    def router_label_selector(self) -> dict[str, str]:
+        pairs = [[part.strip() for part in label.split("=")] for label in self.router_label]
+        if not all(len(pair) == 2 and all(pair) for pair in pairs):
+            raise ConfigError(f"--router-label is {self.router_label}; write each as KEY=VALUE, such as pool=cpu")
+        return dict(pairs)
 
     def link_port_range(self) -> range:
         """Returns the ports that --link-ports allows. Port 0 stands for any free port."""

@@ -17,6 +17,10 @@ remote: Any = functools.cache(ray.remote)
 """A cached `ray.remote`. Each uncached call makes a new class, which is never freed where its handles have been."""
 
 
+def do_nothing() -> None:
+    """A task that is run only for what Ray does in order to run it."""
+
+
 def ray_namespace(server: str) -> str:
     return f"shoal-{server}"
 

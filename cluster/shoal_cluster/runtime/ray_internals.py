@@ -18,6 +18,8 @@ from shoal_cluster.core.errors import ConfigError
 HEAD_RESOURCE = "node:__internal_head__"
 """A resource that only the head node has."""
 
+LIST_DRAINING_NODES = "ray._private.state:state.get_draining_nodes"
+
 _KV = "ray.experimental.internal_kv"
 _STATE = "ray._private.state"
 _CONSTANTS = "ray._private.ray_constants"
@@ -81,7 +83,7 @@ def available_resources() -> dict[str, dict[str, float]]:
 
 
 def draining_nodes() -> set[str]:
-    return set(_find(f"{_STATE}:state.get_draining_nodes")())
+    return set(_find(LIST_DRAINING_NODES)())
 
 
 def on_node(node_id: str, *, strictly: bool) -> Any:
@@ -89,6 +91,11 @@ def on_node(node_id: str, *, strictly: bool) -> Any:
     return _find(_NODE_AFFINITY, "_spill_on_unavailable")(
         node_id, soft=not strictly, _spill_on_unavailable=not strictly
     )
+
+
+def once_per_node(name: str) -> dict[str, float]:
+    """Returns a resource request that every node can grant once, although none has declared the resource."""
+    return {_find("ray._raylet:IMPLICIT_RESOURCE_PREFIX") + name: 1.0}
 
 
 def export_object_ref(reference: Any) -> tuple[bytes, bytes, bytes]:

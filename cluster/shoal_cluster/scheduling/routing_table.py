@@ -62,6 +62,8 @@ class JournalInfo(msgspec.Struct, frozen=True):
     url: str = ""
     username: str = ""
     password: str = ""
+    generation: str = ""
+    """The digest of the code and the settings with which its actor started."""
 
 
 class RoutingTable(msgspec.Struct, frozen=True):

@@ -10,7 +10,7 @@ from ray import serve
 from ray.exceptions import RayError
 
 from shoal.app import make_application, make_deployment
-from shoal_cluster.controller.actor import start_controller
+from shoal_cluster.controller.launch import start_controller
 from shoal_cluster.core.errors import ConfigError
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.runtime import ray_internals

@@ -3,7 +3,7 @@
 import bisect
 
 from shoal.monitoring.exposition import Exposition
-from shoal.monitoring.machine import describe_machine
+from shoal.monitoring.machine import describe_gpus, describe_machine
 from shoal.transports.access import Permission
 from shoal.transports.http import Exchange
 from shoal.transports.http_routes import Route
@@ -64,6 +64,8 @@ def render(metrics: EndpointMetrics) -> str:
         )
     if metrics.nodes:
         describe_machine(page)
+    for node, gpus in metrics.gpus.items():
+        describe_gpus(page, gpus, {"node": node[:_NODE_ID_CHARACTERS]})
     return page.text()
 
 

@@ -54,6 +54,10 @@ class Listeners:
         """Returns the names of the listeners that have stopped without being drained."""
         return [name for name, server in self._servers.items() if not server.alive]
 
+    def are_shared(self) -> bool:
+        """Says whether another router listens on every one of the ports."""
+        return self._claims.are_shared()
+
     async def drain(self) -> None:
         """Stops accepting connections, answers the accepted requests and releases the ports."""
         await asyncio.gather(*map(self._drain, self._servers))

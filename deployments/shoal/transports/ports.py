@@ -40,7 +40,7 @@ class PortClaims:
     def __init__(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
         self._folder = folder
-        self._held: list[int] = []
+        self._held: dict[Path, int] = {}
 
     @contextlib.contextmanager
     def claiming(self, protocol: str, address: str, port: int) -> Iterator[None]:
@@ -48,11 +48,26 @@ class PortClaims:
         path = self._folder / f"{protocol}-{port}"
         path.touch()
         with locks.exclusive(self._folder):
-            with contextlib.suppress(BlockingIOError), locks.exclusive(path, wait=False):
+            if not _is_locked(path):
                 require_free(protocol, address, port)
             yield
-            self._held.append(locks.share(path))
+            self._held[path] = locks.share(path)
+
+    def are_shared(self) -> bool:
+        """Says whether another router has claimed every port that this one has."""
+        with locks.exclusive(self._folder):
+            paths = list(self._held)
+            self.release()
+            shared = all(map(_is_locked, paths))
+            self._held = {path: locks.share(path) for path in paths}
+        return shared
 
     def release(self) -> None:
         while self._held:
-            os.close(self._held.pop())
+            os.close(self._held.popitem()[1])
+
+
+def _is_locked(path: Path) -> bool:
+    with contextlib.suppress(BlockingIOError), locks.exclusive(path, wait=False):
+        return False
+    return True

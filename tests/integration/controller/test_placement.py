@@ -2,6 +2,7 @@ import subprocess
 import zipfile
 
 import pytest
+import requests
 
 from tests.integration.controller.conftest import CORE, add_worker
 from tests.support.models import ROOT, XY, option, write_model
@@ -10,6 +11,15 @@ from tests.support.waiting import eventually
 
 EVERY_THREAD = "sorted({core for t in os.listdir('/proc/self/task') for core in os.sched_getaffinity(int(t))})"
 POOLS = "[pool['num_threads'] for pool in __import__('threadpoolctl').threadpool_info()]"
+
+FAKE_NVML = """
+from types import SimpleNamespace
+
+NVMLError = AttributeError  # This GPU measures only its memory.
+nvmlInit = nvmlDeviceGetCount = lambda: 1
+nvmlDeviceGetHandleByIndex, nvmlDeviceGetUUID = int, "GPU-{}".format
+nvmlDeviceGetMemoryInfo = lambda gpu: SimpleNamespace(total=8, used=5)
+"""
 
 
 def test_instances_spread_over_the_nodes(server, load):
@@ -46,12 +56,17 @@ def test_a_waiting_instance_is_demand_for_the_autoscaler_and_takes_the_node_that
     with cluster.serve(tmp_path, "--name=patient", "--model-control-mode=explicit", *flags) as server:
         loading = subprocess.Popen([SHOAL, "load", "wide", "--url", server.http])
         eventually(lambda: "'GPU': 0.5" in cluster.run("ray", "status", f"--address={cluster.address}"))
-        node = add_worker(cluster, num_gpus=1, labels={"ray.io/accelerator-type": "Z9"})
+        (tmp_path / "pynvml.py").write_text(FAKE_NVML)
+        fake = {"PYTHONPATH": str(tmp_path)}
+        node = add_worker(cluster, num_gpus=1, labels={"ray.io/accelerator-type": "Z9"}, env_vars=fake)
         try:
             assert loading.wait(100) == 0
             assert [instance["node"] for instance in server.instances("wide")] == [node.id] * 2
             facts = "[os.environ['CUDA_VISIBLE_DEVICES'], self.args['model_instance_kind']]"
             assert server.report("wide", facts) == ["0", "GPU"]
+            line = f'nv_gpu_memory_used_bytes{{gpu_uuid="GPU-0",node="{node.id[:8]}"}} 5'
+            (router,) = server.status()["routers"]
+            eventually(lambda: line in requests.get(f"http://{router['metrics']}/metrics", timeout=30).text)
             server.unload("wide")
         finally:  # While the cluster has a GPU, other tests' models would default to it.
             cluster.drain(node)

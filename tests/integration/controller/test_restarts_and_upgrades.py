@@ -59,7 +59,7 @@ def test_a_load_on_a_worker_of_another_release_fails_by_name(server, tmp_path):
 def test_another_release_is_refused_while_it_runs_and_replaced_once_it_has_stopped(cluster, server):
     script = """
         import asyncio, time, msgspec
-        from shoal_cluster.controller.actor import start_controller
+        from shoal_cluster.controller.launch import start_controller
         from shoal_cluster.controller.checkpoint import DeploymentSpec
         from shoal_cluster.core.errors import ConfigError
         from shoal_cluster.core.settings import Settings

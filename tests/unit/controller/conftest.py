@@ -1,6 +1,7 @@
 """A planner with a fake clock, one router, and instances that do what each test says."""
 
 import itertools
+from functools import partial
 
 import msgspec
 import pytest
@@ -55,11 +56,10 @@ class World:
 
     def begin_load(self, name="m", atomic=False, listed=None):
         settings, policies = self.planner.settings, self.planner.settings.host_policies
-        gpus = {key: placement.gpu_count(self.nodes, policy) for key, policy in policies.items()}
+        count_gpus = partial(placement.gpu_count, self.nodes, on_demand=self.state.on_demand)
+        gpus = {key: count_gpus(policy) for key, policy in policies.items()}
         locations = [str(self.repository / name)]
-        revisions, failures = read_versions(
-            name, locations, settings, placement.gpu_count(self.nodes), None, listed, gpus
-        )
+        revisions, failures = read_versions(name, locations, settings, count_gpus(), None, listed, gpus)
         versions = [expand(revision, policies, self.nodes) for revision in revisions]
         self.planner.begin_load(name, Load(versions, "a test asked", failures, atomic))
 

@@ -34,6 +34,27 @@ def test_a_dead_instance_is_replaced_and_logged_once_however_often_it_is_reporte
     assert world.state.restarts == {"m": 1} and world.index() == [("1", "READY")]
 
 
+@pytest.mark.parametrize("cause", ["crash", "upgrade"])
+def test_instances_stay_on_separate_nodes_when_they_are_replaced(world, cause):
+    serve(world, "instance_group { count: 2 }")
+    if cause == "crash":
+        world.planner.instances.lost(world.instances()[1].name, "it died", world.now)
+    else:
+        world.planner.instances.generation = "new"
+    world.settle()
+    assert sorted(instance.node_id for instance in world.instances()) == ["a", "b"]
+
+
+def test_instances_that_share_a_node_spread_to_nodes_that_come_later_and_then_stay(world):
+    late, world.nodes = [world.nodes[1], node("c"), node("d")], world.nodes[:1]
+    serve(world, "instance_group { count: 3 }")
+    world.nodes += late
+    assert world.step() == [Verb.MOVE, Verb.START_INSTANCE] and world.step() == []
+    world.settle()
+    assert len({instance.node_id for instance in world.instances()}) == 3
+    assert world.step(600) == [] and world.planner.settled
+
+
 def test_a_crash_loop_waits_for_its_backoff_and_says_why(world):
     world.planner.instances.lost(serve(world).name, "it died", world.now)
     world.step()

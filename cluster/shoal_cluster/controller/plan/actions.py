@@ -19,9 +19,12 @@ class Verb(enum.Enum):
     WAIT_FOR_NODE = "waiting to place"
     REPORT_PROGRESS = "starting"
     REPLACE = "replacing"
+    UPGRADE = "upgrading"
+    MOVE = "moving"
     DRAIN = "draining"
     STOP_INSTANCE = "stopping"
     START_JOURNAL = "opening"
+    UPGRADE_JOURNAL = "reopening"
 
 
 _LEVELS = {

@@ -1,7 +1,8 @@
 """Decides where instances start, and when they are replaced, drained and stopped."""
 
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from shoal_cluster.controller.plan import placement
 from shoal_cluster.controller.plan.actions import Action, Verb, describe_node
@@ -9,6 +10,8 @@ from shoal_cluster.controller.plan.placement import Node
 from shoal_cluster.controller.plan.reconcile import Backoff, ready_specs, reconcile
 from shoal_cluster.controller.plan.state import ClusterState, InstanceRecord, Phase
 from shoal_cluster.instance.spec import Condition, Health, InstanceSpec
+
+OUTDATED = "the deployment's code or settings have changed"
 
 _SUSPECTED_S = 70  # Ray takes up to this long to declare a silent node dead.
 
@@ -23,6 +26,10 @@ class InstancePlanner:
         self._suspected_until: dict[str, float] = {}
         self._backoff = Backoff()
         self._replacing: set[InstanceSpec] = set()
+        self._waiting: list[InstanceSpec] = []
+        """The instances that had no node at the last step."""
+        self.generation = ""
+        """The digest of the code and the settings that actors should have. While it is empty, none is outdated."""
         self.failures: dict[InstanceSpec, str] = {}
         """Why the latest actor of each instance did not become ready."""
         self.settled = False
@@ -77,11 +84,20 @@ class InstancePlanner:
         for spec in specs:
             self.failures.pop(spec, None)
 
-    def review(self, nodes: Sequence[Node], placement_timeout_s: float, now: float) -> None:
-        """Replaces the instances whose node is leaving, and looks for a node for those that have none."""
-        self._nodes = nodes
+    def waiting_for_a_device(self) -> list[InstanceSpec]:
+        """Returns the instances without a node whose demand Ray cannot see, as they have no actor yet."""
+        return list(filter(placement.names_a_device, self._waiting))
+
+    def note_nodes(self, nodes: Sequence[Node], with_routers: Collection[str]) -> None:
+        state, known = self._state, {node.id for node in self._nodes}
+        came = {n.id for n in nodes if n.id not in known and any(placement.suits(s, n) for s in self._waiting)}
+        state.on_demand = (state.on_demand | came).intersection(node.id for node in nodes).difference(with_routers)
+        self._nodes = list(nodes)
+
+    def review(self, placement_timeout_s: float, now: float) -> None:
+        """Replaces the instances whose node is leaving or that are outdated, and places those that have no node."""
         self._suspected_until = {node: until for node, until in self._suspected_until.items() if until > now}
-        draining = {node.id: node.draining for node in nodes}
+        draining = {node.id: node.draining for node in self._nodes}
         for instance in self._state.instances.values():
             if instance.replaced or instance.phase not in (Phase.STARTING, Phase.READY):
                 continue
@@ -93,6 +109,8 @@ class InstancePlanner:
             elif draining.get(instance.node_id, True):
                 fate = "is being drained" if instance.node_id in draining else "has left the cluster"
                 self._replace(instance, f"{describe_node(instance.node_id)} {fate}")
+        self._upgrade_next()
+        self._spread_next()
 
     def reconcile(self, is_released: Callable[[str, int], bool], retired: Mapping[str, str], now: float) -> None:
         """`retired` says why each revision that has just been released is no longer wanted."""
@@ -115,9 +133,47 @@ class InstancePlanner:
             self._stop(instance, "it is drained" if instance.phase is Phase.DRAINING else "it is no longer wanted")
         for spec in difference.start:
             name = f"{spec.name}/{spec.version}/{uuid.uuid4().hex[:8]}"
-            state.instances[name] = InstanceRecord(name, spec, now)
+            state.instances[name] = InstanceRecord(name, spec, now, generation=self.generation)
             self._place(state.instances[name])
-        self.settled = len(state.instances) == len(wanted) == len(ready_specs(state.instances.values()))
+        self._waiting = [i.spec for i in state.instances.values() if i.phase is Phase.STARTING and not i.node_id]
+        complete = len(state.instances) == len(wanted) == len(ready_specs(state.instances.values()))
+        self.settled = complete and not self._outdated() and not self._suspected_until
+
+    def _outdated(self) -> list[InstanceRecord]:
+        ready = (i for i in self._state.instances.values() if i.phase is Phase.READY and not i.replaced)
+        return [instance for instance in ready if self.generation not in ("", instance.generation)]
+
+    def _upgrade_next(self) -> None:
+        """Replaces one outdated instance at a time, so that code which cannot load a model stops at the first."""
+        ready = [instance for instance in self._state.instances.values() if instance.phase is Phase.READY]
+        # A successor that waits for a node holds up only the instances of its own revision.
+        stuck = {spec.revision for spec in self._waiting}
+        serving = {spec for version in self._state.serving() for spec in version.instances}
+        if any(spec.revision not in stuck for spec in serving - ready_specs(ready)):
+            return
+        candidates = (i for i in self._outdated() if i.spec in serving and i.spec.revision not in stuck)
+        if instance := next(candidates, None):
+            self._replace(instance, OUTDATED, Verb.UPGRADE)
+            has_peer = sum(i.spec.revision == instance.spec.revision and not i.spec.passive for i in ready) > 1
+            if has_peer and not self._choose(instance.spec):
+                self._drain(instance, "its successor needs the resources that it has reserved")
+
+    def _spread_next(self) -> None:
+        """Moves one of several instances that share a node, as they do if they started before the other nodes came."""
+        state, instances = self._state, list(self._state.instances.values())
+        if any(i.phase is Phase.STARTING or (i.replaced and i.phase is Phase.READY) for i in instances):
+            return
+        ready = [instance for instance in instances if instance.phase is Phase.READY]
+        alike = Counter((instance.spec.revision, instance.node_id) for instance in ready)
+        movable = {v.revision.id for v in state.serving() if not v.stateful or state.loaded[v.revision.id].movable}
+        for instance in ready:
+            revision = instance.spec.revision
+            if revision not in movable or (here := alike[revision, instance.node_id]) < 2:
+                continue
+            node = self._choose(instance.spec, only_trusted=True)
+            if node and node.id not in state.on_demand and alike[revision, node.id] <= here - 2:
+                self._replace(instance, f"{describe_node(node.id)} has fewer of its version's instances", Verb.MOVE)
+                return
 
     def _live(self, name: str) -> InstanceRecord | None:
         instance = self._state.instances.get(name)
@@ -128,8 +184,9 @@ class InstancePlanner:
 
     def _choose(self, spec: InstanceSpec, *, only_trusted: bool = False) -> Node | None:
         trusted = [node for node in self._nodes if node.id not in self._suspected_until]
-        choice = placement.choose_node(spec, trusted, self._placed())
-        return choice if choice or only_trusted else placement.choose_node(spec, self._nodes, self._placed())
+        others = self._placed(), self._state.on_demand
+        choice = placement.choose_node(spec, trusted, *others)
+        return choice if choice or only_trusted else placement.choose_node(spec, self._nodes, *others)
 
     def _place(self, instance: InstanceRecord) -> None:
         """An actor for which no node fits is started all the same, so that the autoscaler sees its demand."""
@@ -168,10 +225,10 @@ class InstancePlanner:
         restarts[model] = restarts.get(model, 0) + 1
         return self._backoff.crashed(instance, now)
 
-    def _replace(self, instance: InstanceRecord, reason: str) -> None:
+    def _replace(self, instance: InstanceRecord, reason: str, verb: Verb = Verb.REPLACE) -> None:
         instance.replaced, instance.detail = True, reason
         self._replacing.add(instance.spec)
-        self._decide(Verb.REPLACE, instance, reason)
+        self._decide(verb, instance, reason)
 
     def _drain(self, instance: InstanceRecord, reason: str) -> None:
         instance.phase, instance.drain_serial = Phase.DRAINING, self._state.serial

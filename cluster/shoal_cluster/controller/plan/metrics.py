@@ -6,12 +6,15 @@ from typing import Any, TypeAlias
 
 import msgspec
 
+from shoal_cluster.controller.plan.placement import Node
 from shoal_cluster.controller.plan.state import ClusterState, Phase
 from shoal_cluster.controller.plan.views import journal_status
 from shoal_cluster.scheduling.routing_table import Report, RoutingTable
 from shoal_cluster.scheduling.statistics import Counts, Statistics, add_statistics
 
 Version: TypeAlias = tuple[str, int]
+GpuReadings: TypeAlias = dict[str, dict[str, float]]
+"""What each of a node's GPUs measures, by its UUID."""
 
 
 class NodeMetrics(msgspec.Struct):
@@ -32,6 +35,8 @@ class EndpointMetrics(msgspec.Struct):
     restarts: dict[str, int] = {}
     controller_up: bool = True
     journal: dict[str, Any] | None = None
+    gpus: dict[str, GpuReadings] = {}
+    """The GPUs of nodes that have no endpoint."""
 
 
 def endpoint_metrics(
@@ -41,7 +46,7 @@ def endpoint_metrics(
 
     The counts of the subscriber named by `without` are left out, for it to add with `with_own_counts`.
     """
-    endpoints = {(node, address), *((r.about["node"], r.about["metrics"]) for r in reports if "metrics" in r.about)}
+    endpoints = {(node, address), *_endpoints(reports)}
     if (node, address) != min(endpoint for endpoint in endpoints if endpoint[0] == node):
         return EndpointMetrics()
     by_node, serving = _by_node(state, reports, without), [version.revision for version in state.serving()]
@@ -58,6 +63,20 @@ def endpoint_metrics(
             metrics.load_s[revision.model, revision.version] = state.loaded[revision.id].load_s
             metrics.restarts[revision.model] = state.restarts.get(revision.model, 0)
     return metrics
+
+
+def gpu_nodes_to_read(
+    state: ClusterState, reports: Sequence[Report], nodes: Sequence[Node], node: str, address: str
+) -> set[str]:
+    """The first endpoint of all reports the GPUs of the nodes that have none.
+
+    An empty node that came on demand is left alone, because reading it would keep it from going idle.
+    """
+    endpoints = {(node, address), *_endpoints(reports)}
+    if (node, address) != min(endpoints):
+        return set()
+    idle = state.on_demand - {instance.node_id for instance in state.instances.values()}
+    return {n.id for n in nodes if n.total.get("GPU")} - idle - {endpoint[0] for endpoint in endpoints}
 
 
 def with_own_counts(metrics: EndpointMetrics, own: Statistics) -> EndpointMetrics:
@@ -80,6 +99,10 @@ def without_controller(last: EndpointMetrics | None, own: Report, table: Routing
         _add_gauges(nodes[""], own, {key: (info.model, info.version) for key, info in table.revisions.items()})
     frozen = EndpointMetrics(nodes, load_s=last.load_s, restarts=last.restarts, controller_up=False)
     return with_own_counts(frozen, own.statistics)
+
+
+def _endpoints(reports: Sequence[Report]) -> list[tuple[str, str]]:
+    return [(report.about["node"], report.about["metrics"]) for report in reports if "metrics" in report.about]
 
 
 def _by_node(state: ClusterState, reports: Sequence[Report], without: str) -> dict[str, NodeMetrics]:

@@ -1,11 +1,11 @@
 """Chooses the node for an instance, or says what every node lacks."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from shoal_cluster.controller.plan.state import InstanceRecord
-from shoal_cluster.core.host_policy import HostPolicy
+from shoal_cluster.controller.plan.state import InstanceRecord, Phase
+from shoal_cluster.core.host_policy import HostPolicy, parse_selector
 from shoal_cluster.instance.spec import InstanceSpec
 
 _ANY_NODE = HostPolicy()
@@ -23,19 +23,20 @@ class Node:
     draining: bool = False
 
 
-def gpu_count(nodes: Iterable[Node], policy: HostPolicy = _ANY_NODE) -> int:
-    """Returns the most GPUs of any node that the policy selects.
+def gpu_count(nodes: Iterable[Node], policy: HostPolicy = _ANY_NODE, on_demand: Collection[str] = ()) -> int:
+    """Returns the most GPUs of any node that the policy selects. Nodes on demand count only if it selects no other.
 
     A policy that asks for GPUs counts as having one, because the autoscaler may yet add such a node.
     """
-    selected = [
-        node
-        for node in nodes
-        if all(_matches(node.labels.get(key), wanted) for key, wanted in label_selector(policy).items())
-        and all(node.total.get(name, 0) >= amount for name, amount in reservations(policy).items())
-    ]
+    selected = [node for node in nodes if _selects(policy, node)]
+    counted = [node for node in selected if node.id not in on_demand] or selected
     expected = 1 if policy.gpus or policy.accelerator_type else 0
-    return int(max((node.total.get("GPU", 0) for node in selected), default=expected))
+    return int(max((node.total.get("GPU", 0) for node in counted), default=expected))
+
+
+def suits(spec: InstanceSpec, node: Node) -> bool:
+    """Says whether the instance could run on the node if that were empty."""
+    return _selects(spec.policy, node) and (not names_a_device(spec) or node.total.get("GPU", 0) > spec.device_id)
 
 
 def reservations(policy: HostPolicy) -> dict[str, float]:
@@ -52,12 +53,19 @@ def names_a_device(spec: InstanceSpec) -> bool:
     return spec.kind == "GPU" and not spec.policy.gpus
 
 
-def choose_node(spec: InstanceSpec, nodes: Sequence[Node], placed: Sequence[InstanceRecord]) -> Node | None:
-    """Returns the fitting node with the fewest instances of the revision, and then with the fewest of any model."""
-    alike = Counter(instance.node_id for instance in placed if instance.spec.revision == spec.revision)
+def choose_node(
+    spec: InstanceSpec, nodes: Sequence[Node], placed: Sequence[InstanceRecord], on_demand: Collection[str] = ()
+) -> Node | None:
+    """Returns the fitting node with the fewest instances of the revision, and then with the fewest of any model.
+
+    A node that came on demand is taken only if no other fits.
+    """
+    # An instance that is leaving must not push its successor to a node that has another of its revision.
+    staying = (i for i in placed if i.phase in (Phase.STARTING, Phase.READY) and not i.replaced)
+    alike = Counter(instance.node_id for instance in staying if instance.spec.revision == spec.revision)
     every = Counter(instance.node_id for instance in placed)
     fitting = [node for node in nodes if not _lacks(spec, node, placed)]
-    return min(fitting, key=lambda node: (alike[node.id], every[node.id]), default=None)
+    return min(fitting, key=lambda node: (node.id in on_demand, alike[node.id], every[node.id]), default=None)
 
 
 def explain(spec: InstanceSpec, nodes: Sequence[Node], placed: Sequence[InstanceRecord]) -> str:
@@ -84,8 +92,11 @@ def _lacks(spec: InstanceSpec, node: Node, placed: Sequence[InstanceRecord]) -> 
     return missing
 
 
+def _selects(policy: HostPolicy, node: Node) -> bool:
+    labelled = all(_matches(node.labels.get(key), wanted) for key, wanted in label_selector(policy).items())
+    return labelled and all(node.total.get(name, 0) >= amount for name, amount in reservations(policy).items())
+
+
 def _matches(value: str | None, selector: str) -> bool:
-    """Applies one of Ray's label selectors: a, !a, in(a,b) or !in(a,b)."""
-    listed = selector.removeprefix("!")
-    choices = listed[3:-1].split(",") if listed.startswith("in(") else [listed]
-    return (value in [choice.strip() for choice in choices]) != selector.startswith("!")
+    values, excluded = parse_selector(selector)
+    return (value in values) != excluded

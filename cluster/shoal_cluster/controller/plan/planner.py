@@ -9,7 +9,7 @@ from shoal_cluster.controller.plan import views
 from shoal_cluster.controller.plan.actions import Action, Verb
 from shoal_cluster.controller.plan.autoscale import Autoscaler
 from shoal_cluster.controller.plan.instance_groups import expand
-from shoal_cluster.controller.plan.instances import InstancePlanner
+from shoal_cluster.controller.plan.instances import OUTDATED, InstancePlanner
 from shoal_cluster.controller.plan.models import ModelPlanner
 from shoal_cluster.controller.plan.placement import Node
 from shoal_cluster.controller.plan.reconcile import ready_specs
@@ -55,7 +55,9 @@ class Planner:
     def plan(self, nodes: Sequence[Node], now: float) -> list[Action]:
         """Returns the decisions made since the last call. Save the state before acting on them or publishing."""
         self.subscribers.merge_departed([node.id for node in nodes])
-        self.instances.review(nodes, self.settings.placement_timeout_secs, now)
+        routed = {r.about.get("node", "") for r in self.subscribers.reports() if r.about.get("role") == "router"}
+        self.instances.note_nodes(nodes, routed)
+        self.instances.review(self.settings.placement_timeout_secs, now)
         self.models.conclude_loads(self._failure_of, self._is_ready)
         scaling = self._autoscale(nodes, now)
         retired = self.models.release_retired(self.subscribers.released)
@@ -69,16 +71,18 @@ class Planner:
         return actions
 
     def _review_journal(self, now: float) -> bool:
-        """Returns whether the journal is wanted but does not report. Starting it again does no harm if it runs."""
+        """Returns whether the journal is outdated, or wanted and silent. Starting it again does no harm if it runs."""
         state, awaited = self.state, self.subscribers.awaited
         for name in list(awaited):
             if name not in state.retired and name not in state.instances:
                 del awaited[name]
         missing = (state.needs_journal or bool(self.settings.journal)) and not self.subscribers.has_journal()
-        if missing and now >= self._journal_due:
+        outdated = state.journal is not None and self.instances.generation not in ("", state.journal.generation)
+        if (missing or outdated) and now >= self._journal_due:
             self._journal_due = now + _JOURNAL_START_S
-            self._actions.append(Action(Verb.START_JOURNAL, JOURNAL, "the journal", "it is needed"))
-        return missing
+            verb, reason = (Verb.START_JOURNAL, "it is needed") if missing else (Verb.UPGRADE_JOURNAL, OUTDATED)
+            self._actions.append(Action(verb, JOURNAL, "the journal", reason))
+        return missing or outdated
 
     def _failure_of(self, version: ModelVersion) -> str:
         return next(filter(None, map(self.instances.failures.get, version.instances)), "")

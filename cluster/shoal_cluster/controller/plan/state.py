@@ -91,6 +91,8 @@ class InstanceRecord(msgspec.Struct):
     replaced: bool = False
     """Whether another actor should take its place. It may still serve until that one is ready."""
     drain_serial: int = 0
+    generation: str = ""
+    """The digest of the code and the settings with which its actor starts."""
 
 
 class ClusterState(msgspec.Struct):
@@ -104,6 +106,8 @@ class ClusterState(msgspec.Struct):
     """What instances have reported of each revision."""
     instances: dict[str, InstanceRecord] = {}
     restarts: dict[str, int] = {}
+    on_demand: set[str] = set()
+    """The nodes that came for a waiting instance and run no router. They are spared, so that they can go again."""
     deployment: str = msgspec.field(default_factory=lambda: uuid.uuid4().hex[:12])
     """The name by which the journal knows this server."""
     needs_journal: bool = False

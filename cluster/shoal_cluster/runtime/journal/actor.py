@@ -33,11 +33,12 @@ _log = logging.getLogger(__name__)
 class Journal(Endpoint):
     """Serves a SQLite journal to the other processes, and keeps time, sweeps and counts for any journal."""
 
-    def __init__(self, settings: Settings, deployment: str) -> None:
+    def __init__(self, settings: Settings, deployment: str, generation: str) -> None:
         prepare_process("journal", settings.live_settings().logs)
         start_periodic_gc()
         self._is_temporary = not settings.journal
-        self._engine, self._info = self._choose_engine(settings, deployment)
+        self._engine, info = self._choose_engine(settings, deployment)
+        self._info = msgspec.structs.replace(info, generation=generation)
         self._janitor = Janitor(self._engine.execute, self._info, settings)
         self._trouble: str | None = None
         find_controller = partial(find_actor, settings.name, CONTROLLER)
@@ -47,6 +48,10 @@ class Journal(Endpoint):
 
     def __repr__(self) -> str:
         return "journal"
+
+    async def generation(self) -> str:
+        """Every release must keep this method."""
+        return self._info.generation
 
     async def stop(self) -> None:
         """Closes the journal, and deletes it if it is temporary."""
