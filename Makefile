@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+SCENARIOS := tests/integration/deploy/scenarios
 
-.PHONY: serve test test-long unit lint wheel-check wheel-install compat bench differential chaos soak fuzz simulate protos constraints
+.PHONY: serve test test-long test-deploy unit lint wheel-check wheel-install compat bench differential chaos soak fuzz simulate protos constraints
 
 serve: $(VENV)/.serve
 	$(BIN)/shoal serve --model-repository configs/models $(ARGS)
@@ -15,7 +16,11 @@ test: $(VENV)/.dev
 
 test-long: $(VENV)/.dev
 	$(BIN)/python -m compileall -q cluster deployments protos
-	$(BIN)/pytest -m long $(ARGS)
+	$(BIN)/pytest -m long --ignore $(SCENARIOS) $(ARGS)
+
+test-deploy: $(VENV)/.dev
+	$(BIN)/python -m compileall -q cluster deployments protos
+	$(BIN)/pytest --capture=no $(SCENARIOS) $(ARGS)
 
 unit: $(VENV)/.dev
 	$(BIN)/pytest tests/unit $(ARGS)

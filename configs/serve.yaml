@@ -14,7 +14,8 @@ applications:
       http_address: 0.0.0.0
       grpc_address: 0.0.0.0
       metrics_address: 0.0.0.0
-      # Both on the head node, sharing its ports. With a load balancer, add `router_placement: spread`.
-      routers: 2
+      # A router keeps its node alive, so the nodes that the autoscaler adds get none.
+      router_placement: each
+      router_label: pool=!on-demand
       host_policies:
         large-memory: {labels: {tier: large}, cpus: 4, memory: 16GiB}

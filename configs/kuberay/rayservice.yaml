@@ -1,4 +1,4 @@
-# For KubeRay 1.7. Push the image of the Dockerfile beside this file, and name it below.
+# For KubeRay 1.7. Push the images of the Dockerfile beside this file, and name them below.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
@@ -18,20 +18,22 @@ spec:
           # Without these files the application fails to deploy, so the ports never open unprotected.
           token_file: /etc/shoal/token
           admin_token_file: /etc/shoal/admin-token
+          # Conversations cross to the next cluster through it. Its password is in the head's environment.
+          journal: redis://redis:6379
+          router_placement: each
+          router_label: pool=cpu
+          # The application is not RUNNING until this many pods have a router.
           routers: 2
-          router_placement: spread
-          # Longer than the readiness probe takes to notice that a router is leaving.
+          # Both are longer than the readiness probe takes to notice a change.
+          ready_delay_secs: 8
           drain_delay_secs: 8
           host_policies:
             # Instances without a policy of their own stay off the head and the GPU pods.
             cpu: {labels: {pool: cpu}}
             gpu: {gpus: 1}
-        deployments:
-          - name: Router
-            ray_actor_options: {num_cpus: 0, label_selector: {pool: cpu}}
 
   excludeHeadPodFromServeSvc: true
-  # Without a shared journal, the old cluster must stay for as long as its sequences may last.
+  # Open connections stay on the old cluster for this long, and so may streams.
   rayClusterDeletionDelaySeconds: 600
 
   # Target ports go by name, and only the pods that run routers have ports of these names. That keeps
@@ -65,8 +67,17 @@ spec:
               ports:
                 - {name: gcs-server, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}
+              env:
+                - name: SHOAL_JOURNAL_PASSWORD
+                  valueFrom:
+                    secretKeyRef: {name: redis, key: password}
               resources:
                 limits: {cpu: "2", memory: 8Gi}
+              # Serve may build the application, and so read the tokens, on any pod.
+              volumeMounts:
+                - {name: tokens, mountPath: /etc/shoal, readOnly: true}
+          volumes:
+            - {name: tokens, secret: {secretName: shoal-tokens}}
 
     workerGroupSpecs:
       # Routers and CPU instances. KubeRay's own readiness probe asks the router for /-/healthz.
@@ -78,7 +89,7 @@ spec:
         rayStartParams: {}
         template:
           spec:
-            terminationGracePeriodSeconds: 60
+            terminationGracePeriodSeconds: 90
             containers:
               - name: ray
                 image: shoal:0.1.0
@@ -86,9 +97,11 @@ spec:
                   - {name: serve, containerPort: 8000}
                   - {name: serve-grpc, containerPort: 8001}
                   - {name: shoal-metrics, containerPort: 8002}
+                env:
+                  # A router may need 75 s to stop, and Ray gives a deleted pod 30 by default.
+                  - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "80"}
                 resources:
                   limits: {cpu: "8", memory: 16Gi}
-                # Serve builds the application, and so reads the tokens, on a pod that may run routers.
                 volumeMounts:
                   - {name: tokens, mountPath: /etc/shoal, readOnly: true}
             volumes:
@@ -103,9 +116,13 @@ spec:
         rayStartParams: {}
         template:
           spec:
+            terminationGracePeriodSeconds: 90
             containers:
               - name: ray
-                image: shoal:0.1.0
+                image: shoal:0.1.0-gpu
+                env:
+                  # An instance serves on a deleted pod until its successor is ready, or this time is up.
+                  - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "80"}
                 # No router runs here, so KubeRay's own probe would never pass.
                 readinessProbe:
                   exec:
@@ -114,3 +131,7 @@ spec:
                   timeoutSeconds: 3
                 resources:
                   limits: {cpu: "4", memory: 16Gi, nvidia.com/gpu: "1"}
+                volumeMounts:
+                  - {name: tokens, mountPath: /etc/shoal, readOnly: true}
+            volumes:
+              - {name: tokens, secret: {secretName: shoal-tokens}}

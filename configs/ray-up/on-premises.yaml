@@ -1,5 +1,5 @@
 # From the root of a checkout: ray up configs/ray-up/on-premises.yaml
-# Fill in the addresses and the user. Each machine needs Python 3.11 or later, rsync and SSH access.
+# Fill in the addresses, the user and the key. Each machine needs Python 3.11 or later, rsync and SSH access.
 cluster_name: shoal
 
 provider:
@@ -9,9 +9,8 @@ provider:
 
 auth:
   ssh_user: shoal
-
-min_workers: 2
-max_workers: 2
+  # Ray copies it to the head, which logs in to the workers with it.
+  ssh_private_key: ~/.ssh/shoal
 
 file_mounts:
   ~/shoal: .
@@ -24,11 +23,12 @@ setup_commands:
 
 head_start_ray_commands:
   - ray stop
+  # Version 2 of Ray's autoscaler counts the head as one of the workers, and so leaves a machine out.
   - >-
-    cd ~/shoal && ulimit -n 65536 && RAY_worker_niceness=0
+    cd ~/shoal && ulimit -n $(ulimit -Hn) && RAY_worker_niceness=0 RAY_enable_autoscaler_v2=0
     ray start --head --port=6379 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
   - cd ~/shoal && serve deploy configs/serve.yaml
 
 worker_start_ray_commands:
   - ray stop
-  - cd ~/shoal && ulimit -n 65536 && RAY_worker_niceness=0 ray start --address=$RAY_HEAD_IP:6379
+  - cd ~/shoal && ulimit -n $(ulimit -Hn) && RAY_worker_niceness=0 ray start --address=$RAY_HEAD_IP:6379

@@ -62,8 +62,11 @@ def error_of(call, *arguments, **options):
 class Router:
     """One router's addresses, and what tests ask of it."""
 
-    def __init__(self, http, grpc):
+    _headers = None
+
+    def __init__(self, http, grpc, token=""):
         self.http, self.grpc = http, grpc
+        self._headers = {"Authorization": f"Bearer {token}"} if token else None
 
     def grpc_client(self):
         return tritonclient.grpc.InferenceServerClient(self.grpc)
@@ -72,11 +75,16 @@ class Router:
         return tritonclient.http.InferenceServerClient(self.http, network_timeout=120)
 
     def get(self, path):
-        return requests.get(f"http://{self.http}{path}", timeout=60)
+        return requests.get(f"http://{self.http}{path}", headers=self._headers, timeout=60)
 
     def post(self, path, body=None, **options):
         data = body if isinstance(body, bytes | None) else json.dumps(body)
-        return requests.post(f"http://{self.http}{path}", data, timeout=120, **options)
+        return requests.post(f"http://{self.http}{path}", data, **{"timeout": 300, "headers": self._headers} | options)
+
+    def is_ready(self):
+        with contextlib.suppress(requests.ConnectionError):
+            return self.get("/v2/health/ready").ok
+        return False
 
     def ask(self, model, x=1.0, **parameters):
         body = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 1], "data": [x]}], "parameters": parameters}

@@ -11,7 +11,9 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 
 from benchmarks.peers import from_conda_forge
 from benchmarks.servers import free_port
+from shoal.app import build
 from shoal_cluster.core.host_policy import read_policies
+from shoal_cluster.core.settings import Settings
 from tests.support.models import ROOT
 from tests.support.waiting import eventually
 
@@ -40,12 +42,22 @@ def test_the_example_policies_load():
 def test_only_the_routers_pods_can_be_endpoints_and_the_others_have_their_own_probe():
     spec = rayservice()["spec"]
     targets = {port["targetPort"] for port in spec["serveService"]["spec"]["ports"]}
-    router = yaml.safe_load(spec["serveConfigV2"])["applications"][0]["deployments"][0]
+    settings = Settings.from_mapping(yaml.safe_load(spec["serveConfigV2"])["applications"][0]["args"])
     for group in spec["rayClusterConfig"]["workerGroupSpecs"]:
         (container,) = group["template"]["spec"]["containers"]
-        has_router = group["labels"] == router["ray_actor_options"]["label_selector"]
+        has_router = group["labels"] == settings.router_label_selector()
         assert {port["name"] for port in container.get("ports", [])} & targets == (targets if has_router else set())
         assert ("readinessProbe" in container) != has_router
+
+
+def test_a_deleted_pod_has_the_time_that_its_router_may_need():
+    spec = rayservice()["spec"]
+    args = yaml.safe_load(spec["serveConfigV2"])["applications"][0]["args"]
+    router = build({key: value for key, value in args.items() if "token" not in key})._bound_deployment
+    pod = spec["rayClusterConfig"]["workerGroupSpecs"][0]["template"]["spec"]
+    variables = {entry["name"]: entry["value"] for entry in pod["containers"][0]["env"]}
+    drain_s = float(variables["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
+    assert router._deployment_config.graceful_shutdown_timeout_s < drain_s < pod["terminationGracePeriodSeconds"]
 
 
 def test_the_dockerfile_copies_what_exists():

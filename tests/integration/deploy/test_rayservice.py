@@ -26,24 +26,31 @@ def cluster():
         yield cluster
 
 
+def deployed(cluster):
+    server = Deployed(cluster, SPEC["serveConfigV2"])
+    server.args |= {"routers": 1, "journal": "", "ready_delay_secs": 0}
+    return server
+
+
 def statuses(server, path, *tokens):
     return [server.post(path, BODY, headers={"Authorization": f"Bearer {token}"}).status_code for token in tokens]
 
 
-def test_the_pods_that_read_the_token_files_mount_them():
+def test_every_pod_mounts_the_token_files():
     args = yaml.safe_load(SPEC["serveConfigV2"])["applications"][0]["args"]
-    pod = ROUTER_PODS["template"]["spec"]
-    ((mount,), (volume,)) = pod["containers"][0]["volumeMounts"], pod["volumes"]
-    assert mount["name"] == volume["name"] and not volume["secret"].get("optional")
     manual = (ROOT / "docs/deploying/kuberay.md").read_text()
-    assert f"create secret generic {volume['secret']['secretName']}" in manual
-    for path in (args["token_file"], args["admin_token_file"]):
-        folder, _, key = path.rpartition("/")
-        assert folder == mount["mountPath"] and f"--from-literal={key}=" in manual
+    for group in (SPEC["rayClusterConfig"]["headGroupSpec"], *SPEC["rayClusterConfig"]["workerGroupSpecs"]):
+        pod = group["template"]["spec"]
+        ((mount,), (volume,)) = pod["containers"][0]["volumeMounts"], pod["volumes"]
+        assert mount["name"] == volume["name"] and not volume["secret"].get("optional")
+        assert f"create secret generic {volume['secret']['secretName']}" in manual
+        for path in (args["token_file"], args["admin_token_file"]):
+            folder, _, key = path.rpartition("/")
+            assert folder == mount["mountPath"] and f"--from-literal={key}=" in manual
 
 
 def test_it_opens_no_port_without_its_tokens_and_with_them_serves_and_passes_kuberays_probe(cluster):
-    server = Deployed(cluster, SPEC["serveConfigV2"])
+    server = deployed(cluster)
     server.deploy()
     assert server.args["token_file"] in server.reaches("DEPLOY_FAILED")["message"]
     with pytest.raises(requests.ConnectionError):
@@ -66,9 +73,9 @@ def test_it_opens_no_port_without_its_tokens_and_with_them_serves_and_passes_kub
 
 
 def test_tokens_that_are_set_only_on_the_head_protect_routers_on_workers(cluster):
-    server = Deployed(cluster, SPEC["serveConfigV2"])
+    server = deployed(cluster)
     del server.args["token_file"], server.args["admin_token_file"]
-    server.args |= {"drain_delay_secs": 0, "routers": 1, "model_control_mode": "explicit"}
+    server.args |= {"drain_delay_secs": 0, "model_control_mode": "explicit"}
     server.deploy()
     server.reaches("RUNNING")
     assert statuses(server, "/v2/repository/index", "", "head-user") == [401, 200]

@@ -2,12 +2,14 @@
 
 import socket
 
+import psutil
 import pytest
 
 from tests.support.clients import ONE, Traffic, infer
 from tests.support.cluster import Cluster
 from tests.support.deploying import Deployed
 from tests.support.models import ROOT
+from tests.support.users import Users
 from tests.support.waiting import eventually
 
 CALLER = """
@@ -33,13 +35,14 @@ def cluster():
         yield cluster
 
 
-def test_deploy_redeploy_under_load_call_by_handle_and_delete(cluster):
+@pytest.mark.timeout(600)
+def test_deploy_redeploy_and_upgrade_under_load_call_by_handle_and_delete(cluster):
     server = Deployed(cluster, (ROOT / "configs/serve.yaml").read_text())
     server.args["grpc_max_connection_age_secs"] = 2
     server.deploy()
     server.reaches("RUNNING")
     before = server.status()
-    assert [router["http"] for router in before["routers"]] == [server.http] * 2
+    assert [router["http"] for router in before["routers"]] == [server.http]
     assert cluster.drive(CALLER) == 8
 
     channel = server.grpc_client()
@@ -59,13 +62,23 @@ def test_deploy_redeploy_under_load_call_by_handle_and_delete(cluster):
     assert not traffic.errors and all(answer == 2 * number for number, answer in traffic.answers)
     assert server.status()["instances"] == before["instances"]
     assert server.statistics("doubler")["inference_count"] == len(traffic.answers) + 1
+
+    def processes():
+        status = server.status()
+        return {p["pid"] for p in (status["controller"], *status["routers"], *status["stores"], *status["instances"])}
+
+    old = processes()
+    with Users("An upgrade in place", lambda: server):
+        server.config["applications"][0]["runtime_env"] = {"env_vars": {"RELEASE": "2"}}
+        server.deploy()
+        eventually(lambda: len(now := processes()) == len(old) and not now & old, 240, longest_pause=1)
+    assert all(psutil.Process(pid).environ()["RELEASE"] == "2" for pid in processes())
     server.delete()
 
 
 @pytest.mark.long
 def test_a_stranger_on_the_port_is_an_error_even_if_it_would_share(cluster):
     server = Deployed(cluster, (ROOT / "configs/serve.yaml").read_text())
-    server.args["routers"] = 1
     with socket.create_server(("127.0.0.1", server.args["grpc_port"]), reuse_port=True):
         server.deploy()
         eventually(lambda: f"cannot listen on {server.grpc}" in str(server.application()), 120)
