@@ -77,6 +77,8 @@ class RoutingTable(msgspec.Struct, frozen=True):
     """The models that are wanted but could not be loaded."""
     journal: JournalInfo | None = None
     live_settings: LiveSettings = LiveSettings()
+    opened: bool = True
+    """Whether any router or driver has subscribed yet. Until then no client can reach the server."""
 
 
 class Report(msgspec.Struct):

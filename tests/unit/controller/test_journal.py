@@ -60,6 +60,14 @@ def test_without_a_stateful_model_only_a_flag_or_a_router_starts_the_journal(wor
     assert world.step() == [Verb.START_JOURNAL]
 
 
+def test_the_journal_hears_when_the_first_router_has_come(world):
+    world.planner.subscribers.heard(SyncRequest(JOURNAL, Report(journal=INFO), next(_numbers)), world.now)
+    world.step()
+    assert not world.planner.routing_table.opened
+    world.step()
+    assert world.planner.routing_table.opened
+
+
 def test_a_journal_that_stops_reporting_is_started_again_and_the_status_says_so(world):
     world.write(config=STATEFUL)
     world.load()

@@ -124,6 +124,7 @@ class Planner:
             failed=[name for name, model in state.models.items() if model.error and not model.serving],
             journal=state.journal,
             live_settings=state.live_settings,
+            opened=state.opened,
         )
         # A serial that a drain waits to see acknowledged must be published, even if nothing else differs.
         awaited = state.serial in (

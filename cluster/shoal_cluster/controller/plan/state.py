@@ -110,6 +110,7 @@ class ClusterState(msgspec.Struct):
     """The nodes that came for a waiting instance and run no router. They are spared, so that they can go again."""
     deployment: str = msgspec.field(default_factory=lambda: uuid.uuid4().hex[:12])
     """The name by which the journal knows this server."""
+    opened: bool = False
     needs_journal: bool = False
     journal: JournalInfo | None = None
     counted: dict[str, tuple[str, Statistics]] = {}

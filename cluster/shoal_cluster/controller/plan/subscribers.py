@@ -41,6 +41,7 @@ class Subscribers:
         if before and request.number < before.request.number:
             return False
         self._known[request.subscriber] = _Subscriber(request, now + request.wait_s + _PATIENCE_S)
+        self._state.opened |= request.subscriber != JOURNAL
         self._state.journal = request.report.journal or self._state.journal
         self._state.counted[request.subscriber] = request.report.about.get("node", ""), request.report.statistics
         return not (before and before.present and before.request.report == request.report)
