@@ -137,7 +137,7 @@ class Deployment:
     def __init__(self, world, name):
         self.world, self.clock, self.name = world, world.clock, name
         self.members, self.revisions, self.withdrawn = [], {}, {}
-        self.serial, self.journal, self.counted, self.departed = 1, None, {}, {}
+        self.serial, self.journal, self.counted, self.departed, self.opened = 1, None, {}, {}, True
         self.subscribers = Subscribers(self, 0)
         self.subscribers._is_stateful = lambda name: True
         self.members += [Journal(self), Router(self), Router(self)]
