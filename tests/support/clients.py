@@ -79,7 +79,7 @@ class Router:
 
     def post(self, path, body=None, **options):
         data = body if isinstance(body, bytes | None) else json.dumps(body)
-        return requests.post(f"http://{self.http}{path}", data, **{"timeout": 300, "headers": self._headers} | options)
+        return requests.post(f"http://{self.http}{path}", data, timeout=120, **{"headers": self._headers} | options)
 
     def is_ready(self):
         with contextlib.suppress(requests.ConnectionError):
