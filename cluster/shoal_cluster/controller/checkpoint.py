@@ -13,7 +13,7 @@ from shoal_cluster.core.packed_settings import settings_from_fields, settings_to
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.core.tokens import Tokens
 from shoal_cluster.runtime import ray_internals
-from shoal_cluster.runtime.actors import kill_remaining_actors, ray_namespace
+from shoal_cluster.runtime.actors import kill_remaining_actors, on_the_head, ray_namespace
 from shoal_cluster.runtime.kv import KeyValueStore
 
 # Every release must use these two keys, or it would not notice the others.
@@ -35,7 +35,7 @@ class DeploymentSpec(msgspec.Struct, frozen=True):
     def where_built(self) -> dict[str, Any]:
         """Returns actor options for that node, or for any other once it is gone."""
         if self.on_head:  # A new head has this resource too, and a node that has only just joined cannot ignore it.
-            return {"resources": {ray_internals.HEAD_RESOURCE: 0.001}}
+            return on_the_head()
         return {"label_selector": {"ray.io/node-id": self.node_id}, "fallback_strategy": [{"label_selector": {}}]}
 
     def pack(self) -> bytes:

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import importlib.util
-import re
 from pathlib import Path
 
 import msgspec
@@ -11,6 +10,7 @@ import ray
 
 from shoal_cluster.core.errors import ConfigError
 from shoal_cluster.core.settings import Settings
+from shoal_cluster.runtime.journal.engine import location_of
 
 _PACKAGES = ("shoal", "shoal_cluster", "shoal_protos")
 ACTOR_SETTINGS = (
@@ -44,7 +44,7 @@ def generation_of(environment: str, settings: Settings) -> str:
 
 def journal_change(running: Settings, wanted: Settings) -> ConfigError | None:
     """Returns why the journal cannot move. The credentials and options of its URL may change."""
-    before, after = (re.sub("(?<=://).*@", "", s.journal).partition("?")[0] for s in (running, wanted))
+    before, after = location_of(running.journal), location_of(wanted.journal)
     if before == after:
         return None
     return ConfigError(

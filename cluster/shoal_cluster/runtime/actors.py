@@ -64,6 +64,11 @@ def private_folder() -> Path:
     return folder
 
 
+def on_the_head() -> dict[str, Any]:
+    """Returns the options that put an actor or a task on the head."""
+    return {"resources": {HEAD_RESOURCE: 0.001}}
+
+
 def is_on_head() -> bool:
     node_id = ray.get_runtime_context().get_node_id()
     return any(node["NodeID"] == node_id and HEAD_RESOURCE in node["Resources"] for node in ray.nodes())

@@ -8,8 +8,7 @@ from ray.exceptions import RayError
 
 from shoal_cluster.core.errors import ConfigError
 from shoal_cluster.core.tokens import VARIABLES, Tokens
-from shoal_cluster.runtime.actors import is_on_head
-from shoal_cluster.runtime.ray_internals import HEAD_RESOURCE
+from shoal_cluster.runtime.actors import is_on_head, on_the_head
 
 _TIMEOUT_S = 120
 
@@ -26,7 +25,7 @@ async def with_node_tokens(tokens: Tokens) -> Tokens:
     names = VARIABLES  # The task is a lambda, which Ray sends whole, so that it runs on a head without Shoal.
     read = ray.remote(lambda: {name: os.environ[name] for name in names if name in os.environ})
     try:
-        found = await asyncio.wait_for(read.options(num_cpus=0, resources={HEAD_RESOURCE: 0.001}).remote(), _TIMEOUT_S)
+        found = await asyncio.wait_for(read.options(num_cpus=0, **on_the_head()).remote(), _TIMEOUT_S)
     except (TimeoutError, RayError) as error:
         raise ConfigError(f"cannot ask the head whether {' or '.join(VARIABLES)} is set there: {error!r}") from None
     return tokens.or_from(found)

@@ -88,14 +88,11 @@ class InstancePlanner:
         """Returns the instances without a node whose demand Ray cannot see, as they have no actor yet."""
         return list(filter(placement.names_a_device, self._waiting))
 
-    def note_nodes(self, nodes: Sequence[Node], with_routers: Collection[str]) -> None:
-        state, known = self._state, {node.id for node in self._nodes}
-        came = {n.id for n in nodes if n.id not in known and any(placement.suits(s, n) for s in self._waiting)}
-        state.on_demand = (state.on_demand | came).intersection(node.id for node in nodes).difference(with_routers)
-        self._nodes = list(nodes)
-
-    def review(self, placement_timeout_s: float, now: float) -> None:
+    def review(
+        self, nodes: Sequence[Node], with_routers: Collection[str], placement_timeout_s: float, now: float
+    ) -> None:
         """Replaces the instances whose node is leaving or that are outdated, and places those that have no node."""
+        self._note_nodes(nodes, with_routers)
         self._suspected_until = {node: until for node, until in self._suspected_until.items() if until > now}
         draining = {node.id: node.draining for node in self._nodes}
         for instance in self._state.instances.values():
@@ -138,6 +135,12 @@ class InstancePlanner:
         self._waiting = [i.spec for i in state.instances.values() if i.phase is Phase.STARTING and not i.node_id]
         complete = len(state.instances) == len(wanted) == len(ready_specs(state.instances.values()))
         self.settled = complete and not self._outdated() and not self._suspected_until
+
+    def _note_nodes(self, nodes: Sequence[Node], with_routers: Collection[str]) -> None:
+        state, known = self._state, {node.id for node in self._nodes}
+        came = {n.id for n in nodes if n.id not in known and any(placement.suits(s, n) for s in self._waiting)}
+        state.on_demand = (state.on_demand | came).intersection(node.id for node in nodes).difference(with_routers)
+        self._nodes = list(nodes)
 
     def _outdated(self) -> list[InstanceRecord]:
         ready = (i for i in self._state.instances.values() if i.phase is Phase.READY and not i.replaced)

@@ -56,8 +56,7 @@ class Planner:
         """Returns the decisions made since the last call. Save the state before acting on them or publishing."""
         self.subscribers.merge_departed([node.id for node in nodes])
         routed = {r.about.get("node", "") for r in self.subscribers.reports() if r.about.get("role") == "router"}
-        self.instances.note_nodes(nodes, routed)
-        self.instances.review(self.settings.placement_timeout_secs, now)
+        self.instances.review(nodes, routed, self.settings.placement_timeout_secs, now)
         self.models.conclude_loads(self._failure_of, self._is_ready)
         scaling = self._autoscale(nodes, now)
         retired = self.models.release_retired(self.subscribers.released)

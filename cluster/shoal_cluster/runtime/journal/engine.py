@@ -1,5 +1,6 @@
 """What the journal's engines have in common."""
 
+import re
 from typing import Protocol
 
 from shoal_cluster.sequences.journal import JOURNAL_FORMAT, Batch, Results
@@ -33,6 +34,12 @@ class Engine(Protocol):
         """Returns its size in bytes, and which faults it survives."""
 
     def close(self) -> None: ...
+
+
+def location_of(url: str) -> str:
+    """Returns a URL without its credentials and options."""
+    # A URL parser would take part of a password with an unescaped slash for the path.
+    return re.sub("(?<=://).*@", "", url).partition("?")[0]
 
 
 def require_format(found: int, location: str) -> None:

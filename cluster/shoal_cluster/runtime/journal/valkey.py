@@ -13,7 +13,7 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from shoal_cluster.runtime.journal.engine import JournalError, Unreachable, require_format
+from shoal_cluster.runtime.journal.engine import JournalError, Unreachable, location_of, require_format
 from shoal_cluster.sequences import journal as j
 from shoal_cluster.sequences.journal import Batch, Results
 
@@ -49,8 +49,7 @@ class ValkeyEngine:
 
     def __init__(self, url: str, username: str = "", password: str = "", wall: Callable[[], float] = float) -> None:
         """By default the time is the server's."""
-        # A URL parser would take part of a password with an unescaped slash for the path.
-        self.location = re.sub("(?<=://).*@", "", url).partition("?")[0]
+        self.location = location_of(url)
         self._url = re.sub("^valkey", "redis", url)
         self._credentials = {"username": username or None, "password": password or None}
         self._wall = wall
