@@ -1,19 +1,21 @@
 """`ray up` with the on-premises file, over real sshd, from a laptop to a head and two workers."""
 
+import itertools
 import shutil
 import site
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 import requests
 import yaml
 
-from tests.support.clients import ONE, infer
+from tests.support.clients import Traffic
 from tests.support.machines import ENVIRONMENT, HOME, Rack
 from tests.support.models import ROOT
-from tests.support.users import Admin
+from tests.support.users import Admin, Users
 from tests.support.waiting import eventually
 
 FILE = "configs/ray-up/on-premises.yaml"
@@ -47,9 +49,10 @@ def provision(machine, user, key, wheels):
 
 def answers(machine):
     try:
-        return Admin(machine.address).ask("doubler", 1).json()["outputs"][0]["data"][0]
+        response = Admin(machine.address).ask("doubler", 1)
     except requests.ConnectionError:
         return None
+    return response.json()["outputs"][0]["data"][0] if response.ok else None
 
 
 @pytest.mark.long
@@ -80,13 +83,19 @@ def test_up_then_up_with_a_changed_model_then_down(tmp_path):
         eventually(lambda: list(map(answers, servers)) == [2, 2, 2], SLOW_S, longest_pause=2)
         worker = Admin(servers[2].address)
         eventually(lambda: len({instance["node"] for instance in worker.instances("doubler")}) == 3, SLOW_S)
-        assert infer(worker.grpc_client(), "doubler", {"x": ONE}).as_numpy("y") == 2
+        with Users("the first ray up", lambda: worker):
+            pass
         assert "doubler" in laptop.run(f"cd checkout && ray exec {FILE} 'shoal status'")
 
         source = checkout / "configs/models/doubler/1/model.py"
         source.write_text(source.read_text().replace("2 *", "3 *"))
-        laptop.run(f"cd checkout && ray up -y --disable-usage-stats {FILE}", SLOW_S)
-        eventually(lambda: list(map(answers, servers)) == [3, 3, 3], SLOW_S, longest_pause=2)
+        with Traffic(lambda _: time.sleep(0.1) or (answers(servers[2]), time.monotonic()), clients=1) as traffic:
+            laptop.run(f"cd checkout && ray up -y --disable-usage-stats {FILE}", SLOW_S)
+            eventually(lambda: list(map(answers, servers)) == [3, 3, 3], SLOW_S, longest_pause=2)
+            traffic.flows()
+        times = [at for _, (answer, at) in traffic.answers if answer]
+        gap, failed = max(b - a for a, b in itertools.pairwise(times)), len(traffic.answers) - len(times)
+        print(f"\na second ray up: {len(times)} answered, {failed} failed, longest gap {gap:.1f} s")
 
         laptop.run(f"cd checkout && ray down -y {FILE}", SLOW_S)
         eventually(lambda: list(map(answers, servers)) == [None] * 3, 300, longest_pause=2)
