@@ -1,4 +1,4 @@
-"""Kills and pauses real processes on three nodes under load, and counts the steps that were lost or doubled."""
+"""Kills, pauses and misuses a server on three nodes under load, and counts the steps that were lost or doubled."""
 
 import argparse
 import contextlib
@@ -18,9 +18,10 @@ from pathlib import Path
 import numpy as np
 from tritonclient.utils import InferenceServerException
 
+from tests.support import hostile
 from tests.support.clients import Router, infer
 from tests.support.cluster import Cluster
-from tests.support.models import XY, scaler, write_model
+from tests.support.models import XY, option, write_model
 from tests.support.pipelines import ensemble
 from tests.support.stateful import sequences
 from tests.support.valkey import Valkey
@@ -71,8 +72,10 @@ CALLER = """
 """
 ROUTES = ("exact", "replayed", "ensemble", "caller")
 """The models that the sequences take in turn. The ensemble leads to `replayed`, and the caller to `exact`."""
-INSTANCES = {"exact": 2, "replayed": 2, "caller": 2, "double": 2}
+INSTANCES = {"exact": 2, "replayed": 2, "caller": 2, "fragile": 2}
 VICTIMS = ("instance", "journal", "router", "controller", "node")
+CLIENTS = ("poison", "reader", "heavy")
+"""The faults that a client causes: an input that crashes or hangs a model, unread replies, and heavy conversions."""
 PAUSE_S, ATTEMPT_S, THINK_S, GIVE_UP_S = 4, 0.5, 0.2, 120
 
 
@@ -100,7 +103,10 @@ class Chaos:
         for thread in self.threads:
             thread.start()
         kinds = [
-            (v, s) for v in victims for s in (signal.SIGKILL, signal.SIGSTOP) if (v, s) != ("node", signal.SIGKILL)
+            (v, s)
+            for v in victims
+            for s in ((None,) if v in CLIENTS else (signal.SIGKILL, signal.SIGSTOP))
+            if (v, s) != ("node", signal.SIGKILL)
         ]
         try:
             for done in range(faults):
@@ -108,8 +114,9 @@ class Chaos:
                     self.fault_random.shuffle(kinds)
                 victim, number = kinds[done % len(kinds)]
                 status = eventually(self.status_if_healthy, GIVE_UP_S, "the cluster is healthy")
-                print(f"fault {done + 1}: {number.name} to {victim}, {self.counts['steps']:,} steps", file=sys.stderr)
-                self.inject(status, victim, number)
+                what = f"{number.name} to {victim}" if number else victim
+                print(f"fault {done + 1}: {what}, {self.counts['steps']:,} steps", file=sys.stderr)
+                self.inject(status, victim, number) if number else self.misbehave(victim)
         except AssertionError as stall:
             self.counts["stalls"] += 1
             self.explain(stall)
@@ -130,7 +137,9 @@ class Chaos:
         addresses = [router["grpc"] for router in status["routers"] if "grpc" in router and _exists(router["pid"])]
         self.clients = {a: self.clients.get(a) or Router("", a).grpc_client() for a in addresses}
         stores = [store for store in status["stores"] if _exists(store["pid"])]
-        ready = [i for i in status["instances"] if i["state"] == "ready" and _exists(i["pid"])]
+        ready = [
+            i for i in status["instances"] if i["model"] in INSTANCES and i["state"] == "ready" and _exists(i["pid"])
+        ]
         healthy = len(addresses) == 3 and len(ready) == sum(INSTANCES.values()) and stores
         return status | {"stores": stores, "instances": ready} if healthy else None
 
@@ -144,15 +153,39 @@ class Chaos:
         elif victim == "journal" and self.valkey:
             self.valkey.kill()
             self.valkey.start()
+        self.note_recovery(victim, number.name, began)
+        if number == signal.SIGSTOP:
+            resume.join()
 
+    def misbehave(self, kind: str) -> None:
+        """Recovery is timed while the client does its harm."""
+        harm = threading.Thread(target=getattr(self, f"send_{kind}"))
+        harm.start()
+        self.note_recovery(kind, "", time.monotonic())
+        harm.join()
+
+    def send_poison(self) -> None:
+        poison = self.fault_random.choice([hostile.SEGFAULT, hostile.HANG, hostile.EXIT, hostile.RAISE])
+        self.counts["wrong"] += self.server.ask("fragile", poison, salt=self.fault_random.random()).ok
+
+    def send_reader(self) -> None:
+        with hostile.unread_stream(self.server, 6000, 2**20), hostile.unread_pipelines(self.server, 8, 2**23):
+            time.sleep(PAUSE_S)
+
+    def send_heavy(self) -> None:
+        try:
+            self.fault_random.choice(list(hostile.heavy_requests(self.server, scale=0.25).values()))()
+        except Exception as error:
+            print(error, file=sys.stderr)
+            self.counts["stateless errors"] += 1
+
+    def note_recovery(self, victim: str, name: str, began: float) -> None:
         def recovery(clients: slice, what: str) -> float:
             eventually(lambda: min(self.progress[clients]) > began, GIVE_UP_S, what, longest_pause=0.02)
             return time.monotonic() - began
 
         stateless = recovery(slice(-1, None), "stateless requests are answered")
-        self.recoveries[victim, number.name].append((recovery(slice(-1), "sequences go on"), stateless))
-        if number == signal.SIGSTOP:
-            resume.join()
+        self.recoveries[victim, name].append((recovery(slice(-1), "sequences go on"), stateless))
 
     def choose(self, status: dict, victim: str) -> list[int]:
         if victim == "node":
@@ -160,7 +193,7 @@ class Chaos:
         if victim == "journal":
             return [status["stores"][0]["pid"], *([self.valkey.process.pid] if self.valkey else [])]
         if victim == "instance":  # One instance each of two models is chosen.
-            models = (self.fault_random.choice(list(INSTANCES)[:-1]), "double")
+            models = (self.fault_random.choice(list(INSTANCES)[:-1]), "fragile")
             by_model = [[i for i in status["instances"] if i["model"] == model] for model in models]
             return [self.fault_random.choice(instances)["pid"] for instances in by_model]
         candidates = {
@@ -208,7 +241,7 @@ class Chaos:
 
         def send() -> None:
             try:
-                self.counts["wrong"] += infer(client, "double", {"x": x}).as_numpy("y").item() != 2
+                self.counts["wrong"] += infer(client, "fragile", {"x": x}).as_numpy("y").item() != 2
             except InferenceServerException:
                 self.counts["stateless errors"] += 1
 
@@ -223,7 +256,7 @@ class Chaos:
         print("\n| Victim | Signal | Faults | Sequences, s: median (max) | Stateless, s: median (max) |")
         print("|---|---|--:|--:|--:|")
         for (victim, name), times in sorted(
-            self.recoveries.items(), key=lambda item: (VICTIMS.index(item[0][0]), item[0])
+            self.recoveries.items(), key=lambda item: ((VICTIMS + CLIENTS).index(item[0][0]), item[0])
         ):
             cells = [f"{statistics.median(column):.2f} ({max(column):.2f})" for column in zip(*times, strict=True)]
             print(f"| {victim} | {name} | {len(times)} | {' | '.join(cells)} |")
@@ -248,9 +281,10 @@ def write_models(repository: str) -> None:
         ("exact", TENSORS + sequences(STATE, slots, 600), HEADER + EXACT),
         ("replayed", TENSORS + sequences("", slots, 600), HEADER + REPLAYED),
         ("caller", TENSORS, HEADER + CALLER),
-        ("double", XY, scaler(2)),
+        ("fragile", XY + "dynamic_batching {}" + option("shoal.max_execution_secs", 10), hostile.FRAGILE),
     ):
         write_model(repository, name, config + f"instance_group {{ count: {INSTANCES[name]} }}", source)
+    hostile.write_roomy_models(repository)
     (write_model(repository, "ensemble", ensemble("replayed x>y", tensors=TENSORS)) / "1/model.py").unlink()
 
 
@@ -259,7 +293,7 @@ def main() -> None:
     parser.add_argument("--faults", type=int, default=300)
     parser.add_argument("--sequences", type=int, default=64)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--victims", nargs="+", choices=VICTIMS, default=VICTIMS)
+    parser.add_argument("--victims", nargs="+", choices=VICTIMS + CLIENTS, default=VICTIMS + CLIENTS)
     parser.add_argument("--engine", choices=("sqlite", "redis"), default="sqlite")
     options = parser.parse_args()
     with contextlib.ExitStack() as stack:

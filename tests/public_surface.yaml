@@ -40,6 +40,7 @@ python:
   Model.signatures:
   Model.load: "self, context"
   Model.infer: "self, inputs"
+  Model.refuse: "self, row, message"
   Model.unload: "self"
   Model.sequence_ended: "self, sequence_id, reason"
   Model.snapshot: "self, sequence_id"
@@ -90,7 +91,8 @@ settings: {name: shoal, model_repository: [], model_control_mode: none, load_mod
   metrics_port: 8002, trace_config: [], log_format: default, log_verbose: 0, tls_cert: '', tls_key: '',
   tls_client_ca: '', token_file: '', admin_token_file: '', allow_file_upload: false, max_connections: 10000,
   max_streams: 10000, receive_timeout_secs: 60, allow_client_shm: false, max_queue_bytes: 536870912,
-  max_stream_bytes: 1073741824, stream_idle_secs: 60, drain_delay_secs: 0, exit_timeout_secs: 30}
+  max_stream_bytes: 1073741824, stream_idle_secs: 60, drain_delay_secs: 0, exit_timeout_secs: 30,
+  load_timeout_secs: 3600, max_reply_bytes: 536870912}
 
 choices:
   model_control_mode: [none, poll, explicit]
@@ -209,7 +211,7 @@ status:
   host_policies: []
   controller: [node, pid]
   models: [name, version, state, reason, queued, sequences, successes, failures, latencies, recoveries]
-  instances: [id, name, model, version, state, host_policy, node, pid, detail]
+  instances: [id, name, model, version, state, host_policy, node, pid, detail, restarts, last_fault, running_s]
   routers: [role, node, pid, http, grpc, metrics, ray_fallbacks]
   stores: [role, node, pid, name, homes, backups]
   journal: [location, bytes, survives, error]

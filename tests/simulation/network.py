@@ -44,6 +44,16 @@ class Clock:
         """Returns how much longer two processes cannot reach each other."""
         return max(self.cut_until.get(frozenset((one, other)), 0) - self.now, 0)
 
+    @property
+    def _find_paused(self):
+        """No model here holds the GIL, so an instance is silent only if it is paused or cut off."""
+
+        def recall(served, name):
+            served._batcher.recall(name)
+            served._ticker.wake()
+
+        return lambda served, name: self.process.call_later(self.latency(), recall, served, name)
+
     @contextlib.contextmanager
     def installed(self):
         """Replaces the clocks, event loops, sockets and random keys under the real services."""
@@ -57,6 +67,7 @@ class Clock:
             "instance.stateless.concurrent": futures,
             "routing.gateway.Subscription": lambda *arguments: self.process.subscribe(*arguments),
             "routing.gateway.apply_log_settings": lambda logs: None,
+            "routing.served_model.ServedModel._probe_process": self._find_paused,
             "runtime.links.link.Link": lambda *arguments: Link(self.process, *arguments),
         }
         with contextlib.ExitStack() as stack:

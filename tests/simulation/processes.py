@@ -10,6 +10,7 @@ from shoal_cluster.backends.runner import Runner
 from shoal_cluster.backends.stepping import ModelStepper
 from shoal_cluster.controller.plan.subscribers import Subscribers
 from shoal_cluster.core.address import Address
+from shoal_cluster.instance.health import HealthCheck
 from shoal_cluster.instance.stateful import StatefulService
 from shoal_cluster.instance.stateless import StatelessService
 from shoal_cluster.routing.gateway import Gateway
@@ -101,9 +102,11 @@ class Instance(Member):
         if spec.stateful:
             self.model.can_snapshot = recovery.visible
             stepper = ModelStepper(runner, Path(), "")
-            self.service = StatefulService(runner, stepper, recovery, self.world.settings, self.thread)
+            self.service = StatefulService(
+                runner, HealthCheck(runner), stepper, recovery, self.world.settings, self.thread
+            )
         else:
-            self.service = StatelessService(runner, self.thread)
+            self.service = StatelessService(runner, HealthCheck(runner), self.thread)
         self.receiver = self.service.receiver
         if isinstance(self.model, Caller):
             self.gateway = Gateway(self.world.settings, "caller", None)

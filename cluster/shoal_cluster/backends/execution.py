@@ -10,6 +10,9 @@ from shoal_cluster.core.tensors import Tensor
 class Execution:
     """A running batch's channel for cancellations and for a decoupled model's responses. Any thread may call it."""
 
+    calls_sequences = False
+    """Whether the model has tried to call a sequence from this batch."""
+
     def is_cancelled(self, index: int) -> bool:
         return False
 

@@ -8,6 +8,8 @@ from shoal_cluster.backends.base import ModelContext
 from shoal_cluster.config.signatures import Signature
 from shoal_cluster.core.tensors import Array
 
+REFUSED_ROWS = "_shoal_refused_rows"
+
 
 class Model(abc.ABC):
     """A model that takes a whole batch as numpy arrays. Subclass it in `<version>/model.py`.
@@ -24,10 +26,14 @@ class Model(abc.ABC):
 
     @abc.abstractmethod
     def infer(self, inputs: dict[str, Array]) -> Mapping[str, Array]:
-        """Returns every output of the config, with one row for each input row. Raising fails the batch.
+        """Returns every output of the config, with one row for each input row. Raising fails the request at fault.
 
-        A batch may run again after a crash, so it must have no effect outside the model.
+        A batch may run again after a crash or an exception, so it must have no effect outside the model.
         """
+
+    def refuse(self, row: int, message: str) -> None:
+        """Call this from `infer` to answer a row's request with InvalidRequest. The row's outputs are discarded."""
+        vars(self).setdefault(REFUSED_ROWS, {})[int(row)] = str(message)
 
     def unload(self) -> None:  # noqa: B027
         """The server calls this once when it stops the instance gracefully."""

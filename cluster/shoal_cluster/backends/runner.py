@@ -16,8 +16,9 @@ from shoal_cluster.config.spec import ModelSpec, TensorSpec
 from shoal_cluster.core.errors import Code, InvalidRequest, ModelError
 from shoal_cluster.core.request import Failure, Request, Response, Result
 from shoal_cluster.core.tensors import Tensor, carry_over, fits, show_shape
+from shoal_cluster.scheduling.validation import check_strings, is_checked_late
 
-_DEFAULT_EXECUTION = Execution()
+DEFAULT_EXECUTION = Execution()
 _log = logging.getLogger(__name__)
 
 
@@ -42,33 +43,25 @@ class Runner:
         self.spec = spec
         self._node = node
         self._fetch = fetch
-        self._consecutive_failures = 0
         self._reshaped = {name: t for name, t in spec.inputs.items() if t.shape != t.model_shape}
         self._outputs = spec.state_outputs | spec.outputs
         self.prefetcher: Prefetcher | None = None
         if isinstance(backend, ArrayBackend) and backend.stages_ahead:
             self.prefetcher = Prefetcher(self._prepare, backend.stage)
 
-    def unhealthy_reason(self) -> str:
-        """Returns why this instance should be replaced, or "" if it is healthy."""
-        if self._consecutive_failures >= self.spec.options.max_consecutive_failures:
-            return f"its last {self._consecutive_failures} batches failed"
-        try:
-            return "" if self.backend.is_healthy() else "its model says that it is not ready"
-        except Exception as error:
-            return f"its model's readiness check raised {error!r}"
-
     def fetch_inputs(self, request: Request) -> Failure | None:
-        """Fetches the inputs that are in the object store. If it returns a failure, the request must not be run."""
+        """Fetches and checks the inputs that a router could not. If it returns a failure, the request must not run."""
         try:
             for name, tensor in request.inputs.items():
                 if tensor.reference and self._fetch:
                     request.inputs[name] = self._fetch(name, tensor)
+                elif is_checked_late(tensor) and not request.addressing:
+                    check_strings(self.spec, name, tensor)
         except InvalidRequest as error:
             return Failure.of(error)
         return None
 
-    def run(self, requests: Sequence[Request], execution: Execution = _DEFAULT_EXECUTION) -> Outcome:
+    def run(self, requests: Sequence[Request], execution: Execution = DEFAULT_EXECUTION) -> Outcome:
         """Runs a batch. It never raises: an error becomes the result of the requests that it affects."""
         began = perf_counter_ns()
         prepared = (self.prefetcher and self.prefetcher.take(requests)) or self._prepare(requests)
@@ -83,9 +76,7 @@ class Runner:
         try:
             results = self.backend.run(prepared, execution)
         except BaseException as error:  # A model that calls sys.exit must not end the thread.
-            self._consecutive_failures += 1
             return Outcome([self.failure(error)] * len(requests), True, 0, perf_counter_ns() - started, 0)
-        self._consecutive_failures = 0
         computed = perf_counter_ns()
         finished = [result and self.finish(request, result) for request, result in zip(requests, results, strict=True)]
         return Outcome(finished, False, started - began, computed - started, perf_counter_ns() - computed)
@@ -93,13 +84,15 @@ class Runner:
     def run_whole(self, requests: Sequence[Request]) -> tuple[list[list[Result]], Outcome]:
         """Runs a batch and returns all the results of each request, of which a decoupled model sends several."""
         buffered = BufferedExecution(len(requests)) if self.spec.decoupled else None
-        outcome = self.run(requests, buffered or _DEFAULT_EXECUTION)
+        outcome = self.run(requests, buffered or DEFAULT_EXECUTION)
         if buffered and not outcome.raised:
             return buffered.wait(), outcome
         return [[result] for result in outcome.results if result], outcome
 
     def failure(self, error: BaseException) -> Failure:
         """Logs the traceback for the operator and returns the failure that the client gets."""
+        if isinstance(error, InvalidRequest):
+            return Failure.of(error)
         is_expected = isinstance(error, ModelError)
         reason = str(error) if is_expected else f"{type(error).__name__}: {error}"
         _log.error("model %r failed: %r", self.spec.name, reason, exc_info=None if is_expected else error)

@@ -128,12 +128,11 @@ class ModelStepper:
                 self._validator.validate(request)
         except InvalidRequest as error:
             return Failure.of(error)
-        for tensor in request.inputs.values():
-            if tensor.reference:
-                if refusal := self._runner.fetch_inputs(request):
-                    return refusal
-                pending.step.request = encode(request)  # The objects will be gone by the time of a replay.
-                break
+        has_references = any(tensor.reference for tensor in request.inputs.values())
+        if refusal := self._runner.fetch_inputs(request):
+            return refusal
+        if has_references:
+            pending.step.request = encode(request)  # The objects will be gone by the time of a replay.
         return None
 
     def _in_slots(self, rows: dict[int, Row]) -> list[Row]:

@@ -87,6 +87,9 @@ class Controller:
     async def configure(self, deployment: DeploymentSpec, application: str) -> ShoalError | None:
         """Applies a deployment once, unless a later one has been applied. Returns the error of its start-up."""
         checkpoint = self._checkpoint
+        is_newer = deployment.built_at > self._deployment.built_at and not self._refusal(deployment, application)
+        for name in self._state.models if is_newer and self._configuring.locked() else ():
+            self._planner.models.cancel_load(name, "a newer deployment has taken its place")
         async with self._configuring:
             if refusal := self._refusal(deployment, application):
                 return refusal

@@ -13,17 +13,18 @@ from ray.exceptions import ActorDiedError, RayError, RayTaskError
 
 from shoal_cluster.config.options import ModelOptions
 from shoal_cluster.controller.clock import now
-from shoal_cluster.controller.nodes import is_running
-from shoal_cluster.controller.plan import placement
+from shoal_cluster.controller.plan import faults, placement
 from shoal_cluster.controller.plan.planner import Planner
 from shoal_cluster.controller.plan.state import InstanceRecord, Phase
 from shoal_cluster.core.formats import FORMAT_VERSION, FormatMismatch, pack, unpack
 from shoal_cluster.core.packed_settings import settings_to_fields
 from shoal_cluster.instance.actor import Instance
+from shoal_cluster.instance.crash_record import take_record
 from shoal_cluster.instance.spec import Health, InstanceArguments
 from shoal_cluster.repository.revision import Revision
 from shoal_cluster.routing.model_caller import ModelCaller
 from shoal_cluster.runtime.actors import find_actor, kill_actor, start_actor
+from shoal_cluster.runtime.probes import is_running, run_on
 from shoal_cluster.runtime.process import spawn
 from shoal_cluster.runtime.ray_internals import on_node
 
@@ -123,7 +124,19 @@ class InstanceManager:
                 self._planner.instances.reported(record.name, health, now())
                 self._changed()
         except (RayError, FormatMismatch, msgspec.DecodeError) as error:
-            self._lose(record, f"instance {record.spec.name} died: {describe_death(error, record.node_id)}")
+            await self._explain_death(record, describe_death(error, record.node_id))
+
+    async def _explain_death(self, record: InstanceRecord, rays_cause: str) -> None:
+        planner = self._planner
+        planner.instances.withdraw(record.name)
+        self._changed()
+        death = await run_on(record.node_id, take_record, record.pid) if record.pid else None
+        revision = planner.state.find_revision(record.spec.revision)
+        limit = planner.settings.max_execution_secs, "--max-execution-secs"
+        if revision and (own_s := ModelOptions.of(revision.parsed_config()).max_execution_secs):
+            limit = own_s, "shoal.max_execution_secs"
+        planner.instances.died(record.name, faults.explain(death, rays_cause, *limit), now())
+        self._changed()
 
     async def _keep_pinging(self, actor: _Actor) -> None:
         while True:
@@ -173,6 +186,8 @@ class InstanceManager:
 
 
 def describe_death(error: Exception, node_id: str) -> str:
+    if "low on memory" in str(error):
+        return "its node was running low on memory"
     cause = str(error).strip().splitlines()[-1].partition(" Some common causes")[0]
     # The constructor runs none of the model's code, so it fails only if the node's own Shoal cannot run it.
     if isinstance(error, ActorDiedError) and error.actor_init_failed:

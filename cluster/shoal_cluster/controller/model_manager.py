@@ -25,7 +25,8 @@ from shoal_cluster.repository.revision import Revision, read_versions
 from shoal_cluster.runtime.process import spawn
 from shoal_protos.serving_pb2 import ListedModel
 
-_UPLOAD_LOCK = ""  # No model has this name.
+_WRITE_LOCK = ""  # No model has this name.
+_CANCEL_EVERY_S = 0.05
 _log = logging.getLogger(__name__)
 
 
@@ -78,6 +79,9 @@ class ModelManager:
 
     async def load(self, name: str, reason: str, override: str | None = None, *, implicit: bool = False) -> None:
         """Returns once every router knows the outcome. Raises if any version failed, even though the others serve."""
+        listed = ListedModel.FromString(self._checkpoint.listed.get(name, b""))
+        if not implicit and self._planner.models.is_loading(name):
+            await self._supersede(name, (await self.find()).get(name, []), override, listed)
         async with self._lock(name):
             if implicit and self._state.serving_versions(name):
                 return
@@ -112,6 +116,9 @@ class ModelManager:
         Raises, and changes nothing, if a model has no version that loads or a labelled version fails.
         """
         names, reason = sorted(model.name for model in models), "the model list was replaced"
+        for model in models:
+            if self._planner.models.is_loading(model.name):
+                await self._supersede(model.name, [model.base_path], None, model)
         async with contextlib.AsyncExitStack() as locks:
             for name in names:
                 await locks.enter_async_context(self._lock(name))
@@ -136,9 +143,13 @@ class ModelManager:
 
     async def load_files(self, name: str, files: Mapping[str, bytes]) -> None:
         """The files stand in for the repository's until the model is unloaded, unless they fail while others serve."""
-        async with self._lock(_UPLOAD_LOCK):
-            folders = self._checkpoint.uploads
+        folders, lock = self._checkpoint.uploads, self._lock(f"{name}/upload")
+        async with self._lock(_WRITE_LOCK):
             folder = str(await asyncio.to_thread(uploads.write, self.settings.name, name, files))
+        if folders.get(name) != folder:
+            self._planner.models.cancel_load(name, "newer files were uploaded")
+            self._reconciler.wake()
+        async with lock:
             before, folders[name] = folders.get(name), folder
             try:
                 await self.load(name, "its files were uploaded")
@@ -153,8 +164,13 @@ class ModelManager:
     async def unload(self, name: str, reason: str, *, dependents: bool = False) -> None:
         composing = [model for version in self._state.serving_versions(name) for model in version.composing_models]
         self._failed_ensembles.discard(name)
-        self._planner.models.cancel_load(name)  # Waiting for a load in progress could take long.
-        async with self._lock(name):
+        lock = self._lock(name)
+        while lock.locked():  # Waiting for a load in progress, or for one that is queued behind it, could take long.
+            self._planner.models.cancel_load(name)
+            self._reconciler.wake()
+            await asyncio.sleep(_CANCEL_EVERY_S)
+        self._planner.models.cancel_load(name)
+        async with lock:
             self._planner.models.unload(name, reason)
             self._checkpoint.uploads.pop(name, None)
             await self._reconciler.propagate()
@@ -196,6 +212,14 @@ class ModelManager:
 
     def _lock(self, name: str) -> asyncio.Lock:
         return self._locks.setdefault(name, asyncio.Lock())
+
+    async def _supersede(self, name: str, locations: list[str], override: str | None, listed: ListedModel) -> None:
+        with contextlib.suppress(ConfigError):  # The load itself will report it.
+            if locations:
+                self._planner.models.supersede(
+                    name, await asyncio.to_thread(self._read, name, locations, override, listed, "")
+                )
+                self._reconciler.wake()
 
     async def _outcome(self, names: list[str]) -> str:
         """Waits until every router knows how the loads ended, and returns what went wrong."""

@@ -51,5 +51,13 @@ def start_logging(source: str) -> None:
         logger.setLevel(logging.DEBUG)
 
 
+def log_for_model() -> None:
+    """Sends whatever else this process logs to the server's log too, at the server's level."""
+    logging.getLogger().addHandler(_handler)
+    apply_log_settings(_handler.settings)
+
+
 def apply_log_settings(settings: LogSettings) -> None:
     _handler.settings = settings
+    if _handler in (root := logging.getLogger()).handlers:
+        root.setLevel(logging.DEBUG if settings.log_verbose_level else logging.INFO)

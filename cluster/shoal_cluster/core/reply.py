@@ -1,7 +1,7 @@
 """The way back from a model to whoever sent a request."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import msgspec
 
@@ -23,6 +23,9 @@ class Reply(msgspec.Struct, kw_only=True, eq=False):
     """Withdraws the request. Whoever holds the request sets it."""
     on_final: Callable[[Result], object] | None = None
     """Sees the final result before it is written. Tracing sets it."""
+
+    sender: Hashable = None
+    """The connection that the request came on. A full queue is shared fairly among connections."""
 
     def write(self, result: Result) -> None:
         """Hands a result to the sender. Call `acknowledge` on a response that is not final once there is room."""

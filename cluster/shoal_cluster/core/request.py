@@ -148,6 +148,11 @@ class Failure(msgspec.Struct, array_like=True, tag=1, frozen=True, gc=False):
         """Makes the failure of a request that may have taken effect."""
         return cls(Code.UNKNOWN, f"{cause}; {_MAYBE_APPLIED}", maybe_applied=True)
 
+    @property
+    def is_fault(self) -> bool:
+        """Whether the model or the server may be to blame, rather than the client."""
+        return self.code in (Code.INTERNAL, Code.UNKNOWN, Code.UNAVAILABLE)
+
     def to_error(self) -> ShoalError:
         return error_for(self.code, self.message)
 

@@ -57,6 +57,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
     host_policies: dict[str, HostPolicy] = {}
     placement_timeout_secs: Annotated[_Seconds, _about("how long a load waits for a node that fits")] = 600
+    load_timeout_secs: Annotated[_Seconds, _about("how long an instance may take to fetch and load its model")] = 3600
     max_execution_secs: Annotated[_Seconds, _about("an instance that takes longer on a batch is killed")] = 600
     instance_wait_secs: Annotated[_Seconds, _about("how long requests wait while a model has no instance")] = 30
     local_link: Annotated[Literal["socket", "ray"], _about("what carries batches between processes of one node")] = (
@@ -114,6 +115,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     receive_timeout_secs: Annotated[_Seconds, _about("how long a client may take to send one request")] = 60
     allow_client_shm: Annotated[bool, _about("let clients on a router's machine pass tensors in shared memory")] = False
     max_queue_bytes: Annotated[_Count, _about("waiting requests of one model at one router")] = 512 * _MIB
+    max_reply_bytes: Annotated[_Count, _about("replies that the clients of one router have yet to read")] = 512 * _MIB
     max_stream_bytes: Annotated[_Count, _about("held for all the PredictStreamed calls of one router")] = 1024 * _MIB
     stream_idle_secs: Annotated[_Seconds, _about("a PredictStreamed call that is silent for this long ends")] = 60
     ready_delay_secs: Annotated[_Period, _about("how long a new router listens before Serve counts it as started")] = 0

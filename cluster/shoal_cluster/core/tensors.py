@@ -3,7 +3,7 @@
 import functools
 import math
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import ml_dtypes
@@ -103,6 +103,10 @@ def to_tensor(name: str, value: npt.ArrayLike) -> Tensor:
         raise InvalidRequest(f"input {name!r}: {error}") from None
 
 
+def size_of(tensors: Mapping[str, Tensor]) -> int:
+    return sum(len(tensor.data) for tensor in tensors.values())
+
+
 def datatype_of(dtype: np.dtype[Any]) -> str:
     if name := _DATATYPES.get(dtype):
         return name
@@ -182,5 +186,5 @@ def check_string_count(name: str, count: int) -> None:
 
 
 def check_booleans(name: str, data: Buffer) -> None:
-    if bytes(data).translate(None, b"\0\1"):
+    if np.frombuffer(data, np.uint8).max(initial=0) > 1:
         raise InvalidRequest(f"input {name!r} is BOOL but holds other bytes; send only 0 and 1")

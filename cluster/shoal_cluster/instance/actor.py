@@ -5,7 +5,7 @@ import contextlib
 import gc
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,19 +14,22 @@ import msgspec
 import ray
 
 from shoal_cluster.backends.base import ModelContext
+from shoal_cluster.backends.execution import Execution
 from shoal_cluster.backends.loading import load_backend, parameters_of
-from shoal_cluster.backends.runner import Runner
+from shoal_cluster.backends.runner import DEFAULT_EXECUTION, Outcome, Runner
 from shoal_cluster.backends.stepping import ModelStepper, recovery_policy
 from shoal_cluster.backends.triton_python import calls
 from shoal_cluster.backends.warmup import warm_up
 from shoal_cluster.core.errors import ShoalError
 from shoal_cluster.core.formats import FORMAT_VERSION, pack, unpack
 from shoal_cluster.core.live_settings import LogSettings
-from shoal_cluster.core.logs import apply_log_settings
+from shoal_cluster.core.logs import apply_log_settings, log_for_model
 from shoal_cluster.core.packed_settings import settings_from_fields
-from shoal_cluster.core.request import Failure
+from shoal_cluster.core.request import Request
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.instance.binding import bind
+from shoal_cluster.instance.crash_record import CrashRecord
+from shoal_cluster.instance.health import HealthCheck
 from shoal_cluster.instance.spec import Condition, Health, InstanceArguments, Loaded
 from shoal_cluster.instance.stateful import StatefulService
 from shoal_cluster.instance.stateless import StatelessService
@@ -45,14 +48,16 @@ _IDLE_READINESS_CHECK_S = 60
 _log = logging.getLogger(__name__)
 
 
-class _WatchedRunner(Runner):
-    """A runner that says when its model has failed, so that nothing needs to poll it or to count its successes."""
+class _RecordedRunner(Runner):
+    """A runner that notes each batch in the crash record."""
 
-    on_failure: Callable[[], object]
+    record: CrashRecord
 
-    def failure(self, error: BaseException) -> Failure:
-        self.on_failure()
-        return super().failure(error)
+    def run(self, requests: Sequence[Request], execution: Execution = DEFAULT_EXECUTION) -> Outcome:
+        self.record.begin(requests)
+        outcome = super().run(requests, execution)
+        self.record.end()
+        return outcome
 
 
 class Instance(Endpoint):
@@ -61,6 +66,8 @@ class Instance(Endpoint):
     def __init__(self, arguments: bytes, controller: Any, make_caller: Callable[[Settings], calls.Caller]) -> None:
         given = unpack(arguments, InstanceArguments, "the server's controller")
         prepare_process(given.spec.name, given.logs)
+        log_for_model()
+        self._record = CrashRecord()
         self._spec = given.spec
         self._revision = given.revision
         self._settings = settings_from_fields(given.settings)
@@ -88,8 +95,10 @@ class Instance(Endpoint):
 
     async def ping(self, log_settings: bytes) -> None:
         apply_log_settings(unpack(log_settings, LogSettings, "the server's controller"))
+        self._record.refresh()
 
     async def stop(self) -> None:
+        self._record.remove()
         if self._runner:
             self.stop_listening()
             if self._sequences:
@@ -101,7 +110,8 @@ class Instance(Endpoint):
         began = self._loop.time()
         try:
             runner, folder = await self._thread.call(self._load)
-            receiver, loaded = await self._serve(runner, folder)
+            check = HealthCheck(runner, partial(self._loop.call_soon_threadsafe, self._batch_failed.set))
+            receiver, loaded = await self._serve(runner, check, folder)
         except ShoalError as error:
             self._report(str(error), condition=Condition.FAILED)
             return
@@ -116,23 +126,23 @@ class Instance(Endpoint):
         self._runner, calls.caller = runner, self._caller
         loaded = msgspec.structs.replace(loaded, load_s=self._loop.time() - began)
         self._report("", condition=Condition.READY, address=self.listen(receiver, self._settings), loaded=loaded)
-        self._report(await self._wait_until_unhealthy(runner), condition=Condition.UNHEALTHY)
+        self._report(await self._wait_until_unhealthy(runner, check), condition=Condition.UNHEALTHY)
 
-    async def _serve(self, runner: Runner, folder: Path) -> tuple[Receiver, Loaded]:
+    async def _serve(self, runner: Runner, check: HealthCheck, folder: Path) -> tuple[Receiver, Loaded]:
         # Reading every file again is worth it only if another server may meet this revision in the journal.
         content = await asyncio.to_thread(content_of, self._revision, folder) if self._settings.journal else ""
         loaded = Loaded(runner.spec.config.SerializeToString(), False, runner.spec.signatures, content=content)
         if not runner.spec.stateful:
-            return StatelessService(runner, self._thread).receiver, loaded
+            return StatelessService(runner, check, self._thread).receiver, loaded
         recovery, stepper = recovery_policy(runner), ModelStepper(runner, folder, self._spec.policy_name)
-        self._sequences = StatefulService(runner, stepper, recovery, self._settings, self._thread)
+        self._sequences = StatefulService(runner, check, stepper, recovery, self._settings, self._thread)
         recoverable = recovery.mode != "none"
         loaded = msgspec.structs.replace(loaded, recoverable=recoverable, movable=recoverable and recovery.visible)
         return self._sequences.receiver, loaded
 
-    async def _wait_until_unhealthy(self, runner: Runner) -> str:
+    async def _wait_until_unhealthy(self, runner: Runner, check: HealthCheck) -> str:
         """Returns why the instance should be replaced."""
-        while not (reason := await self._thread.call(runner.unhealthy_reason)):
+        while not (reason := await self._thread.call(check.problem)):
             if not runner.backend.has_readiness_check:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._batch_failed.wait(), _IDLE_READINESS_CHECK_S)
@@ -155,8 +165,8 @@ class Instance(Endpoint):
             device_id=0 if spec.policy.gpus else spec.device_id,  # Ray hides the GPUs that are not ours.
             threads=threads,
         )
-        runner = _WatchedRunner(*load_backend(revision, context, settings), self._health.node_id, object_refs.fetch)
-        runner.on_failure = partial(self._loop.call_soon_threadsafe, self._batch_failed.set)
+        runner = _RecordedRunner(*load_backend(revision, context, settings), self._health.node_id, object_refs.fetch)
+        runner.record = self._record
         warm_up(runner, folder)
         return runner, folder
 

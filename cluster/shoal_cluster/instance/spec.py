@@ -24,6 +24,10 @@ class InstanceSpec(msgspec.Struct, frozen=True):
     policy_name: str
     policy: HostPolicy
 
+    @property
+    def key(self) -> str:
+        return f"{self.revision}/{self.name}"
+
 
 class InstanceArguments(msgspec.Struct, frozen=True):
     """Everything that an instance's actor needs in order to load its model."""
@@ -68,3 +72,15 @@ class Health(msgspec.Struct, frozen=True):
     pid: int
     address: Address | None = None
     loaded: Loaded | None = None
+
+
+class Death(msgspec.Struct, frozen=True):
+    """What an instance's node knows of how its process ended."""
+
+    requests: int
+    """The size of the batch that was running, or 0."""
+    request_ids: list[str]
+    signal: str
+    timed_out: bool
+    out_of_memory: bool
+    stack: str

@@ -10,16 +10,18 @@ from time import monotonic
 
 import msgspec
 
-from shoal_cluster.backends.runner import Runner
+from shoal_cluster.backends.runner import Outcome, Runner
 from shoal_cluster.backends.stepping import ModelStepper, Row
 from shoal_cluster.core.request import Failure, Response, Result
 from shoal_cluster.core.settings import Settings
+from shoal_cluster.instance.health import HealthCheck
 from shoal_cluster.instance.step_execution import StepExecution, StreamingSteps
 from shoal_cluster.instance.streams import Reader, Streams
 from shoal_cluster.instance.thread import ModelThread
 from shoal_cluster.runtime.journal.connection import JournalConnection
 from shoal_cluster.runtime.links.channel import Channel, Receiver
 from shoal_cluster.runtime.ticker import Ticker
+from shoal_cluster.scheduling.failed_batches import failed_with_others
 from shoal_cluster.scheduling.messages import Credit, Drop, Ping, Pong, Timing
 from shoal_cluster.sequences.executor import Executor, Job, Pending
 from shoal_cluster.sequences.messages import Calls, Hello
@@ -34,11 +36,18 @@ class StatefulService:
     """Events come on the model's thread, the event loop and a decoupled model's own threads, so each takes a lock."""
 
     def __init__(
-        self, runner: Runner, stepper: ModelStepper, recovery: RecoveryPolicy, settings: Settings, thread: ModelThread
+        self,
+        runner: Runner,
+        health: HealthCheck,
+        stepper: ModelStepper,
+        recovery: RecoveryPolicy,
+        settings: Settings,
+        thread: ModelThread,
     ) -> None:
         """Call it on the event loop."""
         self.settings = settings
         self._runner = runner
+        self._health = health
         self._stepper = stepper
         self._thread = thread
         self._loop = asyncio.get_running_loop()
@@ -158,8 +167,15 @@ class StatefulService:
                 self._run_to_the_end(rows, timing)
         return streaming
 
+    def _run_model(self, rows: list[Row], execution: StepExecution) -> Outcome:
+        """A batch that raises is not searched for the step at fault, because it may have changed any step's state."""
+        outcome = self._health.run([row.request for row in rows], execution)
+        if outcome.raised and sum(row.pending is not None for row in rows) > 1:
+            return outcome._replace(results=[failed_with_others(self._runner.spec.name)] * len(rows))
+        return outcome
+
     def _run_to_the_end(self, rows: list[Row], timing: Timing) -> None:
-        outcome = self._runner.run([row.request for row in rows], StepExecution(self, rows))
+        outcome = self._run_model(rows, StepExecution(self, rows))
         timing.input_ns, timing.infer_ns, timing.output_ns = outcome.input_ns, outcome.infer_ns, outcome.output_ns
         compute_s = outcome.infer_ns / 1e9 / timing.rows
         for row, result in zip(rows, outcome.results, strict=True):
@@ -176,7 +192,7 @@ class StatefulService:
                 for _, step, _ in rows
             ]
             execution = StreamingSteps(self, rows, Streams(readers, self._streams))
-        outcome = self._runner.run([row.request for row in rows], execution)
+        outcome = self._run_model(rows, execution)
         for index, failure in enumerate(outcome.results) if outcome.raised else ():
             assert failure
             execution.emit(index, failure)

@@ -13,6 +13,7 @@ from shoal_cluster.backends.execution import Execution
 from shoal_cluster.backends.runner import Outcome, Runner
 from shoal_cluster.core.errors import Unavailable
 from shoal_cluster.core.request import Failure, KeyOrigin, Request, Result
+from shoal_cluster.instance.health import HealthCheck
 from shoal_cluster.instance.streams import Reader, Streams
 from shoal_cluster.instance.thread import ModelThread
 from shoal_cluster.runtime.links.channel import Channel, Receiver
@@ -42,8 +43,9 @@ Members: TypeAlias = list[tuple[Staged[Channel], int]]
 class StatelessService:
     """Stages the batches that arrive, and runs and answers them on the model's thread, most urgent first."""
 
-    def __init__(self, runner: Runner, thread: ModelThread) -> None:
+    def __init__(self, runner: Runner, health: HealthCheck, thread: ModelThread) -> None:
         self._runner = runner
+        self._health = health
         self._thread = thread
         self._lock = threading.Lock()
         self._stage: Stage[Channel] = Stage(BatchPolicy.of(runner.spec))
@@ -123,8 +125,9 @@ class StatelessService:
         began, members, requests = monotonic(), [], []
         results: dict[Staged[Channel], list[Result | None]] = {}
         for staged in batches:
-            if staged.run.staged:
-                staged.sender.send(Started(staged.run.batch))
+            self._health.peer_served = staged.run.peer_served
+            if staged.run.staged or len(batches) > 1:
+                staged.sender.send(Started(staged.run.batch, len(batches) > 1))
             own = results[staged] = [None] * len(staged.run.requests)
             for index in staged.wanted():
                 if isinstance(request := staged.run.requests[index], Failure):
@@ -137,7 +140,7 @@ class StatelessService:
         execution = _StagedExecution(members, self._ask_to_call)
         if self._runner.spec.decoupled and members:
             execution.streams = Streams([Reader(s.sender, s.run.batch, index) for s, index in members], self._streams)
-        outcome = self._runner.run(requests, execution) if members else Outcome([], False, 0, 0, 0)
+        outcome = self._health.run(requests, execution) if members else Outcome([], False, 0, 0, 0)
         self._stage.running = []
         if outcome.raised and execution.streams:
             self._streams.discard(execution.streams)
@@ -177,6 +180,7 @@ class _StagedExecution(Execution):
         only = super().parent_of(call, requests)
         if not call.sequence_id:
             return only
+        self.calls_sequences = True
         with self._asking:
             if self._as_parent is None:
                 self._as_parent = Request({}, request_id=self._ask_to_call(self._members), key_origin=KeyOrigin.MINTED)

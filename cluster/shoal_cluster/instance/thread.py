@@ -7,17 +7,17 @@ the next batch is staged.
 
 import asyncio
 import concurrent.futures
-import faulthandler
 import logging
 import os
 import selectors
-import signal
 import socket
 import threading
 from collections import deque
 from collections.abc import Callable
 from time import monotonic
 from typing import TypeVar
+
+from shoal_cluster.instance.watchdog import Watchdog
 
 T = TypeVar("T")
 
@@ -34,7 +34,6 @@ class ModelThread:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._jobs: deque[Callable[[], None]] = deque()
-        self._limit_s = 0.0
         self._sockets = selectors.DefaultSelector()
         self._reading = threading.Lock()  # The thread that holds it is the one that reads the sockets.
         self._waiting = self._checking = self._loop_reads = False
@@ -68,12 +67,8 @@ class ModelThread:
         return await asyncio.wrap_future(future)
 
     def limit_jobs(self, seconds: float) -> None:
-        """Makes any later job that takes longer print its stack and kill the process.
-
-        The kernel's alarm does this, because a model that hangs may hold the GIL.
-        """
-        faulthandler.register(signal.SIGALRM, chain=True)
-        self._limit_s = seconds
+        """Makes any later job that takes longer kill the process."""
+        self.submit(lambda: self._watchdog.set_limit(seconds))
 
     def read_meanwhile(self) -> None:
         """Has the loop read the sockets from now on, for a job that is about to wait for a message."""
@@ -88,6 +83,7 @@ class ModelThread:
     def _work(self) -> None:
         typical_s = 0.0
         try:
+            self._watchdog = Watchdog()
             while True:
                 with self._reading:
                     self._waiting = True
@@ -111,9 +107,9 @@ class ModelThread:
             self._checking = True
             self._loop.call_soon_threadsafe(self._check, 0, 0)
         began = monotonic()
-        signal.setitimer(signal.ITIMER_REAL, self._limit_s)
+        self._watchdog.arm()
         self._jobs.popleft()()
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        self._watchdog.disarm()
         self._running = 0
         return monotonic() - began
 

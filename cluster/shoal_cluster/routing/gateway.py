@@ -98,6 +98,7 @@ class Gateway:
             batching = served.validator.validate(request)
         except InvalidRequest as error:
             served, batching = self._validate_on_retired(served, request, error)
+        reply.sender = scope.sender
         export = self.sample(served.spec.name, request) if self.sample and not scope.in_ensemble else None
         if trace := request.trace:
             trace.model, trace.version, trace.queued = served.spec.name, served.spec.version, time.time()
@@ -188,11 +189,9 @@ class Gateway:
     def _report(self) -> Report:
         fallbacks: dict[str, str] = {}
         report = Report(statistics=self.statistics, about={"ray_fallbacks": fallbacks})
-        for revision, served in self._revisions.items():
+        for served in self._revisions.values():
             fallbacks |= served.links.fallbacks()
-            if served.scheduler.unfinished:
-                report.in_use |= {revision, *served.busy_instances()}
-                report.queues[revision] = served.scheduler.depths
+            served.report(report)
         self.journaled.report(report)
         return report
 

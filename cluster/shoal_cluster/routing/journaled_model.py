@@ -103,6 +103,7 @@ class JournaledModel:
 
         def submit(run: Reply, alone: bool) -> PendingRequest | None:
             single = msgspec.structs.replace(batching, layout=None) if alone else batching
+            run.sender = reply.sender
             pending = served.submit(request, single, run, deadline)
             self._end_turn(within, keyed)
             return pending
@@ -150,7 +151,7 @@ class JournaledModel:
 
     def report(self, report: Report) -> dict[str, str]:
         """Adds what is in use to a report, and returns the links that have fallen back to Ray calls."""
-        self._events.report(report)
+        self._events.report(report, monotonic())
         report.in_use.update(revision for revision, _ in self._held.values())
         return self._links.fallbacks()
 

@@ -1,5 +1,6 @@
 """One revision of a model in one gateway."""
 
+import asyncio
 import time
 from functools import partial
 from time import monotonic
@@ -7,12 +8,15 @@ from time import monotonic
 import msgspec
 
 from shoal_cluster.config.ensemble import steps_of
+from shoal_cluster.core.address import Address
 from shoal_cluster.core.errors import Code
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, Request
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.runtime.links.channel import Channel
 from shoal_cluster.runtime.links.link import LinkPool
+from shoal_cluster.runtime.probes import is_running
+from shoal_cluster.runtime.process import spawn
 from shoal_cluster.runtime.ticker import Ticker
 from shoal_cluster.scheduling.dynamic_batcher import DynamicBatcher
 from shoal_cluster.scheduling.ensemble_run import Members
@@ -20,13 +24,14 @@ from shoal_cluster.scheduling.ensemble_scheduler import EnsembleScheduler
 from shoal_cluster.scheduling.messages import Calling, Done, Message, Part, Pong, Started, Waiting
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.queue import Phase
-from shoal_cluster.scheduling.routing_table import RevisionInfo
+from shoal_cluster.scheduling.routing_table import Report, RevisionInfo
 from shoal_cluster.scheduling.scheduler import PendingRequest, Scheduler
 from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.validation import BatchingInfo, RequestValidator
 
 _DECODER = msgspec.msgpack.Decoder(Done | Part | Started | Waiting | Pong | Calling)
 _RUNNING = Phase.RUNNING
+_PROBE_EVERY_S = 2
 
 
 class ServedModel:
@@ -41,8 +46,15 @@ class ServedModel:
         self._members = members
         self._refusal: Failure | None = None
         self._batcher = DynamicBatcher(
-            info.model, BatchPolicy.of(self.spec), counts, settings.max_queue_bytes, settings.instance_wait_secs
+            info.model,
+            BatchPolicy.of(self.spec),
+            counts,
+            settings.max_queue_bytes,
+            settings.instance_wait_secs,
+            self.spec.options.max_execution_secs or settings.max_execution_secs,
         )
+        self._batcher.on_silent = self._probe_process
+        self._probes: dict[str, asyncio.Task[None]] = {}
         self.scheduler: Scheduler = self._batcher
         if self.spec.is_ensemble:
             self.scheduler = EnsembleScheduler(self.spec, members, counts, settings.max_queue_bytes, self._run_ended)
@@ -60,9 +72,17 @@ class ServedModel:
         targets = self._batcher.targets
         return any(not (targets[name].silent if name in targets else self.links.links[name].failed) for name in names)
 
-    def busy_instances(self) -> set[str]:
-        targets = self._batcher.targets.values()
-        return {target.name for target in targets if any(batch.live() for batch in target.work())}
+    def report(self, report: Report) -> None:
+        now = monotonic()
+        if refused := self._batcher.denylist.own(now):
+            report.refused[self.revision] = refused
+        if self.scheduler.unfinished:
+            targets = self._batcher.targets.values()
+            report.in_use |= {self.revision, *(t.name for t in targets if any(batch.live() for batch in t.work()))}
+            report.queues[self.revision] = self.scheduler.depths
+        for target in self._batcher.targets.busy:
+            if seconds := max((int(now - b.began) for b in target.batches.values() if b.started), default=0):
+                report.running_s[target.name] = seconds
 
     def update(self, info: RevisionInfo) -> None:
         if info.config != self.info.config:
@@ -71,6 +91,8 @@ class ServedModel:
         self.links.update({} if self.spec.stateful else info.instances)
         for name in self._batcher.targets:
             self._batcher.targets.set_draining(name, name in info.draining)
+        self._batcher.suspects.follow(frozenset(info.instances), info.restarting, monotonic())
+        self._batcher.denylist.follow(info.refused)
         self._ticker.wake()
 
     def submit(self, request: Request, batching: BatchingInfo, reply: Reply, deadline: float) -> PendingRequest | None:
@@ -99,6 +121,19 @@ class ServedModel:
     def _cancel(self, pending: PendingRequest) -> None:
         self.scheduler.cancel(pending, monotonic())
         self._ticker.wake()
+
+    def _probe_process(self, name: str) -> None:
+        if name not in self._probes:
+            self._probes[name] = spawn(self._recall_if_paused(name, self.info.instances[name]))
+
+    async def _recall_if_paused(self, name: str, address: Address) -> None:
+        try:
+            if not await is_running(address.node_id, address.pid):
+                self._batcher.recall(name)
+                self._ticker.wake()
+            await asyncio.sleep(_PROBE_EVERY_S)
+        finally:
+            del self._probes[name]
 
     def _run_ended(self) -> float:
         self.counts.last_inference_ms = int(time.time() * 1e3)

@@ -43,11 +43,16 @@ def start_periodic_gc() -> None:
 
     def collect() -> None:
         gc.collect()
-        if _GLIBC:  # Without a trim, small long-lived objects between freed tensors keep the heap growing.
-            _GLIBC.malloc_trim(0)
+        return_freed_memory()
         asyncio.get_running_loop().call_later(_COLLECT_EVERY_S, collect)
 
     collect()
+
+
+def return_freed_memory() -> None:
+    """Without this, small long-lived objects between freed tensors keep the heap growing."""
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)
 
 
 def _keep_freed_memory() -> None:

@@ -13,8 +13,9 @@ from typing import cast
 
 from shoal_cluster.core.errors import Code
 from shoal_cluster.core.request import Failure, Request, Response
-from shoal_cluster.scheduling import batching, targets
+from shoal_cluster.scheduling import batching, failed_batches, targets
 from shoal_cluster.scheduling.batching import Candidate
+from shoal_cluster.scheduling.failed_batches import FAILING_AFTER
 from shoal_cluster.scheduling.liveness import PING_AFTER_S, Liveness
 from shoal_cluster.scheduling.messages import (
     Calling,
@@ -35,21 +36,17 @@ from shoal_cluster.scheduling.queue import Phase
 from shoal_cluster.scheduling.scheduler import Batch, PendingRequest, Scheduler, after_effects
 from shoal_cluster.scheduling.sequence_calls import permit_calls
 from shoal_cluster.scheduling.statistics import Counts
+from shoal_cluster.scheduling.suspects import Denylist, Suspects, interrupted
 from shoal_cluster.scheduling.targets import Target, Targets
 
 MAX_CRASHES = 3
+TRANSIT_S = 0.1
+"""A batch may have started this long before the router hears of it."""
+
 _MAX_BURST_S = 0.001
 _PROBE_S_PER_INSTANCE = 0.0002
 CUT_SHORT = Failure(Code.INTERNAL, "the instance died after it had begun to respond; send the request again")
 _CALL_REFUSED = Failure(Code.UNAVAILABLE, "the journal did not confirm that the request may call a sequence; try again")
-
-
-def crashed(model: str) -> Failure:
-    return Failure(
-        Code.INTERNAL,
-        f"an instance of model {model!r} died or hung each of the {MAX_CRASHES} times that it ran this "
-        "request; the server's log has the cause",
-    )
 
 
 def no_instance(model: str) -> Failure:
@@ -59,7 +56,15 @@ def no_instance(model: str) -> Failure:
 class DynamicBatcher(Scheduler):
     """Batches one router's requests to a stateless model, and spreads the batches over its instances."""
 
-    def __init__(self, model: str, policy: BatchPolicy, counts: Counts, max_bytes: int, instance_wait_s: float) -> None:
+    def __init__(
+        self,
+        model: str,
+        policy: BatchPolicy,
+        counts: Counts,
+        max_bytes: int,
+        instance_wait_s: float,
+        time_limit_s: float = math.inf,
+    ) -> None:
         super().__init__(policy, counts, max_bytes)
         self._model = model
         self._instance_wait_s = instance_wait_s
@@ -71,7 +76,15 @@ class DynamicBatcher(Scheduler):
         """Whether the latest batch was a single request, with nothing waiting behind it."""
         self._burst_ends = math.inf
         self.next_probe = math.inf
+        self._one_by_one = False
+        """Whether every instance keeps raising, so that a batch would only have to be taken apart again."""
+        self._suspect: Batch | None = None
+        """The batch of the one suspect that is running."""
         self.targets = Targets()
+        self.suspects = Suspects(model, time_limit_s)
+        self.denylist = Denylist(model)
+        self.on_silent: Callable[[str], object] = lambda name: None
+        """Is given each instance that does not answer. If that is paused or cut off, call `recall`."""
 
     def advance(self, now: float) -> float:
         if now >= self.next_probe:
@@ -80,30 +93,42 @@ class DynamicBatcher(Scheduler):
 
     def connected(self, name: str, send: Callable[[Message], None], local: bool, now: float, policy: str = "") -> None:
         self.targets.add(Target(name, send, local, Liveness(now), policy))
+        self.suspects.reconnected(name)
 
     def disconnected(self, name: str, now: float) -> None:
-        """Retries the instance's requests, each alone, because any of them may be what killed it."""
+        """Queues the instance's waiting requests again. Those that were running become suspects."""
         self._lost_instance_at = now
-        given_up = []
-        for batch in reversed(self.targets.remove(name).work()):
+        work, given_up = self.targets.remove(name).work(), []
+        # If none is known to have started, the news that the first one had may be lost.
+        running = [batch for batch in work if batch.started] or work[:1]
+        for batch in reversed(work):
             live, batch.recalled, batch.instance = batch.live(), True, ""
-            for pending in live:
-                pending.crashes += batch.started
-            hopeless = [pending for pending in live if pending.crashes >= MAX_CRASHES or pending.streamed]
-            if batch.whole and not hopeless:
-                self._whole.append(batch)
-                continue
+            self._suspect = None if self._suspect is batch else self._suspect
+            if batch.key:
+                for pending in live:
+                    pending.crashes += batch.started
+                if batch.whole and not any(pending.crashes >= MAX_CRASHES or pending.streamed for pending in live):
+                    self._whole.append(batch)
+                    continue
             for pending in reversed(live):
-                if batch.key or pending in hopeless:
+                if batch.key or pending.streamed:
                     given_up.append(pending)
+                elif batch in running or pending.crashes:
+                    alone = running == [batch] and len(batch.requests) == 1 and batch.started and not batch.joined
+                    self._requeue(pending, Phase.HELD)
+                    self.suspects.add(pending, name, now, alone=alone, ran_s=now - batch.began)
                 else:
-                    pending.isolate()
                     self._requeue(pending)
         for pending in given_up:
-            failure = CUT_SHORT if pending.streamed else crashed(self._model)
+            failure = CUT_SHORT if pending.streamed else interrupted(self._model, pending.crashes)
             if pending.had_effects:
                 failure = Failure.unknown(f"an instance of model {self._model!r} died after it had called a sequence")
             self._fail(pending, failure, now)
+
+    def recall(self, name: str) -> None:
+        """Takes back all the work of a silent instance that is known not to be running its model."""
+        if (target := self.targets.get(name)) and target.silent:
+            self._recall(target, list(target.batches.values()))
 
     def receive(self, name: str, message: Message, now: float) -> None:
         target = self.targets[name]
@@ -121,12 +146,18 @@ class DynamicBatcher(Scheduler):
             permit_calls(target, message, partial(self._call_refused, now))
         elif isinstance(message, Started | Waiting):
             batch = target.batches[message.batch]
+            if isinstance(message, Started):
+                batch.began, batch.joined = max(batch.sent, now - TRANSIT_S), message.joined
             batch.started = isinstance(message, Started)
             for pending in batch.live():
                 self._queue.move(pending, Phase.RUNNING if batch.started else Phase.HELD)
 
     def _enqueue(self, pending: PendingRequest, now: float) -> None:
         """Sends a request at once if requests have been coming singly. Otherwise it waits for the rest of its burst."""
+        if self.denylist.sizes and self.denylist.has(pending.request, pending.size_bytes, now):
+            self._queue.put(pending, 0, Phase.RUNNING)
+            self._fail(pending, self.denylist.refusal, now)
+            return
         lone = self._lone and self.unfinished == 1 and not self._policy.max_delay_s and now < pending.deadline
         if lone and (usable := self.targets.shortlist(pending.policies)) and not usable[0].batches:
             self._queue.put(pending, pending.request.timeout_us / 1e6, Phase.RUNNING)
@@ -148,6 +179,44 @@ class DynamicBatcher(Scheduler):
     def _dispatch(self, now: float) -> float:
         if self._whole and (wake := self._dispatch_whole(now)):
             return wake
+        if not self.suspects.waiting:
+            return self._dispatch_queued(now)
+        self._fail_guilty(now)
+        return min(self._dispatch_suspect(now), self._dispatch_queued(now), self._dispatch_suspect(now))
+
+    def _fail_guilty(self, now: float) -> None:
+        verdicts = self.suspects.judge(now)
+        for pending, _, is_to_blame in verdicts:
+            if is_to_blame:
+                self.denylist.add(pending.request, pending.size_bytes, now)
+        for pending, failure, _ in verdicts:
+            self._fail(pending, failure, now)
+        for other in [*self.suspects.waiting, *self._queue.in_order()] if verdicts else ():
+            if other.phase is not Phase.DONE and self.denylist.has(other.request, other.size_bytes, now):
+                self._fail(other, self.denylist.refusal, now)
+
+    def _dispatch_suspect(self, now: float) -> float:
+        """Sends the next suspect, once the requests that were waiting when its turn came have gone."""
+        if (since := self.suspects.held_until(len(self.targets), now)) > now and self.targets:
+            return since
+        while pending := next(iter(self.suspects.waiting), None):
+            if pending.phase is not Phase.DONE and self.targets.any_staying(pending.policies):
+                break
+            if pending.phase is not Phase.DONE and now < (limit := self._lost_instance_at + self._instance_wait_s):
+                return min(limit, since if since > now else math.inf)
+            del self.suspects.waiting[pending]
+            self._fail(pending, no_instance(self._model), now)
+        if not pending or self._suspect or (self._queue.rows and self._queue.most_urgent().arrived <= since):
+            return math.inf
+        if usable := [t for t in self.targets.values() if t.suits(pending) and not (t.draining or t.silent)]:
+            # Every router picks the same instance, so that their suspects cannot kill several at once.
+            target = max(usable, key=lambda t: t.name)
+            del self.suspects.waiting[pending]
+            self._suspect, target.has_suspect = Batch([pending], pending.rows, pending.level, rerun=True), True
+            self._send(self._suspect, target, now)
+        return math.inf
+
+    def _dispatch_queued(self, now: float) -> float:
         queue, wake = self._queue, math.inf
         while queue.rows:
             head = queue.most_urgent()
@@ -184,11 +253,13 @@ class DynamicBatcher(Scheduler):
         for pending in batch.live():
             self._withdraw(pending, failure, now)
 
-    def _send_again(self, batch: Batch, target: Target, now: float) -> None:
-        members = [pending for pending, _ in batch.whole] if batch.whole else batch.live()
+    def _send_again(
+        self, batch: Batch, target: Target, now: float, part: list[PendingRequest] | None = None, failed_on: str = ""
+    ) -> None:
+        members = [pending for pending, _ in batch.whole] if batch.whole else part or batch.live()
         for pending in members:
             pending.expires = math.inf
-        again = Batch(members, sum(pending.rows for pending in members), batch.level, second_try=True)
+        again = Batch(members, sum(pending.rows for pending in members), batch.level, True, failed_on)
         again.key, again.whole = batch.key, batch.whole
         self._send(again, target, now)
 
@@ -207,7 +278,7 @@ class DynamicBatcher(Scheduler):
         idle, may_be_full = not usable[0].batches, queue.rows >= self._policy.full_rows
         if not idle and (head.alone or not any(target.can_stage(head.level, may_be_full) for target in usable)):
             return math.inf
-        candidate = batching.next_batch(queue, head, now)
+        candidate = Candidate([head], head.rows, True) if self._one_by_one else batching.next_batch(queue, head, now)
         if not isinstance(candidate, Candidate):
             return candidate
         first = candidate.entries[0]
@@ -226,7 +297,7 @@ class DynamicBatcher(Scheduler):
     def _send(self, batch: Batch, target: Target, now: float) -> None:
         first = batch.requests[0]
         batch.id, batch.instance, batch.sent = next(self._batch_ids), target.name, now
-        batch.started = not target.batches
+        batch.started, batch.began = not target.batches, now
         if batch.started:
             target.liveness.heard(now)
         phase = Phase.RUNNING if batch.started else Phase.HELD
@@ -243,18 +314,24 @@ class DynamicBatcher(Scheduler):
         target.batches[batch.id] = batch
         self.targets.regroup(target)
         self.next_probe = min(self.next_probe, now + PING_AFTER_S)
-        joinable = self._policy.max_rows and not (first.alone or first.policies or batch.second_try)
+        joinable = self._policy.max_rows and not (first.alone or first.policies or batch.rerun or self._one_by_one)
         layout = cast(Layout, first.layout) if joinable else None
         waited_s = now - first.arrived
-        target.send(
-            Run(batch.id, requests, batch.rows, layout, batch.level, waited_s, not batch.started, bool(batch.key))
-        )
+        run = Run(batch.id, requests, batch.rows, layout, batch.level, waited_s, not batch.started, bool(batch.key))
+        run.peer_served = target.peer_served
+        target.send(run)
 
     def _complete(self, target: Target, batch: Batch, done: Done, now: float) -> None:
         target.shared = done.shared
         target.record_round_trip(now - batch.sent, now)
-        if batch.void or (done.raised and self._try_elsewhere(target, batch, now)):
+        if batch is self._suspect:
+            self._suspect, target.has_suspect = None, False
+        if batch.void:
             return
+        if (done.raised or type(done.results[0]) is Failure) and failed_batches.has_failed(done):
+            self._run_again(target, batch, done, now)
+        elif target.failures or batch.failed_on:
+            self._note_success(target, batch, done)
         answered, latencies_s, rows = [], [], 0
         for pending, result in zip(batch.requests, done.results, strict=True):
             if result is not None and pending.phase is not Phase.DONE:
@@ -295,18 +372,33 @@ class DynamicBatcher(Scheduler):
                 result.on_acknowledge = partial(target.send, Credit(part.batch, part.index))
             pending.reply.send(result)
 
-    def _try_elsewhere(self, failed: Target, batch: Batch, now: float) -> bool:
-        """Gives a batch that raised one more try on another instance, in case the first instance is at fault."""
-        if batch.second_try or not (live := batch.live()) or any(pending.streamed for pending in live):
-            return False
-        others = [target for target in self.targets.shortlist(live[0].policies) if target is not failed]
-        if not others or (batch.key and not batch.whole):
-            return False
-        self._send_again(batch, targets.best(others, now), now)
-        return True
+    def _note_success(self, target: Target, batch: Batch, done: Done) -> None:
+        target.failures, target.peer_served, self._one_by_one = 0, False, False
+        if (failed := self.targets.get(batch.failed_on)) and failed.failures:
+            failed.peer_served |= any(isinstance(result, Response) for result in done.results)
+
+    def _run_again(self, failed: Target, batch: Batch, done: Done, now: float) -> None:
+        """Sends on what may be innocent in a failed batch, and takes those requests' results out of `done`."""
+        failed.failures += 1
+        live, shared = batch.live(), done.raised and (len(batch.requests) > 1 or batch.joined)
+        usable = self.targets.shortlist(live[0].policies) if live else []
+        sound = [target for target in usable if target.failures < FAILING_AFTER]
+        peers = [target for target in sound if target is not failed]
+        self._one_by_one = done.raised and bool(usable) and not sound
+        again = [pending for pending in live if not pending.streamed]
+        if again and shared and not batch.key:
+            for part in failed_batches.parts_of(again, failing=not sound):
+                self._send_again(batch, targets.best(peers or [failed], now), now, part)
+        elif again and peers and not batch.failed_on and _may_succeed_elsewhere(batch, done):
+            self._send_again(batch, targets.best(peers, now), now, again, failed.name)
+        for index, pending in enumerate(batch.requests):
+            if pending.batch is not batch:
+                done.results[index] = None
+            elif shared:
+                done.results[index] = failed_batches.failed_with_others(self._model)
 
     def _probe(self, now: float) -> None:
-        """Pings busy instances that have gone quiet, and retries the requests of those that do not answer."""
+        """Pings busy instances that have gone quiet, and takes the waiting batches from those that do not answer."""
         self.next_probe = math.inf
         for target in list(self.targets.busy):
             if target.liveness.should_ping(now):
@@ -314,30 +406,36 @@ class DynamicBatcher(Scheduler):
             elif target.liveness.is_silent(now):
                 target.silent = True
                 self.targets.regroup(target)
+                # A model that hangs with the GIL is silent too, so the running batch stays until the cause is known.
                 if self.targets.shortlist(None):
-                    self._recall(target)
+                    self._recall(target, [batch for batch in target.batches.values() if not batch.started])
+                self.on_silent(target.name)
             # If the ping is answered, the next one is due sooner than the end of this wait.
             self.next_probe = min(self.next_probe, target.liveness.next_check(now), now + PING_AFTER_S)
         # A probe checks every busy instance, so the more there are, the less often it may run.
         self.next_probe = max(self.next_probe, now + _PROBE_S_PER_INSTANCE * len(self.targets.busy))
 
-    def _recall(self, target: Target) -> None:
+    def _recall(self, target: Target, batches: list[Batch]) -> None:
         """Queues a silent instance's requests again. A batch that has called a sequence waits for the instance."""
-        for batch in reversed(target.batches.values()):
+        for batch in reversed(batches):
+            if batch is self._suspect:
+                self._suspect, target.has_suspect = None, False
             for pending in reversed(batch.live()):
                 if not (pending.streamed or batch.key):
                     batch.recalled, target.recalled = True, max(target.recalled, batch.id)
-                    self._requeue(pending)
+                    self._requeue(pending, Phase.HELD if pending.crashes else Phase.QUEUED)
+                    if pending.crashes:
+                        self.suspects.waiting[pending] = None
 
-    def _requeue(self, pending: PendingRequest) -> None:
+    def _requeue(self, pending: PendingRequest, phase: Phase = Phase.QUEUED) -> None:
         if pending.phase is Phase.RUNNING:
             pending.expires = math.inf  # It started in time, so the queue timeout no longer applies.
         pending.batch = None
-        self._queue.move(pending, Phase.QUEUED, front=True)
+        self._queue.move(pending, phase, front=True)
 
     def _dispatched(self) -> Iterable[PendingRequest]:
         batches = itertools.chain(self._whole, *(target.work() for target in self.targets.values()))
-        return (pending for batch in batches for pending in batch.live())
+        return [*(pending for batch in batches for pending in batch.live()), *self.suspects.waiting]
 
     def _stop(self, pending: PendingRequest) -> None:
         if (batch := pending.batch) is not None and batch.instance:
@@ -349,3 +447,9 @@ class DynamicBatcher(Scheduler):
         Scheduler._retire(self, pending)
         if batch and (target := self.targets.get(batch.instance)) and target.streams and not batch.live():
             target.streams.pop(batch.id, None)
+
+
+def _may_succeed_elsewhere(batch: Batch, done: Done) -> bool:
+    if batch.key and not (batch.whole and done.raised and not any(pending.streamed for pending in batch.live())):
+        return False
+    return any(isinstance(result, Failure) and result.is_fault for result in done.results)

@@ -34,6 +34,8 @@ class Run(Message, tag=10):
     """Whether the router counts these requests as waiting until the instance sends `Started`."""
     repeats_calls: bool = False
     """Whether an earlier run has called a sequence, so that even its dropped requests must run."""
+    peer_served: bool = False
+    """Whether another instance has served a request that this one has failed since its last success."""
 
 
 class Drop(Message, tag=11):
@@ -65,9 +67,10 @@ class Waiting(Message, tag=15):
 
 
 class Started(Message, tag=16):
-    """Tells a router that a waiting batch has started."""
+    """Tells a router that a waiting batch has started, or that its batch runs together with another router's."""
 
     batch: int
+    joined: bool = False
 
 
 class Part(Message, tag=17):

@@ -56,6 +56,7 @@ class Entry(msgspec.Struct, eq=False):
     alone: bool = False
     """Whether it must run in a batch of its own."""
     phase: Phase = Phase.DONE
+    sender: Hashable = None
 
 
 T = TypeVar("T", bound=Entry)
@@ -135,6 +136,7 @@ class RequestQueue(PriorityQueue[T]):
         super().__init__(policy)
         self._max_bytes = max_bytes
         self._bytes = 0
+        self._by_sender: dict[Hashable, int] = {}
         self._timers: Timers[T] = Timers()
         self.depths: dict[int, int] = {}
         """How many requests wait at each level."""
@@ -145,16 +147,23 @@ class RequestQueue(PriorityQueue[T]):
             return LEVEL_FULL
         return MEMORY_FULL if self._bytes and self._bytes + size_bytes > self._max_bytes else None
 
-    def to_evict(self, level: int, size_bytes: int) -> list[T]:
-        """Returns the less urgent requests whose bytes would make room for one more, or none if they would not."""
+    def to_evict(self, level: int, size_bytes: int, sender: Hashable) -> list[T]:
+        """Returns the requests whose bytes would make room for one more, or none if they would not.
+
+        They are less urgent, or equally urgent and from the sender that holds the most, if it keeps the larger share.
+        """
+        greedy = max(self._by_sender, key=self._by_sender.__getitem__)
+        excess_bytes = self._by_sender[greedy] - self._by_sender.get(sender, 0) - size_bytes
         evicted, remaining_bytes = [], self._bytes
         for entry in (entry for rank in sorted(self._all, reverse=True) for entry in reversed(self._all[rank])):
-            if entry.level <= level:
+            if entry.level < level or (entry.level == level and excess_bytes < entry.size_bytes):
                 break
-            evicted.append(entry)
-            remaining_bytes -= entry.size_bytes
-            if not remaining_bytes or remaining_bytes + size_bytes <= self._max_bytes:
-                return evicted
+            if entry.level > level or entry.sender == greedy:
+                evicted.append(entry)
+                excess_bytes -= entry.size_bytes * (entry.sender == greedy)
+                remaining_bytes -= entry.size_bytes
+                if not remaining_bytes or remaining_bytes + size_bytes <= self._max_bytes:
+                    return evicted
         return []
 
     def put(self, entry: T, timeout_s: float, phase: Phase = Phase.QUEUED) -> None:
@@ -173,11 +182,14 @@ class RequestQueue(PriorityQueue[T]):
             self.add(entry, front=front)
         if before > _HELD:
             self._bytes += entry.size_bytes
+            self._by_sender[entry.sender] = self._by_sender.get(entry.sender, 0) + entry.size_bytes
             self.depths[entry.level] = self.depths.get(entry.level, 0) + 1
             if entry.expires != math.inf or entry.deadline != math.inf:
                 self._timers.set(entry, min(entry.expires, entry.deadline))
         elif phase > _HELD:
             self._bytes -= entry.size_bytes
+            if rest_bytes := self._by_sender.pop(entry.sender, 0) - entry.size_bytes:
+                self._by_sender[entry.sender] = rest_bytes
             if others := self.depths.pop(entry.level) - 1:
                 self.depths[entry.level] = others
             self._timers.clear(entry)

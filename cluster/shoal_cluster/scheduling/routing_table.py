@@ -38,6 +38,12 @@ class RevisionInfo(msgspec.Struct, frozen=True):
     """Whether all the state of its sequences is visible, so that moving one is sure to work."""
     content: str = ""
     """The name by which the journal knows it."""
+    restarting: bool = False
+    """Whether it lacks an instance that is on its way."""
+    crashed: bool = False
+    """Whether its own code ended that instance's predecessor, or may have."""
+    refused: frozenset[bytes] = frozenset()
+    """The digests of the payloads that routers refuse."""
 
     def spec(self) -> ModelSpec:
         return ModelSpec(ModelConfig.FromString(self.config), self.version, self.labels, self.signatures)
@@ -97,6 +103,10 @@ class Report(msgspec.Struct):
     about: dict[str, Any] = {}
     """Its entry in `shoal status`."""
     journal: JournalInfo | None = None
+    refused: dict[str, list[bytes]] = {}
+    """The digests of the payloads that it has found to kill instances, by revision."""
+    running_s: dict[str, int] = {}
+    """For how many whole seconds each instance has been on its batch, if for any."""
 
 
 class SyncRequest(msgspec.Struct, frozen=True):

@@ -37,7 +37,9 @@ class PendingRequest(Entry, kw_only=True):
     policies: frozenset[str] | None = None
     """The host policies whose instances can run it, or None for all."""
     crashes: int = 0
-    """How many instances have died while they ran it."""
+    """How many instances were lost while they ran it."""
+    lone_crashes: int = 0
+    """How many instances died while they ran nothing else."""
     streamed: bool = False
     """Whether its sender has had a response, after which it must never run again."""
     had_effects: bool = False
@@ -59,11 +61,18 @@ class Batch:
     requests: list[PendingRequest]
     rows: int
     level: int
-    second_try: bool = False
+    rerun: bool = False
+    """Whether its requests have run before, so that it must not be joined to another batch."""
+    failed_on: str = ""
+    """The instance that has failed each of its requests."""
     id: int = 0
     instance: str = ""
     sent: float = 0
     started: bool = False
+    began: float = 0
+    """The earliest time at which it can have started."""
+    joined: bool = False
+    """Whether it runs together with another router's batch."""
     key: int = 0
     """It is set once the model may call a sequence. The keys of such calls derive from it."""
     whole: list[tuple[PendingRequest, Request]] | None = None
@@ -100,7 +109,7 @@ class Scheduler(abc.ABC):
     ) -> PendingRequest | None:
         """Takes a request, after which `advance` is due. If the queue is full, it sends a refusal and returns None."""
         level, size_bytes, policies = self._policy.level_of(request.priority), batching.size_bytes, batching.policies
-        if self._queue.refusal(level, size_bytes) and (refusal := self._make_room(level, size_bytes, now)):
+        if self._queue.refusal(level, size_bytes) and (refusal := self._make_room(level, size_bytes, reply, now)):
             self._counts.record_failure(refusal.code)
             reply.send(refusal)
             return None
@@ -108,6 +117,7 @@ class Scheduler(abc.ABC):
         pending = PendingRequest(
             batching.rows, layout, level, now, size_bytes, deadline, request=request, reply=reply, policies=policies
         )
+        pending.sender = reply.sender
         if layout is None:
             pending.isolate()
         if self._policy.preserve_ordering:
@@ -146,11 +156,11 @@ class Scheduler(abc.ABC):
     def _enqueue(self, pending: PendingRequest, now: float) -> None:
         self._queue.put(pending, pending.request.timeout_us / 1e6)
 
-    def _make_room(self, level: int, size_bytes: int, now: float) -> Failure | None:
+    def _make_room(self, level: int, size_bytes: int, reply: Reply, now: float) -> Failure | None:
         """Starts or evicts other requests so that one more fits. Returns the refusal if it still does not."""
         self._dispatch(now)
         if self._queue.refusal(level, size_bytes) is MEMORY_FULL:
-            for evicted in self._queue.to_evict(level, size_bytes):
+            for evicted in self._queue.to_evict(level, size_bytes, reply.sender):
                 self._fail(evicted, MEMORY_FULL, now)
         return self._queue.refusal(level, size_bytes)
 

@@ -36,6 +36,12 @@ class Target:
     """Whether its link is waiting for a moment without work, in order to change channels."""
     shared: bool = False
     """Whether other routers have been sending it batches too."""
+    failures: int = 0
+    """How many of its batches in a row have failed."""
+    peer_served: bool = False
+    """Whether another instance has served a request that it has failed since its last success."""
+    has_suspect: bool = False
+    """Whether one of its batches may kill it, so that nothing should wait behind that."""
     recalled: int = -1
     """The ID of the latest batch that was taken back from it."""
     load: int = 0
@@ -57,6 +63,8 @@ class Target:
 
     def can_stage(self, level: int, full: bool) -> bool:
         """Says whether a batch gains by waiting at this busy instance rather than in the router's queue."""
+        if self.has_suspect:
+            return False
         unstarted = [batch.level for batch in self.batches.values() if not batch.started]
         if unstarted:
             return level < min(unstarted) and len(unstarted) < _MAX_UNSTARTED

@@ -22,6 +22,7 @@ from shoal_cluster.core.tensors import (
 )
 
 _MAX_CACHED = 1024
+_MAX_STRINGS_CHECKED = 4096
 _OVERHEAD_BYTES = 2048  # This is roughly the memory that a queued request takes in addition to its data.
 
 
@@ -215,14 +216,19 @@ def _check_size(spec: ModelSpec, name: str, tensor: Tensor) -> None:
 
 
 def _check_content(spec: ModelSpec, name: str, tensor: Tensor) -> None:
-    if tensor.datatype == "BYTES":
-        _check_strings(spec, name, tensor, math.prod(tensor.shape))
-    else:
+    if tensor.datatype != "BYTES":
         check_booleans(name, tensor.data)
+    elif not is_checked_late(tensor):
+        check_strings(spec, name, tensor)
 
 
-def _check_strings(spec: ModelSpec, name: str, tensor: Tensor, count: int) -> None:
-    strings = unpack_strings(tensor.data)
+def is_checked_late(tensor: Tensor) -> bool:
+    """Says whether a tensor has so many strings that its instance checks them, because a router would stall."""
+    return tensor.datatype == "BYTES" and min(math.prod(tensor.shape), len(tensor.data) // 4) > _MAX_STRINGS_CHECKED
+
+
+def check_strings(spec: ModelSpec, name: str, tensor: Tensor) -> None:
+    count, strings = math.prod(tensor.shape), unpack_strings(tensor.data)
     try:
         found = sum(1 for _ in zip(range(count + 1), strings, strict=False))
         problem = "" if found == count else f"got {found if found < count else 'more'}"

@@ -14,6 +14,7 @@ from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.queue import Entry, PriorityQueue
 from shoal_cluster.scheduling.routing_table import RevisionInfo
 from shoal_cluster.scheduling.statistics import Counts
+from shoal_cluster.scheduling.suspects import NOTICE_S
 from shoal_cluster.sequences.journal import Row
 from shoal_cluster.sequences.journal_client import Send
 from shoal_cluster.sequences.messages import Backlog, Calls, Slots, Step
@@ -97,6 +98,8 @@ class Target:
     """The unanswered calls, by ticket."""
     running: list[int] | None = None
     """The tickets that it last said were running."""
+    running_since: float = 0
+    answered_at: float = 0
     queues: dict[SequenceQueue, None] = field(default_factory=dict)
     outbox: Calls | None = None
 
@@ -131,6 +134,7 @@ class Pool:
         self.info = info
         self.counts = counts
         self.decoupled = spec.decoupled
+        self.time_limit_s = spec.options.max_execution_secs
         self.policy = BatchPolicy.of(spec)
         self.idle_s = spec.config.sequence_batching.max_sequence_idle_microseconds / 1e6
         self.targets: dict[str, Target] = {}
@@ -144,6 +148,15 @@ class Pool:
         """Returns the available instance with the fewest sequences, which spreads them evenly."""
         available = (target for target in self.targets.values() if target.free_slots)
         return min(available, key=lambda target: target.slots.used + target.unconfirmed, default=None)
+
+    def holds_back(self, call: Call, now: float) -> bool:
+        """Says whether a step that may have killed an instance must wait for that one's replacement.
+
+        After a kill from outside, the first retry does not wait, because every busy sequence would stall.
+        """
+        if any(t.connection and not t.is_up and now < t.down_since + NOTICE_S for t in self.targets.values()):
+            return True
+        return self.info.restarting and (self.info.crashed or call.crashes > 1)
 
     def backlog_is_full(self) -> bool:
         elsewhere = max((t.slots.waiting_elsewhere for t in self.targets.values() if t.is_up), default=0)

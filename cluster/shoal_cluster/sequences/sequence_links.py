@@ -6,11 +6,12 @@ from functools import partial
 
 from shoal_cluster.core.errors import Code
 from shoal_cluster.core.request import Failure, Response
-from shoal_cluster.scheduling.dynamic_batcher import CUT_SHORT, MAX_CRASHES, crashed
+from shoal_cluster.scheduling.dynamic_batcher import CUT_SHORT, MAX_CRASHES, TRANSIT_S
 from shoal_cluster.scheduling.liveness import Liveness
 from shoal_cluster.scheduling.messages import Credit, Drop, Message, Part, Ping, Pong, Timing
 from shoal_cluster.scheduling.routing_table import Report, RoutingTable
 from shoal_cluster.scheduling.statistics import Counts
+from shoal_cluster.scheduling.suspects import crashed, overran
 from shoal_cluster.sequences.answers import decode_results
 from shoal_cluster.sequences.journal import Row
 from shoal_cluster.sequences.journal_client import Send
@@ -68,10 +69,14 @@ class SequenceLinks:
             return
         target.send, target.down_since = None, min(target.down_since, now)
         calls = list(target.calls.values())
+        limit_s = target.pool.time_limit_s or self._router.settings.max_execution_secs
         for call in calls:
-            call.crashes += not call.step.alone or call.step.ticket in (target.running or ())
+            ran_alone = call.step.alone and call.step.ticket in (target.running or ())
+            call.crashes += ran_alone or not call.step.alone
             call.step.alone = True
-            if call.crashes >= MAX_CRASHES:
+            if ran_alone and now >= target.running_since + limit_s:
+                call.failure = call.failure or overran(self._router.model, limit_s)
+            elif call.crashes >= MAX_CRASHES:
                 call.failure = call.failure or crashed(self._router.model)
         self._recall(calls, now)
         for queue in list(target.queues) if target.pool.info.movable else ():
@@ -86,6 +91,7 @@ class SequenceLinks:
             was_away |= not target.is_up
             target.down_since, target.slots, target.clock_ahead_s = math.inf, message.slots, message.clock - now
             for timing, group in message.groups:
+                target.answered_at = now
                 self._take(target, group, timing, now)
             for scope in message.claimed:
                 if (queue := self._router.queues.get(scope)) and queue.backlog:
@@ -93,7 +99,8 @@ class SequenceLinks:
         elif isinstance(message, Part):
             self._relay(target, message)
         elif isinstance(message, Running):
-            target.running = message.tickets
+            if message.tickets != target.running:
+                target.running, target.running_since = message.tickets, now - TRANSIT_S
         elif isinstance(message, Ping):
             # A client may seem idle only because its step waits here for the journal, so the answer waits too.
             self._router.after_journal(partial(self._pong, target, target.send))
@@ -120,7 +127,11 @@ class SequenceLinks:
                 self._router.fail(call, failure, now)
             self._router.consider(queue, now)
 
-    def report(self, report: Report) -> None:
+    def report(self, report: Report, now: float) -> None:
+        for busy in self._router.targets.values():
+            sent = [call.sent for call in busy.calls.values() if not call.started]
+            if sent and (seconds := int(now - max(min(sent), busy.answered_at))):
+                report.running_s[busy.name] = seconds
         revisions = {pool: revision for revision, pool in self._router.pools.items()}
         for call in (call for queue in self._router.queues.values() for call in queue.calls):
             target = call.target

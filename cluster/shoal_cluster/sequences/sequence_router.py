@@ -366,8 +366,11 @@ class SequenceRouter:
         if now >= max(call.arrived, call.sent) + self.settings.instance_wait_secs:
             self.fail(call, no_instance(self.model), now)
         else:
-            self._blocked[queue] = None
-            self._next_reconsider = min(self._next_reconsider, now + _RECONSIDER_S)
+            self._reconsider_later(queue, now)
+
+    def _reconsider_later(self, queue: SequenceQueue, now: float) -> None:
+        self._blocked[queue] = None
+        self._next_reconsider = min(self._next_reconsider, now + _RECONSIDER_S)
 
     def _end(self, queue: SequenceQueue, reason: str, then: Callable[[], object] = lambda: None) -> None:
         def ended(result: bool | Failure, now: float) -> None:
@@ -393,7 +396,10 @@ class SequenceRouter:
         return max(matching, key=lambda pool: pool.info.current, default=None)
 
     def _seek_slot(self, queue: SequenceQueue, pool: Pool, level: int, now: float) -> None:
-        if (level == RECOVERED or not pool.backlog.rows) and (target := pool.least_loaded()):
+        call = queue.head()
+        if call and call.crashes and call.step.request and pool.least_loaded() and pool.holds_back(call, now):
+            self._reconsider_later(queue, now)
+        elif (level == RECOVERED or not pool.backlog.rows) and (target := pool.least_loaded()):
             self._place(queue, target, now)
         else:
             queue.backlog, queue.level, queue.arrived = pool, level, queue.calls[0].arrived

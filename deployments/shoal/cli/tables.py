@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 from typing import Any
 
 from rich.console import Console
@@ -40,10 +41,21 @@ def show_models(status: Any) -> None:
 def show_status(status: Any) -> None:
     show_models(status)
     show(
-        ("INSTANCE", "VERSION", "STATE", "HOST POLICY", "NODE", "PID", "NOTE"),
+        ("INSTANCE", "MODEL", "VERSION", "STATE", "HOST POLICY", "NODE", "PID", "RESTARTS", "ON BATCH", "NOTE"),
         (
-            (i["name"], i["version"], i["state"], i["host_policy"], _short(i["node"]), i["pid"] or "", i["detail"])
+            (
+                *(i["name"], i["model"], i["version"], i["state"], i["host_policy"], _short(i["node"]), i["pid"] or ""),
+                *(i.get("restarts", 0), f"{i['running_s']} s" if i.get("running_s") else "", i["detail"]),
+            )
             for i in status["instances"]
+        ),
+    )
+    show(
+        ("INSTANCE", "MODEL", "LAST FAULT", "CAUSE"),
+        (
+            (i["name"], i["model"], _time(fault["time"]), fault["cause"])
+            for i in status["instances"]
+            if (fault := i.get("last_fault"))
         ),
     )
     processes = [*status["routers"], *status["stores"], status["controller"] | {"role": "controller"}]
@@ -80,6 +92,10 @@ def show_status(status: Any) -> None:
         ),
     )
     show(("HOST POLICY", "SETTINGS"), ((name, json.dumps(p)) for name, p in status["host_policies"].items()))
+
+
+def _time(epoch_s: float) -> str:
+    return datetime.fromtimestamp(epoch_s).astimezone().isoformat(" ", "seconds")
 
 
 def _short(node_id: str) -> str:

@@ -27,11 +27,17 @@ _FIXED_BYTES = {1: 8, 5: 4}
 
 def parse(kind: type[M], payload: bytes, paths: Paths, min_bytes: int = LARGE_BYTES) -> tuple[M, Views]:
     """Parses a message, leaving its large fields in `payload`. Read such a field as `views.get(value, value)`."""
+    rest, views = cut(payload, paths, min_bytes)
+    return kind.FromString(rest), views
+
+
+def cut(payload: bytes, paths: Paths, min_bytes: int = LARGE_BYTES) -> tuple[bytes, Views]:
+    """Returns a message with placeholders for its large fields. Its size says how much work parsing it is."""
     views: Views = {}
     if len(payload) >= min_bytes:
         pieces = _rewrite(memoryview(payload), paths, lambda data: placeholder(data, views, 0), min_bytes, _MAX_FIELDS)
         payload = b"".join(pieces)
-    return kind.FromString(payload), views
+    return payload, views
 
 
 def placeholder(data: Buffer, views: Views, min_bytes: int = LARGE_BYTES) -> bytes:

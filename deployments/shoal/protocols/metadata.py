@@ -1,6 +1,6 @@
 """Applies HTTP headers and gRPC metadata to a request, in the same way for every protocol."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Protocol
 
 from shoal.protocols.parameters import apply_idempotency_key
@@ -17,6 +17,9 @@ class Origin(Protocol):
 
     @property
     def metadata(self) -> Callable[[str], str | None]: ...
+
+    @property
+    def sender(self) -> Hashable: ...
 
 
 def apply_metadata(request: Request, origin: Origin, *, keyed: bool = True) -> None:

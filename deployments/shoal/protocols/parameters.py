@@ -9,6 +9,7 @@ from shoal_cluster.core.trace import Trace
 
 MAX_ID_BYTES = 128
 MAX_PARAMETERS = 1024
+MAX_TENSORS = 16_384
 
 _INT64 = range(-(2**63), 2**63)
 _UINT64 = range(2**64)
@@ -54,6 +55,11 @@ def apply_idempotency_key(request: Request, key: str) -> None:
     if request_id and request.request_id and request_id != request.request_id:
         raise InvalidRequest("the Idempotency-Key header and the request_id parameter differ; send only one")
     request.request_id = request_id or request.request_id
+
+
+def check_tensor_count(count: int) -> None:
+    if count > MAX_TENSORS:
+        raise InvalidRequest(f"the request names {count} tensors; send at most {MAX_TENSORS}")
 
 
 def flag(name: str, value: object) -> bool:

@@ -2,13 +2,14 @@
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from time import monotonic
 from typing import Any
 
 import grpc
 
+from shoal.transports.grpc_arrivals import Arrivals
 from shoal.transports.grpc_methods import (
     ANSWERED,
     CallGuard,
@@ -17,12 +18,15 @@ from shoal.transports.grpc_methods import (
     Streaming,
     Unary,
     abort_with,
+    drop_stalled_readers,
     receive_timeout_error,
     server_options,
     shorten,
 )
+from shoal.transports.reply_budget import ReplyBudget
 from shoal_cluster.core.errors import Code, InvalidRequest
 from shoal_cluster.core.settings import Settings
+from shoal_cluster.runtime.process import spawn
 
 _STATUSES = {status.value[0]: status for status in grpc.StatusCode}
 
@@ -34,12 +38,14 @@ class AioServer:
 
     def __init__(self, address: str, methods: Methods, guard: CallGuard, settings: Settings, credentials: Any) -> None:
         self._server = grpc.aio.server(options=server_options(settings))
+        self._settings, self._guard = settings, guard
+        self._incoming, self._budget = Arrivals(settings.max_queue_bytes), ReplyBudget(settings.max_reply_bytes)
+        served = {path: partial(self._read_one, handler) for path, handler in methods.unary.items()}
+        served |= {path: partial(_read_stream, handler) for path, handler in methods.streaming.items()}
+        # A unary call is served as a stream too, so that its read can have a timeout and its write can be watched.
         handlers = {
-            path: grpc.stream_unary_rpc_method_handler(partial(_serve_unary, settings, guard, path, handler))
-            for path, handler in methods.unary.items()
-        } | {
-            path: grpc.stream_stream_rpc_method_handler(partial(_serve_stream, guard, path, handler))
-            for path, handler in methods.streaming.items()
+            path: grpc.stream_stream_rpc_method_handler(partial(self._serve, path, read))
+            for path, read in served.items()
         }
         for path, handler in handlers.items():
             _, service, name = path.split("/")
@@ -51,18 +57,57 @@ class AioServer:
 
     async def start(self) -> None:
         await self._server.start()
+        self._dropping = spawn(drop_stalled_readers(self._budget, self._settings))
 
     async def drain(self, grace_s: float) -> None:
         await self._server.stop(grace_s)
+        self._dropping.cancel()
+
+    async def _serve(
+        self, path: str, read: Callable[["_Call"], Awaitable[None]], payloads: object, context: Any
+    ) -> None:
+        async def receive() -> None:
+            try:
+                self._guard.enter(path, call)
+                await read(call)
+            except Exception as error:
+                abort_with(call, error)
+
+        call = _Call(context, self._budget)
+        reader = asyncio.create_task(receive())
+        try:
+            await call.write_replies()
+        finally:
+            self._guard.leave(call)
+            reader.cancel()
+            call.close()
+
+    async def _read_one(self, handler: Unary, call: "_Call") -> None:
+        try:
+            async with asyncio.timeout(self._settings.receive_timeout_secs):
+                self._incoming.admit(call, (turn := asyncio.Event()).set)
+                await turn.wait()
+                payload = await call.context.read()
+        except TimeoutError:
+            raise receive_timeout_error(self._settings) from None
+        finally:
+            self._incoming.leave(call)
+        if payload is grpc.aio.EOF:
+            raise InvalidRequest("the call carried no message")
+        handler(call, payload)
 
 
 class _Call:
     """One unary or streaming call, whose replies wait in a queue for the coroutine that serves it."""
 
-    def __init__(self, context: Any) -> None:
-        self._context = context
+    def __init__(self, context: Any, budget: ReplyBudget) -> None:
+        self.context = context
+        self.sender: str = context.peer()
+        self._task = asyncio.current_task()
         self._outgoing: asyncio.Queue[bytes | None] = asyncio.Queue()
-        self._backlog = SendBacklog()
+        self._backlog = SendBacklog(budget, self._drop)
+        self.share = self._backlog.share
+        self.on_writable: Callable[[], object] | None = None
         self._wants_input = True
         self._status: tuple[Code, str] | None = None
         self.may_read = asyncio.Event()
@@ -71,11 +116,11 @@ class _Call:
 
     @property
     def deadline(self) -> float:
-        remaining_s = self._context.time_remaining()
+        remaining_s = self.context.time_remaining()
         return math.inf if remaining_s is None else monotonic() + float(remaining_s)
 
     def metadata(self, key: str) -> str | None:
-        return next((str(value) for name, value in self._context.invocation_metadata() if name == key), None)
+        return next((str(value) for name, value in self.context.invocation_metadata() if name == key), None)
 
     def send(self, payload: bytes) -> None:
         self._outgoing.put_nowait(payload)
@@ -98,62 +143,35 @@ class _Call:
         self._status = self._status or (code, shorten(message))
         self.finish()
 
-    async def outgoing(self) -> AsyncIterator[bytes]:
+    async def write_replies(self) -> None:
         while (payload := await self._outgoing.get()) is not None:
-            self._backlog.remove(payload)
+            self.share.set_stalled(True)
+            await self.context.write(payload)
+            self.share.set_stalled(False)
+            self._backlog.remove(len(payload))
+            if self.on_writable:
+                self.on_writable()
             self.set_reading(self._wants_input)
-            yield payload
         self.on_cancel = None
         if self._status:
-            await self._context.abort(_STATUSES[self._status[0]], self._status[1], ANSWERED)
+            await self.context.abort(_STATUSES[self._status[0]], self._status[1], ANSWERED)
 
-    def cancel_if_unfinished(self) -> None:
-        if self.on_cancel:
-            self.on_cancel()
+    def close(self) -> None:
+        self.share.close()
+        self._outgoing, self.on_writable = asyncio.Queue(), None
+        if on_cancel := self.on_cancel:
+            self.on_cancel = None
+            on_cancel()
 
-
-async def _serve_unary(
-    settings: Settings, guard: CallGuard, path: str, handler: Unary, payloads: object, context: Any
-) -> bytes:
-    """Serves a unary call as a stream of one message, so that the wait for that message can have a timeout."""
-    call = _Call(context)
-    try:
-        guard.enter(path, call)
-        async with asyncio.timeout(settings.receive_timeout_secs):
-            payload = await context.read()
-        if payload is grpc.aio.EOF:
-            raise InvalidRequest("the call carried no message")
-        handler(call, payload)
-    except TimeoutError:
-        abort_with(call, receive_timeout_error(settings))
-    except Exception as error:
-        abort_with(call, error)
-    try:
-        return b"".join([reply async for reply in call.outgoing()])
-    finally:
-        call.cancel_if_unfinished()
+    def _drop(self, reason: str) -> None:
+        self.close()
+        if self._task:
+            self._task.cancel()
 
 
-async def _serve_stream(
-    guard: CallGuard, path: str, start: Streaming, payloads: AsyncIterator[bytes], context: Any
-) -> None:
-    async def read() -> None:
-        try:
-            guard.enter(path, call)
-            stream = start(call)
-            async for payload in payloads:
-                stream.receive(payload)
-                await call.may_read.wait()
-            stream.half_close()
-        except Exception as error:
-            abort_with(call, error)
-
-    call = _Call(context)
-    reader = asyncio.create_task(read())
-    try:
-        async for reply in call.outgoing():
-            await context.write(reply)
-    finally:
-        guard.leave(call)
-        reader.cancel()
-        call.cancel_if_unfinished()
+async def _read_stream(start: Streaming, call: _Call) -> None:
+    stream = start(call)
+    while (payload := await call.context.read()) is not grpc.aio.EOF:
+        stream.receive(payload)
+        await call.may_read.wait()
+    stream.half_close()

@@ -1,12 +1,15 @@
 """A gRPC service is a table from method path to a handler over bytes. Either transport serves it."""
 
-from collections.abc import Awaitable, Callable
+import asyncio
+from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass, field
+from time import monotonic
 from typing import Protocol, TypeAlias, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
 from shoal.transports.access import Access, Permission
+from shoal.transports.reply_budget import ReplyBudget, Share
 from shoal_cluster.core.errors import Code, DeadlineExceeded, TooLarge
 from shoal_cluster.core.request import Failure
 from shoal_cluster.core.settings import Settings
@@ -17,6 +20,8 @@ M = TypeVar("M", bound=Message)
 MAX_DETAILS_BYTES = 2000  # Clients drop a status whose percent-encoded text passes 8 KiB.
 _MAX_UNSENT_BYTES = 4 * 2**20
 _MESSAGE_OVERHEAD_BYTES = 256  # This estimates the memory that a queued message takes beyond its payload.
+_GUESSED_REPLY_BYTES = 256 * 1024
+_WINDOW_BYTES = 2**20
 _NEVER_MS = 2**31 - 1
 
 ANSWERED = (("shoal-answered", "1"),)
@@ -38,6 +43,10 @@ class Call(Protocol):
     @property
     def metadata(self) -> Callable[[str], str | None]: ...
 
+    @property
+    def sender(self) -> Hashable:
+        """Identifies its connection."""
+
     def finish(self, payload: bytes | None = None) -> None: ...
 
     def abort(self, code: Code, message: str) -> None: ...
@@ -45,6 +54,10 @@ class Call(Protocol):
 
 class StreamCall(Call, Protocol):
     """A call on which the handler can send any number of messages."""
+
+    share: Share
+    on_writable: Callable[[], object] | None
+    """It is called whenever the client has taken a message."""
 
     def send(self, payload: bytes) -> None:
         """Queues a message. The transport stops reading requests while too many replies wait to be written."""
@@ -114,7 +127,8 @@ def receive_timeout_error(settings: Settings) -> DeadlineExceeded:
 class SendBacklog:
     """The size of the replies that wait to be written to one stream's client."""
 
-    def __init__(self) -> None:
+    def __init__(self, budget: ReplyBudget, on_drop: Callable[[str], object]) -> None:
+        self.share = Share(budget, on_drop, _GUESSED_REPLY_BYTES)
         self._bytes = 0
         self._waiting: list[Callable[[], object]] = []
 
@@ -124,9 +138,12 @@ class SendBacklog:
 
     def add(self, payload: bytes) -> None:
         self._bytes += len(payload) + _MESSAGE_OVERHEAD_BYTES
+        self.share.hold(len(payload) + _MESSAGE_OVERHEAD_BYTES)
 
-    def remove(self, payload: bytes) -> None:
-        self._bytes -= len(payload) + _MESSAGE_OVERHEAD_BYTES
+    def remove(self, size_bytes: int) -> None:
+        """Records that the client has taken a message."""
+        self._bytes -= size_bytes + _MESSAGE_OVERHEAD_BYTES
+        self.share.release(size_bytes + _MESSAGE_OVERHEAD_BYTES)
         while self._waiting and not self.is_full:
             self._waiting.pop()()
 
@@ -151,6 +168,12 @@ class GrpcServer(Protocol):
         """Stops accepting, and cancels the calls that are still open after the grace period."""
 
 
+async def drop_stalled_readers(budget: ReplyBudget, settings: Settings) -> None:
+    while True:
+        await asyncio.sleep(settings.receive_timeout_secs / 4)
+        budget.drop_stalled(monotonic() - settings.receive_timeout_secs)
+
+
 def server_options(settings: Settings) -> list[tuple[str, int]]:
     return [
         ("grpc.so_reuseport", int(settings.grpc_port != 0)),
@@ -159,6 +182,10 @@ def server_options(settings: Settings) -> list[tuple[str, int]]:
         # The open calls of a connection that reaches this age still run to their end.
         ("grpc.max_connection_age_ms", int(settings.grpc_max_connection_age_secs * 1e3) or _NEVER_MS),
         ("grpc.enable_channelz", 0),
+        # A client may send this much of a message before it is read. By default that grows with the bandwidth.
+        ("grpc.http2.bdp_probe", 0),
+        ("grpc.http2.lookahead_bytes", _WINDOW_BYTES),
+        ("grpc.http2.max_frame_size", _WINDOW_BYTES),
         # Clients that ping often, to notice a frozen router, would otherwise be disconnected for it.
         ("grpc.http2.max_ping_strikes", 0),
         # grpcio cancels calls at random once 1,000 wait to be accepted. The models' queues bound the load instead.

@@ -16,6 +16,7 @@ from typing import Any
 
 from grpc._cython import cygrpc
 
+from shoal.transports.grpc_arrivals import Arrivals
 from shoal.transports.grpc_methods import (
     ANSWERED,
     CallGuard,
@@ -24,18 +25,22 @@ from shoal.transports.grpc_methods import (
     Stream,
     Unary,
     abort_with,
+    drop_stalled_readers,
     receive_timeout_error,
     server_options,
     shorten,
 )
+from shoal.transports.reply_budget import ReplyBudget, Share
 from shoal_cluster.core.errors import Code, ShoalError
 from shoal_cluster.core.settings import Settings
+from shoal_cluster.runtime.process import spawn
 
 _PENDING_ACCEPTS = 128
 _CALLS_PER_TURN = 16
 _EVENTS_PER_TURN = 96
 _WATCH_AFTER_S = 0.01
 _NO_DEADLINE_S = 1e9
+_UNWATCHED_BYTES = 64 * 1024  # Any client lets this much through without reading.
 _OK = 0
 _TIMEOUT = cygrpc.CompletionType.queue_timeout
 
@@ -55,6 +60,8 @@ class QueueServer:
     def __init__(self, address: str, methods: Methods, guard: CallGuard, settings: Settings, credentials: Any) -> None:
         self.settings = settings
         self.guard = guard
+        self.incoming = Arrivals(settings.max_queue_bytes)
+        self.budget = ReplyBudget(settings.max_reply_bytes)
         self._unary = {path.encode(): handler for path, handler in methods.unary.items()}
         self._streaming = {path.encode(): handler for path, handler in methods.streaming.items()}
         self._loop = asyncio.get_running_loop()
@@ -83,6 +90,7 @@ class QueueServer:
         for _ in range(_PENDING_ACCEPTS):
             self._server.request_call(self._queue, self._queue, self._arrivals.append)
         self._waiter.start()
+        self._dropping = spawn(drop_stalled_readers(self.budget, self.settings))
 
     async def drain(self, grace_s: float) -> None:
         self._accepting = False
@@ -90,6 +98,7 @@ class QueueServer:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._stopped.wait(), grace_s)
         self._server.cancel_all_calls()
+        self._dropping.cancel()
 
     def ended(self, call: "_Call") -> None:
         self._new_calls.discard(call)
@@ -163,13 +172,18 @@ class QueueServer:
 class _Call:
     """One unary call, which ends with a single batch of operations."""
 
-    __slots__ = ("_ended", "_event", "_handler", "_server", "_start", "_timer", "_watched", "metadata", "on_cancel")
+    __slots__ = (
+        *("_ended", "_event", "_handler", "_server", "_start", "_timer", "_watched"),
+        *("metadata", "on_cancel", "sender"),
+    )
 
     def __init__(self, server: QueueServer, event: Any) -> None:
         self._server = server
         self._event = event
         self._start = event.call.start_server_batch
         self.metadata: Callable[[str], str | None] = dict(event.invocation_metadata).get
+        self.sender: bytes = event.call.peer()
+        self._handler: Unary | None = None
         self._ended = self._watched = False
         self._timer: asyncio.TimerHandle | None = None
         self.on_cancel: Callable[[], object] | None = None
@@ -180,7 +194,10 @@ class _Call:
         return time.monotonic() + remaining_s if remaining_s < _NO_DEADLINE_S else math.inf
 
     def serve(self, handler: Unary) -> None:
-        self._handler: Unary | None = handler
+        self._handler = handler
+        self._server.incoming.admit(self, self._read)
+
+    def _read(self) -> None:
         self._start((cygrpc.ReceiveMessageOperation(0),), self._received)
 
     def watch_for_cancellation(self) -> None:
@@ -206,6 +223,7 @@ class _Call:
             self._timer.cancel()
         if self._ended or not handler:
             return
+        self._server.incoming.leave(self)
         if (payload := event.batch_operations[0].message()) is None:
             self.abort(Code.INVALID_ARGUMENT, "the call carried no message")
             return
@@ -232,10 +250,22 @@ class _Call:
             operations.append(cygrpc.SendMessageOperation(payload, 0))
         if not self._watched:
             operations.append(cygrpc.ReceiveCloseOnServerOperation(0))
-        self._start(operations, _ignore)
+        if payload is None or len(payload) < _UNWATCHED_BYTES:
+            self._start(operations, _ignore)
+        else:
+            share = Share(self._server.budget, self._drop)
+            share.hold(len(payload))
+            share.set_stalled(True)
+            self._start(operations, lambda event: share.close())
+
+    def _drop(self, reason: str) -> None:
+        self._event.call.cancel(int(Code.RESOURCE_EXHAUSTED), reason)
 
     def _leave(self) -> None:
         self._ended, self.on_cancel = True, None
+        if self._handler:
+            self._handler = None
+            self._server.incoming.leave(self)
         self._server.ended(self)
 
 
@@ -244,7 +274,10 @@ class _StreamCall(_Call):
 
     def serve_stream(self, start: Callable[["_StreamCall"], Stream]) -> None:
         self._unsent: deque[bytes] = deque()
-        self._backlog = SendBacklog()
+        self._backlog = SendBacklog(self._server.budget, self._drop)
+        self.share = self._backlog.share
+        self.on_writable: Callable[[], object] | None = None
+        self._writing_bytes = -1
         self._status: tuple[int, bytes] | None = None
         self._wants_input, self._reading, self._writing = True, False, True
         self.watch_for_cancellation()
@@ -262,6 +295,10 @@ class _StreamCall(_Call):
             self._backlog.add(payload)
             self._write()
 
+    def _drop(self, reason: str) -> None:
+        super()._drop(reason)
+        self._closed(None)
+
     def when_writable(self, action: Callable[[], object]) -> None:
         self._backlog.when_writable(action)
 
@@ -278,6 +315,9 @@ class _StreamCall(_Call):
     def _leave(self) -> None:
         super()._leave()
         self._server.guard.leave(self)
+        self._unsent.clear()
+        self.share.close()
+        self.on_writable = None
 
     def _read(self) -> None:
         held = self._ended or self._status or self._backlog.is_full
@@ -303,7 +343,8 @@ class _StreamCall(_Call):
             return
         if self._unsent:
             payload, self._writing = self._unsent.popleft(), True
-            self._backlog.remove(payload)
+            self._writing_bytes = len(payload)
+            self.share.set_stalled(True)
             # The hint lets several messages share one system call.
             flags = cygrpc.WriteFlag.buffer_hint if self._unsent else 0
             self._start((cygrpc.SendMessageOperation(payload, flags),), self._written)
@@ -311,6 +352,11 @@ class _StreamCall(_Call):
             super()._end(*self._status, None, headers_sent=True)
 
     def _written(self, event: Any) -> None:
-        self._writing = False
+        written_bytes, self._writing_bytes, self._writing = self._writing_bytes, -1, False
+        self.share.set_stalled(False)
         self._write()
+        if written_bytes >= 0:
+            self._backlog.remove(written_bytes)
+        if self.on_writable:
+            self.on_writable()
         self._read()

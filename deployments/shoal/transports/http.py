@@ -3,15 +3,20 @@
 import asyncio
 import http
 import math
-from collections.abc import Callable, Sequence
-from typing import Protocol, TypeAlias
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import msgspec
 
+from shoal.transports.offload import HEAVY_BYTES, helpers
+from shoal.transports.reply_budget import MIN_COUNTED_BYTES, Share
 from shoal_cluster.core.errors import Code, InvalidRequest
 from shoal_cluster.core.request import Failure
 from shoal_cluster.core.tensors import Buffer
+from shoal_cluster.runtime.process import spawn
 from shoal_cluster.scheduling.ordering import ReorderBuffer, Reservation
+
+T = TypeVar("T")
 
 JSON = b"Content-Type: application/json\r\n"
 
@@ -29,7 +34,9 @@ STATUSES = {
     Code.DEADLINE_EXCEEDED: 504,
 }
 
-Outgoing: TypeAlias = tuple[int, bytes, Sequence[Buffer], "Exchange"] | bytes
+Encoded: TypeAlias = tuple[Sequence[Buffer], bytes]
+"""The pieces of a body, and its header lines."""
+Outgoing: TypeAlias = tuple[int, bytes, Sequence[Buffer], int, "Exchange"] | bytes
 """A tuple is a whole response or, with status 0, the end of a streamed one. Bytes are part of a streamed one."""
 
 
@@ -39,6 +46,10 @@ class ClientConnection(Protocol):
     transport: asyncio.Transport
     replies: ReorderBuffer[Outgoing]
     unanswered: "set[Exchange]"
+    share: Share
+
+    def pause_requests(self, paused: bool) -> None:
+        """Holds back or resumes the requests that follow the current one."""
 
     def hold(self, place: Reservation[Outgoing], action: Callable[[], object]) -> None: ...
 
@@ -65,6 +76,50 @@ class Exchange:
     def peer(self) -> str:
         return str(self._connection.transport.get_extra_info("peername")[0])
 
+    @property
+    def sender(self) -> Hashable:
+        return id(self._connection)
+
+    def decode(self, size_bytes: int, then: Callable[[T], object], function: Callable[..., T], *arguments: Any) -> None:
+        """Passes a function's result to `then`. Heavy work goes to a helper, and later requests wait their turn."""
+        if size_bytes < HEAVY_BYTES:
+            then(function(*arguments))
+            return
+
+        async def in_helper() -> None:
+            try:
+                then(await helpers.decode(size_bytes, function, *arguments))
+            except Exception as error:
+                self.fail_with(error)
+            finally:
+                self.body = b""
+                self._connection.pause_requests(False)
+
+        self._connection.pause_requests(True)
+        self.on_hangup = spawn(in_helper()).cancel
+
+    async def encode(self, size_bytes: int, function: Callable[..., T], *arguments: Any) -> T:
+        """Runs a function that encodes a reply. While that waits for a helper, it counts as unread."""
+        self._connection.share.hold(size_bytes)
+        try:
+            return await helpers.run(size_bytes, function, *arguments)
+        finally:
+            self._connection.share.release(size_bytes)
+
+    def respond_with(self, size_bytes: int, function: Callable[..., Encoded], *arguments: Any) -> None:
+        """Responds with status 200 and what a function encodes."""
+        if size_bytes < HEAVY_BYTES:
+            self.respond(200, *function(*arguments))
+            return
+
+        async def in_helper() -> None:
+            try:
+                self.respond(200, *await self.encode(size_bytes, function, *arguments))
+            except Exception as error:
+                self.fail_with(error)
+
+        self.on_hangup = spawn(in_helper()).cancel
+
     def metadata(self, key: str) -> str | None:
         value = self.headers.get(key.encode())
         return value.decode(errors="surrogateescape") if value else None
@@ -73,7 +128,11 @@ class Exchange:
         if self in self._connection.unanswered:
             self._connection.unanswered.remove(self)
             self.on_hangup = None  # It refers back to this exchange, and the cycle would wait for the collector.
-            self._connection.replies.settle(self._place, (status, header_lines, body, self))
+            share = self._connection.share
+            share.expected_bytes = size_bytes = sum(map(len, body))
+            if size_bytes >= MIN_COUNTED_BYTES:
+                share.hold(size_bytes)
+            self._connection.replies.settle(self._place, (status, header_lines, body, size_bytes, self))
 
     def stream(self, header_lines: bytes, chunk: bytes | None) -> None:
         """Sends a chunk of a response whose status is 200. None ends it."""
@@ -81,13 +140,14 @@ class Exchange:
             return
         if not self.streaming:
             self.streaming = True
-            self._connection.replies.add(
-                self._place, b"%b%bTransfer-Encoding: chunked\r\n\r\n" % (STATUS_LINES[200], header_lines)
-            )
+            head = b"%b%bTransfer-Encoding: chunked\r\n\r\n" % (STATUS_LINES[200], header_lines)
+            self._connection.share.hold(len(head))
+            self._connection.replies.add(self._place, head)
         if chunk is None:
             self.respond(0)
         else:
-            self._connection.replies.add(self._place, b"%x\r\n%b\r\n" % (len(chunk), chunk))
+            self._connection.share.hold(len(framed := b"%x\r\n%b\r\n" % (len(chunk), chunk)))
+            self._connection.replies.add(self._place, framed)
 
     def when_writable(self, action: Callable[[], object]) -> None:
         """Calls `action` once the client has taken most of what was streamed."""

@@ -6,13 +6,15 @@ import re
 import sys
 import zlib
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple, TypeVar
 from urllib.parse import unquote
 
 import msgspec
 
 from shoal.transports.access import Access, Permission
-from shoal.transports.http import Exchange, too_large
+from shoal.transports.http import Encoded, Exchange, too_large
+from shoal.transports.offload import HEAVY_BYTES
 from shoal_cluster.core.errors import Forbidden, InvalidRequest, Unsupported
 from shoal_cluster.core.tensors import Buffer
 from shoal_cluster.runtime.process import spawn
@@ -58,8 +60,22 @@ class RouteTable:
             # Browsers add this header, and any web page can make a browser post to this port.
             raise Forbidden("a web page cannot manage a server that has no admin token")
         if permission and (encoding := exchange.headers.get(b"content-encoding")):
-            exchange.body = _decompress(exchange.body, encoding.strip().lower(), self._max_body_bytes)
-        handler(exchange, *groups)
+            self._decompress_first(exchange, encoding.strip().lower(), partial(handler, exchange, *groups))
+        else:
+            handler(exchange, *groups)
+
+    def _decompress_first(self, exchange: Exchange, encoding: bytes, handle: Callable[[], object]) -> None:
+        def go_on(body: bytes | None) -> None:
+            if body is None:
+                raise too_large(self._max_body_bytes)
+            exchange.body = body
+            handle()
+
+        if (body := _decompress(exchange.body, encoding, min(HEAVY_BYTES, self._max_body_bytes))) is not None:
+            go_on(body)
+        else:
+            size_bytes = max(len(exchange.body), HEAVY_BYTES)
+            exchange.decode(size_bytes, go_on, _decompress, exchange.body, encoding, self._max_body_bytes)
 
     def check_headers(self, exchange: Exchange) -> None:
         """Authorizes a large request before its body is read. No route that is open to everyone takes one."""
@@ -118,17 +134,21 @@ def parse_json(text: bytes, decoder: msgspec.json.Decoder[T]) -> T:
         raise InvalidRequest(f"failed to parse the request JSON: {error}") from None
 
 
-def compress_if_asked(
-    exchange: Exchange, body: Sequence[Buffer], header_lines: bytes
-) -> tuple[Sequence[Buffer], bytes]:
+def accepted_encoding(exchange: Exchange) -> bytes:
+    """Returns the compression that the client would take for its reply, if any."""
     accepted = exchange.headers.get(b"accept-encoding")
-    if not accepted or not (match := _ACCEPTED.search(accepted.lower())):
+    return match[1] if accepted and (match := _ACCEPTED.search(accepted.lower())) else b""
+
+
+def compress(encoding: bytes, body: Sequence[Buffer], header_lines: bytes) -> Encoded:
+    if not encoding:
         return body, header_lines
-    packed = zlib.compress(b"".join(body), level=1, wbits=_WINDOW_BITS[match[1]])
-    return [packed], b"%bContent-Encoding: %b\r\n" % (header_lines, match[1])
+    packed = zlib.compress(b"".join(body), level=1, wbits=_WINDOW_BITS[encoding])
+    return [packed], b"%bContent-Encoding: %b\r\n" % (header_lines, encoding)
 
 
-def _decompress(body: bytes, encoding: bytes, limit: int) -> bytes:
+def _decompress(body: bytes, encoding: bytes, limit: int) -> bytes | None:
+    """Returns None if the result would pass the limit."""
     if encoding == b"identity":
         return body
     name = encoding.decode(errors="replace")
@@ -140,7 +160,7 @@ def _decompress(body: bytes, encoding: bytes, limit: int) -> bytes:
     except zlib.error as error:
         raise InvalidRequest(f"the body is not valid {name}: {error}") from None
     if len(data) > limit:
-        raise too_large(limit)
+        return None
     if not stream.eof or stream.unused_data:
         raise InvalidRequest(f"the body is not one whole {name} stream")
     return data

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import socket
 import ssl
+from collections import deque
 from collections.abc import Callable
 from time import monotonic
 from typing import Any, cast
@@ -11,6 +12,7 @@ from typing import Any, cast
 import httptools
 
 from shoal.transports.http import STATUS_LINES, Exchange, Handler, Outgoing, too_large
+from shoal.transports.reply_budget import MIN_COUNTED_BYTES, ReplyBudget, Share
 from shoal_cluster.core.errors import ShoalError, Unavailable
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.runtime.process import spawn
@@ -19,6 +21,8 @@ from shoal_cluster.scheduling.ordering import ReorderBuffer, Reservation
 _MAX_HEAD_BYTES = 64 * 1024
 _MAX_PIPELINED = 64
 _LAST_REQUEST_S = 1
+_STALLED_S = 1
+_GUESSED_REPLY_BYTES = 16 * 2**20
 
 
 class HttpServer:
@@ -39,6 +43,8 @@ class HttpServer:
         self.max_body_bytes = settings.http_max_input_size
         self.arriving_bytes = 0
         """The total size of the request bodies that are still arriving."""
+        self.uploads: dict[Connection, int] = {}
+        self.budget = ReplyBudget(settings.max_reply_bytes)
         self._tls: dict[str, Any] = {"ssl": tls, "ssl_handshake_timeout": settings.receive_timeout_secs} if tls else {}
         self.connections: set[Connection] = set()
         self.draining = False
@@ -76,6 +82,16 @@ class HttpServer:
             if not self.connections:
                 break
 
+    def note_upload(self, connection: "Connection", size_bytes: int) -> None:
+        """Records how much of a body has come. Past the limit, stalled uploads are refused, and then the largest."""
+        self.arriving_bytes += size_bytes - self.uploads.pop(connection, 0)
+        if size_bytes:
+            self.uploads[connection] = size_bytes
+        if size_bytes and self.arriving_bytes > self.settings.max_queue_bytes and len(self.uploads) > 1:
+            stalled_at = monotonic() - _STALLED_S
+            max(self.uploads, key=lambda c: (c.active < stalled_at, self.uploads[c])).refuse_upload()
+            self.note_upload(connection, self.uploads.get(connection, 0))
+
     async def _serve_accepted(self, connection: socket.socket) -> None:
         with contextlib.suppress(OSError):  # The TLS handshake may fail.
             await self._loop.connect_accepted_socket(lambda: Connection(self), connection, **self._tls)
@@ -103,8 +119,12 @@ class Connection(asyncio.Protocol):
         self._target = b""
         self._headers: dict[bytes, bytes] = {}
         self._body: list[bytes] = []
-        self._size = self._arriving_bytes = self._header_bytes = self._unsent_bytes = 0
+        self._size = self._header_bytes = self._unsent_bytes = self._buffered_bytes = 0
         self._reading = self._writable = True
+        self.share = Share(server.budget, lambda reason: self.transport.abort(), _GUESSED_REPLY_BYTES)
+        self._waiting: deque[Exchange] = deque()
+        """The pipelined requests that have arrived and not started."""
+        self._pauses = 0
         self._held: list[tuple[Reservation[Outgoing], Callable[[], object]]] = []
 
     @property
@@ -116,6 +136,7 @@ class Connection(asyncio.Protocol):
         unsent, self._unsent_bytes = self._unsent_bytes, self.transport.get_write_buffer_size()
         if unsent != self._unsent_bytes:
             self.active = monotonic()
+            self.share.set_stalled(not self._writable)
         if not self._writable and self.active < since:
             self.transport.abort()
         elif self._reading and self._began < since and (self._receiving or not self._target):
@@ -131,6 +152,20 @@ class Connection(asyncio.Protocol):
         else:
             self._held.append((place, action))
 
+    def pause_requests(self, paused: bool) -> None:
+        self._pauses += 1 if paused else -1
+        self._throttle()
+
+    def refuse_upload(self) -> None:
+        self._server.note_upload(self, 0)
+        error = Unavailable("too much is arriving at once; retry, or raise --max-queue-bytes")
+        waiting, self._waiting = self._waiting, deque()
+        if self._exchange:
+            self._refuse_body(self._exchange, error)
+        for exchange in waiting:
+            exchange.body = b""
+            exchange.fail_with(error)
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         connections, limit = self._server.connections, self._server.settings.max_connections
@@ -144,7 +179,10 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._server.connections.discard(self)
-        self._server.arriving_bytes -= self._arriving_bytes
+        self._server.note_upload(self, 0)
+        self.share.close()
+        self._waiting.clear()
+        self._body, self.replies = [], ReorderBuffer(self._write)
         abandoned, self.unanswered = self.unanswered, set()
         for exchange in abandoned:
             if exchange.on_hangup:
@@ -152,10 +190,13 @@ class Connection(asyncio.Protocol):
 
     def pause_writing(self) -> None:
         self._writable, self.active = False, monotonic()
+        self.share.set_stalled(True)
         self._throttle()
 
     def resume_writing(self) -> None:
         self._writable, self.active = True, monotonic()
+        self.share.set_stalled(False)
+        self._count_written(0)
         self._throttle()
         self._release_held()
 
@@ -175,8 +216,8 @@ class Connection(asyncio.Protocol):
                 self._close_with_error(431, f"the headers or trailers are larger than {_MAX_HEAD_BYTES} bytes")
             else:
                 self._header_bytes = total
-            if self._body or self._arriving_bytes:
-                self._account_for_body()
+            if self._body or self._waiting or self._server.uploads:
+                self._note_bodies()
 
     def on_message_begin(self) -> None:
         self._receiving, self._target, self._size = True, b"", 0
@@ -221,23 +262,33 @@ class Connection(asyncio.Protocol):
                 self.transport.close()
             return
         exchange.body = b"".join(body)
+        if len(self.unanswered) == 1 and not self.share.unread_bytes:
+            self._start(exchange)
+        else:
+            self._waiting.append(exchange)
+            self._throttle()
+
+    def _note_bodies(self) -> None:
+        waiting_bytes = sum(len(exchange.body) for exchange in self._waiting)
+        self._server.note_upload(self, waiting_bytes + (self._size if self._body else 0))
+
+    def _start(self, exchange: Exchange) -> None:
         try:
             self._server.handler(exchange)
         except Exception as error:
             exchange.fail_with(error)
         exchange.body = b""
-        if len(self.replies) > _MAX_PIPELINED:
-            self._throttle()
 
-    def _account_for_body(self) -> None:
-        server, held = self._server, self._size if self._body else 0
-        others = server.arriving_bytes - self._arriving_bytes
-        if held and others and others + held > server.settings.max_queue_bytes and self._exchange:
-            held = 0
-            self._refuse_body(
-                self._exchange, Unavailable("too much is arriving at once; retry, or raise --max-queue-bytes")
-            )
-        self._arriving_bytes, server.arriving_bytes = held, others + held
+    def _start_waiting(self) -> None:
+        self._pauses += 1  # A request that is answered at once comes back here.
+        while self._waiting and self._pauses == 1 and not self.transport.is_closing():
+            computing = len(self.unanswered) - len(self._waiting) - (self._exchange in self.unanswered)
+            if computing >= _MAX_PIPELINED or not self.share.has_room(computing):
+                break
+            self._start(self._waiting.popleft())
+        self._pauses -= 1
+        if self in self._server.uploads and not self._waiting:
+            self._note_bodies()
 
     def _refuse_body(self, exchange: Exchange, error: ShoalError) -> None:
         """Fails a request and discards the rest of its body. A client that is cut off would never see the error."""
@@ -269,21 +320,31 @@ class Connection(asyncio.Protocol):
             return
         if isinstance(message, bytes):
             self.transport.write(message)
+            self._count_written(len(message))
             self._release_held()
             return
-        status, header_lines, body, exchange = message
+        status, header_lines, body, size_bytes, exchange = message
         last = not exchange.keep_alive or (self._server.draining and not self.replies and not self._receiving)
         if status:
-            fields = (STATUS_LINES[status], header_lines, sum(map(len, body)), b"close" if last else b"keep-alive")
+            fields = (STATUS_LINES[status], header_lines, size_bytes, b"close" if last else b"keep-alive")
             head = b"%b%bContent-Length: %d\r\nConnection: %b\r\n\r\n" % fields
             self.transport.writelines([head] if exchange.method == b"HEAD" else [head, *body])
         else:
             self.transport.write(b"0\r\n\r\n")
         self.active = monotonic()
+        if size_bytes >= MIN_COUNTED_BYTES:
+            self._count_written(size_bytes)
         if last and exchange is not self._exchange:
             self.transport.close()
         elif not self._reading:
             self._throttle()
+
+    def _count_written(self, size_bytes: int) -> None:
+        """What has been written stays in the share until the socket has taken it."""
+        self._buffered_bytes += size_bytes
+        if self._writable:
+            self.share.release(self._buffered_bytes)
+            self._buffered_bytes = 0
 
     def _release_held(self) -> None:
         held, self._held = self._held, []
@@ -291,7 +352,8 @@ class Connection(asyncio.Protocol):
             self.hold(place, action)
 
     def _throttle(self) -> None:
-        wanted = self._writable and len(self.replies) <= _MAX_PIPELINED
+        self._start_waiting()
+        wanted = self._writable and not self._waiting and len(self.replies) <= _MAX_PIPELINED
         if wanted != self._reading and not self.transport.is_closing():
             self._reading, self._began = wanted, monotonic()
             (self.transport.resume_reading if wanted else self.transport.pause_reading)()

@@ -16,6 +16,7 @@ from shoal.transports.grpc_reflection import reflection_of
 from shoal.transports.grpc_server import make_grpc_server
 from shoal.transports.http_routes import Route, RouteTable
 from shoal.transports.http_server import HttpServer
+from shoal.transports.offload import helpers
 from shoal.transports.tls import Tls
 from shoal_cluster.core.settings import Settings
 
@@ -31,6 +32,7 @@ class Listeners:
         """`folder` holds the locks through which the routers on this machine share their ports."""
         self._settings = settings
         self._access = access
+        helpers.max_waiting_bytes = settings.max_queue_bytes
         self._routes = merge_routes(apis)
         self._methods = merge_methods(apis)
         self._metrics_routes = metrics_routes

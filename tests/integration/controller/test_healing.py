@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.integration.controller.conftest import add_worker
-from tests.support.clients import Gate, Traffic, error_of, held, submit
-from tests.support.models import PROBE, option
+from tests.support.clients import Gate, Traffic, submit
+from tests.support.models import PROBE
 from tests.support.waiting import eventually
 
 
@@ -42,18 +42,6 @@ def test_the_work_of_a_killed_or_paused_instance_is_done_elsewhere(server, load,
             gate.open()
             assert caught.result(60)["pid"] != victim
             replaced(server, model, victim, 2)
-
-
-@pytest.mark.parametrize("poison", ["exit", "hang"])
-def test_a_request_that_kills_instances_fails_alone(server, load, tmp_path, poison):
-    model = load("dynamic_batching {}" + option("shoal.max_execution_secs", 2))
-    with server.grpc_client() as client:
-        with held(client, model, tmp_path):
-            mates = [submit(client, model), submit(client, model, parameters={poison: True}), submit(client, model)]
-            eventually(lambda: server.queued(model) == 3)
-        status, message = error_of(mates.pop(1).result, 120)
-        assert status == "INTERNAL" and "died or hung" in message
-        assert [mate.result(120)["batch"] for mate in mates] == [1, 1]
 
 
 def test_an_instance_that_keeps_failing_is_replaced_and_no_client_sees_it(server, load):

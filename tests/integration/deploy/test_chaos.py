@@ -11,7 +11,7 @@ from tests.support.models import ROOT
 @pytest.mark.parametrize("engine", ["sqlite", "redis"])
 def test_one_fault_of_each_kind_loses_and_doubles_no_step(engine):
     run = subprocess.run(
-        [sys.executable, "-m", "benchmarks.chaos", "--faults=9", f"--engine={engine}"],
+        [sys.executable, "-m", "benchmarks.chaos", "--faults=12", f"--engine={engine}"],
         cwd=ROOT,
         stdout=subprocess.PIPE,
         text=True,

@@ -27,7 +27,8 @@ class Bench:
         scheduler = "" if batching is None else f"dynamic_batching {{ {batching} }}"
         self.spec = spec_of(XY.replace("8", str(limit)) + scheduler + extra)
         self.counts = Counts()
-        self.batcher = DynamicBatcher("m", BatchPolicy.of(self.spec), self.counts, max_bytes, instance_wait_s=30)
+        self.batcher = DynamicBatcher("m", BatchPolicy.of(self.spec), self.counts, max_bytes, 30, time_limit_s=5)
+        self.batcher.on_silent = self.batcher.recall
         self.now, self.results, self.pending, self.inbox, self.others = 0.0, {}, {}, {}, {}
         for name in instances:
             self.connect(name)
@@ -283,19 +284,6 @@ def test_a_local_instance_wins_a_tie_until_it_proves_slow():
     assert bench.finish("local") == "a"
     bench.send("c")
     assert bench.batches("remote") == ["c"]
-
-
-def test_a_request_that_kills_instances_fails_alone():
-    bench = Bench()
-    bench.send("aPb")
-    while bench.inbox["a"]:
-        if "P" in bench.batches()[0]:
-            bench.kill("a")
-            bench.connect("a")
-            bench.at(0)
-        else:
-            bench.finish()
-    assert (sorted(bench.results), list(bench.errors())) == (["P", "a", "b"], ["P"])
 
 
 def test_a_batch_that_raises_gets_one_try_on_another_instance():

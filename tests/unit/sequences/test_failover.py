@@ -171,7 +171,7 @@ def test_a_step_that_kills_three_instances_fails_and_its_sequence_and_its_batch_
     for name in "BCD":
         assert poison.text is None
         cluster.update(name)
-    assert "died or hung" in poison.text and poison.code is Code.INTERNAL
+    assert "crashed an instance" in poison.text and poison.code is Code.INTERNAL
     assert (innocent.text, cluster.say(1, "b")) == ("ab", "ab")
 
 

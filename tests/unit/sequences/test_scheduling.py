@@ -136,5 +136,5 @@ def test_a_router_reports_the_steps_that_wait_and_what_they_need():
     cluster.set("A", busy=True)
     for sequence_id, value, priority in ((1, "[a", 0), (1, "b", 0), (2, "[a", 1)):
         cluster.step(sequence_id, value, priority=priority)
-    cluster["x"].links.report(report := Report())
+    cluster["x"].links.report(report := Report(), 0)
     assert (report.in_use, report.queues) == ({"r1", "A"}, {"r1": {100: 1, 1: 1}})

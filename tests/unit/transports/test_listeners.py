@@ -164,12 +164,12 @@ def test_connections_and_arriving_bodies_are_bounded(listen):
     server = listen(HttpServer, max_connections=2, max_queue_bytes=1000)
     with connect(server, upload(900, 800)) as first:
         eventually(lambda: server.arriving_bytes == 800)
-        with connect(server, upload(900, 800)) as second:
-            assert b"--max-queue-bytes" in second.recv(1000)
+        with connect(server, upload(900, 300)) as second:
+            assert b"--max-queue-bytes" in first.recv(1000)
             with connect(server) as third:
                 assert b"--max-connections" in third.recv(1000)
-        first.sendall(bytes(100))
-        assert first.recv(12) == b"HTTP/1.1 200"
+            second.sendall(bytes(600))
+            assert second.recv(12) == b"HTTP/1.1 200"
     eventually(lambda: server.arriving_bytes == 0)
 
 

@@ -1,13 +1,16 @@
 """Runs a `shoal.Model`."""
 
-from collections.abc import Mapping
+import bisect
+import itertools
+from collections.abc import Mapping, Sequence
 
 from shoal_cluster.backends.base import ArrayBackend, ModelContext, require_listed_outputs, require_returned_outputs
-from shoal_cluster.backends.model import Model
+from shoal_cluster.backends.execution import Execution
+from shoal_cluster.backends.model import REFUSED_ROWS, Model
 from shoal_cluster.config.signatures import declare
 from shoal_cluster.config.spec import ModelSpec
-from shoal_cluster.core.errors import ModelError
-from shoal_cluster.core.request import SequenceId
+from shoal_cluster.core.errors import Code, ModelError
+from shoal_cluster.core.request import Failure, Request, Result, SequenceId
 from shoal_cluster.core.tensors import Array
 from shoal_protos.model_config_pb2 import ModelConfig
 
@@ -31,8 +34,31 @@ class ModelBackend(ArrayBackend):
         self._model = self._model_class()
         self._model.load(self.context)
 
+    def run(self, requests: Sequence[Request], execution: Execution) -> Sequence[Result | None]:
+        try:
+            results = super().run(requests, execution)
+        except ModelError:
+            if not all(refusals := self._refusals(requests)):
+                raise
+            return refusals  # A model that refuses every request has no outputs to return.
+        else:
+            if REFUSED_ROWS not in vars(self._model):
+                return results
+            return [refusal or result for refusal, result in zip(self._refusals(requests), results, strict=True)]
+        finally:
+            vars(self._model).pop(REFUSED_ROWS, None)
+
     def compute(self, inputs: dict[str, Array], outputs: list[str]) -> Mapping[str, Array]:
         return require_returned_outputs(self.spec, self._model.infer(inputs), outputs)
+
+    def _refusals(self, requests: Sequence[Request]) -> list[Failure | None]:
+        ends = list(itertools.accumulate(map(self.spec.rows_in, requests)))
+        refusals: list[Failure | None] = [None] * len(requests)
+        for row, message in sorted(vars(self._model).get(REFUSED_ROWS, {}).items(), reverse=True):
+            if not 0 <= row < ends[-1]:
+                raise ModelError(f"infer refused row {row} of a batch of {ends[-1]}; count the rows from 0")
+            refusals[bisect.bisect(ends, row)] = Failure.from_text(Code.INVALID_ARGUMENT, message)
+        return refusals
 
     def close(self) -> None:
         self._model.unload()

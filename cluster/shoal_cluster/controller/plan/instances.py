@@ -8,7 +8,8 @@ from shoal_cluster.controller.plan import placement
 from shoal_cluster.controller.plan.actions import Action, Verb, describe_node
 from shoal_cluster.controller.plan.placement import Node
 from shoal_cluster.controller.plan.reconcile import Backoff, ready_specs, reconcile
-from shoal_cluster.controller.plan.state import ClusterState, InstanceRecord, Phase
+from shoal_cluster.controller.plan.state import ClusterState, Fault, FaultHistory, InstanceRecord, Phase
+from shoal_cluster.core.settings import Settings
 from shoal_cluster.instance.spec import Condition, Health, InstanceSpec
 
 OUTDATED = "the deployment's code or settings have changed"
@@ -39,6 +40,7 @@ class InstancePlanner:
         if (instance := self._live(name)) is None:
             return
         instance.node_id, instance.pid = health.node_id, health.pid
+        instance.loading_since = instance.loading_since or now
         if not instance.replaced:
             instance.detail = health.detail
         if health.condition is Condition.FAILED:
@@ -49,7 +51,7 @@ class InstancePlanner:
                 self.failures.pop(instance.spec, None)
                 instance.phase, instance.since = Phase.READY, now
             if health.condition is Condition.UNHEALTHY and instance.phase is Phase.READY and not instance.replaced:
-                self._count_fault(instance, now)
+                self._count_fault(instance, Fault(health.detail), now)
                 self._replace(instance, health.detail)
                 if placement.reservations(instance.spec.policy):
                     self._drain(instance, "its successor may need the resources that it has reserved")
@@ -57,9 +59,30 @@ class InstancePlanner:
             self._decide(Verb.REPORT_PROGRESS, instance, health.detail)
 
     def lost(self, name: str, reason: str, now: float) -> None:
-        """Records that an actor died, or that Ray refused to start it."""
+        """Records that Ray refused to start an actor."""
         if instance := self._live(name):
             self._lose(instance, reason, now)
+
+    def withdraw(self, name: str) -> None:
+        """Takes a dead actor out of the routing table while the cause of its death is being found."""
+        if instance := self._live(name):
+            instance.address = None
+
+    def died(self, name: str, fault: Fault, now: float) -> None:
+        if instance := self._live(name):
+            spec = instance.spec
+            self._lose(instance, f"model {spec.model!r}: instance {spec.name} died: {fault.cause}", now, fault)
+
+    def renew(self, revision: str) -> None:
+        """Has the instances of an unloaded revision replaced, although they have not stopped yet."""
+        for instance in self._state.instances.values():
+            instance.replaced |= instance.spec.revision == revision
+
+    def on_their_way(self) -> set[InstanceSpec]:
+        """Returns the wanted instances that do not serve, but have a node and have not failed to start."""
+        serving = {i.spec for i in self._state.instances.values() if i.phase is Phase.READY and i.address}
+        wanted = {spec for version in self._state.routable() for spec in version.instances if not spec.passive}
+        return wanted.difference(serving, self._waiting, self.failures)
 
     def unresponsive(self, name: str, now: float, *, node_answers: bool) -> None:
         """Records that an actor is silent, and that its process is paused or gone or its node is silent too."""
@@ -88,9 +111,7 @@ class InstancePlanner:
         """Returns the instances without a node whose demand Ray cannot see, as they have no actor yet."""
         return list(filter(placement.names_a_device, self._waiting))
 
-    def review(
-        self, nodes: Sequence[Node], with_routers: Collection[str], placement_timeout_s: float, now: float
-    ) -> None:
+    def review(self, nodes: Sequence[Node], with_routers: Collection[str], settings: Settings, now: float) -> None:
         """Replaces the instances whose node is leaving or that are outdated, and places those that have no node."""
         self._note_nodes(nodes, with_routers)
         self._suspected_until = {node: until for node, until in self._suspected_until.items() if until > now}
@@ -100,12 +121,15 @@ class InstancePlanner:
                 continue
             if not instance.node_id:
                 self._place(instance)
-                if not instance.node_id and now > instance.since + placement_timeout_s:
+                if not instance.node_id and now > instance.since + settings.placement_timeout_secs:
                     remedy = "add such a node or change the policy"
                     self._lose(instance, f"model {instance.spec.model!r}: {instance.detail}; {remedy}", now)
             elif draining.get(instance.node_id, True):
                 fate = "is being drained" if instance.node_id in draining else "has left the cluster"
                 self._replace(instance, f"{describe_node(instance.node_id)} {fate}")
+            elif instance.phase is Phase.STARTING and 0 < instance.loading_since < now - settings.load_timeout_secs:
+                limit = f"{settings.load_timeout_secs:g} s; correct it or raise --load-timeout-secs"
+                self._lose(instance, f"model {instance.spec.model!r} did not load within {limit}", now)
         self._upgrade_next()
         self._spread_next()
 
@@ -115,6 +139,7 @@ class InstancePlanner:
         wanted = dict.fromkeys(spec for version in state.wanted() for spec in version.instances)
         self._backoff.keep_only(wanted)
         self._replacing.intersection_update(wanted)
+        state.faults = {spec.key: state.faults[spec.key] for spec in wanted if spec.key in state.faults}
         self.failures = {spec: reason for spec, reason in self.failures.items() if spec in wanted}
         difference = reconcile(
             wanted,
@@ -211,22 +236,25 @@ class InstancePlanner:
         serves = any(v.revision.id == spec.revision for v in self._state.serving_versions(spec.model))
         return "its model has too few instances" if serves else "its version is loading"
 
-    def _lose(self, instance: InstanceRecord, reason: str, now: float) -> None:
+    def _lose(self, instance: InstanceRecord, reason: str, now: float, fault: Fault | None = None) -> None:
         if instance.phase is Phase.STARTING:
             self.failures[instance.spec] = reason
         if instance.phase in (Phase.STARTING, Phase.READY) and not instance.replaced:
-            delay_s = self._count_fault(instance, now)
+            delay_s = self._count_fault(instance, fault or Fault(reason), now)
             # If it was starting for a load, the load fails instead, and that is what is reported.
             if instance.phase is Phase.READY or any(instance.spec in v.instances for v in self._state.routable()):
                 self._replacing.add(instance.spec)
-                self._decide(Verb.REPLACE, instance, f"{reason}; starting another in {delay_s:g} s")
+                stack = f"\n{fault.stack}" if fault and fault.stack else ""
+                self._decide(Verb.REPLACE, instance, f"{reason}; starting another in {delay_s:g} s{stack}")
         self._stop(instance, "it has failed")
 
-    def _count_fault(self, instance: InstanceRecord, now: float) -> float:
-        """Returns how long its successor must wait."""
-        restarts, model = self._state.restarts, instance.spec.model
-        restarts[model] = restarts.get(model, 0) + 1
-        return self._backoff.crashed(instance, now)
+    def _count_fault(self, instance: InstanceRecord, fault: Fault, now: float) -> float:
+        """Returns how long its successor must wait. A client must not be able to make that long."""
+        state, spec = self._state, instance.spec
+        state.restarts[spec.model] = state.restarts.get(spec.model, 0) + 1
+        restarts = state.faults[spec.key].restarts if spec.key in state.faults else 0
+        state.faults[spec.key] = FaultHistory(restarts + 1, fault, now)
+        return 0 if fault.by_request and instance.phase is Phase.READY else self._backoff.crashed(instance, now)
 
     def _replace(self, instance: InstanceRecord, reason: str, verb: Verb = Verb.REPLACE) -> None:
         instance.replaced, instance.detail = True, reason

@@ -34,13 +34,20 @@ class ModelPlanner:
         model.load, model.error, model.failed_versions, model.implicit = None, error, {}, implicit
         self._report_failure(name, reason, error)
 
-    def cancel_load(self, name: str) -> None:
+    def cancel_load(self, name: str, why: str = "it was unloaded while it loaded") -> None:
         if (model := self._state.models.get(name)) and model.load:
-            self._report_failure(name, model.load.reason, "it was unloaded while it loaded")
+            self._report_failure(name, model.load.reason, why)
             model.load = None
 
+    def supersede(self, name: str, newer: Load) -> None:
+        """Cancels a load in progress, which may be stuck, unless the newer one is of the same files."""
+        if (model := self._state.models.get(name)) and model.load:
+            wanted = {version.revision.id for version in newer.versions}
+            if any(version.revision.id not in wanted for version in model.load.versions):
+                self.cancel_load(name, "a newer load has taken its place")
+
     def is_loading(self, name: str) -> bool:
-        return self._state.models[name].load is not None
+        return name in self._state.models and self._state.models[name].load is not None
 
     def outcome(self, name: str) -> str:
         """Returns what went wrong in the model's last load, or "" if nothing did."""

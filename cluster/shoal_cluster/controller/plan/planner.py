@@ -45,6 +45,9 @@ class Planner:
         """Raises ConfigError for an ensemble that does not fit the models of its steps."""
         self.instances.forget_failures(spec for version in load.versions for spec in version.instances)
         self.models.begin_load(name, load, implicit=implicit)
+        for version in load.versions:
+            if version.revision.id in self.state.retired and not self.state.serving_versions(name):
+                self.instances.renew(version.revision.id)
 
     def set_live_settings(self, live_settings: LiveSettings) -> None:
         self.state.live_settings = live_settings
@@ -56,7 +59,7 @@ class Planner:
         """Returns the decisions made since the last call. Save the state before acting on them or publishing."""
         self.subscribers.merge_departed([node.id for node in nodes])
         routed = {r.about.get("node", "") for r in self.subscribers.reports() if r.about.get("role") == "router"}
-        self.instances.review(nodes, routed, self.settings.placement_timeout_secs, now)
+        self.instances.review(nodes, routed, self.settings, now)
         self.models.conclude_loads(self._failure_of, self._is_ready)
         scaling = self._autoscale(nodes, now)
         retired = self.models.release_retired(self.subscribers.released)
@@ -118,7 +121,7 @@ class Planner:
         state, previous = self.state, self.routing_table
         table = RoutingTable(
             serial=state.serial,
-            revisions=views.routable_revisions(state),
+            revisions=views.routable_revisions(state, self.instances.on_their_way(), self.subscribers.reports()),
             index=views.index(state, self.instances.failures),
             failed=[name for name, model in state.models.items() if model.error and not model.serving],
             journal=state.journal,

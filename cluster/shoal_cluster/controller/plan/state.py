@@ -93,6 +93,28 @@ class InstanceRecord(msgspec.Struct):
     drain_serial: int = 0
     generation: str = ""
     """The digest of the code and the settings with which its actor starts."""
+    loading_since: float = 0
+    """When its process first reported."""
+
+
+class Fault(msgspec.Struct, frozen=True):
+    """Why an instance's actor had to be replaced."""
+
+    cause: str
+    request_ids: list[str] = []
+    by_request: bool = False
+    """Whether a batch was running, so that a request may be to blame."""
+    by_model: bool = False
+    """Whether the model crashed, hung or ran out of memory, rather than being stopped from outside."""
+    stack: str = ""
+
+
+class FaultHistory(msgspec.Struct):
+    """The restarts of one wanted instance, which outlast its actors."""
+
+    restarts: int
+    last: Fault
+    at: float
 
 
 class ClusterState(msgspec.Struct):
@@ -106,6 +128,8 @@ class ClusterState(msgspec.Struct):
     """What instances have reported of each revision."""
     instances: dict[str, InstanceRecord] = {}
     restarts: dict[str, int] = {}
+    faults: dict[str, FaultHistory] = {}
+    """The history of each wanted instance that has one, by `InstanceSpec.key`."""
     on_demand: set[str] = set()
     """The nodes that came for a waiting instance and run no router. They are spared, so that they can go again."""
     deployment: str = msgspec.field(default_factory=lambda: uuid.uuid4().hex[:12])

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import msgspec
@@ -16,13 +16,17 @@ from shoal_cluster.scheduling.statistics import LATENCY_EDGES_S, Counts, Statist
 from shoal_protos.model_config_pb2 import ModelConfig
 
 
-def routable_revisions(state: ClusterState) -> dict[str, RevisionInfo]:
+def routable_revisions(
+    state: ClusterState, on_their_way: Set[InstanceSpec], reports: Sequence[Report]
+) -> dict[str, RevisionInfo]:
     revisions = {}
     by_revision = _by_revision(state.instances.values())
     for version in state.routable():
         revision, loaded = version.revision, state.loaded[version.revision.id]
         own = by_revision.get(revision.id, ())
         active = [i for i in own if i.phase in (Phase.READY, Phase.DRAINING) and not i.spec.passive]
+        missing = [spec for spec in version.instances if spec in on_their_way]
+        faults = [history.last for spec in missing if (history := state.faults.get(spec.key))]
         revisions[revision.id] = RevisionInfo(
             model=revision.model,
             version=revision.version,
@@ -39,6 +43,9 @@ def routable_revisions(state: ClusterState) -> dict[str, RevisionInfo]:
             stateful=version.stateful,
             movable=loaded.movable,
             content=loaded.content or revision.id,
+            restarting=bool(missing),
+            crashed=any(fault.by_model for fault in faults) or not all(instance.address for instance in active),
+            refused=frozenset(digest for report in reports for digest in report.refused.get(revision.id, ())),
         )
     return revisions
 
@@ -77,7 +84,7 @@ def status(
         "name": settings.name,
         "models": models,
         "latency_edges_s": LATENCY_EDGES_S,
-        "instances": [_describe(instance) for instance in state.instances.values()],
+        "instances": [_describe(instance, state, reports) for instance in state.instances.values()],
         "routers": [report.about for report in reports if report.about.get("role") == "router"],
         "stores": [report.about for report in reports if report.journal],
         "journal": journal_status(state, reports),
@@ -98,9 +105,9 @@ def journal_status(state: ClusterState, reports: Sequence[Report]) -> dict[str, 
     return absent if state.needs_journal or state.journal else None
 
 
-def _describe(instance: InstanceRecord) -> dict[str, Any]:
+def _describe(instance: InstanceRecord, state: ClusterState, reports: Sequence[Report]) -> dict[str, Any]:
     """Leaves out the address, which holds a secret."""
-    spec = instance.spec
+    spec, history = instance.spec, state.faults.get(instance.spec.key)
     return {
         "id": instance.name,
         "name": spec.name,
@@ -111,6 +118,10 @@ def _describe(instance: InstanceRecord) -> dict[str, Any]:
         "node": instance.node_id,
         "pid": instance.pid,
         "detail": instance.detail,
+        "restarts": history.restarts if history else 0,
+        "last_fault": history
+        and {"time": history.at, "cause": history.last.cause, "request_ids": history.last.request_ids},
+        "running_s": max((report.running_s.get(instance.name, 0) for report in reports), default=0),
     }
 
 

@@ -8,13 +8,13 @@ import msgspec
 from shoal.protocols.kserve import elements
 from shoal.protocols.metadata import apply_metadata
 from shoal.protocols.parameters import apply_parameters, text
-from shoal.transports.http import Exchange
+from shoal.transports.http import JSON, Exchange
 from shoal.transports.http_routes import parse_json
 from shoal_cluster.config.spec import ModelSpec, TensorSpec
 from shoal_cluster.core.errors import InvalidRequest
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, Request, Response, Result
-from shoal_cluster.core.tensors import Tensor
+from shoal_cluster.core.tensors import Tensor, size_of
 from shoal_cluster.routing.gateway import Gateway
 from shoal_cluster.routing.scope import Scope
 
@@ -29,34 +29,37 @@ class _GenerateReply(Reply):
     spec: ModelSpec
     id: str
 
-    def encode(self, response: Response) -> bytes | None:
-        """Returns None for the empty response with which a decoupled model ends its stream."""
-        if self.spec.decoupled and not response.outputs:
-            return None
-        body: dict[str, object] = {"id": self.id} if self.id else {}
-        body |= {"model_name": self.spec.name, "model_version": str(response.version), **(response.parameters or {})}
-        for name, tensor in response.outputs.items():
-            values = elements.to_json(name, tensor)
-            body[name] = msgspec.Raw(bytes(values)[1:-1]) if math.prod(tensor.shape) == 1 else values
-        return msgspec.json.encode(body)
+    def is_empty(self, response: Response) -> bool:
+        """Says whether it is the response with which a decoupled model only ends its stream."""
+        return self.spec.decoupled and not response.outputs
+
+
+def _encode(model: str, echoed_id: str, response: Response) -> tuple[list[bytes], bytes]:
+    body: dict[str, object] = {"id": echoed_id} if echoed_id else {}
+    body |= {"model_name": model, "model_version": str(response.version), **(response.parameters or {})}
+    for name, tensor in response.outputs.items():
+        values = elements.to_json(name, tensor)
+        body[name] = msgspec.Raw(bytes(values)[1:-1]) if math.prod(tensor.shape) == 1 else values
+    return [msgspec.json.encode(body)], JSON
 
 
 class OneResponse(_GenerateReply):
     """Answers `generate`, which needs the model to send exactly one response."""
 
-    body: bytes | None = None
+    response: Response | None = None
 
     def write(self, result: Result) -> None:
         if isinstance(result, Failure):
             self.exchange.fail(result)
             return
-        if (body := self.encode(result)) and self.body:
-            raise InvalidRequest("generate expects exactly 1 response; use generate_stream for this model")
-        self.body = body or self.body
+        if not self.is_empty(result):
+            if self.response:
+                raise InvalidRequest("generate expects exactly 1 response; use generate_stream for this model")
+            self.response = Response(result.outputs, result.parameters, result.version)
         if not result.final:
             result.acknowledge()
-        elif self.body:
-            self.exchange.respond(200, [self.body])
+        elif self.response:
+            self.exchange.respond_with(size_of(self.response.outputs), _encode, self.spec.name, self.id, self.response)
         else:
             raise InvalidRequest("generate expects exactly 1 response, and the model sent none")
 
@@ -69,9 +72,10 @@ class EventStream(_GenerateReply):
         if isinstance(result, Failure) and not exchange.streaming:  # The first result decides the HTTP status.
             exchange.fail(result)
             return
-        event = msgspec.json.encode({"error": result.message}) if isinstance(result, Failure) else self.encode(result)
-        if event:
-            exchange.stream(_EVENTS, b"data: %b\n\n" % event)
+        if isinstance(result, Failure):
+            exchange.stream(_EVENTS, b"data: %b\n\n" % msgspec.json.encode({"error": result.message}))
+        elif not self.is_empty(result):
+            exchange.stream(_EVENTS, b"data: %b\n\n" % _encode(self.spec.name, self.id, result)[0][0])
         if isinstance(result, Response) and not result.final:
             exchange.when_writable(result.acknowledge)
         else:
@@ -79,15 +83,18 @@ class EventStream(_GenerateReply):
 
 
 def generate(gateway: Gateway, kind: type[_GenerateReply], exchange: Exchange, model: str, version: str) -> None:
-    served = gateway.resolve(model, version)
-    request = _decode(served.spec, parse_json(exchange.body, _BODY))
-    apply_metadata(request, exchange)
-    reply = kind(exchange, served.spec, request.id)
-    exchange.on_hangup = reply.cancel
-    gateway.submit(served, request, reply, math.inf, Scope(bool(version)))
+    def submit(request: Request) -> None:
+        served = gateway.resolve(model, version)
+        apply_metadata(request, exchange)
+        reply = kind(exchange, served.spec, request.id)
+        exchange.on_hangup = reply.cancel
+        gateway.submit(served, request, reply, math.inf, Scope(bool(version), sender=exchange.sender))
+
+    exchange.decode(len(exchange.body), submit, _decode, gateway.resolve(model, version).spec, exchange.body)
 
 
-def _decode(spec: ModelSpec, body: dict[str, Any]) -> Request:
+def _decode(spec: ModelSpec, data: bytes) -> Request:
+    body = parse_json(data, _BODY)
     if not isinstance(nested := body.pop("parameters", {}), dict):
         raise InvalidRequest("parameters must be a JSON object")
     fields = body | nested

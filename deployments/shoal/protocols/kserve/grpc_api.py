@@ -12,11 +12,13 @@ from shoal.protocols.kserve.shared_memory import Region, Regions
 from shoal.protocols.metadata import apply_metadata
 from shoal.transports.access import Permission
 from shoal.transports.api import Api
-from shoal.transports.grpc_methods import Call, Methods, unary_handler
+from shoal.transports.grpc_methods import Call, Methods, abort_with, unary_handler
+from shoal.transports.offload import helpers
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, Result
 from shoal_cluster.routing.gateway import require_one_response
 from shoal_cluster.routing.scope import Scope
+from shoal_cluster.runtime.process import spawn
 from shoal_protos import kserve_pb2 as pb
 
 _SERVICE = "/inference.GRPCInferenceService/"
@@ -73,6 +75,21 @@ class KServeGrpcApi(Api):
         )
 
     def _infer(self, call: Call, payload: bytes) -> None:
+        if grpc_codec.is_heavy(payload):
+            call.on_cancel = spawn(self._simplify_and_submit(call, payload)).cancel
+        else:
+            self._submit(call, payload)
+
+    async def _simplify_and_submit(self, call: Call, payload: bytes) -> None:
+        try:
+            _, simpler = await helpers.decode(len(payload), grpc_codec.with_raw_inputs, payload)
+            if isinstance(simpler, Exception):
+                raise simpler
+            self._submit(call, simpler)
+        except Exception as error:
+            abort_with(call, error)
+
+    def _submit(self, call: Call, payload: bytes) -> None:
         message, views = grpc_codec.parse(payload)
         served = self._gateway.resolve(message.model_name, message.model_version)
         require_one_response(served.spec)
@@ -80,7 +97,8 @@ class KServeGrpcApi(Api):
         apply_metadata(request, call)
         reply = _InferReply(call, options)
         call.on_cancel = reply.cancel
-        self._gateway.submit(served, request, reply, call.deadline, Scope(bool(message.model_version)))
+        scope = Scope(bool(message.model_version), sender=call.sender)
+        self._gateway.submit(served, request, reply, call.deadline, scope)
 
     async def _live(self, request: pb.Empty) -> pb.Liveness:
         return pb.Liveness(live=True)

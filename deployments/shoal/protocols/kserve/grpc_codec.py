@@ -8,11 +8,12 @@ from shoal.protocols.kserve import elements
 from shoal.protocols.kserve.output_options import OutputOptions
 from shoal.protocols.kserve.shared_memory import Regions
 from shoal.protocols.large_fields import Views
-from shoal.protocols.parameters import apply_parameters
+from shoal.protocols.parameters import MAX_TENSORS, apply_parameters, check_tensor_count
+from shoal.transports.offload import HEAVY_BYTES
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import InvalidRequest
 from shoal_cluster.core.request import Parameters, Request, Response
-from shoal_cluster.core.tensors import Buffer, Tensor
+from shoal_cluster.core.tensors import Buffer, Tensor, element_count
 from shoal_protos import kserve_pb2 as pb
 
 POLICY = "shoal.host_policy"
@@ -42,6 +43,37 @@ def parse(payload: bytes) -> tuple[pb.InferRequest, Views]:
     return large_fields.parse(pb.InferRequest, payload, RAW_INPUTS)
 
 
+def is_heavy(payload: bytes) -> bool:
+    """Says whether a request should go through `with_raw_inputs`, in a helper, before it is parsed."""
+    return len(payload) >= HEAVY_BYTES and len(large_fields.cut(payload, RAW_INPUTS)[0]) >= HEAVY_BYTES
+
+
+def with_raw_inputs(payload: bytes) -> tuple[str, bytes | InvalidRequest]:
+    """Returns a request's ID, and an equal request that is quick to decode or the reason why there is none."""
+    message = pb.InferRequest.FromString(payload)
+    message.DiscardUnknownFields()
+    try:
+        check_tensor_count(max(len(message.inputs) + len(message.outputs), len(message.raw_input_contents)))
+        parameters = [
+            message.parameters,
+            *(t.parameters for t in message.inputs),
+            *(t.parameters for t in message.outputs),
+        ]
+        if sum(map(len, parameters)) > MAX_TENSORS:
+            raise InvalidRequest(f"the request and its tensors have over {MAX_TENSORS} parameters; send fewer")
+        is_raw = bool(message.raw_input_contents)
+        for entry in message.inputs:
+            element_count(entry.name, tuple(entry.shape))
+            if not is_raw and "shared_memory_region" not in entry.parameters:
+                message.raw_input_contents.append(bytes(_from_contents(entry).data))
+                entry.ClearField("contents")
+            elif entry.contents.ListFields():
+                raise _given_twice(entry.name)
+    except InvalidRequest as error:
+        return message.id, error
+    return message.id, message.SerializeToString()
+
+
 def decode(spec: ModelSpec, message: pb.InferRequest, views: Views, regions: Regions) -> tuple[Request, OutputOptions]:
     request, options = Request({}, id=message.id), OutputOptions(spec, message.id)
     entries = message.inputs[:]  # Slicing is far quicker than iterating.
@@ -65,7 +97,7 @@ def decode(spec: ModelSpec, message: pb.InferRequest, views: Views, regions: Reg
         if data is None:
             inputs[name] = _from_contents(entry)
         elif entry.HasField("contents") and entry.contents.ListFields():
-            raise InvalidRequest(f"input {name!r} has contents beside raw bytes or shared memory; use only one")
+            raise _given_twice(name)
         else:
             inputs[name] = Tensor(entry.datatype, tuple(entry.shape[:]), data)
     if position != len(raw):
@@ -119,6 +151,10 @@ def values_of(parameters: Mapping[str, Any]) -> dict[str, Any]:
         choice = parameter.WhichOneof("parameter_choice")
         values[name] = getattr(parameter, choice) if choice else None
     return values
+
+
+def _given_twice(name: str) -> InvalidRequest:
+    return InvalidRequest(f"input {name!r} has contents beside raw bytes or shared memory; use only one")
 
 
 def _from_contents(entry: pb.Tensor) -> Tensor:

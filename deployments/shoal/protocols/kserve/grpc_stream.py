@@ -1,14 +1,18 @@
 """Serves ModelStreamInfer. Responses keep the order of their requests, except for those of decoupled models."""
 
+import asyncio
+
 from shoal.protocols.kserve import grpc_codec
 from shoal.protocols.kserve.output_options import OutputOptions
 from shoal.protocols.kserve.shared_memory import Regions
 from shoal.protocols.metadata import apply_metadata
 from shoal.transports.grpc_methods import StreamCall, failure_of
+from shoal.transports.offload import helpers
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, Response, Result
 from shoal_cluster.routing.gateway import Gateway
 from shoal_cluster.routing.scope import Scope
+from shoal_cluster.runtime.process import spawn
 from shoal_cluster.scheduling.ordering import ReorderBuffer, Reservation
 from shoal_protos import kserve_pb2 as pb
 
@@ -26,6 +30,8 @@ class _StreamReply(Reply):
     place: Reservation[bytes | Failure] | None = None
     """Its position among the stream's responses. The responses of a decoupled model have none."""
     wants_empty_final: bool = False
+    counted: bool = False
+    """Whether its reply draws on the stream's share. One that may depend on later requests cannot hold those up."""
 
     def write(self, result: Result) -> None:
         self.stream.respond(self, result)
@@ -39,13 +45,34 @@ class InferenceStream:
         self._regions = regions
         self._call = call
         self._errors_end_stream = (call.metadata("triton_grpc_error") or "").lower() == "true"
-        self._replies: ReorderBuffer[bytes | Failure] = ReorderBuffer(self._send)
+        self._replies: ReorderBuffer[bytes | Failure] = ReorderBuffer(self._send_in_turn)
+        self._computing = 0
+        self._decoding: asyncio.Task[None] | None = None
         self._open: set[_StreamReply] = set()
         self._half_closed = self._paused = False
         call.on_cancel = self._cancel_all
+        call.on_writable = self._throttle
 
     def receive(self, payload: bytes) -> None:
         self._open.add(reply := _StreamReply(self))
+        if grpc_codec.is_heavy(payload):
+            self._decoding = spawn(self._simplify_and_submit(reply, payload))
+        else:
+            self._submit(reply, payload)
+        self._throttle()
+
+    async def _simplify_and_submit(self, reply: _StreamReply, payload: bytes) -> None:
+        try:
+            reply.id, simpler = await helpers.decode(len(payload), grpc_codec.with_raw_inputs, payload)
+            if isinstance(simpler, Exception):
+                raise simpler
+            self._submit(reply, simpler)
+        except Exception as error:
+            self._refuse(reply, error)
+        self._decoding = None
+        self._throttle()
+
+    def _submit(self, reply: _StreamReply, payload: bytes) -> None:
         try:
             message, views = grpc_codec.parse(payload)
             reply.id = message.id
@@ -53,15 +80,18 @@ class InferenceStream:
             request, reply.options = grpc_codec.decode(served.spec, message, views, self._regions)
             apply_metadata(request, self._call, keyed=False)
             if not served.spec.decoupled:
-                reply.place = self._replies.reserve()
+                reply.place, reply.counted = self._replies.reserve(), not request.sequence_id
+                self._computing += reply.counted
             elif _EMPTY_FINAL in message.parameters:
                 reply.wants_empty_final = message.parameters[_EMPTY_FINAL].bool_param
-            scope = Scope(bool(message.model_version), streamed=True)
+            scope = Scope(bool(message.model_version), streamed=True, sender=self._call.sender)
             self._gateway.submit(served, request, reply, self._call.deadline, scope)
         except Exception as error:
-            reply.place = reply.place or self._replies.reserve()
-            self._end(reply, self._error(reply, failure_of(error), admitted=False))
-        self._throttle()
+            self._refuse(reply, error)
+
+    def _refuse(self, reply: _StreamReply, error: Exception) -> None:
+        reply.place = reply.place or self._replies.reserve()
+        self._end(reply, self._error(reply, failure_of(error), admitted=False))
 
     def half_close(self) -> None:
         self._half_closed = True
@@ -93,7 +123,11 @@ class InferenceStream:
 
     def _end(self, reply: _StreamReply, message: bytes | Failure | None) -> None:
         self._open.discard(reply)
+        self._computing, reply.counted = self._computing - reply.counted, False
         if message and reply.place:
+            if isinstance(message, bytes):
+                self._call.share.expected_bytes = len(message)
+                self._call.share.hold(len(message))
             self._replies.settle(reply.place, message)
         elif message:
             self._send(message)
@@ -102,9 +136,15 @@ class InferenceStream:
         self._throttle()
 
     def _throttle(self) -> None:
-        if self._paused != (max(len(self._open), len(self._replies)) >= MAX_UNANSWERED):
+        has_room = max(len(self._open), len(self._replies)) < MAX_UNANSWERED and not self._decoding
+        if self._paused == (has_room and self._call.share.has_room(self._computing)):
             self._paused = not self._paused
             self._call.set_reading(not self._paused)
+
+    def _send_in_turn(self, message: bytes | Failure) -> None:
+        if isinstance(message, bytes):
+            self._call.share.release(len(message))  # From here on the call counts it.
+        self._send(message)
 
     def _send(self, message: bytes | Failure) -> None:
         if isinstance(message, Failure):
@@ -114,5 +154,7 @@ class InferenceStream:
             self._call.send(message)
 
     def _cancel_all(self) -> None:
+        if self._decoding:
+            self._decoding.cancel()
         while self._open:
             self._open.pop().cancel()

@@ -14,17 +14,19 @@ from shoal.protocols.kserve.shared_memory import Region, Regions
 from shoal.protocols.metadata import apply_metadata
 from shoal.transports.access import Permission
 from shoal.transports.api import Api
-from shoal.transports.http import Exchange
-from shoal.transports.http_routes import Route, compress_if_asked, json_handler, parse_json
+from shoal.transports.http import Encoded, Exchange
+from shoal.transports.http_routes import Route, accepted_encoding, compress, json_handler, parse_json
+from shoal.transports.offload import HEAVY_BYTES, helpers
 from shoal_cluster.config.document import to_json
 from shoal_cluster.core.errors import Code
 from shoal_cluster.core.reply import Reply
-from shoal_cluster.core.request import Failure, Result
+from shoal_cluster.core.request import Failure, Request, Response, Result
 from shoal_cluster.routing.gateway import require_one_response
 from shoal_cluster.routing.scope import Scope
 
 _MODEL = r"/v2/models/([^/]+)(?:/versions/([^/]+))?"
 _REGION = r"(?:/region/([^/]+))?"
+_LIGHT_BYTES = 1024
 _NO_CUDA = Failure(Code.UNIMPLEMENTED, "CUDA shared memory is not supported; use system shared memory")
 
 
@@ -91,15 +93,22 @@ class KServeHttpApi(Api):
         ]
 
     def _infer(self, exchange: Exchange, model: str, version: str) -> None:
-        served, headers = self._gateway.resolve(model, version), exchange.headers
+        served, body = self._gateway.resolve(model, version), exchange.body
         require_one_response(served.spec)
-        request, options = http_codec.decode(
-            served.spec, exchange.body, headers.get(b"inference-header-content-length"), self._regions
-        )
-        apply_metadata(request, exchange)
-        reply = _InferReply(exchange, options)
-        exchange.on_hangup = reply.cancel
-        self._gateway.submit(served, request, reply, math.inf, Scope(bool(version)))
+        header_length = exchange.headers.get(b"inference-header-content-length")
+        json_bytes = http_codec.json_length(header_length, len(body))
+
+        def submit(decoded: tuple[Request, OutputOptions]) -> None:
+            request, options = decoded
+            apply_metadata(request, exchange)
+            reply = _InferReply(exchange, options)
+            exchange.on_hangup = reply.cancel
+            # A helper may have taken long enough for the model to be replaced.
+            current = served if json_bytes < HEAVY_BYTES else self._gateway.resolve(model, version)
+            self._gateway.submit(current, request, reply, math.inf, Scope(bool(version), sender=exchange.sender))
+
+        size_bytes = json_bytes if json_bytes < HEAVY_BYTES else len(body)
+        exchange.decode(size_bytes, submit, http_codec.decode, served.spec, body, header_length, self._regions)
 
     def _ready(self, exchange: Exchange) -> None:
         exchange.respond(200 if self._gateway.is_ready() else 503 if self._gateway.stopping else 400)
@@ -120,7 +129,7 @@ class KServeHttpApi(Api):
         return to_json(await management.statistics(self._controller, model, version))
 
     async def _index(self, body: bytes) -> object:
-        entries = await self._controller.index(only_ready=parse_json(body or b"{}", _REPOSITORY_BODY).ready)
+        entries = await self._controller.index(only_ready=await helpers.decode(len(body), _wants_only_ready, body))
         return [{key: value for key, value in msgspec.structs.asdict(entry).items() if value} for entry in entries]
 
     async def _load(self, body: bytes, model: str) -> None:
@@ -157,4 +166,17 @@ class _InferReply(Reply):
         if isinstance(result, Failure):
             self.exchange.fail(result)
         else:
-            self.exchange.respond(200, *compress_if_asked(self.exchange, *http_codec.encode(result, self.options)))
+            options, encoding = self.options, accepted_encoding(self.exchange)
+            work_bytes = 0
+            for name, tensor in result.outputs.items():
+                if len(tensor.data) >= _LIGHT_BYTES and (encoding or options.needs_converting(name)):
+                    work_bytes += len(tensor.data)
+            self.exchange.respond_with(work_bytes, _encode, result, options, encoding)
+
+
+def _encode(response: Response, options: OutputOptions, encoding: bytes) -> Encoded:
+    return compress(encoding, *http_codec.encode(response, options))
+
+
+def _wants_only_ready(body: bytes) -> bool:
+    return parse_json(body or b"{}", _REPOSITORY_BODY).ready

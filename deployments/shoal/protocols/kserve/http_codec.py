@@ -8,13 +8,14 @@ import msgspec
 from shoal.protocols.kserve import elements
 from shoal.protocols.kserve.output_options import OutputOptions
 from shoal.protocols.kserve.shared_memory import Regions
-from shoal.protocols.parameters import apply_parameters, count, text
+from shoal.protocols.parameters import apply_parameters, check_tensor_count, count, text
 from shoal.transports.http import JSON
 from shoal.transports.http_routes import parse_json
+from shoal.transports.offload import HEAVY_BYTES
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import InvalidRequest
 from shoal_cluster.core.request import Request, Response
-from shoal_cluster.core.tensors import DTYPES, Buffer, Tensor, pack_strings, show_shape
+from shoal_cluster.core.tensors import DTYPES, Buffer, Tensor, element_count, pack_strings, show_shape
 
 _BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
 
@@ -51,10 +52,14 @@ _BODY = msgspec.json.Decoder(_Body)
 def decode(
     spec: ModelSpec, body: bytes, header_length: bytes | None, regions: Regions
 ) -> tuple[Request, OutputOptions]:
-    json_bytes = len(body) if header_length is None else _json_length(header_length, len(body))
+    json_bytes = json_length(header_length, len(body))
     if header_length is not None and not json_bytes:
         return Request(_only_input(spec, body)), OutputOptions(spec, all_binary=True)
     parsed = parse_json(body[:json_bytes], _BODY)
+    if json_bytes >= HEAVY_BYTES:  # A helper must not hand the router something that is slow even to take.
+        check_tensor_count(len(parsed.inputs) + len(parsed.outputs or ()))
+        for entry in parsed.inputs:
+            element_count(entry.name, entry.shape)
     request, options = Request(_inputs(parsed.inputs, memoryview(body)[json_bytes:], regions)), OutputOptions(spec)
     if parsed.id:
         request.id = options.id = text("id", parsed.id)
@@ -93,7 +98,9 @@ def encode(response: Response, options: OutputOptions) -> tuple[list[Buffer], by
     return [head, *raw], _BINARY % len(head) if raw else JSON
 
 
-def _json_length(header: bytes, body_bytes: int) -> int:
+def json_length(header: bytes | None, body_bytes: int) -> int:
+    if header is None:
+        return body_bytes
     if not header.strip().isdigit() or len(header) > 20 or int(header) > body_bytes:
         raise InvalidRequest(
             f"Inference-Header-Content-Length must be the length of the JSON part, at most {body_bytes} here"

@@ -38,6 +38,10 @@ class OutputOptions(msgspec.Struct, gc=False):
                 raise InvalidRequest(f"output {output!r} cannot be both classified and put in shared memory")
             self.shared_memory[output] = target
 
+    def needs_converting(self, output: str) -> bool:
+        """Says whether an HTTP reply has to go through the output's elements one by one."""
+        return output in self.classes or not (output in self.shared_memory or self.binary.get(output, self.all_binary))
+
     def prepare(self, output: str, tensor: Tensor) -> Tensor:
         """Returns the tensor to send. An output in shared memory is written there, and returned without its data."""
         if top := self.classes.get(output):

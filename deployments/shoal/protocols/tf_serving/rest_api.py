@@ -15,13 +15,16 @@ from shoal.protocols.parameters import text
 from shoal.protocols.tf_serving import rest_predict, rest_tensors
 from shoal.protocols.tf_serving.service import Service
 from shoal.transports.api import Api
-from shoal.transports.http import JSON, STATUSES, Exchange
-from shoal.transports.http_routes import Route, compress_if_asked, parse_json
+from shoal.transports.http import JSON, STATUSES, Encoded, Exchange
+from shoal.transports.http_routes import Route, accepted_encoding, compress, parse_json
+from shoal.transports.offload import HEAVY_BYTES, helpers
 from shoal_cluster.backends.tensorflow.prediction import Prediction
 from shoal_cluster.backends.tensorflow.tasks import model_spec_of
 from shoal_cluster.config import signatures
+from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import Code, InvalidRequest, ShoalError
 from shoal_cluster.core.request import Failure
+from shoal_cluster.core.tensors import Tensor, size_of
 from shoal_cluster.runtime.process import spawn
 from shoal_protos import serving_pb2 as pb
 
@@ -48,63 +51,52 @@ class TfServingRestApi(Api):
             *(Route(method, "/v1/.*", _malformed, fallback=True) for method in ("GET", "POST")),
         ]
 
-    async def _predict(self, exchange: Exchange, model_spec: pb.ModelSpec, body: dict[str, Any]) -> str:
+    async def _predict(self, exchange: Exchange, model_spec: pb.ModelSpec, body: bytes) -> Encoded:
         served = self._service.resolve(model_spec)
-        signature = signatures.find(served.spec, model_spec.signature_name)
-        prediction = Prediction(served.spec, signature, rest_predict.decode(body, signature), ())
-        response = await self._service.run(served, model_spec, prediction.request, exchange)
-        return rest_predict.encode(prediction.outputs(response), by_rows="instances" in body)
-
-    async def _task(self, method: str, exchange: Exchange, model_spec: pb.ModelSpec, body: dict[str, Any]) -> str:
-        if type(body.get("examples")) is not list:
-            raise InvalidRequest('the body needs a list of "examples"')
-        examples = pb.Input.WithContext(
-            examples=map(rest_tensors.example, body["examples"]), context=rest_tensors.example(body.get("context", {}))
+        prediction, by_rows = await helpers.decode(len(body), _decode_prediction, served.spec, body)
+        if len(body) >= HEAVY_BYTES:  # A helper may have taken long enough for the model to be replaced.
+            served = self._service.resolve(model_spec)
+        outputs = prediction.outputs(await self._service.run(served, model_spec, prediction.request, exchange))
+        return await exchange.encode(
+            size_of(outputs), _encode_prediction, outputs, by_rows, accepted_encoding(exchange)
         )
+
+    async def _task(self, method: str, exchange: Exchange, model_spec: pb.ModelSpec, body: bytes) -> Encoded:
+        model_spec.signature_name, examples = await helpers.decode(len(body), _decode_examples, body)
         task = pb.Task(model_spec=model_spec, method_name=method)
-        (done,) = await self._service.run_tasks([task], pb.Input(example_list_with_context=examples), exchange)
-        if method == signatures.REGRESS:
-            return _results(_floats([row.value for row in done.regression_result.regressions]))
-        rows = []
-        for row in done.classification_result.classifications:
-            scored = zip(row.classes, _floats([entry.score for entry in row.classes]), strict=True)
-            rows.append(f"[{','.join(f'[{json.dumps(entry.label)},{score}]' for entry, score in scored)}]")
-        return _results(rows)
+        (done,) = await self._service.run_tasks([task], examples, exchange)
+        return await exchange.encode(done.ByteSize(), _encode_results, method, done, accepted_encoding(exchange))
 
-    async def _status(self, exchange: Exchange, model_spec: pb.ModelSpec, body: object) -> str:
-        return json.dumps(_to_dict(await self._service.status(model_spec)))
+    async def _status(self, exchange: Exchange, model_spec: pb.ModelSpec, body: bytes) -> Encoded:
+        return _as_json(exchange, _to_dict(await self._service.status(model_spec)))
 
-    async def _metadata(self, exchange: Exchange, model_spec: pb.ModelSpec, body: object) -> str:
+    async def _metadata(self, exchange: Exchange, model_spec: pb.ModelSpec, body: bytes) -> Encoded:
         spec = self._service.resolve(model_spec).spec
         metadata = {"signature_def": _to_dict(signatures.signatures_of(spec))}
-        return json.dumps({"model_spec": _to_dict(model_spec_of(spec)), "metadata": metadata})
+        return _as_json(exchange, {"model_spec": _to_dict(model_spec_of(spec)), "metadata": metadata})
 
-    async def _list(self, exchange: Exchange, model_spec: pb.ModelSpec, body: object) -> str:
+    async def _list(self, exchange: Exchange, model_spec: pb.ModelSpec, body: bytes) -> Encoded:
         statuses = (await self._service.statuses()).items()
         models = [{"name": name, "model_version_status": list(map(_to_dict, own))} for name, own in statuses]
-        return json.dumps({"models": models})
+        return _as_json(exchange, {"models": models})
 
 
-def _handler(method: Callable[[Exchange, pb.ModelSpec, Any], Awaitable[str]]) -> Callable[..., None]:
-    async def answer(exchange: Exchange, model_spec: pb.ModelSpec, body: dict[str, Any]) -> None:
+def _handler(method: Callable[[Exchange, pb.ModelSpec, bytes], Awaitable[Encoded]]) -> Callable[..., None]:
+    async def answer(exchange: Exchange, model_spec: pb.ModelSpec, body: bytes) -> None:
         try:
-            reply = await method(exchange, model_spec, body)
-            exchange.respond(200, *compress_if_asked(exchange, [reply.encode()], JSON))
+            exchange.respond(200, *await method(exchange, model_spec, body))
         except ShoalError as error:
             exchange.refuse(_STATUSES.get(error.code, 400), Failure.of(error).message)
         except Exception as error:
             exchange.fail_with(error)
 
     def handle(exchange: Exchange, model: str = "", version: str = "", label: str = "") -> None:
-        body = parse_json(exchange.body, _BODY) if exchange.method == b"POST" else {}
-        if type(signature := body.get("signature_name", "")) is not str:
-            raise InvalidRequest("signature_name must be a string")
-        model_spec = pb.ModelSpec(name=model, signature_name=text("signature_name", signature))
+        model_spec = pb.ModelSpec(name=model)
         if version:
             model_spec.version.value = int(version)
         elif label:
             model_spec.version_label = label
-        exchange.on_hangup = spawn(answer(exchange, model_spec, body)).cancel
+        exchange.on_hangup = spawn(answer(exchange, model_spec, exchange.body)).cancel
 
     return handle
 
@@ -116,12 +108,49 @@ def _malformed(exchange: Exchange) -> None:
     )
 
 
-def _floats(values: list[float]) -> list[str]:
-    return rest_tensors.floats(np.array(values, np.float32))
+def _parse(data: bytes) -> tuple[dict[str, Any], str]:
+    """Returns a body and the name of its signature."""
+    body = parse_json(data, _BODY)
+    if type(signature := body.get("signature_name", "")) is not str:
+        raise InvalidRequest("signature_name must be a string")
+    return body, text("signature_name", signature)
 
 
-def _results(rows: list[str]) -> str:
-    return f'{{"results":[{",".join(rows)}]}}'
+def _decode_prediction(spec: ModelSpec, data: bytes) -> tuple[Prediction, bool]:
+    body, name = _parse(data)
+    signature = signatures.find(spec, name)
+    return Prediction(spec, signature, rest_predict.decode(body, signature), ()), "instances" in body
+
+
+def _encode_prediction(outputs: dict[str, Tensor], by_rows: bool, encoding: bytes) -> Encoded:
+    return compress(encoding, [rest_predict.encode(outputs, by_rows=by_rows)], JSON)
+
+
+def _decode_examples(data: bytes) -> tuple[str, pb.Input]:
+    body, signature = _parse(data)
+    if type(body.get("examples")) is not list:
+        raise InvalidRequest('the body needs a list of "examples"')
+    examples = pb.Input.WithContext(
+        examples=map(rest_tensors.example, body["examples"]), context=rest_tensors.example(body.get("context", {}))
+    )
+    return signature, pb.Input(example_list_with_context=examples)
+
+
+def _encode_results(method: str, done: pb.TaskResult, encoding: bytes) -> Encoded:
+    rows: list[Any] = _floats([row.value for row in done.regression_result.regressions])
+    for row in done.classification_result.classifications if method == signatures.CLASSIFY else ():
+        scores = _floats([entry.score for entry in row.classes])
+        rows.append([[entry.label, score] for entry, score in zip(row.classes, scores, strict=True)])
+    return compress(encoding, [rest_tensors.dump({"results": rows})], JSON)
+
+
+def _floats(values: list[float]) -> list[float]:
+    rounded: list[float] = rest_tensors.shortened(np.array(values, np.float32)).tolist()
+    return rounded
+
+
+def _as_json(exchange: Exchange, value: object) -> Encoded:
+    return compress(accepted_encoding(exchange), [json.dumps(value).encode()], JSON)
 
 
 def _to_dict(message: Message) -> dict[str, Any]:

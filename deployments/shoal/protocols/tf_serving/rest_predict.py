@@ -1,6 +1,5 @@
 """Decodes and encodes the bodies of a REST `:predict` call, in the row or the columnar format."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,15 +21,17 @@ def decode(body: Mapping[str, Any], signature: Signature) -> dict[str, Tensor]:
     return {a: rest_tensors.decode(a, tensor_proto.datatype_of(signature.inputs[a]), values[a]) for a in aliases}
 
 
-def encode(outputs: Mapping[str, Tensor], *, by_rows: bool) -> str:
-    if not by_rows:
-        return f'{{"outputs":{_join_outputs({alias: rest_tensors.encode(alias, t) for alias, t in outputs.items()})}}}'
-    if len(sizes := {tensor.shape[:1] for tensor in outputs.values()}) != 1 or sizes == {()}:
+def encode(outputs: Mapping[str, Tensor], *, by_rows: bool) -> bytes:
+    """A single output is written without its name."""
+    if by_rows and (len(sizes := {tensor.shape[:1] for tensor in outputs.values()}) != 1 or sizes == {()}):
         raise InvalidRequest(
             'the outputs do not all have the same number of rows; send "inputs" instead of "instances"'
         )
-    rows = zip(*(rest_tensors.encode_rows(alias, tensor) for alias, tensor in outputs.items()), strict=True)
-    return f'{{"predictions":[{",".join(_join_outputs(dict(zip(outputs, row, strict=True))) for row in rows)}]}}'
+    named = {alias: rest_tensors.encode(alias, tensor) for alias, tensor in outputs.items()}
+    values = next(iter(named.values())) if len(named) == 1 else named
+    if by_rows and len(named) > 1:
+        values = [dict(zip(named, row, strict=True)) for row in zip(*named.values(), strict=True)]
+    return rest_tensors.dump({"predictions" if by_rows else "outputs": values})
 
 
 def _by_alias(value: Any, aliases: list[str]) -> Mapping[str, Any]:
@@ -44,14 +45,9 @@ def _by_alias(value: Any, aliases: list[str]) -> Mapping[str, Any]:
 def _from_rows(instances: Any, aliases: list[str]) -> dict[str, list[Any]]:
     if type(instances) is not list or not instances:
         raise InvalidRequest('"instances" must be a list with at least one item')
+    if len(aliases) == 1 and dict not in set(map(type, instances)):
+        return {aliases[0]: instances}
     rows, wanted = [_by_alias(instance, aliases) for instance in instances], set(aliases)
     if any(row.keys() != wanted for row in rows):
         raise InvalidRequest(f"every instance must have exactly the keys {aliases}")
     return {alias: [row[alias] for row in rows] for alias in aliases}
-
-
-def _join_outputs(encoded: Mapping[str, str]) -> str:
-    """Joins encoded outputs into a JSON object. A single output is returned without its name."""
-    if len(encoded) == 1:
-        return next(iter(encoded.values()))
-    return f"{{{','.join(f'{json.dumps(alias)}:{value}' for alias, value in encoded.items())}}}"

@@ -6,6 +6,7 @@ import json
 import math
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from shoal_cluster.core.errors import InvalidRequest, Unsupported
@@ -13,7 +14,15 @@ from shoal_cluster.core.tensors import DTYPES, MAX_RANK, Array, Tensor, check_st
 from shoal_protos.tensorflow_pb2 import Example
 
 _FLOATS = ("FP16", "BF16", "FP32", "FP64")
-_SPECIAL = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
+_CACHED_ELEMENTS = 8192
+_MAX_EXACT_EXPONENT = 14  # Beyond it, nine digits need a power of ten that a double cannot hold exactly.
+_POWERS = np.array(
+    [
+        [float(10 ** max(sign * (digits - 1 - exponent), 0)) for digits in (6, 9) for sign in (1, -1)]
+        for exponent in (*range(_MAX_EXACT_EXPONENT + 1), *range(-_MAX_EXACT_EXPONENT, 0))
+    ]
+)
+"""For each decimal exponent, what to multiply and divide by so that six digits, or nine, are before the point."""
 _MAX_EMPTY_LISTS = 2**20
 
 
@@ -33,7 +42,7 @@ def decode(name: str, datatype: str, value: Any) -> Tensor:
         if len(shape) == MAX_RANK:
             raise InvalidRequest(f"input {name!r} is nested more than {MAX_RANK} deep")
         shape.append(len(values[0]))
-        values = list(itertools.chain.from_iterable(values))
+        values = values[0] if len(values) == 1 else list(itertools.chain.from_iterable(values))
     if datatype == "BYTES":
         check_string_count(name, len(values))
         return Tensor(datatype, tuple(shape), pack_strings(_string(name, item) for item in values))
@@ -43,37 +52,53 @@ def decode(name: str, datatype: str, value: Any) -> Tensor:
         raise InvalidRequest(f"input {name!r} is {datatype} but holds {wrong}; send {datatype} values")
     try:
         with np.errstate(over="ignore"):
-            array = np.array(values, np.float64 if datatype in _FLOATS else DTYPES[datatype]).astype(DTYPES[datatype])
+            wide = np.fromiter(values, np.float64 if datatype in _FLOATS else DTYPES[datatype], len(values))
+            array = wide.astype(DTYPES[datatype], copy=False)
     except OverflowError:
         raise InvalidRequest(f"input {name!r} holds a value outside the range of {datatype}") from None
     return Tensor(datatype, tuple(shape), array.tobytes())
 
 
-def encode_rows(name: str, tensor: Tensor) -> list[str]:
-    """Returns the JSON of each row, or of the one element of a scalar."""
-    items = _elements(name, tensor)
-    if not items and math.prod(filter(None, tensor.shape)) > _MAX_EMPTY_LISTS:
+def encode(name: str, tensor: Tensor) -> Any:
+    """Returns a tensor as nested lists for `dump`."""
+    if tensor.datatype not in DTYPES:
+        raise InvalidRequest(f"output {name!r} is {tensor.datatype}, which JSON cannot carry; use gRPC")
+    if not tensor.data and math.prod(filter(None, tensor.shape)) > _MAX_EMPTY_LISTS:
         raise InvalidRequest(f"output {name!r} is empty but has too many rows for JSON; use gRPC")
-    for axis in range(len(tensor.shape) - 1, 0, -1):
-        size = tensor.shape[axis]
-        items = [f"[{','.join(items[n * size : (n + 1) * size])}]" for n in range(math.prod(tensor.shape[:axis]))]
-    return items
+    if tensor.datatype == "BYTES":
+        as_base64 = name.endswith("_bytes")
+        values = np.fromiter((_text(item, as_base64) for item in unpack_strings(tensor.data)), np.object_)
+    else:
+        values = np.frombuffer(tensor.data, DTYPES[tensor.datatype])
+    return (shortened(values) if tensor.datatype in _FLOATS else values).reshape(tensor.shape).tolist()
 
 
-def encode(name: str, tensor: Tensor) -> str:
-    rows = encode_rows(name, tensor)
-    return f"[{','.join(rows)}]" if tensor.shape else rows[0]
+def dump(value: object) -> bytes:
+    encoded = msgspec.json.encode(value)
+    # The fast encoder writes null where TensorFlow Serving writes NaN or Infinity.
+    return json.dumps(value, separators=(",", ":")).encode() if b"null" in encoded else encoded
 
 
-def floats(values: Array) -> list[str]:
-    """Formats floats with six digits where that is exact, and otherwise with the full precision of their type."""
-    numbers, most = values.astype(np.float64).tolist(), 17 if values.dtype == np.float64 else 9
-    texts = [f"{number:.6g}" for number in numbers]
-    with np.errstate(over="ignore", invalid="ignore"):
-        changed = np.flatnonzero(np.array(texts, np.float64).astype(values.dtype) != values)
-    for index in changed.tolist():
-        texts[index] = f"{numbers[index]:.{most}g}"
-    return [text if "." in text or "e" in text else _SPECIAL.get(text) or f"{text}.0" for text in texts]
+def shortened(values: Array) -> Array:
+    """Rounds narrow floats to six digits where that loses nothing, and otherwise to nine, as TF Serving prints them."""
+    if values.dtype == np.float64:
+        return values
+    result = np.empty(len(values))
+    with np.errstate(all="ignore"):
+        for start in range(0, len(values), _CACHED_ELEMENTS):
+            narrow = values[start : start + _CACHED_ELEMENTS]
+            wide = narrow.astype(np.float64)
+            exponents = np.floor(np.log10(np.abs(wide)))
+            usual = np.abs(exponents) <= _MAX_EXACT_EXPONENT
+            scale = _POWERS[np.where(usual, exponents, 0).astype(np.intp)]
+            six = np.rint(wide * scale[:, 0] / scale[:, 1]) * scale[:, 1] / scale[:, 0]
+            nine = np.rint(wide * scale[:, 2] / scale[:, 3]) * scale[:, 3] / scale[:, 2]
+            rounded = np.where(six.astype(narrow.dtype) == narrow, six, nine)
+            for index in np.flatnonzero(~usual & np.isfinite(exponents)):
+                short = float(f"{wide[index]:.6g}")
+                rounded[index] = short if narrow.dtype.type(short) == narrow[index] else float(f"{wide[index]:.9g}")
+            result[start : start + _CACHED_ELEMENTS] = rounded
+    return result
 
 
 def example(features: object) -> bytes:
@@ -110,20 +135,11 @@ def _string(name: str, item: Any) -> bytes:
     raise InvalidRequest(f'input {name!r} takes strings, or objects such as {{"b64": "AAE="}}')
 
 
-def _elements(name: str, tensor: Tensor) -> list[str]:
-    if tensor.datatype not in DTYPES:
-        raise InvalidRequest(f"output {name!r} is {tensor.datatype}, which JSON cannot carry; use gRPC")
-    if tensor.datatype == "BYTES":
-        return [_quoted(item, as_base64=name.endswith("_bytes")) for item in unpack_strings(tensor.data)]
-    values = np.frombuffer(tensor.data, DTYPES[tensor.datatype])
-    return floats(values) if tensor.datatype in _FLOATS else [str(value).lower() for value in values.tolist()]
-
-
-def _quoted(item: bytes, *, as_base64: bool) -> str:
-    """Encodes a string for JSON. Bytes that are not UTF-8 become base64, where TF Serving writes invalid JSON."""
+def _text(item: bytes, as_base64: bool) -> object:
+    """Bytes that are not UTF-8 become base64, where TF Serving writes invalid JSON."""
     try:
         if not as_base64:
-            return json.dumps(item.decode())
+            return item.decode()
     except UnicodeDecodeError:
         pass
-    return json.dumps({"b64": base64.b64encode(item).decode()})
+    return {"b64": base64.b64encode(item).decode()}

@@ -1,12 +1,14 @@
 """Carries out TensorFlow Serving's calls, whether they come by gRPC or by REST."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from shoal.protocols.metadata import Origin, apply_metadata
+from shoal.transports.offload import helpers
 from shoal_cluster.backends.tensorflow.tasks import Tasks
 from shoal_cluster.controller.client import ControllerClient
 from shoal_cluster.core.errors import InvalidRequest, NotFound, Unavailable
 from shoal_cluster.core.request import Request, Response
+from shoal_cluster.core.tensors import size_of
 from shoal_cluster.routing.gateway import Gateway
 from shoal_cluster.routing.scope import Scope
 from shoal_cluster.routing.served_model import ServedModel
@@ -36,7 +38,7 @@ class Service:
 
     async def run(self, served: ServedModel, model_spec: pb.ModelSpec, request: Request, origin: Origin) -> Response:
         apply_metadata(request, origin)
-        return await self.gateway.infer(served, request, origin.deadline, scope_of(model_spec))
+        return await self.gateway.infer(served, request, origin.deadline, scope_of(model_spec, origin.sender))
 
     async def run_tasks(self, tasks: Sequence[pb.Task], examples: pb.Input, origin: Origin) -> list[pb.TaskResult]:
         if not tasks:
@@ -49,8 +51,10 @@ class Service:
                 and not self._refers_to(model_spec, served)
             ):
                 raise InvalidRequest(f"the first task runs on version {served.spec.version}; name that in all, or none")
-        planned = Tasks(served.spec, tasks, examples, self.gateway.settings.grpc_max_input_size)
-        return planned.results(await self.run(served, first, planned.request, origin))
+        size_bytes, limit = examples.ByteSize(), self.gateway.settings.grpc_max_input_size
+        planned = await helpers.decode(size_bytes, Tasks, served.spec, list(tasks), examples, limit)
+        response = await self.run(served, first, planned.request, origin)
+        return await helpers.run(size_of(response.outputs), planned.results, response)
 
     async def status(self, model_spec: pb.ModelSpec) -> pb.StatusResponse:
         _require_name(model_spec)
@@ -77,8 +81,8 @@ class Service:
         )
 
 
-def scope_of(model_spec: pb.ModelSpec) -> Scope:
-    return Scope(pinned=model_spec.HasField("version") or bool(model_spec.version_label))
+def scope_of(model_spec: pb.ModelSpec, sender: Hashable = None) -> Scope:
+    return Scope(pinned=model_spec.HasField("version") or bool(model_spec.version_label), sender=sender)
 
 
 def _require_name(model_spec: pb.ModelSpec) -> None:

@@ -4,11 +4,13 @@ from functools import partial
 
 from shoal.protocols import large_fields
 from shoal.protocols.context import ApiContext
+from shoal.protocols.parameters import check_tensor_count
 from shoal.protocols.tf_serving.predict_stream import PredictStream, StreamMemory
 from shoal.protocols.tf_serving.service import Service
 from shoal.transports.access import Permission
 from shoal.transports.api import Api
 from shoal.transports.grpc_methods import Call, Methods, bytes_handler, unary_handler
+from shoal.transports.offload import helpers
 from shoal_cluster.backends.tensorflow.prediction import Prediction
 from shoal_cluster.backends.tensorflow.tasks import model_spec_of
 from shoal_cluster.config import signatures
@@ -51,17 +53,19 @@ class TfServingGrpcApi(Api):
         )
 
     async def _predict(self, call: Call, payload: bytes) -> bytes:
-        request, views = large_fields.parse(pb.PredictRequest, payload, LARGE_INPUTS)
-        served = self._service.resolve(request.model_spec)
-        name = request.model_spec.signature_name or signatures.DEFAULT
-        signature = signatures.find(served.spec, name, FailedPrecondition)
-        named = list(request.inputs.items())
-        tensors = tensor_proto.decode_all(named, self._settings.grpc_max_input_size, views)
-        inputs = {alias: tensor for (alias, _), tensor in zip(named, tensors, strict=True)}
-        prediction = Prediction(served.spec, signature, inputs, request.output_filter)
-        outputs = prediction.outputs(await self._service.run(served, request.model_spec, prediction.request, call))
+        work_bytes = len(large_fields.cut(payload, LARGE_INPUTS)[0])
+        limit = self._settings.grpc_max_input_size
+        model_spec, inputs, output_filter = await helpers.decode(work_bytes, _decode_prediction, payload, limit)
+        served = self._service.resolve(model_spec)
+        name = model_spec.signature_name or signatures.DEFAULT
+        prediction = Prediction(
+            served.spec, signatures.find(served.spec, name, FailedPrecondition), inputs, output_filter
+        )
+        outputs = prediction.outputs(await self._service.run(served, model_spec, prediction.request, call))
         typed = not self._settings.enable_serialization_as_tensor_content
-        return encode_prediction(outputs, model_spec_of(served.spec, name), typed=typed)
+        work_bytes = sum(len(tensor.data) for tensor in outputs.values() if not _is_sent_raw(tensor, typed))
+        encode = partial(encode_prediction, typed=typed)
+        return await helpers.run(work_bytes, encode, outputs, model_spec_of(served.spec, name))
 
     async def _classify(self, call: Call, payload: bytes) -> bytes:
         done = await self._one_task(signatures.CLASSIFY, call, payload)
@@ -95,11 +99,24 @@ class TfServingGrpcApi(Api):
         return pb.ReloadResponse(status=pb.Status())
 
 
+def _decode_prediction(payload: bytes, limit_bytes: int) -> tuple[pb.ModelSpec, dict[str, Tensor], list[str]]:
+    request, views = large_fields.parse(pb.PredictRequest, payload, LARGE_INPUTS)
+    check_tensor_count(len(request.inputs) + len(request.output_filter))
+    named = list(request.inputs.items())
+    tensors = tensor_proto.decode_all(named, limit_bytes, views)
+    inputs = {alias: tensor for (alias, _), tensor in zip(named, tensors, strict=True)}
+    return request.model_spec, inputs, list(request.output_filter)
+
+
+def _is_sent_raw(tensor: Tensor, typed: bool) -> bool:
+    return tensor.datatype in ("FP32", "FP64") or (not typed and tensor.datatype != "BYTES")
+
+
 def encode_prediction(outputs: dict[str, Tensor], named: pb.ModelSpec, *, typed: bool) -> bytes:
     """Serializes a PredictResponse. A tensor that is sent as its own bytes is copied only once."""
     response, views = pb.PredictResponse(model_spec=named), large_fields.Views()
     for alias, tensor in outputs.items():
-        if tensor.datatype in ("FP32", "FP64") or (not typed and tensor.datatype != "BYTES"):
+        if _is_sent_raw(tensor, typed):
             tensor = Tensor(tensor.datatype, tensor.shape, large_fields.placeholder(tensor.data, views))
         response.outputs[alias].CopyFrom(tensor_proto.encode(tensor, typed=typed))
     return large_fields.serialize(response, views, _LARGE_OUTPUTS)

@@ -43,7 +43,7 @@ def test_the_best_known_example_ignores_the_declared_shape(server):
 @pytest.mark.parametrize(
     ("dtype", "values"),
     [
-        ("float32", "[NaN,Infinity,-Infinity,555557.5,0.1,1e+10,-0.0,1.00000012]"),
+        ("float32", "[NaN,Infinity,-Infinity,555557.5,0.1,10000000000.0,-0.0,1.00000012]"),
         ("float64", "[0.1,0.30000000000000004,1e-300]"),
         ("float16", "[[0.5,65504.0]]"),
         ("bfloat16", "[1.5,-3.0]"),
@@ -51,7 +51,7 @@ def test_the_best_known_example_ignores_the_declared_shape(server):
         ("uint64", "18446744073709551615"),
         ("bool", "[true,false]"),
         ("int8", "[[],[]]"),
-        ("string", '["a\\"\\n",{"b64": "/wA="}]'),
+        ("string", '["a\\"\\n",{"b64":"/wA="}]'),
     ],
 )
 def test_values_come_back_as_they_were_written(server, dtype, values):
@@ -63,7 +63,17 @@ def test_values_come_back_as_they_were_written(server, dtype, values):
 def test_any_float_makes_the_round_trip(dtype):
     values = np.frombuffer(np.random.default_rng(0).bytes(80_000), dtype)
     with np.errstate(invalid="ignore"):
-        np.testing.assert_array_equal(np.array(json.loads(f"[{','.join(rest_tensors.floats(values))}]"), dtype), values)
+        np.testing.assert_array_equal(
+            np.array(json.loads(rest_tensors.dump(rest_tensors.shortened(values).tolist())), dtype), values
+        )
+
+
+def test_floats_get_six_digits_where_that_is_exact_and_otherwise_nine():
+    chance = np.random.default_rng(0)
+    values = (chance.normal(size=20_000).round(3) * 10.0 ** chance.integers(-20, 20, 20_000)).astype(np.float32)
+    values[::2] *= np.float32(1.2345678)
+    six, nine = ([float(f"{value:.{digits}g}") for value in values.tolist()] for digits in (6, 9))
+    assert rest_tensors.shortened(values).tolist() == np.where(np.float32(six) == values, six, nine).tolist()
 
 
 def test_only_outputs_named_bytes_are_base64(server):
