@@ -16,10 +16,11 @@ import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
 from benchmarks import servers
-from tests.support.clients import ONE, Router, infer, inputs_for
+from tests.support.clients import ONE, Router, error_of, infer, inputs_for
 from tests.support.models import ROOT, XY, write_model
 from tests.support.pipelines import CALLER, DECOUPLED, REPEAT, ensemble
 from tests.support.stateful import CONTROLS, sequences
+from tests.support.triton_models import CORNERS, TOLD, tell
 
 ECHO = """
     import json
@@ -44,6 +45,8 @@ ECHO = """
 FACTS = 'output { name: "facts" data_type: TYPE_STRING dims: 1 }\n'
 CPU = "instance_group { kind: KIND_CPU }\n"
 TYPES = {"BOOL": [True], "UINT64": [2**64 - 1], "INT8": [-128], "FP64": [0.1], "BYTES": ["é"]}
+FLAGS = ("--cache-config=local,size=1048576", "--rate-limit=execution_count", "--http-header-forward-pattern=^x-")
+MODULE_NAMES = ["MetricFamily", "load_model", "unload_model", "PreferredMemory"]
 Case = Callable[[Router], object]
 
 
@@ -59,7 +62,12 @@ def write_repository(folder: Path) -> Path:
     write_model(folder, "steps", python + XY + FACTS + sequences(CONTROLS, "direct {}"), ECHO)
     write_model(folder, "repeat", python + XY + DECOUPLED, REPEAT)
     write_model(folder, "caller", python + XY, CALLER)
-    for name, steps in {"chain": ["echo x>a", "echo a>y"], "streamed": ["repeat x>a", "echo a>y"]}.items():
+    write_model(folder, "corners", 'backend: "python" instance_group { kind: KIND_CPU count: 4 }' + XY + TOLD, CORNERS)
+    write_model(folder, "cached", python + XY + "response_cache { enable: true }", CORNERS)
+    limited = 'backend: "python" instance_group { kind: KIND_CPU rate_limiter { resources { name: "r" count: 2 } } }'
+    write_model(folder, "limited", limited + XY, CORNERS)
+    chains = {"chain": ["echo x>a", "echo a>y"], "streamed": ["repeat x>a", "echo a>y"], "around": ["limited x>y"]}
+    for name, steps in chains.items():
         (write_model(folder, name, ensemble(*steps)) / "1/model.py").unlink()
     return folder
 
@@ -115,6 +123,30 @@ def stream(model: str, count: int, **options: object) -> Case:
 
 def config(model: str, *keys: str) -> Case:
     return lambda server: {key: server.get(f"/v2/models/{model}/config").json().get(key) for key in keys}
+
+
+def told(what: str, **headers: str) -> Case:
+    return lambda server: tell(server, "corners", what, **headers)
+
+
+def cache_counts(server: Router) -> object:
+    answers = [server.y("cached", x) for x in (1, 1, 2)]
+    counted = server.statistics("cached")
+    return (
+        answers,
+        counted["execution_count"],
+        [counted["inference_stats"][k]["count"] for k in ("cache_hit", "cache_miss")],
+    )
+
+
+def message(model: str, words: int, x: np.ndarray = ONE, name: str = "x", **options: object) -> Case:
+    """Returns a case that compares the first words of an error, on which clients match."""
+
+    def run(server: Router) -> object:
+        text = error_of(infer, server.grpc_client(), model, {name: x}, **options)[1]
+        return text.removeprefix("[request id: <id_unknown>] ").split()[:words]
+
+    return run
 
 
 def asking(**parameters: object) -> dict[str, object]:
@@ -188,6 +220,31 @@ CASES: dict[str, Case] = {
     "generate-several": http("/v2/models/repeat/generate", {"x": 2}),
     "generate-stream": http("/v2/models/repeat/generate_stream", {"x": 3}),
     "generate-stream-error": http("/v2/models/repeat/generate_stream", {"x": 3, "fail_at": 1}),
+    "generate-stream-first-error": lambda server: (
+        server.post("/v2/models/repeat/generate_stream", {"x": 3, "fail_at": 0}).headers["Content-Type"].split(";")[0]
+    ),
+    "main-thread": told("[threading.current_thread() is threading.main_thread(), self.has_loop, sys.argv[1:]]"),
+    "model-config": told("self.config"),
+    "module-names": told(f"[name for name in {MODULE_NAMES} if hasattr(pb, name)]"),
+    "is-model-ready": told("[pb.is_model_ready('echo'), pb.is_model_ready('echo', '1')]"),
+    "custom-metric": told("self.calls.value() > 0"),
+    "forwarded-header": told("asked.get('x-tenant')", **{"x-tenant": "a"}),
+    "late-sender": post("corners", **asking(do="late")),
+    "call-self": post("corners", [3], **asking(do="recurse")),
+    "loose-output": post("corners", outputs=[{"name": "y"}], **asking(do="loose", size=3)),
+    "loose-empty-output": post("corners", outputs=[{"name": "y"}], **asking(do="loose", size=0)),
+    "loose-output-in-ensemble": post("around", **asking(do="loose", size=3)),
+    "response-cache": cache_counts,
+    "rate-limiter": post("limited"),
+    "words-unknown-model": message("nope", 5),
+    "words-unknown-version": message("echo", 5, model_version="2"),
+    "words-unknown-input": message("echo", 5, name="nope"),
+    "words-wrong-shape": message("reshaped", 8),
+    "words-wrong-type": message("echo", 6, ONE.astype(np.int32)),
+    "words-batch-too-large": message("echo", 7, ONE.repeat(9, 0)),
+    "words-no-correlation-id": message("steps", 12),
+    "words-no-start": message("steps", 12, sequence_id=77),
+    "words-decoupled": message("repeat", 8),
     "shared-memory-status": http("/v2/systemsharedmemory/status"),
     "shared-memory-off": http(
         "/v2/systemsharedmemory/region/r/register", {"key": "/none", "offset": 0, "byte_size": 1}
@@ -199,8 +256,8 @@ def main() -> None:
     listed = set(re.findall(r"`([\w-]+)`", (ROOT / "docs/triton.md").read_text().partition("## Differential")[2]))
     with (
         tempfile.TemporaryDirectory() as folder,
-        servers.shoal(write_repository(Path(folder))) as ours,
-        servers.triton(Path(folder)) as theirs,
+        servers.shoal(write_repository(Path(folder)), *FLAGS) as ours,
+        servers.triton(Path(folder), *FLAGS) as theirs,
     ):
         answers = {name: [case(Router(s.http, s.grpc)) for s in (ours, theirs)] for name, case in CASES.items()}
     different = {name for name, (shoal, triton) in answers.items() if shoal != triton}

@@ -27,6 +27,7 @@ def triton() -> tuple[list[str], dict[str, str]]:
     # The stub finds its packages through PATH.
     environment = {"PATH": f"{venv}/bin:{os.environ['PATH']}", "LD_LIBRARY_PATH": f"{sys.base_prefix}/lib"}
     command = [f"{home}/bin/tritonserver", f"--backend-directory={home}/backends", "--allow-metrics=false"]
+    command.append(f"--cache-directory={home}/caches")
     return command, os.environ | environment
 
 

@@ -92,7 +92,9 @@ settings: {name: shoal, model_repository: [], model_control_mode: none, load_mod
   tls_client_ca: '', token_file: '', admin_token_file: '', allow_file_upload: false, max_connections: 10000,
   max_streams: 10000, receive_timeout_secs: 60, allow_client_shm: false, max_queue_bytes: 536870912,
   max_stream_bytes: 1073741824, stream_idle_secs: 60, drain_delay_secs: 0, exit_timeout_secs: 30,
-  load_timeout_secs: 3600, max_reply_bytes: 536870912}
+  load_timeout_secs: 3600, max_reply_bytes: 536870912, id: shoal, response_cache_byte_size: 0, rate_limit: 'off',
+  rate_limit_resource: [], http_header_forward_pattern: '', grpc_header_forward_pattern: '', log_info: true,
+  log_warning: true, log_error: true}
 
 choices:
   model_control_mode: [none, poll, explicit]
@@ -106,7 +108,7 @@ choices:
 commands:
   serve: [--address, --model-store, --port, --rest_api_port, --host-policy, --host-policy-file, --model_name,
     --model_base_path, --model_config_file, --model_config_file_poll_wait_seconds, --file_system_poll_wait_seconds,
-    --enable_batching, --batching_parameters_file, --enable_serialization_as_tensor_content]
+    --enable_batching, --batching_parameters_file, --enable_serialization_as_tensor_content, --log-file]
   check: []
   status: [--url, --token-file, --tls-ca, --tls-cert, --tls-key, --json]
   load: [--url, --token-file, --tls-ca, --tls-cert, --tls-key, --config]

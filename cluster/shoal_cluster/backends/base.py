@@ -72,6 +72,8 @@ class Backend(abc.ABC):
     def close(self) -> None:  # noqa: B027
         """Releases the model's resources."""
 
+    answers_late = False
+    """Whether a model that is not decoupled may emit a result instead of returning it."""
     keeps_state = False
     """Whether the model may remember things about a sequence that the server cannot see."""
     can_snapshot = False

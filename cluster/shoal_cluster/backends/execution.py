@@ -10,6 +10,8 @@ from shoal_cluster.core.tensors import Tensor
 class Execution:
     """A running batch's channel for cancellations and for a decoupled model's responses. Any thread may call it."""
 
+    takes_late_results = False
+    """Whether a model that is not decoupled may `emit` a result after its batch has returned."""
     calls_sequences = False
     """Whether the model has tried to call a sequence from this batch."""
 

@@ -43,6 +43,7 @@ class Runner:
         self.spec = spec
         self._node = node
         self._fetch = fetch
+        self._warned: set[str] = set()
         self._reshaped = {name: t for name, t in spec.inputs.items() if t.shape != t.model_shape}
         self._outputs = spec.state_outputs | spec.outputs
         self.prefetcher: Prefetcher | None = None
@@ -55,7 +56,7 @@ class Runner:
             for name, tensor in request.inputs.items():
                 if tensor.reference and self._fetch:
                     request.inputs[name] = self._fetch(name, tensor)
-                elif is_checked_late(tensor) and not request.addressing:
+                elif tensor.datatype == "BYTES" and is_checked_late(tensor) and not request.addressing:
                     check_strings(self.spec, name, tensor)
         except InvalidRequest as error:
             return Failure.of(error)
@@ -70,7 +71,7 @@ class Runner:
             for trace in traces:
                 trace.node, trace.instance = self._node, self.backend.context.instance
                 trace.batch_size, trace.compute_started = rows, now
-        if self.spec.decoupled:
+        if self.spec.decoupled or self.backend.answers_late:
             execution = _CheckedExecution(self, requests, execution)
         started = perf_counter_ns()
         try:
@@ -111,8 +112,12 @@ class Runner:
             if tensor.datatype == wanted.datatype and fits(tensor.shape, wanted.model_shape):
                 if wanted.shape != wanted.model_shape:
                     tensor = tensor.with_shape(carry_over(tensor.shape, wanted.model_shape, wanted.shape))
-            elif self.spec.options.check_outputs or name in self.spec.state_outputs:
-                return self._wrong_output(name, tensor, wanted)
+            elif self.spec.checks_outputs or name in self.spec.state_outputs:
+                remedy = "correct one of them, or set the parameter shoal.check_outputs to false"
+                return Failure(Code.INTERNAL, f"{self._mismatch(name, tensor, wanted)}; {remedy}")
+            elif name not in self._warned and "shoal.check_outputs" not in self.spec.config.parameters:
+                self._warned.add(name)
+                _log.warning("%s; such outputs are passed on as they are", self._mismatch(name, tensor, wanted))
             outputs[name] = tensor
         response = Response(outputs, result.parameters, self.spec.version, None, result.final)
         if self.spec.options.trim_outputs and not request.addressing:
@@ -135,12 +140,10 @@ class Runner:
                 inputs[name] = tensor.with_shape(carry_over(tensor.shape, wanted.shape, wanted.model_shape))
         return msgspec.structs.replace(request, inputs=inputs)
 
-    def _wrong_output(self, name: str, tensor: Tensor, wanted: TensorSpec) -> Failure:
-        return Failure(
-            Code.INTERNAL,
+    def _mismatch(self, name: str, tensor: Tensor, wanted: TensorSpec) -> str:
+        return (
             f"model {self.spec.name!r} returned output {name!r} as {tensor.datatype}{show_shape(tensor.shape)}, "
-            f"but its config says {wanted.datatype}{show_shape(wanted.model_shape)}; correct one of them, "
-            "or set the parameter shoal.check_outputs to false",
+            f"but its config says {wanted.datatype}{show_shape(wanted.model_shape)}"
         )
 
 
@@ -152,6 +155,7 @@ class _CheckedExecution(Execution):
         self._requests = requests
         self._execution = execution
         self._ended: set[int] = set()
+        self.takes_late_results = execution.takes_late_results
 
     def is_cancelled(self, index: int) -> bool:
         return index in self._ended or self._execution.is_cancelled(index)

@@ -35,7 +35,6 @@ _TRITON_ORDER = ("tensorflow", "tensorrt", "onnxruntime", "openvino", "pytorch",
 _OTHER_TRITON_FORMATS = (
     ModelFormat("tensorflow", "tensorflow_graphdef", "model.graphdef"),
     ModelFormat("tensorrt", "tensorrt_plan", "model.plan"),
-    ModelFormat("openvino", "", "model.xml"),
 )
 
 
@@ -64,8 +63,9 @@ def entry_point_problems() -> list[str]:
 
 
 def known_formats(backend: str = "") -> list[ModelFormat]:
-    """Returns the built-in formats in search order, after those of `backend` if that is a third party's."""
-    registration = find_backend(backend) if backend and backend not in _built_ins() else None
+    """Returns the built-in formats in search order, after those of `backend` if it is not searched by default."""
+    is_listed = any(model_format.backend == backend for model_format in _built_in_formats())
+    registration = find_backend(backend) if backend and not (is_listed and backend in _built_ins()) else None
     return [*_formats_of([registration] if registration else []), *_built_in_formats()]
 
 
@@ -89,7 +89,7 @@ def _built_ins() -> dict[str, BuiltInRegistration]:
 @functools.cache
 def _built_in_formats() -> list[ModelFormat]:
     rank = {backend: position for position, backend in enumerate(_TRITON_ORDER)}
-    formats = [*_formats_of(_built_ins().values()), *_OTHER_TRITON_FORMATS]
+    formats = [*_formats_of(r for r in _built_ins().values() if not r.needs_naming), *_OTHER_TRITON_FORMATS]
     return sorted(formats, key=lambda model_format: rank.get(model_format.backend, len(rank)))
 
 

@@ -104,6 +104,16 @@ def _field_lines(text: str) -> dict[FieldPath, int]:
     return lines
 
 
+def config_to_json(config: ModelConfig) -> dict[str, Any]:
+    """Returns a config with the defaults that Triton adds. They are not stored, as they would change its digest."""
+    filled = ModelConfig.FromString(config.SerializeToString())
+    if not config.HasField("ensemble_scheduling"):
+        for pinning in ("input_pinned_memory", "output_pinned_memory"):
+            if not filled.optimization.HasField(pinning):
+                getattr(filled.optimization, pinning).enable = True
+    return to_json(filled)
+
+
 def to_json(message: Message) -> dict[str, Any]:
     """Returns a message as Triton writes it. Protobuf's own JSON would turn 64-bit integers into strings."""
     result: dict[str, Any] = {}

@@ -59,6 +59,8 @@ class BuiltInRegistration(BackendRegistration):
     """The extra of Shoal that installs `package`."""
     optimizations: Collection[str] = ()
     """The fields under a config's `optimization` that only some backends honour, and that this one does."""
+    needs_naming: bool = False
+    """Whether it runs only the models whose config names it, because its files have names that others use too."""
     check: str = ""
     """The function, as "module:function", that `shoal check` calls with each revision to get a list of warnings."""
 

@@ -81,6 +81,8 @@ class ModelSpec:
         declared = [control.data_type for control in controls if control.kind == Control.CONTROL_SEQUENCE_CORRID]
         self.sequence_id_type = None if not declared else str if declared == [TYPE_STRING] else int
         self.options = ModelOptions.of(config)
+        self.checks_outputs = self.options.check_outputs
+        self.is_cached = config.response_cache.enable and not (self.stateful or self.decoupled)
 
     def rows_in(self, request: Request) -> int:
         first = next(iter(request.inputs.values()), None)

@@ -35,8 +35,6 @@ _IGNORED = (
     "cc_model_filenames",
     "metric_tags",
     "model_metrics",
-    "response_cache.enable",
-    "instance_group.rate_limiter",
     "instance_group.profile",
     "instance_group.secondary_devices",
     "optimization.priority",
@@ -62,10 +60,10 @@ def refusals(config: ModelConfig) -> Iterator[Problem]:
         yield Problem(("backend",), entry_point_problem(config.backend) or _unsupported_backend(config))
     if config.platform == "tensorflow_graphdef":
         yield Problem(("platform",), "platform 'tensorflow_graphdef' is not supported; export a SavedModel")
-    if "EXECUTION_ENV_PATH" in config.parameters:
+    if "EXECUTION_ENV_PATH" in config.parameters and config.backend != "python":
         yield Problem(
             ("parameters", "EXECUTION_ENV_PATH"),
-            "EXECUTION_ENV_PATH is not supported; list the model's packages in shoal.runtime_env",
+            "EXECUTION_ENV_PATH is only for Python models; list the model's packages in shoal.runtime_env",
         )
     for name, path in _set_fields(config).items():
         if name in _REFUSED:
@@ -78,6 +76,10 @@ def warnings(config: ModelConfig) -> Iterator[Problem]:
     for name, path in _set_fields(config).items():
         if name in _IGNORED or (name in _BACKEND_OPTIMIZATIONS and name not in honoured):
             yield Problem(path, f"{name} has no effect in Shoal")
+    if config.response_cache.enable and (
+        config.HasField("sequence_batching") or config.model_transaction_policy.decoupled
+    ):
+        yield Problem(("response_cache",), "the response cache is off for sequences and for decoupled models")
     if backend and backend.parameters is not None:
         for key in sorted(config.parameters):
             if key not in backend.parameters and not key.startswith("shoal."):

@@ -166,6 +166,8 @@ class Controller:
         await self._reconciler.refresh_reports()
         reports = self._planner.subscribers.reports()
         metrics = endpoint_metrics(self._state, reports, node, address, without=subscriber)
+        if metrics.is_first:
+            metrics.custom = await self._reconciler.instances.custom_metrics()
         if nodes := gpu_nodes_to_read(self._state, reports, self._reconciler.nodes, node, address):
             metrics.gpus = await self._gpus.read(nodes)
         return metrics

@@ -16,10 +16,12 @@ from shoal_cluster.controller.clock import now
 from shoal_cluster.controller.plan import faults, placement
 from shoal_cluster.controller.plan.planner import Planner
 from shoal_cluster.controller.plan.state import InstanceRecord, Phase
+from shoal_cluster.core.custom_metrics import MAX_SERIES, Series, total
 from shoal_cluster.core.formats import FORMAT_VERSION, FormatMismatch, pack, unpack
 from shoal_cluster.core.packed_settings import settings_to_fields
 from shoal_cluster.instance.actor import Instance
 from shoal_cluster.instance.crash_record import take_record
+from shoal_cluster.instance.main_thread import with_main_thread
 from shoal_cluster.instance.spec import Health, InstanceArguments
 from shoal_cluster.repository.revision import Revision
 from shoal_cluster.routing.model_caller import ModelCaller
@@ -33,6 +35,7 @@ _IDLE_PING_EVERY_S = 20
 _UNRESPONSIVE_S = 3
 _UNRESPONSIVE_WHILE_STARTING_S = 5
 _UNLOAD_TIMEOUT_S = 10
+_METRICS_TIMEOUT_S = 0.5
 _log = logging.getLogger(__name__)
 
 
@@ -44,6 +47,8 @@ class _Actor:
     handle: Any
     tasks: list[asyncio.Task[Any]] = field(default_factory=list)
     ping_due: asyncio.Event = field(default_factory=asyncio.Event)
+    metrics: list[Series] | None = None
+    """What it last said of its model's own metrics, or None if it has none."""
 
 
 class InstanceManager:
@@ -59,6 +64,8 @@ class InstanceManager:
         self._changed = changed
         self._controller = ray.get_runtime_context().current_actor
         self._actors: dict[str, _Actor] = {}
+        self._past_metrics: dict[str, list[Series]] = {}
+        """The counts of each model's former instances, without which its sums would fall."""
 
     async def adopt(self) -> None:
         """Takes over from an earlier controller. No routing table may be published before this returns."""
@@ -83,6 +90,12 @@ class InstanceManager:
         if actor := self._actors.pop(name, None):
             for task in actor.tasks:
                 task.cancel()
+            counts, model = (
+                [series for series in actor.metrics or () if series.kind != "gauge"],
+                actor.record.spec.model,
+            )
+            if counts:
+                self._past_metrics[model] = total([*self._past_metrics.get(model, ()), *counts])[:MAX_SERIES]
         return spawn(self._stop(name, actor))
 
     def ping_soon(self, models: Collection[str] | None = None) -> None:
@@ -91,8 +104,23 @@ class InstanceManager:
             if models is None or actor.record.spec.model in models:
                 actor.ping_due.set()
 
+    async def custom_metrics(self) -> list[Series]:
+        """Returns the sums of the metrics that models define. An instance that is slow to answer counts as before."""
+
+        async def refresh(actor: _Actor) -> None:
+            with contextlib.suppress(RayError, TimeoutError):
+                packed = await asyncio.wait_for(actor.handle.custom_metrics.remote(), _METRICS_TIMEOUT_S)
+                actor.metrics = unpack(packed, list[Series], "the instance")
+
+        await asyncio.gather(*(refresh(actor) for actor in self._actors.values() if actor.metrics is not None))
+        serving = self._planner.state.serving_versions
+        self._past_metrics = {model: counts for model, counts in self._past_metrics.items() if serving(model)}
+        parts = [*(actor.metrics or () for actor in self._actors.values()), *self._past_metrics.values()]
+        return total(series for part in parts for series in part)
+
     def _start_actor(self, record: InstanceRecord, revision: Revision) -> Any:
         spec, planner = record.spec, self._planner
+        runtime_env = ModelOptions.of(config := revision.parsed_config()).runtime_env
         amounts = placement.reservations(spec.policy)
         options: dict[str, Any] = {
             "num_cpus": amounts.pop("CPU", 0),
@@ -100,7 +128,7 @@ class InstanceManager:
             "memory": amounts.pop("memory", None),
             "resources": amounts,
             "label_selector": placement.label_selector(spec.policy),
-            "runtime_env": ModelOptions.of(revision.parsed_config()).runtime_env or None,
+            "runtime_env": with_main_thread(runtime_env) if config.backend == "python" else runtime_env or None,
         }
         if record.node_id and placement.reservations(spec.policy):
             # Other actors may take the resources first, and then Ray chooses another node.
@@ -121,6 +149,8 @@ class InstanceManager:
             while True:
                 health = unpack(await actor.handle.watch.remote(seen), Health, "the instance")
                 seen = health.number
+                if health.has_metrics:
+                    actor.metrics = actor.metrics or []
                 self._planner.instances.reported(record.name, health, now())
                 self._changed()
         except (RayError, FormatMismatch, msgspec.DecodeError) as error:

@@ -23,6 +23,8 @@ ACTOR_SETTINGS = (
     "max_execution_secs",
     "max_sessions",
     "node_link",
+    "rate_limit",
+    "rate_limit_resource",
     "retry_bytes",
     "retry_window_secs",
     "session_idle_secs",

@@ -70,6 +70,8 @@ class Request(msgspec.Struct, array_like=True, omit_defaults=True, tag=6, gc=Fal
     key_origin: KeyOrigin = KeyOrigin.CLIENT
     session: str = ""
     """A digest of the handle of the session that it belongs to."""
+    callers: tuple[str, ...] = ()
+    """The instances that can run nothing until it has been answered."""
 
     def for_policy(self, policy: str) -> "Request":
         """Returns the request as an instance under a host policy sees it."""

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Meta
 
 from shoal_cluster.core.errors import ConfigError
+from shoal_cluster.core.header_filter import HeaderFilter
 from shoal_cluster.core.host_policy import HostPolicy, make_policy
 from shoal_cluster.core.live_settings import LiveSettings, LogFormat, LogSettings, TraceConfig
 
@@ -29,6 +30,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     name: Annotated[str, Meta(pattern=r"^[\w.-]{1,64}$"), _about("tells several servers on one Ray cluster apart")] = (
         "shoal"
     )
+
+    id: Annotated[str, _about("the name in the server's metadata")] = "shoal"
 
     model_repository: Annotated[list[str], _about("a folder or a URL such as s3://bucket/models")] = []
     model_control_mode: Annotated[
@@ -60,6 +63,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     load_timeout_secs: Annotated[_Seconds, _about("how long an instance may take to fetch and load its model")] = 3600
     max_execution_secs: Annotated[_Seconds, _about("an instance that takes longer on a batch is killed")] = 600
     instance_wait_secs: Annotated[_Seconds, _about("how long requests wait while a model has no instance")] = 30
+    response_cache_byte_size: Annotated[
+        int, Meta(ge=0), _about("for the models that enable response_cache, at each router; 0 turns it off")
+    ] = 0
+    rate_limit: Annotated[Literal["off", "execution_count"], _about("obey the instance groups' rate_limiter")] = "off"
+    rate_limit_resource: Annotated[list[str], _about("NAME:COUNT[:DEVICE], how much of a resource there is")] = []
     local_link: Annotated[Literal["socket", "ray"], _about("what carries batches between processes of one node")] = (
         "socket"
     )
@@ -84,10 +92,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     http_address: Annotated[str, _about("the address to listen on")] = "127.0.0.1"
     http_port: Annotated[_Port, _about("0 picks a free port for each router")] = 8000
     http_max_input_size: Annotated[_Count, _about("the largest body, after decompression")] = 64 * _MIB
+    http_header_forward_pattern: Annotated[str, _about("headers that match it become parameters of the request")] = ""
     allow_grpc: Annotated[bool, _about("serve gRPC")] = True
     grpc_address: Annotated[str, _about("the address to listen on")] = "127.0.0.1"
     grpc_port: Annotated[_Port, _about("0 picks a free port for each router")] = 8001
     grpc_max_input_size: Annotated[_Count, Meta(lt=2**31), _about("the largest message")] = 256 * _MIB
+    grpc_header_forward_pattern: Annotated[str, _about("metadata that matches it becomes parameters")] = ""
     grpc_max_connection_age_secs: Annotated[
         float, Meta(ge=0, le=1e6), _about("clients are asked to reconnect this often, so a redeploy fails no call")
     ] = 0
@@ -102,6 +112,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     ] = []
     log_format: Annotated[LogFormat, _about("ISO8601 adds the time to each line")] = "default"
     log_verbose: Annotated[int, Meta(ge=0, le=9), _about("above 0, models' verbose messages are logged")] = 0
+    log_info: Annotated[bool, _about("log what the server does")] = True
+    log_warning: Annotated[bool, _about("log warnings")] = True
+    log_error: Annotated[bool, _about("log errors")] = True
 
     tls_cert: Annotated[str, _about("a PEM certificate chain, which turns TLS on for HTTP and gRPC")] = ""
     tls_key: Annotated[str, _about("its key, unless that is in the same file")] = ""
@@ -122,13 +135,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     drain_delay_secs: Annotated[
         float, Meta(ge=0), _about("how long a stopping router is unready before it closes its ports")
     ] = 0
-    exit_timeout_secs: Annotated[_Seconds, _about("how long accepted requests get to finish at exit")] = 30
+    exit_timeout_secs: Annotated[_Period, _about("how long accepted requests get to finish at exit")] = 30
 
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> "Settings":
         """Checks settings as people write them. Names may have dashes, and one string may stand for a list."""
         fields = {key.replace("-", "_"): value for key, value in values.items()}
-        for key in ("model_repository", "load_model", "trace_config", "router_label"):
+        for key in ("model_repository", "load_model", "trace_config", "router_label", "rate_limit_resource"):
             if isinstance(fields.get(key), str | os.PathLike):
                 fields[key] = [os.fspath(fields[key])]
         fields = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in fields.items()}
@@ -156,6 +169,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             raise ConfigError("--router-label needs --router-placement=each, apart or spread")
         settings.live_settings()
         settings.link_port_range()
+        settings.rate_limit_counts()
+        for pattern in (settings.http_header_forward_pattern, settings.grpc_header_forward_pattern):
+            HeaderFilter.of(pattern)
         return settings
 
     @property
@@ -182,6 +198,15 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             raise ConfigError(f"--link-ports is {self.link_ports!r}; write a range of ports, such as 20000-20999")
         return range(int(match[1]), int(match[2]) + 1)
 
+    def rate_limit_counts(self) -> dict[tuple[str, int | None], int]:
+        """Returns the count of each resource by its name in lower case and by its GPU, or None for any other."""
+        counts = {}
+        for text in self.rate_limit_resource:
+            if not (match := re.fullmatch(r"([^:]+):([0-9]{1,9})(?::([0-9]{1,9}))?", text.strip())):
+                raise ConfigError(f"--rate-limit-resource is {text!r}; write NAME:COUNT or NAME:COUNT:DEVICE")
+            counts[match[1].lower(), int(match[3]) if match[3] else None] = int(match[2])
+        return counts
+
     def live_settings(self) -> LiveSettings:
-        logs = LogSettings(log_verbose_level=self.log_verbose, log_format=self.log_format)
+        logs = LogSettings(self.log_info, self.log_warning, self.log_error, self.log_verbose, self.log_format)
         return LiveSettings(logs, TraceConfig.parse(self.trace_config).initial)

@@ -5,7 +5,7 @@ import contextlib
 import gc
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,22 +14,23 @@ import msgspec
 import ray
 
 from shoal_cluster.backends.base import ModelContext
-from shoal_cluster.backends.execution import Execution
 from shoal_cluster.backends.loading import load_backend, parameters_of
-from shoal_cluster.backends.runner import DEFAULT_EXECUTION, Outcome, Runner
+from shoal_cluster.backends.runner import Runner
 from shoal_cluster.backends.stepping import ModelStepper, recovery_policy
-from shoal_cluster.backends.triton_python import calls
+from shoal_cluster.backends.triton_python import calls, metrics, utils
 from shoal_cluster.backends.warmup import warm_up
 from shoal_cluster.core.errors import ShoalError
 from shoal_cluster.core.formats import FORMAT_VERSION, pack, unpack
 from shoal_cluster.core.live_settings import LogSettings
 from shoal_cluster.core.logs import apply_log_settings, log_for_model
 from shoal_cluster.core.packed_settings import settings_from_fields
-from shoal_cluster.core.request import Request
 from shoal_cluster.core.settings import Settings
+from shoal_cluster.instance import packed_environment
 from shoal_cluster.instance.binding import bind
 from shoal_cluster.instance.crash_record import CrashRecord
 from shoal_cluster.instance.health import HealthCheck
+from shoal_cluster.instance.permits import Permits
+from shoal_cluster.instance.runner import InstanceRunner
 from shoal_cluster.instance.spec import Condition, Health, InstanceArguments, Loaded
 from shoal_cluster.instance.stateful import StatefulService
 from shoal_cluster.instance.stateless import StatelessService
@@ -38,32 +39,23 @@ from shoal_cluster.repository.cache import CHUNK_BYTES, ModelCache
 from shoal_cluster.repository.listing import File
 from shoal_cluster.repository.revision import content_of
 from shoal_cluster.runtime import object_refs
+from shoal_cluster.runtime.actors import private_folder
 from shoal_cluster.runtime.links.channel import Receiver
 from shoal_cluster.runtime.links.endpoint import Endpoint
 from shoal_cluster.runtime.process import prepare_process, spawn
 from shoal_cluster.runtime.subscription import unpack_answer
+from shoal_cluster.scheduling.rate_limiter import claim_of
+from shoal_protos.model_config_pb2 import RateLimiter
 
 _READINESS_CHECK_S = 1
 _IDLE_READINESS_CHECK_S = 60
 _log = logging.getLogger(__name__)
 
 
-class _RecordedRunner(Runner):
-    """A runner that notes each batch in the crash record."""
-
-    record: CrashRecord
-
-    def run(self, requests: Sequence[Request], execution: Execution = DEFAULT_EXECUTION) -> Outcome:
-        self.record.begin(requests)
-        outcome = super().run(requests, execution)
-        self.record.end()
-        return outcome
-
-
 class Instance(Endpoint):
     """The actor of one model instance. It exchanges versioned msgpack with the controller."""
 
-    def __init__(self, arguments: bytes, controller: Any, make_caller: Callable[[Settings], calls.Caller]) -> None:
+    def __init__(self, arguments: bytes, controller: Any, make_caller: Callable[[Settings, str], calls.Caller]) -> None:
         given = unpack(arguments, InstanceArguments, "the server's controller")
         prepare_process(given.spec.name, given.logs)
         log_for_model()
@@ -78,8 +70,11 @@ class Instance(Endpoint):
         self._sequences: StatefulService | None = None
         self._health_changed = asyncio.Event()
         self._batch_failed = asyncio.Event()
-        self._caller = make_caller(self._settings)
-        self._health = Health(1, Condition.LOADING, "", ray.get_runtime_context().get_node_id(), os.getpid())
+        context = ray.get_runtime_context()
+        self._actor = context.current_actor
+        self._caller = calls.caller = make_caller(self._settings, context.get_actor_name() or "")
+        metrics.on_first_metric = partial(self._loop.call_soon_threadsafe, self._announce_metrics)
+        self._health = Health(1, Condition.LOADING, "", context.get_node_id(), os.getpid())
         spawn(self._load_and_serve())
 
     def __repr__(self) -> str:
@@ -96,6 +91,13 @@ class Instance(Endpoint):
     async def ping(self, log_settings: bytes) -> None:
         apply_log_settings(unpack(log_settings, LogSettings, "the server's controller"))
         self._record.refresh()
+
+    async def custom_metrics(self) -> bytes:
+        return pack(metrics.snapshot())
+
+    async def wait_forever(self) -> None:
+        """Never returns, so that its caller hears when this actor ends."""
+        await asyncio.Event().wait()
 
     async def stop(self) -> None:
         self._record.remove()
@@ -123,7 +125,7 @@ class Instance(Endpoint):
         gc.freeze()  # Collections would otherwise walk every object of the framework, again and again.
         options = runner.spec.options
         self._thread.limit_jobs(options.max_execution_secs or self._settings.max_execution_secs)
-        self._runner, calls.caller = runner, self._caller
+        self._runner, utils.loading = runner, ""
         loaded = msgspec.structs.replace(loaded, load_s=self._loop.time() - began)
         self._report("", condition=Condition.READY, address=self.listen(receiver, self._settings), loaded=loaded)
         self._report(await self._wait_until_unhealthy(runner, check), condition=Condition.UNHEALTHY)
@@ -165,10 +167,25 @@ class Instance(Endpoint):
             device_id=0 if spec.policy.gpus else spec.device_id,  # Ray hides the GPUs that are not ours.
             threads=threads,
         )
-        runner = _RecordedRunner(*load_backend(revision, context, settings), self._health.node_id, object_refs.fetch)
-        runner.record = self._record
+        if environment := context.parameters.get(packed_environment.PARAMETER):
+            packed_environment.activate(environment, folder, private_folder() / "environments")
+        utils.loading, permits = spec.model, self._permits()
+        runner = InstanceRunner(*load_backend(revision, context, settings), self._health.node_id, object_refs.fetch)
+        runner.record, runner.permits, runner.thread = self._record, permits, self._thread
         warm_up(runner, folder)
         return runner, folder
+
+    def _permits(self) -> Permits | None:
+        spec, settings = self._spec, self._settings
+        config = RateLimiter.FromString(spec.rate_limiter)
+        if settings.rate_limit == "off" or not config.resources:
+            return None
+        gpu = spec.device_id if spec.kind == "GPU" else None
+        claim = claim_of(config, settings.rate_limit_counts(), self._health.node_id, gpu)
+        return Permits(settings.name, self._caller.instance, claim, self._actor)
+
+    def _announce_metrics(self) -> None:
+        self._report(self._health.detail, has_metrics=True)
 
     def _fetch_from_controller(self, file: File) -> Iterator[bytes]:
         for offset in range(0, file.size, CHUNK_BYTES):

@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from shoal_cluster.core.request import ENCODING_ERRORS, KeyOrigin, Request
+from shoal_cluster.core.request import KeyOrigin, Request
 from shoal_cluster.instance.spec import Death
 from shoal_cluster.instance.watchdog import TIME_LIMIT_SIGNAL
 from shoal_cluster.runtime.actors import private_folder
@@ -54,12 +54,13 @@ class CrashRecord:
         os.utime(self._file.fileno())
 
     def begin(self, requests: Sequence[Request]) -> None:
-        ids = [str(name)[:_MAX_ID_CHARACTERS] for request in requests[:_MAX_IDS] if (name := _name_of(request))]
         data = b""
-        if ids:
-            with contextlib.suppress(*ENCODING_ERRORS):
+        for request in requests:
+            if request.id or request.request_id or request.sequence_id:
+                ids = [str(name)[:_MAX_ID_CHARACTERS] for each in requests[:_MAX_IDS] if (name := _name_of(each))]
                 data = msgspec.msgpack.encode(ids)
                 self._page[_HEADER.size : _HEADER.size + len(data)] = data
+                break
         _HEADER.pack_into(self._page, 0, self._oom_kills, len(requests), len(data))
 
     def end(self) -> None:

@@ -23,6 +23,8 @@ class InstanceSpec(msgspec.Struct, frozen=True):
     passive: bool
     policy_name: str
     policy: HostPolicy
+    rate_limiter: bytes = b""
+    """Its group's `rate_limiter`, serialized."""
 
     @property
     def key(self) -> str:
@@ -72,6 +74,7 @@ class Health(msgspec.Struct, frozen=True):
     pid: int
     address: Address | None = None
     loaded: Loaded | None = None
+    has_metrics: bool = False
 
 
 class Death(msgspec.Struct, frozen=True):

@@ -22,6 +22,7 @@ from shoal_cluster.scheduling.messages import (
     Credit,
     Done,
     Drop,
+    Part,
     Ping,
     Pong,
     Proceed,
@@ -158,6 +159,7 @@ class StatelessService:
 class _StagedExecution(Execution):
     """A running batch of stateless requests."""
 
+    takes_late_results = True
     streams: Streams | None = None
     _as_parent: Request | None = None
 
@@ -171,7 +173,10 @@ class _StagedExecution(Execution):
         return position in staged.dropped or bool(self.streams and index in self.streams.unread)
 
     def emit(self, index: int, result: Result) -> None:
-        assert self.streams
+        if not self.streams:
+            staged, position = self._members[index]
+            staged.sender.send(Part(staged.run.batch, result, position, False))
+            return
         if self.is_cancelled(index):
             self.streams.unread.add(index)
         self.streams.send(index, result)

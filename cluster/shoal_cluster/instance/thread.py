@@ -7,16 +7,18 @@ the next batch is staged.
 
 import asyncio
 import concurrent.futures
+import contextlib
 import logging
 import os
 import selectors
 import socket
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import TypeVar
 
+from shoal_cluster.instance import main_thread
 from shoal_cluster.instance.watchdog import Watchdog
 
 T = TypeVar("T")
@@ -43,7 +45,7 @@ class ModelThread:
         self._wakeups, self._wake = socket.socketpair()
         self._wake.setblocking(False)
         self.add_reader(self._wakeups.fileno(), lambda: self._wakeups.recv(4096))
-        threading.Thread(target=self._work, name="model", daemon=True).start()
+        main_thread.start(self._work)
 
     def submit(self, job: Callable[[], None]) -> None:
         """Queues a job, from any thread. If the job raises, the process ends."""
@@ -69,6 +71,15 @@ class ModelThread:
     def limit_jobs(self, seconds: float) -> None:
         """Makes any later job that takes longer kill the process."""
         self.submit(lambda: self._watchdog.set_limit(seconds))
+
+    @contextlib.contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        """Lets a job wait for something without using up its time limit."""
+        self._watchdog.disarm()
+        try:
+            yield
+        finally:
+            self._watchdog.arm()
 
     def read_meanwhile(self) -> None:
         """Has the loop read the sockets from now on, for a job that is about to wait for a message."""

@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Hashable
 from functools import partial
 from typing import Any, TypeAlias
 
-from shoal_cluster.config.ensemble import Step
+from shoal_cluster.config.ensemble import Step, steps_of
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import Code, InvalidRequest, NotFound, ShoalError, Unavailable, Unsupported
 from shoal_cluster.core.logs import apply_log_settings
@@ -21,6 +21,8 @@ from shoal_cluster.routing.scope import Scope
 from shoal_cluster.routing.served_model import ServedModel
 from shoal_cluster.runtime.actors import CONTROLLER, find_actor
 from shoal_cluster.runtime.subscription import Subscription
+from shoal_cluster.scheduling.messages import Timing
+from shoal_cluster.scheduling.response_cache import ResponseCache, cache_key
 from shoal_cluster.scheduling.routing_table import Report, RoutingTable
 from shoal_cluster.scheduling.statistics import Counts, Statistics
 from shoal_cluster.scheduling.validation import BatchingInfo
@@ -44,6 +46,7 @@ class Gateway:
         """Decides whether to trace a client's request, and if so returns the function that exports the trace."""
         self.statistics: Statistics = {}
         """The counts of this process alone."""
+        self._cache = ResponseCache(size) if (size := settings.response_cache_byte_size) else None
         self._revisions: dict[str, ServedModel] = {}
         self._current: dict[str, dict[str, ServedModel]] = {}
         """The current revisions by model and version, highest version first."""
@@ -98,7 +101,8 @@ class Gateway:
             batching = served.validator.validate(request)
         except InvalidRequest as error:
             served, batching = self._validate_on_retired(served, request, error)
-        reply.sender = scope.sender
+        if request.callers:
+            batching = served.avoid_callers(request, batching)
         export = self.sample(served.spec.name, request) if self.sample and not scope.in_ensemble else None
         if trace := request.trace:
             trace.model, trace.version, trace.queued = served.spec.name, served.spec.version, time.time()
@@ -106,15 +110,17 @@ class Gateway:
         if request.request_id or request.sequence_id:
             retired = self._retired(served.spec.name) if request.sequence_id and not served.spec.stateful else ()
             self.journaled.submit(Admitted(served, request, batching, reply, deadline, scope), retired)
-        else:
+        elif not (
+            self._cache and served.spec.is_cached and self._answer_from_cache(self._cache, served, request, reply)
+        ):
             served.submit(request, batching, reply, deadline)
 
     async def responses(
-        self, served: ServedModel, request: Request, deadline: float, scope: Scope
+        self, served: ServedModel, request: Request, deadline: float, scope: Scope, sender: Hashable = None
     ) -> AsyncGenerator[Response, None]:
         """Submits a request and yields its responses. Closing the generator early cancels the request."""
         results: asyncio.Queue[Result] = asyncio.Queue()
-        self.submit(served, request, reply := CallbackReply(results.put_nowait), deadline, scope)
+        self.submit(served, request, reply := CallbackReply(results.put_nowait, sender=sender), deadline, scope)
         try:
             while not (reply.done and results.empty()):
                 if isinstance(result := await results.get(), Failure):
@@ -123,9 +129,11 @@ class Gateway:
         finally:
             reply.cancel()
 
-    async def infer(self, served: ServedModel, request: Request, deadline: float, scope: Scope) -> Response:
+    async def infer(
+        self, served: ServedModel, request: Request, deadline: float, scope: Scope, sender: Hashable = None
+    ) -> Response:
         require_one_response(served.spec)
-        (response,) = [response async for response in self.responses(served, request, deadline, scope)]
+        (response,) = [response async for response in self.responses(served, request, deadline, scope, sender)]
         return response
 
     def models(self) -> list[str]:
@@ -145,6 +153,31 @@ class Gateway:
             return self.resolve(model, version).ready
         except ShoalError:
             return False
+
+    def _answer_from_cache(self, cache: ResponseCache, served: ServedModel, request: Request, reply: Reply) -> bool:
+        """On a miss, it has the reply store the response."""
+        counts, began_ns = served.counts, time.perf_counter_ns()
+        if (key := cache_key(self._revisions_behind(served), request)) is None:
+            return False
+        response, lookup_ns = cache.get(key), time.perf_counter_ns() - began_ns
+        if response:
+            counts.cache_hits, counts.cache_hit_ns = counts.cache_hits + 1, counts.cache_hit_ns + lookup_ns
+            counts.record_successes([lookup_ns / 1e9], 0, lookup_ns / 1e9, Timing())
+            reply.send(response)
+            return True
+
+        def store(result: Result) -> None:
+            if isinstance(result, Response):
+                counts.cache_misses, counts.cache_miss_ns = counts.cache_misses + 1, counts.cache_miss_ns + lookup_ns
+                cache.put(key, result)
+
+        reply.on_final = store
+        return False
+
+    def _revisions_behind(self, served: ServedModel) -> str:
+        """An ensemble's responses also depend on the revisions of its members."""
+        members = (self.resolve(step.model, step.version) for step in steps_of(served.spec.config))
+        return " ".join([served.revision, *map(self._revisions_behind, members)])
 
     def _retired(self, model: str) -> list[ServedModel]:
         """Returns the replaced revisions of a model that remain because they have open sequences."""
@@ -207,10 +240,10 @@ async def open_gateway(settings: Settings, *, is_driver: bool = False) -> Gatewa
     return gateway
 
 
-def require_one_response(spec: ModelSpec) -> None:
+def require_one_response(spec: ModelSpec, caller: str = "this call") -> None:
     if spec.decoupled:
         raise Unsupported(
-            f"this call doesn't support models with decoupled transaction policy, such as {spec.name!r}; "
+            f"{caller} doesn't support models with decoupled transaction policy, such as {spec.name!r}; "
             "use a gRPC stream or generate_stream"
         )
 

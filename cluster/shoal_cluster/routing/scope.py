@@ -1,7 +1,5 @@
 """What a protocol knows about a request that the request itself does not say."""
 
-from collections.abc import Hashable
-
 import msgspec
 
 
@@ -15,5 +13,3 @@ class Scope(msgspec.Struct, frozen=True):
     """Whether it came on a stream, on which the client may already have sent the steps after it."""
     in_ensemble: bool = False
     """Whether an ensemble made it for one of its steps."""
-    sender: Hashable = None
-    """The connection that it came on."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Iterable
 from functools import partial
 from time import monotonic
 
@@ -9,7 +10,7 @@ import msgspec
 
 from shoal_cluster.config.ensemble import steps_of
 from shoal_cluster.core.address import Address
-from shoal_cluster.core.errors import Code
+from shoal_cluster.core.errors import Code, FailedPrecondition
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, Request
 from shoal_cluster.core.settings import Settings
@@ -94,6 +95,20 @@ class ServedModel:
         self._batcher.suspects.follow(frozenset(info.instances), info.restarting, monotonic())
         self._batcher.denylist.follow(info.refused)
         self._ticker.wake()
+
+    def avoid_callers(self, request: Request, batching: BatchingInfo) -> BatchingInfo:
+        """Keeps a call away from the instances that wait for it. Raises FailedPrecondition if there is no other."""
+        if not (waiting := frozenset(self.info.instances.keys() & request.callers)):
+            return batching
+        if not self.has_instance_besides(waiting):
+            raise FailedPrecondition(
+                f"every instance of model {self.info.model!r} is waiting for this call, so it could never run; "
+                "raise the count of its instance_group"
+            )
+        return msgspec.structs.replace(batching, layout=None, avoid=waiting)
+
+    def has_instance_besides(self, names: Iterable[str]) -> bool:
+        return self.info.restarting or bool(self.info.instances.keys() - self.info.draining - set(names))
 
     def submit(self, request: Request, batching: BatchingInfo, reply: Reply, deadline: float) -> PendingRequest | None:
         """Queues a validated request. Returns None if it was refused, in which case `reply` has the reason."""

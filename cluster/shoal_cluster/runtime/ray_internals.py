@@ -9,6 +9,7 @@ import inspect
 import ipaddress
 import os
 import pkgutil
+import threading
 from typing import Any
 
 import ray
@@ -20,6 +21,7 @@ HEAD_RESOURCE = "node:__internal_head__"
 
 LIST_DRAINING_NODES = "ray._private.state:state.get_draining_nodes"
 
+_JOBS_HOOK_VARIABLE = "SHOAL_JOB_SETUP_HOOK"
 _KV = "ray.experimental.internal_kv"
 _STATE = "ray._private.state"
 _CONSTANTS = "ray._private.ray_constants"
@@ -107,6 +109,28 @@ def export_object_ref(reference: Any) -> tuple[bytes, bytes, bytes]:
 
 def import_object_ref(binary: bytes, owner: bytes, status: bytes) -> Any:
     return _find("ray._private.serialization:_object_ref_deserializer")(binary, "", owner, status, None)
+
+
+def setup_hook(function: str) -> dict[str, str]:
+    """Returns the variables that make one actor's worker call a function first. Ray offers that only for whole jobs."""
+    variable = _find(f"{_CONSTANTS}:WORKER_PROCESS_SETUP_HOOK_ENV_VAR")
+    return {variable: function, _JOBS_HOOK_VARIABLE: os.environ.get(variable, "")}
+
+
+def run_tasks_on_a_new_thread() -> None:
+    """Does from a setup hook what the worker would do after it, and runs the job's own hook, which it has replaced."""
+    worker = _find("ray._private.worker:global_worker")
+    hook = os.environ[_find(f"{_CONSTANTS}:WORKER_PROCESS_SETUP_HOOK_ENV_VAR")] = os.environ[_JOBS_HOOK_VARIABLE]
+    if hook and (error := _find("ray._private.runtime_env.setup_hook:load_and_execute_setup_hook")(hook)):
+        raise RuntimeError(error)
+
+    def run() -> None:
+        try:
+            worker.core_worker.run_task_loop()
+        finally:
+            os._exit(0)
+
+    threading.Thread(target=run, name="ray", daemon=True).start()
 
 
 def apply_embedded_environment() -> None:

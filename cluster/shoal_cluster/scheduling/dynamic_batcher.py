@@ -159,7 +159,7 @@ class DynamicBatcher(Scheduler):
             self._fail(pending, self.denylist.refusal, now)
             return
         lone = self._lone and self.unfinished == 1 and not self._policy.max_delay_s and now < pending.deadline
-        if lone and (usable := self.targets.shortlist(pending.policies)) and not usable[0].batches:
+        if lone and (usable := self.targets.shortlist(pending)) and not usable[0].batches:
             self._queue.put(pending, pending.request.timeout_us / 1e6, Phase.RUNNING)
             self._send(Batch([pending], pending.rows, pending.level), targets.best(usable, now), now)
             return
@@ -172,7 +172,7 @@ class DynamicBatcher(Scheduler):
     def _cut_burst(self, now: float) -> None:
         """Gives an idle instance the first part of a long burst, so that it works while the router reads the rest."""
         self._burst_ends, head = now + _MAX_BURST_S, self._queue.most_urgent()
-        usable = self.targets.shortlist(head.policies)
+        usable = self.targets.shortlist(head)
         if usable and not usable[0].batches and now < self._queue.next_timeout():
             self._place(head, now)
 
@@ -221,7 +221,7 @@ class DynamicBatcher(Scheduler):
         while queue.rows:
             head = queue.most_urgent()
             retry_at = self._place(head, now)
-            if retry_at is not None and head.policies:
+            if retry_at is not None and (head.policies or head.avoid):
                 # The head can run on only some instances, and must not keep the others idle.
                 for other in queue.heads()[1:]:
                     wake = min(wake, retry_at)
@@ -235,7 +235,7 @@ class DynamicBatcher(Scheduler):
         """Returns the time at which to try again, if a batch still waits for an instance."""
         while self._whole:
             live = self._whole[0].live()
-            if live and (usable := self.targets.shortlist(live[0].policies)):
+            if live and (usable := self.targets.shortlist(live[0])):
                 self._send_again(self._whole.popleft(), targets.best(usable, now), now)
             elif live and now < (limit := self._lost_instance_at + self._instance_wait_s):
                 return limit
@@ -266,7 +266,7 @@ class DynamicBatcher(Scheduler):
     def _place(self, head: PendingRequest, now: float) -> float | None:
         """Sends a batch or fails `head`. If it can do neither, it returns the time at which to try again."""
         queue = self._queue
-        if not (usable := self.targets.shortlist(head.policies)):
+        if not (usable := self.targets.shortlist(head)):
             # A silent instance may only be running a model that holds the GIL, so it is worth waiting for.
             if self.targets.any_staying(head.policies):
                 return math.inf
@@ -381,7 +381,7 @@ class DynamicBatcher(Scheduler):
         """Sends on what may be innocent in a failed batch, and takes those requests' results out of `done`."""
         failed.failures += 1
         live, shared = batch.live(), done.raised and (len(batch.requests) > 1 or batch.joined)
-        usable = self.targets.shortlist(live[0].policies) if live else []
+        usable = self.targets.shortlist(live[0]) if live else []
         sound = [target for target in usable if target.failures < FAILING_AFTER]
         peers = [target for target in sound if target is not failed]
         self._one_by_one = done.raised and bool(usable) and not sound

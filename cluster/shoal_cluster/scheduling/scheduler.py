@@ -36,6 +36,7 @@ class PendingRequest(Entry, kw_only=True):
     reply: Reply
     policies: frozenset[str] | None = None
     """The host policies whose instances can run it, or None for all."""
+    avoid: frozenset[str] | None = None
     crashes: int = 0
     """How many instances were lost while they ran it."""
     lone_crashes: int = 0
@@ -118,7 +119,8 @@ class Scheduler(abc.ABC):
             batching.rows, layout, level, now, size_bytes, deadline, request=request, reply=reply, policies=policies
         )
         pending.sender = reply.sender
-        if layout is None:
+        if batching.layout is None:
+            pending.avoid = batching.avoid
             pending.isolate()
         if self._policy.preserve_ordering:
             pending.place = self._order.reserve()

@@ -43,6 +43,10 @@ class Counts(msgspec.Struct):
     replays: int = 0
     failovers: int = 0
     moves: int = 0
+    cache_hits: int = 0
+    cache_hit_ns: int = 0
+    cache_misses: int = 0
+    cache_miss_ns: int = 0
     last_inference_ms: int = 0
     batches: dict[int, BatchCounts] = {}
     failures_by_reason: dict[str, int] = {}

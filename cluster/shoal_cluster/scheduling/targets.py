@@ -54,6 +54,8 @@ class Target:
         return [*self.streams.values(), *self.batches.values()]
 
     def suits(self, pending: PendingRequest) -> bool:
+        if pending.avoid and self.name in pending.avoid:
+            return False
         return pending.policies is None or self.policy in pending.policies
 
     def record_round_trip(self, seconds: float, now: float) -> None:
@@ -123,9 +125,11 @@ class Targets(dict[str, Target]):
         if not (target.draining or target.silent or target.paused):
             everyone[target.load][target] = peers[target.load][target] = None
 
-    def shortlist(self, policies: frozenset[str] | None) -> list[Target]:
-        """Returns some usable instances under any of the host policies, least loaded first, if there are any."""
-        if policies is None:
+    def shortlist(self, pending: PendingRequest | None) -> list[Target]:
+        """Returns some usable instances that can run a request, least loaded first, if there are any."""
+        if pending and pending.avoid:
+            return list(filter(lambda target: target.suits(pending), itertools.chain(*self._by_load[None])))
+        if pending is None or (policies := pending.policies) is None:
             groups: Iterable[Iterable[Target]] = self._by_load[None]
         else:
             known = [self._by_load[policy] for policy in sorted(policies) if policy in self._by_load]

@@ -35,6 +35,8 @@ class BatchingInfo(msgspec.Struct, frozen=True, gc=False):
     size_bytes: int
     policies: frozenset[str] | None = None
     """The host policies whose instances can run the request, or None if every instance can."""
+    avoid: frozenset[str] | None = None
+    """The instances that must not get it."""
 
 
 class RequestValidator:

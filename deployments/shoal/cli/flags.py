@@ -2,12 +2,16 @@
 
 import argparse
 import os
+import sys
+from functools import partial
 from typing import Any
 
 import msgspec.inspect
 
+from shoal.cli.foreign_flags import add_foreign_flags, translate
 from shoal_cluster.core.errors import ConfigError
 from shoal_cluster.core.host_policy import read_policies
+from shoal_cluster.core.logs import printable
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.core.tokens import VARIABLES
 
@@ -21,7 +25,9 @@ _FROM_TF_SERVING = (
     "batching_parameters_file",
     "enable_serialization_as_tensor_content",
 )
-_ALIASES = {"model_repository": ["--model-store"], "grpc_port": ["--port"]} | {n: [f"--{n}"] for n in _FROM_TF_SERVING}
+_ALIASES = {"model_repository": ["--model-store", "--model-repo"], "grpc_port": ["--port"]} | {
+    n: [f"--{n}"] for n in _FROM_TF_SERVING
+}
 _SWITCHES = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
 
@@ -35,7 +41,7 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
         if isinstance(kind, msgspec.inspect.ListType):
             options["action"], summary = "append", f"{summary}; may be repeated"
         elif isinstance(kind, msgspec.inspect.LiteralType):
-            options = {"choices": kind.values}
+            options = {"choices": kind.values, "type": partial(_choice, kind.values)}
         elif isinstance(kind, msgspec.inspect.BoolType):
             options = {"nargs": "?", "const": "true", "type": _switch, "metavar": "BOOL"}
         if field.default not in (msgspec.NODEFAULT, ""):
@@ -47,10 +53,16 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
         "--host-policy", action="append", default=[], metavar="NAME,SETTING=VALUE", help="may be repeated"
     )
     parser.add_argument("--host-policy-file", metavar="FILE", help="host policies as YAML")
+    parser.add_argument("--log-file", metavar="FILE", help="append all output to this file")
+    add_foreign_flags(parser)
 
 
 def settings_from(options: argparse.Namespace, **defaults: object) -> Settings:
     given = {name: value for name, value in vars(options).items() if name in Settings.__struct_fields__}
+    for warning in translate(options, given):
+        print(f"WARNING {printable(warning)}", file=sys.stderr)
+    if isinstance(verbose := given.get("log_verbose"), str):
+        given["log_verbose"] = {"true": 1, "false": 0}.get(_switch(verbose), verbose)
     if options.rest_api_port is not None:
         given |= {"http_port": options.rest_api_port, "allow_http": options.rest_api_port != 0}
     if not given.keys() & {"model_repository", "model_base_path", "model_config_file", "allow_graph_sessions"}:
@@ -64,3 +76,7 @@ def settings_from(options: argparse.Namespace, **defaults: object) -> Settings:
 
 def _switch(text: str) -> str:
     return _SWITCHES.get(text.lower(), text.lower())
+
+
+def _choice(choices: tuple[Any, ...], text: str) -> str:
+    return next((choice for choice in choices if choice.lower() == text.lower()), text)

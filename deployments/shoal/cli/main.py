@@ -32,7 +32,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="shoal", description="One inference server on a Ray cluster.")
-    parser.add_argument("--version", action="version", version=f"shoal {importlib.metadata.version('shoal')}")
+    version = f"shoal {importlib.metadata.version('shoal')}"
+    parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, target: str, summary: str) -> argparse.ArgumentParser:
@@ -46,6 +47,7 @@ def _parser() -> argparse.ArgumentParser:
 
     serve = command("serve", "serve:run", "serve a model repository")
     serve.add_argument("--address", help="join this Ray cluster, or `auto`, instead of starting an embedded one")
+    serve.add_argument("--version", action="version", version=version)
     add_settings(serve)
 
     check = command("check", "check:run", "validate a repository or a config without starting Ray")

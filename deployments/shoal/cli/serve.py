@@ -26,6 +26,8 @@ _EXAMPLE_VALUES = {"BOOL": True, "BYTES": "hello"}
 def run(options: argparse.Namespace) -> int:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
+    if options.log_file:
+        _write_output_to(options.log_file)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # Otherwise a pipe gets what models print only at exit.
     settings = settings_from(options, **({} if options.address else EMBEDDED_SETTINGS))
@@ -48,6 +50,15 @@ def run(options: argparse.Namespace) -> int:
         _announce(launch.start(), "https" if settings.tls_cert else "http")
         launch.wait()
     return 0
+
+
+def _write_output_to(path: str) -> None:
+    try:
+        with open(path, "a") as file:
+            for stream in (sys.stdout, sys.stderr):
+                os.dup2(file.fileno(), stream.fileno())
+    except OSError as error:
+        raise ShoalError(f"--log-file: cannot write {path}: {error.strerror}") from None
 
 
 def _join(address: str) -> None:

@@ -33,11 +33,15 @@ class Exposition:
         lines += [_sample(f"{name}_sum", labels, total), _sample(f"{name}_count", labels, sum(counts))]
         self._family(name, "histogram", meaning).extend(lines)
 
+    def names(self) -> set[str]:
+        return set(self._families)
+
     def text(self) -> str:
         return "".join(f"{line}\n" for lines in self._families.values() for line in lines)
 
     def _family(self, name: str, kind: str, meaning: str) -> list[str]:
-        return self._families.setdefault(name, [f"# HELP {name} {meaning}", f"# TYPE {name} {kind}"])
+        escaped = meaning.replace("\\", r"\\").replace("\n", r"\n")
+        return self._families.setdefault(name, [f"# HELP {name} {escaped}", f"# TYPE {name} {kind}"])
 
 
 def _sample(name: str, labels: Mapping[str, object], value: float) -> str:

@@ -66,6 +66,13 @@ def render(metrics: EndpointMetrics) -> str:
         describe_machine(page)
     for node, gpus in metrics.gpus.items():
         describe_gpus(page, gpus, {"node": node[:_NODE_ID_CHARACTERS]})
+    own = page.names()
+    for series in (series for series in metrics.custom if series.name not in own):
+        about = series.name, series.description, dict(series.labels)
+        if series.kind == "histogram":
+            page.histogram(*about, series.edges, series.counts, series.value)
+        else:
+            (page.counter if series.kind == "counter" else page.gauge)(*about, series.value)
     return page.text()
 
 
@@ -73,7 +80,8 @@ def _as_triton(page: Exposition, labels: dict[str, object], counts: Counts, queu
     page.counter("nv_inference_request_success", "Requests answered", labels, counts.successes)
     for reason in REASONS:
         failures = counts.failures_by_reason.get(reason, 0)
-        page.counter("nv_inference_request_failure", "Requests that failed", labels | {"reason": reason}, failures)
+        ordered = dict(sorted((labels | {"reason": reason}).items()))  # Clients match the text of Triton's order.
+        page.counter("nv_inference_request_failure", "Requests that failed", ordered, failures)
     page.counter("nv_inference_count", "Rows computed", labels, counts.rows)
     page.counter("nv_inference_exec_count", "Batches computed", labels, counts.executions)
     for stage, total_ns in (
@@ -86,6 +94,10 @@ def _as_triton(page: Exposition, labels: dict[str, object], counts: Counts, queu
         page.counter(
             f"nv_inference_{stage}_duration_us", "Microseconds, summed over requests", labels, total_ns // 1000
         )
+    page.counter("nv_cache_num_hits_per_model", "Requests answered from the cache", labels, counts.cache_hits)
+    page.counter("nv_cache_num_misses_per_model", "Responses added to the cache", labels, counts.cache_misses)
+    for outcome, total_ns in (("hit", counts.cache_hit_ns), ("miss", counts.cache_miss_ns)):
+        page.counter(f"nv_cache_{outcome}_duration_per_model", "Microseconds of lookups", labels, total_ns // 1000)
     page.gauge("nv_inference_pending_request_count", "Requests accepted and not yet running", labels, queued)
 
 

@@ -71,14 +71,16 @@ class Tracer:
         if not self._sampler.wants(self._subscription.routing_table.live_settings, model, sampled):
             return None
         request.trace = request.trace or Trace()
-        return partial(self._export, parent, request.trace, request.id)
+        span = self._start(f"infer {model}", parent, time.time(), otel.SpanKind.SERVER)
+        self._propagator.inject(headers := dict[str, str](), otel.set_span_in_context(span))
+        request.traceparent = headers["traceparent"]  # The spans that the model makes belong under this one.
+        return partial(self._export, span, request.trace, request.id)
 
     async def close(self) -> None:
         await asyncio.to_thread(self._provider.shutdown)
 
-    def _export(self, parent: Context, own: Trace, request_id: str, result: Result) -> None:
+    def _export(self, span: otel.Span, own: Trace, request_id: str, result: Result) -> None:
         ended = time.time()
-        span = self._start(f"infer {own.model}", parent, own.queued, otel.SpanKind.SERVER)
         span.set_attribute("shoal.id", request_id[:_MAX_TEXT])
         if isinstance(result, Failure):
             span.set_status(otel.StatusCode.ERROR, result.message[:_MAX_TEXT])

@@ -19,11 +19,17 @@ class Origin(Protocol):
     def metadata(self) -> Callable[[str], str | None]: ...
 
     @property
+    def forwarded(self) -> dict[str, str] | None:
+        """The headers that the server's pattern selects."""
+
+    @property
     def sender(self) -> Hashable: ...
 
 
 def apply_metadata(request: Request, origin: Origin, *, keyed: bool = True) -> None:
-    """Sets the idempotency key and trace parent. A stream passes `keyed=False`, as its requests cannot share a key."""
+    """Sets the key, trace parent and forwarded headers. A stream passes `keyed=False`: its requests share no key."""
+    if origin.forwarded:  # A header wins, because a proxy may have set it in order to be trusted.
+        request.parameters = (request.parameters or {}) | origin.forwarded
     if keyed and (key := origin.metadata("idempotency-key")):
         apply_idempotency_key(request, key)
     if (parent := origin.metadata("traceparent")) and parent.isascii():

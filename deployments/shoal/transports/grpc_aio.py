@@ -25,6 +25,7 @@ from shoal.transports.grpc_methods import (
 )
 from shoal.transports.reply_budget import ReplyBudget
 from shoal_cluster.core.errors import Code, InvalidRequest
+from shoal_cluster.core.header_filter import HeaderFilter
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.runtime.process import spawn
 
@@ -39,6 +40,7 @@ class AioServer:
     def __init__(self, address: str, methods: Methods, guard: CallGuard, settings: Settings, credentials: Any) -> None:
         self._server = grpc.aio.server(options=server_options(settings))
         self._settings, self._guard = settings, guard
+        self._header_filter = HeaderFilter.of(settings.grpc_header_forward_pattern)
         self._incoming, self._budget = Arrivals(settings.max_queue_bytes), ReplyBudget(settings.max_reply_bytes)
         served = {path: partial(self._read_one, handler) for path, handler in methods.unary.items()}
         served |= {path: partial(_read_stream, handler) for path, handler in methods.streaming.items()}
@@ -74,6 +76,7 @@ class AioServer:
                 abort_with(call, error)
 
         call = _Call(context, self._budget)
+        call.forwarded = self._header_filter.select(context.invocation_metadata()) if self._header_filter else None
         reader = asyncio.create_task(receive())
         try:
             await call.write_replies()
@@ -102,6 +105,7 @@ class _Call:
 
     def __init__(self, context: Any, budget: ReplyBudget) -> None:
         self.context = context
+        self.forwarded: dict[str, str] | None = None
         self.sender: str = context.peer()
         self._task = asyncio.current_task()
         self._outgoing: asyncio.Queue[bytes | None] = asyncio.Queue()

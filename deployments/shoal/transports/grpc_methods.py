@@ -35,6 +35,7 @@ class Call(Protocol):
     """
 
     on_cancel: Callable[[], object] | None
+    forwarded: dict[str, str] | None
 
     @property
     def deadline(self) -> float:

@@ -32,6 +32,7 @@ from shoal.transports.grpc_methods import (
 )
 from shoal.transports.reply_budget import ReplyBudget, Share
 from shoal_cluster.core.errors import Code, ShoalError
+from shoal_cluster.core.header_filter import HeaderFilter
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.runtime.process import spawn
 
@@ -60,6 +61,7 @@ class QueueServer:
     def __init__(self, address: str, methods: Methods, guard: CallGuard, settings: Settings, credentials: Any) -> None:
         self.settings = settings
         self.guard = guard
+        self.header_filter = HeaderFilter.of(settings.grpc_header_forward_pattern)
         self.incoming = Arrivals(settings.max_queue_bytes)
         self.budget = ReplyBudget(settings.max_reply_bytes)
         self._unary = {path.encode(): handler for path, handler in methods.unary.items()}
@@ -174,7 +176,7 @@ class _Call:
 
     __slots__ = (
         *("_ended", "_event", "_handler", "_server", "_start", "_timer", "_watched"),
-        *("metadata", "on_cancel", "sender"),
+        *("forwarded", "metadata", "on_cancel", "sender"),
     )
 
     def __init__(self, server: QueueServer, event: Any) -> None:
@@ -182,6 +184,7 @@ class _Call:
         self._event = event
         self._start = event.call.start_server_batch
         self.metadata: Callable[[str], str | None] = dict(event.invocation_metadata).get
+        self.forwarded = server.header_filter.select(event.invocation_metadata) if server.header_filter else None
         self.sender: bytes = event.call.peer()
         self._handler: Unary | None = None
         self._ended = self._watched = False

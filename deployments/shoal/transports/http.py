@@ -3,7 +3,7 @@
 import asyncio
 import http
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 import msgspec
@@ -57,7 +57,10 @@ class ClientConnection(Protocol):
 class Exchange:
     """One HTTP request, with the methods that answer it exactly once."""
 
-    __slots__ = ("_connection", "_place", "body", "headers", "keep_alive", "method", "on_hangup", "streaming", "target")
+    __slots__ = (
+        *("_connection", "_place", "body", "forwarded", "headers", "keep_alive"),
+        *("method", "on_hangup", "sender", "streaming", "target"),
+    )
     deadline = math.inf
 
     def __init__(self, connection: ClientConnection, method: bytes, target: bytes, headers: dict[bytes, bytes]) -> None:
@@ -67,6 +70,8 @@ class Exchange:
         self.target = target
         self.headers = headers
         """The names are in lower case."""
+        self.sender = id(connection)
+        self.forwarded: dict[str, str] | None = None
         self.body = b""
         self.keep_alive = self.streaming = False
         self.on_hangup: Callable[[], object] | None = None
@@ -75,10 +80,6 @@ class Exchange:
     @property
     def peer(self) -> str:
         return str(self._connection.transport.get_extra_info("peername")[0])
-
-    @property
-    def sender(self) -> Hashable:
-        return id(self._connection)
 
     def decode(self, size_bytes: int, then: Callable[[T], object], function: Callable[..., T], *arguments: Any) -> None:
         """Passes a function's result to `then`. Heavy work goes to a helper, and later requests wait their turn."""
@@ -154,8 +155,7 @@ class Exchange:
         self._connection.hold(self._place, action)
 
     def fail(self, failure: Failure) -> None:
-        # A 4xx would tell the client that the request had no effect, so one that may have been applied gets 500.
-        self.refuse(500 if failure.maybe_applied else STATUSES.get(failure.code, 400), failure.message)
+        self.refuse(status_of(failure), failure.message)
 
     def refuse(self, status: int, message: str) -> None:
         """Responds with an error in JSON."""
@@ -167,6 +167,11 @@ class Exchange:
 
 
 Handler: TypeAlias = Callable[[Exchange], None]
+
+
+def status_of(failure: Failure) -> int:
+    # A 4xx would tell the client that the request had no effect, so one that may have been applied gets 500.
+    return 500 if failure.maybe_applied else STATUSES.get(failure.code, 400)
 
 
 def too_large(limit: int) -> InvalidRequest:

@@ -14,6 +14,7 @@ import httptools
 from shoal.transports.http import STATUS_LINES, Exchange, Handler, Outgoing, too_large
 from shoal.transports.reply_budget import MIN_COUNTED_BYTES, ReplyBudget, Share
 from shoal_cluster.core.errors import ShoalError, Unavailable
+from shoal_cluster.core.header_filter import HeaderFilter
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.runtime.process import spawn
 from shoal_cluster.scheduling.ordering import ReorderBuffer, Reservation
@@ -40,6 +41,7 @@ class HttpServer:
         self.check_headers = check_headers
         """It is called before a large body is read, and may raise so that the body is not kept."""
         self.settings = settings
+        self.header_filter = HeaderFilter.of(settings.http_header_forward_pattern)
         self.max_body_bytes = settings.http_max_input_size
         self.arriving_bytes = 0
         """The total size of the request bodies that are still arriving."""
@@ -233,6 +235,11 @@ class Connection(asyncio.Protocol):
             return
         exchange = self._exchange = Exchange(self, self._parser.get_method(), self._target, self._headers)
         exchange.keep_alive, self._size = self._parser.should_keep_alive(), 0
+        if header_filter := self._server.header_filter:
+            lines = self._header_lines.items()
+            exchange.forwarded = header_filter.select(
+                (n.decode(), value.decode(errors="replace")) for n, value in lines
+            )
         try:
             length = int(self._headers.get(b"content-length", 0))
             if length > _MAX_HEAD_BYTES or b"transfer-encoding" in self._headers:

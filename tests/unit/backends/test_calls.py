@@ -1,5 +1,7 @@
 """The calls that a Triton Python model makes to other models."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from shoal_cluster.backends.execution import Execution
@@ -12,8 +14,8 @@ from shoal_cluster.core.request import KeyOrigin, Request
     ("field", "value"), [("id", 7), ("id", "\ud800"), ("sequence_id", 2**70), ("outputs", (1,)), ("timeout_us", 2**64)]
 )
 def test_a_call_with_a_value_that_no_frame_can_carry_is_refused_by_name(monkeypatch, field, value):
-    monkeypatch.setattr(calls, "caller", object())
-    error = next(calls.Responses("m", "", Request({}, **{field: value}))).error()
+    monkeypatch.setattr(calls, "caller", SimpleNamespace(instance="m_0"))
+    error = next(calls.ResponseIterator("m", "", Request({}, **{field: value}))).error()
     assert error.code() == Code.INVALID_ARGUMENT and f"request's {field} cannot be" in error.message()
 
 

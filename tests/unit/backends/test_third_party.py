@@ -96,7 +96,7 @@ def test_a_backend_gets_its_parameters_and_others_draw_a_warning(site, tmp_path)
         (option("method", "guess"), "has no 'guess'"),
         ('backend: "sklearn" platform: "onnxruntime_onnx"', "does not belong"),
         ('backend: "sklearn" default_model_filename: "other"', "not in the model's folder"),
-        ('backend: "xgboost"', "'xgboost' is not supported.*installed: onnxruntime, python, pytorch, sklearn, tens"),
+        ('backend: "xgboost"', "'xgboost' is not supported.*installed: .*pytorch, sklearn, tens"),
     ],
 )
 def test_a_wrong_config_is_refused(site, tmp_path, config, message):

@@ -24,7 +24,6 @@ from tests.support.specs import revisions_of
         ('model_operations { op_library_filename: "x.so" }', "op_library_filename is not supported"),
         (option("shoal.priority_ageing", 1), "shoal.priority_aging_ms"),
         (option("shoal.priority_aging_ms", "soon"), "cannot be 'soon'"),
-        (option("EXECUTION_ENV_PATH", "env.tar.gz"), "shoal.runtime_env"),
         ('output { name: "z" data_type: TYPE_FP32 dims: 1 label_filename: "../secret" }', "not in the model's folder"),
         ("version_policy { specific { versions: 7 } }", "selects none"),
         ('sequence_batching { control_input { name: "s" control {} } }', "needs two values"),
@@ -46,7 +45,7 @@ def test_the_line_is_that_of_the_field_inside_a_list(tmp_path):
 
 
 def test_a_setting_that_only_tunes_draws_a_warning(tmp_path):
-    (revision,) = revisions_of(write_model(tmp_path, "m", XY + "response_cache { enable: true }"))
+    (revision,) = revisions_of(write_model(tmp_path, "m", XY + "optimization { priority: PRIORITY_MAX }"))
     assert [warning.partition("pbtxt:")[2] for warning in revision.warnings] == [
-        "5: response_cache.enable has no effect in Shoal"
+        "5: optimization.priority has no effect in Shoal"
     ]

@@ -20,19 +20,23 @@ TF_SERVING = {"/v1/models/{}:predict": {"inputs": [1]}}
 EACH_MODEL = pytest.mark.parametrize("model", ["plain", "ensemble"])
 
 
+def error_in(response):
+    return json.loads(response.text.removeprefix("data: "))["error"]
+
+
 @EACH_MODEL
 @pytest.mark.parametrize(("path", "body"), (KSERVE | TF_SERVING).items())
 def test_a_step_that_may_have_been_applied_is_a_500_that_says_so(serve_http, model, path, body):
     response = requests.post(serve_http(real_apis(MAYBE_APPLIED)) + path.format(model), json=body, timeout=30)
     prefix = "in ensemble 'm', " if model == "ensemble" else ""
-    assert (response.status_code, response.json()) == (500, {"error": prefix + MAYBE_APPLIED.message})
+    assert (response.status_code, error_in(response)) == (500, prefix + MAYBE_APPLIED.message)
 
 
 @EACH_MODEL
 @pytest.mark.parametrize(("path", "body"), KSERVE.items())
 def test_a_models_own_unknown_error_is_a_400_as_in_triton(serve_http, model, path, body):
     response = requests.post(serve_http(real_apis(MODELS_OWN)) + path.format(model), json=body, timeout=30)
-    assert response.status_code == 400 and MODELS_OWN.message in response.json()["error"]
+    assert response.status_code == 400 and MODELS_OWN.message in error_in(response)
 
 
 def test_after_a_first_response_generate_is_still_a_500_and_a_stream_ends_with_the_error(serve_http):

@@ -1,5 +1,6 @@
 """Imports a model.py and picks the backend for the class in it."""
 
+import asyncio
 import importlib.util
 import inspect
 import sys
@@ -17,7 +18,8 @@ from shoal_protos.model_config_pb2 import ModelConfig
 
 def open_backend(config: ModelConfig, context: ModelContext) -> Backend:
     utils.model_directory = str(context.directory)
-    sys.modules["triton_python_backend_utils"] = utils
+    sys.modules["triton_python_backend_utils"] = sys.modules["c_python_backend_utils"] = utils
+    asyncio.set_event_loop(asyncio.new_event_loop())
     module = _import(context.directory / config.default_model_filename)
     if triton_class := getattr(module, "TritonPythonModel", None):
         return TritonPythonBackend(config, context, triton_class)

@@ -16,10 +16,11 @@ from shoal_cluster.backends.execution import Execution
 from shoal_cluster.backends.triton_python import utils
 from shoal_cluster.backends.triton_python.calls import InferenceRequest, ParentBatch, parent_batch
 from shoal_cluster.backends.triton_python.messages import InferenceResponse, TritonError
-from shoal_cluster.config.document import to_json
+from shoal_cluster.config.document import config_to_json
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import ModelError
 from shoal_cluster.core.request import Request, Result, SequenceId
+from shoal_cluster.scheduling.failed_batches import failed_with_others
 from shoal_protos.model_config_pb2 import ModelConfig
 
 _log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ _log = logging.getLogger(__name__)
 class TritonPythonBackend(Backend):
     """The backend that runs a `TritonPythonModel`."""
 
-    keeps_state = True
+    keeps_state = answers_late = True
 
     def __init__(self, config: ModelConfig, context: ModelContext, model_class: Any) -> None:
         super().__init__(config, context)
@@ -39,20 +40,23 @@ class TritonPythonBackend(Backend):
 
     def complete(self, config: ModelConfig, default_max_batch_size: int) -> None:
         if hook := getattr(self._model_class, "auto_complete_config", None):
-            draft = utils.ModelConfig(json.dumps(to_json(config)))
+            draft = utils.ModelConfig(json.dumps(config_to_json(config)))
             completed = (hook(draft) or draft).as_dict()
-            config.CopyFrom(json_format.ParseDict(completed, ModelConfig()))
+            written = ModelConfig(optimization=config.optimization if config.HasField("optimization") else None)
+            config.CopyFrom(json_format.ParseDict(completed | {"optimization": None}, ModelConfig()))
+            config.MergeFrom(written)
 
     def load(self, spec: ModelSpec) -> None:
         context = self.context
         self._outputs, self._decoupled = list(spec.outputs), spec.decoupled
+        spec.checks_outputs &= "shoal.check_outputs" in spec.config.parameters  # Triton checks nothing.
         if spec.config.batch_input or spec.config.batch_output:
             _log.warning("model %r: batch_input and batch_output have no effect on a TritonPythonModel", spec.name)
         self._model = self._model_class()
         self._call_hook(
             "initialize",
             {
-                "model_config": json.dumps(to_json(spec.config)),
+                "model_config": json.dumps(config_to_json(spec.config)),
                 "model_name": context.name,
                 "model_version": str(context.version),
                 "model_repository": str(context.directory.parent),
@@ -65,23 +69,28 @@ class TritonPythonBackend(Backend):
 
     def run(self, requests: Sequence[Request], execution: Execution) -> Sequence[Result | None]:
         calls = [InferenceRequest.received(r, self._outputs, execution, index) for index, r in enumerate(requests)]
-        parent_batch.set(ParentBatch(self.context.name, requests, execution))
+        parent_batch.set(ParentBatch(self.context.name, requests, execution, blocks=not self._decoupled))
         if self._decoupled:
             self._start_streams(calls)
             return [None] * len(calls)
         responses = self._call_hook("execute", list(calls))
-        if responses is None and all(call.sender for call in calls):
+        if responses is None:
             responses = [None] * len(calls)
-        if not isinstance(responses, list | tuple) or len(responses) != len(calls):
-            got = f"{len(responses)} responses" if isinstance(responses, list) else type(responses).__name__
-            raise ModelError(f"execute returned {got} for {len(calls)} requests; return a list with one for each")
-        results = []
+        if not isinstance(responses, list | tuple):
+            raise ModelError(f"Expected a list in the execute return, found {type(responses).__name__}")
+        if len(responses) != len(calls):
+            raise ModelError(
+                f"Number of InferenceResponse objects do not match the number of InferenceRequest objects: execute "
+                f"returned {len(responses)} responses for {len(calls)} requests"
+            )
+        results: list[Result | None] = []
         for call, response in zip(calls, responses, strict=True):
-            if response is None and call.sender:
-                response = call.sender.response
-            if not isinstance(response, InferenceResponse):
+            if isinstance(response, InferenceResponse):
+                results.append(response.to_result())
+            elif response is None and (call.sender or execution.takes_late_results):
+                results.append(call.get_response_sender().result_after_execute())
+            else:
                 raise ModelError(f"execute returned a {type(response).__name__}; return InferenceResponse objects")
-            results.append(response.to_result())
         return results
 
     def is_healthy(self) -> bool:
@@ -97,9 +106,16 @@ class TritonPythonBackend(Backend):
         senders = [call.get_response_sender(decoupled=True) for call in calls]
 
         def abort(error: BaseException | None) -> None:
-            for sender in senders if error else ():
-                if not sender.closed:
-                    sender.send(InferenceResponse(error=TritonError(f"{type(error).__name__}: {error}")), flags=1)
+            if error:
+                _log.error("model %r failed", self.context.name, exc_info=error)
+                # The message may quote one client's input, so it goes only to a request that ran alone.
+                text = (
+                    f"{type(error).__name__}: {error}"
+                    if len(senders) == 1
+                    else failed_with_others(self.context.name).message
+                )
+                for sender in (sender for sender in senders if not sender.closed):
+                    sender.send(InferenceResponse(error=TritonError(text)), flags=1)
 
         try:
             if inspect.iscoroutine(result := self._model.execute(calls)):

@@ -5,7 +5,6 @@ import contextvars
 import json
 import math
 import queue
-import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
@@ -16,16 +15,19 @@ from shoal_cluster.backends.execution import Execution
 from shoal_cluster.backends.triton_python.messages import (
     InferenceResponse,
     Tensor,
+    Text,
     TritonModelException,
+    as_str,
     checked_parameters,
 )
+from shoal_cluster.backends.triton_python.sender import InferenceResponseSender
 from shoal_cluster.core import tensors
 from shoal_cluster.core.errors import Code, ShoalError
 from shoal_cluster.core.reply import CallbackReply, Reply
 from shoal_cluster.core.request import Failure, KeyOrigin, Parameters, Request, Response, Result, SequenceId, derive_key
 from shoal_cluster.core.trace import Trace
 
-_FINAL = 1
+RELEASE_ALL, RESCHEDULE = 1, 2
 _NEEDS_DECOUPLED = Failure(
     Code.UNIMPLEMENTED, "that model has a decoupled transaction policy; use exec(decoupled=True)"
 )
@@ -34,6 +36,14 @@ _NEEDS_DECOUPLED = Failure(
 class Caller(Protocol):
     """The client through which a model sends requests to other models."""
 
+    instance: str
+    """The name of the instance that it belongs to."""
+
+    def manage(self, method: str, *arguments: object) -> None:
+        """Calls the controller, and raises its ShoalError."""
+
+    def is_ready(self, model: str, version: str) -> bool: ...
+
     def submit(self, model: str, version: str, request: Request, reply: Reply, deadline: float) -> None:
         """Sends a request, whose results go to `reply`. Any thread may call it."""
 
@@ -41,14 +51,22 @@ class Caller(Protocol):
 
 
 caller: Caller | None = None
-"""The instance sets this once the model has loaded."""
+"""The instance sets this before the model loads."""
+
+
+def require_caller() -> Caller:
+    if caller is None:
+        raise TritonModelException("only a model that a server runs can call the server")
+    return caller
 
 
 class ParentBatch:
     """The batch that a model is executing while it calls other models."""
 
-    def __init__(self, model: str, requests: Sequence[Request], execution: Execution) -> None:
+    def __init__(self, model: str, requests: Sequence[Request], execution: Execution, blocks: bool = True) -> None:
+        """`blocks` says that the instance runs nothing else until the batch's calls have been answered."""
         self._model = model
+        self._blocks = blocks
         self.requests = requests
         self._execution = execution
         self._calls: Counter[tuple[int, str, SequenceId]] = Counter()
@@ -67,6 +85,8 @@ class ParentBatch:
         child.priority = min((request.priority for request in requests if request.priority), default=0)
         if all(request.timeout_us for request in requests):
             child.timeout_us = child.timeout_us or max(request.timeout_us for request in requests)
+        own = [caller.instance] if caller and self._blocks else []
+        child.callers = tuple({*own, *(name for request in requests for name in request.callers)})
         if any(request.trace for request in requests):
             child.trace = Trace()
         return max(request.deadline or math.inf for request in requests)
@@ -80,48 +100,29 @@ class ParentBatch:
 parent_batch: contextvars.ContextVar[ParentBatch | None] = contextvars.ContextVar("parent_batch", default=None)
 
 
-class InferenceResponseSender:
-    """The object through which a model sends the responses to one request."""
+class CorrelationId:
+    """A wrapper that a model may put around a correlation ID."""
 
-    def __init__(self, execution: Execution, index: int, decoupled: bool) -> None:
-        self._execution = execution
-        self._index = index
-        self._decoupled = decoupled
-        self.closed = False
-        self.response: InferenceResponse | None = None
-
-    def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
-        if self.closed:
-            raise TritonModelException("Unable to send response. Response sender has been closed.")
-        if response is None and not flags & _FINAL:
-            raise TritonModelException("send needs a response, or the flag TRITONSERVER_RESPONSE_COMPLETE_FINAL")
-        if self._decoupled:
-            result = response.to_result() if response else Response({})
-            if isinstance(result, Response):
-                result.final = bool(flags & _FINAL)
-            self._execution.emit(self._index, result)
-        elif response and self.response:
-            raise TritonModelException("only a decoupled model may send more than one response")
-        else:
-            self.response = response or self.response
-        self.closed = bool(flags & _FINAL)
-
-    def is_cancelled(self) -> bool:
-        return self._execution.is_cancelled(self._index)
-
-    def __del__(self) -> None:
-        if self._decoupled and not self.closed:
-            # Without a final response the client would wait forever. Another thread sends it, because the garbage
-            # collector may have called this method while this thread holds the link's lock.
-            threading.Thread(target=self._execution.emit, args=(self._index, Response({})), daemon=True).start()
+    def __init__(self, value: SequenceId = 0) -> None:
+        self.value = value
 
 
-class Responses:
+class InferenceTrace:
+    """A request's place in its trace. Models pass it to the requests that they make, which are traced without it."""
+
+    def __init__(self, traceparent: str = "") -> None:
+        self._traceparent = traceparent
+
+    def get_context(self, mode: str = "opentelemetry") -> str | None:
+        """Returns the W3C trace context as JSON, if the request has one."""
+        return json.dumps({"traceparent": self._traceparent}) if self._traceparent and mode == "opentelemetry" else None
+
+
+class ResponseIterator:
     """An iterator over the responses of a call to another model."""
 
     def __init__(self, model: str, version: str, request: Request) -> None:
-        if caller is None:
-            raise TritonModelException("other models cannot be called before this one has loaded")
+        caller = require_caller()
         self._parent = parent_batch.get()
         deadline = self._parent.propagate_to(request) if self._parent else math.inf
         self._results: queue.SimpleQueue[Result] = queue.SimpleQueue()
@@ -163,19 +164,18 @@ class Responses:
 class InferenceRequest:
     """A request that a model has received, or one that it builds in order to call another model."""
 
-    __slots__ = ("_all_outputs", "_execution", "_index", "_request", "_target", "sender", "tensors")
+    __slots__ = ("_all_outputs", "_execution", "_index", "_request", "_target", "release_flags", "sender", "tensors")
     _execution: Execution
     _index: int
     sender: InferenceResponseSender | None
 
     def __init__(
         self,
-        *,
-        inputs: Iterable[Tensor],
-        requested_output_names: Iterable[str],
-        model_name: str,
-        request_id: str = "",
-        correlation_id: SequenceId = 0,
+        request_id: Text = "",
+        correlation_id: SequenceId | bytes | CorrelationId = 0,
+        inputs: Iterable[Tensor] | None = None,
+        requested_output_names: Iterable[Text] | None = None,
+        model_name: Text | None = None,
         model_version: int = -1,
         flags: int = 0,
         timeout: int = 0,
@@ -183,14 +183,19 @@ class InferenceRequest:
         trace: object = None,
         parameters: Parameters | str | None = None,
     ) -> None:
+        if inputs is None or requested_output_names is None or model_name is None:
+            raise TypeError("an InferenceRequest needs inputs, requested_output_names and model_name")
         self.tensors = {tensor.name(): tensor for tensor in inputs}
+        self.release_flags = RELEASE_ALL
         self._all_outputs: list[str] = []
-        self._target = (model_name, "" if int(model_version) < 0 else str(model_version))
-        self._request = Request(
-            {}, tuple(requested_output_names), request_id, checked_parameters(parameters or {}) or None
-        )
+        self._target = (as_str(model_name), "" if int(model_version) < 0 else str(int(model_version)))
+        outputs = tuple(map(as_str, requested_output_names))
+        self._request = Request({}, outputs, as_str(request_id), checked_parameters(parameters or {}) or None)
+        correlation_id = correlation_id.value if isinstance(correlation_id, CorrelationId) else correlation_id
         self._request.timeout_us = int(timeout)
-        self._request.sequence_id = correlation_id if isinstance(correlation_id, str) else int(correlation_id)
+        self._request.sequence_id = (
+            as_str(correlation_id) if isinstance(correlation_id, str | bytes) else int(correlation_id)
+        )
         self.set_flags(flags)
 
     @classmethod
@@ -198,7 +203,7 @@ class InferenceRequest:
         self = cls.__new__(cls)
         self._request, self._all_outputs, self._execution, self._index = request, all_outputs, execution, index
         self.tensors = {name: Tensor(name, tensor.take_array()) for name, tensor in request.inputs.items()}
-        self.sender = None
+        self.sender, self.release_flags = None, RELEASE_ALL
         return self
 
     def inputs(self) -> list[Tensor]:
@@ -219,8 +224,11 @@ class InferenceRequest:
     def timeout(self) -> int:
         return self._request.timeout_us
 
-    def trace(self) -> None:
-        """Returns None. Models pass this value to the requests that they make, which Shoal traces without it."""
+    def set_release_flags(self, flags: int) -> None:
+        self.release_flags = int(flags)
+
+    def trace(self) -> InferenceTrace:
+        return InferenceTrace(self._request.traceparent)
 
     def parameters(self) -> str:
         return json.dumps(self._request.parameters or {})
@@ -235,20 +243,20 @@ class InferenceRequest:
         self.sender = self.sender or InferenceResponseSender(self._execution, self._index, decoupled)
         return self.sender
 
-    def exec(self, decoupled: bool = False) -> InferenceResponse | Responses:
+    def exec(self, decoupled: bool = False) -> InferenceResponse | ResponseIterator:
         responses = self._submit()
         return responses if decoupled else _single_response(responses)
 
-    async def async_exec(self, decoupled: bool = False) -> InferenceResponse | Responses:
+    async def async_exec(self, decoupled: bool = False) -> InferenceResponse | ResponseIterator:
         responses = self._submit()
         return responses if decoupled else await asyncio.to_thread(_single_response, responses)
 
-    def _submit(self) -> Responses:
-        inputs = {name: tensors.Tensor.from_array(tensor.as_numpy()) for name, tensor in self.tensors.items()}
-        return Responses(*self._target, msgspec.structs.replace(self._request, inputs=inputs))
+    def _submit(self) -> ResponseIterator:
+        inputs = {name: tensors.Tensor.from_array(tensor.on_host()) for name, tensor in self.tensors.items()}
+        return ResponseIterator(*self._target, msgspec.structs.replace(self._request, inputs=inputs))
 
 
-def _single_response(responses: Responses) -> InferenceResponse:
+def _single_response(responses: ResponseIterator) -> InferenceResponse:
     first = next(responses)
     if responses.ended:
         return first

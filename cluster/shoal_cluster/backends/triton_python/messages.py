@@ -2,17 +2,23 @@
 
 import json
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from shoal_cluster.backends.triton_python import dlpack
 from shoal_cluster.config.spec import config_type
 from shoal_cluster.core import tensors
 from shoal_cluster.core.errors import Code
 from shoal_cluster.core.request import Failure, Parameters, Response, Result
 from shoal_cluster.core.tensors import Array
 
-_CPU_DEVICE = (1, 0)  # This is DLPack's device type and ID for host memory.
+Text: TypeAlias = str | bytes
+
+
+def as_str(text: Text) -> str:
+    """Triton takes bytes wherever it takes a string, and models pass it the elements of STRING tensors."""
+    return text.decode() if isinstance(text, bytes) else str(text) if isinstance(text, str) else text
 
 
 class TritonModelException(Exception):
@@ -35,7 +41,7 @@ class TritonError:
     CANCELLED = Code.CANCELLED
 
     def __init__(self, message: object = "", code: Code = Code.INTERNAL) -> None:
-        self._message = str(message)
+        self._message = message.decode(errors="replace") if isinstance(message, bytes) else str(message)
         self._code = Code(code)
         self._failure: Failure | None = None  # A model that passes on a call's error passes on all that it says.
 
@@ -49,39 +55,29 @@ class TritonError:
         return self._code
 
 
-class _Capsule:
-    """A wrapper that gives a bare DLPack capsule the `__dlpack__` method that numpy requires."""
-
-    def __init__(self, capsule: object) -> None:
-        self._capsule = capsule
-
-    def __dlpack__(self, **_: object) -> Any:
-        return self._capsule
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return _CPU_DEVICE
-
-
 class Tensor:
     """A named numpy array in host memory."""
 
     __slots__ = ("_array", "_name")
 
-    def __init__(self, name: str, numpy_array: Array) -> None:
+    def __init__(self, name: Text, numpy_array: Array) -> None:
         if not isinstance(numpy_array, np.ndarray | np.generic):
             raise TritonModelException(f"tensor {name!r} needs a numpy array, not {type(numpy_array).__name__}")
-        self._name = name
+        self._name = name if type(name) is str else as_str(name)
         self._array = numpy_array
 
-    @classmethod
-    def from_dlpack(cls, name: str, tensor: Any) -> "Tensor":
-        return cls(name, np.from_dlpack(tensor if hasattr(tensor, "__dlpack__") else _Capsule(tensor)))
+    @staticmethod
+    def from_dlpack(name: Text, tensor: Any) -> "Tensor":
+        data = dlpack.take(tensor)
+        return Tensor(name, data) if isinstance(data, np.ndarray) else _GpuTensor(name, data)
 
     def name(self) -> str:
         return self._name
 
     def as_numpy(self) -> Array:
         return self._array
+
+    on_host = as_numpy
 
     def shape(self) -> list[int]:
         return list(self._array.shape)
@@ -90,7 +86,39 @@ class Tensor:
         return True
 
     def triton_dtype(self) -> int:
-        return config_type(tensors.datatype_of(self._array.dtype))
+        return config_type(tensors.datatype_of(self.on_host().dtype))
+
+    def to_dlpack(self) -> Any:
+        if self._array.dtype.kind in "OSU":
+            raise TritonModelException("DLPack does not have support for string tensors.")
+        return dlpack.export(self._array)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        if options and self._array.dtype.kind in "biuf":
+            return self._array.__dlpack__(**options)
+        return self.to_dlpack()
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CPU_DEVICE
+
+
+class _GpuTensor(Tensor):
+    """A PyTorch tensor on a GPU. It is copied to the host when it leaves the model."""
+
+    _array: Any
+
+    def __init__(self, name: Text, tensor: Any) -> None:
+        self._name, self._array = as_str(name), tensor
+
+    def as_numpy(self) -> Array:
+        raise TritonModelException("Tensor is stored in GPU and cannot be converted to NumPy.")
+
+    def on_host(self) -> Array:
+        array: Array = dlpack.take(self._array.cpu())
+        return array
+
+    def is_cpu(self) -> bool:
+        return False
 
     def to_dlpack(self) -> Any:
         return self._array.__dlpack__()
@@ -99,7 +127,8 @@ class Tensor:
         return self._array.__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _CPU_DEVICE
+        device: tuple[int, int] = self._array.__dlpack_device__()
+        return device
 
 
 class InferenceResponse:
@@ -143,7 +172,7 @@ class InferenceResponse:
         if self._error is not None:
             error = self._error if isinstance(self._error, TritonError) else TritonError(self._error)
             return error._failure or Failure.from_text(error.code(), error.message())
-        outputs = {tensor._name: tensors.Tensor.view_of(tensor._array) for tensor in self._tensors}
+        outputs = {tensor._name: tensors.Tensor.view_of(tensor.on_host()) for tensor in self._tensors}
         return Response(outputs, self._parameters)
 
 

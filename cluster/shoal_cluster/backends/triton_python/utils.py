@@ -7,22 +7,34 @@ from typing import Any
 
 import numpy as np
 
-from shoal_cluster.backends.triton_python.calls import InferenceRequest, InferenceResponseSender
+from shoal_cluster.backends.triton_python import calls
+from shoal_cluster.backends.triton_python.calls import CorrelationId, InferenceRequest, InferenceTrace, ResponseIterator
 from shoal_cluster.backends.triton_python.messages import (
     InferenceResponse,
     Tensor,
+    Text,
     TritonError,
     TritonModelException,
+    as_str,
 )
+from shoal_cluster.backends.triton_python.metrics import Metric, MetricFamily, MetricKind
+from shoal_cluster.backends.triton_python.sender import InferenceResponseSender
 from shoal_cluster.config.spec import config_type, wire_type
 from shoal_cluster.core import tensors
+from shoal_cluster.core.errors import ShoalError
 from shoal_cluster.core.tensors import DTYPES, Array
 from shoal_protos.model_config_pb2 import DataType
 
 __all__ = [
+    "CorrelationId",
     "InferenceRequest",
     "InferenceResponse",
     "InferenceResponseSender",
+    "InferenceTrace",
+    "Metric",
+    "MetricFamily",
+    "MetricKind",
+    "ResponseIterator",
     "Tensor",
     "TritonError",
     "TritonModelException",
@@ -33,11 +45,14 @@ TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 2
 TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
 TRITONSERVER_REQUEST_RELEASE_ALL = 1
 TRITONSERVER_REQUEST_RELEASE_RESCHEDULE = 2
-TRITONSERVER_MEMORY_CPU = 0
-TRITONSERVER_MEMORY_GPU = 1
+MemoryType = enum.IntEnum("MemoryType", {"TRITONSERVER_MEMORY_CPU": 0, "TRITONSERVER_MEMORY_GPU": 1})
+TRITONSERVER_MEMORY_CPU, TRITONSERVER_MEMORY_GPU = MemoryType
+COUNTER, GAUGE, HISTOGRAM = MetricKind
 TRITON_STRING_TO_NUMPY = {DataType.Name(config_type(name)): dtype.type for name, dtype in DTYPES.items()}
 
 model_directory = ""
+loading = ""
+"""The name of this instance's model, until it has loaded."""
 _log = logging.getLogger("shoal_cluster.model")
 
 
@@ -45,8 +60,42 @@ def get_model_dir() -> str:
     return model_directory
 
 
-def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:
-    return inference_request.tensors.get(name)
+def load_model(model_name: Text, config: Text = "", files: dict[str, bytes] | None = None) -> None:
+    if files and not config:
+        raise TritonModelException("files need a config too")
+    if files:
+        paths = {path.removeprefix("file:"): bytes(data) for path, data in files.items()}
+        _manage("load_upload", model_name, as_str(config), paths)
+    else:
+        _manage("load", model_name, as_str(config) or None)
+
+
+def unload_model(model_name: Text, unload_dependents: bool = False) -> None:
+    _manage("unload", model_name, bool(unload_dependents))
+
+
+def is_model_ready(model_name: Text, model_version: Text | int = "") -> bool:
+    version = as_str(model_version) if isinstance(model_version, str | bytes) else str(model_version)
+    return calls.require_caller().is_ready(as_str(model_name), "" if version == "-1" else version)
+
+
+def _manage(method: str, model: Text, *arguments: object) -> None:
+    if as_str(model) == loading:
+        raise TritonModelException("a model cannot load or unload itself while it is loading")
+    try:
+        calls.require_caller().manage(method, as_str(model), *arguments)
+    except ShoalError as error:
+        raise TritonModelException(str(error)) from None
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("shared_memory", "SharedMemory"):
+        raise AttributeError(f"{name} describes the pool between Triton and its stub, and Shoal has no such pool")
+    raise AttributeError(f"module 'triton_python_backend_utils' has no attribute {name!r}")
+
+
+def get_input_tensor_by_name(inference_request: InferenceRequest, name: Text) -> Tensor | None:
+    return inference_request.tensors.get(name if type(name) is str else as_str(name))
 
 
 def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:
@@ -150,14 +199,16 @@ class ModelConfig:
         self._config.setdefault("dynamic_batching", {})
 
     def set_model_transaction_policy(self, transaction_policy_dict: dict[str, Any]) -> None:
+        if transaction_policy_dict.keys() - {"decoupled"}:
+            raise ValueError(f"a transaction policy takes only decoupled, not {list(transaction_policy_dict)}")
         if self._config.setdefault("model_transaction_policy", transaction_policy_dict) != transaction_policy_dict:
             raise ValueError("the config has another model_transaction_policy")
 
     def add_input(self, input: dict[str, Any]) -> None:
-        self._add("input", input, {"optional"})
+        self._add("input", input, {"optional", "allow_ragged_batch", "format", "reshape"})
 
     def add_output(self, output: dict[str, Any]) -> None:
-        self._add("output", output, set())
+        self._add("output", output, {"reshape"})
 
     def _add(self, kind: str, tensor: dict[str, Any], allowed: set[str]) -> None:
         if tensor.keys() - allowed != {"name", "data_type", "dims"}:
@@ -167,6 +218,6 @@ class ModelConfig:
             self._config[kind].append(tensor)
             return
         for key, value in tensor.items():
-            if written.get(key) not in (value, None, False, [], "TYPE_INVALID"):
+            if written.get(key) not in (value, None, False, [], "TYPE_INVALID", "FORMAT_NONE"):
                 raise ValueError(f"{kind} {tensor['name']!r} has {key} {written[key]} in the config, not {value}")
         written.update(tensor)

@@ -40,6 +40,6 @@ def _specs(
         policy_name = group.host_policy or (f"gpu_{device}" if kind == "GPU" else kind.lower())
         policy = policies.get(policy_name, HostPolicy())
         name = f"{group.name}_{number}"
-        yield InstanceSpec(
-            revision.id, revision.model, revision.version, name, kind, device, group.passive, policy_name, policy
-        )
+        identity = revision.id, revision.model, revision.version, name
+        limits = group.rate_limiter.SerializeToString(deterministic=True)
+        yield InstanceSpec(*identity, kind, device, group.passive, policy_name, policy, limits)

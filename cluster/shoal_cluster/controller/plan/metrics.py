@@ -9,6 +9,7 @@ import msgspec
 from shoal_cluster.controller.plan.placement import Node
 from shoal_cluster.controller.plan.state import ClusterState, Phase
 from shoal_cluster.controller.plan.views import journal_status
+from shoal_cluster.core.custom_metrics import Series
 from shoal_cluster.scheduling.routing_table import Report, RoutingTable
 from shoal_cluster.scheduling.statistics import Counts, Statistics, add_statistics
 
@@ -37,6 +38,9 @@ class EndpointMetrics(msgspec.Struct):
     journal: dict[str, Any] | None = None
     gpus: dict[str, GpuReadings] = {}
     """The GPUs of nodes that have no endpoint."""
+    is_first: bool = False
+    """Whether this endpoint reports what belongs to the whole cluster."""
+    custom: list[Series] = []
 
 
 def endpoint_metrics(
@@ -56,6 +60,7 @@ def endpoint_metrics(
     if (node, address) == min(endpoints):
         reporting = {"", *(endpoint[0] for endpoint in endpoints)}
         metrics.nodes |= {other: counts for other, counts in by_node.items() if other not in reporting}
+        metrics.is_first = True
         metrics.journal = journal_status(state, reports)
         ready = Counter(i.spec.revision for i in state.instances.values() if i.phase is Phase.READY)
         for revision in serving:

@@ -8,7 +8,7 @@ import msgspec
 from shoal.protocols.kserve import elements
 from shoal.protocols.metadata import apply_metadata
 from shoal.protocols.parameters import apply_parameters, text
-from shoal.transports.http import JSON, Exchange
+from shoal.transports.http import JSON, Exchange, status_of
 from shoal.transports.http_routes import parse_json
 from shoal_cluster.config.spec import ModelSpec, TensorSpec
 from shoal_cluster.core.errors import InvalidRequest
@@ -69,11 +69,11 @@ class EventStream(_GenerateReply):
 
     def write(self, result: Result) -> None:
         exchange = self.exchange
-        if isinstance(result, Failure) and not exchange.streaming:  # The first result decides the HTTP status.
-            exchange.fail(result)
-            return
         if isinstance(result, Failure):
-            exchange.stream(_EVENTS, b"data: %b\n\n" % msgspec.json.encode({"error": result.message}))
+            event = b"data: %b\n\n" % msgspec.json.encode({"error": result.message})
+            if not exchange.streaming:  # The first result decides the HTTP status.
+                exchange.respond(status_of(result), [event], _EVENTS)
+            exchange.stream(_EVENTS, event)
         elif not self.is_empty(result):
             exchange.stream(_EVENTS, b"data: %b\n\n" % _encode(self.spec.name, self.id, result)[0][0])
         if isinstance(result, Response) and not result.final:
@@ -86,9 +86,9 @@ def generate(gateway: Gateway, kind: type[_GenerateReply], exchange: Exchange, m
     def submit(request: Request) -> None:
         served = gateway.resolve(model, version)
         apply_metadata(request, exchange)
-        reply = kind(exchange, served.spec, request.id)
+        reply = kind(exchange, served.spec, request.id, sender=exchange.sender)
         exchange.on_hangup = reply.cancel
-        gateway.submit(served, request, reply, math.inf, Scope(bool(version), sender=exchange.sender))
+        gateway.submit(served, request, reply, math.inf, Scope(bool(version)))
 
     exchange.decode(len(exchange.body), submit, _decode, gateway.resolve(model, version).spec, exchange.body)
 

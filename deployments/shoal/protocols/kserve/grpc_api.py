@@ -13,7 +13,7 @@ from shoal.protocols.metadata import apply_metadata
 from shoal.transports.access import Permission
 from shoal.transports.api import Api
 from shoal.transports.grpc_methods import Call, Methods, abort_with, unary_handler
-from shoal.transports.offload import helpers
+from shoal.transports.offload import HEAVY_BYTES, helpers
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, Result
 from shoal_cluster.routing.gateway import require_one_response
@@ -74,30 +74,27 @@ class KServeGrpcApi(Api):
             {_SERVICE + name: permission for permission, names in _PERMISSIONS.items() for name in names},
         )
 
-    def _infer(self, call: Call, payload: bytes) -> None:
-        if grpc_codec.is_heavy(payload):
-            call.on_cancel = spawn(self._simplify_and_submit(call, payload)).cancel
-        else:
-            self._submit(call, payload)
-
-    async def _simplify_and_submit(self, call: Call, payload: bytes) -> None:
+    async def _simplify_and_infer(self, call: Call, payload: bytes) -> None:
         try:
             _, simpler = await helpers.decode(len(payload), grpc_codec.with_raw_inputs, payload)
             if isinstance(simpler, Exception):
                 raise simpler
-            self._submit(call, simpler)
+            self._infer(call, simpler, simplified=True)
         except Exception as error:
             abort_with(call, error)
 
-    def _submit(self, call: Call, payload: bytes) -> None:
+    def _infer(self, call: Call, payload: bytes, *, simplified: bool = False) -> None:
+        if len(payload) >= HEAVY_BYTES and not simplified and grpc_codec.is_heavy(payload):
+            call.on_cancel = spawn(self._simplify_and_infer(call, payload)).cancel
+            return
         message, views = grpc_codec.parse(payload)
         served = self._gateway.resolve(message.model_name, message.model_version)
-        require_one_response(served.spec)
+        require_one_response(served.spec, "ModelInfer RPC")
         request, options = grpc_codec.decode(served.spec, message, views, self._regions)
         apply_metadata(request, call)
-        reply = _InferReply(call, options)
+        reply = _InferReply(call, options, sender=call.sender)
         call.on_cancel = reply.cancel
-        scope = Scope(bool(message.model_version), sender=call.sender)
+        scope = Scope(bool(message.model_version))
         self._gateway.submit(served, request, reply, call.deadline, scope)
 
     async def _live(self, request: pb.Empty) -> pb.Liveness:
@@ -107,7 +104,7 @@ class KServeGrpcApi(Api):
         return pb.Readiness(ready=self._gateway.is_ready())
 
     async def _server_metadata(self, request: pb.Empty) -> pb.ServerMetadata:
-        return management.server_metadata()
+        return management.server_metadata(self._gateway.settings)
 
     async def _model_ready(self, request: pb.ModelRef) -> pb.Readiness:
         return pb.Readiness(ready=self._gateway.model_is_ready(request.name, request.version))

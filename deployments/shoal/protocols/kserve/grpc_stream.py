@@ -54,7 +54,7 @@ class InferenceStream:
         call.on_writable = self._throttle
 
     def receive(self, payload: bytes) -> None:
-        self._open.add(reply := _StreamReply(self))
+        self._open.add(reply := _StreamReply(self, sender=self._call.sender))
         if grpc_codec.is_heavy(payload):
             self._decoding = spawn(self._simplify_and_submit(reply, payload))
         else:
@@ -84,7 +84,7 @@ class InferenceStream:
                 self._computing += reply.counted
             elif _EMPTY_FINAL in message.parameters:
                 reply.wants_empty_final = message.parameters[_EMPTY_FINAL].bool_param
-            scope = Scope(bool(message.model_version), streamed=True, sender=self._call.sender)
+            scope = Scope(bool(message.model_version), streamed=True)
             self._gateway.submit(served, request, reply, self._call.deadline, scope)
         except Exception as error:
             self._refuse(reply, error)

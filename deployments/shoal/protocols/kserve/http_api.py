@@ -17,12 +17,13 @@ from shoal.transports.api import Api
 from shoal.transports.http import Encoded, Exchange
 from shoal.transports.http_routes import Route, accepted_encoding, compress, json_handler, parse_json
 from shoal.transports.offload import HEAVY_BYTES, helpers
-from shoal_cluster.config.document import to_json
+from shoal_cluster.config.document import config_to_json, to_json
 from shoal_cluster.core.errors import Code
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, Request, Response, Result
 from shoal_cluster.routing.gateway import require_one_response
 from shoal_cluster.routing.scope import Scope
+from shoal_cluster.routing.served_model import ServedModel
 
 _MODEL = r"/v2/models/([^/]+)(?:/versions/([^/]+))?"
 _REGION = r"(?:/region/([^/]+))?"
@@ -94,21 +95,27 @@ class KServeHttpApi(Api):
 
     def _infer(self, exchange: Exchange, model: str, version: str) -> None:
         served, body = self._gateway.resolve(model, version), exchange.body
-        require_one_response(served.spec)
+        require_one_response(served.spec, "HTTP end point")
         header_length = exchange.headers.get(b"inference-header-content-length")
-        json_bytes = http_codec.json_length(header_length, len(body))
+        if len(body) < HEAVY_BYTES or http_codec.json_length(header_length, len(body)) < HEAVY_BYTES:
+            self._submit(exchange, served, version, http_codec.decode(served.spec, body, header_length, self._regions))
+            return
 
         def submit(decoded: tuple[Request, OutputOptions]) -> None:
-            request, options = decoded
-            apply_metadata(request, exchange)
-            reply = _InferReply(exchange, options)
-            exchange.on_hangup = reply.cancel
-            # A helper may have taken long enough for the model to be replaced.
-            current = served if json_bytes < HEAVY_BYTES else self._gateway.resolve(model, version)
-            self._gateway.submit(current, request, reply, math.inf, Scope(bool(version), sender=exchange.sender))
+            self._submit(
+                exchange, self._gateway.resolve(model, version), version, decoded
+            )  # It may have been replaced.
 
-        size_bytes = json_bytes if json_bytes < HEAVY_BYTES else len(body)
-        exchange.decode(size_bytes, submit, http_codec.decode, served.spec, body, header_length, self._regions)
+        exchange.decode(len(body), submit, http_codec.decode, served.spec, body, header_length, self._regions)
+
+    def _submit(
+        self, exchange: Exchange, served: ServedModel, version: str, decoded: tuple[Request, OutputOptions]
+    ) -> None:
+        request, options = decoded
+        apply_metadata(request, exchange)
+        reply = _InferReply(exchange, options, sender=exchange.sender)
+        exchange.on_hangup = reply.cancel
+        self._gateway.submit(served, request, reply, math.inf, Scope(bool(version)))
 
     def _ready(self, exchange: Exchange) -> None:
         exchange.respond(200 if self._gateway.is_ready() else 503 if self._gateway.stopping else 400)
@@ -117,13 +124,13 @@ class KServeHttpApi(Api):
         exchange.respond(200 if self._gateway.model_is_ready(model, version) else 400)
 
     async def _server_metadata(self, body: bytes) -> object:
-        return to_json(management.server_metadata())
+        return to_json(management.server_metadata(self._gateway.settings))
 
     async def _metadata(self, body: bytes, model: str, version: str) -> object:
         return to_json(management.model_metadata(self._gateway, model, version))
 
     async def _config(self, body: bytes, model: str, version: str) -> object:
-        return to_json(self._gateway.resolve(model, version).spec.config)
+        return config_to_json(self._gateway.resolve(model, version).spec.config)
 
     async def _statistics(self, body: bytes, model: str = "", version: str = "") -> object:
         return to_json(await management.statistics(self._controller, model, version))
@@ -165,13 +172,16 @@ class _InferReply(Reply):
     def write(self, result: Result) -> None:
         if isinstance(result, Failure):
             self.exchange.fail(result)
+            return
+        exchange, options, work_bytes = self.exchange, self.options, 0
+        encoding = accepted_encoding(exchange) if b"accept-encoding" in exchange.headers else b""
+        for name, tensor in result.outputs.items():
+            if len(tensor.data) >= _LIGHT_BYTES and (encoding or options.needs_converting(name)):
+                work_bytes += len(tensor.data)
+        if encoding or work_bytes:
+            exchange.respond_with(work_bytes, _encode, result, options, encoding)
         else:
-            options, encoding = self.options, accepted_encoding(self.exchange)
-            work_bytes = 0
-            for name, tensor in result.outputs.items():
-                if len(tensor.data) >= _LIGHT_BYTES and (encoding or options.needs_converting(name)):
-                    work_bytes += len(tensor.data)
-            self.exchange.respond_with(work_bytes, _encode, result, options, encoding)
+            exchange.respond(200, *http_codec.encode(result, options))
 
 
 def _encode(response: Response, options: OutputOptions, encoding: bytes) -> Encoded:

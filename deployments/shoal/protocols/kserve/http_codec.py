@@ -52,7 +52,7 @@ _BODY = msgspec.json.Decoder(_Body)
 def decode(
     spec: ModelSpec, body: bytes, header_length: bytes | None, regions: Regions
 ) -> tuple[Request, OutputOptions]:
-    json_bytes = json_length(header_length, len(body))
+    json_bytes = len(body) if header_length is None else json_length(header_length, len(body))
     if header_length is not None and not json_bytes:
         return Request(_only_input(spec, body)), OutputOptions(spec, all_binary=True)
     parsed = parse_json(body[:json_bytes], _BODY)

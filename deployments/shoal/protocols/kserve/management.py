@@ -33,8 +33,8 @@ _EXTENSIONS = (
 )
 
 
-def server_metadata() -> pb.ServerMetadata:
-    return pb.ServerMetadata(name="shoal", version=importlib.metadata.version("shoal"), extensions=_EXTENSIONS)
+def server_metadata(settings: Settings) -> pb.ServerMetadata:
+    return pb.ServerMetadata(name=settings.id, version=importlib.metadata.version("shoal"), extensions=_EXTENSIONS)
 
 
 def model_metadata(gateway: Gateway, model: str, version: str) -> pb.ModelMetadata:
@@ -79,7 +79,7 @@ async def unload(controller: ControllerClient, model: str, parameters: Mapping[s
 
 
 def _statistics(model: str, version: int, counts: Counts) -> pb.ModelStatistics:
-    successes = counts.successes
+    successes, computed = counts.successes, counts.successes - counts.cache_hits
     return pb.ModelStatistics(
         name=model,
         version=str(version),
@@ -90,11 +90,11 @@ def _statistics(model: str, version: int, counts: Counts) -> pb.ModelStatistics:
             success=_Duration(count=successes, ns=counts.success_ns),
             fail=_Duration(count=counts.failures, ns=counts.failure_ns),
             queue=_Duration(count=successes, ns=counts.queue_ns),
-            compute_input=_Duration(count=successes, ns=counts.input_ns),
-            compute_infer=_Duration(count=successes, ns=counts.infer_ns),
-            compute_output=_Duration(count=successes, ns=counts.output_ns),
-            cache_hit=_Duration(),
-            cache_miss=_Duration(),
+            compute_input=_Duration(count=computed, ns=counts.input_ns),
+            compute_infer=_Duration(count=computed, ns=counts.infer_ns),
+            compute_output=_Duration(count=computed, ns=counts.output_ns),
+            cache_hit=_Duration(count=counts.cache_hits, ns=counts.cache_hit_ns),
+            cache_miss=_Duration(count=counts.cache_misses, ns=counts.cache_miss_ns),
         ),
         batch_stats=[
             pb.ModelStatistics.Batches(

@@ -1,6 +1,6 @@
 """Carries out TensorFlow Serving's calls, whether they come by gRPC or by REST."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 from shoal.protocols.metadata import Origin, apply_metadata
 from shoal.transports.offload import helpers
@@ -38,7 +38,7 @@ class Service:
 
     async def run(self, served: ServedModel, model_spec: pb.ModelSpec, request: Request, origin: Origin) -> Response:
         apply_metadata(request, origin)
-        return await self.gateway.infer(served, request, origin.deadline, scope_of(model_spec, origin.sender))
+        return await self.gateway.infer(served, request, origin.deadline, scope_of(model_spec), origin.sender)
 
     async def run_tasks(self, tasks: Sequence[pb.Task], examples: pb.Input, origin: Origin) -> list[pb.TaskResult]:
         if not tasks:
@@ -81,8 +81,8 @@ class Service:
         )
 
 
-def scope_of(model_spec: pb.ModelSpec, sender: Hashable = None) -> Scope:
-    return Scope(pinned=model_spec.HasField("version") or bool(model_spec.version_label), sender=sender)
+def scope_of(model_spec: pb.ModelSpec) -> Scope:
+    return Scope(pinned=model_spec.HasField("version") or bool(model_spec.version_label))
 
 
 def _require_name(model_spec: pb.ModelSpec) -> None:
