@@ -20,6 +20,7 @@ from tests.support.clients import ONE, Router, error_of, infer, inputs_for
 from tests.support.models import ROOT, XY, write_model
 from tests.support.pipelines import CALLER, DECOUPLED, REPEAT, ensemble
 from tests.support.stateful import CONTROLS, sequences
+from tests.support.streaming import ITERATIVE, ITERATIVE_CONFIG
 from tests.support.triton_models import CORNERS, TOLD, tell
 
 ECHO = """
@@ -63,6 +64,7 @@ def write_repository(folder: Path) -> Path:
     write_model(folder, "repeat", python + XY + DECOUPLED, REPEAT)
     write_model(folder, "caller", python + XY, CALLER)
     write_model(folder, "corners", 'backend: "python" instance_group { kind: KIND_CPU count: 4 }' + XY + TOLD, CORNERS)
+    write_model(folder, "iterative", python + XY + ITERATIVE_CONFIG, ITERATIVE)
     write_model(folder, "cached", python + XY + "response_cache { enable: true }", CORNERS)
     limited = 'backend: "python" instance_group { kind: KIND_CPU rate_limiter { resources { name: "r" count: 2 } } }'
     write_model(folder, "limited", limited + XY, CORNERS)
@@ -215,6 +217,7 @@ CASES: dict[str, Case] = {
     "stream-empty-final": stream("repeat", 1, enable_empty_final_response=True),
     "stream-error": stream("repeat", 3, parameters={"fail_at": 1}),
     "stream-ensemble": stream("streamed", 3, parameters={"final_at": 2}),
+    "iterative-sequence": stream("iterative", 3),
     "decoupled-infer": post("repeat"),
     "generate": http("/v2/models/echo/generate", {"x": [1, 2], "a": 1}),
     "generate-several": http("/v2/models/repeat/generate", {"x": 2}),

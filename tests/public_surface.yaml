@@ -45,6 +45,14 @@ python:
   Model.sequence_ended: "self, sequence_id, reason"
   Model.snapshot: "self, sequence_id"
   Model.restore: "self, sequence_id, snapshot"
+  IterativeModel.join: "self, stream"
+  IterativeModel.step: "self, streams"
+  IterativeModel.leave: "self, stream"
+  Stream.inputs:
+  Stream.is_cancelled:
+  Stream.send: "self, outputs, *, final=False"
+  Stream.finish: "self"
+  Stream.refuse: "self, message"
   BackendModel.__init__: "self, path, context"
   BackendModel.inputs:
   BackendModel.outputs:
@@ -94,7 +102,7 @@ settings: {name: shoal, model_repository: [], model_control_mode: none, load_mod
   max_stream_bytes: 1073741824, stream_idle_secs: 60, drain_delay_secs: 0, exit_timeout_secs: 30,
   load_timeout_secs: 3600, max_reply_bytes: 536870912, id: shoal, response_cache_byte_size: 0, rate_limit: 'off',
   rate_limit_resource: [], http_header_forward_pattern: '', grpc_header_forward_pattern: '', log_info: true,
-  log_warning: true, log_error: true}
+  model: [], log_warning: true, log_error: true}
 
 choices:
   model_control_mode: [none, poll, explicit]
@@ -133,6 +141,7 @@ routes:
     - /ui/page.css
     - /-/healthz
     - /shoal/status
+    - /openapi.json
     - /v2
     - /v2/health/live
     - /v2/health/ready
@@ -176,6 +185,11 @@ routes:
     - /v2/systemsharedmemory/region/r/register
     - /v2/systemsharedmemory/region/r/unregister
     - /v2/cudasharedmemory/unregister
+    - /v1/embeddings
+    - /v1/completions
+    - /v1/chat/completions
+    - /v1/rerank
+    - /v2/rerank
     - /v1/models/m:predict
     - /v1/models/m:classify
     - /v1/models/m:regress

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from shoal.client.sessions import Session as Session
     from shoal_cluster.backends.base import ModelContext as ModelContext
     from shoal_cluster.backends.completion import TensorMetadata as TensorMetadata
+    from shoal_cluster.backends.iterations import Stream as Stream
+    from shoal_cluster.backends.model import IterativeModel as IterativeModel
     from shoal_cluster.backends.model import Model as Model
     from shoal_cluster.backends.third_party import BackendModel as BackendModel
     from shoal_cluster.config.registration import BackendRegistration as BackendRegistration
@@ -46,7 +48,8 @@ _EXPORTS = {
     "shoal.client.sessions": "Callable Session",
     "shoal_cluster.backends.base": "ModelContext",
     "shoal_cluster.backends.completion": "TensorMetadata",
-    "shoal_cluster.backends.model": "Model",
+    "shoal_cluster.backends.iterations": "Stream",
+    "shoal_cluster.backends.model": "IterativeModel Model",
     "shoal_cluster.backends.third_party": "BackendModel",
     "shoal_cluster.config.registration": "BackendRegistration",
     "shoal_cluster.core.errors": "Aborted AlreadyExists Cancelled ConfigError DeadlineExceeded FailedPrecondition "

@@ -1,5 +1,6 @@
 """The Serve application: `import_path: shoal.app:build`, with the settings as its `args`."""
 
+import os
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -47,8 +48,9 @@ def make_deployment(settings: Settings) -> DeploymentSpec:
     paths = {name: absolute(path) for name in _PATH_SETTINGS if (path := getattr(settings, name))}
     if settings.journal and not settings.journal_is_url:
         paths["journal"] = absolute(settings.journal)
+    models = [absolute(source) if os.path.isdir(os.path.expanduser(source)) else source for source in settings.model]
     settings = msgspec.structs.replace(
-        settings, model_repository=list(map(absolute, settings.model_repository)), **paths
+        settings, model_repository=list(map(absolute, settings.model_repository)), model=models, **paths
     )
     tokens = Tokens.read(settings.token_file, settings.admin_token_file)
     if not ray.is_initialized():

@@ -14,6 +14,7 @@ from ray import serve
 from shoal.monitoring.metrics import Metrics
 from shoal.monitoring.page import StatusPage
 from shoal.protocols.context import ApiContext
+from shoal.protocols.openapi import Description
 from shoal.protocols.parameters import apply_parameters
 from shoal.protocols.registry import make_apis
 from shoal.transports.access import Access
@@ -119,6 +120,7 @@ def _make_listeners(gateway: Gateway, tokens: Tokens) -> Listeners:
     folder = private_folder() / f"{host}-{gateway.settings.name}"
     access, controller = Access(tokens), ControllerClient(gateway)
     apis = [*make_apis(ApiContext(gateway, controller, access, folder)), StatusPage()]
+    apis.append(Description(apis))
     return Listeners(gateway.settings, access, folder, apis, Metrics(controller).routes())
 
 

@@ -7,12 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from shoal_cluster.backends.execution import Execution
+from shoal_cluster.backends.iterations import Iterations
 from shoal_cluster.backends.joining import join, split
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import ConfigError, ModelError
 from shoal_cluster.core.request import Request, Response, Result, SequenceId
 from shoal_cluster.core.tensors import Array
 from shoal_protos.model_config_pb2 import ModelConfig
+
+NOT_STREAMING = (
+    "only a Python model that streams can be decoupled; yield from infer, or remove model_transaction_policy"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +77,8 @@ class Backend(abc.ABC):
     def close(self) -> None:  # noqa: B027
         """Releases the model's resources."""
 
+    iterations: Iterations | None = None
+    """The requests that the model goes on with between batches."""
     answers_late = False
     """Whether a model that is not decoupled may emit a result instead of returning it."""
     keeps_state = False
@@ -100,9 +107,11 @@ class ArrayBackend(Backend):
     stages_ahead = False
     """Whether another thread should `stage` the next batch while this one computes."""
 
+    streams = False
+
     def load(self, spec: ModelSpec) -> None:
-        if spec.decoupled:
-            raise ModelError("only a TritonPythonModel can be decoupled; remove model_transaction_policy")
+        if spec.decoupled and not self.streams:
+            raise ModelError(NOT_STREAMING)
         self.spec = spec
 
     def stage(self, requests: Sequence[Request]) -> dict[str, Any]:

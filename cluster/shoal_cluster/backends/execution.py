@@ -18,6 +18,14 @@ class Execution:
     def is_cancelled(self, index: int) -> bool:
         return False
 
+    def has_room(self, index: int) -> bool:
+        """Says whether the request's reader is keeping up."""
+        return True
+
+    def is_filler(self, index: int) -> bool:
+        """Says whether the request only fills an empty slot."""
+        return False
+
     def emit(self, index: int, result: Result) -> None:
         """Sends one result of a decoupled model. It blocks while the reader is too far behind."""
         raise NotImplementedError
@@ -33,9 +41,19 @@ class Execution:
 class BufferedExecution(Execution):
     """An execution that collects all of a decoupled model's responses."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, within: Execution | None = None) -> None:
+        self._within = within or Execution()
         self._results: list[list[Result]] = [[] for _ in range(size)]
         self._finals = threading.Semaphore(0)
+
+    def is_cancelled(self, index: int) -> bool:
+        return self._within.is_cancelled(index)
+
+    def is_filler(self, index: int) -> bool:
+        return self._within.is_filler(index)
+
+    def parent_of(self, call: Request, requests: Sequence[Request]) -> Request | None:
+        return self._within.parent_of(call, requests)
 
     def emit(self, index: int, result: Result) -> None:
         if isinstance(result, Response):  # The model may reuse its arrays for the next response.

@@ -11,9 +11,10 @@ import msgspec
 from shoal_cluster.backends import padding
 from shoal_cluster.backends.base import ArrayBackend, Backend
 from shoal_cluster.backends.execution import BufferedExecution, Execution
+from shoal_cluster.backends.failures import failure_of
 from shoal_cluster.backends.prefetch import Prefetcher
 from shoal_cluster.config.spec import ModelSpec, TensorSpec
-from shoal_cluster.core.errors import Code, InvalidRequest, ModelError
+from shoal_cluster.core.errors import Code, InvalidRequest
 from shoal_cluster.core.request import Failure, Request, Response, Result
 from shoal_cluster.core.tensors import Tensor, carry_over, fits, show_shape
 from shoal_cluster.scheduling.validation import check_strings, is_checked_late
@@ -77,7 +78,7 @@ class Runner:
         try:
             results = self.backend.run(prepared, execution)
         except BaseException as error:  # A model that calls sys.exit must not end the thread.
-            return Outcome([self.failure(error)] * len(requests), True, 0, perf_counter_ns() - started, 0)
+            return Outcome([failure_of(self.spec.name, error)] * len(requests), True, 0, perf_counter_ns() - started, 0)
         computed = perf_counter_ns()
         finished = [result and self.finish(request, result) for request, result in zip(requests, results, strict=True)]
         return Outcome(finished, False, started - began, computed - started, perf_counter_ns() - computed)
@@ -87,18 +88,10 @@ class Runner:
         buffered = BufferedExecution(len(requests)) if self.spec.decoupled else None
         outcome = self.run(requests, buffered or DEFAULT_EXECUTION)
         if buffered and not outcome.raised:
+            while iterations := self.backend.iterations:
+                iterations.run(iterations.next_batch())
             return buffered.wait(), outcome
         return [[result] for result in outcome.results if result], outcome
-
-    def failure(self, error: BaseException) -> Failure:
-        """Logs the traceback for the operator and returns the failure that the client gets."""
-        if isinstance(error, InvalidRequest):
-            return Failure.of(error)
-        is_expected = isinstance(error, ModelError)
-        reason = str(error) if is_expected else f"{type(error).__name__}: {error}"
-        _log.error("model %r failed: %r", self.spec.name, reason, exc_info=None if is_expected else error)
-        message = f"Failed to process the request(s) for model {self.spec.name!r}, message: {reason}"
-        return Failure.from_text(Code.INTERNAL, message)
 
     def finish(self, request: Request, result: Result) -> Result:
         """Returns the response with only the requested outputs, checked and in the shapes that clients see."""
@@ -159,6 +152,12 @@ class _CheckedExecution(Execution):
 
     def is_cancelled(self, index: int) -> bool:
         return index in self._ended or self._execution.is_cancelled(index)
+
+    def has_room(self, index: int) -> bool:
+        return self._execution.has_room(index)
+
+    def is_filler(self, index: int) -> bool:
+        return self._execution.is_filler(index)
 
     def parent_of(self, call: Request, requests: Sequence[Request]) -> Request | None:
         return self._execution.parent_of(call, requests)

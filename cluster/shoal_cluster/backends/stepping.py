@@ -7,19 +7,17 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 import msgspec
-import numpy as np
 
+from shoal_cluster.backends.controls import Controls
 from shoal_cluster.backends.runner import Runner
 from shoal_cluster.backends.warmup import initial_states
-from shoal_cluster.config.spec import wire_type
 from shoal_cluster.core.errors import ConfigError, InvalidRequest
 from shoal_cluster.core.request import Failure, Request, Response, SequenceId
-from shoal_cluster.core.tensors import DTYPES, Shape, Tensor, pack_strings
+from shoal_cluster.core.tensors import Tensor
 from shoal_cluster.scheduling.validation import RequestValidator
 from shoal_cluster.sequences.answers import encode
 from shoal_cluster.sequences.executor import Pending
 from shoal_cluster.sequences.recovery import RecoveryPolicy
-from shoal_protos.model_config_pb2 import Control
 
 Tensors: TypeAlias = dict[str, Tensor]
 
@@ -55,7 +53,6 @@ class ModelStepper:
 
     def __init__(self, runner: Runner, model_folder: Path, policy: str) -> None:
         spec, batching = runner.spec, runner.spec.config.sequence_batching
-        rows = (1,) if spec.max_batch_size else ()
         self._runner = runner
         self._policy = policy
         self._backend = runner.backend
@@ -64,7 +61,7 @@ class ModelStepper:
         self._all_outputs = tuple(spec.outputs)
         self._states = {state.input_name: state.output_name for state in batching.state}
         self._initial = initial_states(spec, model_folder)
-        self._controls = _Controls([(entry.name, entry.control[0]) for entry in batching.control_input], (*rows, 1))
+        self._controls = Controls(spec)
 
     def begin(self, sequence_id: SequenceId, saved: bytes | None) -> Tensors | None:
         if saved is None:
@@ -142,35 +139,3 @@ class ModelStepper:
             filler = Row(Request(inputs, like.request.outputs, sequence_id=type(like.request.sequence_id)()))
             self._controls.add(filler.request, ready=False)
         return [rows.get(slot, filler) for slot in range(max(rows) + 1)]
-
-
-class _Controls:
-    """The control inputs that tell a model of a sequence's start, end, readiness and correlation ID."""
-
-    def __init__(self, controls: list[tuple[str, Control]], shape: Shape) -> None:
-        self._shape = shape
-        self._ids = [(n, wire_type(c.data_type)) for n, c in controls if c.kind == Control.CONTROL_SEQUENCE_CORRID]
-        flags = {c.kind: (n, _false_true(c, shape)) for n, c in controls if c.kind != Control.CONTROL_SEQUENCE_CORRID}
-        kinds = (Control.CONTROL_SEQUENCE_START, Control.CONTROL_SEQUENCE_END, Control.CONTROL_SEQUENCE_READY)
-        self._flags = [(position, *flags[kind]) for position, kind in enumerate(kinds) if kind in flags]
-
-    def add(self, request: Request, *, ready: bool) -> None:
-        values = (request.start, request.end, ready)
-        for position, name, tensors in self._flags:
-            request.inputs[name] = tensors[values[position]]
-        for name, datatype in self._ids:
-            if isinstance(sequence_id := request.sequence_id, str):
-                data = pack_strings([sequence_id.encode()])
-            else:
-                data = sequence_id.to_bytes(8, "little")[: DTYPES[datatype].itemsize]
-            request.inputs[name] = Tensor(datatype, self._shape, data)
-
-
-def _false_true(control: Control, shape: Shape) -> list[Tensor]:
-    if control.int32_false_true:
-        values = np.array(control.int32_false_true, np.int32)
-    elif control.fp32_false_true:
-        values = np.array(control.fp32_false_true, np.float32)
-    else:
-        values = np.array(control.bool_false_true, np.bool_)
-    return [Tensor.from_array(np.full(shape, value)) for value in values]

@@ -61,6 +61,8 @@ class BuiltInRegistration(BackendRegistration):
     """The fields under a config's `optimization` that only some backends honour, and that this one does."""
     needs_naming: bool = False
     """Whether it runs only the models whose config names it, because its files have names that others use too."""
+    source_parameter: str = ""
+    """The parameter with which a config can say where the model is, in place of a version folder."""
     check: str = ""
     """The function, as "module:function", that `shoal check` calls with each revision to get a list of warnings."""
 

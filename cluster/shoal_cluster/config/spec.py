@@ -10,6 +10,7 @@ from shoal_protos.model_config_pb2 import TYPE_STRING, Control, DataType, Input,
 
 Labels: TypeAlias = dict[str, list[str]]
 """The lines of each output's label file."""
+_SEEDS = ("seed", "random_seed")
 
 
 def wire_type(data_type: int) -> str:
@@ -67,6 +68,11 @@ class ModelSpec:
         self.decoupled = config.model_transaction_policy.decoupled
         self.is_ensemble = config.HasField("ensemble_scheduling")
         self.stateful = config.HasField("sequence_batching")
+        self.iterative = config.sequence_batching.iterative_sequence
+        self.overlaps_steps = self.decoupled and not self.iterative
+        """Whether the model may need a sequence's next step before it can end the current one."""
+        seeds = (name for name, t in self.inputs.items() if name in _SEEDS and t.optional and "INT" in t.datatype)
+        self.seed_input = next(seeds, "") if self.decoupled else ""
         self.may_call = config.backend == "python"
         """Whether the model can call other models."""
         self.calls_sequences = False

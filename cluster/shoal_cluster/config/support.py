@@ -23,7 +23,6 @@ _REFUSED = {
     "input.is_non_linear_format_io": "it is for TensorRT",
     "output.is_shape_tensor": "it is for TensorRT",
     "output.is_non_linear_format_io": "it is for TensorRT",
-    "sequence_batching.iterative_sequence": "send each step from the client",
     "model_operations.op_library_filename": "load the library from a Python model",
     "model_repository_agents.agents": "prepare the files before they enter the repository",
     "ensemble_scheduling.step.model_namespace": "give the models distinct names",
@@ -60,6 +59,8 @@ def refusals(config: ModelConfig) -> Iterator[Problem]:
         yield Problem(("backend",), entry_point_problem(config.backend) or _unsupported_backend(config))
     if config.platform == "tensorflow_graphdef":
         yield Problem(("platform",), "platform 'tensorflow_graphdef' is not supported; export a SavedModel")
+    if config.sequence_batching.iterative_sequence and config.backend not in ("python", ""):
+        yield Problem(("sequence_batching", "iterative_sequence"), "iterative_sequence needs a Python model")
     if "EXECUTION_ENV_PATH" in config.parameters and config.backend != "python":
         yield Problem(
             ("parameters", "EXECUTION_ENV_PATH"),

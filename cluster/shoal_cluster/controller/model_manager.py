@@ -18,10 +18,11 @@ from shoal_cluster.controller.reconciler import Reconciler
 from shoal_cluster.controller.watcher import Found, Watcher
 from shoal_cluster.core.errors import ConfigError, ModelError, ShoalError, Unavailable
 from shoal_cluster.core.settings import Settings
-from shoal_cluster.repository import cache
+from shoal_cluster.repository import cache, hub
 from shoal_cluster.repository.cache import CachedModel, ModelCache
 from shoal_cluster.repository.listing import File, find_models, is_url
 from shoal_cluster.repository.revision import Revision, read_versions
+from shoal_cluster.runtime.actors import private_folder
 from shoal_cluster.runtime.process import spawn
 from shoal_protos.serving_pb2 import ListedModel
 
@@ -54,6 +55,10 @@ class ModelManager:
     async def find(self) -> Found:
         """Returns the locations of every model that could be loaded."""
         found = await asyncio.to_thread(find_models, self.settings.model_repository)
+        for name, folders in hub.write_configs(
+            self.settings.model, private_folder() / f"hub-{self.settings.name}"
+        ).items():
+            found[name] = found.get(name, []) + folders
         found |= {name: [ListedModel.FromString(entry).base_path] for name, entry in self._checkpoint.listed.items()}
         return found | {name: [folder] for name, folder in self._checkpoint.uploads.items()}
 
@@ -66,7 +71,10 @@ class ModelManager:
         for url in filter(is_url, self.settings.model_repository):
             if not any(place.startswith(f"{url}/") for places in found.values() for place in places):
                 _log.warning("the model repository %s is empty", url)
-        asked, known = [*self.settings.load_model, *self._checkpoint.listed], list(self._state.models)
+        asked, known = (
+            [*self.settings.load_model, *map(hub.name_of, self.settings.model), *self._checkpoint.listed],
+            list(self._state.models),
+        )
         everything = self.settings.model_control_mode != "explicit" or "*" in asked
         if self.settings.model_control_mode == "poll":
             await self._watcher.remember(found)

@@ -34,6 +34,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     id: Annotated[str, _about("the name in the server's metadata")] = "shoal"
 
     model_repository: Annotated[list[str], _about("a folder or a URL such as s3://bucket/models")] = []
+    model: Annotated[list[str], _about("ORG/NAME on the Hugging Face hub, or a folder with such a model")] = []
     model_control_mode: Annotated[
         Literal["none", "poll", "explicit"], _about("load everything once, follow changes, or load on request")
     ] = "none"
@@ -141,7 +142,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     def from_mapping(cls, values: Mapping[str, Any]) -> "Settings":
         """Checks settings as people write them. Names may have dashes, and one string may stand for a list."""
         fields = {key.replace("-", "_"): value for key, value in values.items()}
-        for key in ("model_repository", "load_model", "trace_config", "router_label", "rate_limit_resource"):
+        for key in ("model_repository", "model", "load_model", "trace_config", "router_label", "rate_limit_resource"):
             if isinstance(fields.get(key), str | os.PathLike):
                 fields[key] = [os.fspath(fields[key])]
         fields = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in fields.items()}

@@ -172,6 +172,9 @@ class _StagedExecution(Execution):
         staged, position = self._members[index]
         return position in staged.dropped or bool(self.streams and index in self.streams.unread)
 
+    def has_room(self, index: int) -> bool:
+        return not self.streams or self.streams.has_room(index)
+
     def emit(self, index: int, result: Result) -> None:
         if not self.streams:
             staged, position = self._members[index]

@@ -41,6 +41,9 @@ class StepExecution(Execution):
         self._confirming = threading.Lock()
         self._as_parent: Request | None = None
 
+    def is_filler(self, index: int) -> bool:
+        return self._rows[index].pending is None
+
     def parent_of(self, call: Request, requests: Sequence[Request]) -> Request | None:
         """A call belongs to the only step, or to the one whose correlation ID it has, or else to the whole batch."""
         rows = [(row.request, row.pending) for row in self._rows if row.pending]
@@ -86,6 +89,9 @@ class StreamingSteps(StepExecution):
             return False
         self._cuts[index] = _STOPPED
         return True
+
+    def has_room(self, index: int) -> bool:
+        return self._streams.has_room(index)
 
     def emit(self, index: int, result: Result) -> None:
         row, results = self._rows[index], self._results.get(index)

@@ -72,6 +72,9 @@ class Streams:
         if channel and index not in self.unread:
             channel.send(Part(batch, result, position, wants_credit))
 
+    def has_room(self, index: int) -> bool:
+        return self._owed[index] < _MAX_OWED or index in self.unread
+
     def end(self, index: int) -> None:
         with self._changed:
             self._threads.pop(index, None)

@@ -54,6 +54,9 @@ class ModelThread:
             self._waiting = False
             self._wake.send(b"\0")
 
+    def submit_later(self, delay_s: float, job: Callable[[], None]) -> None:
+        self._loop.call_soon_threadsafe(self._loop.call_later, delay_s, self.submit, job)
+
     async def call(self, job: Callable[[], T]) -> T:
         """Runs a job, and returns its result or raises its error."""
         future: concurrent.futures.Future[T] = concurrent.futures.Future()

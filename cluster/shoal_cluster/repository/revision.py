@@ -9,9 +9,10 @@ from pathlib import Path
 import msgspec
 
 from shoal_cluster.config import defaults, rules, support
-from shoal_cluster.config.backends import backend_names
+from shoal_cluster.config.backends import backend_names, find_backend
 from shoal_cluster.config.document import Document, Problem
 from shoal_cluster.config.instance_groups import fill_instance_groups
+from shoal_cluster.config.registration import BuiltInRegistration
 from shoal_cluster.config.spec import Labels
 from shoal_cluster.core.errors import ConfigError
 from shoal_cluster.core.settings import Settings
@@ -79,8 +80,8 @@ def read_versions(
     if listed and listed.model_version_policy.ListFields():
         model_list.copy_version_policy(listed, config)
     folders = _version_folders(location, files)
-    if not folders and config.HasField("ensemble_scheduling"):
-        folders = {1: "1"}  # An ensemble's version folder is empty, and Git and object stores drop empty folders.
+    if not folders and (config.HasField("ensemble_scheduling") or _is_kept_elsewhere(config)):
+        folders = {1: "1"}  # Its version folder is empty, and Git and object stores drop empty folders.
     present = sorted(folders)
     versions = _served_versions(config, present)
 
@@ -117,6 +118,11 @@ def read_versions(
             )
         )
     return revisions, {version: document.describe(problem) for version, problem in incomplete.items()}
+
+
+def _is_kept_elsewhere(config: ModelConfig) -> bool:
+    backend = find_backend(config.backend)
+    return isinstance(backend, BuiltInRegistration) and backend.source_parameter in config.parameters
 
 
 def _typical_files(config: ModelConfig, name: str, paths: set[str], folders: list[str]) -> set[str]:
@@ -198,7 +204,7 @@ def _missing_files(
 
 
 def _incomplete_versions(config: ModelConfig, paths: set[str], folders: dict[int, str]) -> dict[int, Problem]:
-    if config.backend not in backend_names():
+    if config.backend not in backend_names() or _is_kept_elsewhere(config):
         return {}
     return {
         version: problem

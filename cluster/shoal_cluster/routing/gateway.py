@@ -21,6 +21,7 @@ from shoal_cluster.routing.scope import Scope
 from shoal_cluster.routing.served_model import ServedModel
 from shoal_cluster.runtime.actors import CONTROLLER, find_actor
 from shoal_cluster.runtime.subscription import Subscription
+from shoal_cluster.scheduling.completing import complete
 from shoal_cluster.scheduling.messages import Timing
 from shoal_cluster.scheduling.response_cache import ResponseCache, cache_key
 from shoal_cluster.scheduling.routing_table import Report, RoutingTable
@@ -80,6 +81,10 @@ class Gateway:
             return served
         raise self._not_served(model, version)
 
+    def renewed(self, served: ServedModel) -> ServedModel:
+        """Returns the same revision, or the one that has replaced it since it was resolved."""
+        return served if served.info.current and served.revision in self._revisions else self.resolve(served.spec.name)
+
     def resolve_label(self, model: str, label: str) -> ServedModel:
         self.resolve(model)
         for served in self._current[model].values():
@@ -97,6 +102,8 @@ class Gateway:
 
         Raises ShoalError if the request is wrong. Otherwise `reply` gets the results, perhaps before this returns.
         """
+        if served.spec.seed_input or served.spec.iterative:
+            complete(served.spec, request)
         try:
             batching = served.validator.validate(request)
         except InvalidRequest as error:

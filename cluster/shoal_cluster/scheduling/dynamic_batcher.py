@@ -15,6 +15,7 @@ from shoal_cluster.core.errors import Code
 from shoal_cluster.core.request import Failure, Request, Response
 from shoal_cluster.scheduling import batching, failed_batches, targets
 from shoal_cluster.scheduling.batching import Candidate
+from shoal_cluster.scheduling.delivered import CUT_SHORT, Delivered
 from shoal_cluster.scheduling.failed_batches import FAILING_AFTER
 from shoal_cluster.scheduling.liveness import PING_AFTER_S, Liveness
 from shoal_cluster.scheduling.messages import (
@@ -45,7 +46,6 @@ TRANSIT_S = 0.1
 
 _MAX_BURST_S = 0.001
 _PROBE_S_PER_INSTANCE = 0.0002
-CUT_SHORT = Failure(Code.INTERNAL, "the instance died after it had begun to respond; send the request again")
 _CALL_REFUSED = Failure(Code.UNAVAILABLE, "the journal did not confirm that the request may call a sequence; try again")
 
 
@@ -111,12 +111,13 @@ class DynamicBatcher(Scheduler):
                     self._whole.append(batch)
                     continue
             for pending in reversed(live):
-                if batch.key or pending.streamed:
+                if batch.key:
                     given_up.append(pending)
                 elif batch in running or pending.crashes:
                     alone = running == [batch] and len(batch.requests) == 1 and batch.started and not batch.joined
                     self._requeue(pending, Phase.HELD)
-                    self.suspects.add(pending, name, now, alone=alone, ran_s=now - batch.began)
+                    ran_s = 0 if pending.streamed else now - batch.began  # A stream's limit is for each step.
+                    self.suspects.add(pending, name, now, alone=alone, ran_s=ran_s)
                 else:
                     self._requeue(pending)
         for pending in given_up:
@@ -360,16 +361,19 @@ class DynamicBatcher(Scheduler):
         if batch is None or (pending := batch.requests[part.index]).batch is not batch:
             if not result.final:  # The model would otherwise wait for a credit that nobody is left to give.
                 target.send(Drop(part.batch, part.index))
-        elif isinstance(result, Failure):
-            self._withdraw(pending, result, now)
+            return
+        if part.wants_credit and isinstance(result, Response):
+            result.on_acknowledge = partial(target.send, Credit(part.batch, part.index))
+        if not (result.final or pending.streamed):
+            pending.streamed = Delivered()
+        admitted = pending.streamed.admit(result) if pending.streamed else result
+        if isinstance(admitted, Failure):
+            self._withdraw(pending, admitted, now)
         elif result.final:
             self._counts.record_successes([now - pending.arrived], pending.rows, now - batch.sent, Timing())
             self._retire(pending)
             self._answer(pending, result)
-        else:
-            pending.streamed = True
-            if part.wants_credit:
-                result.on_acknowledge = partial(target.send, Credit(part.batch, part.index))
+        elif admitted:
             pending.reply.send(result)
 
     def _note_success(self, target: Target, batch: Batch, done: Done) -> None:
@@ -430,6 +434,9 @@ class DynamicBatcher(Scheduler):
     def _requeue(self, pending: PendingRequest, phase: Phase = Phase.QUEUED) -> None:
         if pending.phase is Phase.RUNNING:
             pending.expires = math.inf  # It started in time, so the queue timeout no longer applies.
+        if pending.streamed:
+            pending.streamed.rewind()
+            pending.deadline = pending.expires = math.inf
         pending.batch = None
         self._queue.move(pending, phase, front=True)
 

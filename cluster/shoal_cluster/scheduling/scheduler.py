@@ -13,6 +13,7 @@ from typing import TypeAlias
 from shoal_cluster.core.errors import Code
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, KeyOrigin, Request, Result
+from shoal_cluster.scheduling.delivered import Delivered
 from shoal_cluster.scheduling.ordering import ReorderBuffer, Reservation
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.queue import MEMORY_FULL, Entry, Phase, RequestQueue
@@ -41,8 +42,8 @@ class PendingRequest(Entry, kw_only=True):
     """How many instances were lost while they ran it."""
     lone_crashes: int = 0
     """How many instances died while they ran nothing else."""
-    streamed: bool = False
-    """Whether its sender has had a response, after which it must never run again."""
+    streamed: Delivered | None = None
+    """The responses that its sender has had."""
     had_effects: bool = False
     """Whether it may have advanced a sequence, after which no failure may say that it was not run."""
     before_call: BeforeCall | None = None

@@ -148,4 +148,7 @@ def best(candidates: list[Target], now: float) -> Target:
     # An old round trip is ignored, so that a slow instance gets another chance.
     recent = {t: t.round_trip_s for t in candidates if now < t.answered_at + _ROUND_TRIP_LIFETIME_S}
     slow_s = min(recent.values(), default=0) * _SLOW_FACTOR + _SLOW_MARGIN_S
-    return min(candidates, key=lambda t: (len(t.batches), recent.get(t, 0) > slow_s, not t.local, t.answered_at))
+    return min(
+        candidates,
+        key=lambda t: (len(t.batches), len(t.streams), recent.get(t, 0) > slow_s, not t.local, t.answered_at),
+    )

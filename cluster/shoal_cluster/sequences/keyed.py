@@ -3,10 +3,12 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import msgspec
+
 from shoal_cluster.core.errors import Code
 from shoal_cluster.core.reply import CallbackReply, Reply
 from shoal_cluster.core.request import Failure, Response, Result
-from shoal_cluster.scheduling.dynamic_batcher import CUT_SHORT
+from shoal_cluster.scheduling.delivered import CUT_SHORT, Delivered, send_rest
 from shoal_cluster.scheduling.queue import Phase
 from shoal_cluster.scheduling.scheduler import NOT_RUN, PendingRequest
 from shoal_cluster.scheduling.statistics import Counts
@@ -31,7 +33,7 @@ def note_call(journal: JournalClient, scope: bytes, key: bytes, shared: bool, do
 
 
 class KeyedRequest:
-    """Leases a request's key, runs the request, stores its answer, and only then passes that on."""
+    """Leases a request's key, runs the request, stores its answer, and only then passes on the final result."""
 
     def __init__(
         self,
@@ -59,6 +61,7 @@ class KeyedRequest:
         self._room_bytes = max_bytes
         self._finished = finished
         self._results: list[Result] = []
+        self._delivered: Delivered | None = None
         self._run: Reply | None = None
         self._pending: PendingRequest | None = None
         self._scope = lease.scope
@@ -127,10 +130,13 @@ class KeyedRequest:
         self._ask(b"", _LEASE_MS, lambda result, now: done(result is True and all(noted)))
 
     def _ran(self, result: Result) -> None:
-        if isinstance(result, Response) and not result.final:  # No response may leave before all of them are stored.
+        if isinstance(result, Response) and not result.final:
             self._room_bytes -= sum(len(tensor.data) for tensor in result.outputs.values()) + _RESPONSE_BYTES
-            self._results.append(Response(result.outputs, result.parameters, result.version, final=False))
+            self._results.append(kept := Response(result.outputs, result.parameters, result.version, final=False))
             if self._room_bytes >= 0:
+                self._delivered = self._delivered or Delivered()
+                self._delivered.admit(kept)
+                self._reply.send(msgspec.structs.replace(kept))
                 result.acknowledge()
             else:
                 self._ran(_TOO_LONG)
@@ -158,8 +164,7 @@ class KeyedRequest:
     def _finish(self, results: Sequence[Result]) -> None:
         self._settled = True
         self._finished(self)
-        for result in results:
-            self._reply.send(result)
+        send_rest(self._reply, self._delivered, results)
 
 
 def _may_differ_next_time(failure: Failure) -> bool:

@@ -42,7 +42,7 @@ class SequenceOwner:
         self._spec = spec
         self._settings = settings
         self._journal = journal
-        self._overlaps = spec.decoupled and not recovery.visible
+        self._overlaps = spec.overlaps_steps and not recovery.visible
         self._idle_s = batching.max_sequence_idle_microseconds / 1e6
         self._slots = batching.oldest.max_candidate_sequences or max(spec.max_batch_size, 1)
         self._freed_slots: list[int] = []

@@ -9,6 +9,7 @@ import msgspec
 
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, SequenceId
+from shoal_cluster.scheduling.delivered import Delivered
 from shoal_cluster.scheduling.liveness import Liveness
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.queue import Entry, PriorityQueue
@@ -49,8 +50,8 @@ class Call(Entry, kw_only=True):
     checked: float = 0
     """When its key was last known to be unused."""
     started: bool = False
-    responses: int = 0
-    """How many of its responses the client has had."""
+    responses: Delivered | None = None
+    """The responses that the client has had."""
     crashes: int = 0
     moves: int = 0
 

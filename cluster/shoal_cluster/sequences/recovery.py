@@ -10,16 +10,14 @@ import msgspec
 import numpy as np
 
 from shoal_cluster.core.request import Failure, Result
-from shoal_cluster.core.tensors import DTYPES, Tensor
+from shoal_cluster.core.tensors import DTYPES, FLOAT_TYPES, Tensor, are_close, finite
 from shoal_cluster.sequences.answers import encode
 
 Mode: TypeAlias = Literal["exact", "replay", "none"]
 Witness: TypeAlias = list[dict[str, Tensor]] | None
 """A summary of each response's outputs, or None for a step that failed."""
 
-TOLERANCE = 1e-3
 _WHOLE_BYTES = 256  # An output up to this size is its own summary.
-_FLOATS = ("FP16", "BF16", "FP32", "FP64")
 _COMPUTE_PER_CHECKPOINT = 20
 # A checkpoint's cost is estimated from its size, because most of it falls on other processes.
 _CHECKPOINT_S = 1e-4
@@ -122,7 +120,7 @@ def agree(logged: Witness, replayed: Witness) -> bool:
 def _summary(tensor: Tensor) -> Tensor:
     if len(tensor.data) <= _WHOLE_BYTES:
         return tensor
-    if tensor.datatype not in _FLOATS:
+    if tensor.datatype not in FLOAT_TYPES:
         return Tensor(tensor.datatype, tensor.shape, hashlib.sha256(tensor.data).digest())
     values = _numbers(tensor)
     # The norm alone would not tell two normalised vectors apart, so a fixed projection goes with it.
@@ -131,14 +129,12 @@ def _summary(tensor: Tensor) -> Tensor:
 
 
 def _numbers(tensor: Tensor) -> np.ndarray:
-    """Infinities and NaNs count as zero, because a masked logit would otherwise hide every other difference."""
-    return np.nan_to_num(np.frombuffer(tensor.data, DTYPES[tensor.datatype]).astype(np.float64), posinf=0, neginf=0)
+    return finite(np.frombuffer(tensor.data, DTYPES[tensor.datatype]))
 
 
 def _is_close(first: Tensor, second: Tensor) -> bool:
     if (first.datatype, first.shape, len(first.data)) != (second.datatype, second.shape, len(second.data)):
         return False
-    if (same := first.data == second.data) or first.datatype not in _FLOATS:
+    if (same := first.data == second.data) or first.datatype not in FLOAT_TYPES:
         return same
-    expected = _numbers(first)
-    return bool(np.linalg.norm(expected - _numbers(second)) <= TOLERANCE * np.linalg.norm(expected))
+    return are_close(_numbers(first), _numbers(second))

@@ -6,7 +6,8 @@ from functools import partial
 
 from shoal_cluster.core.errors import Code
 from shoal_cluster.core.request import Failure, Response
-from shoal_cluster.scheduling.dynamic_batcher import CUT_SHORT, MAX_CRASHES, TRANSIT_S
+from shoal_cluster.scheduling.delivered import CUT_SHORT, Delivered
+from shoal_cluster.scheduling.dynamic_batcher import MAX_CRASHES, TRANSIT_S
 from shoal_cluster.scheduling.liveness import Liveness
 from shoal_cluster.scheduling.messages import Credit, Drop, Message, Part, Ping, Pong, Timing
 from shoal_cluster.scheduling.routing_table import Report, RoutingTable
@@ -97,7 +98,7 @@ class SequenceLinks:
                 if (queue := self._router.queues.get(scope)) and queue.backlog:
                     self._router.recheck(queue)
         elif isinstance(message, Part):
-            self._relay(target, message)
+            self._relay(target, message, now)
         elif isinstance(message, Running):
             if message.tickets != target.running:
                 target.running, target.running_since = message.tickets, now - TRANSIT_S
@@ -175,8 +176,7 @@ class SequenceLinks:
         """Takes back steps that an instance may have applied, and has their sequences looked up."""
         for call in calls:
             self._detach(call).step.again = True
-            if call.responses:
-                call.failure = CUT_SHORT
+            _expect_a_rerun(call)
             if call.failure and call.failure.code is Code.INTERNAL:
                 call.step.request = b""  # Only the sequence's owner can say for sure that it was not applied.
             elif call.failure:
@@ -201,7 +201,11 @@ class SequenceLinks:
             calls.append(call)
             self._note_position(call, answer)
             if answer.outcome is Outcome.APPLIED:
-                reply, (result,) = router.finish(self._detach(call)), decode_results(answer.data)
+                (result,) = decode_results(answer.data)
+                if call.responses and call.responses.admit(result) is CUT_SHORT:
+                    self._cut_short(call, now)
+                    continue
+                reply = router.finish(self._detach(call))
                 if isinstance(result, Response):
                     latencies_s.append(now - call.arrived)
                     away_s += now - call.sent
@@ -250,14 +254,13 @@ class SequenceLinks:
                 call.queue.disowned = call.step.token
             if outcome is Outcome.FENCED:
                 call.step.again = True
-                if call.responses:
-                    call.failure, call.step.request = CUT_SHORT, b""
+                _expect_a_rerun(call)
             if call.failure and call.step.request:
                 router.fail(call, call.failure, now)
         if outcome is not Outcome.REPEATED:
             call.queue.row_for = None
 
-    def _relay(self, target: Target, part: Part) -> None:
+    def _relay(self, target: Target, part: Part, now: float) -> None:
         call, result = target.calls.get(part.batch), part.result
         assert target.send
         if call is None or call.reply is None:
@@ -265,7 +268,25 @@ class SequenceLinks:
         elif isinstance(result, Failure):  # The step goes on without its reader.
             call.reply.send(Failure(Code.INTERNAL, result.message))
         else:
-            call.responses += 1
             if part.wants_credit:
                 result.on_acknowledge = partial(target.send, Credit(part.batch, 0))
-            call.reply.send(result)
+            call.responses = call.responses or Delivered()
+            if (admitted := call.responses.admit(result)) is CUT_SHORT:
+                target.send(Drop(part.batch, 0))
+                self._cut_short(call, now)
+            elif admitted:
+                call.reply.send(result)
+
+    def _cut_short(self, call: Call, now: float) -> None:
+        """Fails a step whose second run differs from its first. That ends the sequence, unless a repeat can read it."""
+        if not call.repeatable:
+            call.step.key = b""
+        self._router.fail(self._detach(call), CUT_SHORT, now, certain=True)
+        self._router.look_up_again(call.queue, now)
+
+
+def _expect_a_rerun(call: Call) -> None:
+    if call.responses and (call.reply is None or call.reply.done):
+        call.failure, call.step.request = CUT_SHORT, b""
+    elif call.responses:
+        call.responses.rewind()

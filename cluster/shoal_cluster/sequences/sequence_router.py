@@ -10,6 +10,7 @@ from shoal_cluster.core.errors import Code
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, SequenceId
 from shoal_cluster.core.settings import Settings
+from shoal_cluster.scheduling.delivered import send_rest
 from shoal_cluster.scheduling.dynamic_batcher import no_instance
 from shoal_cluster.scheduling.liveness import PING_TIMEOUT_S
 from shoal_cluster.scheduling.messages import Drop
@@ -200,9 +201,7 @@ class SequenceRouter:
         if reply := self.finish(call):
             assert call.pool
             call.pool.counts.replays += 1
-            results = answers.decode_results(answer)
-            for result in results[min(call.responses, len(results) - 1) :]:
-                reply.send(result)
+            send_rest(reply, call.responses, answers.decode_results(answer))
 
     def fail(self, call: Call, failure: Failure, now: float, *, certain: bool = False) -> None:
         """Answers a step that will not be sent again, and leaves a gap if later steps must not run without it.

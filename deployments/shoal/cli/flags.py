@@ -65,8 +65,10 @@ def settings_from(options: argparse.Namespace, **defaults: object) -> Settings:
         given["log_verbose"] = {"true": 1, "false": 0}.get(_switch(verbose), verbose)
     if options.rest_api_port is not None:
         given |= {"http_port": options.rest_api_port, "allow_http": options.rest_api_port != 0}
-    if not given.keys() & {"model_repository", "model_base_path", "model_config_file", "allow_graph_sessions"}:
-        raise ConfigError("there is nothing to serve; name a folder with --model-repository")
+    if not given.keys() & {"model_repository", "model", "model_base_path", "model_config_file", "allow_graph_sessions"}:
+        raise ConfigError(
+            "there is nothing to serve; name a folder with --model-repository, or a hub's model with --model"
+        )
     for name, variable in zip(("token_file", "admin_token_file"), VARIABLES, strict=True):
         if given.get(name) == "" and variable not in os.environ:  # An unset shell variable must not open the server.
             raise ConfigError(f"--{name.replace('_', '-')} is empty; name a file, or leave the flag out")

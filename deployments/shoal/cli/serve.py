@@ -18,6 +18,7 @@ from shoal.cli.endpoint import Endpoint
 from shoal.cli.flags import settings_from
 from shoal.client.embedded import EMBEDDED_SETTINGS, EmbeddedRay
 from shoal_cluster.core.errors import ShoalError
+from shoal_cluster.repository import hub
 
 _EXAMPLE_ELEMENTS = 32
 _EXAMPLE_VALUES = {"BOOL": True, "BYTES": "hello"}
@@ -38,6 +39,9 @@ def run(options: argparse.Namespace) -> int:
     if not as_json:
         print("Starting Shoal...", file=sys.stderr)
     with contextlib.ExitStack() as cleanup, contextlib.suppress(KeyboardInterrupt):
+        for source in () if options.address else settings.model:
+            if not os.path.isdir(os.path.expanduser(source)):
+                hub.fetch(source)  # Here the progress bar has a terminal.
         if options.address:
             _join(options.address)
         else:
@@ -89,6 +93,8 @@ def _example(address: str, status: Any) -> str:
         metadata = Endpoint(f"http://{address}").call("GET", path)
         inputs = [tensor | {"shape": list(map(abs, tensor["shape"]))} for tensor in metadata["inputs"]]
         types = {tensor["datatype"] for tensor in (*inputs, *metadata["outputs"])}
+        if body_of := _text_example(metadata):
+            return shlex.join(["curl", f"{address}/v1/{body_of[0]}", "-d", json.dumps({"model": model} | body_of[1])])
         if sum(math.prod(tensor["shape"]) for tensor in inputs) > _EXAMPLE_ELEMENTS or types & {"FP16", "BF16"}:
             continue
         for tensor in inputs:
@@ -98,3 +104,10 @@ def _example(address: str, status: Any) -> str:
             body["parameters"] = {"sequence_id": 1, "sequence_start": True, "sequence_end": True}
         return shlex.join(["curl", f"{address}{path}/infer", "-d", json.dumps(body, separators=(",", ":"))])
     return shlex.join(["curl", "-X", "POST", f"{address}/v2/repository/index"])
+
+
+def _text_example(metadata: Any) -> tuple[str, dict[str, str]] | None:
+    names = {tensor["name"] for tensor in (*metadata["inputs"], *metadata["outputs"])}
+    if {"text_input", "text_output"} <= names:
+        return "completions", {"prompt": "Once upon a time"}
+    return ("embeddings", {"input": "hello"}) if {"text_input", "embedding"} <= names else None

@@ -10,6 +10,7 @@ from shoal.protocols.admin.api import AdminApi
 from shoal.protocols.context import ApiContext
 from shoal.protocols.kserve.grpc_api import KServeGrpcApi
 from shoal.protocols.kserve.http_api import KServeHttpApi
+from shoal.protocols.openai.api import OpenAiApi
 from shoal.protocols.tf_serving.master_api import TfMasterApi
 from shoal.protocols.tf_serving.rest_api import TfServingRestApi
 from shoal.protocols.tf_serving.serving_api import TfServingGrpcApi
@@ -21,6 +22,7 @@ _APIS: tuple[Callable[[ApiContext], Api], ...] = (
     TfServingRestApi,
     TfServingGrpcApi,
     TfMasterApi,
+    OpenAiApi,
     AdminApi,
 )
 

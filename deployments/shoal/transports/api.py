@@ -60,7 +60,7 @@ def merge_methods(apis: Iterable[Api]) -> Methods:
 
 def _example_paths(pattern: str) -> set[str]:
     """Returns one path for each way through a pattern's alternatives and optional groups."""
-    paths = _expand(_WILDCARD.sub(_ANY, pattern))
+    paths = expand_groups(_WILDCARD.sub(_ANY, pattern))
     if not all(re.fullmatch(pattern, path) for path in paths):
         raise ValueError(
             f"the route {pattern!r} cannot be checked for conflicts; write it with only text, groups, "
@@ -69,11 +69,13 @@ def _example_paths(pattern: str) -> set[str]:
     return paths
 
 
-def _expand(pattern: str) -> set[str]:
+def expand_groups(pattern: str) -> set[str]:
     if not (group := _INNERMOST_GROUP.search(pattern)):
         return set(pattern.replace("\\", "").split("|"))
     choices = group[1].split("|") + ([""] if group[2] else [])
-    return {path for choice in choices for path in _expand(pattern[: group.start()] + choice + pattern[group.end() :])}
+    return {
+        path for choice in choices for path in expand_groups(pattern[: group.start()] + choice + pattern[group.end() :])
+    }
 
 
 def _combined(first_paths: set[str], second_paths: set[str]) -> set[str]:

@@ -19,6 +19,7 @@ from shoal_cluster.scheduling.ordering import ReorderBuffer, Reservation
 T = TypeVar("T")
 
 JSON = b"Content-Type: application/json\r\n"
+EVENTS = b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\n"
 
 STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in http.HTTPStatus}
 STATUS_LINES[499] = b"HTTP/1.1 499 Client Closed Request\r\n"
@@ -36,6 +37,8 @@ STATUSES = {
 
 Encoded: TypeAlias = tuple[Sequence[Buffer], bytes]
 """The pieces of a body, and its header lines."""
+ErrorBody: TypeAlias = Callable[[int, str], object]
+"""Gives an error's JSON from its status and its message."""
 Outgoing: TypeAlias = tuple[int, bytes, Sequence[Buffer], int, "Exchange"] | bytes
 """A tuple is a whole response or, with status 0, the end of a streamed one. Bytes are part of a streamed one."""
 
@@ -58,7 +61,7 @@ class Exchange:
     """One HTTP request, with the methods that answer it exactly once."""
 
     __slots__ = (
-        *("_connection", "_place", "body", "forwarded", "headers", "keep_alive"),
+        *("_connection", "_place", "body", "error_body", "forwarded", "headers", "keep_alive"),
         *("method", "on_hangup", "sender", "streaming", "target"),
     )
     deadline = math.inf
@@ -73,6 +76,7 @@ class Exchange:
         self.sender = id(connection)
         self.forwarded: dict[str, str] | None = None
         self.body = b""
+        self.error_body: ErrorBody | None = None
         self.keep_alive = self.streaming = False
         self.on_hangup: Callable[[], object] | None = None
         connection.unanswered.add(self)
@@ -160,7 +164,8 @@ class Exchange:
     def refuse(self, status: int, message: str) -> None:
         """Responds with an error in JSON."""
         challenge = b"WWW-Authenticate: Bearer\r\n" if status == 401 else b""
-        self.respond(status, [msgspec.json.encode({"error": message})], JSON + challenge)
+        body = self.error_body(status, message) if self.error_body else {"error": message}
+        self.respond(status, [msgspec.json.encode(body)], JSON + challenge)
 
     def fail_with(self, error: Exception) -> None:
         self.fail(Failure.of(error))

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 import msgspec
 
 from shoal.transports.access import Access, Permission
-from shoal.transports.http import Encoded, Exchange, too_large
+from shoal.transports.http import Encoded, ErrorBody, Exchange, too_large
 from shoal.transports.offload import HEAVY_BYTES
 from shoal_cluster.core.errors import Forbidden, InvalidRequest, Unsupported
 from shoal_cluster.core.tensors import Buffer
@@ -39,6 +39,10 @@ class Route(NamedTuple):
     """Whether this is a catch-all, which is tried last and never takes a path that another API has a route for."""
     api: str = ""
     """The name of the API that the route belongs to. `merge_routes` sets it."""
+    error_body: ErrorBody | None = None
+    """It is set if the route's errors have a shape of their own."""
+    body: type | None = None
+    """The type of its JSON body, for the API's description."""
 
 
 class RouteTable:
@@ -53,7 +57,7 @@ class RouteTable:
 
     def __call__(self, exchange: Exchange) -> None:
         find = self._find_cached if len(exchange.target) < _CACHED_TARGET_BYTES else self._find
-        handler, groups, permission = find(exchange.method, exchange.target)
+        handler, groups, permission, exchange.error_body = find(exchange.method, exchange.target)
         if permission > self._access.anonymous:
             self._access.require(permission, exchange.metadata("authorization"))
         elif permission is Permission.MANAGE and b"origin" in exchange.headers:
@@ -80,10 +84,12 @@ class RouteTable:
     def check_headers(self, exchange: Exchange) -> None:
         """Authorizes a large request before its body is read. No route that is open to everyone takes one."""
         find = self._find_cached if len(exchange.target) < _CACHED_TARGET_BYTES else self._find
-        permission = max(find(exchange.method, exchange.target)[2], Permission.USE)
-        self._access.require(permission, exchange.metadata("authorization"))
+        *_, permission, exchange.error_body = find(exchange.method, exchange.target)
+        self._access.require(max(permission, Permission.USE), exchange.metadata("authorization"))
 
-    def _find(self, method: bytes, target: bytes) -> tuple[Callable[..., object], Sequence[object], Permission]:
+    def _find(
+        self, method: bytes, target: bytes
+    ) -> tuple[Callable[..., object], Sequence[object], Permission, ErrorBody | None]:
         text = target.decode(errors="replace")
         path = re.sub(r"^https?://[^/]*|[?#].*", "", text).rstrip("/")
         other_method: Route | None = None
@@ -92,11 +98,16 @@ class RouteTable:
                 if route.fallback and other_method and other_method.api != route.api:
                     continue
                 if wanted == method or (wanted, method) == (b"GET", b"HEAD"):
-                    return route.handler, [unquote(group) for group in match.groups("")], route.permission
+                    return (
+                        route.handler,
+                        [unquote(group) for group in match.groups("")],
+                        route.permission,
+                        route.error_body,
+                    )
                 other_method = route
         if other_method:
-            return Exchange.refuse, (405, f"use {other_method.method} for {path[:200]!r}"), Permission.NONE
-        return Exchange.refuse, (404, f"there is nothing at {path[:200] or '/'!r}"), Permission.NONE
+            return Exchange.refuse, (405, f"use {other_method.method} for {path[:200]!r}"), Permission.NONE, None
+        return Exchange.refuse, (404, f"there is nothing at {path[:200] or '/'!r}"), Permission.NONE, None
 
 
 def json_handler(method: Callable[..., Awaitable[object]]) -> Callable[..., object]:

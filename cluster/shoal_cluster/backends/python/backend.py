@@ -31,8 +31,11 @@ class ModelBackend(ArrayBackend):
         require_listed_outputs(spec)
         super().load(spec)
         spec.signatures = declare(spec, self._model_class.signatures)
-        self._model = self._model_class()
+        self._model = self.make_model()
         self._model.load(self.context)
+
+    def make_model(self) -> Model:
+        return self._model_class()
 
     def run(self, requests: Sequence[Request], execution: Execution) -> Sequence[Result | None]:
         try:

@@ -2,6 +2,7 @@
 
 import re
 
+from shoal_cluster.backends.base import NOT_STREAMING
 from shoal_cluster.core.errors import ConfigError
 from shoal_cluster.repository.listing import read_file
 from shoal_cluster.repository.revision import Revision
@@ -18,9 +19,12 @@ def check_revision(revision: Revision) -> list[str]:
         raise ConfigError(f"{subject}:{getattr(error, 'lineno', 1)}: {error.args[0]}") from None
     if b"TritonPythonModel" in source:
         return []
+    shows_infer, streams = b"def infer" in source, re.search(rb"\byield\b|IterativeModel", source)
+    if config.model_transaction_policy.decoupled and shows_infer and not streams:
+        raise ConfigError(f"{subject}: {NOT_STREAMING}")
     # These are only warnings, because the file may import its class from another.
     warnings = []
-    if not (re.search(rb"class \w+\s*\(", source) and b"infer" in source):
+    if not (re.search(rb"class \w+\s*\(", source) and (b"infer" in source or streams)):
         warnings.append(
             f"{subject}: it shows no TritonPythonModel, and no subclass of shoal.Model with an infer method"
         )

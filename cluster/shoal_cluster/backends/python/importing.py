@@ -8,12 +8,15 @@ from pathlib import Path
 from types import ModuleType
 
 from shoal_cluster.backends.base import Backend, ModelContext
-from shoal_cluster.backends.model import Model
+from shoal_cluster.backends.model import IterativeModel, Model
 from shoal_cluster.backends.python.backend import ModelBackend
+from shoal_cluster.backends.python.streaming import StreamingBackend, is_streaming
 from shoal_cluster.backends.triton_python import utils
 from shoal_cluster.backends.triton_python.backend import TritonPythonBackend
 from shoal_cluster.core.errors import ConfigError
 from shoal_protos.model_config_pb2 import ModelConfig
+
+_BASES = (Model, IterativeModel)
 
 
 def open_backend(config: ModelConfig, context: ModelContext) -> Backend:
@@ -23,14 +26,14 @@ def open_backend(config: ModelConfig, context: ModelContext) -> Backend:
     module = _import(context.directory / config.default_model_filename)
     if triton_class := getattr(module, "TritonPythonModel", None):
         return TritonPythonBackend(config, context, triton_class)
-    classes = {c for _, c in inspect.getmembers(module, inspect.isclass) if issubclass(c, Model)}
-    most_derived = [c for c in classes if not any(c in other.__mro__[1:] for other in classes) and c is not Model]
+    classes = {c for _, c in inspect.getmembers(module, inspect.isclass) if issubclass(c, Model) and c not in _BASES}
+    most_derived = [c for c in classes if not any(c in other.__mro__[1:] for other in classes)]
     if len(most_derived) != 1:
         raise ConfigError(
             f"{config.default_model_filename} must have a TritonPythonModel or exactly one subclass of "
             f"shoal.Model, and has {sorted(c.__name__ for c in most_derived) or 'none'}"
         )
-    return ModelBackend(config, context, most_derived[0])
+    return (StreamingBackend if is_streaming(most_derived[0]) else ModelBackend)(config, context, most_derived[0])
 
 
 def _import(path: Path) -> ModuleType:

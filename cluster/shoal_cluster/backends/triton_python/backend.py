@@ -14,12 +14,13 @@ from google.protobuf import json_format
 from shoal_cluster.backends.base import Backend, ModelContext
 from shoal_cluster.backends.execution import Execution
 from shoal_cluster.backends.triton_python import utils
-from shoal_cluster.backends.triton_python.calls import InferenceRequest, ParentBatch, parent_batch
+from shoal_cluster.backends.triton_python.calls import RESCHEDULE, InferenceRequest, ParentBatch, parent_batch
 from shoal_cluster.backends.triton_python.messages import InferenceResponse, TritonError
+from shoal_cluster.backends.triton_python.rescheduling import NOT_ITERATIVE, Rescheduler
 from shoal_cluster.config.document import config_to_json
 from shoal_cluster.config.spec import ModelSpec
-from shoal_cluster.core.errors import ModelError
-from shoal_cluster.core.request import Request, Result, SequenceId
+from shoal_cluster.core.errors import Code, ModelError
+from shoal_cluster.core.request import Failure, Request, Result, SequenceId
 from shoal_cluster.scheduling.failed_batches import failed_with_others
 from shoal_protos.model_config_pb2 import ModelConfig
 
@@ -53,6 +54,8 @@ class TritonPythonBackend(Backend):
         if spec.config.batch_input or spec.config.batch_output:
             _log.warning("model %r: batch_input and batch_output have no effect on a TritonPythonModel", spec.name)
         self._model = self._model_class()
+        self._rescheduler = Rescheduler(spec, functools.partial(self._call_hook, "execute")) if spec.iterative else None
+        self.iterations = self._rescheduler.iterations if self._rescheduler else None
         self._call_hook(
             "initialize",
             {
@@ -68,6 +71,8 @@ class TritonPythonBackend(Backend):
         self.has_readiness_check = bool(getattr(self._model, "is_ready", None))  # `initialize` may have set it.
 
     def run(self, requests: Sequence[Request], execution: Execution) -> Sequence[Result | None]:
+        if self._rescheduler:
+            return self._rescheduler.run(requests, execution)
         calls = [InferenceRequest.received(r, self._outputs, execution, index) for index, r in enumerate(requests)]
         parent_batch.set(ParentBatch(self.context.name, requests, execution, blocks=not self._decoupled))
         if self._decoupled:
@@ -85,7 +90,9 @@ class TritonPythonBackend(Backend):
             )
         results: list[Result | None] = []
         for call, response in zip(calls, responses, strict=True):
-            if isinstance(response, InferenceResponse):
+            if call.release_flags == RESCHEDULE:
+                results.append(Failure(Code.INVALID_ARGUMENT, NOT_ITERATIVE))
+            elif isinstance(response, InferenceResponse):
                 results.append(response.to_result())
             elif response is None and (call.sender or execution.takes_late_results):
                 results.append(call.get_response_sender().result_after_execute())
@@ -125,6 +132,8 @@ class TritonPythonBackend(Backend):
                 )
             elif result is not None:
                 raise ModelError("a decoupled model's execute must return None; use each request's response sender")
+            elif any(call.release_flags == RESCHEDULE for call in calls):
+                raise ModelError(NOT_ITERATIVE)
         except BaseException:
             for sender in senders:
                 sender.closed = True  # The batch's failure is the final response of each request.

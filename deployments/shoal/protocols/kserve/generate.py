@@ -8,7 +8,7 @@ import msgspec
 from shoal.protocols.kserve import elements
 from shoal.protocols.metadata import apply_metadata
 from shoal.protocols.parameters import apply_parameters, text
-from shoal.transports.http import JSON, Exchange, status_of
+from shoal.transports.http import EVENTS, JSON, Exchange, status_of
 from shoal.transports.http_routes import parse_json
 from shoal_cluster.config.spec import ModelSpec, TensorSpec
 from shoal_cluster.core.errors import InvalidRequest
@@ -19,7 +19,6 @@ from shoal_cluster.routing.gateway import Gateway
 from shoal_cluster.routing.scope import Scope
 
 _BODY = msgspec.json.Decoder(dict[str, Any])
-_EVENTS = b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\n"
 
 
 class _GenerateReply(Reply):
@@ -72,14 +71,14 @@ class EventStream(_GenerateReply):
         if isinstance(result, Failure):
             event = b"data: %b\n\n" % msgspec.json.encode({"error": result.message})
             if not exchange.streaming:  # The first result decides the HTTP status.
-                exchange.respond(status_of(result), [event], _EVENTS)
-            exchange.stream(_EVENTS, event)
+                exchange.respond(status_of(result), [event], EVENTS)
+            exchange.stream(EVENTS, event)
         elif not self.is_empty(result):
-            exchange.stream(_EVENTS, b"data: %b\n\n" % _encode(self.spec.name, self.id, result)[0][0])
+            exchange.stream(EVENTS, b"data: %b\n\n" % _encode(self.spec.name, self.id, result)[0][0])
         if isinstance(result, Response) and not result.final:
             exchange.when_writable(result.acknowledge)
         else:
-            exchange.stream(_EVENTS, None)
+            exchange.stream(EVENTS, None)
 
 
 def generate(gateway: Gateway, kind: type[_GenerateReply], exchange: Exchange, model: str, version: str) -> None:

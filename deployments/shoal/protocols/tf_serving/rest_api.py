@@ -38,6 +38,7 @@ class TfServingRestApi(Api):
     """The HTTP routes of TensorFlow Serving."""
 
     def __init__(self, context: ApiContext) -> None:
+        self._gateway = context.gateway
         self._service = Service(context.gateway, context.controller)
 
     def routes(self) -> list[Route]:
@@ -78,7 +79,9 @@ class TfServingRestApi(Api):
     async def _list(self, exchange: Exchange, model_spec: pb.ModelSpec, body: bytes) -> Encoded:
         statuses = (await self._service.statuses()).items()
         models = [{"name": name, "model_version_status": list(map(_to_dict, own))} for name, own in statuses]
-        return _as_json(exchange, {"models": models})
+        # OpenAI's clients ask for the same path, and read the other two keys.
+        loaded = [{"id": n, "object": "model", "created": 0, "owned_by": "shoal"} for n in self._gateway.models()]
+        return _as_json(exchange, {"models": models, "object": "list", "data": loaded})
 
 
 def _handler(method: Callable[[Exchange, pb.ModelSpec, bytes], Awaitable[Encoded]]) -> Callable[..., None]:

@@ -1,0 +1,94 @@
+"""Runs a `shoal.Model` that streams: an `IterativeModel`, or one whose `infer` is a generator."""
+
+import asyncio
+import contextlib
+import inspect
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from shoal_cluster.backends.execution import Execution
+from shoal_cluster.backends.failures import failure_of
+from shoal_cluster.backends.iterations import Iterations, Stream
+from shoal_cluster.backends.model import IterativeModel, Model
+from shoal_cluster.backends.python.backend import ModelBackend
+from shoal_cluster.config.spec import ModelSpec
+from shoal_cluster.core.errors import ConfigError
+from shoal_cluster.core.request import Request, Result
+from shoal_protos.model_config_pb2 import ModelConfig
+
+_WATCH_S = 0.02
+_ENDED = object()
+
+
+def is_streaming(model_class: type[Model]) -> bool:
+    infer = model_class.infer
+    return (
+        issubclass(model_class, IterativeModel)
+        or inspect.isgeneratorfunction(infer)
+        or inspect.isasyncgenfunction(infer)
+    )
+
+
+class StreamingBackend(ModelBackend):
+    """The backend of a `shoal.Model` that sends several responses to a request."""
+
+    streams = True
+    _loop: asyncio.AbstractEventLoop | None = None
+
+    def complete(self, config: ModelConfig, default_max_batch_size: int) -> None:
+        config.model_transaction_policy.decoupled = True
+
+    def load(self, spec: ModelSpec) -> None:
+        if not spec.decoupled:
+            raise ConfigError("the model streams; add model_transaction_policy { decoupled: true }")
+        super().load(spec)
+        spec.overlaps_steps = False
+        model = self._model
+        if isinstance(model, IterativeModel):
+            self.iterations = Iterations(spec, model.join, model.step, model.leave, max(spec.max_batch_size, 1))
+        elif inspect.isgeneratorfunction(model.infer):
+            self.iterations = Iterations(spec, self._start, _advance, lambda stream: stream.state.close())
+        else:
+            self._loop = asyncio.new_event_loop()
+            threading.Thread(target=self._loop.run_forever, name="model-async", daemon=True).start()
+
+    def run(self, requests: Sequence[Request], execution: Execution) -> Sequence[Result | None]:
+        if self.iterations is not None:
+            return self.iterations.add(requests, execution)
+        assert self._loop
+        for index, request in enumerate(requests):
+            asyncio.run_coroutine_threadsafe(self._serve(Stream(self.spec, request, execution, index)), self._loop)
+        return [None] * len(requests)
+
+    def _start(self, stream: Stream) -> None:
+        stream.state = self._model.infer(stream.inputs)
+
+    async def _serve(self, stream: Stream) -> None:
+        """Cancels the generator where it waits, once its reader has left."""
+        if not stream.execution.is_filler(stream.index):
+            relay = asyncio.create_task(self._relay(stream))
+            while not (await asyncio.wait([relay], timeout=_WATCH_S))[0]:
+                if stream.is_cancelled and not relay.cancelling():
+                    relay.cancel()
+        stream.finish()
+
+    async def _relay(self, stream: Stream) -> None:
+        try:
+            generator: Any = self._model.infer(stream.inputs)
+            async with contextlib.aclosing(generator):
+                async for outputs in generator:
+                    stream.send(outputs)
+                    await asyncio.sleep(0)  # A generator that never awaits would keep the others waiting.
+                    while not stream.execution.has_room(stream.index):
+                        await asyncio.sleep(_WATCH_S)
+        except (Exception, SystemExit) as error:
+            stream.emit(failure_of(self.spec.name, error))
+
+
+def _advance(streams: list[Stream]) -> None:
+    (stream,) = streams
+    if (outputs := next(stream.state, _ENDED)) is _ENDED:
+        stream.finish()
+    else:
+        stream.send(outputs)  # type: ignore[arg-type]

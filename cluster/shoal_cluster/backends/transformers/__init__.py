@@ -1,0 +1,14 @@
+"""The backend for embedding, reranking and text-generation models of the Hugging Face hub."""
+
+from shoal_cluster.config.registration import BuiltInRegistration
+
+REGISTRATION = BuiltInRegistration(
+    name="transformers",
+    implementation=f"{__name__}.backend:open_backend",
+    files={"config.json": ""},
+    parameters=("model", "task", "trust_remote_code"),
+    package="sentence_transformers",
+    extra="transformers",
+    needs_naming=True,
+    source_parameter="model",
+)

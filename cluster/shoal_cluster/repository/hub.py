@@ -1,0 +1,55 @@
+"""Models that `--model` names: `ORG/NAME` or `ORG/NAME@REVISION` on the Hugging Face hub, or a local folder."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from google.protobuf import text_format
+
+from shoal_cluster.core.errors import ConfigError
+from shoal_protos.model_config_pb2 import ModelConfig
+
+_WANTED = ["*.json", "*.txt", "*.model", "*.jinja", "*.safetensors"]
+_OTHER_FORMATS = ["onnx/*", "openvino/*", "coreml/*", "original/*", "consolidated*"]
+
+
+def name_of(source: str) -> str:
+    return Path(source).name.partition("@")[0]
+
+
+def write_configs(sources: Iterable[str], repository: Path) -> dict[str, list[str]]:
+    """Gives each model a folder with a config, and returns the folders by name."""
+    found: dict[str, list[str]] = {}
+    for source in dict.fromkeys(sources):
+        if (name := name_of(source)) in found:
+            raise ConfigError(f"--model names two models that would both be served as {name!r}; leave one out")
+        config = ModelConfig(backend="transformers")
+        config.parameters["model"].string_value = source
+        path, text = repository / name / "config.pbtxt", text_format.MessageToString(config)
+        if not path.exists() or path.read_text() != text:  # A newer file would look like a change in poll mode.
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
+        found[name] = [str(path.parent)]
+    return found
+
+
+def fetch(source: str, *, with_code: bool = False) -> Path:
+    """Returns a model's folder. A download goes to the hub's own cache, and shows its progress."""
+    if Path(source).is_absolute():
+        if not Path(source, "config.json").exists():
+            raise ConfigError(f"{source} has no config.json; name a folder that save_pretrained wrote")
+        return Path(source)
+    repository, _, revision = source.partition("@")
+    try:
+        from huggingface_hub import snapshot_download
+    except ImportError:
+        raise ConfigError("this model needs huggingface_hub; install Shoal with its `transformers` extra") from None
+    try:
+        wanted = [*_WANTED, *["*.py"] * with_code]
+        return Path(
+            snapshot_download(
+                repository, revision=revision or None, allow_patterns=wanted, ignore_patterns=_OTHER_FORMATS
+            )
+        )
+    except Exception as error:  # The library has many, from several HTTP clients.
+        reason = " ".join(str(error).split())[:300]
+        raise ConfigError(f"{source!r} is no folder, and cannot be fetched from the hub: {reason}") from None

@@ -1,0 +1,96 @@
+"""Lets a stream go on after its instance has died, if a second run repeats what the reader already has."""
+
+import zlib
+from collections.abc import Iterable
+
+import numpy as np
+
+from shoal_cluster.core.errors import Code
+from shoal_cluster.core.reply import Reply
+from shoal_cluster.core.request import Failure, Response, Result
+from shoal_cluster.core.tensors import DTYPES, FLOAT_TYPES, are_close
+
+CUT_SHORT = Failure(
+    Code.INTERNAL,
+    "the instance died after it had begun to respond, and those responses could not be repeated; "
+    "send the request again",
+)
+_MAX_FLOAT_BYTES = 2**18
+_FLOAT_TENSOR_BYTES = 128  # This is roughly what a kept tensor costs beyond its data.
+
+
+class _Witness:
+    """A summary of some responses, of bounded size."""
+
+    __slots__ = ("_checksum", "_float_checksum", "_floats", "_room_bytes", "count")
+
+    def __init__(self) -> None:
+        self.count = self._checksum = self._float_checksum = 0
+        self._floats: list[tuple[str, bytes]] = []
+        self._room_bytes = _MAX_FLOAT_BYTES
+
+    def add(self, response: Response) -> None:
+        self.count += 1
+        checksum = self._checksum ^ 1  # This marks where a response ends.
+        for name, tensor in response.outputs.items():
+            checksum ^= hash((name, tensor.datatype, tensor.shape)) & 0xFFFFFFFF
+            if tensor.datatype not in FLOAT_TYPES:
+                checksum = zlib.crc32(tensor.data, checksum)
+                continue
+            self._float_checksum = zlib.crc32(tensor.data, self._float_checksum)
+            self._room_bytes -= len(tensor.data) + _FLOAT_TENSOR_BYTES
+            if self._room_bytes >= 0:
+                self._floats.append((tensor.datatype, bytes(tensor.data)))
+        self._checksum = zlib.crc32(b"\0", checksum)
+
+    def matches(self, other: "_Witness") -> bool:
+        """Floats may differ a little, as they do in batches of other sizes, unless there are too many to keep."""
+        if (self._checksum, self._room_bytes) != (other._checksum, other._room_bytes):
+            return False
+        return self._float_checksum == other._float_checksum or (
+            self._room_bytes >= 0
+            and all(
+                are_close(np.frombuffer(first, DTYPES[datatype]), np.frombuffer(second, DTYPES[datatype]))
+                for (datatype, first), (_, second) in zip(self._floats, other._floats, strict=True)
+            )
+        )
+
+
+class Delivered:
+    """The responses that a request's reader has had."""
+
+    __slots__ = ("_rerun", "_sent")
+
+    def __init__(self) -> None:
+        self._sent = _Witness()
+        self._rerun: _Witness | None = None
+
+    def rewind(self) -> None:
+        """Expects the responses to start again from the first."""
+        self._rerun = _Witness() if self._sent.count else None
+
+    def admit(self, result: Result) -> Result | None:
+        """Returns the result if it is new, None if the reader has it, and CUT_SHORT if the runs differ."""
+        if isinstance(result, Failure):
+            return result
+        if (rerun := self._rerun) is None:
+            self._sent.add(result)
+            return result
+        if result.final:
+            return CUT_SHORT
+        rerun.add(result)
+        if rerun.count == self._sent.count:
+            if not self._sent.matches(rerun):
+                return CUT_SHORT
+            self._rerun = None
+        result.acknowledge()
+        return None
+
+
+def send_rest(reply: Reply, delivered: Delivered | None, results: Iterable[Result]) -> None:
+    """Sends a stored answer, less the responses that its reader has had."""
+    if delivered:
+        delivered.rewind()
+    for result in results:
+        if admitted := delivered.admit(result) if delivered else result:
+            reply.send(admitted)

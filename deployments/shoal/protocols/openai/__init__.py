@@ -1,0 +1,1 @@
+"""OpenAI's routes, and the reranking route of Cohere and Jina."""

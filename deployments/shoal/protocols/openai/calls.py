@@ -1,0 +1,104 @@
+"""What all of these routes do: find the model, apply the headers, and report errors in OpenAI's shape."""
+
+import math
+from collections.abc import AsyncGenerator, Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from shoal.protocols.kserve import elements
+from shoal.protocols.metadata import apply_metadata
+from shoal.protocols.parameters import apply_parameters
+from shoal.transports.http import Exchange
+from shoal_cluster.config.spec import ModelSpec
+from shoal_cluster.core.errors import InvalidRequest, NotFound
+from shoal_cluster.core.request import Request, Response, derive_key
+from shoal_cluster.core.tensors import Tensor
+from shoal_cluster.repository import hub
+from shoal_cluster.routing.gateway import Gateway
+from shoal_cluster.routing.scope import Scope
+
+_KINDS = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
+_NO_EFFECT = ("user", "safety_identifier", "metadata", "store", "service_tier", "prompt_cache_key")
+
+
+class Body(msgspec.Struct, kw_only=True):
+    """The fields that every request has."""
+
+    model: str
+    priority: int = 0
+
+
+def error_body(status: int, message: str) -> object:
+    kind = _KINDS.get(status, "invalid_request_error" if status < 500 else "server_error")
+    return {"error": {"message": message, "type": kind, "param": None, "code": None}}
+
+
+def read_body(fields: dict[str, Any], kind: type[Any], neutral: Mapping[str, object]) -> Any:
+    """A field that `kind` lacks is refused, unless it changes nothing or has its `neutral` value."""
+    fields = {name: value for name, value in fields.items() if value is not None and name not in _NO_EFFECT}
+    for name in fields.keys() - set(kind.__struct_fields__):
+        if name not in neutral or fields[name] != neutral[name]:
+            raise InvalidRequest(f"the parameter {name[:80]!r} is not supported; leave it out")
+    try:
+        return msgspec.convert(fields, kind)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise InvalidRequest(f"the request is not valid: {error}") from None
+
+
+class Call:
+    """One HTTP request to a model, which may take several of the model's own."""
+
+    def __init__(self, gateway: Gateway, exchange: Exchange, body: Body) -> None:
+        self._gateway, self._exchange = gateway, exchange
+        self._name = _served_name(gateway, body.model)
+        self._template = Request({})
+        apply_parameters(self._template, {"priority": body.priority} | _conversation(exchange))
+        apply_metadata(self._template, exchange)
+        self._served = gateway.resolve(self._name)
+        self.spec = self._served.spec
+
+    def responses(
+        self, inputs: dict[str, Tensor], outputs: list[str], part: int, parts: int
+    ) -> AsyncGenerator[Response, None]:
+        template = self._template
+        request = msgspec.structs.replace(template, inputs=inputs, outputs=tuple(outputs))
+        request.start, request.end = template.start and part == 0, template.end and part == parts - 1
+        if part:  # The first part keeps the client's key, so that another payload under that key is refused.
+            derive_key(request, self._name, template, part)
+        self._served = self._gateway.renewed(self._served)
+        return self._gateway.responses(self._served, request, math.inf, Scope(), self._exchange.sender)
+
+
+def column(spec: ModelSpec, name: str, values: list[Any], *, as_rows: bool = True) -> Tensor:
+    """Builds an input whose values are the rows of a batch, or else the elements of one row."""
+    wanted = spec.inputs[name]
+    shape = list(map(abs, wanted.shape))
+    if free := [axis for axis, size in enumerate(wanted.shape) if size == -1]:
+        shape[free[0 if as_rows else -1]] = len(values)
+    return elements.from_json(name, wanted.datatype, tuple(shape), values)
+
+
+def total(response: Response, name: str) -> int:
+    return int(np.sum(response.outputs[name].to_array())) if name in response.outputs else 0
+
+
+def _served_name(gateway: Gateway, name: str) -> str:
+    """A hub's model also answers to ORG/NAME."""
+    if "/" not in name:
+        return name
+    source = gateway.resolve(short := hub.name_of(name)).spec.config.parameters.get("model")
+    if not source or name not in (source.string_value, source.string_value.partition("@")[0]):
+        raise NotFound(f"Request for unknown model: {name[:200]!r} is not found")
+    return short
+
+
+def _conversation(exchange: Exchange) -> dict[str, object]:
+    if not (header := exchange.metadata("shoal-conversation")):
+        return {}
+    name, *flags = (part.strip() for part in header.split(";"))
+    if not name or set(flags) - {"start", "end"}:
+        raise InvalidRequest("write the Shoal-Conversation header as NAME, 'NAME; start' or 'NAME; end'")
+    number = int(name) if name.isascii() and name.isdigit() and len(name) < 19 else None
+    return {"sequence_id": number or name, "sequence_start": "start" in flags, "sequence_end": "end" in flags}
