@@ -32,6 +32,7 @@ SECTIONS = {
     "embeddings": ("text", "embeddings"),
     "generation": ("text", "generation"),
     "streams": ("text", "streams"),
+    "sleeping": ("sleeping", "run"),
     "footprint": ("footprint", "run"),
     "scaling": ("scaling", "run"),
     "scheduler": ("scheduler", "run"),

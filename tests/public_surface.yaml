@@ -12,6 +12,8 @@ python:
   Server.create_session: "self, model, version=None"
   Server.load: "self, model, *, name='', inputs=None, outputs=None, max_batch_size=64, config=''"
   Server.unload: "self, model"
+  Server.set_traffic: "self, model, weights"
+  Server.rollback: "self, model"
   Server.status: "self"
   Server.close: "self"
   Server.__enter__: "self"
@@ -102,7 +104,8 @@ settings: {name: shoal, model_repository: [], model_control_mode: none, load_mod
   max_stream_bytes: 1073741824, stream_idle_secs: 60, drain_delay_secs: 0, exit_timeout_secs: 30,
   load_timeout_secs: 3600, max_reply_bytes: 536870912, id: shoal, response_cache_byte_size: 0, rate_limit: 'off',
   rate_limit_resource: [], http_header_forward_pattern: '', grpc_header_forward_pattern: '', log_info: true,
-  model: [], log_warning: true, log_error: true}
+  model: [], rollback_bytes: 1073741824, install_requirements: false,
+  log_warning: true, log_error: true}
 
 choices:
   model_control_mode: [none, poll, explicit]
@@ -121,6 +124,8 @@ commands:
   status: [--url, --token-file, --tls-ca, --tls-cert, --tls-key, --json]
   load: [--url, --token-file, --tls-ca, --tls-cert, --tls-key, --config]
   unload: [--url, --token-file, --tls-ca, --tls-cert, --tls-key]
+  traffic: [--url, --token-file, --tls-ca, --tls-cert, --tls-key]
+  rollback: [--url, --token-file, --tls-ca, --tls-cert, --tls-key]
   stop: [--url, --token-file, --tls-ca, --tls-cert, --tls-key]
   bench: [--url, --token-file, --tls-ca, --tls-cert, --tls-key, --concurrency, --seconds, --batch-size, --shape]
 
@@ -131,7 +136,8 @@ host_policy: {numa-node: 0, cpu-cores: 0-1, labels: {a: b}, accelerator-type: L4
 parameters: {priority_aging_ms: null, check_outputs: true, max_execution_secs: null, max_consecutive_failures: 10,
   min_instances: null, max_instances: null, target_queue_ms: 100, scale_down_delay_secs: 60, runtime_env: {},
   pad_inputs: {}, trim_outputs: [], pad_buckets: [16, 32, 64, 128, 256, 512], replicate_state: true,
-  default_priority_level: 100, max_backlog: 10000, recovery: null, max_replay_bytes: 67108864}
+  default_priority_level: 100, max_backlog: 10000, recovery: null, max_replay_bytes: 67108864, traffic: {},
+  rollout_secs: null, rollout_max_latency_ms: null}
 
 routes:
   GET:
@@ -169,6 +175,8 @@ routes:
     - /v1/models/m/labels/l/metadata
   POST:
     - /shoal/stop
+    - /shoal/models/m/traffic
+    - /shoal/models/m/rollback
     - /v2/models/m/infer
     - /v2/models/m/generate
     - /v2/models/m/generate_stream
@@ -208,7 +216,7 @@ rpcs:
   grpc.health.v1.Health: [Check, Watch]
   grpc.reflection.v1.ServerReflection: [ServerReflectionInfo]
   grpc.reflection.v1alpha.ServerReflection: [ServerReflectionInfo]
-  shoal.Operations: [Status]
+  shoal.Operations: [Status, Traffic, Rollback]
 
 metrics: [nv_inference_request_success, nv_inference_request_failure, nv_inference_count, nv_inference_exec_count,
   nv_inference_request_duration_us, nv_inference_queue_duration_us, nv_inference_compute_input_duration_us,
@@ -224,9 +232,13 @@ gpu_metrics: [nv_gpu_memory_total_bytes, nv_gpu_memory_used_bytes, nv_gpu_utiliz
 status:
   name: []
   latency_edges_s: []
+  time: []
+  silent_routers: []
   host_policies: []
   controller: [node, pid]
-  models: [name, version, state, reason, queued, sequences, successes, failures, latencies, recoveries]
+  models: [name, version, state, reason, queued, sequences, successes, failures, latencies, recoveries, share,
+    rollout, rolled_back, asleep]
+  events: [time, level, text]
   instances: [id, name, model, version, state, host_policy, node, pid, detail, restarts, last_fault, running_s]
   routers: [role, node, pid, http, grpc, metrics, ray_fallbacks]
   stores: [role, node, pid, name, homes, backups]

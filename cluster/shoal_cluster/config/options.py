@@ -12,6 +12,9 @@ from shoal_protos.model_config_pb2 import ModelConfig
 _PREFIX = "shoal."
 _Count = Annotated[int, msgspec.Meta(ge=1, le=2**31)]
 _Duration = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
+Weights = dict[int, Annotated[float, msgspec.Meta(ge=0, le=1e9)]]
+"""Each version's part of the requests that name none."""
+TRAFFIC = "shoal.traffic"
 
 
 class ModelOptions(msgspec.Struct, frozen=True):
@@ -21,7 +24,7 @@ class ModelOptions(msgspec.Struct, frozen=True):
     check_outputs: bool = True
     max_execution_secs: _Duration | None = None
     max_consecutive_failures: _Count = 10
-    min_instances: _Count | None = None
+    min_instances: Annotated[int, msgspec.Meta(ge=0, le=2**31)] | None = None
     max_instances: _Count | None = None
     target_queue_ms: _Duration = 100
     scale_down_delay_secs: _Duration = 60
@@ -34,6 +37,9 @@ class ModelOptions(msgspec.Struct, frozen=True):
     max_replay_bytes: _Count = 64 * 2**20
     default_priority_level: _Count = 100
     max_backlog: Annotated[int, msgspec.Meta(ge=0)] = 10_000
+    traffic: Weights = {}
+    rollout_secs: _Duration | None = None
+    rollout_max_latency_ms: _Duration | None = None
 
     @classmethod
     def of(cls, config: ModelConfig) -> "ModelOptions":
@@ -64,6 +70,10 @@ def option_problems(config: ModelConfig) -> Iterator[Problem]:
             ("parameters", "shoal.min_instances"),
             "shoal.min_instances needs a shoal.max_instances that is at least as large",
         )
+    if values.get("traffic") and not any(values["traffic"].values()):
+        yield Problem(("parameters", TRAFFIC), f"{TRAFFIC} needs a weight above 0")
+    if "rollout_max_latency_ms" in values and "rollout_secs" not in values:
+        yield Problem(("parameters", "shoal.rollout_max_latency_ms"), "that bound needs shoal.rollout_secs")
 
 
 def _shoal_parameters(config: ModelConfig) -> Iterator[tuple[str, str]]:

@@ -125,7 +125,7 @@ class Controller:
 
     async def load(self, model: str, override: str | None) -> None:
         self._models.require_explicit_mode(model)
-        await self._models.load(model, _ON_REQUEST, override)
+        await self._models.load(model, _ON_REQUEST, override, asked=True)
 
     async def load_class(self, model: str, config: str, pickled: bytes) -> None:
         """Only a Ray driver can call this, and it could run any code anyway."""
@@ -138,6 +138,17 @@ class Controller:
     async def unload(self, model: str, dependents: bool) -> None:
         self._models.require_explicit_mode(model)
         await self._models.unload(model, _ON_REQUEST, dependents=dependents)
+
+    async def roll_back(self, model: str) -> None:
+        await self._models.roll_back(model, _ON_REQUEST)
+
+    async def split(self, model: str, weights: dict[int, float]) -> None:
+        self._planner.models.releases.split(model, weights)
+        await self._reconciler.propagate()
+
+    async def wake(self, revision: str) -> None:
+        self._planner.wake(revision)
+        await self._reconciler.propagate()
 
     async def replace_list(self, config: bytes) -> None:
         await self._model_list.replace_on_request(config)
@@ -160,6 +171,7 @@ class Controller:
         status = views.status(
             self._state, settings, entries, self._reconciler.nodes, subscribers.reports(), subscribers.statistics()
         )
+        status |= {"time": now(), "silent_routers": subscribers.silent_routers(now())}
         return status | {"controller": {"node": ray.get_runtime_context().get_node_id(), "pid": os.getpid()}}
 
     async def metrics(self, subscriber: str, node: str, address: str) -> EndpointMetrics:

@@ -5,9 +5,12 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
+
+from shoal_cluster.config.options import Weights
 from shoal_cluster.controller.checkpoint import require_same_format
 from shoal_cluster.controller.plan.metrics import EndpointMetrics, with_own_counts, without_controller
-from shoal_cluster.core.errors import Unavailable
+from shoal_cluster.core.errors import InvalidRequest, Unavailable
 from shoal_cluster.core.live_settings import LiveSettings
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.routing.gateway import Gateway
@@ -46,6 +49,16 @@ class ControllerClient:
 
     async def unload(self, model: str, *, dependents: bool = False) -> None:
         await self._subscription.call("unload", model, dependents)
+
+    async def roll_back(self, model: str) -> None:
+        await self._subscription.call("roll_back", model)
+
+    async def split(self, model: str, weights: object) -> None:
+        try:
+            checked = msgspec.convert(weights, Weights, strict=False)
+        except msgspec.ValidationError as error:
+            raise InvalidRequest(f"give each version's number a weight of 0 or more: {error}") from None
+        await self._subscription.call("split", model, checked)
 
     async def replace_list(self, config: bytes) -> None:
         """Replaces TensorFlow Serving's list of models with that of a serialized ModelServerConfig."""

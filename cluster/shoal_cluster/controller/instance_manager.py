@@ -16,6 +16,7 @@ from shoal_cluster.controller.clock import now
 from shoal_cluster.controller.plan import faults, placement
 from shoal_cluster.controller.plan.planner import Planner
 from shoal_cluster.controller.plan.state import InstanceRecord, Phase
+from shoal_cluster.controller.warm_pool import WarmPool
 from shoal_cluster.core.custom_metrics import MAX_SERIES, Series, total
 from shoal_cluster.core.formats import FORMAT_VERSION, FormatMismatch, pack, unpack
 from shoal_cluster.core.packed_settings import settings_to_fields
@@ -64,13 +65,15 @@ class InstanceManager:
         self._changed = changed
         self._controller = ray.get_runtime_context().current_actor
         self._actors: dict[str, _Actor] = {}
+        self.warm = WarmPool(self._server, self._controller)
         self._past_metrics: dict[str, list[Series]] = {}
         """The counts of each model's former instances, without which its sums would fall."""
 
     async def adopt(self) -> None:
         """Takes over from an earlier controller. No routing table may be published before this returns."""
+        await self.warm.remove_others({record.actor for record in self._planner.state.instances.values()})
         for record in list(self._planner.state.instances.values()):
-            if (handle := await asyncio.to_thread(find_actor, self._server, record.name)) is None:
+            if (handle := await asyncio.to_thread(find_actor, self._server, record.actor or record.name)) is None:
                 self._planner.instances.gone(record.name)
             elif record.phase is Phase.STOPPING:
                 self.stop(record.name)
@@ -82,7 +85,13 @@ class InstanceManager:
         record = state.instances.get(name)
         if record and record.phase is Phase.STARTING and (revision := state.find_revision(record.spec.revision)):
             try:
-                self._follow(record, await asyncio.to_thread(self._start_actor, record, revision))
+                if _is_plain(record, revision) and (
+                    warm := await self.warm.assign(record.node_id, self._arguments(record, revision))
+                ):
+                    record.actor = warm.name
+                    self._follow(record, warm.handle)
+                else:
+                    self._follow(record, await asyncio.to_thread(self._start_actor, record, revision))
             except Exception as error:  # Ray checks the labels and the runtime_env here, and raises many kinds.
                 self._lose(record, f"Ray cannot start it: {error}")
 
@@ -119,7 +128,7 @@ class InstanceManager:
         return total(series for part in parts for series in part)
 
     def _start_actor(self, record: InstanceRecord, revision: Revision) -> Any:
-        spec, planner = record.spec, self._planner
+        spec = record.spec
         runtime_env = ModelOptions.of(config := revision.parsed_config()).runtime_env
         amounts = placement.reservations(spec.policy)
         options: dict[str, Any] = {
@@ -135,9 +144,12 @@ class InstanceManager:
             options["scheduling_strategy"] = on_node(record.node_id, strictly=False)
         elif record.node_id:
             options["label_selector"] = {"ray.io/node-id": record.node_id}
-        logs = planner.state.live_settings.logs
-        arguments = pack(InstanceArguments(spec, revision, settings_to_fields(planner.settings), logs))
+        arguments = self._arguments(record, revision)
         return start_actor(Instance, self._server, record.name, arguments, self._controller, ModelCaller, **options)
+
+    def _arguments(self, record: InstanceRecord, revision: Revision) -> bytes:
+        settings, logs = settings_to_fields(self._planner.settings), self._planner.state.live_settings.logs
+        return pack(InstanceArguments(record.spec, revision, settings, logs, record.name))
 
     def _follow(self, record: InstanceRecord, handle: Any) -> None:
         actor = self._actors[record.name] = _Actor(record, handle)
@@ -209,10 +221,16 @@ class InstanceManager:
                 _log.warning("instance %s failed to unload: %r", actor.record.spec.name, error.cause)
             except (TimeoutError, RayError):
                 pass
+        record = self._planner.state.instances.get(name)
         with contextlib.suppress(RayError):
-            await asyncio.to_thread(kill_actor, self._server, name)
+            await asyncio.to_thread(kill_actor, self._server, (record and record.actor) or name)
         self._planner.instances.gone(name)
         self._changed()
+
+
+def _is_plain(record: InstanceRecord, revision: Revision) -> bool:
+    """Says whether a warm process suits an instance. Ray sets reservations and a `runtime_env` at a process's start."""
+    return not (placement.reservations(record.spec.policy) or ModelOptions.of(revision.parsed_config()).runtime_env)
 
 
 def describe_death(error: Exception, node_id: str) -> str:

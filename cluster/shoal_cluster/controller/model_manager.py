@@ -7,20 +7,22 @@ import weakref
 from collections.abc import Mapping, Sequence
 from functools import partial
 
+from shoal_cluster.config.options import ModelOptions
 from shoal_cluster.controller import uploads
 from shoal_cluster.controller.checkpoint import Checkpoint
 from shoal_cluster.controller.nodes import live_nodes
+from shoal_cluster.controller.pins import Pins
 from shoal_cluster.controller.plan import placement
 from shoal_cluster.controller.plan.ensembles import closes_cycle
 from shoal_cluster.controller.plan.instance_groups import expand
+from shoal_cluster.controller.plan.sleep import config_says_all
 from shoal_cluster.controller.plan.state import Load
 from shoal_cluster.controller.reconciler import Reconciler
 from shoal_cluster.controller.watcher import Found, Watcher
-from shoal_cluster.core.errors import ConfigError, ModelError, ShoalError, Unavailable
+from shoal_cluster.core.errors import ConfigError, FailedPrecondition, ModelError, NotFound, ShoalError, Unavailable
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.repository import cache, hub
-from shoal_cluster.repository.cache import CachedModel, ModelCache
-from shoal_cluster.repository.listing import File, find_models, is_url
+from shoal_cluster.repository.listing import File, find_models, is_url, read_file
 from shoal_cluster.repository.revision import Revision, read_versions
 from shoal_cluster.runtime.actors import private_folder
 from shoal_cluster.runtime.process import spawn
@@ -40,7 +42,7 @@ class ModelManager:
         self._state = reconciler.planner.state
         self._checkpoint = checkpoint
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
-        self._pinned: dict[str, CachedModel] = {}
+        self._pins = Pins(lambda: self.settings)
         self._pending_ensembles: dict[str, list[str]] = {}
         """The composing models of the ensembles that are waiting for them to load."""
         self._failed_ensembles: set[str] = set()
@@ -79,13 +81,22 @@ class ModelManager:
         if self.settings.model_control_mode == "poll":
             await self._watcher.remember(found)
         names = found if everything else asked
-        errors = await asyncio.gather(*(self.try_load(name, "the server was deployed") for name in names))
+        errors = await asyncio.gather(*(self.try_load(name, "the server was deployed", found) for name in names))
         for name in known:
             if name not in found:
                 await self.unload(name, "it is not in the repositories of the new deployment")
         return list(filter(None, errors))
 
-    async def load(self, name: str, reason: str, override: str | None = None, *, implicit: bool = False) -> None:
+    async def load(
+        self,
+        name: str,
+        reason: str,
+        override: str | None = None,
+        *,
+        implicit: bool = False,
+        asked: bool = False,
+        found: Found | None = None,
+    ) -> None:
         """Returns once every router knows the outcome. Raises if any version failed, even though the others serve."""
         listed = ListedModel.FromString(self._checkpoint.listed.get(name, b""))
         if not implicit and self._planner.models.is_loading(name):
@@ -93,11 +104,11 @@ class ModelManager:
         async with self._lock(name):
             if implicit and self._state.serving_versions(name):
                 return
-            if not (locations := (await self.find()).get(name)):
+            if not (locations := (found or await self.find()).get(name)):
                 raise ModelError(f"failed to load {name!r}, failed to poll from model repository: no such folder")
             listed = ListedModel.FromString(self._checkpoint.listed.get(name, b""))
             try:
-                load = await asyncio.to_thread(self._read, name, locations, override, listed, reason)
+                load = await asyncio.to_thread(self._read, name, locations, override, listed, reason, asked)
                 await self._load_composing_models(name, load.versions[0].composing_models)
                 self._planner.begin_load(name, load, implicit=implicit)
                 self._failed_ensembles.discard(name)
@@ -106,10 +117,10 @@ class ModelManager:
             if failure := await self._outcome([name]):
                 raise ConfigError(failure)
 
-    async def try_load(self, name: str, reason: str) -> str:
+    async def try_load(self, name: str, reason: str, found: Found | None = None) -> str:
         """Returns what went wrong instead of raising it."""
         try:
-            await self.load(name, reason)
+            await self.load(name, reason, found=found)
         except ConfigError as error:  # The planner has reported it.
             return str(error)
         except ShoalError as error:
@@ -160,7 +171,7 @@ class ModelManager:
         async with lock:
             before, folders[name] = folders.get(name), folder
             try:
-                await self.load(name, "its files were uploaded")
+                await self.load(name, "its files were uploaded", asked=True)
             except ShoalError:
                 locations = {version.revision.location for version in self._state.serving_versions(name)}
                 if locations and folder not in locations:
@@ -187,6 +198,28 @@ class ModelManager:
             if self._state.models[model].implicit and not shared:
                 await self.unload(model, f"only ensemble {name!r} needed it", dependents=True)
 
+    async def roll_back(self, name: str, reason: str) -> None:
+        """Withdraws a rollout's candidate, or else loads the previous revisions again."""
+        if not self._state.serving_versions(name):
+            raise NotFound(f"model {name!r} is not loaded")
+        self._planner.models.cancel_load(name, "it was rolled back while it loaded")
+        self._reconciler.wake()
+        async with self._lock(name):
+            nodes, model = await asyncio.to_thread(live_nodes), self._state.models[name]
+            if model.rollout:
+                self._planner.models.releases.withdraw(name, reason)
+                await self._reconciler.propagate()
+                return
+            if not model.previous:
+                raise FailedPrecondition(f"model {name!r} has had no earlier revision since it was loaded")
+            scale = max(version.scale for version in model.serving) or None
+            versions = [expand(revision, self.settings.host_policies, nodes, scale) for revision in model.previous]
+            await self._load_composing_models(name, versions[0].composing_models)
+            self._failed_ensembles.discard(name)
+            self._planner.begin_load(name, Load(versions, reason, is_asked_for=True, is_rollback=True))
+            if failure := await self._outcome([name]):
+                raise ConfigError(failure)
+
     def require_explicit_mode(self, name: str) -> None:
         if (mode := self.settings.model_control_mode) != "explicit" and name not in self._checkpoint.uploads:
             raise Unavailable(
@@ -207,16 +240,17 @@ class ModelManager:
     def read_chunk(self, revision_id: str, file: File, offset: int) -> bytes:
         if (revision := self._state.find_revision(revision_id)) is None:
             raise ConfigError("the model is no longer wanted")
-        return cache.read_chunk(revision, self._pin(revision).folder, file, offset)
+        return cache.read_chunk(revision, self._pins.pin(revision), file, offset)
 
     async def release_unwanted_files(self) -> None:
         # A load pins its files before the planner knows of it, so nothing is released while any lock is held.
         if not self._locks and self._released_at_step != self._reconciler.steps_done:
             self._released_at_step = self._reconciler.steps_done
-            wanted = {version.revision.id: version.revision.location for version in self._state.wanted()}
-            for revision_id in self._pinned.keys() - wanted.keys():
-                self._pinned.pop(revision_id).release()
-            uploads.keep_only(self.settings.name, {*wanted.values(), *self._checkpoint.uploads.values()})
+            previous = [revision for model in self._state.models.values() for revision in model.previous]
+            kept = {r.id: r.location for r in (*previous, *(version.revision for version in self._state.wanted()))}
+            self._pins.keep_only(kept)
+            uploads.keep_only(self.settings.name, {*kept.values(), *self._checkpoint.uploads.values()})
+            await self._pins.complete([*previous, *(version.revision for version in self._state.serving())])
 
     def _lock(self, name: str) -> asyncio.Lock:
         return self._locks.setdefault(name, asyncio.Lock())
@@ -257,7 +291,15 @@ class ModelManager:
             if not self._state.serving_versions(name):  # Otherwise the versions that did load may be enough.
                 raise
 
-    def _read(self, name: str, locations: list[str], override: str | None, listed: ListedModel, reason: str) -> Load:
+    def _read(
+        self,
+        name: str,
+        locations: list[str],
+        override: str | None,
+        listed: ListedModel,
+        reason: str,
+        asked: bool = False,
+    ) -> Load:
         nodes, policies = live_nodes(), self.settings.host_policies
         count_gpus = partial(placement.gpu_count, nodes, on_demand=self._state.on_demand)
         policy_gpus = {policy_name: count_gpus(policy) for policy_name, policy in policies.items()}
@@ -265,16 +307,16 @@ class ModelManager:
         for warning in revisions[0].warnings:
             _log.warning("%s", warning)
         for revision in revisions:
-            self._pin(revision)
-        scale = max((version.scale for version in self._state.serving_versions(name)), default=None)
-        return Load([expand(revision, policies, nodes, scale) for revision in revisions], reason, failures)
+            self._pins.pin(revision)
+        scales = (self._scale_for(revision, asked=asked) for revision in revisions)
+        versions = [expand(revision, policies, nodes, scale) for revision, scale in zip(revisions, scales, strict=True)]
+        return Load(versions, reason, failures, is_asked_for=asked)
 
-    def _pin(self, revision: Revision) -> CachedModel:
-        if revision.id not in self._pinned:
-            try:
-                self._pinned[revision.id] = ModelCache(self.settings.cache_dir, self.settings.cache_bytes).pin(revision)
-            except ConfigError:
-                raise
-            except Exception as error:  # Each fsspec driver has exceptions of its own.
-                raise ConfigError(f"model {revision.model!r} cannot be copied to --cache-dir: {error}") from None
-        return self._pinned[revision.id]
+    def _scale_for(self, revision: Revision, *, asked: bool) -> int | None:
+        """A revision is opened at once if a client waits to hear that it loads, or if it replaces another."""
+        serving = self._state.serving_versions(revision.model)
+        if same := next((version for version in serving if version.revision.id == revision.id), None):
+            return same.scale
+        if serving or asked or ModelOptions.of(revision.parsed_config()).min_instances != 0:
+            return max((version.scale for version in serving), default=0) or None
+        return 0 if config_says_all(revision, partial(read_file, revision.location)) else None

@@ -112,6 +112,7 @@ class Reconciler:
         """Unloads every instance and stops the journal. Call it once `run` has been cancelled."""
         if self._replacing_journal:
             self._replacing_journal.cancel()
+        self.instances.warm.keep_on(())
         await asyncio.gather(*map(self.instances.stop, self.planner.state.instances))
         await stop_journal(self.planner.settings.name)
 
@@ -142,6 +143,7 @@ class Reconciler:
             await self._carry_out(self._pending[0])
             self._log(self._pending.popleft())
         self._gpu_demand.show(self.planner.instances.waiting_for_a_device())
+        self.instances.warm.keep_on(self.planner.nodes_to_keep_warm(self.nodes))
         self.steps_done = self._steps_begun
         self._stepped.fire()
 

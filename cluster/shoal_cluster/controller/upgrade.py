@@ -16,6 +16,7 @@ _PACKAGES = ("shoal", "shoal_cluster", "shoal_protos")
 ACTOR_SETTINGS = (
     "cache_bytes",
     "cache_dir",
+    "install_requirements",
     "instance_wait_secs",
     "journal",
     "link_ports",

@@ -47,6 +47,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     strict_readiness: Annotated[bool, _about("the server is ready only while every model is")] = True
     cache_dir: Annotated[str, _about("where each node keeps its copies of models")] = "~/.cache/shoal"
     cache_bytes: Annotated[_Count, _about("unused copies are deleted beyond this size")] = 20 * 1024 * _MIB
+    rollback_bytes: Annotated[int, Meta(ge=0), _about("a version up to this size is copied whole, for a rollback")] = (
+        1024 * _MIB
+    )
+    install_requirements: Annotated[bool, _about("give Python models the packages in their requirements.txt")] = False
 
     model_name: Annotated[str, _about("the name of the model at --model-base-path")] = "default"
     model_base_path: Annotated[str, _about("one model's folder, as TensorFlow Serving takes it")] = ""

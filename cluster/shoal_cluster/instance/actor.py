@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import importlib
 import logging
 import os
 from collections.abc import Callable, Iterator
@@ -25,7 +26,7 @@ from shoal_cluster.core.live_settings import LogSettings
 from shoal_cluster.core.logs import apply_log_settings, log_for_model
 from shoal_cluster.core.packed_settings import settings_from_fields
 from shoal_cluster.core.settings import Settings
-from shoal_cluster.instance import packed_environment
+from shoal_cluster.instance import packed_environment, requirements
 from shoal_cluster.instance.binding import bind
 from shoal_cluster.instance.crash_record import CrashRecord
 from shoal_cluster.instance.health import HealthCheck
@@ -56,6 +57,19 @@ class Instance(Endpoint):
     """The actor of one model instance. It exchanges versioned msgpack with the controller."""
 
     def __init__(self, arguments: bytes, controller: Any, make_caller: Callable[[Settings, str], calls.Caller]) -> None:
+        """Without `arguments`, it stays warm until it is assigned."""
+        self._controller, self._make_caller = controller, make_caller
+        if arguments:
+            self._begin(arguments)
+        else:
+            importlib.import_module("shoal_cluster.backends.python.importing")
+
+    async def assign(self, arguments: bytes) -> None:
+        """Gives a warm process its model. An empty call only waits for the process."""
+        if arguments:
+            self._begin(arguments)
+
+    def _begin(self, arguments: bytes) -> None:
         given = unpack(arguments, InstanceArguments, "the server's controller")
         prepare_process(given.spec.name, given.logs)
         log_for_model()
@@ -63,7 +77,6 @@ class Instance(Endpoint):
         self._spec = given.spec
         self._revision = given.revision
         self._settings = settings_from_fields(given.settings)
-        self._controller = controller
         self._loop = asyncio.get_running_loop()
         self._thread = ModelThread()
         self._runner: Runner | None = None
@@ -72,7 +85,7 @@ class Instance(Endpoint):
         self._batch_failed = asyncio.Event()
         context = ray.get_runtime_context()
         self._actor = context.current_actor
-        self._caller = calls.caller = make_caller(self._settings, context.get_actor_name() or "")
+        self._caller = calls.caller = self._make_caller(self._settings, given.name or context.get_actor_name() or "")
         metrics.on_first_metric = partial(self._loop.call_soon_threadsafe, self._announce_metrics)
         self._health = Health(1, Condition.LOADING, "", context.get_node_id(), os.getpid())
         spawn(self._load_and_serve())
@@ -169,6 +182,8 @@ class Instance(Endpoint):
         )
         if environment := context.parameters.get(packed_environment.PARAMETER):
             packed_environment.activate(environment, folder, private_folder() / "environments")
+        if settings.install_requirements and revision.parsed_config().backend == "python":
+            requirements.activate(revision, folder, Path(settings.cache_dir).expanduser() / "packages")
         utils.loading, permits = spec.model, self._permits()
         runner = InstanceRunner(*load_backend(revision, context, settings), self._health.node_id, object_refs.fetch)
         runner.record, runner.permits, runner.thread = self._record, permits, self._thread

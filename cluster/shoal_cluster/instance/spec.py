@@ -38,6 +38,8 @@ class InstanceArguments(msgspec.Struct, frozen=True):
     revision: Revision
     settings: dict[str, Any]
     logs: LogSettings
+    name: str = ""
+    """The name by which routers know it."""
 
 
 class Loaded(msgspec.Struct, frozen=True):

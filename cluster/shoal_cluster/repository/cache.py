@@ -5,6 +5,7 @@ its folder, which keeps it from being pruned. A crash releases the lock.
 """
 
 import contextlib
+import functools
 import hashlib
 import os
 import shutil
@@ -54,9 +55,9 @@ class ModelCache:
             return CachedModel(Path(revision.location))
         return self._copy(revision, revision.files, ship, progress)
 
-    def pin(self, revision: Revision) -> CachedModel:
+    def pin(self, revision: Revision, *, whole: bool = False) -> CachedModel:
         """Copies a revision's smaller files, so that later edits cannot reach a restarted instance."""
-        small = [file for file in revision.files if file.size <= _LARGEST_PINNED_BYTES]
+        small = [file for file in revision.files if whole or file.size <= _LARGEST_PINNED_BYTES]
         read = _download if is_url(revision.location) else _chunks
         return self._copy(revision, small, lambda file: read(revision, file), lambda *_: None)
 
@@ -142,4 +143,10 @@ def _changed(revision: Revision, file: File) -> ConfigError:
 
 
 def _size(entry: Path) -> int:
-    return sum(path.stat().st_size for path in (entry / "whole").rglob("*"))
+    return _whole_size(entry / "whole") if (entry / "whole").exists() else 0
+
+
+@functools.lru_cache(maxsize=2**16)
+def _whole_size(folder: Path) -> int:
+    """A copy never changes, and each new one has all the others measured."""
+    return sum(path.stat().st_size for path in folder.rglob("*"))

@@ -12,6 +12,7 @@ from shoal_cluster.config import defaults, rules, support
 from shoal_cluster.config.backends import backend_names, find_backend
 from shoal_cluster.config.document import Document, Problem
 from shoal_cluster.config.instance_groups import fill_instance_groups
+from shoal_cluster.config.options import TRAFFIC
 from shoal_cluster.config.registration import BuiltInRegistration
 from shoal_cluster.config.spec import Labels
 from shoal_cluster.core.errors import ConfigError
@@ -21,6 +22,7 @@ from shoal_cluster.repository.listing import File, list_files, list_folders, rea
 from shoal_protos.model_config_pb2 import ModelConfig
 from shoal_protos.serving_pb2 import ListedModel
 
+REQUIREMENTS = "requirements.txt"
 _VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
 _PADDED_VERSION = re.compile(r"0*[0-9]{1,18}")
 
@@ -105,6 +107,9 @@ def read_versions(
         if output.label_filename
     }
     remarks = [*support.warnings(config), *_absent_versions(config, present), *_stray_configs(document, files)]
+    if config.backend == "python" and not settings.install_requirements:
+        found = paths & {REQUIREMENTS, *(f"{folders[version]}/{REQUIREMENTS}" for version in versions)}
+        remarks += [Problem((), f"{REQUIREMENTS} is ignored without --install-requirements")] * bool(found)
     warnings = list(map(document.describe, remarks))
     revisions = []
     for version in (version for version in versions if version not in incomplete):
@@ -254,6 +259,7 @@ def _essence(config: ModelConfig) -> bytes:
     essence.CopyFrom(config)
     essence.ClearField("instance_group")
     essence.ClearField("version_policy")
+    essence.parameters.pop(TRAFFIC, None)
     return essence.SerializeToString(deterministic=True)
 
 

@@ -7,6 +7,8 @@ from collections.abc import AsyncGenerator, Callable, Hashable
 from functools import partial
 from typing import Any, TypeAlias
 
+import msgspec
+
 from shoal_cluster.config.ensemble import Step, steps_of
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import Code, InvalidRequest, NotFound, ShoalError, Unavailable, Unsupported
@@ -21,10 +23,11 @@ from shoal_cluster.routing.scope import Scope
 from shoal_cluster.routing.served_model import ServedModel
 from shoal_cluster.runtime.actors import CONTROLLER, find_actor
 from shoal_cluster.runtime.subscription import Subscription
+from shoal_cluster.scheduling import traffic
 from shoal_cluster.scheduling.completing import complete
 from shoal_cluster.scheduling.messages import Timing
 from shoal_cluster.scheduling.response_cache import ResponseCache, cache_key
-from shoal_cluster.scheduling.routing_table import Report, RoutingTable
+from shoal_cluster.scheduling.routing_table import Report, RevisionInfo, RoutingTable
 from shoal_cluster.scheduling.statistics import Counts, Statistics
 from shoal_cluster.scheduling.validation import BatchingInfo
 
@@ -50,7 +53,8 @@ class Gateway:
         self._cache = ResponseCache(size) if (size := settings.response_cache_byte_size) else None
         self._revisions: dict[str, ServedModel] = {}
         self._current: dict[str, dict[str, ServedModel]] = {}
-        """The current revisions by model and version, highest version first."""
+        """The current revisions by model and version, highest version first, and a rollout's candidates last."""
+        self._weights: dict[str, dict[ServedModel, float]] = {}
         self.subscription = Subscription(role, find_controller, self._apply, self._report)
         need_journal = partial(self.subscription.call, "need_journal")
         self.journaled = Journaled(self.subscription.name, settings, self.statistics, need_journal, is_driver=is_driver)
@@ -81,6 +85,12 @@ class Gateway:
             return served
         raise self._not_served(model, version)
 
+    def by_weight(self, served: ServedModel, key: object = None) -> ServedModel:
+        """Returns the version for a request that names none. `served` is the one that `resolve` gave."""
+        weights = self._weights.get(served.spec.name, {})
+        ready = {s: weight for s, weight in weights.items() if s.ready and s.spec.decoupled == served.spec.decoupled}
+        return traffic.choose(ready, key) if ready else served
+
     def renewed(self, served: ServedModel) -> ServedModel:
         """Returns the same revision, or the one that has replaced it since it was resolved."""
         return served if served.info.current and served.revision in self._revisions else self.resolve(served.spec.name)
@@ -102,12 +112,19 @@ class Gateway:
 
         Raises ShoalError if the request is wrong. Otherwise `reply` gets the results, perhaps before this returns.
         """
+        is_split = bool(self._weights) and served.spec.name in self._weights and not (scope.pinned or scope.session)
+        if is_split:
+            served = self._split(served, request)
         if served.spec.seed_input or served.spec.iterative:
             complete(served.spec, request)
         try:
             batching = served.validator.validate(request)
         except InvalidRequest as error:
             served, batching = self._validate_on_retired(served, request, error)
+        if is_split:
+            batching = msgspec.structs.replace(batching, is_split=True)
+        if served.info.dormant:
+            served.wake()
         if request.callers:
             batching = served.avoid_callers(request, batching)
         export = self.sample(served.spec.name, request) if self.sample and not scope.in_ensemble else None
@@ -147,19 +164,29 @@ class Gateway:
         return sorted(self._current)
 
     def versions(self, model: str) -> list[str]:
-        return list(reversed(self._current.get(model, {})))
+        return sorted(self._current.get(model, {}), key=int)
 
     def is_ready(self) -> bool:
         if self.stopping or not self.settings.strict_readiness:
             return not self.stopping
         current = (served for versions in self._current.values() for served in versions.values())
-        return not self.subscription.routing_table.failed and all(served.ready for served in current)
+        return not self.subscription.routing_table.failed and all(s.ready or _is_candidate(s.info) for s in current)
 
     def model_is_ready(self, model: str, version: str = "") -> bool:
         try:
             return self.resolve(model, version).ready
         except ShoalError:
             return False
+
+    def _split(self, served: ServedModel, request: Request) -> ServedModel:
+        """A candidate gets no request that contradicts its config."""
+        chosen = self.by_weight(served, request.sequence_id or request.request_id)
+        if chosen.baseline:
+            try:
+                chosen.validator.validate(request)
+            except InvalidRequest:
+                return chosen.baseline
+        return chosen
 
     def _answer_from_cache(self, cache: ResponseCache, served: ServedModel, request: Request, reply: Reply) -> bool:
         """On a miss, it has the reply store the response."""
@@ -216,15 +243,22 @@ class Gateway:
             gone.close(Failure(Code.UNAVAILABLE, f"model {gone.spec.name!r} was replaced or unloaded; try again"))
         apply_log_settings(table.live_settings.logs)
         self.journaled.update(table)
-        self._current = {}
-        for revision, info in sorted(table.revisions.items(), key=lambda item: -item[1].version):
+        self._current, self._weights = {}, {}
+        wake = partial(self.subscription.call, "wake")
+        for revision, info in sorted(
+            table.revisions.items(), key=lambda item: (_is_candidate(item[1]), -item[1].version, item[0])
+        ):
             if revision in self._revisions:
                 self._revisions[revision].update(info)
             else:
                 counts = self.statistics.setdefault(info.model, {}).setdefault(info.version, Counts())
-                self._revisions[revision] = ServedModel(revision, info, counts, self.settings, _Members(self))
+                self._revisions[revision] = ServedModel(revision, info, counts, self.settings, _Members(self), wake)
             if info.current:
-                self._current.setdefault(info.model, {})[str(info.version)] = self._revisions[revision]
+                served, versions = self._revisions[revision], self._current.setdefault(info.model, {})
+                served.baseline = next(iter(versions.values()), None) if _is_candidate(info) else None
+                versions.setdefault(str(info.version), served)
+                if info.weight:
+                    self._weights.setdefault(info.model, {})[served] = info.weight
 
     def _report(self) -> Report:
         fallbacks: dict[str, str] = {}
@@ -270,6 +304,10 @@ class _Members:
     def submit_step(self, step: Step, request: Request, reply: Reply, deadline: float) -> None:
         served = self._gateway.resolve(step.model, step.version)
         self._gateway.submit(served, request, reply, deadline, Scope(bool(step.version), in_ensemble=True))
+
+
+def _is_candidate(info: RevisionInfo) -> bool:
+    return bool(info.trial and info.trial.is_candidate)
 
 
 def _finish_trace(trace: Trace, export: Export | None, result: Result) -> None:

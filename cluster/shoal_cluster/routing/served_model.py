@@ -2,9 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from functools import partial
 from time import monotonic
+from typing import Any
 
 import msgspec
 
@@ -14,6 +15,7 @@ from shoal_cluster.core.errors import Code, FailedPrecondition
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, Request
 from shoal_cluster.core.settings import Settings
+from shoal_cluster.routing.trial_reply import TrialReply
 from shoal_cluster.runtime.links.channel import Channel
 from shoal_cluster.runtime.links.link import LinkPool
 from shoal_cluster.runtime.probes import is_running
@@ -28,6 +30,7 @@ from shoal_cluster.scheduling.queue import Phase
 from shoal_cluster.scheduling.routing_table import Report, RevisionInfo
 from shoal_cluster.scheduling.scheduler import PendingRequest, Scheduler
 from shoal_cluster.scheduling.statistics import Counts
+from shoal_cluster.scheduling.traffic import Outcomes, Trial
 from shoal_cluster.scheduling.validation import BatchingInfo, RequestValidator
 
 _DECODER = msgspec.msgpack.Decoder(Done | Part | Started | Waiting | Pong | Calling)
@@ -38,7 +41,15 @@ _PROBE_EVERY_S = 2
 class ServedModel:
     """Connects one revision's scheduler to the clock and to the links to its instances."""
 
-    def __init__(self, revision: str, info: RevisionInfo, counts: Counts, settings: Settings, members: Members) -> None:
+    def __init__(
+        self,
+        revision: str,
+        info: RevisionInfo,
+        counts: Counts,
+        settings: Settings,
+        members: Members,
+        wake: Callable[[str], Coroutine[Any, Any, object]] | None = None,
+    ) -> None:
         self.revision = revision
         self.info = info
         self.spec = info.spec()
@@ -61,12 +72,19 @@ class ServedModel:
             self.scheduler = EnsembleScheduler(self.spec, members, counts, settings.max_queue_bytes, self._run_ended)
         self._ticker = Ticker(self.scheduler.advance)
         self.links = LinkPool(_DECODER, settings, self._opened, self._received, self._closed, pause=self._pause)
+        self._outcomes = Outcomes()
+        self._waking: asyncio.Task[object] | None = None
+        self.baseline: ServedModel | None = None
+        """During its rollout, the revision that serves what it fails."""
+        self._wake, self._settings = wake, settings
         self.update(info)
 
     @property
     def ready(self) -> bool:
         if self.spec.is_ensemble:
             return all(map(self._members.is_ready, steps_of(self.spec.config)))
+        if self.info.dormant:
+            return True
         names = (name for name in self.info.instances if name not in self.info.draining)
         if self.spec.stateful:  # Its sequence router has the links to its instances.
             return any(names)
@@ -75,6 +93,8 @@ class ServedModel:
 
     def report(self, report: Report) -> None:
         now = monotonic()
+        if self.info.trial and not self.spec.stateful:
+            report.trials[self.revision] = self._outcomes
         if refused := self._batcher.denylist.own(now):
             report.refused[self.revision] = refused
         if self.scheduler.unfinished:
@@ -88,13 +108,24 @@ class ServedModel:
     def update(self, info: RevisionInfo) -> None:
         if info.config != self.info.config:
             self.spec = info.spec()
+            self.validator = RequestValidator(self.spec)
+        settings = self._settings
+        wait_s = settings.placement_timeout_secs + settings.load_timeout_secs if info.dormant else 0
+        self._batcher.wait_for_instances(wait_s or settings.instance_wait_secs, monotonic())
         self.info = info
+        if info.dormant and self.scheduler.unfinished:
+            self.wake()
         self.links.update({} if self.spec.stateful else info.instances)
         for name in self._batcher.targets:
             self._batcher.targets.set_draining(name, name in info.draining)
         self._batcher.suspects.follow(frozenset(info.instances), info.restarting, monotonic())
         self._batcher.denylist.follow(info.refused)
         self._ticker.wake()
+
+    def wake(self) -> None:
+        """Tells the controller of a request to a sleeping model sooner than the next report would."""
+        if self._wake and not self.info.restarting and (not self._waking or self._waking.done()):
+            self._waking = spawn(self._wake(self.revision))
 
     def avoid_callers(self, request: Request, batching: BatchingInfo) -> BatchingInfo:
         """Keeps a call away from the instances that wait for it. Raises FailedPrecondition if there is no other."""
@@ -116,7 +147,13 @@ class ServedModel:
         if self._refusal:  # The request may have waited for the journal meanwhile.
             reply.send(self._refusal)
             return None
-        if policies and not self.spec.is_ensemble and policies.isdisjoint(self.info.wanted_policies):
+        if batching.is_split and self.info.trial:
+            return self._submit_on_trial(self.info.trial, request, batching, reply, deadline)
+        if (
+            policies
+            and not (self.spec.is_ensemble or self.info.dormant)
+            and policies.isdisjoint(self.info.wanted_policies)
+        ):
             reply.send(_no_such_policy(self.info, policies))
             return None
         if pending := self.scheduler.submit(request, batching, reply, monotonic(), deadline):
@@ -129,9 +166,29 @@ class ServedModel:
 
     def close(self, failure: Failure) -> None:
         self._refusal = failure
+        if self._waking:
+            self._waking.cancel()
         self.scheduler.close(failure, monotonic())
         self.links.update({})
         self._ticker.stop()
+
+    def _submit_on_trial(
+        self, trial: Trial, request: Request, batching: BatchingInfo, reply: Reply, deadline: float
+    ) -> PendingRequest | None:
+        def fall_back() -> PendingRequest | None:
+            assert baseline
+            valid = msgspec.structs.replace(baseline.validator.validate(request), is_split=True)
+            if baseline.info.dormant:
+                baseline.wake()
+            return baseline.submit(request, valid, reply, deadline)
+
+        baseline = None if request.sequence_id else self.baseline
+        watched = TrialReply(
+            reply, trial, self._outcomes, monotonic(), fall_back if baseline else None, sender=reply.sender
+        )
+        reply.on_cancel = watched.cancel
+        watched.pending = self.submit(request, msgspec.structs.replace(batching, is_split=False), watched, deadline)
+        return watched.pending
 
     def _cancel(self, pending: PendingRequest) -> None:
         self.scheduler.cancel(pending, monotonic())

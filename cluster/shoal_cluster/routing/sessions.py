@@ -44,6 +44,7 @@ class SessionRouter:
 
     async def open(self, model: str, version: str = "") -> str:
         served, settings = self._gateway.resolve(model, version), self._gateway.settings
+        served = served if version else self._gateway.by_weight(served)
         journal, handle = self._gateway.journaled[model], new_handle(model)
         while not (info := self._gateway.journaled.table.journal):
             await journal.ask(Lookup(b"", touch=False))  # It is answered once the journal has started.

@@ -49,9 +49,13 @@ def kill_actor(server: str, name: str) -> None:
 
 def kill_remaining_actors(server: str) -> None:
     """Kills every actor of the server except the controller, including the graph sessions that routers started."""
-    for actor in ray.util.list_named_actors(all_namespaces=True):
-        if actor["namespace"] == ray_namespace(server) and actor["name"] != CONTROLLER:
-            kill_actor(server, actor["name"])
+    for name in set(list_actors(server)) - {CONTROLLER}:
+        kill_actor(server, name)
+
+
+def list_actors(server: str) -> list[str]:
+    named = ray.util.list_named_actors(all_namespaces=True)
+    return [actor["name"] for actor in named if actor["namespace"] == ray_namespace(server)]
 
 
 def private_folder() -> Path:

@@ -126,6 +126,11 @@ class DynamicBatcher(Scheduler):
                 failure = Failure.unknown(f"an instance of model {self._model!r} died after it had called a sequence")
             self._fail(pending, failure, now)
 
+    def wait_for_instances(self, seconds: float, now: float) -> None:
+        """Sets how long requests wait while there is no instance. A change starts the wait afresh."""
+        if seconds != self._instance_wait_s:
+            self._instance_wait_s, self._lost_instance_at = seconds, now
+
     def recall(self, name: str) -> None:
         """Takes back all the work of a silent instance that is known not to be running its model."""
         if (target := self.targets.get(name)) and target.silent:

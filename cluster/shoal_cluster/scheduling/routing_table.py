@@ -8,6 +8,7 @@ from shoal_cluster.config.spec import Labels, ModelSpec
 from shoal_cluster.core.address import Address
 from shoal_cluster.core.live_settings import LiveSettings
 from shoal_cluster.scheduling.statistics import Statistics
+from shoal_cluster.scheduling.traffic import Outcomes, Trial
 from shoal_protos.model_config_pb2 import ModelConfig
 
 JOURNAL = "journal"
@@ -44,6 +45,11 @@ class RevisionInfo(msgspec.Struct, frozen=True):
     """Whether its own code ended that instance's predecessor, or may have."""
     refused: frozenset[bytes] = frozenset()
     """The digests of the payloads that routers refuse."""
+    weight: float | None = None
+    """Its share of the requests that name no version, or None if they all go to the highest."""
+    trial: Trial | None = None
+    dormant: bool = False
+    """Whether it has been scaled to zero, or is waking from that. Requests wait for it."""
 
     def spec(self) -> ModelSpec:
         return ModelSpec(ModelConfig.FromString(self.config), self.version, self.labels, self.signatures)
@@ -107,6 +113,7 @@ class Report(msgspec.Struct):
     """The digests of the payloads that it has found to kill instances, by revision."""
     running_s: dict[str, int] = {}
     """For how many whole seconds each instance has been on its batch, if for any."""
+    trials: dict[str, Outcomes] = {}
 
 
 class SyncRequest(msgspec.Struct, frozen=True):

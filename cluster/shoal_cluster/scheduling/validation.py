@@ -37,6 +37,8 @@ class BatchingInfo(msgspec.Struct, frozen=True, gc=False):
     """The host policies whose instances can run the request, or None if every instance can."""
     avoid: frozenset[str] | None = None
     """The instances that must not get it."""
+    is_split: bool = False
+    """Whether the server chose its version by weight, and so may choose another."""
 
 
 class RequestValidator:

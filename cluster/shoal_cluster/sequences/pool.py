@@ -16,6 +16,7 @@ from shoal_cluster.scheduling.queue import Entry, PriorityQueue
 from shoal_cluster.scheduling.routing_table import RevisionInfo
 from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.suspects import NOTICE_S
+from shoal_cluster.scheduling.traffic import Outcomes
 from shoal_cluster.sequences.journal import Row
 from shoal_cluster.sequences.journal_client import Send
 from shoal_cluster.sequences.messages import Backlog, Calls, Slots, Step
@@ -135,6 +136,7 @@ class Pool:
         self.info = info
         self.counts = counts
         self.decoupled = spec.decoupled
+        self.outcomes = Outcomes()
         self.time_limit_s = spec.options.max_execution_secs
         self.policy = BatchPolicy.of(spec)
         self.idle_s = spec.config.sequence_batching.max_sequence_idle_microseconds / 1e6

@@ -134,6 +134,7 @@ class SequenceLinks:
             if sent and (seconds := int(now - max(min(sent), busy.answered_at))):
                 report.running_s[busy.name] = seconds
         revisions = {pool: revision for revision, pool in self._router.pools.items()}
+        report.trials |= {revision: pool.outcomes for pool, revision in revisions.items() if pool.info.trial}
         for call in (call for queue in self._router.queues.values() for call in queue.calls):
             target = call.target
             pool = target.pool if target else call.queue.backlog or call.pool
@@ -206,6 +207,8 @@ class SequenceLinks:
                     self._cut_short(call, now)
                     continue
                 reply = router.finish(self._detach(call))
+                if trial := target.pool.info.trial:
+                    target.pool.outcomes.record(trial, result, 0 if call.responses else now - call.arrived)
                 if isinstance(result, Response):
                     latencies_s.append(now - call.arrived)
                     away_s += now - call.sent

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import importlib.metadata
+import re
 import sys
 from collections.abc import Sequence
 
@@ -81,6 +82,10 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     command("unload", "manage:unload", "unload a model").add_argument("model")
+    traffic = command("traffic", "manage:traffic", "split the requests that name no version among loaded versions")
+    traffic.add_argument("model")
+    traffic.add_argument("weights", nargs="*", type=_weight, metavar="VERSION=WEIGHT", help="none for the config's")
+    command("rollback", "manage:rollback", "end a rollout, or return to the previous revision").add_argument("model")
     command("stop", "manage:stop", "finish the accepted requests and stop the server")
     return parser
 
@@ -93,6 +98,12 @@ def _count(text: str) -> int:
 
 def _counts(text: str) -> tuple[int, ...]:
     return tuple(map(_count, text.split(",")))
+
+
+def _weight(text: str) -> tuple[str, float]:
+    if not (match := re.fullmatch(r"([0-9]+)=([0-9]*\.?[0-9]+)%?,?", text.strip())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a version and its weight, such as 2=10")
+    return str(int(match[1])), float(match[2])
 
 
 def _shape(text: str) -> tuple[str, tuple[int, ...]]:

@@ -46,6 +46,22 @@ def unload(options: argparse.Namespace) -> int:
     return 0
 
 
+def traffic(options: argparse.Namespace) -> int:
+    Endpoint.of(options).call("POST", f"/shoal/models/{quote(options.model, safe='')}/traffic", dict(options.weights))
+    return _show_model(options)
+
+
+def rollback(options: argparse.Namespace) -> int:
+    Endpoint.of(options).call("POST", f"/shoal/models/{quote(options.model, safe='')}/rollback")
+    return _show_model(options)
+
+
+def _show_model(options: argparse.Namespace) -> int:
+    answer = Endpoint.of(options).call("GET", "/shoal/status")
+    tables.show_models(answer | {"models": [row for row in answer["models"] if row["name"] == options.model]})
+    return 0
+
+
 def stop(options: argparse.Namespace) -> int:
     Endpoint.of(options).call("POST", "/shoal/stop")
     try:

@@ -1,5 +1,7 @@
 """Prints the server's status as tables."""
 
+import bisect
+import itertools
 import json
 import sys
 from collections.abc import Iterable, Sequence
@@ -13,12 +15,27 @@ from rich.text import Text
 from shoal_cluster.core.logs import printable
 
 _NODE_ID_CHARACTERS = 8
+_SHOWN_EVENTS = 20
 _PIPE_WIDTH = 10_000
 
 
 def show_models(status: Any) -> None:
     show(
-        ("MODEL", "VERSION", "STATE", "INSTANCES", "QUEUED", "SEQUENCES", "RECOVERIES", "NOTE"),
+        (
+            "MODEL",
+            "VERSION",
+            "STATE",
+            "INSTANCES",
+            "QUEUED",
+            "SEQUENCES",
+            "RECOVERIES",
+            "TRAFFIC",
+            "SERVED",
+            "FAILED",
+            "P50",
+            "P99",
+            "NOTE",
+        ),
         (
             (
                 row["name"],
@@ -31,7 +48,11 @@ def show_models(status: Any) -> None:
                 sum(row["queued"].values()),
                 row["sequences"],
                 row.get("recoveries", 0),
-                row["reason"],
+                "" if row.get("share") is None else f"{row['share']:.0%}",
+                row["successes"],
+                row["failures"],
+                *(_quantile(row["latencies"], status["latency_edges_s"], share) for share in (0.5, 0.99)),
+                "; ".join(_notes(row)),
             )
             for row in status["models"]
         ),
@@ -92,6 +113,20 @@ def show_status(status: Any) -> None:
         ),
     )
     show(("HOST POLICY", "SETTINGS"), ((name, json.dumps(p)) for name, p in status["host_policies"].items()))
+    show(("TIME", "EVENT"), ((_time(e["time"]), e["text"]) for e in status.get("events", [])[-_SHOWN_EVENTS:]))
+
+
+def _notes(row: Any) -> Iterable[str]:
+    rollout = row.get("rollout") and f"its rollout is at {row['rollout']:.0%}"
+    return filter(None, [row["reason"], row.get("asleep") and "asleep", rollout, row.get("rolled_back")])
+
+
+def _quantile(counts: list[int], edges_s: list[float], share: float) -> str:
+    """Returns the upper edge of the bucket that holds a quantile."""
+    if not any(counts):
+        return ""
+    bucket = bisect.bisect_left(list(itertools.accumulate(counts)), share * sum(counts))
+    return f"<{edges_s[bucket] * 1e3:g}ms" if bucket < len(edges_s) else f">{edges_s[-1]:g}s"
 
 
 def _time(epoch_s: float) -> str:

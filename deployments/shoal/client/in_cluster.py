@@ -93,6 +93,12 @@ class ClusterConnection:
     async def unload(self, model: str) -> None:
         await (await self._controller()).unload(model)
 
+    async def split(self, model: str, weights: dict[str, float]) -> None:
+        await (await self._controller()).split(model, weights)
+
+    async def roll_back(self, model: str) -> None:
+        await (await self._controller()).roll_back(model)
+
     async def status(self) -> Any:
         return await (await self._controller()).status()
 

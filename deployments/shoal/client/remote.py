@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import grpc
 import msgspec
 from google.protobuf.message import Message
+from google.protobuf.struct_pb2 import Struct
 from google.protobuf.wrappers_pb2 import StringValue
 
 from shoal.client import split_predict
@@ -162,6 +163,13 @@ class RemoteConnection:
         await self._call(
             f"{_KSERVE}RepositoryModelUnload", kserve.ControlRequest(model_name=model), kserve.Empty, False
         )
+
+    async def split(self, model: str, weights: dict[str, float]) -> None:
+        (request := Struct()).update({"model": model, "weights": weights})
+        await self._call("/shoal.Operations/Traffic", request, kserve.Empty)
+
+    async def roll_back(self, model: str) -> None:
+        await self._call("/shoal.Operations/Rollback", StringValue(value=model), kserve.Empty, False)
 
     async def status(self) -> Any:
         return json.loads((await self._call("/shoal.Operations/Status", kserve.Empty(), StringValue)).value)

@@ -109,6 +109,14 @@ class Server:
     def unload(self, model: str) -> None:
         wait(self._connection.unload(model))
 
+    def set_traffic(self, model: str, weights: Mapping[int, float]) -> None:
+        """Splits the requests that name no version among loaded versions. Empty weights return to the config's."""
+        wait(self._connection.split(model, {str(version): float(weight) for version, weight in weights.items()}))
+
+    def rollback(self, model: str) -> None:
+        """Ends a rollout, or returns to the previous revision. Returns once that serves everywhere."""
+        wait(self._connection.roll_back(model))
+
     def status(self) -> dict[str, Any]:
         """Returns what `shoal status --json` prints."""
         return dict(wait(self._connection.status()))

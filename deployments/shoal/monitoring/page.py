@@ -10,7 +10,7 @@ from shoal.transports.http_routes import Route
 
 _FILES = {
     "/ui": ("index.html", b"text/html"),
-    r"/ui/page\.js": ("page.js", b"text/javascript"),
+    **{rf"/ui/{name}\.js": (f"{name}.js", b"text/javascript") for name in ("page", "views", "table", "rates")},
     r"/ui/page\.css": ("page.css", b"text/css"),
 }
 _HEADERS = (

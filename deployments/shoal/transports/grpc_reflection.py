@@ -6,6 +6,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool
 from google.protobuf.descriptor import FileDescriptor
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import Message
+from google.protobuf.struct_pb2 import Struct
 from google.protobuf.wrappers_pb2 import StringValue
 from grpc_reflection.v1alpha.reflection import ReflectionServicer
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
@@ -64,7 +65,7 @@ SERVICES: dict[str, dict[str, tuple[type[Message], type[Message]]]] = {
         "Check": (health.CheckRequest, health.CheckResponse),
         "Watch": (health.CheckRequest, health.CheckResponse),
     },
-    "shoal.Operations": {"Status": (Empty, StringValue)},
+    "shoal.Operations": {"Status": (Empty, StringValue), "Traffic": (Struct, Empty), "Rollback": (StringValue, Empty)},
 }
 _PATHS = [f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo" for version in ("v1", "v1alpha")]
 
@@ -74,7 +75,8 @@ def reflection_of(methods: Methods) -> Methods:
     pool = descriptor_pool.DescriptorPool()
     for file in (health, kserve, serving):
         _add_with_imports(pool, file.DESCRIPTOR)
-    _add_with_imports(pool, Empty.DESCRIPTOR.file)
+    for known in (Empty, Struct):
+        _add_with_imports(pool, known.DESCRIPTOR.file)
     for service in SERVICES:
         pool.Add(_describe_service(service, [*methods.unary, *methods.streaming], methods.streaming))
     servicer = ReflectionServicer(list(SERVICES), pool)

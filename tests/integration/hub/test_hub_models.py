@@ -1,5 +1,7 @@
 """Real models of the hub, served without code and compared with their own libraries."""
 
+import re
+from tests.support.models import ROOT
 import json
 import os
 import shutil
@@ -65,6 +67,12 @@ def test_embeddings_are_the_librarys(client):
     library, answer = SentenceTransformer(EMBEDDER), client.embeddings.create(model=EMBEDDER, input=TEXTS * 20)
     np.testing.assert_allclose([entry.embedding for entry in answer.data], library.encode(TEXTS * 20), atol=1e-5)
     assert answer.usage.prompt_tokens == 20 * sum(map(len, library.tokenizer(TEXTS)["input_ids"]))
+
+
+def test_the_readmes_three_lines_print_a_vector(server, capsys):
+    code = re.search(r"```python\n(import openai.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    exec(code.replace("localhost:8000", server.http), {})
+    assert len(json.loads(capsys.readouterr().out)) == 384
 
 
 @pytest.mark.parametrize("kind", [cohere.Client, cohere.ClientV2])

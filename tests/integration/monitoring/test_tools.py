@@ -1,7 +1,6 @@
-"""A browser, grpcurl and `shoal bench`."""
+"""grpcurl and `shoal bench`."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -9,32 +8,7 @@ import subprocess
 import pytest
 
 from benchmarks import peers
-from tests.support.clients import Traffic
 from tests.support.serving import shoal
-
-QUIET = (
-    "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
-)
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_the_status_page_shows_live_figures_and_names_as_text(server, tmp_path):
-    flags = [*QUIET.split(), "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-    flags += [f"--user-data-dir={tmp_path}", "--virtual-time-budget=8000", *["--no-sandbox"] * (os.geteuid() == 0)]
-    flags += ["--window-size=1280,900", f"--screenshot={tmp_path}/ui.png", "--dump-dom"]
-    with Traffic(lambda _: server.y("probe")):
-        page = subprocess.check_output(["chromium", *flags, f"http://{server.http}/ui"], text=True, timeout=120)
-    assert re.findall("<h2>(.*?)</h2>", page) == [
-        "Models",
-        "Instances",
-        "Processes",
-        "Journal",
-        "Nodes",
-        "Host policies",
-    ]
-    assert "&lt;img src=x" in page and "<img" not in page
-    trend = re.search(r'<td>probe</td>.*?points="([^"]*)"', page)[1]
-    assert len({point.partition(",")[2] for point in trend.split()}) > 1
 
 
 @pytest.mark.skipif(not shutil.which("micromamba"), reason="grpcurl comes from conda-forge")

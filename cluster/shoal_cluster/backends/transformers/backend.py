@@ -1,6 +1,7 @@
 """Finds out what kind of model a folder holds, and describes its tensors."""
 
 import json
+import logging
 from pathlib import Path
 
 import torch
@@ -50,6 +51,8 @@ def open_backend(config: ModelConfig, context: ModelContext) -> Backend:
     if context.kind == "GPU" and not torch.cuda.is_available():
         raise NoGpu("this build of PyTorch cannot use the GPU; install one with CUDA")
     torch.set_num_threads(context.threads)
+    for library in ("httpx", "httpx2", "sentence_transformers"):
+        logging.getLogger(library).setLevel(logging.WARNING)
     transformers.utils.logging.disable_progress_bar()
     trusted = context.parameters.get("trust_remote_code", "").strip().lower() == "true"
     source = context.parameters.get("model", "").strip()

@@ -21,7 +21,7 @@ class Embedder(Pretrained):
         self._model = SentenceTransformer(folder, device=device, trust_remote_code=trust_remote_code)
 
     def tensors(self) -> str:
-        size = self._model.encode(["a"]).shape[1]
+        size = self._model.encode(["a"], show_progress_bar=False).shape[1]
         return tensor("input", "text_input", "STRING") + tensor("output", "embedding", "FP32", size) + _TOKENS
 
     def infer(self, inputs: dict[str, Array]) -> Outputs:

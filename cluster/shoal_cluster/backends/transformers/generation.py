@@ -31,7 +31,8 @@ class TextGenerator(Pretrained, IterativeModel):
         self._model = load(folder, dtype=dtype, trust_remote_code=trust_remote_code).to(device)
         self._context = getattr(self._model.config, "max_position_embeddings", _DEFAULT_CONTEXT)
         takes = inspect.signature(self._model.forward).parameters
-        if not {"past_key_values", "position_ids"} <= takes.keys():
+        self._cache_name = "cache" if "cache" in takes else "past_key_values"  # The library has renamed it.
+        if not {self._cache_name, "position_ids"} <= takes.keys():
             raise ValueError("its architecture has no cache of keys and values that requests could share")
         self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
         self._caches = Caches()
@@ -57,22 +58,24 @@ class TextGenerator(Pretrained, IterativeModel):
         asked = {name: array[0] for name, array in stream.inputs.items() if name in PARAMETERS}
         stream.state = Completion(prompt, asked, self._tokenizer, self._model.generation_config, self._context)
         tokens, cache = torch.tensor([prompt], device=self._model.device), transformers.DynamicCache()
-        logits = self._model(tokens, past_key_values=cache, use_cache=True, **self._last_only).logits
-        _send_next(stream, logits[0, -1])
+        logits = self._forward(tokens, cache)
+        _send_next(stream, logits[0])
         self._caches.add(stream, cache)
 
     def step(self, streams: list[Stream]) -> None:
         cache, mask = self._caches.for_batch(streams)
         tokens = torch.tensor([stream.state.tokens[-1:] for stream in streams], device=mask.device)
         positions = mask.sum(1, keepdim=True) - 1
-        outputs = self._model(
-            tokens, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True
-        )
-        for stream, logits in zip(streams, outputs.logits[:, -1], strict=True):
+        rows = self._forward(tokens, cache, attention_mask=mask, position_ids=positions)
+        for stream, logits in zip(streams, rows, strict=True):
             _send_next(stream, logits)
 
     def leave(self, stream: Stream) -> None:
         self._caches.remove(stream)
+
+    def _forward(self, tokens: Any, cache: Any, **more: Any) -> Any:
+        """Returns the logits of each row's next token."""
+        return self._model(tokens, use_cache=True, **{self._cache_name: cache}, **self._last_only, **more).logits[:, -1]
 
     def _prompt(self, inputs: dict[str, Any]) -> list[int]:
         given = [name for name in ("text_input", "messages") if name in inputs]

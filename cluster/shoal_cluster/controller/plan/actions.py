@@ -14,6 +14,10 @@ class Verb(enum.Enum):
     LOAD = "loaded"
     FAIL_LOAD = "failed to load"
     UNLOAD = "unloaded"
+    SPLIT = "splitting the traffic of"
+    ROLL_OUT = "rolling out"
+    PROMOTE = "promoted"
+    ROLL_BACK = "rolled back"
     SCALE = "scaling"
     START_INSTANCE = "placing"
     WAIT_FOR_NODE = "waiting to place"
@@ -29,6 +33,7 @@ class Verb(enum.Enum):
 
 _LEVELS = {
     Verb.FAIL_LOAD: logging.ERROR,
+    Verb.ROLL_BACK: logging.WARNING,
     Verb.WAIT_FOR_NODE: logging.WARNING,
     Verb.REPLACE: logging.WARNING,
     Verb.STOP_INSTANCE: logging.DEBUG,
@@ -50,6 +55,10 @@ class Action:
     @property
     def log_level(self) -> int:
         return _LEVELS.get(self.verb, logging.INFO)
+
+    @property
+    def is_event(self) -> bool:
+        return self.log_level >= logging.INFO and self.verb not in (Verb.START_INSTANCE, Verb.REPORT_PROGRESS)
 
     def __str__(self) -> str:
         return f"{self.verb.value} {self.subject}: {self.reason}"

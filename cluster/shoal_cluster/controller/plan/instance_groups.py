@@ -18,14 +18,18 @@ def expand(
 ) -> ModelVersion:
     """`scale` replaces the count of the first group, within its limits, if the model is autoscaled."""
     config = revision.parsed_config()
+    options = ModelOptions.of(config)
+    weight = options.traffic.get(revision.version, 0) if options.traffic else None
     if not config.instance_group:
-        return ModelVersion(revision, composing_models=list(dict.fromkeys(step.model for step in steps_of(config))))
-    options, first, min_scale = ModelOptions.of(config), config.instance_group[0], None
-    if options.max_instances:
-        min_scale = options.min_instances or 1
-        first.count = min(max(scale or first.count, min_scale), options.max_instances)
-    specs = [spec for group in config.instance_group for spec in _specs(revision, group, policies, nodes)]
-    return ModelVersion(revision, specs, first.count, min_scale, config.HasField("sequence_batching"))
+        members = list(dict.fromkeys(step.model for step in steps_of(config)))
+        return ModelVersion(revision, composing_models=members, weight=weight)
+    first, min_scale = config.instance_group[0], None
+    if options.max_instances or options.min_instances == 0:
+        min_scale = 1 if options.min_instances is None else options.min_instances
+        first.count = min(max(first.count if scale is None else scale, min_scale), options.max_instances or first.count)
+    groups = config.instance_group if first.count else ()
+    specs = [spec for group in groups for spec in _specs(revision, group, policies, nodes)]
+    return ModelVersion(revision, specs, first.count, min_scale, config.HasField("sequence_batching"), weight=weight)
 
 
 def _specs(

@@ -49,6 +49,8 @@ class InstancePlanner:
             instance.address, self._state.loaded[instance.spec.revision] = health.address, health.loaded
             if instance.phase is Phase.STARTING:
                 self.failures.pop(instance.spec, None)
+                if (history := self._state.faults.get(instance.spec.key)) and history.at <= instance.since:
+                    self._state.record(f"{_describe(instance.spec)} is ready again", now)
                 instance.phase, instance.since = Phase.READY, now
             if health.condition is Condition.UNHEALTHY and instance.phase is Phase.READY and not instance.replaced:
                 self._count_fault(instance, Fault(health.detail), now)
@@ -113,7 +115,7 @@ class InstancePlanner:
 
     def review(self, nodes: Sequence[Node], with_routers: Collection[str], settings: Settings, now: float) -> None:
         """Replaces the instances whose node is leaving or that are outdated, and places those that have no node."""
-        self._note_nodes(nodes, with_routers)
+        self._note_nodes(nodes, with_routers, now)
         self._suspected_until = {node: until for node, until in self._suspected_until.items() if until > now}
         draining = {node.id: node.draining for node in self._nodes}
         for instance in self._state.instances.values():
@@ -161,10 +163,14 @@ class InstancePlanner:
         complete = len(state.instances) == len(wanted) == len(ready_specs(state.instances.values()))
         self.settled = complete and not self._outdated() and not self._suspected_until
 
-    def _note_nodes(self, nodes: Sequence[Node], with_routers: Collection[str]) -> None:
+    def _note_nodes(self, nodes: Sequence[Node], with_routers: Collection[str], now: float) -> None:
         state, known = self._state, {node.id for node in self._nodes}
         came = {n.id for n in nodes if n.id not in known and any(placement.suits(s, n) for s in self._waiting)}
         state.on_demand = (state.on_demand | came).intersection(node.id for node in nodes).difference(with_routers)
+        before, after = ({node.id: node.draining for node in group} for group in (self._nodes, nodes))
+        for node in sorted(key for key in before | after if before and before.get(key) != after.get(key)):
+            fate = "has left the cluster" if node not in after else "is being drained" if after[node] else "has joined"
+            state.record(f"{describe_node(node)} {fate}", now, "info" if after.get(node) is False else "warning")
         self._nodes = list(nodes)
 
     def _outdated(self) -> list[InstanceRecord]:

@@ -6,9 +6,9 @@ import msgspec
 
 from shoal_cluster.controller.plan.actions import Action, Verb
 from shoal_cluster.controller.plan.ensembles import complete_ensemble
-from shoal_cluster.controller.plan.state import ClusterState, Load, ModelRecord, ModelVersion, RetiredVersion
-
-_REMEMBERED_VERSIONS = 100
+from shoal_cluster.controller.plan.releases import Releases, describe
+from shoal_cluster.controller.plan.sleep import loaded_from_config
+from shoal_cluster.controller.plan.state import ClusterState, Load, ModelRecord, ModelVersion
 
 
 class ModelPlanner:
@@ -18,10 +18,16 @@ class ModelPlanner:
         self._state = state
         self._emit = emit
         self._outcomes: dict[str, str] = {}
+        self.releases = Releases(state, emit)
 
     def begin_load(self, name: str, load: Load, *, implicit: bool = False) -> None:
         """Raises ConfigError for an ensemble that does not fit the models of its steps."""
         state = self._state
+        if not load.is_asked_for and state.serving_versions(name) and _is_rejected(state.models[name], load):
+            self._outcomes[name], load.applied = "", True
+            return
+        for asleep in (version.revision for version in load.versions if version.is_asleep):
+            state.loaded.setdefault(asleep.id, loaded_from_config(asleep))
         ensembles = [version.revision for version in load.versions if version.composing_models]
         state.loaded |= {revision.id: complete_ensemble(revision, state) for revision in ensembles}
         state.needs_journal |= any(version.stateful for version in load.versions)
@@ -56,15 +62,18 @@ class ModelPlanner:
     def unload(self, name: str, reason: str) -> None:
         if model := self._state.models.get(name):
             if model.serving:
-                self._emit(Action(Verb.UNLOAD, name, _describe(name, model.serving), reason))
-            self._serve(model, [], "its model was unloaded")
+                self._emit(Action(Verb.UNLOAD, name, describe(name, model.serving), reason))
+            self.releases.serve(model, [], "its model was unloaded")
+            model.rollout, model.weights, model.previous, model.rolled_back = None, {}, [], ""
             model.load, model.error, model.failed_versions = None, "", {}
 
     def rescale(self, scaled: ModelVersion, reason: str) -> None:
         name = scaled.revision.model
         model = self._state.models[name]
         model.serving = [scaled if old.revision.id == scaled.revision.id else old for old in model.serving]
-        subject = f"{_describe(name, [scaled])} to an instance count of {len(scaled.instances)}"
+        if retired := self._state.retired.get(scaled.revision.id):
+            retired.version = scaled
+        subject = f"{describe(name, [scaled])} to an instance count of {len(scaled.instances)}"
         self._emit(Action(Verb.SCALE, name, subject, reason))
 
     def conclude_loads(
@@ -105,33 +114,22 @@ class ModelPlanner:
     def _finish(self, name: str, load: Load) -> None:
         model = self._state.models[name]
         if changed := [version for version in load.versions if version not in model.serving]:
-            self._emit(Action(Verb.LOAD, name, _describe(name, changed), load.reason))
+            self._emit(Action(Verb.LOAD, name, describe(name, changed), load.reason))
         if load.versions:
-            serving = [*load.versions, *_fallbacks(model.serving, load)]
-            numbers = {version.revision.version for version in serving}
-            if dropped := [old for old in model.serving if old.revision.version not in numbers]:
-                self._emit(Action(Verb.UNLOAD, name, _describe(name, dropped), "the last load selected other versions"))
-            self._serve(model, serving, "its revision was replaced")
+            self.releases.take_over(name, [*load.versions, *_fallbacks(model.serving, load)], load)
             load.applied = True
         model.load, model.error, model.failed_versions = None, _error_of(load), load.failures
         self._outcomes[name] = ""
         if model.error:
             self._report_failure(name, load.reason, model.error)
 
-    def _serve(self, model: ModelRecord, versions: list[ModelVersion], reason: str) -> None:
-        state = self._state
-        for old in model.serving:
-            state.retired[old.revision.id] = RetiredVersion(old, state.serial, reason)
-        for version in versions:
-            state.retired.pop(version.revision.id, None)
-        numbers = {version.revision.version for version in versions}
-        gone = [*model.unloaded_versions, *(old.revision.version for old in model.serving)]
-        model.unloaded_versions = [number for number in gone if number not in numbers][-_REMEMBERED_VERSIONS:]
-        model.serving = sorted(versions, key=lambda version: version.revision.version)
-
     def _report_failure(self, name: str, reason: str, error: str) -> None:
         self._outcomes[name] = error
         self._emit(Action(Verb.FAIL_LOAD, name, f"model {name!r} ({reason})", error))
+
+
+def _is_rejected(model: ModelRecord, load: Load) -> bool:
+    return max(load.versions, key=lambda version: version.revision.version).revision.id in model.rejected
 
 
 def _fallbacks(serving: list[ModelVersion], load: Load) -> list[ModelVersion]:
@@ -153,8 +151,3 @@ def _error_of(load: Load) -> str:
     several = len(load.versions) + len(load.failures) > 1
     failures = sorted(load.failures.items())
     return "\n".join(f"version {number}: {failure}" if several else failure for number, failure in failures)
-
-
-def _describe(name: str, versions: list[ModelVersion]) -> str:
-    numbers = ", ".join(str(version.revision.version) for version in versions)
-    return f"model {name!r} version{'s' if len(versions) > 1 else ''} {numbers}"

@@ -1,5 +1,7 @@
 """One step of the controller: from the wanted and the observed state to actions and a routing table."""
 
+import logging
+from collections import Counter
 from collections.abc import Sequence
 
 import msgspec
@@ -13,7 +15,8 @@ from shoal_cluster.controller.plan.instances import OUTDATED, InstancePlanner
 from shoal_cluster.controller.plan.models import ModelPlanner
 from shoal_cluster.controller.plan.placement import Node
 from shoal_cluster.controller.plan.reconcile import ready_specs
-from shoal_cluster.controller.plan.state import ClusterState, Load, ModelVersion
+from shoal_cluster.controller.plan.sleep import IdleClock
+from shoal_cluster.controller.plan.state import ClusterState, Load, ModelVersion, Phase
 from shoal_cluster.controller.plan.subscribers import Subscribers
 from shoal_cluster.core.live_settings import LiveSettings
 from shoal_cluster.core.settings import Settings
@@ -39,6 +42,9 @@ class Planner:
         self.settled = False
         """Whether the last step left nothing that depends on time, so that only an event calls for another."""
         self._autoscalers: dict[str, Autoscaler] = {}
+        self._idle: dict[str, IdleClock] = {}
+        self._woken: set[str] = set()
+        self._failovers = self._count_failovers()
         self._planned_at = self._journal_due = now
 
     def begin_load(self, name: str, load: Load, *, implicit: bool = False) -> None:
@@ -55,13 +61,23 @@ class Planner:
     def need_journal(self) -> None:
         self.state.needs_journal = True
 
+    def wake(self, revision: str) -> None:
+        self._woken.add(revision)
+
+    def nodes_to_keep_warm(self, nodes: Sequence[Node]) -> set[str]:
+        """A process would keep a node that came on demand from going again."""
+        if not any(version.min_scale == 0 for version in self.state.serving()):
+            return set()
+        return {node.id for node in nodes if not node.draining} - self.state.on_demand
+
     def plan(self, nodes: Sequence[Node], now: float) -> list[Action]:
         """Returns the decisions made since the last call. Save the state before acting on them or publishing."""
         self.subscribers.merge_departed([node.id for node in nodes])
         routed = {r.about.get("node", "") for r in self.subscribers.reports() if r.about.get("role") == "router"}
         self.instances.review(nodes, routed, self.settings, now)
         self.models.conclude_loads(self._failure_of, self._is_ready)
-        scaling = self._autoscale(nodes, now)
+        rolling_out = self.models.releases.review(self.subscribers.reports(), now)
+        scaling = self._autoscale(nodes, now) | self._sleep_and_wake(nodes, now) | rolling_out
         retired = self.models.release_retired(self.subscribers.released)
         self.instances.reconcile(self.subscribers.released, retired, now)
         waits_for_journal = self._review_journal(now)
@@ -69,6 +85,7 @@ class Planner:
         self.settled = self.instances.settled and not (waits_for_journal or scaling or self.state.retired)
         self._planned_at = now
         actions = self._actions.copy()
+        self._record_events(actions, now)
         self._actions.clear()
         return actions
 
@@ -99,7 +116,7 @@ class Planner:
         # There are no steps while the server is idle, and a sample from before that would distort the averages.
         known = self._autoscalers if now < self._planned_at + _STALE_SAMPLE_S else {}
         self._autoscalers = {}
-        if not (autoscaled := [version for version in self.state.serving() if version.min_scale]):
+        if not (autoscaled := [v for v in self.state.serving() if v.min_scale is not None and v.instances]):
             return False
         statistics, reports = self.subscribers.statistics(), self.subscribers.reports()
         ready, may_change = ready_specs(self.state.instances.values()), False
@@ -111,17 +128,52 @@ class Planner:
             waiting = sum(sum(report.queues.get(revision.id, {}).values()) for report in reports)
             may_change |= waiting > 0 or version.scale != version.min_scale
             if change := scaler.wanted(counts, waiting, count, len(ready.intersection(version.instances)), now) - count:
-                scaled = expand(revision, self.settings.host_policies, nodes, version.scale + change)
+                scaled = expand(revision, self.settings.host_policies, nodes, max(version.scale + change, 1))
                 if scaled != version:
                     reason = "requests wait longer than the target" if change > 0 else "fewer would have been enough"
                     self.models.rescale(scaled, reason)
         return may_change
 
+    def _sleep_and_wake(self, nodes: Sequence[Node], now: float) -> bool:
+        """Returns whether some model is awake and could go to sleep."""
+        woken, self._woken, clocks, self._idle = self._woken, set(), self._idle, {}
+        sleepers = [version for version in self.state.routable() if version.min_scale == 0]
+        reports, policies = self.subscribers.reports(), self.settings.host_policies
+        in_use = woken.union(*(r.in_use for r in reports), *(filter(r.sequences.get, r.sequences) for r in reports))
+        starting = {i.spec.revision for i in self.state.instances.values() if i.phase is Phase.STARTING and i.pid}
+        statistics = self.subscribers.statistics() if sleepers else {}
+        for version in sleepers:
+            revision = version.revision
+            if not version.is_asleep and revision.id not in self.state.retired:
+                counts = statistics.get(revision.model, {}).get(revision.version, Counts())
+                clock = self._idle[revision.id] = clocks.get(revision.id) or IdleClock()
+                idle_s = clock.idle_s(counts.successes + counts.failures, revision.id in in_use | starting, now)
+                if idle_s >= (delay_s := ModelOptions.of(revision.parsed_config()).scale_down_delay_secs):
+                    self.models.rescale(expand(revision, policies, nodes, 0), f"it has been idle for {delay_s:g} s")
+            elif version.is_asleep and revision.id in in_use:
+                self.models.rescale(expand(revision, policies, nodes, 1), "a request has come")
+        return bool(self._idle)
+
+    def _record_events(self, actions: list[Action], now: float) -> None:
+        for action in (action for action in actions if action.is_event):
+            self.state.record(str(action).partition("\n")[0], now, logging.getLevelName(action.log_level).lower())
+        before, self._failovers = self._failovers, self._count_failovers()
+        for model, count in (self._failovers - before).items():
+            self.state.record(f"recovered {count} sequence{'s' * (count > 1)} of model {model!r}", now)
+
+    def _count_failovers(self) -> Counter[str]:
+        state, total = self.state, Counter[str]()
+        for statistics in (*state.departed.values(), *(counted for _, counted in state.counted.values())):
+            total.update({model: sum(c.failovers for c in counts.values()) for model, counts in statistics.items()})
+        return total
+
     def _update_routing_table(self) -> None:
         state, previous = self.state, self.routing_table
         table = RoutingTable(
             serial=state.serial,
-            revisions=views.routable_revisions(state, self.instances.on_their_way(), self.subscribers.reports()),
+            revisions=views.routable_revisions(
+                state, self.instances.on_their_way(), self.subscribers.reports(), self.instances.failures
+            ),
             index=views.index(state, self.instances.failures),
             failed=[name for name, model in state.models.items() if model.error and not model.serving],
             journal=state.journal,

@@ -12,6 +12,9 @@ from shoal_cluster.repository.revision import Revision
 from shoal_cluster.scheduling.routing_table import JournalInfo
 from shoal_cluster.scheduling.statistics import Statistics
 
+MAX_EVENTS = 100
+_MAX_EVENT_CHARACTERS = 600
+
 
 class ModelVersion(msgspec.Struct, frozen=True):
     """A revision with the instances that it should have, and the facts of its config that every step needs."""
@@ -25,6 +28,12 @@ class ModelVersion(msgspec.Struct, frozen=True):
     stateful: bool = False
     composing_models: list[str] = []
     """The models of an ensemble's steps."""
+    weight: float | None = None
+    """Its weight in the config's `shoal.traffic`, if that is set."""
+
+    @property
+    def is_asleep(self) -> bool:
+        return self.min_scale == 0 and not self.instances
 
 
 class Load(msgspec.Struct):
@@ -38,6 +47,32 @@ class Load(msgspec.Struct):
     """Whether it belongs to a reload of TensorFlow Serving's model list, whose models all take over or none does."""
     applied: bool = False
     """Whether it has ended with its versions taking over."""
+    is_asked_for: bool = False
+    """Whether a client asked for it, rather than a scan or a deployment. Only then are rejected files tried again."""
+    is_rollback: bool = False
+
+
+class Rollout(msgspec.Struct):
+    """A new revision that takes a rising share of the requests while the old ones stay loaded."""
+
+    candidate: str
+    stable: list[str]
+    """The revisions that served before, and will again if the candidate is withdrawn."""
+    wanted: list[str]
+    """The revisions that will serve if it is promoted."""
+    duration_s: float
+    max_latency_s: float | None = None
+    stage: int = 0
+    stage_began: float | None = None
+    id: str = msgspec.field(default_factory=lambda: uuid.uuid4().hex[:8])
+
+
+class Event(msgspec.Struct, frozen=True):
+    """Something that an operator may want to know of afterwards."""
+
+    time: float
+    level: str
+    text: str
 
 
 class ModelRecord(msgspec.Struct):
@@ -51,6 +86,15 @@ class ModelRecord(msgspec.Struct):
     unloaded_versions: list[int] = []
     implicit: bool = False
     """Whether it was loaded only because an ensemble needs it."""
+    weights: dict[int, float] = {}
+    """The split that a client has set, which goes before the config's."""
+    rollout: Rollout | None = None
+    previous: list[Revision] = []
+    """What a rollback returns to."""
+    rejected: list[str] = []
+    """The revisions that were rolled back."""
+    rolled_back: str = ""
+    """Why the latest of those was, until a newer one serves."""
 
     @property
     def loading(self) -> list[ModelVersion]:
@@ -95,6 +139,8 @@ class InstanceRecord(msgspec.Struct):
     """The digest of the code and the settings with which its actor starts."""
     loading_since: float = 0
     """When its process first reported."""
+    actor: str = ""
+    """The name of its actor, if that was a warm process."""
 
 
 class Fault(msgspec.Struct, frozen=True):
@@ -142,6 +188,10 @@ class ClusterState(msgspec.Struct):
     departed: dict[str, Statistics] = {}
     """The counts of former subscribers by node, or under "" once the node is gone too."""
     live_settings: LiveSettings = LiveSettings()
+    events: list[Event] = []
+
+    def record(self, text: str, now: float, level: str = "info") -> None:
+        self.events = [*self.events[1 - MAX_EVENTS :], Event(now, level, text[:_MAX_EVENT_CHARACTERS])]
 
     def serving(self) -> list[ModelVersion]:
         return [version for model in self.models.values() for version in model.serving]

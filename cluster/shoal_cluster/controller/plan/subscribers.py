@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 from shoal_cluster.controller.plan.state import ClusterState
 from shoal_cluster.scheduling.routing_table import JOURNAL, Report, SyncRequest
@@ -10,6 +11,7 @@ from shoal_cluster.scheduling.statistics import Statistics, add_statistics
 
 EXPIRE_EVERY_S = 1
 _PATIENCE_S = 4
+_SHOWN_SILENT_S = 300
 _FORGOTTEN_S = 3600
 
 
@@ -84,6 +86,10 @@ class Subscribers:
                 subscriber.deadline += stalled_s
                 subscriber.present = now < subscriber.deadline
                 changed |= not subscriber.present
+                if not subscriber.present and (about := subscriber.request.report.about).get("role") == "router":
+                    self._state.record(
+                        f"the router with process ID {about['pid']} has stopped reporting", now, "warning"
+                    )
             elif now > subscriber.deadline + _FORGOTTEN_S:
                 self.leave(name)
                 changed = True
@@ -97,6 +103,11 @@ class Subscribers:
 
     def reports(self) -> list[Report]:
         return [subscriber.request.report for subscriber in self._known.values() if subscriber.present]
+
+    def silent_routers(self, now: float) -> list[dict[str, Any]]:
+        """Returns the routers that have lately stopped reporting without saying goodbye."""
+        absent = (s for s in self._known.values() if not s.present and now < s.deadline + _SHOWN_SILENT_S)
+        return [about for s in absent if (about := s.request.report.about).get("role") == "router"]
 
     def all_have(self, serial: int) -> bool:
         return all(report.serial >= serial for report in self.reports())

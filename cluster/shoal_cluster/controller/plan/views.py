@@ -2,13 +2,15 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import msgspec
 
+from shoal_cluster.config.options import TRAFFIC
 from shoal_cluster.controller.plan.placement import Node
-from shoal_cluster.controller.plan.state import ClusterState, InstanceRecord, ModelRecord, Phase
+from shoal_cluster.controller.plan.rollout import shares_of, trial_of
+from shoal_cluster.controller.plan.state import ClusterState, InstanceRecord, ModelRecord, ModelVersion, Phase
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.instance.spec import InstanceSpec
 from shoal_cluster.scheduling.routing_table import IndexEntry, Report, RevisionInfo
@@ -17,9 +19,13 @@ from shoal_protos.model_config_pb2 import ModelConfig
 
 
 def routable_revisions(
-    state: ClusterState, on_their_way: Set[InstanceSpec], reports: Sequence[Report]
+    state: ClusterState,
+    on_their_way: Set[InstanceSpec],
+    reports: Sequence[Report],
+    failed: Collection[InstanceSpec] = (),
 ) -> dict[str, RevisionInfo]:
     revisions = {}
+    shares = {key: share for model in state.models.values() for key, share in shares_of(model).items()}
     by_revision = _by_revision(state.instances.values())
     for version in state.routable():
         revision, loaded = version.revision, state.loaded[version.revision.id]
@@ -46,6 +52,9 @@ def routable_revisions(
             restarting=bool(missing),
             crashed=any(fault.by_model for fault in faults) or not all(instance.address for instance in active),
             refused=frozenset(digest for report in reports for digest in report.refused.get(revision.id, ())),
+            weight=shares.get(revision.id),
+            trial=None if revision.id in state.retired else trial_of(state.models[revision.model], revision.id),
+            dormant=_is_dormant(version, own, failed),
         )
     return revisions
 
@@ -78,13 +87,15 @@ def status(
             msgspec.structs.asdict(row)
             | {"queued": dict(queues.get(key, {})), "sequences": sequences[key]}
             | {"recoveries": counts.failovers}
+            | _release_of(state.models.get(row.name), row.version)
             | {"successes": counts.successes, "failures": counts.failures, "latencies": counts.latencies}
         )
     return {
         "name": settings.name,
         "models": models,
         "latency_edges_s": LATENCY_EDGES_S,
-        "instances": [_describe(instance, state, reports) for instance in state.instances.values()],
+        "instances": [_describe(instance, state, reports) for instance in sorted(state.instances.values(), key=_order)],
+        "events": msgspec.to_builtins(state.events),
         "routers": [report.about for report in reports if report.about.get("role") == "router"],
         "stores": [report.about for report in reports if report.journal],
         "journal": journal_status(state, reports),
@@ -103,6 +114,10 @@ def journal_status(state: ClusterState, reports: Sequence[Report]) -> dict[str, 
             return {name: report.about[name] for name in ("location", "bytes", "survives", "error")}
     absent = {"location": "", "bytes": 0, "survives": "", "error": "has no process that answers"}
     return absent if state.needs_journal or state.journal else None
+
+
+def _order(instance: InstanceRecord) -> tuple[str, int, int, str]:
+    return instance.spec.model, instance.spec.version, len(instance.spec.name), instance.spec.name
 
 
 def _describe(instance: InstanceRecord, state: ClusterState, reports: Sequence[Report]) -> dict[str, Any]:
@@ -125,6 +140,24 @@ def _describe(instance: InstanceRecord, state: ClusterState, reports: Sequence[R
     }
 
 
+def _is_dormant(version: ModelVersion, own: Iterable[InstanceRecord], failed: Collection[InstanceSpec]) -> bool:
+    is_up = any(instance.phase is Phase.READY and not instance.spec.passive for instance in own)
+    return version.min_scale == 0 and not is_up and not any(spec in failed for spec in version.instances)
+
+
+def _release_of(model: ModelRecord | None, number: str) -> dict[str, Any]:
+    """A version that was changed in place has two revisions during its rollout."""
+    model = model or ModelRecord()
+    own = {v.revision.id: v for v in model.serving if str(v.revision.version) == number}
+    shares, rollout = shares_of(model), model.rollout
+    return {
+        "share": sum(shares.get(key, 0) for key in own) if shares and own else None,
+        "rollout": shares[rollout.candidate] if rollout and rollout.candidate in own else None,
+        "rolled_back": model.rolled_back if model.serving and model.serving[-1].revision.id in own else "",
+        "asleep": bool(own) and all(version.is_asleep for version in own.values()),
+    }
+
+
 def _by_revision(instances: Iterable[InstanceRecord]) -> dict[str, list[InstanceRecord]]:
     grouped: dict[str, list[InstanceRecord]] = {}
     for instance in instances:
@@ -139,6 +172,9 @@ def _with_current_groups(completed: bytes, current: bytes) -> bytes:
     del config.instance_group[:]
     config.instance_group.extend(latest.instance_group)
     config.version_policy.CopyFrom(latest.version_policy)
+    config.parameters.pop(TRAFFIC, None)
+    if TRAFFIC in latest.parameters:
+        config.parameters[TRAFFIC].CopyFrom(latest.parameters[TRAFFIC])
     return config.SerializeToString(deterministic=True)
 
 
@@ -159,7 +195,11 @@ def _index_rows(
         rows[version.revision.version] = ("LOADING", next(filter(None, details), ""))
     for version in model.serving:
         own = instances.get(version.revision.id, [])
-        if not version.instances or any(i.phase is Phase.READY and not i.spec.passive for i in own):
+        if (
+            not version.instances
+            or _is_dormant(version, own, failures)
+            or any(i.phase is Phase.READY and not i.spec.passive for i in own)
+        ):
             rows[version.revision.version] = ("READY", model.error and f"the last load failed: {model.error}")
         else:
             reasons = (*map(failures.get, version.instances), *(instance.detail for instance in own))

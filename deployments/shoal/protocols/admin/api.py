@@ -1,10 +1,13 @@
-"""Serves the gRPC and KubeRay health checks, and the status and stop calls of the `shoal` command."""
+"""Serves the gRPC and KubeRay health checks, and the calls of the `shoal` command."""
 
 import asyncio
 import ipaddress
 import json
 
+import msgspec
 from google.protobuf.empty_pb2 import Empty
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.struct_pb2 import Struct
 from google.protobuf.wrappers_pb2 import StringValue
 
 from shoal.protocols.context import ApiContext
@@ -21,10 +24,12 @@ from shoal_protos.health_pb2 import CheckRequest, CheckResponse
 
 _SERVICES = ("", "inference.GRPCInferenceService")
 _WATCH_EVERY_S = 0.25
+_TRAFFIC, _ROLLBACK = "/shoal.Operations/Traffic", "/shoal.Operations/Rollback"
+_ANY = msgspec.json.Decoder(dict[str, object])
 
 
 class AdminApi(Api):
-    """The routes and methods for health checks, status and stopping the server."""
+    """The routes and methods for health checks, status, releases and stopping the server."""
 
     def __init__(self, context: ApiContext) -> None:
         self._gateway = context.gateway
@@ -35,6 +40,10 @@ class AdminApi(Api):
             Route("GET", "/-/healthz", self._healthz, Permission.NONE),
             Route("GET", "/shoal/status", http_routes.json_handler(lambda body: self._controller.status())),
             Route("POST", "/shoal/stop", self._stop, Permission.MANAGE),
+            Route("POST", "/shoal/models/([^/]+)/traffic", http_routes.json_handler(self._split), Permission.MANAGE),
+            Route(
+                "POST", "/shoal/models/([^/]+)/rollback", http_routes.json_handler(self._roll_back), Permission.MANAGE
+            ),
         ]
 
     def methods(self) -> Methods:
@@ -42,9 +51,12 @@ class AdminApi(Api):
             {
                 "/grpc.health.v1.Health/Check": grpc_methods.unary_handler(CheckRequest, self._check),
                 "/shoal.Operations/Status": grpc_methods.unary_handler(Empty, self._status),
+                _TRAFFIC: grpc_methods.unary_handler(Struct, self._split_over_grpc),
+                _ROLLBACK: grpc_methods.unary_handler(StringValue, self._roll_back_over_grpc),
             },
             {"/grpc.health.v1.Health/Watch": lambda call: _HealthWatch(self._gateway, call)},
-            {f"/grpc.health.v1.Health/{name}": Permission.NONE for name in ("Check", "Watch")},
+            {f"/grpc.health.v1.Health/{name}": Permission.NONE for name in ("Check", "Watch")}
+            | dict.fromkeys((_TRAFFIC, _ROLLBACK), Permission.MANAGE),
         )
 
     def _healthz(self, exchange: Exchange) -> None:
@@ -56,6 +68,21 @@ class AdminApi(Api):
         if not ipaddress.ip_address(exchange.peer).is_loopback:
             raise Forbidden("a server can be stopped only from a machine that one of its routers runs on")
         http_routes.json_handler(lambda body: self._controller.stop_server())(exchange)
+
+    async def _split(self, body: bytes, model: str) -> None:
+        await self._controller.split(model, http_routes.parse_json(body or b"{}", _ANY))
+
+    async def _roll_back(self, body: bytes, model: str) -> None:
+        await self._controller.roll_back(model)
+
+    async def _split_over_grpc(self, request: Struct) -> Empty:
+        fields = MessageToDict(request)
+        await self._controller.split(str(fields.get("model", "")), fields.get("weights", {}))
+        return Empty()
+
+    async def _roll_back_over_grpc(self, request: StringValue) -> Empty:
+        await self._controller.roll_back(request.value)
+        return Empty()
 
     async def _status(self, request: Empty) -> StringValue:
         return StringValue(value=json.dumps(await self._controller.status()))
