@@ -224,7 +224,8 @@ metrics: [nv_inference_request_success, nv_inference_request_failure, nv_inferen
   nv_model_load_duration_secs, nv_cpu_utilization, nv_cpu_memory_total_bytes, nv_cpu_memory_used_bytes,
   shoal_request_duration_seconds, shoal_batch_size, shoal_queue_depth, shoal_open_sequences, shoal_ready_instances,
   shoal_instance_restarts_total, shoal_replayed_retries_total, shoal_failovers_total, shoal_moved_sequences_total,
-  shoal_controller_up, shoal_journal_up, shoal_journal_bytes]
+  shoal_controller_up, shoal_journal_up, shoal_journal_bytes, nv_cache_num_hits_per_model, nv_cache_num_misses_per_model,
+  nv_cache_hit_duration_per_model, nv_cache_miss_duration_per_model]
 gpu_metrics: [nv_gpu_memory_total_bytes, nv_gpu_memory_used_bytes, nv_gpu_utilization, nv_gpu_power_usage,
   nv_gpu_power_limit, nv_energy_consumption]
 

@@ -50,7 +50,7 @@ def server(cluster, tmp_path_factory):
     write_model(models, "split", None, scaler(2), version=2)
     (models / "token").write_text("secret")
     flags = ["--routers=2", "--router-placement=apart", "--model-control-mode=explicit", "--load-model=*"]
-    with cluster.serve(models, *flags, f"--token-file={models}/token") as served:
+    with cluster.serve(models, *flags, f"--token-file={models}/token", f"--admin-token-file={models}/token") as served:
         served._headers = {"Authorization": "Bearer secret"}
         status = served.status()
         (router,) = (router for router in status["routers"] if router["node"] == status["controller"]["node"])

@@ -1,3 +1,4 @@
+from tests.support.models import option
 import numpy as np
 import pytest
 
@@ -41,7 +42,7 @@ def server(request, tmp_path_factory):
         for kind in [f"data_type: TYPE_{name.replace('BYTES', 'STRING')} dims: -1"]
     )
     write_model(repository, "echo", f"max_batch_size: 8 {tensors} dynamic_batching {{}}", ECHO)
-    write_model(repository, "probe", XY + QUEUES)
+    write_model(repository, "probe", XY + QUEUES + option("shoal.check_outputs", "true"))
     # Only the router may use this one: an instance that has had several senders is sent smaller batches.
     write_model(repository, "queues", XY + QUEUES)
     write_model(repository, "ordered", XY + "instance_group { count: 2 } dynamic_batching { preserve_ordering: true }")
