@@ -17,7 +17,8 @@ _MODELS = 200
 _SLEEPY = XY + option("shoal.min_instances", 0) + option("shoal.scale_down_delay_secs", 10)
 _SETTLE_S = 3
 _LOAD_S = 60
-_REQUESTS_PER_S = 20
+_CLIENTS = {1: 0.5, 4: 0.2}
+"""The mean pause between one client's requests, by the number of clients."""
 
 
 def run(plan: Plan) -> None:
@@ -33,7 +34,8 @@ def run(plan: Plan) -> None:
         print(f"Ratio of the times: {statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})")
         with servers.shoal(Path(many)) as server:
             _wake(Router(server.http, server.grpc))
-            _zipf(server)
+            for clients, pause_s in _CLIENTS.items():
+                _zipf(server, clients, pause_s)
 
 
 def _start(repository: Path) -> tuple[float, float]:
@@ -58,17 +60,17 @@ def _wake(router: Router) -> None:
     print(f"Waking: {statistics.median(times):.2f} s ({min(times):.2f}-{max(times):.2f})")
 
 
-def _zipf(server: servers.Server) -> None:
+def _zipf(server: servers.Server, clients: int, pause_s: float) -> None:
     def send(_: int) -> float:
-        time.sleep(chance.expovariate(_REQUESTS_PER_S / 4))
+        time.sleep(chance.expovariate(1 / pause_s))
         return _timed(router, chance.choices(range(_MODELS), weights)[0])
 
     router, chance, peak = Router(server.http, server.grpc), random.Random(0), 0.0
     weights = [1 / rank for rank in range(1, _MODELS + 1)]
-    with Traffic(send, clients=4) as traffic:
+    with Traffic(send, clients) as traffic:
         for _ in range(_LOAD_S // 5):
             time.sleep(5)
             peak = max(peak, server.pss_mib())
     p50, p90, p99 = np.percentile([seconds for _, seconds in traffic.answers], [50, 90, 99])
-    print(f"Zipf: {len(traffic.answers)} requests, {len(traffic.errors)} failed, at most {peak:,.0f} MiB")
+    print(f"Zipf x{clients}: {len(traffic.answers)} requests, {len(traffic.errors)} failed, at most {peak:,.0f} MiB")
     print(f"  p50 {p50:.3f} s, p90 {p90:.2f} s, p99 {p99:.2f} s")

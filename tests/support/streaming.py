@@ -26,6 +26,8 @@ WORDS = """
                 for word in words:
                     if word == "boom":
                         raise ValueError("boom")
+                    if word == "crash":
+                        os.abort()
                     if word == "no":
                         raise shoal.InvalidRequest("not that word")
                     while word.startswith("wait:") and not os.path.exists(word[5:]):

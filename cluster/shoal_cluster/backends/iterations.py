@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
+from time import monotonic
 from typing import Any
 
 from shoal_cluster.backends.execution import Execution
@@ -12,12 +13,14 @@ from shoal_cluster.backends.joining import join, split
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import Code, ModelError
 from shoal_cluster.core.request import Failure, Request, Response, Result
-from shoal_cluster.core.tensors import Array
+from shoal_cluster.core.tensors import Array, size_of
 from shoal_cluster.scheduling.failed_batches import failed_with_others
 from shoal_cluster.scheduling.policy import BatchPolicy
 
 MAX_STREAMS = 4096
-_FULL = Failure(Code.UNAVAILABLE, f"the instance has {MAX_STREAMS} open streams; retry later, or add instances")
+FULL = Failure(Code.UNAVAILABLE, "Exceeds maximum queue size of an instance's streams; retry later, or add instances")
+_MAX_WAITING_BYTES = 256 * 2**20
+_TIMED_OUT = Failure(Code.UNAVAILABLE, "Request timeout expired: it waited too long for a place in the model's batch")
 _log = logging.getLogger(__name__)
 
 
@@ -82,7 +85,9 @@ class Iterations:
         self._policy = BatchPolicy.of(spec)
         self._levels: dict[int, dict[Stream, None]] = {}
         self._entered: set[Stream] = set()
-        self._count = 0
+        self._waiting: dict[Stream, tuple[int, float]] = {}
+        """The size of each stream that has not had a step, and when it times out."""
+        self._count = self._waiting_bytes = 0
 
     def __bool__(self) -> bool:
         return bool(self._count)
@@ -92,9 +97,12 @@ class Iterations:
             stream = Stream(self._spec, request, execution, index)
             if execution.is_filler(index):
                 stream.finish()
-            elif self._count >= MAX_STREAMS:
-                stream.emit(_FULL)
+            elif self._count >= MAX_STREAMS or self._waiting_bytes > _MAX_WAITING_BYTES:
+                stream.emit(FULL)
             else:
+                expires = monotonic() + request.timeout_us / 1e6 if request.timeout_us else math.inf
+                self._waiting[stream] = size_of(request.inputs), expires
+                self._waiting_bytes += self._waiting[stream][0]
                 self._levels.setdefault(self._policy.level_of(request.priority), {})[stream] = None
                 self._count += 1
         return [None] * len(requests)
@@ -103,6 +111,8 @@ class Iterations:
         """Drops the streams that have ended, and passes over those whose readers are behind."""
         batch, rows = [], 0
         for stream in list(itertools.chain.from_iterable(self._levels[level] for level in sorted(self._levels))):
+            if stream in self._waiting and self._waiting[stream][1] < monotonic():
+                stream.emit(_TIMED_OUT)
             if stream.done or stream.is_cancelled:
                 self._remove(stream)
             elif rows < self._max_rows and stream.execution.has_room(stream.index):
@@ -110,10 +120,12 @@ class Iterations:
                 batch += [stream] if rows <= self._max_rows else []
         return batch
 
-    def run(self, batch: list[Stream]) -> None:
+    def run(self, batch: list[Stream], before_each_call: Callable[[], object] = lambda: None) -> None:
         """Never raises. An error's message may quote an input, so it goes only to a stream that ran alone."""
         for stream in batch:
             if stream not in self._entered:
+                self._stop_waiting(stream)
+                before_each_call()
                 try:
                     self._enter(stream)
                     self._entered.add(stream)
@@ -121,6 +133,7 @@ class Iterations:
                     stream.emit(failure_of(self._spec.name, error))
         batch = [stream for stream in batch if not stream.done]
         for group in [[stream] for stream in batch] if self._max_rows == math.inf else filter(None, [batch]):
+            before_each_call()
             try:
                 self._step(group)
             except BaseException as error:
@@ -128,7 +141,11 @@ class Iterations:
                 for stream in group:
                     stream.emit(failure if len(group) == 1 else failed_with_others(self._spec.name))
 
+    def _stop_waiting(self, stream: Stream) -> None:
+        self._waiting_bytes -= self._waiting.pop(stream, (0, 0))[0]
+
     def _remove(self, stream: Stream) -> None:
+        self._stop_waiting(stream)
         level = self._policy.level_of(stream.request.priority)
         del self._levels[level][stream]
         if not self._levels[level]:

@@ -316,7 +316,7 @@ class ModelManager:
         """A revision is opened at once if a client waits to hear that it loads, or if it replaces another."""
         serving = self._state.serving_versions(revision.model)
         if same := next((version for version in serving if version.revision.id == revision.id), None):
-            return same.scale
+            return same.scale or (None if asked else 0)
         if serving or asked or ModelOptions.of(revision.parsed_config()).min_instances != 0:
             return max((version.scale for version in serving), default=0) or None
         return 0 if config_says_all(revision, partial(read_file, revision.location)) else None

@@ -35,8 +35,10 @@ def activate(revision: Revision, model_folder: Path, parent: Path) -> None:
     installed: dict[str, str] = {
         canonicalize_name(d.name): d.version for d in reversed(list(metadata.distributions())) if d.name
     }
-    included = [file for file in revision.files if re.search(rf"(?<!{REQUIREMENTS})(?<=\.whl|\.txt|r\.gz)$", file.path)]
-    key = repr((path.read_bytes(), included, sorted(installed.items()), sys.version))
+    # A file that includes others, or names a local package, depends on more than its own text.
+    text, files = path.read_bytes(), revision.files
+    included = files if re.search(rb"(?m)^\W*(-|\./)|\.whl|\.tar|file:", text.replace(b"\0", b"")) else []
+    key = repr((text, included, sorted(installed.items()), sys.version))
     entry = parent / hashlib.sha256(key.encode()).hexdigest()[:16]
     parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with locks.exclusive(parent):

@@ -38,7 +38,7 @@ class InstanceRunner(Runner):
         assert iterations is not None
         while batch := iterations.next_batch():
             self._begin([stream.request for stream in batch])
-            iterations.run(batch)
+            iterations.run(batch, self.thread.restart_clock)
             self._end()
             if monotonic() > until:
                 self.thread.submit(self._iterate)

@@ -47,6 +47,7 @@ class Streams:
         self._registry = registry
         self._changed = threading.Condition()
         self._open = len(readers)
+        self._takes_turns = False
         self._uncredited_bytes: Counter[int] = Counter()
         self._owed: Counter[int] = Counter()
         self._threads: dict[int, int] = {}
@@ -73,6 +74,8 @@ class Streams:
             channel.send(Part(batch, result, position, wants_credit))
 
     def has_room(self, index: int) -> bool:
+        """Whoever asks takes turns among requests, and so must never wait long for one."""
+        self._takes_turns = True
         return self._owed[index] < _MAX_OWED or index in self.unread
 
     def end(self, index: int) -> None:
@@ -99,5 +102,5 @@ class Streams:
         if self._owed[index] < _MAX_OWED:
             return True
         shared = asyncio._get_running_loop() is not None or list(self._threads.values()).count(thread) > 1
-        limit, wait_s = (_MAX_OWED_ON_SHARED_THREAD, MAX_WAIT_S) if shared else (_MAX_OWED, None)
+        limit, wait_s = (_MAX_OWED_ON_SHARED_THREAD, MAX_WAIT_S) if shared or self._takes_turns else (_MAX_OWED, None)
         return self._changed.wait_for(lambda: self._owed[index] < limit or index in self.unread, wait_s)

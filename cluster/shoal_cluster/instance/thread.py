@@ -75,6 +75,10 @@ class ModelThread:
         """Makes any later job that takes longer kill the process."""
         self.submit(lambda: self._watchdog.set_limit(seconds))
 
+    def restart_clock(self) -> None:
+        """Gives the running job its whole time limit again."""
+        self._watchdog.arm()
+
     @contextlib.contextmanager
     def off_the_clock(self) -> Iterator[None]:
         """Lets a job wait for something without using up its time limit."""

@@ -13,7 +13,7 @@ _OTHER_FORMATS = ["onnx/*", "openvino/*", "coreml/*", "original/*", "consolidate
 
 
 def name_of(source: str) -> str:
-    return Path(source).name.partition("@")[0]
+    return Path(source if Path(source).is_absolute() else source.partition("@")[0]).name
 
 
 def write_configs(sources: Iterable[str], repository: Path) -> dict[str, list[str]]:

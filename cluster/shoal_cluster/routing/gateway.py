@@ -93,7 +93,9 @@ class Gateway:
 
     def renewed(self, served: ServedModel) -> ServedModel:
         """Returns the same revision, or the one that has replaced it since it was resolved."""
-        return served if served.info.current and served.revision in self._revisions else self.resolve(served.spec.name)
+        if served.info.current and served.revision in self._revisions:
+            return served
+        return self._current.get(served.spec.name, {}).get(str(served.spec.version)) or self.resolve(served.spec.name)
 
     def resolve_label(self, model: str, label: str) -> ServedModel:
         self.resolve(model)
@@ -104,7 +106,9 @@ class Gateway:
 
     def with_content(self, model: str, content: str) -> ServedModel | None:
         """Finds the revision that the journal knows by this name."""
-        matching = (s for s in self._revisions.values() if (s.info.model, s.info.content) == (model, content))
+        matching = (
+            s for s in self._revisions.values() if s.info.model == model and content in (s.info.content, s.revision)
+        )
         return max(matching, key=lambda served: served.info.current, default=None)
 
     def submit(self, served: ServedModel, request: Request, reply: Reply, deadline: float, scope: Scope) -> None:
@@ -114,7 +118,10 @@ class Gateway:
         """
         is_split = bool(self._weights) and served.spec.name in self._weights and not (scope.pinned or scope.session)
         if is_split:
-            served = self._split(served, request)
+            served = _within_config(
+                served if scope.is_chosen else self.by_weight(served, request.sequence_id or request.request_id),
+                request,
+            )
         if served.spec.seed_input or served.spec.iterative:
             complete(served.spec, request)
         try:
@@ -178,19 +185,11 @@ class Gateway:
         except ShoalError:
             return False
 
-    def _split(self, served: ServedModel, request: Request) -> ServedModel:
-        """A candidate gets no request that contradicts its config."""
-        chosen = self.by_weight(served, request.sequence_id or request.request_id)
-        if chosen.baseline:
-            try:
-                chosen.validator.validate(request)
-            except InvalidRequest:
-                return chosen.baseline
-        return chosen
-
     def _answer_from_cache(self, cache: ResponseCache, served: ServedModel, request: Request, reply: Reply) -> bool:
         """On a miss, it has the reply store the response."""
         counts, began_ns = served.counts, time.perf_counter_ns()
+        if served.baseline:  # Its response may come from the old version.
+            return False
         if (key := cache_key(self._revisions_behind(served), request)) is None:
             return False
         response, lookup_ns = cache.get(key), time.perf_counter_ns() - began_ns
@@ -255,7 +254,8 @@ class Gateway:
                 self._revisions[revision] = ServedModel(revision, info, counts, self.settings, _Members(self), wake)
             if info.current:
                 served, versions = self._revisions[revision], self._current.setdefault(info.model, {})
-                served.baseline = next(iter(versions.values()), None) if _is_candidate(info) else None
+                stable = (other for other in versions.values() if not _is_candidate(other.info))
+                served.baseline = max(stable, key=lambda s: s.info.weight or 0) if _is_candidate(info) else None
                 versions.setdefault(str(info.version), served)
                 if info.weight:
                     self._weights.setdefault(info.model, {})[served] = info.weight
@@ -304,6 +304,17 @@ class _Members:
     def submit_step(self, step: Step, request: Request, reply: Reply, deadline: float) -> None:
         served = self._gateway.resolve(step.model, step.version)
         self._gateway.submit(served, request, reply, deadline, Scope(bool(step.version), in_ensemble=True))
+
+
+def _within_config(chosen: ServedModel, request: Request) -> ServedModel:
+    """A candidate gets no request that contradicts its config."""
+    if chosen.baseline:
+        complete(chosen.spec, copy := msgspec.structs.replace(request, inputs=dict(request.inputs)))
+        try:
+            chosen.validator.validate(copy)
+        except InvalidRequest:
+            return chosen.baseline
+    return chosen
 
 
 def _is_candidate(info: RevisionInfo) -> bool:

@@ -13,3 +13,5 @@ class Scope(msgspec.Struct, frozen=True):
     """Whether it came on a stream, on which the client may already have sent the steps after it."""
     in_ensemble: bool = False
     """Whether an ensemble made it for one of its steps."""
+    is_chosen: bool = False
+    """Whether the protocol has already chosen its version by weight, because it builds the request for that."""

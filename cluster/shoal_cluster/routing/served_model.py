@@ -11,11 +11,11 @@ import msgspec
 
 from shoal_cluster.config.ensemble import steps_of
 from shoal_cluster.core.address import Address
-from shoal_cluster.core.errors import Code, FailedPrecondition
+from shoal_cluster.core.errors import Code, FailedPrecondition, InvalidRequest
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, Request
 from shoal_cluster.core.settings import Settings
-from shoal_cluster.routing.trial_reply import TrialReply
+from shoal_cluster.routing.trial_reply import Resubmitted, TrialReply
 from shoal_cluster.runtime.links.channel import Channel
 from shoal_cluster.runtime.links.link import LinkPool
 from shoal_cluster.runtime.probes import is_running
@@ -147,6 +147,12 @@ class ServedModel:
         if self._refusal:  # The request may have waited for the journal meanwhile.
             reply.send(self._refusal)
             return None
+        if (
+            batching.is_split
+            and not self.info.current
+            and (again := self._submit_to_baseline(request, reply, deadline))
+        ):
+            return again[0]  # It was withdrawn while the request waited for the journal.
         if batching.is_split and self.info.trial:
             return self._submit_on_trial(self.info.trial, request, batching, reply, deadline)
         if (
@@ -175,20 +181,30 @@ class ServedModel:
     def _submit_on_trial(
         self, trial: Trial, request: Request, batching: BatchingInfo, reply: Reply, deadline: float
     ) -> PendingRequest | None:
-        def fall_back() -> PendingRequest | None:
-            assert baseline
-            valid = msgspec.structs.replace(baseline.validator.validate(request), is_split=True)
-            if baseline.info.dormant:
-                baseline.wake()
-            return baseline.submit(request, valid, reply, deadline)
-
-        baseline = None if request.sequence_id else self.baseline
-        watched = TrialReply(
-            reply, trial, self._outcomes, monotonic(), fall_back if baseline else None, sender=reply.sender
-        )
-        reply.on_cancel = watched.cancel
+        fall_back = partial(self._submit_to_baseline, request, reply, deadline)
+        watched = TrialReply(reply, trial, self._outcomes, monotonic(), fall_back, sender=reply.sender)
+        reply.on_cancel = watched.abandon
+        self._outcomes.begin(trial)
         watched.pending = self.submit(request, msgspec.structs.replace(batching, is_split=False), watched, deadline)
         return watched.pending
+
+    def _submit_to_baseline(self, request: Request, reply: Reply, deadline: float) -> Resubmitted:
+        baseline = self.baseline
+        if (
+            not baseline
+            or request.sequence_id
+            or (request.addressing and baseline.spec.signatures != self.spec.signatures)
+        ):
+            return None
+        if self.spec.seed_input not in baseline.spec.inputs:
+            request.inputs.pop(self.spec.seed_input, None)
+        try:
+            batching = msgspec.structs.replace(baseline.validator.validate(request), is_split=True)
+        except InvalidRequest:
+            return None
+        if baseline.info.dormant:
+            baseline.wake()
+        return (baseline.submit(request, batching, reply, deadline),)
 
     def _cancel(self, pending: PendingRequest) -> None:
         self.scheduler.cancel(pending, monotonic())

@@ -1,6 +1,7 @@
 """Sessions and callables at a router. Their records are in the journal."""
 
 import base64
+import contextlib
 import hashlib
 import math
 import secrets
@@ -8,9 +9,10 @@ from collections.abc import Sequence
 
 import msgspec
 
-from shoal_cluster.core.errors import Aborted, InvalidRequest, ModelError, NotFound, Unavailable
+from shoal_cluster.backends.tensorflow.splitting import Joiner
+from shoal_cluster.core.errors import Aborted, InvalidRequest, ModelError, NotFound, TooLarge, Unavailable
 from shoal_cluster.core.request import Request, RequestId, SequenceId
-from shoal_cluster.core.tensors import Tensor
+from shoal_cluster.core.tensors import Tensor, size_of
 from shoal_cluster.routing.gateway import Gateway
 from shoal_cluster.routing.journaled_model import JournaledModel
 from shoal_cluster.routing.scope import Scope
@@ -21,6 +23,7 @@ from shoal_cluster.sequences.journal import MAX_CALLABLES, Claim, End, Found, Ho
 _decode_callable = msgspec.msgpack.Decoder(tuple[tuple[str, ...], tuple[str, ...]]).decode
 _SECRET_BYTES = 16
 _MAX_FETCHES = 1024
+_RESPONSE_BYTES = 256
 
 
 def new_handle(owner: str) -> str:
@@ -99,10 +102,24 @@ class SessionRouter:
         request.request_id, request.session = request_id, _scope(session).hex()
         if served.spec.stateful:
             request.sequence_id = _sequence_id(served, session)
-        outputs = (await self._gateway.infer(served, request, math.inf, Scope(False, session, handle))).outputs
+        outputs = await self._outputs(served, request, Scope(False, session, handle))
         if missing := [name for name in fetch if name not in outputs]:
             raise ModelError(f"model {served.spec.name!r} did not produce {missing}")
         return [outputs[name] for name in fetch]
+
+    async def _outputs(self, served: ServedModel, request: Request, scope: Scope) -> dict[str, Tensor]:
+        """A call has one answer, so a streaming model's responses are joined along their first axis."""
+        if not served.spec.decoupled:
+            return (await self._gateway.infer(served, request, math.inf, scope)).outputs
+        joiner, room_bytes = Joiner(), self._gateway.settings.retry_bytes
+        async with contextlib.aclosing(self._gateway.responses(served, request, math.inf, scope)) as responses:
+            async for response in responses:
+                if (room_bytes := room_bytes - size_of(response.outputs) - _RESPONSE_BYTES) < 0:
+                    raise TooLarge("the responses to a call in a session must fit --retry-bytes")
+                for name, tensor in response.outputs.items():
+                    joiner.add(name, tensor)
+                response.acknowledge()
+        return joiner.outputs()
 
     async def _find(self, session: str, handle: int = 0) -> tuple[JournaledModel, Found]:
         """Reads an open session, which starts its idle time again. Raises Aborted if there is none."""

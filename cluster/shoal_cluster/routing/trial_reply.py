@@ -2,11 +2,15 @@
 
 from collections.abc import Callable
 from time import monotonic
+from typing import TypeAlias
 
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, Result
 from shoal_cluster.scheduling.scheduler import PendingRequest
 from shoal_cluster.scheduling.traffic import Outcomes, Trial
+
+Resubmitted: TypeAlias = tuple[PendingRequest | None] | None
+"""What the old version's `submit` returned, or None if that version cannot take the request."""
 
 
 class TrialReply(Reply):
@@ -16,7 +20,7 @@ class TrialReply(Reply):
     trial: Trial
     outcomes: Outcomes
     began: float
-    fall_back: Callable[[], PendingRequest | None] | None
+    fall_back: Callable[[], Resubmitted]
     pending: PendingRequest | None = None
     first_s: float = 0
 
@@ -27,8 +31,13 @@ class TrialReply(Reply):
             self.outcomes.record(self.trial, result, self.first_s)
             self.pending = None
         may_repeat = not has_responded and not (pending and pending.had_effects)
-        if isinstance(result, Failure) and result.is_fault and may_repeat and self.fall_back:
-            if (again := self.fall_back()) and pending:
-                again.before_call = pending.before_call
+        if isinstance(result, Failure) and result.is_fault and may_repeat and (again := self.fall_back()):
+            if again[0] and pending:
+                again[0].before_call = pending.before_call
         else:
             self.client.send(result)
+
+    def abandon(self) -> None:
+        if not (self.done or self.first_s):
+            self.outcomes.record(self.trial, None, monotonic() - self.began)
+        self.cancel()

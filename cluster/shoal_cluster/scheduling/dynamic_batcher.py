@@ -330,7 +330,8 @@ class DynamicBatcher(Scheduler):
     def _complete(self, target: Target, batch: Batch, done: Done, now: float) -> None:
         target.shared = done.shared
         target.record_round_trip(now - batch.sent, now)
-        if batch is self._suspect:
+        # Streams that have met one crash resume together. After a second, they run one after the other.
+        if batch is self._suspect and not (done.results == [None] and any(p.crashes > 1 for p in batch.live())):
             self._suspect, target.has_suspect = None, False
         if batch.void:
             return
@@ -458,7 +459,9 @@ class DynamicBatcher(Scheduler):
         batch = pending.batch
         Scheduler._retire(self, pending)
         if batch and (target := self.targets.get(batch.instance)) and target.streams and not batch.live():
-            target.streams.pop(batch.id, None)
+            was_open = target.streams.pop(batch.id, None)
+            if was_open and batch is self._suspect:
+                self._suspect, target.has_suspect = None, False
 
 
 def _may_succeed_elsewhere(batch: Batch, done: Done) -> bool:

@@ -7,7 +7,8 @@ from typing import TypeVar
 
 import msgspec
 
-from shoal_cluster.core.request import Failure, Result
+from shoal_cluster.core.errors import Code
+from shoal_cluster.core.request import Response, Result
 
 T = TypeVar("T")
 
@@ -27,15 +28,27 @@ class Outcomes(msgspec.Struct):
     served: int = 0
     failed: int = 0
     slow: int = 0
+    asked: int = 0
+    given_up: int = 0
+    """The slow requests whose clients did not wait for the answer."""
 
-    def record(self, trial: Trial, result: Result, seconds: float) -> None:
+    def begin(self, trial: Trial) -> None:
         if self.rollout != trial.rollout:
-            self.rollout, self.served, self.failed, self.slow = trial.rollout, 0, 0, 0
-        if isinstance(result, Failure):
-            self.failed += result.is_fault
-        else:
-            self.served += 1
-            self.slow += trial.max_latency_s is not None and seconds > trial.max_latency_s
+            self.rollout = trial.rollout
+            self.served = self.failed = self.slow = self.asked = self.given_up = 0
+        self.asked += 1
+
+    def record(self, trial: Trial, result: Result | None, seconds: float) -> None:
+        """`result` is None if the client has left."""
+        is_slow = trial.max_latency_s is not None and seconds > trial.max_latency_s
+        if self.rollout != trial.rollout:
+            return
+        if isinstance(result, Response):
+            self.served, self.slow = self.served + 1, self.slow + is_slow
+        elif result and result.is_fault:
+            self.failed += 1
+        elif is_slow and (result is None or result.code is Code.DEADLINE_EXCEEDED):
+            self.slow, self.given_up = self.slow + 1, self.given_up + 1
 
 
 def choose(weights: Mapping[T, float], key: object = None) -> T:

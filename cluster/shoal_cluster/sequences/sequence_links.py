@@ -208,6 +208,7 @@ class SequenceLinks:
                     continue
                 reply = router.finish(self._detach(call))
                 if trial := target.pool.info.trial:
+                    target.pool.outcomes.begin(trial)
                     target.pool.outcomes.record(trial, result, 0 if call.responses else now - call.arrived)
                 if isinstance(result, Response):
                     latencies_s.append(now - call.arrived)

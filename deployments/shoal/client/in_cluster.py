@@ -8,9 +8,9 @@ from typing import Any
 
 from ray import cloudpickle
 
-from shoal.client.split_predict import Joiner
 from shoal.protocols.tf_serving.service import Service, scope_of
 from shoal_cluster.backends.tensorflow.prediction import Prediction
+from shoal_cluster.backends.tensorflow.splitting import Joiner
 from shoal_cluster.config import signatures
 from shoal_cluster.controller.client import ControllerClient, read_settings
 from shoal_cluster.core.errors import FailedPrecondition, NotFound, ShoalError
@@ -48,7 +48,7 @@ class ClusterConnection:
         self, model_spec: ModelSpec, inputs: dict[str, Tensor], outputs: Sequence[str]
     ) -> dict[str, Tensor]:
         gateway, joiner = await self._gateway(), Joiner()
-        served = Service(gateway, await self._controller()).resolve(model_spec)
+        served = Service(gateway, await self._controller()).choose(model_spec)
         signature = signatures.find(served.spec, model_spec.signature_name, FailedPrecondition)
         prediction = Prediction(served.spec, signature, inputs, outputs)
         async with contextlib.aclosing(

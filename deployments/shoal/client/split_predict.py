@@ -27,27 +27,9 @@ def messages(model_spec: pb.ModelSpec, inputs: Mapping[str, Tensor], outputs: Se
 
 
 def outputs_of(responses: Iterable[bytes]) -> dict[str, Tensor]:
-    joiner = Joiner()
+    joiner = splitting.Joiner()
     for payload in responses:
         for alias, proto in pb.PredictResponse.FromString(payload).outputs.items():
             marked = (axis for axis, dim in enumerate(proto.tensor_shape.dim) if dim.name == splitting.SPLIT_AXIS)
             joiner.add(alias, tensor_proto.decode(alias, proto, _MAX_OUTPUT_BYTES), next(marked, 0))
     return joiner.outputs()
-
-
-class Joiner:
-    """Collects the pieces of each output, and concatenates them."""
-
-    def __init__(self) -> None:
-        self._pieces: dict[str, list[Tensor]] = {}
-        self._axes: dict[str, int] = {}
-
-    def add(self, alias: str, piece: Tensor, axis: int = 0) -> None:
-        self._pieces.setdefault(alias, []).append(piece)
-        self._axes[alias] = axis
-
-    def outputs(self) -> dict[str, Tensor]:
-        return {
-            alias: splitting.join(alias, pieces, self._axes[alias]) if len(pieces) > 1 else pieces[0]
-            for alias, pieces in self._pieces.items()
-        }

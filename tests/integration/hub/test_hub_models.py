@@ -1,9 +1,8 @@
 """Real models of the hub, served without code and compared with their own libraries."""
 
-import re
-from tests.support.models import ROOT
 import json
 import os
+import re
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +15,7 @@ import pytest
 from shoal_cluster.core.errors import ConfigError
 from shoal_cluster.repository import hub
 from tests.support.examples import example
-from tests.support.models import option
+from tests.support.models import ROOT, option
 from tests.support.serving import Served
 from tests.support.specs import runner_of
 

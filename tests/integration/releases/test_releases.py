@@ -42,6 +42,8 @@ def test_requests_are_split_by_weight_and_a_repeat_stays_on_its_version(server):
         )
     server.load("split")
     assert min(Counter(server.y("split") for _ in range(200))[y] for y in (1, 2)) > 60
+    by_tf = [server.post("/v1/models/split:predict", {"instances": [[1]]}).json()["predictions"] for _ in range(40)]
+    assert {y for ((y,),) in by_tf} == {1, 2}
     first = [server.y("split", request_id=f"k{n}") for n in range(30)]
     assert "100%" in command("traffic", "split", "1=5", f"--url={server.http}").stdout
     assert {server.y("split") for _ in range(30)} == {1} and server.y("split/versions/2") == 2
@@ -78,6 +80,17 @@ def test_no_client_sees_a_release_that_always_raises(server, keyed):
     assert {y for _, y in traffic.answers} == {1} and "it failed" in reason
     assert eventually(lambda: f"rolled back model {name!r}" in server.log)
     server.unload(name)
+
+
+def test_a_request_that_only_the_failing_candidate_accepts_gets_its_error(server):
+    config = XY + option("shoal.rollout_secs", 0.1)
+    write_model(server.repository, "wider", config.replace("size: 8", "size: 1"), scaler(1))
+    server.load("wider")
+    write_model(server.repository, "wider", config, scaler("1 / 0"), 2)
+    server.load("wider")
+    body = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [2, 1], "data": [1, 2]}]}
+    assert eventually(lambda: server.post("/v2/models/wider/infer", body).status_code == 500)
+    server.unload("wider")
 
 
 def test_a_slow_release_is_withdrawn_across_a_restart_of_the_controller(server):

@@ -2,6 +2,7 @@ import json
 import os
 import signal
 import uuid
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import openai
@@ -50,6 +51,30 @@ def test_an_endless_generator_holds_up_nobody_and_is_closed_when_its_client_leav
     eventually((tmp_path / "closed").exists)
 
 
+@pytest.mark.parametrize("model", ["words", "chat"])
+def test_a_call_in_a_session_gets_the_responses_joined(api, model):
+    with api.create_session(model) as session:
+        (said,) = session.make_callable(["text_input"], ["text_output"])(np.array([["a b"]], object))
+    assert said.ravel().tolist() == [b"a ", b"b "]
+
+
+def test_a_turn_that_meets_a_stop_can_be_repeated(client):
+    headers = {"Shoal-Conversation": "007; start; end", "Idempotency-Key": "stopped"}
+    for _ in range(2):
+        assert list(say(client, "chat", "a b" + " c" * 500, stop="b", extra_headers=headers)) == ["a"]
+
+
+def test_a_stream_that_crashes_its_instance_fails_alone(client, tmp_path):
+    innocent = say(client, "async_words", f"a wait:{tmp_path}/go b")
+    assert next(innocent) == "a"
+    poison = say(client, "async_words", "a crash")
+    with ThreadPoolExecutor() as pool:
+        failing = pool.submit(list, poison)
+        wait([failing], timeout=8)
+        (tmp_path / "go").touch()
+        assert list(innocent) == ["b"] and isinstance(failing.exception(), openai.APIError)
+
+
 def test_requests_join_and_leave_between_steps_by_priority(api):
     def sees(stream, batch):
         return any(response["text_output"].item() == batch for _, response in zip(range(2000), stream, strict=False))
@@ -60,6 +85,8 @@ def test_requests_join_and_leave_between_steps_by_priority(api):
     assert sees(first, b"ab")
     urgent = api.infer_async("stepped", text("u"), priority=1)
     assert sees(first, b"au")
+    with pytest.raises(shoal.Unavailable, match="timeout expired"):
+        list(api.infer_async("stepped", text("c"), timeout_s=0.1))
     urgent.cancel()
     assert sees(first, b"ab")
     a.cancel()

@@ -4,8 +4,9 @@ from shoal_cluster.controller.plan.actions import Verb
 from shoal_cluster.controller.plan.rollout import Verdict, decide
 from shoal_cluster.controller.plan.state import MAX_EVENTS, Phase, Rollout
 from shoal_cluster.core.errors import FailedPrecondition, InvalidRequest
+from shoal_cluster.instance.spec import Condition
 from shoal_cluster.scheduling.statistics import Counts
-from shoal_cluster.scheduling.traffic import Outcomes, choose
+from shoal_cluster.scheduling.traffic import Outcomes, Trial, choose
 from tests.support.models import option
 
 GUARDED = option("shoal.rollout_secs", 40)
@@ -14,7 +15,7 @@ ALL = "version_policy { all {} }"
 
 def shares(world):
     revisions = world.planner.routing_table.revisions.values()
-    return sorted((info.version, info.weight) for info in revisions if info.current)
+    return sorted((info.version, info.weight and round(info.weight, 6)) for info in revisions if info.current)
 
 
 def report(world, **counts):
@@ -49,6 +50,45 @@ def rolling(world):
 def test_a_candidate_is_withdrawn_only_if_it_is_clearly_worse(new, old, restarts, verdict):
     rollout = Rollout("new", ["old"], ["new"], 40, 0.1, stage_began=0)
     assert decide(rollout, Outcomes("", *new), Outcomes("", *old), restarts, 9)[0] is verdict
+
+
+def test_a_candidate_that_answers_nothing_gets_no_more_and_clients_that_leave_count_as_slow():
+    rollout, trial, hanging = (
+        Rollout("new", ["old"], ["new"], 40, 0.1, stage_began=0),
+        Trial("r", True, 0.1),
+        Outcomes(),
+    )
+    verdicts = []
+    for _ in range(20):
+        hanging.begin(trial)
+        hanging.record(trial, None, 5)
+        verdicts.append(decide(rollout, hanging, Outcomes(), 0, 100)[0])
+    assert verdicts == [Verdict.WAIT] * 19 + [Verdict.WITHDRAW]
+
+
+def test_a_withdrawn_release_leaves_the_operators_weights(world):
+    world.write(config=ALL + GUARDED, versions=[1, 2])
+    world.load()
+    world.planner.models.releases.split("m", {1: 1})
+    world.write(config=ALL + GUARDED, versions=[3])
+    world.load()
+    assert shares(world) == [(1, 0.95), (2, 0), (3, 0.05)]
+    world.planner.models.releases.withdraw("m", "a test asked")
+    world.step()
+    assert shares(world) == [(1, 1), (2, 0)]
+
+
+def test_a_model_that_cannot_wake_goes_back_to_sleep(world):
+    world.write(config=option("shoal.min_instances", 0))
+    world.load()
+    world.planner.instances.lost(world.instances()[0].name, "it died", world.now)
+    for _ in range(10):
+        world.settle(failing=["m"])
+        world.step(10)
+        for instance in world.instances(Phase.STARTING):
+            world.health(instance, Condition.LOADING)
+        world.step()
+    assert not world.state.instances and world.index() == [("1", "READY")]
 
 
 def test_the_share_rises_through_restarts_and_promotion_needs_evidence(rolling):

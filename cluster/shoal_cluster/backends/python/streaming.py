@@ -9,11 +9,11 @@ from typing import Any
 
 from shoal_cluster.backends.execution import Execution
 from shoal_cluster.backends.failures import failure_of
-from shoal_cluster.backends.iterations import Iterations, Stream
+from shoal_cluster.backends.iterations import FULL, MAX_STREAMS, Iterations, Stream
 from shoal_cluster.backends.model import IterativeModel, Model
 from shoal_cluster.backends.python.backend import ModelBackend
 from shoal_cluster.config.spec import ModelSpec
-from shoal_cluster.core.errors import ConfigError
+from shoal_cluster.core.errors import ConfigError, ModelError
 from shoal_cluster.core.request import Request, Result
 from shoal_protos.model_config_pb2 import ModelConfig
 
@@ -50,7 +50,7 @@ class StreamingBackend(ModelBackend):
         elif inspect.isgeneratorfunction(model.infer):
             self.iterations = Iterations(spec, self._start, _advance, lambda stream: stream.state.close())
         else:
-            self._loop = asyncio.new_event_loop()
+            self._loop, self._relays = asyncio.new_event_loop(), set[asyncio.Task[None]]()
             threading.Thread(target=self._loop.run_forever, name="model-async", daemon=True).start()
 
     def run(self, requests: Sequence[Request], execution: Execution) -> Sequence[Result | None]:
@@ -66,11 +66,18 @@ class StreamingBackend(ModelBackend):
 
     async def _serve(self, stream: Stream) -> None:
         """Cancels the generator where it waits, once its reader has left."""
-        if not stream.execution.is_filler(stream.index):
-            relay = asyncio.create_task(self._relay(stream))
+        if len(self._relays) >= MAX_STREAMS:
+            stream.emit(FULL)
+        elif not stream.execution.is_filler(stream.index):
+            self._relays.add(relay := asyncio.create_task(self._relay(stream)))
+            relay.add_done_callback(self._relays.remove)
             while not (await asyncio.wait([relay], timeout=_WATCH_S))[0]:
                 if stream.is_cancelled and not relay.cancelling():
                     relay.cancel()
+            if relay.cancelled() and not stream.is_cancelled:
+                stream.emit(
+                    failure_of(self.spec.name, ModelError("something that the generator awaited was cancelled"))
+                )
         stream.finish()
 
     async def _relay(self, stream: Stream) -> None:

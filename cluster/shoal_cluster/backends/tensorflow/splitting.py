@@ -54,3 +54,21 @@ def _view(tensor: Tensor) -> Array:
     if tensor.datatype == "BYTES":
         return tensor.to_array()
     return np.frombuffer(tensor.data, GRAPH_DTYPES[tensor.datatype]).reshape(tensor.shape)
+
+
+class Joiner:
+    """Collects the pieces of each output, and concatenates them."""
+
+    def __init__(self) -> None:
+        self._pieces: dict[str, list[Tensor]] = {}
+        self._axes: dict[str, int] = {}
+
+    def add(self, alias: str, piece: Tensor, axis: int = 0) -> None:
+        self._pieces.setdefault(alias, []).append(piece)
+        self._axes[alias] = axis
+
+    def outputs(self) -> dict[str, Tensor]:
+        return {
+            alias: join(alias, pieces, self._axes[alias]) if len(pieces) > 1 else pieces[0]
+            for alias, pieces in self._pieces.items()
+        }

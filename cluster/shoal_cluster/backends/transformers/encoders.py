@@ -6,7 +6,7 @@ import numpy as np
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from shoal_cluster.backends.model import Outputs
-from shoal_cluster.backends.transformers.pretrained import Pretrained, tensor, texts
+from shoal_cluster.backends.transformers.pretrained import MAX_CHARACTERS_PER_TOKEN, Pretrained, tensor, texts
 from shoal_cluster.core.tensors import Array
 
 # The library sorts a batch by length and runs it in parts. On a CPU, padding costs more than small parts do.
@@ -25,7 +25,7 @@ class Embedder(Pretrained):
         return tensor("input", "text_input", "STRING") + tensor("output", "embedding", "FP32", size) + _TOKENS
 
     def infer(self, inputs: dict[str, Array]) -> Outputs:
-        sentences = texts(inputs["text_input"])
+        sentences = _beginnings(self._model, inputs["text_input"])
         vectors = self._model.encode(sentences, **_options(self._model))
         return {"embedding": vectors.astype(np.float32), "prompt_tokens": _token_counts(self._model, sentences)}
 
@@ -41,10 +41,15 @@ class Reranker(Pretrained):
         return inputs + tensor("output", "score", "FP32") + _TOKENS
 
     def infer(self, inputs: dict[str, Array]) -> Outputs:
-        queries, documents = texts(inputs["query"]), texts(inputs["document"])
+        queries, documents = _beginnings(self._model, inputs["query"]), _beginnings(self._model, inputs["document"])
         scores = self._model.predict(list(zip(queries, documents, strict=True)), **_options(self._model))
         counts = _token_counts(self._model, queries, documents)
         return {"score": scores.astype(np.float32).reshape(-1, 1), "prompt_tokens": counts}
+
+
+def _beginnings(model: Any, strings: Array) -> list[str]:
+    """The library uses only the first tokens of a long text."""
+    return [text[: MAX_CHARACTERS_PER_TOKEN * model.max_seq_length] for text in texts(strings)]
 
 
 def _options(model: Any) -> dict[str, Any]:

@@ -13,7 +13,8 @@ from shoal_cluster.backends.iterations import Stream
 from shoal_cluster.backends.model import IterativeModel
 from shoal_cluster.backends.transformers.caches import Caches
 from shoal_cluster.backends.transformers.completion import PARAMETERS, Completion
-from shoal_cluster.backends.transformers.pretrained import Pretrained, tensor, texts
+from shoal_cluster.backends.transformers.few_rows import speed_up
+from shoal_cluster.backends.transformers.pretrained import MAX_CHARACTERS_PER_TOKEN, Pretrained, tensor, texts
 from shoal_cluster.core.errors import InvalidRequest
 
 _DEFAULT_CONTEXT = 2048
@@ -37,6 +38,8 @@ class TextGenerator(Pretrained, IterativeModel):
         self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
         self._caches = Caches()
         torch.set_grad_enabled(False)
+        if device == "cpu":
+            speed_up(self._model)
         self._model(torch.zeros((1, 1), dtype=torch.long, device=device))  # The first pass is slow.
 
     def tensors(self) -> str:
@@ -82,6 +85,8 @@ class TextGenerator(Pretrained, IterativeModel):
         if len(given) != 1 or any(len(array) != 1 for array in inputs.values()):
             raise InvalidRequest("send one row, with either text_input or messages")
         (text,) = texts(inputs[given[0]])
+        if len(text) > MAX_CHARACTERS_PER_TOKEN * self._context:
+            raise InvalidRequest(f"the prompt has {len(text)} characters; send fewer than {self._context} tokens")
         if given == ["text_input"]:
             return list(self._tokenizer(text)["input_ids"])
         try:

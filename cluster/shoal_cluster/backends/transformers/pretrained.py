@@ -6,6 +6,9 @@ from shoal_cluster.backends.model import Model
 from shoal_cluster.core.errors import InvalidRequest
 from shoal_cluster.core.tensors import Array
 
+MAX_CHARACTERS_PER_TOKEN = 100
+"""Text is measured by this before it is tokenised, which would hold up the other requests if it were huge."""
+
 
 class Pretrained(Model):
     """A model that one of Hugging Face's libraries loads."""

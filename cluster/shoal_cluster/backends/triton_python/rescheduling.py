@@ -1,6 +1,7 @@
 """Runs the requests of an iterative sequence again for as long as the model reschedules them."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import msgspec
 
@@ -11,7 +12,7 @@ from shoal_cluster.backends.triton_python.calls import RESCHEDULE, InferenceRequ
 from shoal_cluster.backends.triton_python.messages import InferenceResponse
 from shoal_cluster.backends.triton_python.sender import InferenceResponseSender
 from shoal_cluster.config.spec import ModelSpec
-from shoal_cluster.core.errors import ModelError
+from shoal_cluster.core.errors import FailedPrecondition, ModelError
 from shoal_cluster.core.request import Request, Result
 from shoal_cluster.core.tensors import Tensor
 
@@ -19,6 +20,31 @@ NOT_ITERATIVE = (
     "Request is released with TRITONSERVER_REQUEST_RELEASE_RESCHEDULE, while the model is not configured to handle "
     "such a flag; set iterative_sequence in its sequence_batching"
 )
+
+
+@dataclass
+class _Progress:
+    """What a request keeps from one step to the next."""
+
+    steps: int = 0
+    sender: InferenceResponseSender | None = None
+
+
+class _Step(Execution):
+    """Gives the calls that one step makes their keys. Its requests may have come in different batches."""
+
+    def __init__(self, streams: list[Stream]) -> None:
+        self._streams = streams
+        self._parents: dict[Stream, Request] = {}
+
+    def parent_of(self, call: Request, requests: Sequence[Request]) -> Request | None:
+        own = next((s for s in self._streams if len(self._streams) == 1 or s.sequence_id == call.sequence_id), None)
+        if own is None and call.sequence_id:
+            raise FailedPrecondition("a step of several iterative requests can call only their own correlation IDs")
+        if own is None or (parent := own.execution.parent_of(call, [own.request])) is None:
+            return None
+        key = f"{parent.request_id}/{own.state.steps}"
+        return self._parents.setdefault(own, msgspec.structs.replace(parent, request_id=key))
 
 
 class Rescheduler:
@@ -38,12 +64,11 @@ class Rescheduler:
         return [results[-1] for results in buffered.wait()]
 
     def _enter(self, stream: Stream) -> None:
-        stream.state = None, stream.request.start
+        stream.state = _Progress()
 
     def _step(self, streams: list[Stream]) -> None:
         calls = list(map(self._call_for, streams))
-        shared = streams[0].execution if all(s.execution is streams[0].execution for s in streams) else Execution()
-        parent_batch.set(ParentBatch(self._spec.name, [stream.request for stream in streams], shared))
+        parent_batch.set(ParentBatch(self._spec.name, [stream.request for stream in streams], _Step(streams)))
         responses = self._execute(list(calls)) or [None] * len(calls)
         if not isinstance(responses, list) or len(responses) != len(calls):
             raise ModelError("execute must return None, or a list with a response or None for each request")
@@ -57,12 +82,13 @@ class Rescheduler:
 
     def _call_for(self, stream: Stream) -> InferenceRequest:
         """Only the first step has START. A request that is a sequence of its own never has END, as in Triton."""
-        sent, (sender, starts) = stream.request, stream.state
+        sent, progress = stream.request, stream.state
+        starts, progress.steps = sent.start and not progress.steps, progress.steps + 1
         inputs = {name: Tensor(t.datatype, t.shape, bytes(t.data)) for name, t in sent.inputs.items()}
         request = msgspec.structs.replace(sent, inputs=inputs, start=starts, end=sent.end and not sent.start)
         self._controls.add(request, ready=True)
         call = InferenceRequest.received(request, list(self._spec.outputs), stream.execution, stream.index)
         if self._spec.decoupled:
-            call.sender = sender or InferenceResponseSender(stream.execution, stream.index, decoupled=True)
-        stream.state = call.sender, False
+            progress.sender = progress.sender or InferenceResponseSender(stream.execution, stream.index, decoupled=True)
+            call.sender = progress.sender
         return call

@@ -140,7 +140,8 @@ class Planner:
         sleepers = [version for version in self.state.routable() if version.min_scale == 0]
         reports, policies = self.subscribers.reports(), self.settings.host_policies
         in_use = woken.union(*(r.in_use for r in reports), *(filter(r.sequences.get, r.sequences) for r in reports))
-        starting = {i.spec.revision for i in self.state.instances.values() if i.phase is Phase.STARTING and i.pid}
+        loading = (i.spec for i in self.state.instances.values() if i.phase is Phase.STARTING and i.pid)
+        starting = {spec.revision for spec in loading if spec not in self.instances.failures}
         statistics = self.subscribers.statistics() if sleepers else {}
         for version in sleepers:
             revision = version.revision

@@ -25,8 +25,6 @@ class Releases:
         """Serves the versions of a load that has ended, through a rollout if their config asks for one."""
         model, newest = self._state.models[name], max(versions, key=lambda version: version.revision.version)
         stable, options = _stable(model), ModelOptions.of(newest.revision.parsed_config())
-        if _split_of(versions) != _split_of(stable):
-            model.weights = {}
         if not (options.rollout_secs and stable) or newest.revision.id in _ids(stable) or load.is_rollback:
             if load.is_rollback:
                 self._reject(name, stable[-1], load.reason)
@@ -100,6 +98,8 @@ class Releases:
         if (stable := _stable(model)) and set(_ids(stable)) != set(_ids(versions)):
             model.previous = [version.revision for version in stable]
             model.rolled_back = model.rolled_back if rolls_back else ""
+        if _split_of(versions) != _split_of(stable):
+            model.weights = {}
         model.rollout, model.rejected = None, [key for key in model.rejected if key not in _ids(versions)]
         self.serve(model, versions, "its revision was replaced")
 

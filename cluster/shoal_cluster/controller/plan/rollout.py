@@ -15,6 +15,7 @@ _MIN_EXCESS = 0.02
 _STANDARD_ERRORS = 3
 _SLOW_SHARE = 0.1
 _MAX_RESTARTS = 3
+_LEAST_SHARE = 1e-9  # Routers learn from the shares which of the old versions to fall back to.
 
 
 class Verdict(enum.Enum):
@@ -34,9 +35,12 @@ def decide(rollout: Rollout, new: Outcomes, old: Outcomes, restarts: int, now: f
         return Verdict.WITHDRAW, f"it failed {new.failed} of {count} requests, against {old.failed} of {old_count}"
     if restarts >= _MAX_RESTARTS:
         return Verdict.WITHDRAW, f"its instances were replaced {restarts} times"
-    if rollout.max_latency_s and new.served >= MIN_SERVED and new.slow > _SLOW_SHARE * new.served:
+    timed = new.served + new.given_up
+    if rollout.max_latency_s and timed >= MIN_SERVED and new.slow > _SLOW_SHARE * timed:
         bound = f"shoal.rollout_max_latency_ms, {rollout.max_latency_s * 1e3:g}"
-        return Verdict.WITHDRAW, f"{new.slow} of its {new.served} answers took longer than {bound}"
+        return Verdict.WITHDRAW, f"{new.slow} of its {timed} requests took longer than {bound}"
+    if new.asked and not new.served:  # It may be hanging.
+        return Verdict.WAIT, ""
     if rollout.stage_began is None or now < rollout.stage_began + rollout.duration_s / len(SHARES):
         return Verdict.WAIT, ""
     if rollout.stage + 1 < len(SHARES):
@@ -46,7 +50,7 @@ def decide(rollout: Rollout, new: Outcomes, old: Outcomes, restarts: int, now: f
 
 def outcomes_of(rollout: Rollout, revisions: Iterable[str], reports: list[Report]) -> Outcomes:
     found = [o for key in revisions for report in reports if (o := report.trials.get(key)) and o.rollout == rollout.id]
-    return Outcomes(rollout.id, sum(o.served for o in found), sum(o.failed for o in found), sum(o.slow for o in found))
+    return Outcomes(rollout.id, *(sum(getattr(o, name) for o in found) for name in Outcomes.__struct_fields__[1:]))
 
 
 def trial_of(model: ModelRecord, revision: str) -> Trial | None:
@@ -66,7 +70,7 @@ def shares_of(model: ModelRecord) -> dict[str, float]:
             return {}
         weights[stable[-1].revision.id] = 1
     new = {rollout.candidate: SHARES[rollout.stage]} if rollout else {}
-    scale = (1 - sum(new.values())) / sum(weights.values())
+    scale = max(1 - sum(new.values()), _LEAST_SHARE) / sum(weights.values())
     return {revision: weight * scale for revision, weight in weights.items()} | new
 
 

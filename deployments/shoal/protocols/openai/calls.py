@@ -1,6 +1,7 @@
 """What all of these routes do: find the model, apply the headers, and report errors in OpenAI's shape."""
 
 import math
+import re
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
@@ -53,10 +54,10 @@ class Call:
     def __init__(self, gateway: Gateway, exchange: Exchange, body: Body) -> None:
         self._gateway, self._exchange = gateway, exchange
         self._name = _served_name(gateway, body.model)
-        self._template = Request({})
-        apply_parameters(self._template, {"priority": body.priority} | _conversation(exchange))
-        apply_metadata(self._template, exchange)
-        self._served = gateway.resolve(self._name)
+        served, template = gateway.resolve(self._name), Request({})
+        apply_parameters(template, {"priority": body.priority} | _conversation(exchange, served.spec))
+        apply_metadata(template, exchange)
+        self._template, self._served = template, gateway.by_weight(served, template.sequence_id or template.request_id)
         self.spec = self._served.spec
 
     def responses(
@@ -68,7 +69,7 @@ class Call:
         if part:  # The first part keeps the client's key, so that another payload under that key is refused.
             derive_key(request, self._name, template, part)
         self._served = self._gateway.renewed(self._served)
-        return self._gateway.responses(self._served, request, math.inf, Scope(), self._exchange.sender)
+        return self._gateway.responses(self._served, request, math.inf, Scope(is_chosen=True), self._exchange.sender)
 
 
 def column(spec: ModelSpec, name: str, values: list[Any], *, as_rows: bool = True) -> Tensor:
@@ -94,11 +95,15 @@ def _served_name(gateway: Gateway, name: str) -> str:
     return short
 
 
-def _conversation(exchange: Exchange) -> dict[str, object]:
+def _conversation(exchange: Exchange, spec: ModelSpec) -> dict[str, object]:
     if not (header := exchange.metadata("shoal-conversation")):
         return {}
     name, *flags = (part.strip() for part in header.split(";"))
     if not name or set(flags) - {"start", "end"}:
         raise InvalidRequest("write the Shoal-Conversation header as NAME, 'NAME; start' or 'NAME; end'")
-    number = int(name) if name.isascii() and name.isdigit() and len(name) < 19 else None
-    return {"sequence_id": number or name, "sequence_start": "start" in flags, "sequence_end": "end" in flags}
+    is_number = spec.sequence_id_type is not str and re.fullmatch("[1-9][0-9]{0,17}", name)
+    return {
+        "sequence_id": int(name) if is_number else name,
+        "sequence_start": "start" in flags,
+        "sequence_end": "end" in flags,
+    }

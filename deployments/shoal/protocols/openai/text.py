@@ -87,6 +87,8 @@ async def _pieces(
                 yield choice.take(response := await anext(responses))
                 if response.on_acknowledge:
                     exchange.when_writable(response.acknowledge)
+            while call.spec.stateful and not response.final:  # A cancelled turn could not be replayed.
+                (response := await anext(responses)).acknowledge()
 
 
 async def _stream(

@@ -11,10 +11,11 @@ import numpy as np
 
 from shoal.protocols.openai.calls import Body, Call, column, total
 from shoal.transports.http import JSON, Encoded, Exchange
-from shoal_cluster.core.errors import InvalidRequest, ModelError
+from shoal_cluster.core.errors import InvalidRequest, ModelError, Unavailable
 from shoal_cluster.core.tensors import FLOAT_TYPES, Array
 
 _MAX_TEXTS = 2048
+_MAX_QUERY_CHARACTERS = 2**23
 _PARTS_AT_ONCE = 8
 _Limit = msgspec.Meta(min_length=1, max_length=_MAX_TEXTS)
 
@@ -51,6 +52,8 @@ async def embed(call: Call, exchange: Exchange, body: EmbeddingBody) -> None:
 
 async def rerank(call: Call, exchange: Exchange, body: RerankBody) -> None:
     documents = [document if isinstance(document, str) else document.text for document in body.documents]
+    if len(body.query) * len(documents) > _MAX_QUERY_CHARACTERS:  # The model gets a copy with each document.
+        raise InvalidRequest(f"the query's length times the number of documents must be under {_MAX_QUERY_CHARACTERS}")
     scores, tokens = await _run(call, [[body.query] * len(documents), documents], "reranking")
     if scores.shape[1] != 1:
         raise InvalidRequest(f"model {call.spec.name!r} gives {scores.shape[1]} scores for a document, and not one")
@@ -74,13 +77,16 @@ async def _run(call: Call, columns: list[list[str]], task: str) -> tuple[Array, 
         )
     outputs = floats + [name for name in ["prompt_tokens"] if name in spec.outputs]
     size = 1 if spec.stateful else max(spec.max_batch_size, 1)
-    starts = range(0, count, size)
+    starts, versions = range(0, count, size), set()
 
     async def run_part(part: int) -> tuple[Array, int]:
         pieces = [texts[starts[part] :][:size] for texts in columns]
         tensors = {name: column(spec, name, piece) for name, piece in zip(inputs, pieces, strict=True)}
         async with contextlib.aclosing(call.responses(tensors, outputs, part, len(starts))) as responses:
             response = await anext(responses)
+        versions.add(response.version)
+        if len(versions) > 1:
+            raise Unavailable(f"model {spec.name!r} changed its version in the middle of this request; try again")
         if floats[0] not in response.outputs:
             raise ModelError(f"model {spec.name!r} did not return {floats[0]!r}")
         return response.outputs[floats[0]].to_array().reshape(len(pieces[0]), -1), total(response, "prompt_tokens")

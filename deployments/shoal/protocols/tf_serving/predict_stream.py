@@ -73,7 +73,7 @@ class PredictStream:
 
     def _begin(self, message: pb.PredictRequest) -> TurnAssembler:
         """Resolves the model from the first message. The stream then stays on that version."""
-        self._served: ServedModel = self._service.resolve(message.model_spec)
+        self._served: ServedModel = self._service.choose(message.model_spec)
         self._scope = scope_of(message.model_spec)
         self._single = message.predict_streamed_options.return_single_response
         self._assembler = TurnAssembler(self._served.spec, self._settings.grpc_max_input_size, self._reserve)

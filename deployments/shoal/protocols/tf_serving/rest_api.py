@@ -13,7 +13,7 @@ from google.protobuf.message import Message
 from shoal.protocols.context import ApiContext
 from shoal.protocols.parameters import text
 from shoal.protocols.tf_serving import rest_predict, rest_tensors
-from shoal.protocols.tf_serving.service import Service
+from shoal.protocols.tf_serving.service import Service, scope_of
 from shoal.transports.api import Api
 from shoal.transports.http import JSON, STATUSES, Encoded, Exchange
 from shoal.transports.http_routes import Route, accepted_encoding, compress, parse_json
@@ -53,10 +53,10 @@ class TfServingRestApi(Api):
         ]
 
     async def _predict(self, exchange: Exchange, model_spec: pb.ModelSpec, body: bytes) -> Encoded:
-        served = self._service.resolve(model_spec)
+        served = self._service.choose(model_spec, exchange)
         prediction, by_rows = await helpers.decode(len(body), _decode_prediction, served.spec, body)
         if len(body) >= HEAVY_BYTES:  # A helper may have taken long enough for the model to be replaced.
-            served = self._service.resolve(model_spec)
+            served = self._service.resolve(model_spec) if scope_of(model_spec).pinned else self._gateway.renewed(served)
         outputs = prediction.outputs(await self._service.run(served, model_spec, prediction.request, exchange))
         return await exchange.encode(
             size_of(outputs), _encode_prediction, outputs, by_rows, accepted_encoding(exchange)

@@ -36,6 +36,11 @@ class Service:
         except Unavailable as error:  # An unloaded version is UNAVAILABLE in Triton, but NOT_FOUND here.
             raise NotFound(str(error)) from None
 
+    def choose(self, model_spec: pb.ModelSpec, origin: Origin | None = None) -> ServedModel:
+        """Applies the traffic's weights now, as a request is built from its version's own signatures."""
+        served, key = self.resolve(model_spec), origin and origin.metadata("idempotency-key")
+        return served if scope_of(model_spec).pinned else self.gateway.by_weight(served, key)
+
     async def run(self, served: ServedModel, model_spec: pb.ModelSpec, request: Request, origin: Origin) -> Response:
         apply_metadata(request, origin)
         return await self.gateway.infer(served, request, origin.deadline, scope_of(model_spec), origin.sender)
@@ -43,7 +48,7 @@ class Service:
     async def run_tasks(self, tasks: Sequence[pb.Task], examples: pb.Input, origin: Origin) -> list[pb.TaskResult]:
         if not tasks:
             raise InvalidRequest("there is no task; send at least one")
-        served = self.resolve(first := tasks[0].model_spec)
+        served = self.choose(first := tasks[0].model_spec, origin)
         for model_spec in (task.model_spec for task in tasks[1:]):
             if (
                 model_spec.name == first.name
@@ -82,7 +87,7 @@ class Service:
 
 
 def scope_of(model_spec: pb.ModelSpec) -> Scope:
-    return Scope(pinned=model_spec.HasField("version") or bool(model_spec.version_label))
+    return Scope(pinned=model_spec.HasField("version") or bool(model_spec.version_label), is_chosen=True)
 
 
 def _require_name(model_spec: pb.ModelSpec) -> None:

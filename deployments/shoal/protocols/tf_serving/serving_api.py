@@ -56,16 +56,18 @@ class TfServingGrpcApi(Api):
         work_bytes = len(large_fields.cut(payload, LARGE_INPUTS)[0])
         limit = self._settings.grpc_max_input_size
         model_spec, inputs, output_filter = await helpers.decode(work_bytes, _decode_prediction, payload, limit)
-        served = self._service.resolve(model_spec)
+        served = self._service.choose(model_spec, call)
         name = model_spec.signature_name or signatures.DEFAULT
         prediction = Prediction(
             served.spec, signatures.find(served.spec, name, FailedPrecondition), inputs, output_filter
         )
-        outputs = prediction.outputs(await self._service.run(served, model_spec, prediction.request, call))
+        response = await self._service.run(served, model_spec, prediction.request, call)
+        outputs, answered = prediction.outputs(response), model_spec_of(served.spec, name)
+        answered.version.value = response.version
         typed = not self._settings.enable_serialization_as_tensor_content
         work_bytes = sum(len(tensor.data) for tensor in outputs.values() if not _is_sent_raw(tensor, typed))
         encode = partial(encode_prediction, typed=typed)
-        return await helpers.run(work_bytes, encode, outputs, model_spec_of(served.spec, name))
+        return await helpers.run(work_bytes, encode, outputs, answered)
 
     async def _classify(self, call: Call, payload: bytes) -> bytes:
         done = await self._one_task(signatures.CLASSIFY, call, payload)

@@ -1,9 +1,8 @@
-from tests.support.models import option
 import numpy as np
 import pytest
 
 from shoal_cluster.core.tensors import DTYPES
-from tests.support.models import XY, onnx_model, scaler, write_model
+from tests.support.models import XY, onnx_model, option, scaler, write_model
 from tests.support.pipelines import CALLER, DECOUPLED, REPEAT, ensemble
 from tests.support.serving import Served
 from tests.support.stateful import CONTROLS, IMPLICIT, IO, ONNX_SUM, PRIVATE, STATE, sequences
