@@ -71,9 +71,11 @@ class Tensor(msgspec.Struct, array_like=True, omit_defaults=True, frozen=True, g
     @classmethod
     def view_of(cls, array: Array, datatype: str = "") -> "Tensor":
         """Shares the memory of a large array, which must not change until the tensor has been sent or copied."""
-        if array.nbytes < LARGE_BYTES or array.dtype not in _DATATYPES or array.dtype.hasobject:
+        if (own := _DATATYPES.get(array.dtype, "BYTES")) == "BYTES":
             return cls.from_array(array, datatype)
-        return cls(_DATATYPES[array.dtype], array.shape, np.asarray(array).ravel().view(np.uint8).data)
+        if array.nbytes < LARGE_BYTES:
+            return cls(datatype or own, array.shape, array.tobytes())
+        return cls(own, array.shape, np.asarray(array).ravel().view(np.uint8).data)
 
     @classmethod
     def zeros(cls, datatype: str, shape: Shape) -> "Tensor":
@@ -88,10 +90,10 @@ class Tensor(msgspec.Struct, array_like=True, omit_defaults=True, frozen=True, g
 
     def take_array(self) -> Array:
         """Returns a writable array for a model. It shares data that arrived in a buffer of its own, so call it once."""
-        data = self.data
-        if len(data) >= LARGE_BYTES and self.datatype != "BYTES" and _is_whole_and_writable(data):
-            return np.ndarray(self.shape, GRAPH_DTYPES[self.datatype], data)
-        return self.to_array()
+        if self.datatype == "BYTES":
+            return self.to_array()
+        shares = len(data := self.data) >= LARGE_BYTES and _is_whole_and_writable(data)
+        return np.ndarray(self.shape, GRAPH_DTYPES[self.datatype], data if shares else bytearray(data))
 
     def with_shape(self, shape: Shape) -> "Tensor":
         return Tensor(self.datatype, shape, self.data, self.reference)

@@ -147,7 +147,8 @@ class StatelessService:
             self._streams.discard(execution.streams)
         for (staged, index), result in zip(members, outcome.results, strict=True):
             results[staged][index] = result
-        rows = sum(map(self._runner.spec.rows_in, requests))
+        is_whole = len(batches) == 1 and len(requests) == len(batches[0].run.requests)
+        rows = batches[0].run.rows if is_whole else sum(map(self._runner.spec.rows_in, requests))
         for staged, own in results.items():
             timing = Timing(
                 rows, int((began - staged.received) * 1e9), outcome.input_ns, outcome.infer_ns, outcome.output_ns

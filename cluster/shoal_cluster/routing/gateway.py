@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
-from shoal_cluster.config.ensemble import Step, steps_of
+from shoal_cluster.config.ensemble import Step
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import Code, InvalidRequest, NotFound, ShoalError, Unavailable, Unsupported
 from shoal_cluster.core.logs import apply_log_settings
@@ -17,6 +17,7 @@ from shoal_cluster.core.reply import CallbackReply, Reply
 from shoal_cluster.core.request import Failure, Request, Response, Result
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.core.trace import Trace
+from shoal_cluster.routing.cached_answers import CachedAnswers
 from shoal_cluster.routing.journaled import Journaled
 from shoal_cluster.routing.journaled_model import Admitted
 from shoal_cluster.routing.scope import Scope
@@ -25,8 +26,6 @@ from shoal_cluster.runtime.actors import CONTROLLER, find_actor
 from shoal_cluster.runtime.subscription import Subscription
 from shoal_cluster.scheduling import traffic
 from shoal_cluster.scheduling.completing import complete
-from shoal_cluster.scheduling.messages import Timing
-from shoal_cluster.scheduling.response_cache import ResponseCache, cache_key
 from shoal_cluster.scheduling.routing_table import Report, RevisionInfo, RoutingTable
 from shoal_cluster.scheduling.statistics import Counts, Statistics
 from shoal_cluster.scheduling.validation import BatchingInfo
@@ -50,7 +49,7 @@ class Gateway:
         """Decides whether to trace a client's request, and if so returns the function that exports the trace."""
         self.statistics: Statistics = {}
         """The counts of this process alone."""
-        self._cache = ResponseCache(size) if (size := settings.response_cache_byte_size) else None
+        self._cache = CachedAnswers(size, self.resolve) if (size := settings.response_cache_byte_size) else None
         self._revisions: dict[str, ServedModel] = {}
         self._current: dict[str, dict[str, ServedModel]] = {}
         """The current revisions by model and version, highest version first, and a rollout's candidates last."""
@@ -141,9 +140,7 @@ class Gateway:
         if request.request_id or request.sequence_id:
             retired = self._retired(served.spec.name) if request.sequence_id and not served.spec.stateful else ()
             self.journaled.submit(Admitted(served, request, batching, reply, deadline, scope), retired)
-        elif not (
-            self._cache and served.spec.is_cached and self._answer_from_cache(self._cache, served, request, reply)
-        ):
+        elif not (self._cache and served.spec.is_cached and self._cache.answer(served, request, reply)):
             served.submit(request, batching, reply, deadline)
 
     async def responses(
@@ -184,33 +181,6 @@ class Gateway:
             return self.resolve(model, version).ready
         except ShoalError:
             return False
-
-    def _answer_from_cache(self, cache: ResponseCache, served: ServedModel, request: Request, reply: Reply) -> bool:
-        """On a miss, it has the reply store the response."""
-        counts, began_ns = served.counts, time.perf_counter_ns()
-        if served.baseline:  # Its response may come from the old version.
-            return False
-        if (key := cache_key(self._revisions_behind(served), request)) is None:
-            return False
-        response, lookup_ns = cache.get(key), time.perf_counter_ns() - began_ns
-        if response:
-            counts.cache_hits, counts.cache_hit_ns = counts.cache_hits + 1, counts.cache_hit_ns + lookup_ns
-            counts.record_successes([lookup_ns / 1e9], 0, lookup_ns / 1e9, Timing())
-            reply.send(response)
-            return True
-
-        def store(result: Result) -> None:
-            if isinstance(result, Response):
-                counts.cache_misses, counts.cache_miss_ns = counts.cache_misses + 1, counts.cache_miss_ns + lookup_ns
-                cache.put(key, result)
-
-        reply.on_final = store
-        return False
-
-    def _revisions_behind(self, served: ServedModel) -> str:
-        """An ensemble's responses also depend on the revisions of its members."""
-        members = (self.resolve(step.model, step.version) for step in steps_of(served.spec.config))
-        return " ".join([served.revision, *map(self._revisions_behind, members)])
 
     def _retired(self, model: str) -> list[ServedModel]:
         """Returns the replaced revisions of a model that remain because they have open sequences."""

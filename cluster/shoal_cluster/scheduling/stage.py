@@ -39,6 +39,9 @@ class Stage(Generic[Sender]):
         return len(self._waiting)
 
     def add(self, sender: Sender, run: Run, now: float) -> None:
+        if not self._waiting:
+            self._waiting.append(Staged(sender, run, now, now - run.waited_s))
+            return
         # The arrival time is an estimate. It is kept from preceding that of the same router's earlier batches, which
         # would reorder them.
         earlier = [
@@ -73,6 +76,9 @@ class Stage(Generic[Sender]):
 
     def take(self) -> list[Staged[Sender]]:
         """Starts the most urgent batch, together with any others that have its layout and fit beside it."""
+        if len(self._waiting) == 1:
+            self.running, self._waiting = self._waiting, []
+            return self.running
         self.most_urgent()
         first, *others = self._waiting
         self.running, self._waiting, rows = [first], [], first.run.rows

@@ -230,7 +230,7 @@ class Connection(asyncio.Protocol):
         self._target += piece
 
     def on_headers_complete(self) -> None:
-        self._headers = dict(zip(map(bytes.lower, self._header_lines), self._header_lines.values(), strict=True))
+        self._headers = {name.lower(): value for name, value in self._header_lines.items()}
         if self._parser.should_upgrade():
             return
         exchange = self._exchange = Exchange(self, self._parser.get_method(), self._target, self._headers)

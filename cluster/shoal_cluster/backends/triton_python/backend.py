@@ -81,7 +81,7 @@ class TritonPythonBackend(Backend):
         responses = self._call_hook("execute", list(calls))
         if responses is None:
             responses = [None] * len(calls)
-        if not isinstance(responses, list | tuple):
+        if not isinstance(responses, (list, tuple)):
             raise ModelError(f"Expected a list in the execute return, found {type(responses).__name__}")
         if len(responses) != len(calls):
             raise ModelError(

@@ -202,8 +202,9 @@ class InferenceRequest:
     def received(cls, request: Request, all_outputs: list[str], execution: Execution, index: int) -> "InferenceRequest":
         self = cls.__new__(cls)
         self._request, self._all_outputs, self._execution, self._index = request, all_outputs, execution, index
-        self.tensors = {name: Tensor(name, tensor.take_array()) for name, tensor in request.inputs.items()}
-        self.sender, self.release_flags = None, RELEASE_ALL
+        self.tensors, self.sender, self.release_flags = {}, None, RELEASE_ALL
+        for name, tensor in request.inputs.items():
+            self.tensors[name] = Tensor(name, tensor.take_array())
         return self
 
     def inputs(self) -> list[Tensor]:

@@ -14,6 +14,7 @@ from shoal_cluster.core.request import Failure, Parameters, Response, Result
 from shoal_cluster.core.tensors import Array
 
 Text: TypeAlias = str | bytes
+_ARRAYS = (np.ndarray, np.generic)
 
 
 def as_str(text: Text) -> str:
@@ -61,7 +62,7 @@ class Tensor:
     __slots__ = ("_array", "_name")
 
     def __init__(self, name: Text, numpy_array: Array) -> None:
-        if not isinstance(numpy_array, np.ndarray | np.generic):
+        if not isinstance(numpy_array, _ARRAYS):
             raise TritonModelException(f"tensor {name!r} needs a numpy array, not {type(numpy_array).__name__}")
         self._name = name if type(name) is str else as_str(name)
         self._array = numpy_array
@@ -172,7 +173,9 @@ class InferenceResponse:
         if self._error is not None:
             error = self._error if isinstance(self._error, TritonError) else TritonError(self._error)
             return error._failure or Failure.from_text(error.code(), error.message())
-        outputs = {tensor._name: tensors.Tensor.view_of(tensor.on_host()) for tensor in self._tensors}
+        outputs = {}
+        for tensor in self._tensors:
+            outputs[tensor._name] = tensors.Tensor.view_of(tensor.on_host())
         return Response(outputs, self._parameters)
 
 

@@ -36,6 +36,7 @@ _FORMATS = {
     "FP32": "f",
     "FP64": "d",
 }
+_N = ord("n")  # Among numbers and booleans, only null has it. Searching for a number is the quickest.
 _JSON_TYPES: dict[str, set[type]] = {datatype: {int} for datatype in _FORMATS}
 _JSON_TYPES.update(BOOL={bool}, FP32={float, int}, FP64={float, int}, BYTES={str})
 
@@ -93,4 +94,4 @@ def to_json(name: str, tensor: Tensor) -> msgspec.Raw:
     values = _packer(tensor.datatype, math.prod(tensor.shape)).unpack(tensor.data)
     encoded = msgspec.json.encode(values)
     # The fast encoder writes null where Triton writes NaN or Infinity.
-    return msgspec.Raw(json.dumps(values) if b"null" in encoded else encoded)
+    return msgspec.Raw(json.dumps(values) if _N in encoded else encoded)
