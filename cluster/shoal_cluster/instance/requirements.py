@@ -13,7 +13,6 @@ from importlib import metadata
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
-from uv import find_uv_bin
 
 from shoal_cluster.core.errors import ConfigError
 from shoal_cluster.instance.packed_environment import prefer_packages
@@ -72,7 +71,7 @@ def _build(requirements: Path, installed: dict[str, str], draft: Path) -> Path:
 
 
 def _uv(requirements: Path, *arguments: str) -> None:
-    command = [find_uv_bin(), "pip", *arguments, f"--python={sys.executable}", "--color=never"]
+    command = [sys.executable, "-P", "-m", "uv", "pip", *arguments, f"--python={sys.executable}", "--color=never"]
     said: deque[str] = deque(maxlen=_ERROR_LINES)
     with subprocess.Popen(
         command, cwd=requirements.parent, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
