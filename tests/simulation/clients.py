@@ -8,8 +8,8 @@ from shoal_cluster.core.errors import Code
 from shoal_cluster.core.reply import CallbackReply
 from shoal_cluster.core.request import Failure, Request, Response
 from shoal_cluster.routing.scope import Scope
-from shoal_cluster.sequences.answers import decode_results, scope_of
-from shoal_cluster.sequences.journal import Batch, Claim, Holder, Write
+from shoal_cluster.sequences.answers import decode_results, note_key, scope_of
+from shoal_cluster.sequences.journal import Batch, Claim, Holder, Keep, Write
 from shoal_cluster.sequences.journal_client import limits_of
 from tests.simulation.models import MODEL_FAILED, tensor_of
 
@@ -198,6 +198,7 @@ class Sequence(Client):
             "session is not found": "rollback" in world.faults,
             "is not loaded on this server": world.shared and "upgrade" in world.faults,
             f"{MODEL_FAILED}: ": world.faults,
+            "perhaps because of another request": world.faults,
             MODEL_FAILED: "raise" in world.faults,
         }
         otherwise = (is_transient(failure) or failure.maybe_applied) and world.is_rough()
@@ -220,8 +221,9 @@ class Sequence(Client):
         """Says whether a rollback that undid these operations leaves this client without the guarantee."""
         own = [op for op in undone if isinstance(op, Write | Claim) and op.scope == self.journal_scope]
         repeated_start = sum(attempt.step == 0 for attempt in self.attempts) > 1
-        if not own:
-            return False
+        notes = (op for op in undone if isinstance(op, Keep) and op.key.startswith(note_key(b"")))
+        if not own:  # Without the note that a request has called a sequence, its repeat may run in another batch.
+            return "caller" in self.model and any(self.name.encode() in note.key for note in notes)
         routers = {attempt.router for attempt in self.attempts}
         return len(routers) > 1 or "caller" in self.model or repeated_start
 

@@ -51,6 +51,8 @@ class Call(Entry, kw_only=True):
     checked: float = 0
     """When its key was last known to be unused."""
     started: bool = False
+    overtaken: bool = False
+    """Whether the calls behind it have gone ahead while it streamed, so that it could not run again in order."""
     responses: Delivered | None = None
     """The responses that the client has had."""
     crashes: int = 0

@@ -290,7 +290,7 @@ class SequenceLinks:
 
 
 def _expect_a_rerun(call: Call) -> None:
-    if call.responses and (call.reply is None or call.reply.done):
+    if call.responses and (call.overtaken or call.reply is None or call.reply.done):
         call.failure, call.step.request = CUT_SHORT, b""
     elif call.responses:
         call.responses.rewind()

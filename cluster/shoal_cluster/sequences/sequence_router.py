@@ -181,6 +181,9 @@ class SequenceRouter:
                 if not queue.calls:
                     self._cache(queue)
                 return
+            if call is not queue.calls[0]:
+                for streaming in itertools.islice(queue.calls, queue.calls.index(call)):
+                    streaming.overtaken = True
             owner = queue.owner
             if queue.row_for == call.pin and owner and call.reply and self._stays(owner, call, now):
                 self._send(call, owner, queue.row.token, now)

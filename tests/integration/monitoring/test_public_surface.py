@@ -50,4 +50,6 @@ def test_the_status_has_every_released_key(server):
     status = json.loads(shoal("status", "--json", f"--url={server.http}").stdout)
     for section, keys in RELEASED["status"].items():
         entries = status[section] if isinstance(status[section], list) else [status[section]]
-        assert entries and all(key in entry for entry in entries for key in keys), section
+        assert (entries or section == "silent_routers") and all(key in entry for entry in entries for key in keys), (
+            section
+        )

@@ -38,20 +38,20 @@ def in_order(extra, first):
 
 @pytest.fixture(scope="module", params=[True, False], ids=["listed first", "listed last"])
 def url(request, serve_http):
-    return serve_http(in_order(ExtraApi(Route("POST", "/v1/chat/completions", echo)), request.param))
+    return serve_http(in_order(ExtraApi(Route("POST", "/v1/audio/speech", echo)), request.param))
 
 
 def test_another_api_answers_under_v1(url):
-    response = requests.post(f"{url}/v1/chat/completions", b"hello", timeout=30)
+    response = requests.post(f"{url}/v1/audio/speech", b"hello", timeout=30)
     assert (response.status_code, response.content) == (200, b"hello")
 
 
 @pytest.mark.parametrize(
     ("method", "path", "status", "error"),
     [
-        ("GET", "/v1/chat/completions", 405, "use POST for '/v1/chat/completions'"),
+        ("GET", "/v1/audio/speech", 405, "use POST for '/v1/audio/speech'"),
         ("GET", "/v1/nonsense", 400, MALFORMED),
-        ("POST", "/v1/chat", 400, MALFORMED),
+        ("POST", "/v1/audio", 400, MALFORMED),
         ("POST", "/v1/models/m:explain", 400, MALFORMED),
         ("GET", "/v1/models/m:predict", 400, MALFORMED),
         ("POST", "/v1/models/m", 400, MALFORMED),

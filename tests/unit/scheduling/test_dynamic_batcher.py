@@ -380,6 +380,7 @@ def test_a_caller_may_cancel_one_broken_stream_on_hearing_of_another():
     for index in range(3):
         bench.batcher.receive("a", Part(0, Response({}, final=False), index, False), 0)
     bench.kill("a")
+    bench.at(1000)
     assert (sorted(ended), bench.batcher.unfinished) == (["a", "c"], 0)
 
 

@@ -117,14 +117,15 @@ def test_a_new_key_is_refused_when_keys_alone_fill_the_table():
     assert refused.code is Code.UNAVAILABLE and "--retry-bytes" in refused.text
 
 
-def test_no_response_leaves_before_the_journal_has_them_all():
+def test_the_final_response_does_not_leave_before_the_journal_has_them_all():
     cluster, x, y = cluster_of(instance_wait_secs=5)
     first, responses = x.request(), [response_of("a"), response_of("b")]
     responses[0].final, cluster.journal_answers = False, False
     for response in responses:
         first.run.send(response)
     cluster.at(5)
-    assert [result.code for result in first.results] == [Code.UNKNOWN]
+    streamed, last = first.results
+    assert (streamed, last.code) == (responses[0], Code.UNKNOWN)
     cluster.journal_answers = True
     assert y.request().results == responses
 
@@ -136,7 +137,7 @@ def test_a_stream_that_cannot_be_stored_fails_and_is_stopped():
     for _ in range(2):
         first.run.send(response)
     cluster.settle()
-    assert len(first.results) == 1 and "must fit --retry-bytes" in first.text and first.run.done
+    assert len(first.results) == 2 and "must fit --retry-bytes" in first.results[1].message and first.run.done
 
 
 @pytest.mark.parametrize("shared", [False, True])
