@@ -1,8 +1,10 @@
 """Starts, finds and kills a server's named actors."""
 
 import functools
+import inspect
 import os
 import stat
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +27,33 @@ def ray_namespace(server: str) -> str:
     return f"shoal-{server}"
 
 
+@functools.cache
+def for_any_release(kind: type) -> type:
+    """Returns a subclass whose methods find the originals by name when they are called.
+
+    Whoever looks an actor up unpickles its class, and Ray's pickle refers to each method. During an upgrade that may
+    be a process of an earlier release, which lacks some of them.
+    """
+    methods = {name: _by_name(kind, name) for name, _ in inspect.getmembers_static(kind, inspect.isfunction)}
+    return type(kind.__name__, (kind,), methods | {"__module__": kind.__module__})
+
+
+def _by_name(kind: type, name: str) -> Callable[..., Any]:
+    def call(self: object, *arguments: object, **options: object) -> Any:
+        return getattr(kind, name)(self, *arguments, **options)
+
+    async def call_and_wait(self: object, *arguments: object, **options: object) -> Any:
+        return await getattr(kind, name)(self, *arguments, **options)
+
+    method = call_and_wait if inspect.iscoroutinefunction(getattr(kind, name)) else call
+    method.__name__ = name
+    return method
+
+
 def start_actor(kind: type, server: str, name: str, *arguments: object, **options: Any) -> Any:
     """Starts an actor that outlives its creator. If the name is taken, the existing actor is returned."""
     options = {"num_cpus": 0, "enable_task_events": False, "max_concurrency": 10_000, **options}
-    named = remote(kind).options(
+    named = remote(for_any_release(kind)).options(
         name=name, namespace=ray_namespace(server), lifetime="detached", get_if_exists=True, **options
     )
     return named.remote(*arguments)
