@@ -6,6 +6,7 @@ security.
 
 import argparse
 import re
+import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
@@ -128,12 +129,14 @@ _REMEDIES = {flag: remedy for remedy, flags in _REFUSED.items() for flag in flag
 
 
 def add_foreign_flags(parser: argparse.ArgumentParser) -> None:
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter  # The default would break a flag at its dashes.
     for title, flags in (
         ("that Shoal translates", [*_TRANSLATED, *_ALWAYS_ON]),
         ("that Shoal ignores with a warning", _WHY_IGNORED),
         ("that Shoal refuses", _REMEDIES),
     ):
-        group = parser.add_argument_group(f"flags of Triton and TensorFlow Serving {title}", " ".join(flags))
+        listed = textwrap.fill(" ".join(flags), break_on_hyphens=False)
+        group = parser.add_argument_group(f"flags of Triton and TensorFlow Serving {title}", listed)
         for flag in flags:
             group.add_argument(flag, dest=flag, action="append", nargs="?", const="true", help=argparse.SUPPRESS)
 
