@@ -91,6 +91,8 @@ class RoutingTable(msgspec.Struct, frozen=True):
     live_settings: LiveSettings = LiveSettings()
     opened: bool = True
     """Whether any router or driver has subscribed yet. Until then no client can reach the server."""
+    journal_error: str = ""
+    """Why the journal cannot be used. The models that need it are not ready meanwhile."""
 
 
 class Report(msgspec.Struct):

@@ -17,6 +17,7 @@ KEY_BYTES = 512
 KEPT_STEPS = 64
 """The keys of this many of an open sequence's latest steps outlast the retry window."""
 MAX_TOMBSTONES = 20_000
+MAX_NOTES = 100_000
 MAX_CALLABLES = 1024
 MAX_TICK_MS = 3000
 """A longer pause between two batches counts as downtime."""
@@ -54,6 +55,16 @@ class Row(msgspec.Struct, array_like=True, gc=False):
     reason: str = "unknown"
     """Why it ended. It is empty while the sequence is open."""
     remaining_ms: int = 0
+    steps: int = 0
+    """The ordinal of its latest step. Like the position, it never falls, even from one sequence to the next."""
+    start: int = 0
+    """The ordinal of its START, or 0. A tombstone keeps it."""
+    number: int = 0
+    """The `sequence_step` of its latest step."""
+    strikes: int = 0
+    """How many replays have begun since one last finished."""
+    calling_ms: int | None = None
+    """How long ago a step that has not been committed first called another sequence."""
 
 
 class Receipt(msgspec.Struct, array_like=True, tag=40, gc=False):
@@ -65,6 +76,8 @@ class Receipt(msgspec.Struct, array_like=True, tag=40, gc=False):
     """It is empty if the answer was evicted."""
     leased: bool = False
     """Whether a router is still running the request."""
+    step: int = 0
+    """The ordinal of the step that wrote it. For a `Keep`, it is the time at which the key was first leased."""
 
 
 class Lookup(Message, tag=41):
@@ -78,6 +91,8 @@ class Lookup(Message, tag=41):
     position: int = 0
     """The position that the row with this pin is known to have reached. A row that is behind it is lost."""
     callable: int = 0
+    note: bool = False
+    """Whether to read the scope's note too."""
 
 
 class Found(Message, tag=42):
@@ -86,6 +101,8 @@ class Found(Message, tag=42):
     rows: list[Row]
     receipt: Receipt | None
     callable: bytes
+    note: bytes = b""
+    now_ms: int = 0
 
 
 class Claim(Message, tag=43):
@@ -133,10 +150,19 @@ class Write(Message, tag=45):
     """Whether the key counts toward the limit on keys."""
     reason: str = ""
     """If it is given, the sequence ends."""
+    number: int = 0
+    """A step's write sets the row's `number` to it."""
+    strikes: int = 0
+    """Every write sets the row's `strikes` to it."""
+    calls: bool = False
+    """Whether the row's `calling_ms` starts to count, unless it counts already. A step's write stops it."""
 
 
 class End(Message, tag=46):
-    """Ends a row that still has this token and position, or leaves a tombstone. Its result says whether it did."""
+    """Ends a row that still has this token and position, or leaves a tombstone. Its result says whether it did.
+
+    It raises the position, as a write does.
+    """
 
     scope: bytes
     pin: int
@@ -148,7 +174,8 @@ class End(Message, tag=46):
 class Keep(Message, tag=47):
     """Leases, renews, settles or releases the key of a stateless request.
 
-    Its result is True, or the `Receipt` that stands in its way, or False if there is no room for a new key.
+    Its result is True, or the `Receipt` that stands in its way, or False if there is no room for a new key. A key whose
+    lease has run out stays for the retry window, because its request may have called a sequence.
     """
 
     scope: bytes
@@ -169,6 +196,17 @@ class SetCallable(Message, tag=48):
     data: bytes
 
 
+class Note(Message, tag=53):
+    """Replaces a scope's note if that is still `expected`. Its result says whether the note now is `data`.
+
+    An absent note is empty. Notes do not expire, but beyond MAX_NOTES the least recently written are deleted.
+    """
+
+    scope: bytes
+    expected: bytes
+    data: bytes
+
+
 class Census(Message, tag=49):
     """Counts the open rows of each holder. Its result is a `Population`."""
 
@@ -183,7 +221,7 @@ class Population(Message, tag=50):
     has_keys: bool
 
 
-Operation: TypeAlias = Lookup | Claim | Write | End | Keep | SetCallable | Census
+Operation: TypeAlias = Lookup | Claim | Write | End | Keep | SetCallable | Note | Census
 Result: TypeAlias = Found | Claimed | Receipt | Population | bool
 
 
@@ -207,3 +245,5 @@ class Results(Message, tag=52):
     """Whether the model has no room for another key."""
     error: str = ""
     """If it is set, there are no results."""
+    crowded: bool = False
+    """Whether the journal is nearly full, so that no sequence or session should open."""

@@ -41,6 +41,8 @@ class JournalClient:
         """Called when an operation waits for `advance`."""
         self.full = False
         """Whether the model had no room for another key at the latest answer."""
+        self.crowded = False
+        """Whether the journal was nearly full at the latest answer."""
         self.trouble = ""
         """Why the journal cannot be reached, if that is known."""
 
@@ -60,7 +62,7 @@ class JournalClient:
         if message.error:
             self._fail(message.number, message.error, now)
         elif entry := self._unanswered.pop(message.number, None):
-            self.full = message.full
+            self.full, self.crowded = message.full, message.crowded
             for done, result in zip(entry[1], message.results, strict=True):
                 done(result, now)
 
