@@ -10,7 +10,7 @@ import msgspec
 
 from shoal_cluster.scheduling.messages import Message
 
-JOURNAL_FORMAT = 1
+JOURNAL_FORMAT = 2
 """The version of what the engines store. A change needs a migration, and a new fixture in the tests."""
 KEY_BYTES = 512
 """What a key counts toward --retry-bytes, besides its answer."""

@@ -24,13 +24,15 @@ def random_operation(rng, rows):
     owner = (f"token {rng.randrange(50)}", rng.choice(HOLDERS), rng.choice((2000, 60_000)), rng.choice((0, 0, 2)))
     step = (flip() < 0.9, flip() < 0.9, not row.started or flip() < 0.05, flip() < 0.2, answer[: rng.randrange(3)])
     receipt = (key * (flip() < 0.8), fingerprint, answer, flip() < 0.7)
+    progress = (rng.randrange(9), rng.randrange(3), flip() < 0.5)
     choices = [
-        (6, j.Lookup(scope, key, flip() < 0.5, pin, position, handle)),
+        (6, j.Lookup(scope, key, flip() < 0.5, pin, position, handle, flip() < 0.5)),
         (3, j.Claim(scope, pin, token, position, fresh, *owner)),
-        (9, j.Write(scope, pin, token, position, *step, *receipt, "ended" * (flip() < 0.05))),
+        (9, j.Write(scope, pin, token, position, *step, *receipt, "ended" * (flip() < 0.05), *progress)),
         (0.5, j.End(scope, pin, token, position, "cancelled")),
         (4, j.Keep(scope, key, fingerprint, rng.choice("xy"), answer * (flip() < 0.4), rng.choice((0, 1500)))),
         (2, j.SetCallable(scope, handle, answer[: rng.randrange(3)])),
+        (2, j.Note(scope, *rng.choices((b"", b"x", b"y"), k=2))),
         (1, j.Census("d" * (flip() < 0.1))),
     ]
     weights, operations = zip(*choices, strict=True)
@@ -50,6 +52,7 @@ def comparable(result, evicting):
 @pytest.mark.parametrize("seed", range(3))
 def test_both_engines_give_the_same_results(sqlite, valkey, monkeypatch, seed, evicting):
     monkeypatch.setattr(j, "MAX_CALLABLES", 2)
+    monkeypatch.setattr(j, "MAX_NOTES", 2)
     rng, rows, seen = random.Random(seed), {}, Counter()
     sqlite.max_bytes = valkey.max_bytes = 6 * j.KEY_BYTES if evicting else 2**30
     for number in range(400):
@@ -61,5 +64,5 @@ def test_both_engines_give_the_same_results(sqlite, valkey, monkeypatch, seed, e
         found = zip(SCOPES, first[-len(SCOPES) :], strict=True)
         rows = {(scope, row.pin): row for scope, result in found for row in result.rows}
         seen.update((type(op), bool(result)) for op, result in zip(operations, first, strict=True))
-    kinds = (j.Claim, j.Write, j.End, j.SetCallable)
+    kinds = (j.Claim, j.Write, j.End, j.SetCallable, j.Note)
     assert all(seen[kind, accepted] for kind in kinds for accepted in (True, False)), "the batches are too tame"

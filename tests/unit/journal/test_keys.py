@@ -12,10 +12,11 @@ def answers(journal, keys):
 
 
 def test_a_key_lasts_exactly_the_window_after_its_sequence_has_ended(journal):
-    journal.claim("a")
+    step = journal.claim("a").row.steps + 1
     journal.write(b"key", reason="ended")
     journal.run_for(WINDOW_MS - 1)
-    assert (journal.receipt(b"key"), journal.receipt(b"key", b"other")) == (Receipt(b"f", True, b"to key"), None)
+    assert journal.receipt(b"key") == Receipt(b"f", True, b"to key", step=step)
+    assert journal.receipt(b"key", b"other") is None
     journal.run_for(1)
     assert journal.receipt(b"key") is None
 
@@ -109,6 +110,23 @@ def test_a_lease_holds_others_off_until_it_is_no_longer_renewed(journal):
     journal.run_for(1)
     assert journal.keep(b"key", "y", lease_ms=1000) is True
     assert journal.keep(b"key", "x", lease_ms=1000).leased
+
+
+def test_a_lapsed_lease_stays_for_the_window(journal):
+    journal.keep(b"key", "x", lease_ms=1000)
+    journal.run_for(1000 + WINDOW_MS - 1)
+    assert journal.receipt(b"key") == Receipt(b"f", False, b"")
+    journal.run_for(1)
+    assert journal.receipt(b"key") is None
+
+
+def test_a_key_remembers_when_it_was_first_leased(journal):
+    journal.do(j.Census())
+    for holder in "xxy":
+        journal.run_for(500)
+        assert journal.keep(b"key", holder, lease_ms=100) is True
+    assert journal.keep(b"key", "y", answer=b"answer") is True
+    assert journal.receipt(b"key").step == 500
 
 
 def test_only_its_holder_can_release_a_lease(journal):

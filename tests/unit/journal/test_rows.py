@@ -16,7 +16,7 @@ def test_a_name_that_was_never_used_has_nothing(journal):
 
 def test_the_first_of_two_claims_on_a_new_name_wins(journal):
     won, lost = journal.batch(OPEN, replace(OPEN, token="b"))
-    assert won == j.Claimed(j.Row(0, "a", HOLDER, won.row.position, False, True, "", TTL_MS), [], [])
+    assert won == j.Claimed(j.Row(0, "a", HOLDER, won.row.position, False, True, "", TTL_MS, won.row.position), [], [])
     assert lost is False and journal.row() == won.row
 
 
@@ -34,7 +34,8 @@ def test_a_takeover_gets_the_records_since_the_last_truncation_and_the_keys(jour
     journal.write(record=b"step")
     last = journal.write(b"3")
     claimed = journal.claim("b", holder="elsewhere")
-    assert claimed.row == j.Row(0, "b", "elsewhere", last.position + 1, True, True, "", TTL_MS)
+    position = last.position + 1
+    assert claimed.row == j.Row(0, "b", "elsewhere", position, True, True, "", TTL_MS, position, position - 3)
     assert (claimed.records, sorted(claimed.keys)) == ([b"\0checkpoint\xff", b"step"], [b"1", b"2", b"3"])
 
 
@@ -81,8 +82,61 @@ def test_an_end_is_refused_if_a_step_was_committed_since_its_row_was_read(journa
     assert journal.row().reason == ""
 
 
+def test_an_end_raises_the_position_and_is_told_apart_from_a_write(journal):
+    journal.claim("a")
+    committed, late = journal.write(), journal.step()
+    end = j.End(b"s", 0, "a", late.position, "cancelled")
+    assert journal.batch(end, end, committed, late) == [True, True, True, False]
+    assert journal.row().position == late.position + 1
+    journal.claim("b")
+    assert journal.do(j.End(b"s", 0, "b", journal.write(reason="ended").position, "ended")) is False
+
+
+def test_a_row_has_the_number_of_its_latest_step_and_the_strikes_of_its_latest_write(journal):
+    first = journal.claim("a").row.steps + 1
+    journal.write(b"key", number=1)
+    journal.write(number=7, strikes=1)
+    assert journal.do(j.Write(b"s", 0, "a", journal.row().position, True, number=9, strikes=2)) is True
+    journal.end("cancelled")
+    row = journal.row()
+    assert (row.start, row.steps, row.number, row.strikes) == (first, first + 1, 7, 2)
+    assert journal.receipt(b"key").step == first
+    row = journal.claim("b").row
+    assert (row.start, row.number, row.strikes) == (0, 0, 0) and row.steps > first + 1
+
+
+def test_a_row_says_since_when_its_uncommitted_step_has_been_calling(journal):
+    def call():
+        row = journal.row()
+        assert journal.do(j.Write(b"s", 0, row.token, row.position, True, calls=True)) is True
+        return journal.row().calling_ms
+
+    assert journal.claim("a").row.calling_ms is None and call() == 0
+    journal.run_for(500)
+    assert call() == journal.claim("b").row.calling_ms == 500
+    journal.write()
+    assert journal.row().calling_ms is None and call() == 0
+    journal.end("lost")
+    assert journal.claim("c").row.calling_ms is None
+
+
+def test_a_note_is_replaced_only_by_one_who_knows_it_and_does_not_expire(journal):
+    first, second = j.Note(b"s", b"", b"first"), j.Note(b"s", b"first", b"second")
+    assert journal.batch(first, first, j.Note(b"s", b"", b"other"), second, first) == [True, True, False, True, False]
+    journal.run_for(2 * WINDOW_MS)
+    assert journal.do(j.Lookup(b"s", note=True)) == j.Found([], None, b"", b"second", 2 * WINDOW_MS)
+    assert journal.batch(j.Note(b"s", b"second", b""), first) == [True, True]
+
+
+def test_only_the_most_recently_written_notes_are_kept(journal, monkeypatch):
+    monkeypatch.setattr(j, "MAX_NOTES", 2)
+    for note in ((b"1", b"", b"a"), (b"2", b"", b"b"), (b"1", b"a", b"c"), (b"3", b"", b"d")):
+        journal.do(j.Note(*note))
+    assert [journal.do(j.Lookup(scope, note=True)).note for scope in (b"1", b"2", b"3")] == [b"c", b"", b"d"]
+
+
 def test_ending_an_unknown_name_leaves_a_tombstone_that_a_new_sequence_replaces(journal):
-    assert journal.do(j.End(b"s", 0, "", 0, "cancelled")) is True
+    assert journal.batch(*[j.End(b"s", 0, "", 0, "cancelled")] * 2) == [True, True]
     assert journal.row().reason == "cancelled"
     assert journal.claim("a").row.reason == ""
 
@@ -219,9 +273,11 @@ def test_deleting_a_model_leaves_the_others_whatever_their_names(journal, name):
     for journal.model in (f"{name}:s", "n/x", name):
         journal.claim("a")
         journal.write(b"key", record=b"step")
+        journal.do(j.Note(b"s", b"", b"note"))
     journal.wall_ms += 5000
     journal.engine.delete(name)
     assert journal.engine.models() == {f"{name}:s": 5000, "n/x": 5000}
-    assert journal.do(j.Lookup(b"s", b"key")) == j.Found([], None, b"") and journal.claim("a").records == []
+    assert journal.do(j.Lookup(b"s", b"key", note=True)) == j.Found([], None, b"")
+    assert journal.claim("a").records == []
     for journal.model in (f"{name}:s", "n/x"):
         assert journal.claim("b").records == [b"step"]

@@ -43,7 +43,7 @@ def location_of(url: str) -> str:
 
 
 def require_format(found: int, location: str) -> None:
-    if found != JOURNAL_FORMAT:
+    if not 1 <= found <= JOURNAL_FORMAT:
         raise JournalError(
             f"at {location} has format version {found}, but this release of Shoal reads version {JOURNAL_FORMAT}; "
             "upgrade Shoal, or give --journal another place"

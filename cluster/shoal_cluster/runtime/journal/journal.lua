@@ -1,10 +1,13 @@
--- Format 1 of the journal in Valkey or Redis. It applies one batch, by the same rules as sqlite.py.
+-- Format 2 of the journal in Valkey or Redis. It applies one batch, by the same rules as sqlite.py.
 --
 -- ARGV has the constants, the batch's header, and then each operation as its tag and its fields. A model's keys are:
 --   model       a hash of its clock and its counts      open, ended   its rows, by when they expire or ended
 --   s:SCOPE     the rows of a scope, by pin             holders       how many open rows each holder has
 --   r:ROW       a row's records                         c:ROW         a session's callables
 --   k:SCOPE     the receipts of a scope, by key         due           every key, by when to check it
+--   notes       its notes, by scope                     noted         their scopes, in the order of writing
+-- The models of one server's name share shoal:logs:NAME, their rows by the size of their records, and a field of
+-- shoal:logs, which is the sum of those sizes.
 -- Nothing has a Redis expiry, because time must stand still while the server is down.
 
 local cursor = 0
@@ -14,10 +17,14 @@ local function flag() return text() == '1' end
 local function bit(value) return value and 1 or 0 end
 local call, pack, spread, unpack = redis.call, cmsgpack.pack, unpack, cmsgpack.unpack
 
-local KEY_BYTES, KEPT_STEPS, MAX_TOMBSTONES, MAX_CALLABLES, MAX_TICK = number(), number(), number(), number(), number()
+local KEY_BYTES, KEPT_STEPS, MAX_TICK = number(), number(), number()
+local MAX_TOMBSTONES, MAX_CALLABLES, MAX_NOTES = number(), number(), number()
 local wall, name, window, max_bytes = number(), text(), number(), number()
 local prefix = 'shoal:' .. #name .. ':' .. name .. ':'
 local OPEN, ENDED, HOLDERS, DUE = prefix .. 'open', prefix .. 'ended', prefix .. 'holders', prefix .. 'due'
+local NOTES, NOTED = prefix .. 'notes', prefix .. 'noted'
+local namespace = name:match('^[^/]*')
+local LOGS = 'shoal:logs:' .. namespace
 local CENSUS = '49'
 
 if wall == 0 then
@@ -31,9 +38,9 @@ call('HSET', 'shoal:models', name, wall)
 local generation = tonumber(call('HGET', 'shoal:journal', 'generation')) or 0
 local stored = call('GET', prefix .. 'model')
 local model = stored and unpack(stored)
-  or {clock = 0, keys = 0, bytes = 0, evicted = 0, sessions = 0, generation = generation}
-model.clock = model.clock + math.min(math.max(wall - last, 0), MAX_TICK)
-local now, first_position = model.clock, wall * 10
+  or {now = 0, keys = 0, bytes = 0, evicted = 0, sessions = 0, generation = generation}
+model.now = (model.now or model.clock) + math.min(math.max(wall - last, 0), MAX_TICK)
+local now, first_position = model.now, wall * 10
 model.evicted = math.min(model.evicted, now + window)  -- The window may have been shortened.
 
 local function load(scope, pin)
@@ -48,12 +55,20 @@ local function count(row, change)
   model.sessions = model.sessions + change * bit(row.session)
 end
 
+local function resize(scope, pin, row, size)
+  if size == row.log then return end
+  if call('HINCRBY', 'shoal:logs', namespace, size - row.log) == 0 then call('HDEL', 'shoal:logs', namespace) end
+  if size > 0 then call('ZADD', LOGS, size, pack(name, scope, pin)) else call('ZREM', LOGS, pack(name, scope, pin)) end
+  row.log = size
+end
+
 local function finish(scope, pin, row, reason)
   local id = pack(scope, pin)
   if row.reason == '' then
     count(row, -1)
     call('ZREM', OPEN, id)
     call('DEL', prefix .. 'r:' .. id, prefix .. 'c:' .. id)
+    resize(scope, pin, row, 0)
   end
   row.reason = reason
   call('ZADD', ENDED, now, id)
@@ -62,7 +77,10 @@ local function finish(scope, pin, row, reason)
 end
 
 local function blank()
-  return {token = '', holder = '', position = first_position, steps = 0, started = 0, recoverable = true, ttl = 0}
+  return {
+    token = '', holder = '', position = first_position, steps = 0, started = 0, recoverable = true, ttl = 0,
+    number = 0, strikes = 0, ends = 0, log = 0,
+  }
 end
 
 local function current(scope, pin, position)
@@ -73,7 +91,10 @@ end
 
 local function describe(pin, row)
   local remaining = row.reason == '' and row.expires - now or 0
-  return {pin, row.token, row.holder, row.position, bit(row.started > 0), bit(row.recoverable), row.reason, remaining}
+  return {
+    pin, row.token, row.holder, row.position, bit(row.recoverable), row.reason, remaining,
+    row.steps, row.started, row.number, row.strikes, row.calling and now - row.calling or false,
+  }
 end
 
 local function load_key(scope, key)
@@ -105,7 +126,7 @@ local function live(scope, receipt)
 end
 
 local function describe_key(receipt)
-  return {receipt.fingerprint, bit(receipt.applied), receipt.answer, bit(receipt.lease > now)}
+  return {receipt.fingerprint, bit(receipt.applied), receipt.answer, bit(receipt.lease > now), receipt.step or 0}
 end
 
 local function end_all(ids, reason_for)
@@ -114,6 +135,36 @@ local function end_all(ids, reason_for)
     local row = load(scope, pin)
     local reason = reason_for(row)
     if reason then finish(scope, pin, row, reason) else call('ZADD', OPEN, row.expires, id) end
+  end
+end
+
+-- Turns a model of format 1 into format 2. A process that still runs format 1 then fails on the clock's new name,
+-- connects again, and is refused.
+local function migrate()
+  model.clock = nil
+  for _, rows in ipairs({OPEN, ENDED}) do
+    for _, id in ipairs(call('ZRANGE', rows, 0, -1)) do
+      local scope, pin = unpack(id)
+      local row, size = load(scope, pin), 0
+      row.number = row.started > 0 and row.steps - row.started + 1 or 0
+      row.strikes, row.ends, row.log = 0, 0, 0
+      for _, record in ipairs(call('LRANGE', prefix .. 'r:' .. id, 0, -1)) do size = size + #record end
+      resize(scope, pin, row, size)
+      save(scope, pin, row)
+    end
+  end
+  -- The key "n" + KEY said that the request KEY had called a sequence. A stateless request that did so from a shared
+  -- batch cannot run again, because it would derive other keys. A step's such key never had an answer.
+  for _, id in ipairs(call('ZRANGE', DUE, 0, -1)) do
+    local scope, key = unpack(id)
+    if key:sub(1, 1) == 'n' then
+      local note, old = load_key(scope, key), load_key(scope, key:sub(2))
+      put_key(scope, key, note, false)
+      if not note.pin and (note.answer == 'shared' or note.answer == '') and not (old and old.applied) then
+        note.answer = ''
+        put_key(scope, key:sub(2), old, note, note.expires)
+      end
+    end
   end
 end
 
@@ -154,12 +205,14 @@ local function evict()
     local scope, pin = unpack(call('ZPOPMIN', ENDED)[1])
     call('HDEL', prefix .. 's:' .. scope, pin)
   end
+  for _ = MAX_NOTES + 1, call('ZCARD', NOTED) do call('HDEL', NOTES, call('ZPOPMIN', NOTED)[1]) end
 end
 
 local operations = {}
 
 operations['41'] = function()  -- Lookup
   local scope, key, touch, pin, position, handle = text(), text(), flag(), text(), number(), text()
+  local note = flag() and call('HGET', NOTES, scope)
   if position > 0 then current(scope, pin, position) end
   local rows, fields = {}, call('HGETALL', prefix .. 's:' .. scope)
   for index = 1, #fields, 2 do
@@ -172,7 +225,7 @@ operations['41'] = function()  -- Lookup
   end
   local receipt = key ~= '' and live(scope, load_key(scope, key))
   local callable = handle ~= '0' and call('HGET', prefix .. 'c:' .. pack(scope, '0'), handle)
-  return {rows, receipt and describe_key(receipt) or {}, callable or ''}
+  return {rows, receipt and describe_key(receipt) or {}, callable or '', note or '', now}
 end
 
 operations['43'] = function()  -- Claim
@@ -187,6 +240,7 @@ operations['43'] = function()  -- Claim
     if fresh then
       row.position = math.max(row.position + 1, first_position)
       row.reason, row.steps, row.started, row.recoverable, row.session = '', row.position, 0, true, max_sessions > 0
+      row.number, row.strikes, row.calling, row.ends, row.dropped = 0, 0, nil, 0, nil
       call('ZREM', ENDED, id)
     else
       count(row, -1)
@@ -203,12 +257,20 @@ operations['45'] = function()  -- Write
   local scope, pin, token, position, recoverable = text(), text(), text(), number(), flag()
   local is_step, starts, truncate, record = flag(), flag(), flag(), text()
   local key, fingerprint, answer, counted, reason = text(), text(), text(), flag(), text()
+  local step_number, strikes, calls = number(), number(), flag()
   local row = current(scope, pin, position) or finish(scope, pin, blank(), 'lost')
   if row.token ~= token or row.reason ~= '' or row.position ~= position then
-    return bit(row.token == token and row.position == position + 1)
+    return bit(row.token == token and row.position - row.ends == position + 1)
   end
   row.position, row.steps, row.recoverable, row.expires = position + 1, row.steps + bit(is_step), recoverable, now + row.ttl
   if starts then row.started = row.steps end
+  row.strikes = strikes
+  if is_step then
+    row.number, row.calling = step_number, nil
+  elseif calls then
+    row.calling = row.calling or now
+  end
+  resize(scope, pin, row, #record + (truncate and 0 or row.log))
   local records = prefix .. 'r:' .. pack(scope, pin)
   if truncate then call('DEL', records) end
   if record ~= '' then call('RPUSH', records, record) end
@@ -226,8 +288,13 @@ end
 operations['46'] = function()  -- End
   local scope, pin, token, position, reason = text(), text(), text(), number(), text()
   local row = current(scope, pin, position)
-  if (row and row.token or '') ~= token or (row and row.position or 0) ~= position then return 0 end
-  finish(scope, pin, row or blank(), reason)
+  if (row and row.token or '') ~= token or (row and row.position or 0) ~= position then
+    if not row or row.ends == 0 or row.token ~= token then return 0 end
+    return bit(row.position == position + 1 or (token == '' and position == 0))  -- It is a resend.
+  end
+  row = row or blank()
+  row.position, row.ends = row.position + 1, row.ends + 1
+  finish(scope, pin, row, reason)
   return 1
 end
 
@@ -244,7 +311,8 @@ operations['47'] = function()  -- Keep
   end
   local new = (answer ~= '' or lease > 0) and {
     holder = lease > 0 and holder or '', lease = lease > 0 and now + lease or 0, counted = true,
-    expires = now + (answer ~= '' and window or lease), fingerprint = fingerprint, applied = answer ~= '', answer = answer,
+    expires = now + window + (answer ~= '' and 0 or lease), step = old and (old.step or 0) or now,
+    fingerprint = fingerprint, applied = answer ~= '', answer = answer,
   }
   put_key(scope, key, stored_key, new, new and new.expires)
   return 1
@@ -259,6 +327,21 @@ operations['48'] = function()  -- SetCallable
   return call('HLEN', callables) < MAX_CALLABLES and call('HSET', callables, handle, data) or 0
 end
 
+operations['53'] = function()  -- Note
+  local scope, expected, data = text(), text(), text()
+  local old = call('HGET', NOTES, scope) or ''
+  if old ~= expected then return bit(old == data) end
+  if data == '' then
+    call('HDEL', NOTES, scope)
+    call('ZREM', NOTED, scope)
+  else
+    model.noted = (model.noted or 0) + 1
+    call('HSET', NOTES, scope, data)
+    call('ZADD', NOTED, model.noted, scope)
+  end
+  return 1
+end
+
 operations[CENSUS] = function()
   local unload = text() .. '/'
   if unload ~= '/' then
@@ -267,6 +350,13 @@ operations[CENSUS] = function()
   return {call('HGETALL', HOLDERS), call('EXISTS', DUE)}
 end
 
+-- It takes a model's records out of their sum, before its keys are deleted.
+function operations.unload()
+  end_all(call('ZRANGE', OPEN, 0, -1), function() return 'unloaded' end)
+  return 1
+end
+
+if model.clock then migrate() end
 sweep()
 local results = {}
 while cursor < #ARGV do

@@ -24,8 +24,8 @@ _SCRIPT_SHA = hashlib.sha1(_SCRIPT.encode(), usedforsecurity=False).hexdigest()
 # sequence is lost.
 _ADOPT = """
 local format, run, logged = unpack(redis.call('HMGET', 'shoal:journal', 'format', 'run', 'logged'))
-if format and format ~= ARGV[1] then return tonumber(format) or -1 end
-if run ~= ARGV[2] or logged ~= ARGV[3] then
+if format and format ~= ARGV[1] and format ~= '1' then return tonumber(format) or -1 end
+if format ~= ARGV[1] or run ~= ARGV[2] or logged ~= ARGV[3] then
   if run and run ~= ARGV[2] and not (logged == '1' and ARGV[3] == '1' and ARGV[4] == '0') then
     redis.call('HINCRBY', 'shoal:journal', 'generation', 1)
   end
@@ -57,17 +57,13 @@ class ValkeyEngine:
         self._survives = ""
 
     def execute(self, batch: Batch) -> Results:
-        constants = (j.KEY_BYTES, j.KEPT_STEPS, j.MAX_TOMBSTONES, j.MAX_CALLABLES, j.MAX_TICK_MS)
-        arguments: list[Any] = [*constants, int(self._wall() * 1e3), batch.model, batch.window_ms, batch.max_bytes]
+        arguments: list[Any] = []
         for operation in batch.operations:
             arguments.append(operation.__struct_config__.tag)
             arguments += [int(field) if type(field) is bool else field for field in msgspec.structs.astuple(operation)]
-        with self._connected():
-            try:
-                full, replies = self._ask("EVALSHA", _SCRIPT_SHA, 0, *arguments)
-            except redis.exceptions.NoScriptError:
-                full, replies = self._ask("EVAL", _SCRIPT, 0, *arguments)
-        return Results(batch.model, batch.number, list(map(_result, batch.operations, replies)), bool(full))
+        full, replies = self._run(batch, arguments)
+        results = list(map(_result, batch.operations, replies))
+        return Results(batch.model, batch.number, results, bool(full), crowded=False)
 
     def models(self) -> dict[str, int]:
         with self._connected():
@@ -78,6 +74,7 @@ class ValkeyEngine:
 
     def delete(self, model: str) -> None:
         pattern, cursor = re.sub(r"[][*?\\]", r"\\\g<0>", f"shoal:{len(model.encode())}:{model}:") + "*", None
+        self._run(Batch(model, 0, 0, 0, []), ["unload"])
         with self._connected():
             while cursor != b"0":
                 cursor, keys = self._ask("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 10_000)
@@ -93,6 +90,15 @@ class ValkeyEngine:
         if self._connection:
             self._connection.disconnect()
             self._connection = None
+
+    def _run(self, batch: Batch, operations: list[Any]) -> Any:
+        constants = (j.KEY_BYTES, j.KEPT_STEPS, j.MAX_TICK_MS, j.MAX_TOMBSTONES, j.MAX_CALLABLES, j.MAX_NOTES)
+        header = (int(self._wall() * 1e3), batch.model, batch.window_ms, batch.max_bytes)
+        with self._connected():
+            try:
+                return self._ask("EVALSHA", _SCRIPT_SHA, 0, *constants, *header, *operations)
+            except redis.exceptions.NoScriptError:
+                return self._ask("EVAL", _SCRIPT, 0, *constants, *header, *operations)
 
     @contextlib.contextmanager
     def _connected(self) -> Iterator[None]:
@@ -160,7 +166,7 @@ def _result(operation: j.Operation, reply: Any) -> j.Result:
         return bool(reply)
     if isinstance(operation, j.Lookup):
         rows = sorted(map(_row, reply[0]), key=lambda row: row.pin)
-        return j.Found(rows, _receipt(reply[1]) if reply[1] else None, reply[2])
+        return j.Found(rows, _receipt(reply[1]) if reply[1] else None, *reply[2:])
     if isinstance(operation, j.Claim):
         return j.Claimed(_row(reply[0]), reply[1], reply[2])
     if isinstance(operation, j.Census):
@@ -170,10 +176,10 @@ def _result(operation: j.Operation, reply: Any) -> j.Result:
 
 
 def _row(fields: list[Any]) -> j.Row:
-    pin, token, holder, position, started, recoverable, reason, remaining_ms = fields
-    flags = (bool(started), bool(recoverable))
-    return j.Row(int(pin), token.decode(), holder.decode(), position, *flags, reason.decode(), remaining_ms)
+    pin, token, holder, position, recoverable, reason, remaining_ms, steps, start, *rest = fields
+    state = (bool(start), bool(recoverable), reason.decode(), remaining_ms)
+    return j.Row(int(pin), token.decode(), holder.decode(), position, *state, steps, start, *rest)
 
 
 def _receipt(fields: list[Any]) -> j.Receipt:
-    return j.Receipt(fields[0], bool(fields[1]), fields[2], bool(fields[3]))
+    return j.Receipt(fields[0], bool(fields[1]), fields[2], bool(fields[3]), fields[4])

@@ -1,4 +1,4 @@
--- Format 1 of the journal. Times are in milliseconds of the model's clock.
+-- Format 1 of the journal. A new file gets it, and then each later format. Times are in milliseconds of the model's clock.
 
 CREATE TABLE models (
     id INTEGER PRIMARY KEY,

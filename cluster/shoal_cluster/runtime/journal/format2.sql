@@ -1,0 +1,48 @@
+-- Turns format 1 into format 2.
+
+-- A process that opened the file in format 1 fails on the new name, opens the file again, and is refused.
+ALTER TABLE models RENAME COLUMN clock TO now;
+ALTER TABLE models ADD COLUMN logs INTEGER NOT NULL DEFAULT 0;  -- The size of its sequences' records.
+ALTER TABLE models ADD COLUMN notes INTEGER NOT NULL DEFAULT 0;
+
+ALTER TABLE sequences ADD COLUMN number INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE sequences ADD COLUMN strikes INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE sequences ADD COLUMN calling INTEGER;  -- When its uncommitted step first called another sequence.
+ALTER TABLE sequences ADD COLUMN ends INTEGER NOT NULL DEFAULT 0;  -- How far End has raised the position.
+ALTER TABLE sequences ADD COLUMN log INTEGER NOT NULL DEFAULT 0;  -- The size of its records.
+ALTER TABLE sequences ADD COLUMN dropped INTEGER NOT NULL DEFAULT 0;  -- Whether its records were deleted for room.
+
+CREATE TABLE notes (
+    id INTEGER PRIMARY KEY,  -- It rises with each write.
+    model INTEGER NOT NULL,
+    scope BLOB NOT NULL,
+    data BLOB NOT NULL,
+    UNIQUE (model, scope)
+);
+CREATE INDEX notes_by_age ON notes (model, id);
+
+CREATE TRIGGER note_added AFTER INSERT ON notes BEGIN
+    UPDATE models SET notes = notes + 1 WHERE id = new.model;
+END;
+CREATE TRIGGER note_deleted AFTER DELETE ON notes BEGIN
+    UPDATE models SET notes = notes - 1 WHERE id = old.model;
+END;
+CREATE TRIGGER log_changed AFTER UPDATE OF log ON sequences WHEN new.log != old.log BEGIN
+    UPDATE models SET logs = logs + new.log - old.log WHERE id = new.model;
+END;
+CREATE TRIGGER log_ended AFTER UPDATE OF reason ON sequences WHEN new.log BEGIN
+    UPDATE sequences SET log = 0 WHERE id = new.id;
+END;
+
+UPDATE sequences SET number = steps - started + 1 WHERE started;
+UPDATE sequences SET log = (SELECT total(length(data)) FROM records WHERE sequence = sequences.id) WHERE reason = '';
+
+-- In format 1, the key "n" + KEY said that the request KEY had called a sequence. A stateless request that did so from
+-- a shared batch cannot run again, because it would derive other keys. A step's such key never had an answer.
+INSERT INTO keys
+SELECT model, scope, substr(key, 2), 0, 0, '', 0, expires, due, 1, x'', 1, x'' FROM keys
+WHERE substr(key, 1, 1) = x'6e' AND NOT sequence AND answer IN (CAST('shared' AS BLOB), x'')
+ON CONFLICT (model, scope, key) DO UPDATE
+SET holder = '', lease = 0, expires = excluded.expires, due = excluded.due, fingerprint = x'', applied = 1
+WHERE NOT applied;
+DELETE FROM keys WHERE substr(key, 1, 1) = x'6e';
