@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from shoal_cluster.config.signatures import parse_example as parse_example
     from shoal_cluster.core.errors import Aborted as Aborted
     from shoal_cluster.core.errors import AlreadyExists as AlreadyExists
+    from shoal_cluster.core.errors import Applied as Applied
     from shoal_cluster.core.errors import Cancelled as Cancelled
     from shoal_cluster.core.errors import ConfigError as ConfigError
     from shoal_cluster.core.errors import DeadlineExceeded as DeadlineExceeded
@@ -52,9 +53,9 @@ _EXPORTS = {
     "shoal_cluster.backends.model": "IterativeModel Model",
     "shoal_cluster.backends.third_party": "BackendModel",
     "shoal_cluster.config.registration": "BackendRegistration",
-    "shoal_cluster.core.errors": "Aborted AlreadyExists Cancelled ConfigError DeadlineExceeded FailedPrecondition "
-    "Forbidden InvalidRequest ModelError NotFound OutcomeUnknown ShoalError TooLarge Unauthenticated Unavailable "
-    "Unsupported",
+    "shoal_cluster.core.errors": "Aborted AlreadyExists Applied Cancelled ConfigError DeadlineExceeded "
+    "FailedPrecondition Forbidden InvalidRequest ModelError NotFound OutcomeUnknown ShoalError TooLarge "
+    "Unauthenticated Unavailable Unsupported",
     "shoal_cluster.config.signatures": "Signature parse_example",
     "shoal_cluster.core.trace": "Trace",
 }

@@ -1,10 +1,12 @@
 """The connection between a running batch and whoever waits for its results."""
 
 import threading
-from collections.abc import Sequence
 
-from shoal_cluster.core.request import Request, Response, Result
+from shoal_cluster.backends.calls import OutgoingCalls
+from shoal_cluster.core.request import Failure, Request, Response, Result
 from shoal_cluster.core.tensors import Tensor
+
+_opening_calls = threading.Lock()
 
 
 class Execution:
@@ -12,8 +14,10 @@ class Execution:
 
     takes_late_results = False
     """Whether a model that is not decoupled may `emit` a result after its batch has returned."""
-    calls_sequences = False
-    """Whether the model has tried to call a sequence from this batch."""
+    is_alone = False
+    """Whether its request must not share an iterative model's steps with others."""
+    calls: OutgoingCalls | None = None
+    """It is None until the model calls another."""
 
     def is_cancelled(self, index: int) -> bool:
         return False
@@ -30,30 +34,65 @@ class Execution:
         """Sends one result of a decoupled model. It blocks while the reader is too far behind."""
         raise NotImplementedError
 
-    def parent_of(self, call: Request, requests: Sequence[Request]) -> Request | None:
-        """Returns the request from whose key that of a call to another model derives, if there is one.
+    def refuse(self, index: int, failure: Failure) -> None:
+        """Ends a request that the model has never seen."""
+        self.emit(index, failure)
 
-        It may block before a call to a sequence. It raises Unavailable if the call must not be made.
-        """
-        return requests[0] if len(requests) == 1 else None
+    def spoil(self, index: int, failure: Failure) -> None:
+        """Ends a request because the model has raised while it ran together with others."""
+        self.emit(index, failure)
+
+    def open_calls(self) -> OutgoingCalls:
+        with _opening_calls:
+            self.calls = self.calls or self._new_calls()
+        return self.calls
+
+    def _new_calls(self) -> OutgoingCalls:
+        """A warm-up runs only once, so its calls need no keys."""
+        return OutgoingCalls(Request({}))
 
 
-class BufferedExecution(Execution):
+class InnerExecution(Execution):
+    """An execution that changes what is emitted, and leaves the rest to another."""
+
+    def __init__(self, outer: Execution) -> None:
+        self._outer = outer
+        self.is_alone = outer.is_alone
+
+    def is_cancelled(self, index: int) -> bool:
+        return self._outer.is_cancelled(index)
+
+    def has_room(self, index: int) -> bool:
+        return self._outer.has_room(index)
+
+    def is_filler(self, index: int) -> bool:
+        return self._outer.is_filler(index)
+
+    def refuse(self, index: int, failure: Failure) -> None:
+        self._outer.refuse(index, failure)
+
+    def spoil(self, index: int, failure: Failure) -> None:
+        self._outer.spoil(index, failure)
+
+    def open_calls(self) -> OutgoingCalls:
+        return self._outer.open_calls()
+
+
+class BufferedExecution(InnerExecution):
     """An execution that collects all of a decoupled model's responses."""
 
-    def __init__(self, size: int, within: Execution | None = None) -> None:
-        self._within = within or Execution()
+    def __init__(self, size: int, outer: Execution | None = None) -> None:
+        super().__init__(outer or Execution())
+        self.is_spoiled = False
         self._results: list[list[Result]] = [[] for _ in range(size)]
         self._finals = threading.Semaphore(0)
 
-    def is_cancelled(self, index: int) -> bool:
-        return self._within.is_cancelled(index)
+    def refuse(self, index: int, failure: Failure) -> None:
+        self.spoil(index, failure)
 
-    def is_filler(self, index: int) -> bool:
-        return self._within.is_filler(index)
-
-    def parent_of(self, call: Request, requests: Sequence[Request]) -> Request | None:
-        return self._within.parent_of(call, requests)
+    def spoil(self, index: int, failure: Failure) -> None:
+        self.is_spoiled = True
+        self.emit(index, failure)
 
     def emit(self, index: int, result: Result) -> None:
         if isinstance(result, Response):  # The model may reuse its arrays for the next response.

@@ -21,6 +21,7 @@ MAX_STREAMS = 4096
 FULL = Failure(Code.UNAVAILABLE, "Exceeds maximum queue size of an instance's streams; retry later, or add instances")
 _MAX_WAITING_BYTES = 256 * 2**20
 _TIMED_OUT = Failure(Code.UNAVAILABLE, "Request timeout expired: it waited too long for a place in the model's batch")
+_CANCELLED = Failure(Code.CANCELLED, "the request was cancelled before it had a place in the model's batch")
 _log = logging.getLogger(__name__)
 
 
@@ -64,6 +65,12 @@ class Stream:
             self.done = result.final
             self.execution.emit(self.index, result)
 
+    def give_up(self, end: Callable[[int, Failure], None], failure: Failure) -> None:
+        """Ends the request with its execution's `refuse` or `spoil`."""
+        if not self.done:
+            self.done = True
+            end(self.index, failure)
+
     @property
     def is_cancelled(self) -> bool:
         return self.execution.is_cancelled(self.index)
@@ -98,7 +105,7 @@ class Iterations:
             if execution.is_filler(index):
                 stream.finish()
             elif self._count >= MAX_STREAMS or self._waiting_bytes > _MAX_WAITING_BYTES:
-                stream.emit(FULL)
+                stream.give_up(execution.refuse, FULL)
             else:
                 expires = monotonic() + request.timeout_us / 1e6 if request.timeout_us else math.inf
                 self._waiting[stream] = size_of(request.inputs), expires
@@ -112,7 +119,7 @@ class Iterations:
         batch, rows = [], 0
         for stream in list(itertools.chain.from_iterable(self._levels[level] for level in sorted(self._levels))):
             if stream in self._waiting and self._waiting[stream][1] < monotonic():
-                stream.emit(_TIMED_OUT)
+                stream.give_up(stream.execution.refuse, _TIMED_OUT)
             if stream.done or stream.is_cancelled:
                 self._remove(stream)
             elif rows < self._max_rows and stream.execution.has_room(stream.index):
@@ -131,20 +138,30 @@ class Iterations:
                     self._entered.add(stream)
                 except BaseException as error:
                     stream.emit(failure_of(self._spec.name, error))
-        batch = [stream for stream in batch if not stream.done]
-        for group in [[stream] for stream in batch] if self._max_rows == math.inf else filter(None, [batch]):
+        for group in self._groups([stream for stream in batch if not stream.done]):
             before_each_call()
             try:
                 self._step(group)
             except BaseException as error:
                 failure = failure_of(self._spec.name, error)
+                if len(group) == 1:
+                    group[0].emit(failure)
+                    continue
                 for stream in group:
-                    stream.emit(failure if len(group) == 1 else failed_with_others(self._spec.name))
+                    stream.give_up(stream.execution.spoil, failed_with_others(self._spec.name))
+
+    def _groups(self, batch: list[Stream]) -> list[list[Stream]]:
+        if self._max_rows == math.inf:
+            return [[stream] for stream in batch]
+        shared = [stream for stream in batch if not stream.execution.is_alone]
+        return [[stream] for stream in batch if stream.execution.is_alone] + ([shared] if shared else [])
 
     def _stop_waiting(self, stream: Stream) -> None:
         self._waiting_bytes -= self._waiting.pop(stream, (0, 0))[0]
 
     def _remove(self, stream: Stream) -> None:
+        if stream in self._waiting:
+            stream.give_up(stream.execution.refuse, _CANCELLED)
         self._stop_waiting(stream)
         level = self._policy.level_of(stream.request.priority)
         del self._levels[level][stream]

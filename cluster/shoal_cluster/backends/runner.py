@@ -10,7 +10,7 @@ import msgspec
 
 from shoal_cluster.backends import padding
 from shoal_cluster.backends.base import ArrayBackend, Backend
-from shoal_cluster.backends.execution import BufferedExecution, Execution
+from shoal_cluster.backends.execution import BufferedExecution, Execution, InnerExecution
 from shoal_cluster.backends.failures import failure_of
 from shoal_cluster.backends.prefetch import Prefetcher
 from shoal_cluster.config.spec import ModelSpec, TensorSpec
@@ -19,7 +19,6 @@ from shoal_cluster.core.request import Failure, Request, Response, Result
 from shoal_cluster.core.tensors import Tensor, carry_over, fits, show_shape
 from shoal_cluster.scheduling.validation import check_strings, is_checked_late
 
-DEFAULT_EXECUTION = Execution()
 _log = logging.getLogger(__name__)
 
 
@@ -63,9 +62,9 @@ class Runner:
             return Failure.of(error)
         return None
 
-    def run(self, requests: Sequence[Request], execution: Execution = DEFAULT_EXECUTION) -> Outcome:
+    def run(self, requests: Sequence[Request], execution: Execution | None = None) -> Outcome:
         """Runs a batch. It never raises: an error becomes the result of the requests that it affects."""
-        began = perf_counter_ns()
+        began, execution = perf_counter_ns(), execution or Execution()
         prepared = (self.prefetcher and self.prefetcher.take(requests)) or self._prepare(requests)
         if traces := [request.trace for request in requests if request.trace]:
             rows, now = sum(map(self.spec.rows_in, requests)), time.time()
@@ -86,7 +85,7 @@ class Runner:
     def run_whole(self, requests: Sequence[Request]) -> tuple[list[list[Result]], Outcome]:
         """Runs a batch and returns all the results of each request, of which a decoupled model sends several."""
         buffered = BufferedExecution(len(requests)) if self.spec.decoupled else None
-        outcome = self.run(requests, buffered or DEFAULT_EXECUTION)
+        outcome = self.run(requests, buffered)
         if buffered and not outcome.raised:
             while iterations := self.backend.iterations:
                 iterations.run(iterations.next_batch())
@@ -140,31 +139,22 @@ class Runner:
         )
 
 
-class _CheckedExecution(Execution):
+class _CheckedExecution(InnerExecution):
     """An execution that checks a decoupled model's responses against the config. An error ends its request."""
 
     def __init__(self, runner: Runner, requests: Sequence[Request], execution: Execution) -> None:
+        super().__init__(execution)
         self._runner = runner
         self._requests = requests
-        self._execution = execution
         self._ended: set[int] = set()
         self.takes_late_results = execution.takes_late_results
 
     def is_cancelled(self, index: int) -> bool:
-        return index in self._ended or self._execution.is_cancelled(index)
-
-    def has_room(self, index: int) -> bool:
-        return self._execution.has_room(index)
-
-    def is_filler(self, index: int) -> bool:
-        return self._execution.is_filler(index)
-
-    def parent_of(self, call: Request, requests: Sequence[Request]) -> Request | None:
-        return self._execution.parent_of(call, requests)
+        return index in self._ended or self._outer.is_cancelled(index)
 
     def emit(self, index: int, result: Result) -> None:
         if index not in self._ended:
             result = self._runner.finish(self._requests[index], result)
             if result.final:
                 self._ended.add(index)
-            self._execution.emit(index, result)
+            self._outer.emit(index, result)

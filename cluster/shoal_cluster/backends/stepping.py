@@ -6,8 +6,6 @@ from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-import msgspec
-
 from shoal_cluster.backends.controls import Controls
 from shoal_cluster.backends.runner import Runner
 from shoal_cluster.backends.warmup import initial_states
@@ -15,14 +13,12 @@ from shoal_cluster.core.errors import ConfigError, InvalidRequest
 from shoal_cluster.core.request import Failure, Request, Response, SequenceId
 from shoal_cluster.core.tensors import Tensor
 from shoal_cluster.scheduling.validation import RequestValidator
-from shoal_cluster.sequences.answers import encode
+from shoal_cluster.sequences import stored
 from shoal_cluster.sequences.executor import Pending
 from shoal_cluster.sequences.recovery import RecoveryPolicy
 
 Tensors: TypeAlias = dict[str, Tensor]
 
-_decode_request = msgspec.msgpack.Decoder(Request).decode
-_decode_saved = msgspec.msgpack.Decoder(tuple[Tensors, bytes | None]).decode
 _log = logging.getLogger(__name__)
 
 
@@ -67,7 +63,7 @@ class ModelStepper:
         if saved is None:
             return dict(self._initial)
         try:
-            tensors, snapshot = _decode_saved(saved)
+            tensors, snapshot = stored.decode_state(saved)
             if snapshot is not None:
                 self._backend.restore(sequence_id, snapshot)
         except Exception:
@@ -83,7 +79,9 @@ class ModelStepper:
 
     def save(self, sequence_id: SequenceId, state: Tensors) -> bytes | None:
         try:
-            return encode((state, self._backend.snapshot(sequence_id) if self._backend.can_snapshot else None))
+            return stored.encode_state(
+                state, self._backend.snapshot(sequence_id) if self._backend.can_snapshot else None
+            )
         except Exception:
             _log.exception("model %r could not snapshot a sequence, which a crash would lose", self._runner.spec.name)
             return None
@@ -94,8 +92,10 @@ class ModelStepper:
         # States that have grown to different shapes cannot share a batch, and the scheduler does not see them.
         groups: dict[Hashable, dict[int, Row]] = {}
         for pending in steps:
-            held, request = pending.held, _decode_request(pending.step.request).for_policy(self._policy)
+            held, request = pending.held, stored.decode_request(pending.step.request).for_policy(self._policy)
             request.sequence_id, request.start = held.sequence_id, pending.starts
+            if pending.logged:  # Nobody waits for a replay.
+                request.timeout_us, request.deadline, request.trace, request.callers = 0, None, None, ()
             if refusal := self._complete(pending, request):
                 refuse(pending, refusal)
                 continue
@@ -129,7 +129,7 @@ class ModelStepper:
         if refusal := self._runner.fetch_inputs(request):
             return refusal
         if has_references:
-            pending.step.request = encode(request)  # The objects will be gone by the time of a replay.
+            pending.step.request = stored.encode_request(request)  # The objects will be gone by the time of a replay.
         return None
 
     def _in_slots(self, rows: dict[int, Row]) -> list[Row]:

@@ -75,8 +75,6 @@ class ModelSpec:
         self.seed_input = next(seeds, "") if self.decoupled else ""
         self.may_call = config.backend == "python"
         """Whether the model can call other models."""
-        self.calls_sequences = False
-        """A router sets this once it has seen the model call a sequence."""
         self.is_graph = config.backend == "tensorflow" and not self.stateful
         self.state_outputs = {
             state.output_name: TensorSpec(wire_type(state.data_type), shape, shape)

@@ -27,10 +27,23 @@ class Code(enum.IntEnum):
     UNAUTHENTICATED = 16
 
 
+class Applied(enum.IntEnum):
+    """Says whether a request that failed has taken effect. Statuses, retries and stored answers follow from it."""
+
+    NO = 0
+    YES = 1
+    UNKNOWN = 2
+    """It may have, or has in part. Only a repeat under the same key or `sequence_step` is safe."""
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+
 class ShoalError(Exception):
     """The base of every error that Shoal raises on purpose."""
 
     code: Code = Code.UNKNOWN
+    applied: Applied = Applied.NO
     retryable: ClassVar[bool] = False
     """Whether the request took no effect and may succeed if it is sent again unchanged."""
     buffers: Mapping[str, object] = MappingProxyType({})
@@ -113,6 +126,7 @@ class DeadlineExceeded(ShoalError):
 class OutcomeUnknown(ShoalError):
     """The request may or may not have taken effect. It is safe to send again only with the same `request_id`."""
 
+    applied = Applied.UNKNOWN
     request_id: int | str = 0
     """The key that the Python client sent with it, whether or not the caller chose one."""
 
@@ -150,8 +164,9 @@ _BY_CODE: dict[Code, type[ShoalError]] = {
 }
 
 
-def error_for(code: Code, message: str) -> ShoalError:
+def error_for(code: Code, message: str, applied: Applied = Applied.NO) -> ShoalError:
     """Returns an error with the given code, of the class that stands for that code if there is one."""
-    error = _BY_CODE.get(code, ShoalError)(message)
-    error.code = code
+    is_the_models_own = code is Code.UNKNOWN and applied is not Applied.UNKNOWN
+    error = (ModelError if is_the_models_own else _BY_CODE.get(code, ShoalError))(message)
+    error.code, error.applied = code, applied
     return error

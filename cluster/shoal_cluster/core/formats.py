@@ -8,7 +8,7 @@ from shoal_cluster.core.errors import ConfigError
 
 T = TypeVar("T")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 """Raise it with any change that the previous release would misread. Releases that had no version count as 0."""
 
 

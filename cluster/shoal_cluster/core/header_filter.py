@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from shoal_cluster.core.errors import ConfigError
 
-_CREDENTIALS = ("authorization", "proxy-authorization", "cookie", "x-api-key", "api-key")
+CREDENTIALS = ("authorization", "proxy-authorization", "cookie", "x-api-key", "api-key")
 _CASE_SENSITIVE = "(?-i)"  # This is RE2's spelling, which Python accepts only around a group.
 
 
@@ -18,7 +18,7 @@ class HeaderFilter:
             self._search = re.compile(pattern.removeprefix(_CASE_SENSITIVE), flags).search
         except re.error as error:
             raise ConfigError(f"the header forward pattern {pattern!r} is not a regular expression: {error}") from None
-        self._withheld = set(_CREDENTIALS).difference(re.findall(r"[a-z-]+", pattern.lower()))
+        self._withheld = set(CREDENTIALS).difference(re.findall(r"[a-z-]+", pattern.lower()))
 
     @classmethod
     def of(cls, pattern: str) -> "HeaderFilter | None":

@@ -24,6 +24,9 @@ class Reply(msgspec.Struct, kw_only=True, eq=False):
     on_final: Callable[[Result], object] | None = None
     """Sees the final result before it is written. Tracing sets it."""
 
+    on_started: Callable[[], object] | None = None
+    """Hears that a sequence has taken a streaming step, and may need the next before it can end this one."""
+
     sender: Hashable = None
     """The connection that the request came on. A full queue is shared fairly among connections."""
 
@@ -47,7 +50,7 @@ class Reply(msgspec.Struct, kw_only=True, eq=False):
             if not isinstance(result, Failure):
                 _call_safely(self.cancel)
                 self.done = False
-                self.send(failure)
+                self.send(failure.in_place_of(result.applied))
 
     def cancel(self) -> None:
         """Gives the request up. Calling it twice, or after the final result, does nothing."""

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, TypeAlias
 
 import msgspec
 
-from shoal_cluster.core.errors import Code, InvalidRequest, ShoalError, error_for
+from shoal_cluster.core.errors import Applied, Code, InvalidRequest, ShoalError, error_for
 from shoal_cluster.core.tensors import Tensor
 from shoal_cluster.core.trace import Trace
 
@@ -18,6 +18,9 @@ RequestId: TypeAlias = int | str
 
 ENCODING_ERRORS = (msgspec.MsgspecError, TypeError, OverflowError, UnicodeError, RecursionError)
 """What msgspec raises for a value that it cannot encode or decode."""
+
+NOT_RUN = (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED)
+"""The codes with which a scheduler refuses a request, and which invite its sender to try again."""
 
 _MAYBE_APPLIED = "the request may or may not have been applied, so repeat it only with the same request_id"
 _log = logging.getLogger(__name__)
@@ -72,6 +75,26 @@ class Request(msgspec.Struct, array_like=True, omit_defaults=True, tag=6, gc=Fal
     """A digest of the handle of the session that it belongs to."""
     callers: tuple[str, ...] = ()
     """The instances that can run nothing until it has been answered."""
+    number: int | None = None
+    """Its `sequence_step`."""
+    incidental: tuple[str, ...] = ()
+    """The parameters and inputs that the server has added, which may differ in a repeat."""
+    barred: bool = False
+    """Whether it belongs to no one request, so that it must not reach a sequence."""
+    doubted_since: float | None = None
+    """When an earlier run began that may have reached a sequence. Between processes it counts from the present."""
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether its key is, or derives from, one that the client chose."""
+        return bool(self.request_id) and self.key_origin is not KeyOrigin.MINTED
+
+    def ensure_key(self) -> None:
+        if not self.request_id:
+            self.request_id, self.key_origin = mint_request_id(), KeyOrigin.MINTED
+
+    def doubt(self, since: float) -> None:
+        self.doubted_since = since if self.doubted_since is None else min(since, self.doubted_since)
 
     def for_policy(self, policy: str) -> "Request":
         """Returns the request as an instance under a host policy sees it."""
@@ -83,6 +106,8 @@ class Request(msgspec.Struct, array_like=True, omit_defaults=True, tag=6, gc=Fal
         """Records the arrival at an instance, given that process's monotonic and wall clocks."""
         if self.deadline is not None:
             self.deadline += now
+        if self.doubted_since is not None:
+            self.doubted_since += now
         if self.trace:
             self.trace.batched, self.trace.transferred = self.trace.batched or epoch_s, epoch_s
 
@@ -113,6 +138,15 @@ class Response(msgspec.Struct, array_like=True, omit_defaults=True, tag=0, gc=Fa
     final: bool = True
     on_acknowledge: Any = None
     """The function that `acknowledge` calls. It is never set on a response that is sent to another process."""
+    stepped: bool = False
+    """Whether its request has advanced a sequence."""
+
+    @property
+    def applied(self) -> Applied:
+        """What an error must say if this response cannot be passed on."""
+        if not self.stepped:
+            return Applied.NO
+        return Applied.YES if self.final else Applied.UNKNOWN
 
     def acknowledge(self) -> None:
         """Tells the model that the reader has room for more. A model whose responses go unacknowledged is paused."""
@@ -125,30 +159,43 @@ class Failure(msgspec.Struct, array_like=True, tag=1, frozen=True, gc=False):
 
     code: Code
     message: str
-    maybe_applied: bool = False
-    """Whether the server cannot tell if the request took effect."""
+    applied: Applied = Applied.NO
+    voids: bool = False
+    """Whether a barred call has tried to reach a sequence, so that the batch that made it must run again singly."""
     final: ClassVar[bool] = True
 
     @classmethod
     def of(cls, error: Exception) -> "Failure":
         """Converts an error. One that Shoal did not raise on purpose is logged, and hidden from the client."""
         if isinstance(error, ShoalError):
-            return cls.from_text(error.code, str(error))
+            return cls.from_text(error.code, str(error), error.applied)
         _log.error("a request failed", exc_info=error)
         return cls(Code.INTERNAL, "internal error; the server's log has the cause")
 
     @classmethod
-    def from_text(cls, code: Code, text: str) -> "Failure":
-        """Makes a failure from outside text, escaping the lone surrogates that no protocol can encode.
-
-        A model passes on the error of a call as text, so the text is all that can show that its outcome is unknown.
-        """
-        return cls(code, text.encode(errors="backslashreplace").decode(), _MAYBE_APPLIED in text)
+    def from_text(cls, code: Code, text: str, applied: Applied = Applied.NO) -> "Failure":
+        """Makes a failure from outside text, escaping the lone surrogates that no protocol can encode."""
+        return cls(code, text.encode(errors="backslashreplace").decode(), applied)
 
     @classmethod
     def unknown(cls, cause: str) -> "Failure":
         """Makes the failure of a request that may have taken effect."""
-        return cls(Code.UNKNOWN, f"{cause}; {_MAYBE_APPLIED}", maybe_applied=True)
+        return cls(Code.UNKNOWN, f"{cause}; {_MAYBE_APPLIED}", Applied.UNKNOWN)
+
+    def marked(self, applied: Applied) -> "Failure":
+        """Returns the failure of a request that has had such an effect, with a code that does not deny it."""
+        if applied in (self.applied, Applied.NO):
+            return self
+        if applied is Applied.UNKNOWN:
+            return Failure.unknown(self.message)
+        return Failure(Code.INTERNAL if self.code in NOT_RUN else self.code, self.message, applied)
+
+    def in_place_of(self, applied: Applied) -> "Failure":
+        """Returns the failure to report when it keeps the result of a request from its client."""
+        if self.applied is not Applied.NO or applied is not Applied.YES:
+            return self.marked(max(self.applied, applied))
+        text = f"the step was applied, so repeat it only with the same request_id, but it has no reply: {self.message}"
+        return Failure(Code.INTERNAL, text, applied)
 
     @property
     def is_fault(self) -> bool:
@@ -156,10 +203,17 @@ class Failure(msgspec.Struct, array_like=True, tag=1, frozen=True, gc=False):
         return self.code in (Code.INTERNAL, Code.UNKNOWN, Code.UNAVAILABLE)
 
     def to_error(self) -> ShoalError:
-        return error_for(self.code, self.message)
+        return error_for(self.code, self.message, self.applied)
 
 
 Result: TypeAlias = Response | Failure
+
+VOID = Failure(
+    Code.FAILED_PRECONDITION,
+    "a call that reaches a sequence must belong to one request; give it that request's correlation ID, or make it "
+    "from execute or in a copy of its contextvars",
+    voids=True,
+)
 
 
 def mint_request_id() -> int:
@@ -167,8 +221,12 @@ def mint_request_id() -> int:
 
 
 def derive_key(child: Request, model: str, parent: Request, *position: int | str) -> None:
-    """Gives a pipeline's call a key that follows from its parent's, so that a retry of the parent repeats no call."""
+    """Gives a pipeline's call a key that follows from its parent's, so that a retry of the parent repeats no call.
+
+    The journal holds these keys, so the derivation must never change.
+    """
     if parent.request_id:
         scope = msgspec.msgpack.encode((model, parent.session, parent.sequence_id, parent.request_id, position))
         child.request_id = hashlib.sha256(scope).hexdigest()[:32]
         child.key_origin = max(parent.key_origin, KeyOrigin.DERIVED)
+        child.doubted_since = parent.doubted_since

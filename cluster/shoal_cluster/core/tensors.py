@@ -44,7 +44,6 @@ _LENGTH = struct.Struct("<I")
 LARGE_BYTES = 32 * 1024
 """The data of a tensor of this size is handed on without copying. A smaller one is cheaper to copy."""
 FLOAT_TYPES = frozenset(["FP16", "BF16", "FP32", "FP64"])
-_TOLERANCE = 1e-3
 MAX_RANK = 32
 MAX_STRINGS = 2**20
 _MAX_ELEMENTS = 2**40
@@ -192,14 +191,3 @@ def check_string_count(name: str, count: int) -> None:
 def check_booleans(name: str, data: Buffer) -> None:
     if np.frombuffer(data, np.uint8).max(initial=0) > 1:
         raise InvalidRequest(f"input {name!r} is BOOL but holds other bytes; send only 0 and 1")
-
-
-def finite(values: Array) -> Array:
-    """Infinities and NaNs count as zero, because a masked logit would otherwise hide every other difference."""
-    return np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0)
-
-
-def are_close(first: Array, second: Array) -> bool:
-    """Says whether two runs gave the same floats, apart from the rounding that depends on a batch's size."""
-    expected = finite(first)
-    return bool(np.linalg.norm(expected - finite(second)) <= _TOLERANCE * np.linalg.norm(expected))

@@ -148,7 +148,7 @@ class Instance(Endpoint):
         content = await asyncio.to_thread(content_of, self._revision, folder) if self._settings.journal else ""
         loaded = Loaded(runner.spec.config.SerializeToString(), False, runner.spec.signatures, content=content)
         if not runner.spec.stateful:
-            return StatelessService(runner, check, self._thread).receiver, loaded
+            return StatelessService(runner, check, self._settings, self._thread).receiver, loaded
         recovery, stepper = recovery_policy(runner), ModelStepper(runner, folder, self._spec.policy_name)
         self._sequences = StatefulService(runner, check, stepper, recovery, self._settings, self._thread)
         recoverable = recovery.mode != "none"

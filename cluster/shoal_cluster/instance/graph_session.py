@@ -20,7 +20,7 @@ from shoal_cluster.core.request import Failure, Response
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.core.tensors import Tensor
 from shoal_cluster.runtime.process import prepare_process, spawn
-from shoal_cluster.sequences import answers
+from shoal_cluster.sequences import answers, stored
 from shoal_cluster.sequences.journal import Receipt
 from shoal_cluster.sequences.receipts import Receipts
 from shoal_protos.tensorflow_pb2 import CreateSessionRequest
@@ -80,8 +80,8 @@ class GraphActor:
             self._waiting += 1
             receipt = await self._keyed[key]
             self._waiting -= 1
-        (stored,) = answers.decode_results(answers.answer_in(receipt, key, fingerprint) or b"")
-        return bytes(stored.outputs[""].data) if isinstance(stored, Response) else stored
+        (first,) = answers.first_answer(receipt, fingerprint)
+        return bytes(first.outputs[""].data) if isinstance(first, Response) else first
 
     async def owns(self, handle: str) -> bool:
         return self._session is not None and secrets.compare_digest(handle.encode(), self._handle.encode())
@@ -94,7 +94,7 @@ class GraphActor:
     async def _run_once(self, key: bytes, fingerprint: bytes, method: str, request: Any) -> Receipt:
         reply = await self._run(method, request)
         result = reply if isinstance(reply, Failure) else Response({"": Tensor("UINT8", (len(reply),), reply)})
-        answer = answers.encode(result)
+        answer = stored.encode_results([result])
         self._receipts.keep(key, Receipt(fingerprint, True, answer), monotonic())
         del self._keyed[key]
         return Receipt(fingerprint, True, answer)  # The table may already have evicted the answer from its own.

@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
+from shoal_cluster.backends.calls import OutgoingCalls
 from shoal_cluster.backends.execution import Execution
 from shoal_cluster.backends.runner import Outcome, Runner
-from shoal_cluster.core.errors import Unavailable
+from shoal_cluster.core.errors import Applied
 from shoal_cluster.core.request import Failure, Request, Response
 from shoal_cluster.core.tensors import size_of
 
@@ -31,7 +32,10 @@ class HealthCheck:
     def run(self, requests: Sequence[Request], execution: Execution) -> Outcome:
         candidate = self._wants_sample and _copy_of(requests[0])  # The model may change its inputs in place.
         outcome = self._runner.run(requests, execution)
-        if candidate and isinstance(outcome.results[0], Response) and not execution.calls_sequences:
+        calls = execution.calls
+        if calls and calls.is_void:
+            return outcome
+        if candidate and isinstance(outcome.results[0], Response) and not (calls and calls.applied is not Applied.NO):
             self._sample, self._wants_sample = candidate, False
         if not isinstance(outcome.results[0], Failure) or not all(isinstance(r, Failure) for r in outcome.results):
             self._failures = 0
@@ -60,10 +64,8 @@ class HealthCheck:
 class _NoEffects(Execution):
     """The execution of a request that no client has sent, which therefore must not advance a sequence."""
 
-    def parent_of(self, call: Request, requests: Sequence[Request]) -> Request | None:
-        if call.sequence_id:
-            raise Unavailable("a health check cannot call a sequence")
-        return None
+    def _new_calls(self) -> OutgoingCalls:
+        return OutgoingCalls(None)
 
 
 def _copy_of(request: Request) -> bytes:

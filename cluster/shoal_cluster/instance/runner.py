@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from time import monotonic
 
 from shoal_cluster.backends.execution import Execution
-from shoal_cluster.backends.runner import DEFAULT_EXECUTION, Outcome, Runner
+from shoal_cluster.backends.runner import Outcome, Runner
 from shoal_cluster.core.request import Request
 from shoal_cluster.instance.crash_record import CrashRecord
 from shoal_cluster.instance.permits import Permits
@@ -23,7 +23,7 @@ class InstanceRunner(Runner):
 
     _is_iterating = False
 
-    def run(self, requests: Sequence[Request], execution: Execution = DEFAULT_EXECUTION) -> Outcome:
+    def run(self, requests: Sequence[Request], execution: Execution | None = None) -> Outcome:
         self._begin(requests)
         outcome = Runner.run(self, requests, execution)
         self._end()

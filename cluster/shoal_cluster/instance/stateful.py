@@ -5,14 +5,14 @@ import concurrent.futures
 import contextlib
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from time import monotonic
 
 import msgspec
 
-from shoal_cluster.backends.runner import Outcome, Runner
+from shoal_cluster.backends.runner import Runner
 from shoal_cluster.backends.stepping import ModelStepper, Row
-from shoal_cluster.core.request import Failure, Response, Result
+from shoal_cluster.core.request import Failure, Response
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.instance.health import HealthCheck
 from shoal_cluster.instance.step_execution import StepExecution, StreamingSteps
@@ -21,7 +21,6 @@ from shoal_cluster.instance.thread import ModelThread
 from shoal_cluster.runtime.journal.connection import JournalConnection
 from shoal_cluster.runtime.links.channel import Channel, Receiver
 from shoal_cluster.runtime.ticker import Ticker
-from shoal_cluster.scheduling.failed_batches import failed_with_others
 from shoal_cluster.scheduling.messages import Credit, Drop, Ping, Pong, Timing
 from shoal_cluster.sequences.executor import Executor, Job, Pending
 from shoal_cluster.sequences.messages import Calls, Hello
@@ -54,7 +53,8 @@ class StatefulService:
         self._lock = threading.RLock()
         self._journal = JournalConnection(settings, lambda model: self._event(), thread)
         self._owner = SequenceOwner(runner.spec, recovery, settings, self._journal.client(runner.spec.name))
-        self._executor = Executor(stepper, recovery)
+        self.executor = Executor(stepper, recovery)
+        self.has_hidden_state = runner.backend.can_snapshot or not recovery.visible
         self._routers: dict[Channel, Router] = {}
         self._streams: set[Streams] = set()
         self._serial = 0
@@ -66,23 +66,26 @@ class StatefulService:
 
     async def close(self) -> None:
         with self._lock:
-            job = self._owner.close("unloaded")
-        await self._thread.call(lambda: self._executor.prepare(job))
+            job = self._owner.close("unloaded", monotonic())
+        await self._thread.call(lambda: self.executor.prepare(job))
         self._journal.update(None)
         self._ticker.stop()
 
     def take_state(self, row: Row, response: Response) -> None:
         self._stepper.take_state(row, response)
 
-    def stream_ended(self, pending: Pending, results: list[Result], compute_s: float, cut: Failure | None) -> None:
+    def stream_ended(self, pending: Pending, conclude: Callable[[], None]) -> None:
         with self._event() as now:
-            self._executor.conclude(pending, results, compute_s, cut)
+            conclude()
             self._owner.finished(pending, now)
 
-    def confirm(self, steps: list[Pending], shared: bool) -> bool:
+    def run_singly(self) -> None:
+        self._owner.calls_sequences = True
+
+    def confirm(self, pending: Pending) -> bool:
         answer: concurrent.futures.Future[bool] = concurrent.futures.Future()
         with self._event() as now:
-            self._owner.before_calling_sequence(steps, shared, answer.set_result, now)
+            self._owner.before_calling(pending, answer.set_result, now)
         self._thread.read_meanwhile()
         return answer.result()
 
@@ -154,7 +157,7 @@ class StatefulService:
     def _run(self, job: Job, began: float) -> set[Pending]:
         """Returns the steps that finish with their last response, rather than with the job."""
         streaming: set[Pending] = set()
-        for rows in self._stepper.batches(self._executor.prepare(job), self._executor.refuse):
+        for rows in self._stepper.batches(self.executor.prepare(job), self.executor.refuse):
             steps = [row.pending for row in rows if row.pending]
             waits_s = [began - pending.arrived for pending in steps if not pending.logged]
             timing = Timing(len(steps), int(sum(waits_s) / max(len(waits_s), 1) * 1e9))
@@ -167,22 +170,14 @@ class StatefulService:
                 self._run_to_the_end(rows, timing)
         return streaming
 
-    def _run_model(self, rows: list[Row], execution: StepExecution) -> Outcome:
-        """A batch that raises is not searched for the step at fault, because it may have changed any step's state."""
-        outcome = self._health.run([row.request for row in rows], execution)
-        if outcome.raised and sum(row.pending is not None for row in rows) > 1:
-            return outcome._replace(results=[failed_with_others(self._runner.spec.name)] * len(rows))
-        return outcome
-
     def _run_to_the_end(self, rows: list[Row], timing: Timing) -> None:
-        outcome = self._run_model(rows, StepExecution(self, rows))
+        execution = StepExecution(self, rows)
+        outcome = self._health.run([row.request for row in rows], execution)
         timing.input_ns, timing.infer_ns, timing.output_ns = outcome.input_ns, outcome.infer_ns, outcome.output_ns
         compute_s = outcome.infer_ns / 1e9 / timing.rows
         for row, result in zip(rows, outcome.results, strict=True):
-            if row.pending and result:
-                if isinstance(result, Response):
-                    self._stepper.take_state(row, result)
-                self._executor.conclude(row.pending, (result,), compute_s)
+            if result:
+                execution.conclude(row, result, compute_s, spoiled=outcome.raised and timing.rows > 1)
 
     def _start_streams(self, rows: list[Row]) -> None:
         with self._lock:
@@ -192,7 +187,8 @@ class StatefulService:
                 for _, step, _ in rows
             ]
             execution = StreamingSteps(self, rows, Streams(readers, self._streams))
-        outcome = self._run_model(rows, execution)
+        outcome = self._health.run([row.request for row in rows], execution)
+        is_shared = sum(row.pending is not None for row in rows) > 1
         for index, failure in enumerate(outcome.results) if outcome.raised else ():
-            assert failure
-            execution.emit(index, failure)
+            assert isinstance(failure, Failure)
+            (execution.spoil if is_shared else execution.emit)(index, failure)

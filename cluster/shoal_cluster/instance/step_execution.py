@@ -1,19 +1,21 @@
 """One running batch of steps: its streamed responses, its cancellations, and the calls that it makes."""
 
-import threading
-from collections.abc import Sequence
+import math
+from collections.abc import Callable
+from functools import partial
 from time import monotonic
 from typing import Protocol
 
+from shoal_cluster.backends.calls import OutgoingCalls
 from shoal_cluster.backends.execution import Execution
 from shoal_cluster.backends.stepping import Row
-from shoal_cluster.core.errors import Code, Unavailable
-from shoal_cluster.core.request import Failure, KeyOrigin, Request, Response, Result
+from shoal_cluster.core.errors import Applied, Code
+from shoal_cluster.core.request import Failure, KeyOrigin, Response, Result
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.core.tensors import Tensor
 from shoal_cluster.instance.streams import Streams, size_of
-from shoal_cluster.sequences.answers import EVICTED, ROUTER_KEY, digest_of
-from shoal_cluster.sequences.executor import Pending
+from shoal_cluster.sequences.answers import EVICTED, ROUTER_KEY, STEP_KEY, digest_of
+from shoal_cluster.sequences.executor import Executor, Pending
 
 _STOPPED = Failure(Code.CANCELLED, "this step was cancelled while it ran, so its responses are not all there")
 
@@ -22,13 +24,18 @@ class Host(Protocol):
     """What a batch needs of the service that runs it."""
 
     settings: Settings
+    executor: Executor
+    has_hidden_state: bool
+    """Whether a step can change more than the tensors that its response carries."""
 
     def take_state(self, row: Row, response: Response) -> None: ...
 
-    def stream_ended(self, pending: Pending, results: list[Result], compute_s: float, cut: Failure | None) -> None: ...
+    def stream_ended(self, pending: Pending, conclude: Callable[[], None]) -> None: ...
 
-    def confirm(self, steps: list[Pending], shared: bool) -> bool:
-        """Blocks until the journal has said whether the steps may call a sequence."""
+    def confirm(self, pending: Pending) -> bool:
+        """Blocks until the journal has said whether the step may call a sequence."""
+
+    def run_singly(self) -> None: ...
 
 
 class StepExecution(Execution):
@@ -37,33 +44,51 @@ class StepExecution(Execution):
     def __init__(self, host: Host, rows: list[Row]) -> None:
         self._host = host
         self._rows = rows
-        self._confirmed: dict[bool, bool] = {}
-        self._confirming = threading.Lock()
-        self._as_parent: Request | None = None
+        self._steps = [(row.request, row.pending) for row in rows if row.pending]
+        self._confirmed_until = -math.inf
+        self.is_alone = self._steps[0][1].alone
 
     def is_filler(self, index: int) -> bool:
         return self._rows[index].pending is None
 
-    def parent_of(self, call: Request, requests: Sequence[Request]) -> Request | None:
-        """A call belongs to the only step, or to the one whose correlation ID it has, or else to the whole batch."""
-        rows = [(row.request, row.pending) for row in self._rows if row.pending]
-        with self._confirming:
-            for request, pending in rows:
-                pending.replayable = False
-                if not request.request_id:
-                    request.request_id = digest_of(pending.step.key, pending.step.fingerprint).hex()
-                    request.key_origin = KeyOrigin.MINTED
-            own = [request for request, _ in rows if len(rows) == 1 or request.sequence_id == call.sequence_id]
-            if not call.sequence_id:
-                return own[0] if own else None
-            if (shared := not own) not in self._confirmed:
-                self._confirmed[shared] = self._host.confirm([pending for _, pending in rows], shared)
-            if not self._confirmed[shared]:
-                raise Unavailable("the step that makes this call has ended, or its sequence has left this instance")
-            if shared and not self._as_parent:
-                key = digest_of([(request.sequence_id, request.request_id) for request, _ in rows]).hex()
-                self._as_parent = Request({}, request_id=key, key_origin=KeyOrigin.MINTED)
-            return own[0] if own else self._as_parent
+    def conclude(self, row: Row, result: Result, compute_s: float, *, spoiled: bool) -> None:
+        """`spoiled` says that the model has raised in a batch of several steps."""
+        if row.pending and not self._discards(row.pending, result, spoiled, self._host.has_hidden_state):
+            if isinstance(result, Response):
+                self._host.take_state(row, result)
+            self._host.executor.conclude(row.pending, (result,), compute_s)
+
+    def _discards(self, pending: Pending, result: Result, spoiled: bool, tainted: bool) -> bool:
+        """A step commits nothing if another may have spoiled it, or if it fails for want of a step that it called."""
+        failure = None
+        if calls := self.calls:
+            if calls.is_void or calls.effects.stepped:
+                self._host.run_singly()
+            spoiled |= calls.is_void
+            pending.replayable &= calls.applied is Applied.NO and not calls.effects.missed
+            if isinstance(result, Failure) and (calls.effects.missed or calls.applied is Applied.UNKNOWN):
+                failure = result.marked(Applied.UNKNOWN if pending.doubted_since else calls.applied)
+        if spoiled or failure:
+            self._host.executor.discard(pending, None if spoiled else failure, tainted=tainted)
+        return bool(spoiled or failure)
+
+    def _new_calls(self) -> OutgoingCalls:
+        """A replay is barred too, because no step that reached a sequence is ever logged."""
+        request, pending = self._steps[0]
+        if len(self._steps) > 1 or pending.logged:
+            return OutgoingCalls(None)
+        if not request.request_id:
+            step = pending.step
+            place = [pending.held.ordinal] if step.key.startswith(STEP_KEY) else []  # Numbers begin again at a START.
+            request.request_id = digest_of(step.key, step.fingerprint, *place).hex()
+            request.key_origin = KeyOrigin.DERIVED if place else KeyOrigin.MINTED
+        request.doubted_since = pending.doubted_since
+        return OutgoingCalls(request, self._is_owner)
+
+    def _is_owner(self) -> bool:
+        if (now := monotonic()) >= self._confirmed_until and self._host.confirm(self._steps[0][1]):
+            self._confirmed_until = now + self._host.settings.retry_window_secs / 4
+        return now < self._confirmed_until
 
 
 class StreamingSteps(StepExecution):
@@ -81,6 +106,8 @@ class StreamingSteps(StepExecution):
     def is_cancelled(self, index: int) -> bool:
         """A step that has only lost its reader goes on for a while if a repeat could ask for its responses."""
         pending = self._rows[index].pending
+        if self.calls and self.calls.is_void:
+            return True
         if index not in self._streams.unread or not pending or pending.logged:
             return False
         unread_s = monotonic() - self._unread_since.setdefault(index, monotonic())
@@ -97,6 +124,8 @@ class StreamingSteps(StepExecution):
         row, results = self._rows[index], self._results.get(index)
         if results is None:
             return
+        if self.calls and self.calls.is_void and not result.final:
+            return
         if isinstance(result, Response):
             self._host.take_state(row, result)
             # The model may reuse its arrays for the next response.
@@ -109,7 +138,20 @@ class StreamingSteps(StepExecution):
         if not result.final:
             self._streams.send(index, result)
             return
-        del self._results[index]
-        self._streams.end(index)
-        if row.pending:
-            self._host.stream_ended(row.pending, results, monotonic() - self._began, self._cuts.get(index))
+        self._end(index, partial(self._conclude_stream, index, results))
+
+    def refuse(self, index: int, failure: Failure) -> None:
+        self._end(index, lambda pending: self._host.executor.refuse(pending, failure))
+
+    def spoil(self, index: int, failure: Failure) -> None:
+        self._end(index, lambda pending: self._host.executor.discard(pending, None, tainted=True))
+
+    def _conclude_stream(self, index: int, results: list[Result], pending: Pending) -> None:
+        if not self._discards(pending, results[-1], spoiled=False, tainted=True):
+            self._host.executor.conclude(pending, results, monotonic() - self._began, self._cuts.get(index))
+
+    def _end(self, index: int, conclude: Callable[[Pending], None]) -> None:
+        if self._results.pop(index, None) is not None:
+            self._streams.end(index)
+            if pending := self._rows[index].pending:
+                self._host.stream_ended(pending, partial(conclude, pending))

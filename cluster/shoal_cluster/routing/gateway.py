@@ -3,31 +3,36 @@
 import asyncio
 import contextlib
 import time
+from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Hashable
 from functools import partial
+from time import monotonic
 from typing import Any, TypeAlias
 
 import msgspec
 
-from shoal_cluster.config.ensemble import Step
+from shoal_cluster.config.ensemble import Step, steps_of
 from shoal_cluster.config.spec import ModelSpec
-from shoal_cluster.core.errors import Code, InvalidRequest, NotFound, ShoalError, Unavailable, Unsupported
+from shoal_cluster.core.errors import Applied, Code, InvalidRequest, NotFound, ShoalError, Unavailable, Unsupported
 from shoal_cluster.core.logs import apply_log_settings
 from shoal_cluster.core.reply import CallbackReply, Reply
-from shoal_cluster.core.request import Failure, Request, Response, Result
+from shoal_cluster.core.request import VOID, Failure, Request, Response, Result
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.core.trace import Trace
 from shoal_cluster.routing.cached_answers import CachedAnswers
 from shoal_cluster.routing.journaled import Journaled
 from shoal_cluster.routing.journaled_model import Admitted
-from shoal_cluster.routing.scope import Scope
+from shoal_cluster.routing.scope import Asker, Scope
 from shoal_cluster.routing.served_model import ServedModel
 from shoal_cluster.runtime.actors import CONTROLLER, find_actor
 from shoal_cluster.runtime.subscription import Subscription
+from shoal_cluster.runtime.ticker import Ticker
 from shoal_cluster.scheduling import traffic
 from shoal_cluster.scheduling.completing import complete
+from shoal_cluster.scheduling.queue import Entry
 from shoal_cluster.scheduling.routing_table import Report, RevisionInfo, RoutingTable
 from shoal_cluster.scheduling.statistics import Counts, Statistics
+from shoal_cluster.scheduling.turns import Turns
 from shoal_cluster.scheduling.validation import BatchingInfo
 
 Export: TypeAlias = Callable[[Result], None]
@@ -54,6 +59,9 @@ class Gateway:
         self._current: dict[str, dict[str, ServedModel]] = {}
         """The current revisions by model and version, highest version first, and a rollout's candidates last."""
         self._weights: dict[str, dict[ServedModel, float]] = {}
+        self.leading_to_sequences: frozenset[str] = frozenset()
+        """The models that are stateful, can call others, or are ensembles with such a step."""
+        self._turns: dict[str, Turns] = {}
         self.subscription = Subscription(role, find_controller, self._apply, self._report)
         need_journal = partial(self.subscription.call, "need_journal")
         self.journaled = Journaled(self.subscription.name, settings, self.statistics, need_journal, is_driver=is_driver)
@@ -66,6 +74,8 @@ class Gateway:
 
     async def close(self) -> None:
         """Fails the unanswered requests, and stops every link, timer and task."""
+        for turns in self._turns.values():
+            turns.close(_STOPPING)
         for served in self._revisions.values():
             served.close(_STOPPING)
         self.journaled.close(_STOPPING)
@@ -115,6 +125,40 @@ class Gateway:
 
         Raises ShoalError if the request is wrong. Otherwise `reply` gets the results, perhaps before this returns.
         """
+        if not request.sequence_id or scope.in_ensemble or served.spec.name not in self.leading_to_sequences:
+            self._admit(served, request, reply, deadline, scope)
+            return
+        table = self.subscription.routing_table
+
+        def start(turn: Reply) -> None:
+            latest = served
+            if table is not self.subscription.routing_table:
+                latest = self.resolve(served.spec.name, str(served.spec.version) if scope.pinned else "")
+            self._admit(latest, request, turn, deadline, scope)
+
+        waiting = None if served.spec.stateful else Entry(1, None, served.level_of(request), monotonic(), 0, deadline)
+        self._turns_of(served.spec.name).submit(request, reply, scope.stream, start, waiting)
+
+    def step_missed(self, model: str, request: Request, stream: Hashable, failure: Failure) -> None:
+        """Keeps a stream's later steps from running without one that its protocol or `submit` has refused."""
+        if request.sequence_id and (model in self.leading_to_sequences or model in self._turns):
+            self._turns_of(model).missed(request, stream, failure)
+
+    def stream_ended(self, stream: Hashable) -> None:
+        for turns in self._turns.values():
+            turns.forget(stream)
+
+    def has_effects(self, model: str) -> bool:
+        """Says whether a request that this gateway has sent to a model may have reached a sequence."""
+        return any(served.has_effects for served in self._revisions.values() if served.spec.name == model)
+
+    def _turns_of(self, model: str) -> Turns:
+        if (turns := self._turns.get(model)) is None:
+            ticker = Ticker(lambda now: self._turns[model].advance(now))
+            turns = self._turns[model] = Turns(model, self.settings.max_queue_bytes, ticker.wake)
+        return turns
+
+    def _admit(self, served: ServedModel, request: Request, reply: Reply, deadline: float, scope: Scope) -> None:
         is_split = bool(self._weights) and served.spec.name in self._weights and not (scope.pinned or scope.session)
         if is_split:
             served = _within_config(
@@ -137,31 +181,47 @@ class Gateway:
         if trace := request.trace:
             trace.model, trace.version, trace.queued = served.spec.name, served.spec.version, time.time()
             reply.on_final = partial(_finish_trace, trace, export)
-        if request.request_id or request.sequence_id:
+        if request.barred and served.spec.stateful:
+            reply.send(VOID)
+        elif request.sequence_id or request.is_repeatable:
             retired = self._retired(served.spec.name) if request.sequence_id and not served.spec.stateful else ()
-            self.journaled.submit(Admitted(served, request, batching, reply, deadline, scope), retired)
+            leads_on = served.spec.name in self.leading_to_sequences
+            self.journaled.submit(Admitted(served, request, batching, reply, deadline, scope, leads_on), retired)
         elif not (self._cache and served.spec.is_cached and self._cache.answer(served, request, reply)):
             served.submit(request, batching, reply, deadline)
 
-    async def responses(
+    async def results(
         self, served: ServedModel, request: Request, deadline: float, scope: Scope, sender: Hashable = None
-    ) -> AsyncGenerator[Response, None]:
-        """Submits a request and yields its responses. Closing the generator early cancels the request."""
+    ) -> AsyncGenerator[Result, None]:
+        """Submits a request and yields its results. Closing the generator early cancels the request."""
         results: asyncio.Queue[Result] = asyncio.Queue()
         self.submit(served, request, reply := CallbackReply(results.put_nowait, sender=sender), deadline, scope)
         try:
             while not (reply.done and results.empty()):
-                if isinstance(result := await results.get(), Failure):
-                    raise result.to_error()
-                yield result
+                yield await results.get()
         finally:
             reply.cancel()
 
+    async def responses(
+        self, served: ServedModel, request: Request, deadline: float, scope: Scope, asker: Asker | None = None
+    ) -> AsyncGenerator[Response, None]:
+        """Does what `results` does, but raises a failure."""
+        before: Applied | None = None
+        results = self.results(served, request, deadline, scope, asker.sender if asker else None)
+        async with contextlib.aclosing(results):
+            async for result in results:
+                if asker:
+                    before = asker.applied if before is None else before
+                    asker.applied = _applied_after(before, result)
+                if isinstance(result, Failure):
+                    raise result.to_error()
+                yield result
+
     async def infer(
-        self, served: ServedModel, request: Request, deadline: float, scope: Scope, sender: Hashable = None
+        self, served: ServedModel, request: Request, deadline: float, scope: Scope, asker: Asker | None = None
     ) -> Response:
         require_one_response(served.spec)
-        (response,) = [response async for response in self.responses(served, request, deadline, scope, sender)]
+        (response,) = [response async for response in self.responses(served, request, deadline, scope, asker)]
         return response
 
     def models(self) -> list[str]:
@@ -222,6 +282,7 @@ class Gateway:
             else:
                 counts = self.statistics.setdefault(info.model, {}).setdefault(info.version, Counts())
                 self._revisions[revision] = ServedModel(revision, info, counts, self.settings, _Members(self), wake)
+            self._revisions[revision].journal_error = table.journal_error
             if info.current:
                 served, versions = self._revisions[revision], self._current.setdefault(info.model, {})
                 stable = (other for other in versions.values() if not _is_candidate(other.info))
@@ -229,6 +290,7 @@ class Gateway:
                 versions.setdefault(str(info.version), served)
                 if info.weight:
                     self._weights.setdefault(info.model, {})[served] = info.weight
+        self.leading_to_sequences = _leading_to_sequences([served.spec for served in self._revisions.values()])
 
     def _report(self) -> Report:
         fallbacks: dict[str, str] = {}
@@ -237,6 +299,10 @@ class Gateway:
             fallbacks |= served.links.fallbacks()
             served.report(report)
         self.journaled.report(report)
+        for model, turns in self._turns.items():
+            if turns.depths and model in self._current:
+                revision = self.resolve(model).revision
+                report.queues[revision] = dict(Counter(report.queues.get(revision)) + Counter(turns.depths))
         return report
 
 
@@ -271,9 +337,30 @@ class _Members:
     def is_ready(self, step: Step) -> bool:
         return self._gateway.model_is_ready(step.model, step.version)
 
+    def could_step(self, step: Step) -> bool:
+        return step.model in self._gateway.leading_to_sequences
+
+    def has_effects(self, step: Step) -> bool:
+        return self.could_step(step) and self._gateway.has_effects(step.model)
+
     def submit_step(self, step: Step, request: Request, reply: Reply, deadline: float) -> None:
         served = self._gateway.resolve(step.model, step.version)
         self._gateway.submit(served, request, reply, deadline, Scope(bool(step.version), in_ensemble=True))
+
+
+def _applied_after(before: Applied, result: Result) -> Applied:
+    """A call of several requests is applied in part if one of them is and another is not."""
+    if isinstance(result, Failure) and result.applied is Applied.NO:
+        return Applied.UNKNOWN if before else Applied.NO
+    return max(before, result.applied)
+
+
+def _leading_to_sequences(specs: list[ModelSpec]) -> frozenset[str]:
+    found = {spec.name for spec in specs if spec.stateful or spec.may_call}
+    ensembles = [(spec.name, {step.model for step in steps_of(spec.config)}) for spec in specs if spec.is_ensemble]
+    while more := {name for name, members in ensembles if members & found} - found:
+        found |= more
+    return frozenset(found)
 
 
 def _within_config(chosen: ServedModel, request: Request) -> ServedModel:

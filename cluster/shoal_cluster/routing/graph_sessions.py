@@ -11,7 +11,7 @@ import ray
 from google.protobuf.message import Message
 from ray.exceptions import ActorDiedError, ActorUnavailableError
 
-from shoal_cluster.core.errors import TooLarge, Unavailable, Unsupported
+from shoal_cluster.core.errors import TooLarge, Unsupported
 from shoal_cluster.core.request import Failure
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.instance.graph_session import GONE, GraphActor
@@ -81,4 +81,4 @@ class GraphSessionRouter:
         except ActorDiedError:
             raise GONE.to_error() from None
         except ActorUnavailableError:
-            raise Unavailable("the session's process does not answer; repeat the call with its request_id") from None
+            raise Failure.unknown("the session's process does not answer").to_error() from None

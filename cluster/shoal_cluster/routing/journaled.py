@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from shoal_cluster.core.errors import InvalidRequest, ShoalError
-from shoal_cluster.core.request import Failure, KeyOrigin
+from shoal_cluster.core.request import VOID, Failure
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.routing.journaled_model import Admitted, JournaledModel
 from shoal_cluster.routing.served_model import ServedModel
@@ -56,7 +56,7 @@ class Journaled:
 
         `retired` are stateful revisions that a stateless one has replaced. Their open sequences keep their steps.
         """
-        served, request, batching, reply, deadline, scope = admitted
+        served, request, batching, reply, deadline, scope, leads_to_sequences = admitted
         if served.spec.stateful:
             self[served.spec.name].step(admitted)
             return
@@ -64,15 +64,16 @@ class Journaled:
             if not scope.pinned or old.spec.version == served.spec.version:
                 with contextlib.suppress(InvalidRequest):
                     step = admitted._replace(served=old, batching=old.validator.validate(request))
-                    self[old.spec.name].step(step, otherwise=partial(self._submit_later, admitted))
+                    if request.barred:
+                        reply.send(VOID)
+                    else:
+                        self[old.spec.name].step(step, otherwise=partial(self._submit_later, admitted))
                     return
-        # An ensemble runs once under a key that it has minted, so the answers of its stateless steps need no storing.
-        if request.request_id and not (scope.in_ensemble and request.key_origin is KeyOrigin.MINTED):
+        is_numbered = request.number is not None and request.sequence_id and leads_to_sequences
+        if request.is_repeatable or is_numbered:
             self[served.spec.name].run_once(admitted)
-        elif served.spec.is_ensemble and (model := self._models.get(served.spec.name)) and model.has_turns:
-            model.run_in_turn(admitted)
-        elif (pending := served.submit(request, batching, reply, deadline)) and request.request_id:
-            pending.before_call = lambda shared, done: self[served.spec.name].note_call(request, shared, done)
+        else:
+            served.submit(request, batching, reply, deadline)
 
     def update(self, table: RoutingTable) -> None:
         self.table = table

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from shoal_cluster.core.errors import Code, ShoalError
 from shoal_cluster.core.reply import Reply
-from shoal_cluster.core.request import Failure, Request
+from shoal_cluster.core.request import Failure, Request, Response
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.routing.gateway import Gateway, open_gateway
 from shoal_cluster.routing.scope import Scope
@@ -39,6 +39,12 @@ class ModelCaller:
 
         return self._wait_for(ask)
 
+    def leads_to_sequences(self, model: str) -> bool:
+        async def itself(gateway: Gateway) -> Gateway:
+            return gateway
+
+        return model in (self._gateway or self._wait_for(itself)).leading_to_sequences
+
     async def close(self) -> None:
         if self._gateway:
             await self._gateway.close()
@@ -62,12 +68,12 @@ class ModelCaller:
                 [self.instance, *request.callers]
             ):
                 request.callers = (*request.callers, self.instance)
-            responses = gateway.responses(served, request, deadline, Scope(bool(version)))
-            async with contextlib.aclosing(responses):
-                async for response in responses:
-                    if response.on_acknowledge:
-                        response.on_acknowledge = partial(self._loop.call_soon_threadsafe, response.on_acknowledge)
-                    reply.send(response)
+            results = gateway.results(served, request, deadline, Scope(bool(version)), reply.sender)
+            async with contextlib.aclosing(results):
+                async for result in results:
+                    if isinstance(result, Response) and result.on_acknowledge:
+                        result.on_acknowledge = partial(self._loop.call_soon_threadsafe, result.on_acknowledge)
+                    reply.send(result)
         except ShoalError as error:
             reply.send(Failure.of(error))
         except Exception as error:  # The model's thread waits for an answer, whatever went wrong.

@@ -1,6 +1,11 @@
 """What a protocol knows about a request that the request itself does not say."""
 
+from collections.abc import Hashable
+from typing import Protocol
+
 import msgspec
+
+from shoal_cluster.core.errors import Applied
 
 
 class Scope(msgspec.Struct, frozen=True):
@@ -9,9 +14,19 @@ class Scope(msgspec.Struct, frozen=True):
     pinned: bool = False
     session: str = ""
     callable: int = 0
-    streamed: bool = False
-    """Whether it came on a stream, on which the client may already have sent the steps after it."""
+    stream: Hashable = None
+    """The stream that it came on, where the client may already have sent the steps after it."""
     in_ensemble: bool = False
     """Whether an ensemble made it for one of its steps."""
     is_chosen: bool = False
     """Whether the protocol has already chosen its version by weight, because it builds the request for that."""
+
+
+class Asker(Protocol):
+    """The exchange or call for which a protocol awaits responses."""
+
+    applied: Applied
+    """What any error that it gets from now on must say."""
+
+    @property
+    def sender(self) -> Hashable: ...

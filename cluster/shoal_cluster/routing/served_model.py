@@ -15,7 +15,7 @@ from shoal_cluster.core.errors import Code, FailedPrecondition, InvalidRequest
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, Request
 from shoal_cluster.core.settings import Settings
-from shoal_cluster.routing.trial_reply import Resubmitted, TrialReply
+from shoal_cluster.routing.trial_reply import TrialReply
 from shoal_cluster.runtime.links.channel import Channel
 from shoal_cluster.runtime.links.link import LinkPool
 from shoal_cluster.runtime.probes import is_running
@@ -24,7 +24,7 @@ from shoal_cluster.runtime.ticker import Ticker
 from shoal_cluster.scheduling.dynamic_batcher import DynamicBatcher
 from shoal_cluster.scheduling.ensemble_run import Members
 from shoal_cluster.scheduling.ensemble_scheduler import EnsembleScheduler
-from shoal_cluster.scheduling.messages import Calling, Done, Message, Part, Pong, Started, Waiting
+from shoal_cluster.scheduling.messages import Done, Message, Part, Ping, Pong, Started, Waiting
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.queue import Phase
 from shoal_cluster.scheduling.routing_table import Report, RevisionInfo
@@ -33,7 +33,7 @@ from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.traffic import Outcomes, Trial
 from shoal_cluster.scheduling.validation import BatchingInfo, RequestValidator
 
-_DECODER = msgspec.msgpack.Decoder(Done | Part | Started | Waiting | Pong | Calling)
+_DECODER = msgspec.msgpack.Decoder(Done | Part | Started | Waiting | Pong | Ping)
 _RUNNING = Phase.RUNNING
 _PROBE_EVERY_S = 2
 
@@ -57,19 +57,23 @@ class ServedModel:
         self.counts = counts
         self._members = members
         self._refusal: Failure | None = None
+        self.journal_error = ""
+        self._policy = BatchPolicy.of(self.spec)
         self._batcher = DynamicBatcher(
             info.model,
-            BatchPolicy.of(self.spec),
+            self._policy,
             counts,
             settings.max_queue_bytes,
             settings.instance_wait_secs,
             self.spec.options.max_execution_secs or settings.max_execution_secs,
         )
         self._batcher.on_silent = self._probe_process
+        self._batcher.may_call = self.spec.may_call
         self._probes: dict[str, asyncio.Task[None]] = {}
         self.scheduler: Scheduler = self._batcher
         if self.spec.is_ensemble:
             self.scheduler = EnsembleScheduler(self.spec, members, counts, settings.max_queue_bytes, self._run_ended)
+        self.scheduler.names_keys_for_s = settings.retry_window_secs / 2
         self._ticker = Ticker(self.scheduler.advance)
         self.links = LinkPool(_DECODER, settings, self._opened, self._received, self._closed, pause=self._pause)
         self._outcomes = Outcomes()
@@ -83,6 +87,8 @@ class ServedModel:
     def ready(self) -> bool:
         if self.spec.is_ensemble:
             return all(map(self._members.is_ready, steps_of(self.spec.config)))
+        if self.spec.stateful and self.journal_error:
+            return False
         if self.info.dormant:
             return True
         names = (name for name in self.info.instances if name not in self.info.draining)
@@ -90,6 +96,16 @@ class ServedModel:
             return any(names)
         targets = self._batcher.targets
         return any(not (targets[name].silent if name in targets else self.links.links[name].failed) for name in names)
+
+    @property
+    def has_effects(self) -> bool:
+        """Whether a request that it has been sent may have reached a sequence."""
+        if self.spec.is_ensemble:
+            return any(map(self._members.has_effects, steps_of(self.spec.config)))
+        return self.spec.stateful or self._batcher.makes_calls
+
+    def level_of(self, request: Request) -> int:
+        return self._policy.level_of(request.priority)
 
     def report(self, report: Report) -> None:
         now = monotonic()
@@ -183,12 +199,14 @@ class ServedModel:
     ) -> PendingRequest | None:
         fall_back = partial(self._submit_to_baseline, request, reply, deadline)
         watched = TrialReply(reply, trial, self._outcomes, monotonic(), fall_back, sender=reply.sender)
-        reply.on_cancel = watched.abandon
+        reply.on_cancel, watched.on_started = watched.abandon, reply.on_started
         self._outcomes.begin(trial)
-        watched.pending = self.submit(request, msgspec.structs.replace(batching, is_split=False), watched, deadline)
-        return watched.pending
+        return self.submit(request, msgspec.structs.replace(batching, is_split=False), watched, deadline)
 
-    def _submit_to_baseline(self, request: Request, reply: Reply, deadline: float) -> Resubmitted:
+    def _submit_to_baseline(
+        self, request: Request, reply: Reply, deadline: float
+    ) -> tuple[PendingRequest | None] | None:
+        """Returns what the old version's `submit` returned, or None if that version cannot take the request."""
         baseline = self.baseline
         if (
             not baseline
@@ -235,7 +253,6 @@ class ServedModel:
 
     def _received(self, name: str, message: Message) -> None:
         self.counts.last_inference_ms = int(time.time() * 1e3)
-        self.spec.calls_sequences |= type(message) is Calling
         self._batcher.receive(name, message, monotonic())
         if self._batcher.unfinished:
             self._ticker.wake()

@@ -10,14 +10,23 @@ from collections.abc import Sequence
 import msgspec
 
 from shoal_cluster.backends.tensorflow.splitting import Joiner
-from shoal_cluster.core.errors import Aborted, InvalidRequest, ModelError, NotFound, TooLarge, Unavailable
-from shoal_cluster.core.request import Request, RequestId, SequenceId
+from shoal_cluster.core.errors import (
+    Aborted,
+    Applied,
+    InvalidRequest,
+    ModelError,
+    NotFound,
+    ShoalError,
+    TooLarge,
+    Unavailable,
+)
+from shoal_cluster.core.request import Failure, Request, RequestId, SequenceId
 from shoal_cluster.core.tensors import Tensor, size_of
 from shoal_cluster.routing.gateway import Gateway
 from shoal_cluster.routing.journaled_model import JournaledModel
 from shoal_cluster.routing.scope import Scope
 from shoal_cluster.routing.served_model import ServedModel
-from shoal_cluster.sequences import answers
+from shoal_cluster.sequences import answers, stored
 from shoal_cluster.sequences.journal import MAX_CALLABLES, Claim, End, Found, Holder, Keep, Lookup, Receipt, SetCallable
 
 _decode_callable = msgspec.msgpack.Decoder(tuple[tuple[str, ...], tuple[str, ...]]).decode
@@ -39,6 +48,13 @@ def owner_of(handle: str) -> str:
         return ""
 
 
+class _Caller(msgspec.Struct):
+    """Whoever runs a callable."""
+
+    applied: Applied = Applied.NO
+    sender: None = None
+
+
 class SessionRouter:
     """Opens, runs and closes the sessions that are bound to a served model."""
 
@@ -49,8 +65,11 @@ class SessionRouter:
         served, settings = self._gateway.resolve(model, version), self._gateway.settings
         served = served if version else self._gateway.by_weight(served)
         journal, handle = self._gateway.journaled[model], new_handle(model)
+        await journal.ask(Lookup(b"", touch=False))  # It is answered once the journal has started.
         while not (info := self._gateway.journaled.table.journal):
-            await journal.ask(Lookup(b"", touch=False))  # It is answered once the journal has started.
+            await journal.ask(Lookup(b"", touch=False))
+        if journal.is_crowded:
+            raise answers.JOURNAL_CROWDED.to_error()
         holder = str(Holder(info.deployment, served.info.content, served.spec.version))
         ttl_ms, limit = math.ceil(settings.session_idle_secs * 1e3), settings.max_sessions
         if not await journal.ask(Claim(_scope(handle), 0, "", 0, True, "0.session", holder, ttl_ms, limit)):
@@ -73,11 +92,11 @@ class SessionRouter:
         self, session: str, feed: Sequence[str], fetch: Sequence[str], request_id: RequestId
     ) -> int:
         journal, found = await self._find(session)
-        names = answers.encode(_checked_names(self._revision_of(session, found), feed, fetch))
+        names = stored.encode(_checked_names(self._revision_of(session, found), feed, fetch))
         handle = secrets.randbits(62) + 1
         if request_id:
             key, fingerprint = answers.key_of(request_id), answers.digest_of(names)
-            first = await journal.ask(Keep(_scope(session), key, fingerprint, "router", answers.encode(handle), 0))
+            first = await journal.ask(Keep(_scope(session), key, fingerprint, "router", stored.encode(handle), 0))
             if isinstance(first, Receipt):
                 if first.fingerprint != fingerprint or not first.answer:
                     raise (answers.EVICTED if first.fingerprint == fingerprint else answers.OTHER_PAYLOAD).to_error()
@@ -102,17 +121,21 @@ class SessionRouter:
         request.request_id, request.session = request_id, _scope(session).hex()
         if served.spec.stateful:
             request.sequence_id = _sequence_id(served, session)
-        outputs = await self._outputs(served, request, Scope(False, session, handle))
-        if missing := [name for name in fetch if name not in outputs]:
-            raise ModelError(f"model {served.spec.name!r} did not produce {missing}")
+        caller = _Caller()
+        try:
+            outputs = await self._outputs(served, request, Scope(False, session, handle), caller)
+            if missing := [name for name in fetch if name not in outputs]:
+                raise ModelError(f"model {served.spec.name!r} did not produce {missing}")
+        except ShoalError as error:
+            raise Failure.of(error).in_place_of(caller.applied).to_error() from None
         return [outputs[name] for name in fetch]
 
-    async def _outputs(self, served: ServedModel, request: Request, scope: Scope) -> dict[str, Tensor]:
+    async def _outputs(self, served: ServedModel, request: Request, scope: Scope, caller: _Caller) -> dict[str, Tensor]:
         """A call has one answer, so a streaming model's responses are joined along their first axis."""
         if not served.spec.decoupled:
-            return (await self._gateway.infer(served, request, math.inf, scope)).outputs
+            return (await self._gateway.infer(served, request, math.inf, scope, caller)).outputs
         joiner, room_bytes = Joiner(), self._gateway.settings.retry_bytes
-        async with contextlib.aclosing(self._gateway.responses(served, request, math.inf, scope)) as responses:
+        async with contextlib.aclosing(self._gateway.responses(served, request, math.inf, scope, caller)) as responses:
             async for response in responses:
                 if (room_bytes := room_bytes - size_of(response.outputs) - _RESPONSE_BYTES) < 0:
                     raise TooLarge("the responses to a call in a session must fit --retry-bytes")

@@ -2,15 +2,11 @@
 
 from collections.abc import Callable
 from time import monotonic
-from typing import TypeAlias
 
+from shoal_cluster.core.errors import Applied
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, Result
-from shoal_cluster.scheduling.scheduler import PendingRequest
 from shoal_cluster.scheduling.traffic import Outcomes, Trial
-
-Resubmitted: TypeAlias = tuple[PendingRequest | None] | None
-"""What the old version's `submit` returned, or None if that version cannot take the request."""
 
 
 class TrialReply(Reply):
@@ -20,21 +16,17 @@ class TrialReply(Reply):
     trial: Trial
     outcomes: Outcomes
     began: float
-    fall_back: Callable[[], Resubmitted]
-    pending: PendingRequest | None = None
+    fall_back: Callable[[], object]
+    """Returns something true if the old version has taken the request."""
     first_s: float = 0
 
     def write(self, result: Result) -> None:
-        pending, has_responded = self.pending, bool(self.first_s)
+        has_responded = bool(self.first_s)
         self.first_s = self.first_s or monotonic() - self.began
         if result.final:
             self.outcomes.record(self.trial, result, self.first_s)
-            self.pending = None
-        may_repeat = not has_responded and not (pending and pending.had_effects)
-        if isinstance(result, Failure) and result.is_fault and may_repeat and (again := self.fall_back()):
-            if again[0] and pending:
-                again[0].before_call = pending.before_call
-        else:
+        may_repeat = not has_responded and result.applied is Applied.NO
+        if not (isinstance(result, Failure) and result.is_fault and may_repeat and self.fall_back()):
             self.client.send(result)
 
     def abandon(self) -> None:

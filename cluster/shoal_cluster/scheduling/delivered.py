@@ -3,12 +3,11 @@
 import zlib
 from collections.abc import Iterable
 
-import numpy as np
-
-from shoal_cluster.core.errors import Code
+from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, Response, Result
-from shoal_cluster.core.tensors import DTYPES, FLOAT_TYPES, are_close
+from shoal_cluster.core.tensors import FLOAT_TYPES
+from shoal_cluster.core.witness import Summary, are_alike, summary_of
 
 CUT_SHORT = Failure(
     Code.INTERNAL,
@@ -16,17 +15,17 @@ CUT_SHORT = Failure(
     "send the request again",
 )
 _MAX_FLOAT_BYTES = 2**18
-_FLOAT_TENSOR_BYTES = 128  # This is roughly what a kept tensor costs beyond its data.
+_SUMMARY_BYTES = 128  # This is roughly what a summary costs beyond its data.
 
 
 class _Witness:
     """A summary of some responses, of bounded size."""
 
-    __slots__ = ("_checksum", "_float_checksum", "_floats", "_room_bytes", "count")
+    __slots__ = ("_checksum", "_floats", "_room_bytes", "count")
 
     def __init__(self) -> None:
-        self.count = self._checksum = self._float_checksum = 0
-        self._floats: list[tuple[str, bytes]] = []
+        self.count = self._checksum = 0
+        self._floats: list[Summary] = []
         self._room_bytes = _MAX_FLOAT_BYTES
 
     def add(self, response: Response) -> None:
@@ -34,26 +33,16 @@ class _Witness:
         checksum = self._checksum ^ 1  # This marks where a response ends.
         for name, tensor in response.outputs.items():
             checksum ^= hash((name, tensor.datatype, tensor.shape)) & 0xFFFFFFFF
-            if tensor.datatype not in FLOAT_TYPES:
+            if tensor.datatype in FLOAT_TYPES and self._room_bytes > 0:
+                self._floats.append(summary := summary_of(tensor))
+                self._room_bytes -= len(summary.data) + len(summary.blocks or b"") + _SUMMARY_BYTES
+            else:
                 checksum = zlib.crc32(tensor.data, checksum)
-                continue
-            self._float_checksum = zlib.crc32(tensor.data, self._float_checksum)
-            self._room_bytes -= len(tensor.data) + _FLOAT_TENSOR_BYTES
-            if self._room_bytes >= 0:
-                self._floats.append((tensor.datatype, bytes(tensor.data)))
         self._checksum = zlib.crc32(b"\0", checksum)
 
     def matches(self, other: "_Witness") -> bool:
         """Floats may differ a little, as they do in batches of other sizes, unless there are too many to keep."""
-        if (self._checksum, self._room_bytes) != (other._checksum, other._room_bytes):
-            return False
-        return self._float_checksum == other._float_checksum or (
-            self._room_bytes >= 0
-            and all(
-                are_close(np.frombuffer(first, DTYPES[datatype]), np.frombuffer(second, DTYPES[datatype]))
-                for (datatype, first), (_, second) in zip(self._floats, other._floats, strict=True)
-            )
-        )
+        return self._checksum == other._checksum and all(map(are_alike, self._floats, other._floats))
 
 
 class Delivered:
@@ -93,4 +82,4 @@ def send_rest(reply: Reply, delivered: Delivered | None, results: Iterable[Resul
         delivered.rewind()
     for result in results:
         if admitted := delivered.admit(result) if delivered else result:
-            reply.send(admitted)
+            reply.send(CUT_SHORT.marked(Applied.YES) if admitted is CUT_SHORT else admitted)

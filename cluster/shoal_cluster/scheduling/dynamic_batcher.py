@@ -1,25 +1,25 @@
 """The scheduler of stateless models, which sends batches to instances and retries those that fail.
 
 A request may be in two batches after an instance has stopped answering. The first result wins, so an instance that
-was only slow costs extra work but delays nothing. A batch that has called a sequence is retried only whole.
+was only slow costs extra work but delays nothing. Only a request that runs alone may reach a sequence.
 """
 
 import itertools
 import math
-from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import cast
 
-from shoal_cluster.core.errors import Code
-from shoal_cluster.core.request import Failure, Request, Response
+import msgspec
+
+from shoal_cluster.core.errors import Applied, Code
+from shoal_cluster.core.request import Failure, Request, Response, Result
 from shoal_cluster.scheduling import batching, failed_batches, targets
 from shoal_cluster.scheduling.batching import Candidate
-from shoal_cluster.scheduling.delivered import CUT_SHORT, Delivered
+from shoal_cluster.scheduling.delivered import Delivered
 from shoal_cluster.scheduling.failed_batches import FAILING_AFTER
 from shoal_cluster.scheduling.liveness import PING_AFTER_S, Liveness
 from shoal_cluster.scheduling.messages import (
-    Calling,
     Credit,
     Done,
     Drop,
@@ -27,6 +27,7 @@ from shoal_cluster.scheduling.messages import (
     Message,
     Part,
     Ping,
+    Pong,
     Run,
     Started,
     Timing,
@@ -34,10 +35,9 @@ from shoal_cluster.scheduling.messages import (
 )
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.queue import Phase
-from shoal_cluster.scheduling.scheduler import Batch, PendingRequest, Scheduler, after_effects
-from shoal_cluster.scheduling.sequence_calls import permit_calls
+from shoal_cluster.scheduling.scheduler import Batch, PendingRequest, Scheduler
 from shoal_cluster.scheduling.statistics import Counts
-from shoal_cluster.scheduling.suspects import Denylist, Suspects, interrupted
+from shoal_cluster.scheduling.suspects import Denylist, Suspects
 from shoal_cluster.scheduling.targets import Target, Targets
 
 MAX_CRASHES = 3
@@ -46,7 +46,6 @@ TRANSIT_S = 0.1
 
 _MAX_BURST_S = 0.001
 _PROBE_S_PER_INSTANCE = 0.0002
-_CALL_REFUSED = Failure(Code.UNAVAILABLE, "the journal did not confirm that the request may call a sequence; try again")
 
 
 def no_instance(model: str) -> Failure:
@@ -70,14 +69,18 @@ class DynamicBatcher(Scheduler):
         self._instance_wait_s = instance_wait_s
         self._batch_ids = itertools.count()
         self._lost_instance_at = -math.inf
-        self._whole: deque[Batch] = deque()
-        """The batches that wait to run again whole."""
         self._lone = False
         """Whether the latest batch was a single request, with nothing waiting behind it."""
         self._burst_ends = math.inf
         self.next_probe = math.inf
         self._one_by_one = False
         """Whether every instance keeps raising, so that a batch would only have to be taken apart again."""
+        self.may_call = False
+        """Whether the model is of a kind that can call others."""
+        self.makes_calls = False
+        """Whether it has made a call that could reach a sequence. An instance says so before the first."""
+        self._calls_sequences = False
+        """Whether one did, after which its requests run singly."""
         self._suspect: Batch | None = None
         """The batch of the one suspect that is running."""
         self.targets = Targets()
@@ -98,33 +101,21 @@ class DynamicBatcher(Scheduler):
     def disconnected(self, name: str, now: float) -> None:
         """Queues the instance's waiting requests again. Those that were running become suspects."""
         self._lost_instance_at = now
-        work, given_up = self.targets.remove(name).work(), []
+        work = self.targets.remove(name).work()
         # If none is known to have started, the news that the first one had may be lost.
         running = [batch for batch in work if batch.started] or work[:1]
         for batch in reversed(work):
-            live, batch.recalled, batch.instance = batch.live(), True, ""
+            batch.instance = ""
             self._suspect = None if self._suspect is batch else self._suspect
-            if batch.key:
-                for pending in live:
-                    pending.crashes += batch.started
-                if batch.whole and not any(pending.crashes >= MAX_CRASHES or pending.streamed for pending in live):
-                    self._whole.append(batch)
-                    continue
-            for pending in reversed(live):
-                if batch.key:
-                    given_up.append(pending)
-                elif batch in running or pending.crashes:
+            for pending in reversed(batch.live()):
+                self._doubt(pending)
+                if batch in running or pending.crashes:
                     alone = running == [batch] and len(batch.requests) == 1 and batch.started and not batch.joined
                     self._requeue(pending, Phase.HELD)
                     ran_s = 0 if pending.streamed else now - batch.began  # A stream's limit is for each step.
                     self.suspects.add(pending, name, now, alone=alone, ran_s=ran_s)
                 else:
                     self._requeue(pending)
-        for pending in given_up:
-            failure = CUT_SHORT if pending.streamed else interrupted(self._model, pending.crashes)
-            if pending.had_effects:
-                failure = Failure.unknown(f"an instance of model {self._model!r} died after it had called a sequence")
-            self._fail(pending, failure, now)
 
     def wait_for_instances(self, seconds: float, now: float) -> None:
         """Sets how long requests wait while there is no instance. A change starts the wait afresh."""
@@ -148,15 +139,18 @@ class DynamicBatcher(Scheduler):
             self._complete(target, batch, message, now)
         elif isinstance(message, Part):
             self._relay(target, message, now)
-        elif isinstance(message, Calling):
-            permit_calls(target, message, partial(self._call_refused, now))
+        elif isinstance(message, Ping):
+            self.makes_calls = True
+            target.send(Pong())
         elif isinstance(message, Started | Waiting):
             batch = target.batches[message.batch]
             if isinstance(message, Started):
                 batch.began, batch.joined = max(batch.sent, now - TRANSIT_S), message.joined
             batch.started = isinstance(message, Started)
+            # A timeout could not say whether it had come before the request's first call.
+            is_waiting = not batch.started and not (batch.may_call and self.makes_calls)
             for pending in batch.live():
-                self._queue.move(pending, Phase.RUNNING if batch.started else Phase.HELD)
+                self._queue.move(pending, Phase.HELD if is_waiting else Phase.RUNNING)
 
     def _enqueue(self, pending: PendingRequest, now: float) -> None:
         """Sends a request at once if requests have been coming singly. Otherwise it waits for the rest of its burst."""
@@ -183,8 +177,6 @@ class DynamicBatcher(Scheduler):
             self._place(head, now)
 
     def _dispatch(self, now: float) -> float:
-        if self._whole and (wake := self._dispatch_whole(now)):
-            return wake
         if not self.suspects.waiting:
             return self._dispatch_queued(now)
         self._fail_guilty(now)
@@ -237,37 +229,12 @@ class DynamicBatcher(Scheduler):
                 return min(wake, retry_at)
         return math.inf
 
-    def _dispatch_whole(self, now: float) -> float | None:
-        """Returns the time at which to try again, if a batch still waits for an instance."""
-        while self._whole:
-            live = self._whole[0].live()
-            if live and (usable := self.targets.shortlist(live[0])):
-                self._send_again(self._whole.popleft(), targets.best(usable, now), now)
-            elif live and now < (limit := self._lost_instance_at + self._instance_wait_s):
-                return limit
-            else:
-                self._fail_batch(no_instance(self._model), now, self._whole.popleft())
-        return None
-
-    def _call_refused(self, now: float, batch: Batch, may_retry: bool) -> None:
-        for pending in reversed(batch.live()):
-            if may_retry and not pending.streamed:
-                self._requeue(pending)
-        self._fail_batch(_CALL_REFUSED, now, batch)
-
-    def _fail_batch(self, failure: Failure, now: float, batch: Batch) -> None:
-        for pending in batch.live():
-            self._withdraw(pending, failure, now)
-
-    def _send_again(
-        self, batch: Batch, target: Target, now: float, part: list[PendingRequest] | None = None, failed_on: str = ""
-    ) -> None:
-        members = [pending for pending, _ in batch.whole] if batch.whole else part or batch.live()
+    def _send_again(self, members: list[PendingRequest], target: Target, now: float, failed_on: str = "") -> None:
         for pending in members:
             pending.expires = math.inf
-        again = Batch(members, sum(pending.rows for pending in members), batch.level, True, failed_on)
-        again.key, again.whole = batch.key, batch.whole
-        self._send(again, target, now)
+        self._send(
+            Batch(members, sum(pending.rows for pending in members), members[0].level, True, failed_on), target, now
+        )
 
     def _place(self, head: PendingRequest, now: float) -> float | None:
         """Sends a batch or fails `head`. If it can do neither, it returns the time at which to try again."""
@@ -282,9 +249,11 @@ class DynamicBatcher(Scheduler):
             return None
         # Forming a batch walks the queue, so first check that some instance could take one.
         idle, may_be_full = not usable[0].batches, queue.rows >= self._policy.full_rows
-        if not idle and (head.alone or not any(target.can_stage(head.level, may_be_full) for target in usable)):
+        never_staged = head.alone or self._calls_sequences
+        if not idle and (never_staged or not any(target.can_stage(head.level, may_be_full) for target in usable)):
             return math.inf
-        candidate = Candidate([head], head.rows, True) if self._one_by_one else batching.next_batch(queue, head, now)
+        singly = self._one_by_one or self._calls_sequences
+        candidate = Candidate([head], head.rows, True) if singly else batching.next_batch(queue, head, now)
         if not isinstance(candidate, Candidate):
             return candidate
         first = candidate.entries[0]
@@ -293,7 +262,8 @@ class DynamicBatcher(Scheduler):
             return math.inf
         target = targets.best(takers, now)
         # Under overload the oldest requests are about to time out, and a batch of them would be empty by its turn.
-        if (target.batches or target.shared) and batching.any_time_out(queue, candidate, now + target.round_trip_s):
+        may_wait = (target.batches or target.shared) and not singly
+        if may_wait and batching.any_time_out(queue, candidate, now + target.round_trip_s):
             if len(target.batches) == 1 and not target.shared:
                 return math.inf  # No other router can take the instance's next turn, so waiting here costs nothing.
             candidate = batching.without_timeouts(queue, candidate, now + target.round_trip_s)
@@ -307,23 +277,28 @@ class DynamicBatcher(Scheduler):
         if batch.started:
             target.liveness.heard(now)
         phase = Phase.RUNNING if batch.started else Phase.HELD
+        if self.may_call and len(batch.requests) == 1 and (batch.started or batch.rerun or self._calls_sequences):
+            batch.may_call = True
+            first.request.ensure_key()
         requests: list[Request | Failure] = []
-        for pending, request in batch.whole or [(pending, pending.request) for pending in batch.requests]:
-            if pending.phase is not Phase.DONE:
-                pending.batch = batch
-                self._queue.move(pending, phase)
+        for pending in batch.requests:
+            request, pending.batch = pending.request, batch
+            self._queue.move(pending, phase)
             if pending.deadline != math.inf:
                 request.deadline = pending.deadline - now
             if request.trace:
                 request.trace.batched = request.trace.queued + now - pending.arrived
+            if request.doubted_since is not None:
+                request = msgspec.structs.replace(request, doubted_since=request.doubted_since - now)
             requests.append(request.for_policy(target.policy) if request.by_policy else request)
         target.batches[batch.id] = batch
         self.targets.regroup(target)
         self.next_probe = min(self.next_probe, now + PING_AFTER_S)
-        joinable = self._policy.max_rows and not (first.alone or first.policies or batch.rerun or self._one_by_one)
+        singly = first.alone or batch.rerun or self._one_by_one or self._calls_sequences
+        joinable = self._policy.max_rows and not (singly or first.policies)
         layout = cast(Layout, first.layout) if joinable else None
         waited_s = now - first.arrived
-        run = Run(batch.id, requests, batch.rows, layout, batch.level, waited_s, not batch.started, bool(batch.key))
+        run = Run(batch.id, requests, batch.rows, layout, batch.level, waited_s, not batch.started, batch.may_call)
         run.peer_served = target.peer_served
         target.send(run)
 
@@ -333,8 +308,11 @@ class DynamicBatcher(Scheduler):
         # Streams that have met one crash resume together. After a second, they run one after the other.
         if batch is self._suspect and not (done.results == [None] and any(p.crashes > 1 for p in batch.live())):
             self._suspect, target.has_suspect = None, False
-        if batch.void:
-            return
+        if self.may_call:
+            done.results = [
+                result and self._screen(pending, batch, result)
+                for pending, result in zip(batch.requests, done.results, strict=True)
+            ]
         if (done.raised or type(done.results[0]) is Failure) and failed_batches.has_failed(done):
             self._run_again(target, batch, done, now)
         elif target.failures or batch.failed_on:
@@ -342,8 +320,8 @@ class DynamicBatcher(Scheduler):
         answered, latencies_s, rows = [], [], 0
         for pending, result in zip(batch.requests, done.results, strict=True):
             if result is not None and pending.phase is not Phase.DONE:
-                if pending.had_effects and isinstance(result, Failure):
-                    result = after_effects(result, pending.request)
+                if isinstance(result, Failure):
+                    result = self._with_effects(result, pending, now)
                 self._retire(pending)
                 answered.append((pending, result))
                 if isinstance(result, Response):
@@ -368,19 +346,46 @@ class DynamicBatcher(Scheduler):
             if not result.final:  # The model would otherwise wait for a credit that nobody is left to give.
                 target.send(Drop(part.batch, part.index))
             return
+        if self.may_call and self._screen(pending, batch, result) is None:
+            self._close_if_ended(batch)
+            return
         if part.wants_credit and isinstance(result, Response):
             result.on_acknowledge = partial(target.send, Credit(part.batch, part.index))
         if not (result.final or pending.streamed):
             pending.streamed = Delivered()
         admitted = pending.streamed.admit(result) if pending.streamed else result
         if isinstance(admitted, Failure):
-            self._withdraw(pending, admitted, now)
+            self._drop(pending)
+            if admitted is not result or admitted.code is Code.UNAVAILABLE:  # The model is still running.
+                self._doubt(pending)
+            self._fail(pending, admitted, now)
         elif result.final:
             self._counts.record_successes([now - pending.arrived], pending.rows, now - batch.sent, Timing())
             self._retire(pending)
             self._answer(pending, result)
         elif admitted:
             pending.reply.send(result)
+
+    def _screen(self, pending: PendingRequest, batch: Batch, result: Result) -> Result | None:
+        """Learns whether the model calls sequences. Returns None for a result that is void or no longer wanted."""
+        if batch.may_call and pending.batch is not batch:
+            return None  # The instance was told to drop it, so the result may be an error that follows from that.
+        if isinstance(result, Response) or not result.voids:
+            self._calls_sequences |= result.applied is Applied.YES
+            return result
+        self._calls_sequences = True
+        if pending.request.barred and batch.may_call and not batch.joined:
+            return result  # The shared batch is its caller's.
+        if pending.batch is batch:
+            self._drop(pending)
+            self._requeue(pending)
+        return None
+
+    def _doubt(self, pending: PendingRequest) -> None:
+        """Notes that a request's run ends without its result."""
+        if (batch := pending.batch) and batch.may_call and self.makes_calls and not pending.request.barred:
+            pending.had_effects = True
+            pending.request.doubt(batch.sent)
 
     def _note_success(self, target: Target, batch: Batch, done: Done) -> None:
         target.failures, target.peer_served, self._one_by_one = 0, False, False
@@ -396,11 +401,14 @@ class DynamicBatcher(Scheduler):
         peers = [target for target in sound if target is not failed]
         self._one_by_one = done.raised and bool(usable) and not sound
         again = [pending for pending in live if not pending.streamed]
-        if again and shared and not batch.key:
+        failures = [result for result in done.results if isinstance(result, Failure)]
+        if again and shared:
             for part in failed_batches.parts_of(again, failing=not sound):
-                self._send_again(batch, targets.best(peers or [failed], now), now, part)
-        elif again and peers and not batch.failed_on and _may_succeed_elsewhere(batch, done):
-            self._send_again(batch, targets.best(peers, now), now, again, failed.name)
+                self._send_again(part, targets.best(peers or [failed], now), now)
+        elif again and peers and not batch.failed_on and any(failure.is_fault for failure in failures):
+            if failures[0].applied is not Applied.NO:
+                self._doubt(again[0])
+            self._send_again(again, targets.best(peers, now), now, failed.name)
         for index, pending in enumerate(batch.requests):
             if pending.batch is not batch:
                 done.results[index] = None
@@ -426,13 +434,14 @@ class DynamicBatcher(Scheduler):
         self.next_probe = max(self.next_probe, now + _PROBE_S_PER_INSTANCE * len(self.targets.busy))
 
     def _recall(self, target: Target, batches: list[Batch]) -> None:
-        """Queues a silent instance's requests again. A batch that has called a sequence waits for the instance."""
+        """Queues a silent instance's requests again."""
         for batch in reversed(batches):
             if batch is self._suspect:
                 self._suspect, target.has_suspect = None, False
             for pending in reversed(batch.live()):
-                if not (pending.streamed or batch.key):
-                    batch.recalled, target.recalled = True, max(target.recalled, batch.id)
+                if not pending.streamed:
+                    if batch.may_call:
+                        self._stop(pending)
                     self._requeue(pending, Phase.HELD if pending.crashes else Phase.QUEUED)
                     if pending.crashes:
                         self.suspects.waiting[pending] = None
@@ -447,24 +456,25 @@ class DynamicBatcher(Scheduler):
         self._queue.move(pending, phase, front=True)
 
     def _dispatched(self) -> Iterable[PendingRequest]:
-        batches = itertools.chain(self._whole, *(target.work() for target in self.targets.values()))
+        batches = itertools.chain.from_iterable(target.work() for target in self.targets.values())
         return [*(pending for batch in batches for pending in batch.live()), *self.suspects.waiting]
 
     def _stop(self, pending: PendingRequest) -> None:
+        self._doubt(pending)
+        self._drop(pending)
+
+    def _drop(self, pending: PendingRequest) -> None:
         if (batch := pending.batch) is not None and batch.instance:
-            batch.withdrawn += (pending,) if pending.phase is Phase.HELD else ()
             self.targets[batch.instance].send(Drop(batch.id, batch.requests.index(pending)))
 
     def _retire(self, pending: PendingRequest) -> None:
         batch = pending.batch
         Scheduler._retire(self, pending)
-        if batch and (target := self.targets.get(batch.instance)) and target.streams and not batch.live():
+        if batch:
+            self._close_if_ended(batch)
+
+    def _close_if_ended(self, batch: Batch) -> None:
+        if (target := self.targets.get(batch.instance)) and target.streams and not batch.live():
             was_open = target.streams.pop(batch.id, None)
             if was_open and batch is self._suspect:
                 self._suspect, target.has_suspect = None, False
-
-
-def _may_succeed_elsewhere(batch: Batch, done: Done) -> bool:
-    if batch.key and not (batch.whole and done.raised and not any(pending.streamed for pending in batch.live())):
-        return False
-    return any(isinstance(result, Failure) and result.is_fault for result in done.results)

@@ -10,22 +10,13 @@ import msgspec
 
 from shoal_cluster.config.ensemble import Step, upstream_steps
 from shoal_cluster.config.spec import ModelSpec
-from shoal_cluster.core.errors import ModelError, ShoalError
+from shoal_cluster.core.errors import Applied, ModelError, ShoalError
 from shoal_cluster.core.reply import Reply
-from shoal_cluster.core.request import (
-    Failure,
-    KeyOrigin,
-    Parameters,
-    Request,
-    Response,
-    Result,
-    derive_key,
-    mint_request_id,
-)
+from shoal_cluster.core.request import NOT_RUN, Failure, Parameters, Request, Response, Result, derive_key
 from shoal_cluster.core.tensors import Shape, Tensor, fits
 from shoal_cluster.core.trace import Trace
+from shoal_cluster.scheduling.effects import Effects
 from shoal_cluster.scheduling.ordering import ReorderBuffer, Reservation
-from shoal_cluster.scheduling.scheduler import NOT_RUN
 
 
 class Members(Protocol):
@@ -35,6 +26,12 @@ class Members(Protocol):
         """Raises ShoalError if the step's model is not being served."""
 
     def is_ready(self, step: Step) -> bool: ...
+
+    def could_step(self, step: Step) -> bool:
+        """Says whether the step's model is of a kind that could reach a sequence."""
+
+    def has_effects(self, step: Step) -> bool:
+        """Says whether a request that the step's model has been sent may have reached a sequence."""
 
     def submit_step(self, step: Step, request: Request, reply: Reply, deadline: float) -> None:
         """Raises ShoalError if the request is wrong."""
@@ -53,37 +50,41 @@ class EnsembleRun:
     deadline: float = math.inf
     stepped: Callable[[bool], None] = lambda lets_next_in: None
     """Hears that a sequence has been sent a step, and whether the next request may follow before this one ends."""
-    launched: list[ModelSpec] = field(default_factory=list)
-    """The members that have been sent a request, and have not refused it."""
+    effects: Effects = field(default_factory=Effects)
     ended: bool = False
-    calls: dict[Reply, None] = field(default_factory=dict)
+    calls: "dict[_StepReply, None]" = field(default_factory=dict)
     """The replies of the steps that are running."""
 
     def start(self) -> None:
         request = self.request
+        request.ensure_key()
         values: dict[str, Tensor | None] = {name: request.inputs.get(name) for name in self.spec.inputs}
         todo = upstream_steps(self.steps, request.outputs or self.spec.outputs)
         _Branch(self, request, values, todo, (), self._deliver).advance()
 
     @property
-    def had_effects(self) -> bool:
-        """Whether it may have advanced a sequence."""
-        has_id = bool(self.request.sequence_id)
-        return any(m.stateful or m.calls_sequences or (m.is_ensemble and has_id) for m in self.launched)
+    def applied(self) -> Applied:
+        """What it will have done to sequences if it stops now."""
+        is_open = not self.request.barred and any(self.members.has_effects(call.step) for call in self.calls)
+        return Applied.UNKNOWN if is_open else self.effects.applied
 
     def cancel(self) -> None:
         self.ended = True
         while self.calls:
             self.calls.popitem()[0].cancel()
 
-    def fail(self, failure: Failure) -> None:
-        if not self.ended:
-            self.cancel()
-            self.emit(msgspec.structs.replace(failure, message=f"in ensemble {self.spec.name!r}, {failure.message}"))
+    def fail(self, failure: Failure, branch: "_Branch") -> None:
+        if self.ended:
+            return
+        unrun = (step for each in (branch, *(call.branch for call in self.calls)) for step in each.todo)
+        self.effects.missed |= failure.code in NOT_RUN or any(map(self.members.could_step, unrun))
+        failure = failure.marked(self.applied)
+        self.cancel()
+        self.emit(msgspec.structs.replace(failure, message=f"in ensemble {self.spec.name!r}, {failure.message}"))
 
     def _deliver(self, response: Response) -> None:
         if not self.ended:
-            self.ended = response.final
+            self.ended, response.stepped = response.final, self.applied is not Applied.NO
             self.emit(response)
 
 
@@ -118,7 +119,7 @@ class _Branch:
         self._run = run
         self._template = template
         self._values = values
-        self._todo = todo
+        self.todo = todo
         self._path = path
         self._emit = emit
         self._running = self._forks = 0
@@ -132,8 +133,8 @@ class _Branch:
             while not run.ended and (step := self._next_step()):
                 self._launch(step)
         except ShoalError as error:
-            run.fail(Failure.of(error))
-        if not run.ended and not self._running and not self._todo:
+            run.fail(Failure.of(error), self)
+        if not run.ended and not self._running and not self.todo:
             self._running = 1  # A step that answers at once re-enters this method, and the outputs must go only once.
             wanted = {name: run.spec.outputs[name].shape for name in run.request.outputs or run.spec.outputs}
             outputs = {name: _adapt(tensor, wanted[name]) for name in wanted if (tensor := self._values[name])}
@@ -143,10 +144,9 @@ class _Branch:
         run = self._run
         if result.final:
             run.calls.pop(call, None)
+            run.effects.add(result, was_step=isinstance(result, Failure) and run.members.has_effects(call.step))
         if isinstance(result, Failure):
-            if result.code in NOT_RUN:
-                run.launched.remove(call.member)
-            run.fail(result)
+            run.fail(result, self)
             return
         if run.request.trace and result.trace and result.final:
             run.request.trace.children.append(result.trace)
@@ -161,38 +161,40 @@ class _Branch:
             self.advance()
 
     def _next_step(self) -> Step | None:
-        ready = [step for step in self._todo if all(name in self._values for name in step.inputs.values())]
+        ready = [step for step in self.todo if all(name in self._values for name in step.inputs.values())]
         plain = (step for step in ready if not self._run.members.spec_of(step).decoupled)
         return next(plain, None if self._running else next(iter(ready), None))
 
     def _launch(self, step: Step) -> None:
         run, member = self._run, self._run.members.spec_of(step)
-        self._todo.remove(step)
-        self._running += 1
         request = msgspec.structs.replace(
             self._template,
             inputs=_inputs_for(step, member, self._values),
             outputs=tuple(step.outputs),
             request_id=0,
+            number=None,
             trace=run.request.trace and Trace(),
             by_policy=_policy_inputs_for(step, member, run.request),
         )
-        if request.sequence_id and not run.request.request_id:
-            run.request.request_id, run.request.key_origin = mint_request_id(), KeyOrigin.MINTED
         derive_key(request, run.spec.name, run.request, *self._path, step.position)
-        run.launched.append(member)
         run.calls[call := _StepReply(self, step, member)] = None
-        run.members.submit_step(step, request, call, run.deadline)
-        if request.sequence_id and _may_hold_sequences(member):
-            later = map(run.members.spec_of, self._todo)
-            run.stepped(member.decoupled and not any(map(_may_hold_sequences, later)))
+        self.todo.remove(step)
+        self._running += 1
+        if request.sequence_id and not any(map(run.members.could_step, self.todo)):
+            call.on_started = partial(run.stepped, True)
+        try:
+            run.members.submit_step(step, request, call, run.deadline)
+        except ShoalError as error:
+            call.send(Failure.of(error))
+        if request.sequence_id and (member.stateful or member.is_ensemble):
+            run.stepped(False)
 
     def _fork(self, values: dict[str, Tensor | None], source: Response) -> None:
         if source.outputs:
             self._forks += 1
             collect = partial(self._collect, self._order.reserve(), source.on_acknowledge)
             path = (*self._path, -self._forks)
-            _Branch(self._run, self._template, self._values | values, list(self._todo), path, collect).advance()
+            _Branch(self._run, self._template, self._values | values, list(self.todo), path, collect).advance()
         else:
             source.acknowledge()
         if source.final:
@@ -225,10 +227,6 @@ class _Branch:
             self._source_ended = False
             self._emit(Response(outputs, None, self._run.spec.version))
         return drained
-
-
-def _may_hold_sequences(member: ModelSpec) -> bool:
-    return member.stateful or member.is_ensemble
 
 
 def _with_sequence_parameters(request: Request, parameters: Parameters) -> Request:

@@ -2,7 +2,6 @@
 
 It lets only so many requests into an ensemble at once. The others wait before the first step, where they are small
 and priority can still order them. Otherwise they would pile up as intermediate tensors before the slowest step.
-Requests with one correlation ID go through one at a time, because any member could reorder them.
 """
 
 import math
@@ -11,7 +10,8 @@ from functools import partial
 
 from shoal_cluster.config.ensemble import steps_of
 from shoal_cluster.config.spec import ModelSpec
-from shoal_cluster.core.request import Failure, Result, SequenceId
+from shoal_cluster.core.errors import Applied
+from shoal_cluster.core.request import Failure, Result
 from shoal_cluster.scheduling.ensemble_run import EnsembleRun, Members
 from shoal_cluster.scheduling.messages import Timing
 from shoal_cluster.scheduling.policy import BatchPolicy
@@ -38,15 +38,6 @@ class EnsembleScheduler(Scheduler):
         self._runs: dict[PendingRequest, EnsembleRun] = {}
         self._counted: set[PendingRequest] = set()
         """The runs that count toward the limit."""
-        self._turns: dict[SequenceId, dict[PendingRequest, None]] = {}
-        """The requests of each correlation ID in order. Only the first may run."""
-
-    def _enqueue(self, pending: PendingRequest, now: float) -> None:
-        phase = Phase.QUEUED
-        if sequence_id := pending.request.sequence_id:
-            turns = self._turns.setdefault(sequence_id, {})
-            phase, turns[pending] = Phase.HELD if turns else phase, None
-        self._queue.put(pending, pending.request.timeout_us / 1e6, phase)
 
     def _dispatch(self, now: float) -> float:
         while self._queue.rows and len(self._counted) < self._limit:
@@ -59,33 +50,20 @@ class EnsembleScheduler(Scheduler):
         return math.inf
 
     def _dispatched(self) -> Iterable[PendingRequest]:
-        return [*(pending for turns in self._turns.values() for pending in reversed(turns)), *self._runs]
+        return list(self._runs)
 
     def _stop(self, pending: PendingRequest) -> None:
         self._counted.discard(pending)
         if run := self._runs.pop(pending, None):
-            pending.had_effects = pending.had_effects or run.had_effects
+            pending.had_effects = not run.ended and run.applied is not Applied.NO
             run.cancel()
-
-    def _retire(self, pending: PendingRequest) -> None:
-        self._end_turn(pending)
-        super()._retire(pending)
 
     def _stepped(self, pending: PendingRequest, lets_next_in: bool) -> None:
         """A step may wait for a slot, or for the next step, so it must keep neither of them from the ensemble."""
         self._counted.discard(pending)
-        if lets_next_in:
-            self._end_turn(pending)
+        if lets_next_in and pending.reply.on_started:
+            pending.reply.on_started()
         self._on_progress()
-
-    def _end_turn(self, pending: PendingRequest) -> None:
-        sequence_id = pending.request.sequence_id
-        if pending in (turns := self._turns.get(sequence_id, {})):
-            del turns[pending]
-            if not turns:
-                del self._turns[sequence_id]
-            elif (first := next(iter(turns))).phase is Phase.HELD:
-                self._queue.move(first, Phase.QUEUED)
 
     def _relay(self, pending: PendingRequest, result: Result) -> None:
         if not result.final:

@@ -32,8 +32,8 @@ class Run(Message, tag=10):
     waited_s: float
     staged: bool
     """Whether the router counts these requests as waiting until the instance sends `Started`."""
-    repeats_calls: bool = False
-    """Whether an earlier run has called a sequence, so that even its dropped requests must run."""
+    may_call: bool = False
+    """Whether it is one request with a key, whose calls may reach sequences."""
     peer_served: bool = False
     """Whether another instance has served a request that this one has failed since its last success."""
 
@@ -53,7 +53,7 @@ class Credit(Message, tag=12):
 
 
 class Ping(Message, tag=13):
-    """Asks a quiet peer whether it is alive."""
+    """Asks a quiet peer whether it is alive. A stateless instance sends it before its model may reach a sequence."""
 
 
 class Pong(Message, tag=14):
@@ -103,22 +103,6 @@ class Done(Message, tag=18):
     raised: bool = False
     shared: bool = False
     """Whether other routers have been using the instance too."""
-
-
-class Calling(Message, tag=19):
-    """Asks a router whether the model may call a sequence from a batch, which then cannot be split or run afresh."""
-
-    batch: int
-    members: list[int]
-    """The indices of the requests that run. It is empty if they were joined to another batch."""
-
-
-class Proceed(Message, tag=24):
-    """Answers `Calling`."""
-
-    batch: int
-    key: int
-    """The batch's key, which is the same in each of its runs. It is 0 if the call must not be made."""
 
 
 _PAYLOAD_FIELD = 2  # In `Run`, `Part` and `Done`, the requests or results follow the tag and the batch's number.

@@ -6,25 +6,18 @@ request that is DONE is ignored from then on.
 
 import abc
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TypeAlias
 
-from shoal_cluster.core.errors import Code
+from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.reply import Reply
-from shoal_cluster.core.request import Failure, KeyOrigin, Request, Result
+from shoal_cluster.core.request import NOT_RUN, Failure, KeyOrigin, Request, Result
 from shoal_cluster.scheduling.delivered import Delivered
 from shoal_cluster.scheduling.ordering import ReorderBuffer, Reservation
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.queue import MEMORY_FULL, Entry, Phase, RequestQueue
 from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.validation import BatchingInfo
-
-NOT_RUN = (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED)
-"""The codes with which a scheduler refuses a request."""
-
-BeforeCall: TypeAlias = Callable[[bool, Callable[[bool], None]], None]
-"""Takes whether a request shares its batch, and a function to tell whether the batch may call a sequence."""
 
 _DONE = Phase.DONE
 _RELEASED = Request({})
@@ -45,8 +38,7 @@ class PendingRequest(Entry, kw_only=True):
     streamed: Delivered | None = None
     """The responses that its sender has had."""
     had_effects: bool = False
-    """Whether it may have advanced a sequence, after which no failure may say that it was not run."""
-    before_call: BeforeCall | None = None
+    """Whether a run that gave no answer may have advanced a sequence, so that no failure may say that it did not."""
     batch: "Batch | None" = None
     place: Reservation[tuple[Reply, Result]] | None = None
     """Its position among the replies, under `preserve_ordering`."""
@@ -75,16 +67,8 @@ class Batch:
     """The earliest time at which it can have started."""
     joined: bool = False
     """Whether it runs together with another router's batch."""
-    key: int = 0
-    """It is set once the model may call a sequence. The keys of such calls derive from it."""
-    whole: list[tuple[PendingRequest, Request]] | None = None
-    """The requests with which such a batch must run again, if it can. They outlast their cancellation."""
-    recalled: bool = False
-    """Whether its requests were queued again, because its instance died or fell silent."""
-    withdrawn: tuple[PendingRequest, ...] = ()
-    """The requests that were given up while the router believed that they had not started."""
-    void: bool = False
-    """Whether a call was refused, so that its results mean nothing."""
+    may_call: bool = False
+    """Whether it is one request whose calls may reach sequences."""
 
     def live(self) -> list[PendingRequest]:
         """Returns the requests that have neither finished nor moved to another batch."""
@@ -100,6 +84,8 @@ class Scheduler(abc.ABC):
         self._queue: RequestQueue[PendingRequest] = RequestQueue(policy, max_bytes)
         self._order: ReorderBuffer[tuple[Reply, Result]] = ReorderBuffer(lambda answer: answer[0].send(answer[1]))
         self.unfinished = 0
+        self.names_keys_for_s = math.inf
+        """An error names the key that was minted for a request only if a repeat can still find its calls' keys."""
 
     @property
     def depths(self) -> dict[int, int]:
@@ -176,14 +162,23 @@ class Scheduler(abc.ABC):
         if pending.phase is Phase.DONE:
             return
         self._counts.record_failure(failure.code if failure else Code.CANCELLED, now - pending.arrived)
-        if failure and pending.had_effects:
-            failure = after_effects(failure, pending.request)
+        failure = failure and self._with_effects(failure, pending, now)
         self._retire(pending)
         if pending.place and (failure is None or failure.code in NOT_RUN):
             self._order.settle(pending.place)  # A refusal that waited for its turn would miss its deadline.
             pending.place = None
         if failure:
             self._answer(pending, failure)
+
+    def _with_effects(self, failure: Failure, pending: PendingRequest, now: float) -> Failure:
+        """Returns what to tell the sender of a request that may have advanced a sequence."""
+        if pending.had_effects and failure.applied is Applied.NO:
+            failure = Failure.unknown(failure.message)
+        request = pending.request
+        was_minted = request.key_origin is KeyOrigin.MINTED and isinstance(request.request_id, int)
+        if failure.applied is Applied.UNKNOWN and was_minted and now < pending.arrived + self.names_keys_for_s:
+            return Failure(failure.code, f"{failure.message}, which is {request.request_id}", failure.applied)
+        return failure
 
     def _retire(self, pending: PendingRequest) -> None:
         self._queue.move(pending, _DONE)
@@ -197,12 +192,3 @@ class Scheduler(abc.ABC):
             self._order.settle(pending.place, (pending.reply, result))
         else:
             pending.reply.send(result)
-
-
-def after_effects(failure: Failure, request: Request) -> Failure:
-    """Returns what to say of a request that fails after it may have advanced a sequence."""
-    if failure.code in NOT_RUN:
-        failure = Failure.unknown(failure.message)
-    if failure.maybe_applied and request.key_origin is KeyOrigin.MINTED and isinstance(request.request_id, int):
-        return Failure(Code.UNKNOWN, f"{failure.message}, which is {request.request_id}", maybe_applied=True)
-    return failure

@@ -21,7 +21,7 @@ class Staged(Generic[Sender]):
     dropped: set[int] = field(default_factory=set)
 
     def wanted(self) -> list[int]:
-        return [index for index in range(len(self.run.requests)) if index not in self.dropped or self.run.repeats_calls]
+        return [index for index in range(len(self.run.requests)) if index not in self.dropped]
 
 
 class Stage(Generic[Sender]):
@@ -32,8 +32,6 @@ class Stage(Generic[Sender]):
         self._full_rows = policy.full_rows
         self._waiting: list[Staged[Sender]] = []
         self.running: list[Staged[Sender]] = []
-        self.joins = True
-        """Whether the batches of several routers may run as one."""
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -83,7 +81,7 @@ class Stage(Generic[Sender]):
         first, *others = self._waiting
         self.running, self._waiting, rows = [first], [], first.run.rows
         for staged in others:
-            alike = self.joins and first.run.layout is not None and staged.run.layout == first.run.layout
+            alike = first.run.layout is not None and staged.run.layout == first.run.layout
             if alike and rows + staged.run.rows <= self._full_rows:
                 self.running.append(staged)
                 rows += staged.run.rows

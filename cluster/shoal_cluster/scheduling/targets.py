@@ -42,8 +42,6 @@ class Target:
     """Whether another instance has served a request that it has failed since its last success."""
     has_suspect: bool = False
     """Whether one of its batches may kill it, so that nothing should wait behind that."""
-    recalled: int = -1
-    """The ID of the latest batch that was taken back from it."""
     load: int = 0
     """0 if it is idle and local, 1 if it is idle, 2 if it has one batch, and 3 if it has more."""
     round_trip_s: float = 0

@@ -1,30 +1,20 @@
-"""Keys, the answers that are stored under them, and the errors for sequences that are not open.
+"""Keys and fingerprints, what a repeat gets, and the errors for steps that cannot run.
 
-The encodings here are part of the journal's format.
+The journal holds what is derived here, so no derivation may change.
 """
 
 import hashlib
 from collections.abc import Sequence
-from typing import Any, cast
 
 import msgspec
 
-from shoal_cluster.core.errors import Code
-from shoal_cluster.core.request import (
-    ENCODING_ERRORS,
-    Failure,
-    KeyOrigin,
-    Request,
-    RequestId,
-    Response,
-    Result,
-    SequenceId,
-)
-from shoal_cluster.scheduling.messages import wrong_type
-from shoal_cluster.sequences.journal import Receipt
+from shoal_cluster.core.errors import Applied, Code
+from shoal_cluster.core.request import Failure, KeyOrigin, Request, RequestId, Result, SequenceId
+from shoal_cluster.sequences.journal import Receipt, Row
+from shoal_cluster.sequences.stored import decode_results, encode, stored_by_policy, stored_tensors
 
-CLIENT_KEY, DERIVED_KEY, ROUTER_KEY = b"c", b"d", b"r"
-"""The first byte of a key says whether the client chose it, a pipeline derived it or a router minted it.
+CLIENT_KEY, STEP_KEY, DERIVED_KEY, ROUTER_KEY = b"c", b"s", b"d", b"r"
+"""The first byte of a key says whether it is a `request_id`, a `sequence_step`, a pipeline's or a router's own.
 
 A router uses one key for all its steps of a sequence, and numbers the steps in their fingerprints.
 """
@@ -33,12 +23,26 @@ OTHER_PAYLOAD = Failure(
     Code.INVALID_ARGUMENT, "this request_id was already used for a different request; use a new one for each"
 )
 EVICTED = Failure(
-    Code.ALREADY_EXISTS, "this request_id was already applied, but its reply has expired; raise --retry-bytes"
+    Code.ALREADY_EXISTS,
+    "this request_id was already applied, but its reply has expired; raise --retry-bytes",
+    Applied.YES,
+)
+REUSED = Failure(
+    Code.ALREADY_EXISTS,
+    "this request_id was applied in an earlier sequence under the same ID; a new sequence needs new ones",
+    Applied.UNKNOWN,
+)
+JOURNAL_CROWDED = Failure(
+    Code.UNAVAILABLE, "the journal is nearly full, so no sequence can start; retry later or raise --journal-bytes"
 )
 TOO_MANY_KEYS = Failure(
     Code.UNAVAILABLE, "too many request_ids are remembered; raise --retry-bytes or lower --retry-window-secs"
 )
-CALLED_FROM_BATCH = Failure.unknown("the batch that it was part of called a sequence, and then did not finish")
+_OTHER_CALL = Failure(
+    Code.INVALID_ARGUMENT,
+    "an earlier run of this request applied the step with other inputs; make the same calls for the same request",
+    Applied.YES,
+)
 
 _EXPLANATIONS = {
     "unknown": "it was never started, or ended long ago",
@@ -46,39 +50,14 @@ _EXPLANATIONS = {
     "closed": "it was closed",
     "expired": "it expired after being idle",
     "cancelled": "one of its steps was cancelled or timed out",
-    "refused": "one of its steps was refused, and the steps behind it would have run without it",
+    "refused": "one of its steps was refused",  # Only format 1 has this reason.
     "restarted": "a new START has replaced it",
     "unloaded": "its model was unloaded",
     "lost": "sequence lost: its state did not survive a crash",
 }
 
 
-class Responses(msgspec.Struct, array_like=True, tag=5):
-    """All the responses of a decoupled model to one request, stored as one answer."""
-
-    responses: list[Response]
-
-
-encode = msgspec.msgpack.Encoder().encode
-_decode_answer = msgspec.msgpack.Decoder(Response | Failure | Responses).decode
 _encode_sorted = msgspec.msgpack.Encoder(order="sorted").encode
-
-
-def encode_results(results: Sequence[Result]) -> bytes:
-    """Encodes all of a request's results as one answer. If the last is a failure, the answer is that alone."""
-    last = results[-1]
-    try:
-        return encode(last if len(results) == 1 or isinstance(last, Failure) else Responses(cast(Any, results)))
-    except ENCODING_ERRORS as error:
-        return encode(wrong_type(error))
-
-
-def decode_results(data: bytes) -> Sequence[Result]:
-    try:
-        answer = _decode_answer(data)
-    except msgspec.DecodeError as error:
-        return [wrong_type(error)]
-    return answer.responses if isinstance(answer, Responses) else (answer,)
 
 
 def scope_of(sequence_id: SequenceId, session: str = "") -> bytes:
@@ -90,30 +69,54 @@ def key_of(request_id: RequestId, origin: KeyOrigin = KeyOrigin.CLIENT) -> bytes
     return (DERIVED_KEY if origin else CLIENT_KEY) + encode(request_id)
 
 
-def note_key(key: bytes) -> bytes:
-    """Returns the key of the note which says that a request has called a sequence."""
-    return b"n" + key
-
-
 def digest_of(*payload: object) -> bytes:
     return hashlib.sha256(_encode_sorted(payload)).digest()[:16]
 
 
 def fingerprint_of(request: Request, *context: object) -> bytes:
     """Returns a digest of all that could change the answer. A retry may change the ID, the priority and the timeout."""
+    inputs, parameters = stored_tensors(request.inputs), request.parameters
+    if incidental := request.incidental:
+        inputs = {name: tensor for name, tensor in inputs.items() if name not in incidental}
+        parameters = {name: value for name, value in (parameters or {}).items() if name not in incidental} or None
     outputs = sorted(request.outputs)
-    return digest_of(
-        request.inputs, request.by_policy, outputs, request.parameters, request.start, request.end, *context
-    )
+    return digest_of(inputs, stored_by_policy(request), outputs, parameters, request.start, request.end, *context)
 
 
-def answer_in(receipt: Receipt | None, key: bytes, fingerprint: bytes) -> bytes | None:
-    """Returns the answer that a request gets as a repeat, or None if it is new."""
+def first_answer(receipt: Receipt, fingerprint: bytes) -> Sequence[Result]:
+    if receipt.fingerprint != fingerprint:
+        return [OTHER_PAYLOAD]
+    return decode_results(receipt.answer) if receipt.answer else [EVICTED]
+
+
+def answer_to_repeat(
+    receipt: Receipt | None, row: Row, key: bytes, fingerprint: bytes, *, starts: bool
+) -> Sequence[Result] | None:
+    """Returns what a step of the sequence in `row` gets as a repeat, or None if it is new."""
     if receipt is None or not receipt.applied:
         return None
-    if receipt.fingerprint != fingerprint:
-        return None if key.startswith(ROUTER_KEY) else encode(OTHER_PAYLOAD)
-    return receipt.answer or encode(EVICTED)
+    kind, is_same, is_stale = key[:1], receipt.fingerprint == fingerprint, receipt.step < row.start
+    if kind == STEP_KEY:
+        # Each sequence uses the same numbers, so a START is a repeat only while the sequence that it began is open.
+        is_opening = not row.reason and not row.started
+        if is_stale or is_opening or (starts and (row.reason or not is_same)):
+            return None
+    elif kind == CLIENT_KEY and is_stale and is_same:
+        return [REUSED]
+    elif kind != CLIENT_KEY and not is_same:
+        return None if kind == ROUTER_KEY else [_OTHER_CALL]
+    return first_answer(receipt, fingerprint)
+
+
+def out_of_turn(number: int, latest: int, *, has_key: bool) -> Failure | None:
+    """Says why a step that is not a repeat cannot have this `sequence_step`, if it cannot."""
+    if number == latest + 1:
+        return None
+    if number <= latest and not has_key:
+        return Failure(
+            Code.ALREADY_EXISTS, f"step {number} was already applied, but its reply has expired", Applied.YES
+        )
+    return Failure(Code.OUT_OF_RANGE, f"sequence_step is {number}, but the next step of the sequence is {latest + 1}")
 
 
 def no_sequence(model: str, sequence_id: SequenceId, reason: str) -> Failure:

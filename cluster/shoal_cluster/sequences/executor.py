@@ -1,5 +1,6 @@
 """Runs a batch of steps on the model, and works out what to commit for each. It is used only on the model's thread."""
 
+import math
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -8,16 +9,14 @@ from typing import Any, Protocol
 
 import msgspec
 
-from shoal_cluster.core.errors import Code
 from shoal_cluster.core.request import Failure, Result, SequenceId
 from shoal_cluster.scheduling.messages import Timing
 from shoal_cluster.scheduling.queue import Entry
-from shoal_cluster.scheduling.scheduler import NOT_RUN
-from shoal_cluster.sequences.answers import encode_results
 from shoal_cluster.sequences.journal import KEPT_STEPS, Claim, Write
 from shoal_cluster.sequences.messages import Step
 from shoal_cluster.sequences.recovery import Log, Logged, RecoveryPolicy, agree, witness_of
 from shoal_cluster.sequences.routers import Router
+from shoal_cluster.sequences.stored import encode_results
 
 
 class Stepper(Protocol):
@@ -54,6 +53,16 @@ class Held:
     """They are made one at a time, as each follows the position of the last."""
     position: int = 0
     started: bool = False
+    ordinal: int = 0
+    """The journal's count of its steps."""
+    number: int = 0
+    """The `sequence_step` of its latest committed step."""
+    strikes: int = 0
+    """How many of its replays have begun without finishing."""
+    calling_since: float | None = None
+    """When a step that was not committed first called another sequence."""
+    quiet_since: float = math.inf
+    """When its latest step ended, if that came from a calling model."""
     written: float = 0
     keys: OrderedDict[bytes, float] = field(default_factory=OrderedDict)
     """The keys that the journal may have for it, and when each was written."""
@@ -81,6 +90,9 @@ class Pending(Entry, kw_only=True):
     logged: Logged | None = None
     """The record that it replays."""
     starts: bool = False
+    number: int = 0
+    doubted_since: float | None = None
+    """When an earlier run first called another sequence."""
     looked_up: bool = False
     fenced: bool = False
     abandoned: bool = False
@@ -98,7 +110,12 @@ class Pending(Entry, kw_only=True):
     record: bytes = b""
     truncate: bool = False
     recoverable: bool = True
-    refused: bool = False
+    failure: Failure | None = None
+    """What it gets in place of a commit."""
+    void: bool = False
+    """Whether it must run again alone."""
+    tainted: bool = False
+    """Whether it has changed a state that it will not commit, so that the sequence must be restored."""
     lost: bool = False
 
 
@@ -119,7 +136,7 @@ class Executor:
     def prepare(self, job: Job) -> list[Pending]:
         """Returns the steps that can run. The others are marked as lost."""
         for held in job.endings:
-            self._end(held, "cancelled" if held.gone == "refused" else held.gone)
+            self._end(held, held.gone)
         for pending in job.steps:
             held = pending.held
             if pending.starts:
@@ -134,7 +151,14 @@ class Executor:
 
     def refuse(self, pending: Pending, failure: Failure) -> None:
         """Concludes a step that the model never saw."""
-        pending.refused, pending.lost, pending.final = True, bool(pending.logged), encode_results([failure])
+        pending.failure, pending.lost = failure, bool(pending.logged)
+        pending.tainted = pending.starts  # The model has already let go of the earlier state.
+
+    def discard(self, pending: Pending, failure: Failure | None, *, tainted: bool) -> None:
+        """Concludes a step that has run but commits nothing. Without a failure, it runs again alone."""
+        pending.failure, pending.void = failure, failure is None
+        pending.lost = bool(pending.logged) and pending.alone
+        pending.tainted = tainted or pending.starts or bool(pending.logged)
 
     def conclude(
         self, pending: Pending, results: Sequence[Result], compute_s: float, cut: Failure | None = None
@@ -143,10 +167,8 @@ class Executor:
         held, step = pending.held, pending.step
         held.log.compute_s += compute_s
         if pending.logged:
-            pending.lost = not agree(pending.logged.witness, witness_of(results))
+            pending.lost = not agree(pending.logged.witness, results)
             return
-        if not pending.replayable and isinstance(last := results[-1], Failure) and last.code in NOT_RUN:
-            results = [Failure(Code.INTERNAL, last.message)]  # It passes on a call's refusal, but has run itself.
         pending.answer = encode_results([cut] if cut else results)
         pending.final = pending.answer if len(results) == 1 and not cut else encode_results(results[-1:])
         pending.replayable &= not cut

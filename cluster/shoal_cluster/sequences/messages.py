@@ -7,7 +7,7 @@ import enum
 
 import msgspec
 
-from shoal_cluster.core.request import SequenceId
+from shoal_cluster.core.request import Failure, SequenceId
 from shoal_cluster.scheduling.messages import Layout, Message, Timing
 from shoal_cluster.scheduling.routing_table import JournalInfo
 from shoal_cluster.sequences.journal import Claim
@@ -53,7 +53,12 @@ class Step(msgspec.Struct, array_like=True, gc=False):
     again: bool = False
     """Whether an earlier transmission may have been applied."""
     alone: bool = False
-    """Whether it may have killed an instance."""
+    """Whether it may have killed an instance, or spoiled a batch."""
+    number: int | None = None
+    blocks: bool = False
+    """Whether the instance of a calling model can run nothing until it has been answered."""
+    calling_s: float | None = None
+    """How long ago an earlier attempt at this START first called another sequence."""
 
 
 class Backlog(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -82,11 +87,11 @@ class Outcome(enum.IntEnum):
 
     APPLIED = 0
     REPEATED = 1
-    """Its key had an answer already."""
+    """Its key or its number had an answer already."""
     REFUSED = 2
-    """It was not applied. The answer is empty if the router asked for that."""
-    UNKNOWN = 3
-    """It ran, and the journal has not said whether it is committed."""
+    """It was not committed, or its failure says that nobody can tell. It has none if the router withdrew it."""
+    VOID = 3
+    """It ran in a batch that committed nothing, and must run again alone."""
     STARTED = 4
     """It belongs to a decoupled model, and the next step may be sent before it is answered."""
     RETRY = 5
@@ -104,6 +109,7 @@ class Answer(msgspec.Struct, array_like=True, gc=False):
     data: bytes = b""
     position: int = 0
     """The position that the sequence's row has reached."""
+    failure: Failure | None = None
 
 
 class Slots(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -115,6 +121,8 @@ class Slots(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """The size of the other routers' backlogs."""
     placements: int = 0
     """How many of this router's placements on this connection these figures allow for."""
+    stalled: bool = False
+    """Whether a slot's sequence has gone quiet whose steps come from a calling model."""
 
 
 class Answers(Message, tag=22):

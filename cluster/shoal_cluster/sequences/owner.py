@@ -5,7 +5,10 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+import msgspec
+
 from shoal_cluster.config.spec import ModelSpec
+from shoal_cluster.core.errors import Applied
 from shoal_cluster.core.request import Failure
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.scheduling.batching import Candidate, next_batch
@@ -14,13 +17,14 @@ from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.queue import PriorityQueue
 from shoal_cluster.scheduling.timers import Timers
 from shoal_cluster.sequences import answers
-from shoal_cluster.sequences.answers import CLIENT_KEY, ROUTER_KEY, encode
+from shoal_cluster.sequences.answers import CLIENT_KEY, ROUTER_KEY, STEP_KEY
 from shoal_cluster.sequences.executor import Held, Job, Pending
-from shoal_cluster.sequences.journal import Claimed, End, Found, Lookup, Operation, Write
+from shoal_cluster.sequences.journal import Claimed, End, Found, Lookup, Operation, Row, Write
 from shoal_cluster.sequences.journal_client import Done, JournalClient
 from shoal_cluster.sequences.messages import Answer, Calls, Outcome, Placement, Running, Step
 from shoal_cluster.sequences.recovery import Checkpoint, RecoveryPolicy, decode_record
 from shoal_cluster.sequences.routers import Router, Routers
+from shoal_cluster.sequences.stored import encode_results
 
 RENEW_S = 10
 """A sequence that needs no records is still written this often, so that its row does not expire."""
@@ -29,6 +33,8 @@ _RETRY_S = 0.5
 _AUDIT_S = 2
 _PROMPT_S = 0.25
 _CONFIRM_S = 0.05
+_STALL_S = 1
+_MAX_STRIKES = 3
 
 
 class SequenceOwner:
@@ -46,6 +52,7 @@ class SequenceOwner:
         self._idle_s = batching.max_sequence_idle_microseconds / 1e6
         self._slots = batching.oldest.max_candidate_sequences or max(spec.max_batch_size, 1)
         self._freed_slots: list[int] = []
+        self._visible = recovery.visible
         self._policy = BatchPolicy.of(spec)
         self._ready: PriorityQueue[Pending] = PriorityQueue(self._policy)
         self._held: dict[str, Held] = {}
@@ -57,6 +64,11 @@ class SequenceOwner:
         self._expiring: dict[Held, None] = {}
         self._retries: Timers[Callable[[], None]] = Timers()
         self._next_audit = 0.0
+        self._suspects: dict[Held, None] = {}
+        """The sequences whose replay may have killed an instance. Nothing runs beside the first."""
+        self._stalled, self._next_stall_check = False, 0.0
+        self.calls_sequences = False
+        """Whether the model has reached a sequence, after which its steps run singly."""
         self.routers = Routers(self._policy)
 
     def receive(self, router: Router, calls: Calls, now: float) -> None:
@@ -64,7 +76,7 @@ class SequenceOwner:
             return
         for token, reason in calls.gone:
             if held := self._held.get(token):
-                self._drop(held, reason)
+                self._drop(held, reason, now)
         # A step that was delayed in transit could be a repeat whose key has since expired.
         late = now > calls.sent + self._settings.retry_window_secs / 4
         for step in calls.steps:
@@ -111,17 +123,21 @@ class SequenceOwner:
             for held in self._held.values():
                 if not held.calls and not held.steps and not held.started_steps and now > held.written + _AUDIT_S:
                     self._audit(held)
-        wake = self._journal.advance(now)
-        wake = min(wake, self.routers.flush(len(self._held), self._slots - len(self._held), now))
+        wake = min(self._journal.advance(now), self._check_for_stall(now))
+        wake = min(wake, self.routers.flush(len(self._held), self._slots - len(self._held), self._stalled, now))
         return min(wake, self._idle.earliest(), self._retries.earliest())
 
     @property
     def has_work(self) -> bool:
-        return bool(self._ready.rows or self._endings)
+        return bool(self._endings or (next(iter(self._suspects)).offered if self._suspects else self._ready.rows))
 
     def take(self, now: float) -> Job | float:
         """Starts the model's next turn, or returns when there will be one. Call `job_done` after it."""
-        batch = next_batch(self._ready, self._ready.most_urgent(), now) if self._ready.rows else math.inf
+        batch: Candidate[Pending] | float = math.inf
+        if self._suspects and (replay := next(iter(self._suspects)).offered):
+            batch = Candidate([replay], 1, full=True)
+        elif self._ready.rows and not self._suspects:
+            batch = next_batch(self._ready, self._ready.most_urgent(), now)
         if not isinstance(batch, Candidate) and not self._endings:
             return batch
         job = Job(self._endings, batch.entries if isinstance(batch, Candidate) else [])
@@ -129,10 +145,13 @@ class SequenceOwner:
         for pending in job.steps:
             held = pending.held
             self._unqueue(pending)
+            pending.number, pending.doubted_since = self._latest_number(held) + 1, held.calling_since
             held.started_steps.append(pending)
             for overlapping in held.started_steps if len(held.started_steps) > 1 else ():
                 overlapping.replayable = False
             pending.starts |= not pending.logged and (pending.step.start or not held.started)
+            if pending.starts:
+                pending.number = 1 if pending.step.number is None else pending.step.number
             held.started = True
         for router in self.routers.all():  # If this batch kills the instance, the routers know whom to blame.
             if (suspects := self._tickets_running(router, only_suspects=True)) != router.told_running:
@@ -151,50 +170,26 @@ class SequenceOwner:
         """Takes a step that the executor has concluded. A decoupled step may finish long after its job."""
         held = pending.held
         if held.gone == "ended":  # The END finished first, and has been committed.
-            self._answer(pending, Outcome.APPLIED, pending.final)
+            self._answer_late(pending)
         held.finished.append(pending)
         self._consider(held, now)
 
-    def before_calling_sequence(
-        self, steps: list[Pending], shared: bool, done: Callable[[bool], None], now: float
-    ) -> None:
-        """Confirms that the steps' sequences are still this instance's, so that no call is made from a stale state.
-
-        If the call is `shared`, a step that runs again in another batch could not repeat it safely. Each key then gets
-        "unknown" as its answer until the step is committed.
-        """
-        unconfirmed = {pending for pending in steps if not pending.logged}
-
-        def decided(accepted: bool) -> None:
-            # The refusal may fail the whole batch, so its other steps go back to their routers and run again alone.
-            for pending in () if accepted else steps:
-                if pending in pending.held.started_steps and pending.held.log.recoverable and not pending.logged:
-                    self._drop(pending.held, "moved")
-            done(accepted)
-
-        if not unconfirmed or any(pending not in pending.held.started_steps for pending in steps):
-            decided(False)
+    def before_calling(self, pending: Pending, done: Callable[[bool], None], now: float) -> None:
+        """Confirms that a step's sequence is still this instance's, so that no call is made from a stale state."""
+        held = pending.held
+        if pending not in held.started_steps:
+            done(False)
             return
+        write = self._blank_write(held)
+        write.calls, held.calling_since = True, held.calling_since or now
+        held.writes.append((write, lambda accepted, now: done(accepted)))
+        self._consider(held, now)
 
-        def confirmed(pending: Pending, accepted: bool, now: float) -> None:
-            if pending in unconfirmed:
-                unconfirmed.difference_update([pending] if accepted else list(unconfirmed))
-                if not unconfirmed:
-                    decided(accepted)
-
-        for pending in steps:
-            write = self._blank_write(pending.held)
-            if shared:
-                self._add_receipt(write, pending.step, encode(answers.CALLED_FROM_BATCH))
-            elif not pending.step.key.startswith(ROUTER_KEY):
-                write.key = answers.note_key(pending.step.key)
-            pending.held.writes.append((write, partial(confirmed, pending)))
-            self._consider(pending.held, now)
-
-    def close(self, reason: str) -> Job:
+    def close(self, reason: str, now: float) -> Job:
         """Gives up every sequence without ending it in the journal, and returns the job that tells the model."""
+        self._suspects.clear()
         for held in list(self._held.values()):
-            self._drop(held, reason)
+            self._drop(held, reason, now)
         endings, self._endings = self._endings, []
         return Job(endings, [])
 
@@ -208,22 +203,28 @@ class SequenceOwner:
     def _claimed(self, held: Held, result: Claimed | Failure | bool, now: float) -> None:
         if not isinstance(result, Claimed):
             self._refuse_waiting(held, result if isinstance(result, Failure) else None)
-            self._drop(held, "moved")
+            self._drop(held, "moved", now)
             return
         # The model knows a sequence only by its correlation ID, so it cannot have two under one.
         if earlier := self._by_scope.get(held.claim.scope):
             self._journal.call(self._ending(earlier, "restarted"))
-            self._drop(earlier, "restarted" if held.claim.fresh else "moved")
+            self._drop(earlier, "restarted" if held.claim.fresh else "moved", now)
         self._by_scope[held.claim.scope] = held
         self.routers.claimed.append(held.claim.scope)
-        held.position, held.started, held.written = result.row.position, result.row.started, now
+        row = result.row
+        held.position, held.started, held.written = row.position, row.started, now
+        held.ordinal, held.number, held.strikes = row.steps, row.number, row.strikes
+        if row.calling_ms is not None:
+            held.calling_since = now - row.calling_ms / 1e3
         held.keys.update(dict.fromkeys(result.keys, now))
         held.kept_keys += len(result.keys)  # Any of them may be among the latest, as they come in no order.
         try:
             records = list(map(decode_record, result.records))
         except ValueError:
             records = []
-        if held.started and not (records and result.row.recoverable):
+        # A release may have taken a model's state for visible that this one does not.
+        is_partial = not self._visible and any(isinstance(record, Checkpoint) for record in records)
+        if held.started and (is_partial or held.strikes >= _MAX_STRIKES or not (records and row.recoverable)):
             self._end(held, "lost")
             return
         for record in reversed(records):
@@ -232,18 +233,41 @@ class SequenceOwner:
                 continue
             # A replay waits for no queue delay, and shares no batch with a live step or, if it failed, with any.
             replay = Pending(held=held, step=Step(record.request), logged=record, starts=record is records[0])
-            replay.layout, replay.arrived, replay.alone = (None, record.layout), -math.inf, record.witness is None
+            replay.layout, replay.arrived = (None, record.layout), -math.inf
+            replay.alone = bool(held.strikes) or not isinstance(record.witness, list)
             held.steps.appendleft(replay)
             held.log.size_bytes += len(record.request)
             if replay.alone:
                 replay.layout = (None, held.claim.token)
+        if held.steps and held.steps[0].logged:
+            if held.strikes:
+                self._suspects[held] = None
+            if not held.strikes or len(self._suspects) == 1:
+                self._strike(held, held.strikes + 1)
+
+    def _strike(self, held: Held, strikes: int) -> None:
+        """Counts a replay before it begins and again after it, so that one which kills its instance is found out."""
+        held.strikes = strikes
+        held.writes.append((self._blank_write(held), lambda accepted, now: None))
+
+    def _clear_of_suspicion(self, held: Held, now: float) -> None:
+        was_first = next(iter(self._suspects), None) is held
+        self._suspects.pop(held, None)
+        if was_first and (following := next(iter(self._suspects), None)):
+            if following.offered:
+                self._ready.remove(following.offered)
+                following.offered = None
+            self._strike(following, following.strikes + 1)
+            self._consider(following, now)
 
     def _accept(self, held: Held, step: Step, router: Router, now: float) -> None:
         level = self._policy.level_of(step.priority)
         pending = Pending(1, (step.unchecked, step.layout), level, now, held=held, step=step, router=router)
         held.steps.append(pending)
         self._waiting[router, step.ticket] = pending
-        held.router, held.idle_confirmed = router, False
+        held.router, held.idle_confirmed, held.quiet_since = router, False, math.inf
+        if step.calling_s is not None:
+            held.calling_since = now - step.calling_s
         self._idle.clear(held)
         self._expiring.pop(held, None)
         self._consider(held, now)
@@ -286,12 +310,14 @@ class SequenceOwner:
             self._dismiss(pending, Outcome.REPEATED, held.unwritten[2])
         elif step.key and not pending.looked_up and self._may_be_known(held, step):
             self._call(held, Lookup(held.claim.scope, step.key), partial(self._looked_up, pending))
+        elif not step.request and step.key and held.calling_since:
+            self._refuse(pending, Failure.unknown("the step called another sequence, and then its instance died"))
         elif not step.request:
             self._dismiss(pending, Outcome.REFUSED)
         elif not (held.started or step.start or held.is_session):
-            self._dismiss(
-                pending, Outcome.REFUSED, encode(answers.no_sequence(self._spec.name, held.sequence_id, "unknown"))
-            )
+            self._refuse(pending, answers.no_sequence(self._spec.name, held.sequence_id, "unknown"))
+        elif refusal := self._out_of_turn(held, step):
+            self._refuse(pending, refusal)
         elif self._spec.decoupled and not pending.fenced:
             pending.fenced = True  # Its responses leave before it is committed, so they must not be a former owner's.
             held.writes.append((self._blank_write(held), lambda accepted, now: None))
@@ -299,12 +325,18 @@ class SequenceOwner:
             self._offer(held, pending)
 
     def _offer(self, held: Held, pending: Pending) -> None:
-        step = pending.step
-        # An earlier run may have called a sequence from a batch of one, and another batch would derive other keys.
-        if step.alone or step.again or (step.key and answers.note_key(step.key) in held.keys):
+        if pending.step.alone or (self.calls_sequences and not pending.logged):
             pending.alone, pending.layout = True, held.claim.token
         held.offered = pending
         self._ready.add(pending)
+
+    def _latest_number(self, held: Held) -> int:
+        return held.started_steps[-1].number if held.started_steps else held.number
+
+    def _out_of_turn(self, held: Held, step: Step) -> Failure | None:
+        if step.number is None or step.start:
+            return None
+        return answers.out_of_turn(step.number, self._latest_number(held), has_key=not step.key.startswith(STEP_KEY))
 
     def _may_be_known(self, held: Held, step: Step) -> bool:
         if step.again or step.key.startswith(ROUTER_KEY):
@@ -315,40 +347,79 @@ class SequenceOwner:
         held, step = pending.held, pending.step
         if isinstance(found, Failure):
             self._refuse_waiting(held, found)
-        elif not _is_current(held, found):
-            self._drop(held, "moved")
+        elif not (row := _current_row(held, found)):
+            self._drop(held, "moved", now)
         elif pending.router:
             pending.looked_up = True
-            if answer := answers.answer_in(found.receipt, step.key, step.fingerprint):
-                self._dismiss(pending, Outcome.REPEATED, answer)
-            elif self._journal.full and step.key.startswith(CLIENT_KEY) and not step.again:
-                self._dismiss(pending, Outcome.REFUSED, encode(answers.TOO_MANY_KEYS))
+            first = answers.answer_to_repeat(found.receipt, row, step.key, step.fingerprint, starts=step.start)
+            if first and isinstance(first[-1], Failure) and first[-1].applied is not Applied.YES:
+                self._refuse(pending, first[-1])
+            elif first:
+                self._dismiss(pending, Outcome.REPEATED, encode_results(first))
+            elif self._journal.full and _is_counted(step) and not step.again:
+                self._refuse(pending, answers.TOO_MANY_KEYS)
 
     def _commit(self, held: Held, pending: Pending, now: float) -> None:
         step = pending.step
         if pending.lost:
             self._end(held, "lost")
+        elif pending.void or pending.failure:
+            self._discard(held, pending, now)
         elif pending.logged:
             held.started_steps.remove(pending)
-        elif pending.refused:
-            self._conclude(pending, Outcome.REFUSED)
-            if pending.starts:  # The model has already let go of the earlier state.
-                self._end(held, "lost" if held.is_session else "cancelled")
+            if not (held.steps and held.steps[0].logged):
+                self._strike(held, 0)
+                self._clear_of_suspicion(held, now)
         elif pending.record or pending.truncate or step.end or pending.starts or self._needs_receipt(held, step, now):
             write = self._blank_write(held)
             write.is_step, write.starts, write.reason = True, pending.starts, "ended" if step.end else ""
             write.recoverable, write.record = pending.recoverable, pending.record
             write.truncate = pending.truncate or pending.starts
-            self._add_receipt(write, step, pending.answer)
+            write.key, write.fingerprint, write.answer = step.key, step.fingerprint, pending.answer
+            write.counted, write.number = _is_counted(step), self._count(held, pending)
             held.writes.append((write, partial(self._committed, pending)))
         else:
             held.unwritten = (step.key, step.fingerprint, pending.answer)
-            self._conclude(pending, Outcome.APPLIED)
+            self._count(held, pending)
+            self._conclude(pending, Outcome.APPLIED, now)
+
+    def _count(self, held: Held, pending: Pending) -> int:
+        """A decoupled model may finish its steps in any order."""
+        held.number = pending.number if pending.starts else max(held.number, pending.number)
+        return held.number
+
+    def _discard(self, held: Held, pending: Pending, now: float) -> None:
+        """Answers a step that commits nothing, and takes its sequence back to before it."""
+        is_in_doubt = pending.failure is not None and pending.failure.applied is Applied.UNKNOWN
+        if is_in_doubt and now > (held.calling_since or now) + self._settings.retry_window_secs:
+            self._conclude(pending, Outcome.REFUSED, now)
+            self._end(held, "lost")  # No repeat could find out which of its calls were applied.
+        elif held.calling_since and not (is_in_doubt or pending.doubted_since):
+            # Its calls were not applied either, and only a step's write says so.
+            write = self._blank_write(held)
+            write.is_step, write.number = True, held.number
+            held.writes.append((write, lambda accepted, now: held.finished.appendleft(pending) if accepted else None))
+        else:
+            self._conclude(pending, Outcome.VOID if pending.void else Outcome.REFUSED, now)
+            if pending.tainted:
+                self._restore(held, now)
+
+    def _restore(self, held: Held, now: float) -> None:
+        """Recovers a sequence from the journal as after a failover, but in place."""
+        claim = msgspec.structs.replace(held.claim, expected=held.claim.token, position=held.position, fresh=False)
+        if self._overlaps:  # The next step may be on its way, and must not overtake this one.
+            self._drop(held, "moved", now)
+            return
+        for pending in [pending for pending in held.steps if not pending.logged]:
+            self._dismiss(pending, Outcome.RETRY)
+        self._drop(held, "moved", now)
+        self._place(Placement(claim, held.sequence_id, held.is_session), held.router)
 
     def _needs_receipt(self, held: Held, step: Step, now: float) -> bool:
         """Only the latest unwritten answer is remembered, which serves a router's resend but no other repeat."""
         shared = held.unwritten[0] not in (b"", step.key)
-        return self._spec.decoupled or shared or not step.key.startswith(ROUTER_KEY) or now > held.written + RENEW_S
+        is_special = self._spec.decoupled or shared or held.calling_since is not None
+        return is_special or not step.key.startswith(ROUTER_KEY) or now > held.written + RENEW_S
 
     def _committed(self, pending: Pending, accepted: bool, now: float) -> None:
         held, keys = pending.held, pending.held.keys
@@ -357,12 +428,13 @@ class SequenceOwner:
             keys.move_to_end(pending.step.key)
             while len(keys) > held.kept_keys and next(iter(keys.values())) < now - self._settings.retry_window_secs:
                 keys.popitem(last=False)
-            self._conclude(pending, Outcome.APPLIED)
+            self._conclude(pending, Outcome.APPLIED, now)
             if pending.step.end:
-                self._drop(held, "ended")
+                self._drop(held, "ended", now)
 
-    def _conclude(self, pending: Pending, outcome: Outcome) -> None:
+    def _conclude(self, pending: Pending, outcome: Outcome, now: float) -> None:
         pending.held.started_steps.remove(pending)
+        pending.held.quiet_since = now if pending.step.blocks else math.inf
         self._answer(pending, outcome, pending.final)
         for repeat in reversed(pending.repeats):
             pending.held.steps.appendleft(repeat)
@@ -370,11 +442,7 @@ class SequenceOwner:
 
     def _blank_write(self, held: Held) -> Write:
         """Returns a write that changes nothing. It is refused like any other if the sequence has moved."""
-        return Write(held.claim.scope, held.claim.pin, held.claim.token, 0, held.log.recoverable)
-
-    def _add_receipt(self, write: Write, step: Step, answer: bytes) -> None:
-        write.key, write.fingerprint, write.answer = step.key, step.fingerprint, answer
-        write.counted = step.key.startswith(CLIENT_KEY)
+        return Write(held.claim.scope, held.claim.pin, held.claim.token, 0, held.log.recoverable, strikes=held.strikes)
 
     def _write_next(self, held: Held) -> None:
         """Writes until the journal accepts or refuses, because a failed write may still have taken effect."""
@@ -383,13 +451,15 @@ class SequenceOwner:
             if isinstance(result, Failure):
                 self._refuse_waiting(held, result)
                 for pending in held.started_steps:
-                    self._answer(pending, Outcome.UNKNOWN, encode(result))
+                    self._answer(pending, Outcome.REFUSED, failure=Failure.unknown(result.message))
                 self._retry(held, write, answered, now)
             elif result:
                 held.position, held.written = write.position + 1, now
+                if write.is_step:
+                    held.ordinal, held.calling_since = held.ordinal + 1, None
                 held.writes.popleft()[1](True, now)
             else:
-                self._drop(held, "moved")
+                self._drop(held, "moved", now)
 
         write = held.writes[0][0]
         write.position = held.position
@@ -403,7 +473,7 @@ class SequenceOwner:
                 self._refuse_waiting(held, result)
                 self._retry(held, self._ending(held, reason), answered, now)
             else:
-                self._drop(held, reason if result else "moved")
+                self._drop(held, reason if result else "moved", now)
 
         self._call(held, self._ending(held, reason), answered)
 
@@ -445,6 +515,17 @@ class SequenceOwner:
                 router.pinged = now
                 router.send(Ping())
 
+    def _check_for_stall(self, now: float) -> float:
+        """A calling model that waits for a slot may be holding up the next step of a sequence that has one."""
+        if not self.routers.waiting:
+            self._stalled = False
+            return math.inf
+        if now >= self._next_stall_check:
+            patience_s = min(_STALL_S, self._idle_s / 2)
+            self._stalled = any(not held.steps and now >= held.quiet_since + patience_s for held in self._held.values())
+            self._next_stall_check = now + patience_s / 4
+        return self._next_stall_check
+
     def _audit(self, held: Held) -> None:
         """Frees a sequence's slot if the journal says that it has ended or moved. It leaves the idle clock alone."""
 
@@ -452,16 +533,16 @@ class SequenceOwner:
             row = None if isinstance(found, Failure) else next((r for r in found.rows if r.pin == held.claim.pin), None)
             if held.gone or (held.position, held.calls) != (position, 0):
                 return
-            if isinstance(found, Found) and not _is_current(held, found):
+            if isinstance(found, Found) and not _current_row(held, found):
                 ours = row and row.token == held.claim.token and row.reason not in ("unknown", "")
-                self._drop(held, row.reason if row and ours else "moved")
+                self._drop(held, row.reason if row and ours else "moved", now)
             elif held.is_session and not held.steps and not held.started_steps:
                 self._idle.set(held, now + max(row.remaining_ms / 1e3 if row else 0, _RETRY_S))
 
         position = held.position
         self._journal.call(Lookup(held.claim.scope, touch=False), answered)
 
-    def _drop(self, held: Held, reason: str) -> None:
+    def _drop(self, held: Held, reason: str, now: float) -> None:
         """Frees a sequence's slot, and returns its steps to their routers."""
         if held.gone:
             return
@@ -481,16 +562,26 @@ class SequenceOwner:
         while held.steps:
             self._dismiss(held.steps[0], Outcome.NOT_OWNER)
         for pending in held.finished:
-            self._answer(pending, Outcome.APPLIED, pending.final)
+            self._answer_late(pending)
         while held.writes:
             held.writes.popleft()[1](False, 0)
         held.started_steps.clear()
         held.finished.clear()
+        self._clear_of_suspicion(held, now)
+
+    def _answer_late(self, pending: Pending) -> None:
+        """Answers a decoupled step that has finished after the END."""
+        self._answer(pending, Outcome.APPLIED if pending.final else Outcome.FENCED, pending.final)
 
     def _refuse_waiting(self, held: Held, failure: Failure | None) -> None:
         """Refuses the steps that have not started. Without a failure, their routers try again."""
         for pending in [pending for pending in held.steps if not pending.logged]:
-            self._dismiss(pending, Outcome.REFUSED if failure else Outcome.RETRY, encode(failure) if failure else b"")
+            self._unqueue(pending)
+            self._answer(pending, Outcome.REFUSED if failure else Outcome.RETRY, failure=failure)
+
+    def _refuse(self, pending: Pending, failure: Failure) -> None:
+        pending.failure = failure
+        self._dismiss(pending, Outcome.REFUSED)
 
     def _dismiss(self, pending: Pending, outcome: Outcome, data: bytes = b"") -> None:
         self._unqueue(pending)
@@ -505,11 +596,13 @@ class SequenceOwner:
         if pending.router:
             del self._waiting[pending.router, pending.step.ticket]
 
-    def _answer(self, pending: Pending, outcome: Outcome, data: bytes = b"") -> None:
+    def _answer(self, pending: Pending, outcome: Outcome, data: bytes = b"", failure: Failure | None = None) -> None:
         if router := pending.router:
             pending.router = None
             timing = pending.timing if outcome is Outcome.APPLIED else None
-            router.answer(Answer(pending.step.ticket, outcome, data, pending.held.position), timing)
+            router.answer(
+                Answer(pending.step.ticket, outcome, data, pending.held.position, failure or pending.failure), timing
+            )
 
     def _tickets_running(self, router: Router, *, only_suspects: bool = False) -> list[int]:
         """A replay counts as running the live step that waits behind it."""
@@ -517,5 +610,9 @@ class SequenceOwner:
         return [p.step.ticket for p in steps if p.router is router and (p.step.alone or not only_suspects)]
 
 
-def _is_current(held: Held, found: Found) -> bool:
-    return any(row.token == held.claim.token and not row.reason for row in found.rows)
+def _current_row(held: Held, found: Found) -> Row | None:
+    return next((row for row in found.rows if row.token == held.claim.token and not row.reason), None)
+
+
+def _is_counted(step: Step) -> bool:
+    return step.key.startswith((CLIENT_KEY, STEP_KEY))

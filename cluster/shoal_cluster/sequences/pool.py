@@ -37,9 +37,7 @@ class Call(Entry, kw_only=True):
     """The version that the client named, or 0."""
     reply: Reply | None = None
     repeatable: bool = False
-    """Whether its key is, or derives from, one that the client chose."""
-    streamed_in: bool = False
-    """Whether it came on a stream, so that later steps may be on their way."""
+    """Whether its key is, or derives from, one that the client chose, or it has a number."""
     otherwise: Callable[[], None] | None = None
     """Serves the request in another way if it turns out to belong to no sequence."""
     gap: str = ""
@@ -57,6 +55,8 @@ class Call(Entry, kw_only=True):
     """The responses that the client has had."""
     crashes: int = 0
     moves: int = 0
+    calling_since: float | None = None
+    """When an earlier attempt at this START first called another sequence."""
 
 
 class SequenceQueue(Entry, kw_only=True):
@@ -162,6 +162,10 @@ class Pool:
         if any(t.connection and not t.is_up and now < t.down_since + NOTICE_S for t in self.targets.values()):
             return True
         return self.info.restarting and (self.info.crashed or call.crashes > 1)
+
+    @property
+    def is_stalled(self) -> bool:
+        return any(target.is_up and target.slots.stalled for target in self.targets.values())
 
     def backlog_is_full(self) -> bool:
         elsewhere = max((t.slots.waiting_elsewhere for t in self.targets.values() if t.is_up), default=0)

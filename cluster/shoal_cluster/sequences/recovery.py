@@ -1,6 +1,7 @@
 """What the journal records of each step, and how a replay is checked. The records are part of the journal's format."""
 
-import hashlib
+import math
+import re
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,20 +11,22 @@ import msgspec
 import numpy as np
 
 from shoal_cluster.core.request import Failure, Result
-from shoal_cluster.core.tensors import DTYPES, FLOAT_TYPES, Tensor, are_close, finite
-from shoal_cluster.sequences.answers import encode
+from shoal_cluster.core.tensors import DTYPES, FLOAT_TYPES, Tensor
+from shoal_cluster.core.witness import Summary, are_alike, summary_of
+from shoal_cluster.sequences.stored import encode
 
 Mode: TypeAlias = Literal["exact", "replay", "none"]
-Witness: TypeAlias = list[dict[str, Tensor]] | None
-"""A summary of each response's outputs, or None for a step that failed."""
+Witness: TypeAlias = list[dict[str, Summary]] | str | None
+"""A summary of each response's outputs, or the error of a step that failed. Format 1 has None for any error."""
 
-_WHOLE_BYTES = 256  # An output up to this size is its own summary.
 _COMPUTE_PER_CHECKPOINT = 20
 # A checkpoint's cost is estimated from its size, because most of it falls on other processes.
 _CHECKPOINT_S = 1e-4
 _CHECKPOINT_S_PER_BYTE = 4e-9
 _FIRST_CHECKPOINT_S = 5e-3
 _CHECKSUM_BYTES = 4
+_FORMAT_1_TOLERANCE = 1e-3
+_ADDRESS = re.compile("0x[0-9a-f]+")  # An error may quote an object's address, which differs in each process.
 
 
 class Checkpoint(msgspec.Struct, array_like=True, tag=0):
@@ -102,39 +105,36 @@ def witness_of(results: Sequence[Result]) -> Witness:
     witness = []
     for result in results:
         if isinstance(result, Failure):
-            return None
-        witness.append({name: _summary(tensor) for name, tensor in result.outputs.items()})
+            return _error_in(result)
+        witness.append({name: summary_of(tensor) for name, tensor in result.outputs.items()})
     return witness
 
 
-def agree(logged: Witness, replayed: Witness) -> bool:
-    """Says whether a replay gave what was logged. Floats may differ a little, as they do in batches of other sizes."""
-    if logged is None or replayed is None:
-        return logged is replayed
-    return len(logged) == len(replayed) and all(
-        first.keys() == second.keys() and all(_is_close(first[name], second[name]) for name in first)
-        for first, second in zip(logged, replayed, strict=True)
+def agree(logged: Witness, results: Sequence[Result]) -> bool:
+    """Says whether a replay gave what was logged."""
+    if isinstance(last := results[-1], Failure):
+        return logged in (None, _error_in(last))
+    if not isinstance(logged, list) or len(logged) != len(results):
+        return False
+    replayed = (result.outputs for result in results if not isinstance(result, Failure))
+    return all(
+        summaries.keys() == outputs.keys() and all(_matches(summaries[name], outputs[name]) for name in outputs)
+        for summaries, outputs in zip(logged, replayed, strict=True)
     )
 
 
-def _summary(tensor: Tensor) -> Tensor:
-    if len(tensor.data) <= _WHOLE_BYTES:
-        return tensor
-    if tensor.datatype not in FLOAT_TYPES:
-        return Tensor(tensor.datatype, tensor.shape, hashlib.sha256(tensor.data).digest())
-    values = _numbers(tensor)
-    # The norm alone would not tell two normalised vectors apart, so a fixed projection goes with it.
-    projection = values @ np.cos(np.arange(len(values), dtype=np.float32))
-    return Tensor("FP64", tensor.shape, np.array([np.linalg.norm(values), projection]).tobytes())
+def _error_in(failure: Failure) -> str:
+    return f"{failure.code} {_ADDRESS.sub('', failure.message)}"
 
 
-def _numbers(tensor: Tensor) -> np.ndarray:
-    return finite(np.frombuffer(tensor.data, DTYPES[tensor.datatype]))
-
-
-def _is_close(first: Tensor, second: Tensor) -> bool:
-    if (first.datatype, first.shape, len(first.data)) != (second.datatype, second.shape, len(second.data)):
+def _matches(logged: Summary, tensor: Tensor) -> bool:
+    is_whole = len(logged.data) == math.prod(logged.shape) * DTYPES[logged.datatype].itemsize
+    if is_whole or logged.blocks or logged.datatype not in FLOAT_TYPES:
+        return are_alike(logged, summary_of(tensor))
+    # Format 1 has only the norm and one projection of many floats.
+    if tensor.shape != logged.shape or tensor.datatype not in FLOAT_TYPES:
         return False
-    if (same := first.data == second.data) or first.datatype not in FLOAT_TYPES:
-        return same
-    return are_close(_numbers(first), _numbers(second))
+    values = np.nan_to_num(np.frombuffer(tensor.data, DTYPES[tensor.datatype]).astype(np.float64), posinf=0, neginf=0)
+    found = np.array([np.linalg.norm(values), values @ np.cos(np.arange(len(values), dtype=np.float32))])
+    expected = np.frombuffer(logged.data, np.float64)
+    return bool(np.linalg.norm(expected - found) <= _FORMAT_1_TOLERANCE * np.linalg.norm(expected))

@@ -69,7 +69,7 @@ class Routers:
         if backlog.size:
             router.urgency = self._policy.urgency(backlog.level, now - backlog.waited_s)
 
-    def flush(self, used: int, free: int, now: float) -> float:
+    def flush(self, used: int, free: int, stalled: bool, now: float) -> float:
         """Sends each router its answers, and the slots if they have changed. Returns when to call it again."""
         waiting = [router for router in self._latest.values() if router.waiting and now < router.backlog_ends]
         first = min(waiting, key=lambda router: router.urgency) if waiting else None
@@ -78,7 +78,7 @@ class Routers:
             elsewhere = self.waiting - (router.waiting if router in waiting else 0)
             # While others wait, the first takes one slot at a time, because its next sequence may be less urgent.
             offered = max(free - elsewhere, min(free, int(router is first)))
-            slots = Slots(offered, used, elsewhere, router.placements)
+            slots = Slots(offered, used, elsewhere, router.placements, stalled)
             claimed = self.claimed if router.waiting else []
             if router.groups or claimed or slots != router.told:
                 router.send(Answers(router.groups, slots, claimed, now))

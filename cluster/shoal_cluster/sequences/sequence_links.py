@@ -4,7 +4,7 @@ import itertools
 import math
 from functools import partial
 
-from shoal_cluster.core.errors import Code
+from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.request import Failure, Response
 from shoal_cluster.scheduling.delivered import CUT_SHORT, Delivered
 from shoal_cluster.scheduling.dynamic_batcher import MAX_CRASHES, TRANSIT_S
@@ -13,12 +13,12 @@ from shoal_cluster.scheduling.messages import Credit, Drop, Message, Part, Ping,
 from shoal_cluster.scheduling.routing_table import Report, RoutingTable
 from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.suspects import crashed, overran
-from shoal_cluster.sequences.answers import decode_results
 from shoal_cluster.sequences.journal import Row
 from shoal_cluster.sequences.journal_client import Send
 from shoal_cluster.sequences.messages import Answer, Answers, Hello, Outcome, Running, Slots
 from shoal_cluster.sequences.pool import Call, Pool, Target
 from shoal_cluster.sequences.sequence_router import GIVEN_UP, SequenceRouter
+from shoal_cluster.sequences.stored import decode_results
 
 _CLAIM_HELD = (Outcome.APPLIED, Outcome.STARTED)
 _SILENT = Failure(Code.UNAVAILABLE, "the request timed out while its instance did not answer")
@@ -204,13 +204,14 @@ class SequenceLinks:
             if answer.outcome is Outcome.APPLIED:
                 (result,) = decode_results(answer.data)
                 if call.responses and call.responses.admit(result) is CUT_SHORT:
-                    self._cut_short(call, now)
+                    self._cut_short(call, CUT_SHORT.marked(Applied.YES), now)
                     continue
                 reply = router.finish(self._detach(call))
                 if trial := target.pool.info.trial:
                     target.pool.outcomes.begin(trial)
                     target.pool.outcomes.record(trial, result, 0 if call.responses else now - call.arrived)
                 if isinstance(result, Response):
+                    result.stepped = True
                     latencies_s.append(now - call.arrived)
                     away_s += now - call.sent
                 else:
@@ -221,6 +222,8 @@ class SequenceLinks:
                     reply.send(result)
             elif answer.outcome is Outcome.STARTED:
                 call.started = True
+                if call.reply and call.reply.on_started:
+                    call.reply.on_started()
             else:
                 self._not_applied(self._detach(call), answer, now)
         if latencies_s:
@@ -245,19 +248,20 @@ class SequenceLinks:
     def _not_applied(self, call: Call, answer: Answer, now: float) -> None:
         router, outcome = self._router, answer.outcome
         if outcome is Outcome.REPEATED:
-            router.deliver(call, answer.data)
-        elif outcome in (Outcome.REFUSED, Outcome.UNKNOWN):
-            failure = decode_results(answer.data)[0] if answer.data else call.failure
-            call.step.again |= outcome is Outcome.UNKNOWN
+            router.deliver(call, decode_results(answer.data))
+        elif outcome is Outcome.REFUSED:
+            failure = answer.failure or call.failure
+            call.step.again |= bool(failure and failure.code is Code.UNKNOWN and failure.applied is Applied.UNKNOWN)
             if isinstance(failure, Failure):
-                router.fail(call, failure, now, certain=failure.code not in GIVEN_UP)
+                router.fail(call, failure, now, certain=failure.code not in (*GIVEN_UP, Code.UNKNOWN))
             else:
                 router.finish(call)  # It was a move.
         else:
-            if outcome is not Outcome.RETRY:
+            if outcome in (Outcome.NOT_OWNER, Outcome.FENCED):
                 call.queue.disowned = call.step.token
-            if outcome is Outcome.FENCED:
-                call.step.again = True
+            call.step.again |= outcome is Outcome.FENCED
+            call.step.alone |= outcome is Outcome.VOID
+            if outcome in (Outcome.FENCED, Outcome.VOID):
                 _expect_a_rerun(call)
             if call.failure and call.step.request:
                 router.fail(call, call.failure, now)
@@ -270,22 +274,22 @@ class SequenceLinks:
         if call is None or call.reply is None:
             target.send(Drop(part.batch, 0))  # The model would otherwise wait for a credit that nobody will give.
         elif isinstance(result, Failure):  # The step goes on without its reader.
-            call.reply.send(Failure(Code.INTERNAL, result.message))
+            call.reply.send(Failure.unknown(result.message))
         else:
             if part.wants_credit:
                 result.on_acknowledge = partial(target.send, Credit(part.batch, 0))
-            call.responses = call.responses or Delivered()
+            call.responses, result.stepped = call.responses or Delivered(), True
             if (admitted := call.responses.admit(result)) is CUT_SHORT:
                 target.send(Drop(part.batch, 0))
-                self._cut_short(call, now)
+                self._cut_short(call, CUT_SHORT, now)
             elif admitted:
                 call.reply.send(result)
 
-    def _cut_short(self, call: Call, now: float) -> None:
+    def _cut_short(self, call: Call, failure: Failure, now: float) -> None:
         """Fails a step whose second run differs from its first. That ends the sequence, unless a repeat can read it."""
         if not call.repeatable:
             call.step.key = b""
-        self._router.fail(self._detach(call), CUT_SHORT, now, certain=True)
+        self._router.fail(self._detach(call), failure, now, certain=True)
         self._router.look_up_again(call.queue, now)
 
 

@@ -3,12 +3,12 @@
 import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
-from shoal_cluster.core.errors import Code
+from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.reply import Reply
-from shoal_cluster.core.request import Failure, SequenceId
+from shoal_cluster.core.request import Failure, Response, Result, SequenceId
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.scheduling.delivered import send_rest
 from shoal_cluster.scheduling.dynamic_batcher import no_instance
@@ -32,11 +32,16 @@ GIVEN_UP = (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED, Code.CANCELLED)
 
 _BACKLOG_FULL = Failure(Code.UNAVAILABLE, "Exceeds maximum queue size; retry later or raise shoal.max_backlog")
 _RETIRED = Failure(Code.UNAVAILABLE, "that version of the model is not at ready state for new sequences")
-_UNVERIFIED = Failure(Code.UNAVAILABLE, "its outcome could not be checked within the retry window")
+_UNVERIFIED = Failure(Code.UNAVAILABLE, "an earlier attempt is too old or has no key, so its outcome cannot be checked")
+_STALLED = Failure(
+    Code.UNAVAILABLE,
+    "no slot is free, and this call may be keeping a slot's sequence from its next step; retry later, or add slots",
+)
 _MAX_CACHED = 100_000
 _STEP_OVERHEAD_BYTES = 2048
 _RECONSIDER_S = 0.25
 _RECONNECT_S = 2
+_TRUSTED_PART = 0.75  # A step may take the rest of the retry window to reach its instance.
 
 
 class SequenceRouter:
@@ -58,6 +63,8 @@ class SequenceRouter:
         self._cached: OrderedDict[bytes, SequenceQueue] = OrderedDict()
         self._blocked: dict[SequenceQueue, None] = {}
         """The queues that wait for a link or a routing table."""
+        self._changed: dict[SequenceQueue, None] = {}
+        """The queues from which a step was dropped. Those behind it may be dropped too before any is sent."""
         self._journal = journal
         self._numbers = itertools.count(1)
         # This queue enforces only the memory limit and the timeouts.
@@ -94,7 +101,7 @@ class SequenceRouter:
             return
         if (target := call.target) is None:
             self.fail(call, failure, now)
-            self.consider(call.queue, now)
+            self._changed[call.queue] = None
             return
         if not (call.started or call.responses):
             call.failure = call.failure or failure
@@ -116,6 +123,8 @@ class SequenceRouter:
         if self._steps.next_timeout() <= now:
             for call, failure in self._steps.timed_out(now):
                 self.give_up(call, failure if failure is DEADLINE_PASSED else TIMED_OUT, now)
+        while self._changed:
+            self.consider(self._changed.popitem()[0], now)
         if now >= self._next_renewal:
             self._next_renewal = now + self._renew_s if self.queues else math.inf
             for queue in list(self.queues.values()):
@@ -128,6 +137,8 @@ class SequenceRouter:
             while pool.backlog.rows and (target := pool.least_loaded()):
                 self._leave_backlog(queue := pool.backlog.most_urgent())
                 self._place(queue, target, now)
+            if pool.backlog.rows and pool.is_stalled:
+                self._unblock_callers(pool, now)
             wake = min(wake, pool.flush(now))
         return min(wake, self._steps.next_timeout(), self._next_renewal, self._next_reconsider)
 
@@ -185,7 +196,8 @@ class SequenceRouter:
                 for streaming in itertools.islice(queue.calls, queue.calls.index(call)):
                     streaming.overtaken = True
             owner = queue.owner
-            if queue.row_for == call.pin and owner and call.reply and self._stays(owner, call, now):
+            is_known = queue.row_for == call.pin and not self._is_overdue(call, now)
+            if is_known and owner and call.reply and self._stays(owner, call, now):
                 self._send(call, owner, queue.row.token, now)
             else:
                 queue.asking = True
@@ -199,12 +211,15 @@ class SequenceRouter:
         reply, call.reply = call.reply, None
         return reply
 
-    def deliver(self, call: Call, answer: bytes) -> None:
+    def deliver(self, call: Call, results: Sequence[Result]) -> None:
         """Gives a repeat its first answer, less the responses that it has had already."""
         if reply := self.finish(call):
             assert call.pool
             call.pool.counts.replays += 1
-            send_rest(reply, call.responses, answers.decode_results(answer))
+            for result in results:
+                if isinstance(result, Response):
+                    result.stepped = True
+            send_rest(reply, call.responses, results)
 
     def fail(self, call: Call, failure: Failure, now: float, *, certain: bool = False) -> None:
         """Answers a step that will not be sent again, and leaves a gap if later steps must not run without it.
@@ -212,6 +227,8 @@ class SequenceRouter:
         With `certain`, the failure is true even if the step has been sent before.
         """
         queue, step = call.queue, call.step
+        if call not in queue.calls:  # It was behind another that has failed.
+            return
         if call is queue.head():
             self._leave_backlog(queue)
             self._blocked.pop(queue, None)
@@ -222,8 +239,8 @@ class SequenceRouter:
         if gap and not (previous and previous.gap and not previous.step.again):
             marker = Step(b"", step.key, step.fingerprint, step.start, again=step.again)
             queue.calls.insert(position, Call(step=marker, queue=queue, pool=call.pool, pin=call.pin, gap=gap))
-        if step.again and not certain:
-            failure = Failure.unknown(failure.message)
+        if (step.again and not certain) or call.responses:
+            failure = failure.marked(failure.applied or Applied.UNKNOWN)
         if call.pool:
             call.pool.counts.record_failure(failure.code, now - call.arrived)
         reply.send(failure)
@@ -265,14 +282,23 @@ class SequenceRouter:
                 self.adopt(oldest := self._cached.popitem(last=False)[1], Row(0, oldest.row.token), 0)
 
     def _gap_after(self, call: Call, failure: Failure, certain: bool) -> str:
-        step, followed = call.step, call.queue.calls[-1] is not call
+        """A step that cannot be repeated ends its sequence if nobody can tell whether later ones would miss it."""
+        if call.repeatable:
+            return ""
         if call.queue.is_session or (certain and failure.code not in GIVEN_UP):
-            return "cancelled" if call.responses and not call.repeatable else ""
-        if call.repeatable:  # It can be sent again, but the steps behind a START need a new sequence.
-            return "cancelled" if step.start and followed else ""
-        if failure in (TIMED_OUT, DEADLINE_PASSED, CANCELLED) or (step.again and not certain):
-            return "cancelled"
-        return "refused" if followed or call.streamed_in else ""
+            return "cancelled" if call.responses else ""
+        was_given_up = failure in (TIMED_OUT, DEADLINE_PASSED, CANCELLED)
+        return "cancelled" if was_given_up or (call.step.again and not certain) else ""
+
+    def _is_overdue(self, call: Call, now: float) -> bool:
+        """Says whether the key of a step that may have been applied could have expired since it was last looked up."""
+        return call.step.again and now > call.checked + self.settings.retry_window_secs * _TRUSTED_PART
+
+    def _unblock_callers(self, pool: Pool, now: float) -> None:
+        for queue in list(pool.backlog.in_order()):
+            if queue.backlog and (call := queue.head()) and call.step.blocks and call.reply:
+                self.fail(call, _STALLED, now)
+                self.consider(queue, now)
 
     def _stays(self, owner: Target, call: Call, now: float) -> bool:
         if not owner.is_up or call.queue.row.token == call.queue.disowned:
@@ -291,9 +317,12 @@ class SequenceRouter:
             return
         if call is queue.head() and not call.target:
             self.adopt(queue, self._choose(found.rows, call), call.pin)
-            if answer := answers.answer_in(found.receipt, call.step.key, call.step.fingerprint):
-                self.deliver(call, answer)
-            elif call.step.again and call.reply and now > call.checked + self.settings.retry_window_secs:
+            step = call.step
+            if first := answers.answer_to_repeat(
+                found.receipt, queue.row, step.key, step.fingerprint, starts=step.start
+            ):
+                self.deliver(call, first)
+            elif call.reply and self._is_overdue(call, now):
                 self.fail(call, _UNVERIFIED, now)
             else:
                 call.checked = now
@@ -324,6 +353,8 @@ class SequenceRouter:
         elif owner and self._stays(owner, call, now):
             self._send(call, owner, row.token, now)
         elif call.step.start:
+            if row.calling_ms is not None:  # The new row would not know of this.
+                call.calling_since = now - row.calling_ms / 1e3
             self._end(queue, "restarted")
         elif not row.started and not queue.is_session:
             self.fail(call, answers.no_sequence(self.model, queue.sequence_id, "unknown"), now, certain=True)
@@ -350,6 +381,8 @@ class SequenceRouter:
             self._refuse(call, queue.row.reason, now)
         elif pool is None or pool not in self.pools.values() or (call.pin and not pool.info.current):
             self.fail(call, _RETIRED, now)
+        elif self._journal.crowded:
+            self.fail(call, answers.JOURNAL_CROWDED, now)
         elif not pool.least_loaded() and pool.backlog_is_full():
             self.fail(call, _BACKLOG_FULL, now)
         else:
@@ -382,7 +415,7 @@ class SequenceRouter:
             queue.asking = False
             if result:
                 self._tell_owner(row, reason)
-                self.adopt(queue, Row(row.pin, row.token, position=row.position), 0)
+                self.adopt(queue, Row(row.pin, row.token, position=row.position + 1), 0)
                 then()
             self.look_up_again(queue, now)
 
@@ -415,7 +448,7 @@ class SequenceRouter:
     def _place(self, queue: SequenceQueue, target: Target, now: float) -> None:
         call, row, info, settings = queue.head(), queue.row, target.pool.info, self.settings
         assert call and self.table.journal
-        if call.step.again and now > call.checked + settings.retry_window_secs:
+        if self._is_overdue(call, now):
             self.look_up_again(queue, now)
             return
         token = f"{self.table.serial}.{self.name}.{next(self._numbers)}"
@@ -431,7 +464,11 @@ class SequenceRouter:
         step = call.step
         step.ticket, step.token, step.placement = next(self._numbers), token, placement
         step.unchecked = call.pool is not target.pool
+        if call.calling_since is not None:
+            step.calling_s = now - call.calling_since
         if not target.calls:
             target.liveness.heard(now)
-        call.target, call.sent, call.checked, target.calls[step.ticket] = target, now, now, call
+        call.target, call.sent, target.calls[step.ticket] = target, now, call
+        if not step.again:
+            call.checked = now
         target.outgoing().steps.append(step)

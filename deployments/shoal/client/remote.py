@@ -17,9 +17,10 @@ from google.protobuf.wrappers_pb2 import StringValue
 from shoal.client import split_predict
 from shoal.client.connection import Remote
 from shoal.protocols.kserve.grpc_codec import POLICY, set_parameters, values_of
-from shoal.transports.grpc_methods import ANSWERED
+from shoal.protocols.metadata import MINTED_KEY
+from shoal.transports.grpc_methods import APPLIED
 from shoal_cluster.core import tensor_proto
-from shoal_cluster.core.errors import Code, ShoalError, Unsupported, error_for
+from shoal_cluster.core.errors import Applied, Code, OutcomeUnknown, ShoalError, Unsupported, error_for
 from shoal_cluster.core.request import Failure, Parameters, Request, Response, mint_request_id
 from shoal_cluster.core.tensors import Shape, Tensor
 from shoal_cluster.core.trace import Trace
@@ -37,6 +38,7 @@ _MAX_BACKOFF_S = 1
 _MAX_FETCH_BYTES = 2**31
 # A router that is shutting down cancels the calls that reach it in its last moment.
 _TRANSIENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+_LOST = (*_TRANSIENT, grpc.StatusCode.UNKNOWN, grpc.StatusCode.INTERNAL)
 _NEVER_SENT = ("failed to connect", "DNS resolution failed", "errors resolving")
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
@@ -68,15 +70,16 @@ class RemoteConnection:
     ) -> AsyncGenerator[Response, None]:
         payload = _encode(model, version, request)
         release_inputs()
-        idempotent = request.request_id or not request.sequence_id
+        idempotent = request.request_id or request.number is not None or not request.sequence_id
         retry_for_s = min(self._retry_for_s, request.timeout_us / 1e6 or self._retry_for_s) if idempotent else 0
-        has_effect = bool(request.sequence_id)
+        mints = not (request.request_id or request.sequence_id)
+        metadata = _Attempts(self._metadata, mints=mints)
         if model not in self._decoupled:
             try:
                 reply = await self._with_retries(
-                    lambda c: c.unary_unary(f"{_KSERVE}ModelInfer")(payload, metadata=self._metadata),
+                    lambda c: c.unary_unary(f"{_KSERVE}ModelInfer")(payload, metadata=metadata.next()),
                     retry_for_s,
-                    has_effect=has_effect,
+                    has_effect=True,
                 )
                 yield _decode(kserve.InferResponse.FromString(reply))
                 return
@@ -84,33 +87,36 @@ class RemoteConnection:
                 if "decoupled" not in str(error):
                     raise
                 self._decoupled.add(model)
+                metadata = _Attempts(self._metadata, mints=mints)
 
         async def open_stream(channel: Any) -> tuple[Any, bytes]:
             method = channel.unary_stream(f"{_KSERVE}ModelStreamInfer")
-            stream = method(payload, metadata=[*self._metadata, ("triton_grpc_error", "true")])
+            stream = method(payload, metadata=[*metadata.next(), ("triton_grpc_error", "true")])
             try:
                 return stream, await stream.read()
             except asyncio.CancelledError:
                 stream.cancel()
                 raise
 
-        stream, reply = await self._with_retries(open_stream, retry_for_s, has_effect=has_effect)
+        stream, reply = await self._with_retries(open_stream, retry_for_s, has_effect=True)
         try:
             while not (response := _decode(kserve.StreamResponse.FromString(reply).infer_response)).final:
                 yield response
                 reply = await stream.read()
             yield response
         except grpc.RpcError as failure:
-            raise _error(failure, has_effect) from None
+            raise _error(failure, has_effect=True) from None
         finally:
             stream.cancel()
 
     async def predict(
         self, model_spec: ModelSpec, inputs: dict[str, Tensor], outputs: Sequence[str]
     ) -> dict[str, Tensor]:
+        metadata = _Attempts(self._metadata, mints=True)
+
         async def run_stream(channel: Any) -> dict[str, Tensor]:
             stream = channel.stream_stream(_PREDICT_STREAMED)(
-                split_predict.messages(model_spec, inputs, outputs), metadata=self._metadata
+                split_predict.messages(model_spec, inputs, outputs), metadata=metadata.next()
             )
             try:
                 return await asyncio.to_thread(split_predict.outputs_of, stream)
@@ -118,7 +124,7 @@ class RemoteConnection:
                 stream.cancel()
 
         # This uses a blocking channel, because grpc.aio loses the status of a call that is refused while it writes.
-        return await self._with_retries(run_stream, self._retry_for_s, grpc)
+        return await self._with_retries(run_stream, self._retry_for_s, grpc, has_effect=True)
 
     async def datatypes(self, model: str, version: str) -> dict[str, str]:
         asked = kserve.ModelRef(name=model, version=version)
@@ -214,14 +220,32 @@ class RemoteConnection:
                 return await call(self._channels[current, api])
             except grpc.RpcError as failure:
                 error, transient = _error(failure, has_effect), failure.code() in _TRANSIENT
-            transient |= has_effect and error.code is Code.UNKNOWN
-            doubt = error if error.code is Code.UNKNOWN else doubt
+            if isinstance(error, OutcomeUnknown):
+                transient, doubt = True, error
             if transient:
                 self._current = (current + 1) % routers
             if not transient or time.monotonic() >= began + retry_for_s:
                 break
             await asyncio.sleep(min(_FIRST_BACKOFF_S * 2 ** min(attempt // routers, 10), _MAX_BACKOFF_S))
-        raise doubt if doubt and transient else error  # A later refusal says nothing of an earlier attempt.
+        # A later refusal says nothing of an earlier attempt.
+        raise doubt if doubt and (transient or error.code is Code.OUT_OF_RANGE) else error
+
+
+class _Attempts:
+    """The metadata of a request's attempts. One without a key gets a minted one, as its model may call a sequence."""
+
+    def __init__(self, metadata: list[tuple[str, str]], *, mints: bool) -> None:
+        self._metadata = metadata
+        self._key = mint_request_id() if mints else 0
+        self._first_at: float | None = None
+
+    def next(self) -> list[tuple[str, str]]:
+        if not self._key:
+            return self._metadata
+        if self._first_at is None:
+            self._first_at = time.monotonic()
+            return [*self._metadata, (MINTED_KEY, str(self._key))]
+        return [*self._metadata, (MINTED_KEY, f"{self._key} {(time.monotonic() - self._first_at) * 1e3:.0f}")]
 
 
 def _encode(model: str, version: str, request: Request) -> bytes:
@@ -245,6 +269,8 @@ def _encode(model: str, version: str, request: Request) -> bytes:
         "triton_enable_empty_final_response": True,
     }
     set_parameters(message, (request.parameters or {}) | {name: value for name, value in reserved.items() if value})
+    if request.number is not None:
+        set_parameters(message, {"sequence_step": request.number})
     return message.SerializeToString()
 
 
@@ -259,7 +285,8 @@ def _decode(message: kserve.InferResponse) -> Response:
 
 def _error(failure: grpc.RpcError, has_effect: bool) -> ShoalError:
     code, details = Code(failure.code().value[0]), failure.details()
-    is_lost = failure.code() in _TRANSIENT and ANSWERED[0] not in list(failure.trailing_metadata() or ())
-    if has_effect and is_lost and not details.startswith(_NEVER_SENT):
+    if applied := dict(list(failure.trailing_metadata() or ())).get(APPLIED):
+        return error_for(code, details, Applied[applied.upper()])
+    if has_effect and failure.code() in _LOST and not details.startswith(_NEVER_SENT):
         return Failure.unknown(f"the router did not answer ({details})").to_error()
     return error_for(code, details)

@@ -8,13 +8,15 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, TypedDict
 
+import msgspec
+
 from shoal.client.connection import Connection, naming_key
 from shoal.client.inputs import Input
 from shoal.client.responses import Allocator, Future, Response, ResponseFuture, make_response
-from shoal.client.turns import turn
+from shoal.client.turns import turns_of
 from shoal.protocols.parameters import apply_parameters, text
 from shoal_cluster.core import request as core
-from shoal_cluster.core.errors import InvalidRequest
+from shoal_cluster.core.errors import InvalidRequest, ShoalError
 from shoal_cluster.core.request import mint_request_id
 from shoal_cluster.core.tensors import Tensor
 from shoal_cluster.core.trace import Trace
@@ -139,22 +141,31 @@ class Request:
 
     async def _responses(self, release: Callable[[], None]) -> AsyncGenerator[Response, None]:
         request, version = self._validated(), "" if self.version is None else str(self.version)
-        if self.request_id is None and self.correlation_id:
+        if self.request_id is None and self.correlation_id and request.number is None:
             request.request_id = mint_request_id()
-        sequence = (self._connection, self.model, self.correlation_id or self)
-        async with turn(sequence, starts=request.start, has_own_key=bool(self.request_id)):
+        turns, sequence = turns_of(self._connection), (self.model, self.correlation_id)
+        turn = turns.take(sequence, request, is_new=self.request_id is None)
+        async with turn if self.correlation_id else contextlib.nullcontext():
             by_policy: dict[str, dict[str, Tensor]] = {}
             for (name, policy), entry in self._inputs.items():
                 by_policy.setdefault(policy, {})[name] = await entry.to_tensor(self._connection, self.model, version)
             request.inputs = by_policy.pop("", {})
             request.by_policy = by_policy or None
-            async with contextlib.aclosing(
-                self._connection.responses(self.model, version, request, release)
-            ) as responses:
-                with naming_key(request.request_id):
-                    async for response in responses:
-                        yield make_response(self.model, self.id, response, self.allocator)
-                        response.acknowledge()
+            while True:
+                sent = msgspec.structs.replace(request, inputs=dict(request.inputs))  # A gateway changes its request.
+                try:
+                    async with contextlib.aclosing(
+                        self._connection.responses(self.model, version, sent, release)
+                    ) as responses:
+                        with naming_key(request.request_id):
+                            async for response in responses:
+                                response.stepped |= bool(self.correlation_id)
+                                yield make_response(self.model, self.id, response, self.allocator)
+                                response.acknowledge()
+                    return
+                except ShoalError as error:
+                    if "sequence_step" in self.parameters or not turns.lose_count(sequence, request, error):
+                        raise
 
     def _validated(self) -> core.Request:
         """Returns the server's form of this request without its inputs, checked as a router would check it."""

@@ -52,7 +52,7 @@ def make_response(model: str, echoed_id: str, response: core.Response, allocator
             error = ShoalError(
                 f"the allocator gave no writable, contiguous room for output {name!r}, {wanted}: {cause}"
             )
-            error.buffers = buffers
+            error.buffers, error.applied = buffers, response.applied
             raise error from cause
     return Response(
         model, response.version, echoed_id, outputs, response.parameters or {}, buffers, response.trace, response.final

@@ -8,7 +8,7 @@ from typing import Self
 import numpy.typing as npt
 
 from shoal.client.connection import Connection, naming_key, start, wait
-from shoal_cluster.core.errors import Aborted, DeadlineExceeded
+from shoal_cluster.core.errors import Aborted, Applied, Code, error_for
 from shoal_cluster.core.request import mint_request_id
 from shoal_cluster.core.tensors import Array, to_tensor
 
@@ -42,9 +42,8 @@ class Callable:
                 with naming_key(key):
                     fetched = await self._connection.run_callable(self._session, self.handle, tensors, key)
         except TimeoutError:
-            raise DeadlineExceeded(
-                f"no answer in {timeout_s} s; to learn the outcome, repeat it with request_id={key}"
-            ) from None
+            message = f"no answer in {timeout_s} s; to learn the outcome, repeat it with request_id={key}"
+            raise error_for(Code.DEADLINE_EXCEEDED, message, Applied.UNKNOWN) from None
         return [tensor.to_array() for tensor in fetched]
 
 

@@ -1,13 +1,22 @@
-"""Sends the steps of each sequence one at a time, in the order in which they were submitted."""
+"""Sends the steps of each sequence one at a time, in the order in which they were submitted, and numbers them.
+
+The number keeps a step from running after one whose outcome was unknown and which was not applied. While no outcome is
+in doubt, a number that the server refuses only shows that another connection has sent steps too.
+"""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+import weakref
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Hashable, Iterator
 from dataclasses import dataclass, field
 
-from shoal_cluster.core.errors import OutcomeUnknown, Unavailable
+from shoal_cluster.core.errors import Applied, Code, ShoalError, Unavailable
+from shoal_cluster.core.request import Request
 
-_BEHIND_A_GAP = "an earlier step of this sequence did not get its answer, so this one was not sent"
+_BEHIND_A_GAP = "an earlier step of this sequence was not applied or did not get its answer, so this one was not sent"
+_MAX_SEQUENCES = 100_000
+_MAX_DOUBTS = 64
 
 
 @dataclass(eq=False)
@@ -19,29 +28,110 @@ class _Turn:
     due: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-_turns: dict[object, list[_Turn]] = {}
+@dataclass
+class _Count:
+    """How far a sequence has come, as far as one connection knows."""
 
+    latest: int = 0
+    doubts: dict[Hashable, int] = field(default_factory=dict)
+    """The number of each step whose outcome is unknown, by its key."""
 
-@contextlib.asynccontextmanager
-async def turn(sequence: object, *, starts: bool, has_own_key: bool) -> AsyncIterator[None]:
-    """Waits for the earlier steps. Raises Unavailable if one without a key of its caller's may not have run."""
-    turns = _turns.setdefault(sequence, [])
-    turns.append(own := _Turn(starts))
-    try:
-        if len(turns) > 1:
-            await own.due.wait()
-        if own.skipped:
-            raise Unavailable(_BEHIND_A_GAP)
-        yield
-    except (Unavailable, OutcomeUnknown, asyncio.CancelledError):
-        for later in turns[turns.index(own) + 1 :] if not has_own_key else ():
-            if later.starts:
-                break
-            later.skipped = True
-        raise
-    finally:
-        turns.remove(own)
-        if turns:
-            turns[0].due.set()
+    def note(self, request: Request, number: int, applied: Applied, *, is_new: bool) -> None:
+        if applied is Applied.NO:
+            return
+        self.latest = number if request.start else max(self.latest, number)
+        if applied is Applied.UNKNOWN:
+            if len(self.doubts) < _MAX_DOUBTS:
+                self.doubts[request.request_id or object()] = number
+        elif is_new or request.start:
+            self.doubts.clear()
         else:
-            del _turns[sequence]
+            self.doubts.pop(request.request_id, None)
+
+
+class Turns:
+    """The sequences of one connection."""
+
+    def __init__(self) -> None:
+        self._lines: dict[Hashable, list[_Turn]] = {}
+        self._counts: OrderedDict[Hashable, _Count] = OrderedDict()
+
+    @contextlib.asynccontextmanager
+    async def take(self, sequence: Hashable, request: Request, *, is_new: bool) -> AsyncIterator[None]:
+        """Waits for the earlier steps, and numbers this one. Raises Unavailable if one of them may not have run.
+
+        `is_new` says that its key has never been sent.
+        """
+        line = self._lines.setdefault(sequence, [])
+        line.append(own := _Turn(request.start))
+        try:
+            if len(line) > 1:
+                await own.due.wait()
+            if own.skipped:
+                raise Unavailable(_BEHIND_A_GAP)
+            with self._numbered(sequence, request, is_new):
+                yield
+        except (ShoalError, asyncio.CancelledError) as error:
+            if not (isinstance(error, ShoalError) and error.applied is Applied.YES):
+                _skip(line[line.index(own) + 1 :])
+            raise
+        finally:
+            line.remove(own)
+            if line:
+                line[0].due.set()
+            else:
+                del self._lines[sequence]
+
+    def lose_count(self, sequence: Hashable, request: Request, error: ShoalError) -> bool:
+        """Takes the number off a step that was refused for it, if that is safe, and says whether it did."""
+        count = self._counts.get(sequence)
+        if error.code is not Code.OUT_OF_RANGE or error.applied is not Applied.NO or request.number is None:
+            return False
+        if count and count.doubts:
+            return False
+        self._counts.pop(sequence, None)
+        request.number = None
+        return True
+
+    @contextlib.contextmanager
+    def _numbered(self, sequence: Hashable, request: Request, is_new: bool) -> Iterator[None]:
+        if request.number is not None:  # Its caller counts the steps.
+            self._counts.pop(sequence, None)
+        elif request.start:
+            self._remember(sequence, self._counts.get(sequence) or _Count())
+        if (count := self._counts.get(sequence)) is None:
+            yield
+            return
+        number = 1 if request.start else count.doubts.get(request.request_id, count.latest + 1)
+        request.number = number if request.request_id else None  # The number would stand in for the key.
+        try:
+            yield
+        except ShoalError as error:
+            count.note(request, number, error.applied, is_new=is_new)
+            raise
+        except (asyncio.CancelledError, GeneratorExit):
+            count.latest = number  # If it was not applied, the next step loses the count.
+            raise
+        count.note(request, number, Applied.YES, is_new=is_new)
+        if request.end:
+            self._counts.pop(sequence, None)
+
+    def _remember(self, sequence: Hashable, count: _Count) -> None:
+        self._counts[sequence] = count
+        self._counts.move_to_end(sequence)
+        if len(self._counts) > _MAX_SEQUENCES:
+            self._counts.popitem(last=False)
+
+
+_by_connection: weakref.WeakKeyDictionary[object, Turns] = weakref.WeakKeyDictionary()
+
+
+def turns_of(connection: object) -> Turns:
+    return _by_connection.setdefault(connection, Turns())
+
+
+def _skip(later: list[_Turn]) -> None:
+    for turn in later:
+        if turn.starts:
+            break
+        turn.skipped = True

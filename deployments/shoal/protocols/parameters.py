@@ -27,6 +27,8 @@ def apply_parameters(request: Request, parameters: Mapping[str, Any]) -> None:
             request.start = flag(name, value)
         elif name == "sequence_end":
             request.end = flag(name, value)
+        elif name == "sequence_step":
+            request.number = count(name, value)
         elif name == "priority":
             request.priority = count(name, value)
         elif name == "timeout":
@@ -46,6 +48,10 @@ def apply_parameters(request: Request, parameters: Mapping[str, Any]) -> None:
         else:
             raise InvalidRequest(f"parameter {name!r} must be a bool, an int64, a number or a string")
     request.parameters = custom or None
+    if request.number is not None and not request.sequence_id:
+        raise InvalidRequest("sequence_step counts the steps of a sequence; send a sequence_id with it")
+    if request.start and request.number not in (None, 0, 1):
+        raise InvalidRequest(f"sequence_step counts from the START, so give that 0 or 1 and not {request.number}")
 
 
 def apply_idempotency_key(request: Request, key: str) -> None:

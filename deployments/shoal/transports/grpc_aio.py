@@ -11,7 +11,6 @@ import grpc
 
 from shoal.transports.grpc_arrivals import Arrivals
 from shoal.transports.grpc_methods import (
-    ANSWERED,
     CallGuard,
     Methods,
     SendBacklog,
@@ -22,10 +21,12 @@ from shoal.transports.grpc_methods import (
     receive_timeout_error,
     server_options,
     shorten,
+    trailers_of,
 )
 from shoal.transports.reply_budget import ReplyBudget
-from shoal_cluster.core.errors import Code, InvalidRequest
+from shoal_cluster.core.errors import Applied, InvalidRequest
 from shoal_cluster.core.header_filter import HeaderFilter
+from shoal_cluster.core.request import Failure
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.runtime.process import spawn
 
@@ -113,7 +114,8 @@ class _Call:
         self.share = self._backlog.share
         self.on_writable: Callable[[], object] | None = None
         self._wants_input = True
-        self._status: tuple[Code, str] | None = None
+        self._failure: Failure | None = None
+        self.applied = Applied.NO
         self.may_read = asyncio.Event()
         self.may_read.set()
         self.on_cancel: Callable[[], object] | None = None
@@ -143,8 +145,8 @@ class _Call:
             self.send(payload)
         self._outgoing.put_nowait(None)
 
-    def abort(self, code: Code, message: str) -> None:
-        self._status = self._status or (code, shorten(message))
+    def abort(self, failure: Failure) -> None:
+        self._failure = self._failure or failure
         self.finish()
 
     async def write_replies(self) -> None:
@@ -157,8 +159,8 @@ class _Call:
                 self.on_writable()
             self.set_reading(self._wants_input)
         self.on_cancel = None
-        if self._status:
-            await self.context.abort(_STATUSES[self._status[0]], self._status[1], ANSWERED)
+        if failure := self._failure:
+            await self.context.abort(_STATUSES[failure.code], shorten(failure.message), trailers_of(failure))
 
     def close(self) -> None:
         self.share.close()

@@ -15,6 +15,7 @@ from typing import Protocol
 import psutil
 
 from shoal_cluster.core.errors import Code
+from shoal_cluster.core.request import Failure
 from shoal_cluster.runtime.process import return_freed_memory
 
 _READS_PER_CONNECTION = 4
@@ -31,7 +32,7 @@ class ArrivingCall(Protocol):
     @property
     def sender(self) -> Hashable: ...
 
-    def abort(self, code: Code, message: str) -> None: ...
+    def abort(self, failure: Failure) -> None: ...
 
 
 class Arrivals:
@@ -111,5 +112,5 @@ class Arrivals:
         waiting = [call for call, _ in max(self._waiting.values(), key=len, default=deque())]
         self._checked_at = math.inf  # Each refusal comes back through `leave`.
         for call in [*reversed(waiting[len(waiting) // 2 :]), *slow]:
-            call.abort(Code.UNAVAILABLE, _TOO_MUCH)
+            call.abort(Failure(Code.UNAVAILABLE, _TOO_MUCH))
         self._checked_at = monotonic()

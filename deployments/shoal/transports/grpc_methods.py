@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError, Message
 
 from shoal.transports.access import Access, Permission
 from shoal.transports.reply_budget import ReplyBudget, Share
-from shoal_cluster.core.errors import Code, DeadlineExceeded, TooLarge
+from shoal_cluster.core.errors import Applied, Code, DeadlineExceeded, TooLarge
 from shoal_cluster.core.request import Failure
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.runtime.process import spawn
@@ -24,8 +24,8 @@ _GUESSED_REPLY_BYTES = 256 * 1024
 _WINDOW_BYTES = 2**20
 _NEVER_MS = 2**31 - 1
 
-ANSWERED = (("shoal-answered", "1"),)
-"""Trailing metadata by which a client tells a refusal from a broken connection, since both are UNAVAILABLE."""
+APPLIED = "shoal-applied"
+"""The trailer of each error. A broken connection has none, though it is UNAVAILABLE as a refusal is."""
 
 
 class Call(Protocol):
@@ -36,6 +36,8 @@ class Call(Protocol):
 
     on_cancel: Callable[[], object] | None
     forwarded: dict[str, str] | None
+    applied: Applied
+    """What its request has done to sequences, which any error must say from then on."""
 
     @property
     def deadline(self) -> float:
@@ -50,7 +52,7 @@ class Call(Protocol):
 
     def finish(self, payload: bytes | None = None) -> None: ...
 
-    def abort(self, code: Code, message: str) -> None: ...
+    def abort(self, failure: Failure) -> None: ...
 
 
 class StreamCall(Call, Protocol):
@@ -202,8 +204,11 @@ def failure_of(error: Exception) -> Failure:
 
 
 def abort_with(call: Call, error: Exception) -> None:
-    failure = failure_of(error)
-    call.abort(failure.code, failure.message)
+    call.abort(failure_of(error).in_place_of(call.applied))
+
+
+def trailers_of(failure: Failure) -> tuple[tuple[str, str]]:
+    return ((APPLIED, str(failure.applied)),)
 
 
 def shorten(message: str) -> str:

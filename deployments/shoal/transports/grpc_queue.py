@@ -18,7 +18,6 @@ from grpc._cython import cygrpc
 
 from shoal.transports.grpc_arrivals import Arrivals
 from shoal.transports.grpc_methods import (
-    ANSWERED,
     CallGuard,
     Methods,
     SendBacklog,
@@ -29,10 +28,12 @@ from shoal.transports.grpc_methods import (
     receive_timeout_error,
     server_options,
     shorten,
+    trailers_of,
 )
 from shoal.transports.reply_budget import ReplyBudget, Share
-from shoal_cluster.core.errors import Code, ShoalError
+from shoal_cluster.core.errors import Applied, Code, ShoalError
 from shoal_cluster.core.header_filter import HeaderFilter
+from shoal_cluster.core.request import Failure
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.runtime.process import spawn
 
@@ -42,7 +43,7 @@ _EVENTS_PER_TURN = 96
 _WATCH_AFTER_S = 0.01
 _NO_DEADLINE_S = 1e9
 _UNWATCHED_BYTES = 64 * 1024  # Any client lets this much through without reading.
-_OK = 0
+_OK = (None, 0, b"")
 _TIMEOUT = cygrpc.CompletionType.queue_timeout
 
 
@@ -158,7 +159,9 @@ class QueueServer:
         elif start := self._streaming.get(path):
             _StreamCall(self, event).serve_stream(start)
         else:
-            _Call(self, event).abort(Code.UNIMPLEMENTED, f"there is no method {path.decode(errors='replace')!r}")
+            _Call(self, event).abort(
+                Failure(Code.UNIMPLEMENTED, f"there is no method {path.decode(errors='replace')!r}")
+            )
 
     def _watch_slow_calls(self) -> None:
         """Watches the calls that have lasted a while. That costs an event, which most calls end too soon to need."""
@@ -176,7 +179,7 @@ class _Call:
 
     __slots__ = (
         *("_ended", "_event", "_handler", "_server", "_start", "_timer", "_watched"),
-        *("forwarded", "metadata", "on_cancel", "sender"),
+        *("applied", "forwarded", "metadata", "on_cancel", "sender"),
     )
 
     def __init__(self, server: QueueServer, event: Any) -> None:
@@ -188,6 +191,7 @@ class _Call:
         self.sender: bytes = event.call.peer()
         self._handler: Unary | None = None
         self._ended = self._watched = False
+        self.applied = Applied.NO
         self._timer: asyncio.TimerHandle | None = None
         self.on_cancel: Callable[[], object] | None = None
 
@@ -215,10 +219,10 @@ class _Call:
             )
 
     def finish(self, payload: bytes | None = None) -> None:
-        self._end(_OK, b"", payload)
+        self._end(None, payload)
 
-    def abort(self, code: Code, message: str) -> None:
-        self._end(int(code), shorten(message).encode(), None)
+    def abort(self, failure: Failure) -> None:
+        self._end(failure, None)
 
     def _received(self, event: Any) -> None:
         handler, self._handler = self._handler, None
@@ -228,7 +232,7 @@ class _Call:
             return
         self._server.incoming.leave(self)
         if (payload := event.batch_operations[0].message()) is None:
-            self.abort(Code.INVALID_ARGUMENT, "the call carried no message")
+            self.abort(Failure(Code.INVALID_ARGUMENT, "the call carried no message"))
             return
         try:
             handler(self, payload)
@@ -242,11 +246,12 @@ class _Call:
             if on_cancel:
                 on_cancel()
 
-    def _end(self, status: int, details: bytes, payload: bytes | None, *, headers_sent: bool = False) -> None:
+    def _end(self, failure: Failure | None, payload: bytes | None, *, headers_sent: bool = False) -> None:
         if self._ended:
             return
         self._leave()
-        operations = [cygrpc.SendStatusFromServerOperation(ANSWERED if status else None, status, details, 0)]
+        status = (trailers_of(failure), int(failure.code), shorten(failure.message).encode()) if failure else _OK
+        operations = [cygrpc.SendStatusFromServerOperation(*status, 0)]
         if not headers_sent:
             operations.append(cygrpc.SendInitialMetadataOperation(None, 0))
         if payload is not None:
@@ -281,7 +286,8 @@ class _StreamCall(_Call):
         self.share = self._backlog.share
         self.on_writable: Callable[[], object] | None = None
         self._writing_bytes = -1
-        self._status: tuple[int, bytes] | None = None
+        self._status: tuple[Failure | None] | None = None
+        """How it ends once its replies have been written."""
         self._wants_input, self._reading, self._writing = True, False, True
         self.watch_for_cancellation()
         self._start((cygrpc.SendInitialMetadataOperation(None, 0),), self._written)
@@ -309,10 +315,10 @@ class _StreamCall(_Call):
         self._wants_input = wanted
         self._read()
 
-    def _end(self, status: int, details: bytes, payload: bytes | None, *, headers_sent: bool = False) -> None:
+    def _end(self, failure: Failure | None, payload: bytes | None, *, headers_sent: bool = False) -> None:
         if payload is not None:
             self.send(payload)
-        self._status = self._status or (status, details)
+        self._status = self._status or (failure,)
         self._write()
 
     def _leave(self) -> None:

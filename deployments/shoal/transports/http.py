@@ -3,14 +3,14 @@
 import asyncio
 import http
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 import msgspec
 
 from shoal.transports.offload import HEAVY_BYTES, helpers
 from shoal.transports.reply_budget import MIN_COUNTED_BYTES, Share
-from shoal_cluster.core.errors import Code, InvalidRequest
+from shoal_cluster.core.errors import Applied, Code, InvalidRequest
 from shoal_cluster.core.request import Failure
 from shoal_cluster.core.tensors import Buffer
 from shoal_cluster.runtime.process import spawn
@@ -61,7 +61,7 @@ class Exchange:
     """One HTTP request, with the methods that answer it exactly once."""
 
     __slots__ = (
-        *("_connection", "_place", "body", "error_body", "forwarded", "headers", "keep_alive"),
+        *("_connection", "_place", "applied", "body", "error_body", "forwarded", "headers", "keep_alive"),
         *("method", "on_hangup", "sender", "streaming", "target"),
     )
     deadline = math.inf
@@ -76,6 +76,8 @@ class Exchange:
         self.sender = id(connection)
         self.forwarded: dict[str, str] | None = None
         self.body = b""
+        self.applied = Applied.NO
+        """What the request has done to sequences, which any error must say from then on."""
         self.error_body: ErrorBody | None = None
         self.keep_alive = self.streaming = False
         self.on_hangup: Callable[[], object] | None = None
@@ -158,14 +160,15 @@ class Exchange:
         """Calls `action` once the client has taken most of what was streamed."""
         self._connection.hold(self._place, action)
 
-    def fail(self, failure: Failure) -> None:
-        self.refuse(status_of(failure), failure.message)
+    def fail(self, failure: Failure, statuses: Mapping[Code, int] = STATUSES, header_lines: bytes = b"") -> None:
+        failure = failure.in_place_of(self.applied)
+        self.refuse(status_of(failure, statuses), failure.message, applied_header(failure) + header_lines)
 
-    def refuse(self, status: int, message: str) -> None:
+    def refuse(self, status: int, message: str, header_lines: bytes = b"") -> None:
         """Responds with an error in JSON."""
         challenge = b"WWW-Authenticate: Bearer\r\n" if status == 401 else b""
         body = self.error_body(status, message) if self.error_body else {"error": message}
-        self.respond(status, [msgspec.json.encode(body)], JSON + challenge)
+        self.respond(status, [msgspec.json.encode(body)], JSON + challenge + header_lines)
 
     def fail_with(self, error: Exception) -> None:
         self.fail(Failure.of(error))
@@ -174,9 +177,13 @@ class Exchange:
 Handler: TypeAlias = Callable[[Exchange], None]
 
 
-def status_of(failure: Failure) -> int:
+def status_of(failure: Failure, statuses: Mapping[Code, int] = STATUSES) -> int:
     # A 4xx would tell the client that the request had no effect, so one that may have been applied gets 500.
-    return 500 if failure.maybe_applied else STATUSES.get(failure.code, 400)
+    return 500 if failure.applied is Applied.UNKNOWN else statuses.get(failure.code, 400)
+
+
+def applied_header(failure: Failure) -> bytes:
+    return f"Shoal-Applied: {failure.applied}\r\n".encode()
 
 
 def too_large(limit: int) -> InvalidRequest:

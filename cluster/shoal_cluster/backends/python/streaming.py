@@ -67,7 +67,7 @@ class StreamingBackend(ModelBackend):
     async def _serve(self, stream: Stream) -> None:
         """Cancels the generator where it waits, once its reader has left."""
         if len(self._relays) >= MAX_STREAMS:
-            stream.emit(FULL)
+            stream.give_up(stream.execution.refuse, FULL)
         elif not stream.execution.is_filler(stream.index):
             self._relays.add(relay := asyncio.create_task(self._relay(stream)))
             relay.add_done_callback(self._relays.remove)

@@ -14,8 +14,9 @@ from google.protobuf import json_format
 from shoal_cluster.backends.base import Backend, ModelContext
 from shoal_cluster.backends.execution import Execution
 from shoal_cluster.backends.triton_python import utils
-from shoal_cluster.backends.triton_python.calls import RESCHEDULE, InferenceRequest, ParentBatch, parent_batch
+from shoal_cluster.backends.triton_python.calls import RESCHEDULE, InferenceRequest
 from shoal_cluster.backends.triton_python.messages import InferenceResponse, TritonError
+from shoal_cluster.backends.triton_python.parents import OpenBatch, parent_batch
 from shoal_cluster.backends.triton_python.rescheduling import NOT_ITERATIVE, Rescheduler
 from shoal_cluster.config.document import config_to_json
 from shoal_cluster.config.spec import ModelSpec
@@ -73,10 +74,22 @@ class TritonPythonBackend(Backend):
     def run(self, requests: Sequence[Request], execution: Execution) -> Sequence[Result | None]:
         if self._rescheduler:
             return self._rescheduler.run(requests, execution)
+        opened = OpenBatch(execution, self.context.name, requests, blocks=not self._decoupled)
+        parent_batch.set(opened.batch)
+        try:
+            results = self._execute(requests, opened)
+        except BaseException:
+            opened.finished(range(len(requests)))
+            raise
+        finally:
+            parent_batch.set(None)
+        opened.finished([index for index, result in enumerate(results) if result])
+        return results
+
+    def _execute(self, requests: Sequence[Request], execution: Execution) -> Sequence[Result | None]:
         calls = [InferenceRequest.received(r, self._outputs, execution, index) for index, r in enumerate(requests)]
-        parent_batch.set(ParentBatch(self.context.name, requests, execution, blocks=not self._decoupled))
         if self._decoupled:
-            self._start_streams(calls)
+            self._start_streams(calls, execution)
             return [None] * len(calls)
         responses = self._call_hook("execute", list(calls))
         if responses is None:
@@ -109,20 +122,21 @@ class TritonPythonBackend(Backend):
     def close(self) -> None:
         self._call_hook("finalize")
 
-    def _start_streams(self, calls: list[InferenceRequest]) -> None:
+    def _start_streams(self, calls: list[InferenceRequest], execution: Execution) -> None:
         senders = [call.get_response_sender(decoupled=True) for call in calls]
 
         def abort(error: BaseException | None) -> None:
-            if error:
-                _log.error("model %r failed", self.context.name, exc_info=error)
-                # The message may quote one client's input, so it goes only to a request that ran alone.
-                text = (
-                    f"{type(error).__name__}: {error}"
-                    if len(senders) == 1
-                    else failed_with_others(self.context.name).message
-                )
-                for sender in (sender for sender in senders if not sender.closed):
-                    sender.send(InferenceResponse(error=TritonError(text)), flags=1)
+            if not error:
+                return
+            _log.error("model %r failed", self.context.name, exc_info=error)
+            for index, sender in enumerate(senders):
+                if sender.closed:
+                    continue
+                if len(senders) == 1:
+                    sender.send(InferenceResponse(error=TritonError(f"{type(error).__name__}: {error}")), flags=1)
+                else:  # The message may quote another client's input.
+                    sender.closed = True
+                    execution.spoil(index, failed_with_others(self.context.name))
 
         try:
             if inspect.iscoroutine(result := self._model.execute(calls)):

@@ -1,16 +1,16 @@
 """The requests of Triton's Python API: those that `execute` receives, and those that call other models (BLS)."""
 
 import asyncio
-import contextvars
 import json
 import math
 import queue
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Protocol
 
 import msgspec
 
+from shoal_cluster.backends.calls import OutgoingCalls
 from shoal_cluster.backends.execution import Execution
 from shoal_cluster.backends.triton_python.messages import (
     InferenceResponse,
@@ -20,12 +20,12 @@ from shoal_cluster.backends.triton_python.messages import (
     as_str,
     checked_parameters,
 )
+from shoal_cluster.backends.triton_python.parents import begin_call, parent_batch
 from shoal_cluster.backends.triton_python.sender import InferenceResponseSender
 from shoal_cluster.core import tensors
 from shoal_cluster.core.errors import Code, ShoalError
 from shoal_cluster.core.reply import CallbackReply, Reply
-from shoal_cluster.core.request import Failure, KeyOrigin, Parameters, Request, Response, Result, SequenceId, derive_key
-from shoal_cluster.core.trace import Trace
+from shoal_cluster.core.request import Failure, Parameters, Request, Response, Result, SequenceId
 
 RELEASE_ALL, RESCHEDULE = 1, 2
 _NEEDS_DECOUPLED = Failure(
@@ -44,6 +44,9 @@ class Caller(Protocol):
 
     def is_ready(self, model: str, version: str) -> bool: ...
 
+    def leads_to_sequences(self, model: str) -> bool:
+        """Says whether a request to the model could reach a sequence."""
+
     def submit(self, model: str, version: str, request: Request, reply: Reply, deadline: float) -> None:
         """Sends a request, whose results go to `reply`. Any thread may call it."""
 
@@ -58,46 +61,6 @@ def require_caller() -> Caller:
     if caller is None:
         raise TritonModelException("only a model that a server runs can call the server")
     return caller
-
-
-class ParentBatch:
-    """The batch that a model is executing while it calls other models."""
-
-    def __init__(self, model: str, requests: Sequence[Request], execution: Execution, blocks: bool = True) -> None:
-        """`blocks` says that the instance runs nothing else until the batch's calls have been answered."""
-        self._model = model
-        self._blocks = blocks
-        self.requests = requests
-        self._execution = execution
-        self._calls: Counter[tuple[int, str, SequenceId]] = Counter()
-
-    def give_key(self, target: str, child: Request) -> None:
-        """Raises Unavailable if the call must not be made."""
-        parent = self._execution.parent_of(child, self.requests)
-        # No client repeats a minted key, so only a call to a sequence needs one.
-        if parent and (child.sequence_id or parent.key_origin is not KeyOrigin.MINTED):
-            self._calls[kind := (id(parent), target, child.sequence_id)] += 1
-            derive_key(child, self._model, parent, target, child.sequence_id, self._calls[kind])
-
-    def propagate_to(self, child: Request) -> float:
-        """Gives the child the batch's most urgent priority and longest timeout, and returns the latest deadline."""
-        requests = self.requests
-        child.priority = min((request.priority for request in requests if request.priority), default=0)
-        if all(request.timeout_us for request in requests):
-            child.timeout_us = child.timeout_us or max(request.timeout_us for request in requests)
-        own = [caller.instance] if caller and self._blocks else []
-        child.callers = tuple({*own, *(name for request in requests for name in request.callers)})
-        if any(request.trace for request in requests):
-            child.trace = Trace()
-        return max(request.deadline or math.inf for request in requests)
-
-    def add_child_trace(self, trace: Trace) -> None:
-        for request in self.requests:
-            if request.trace:
-                request.trace.children.append(trace)
-
-
-parent_batch: contextvars.ContextVar[ParentBatch | None] = contextvars.ContextVar("parent_batch", default=None)
 
 
 class CorrelationId:
@@ -124,17 +87,19 @@ class ResponseIterator:
     def __init__(self, model: str, version: str, request: Request) -> None:
         caller = require_caller()
         self._parent = parent_batch.get()
-        deadline = self._parent.propagate_to(request) if self._parent else math.inf
+        deadline = self._parent.propagate_to(request, caller.instance) if self._parent else math.inf
         self._results: queue.SimpleQueue[Result] = queue.SimpleQueue()
         self._reply = CallbackReply(self._results.put)
         self.ended = False
         try:
             request.check_types()
-            if self._parent:
-                self._parent.give_key(model, request)
+            request.barred = not caller.leads_to_sequences(model)  # Such a call then needs no confirmation.
+            owners = begin_call(model, request)
         except ShoalError as error:
             self._reply.send(Failure.of(error))
         else:
+            self._reply.on_final = partial(_end_call, owners, request)
+            self._reply.sender = id(owners[0]) if owners else None
             caller.submit(model, version, request, self._reply, deadline)
 
     def __iter__(self) -> Iterator[InferenceResponse]:
@@ -255,6 +220,11 @@ class InferenceRequest:
     def _submit(self) -> ResponseIterator:
         inputs = {name: tensors.Tensor.from_array(tensor.on_host()) for name, tensor in self.tensors.items()}
         return ResponseIterator(*self._target, msgspec.structs.replace(self._request, inputs=inputs))
+
+
+def _end_call(owners: list[OutgoingCalls], call: Request, result: Result) -> None:
+    for calls in owners:
+        calls.end(call, result)
 
 
 def _single_response(responses: ResponseIterator) -> InferenceResponse:

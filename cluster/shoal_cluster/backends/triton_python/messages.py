@@ -44,7 +44,6 @@ class TritonError:
     def __init__(self, message: object = "", code: Code = Code.INTERNAL) -> None:
         self._message = message.decode(errors="replace") if isinstance(message, bytes) else str(message)
         self._code = Code(code)
-        self._failure: Failure | None = None  # A model that passes on a call's error passes on all that it says.
 
     def __str__(self) -> str:
         return self._message
@@ -150,9 +149,7 @@ class InferenceResponse:
     @classmethod
     def of(cls, result: Result) -> "InferenceResponse":
         if isinstance(result, Failure):
-            error = TritonError(result.message, result.code)
-            error._failure = result
-            return cls(error=error)
+            return cls(error=TritonError(result.message, result.code))
         return cls(
             [Tensor(name, tensor.to_array()) for name, tensor in result.outputs.items()], None, result.parameters
         )
@@ -172,7 +169,7 @@ class InferenceResponse:
     def to_result(self) -> Result:
         if self._error is not None:
             error = self._error if isinstance(self._error, TritonError) else TritonError(self._error)
-            return error._failure or Failure.from_text(error.code(), error.message())
+            return Failure.from_text(error.code(), error.message())
         outputs = {}
         for tensor in self._tensors:
             outputs[tensor._name] = tensors.Tensor.view_of(tensor.on_host())

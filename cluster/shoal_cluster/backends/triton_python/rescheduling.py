@@ -8,11 +8,12 @@ import msgspec
 from shoal_cluster.backends.controls import Controls
 from shoal_cluster.backends.execution import BufferedExecution, Execution
 from shoal_cluster.backends.iterations import Iterations, Stream
-from shoal_cluster.backends.triton_python.calls import RESCHEDULE, InferenceRequest, ParentBatch, parent_batch
+from shoal_cluster.backends.triton_python.calls import RESCHEDULE, InferenceRequest
 from shoal_cluster.backends.triton_python.messages import InferenceResponse
+from shoal_cluster.backends.triton_python.parents import ParentBatch, open_batches, parent_batch
 from shoal_cluster.backends.triton_python.sender import InferenceResponseSender
 from shoal_cluster.config.spec import ModelSpec
-from shoal_cluster.core.errors import FailedPrecondition, ModelError
+from shoal_cluster.core.errors import ModelError
 from shoal_cluster.core.request import Request, Result
 from shoal_cluster.core.tensors import Tensor
 
@@ -30,23 +31,6 @@ class _Progress:
     sender: InferenceResponseSender | None = None
 
 
-class _Step(Execution):
-    """Gives the calls that one step makes their keys. Its requests may have come in different batches."""
-
-    def __init__(self, streams: list[Stream]) -> None:
-        self._streams = streams
-        self._parents: dict[Stream, Request] = {}
-
-    def parent_of(self, call: Request, requests: Sequence[Request]) -> Request | None:
-        own = next((s for s in self._streams if len(self._streams) == 1 or s.sequence_id == call.sequence_id), None)
-        if own is None and call.sequence_id:
-            raise FailedPrecondition("a step of several iterative requests can call only their own correlation IDs")
-        if own is None or (parent := own.execution.parent_of(call, [own.request])) is None:
-            return None
-        key = f"{parent.request_id}/{own.state.steps}"
-        return self._parents.setdefault(own, msgspec.structs.replace(parent, request_id=key))
-
-
 class Rescheduler:
     """Calls `execute` for each step of the open requests."""
 
@@ -58,9 +42,13 @@ class Rescheduler:
         """A model that is not decoupled takes its batch to the end."""
         if self._spec.decoupled:
             return self.iterations.add(requests, execution)
+        for request in requests:
+            request.timeout_us = 0  # It has started.
         self.iterations.add(requests, buffered := BufferedExecution(len(requests), execution))
         while self.iterations:
             self.iterations.run(self.iterations.next_batch())
+        if buffered.is_spoiled:
+            raise ModelError("a step of the batch failed")
         return [results[-1] for results in buffered.wait()]
 
     def _enter(self, stream: Stream) -> None:
@@ -68,8 +56,15 @@ class Rescheduler:
 
     def _step(self, streams: list[Stream]) -> None:
         calls = list(map(self._call_for, streams))
-        parent_batch.set(ParentBatch(self._spec.name, [stream.request for stream in streams], _Step(streams)))
-        responses = self._execute(list(calls)) or [None] * len(calls)
+        requests, executions = [stream.request for stream in streams], [stream.execution for stream in streams]
+        batch = ParentBatch(self._spec.name, requests, executions, turn=streams[0].state.steps)
+        parent_batch.set(batch)
+        open_batches[batch] = None
+        try:
+            responses = self._execute(list(calls)) or [None] * len(calls)
+        finally:
+            parent_batch.set(None)
+            del open_batches[batch]
         if not isinstance(responses, list) or len(responses) != len(calls):
             raise ModelError("execute must return None, or a list with a response or None for each request")
         for stream, call, response in zip(streams, calls, responses, strict=True):

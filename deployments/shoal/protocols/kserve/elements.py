@@ -83,14 +83,18 @@ def from_values(name: str, datatype: str, shape: Shape, values: Sequence[Any]) -
         raise InvalidRequest(f"input {name!r} holds a value outside the range of {datatype}: {error}") from None
 
 
+def require_json_form(name: str, datatype: str) -> None:
+    if datatype not in _JSON_TYPES:
+        raise InvalidRequest(f"output {name!r} is {datatype}, which JSON lacks; ask for it with binary_data")
+
+
 def to_json(name: str, tensor: Tensor) -> msgspec.Raw:
     if tensor.datatype == "BYTES":
         try:
             return msgspec.Raw(msgspec.json.encode([item.decode() for item in unpack_strings(tensor.data)]))
         except UnicodeDecodeError:
             raise InvalidRequest(f"output {name!r} is not UTF-8 text; ask for it with binary_data") from None
-    if tensor.datatype not in _FORMATS:
-        raise InvalidRequest(f"output {name!r} is {tensor.datatype}, which JSON lacks; ask for it with binary_data")
+    require_json_form(name, tensor.datatype)
     values = _packer(tensor.datatype, math.prod(tensor.shape)).unpack(tensor.data)
     encoded = msgspec.json.encode(values)
     # The fast encoder writes null where Triton writes NaN or Infinity.

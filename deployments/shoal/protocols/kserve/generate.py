@@ -6,9 +6,10 @@ from typing import Any
 import msgspec
 
 from shoal.protocols.kserve import elements
+from shoal.protocols.kserve.output_options import OutputOptions
 from shoal.protocols.metadata import apply_metadata
 from shoal.protocols.parameters import apply_parameters, text
-from shoal.transports.http import EVENTS, JSON, Exchange, status_of
+from shoal.transports.http import EVENTS, JSON, Exchange, applied_header, status_of
 from shoal.transports.http_routes import parse_json
 from shoal_cluster.config.spec import ModelSpec, TensorSpec
 from shoal_cluster.core.errors import InvalidRequest
@@ -58,6 +59,7 @@ class OneResponse(_GenerateReply):
         if not result.final:
             result.acknowledge()
         elif self.response:
+            self.exchange.applied = result.applied
             self.exchange.respond_with(size_of(self.response.outputs), _encode, self.spec.name, self.id, self.response)
         else:
             raise InvalidRequest("generate expects exactly 1 response, and the model sent none")
@@ -71,7 +73,7 @@ class EventStream(_GenerateReply):
         if isinstance(result, Failure):
             event = b"data: %b\n\n" % msgspec.json.encode({"error": result.message})
             if not exchange.streaming:  # The first result decides the HTTP status.
-                exchange.respond(status_of(result), [event], EVENTS)
+                exchange.respond(status_of(result), [event], EVENTS + applied_header(result))
             exchange.stream(EVENTS, event)
         elif not self.is_empty(result):
             exchange.stream(EVENTS, b"data: %b\n\n" % _encode(self.spec.name, self.id, result)[0][0])
@@ -85,6 +87,8 @@ def generate(gateway: Gateway, kind: type[_GenerateReply], exchange: Exchange, m
     def submit(request: Request) -> None:
         served = gateway.resolve(model, version)
         apply_metadata(request, exchange)
+        if request.sequence_id:
+            OutputOptions(served.spec).require_json_forms(())
         reply = kind(exchange, served.spec, request.id, sender=exchange.sender)
         exchange.on_hangup = reply.cancel
         gateway.submit(served, request, reply, math.inf, Scope(bool(version)))

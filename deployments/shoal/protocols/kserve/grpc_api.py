@@ -155,6 +155,6 @@ class _InferReply(Reply):
 
     def write(self, result: Result) -> None:
         if isinstance(result, Failure):
-            self.call.abort(result.code, result.message)
+            self.call.abort(result)
         else:
             self.call.finish(grpc_codec.encode(result, self.options))

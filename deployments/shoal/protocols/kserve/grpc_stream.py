@@ -1,15 +1,20 @@
 """Serves ModelStreamInfer. Responses keep the order of their requests, except for those of decoupled models."""
 
 import asyncio
+import contextlib
+
+from google.protobuf.message import DecodeError
 
 from shoal.protocols.kserve import grpc_codec
 from shoal.protocols.kserve.output_options import OutputOptions
 from shoal.protocols.kserve.shared_memory import Regions
 from shoal.protocols.metadata import apply_metadata
+from shoal.protocols.parameters import apply_parameters
 from shoal.transports.grpc_methods import StreamCall, failure_of
 from shoal.transports.offload import helpers
+from shoal_cluster.core.errors import Applied, ShoalError
 from shoal_cluster.core.reply import Reply
-from shoal_cluster.core.request import Failure, Response, Result
+from shoal_cluster.core.request import Failure, Request, Response, Result
 from shoal_cluster.routing.gateway import Gateway
 from shoal_cluster.routing.scope import Scope
 from shoal_cluster.runtime.process import spawn
@@ -68,7 +73,7 @@ class InferenceStream:
                 raise simpler
             self._submit(reply, simpler)
         except Exception as error:
-            self._refuse(reply, error)
+            self._refuse(reply, error, payload)
         self._decoding = None
         self._throttle()
 
@@ -84,19 +89,27 @@ class InferenceStream:
                 self._computing += reply.counted
             elif _EMPTY_FINAL in message.parameters:
                 reply.wants_empty_final = message.parameters[_EMPTY_FINAL].bool_param
-            scope = Scope(bool(message.model_version), streamed=True)
+            scope = Scope(bool(message.model_version), stream=self)
             self._gateway.submit(served, request, reply, self._call.deadline, scope)
         except Exception as error:
-            self._refuse(reply, error)
+            self._refuse(reply, error, payload)
 
-    def _refuse(self, reply: _StreamReply, error: Exception) -> None:
+    def _refuse(self, reply: _StreamReply, error: Exception, payload: bytes) -> None:
+        failure = failure_of(error)
+        with contextlib.suppress(DecodeError):
+            message = grpc_codec.parse(payload)[0]
+            self._gateway.step_missed(message.model_name, _step_in(message), self, failure)
         reply.place = reply.place or self._replies.reserve()
-        self._end(reply, self._error(reply, failure_of(error), admitted=False))
+        self._end(reply, self._error(reply, failure, admitted=False))
 
     def half_close(self) -> None:
         self._half_closed = True
         if not self._open:
-            self._call.finish()
+            self._finish()
+
+    def _finish(self) -> None:
+        self._gateway.stream_ended(self)
+        self._call.finish()
 
     def respond(self, reply: _StreamReply, result: Result) -> None:
         if isinstance(result, Failure):
@@ -119,6 +132,8 @@ class InferenceStream:
         response = pb.InferResponse(id=reply.id)
         if admitted:
             response.parameters["triton_final_response"].bool_param = True
+        if failure.applied is not Applied.NO:
+            response.parameters["shoal.applied"].string_param = str(failure.applied)
         return pb.StreamResponse(error_message=failure.message, infer_response=response).SerializeToString()
 
     def _end(self, reply: _StreamReply, message: bytes | Failure | None) -> None:
@@ -132,7 +147,7 @@ class InferenceStream:
         elif message:
             self._send(message)
         if self._half_closed and not self._open:
-            self._call.finish()
+            self._finish()
         self._throttle()
 
     def _throttle(self) -> None:
@@ -148,7 +163,7 @@ class InferenceStream:
 
     def _send(self, message: bytes | Failure) -> None:
         if isinstance(message, Failure):
-            self._call.abort(message.code, message.message)
+            self._call.abort(message)
             self._cancel_all()
         else:
             self._call.send(message)
@@ -158,3 +173,14 @@ class InferenceStream:
             self._decoding.cancel()
         while self._open:
             self._open.pop().cancel()
+        self._gateway.stream_ended(self)
+
+
+def _step_in(message: pb.InferRequest) -> Request:
+    """Returns a request with as much as can be read of a refused one's place in its sequence."""
+    request = Request({})
+    for name in ("sequence_id", "request_id", "sequence_step"):
+        if name in message.parameters:
+            with contextlib.suppress(ShoalError):
+                apply_parameters(request, grpc_codec.values_of({name: message.parameters[name]}))
+    return request

@@ -113,6 +113,8 @@ class KServeHttpApi(Api):
     ) -> None:
         request, options = decoded
         apply_metadata(request, exchange)
+        if request.sequence_id:
+            options.require_json_forms(request.outputs)
         reply = _InferReply(exchange, options, sender=exchange.sender)
         exchange.on_hangup = reply.cancel
         self._gateway.submit(served, request, reply, math.inf, Scope(bool(version)))
@@ -179,6 +181,7 @@ class _InferReply(Reply):
             if len(tensor.data) >= _LIGHT_BYTES and (encoding or options.needs_converting(name)):
                 work_bytes += len(tensor.data)
         if encoding or work_bytes:
+            exchange.applied = result.applied
             exchange.respond_with(work_bytes, _encode, result, options, encoding)
         else:
             exchange.respond(200, *http_codec.encode(result, options))

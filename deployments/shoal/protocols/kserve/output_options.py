@@ -1,11 +1,12 @@
 """The options that a KServe request can give for its outputs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
 
 from shoal.protocols.kserve.classification import classes_asked, classify
+from shoal.protocols.kserve.elements import require_json_form
 from shoal.protocols.kserve.shared_memory import Regions, RegionSlice
 from shoal.protocols.parameters import flag
 from shoal_cluster.config.spec import ModelSpec
@@ -41,6 +42,12 @@ class OutputOptions(msgspec.Struct, gc=False):
     def needs_converting(self, output: str) -> bool:
         """Says whether an HTTP reply has to go through the output's elements one by one."""
         return output in self.classes or not (output in self.shared_memory or self.binary.get(output, self.all_binary))
+
+    def require_json_forms(self, outputs: Iterable[str]) -> None:
+        """Refuses a step whose reply could not be written, before it is applied."""
+        for name in outputs or self.spec.outputs:
+            if name in self.spec.outputs and name not in self.classes and self.needs_converting(name):
+                require_json_form(name, self.spec.outputs[name].datatype)
 
     def prepare(self, output: str, tensor: Tensor) -> Tensor:
         """Returns the tensor to send. An output in shared memory is written there, and returned without its data."""

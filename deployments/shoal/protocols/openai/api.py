@@ -8,7 +8,7 @@ import msgspec
 
 from shoal.protocols.context import ApiContext
 from shoal.protocols.openai import prompts, text, vectors
-from shoal.protocols.openai.calls import Body, Call, error_body, read_body
+from shoal.protocols.openai.calls import Body, Call, error_body, fail, read_body
 from shoal.transports.api import Api
 from shoal.transports.http import Exchange
 from shoal.transports.http_routes import Route, parse_json
@@ -41,7 +41,7 @@ class OpenAiApi(Api):
             try:
                 await answer(call, exchange, body)
             except Exception as error:
-                exchange.fail_with(error)
+                fail(exchange, error)
 
         def start(body: Body) -> None:
             exchange.on_hangup = spawn(run(Call(self._gateway, exchange, body), body)).cancel

@@ -13,14 +13,15 @@ from shoal.protocols.metadata import apply_metadata
 from shoal.protocols.parameters import apply_parameters
 from shoal.transports.http import Exchange
 from shoal_cluster.config.spec import ModelSpec
-from shoal_cluster.core.errors import InvalidRequest, NotFound
-from shoal_cluster.core.request import Request, Response, derive_key
+from shoal_cluster.core.errors import Applied, InvalidRequest, NotFound
+from shoal_cluster.core.request import Failure, Request, Response, derive_key
 from shoal_cluster.core.tensors import Tensor
 from shoal_cluster.repository import hub
 from shoal_cluster.routing.gateway import Gateway
 from shoal_cluster.routing.scope import Scope
 
 _KINDS = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
+_CONVERSATION = "shoal-conversation"
 _NO_EFFECT = ("user", "safety_identifier", "metadata", "store", "service_tier", "prompt_cache_key")
 
 
@@ -34,6 +35,15 @@ class Body(msgspec.Struct, kw_only=True):
 def error_body(status: int, message: str) -> object:
     kind = _KINDS.get(status, "invalid_request_error" if status < 500 else "server_error")
     return {"error": {"message": message, "type": kind, "param": None, "code": None}}
+
+
+def fail(exchange: Exchange, error: Exception) -> None:
+    """OpenAI's client repeats a call after most errors, with no key, unless a header tells it not to."""
+    failure = Failure.of(error)
+    applied = failure.in_place_of(exchange.applied).applied
+    is_step = applied is not Applied.NO or exchange.metadata(_CONVERSATION)
+    is_final = applied is Applied.YES or (is_step and not exchange.metadata("idempotency-key"))
+    exchange.fail(failure, header_lines=b"X-Should-Retry: false\r\n" if is_final else b"")
 
 
 def read_body(fields: dict[str, Any], kind: type[Any], neutral: Mapping[str, object]) -> Any:
@@ -57,6 +67,8 @@ class Call:
         served, template = gateway.resolve(self._name), Request({})
         apply_parameters(template, {"priority": body.priority} | _conversation(exchange, served.spec))
         apply_metadata(template, exchange)
+        if _is_retry(exchange) and not template.request_id and not template.start:
+            template.doubt(-math.inf)  # Nothing ties it to its first attempt, so it may reach no sequence.
         self._template, self._served = template, gateway.by_weight(served, template.sequence_id or template.request_id)
         self.spec = self._served.spec
 
@@ -69,7 +81,7 @@ class Call:
         if part:  # The first part keeps the client's key, so that another payload under that key is refused.
             derive_key(request, self._name, template, part)
         self._served = self._gateway.renewed(self._served)
-        return self._gateway.responses(self._served, request, math.inf, Scope(is_chosen=True), self._exchange.sender)
+        return self._gateway.responses(self._served, request, math.inf, Scope(is_chosen=True), self._exchange)
 
 
 def column(spec: ModelSpec, name: str, values: list[Any], *, as_rows: bool = True) -> Tensor:
@@ -95,8 +107,13 @@ def _served_name(gateway: Gateway, name: str) -> str:
     return short
 
 
+def _is_retry(exchange: Exchange) -> bool:
+    """OpenAI's client also repeats a call by itself after a broken connection, and counts its attempts."""
+    return exchange.metadata("x-stainless-retry-count") not in (None, "0")
+
+
 def _conversation(exchange: Exchange, spec: ModelSpec) -> dict[str, object]:
-    if not (header := exchange.metadata("shoal-conversation")):
+    if not (header := exchange.metadata(_CONVERSATION)):
         return {}
     name, *flags = (part.strip() for part in header.split(";"))
     if not name or set(flags) - {"start", "end"}:

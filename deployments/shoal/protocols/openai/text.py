@@ -115,7 +115,7 @@ async def _stream(
     except Exception as error:
         if not exchange.streaming:
             raise
-        failure = Failure.of(error)
+        failure = Failure.of(error).in_place_of(exchange.applied)
         send(error_body(status_of(failure), failure.message))
     exchange.stream(EVENTS, None)
 

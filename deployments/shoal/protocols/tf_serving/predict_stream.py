@@ -11,7 +11,7 @@ from shoal_cluster.backends.tensorflow import splitting
 from shoal_cluster.backends.tensorflow.tasks import model_spec_of
 from shoal_cluster.backends.tensorflow.turns import Turn, TurnAssembler, require_not_cancelled
 from shoal_cluster.core import tensor_proto
-from shoal_cluster.core.errors import DeadlineExceeded, FailedPrecondition, TooLarge
+from shoal_cluster.core.errors import Applied, DeadlineExceeded, FailedPrecondition, TooLarge
 from shoal_cluster.core.tensors import Tensor
 from shoal_cluster.routing.served_model import ServedModel
 from shoal_cluster.runtime.process import spawn
@@ -88,6 +88,7 @@ class PredictStream:
             while request := await self._next_request():
                 self._call.set_reading(True)
                 await self._answer(request)
+                self._call.applied = Applied.NO
                 self._release(request.size_bytes)
             self._call.finish()
         except Exception as error:
@@ -124,7 +125,9 @@ class PredictStream:
         served = self._service.resolve(model_spec_of(spec))  # The same version may have been loaded anew.
         prediction = request.assemble(spec)
         apply_metadata(prediction.request, self._call, keyed=False)
-        responses = self._service.gateway.responses(served, prediction.request, self._call.deadline, self._scope)
+        responses = self._service.gateway.responses(
+            served, prediction.request, self._call.deadline, self._scope, self._call
+        )
         async with contextlib.aclosing(responses):
             async for response in responses:
                 if outputs := prediction.outputs(response):

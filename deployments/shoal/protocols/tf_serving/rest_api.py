@@ -22,7 +22,7 @@ from shoal_cluster.backends.tensorflow.prediction import Prediction
 from shoal_cluster.backends.tensorflow.tasks import model_spec_of
 from shoal_cluster.config import signatures
 from shoal_cluster.config.spec import ModelSpec
-from shoal_cluster.core.errors import Code, InvalidRequest, ShoalError
+from shoal_cluster.core.errors import Code, InvalidRequest
 from shoal_cluster.core.request import Failure
 from shoal_cluster.core.tensors import Tensor, size_of
 from shoal_cluster.runtime.process import spawn
@@ -88,10 +88,8 @@ def _handler(method: Callable[[Exchange, pb.ModelSpec, bytes], Awaitable[Encoded
     async def answer(exchange: Exchange, model_spec: pb.ModelSpec, body: bytes) -> None:
         try:
             exchange.respond(200, *await method(exchange, model_spec, body))
-        except ShoalError as error:
-            exchange.refuse(_STATUSES.get(error.code, 400), Failure.of(error).message)
         except Exception as error:
-            exchange.fail_with(error)
+            exchange.fail(Failure.of(error), _STATUSES)
 
     def handle(exchange: Exchange, model: str = "", version: str = "", label: str = "") -> None:
         model_spec = pb.ModelSpec(name=model)

@@ -43,7 +43,7 @@ class Service:
 
     async def run(self, served: ServedModel, model_spec: pb.ModelSpec, request: Request, origin: Origin) -> Response:
         apply_metadata(request, origin)
-        return await self.gateway.infer(served, request, origin.deadline, scope_of(model_spec), origin.sender)
+        return await self.gateway.infer(served, request, origin.deadline, scope_of(model_spec), origin)
 
     async def run_tasks(self, tasks: Sequence[pb.Task], examples: pb.Input, origin: Origin) -> list[pb.TaskResult]:
         if not tasks:

@@ -1,0 +1,74 @@
+"""The calls that a running batch makes to other models. A call that can reach a sequence belongs to one request.
+
+Its key derives from that request's, so a second run repeats no step. A call from a shared batch is barred. If it
+reaches a sequence, at any depth, it is refused there and the batch is void.
+"""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable
+
+import msgspec
+
+from shoal_cluster.core.errors import Applied, Unavailable
+from shoal_cluster.core.request import NOT_RUN, VOID, Failure, Request, Result, derive_key
+from shoal_cluster.scheduling.effects import Effects
+
+_UNWANTED = "the request that makes this call was cancelled, or has been given to another instance"
+
+
+class OutgoingCalls:
+    """One batch's calls. Any thread may use it."""
+
+    def __init__(self, parent: Request | None, confirm: Callable[[], bool] = lambda: True) -> None:
+        """`parent` is None for a shared batch. `confirm` blocks, and says whether this run of it is still wanted."""
+        self.parent = parent
+        self.effects = Effects()
+        self.is_void = False
+        self._confirm = confirm
+        self._lock = threading.Lock()
+        self._counts: Counter[Hashable] = Counter()
+        self._open = 0
+
+    def begin(self, model: str, target: str, call: Request, turn: int | None = None) -> None:
+        """Gives a call its key, or bars it. Raises Unavailable if it must not be made.
+
+        `turn` counts the executions of an iterative request.
+        """
+        parent = self.parent
+        call.barred |= parent is None or parent.barred or self.is_void
+        if parent is None:
+            return
+        call.incidental = parent.incidental
+        with self._lock:
+            self._counts[kind := (turn, target, call.sequence_id)] += 1
+            if turn is not None:
+                parent = msgspec.structs.replace(parent, request_id=f"{parent.request_id}/{turn}")
+            derive_key(call, model, parent, target, call.sequence_id, self._counts[kind])
+            if not call.barred:
+                if not self._confirm():
+                    self.effects.missed = True
+                    raise Unavailable(_UNWANTED)
+                self._open += 1
+
+    def end(self, call: Request, result: Result) -> None:
+        """Takes the final result of a call that has begun."""
+        self.is_void |= isinstance(result, Failure) and result.voids
+        if not call.barred:
+            with self._lock:
+                self._open -= 1
+                was_refused = isinstance(result, Failure) and result.code in NOT_RUN
+                self.effects.add(result, was_step=bool(call.sequence_id) or was_refused)
+
+    @property
+    def applied(self) -> Applied:
+        return Applied.UNKNOWN if self._open else self.effects.applied
+
+    def judge(self, result: Result) -> Result:
+        """Returns a result of the batch with what it must say of its calls."""
+        if self.is_void:
+            return VOID
+        if isinstance(result, Failure):
+            return result.marked(self.applied)
+        result.stepped = self.applied is not Applied.NO
+        return result

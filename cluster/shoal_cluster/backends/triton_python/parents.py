@@ -1,0 +1,102 @@
+"""Finds the batch that a call from a model's code belongs to, and gives the call what it inherits."""
+
+import contextvars
+import math
+from collections.abc import Sequence
+
+from shoal_cluster.backends.calls import OutgoingCalls
+from shoal_cluster.backends.execution import Execution, InnerExecution
+from shoal_cluster.core.request import Failure, Request, Result
+from shoal_cluster.core.trace import Trace
+
+
+class ParentBatch:
+    """The requests that one call of `execute` has been given."""
+
+    def __init__(
+        self,
+        model: str,
+        requests: Sequence[Request],
+        executions: Sequence[Execution],
+        *,
+        blocks: bool = True,
+        turn: int | None = None,
+    ) -> None:
+        """`blocks` says that the instance runs nothing else until the batch's calls have been answered.
+
+        The requests of an iterative model's step may have come in different batches, and so have several `executions`.
+        """
+        self.requests = requests
+        self._model = model
+        self._executions = executions
+        self._blocks = blocks
+        self._turn = turn
+
+    def begin_call(self, target: str, call: Request) -> list[OutgoingCalls]:
+        """Returns whom to tell of the call's result. Raises Unavailable if it must not be made."""
+        call.barred |= len(self._executions) > 1
+        owners = [execution.open_calls() for execution in self._executions]
+        if len(owners) == 1:
+            owners[0].begin(self._model, target, call, self._turn)
+        return owners
+
+    def propagate_to(self, child: Request, instance: str) -> float:
+        """Gives the child the batch's most urgent priority and longest timeout, and returns the latest deadline."""
+        requests = self.requests
+        child.priority = min((request.priority for request in requests if request.priority), default=0)
+        if all(request.timeout_us for request in requests):
+            child.timeout_us = child.timeout_us or max(request.timeout_us for request in requests)
+        own = [instance] if self._blocks else []
+        child.callers = tuple({*own, *(name for request in requests for name in request.callers)})
+        if any(request.trace for request in requests):
+            child.trace = Trace()
+        return max(request.deadline or math.inf for request in requests)
+
+    def add_child_trace(self, trace: Trace) -> None:
+        for request in self.requests:
+            if request.trace:
+                request.trace.children.append(trace)
+
+
+parent_batch: contextvars.ContextVar[ParentBatch | None] = contextvars.ContextVar("parent_batch", default=None)
+open_batches: dict[ParentBatch, None] = {}
+"""The batches that have a request without its final result."""
+
+
+def begin_call(target: str, call: Request) -> list[OutgoingCalls]:
+    """A call from a thread that the model started belongs to the only open batch that could have made it."""
+    if batch := parent_batch.get():
+        return batch.begin_call(target, call)
+    candidates = list(open_batches)
+    if len(candidates) > 1 and call.sequence_id:
+        matching = [b for b in candidates if any(request.sequence_id == call.sequence_id for request in b.requests)]
+        candidates = matching or candidates
+    if len(candidates) == 1:
+        return candidates[0].begin_call(target, call)
+    call.barred |= bool(candidates)
+    return []
+
+
+class OpenBatch(InnerExecution):
+    """An execution that keeps its batch among the open ones until each of its requests has ended."""
+
+    def __init__(self, outer: Execution, model: str, requests: Sequence[Request], *, blocks: bool) -> None:
+        super().__init__(outer)
+        self.takes_late_results = outer.takes_late_results
+        self.batch = ParentBatch(model, requests, (outer,), blocks=blocks)
+        self._unfinished = set(range(len(requests)))
+        open_batches[self.batch] = None
+
+    def emit(self, index: int, result: Result) -> None:
+        if result.final:
+            self.finished([index])
+        self._outer.emit(index, result)
+
+    def spoil(self, index: int, failure: Failure) -> None:
+        self.finished([index])
+        self._outer.spoil(index, failure)
+
+    def finished(self, indices: Sequence[int]) -> None:
+        self._unfinished.difference_update(indices)
+        if not self._unfinished:
+            open_batches.pop(self.batch, None)

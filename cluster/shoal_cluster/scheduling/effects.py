@@ -1,0 +1,30 @@
+"""Works out what a request has done to sequences from what became of its calls, in an ensemble or in a model."""
+
+from dataclasses import dataclass
+
+from shoal_cluster.core.errors import Applied
+from shoal_cluster.core.request import Failure, Result
+
+
+@dataclass(slots=True)
+class Effects:
+    """The outcomes of one request's calls so far."""
+
+    stepped: bool = False
+    """Whether one has advanced a sequence."""
+    missed: bool = False
+    """Whether one that should have has not."""
+    doubted: bool = False
+
+    def add(self, result: Result, *, was_step: bool) -> None:
+        """Takes a call's final result."""
+        self.stepped |= result.applied is Applied.YES
+        self.doubted |= result.applied is Applied.UNKNOWN
+        self.missed |= was_step and isinstance(result, Failure) and result.applied is Applied.NO
+
+    @property
+    def applied(self) -> Applied:
+        """What a failure of the request must say. One that is applied in part must be repeated to become whole."""
+        if self.doubted or (self.stepped and self.missed):
+            return Applied.UNKNOWN
+        return Applied.YES if self.stepped else Applied.NO

@@ -1,0 +1,79 @@
+"""Numbers the steps that enter through a stateless model, such as an ensemble, whose sequence has no owner.
+
+The journal keeps a note of how far each correlation ID has come, which is written together with each step's answer.
+"""
+
+import msgspec
+
+from shoal_cluster.core.errors import Code
+from shoal_cluster.core.request import Failure, KeyOrigin, Request
+from shoal_cluster.sequences import answers
+from shoal_cluster.sequences.answers import STEP_KEY
+from shoal_cluster.sequences.journal import Found, Keep, Note
+from shoal_cluster.sequences.stored import encode
+
+_NOT_BEGUN = Failure(Code.OUT_OF_RANGE, "no sequence with numbered steps is open under this ID; send its START first")
+
+
+class Reached(msgspec.Struct, array_like=True):
+    """The note of one correlation ID. The journal stores it, so a new field goes at the end and has a default."""
+
+    epoch: bytes
+    """It tells the sequence apart from others under the same ID, which use the same numbers."""
+    start: bytes
+    """The fingerprint of its START."""
+    began_ms: int
+    number: int
+    ended: bool
+
+
+_decode = msgspec.msgpack.Decoder(Reached).decode
+
+
+class Progress:
+    """One step's place among those of its correlation ID."""
+
+    def __init__(self, request: Request, lease: Keep, window_s: float) -> None:
+        self._request = request
+        self._lease = lease
+        self._is_keyless = lease.key.startswith(STEP_KEY)
+        self._window_ms = window_s * 1e3
+        self._note = b""
+        self._reached: Reached | None = None
+        self._epoch = b""
+
+    def read(self, found: Found) -> None:
+        """Takes the note. A step without a key gets one from its sequence and its number."""
+        request, fingerprint = self._request, self._lease.fingerprint
+        self._note = found.note
+        reached = self._reached = _decode(found.note) if found.note else None
+        self._epoch = reached.epoch if reached else b""
+        is_repeatable = reached and not reached.ended and found.now_ms < reached.began_ms + self._window_ms
+        if request.start and not (self._is_keyless and reached and is_repeatable and reached.start == fingerprint):
+            self._epoch = answers.digest_of(found.note, fingerprint)
+        if self._is_keyless:
+            self._lease.key = STEP_KEY + encode((self._epoch, request.number))
+            request.request_id, request.key_origin = self._lease.key.hex(), KeyOrigin.DERIVED
+
+    def is_stale(self, leased_ms: int) -> bool:
+        """Says whether a key that was first leased at this time belongs to an earlier sequence."""
+        return self._reached is not None and leased_ms < self._reached.began_ms and not self._is_keyless
+
+    def refusal(self) -> Failure | None:
+        """Says why a step that is not a repeat must not run."""
+        number, reached = self._request.number, self._reached
+        if number is None or self._request.start:
+            return None
+        if reached is None or (reached.ended and number > reached.number):
+            return _NOT_BEGUN
+        return answers.out_of_turn(number, reached.number, has_key=not self._is_keyless)
+
+    def note(self, leased_ms: int) -> Note | None:
+        """Returns what to write together with the step's answer."""
+        request, reached = self._request, self._reached
+        if request.start:
+            number = 1 if request.number is None else request.number
+            reached = Reached(self._epoch, self._lease.fingerprint, leased_ms, number, request.end)
+        elif reached:
+            reached = msgspec.structs.replace(reached, number=reached.number + 1, ended=request.end)
+        return Note(self._lease.scope, self._note, encode(reached)) if reached else None
