@@ -11,13 +11,12 @@ import msgspec
 from shoal_cluster.backends.controls import Controls
 from shoal_cluster.backends.runner import Runner
 from shoal_cluster.backends.warmup import initial_states
-from shoal_cluster.core.errors import ConfigError, InvalidRequest
+from shoal_cluster.core.errors import InvalidRequest
 from shoal_cluster.core.request import Failure, Request, Response, SequenceId
 from shoal_cluster.core.tensors import Tensor
 from shoal_cluster.scheduling.validation import RequestValidator
 from shoal_cluster.sequences.answers import encode
 from shoal_cluster.sequences.executor import Pending
-from shoal_cluster.sequences.recovery import RecoveryPolicy
 
 Tensors: TypeAlias = dict[str, Tensor]
 
@@ -32,20 +31,6 @@ class Row(NamedTuple):
     request: Request
     pending: Pending | None = None
     asked: tuple[str, ...] = ()
-
-
-def recovery_policy(runner: Runner) -> RecoveryPolicy:
-    """Raises ConfigError if the config asks for more than the model allows."""
-    backend, options = runner.backend, runner.spec.options
-    # A model that declares state is assumed to have no other.
-    visible = bool(runner.spec.state_outputs) or backend.can_snapshot or not backend.keeps_state
-    if options.recovery == "exact" and not visible:
-        raise ConfigError(
-            f"model {runner.spec.name!r}: shoal.recovery cannot be exact, because the model keeps its state to itself; "
-            "declare the state in sequence_batching, add snapshot and restore methods, or use replay"
-        )
-    mode = options.recovery or ("none" if not options.replicate_state else "exact" if visible else "replay")
-    return RecoveryPolicy(mode, visible, options.max_replay_bytes)
 
 
 class ModelStepper:
