@@ -25,6 +25,15 @@ from shoal_protos.serving_pb2 import ListedModel
 REQUIREMENTS = "requirements.txt"
 _VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
 _PADDED_VERSION = re.compile(r"0*[0-9]{1,18}")
+_DIGESTED_PLATFORMS = {
+    "fil": "",
+    "onnxruntime": "onnxruntime_onnx",
+    "openvino": "",
+    "python": "",
+    "tensorflow": "tensorflow_savedmodel",
+    "transformers": "",
+}
+"""The platform in the digest of a config that names none. That of any other backend follows from its file's format."""
 
 
 class Revision(msgspec.Struct, frozen=True):
@@ -239,14 +248,34 @@ def _belongs(path: str, version_folder: str) -> bool:
 
 def content_of(revision: Revision, folder: Path) -> str:
     """Returns a digest that is the same wherever and whenever a model was stored. The journal's format includes it."""
-    config, digests = revision.parsed_config(), []
-    for key in [key for key in config.parameters if key.startswith("shoal.")]:
-        del config.parameters[key]
+    digests = []
     for file in revision.files:
         if file.path != "config.pbtxt" and not file.path.startswith("configs/"):
             with open(folder / file.path, "rb") as stream:
                 digests.append((file.path, hashlib.file_digest(stream, "sha256").digest()))
-    return _digest(_essence(config), revision.version, digests)
+    return _digest(_essence(_config_as_given(revision)), revision.version, digests)
+
+
+def _config_as_given(revision: Revision) -> ModelConfig:
+    """Returns what the user wrote, with the backend and the file that it leads to, and none of Shoal's defaults.
+
+    Any change to the result strands the sequences and sessions of every stored journal.
+    """
+    given = revision.document.parse()
+    filled = revision.parsed_config()
+    given.name = revision.model
+    given.backend = filled.backend
+    given.default_model_filename = filled.default_model_filename
+    given.platform = given.platform or _DIGESTED_PLATFORMS.get(filled.backend, filled.platform)
+    for key in [key for key in given.parameters if key.startswith("shoal.")]:
+        del given.parameters[key]
+    queue_size = filled.dynamic_batching.default_queue_policy.max_queue_size
+    if filled.backend == "tensorflow" and not revision.document.text and filled.max_batch_size and queue_size:
+        # TensorFlow Serving's flags gave these in place of a config.
+        given.max_batch_size = filled.max_batch_size
+        given.dynamic_batching.max_queue_delay_microseconds = filled.dynamic_batching.max_queue_delay_microseconds
+        given.dynamic_batching.default_queue_policy.max_queue_size = queue_size
+    return given
 
 
 def _identity(config: ModelConfig, version: int, location: str, files: list[File], settings: Settings) -> str:
