@@ -1,6 +1,7 @@
 """The interface of a backend, and a base class for backends that compute on whole batches of arrays."""
 
 import abc
+import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -49,6 +50,16 @@ class NoGpu(ConfigError):
     """The framework cannot use the instance's GPU. The message says what to install."""
 
 
+class OwnState(enum.IntEnum):
+    """Whether a model remembers things between batches that the server cannot see."""
+
+    NONE = 0
+    """Its format or its file proves that it does not."""
+    POSSIBLE = 1
+    CERTAIN = 2
+    """Its file shows that it writes to itself."""
+
+
 class Backend(abc.ABC):
     """One loaded copy of a model, behind the interface that an instance uses for every framework.
 
@@ -81,8 +92,8 @@ class Backend(abc.ABC):
     """The requests that the model goes on with between batches."""
     answers_late = False
     """Whether a model that is not decoupled may emit a result instead of returning it."""
-    keeps_state = False
-    """Whether the model may remember things about a sequence that the server cannot see."""
+    own_state = OwnState.POSSIBLE
+    """A backend that can tell from the model's file has set it once a model with sequences is loaded."""
     can_snapshot = False
 
     def snapshot(self, sequence_id: SequenceId) -> bytes:

@@ -17,7 +17,8 @@ class BackendModel(abc.ABC):
     """A model file that a third party's backend has opened. Name the subclass in a `shoal.BackendRegistration`.
 
     The server makes one for each instance of each model, and calls it from one thread. Batching, padding, warm-up and
-    sequence state are the server's work. The state arrives as input tensors, so keep nothing between batches.
+    sequence state are the server's work. If the config declares `state`, that arrives as input tensors, and the model
+    must keep nothing else between batches. Otherwise it may, and a sequence is recovered by running its steps again.
     """
 
     inputs: Mapping[str, TensorMetadata] = {}

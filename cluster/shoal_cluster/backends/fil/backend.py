@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import treelite
 
-from shoal_cluster.backends.base import ArrayBackend, ModelContext, NoGpu
+from shoal_cluster.backends.base import ArrayBackend, ModelContext, NoGpu, OwnState
 from shoal_cluster.backends.completion import TensorMetadata, complete_config
 from shoal_cluster.backends.fil import FILES
 from shoal_cluster.config.spec import ModelSpec
@@ -20,6 +20,8 @@ _DEFAULT_THRESHOLD = "0.5"
 
 class ForestBackend(ArrayBackend):
     """Gives a regression's values, or a classifier's class or its probabilities."""
+
+    own_state = OwnState.NONE
 
     def __init__(self, config: ModelConfig, context: ModelContext) -> None:
         super().__init__(config, context)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnxruntime
 
-from shoal_cluster.backends.base import ArrayBackend, ModelContext, NoGpu
+from shoal_cluster.backends.base import ArrayBackend, ModelContext, NoGpu, OwnState
 from shoal_cluster.backends.completion import TensorMetadata, complete_config, config_mismatches
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import ConfigError
@@ -31,6 +31,8 @@ _FATAL_CUDA_ERROR = re.compile(r"CUDA failure (214|7\d\d|999)\b")  # After these
 
 class OnnxBackend(ArrayBackend):
     """The backend that runs an ONNX file in one ONNX Runtime session."""
+
+    own_state = OwnState.NONE
 
     def __init__(self, config: ModelConfig, context: ModelContext) -> None:
         super().__init__(config, context)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from shoal_cluster.backends.base import ArrayBackend, ModelContext, NoGpu
+from shoal_cluster.backends.base import ArrayBackend, ModelContext, NoGpu, OwnState
 from shoal_cluster.backends.completion import TensorMetadata, complete_config, config_mismatches
 from shoal_cluster.backends.openvino import PROPERTIES
 from shoal_cluster.config.spec import ModelSpec
@@ -57,6 +57,7 @@ class OpenVinoBackend(ArrayBackend):
             self._request = self._core.compile_model(self._model, "CPU", properties).create_infer_request()
         except RuntimeError as error:
             raise ConfigError(f"OpenVINO cannot compile the model for its config: {_last_line(error)}") from None
+        self.own_state = OwnState.CERTAIN if self._request.query_state() else OwnState.NONE
 
     def compute(self, inputs: dict[str, Array], outputs: list[str]) -> Mapping[str, Array]:
         results = self._request.infer(inputs, share_inputs=True)

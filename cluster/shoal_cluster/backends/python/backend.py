@@ -18,8 +18,6 @@ from shoal_protos.model_config_pb2 import ModelConfig
 class ModelBackend(ArrayBackend):
     """The backend that runs a `shoal.Model`."""
 
-    keeps_state = True
-
     def __init__(self, config: ModelConfig, context: ModelContext, model_class: type[Model]) -> None:
         super().__init__(config, context)
         self._model_class = model_class

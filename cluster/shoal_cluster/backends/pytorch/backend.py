@@ -1,12 +1,13 @@
 """Runs TorchScript and `torch.export` files with PyTorch."""
 
+import logging
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
 
-from shoal_cluster.backends.base import ArrayBackend, ModelContext
+from shoal_cluster.backends.base import ArrayBackend, ModelContext, OwnState
 from shoal_cluster.backends.buckets import Buckets
 from shoal_cluster.backends.completion import complete_config
 from shoal_cluster.backends.device import Device, Gpu, Tensors
@@ -16,6 +17,8 @@ from shoal_cluster.core.errors import ConfigError
 from shoal_cluster.core.request import Request
 from shoal_cluster.core.tensors import Array
 from shoal_protos.model_config_pb2 import ModelConfig
+
+_log = logging.getLogger(__name__)
 
 
 class TorchBackend(ArrayBackend):
@@ -55,8 +58,14 @@ class TorchBackend(ArrayBackend):
         ]
         self._model.bind(inputs, list(spec.outputs | spec.state_outputs))
         self._run: Callable[[Tensors], Tensors] = self._model
+        if spec.stateful:
+            self.own_state = self._model.find_own_state()
         if isinstance(self._device, Gpu) and spec.config.optimization.cuda.graphs:
-            self._run = Buckets(spec, self._model, partial(self._device.capture, self._model))
+            if spec.stateful and self.own_state is not OwnState.NONE:
+                # A capture runs its batch several times, and a bucket repeats rows.
+                _log.warning("model %r may keep state inside itself, so it runs without CUDA graphs", spec.name)
+            else:
+                self._run = Buckets(spec, self._model, partial(self._device.capture, self._model))
 
     def stage(self, requests: Sequence[Request]) -> Tensors:
         return self._device.upload(self.spec, requests)

@@ -11,8 +11,10 @@ import torch
 from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
+from shoal_cluster.backends.base import OwnState
 from shoal_cluster.backends.completion import TensorMetadata
 from shoal_cluster.backends.device import Tensors
+from shoal_cluster.backends.pytorch import own_state
 from shoal_cluster.core.errors import ConfigError, ModelError
 
 _DATATYPES = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bfloat16": "BF16"}
@@ -26,6 +28,9 @@ class TorchScript:
         self.outputs: dict[str, TensorMetadata] = {}
         self._module = torch.jit.load(path, map_location=device).eval()
         self._parameters = self._module.forward.schema.arguments[1:]
+
+    def find_own_state(self) -> OwnState:
+        return own_state.of_torchscript(self._module)
 
     def bind(self, inputs: Sequence[str], outputs: Sequence[str]) -> None:
         self._takes_dict = [str(parameter.type) for parameter in self._parameters] == ["Dict[str, Tensor]"]
@@ -50,6 +55,7 @@ class Exported:
     def __init__(self, path: Path, device: Any) -> None:
         program = move_to_device_pass(torch.export.load(path), device)
         signature, nodes = program.graph_signature, {node.name: node for node in program.graph.nodes}
+        self._program = program
         self._module, self._structure = program.module(), program.call_spec.in_spec
         # The export fixes each argument that is not a tensor, and the signature lists its value instead of a name.
         self._fixed = {n: value for n, value in enumerate(signature.user_inputs) if value not in nodes}
@@ -58,6 +64,9 @@ class Exported:
         is_keyed = returned.type in (dict, OrderedDict) and len(returned.context) == returned.num_leaves
         keys = returned.context if is_keyed else [f"output__{n}" for n in range(returned.num_leaves)]
         self.outputs = {key: _describe(nodes[name]) for key, name in zip(keys, signature.user_outputs, strict=True)}
+
+    def find_own_state(self) -> OwnState:
+        return own_state.of_exported(self._program)
 
     def bind(self, inputs: Sequence[str], outputs: Sequence[str]) -> None:
         arguments = _arguments(inputs, list(self.inputs), len(self.inputs))

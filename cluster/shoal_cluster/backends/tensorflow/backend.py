@@ -11,6 +11,7 @@ import tensorflow as tf
 from shoal_cluster.backends.base import ArrayBackend, ModelContext, NoGpu
 from shoal_cluster.backends.completion import TensorMetadata, can_batch, complete_config
 from shoal_cluster.backends.execution import Execution
+from shoal_cluster.backends.tensorflow import own_state
 from shoal_cluster.backends.tensorflow.graph import Graph, to_tensor
 from shoal_cluster.backends.tensorflow.tasks import Tasks
 from shoal_cluster.backends.tensorflow.turns import TurnAssembler
@@ -52,6 +53,9 @@ class SavedModelBackend(ArrayBackend):
         known = {name: Signature.FromString(s.SerializeToString()) for name, s in loaded.signature_def.items()}
         self._signatures = Signatures(signature_def=known)
         self._kserve = _kserve_signature(known, context.parameters.get("TF_SIGNATURE_DEF"))
+        if config.HasField("sequence_batching"):
+            fetches = [info.name for info in self._kserve.outputs.values()]
+            self.own_state = own_state.of_fetches(self._graph.session.graph, loaded.graph_def, fetches)
 
     def complete(self, config: ModelConfig, default_max_batch_size: int) -> None:
         if config.input and config.output:
@@ -93,14 +97,16 @@ class SavedModelBackend(ArrayBackend):
 
     def run(self, requests: Sequence[Request], execution: Execution) -> Sequence[Result | None]:
         """Runs a batch. If it fails, each request runs again alone, so that a bad example fails only its sender."""
+        if self.spec.stateful:  # A failed batch may have changed the state, so the instance must see it raise.
+            return super().run(requests, execution)
         together = (
             self._run_on_graph if requests[0].addressing else lambda some: ArrayBackend.run(self, some, execution)
         )
         try:
             return together(requests)
         except ShoalError as error:
-            if len(requests) == 1 or self.spec.stateful:
-                return [Failure.of(error)] * len(requests)
+            if len(requests) == 1:
+                return [Failure.of(error)]
         return [self.run([request], execution)[0] for request in requests]
 
     def close(self) -> None:

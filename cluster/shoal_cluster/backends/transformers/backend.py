@@ -8,7 +8,7 @@ import torch
 import transformers
 from google.protobuf import text_format
 
-from shoal_cluster.backends.base import Backend, ModelContext, NoGpu
+from shoal_cluster.backends.base import Backend, ModelContext, NoGpu, OwnState
 from shoal_cluster.backends.python.backend import ModelBackend
 from shoal_cluster.backends.python.streaming import StreamingBackend
 from shoal_cluster.backends.transformers.encoders import Embedder, Reranker
@@ -25,7 +25,7 @@ _BATCHING = "dynamic_batching { priority_levels: 3 default_priority_level: 2 }"
 class _PretrainedBackend(ModelBackend):
     """Runs a model that is loaded already, as its config depends on what it holds."""
 
-    keeps_state = False
+    own_state = OwnState.NONE
 
     def __init__(self, config: ModelConfig, context: ModelContext, model: Pretrained) -> None:
         super().__init__(config, context, type(model))
