@@ -1,14 +1,30 @@
-"""Answers a gateway's requests from its response cache, and counts the hits and misses."""
+"""Answers a gateway's requests from its response cache, and counts the hits and misses.
+
+A request is cached only if it is certain which revisions will serve it, and its key names them. An ensemble's steps
+find their members later, so its key also says since when each member's revisions have been as they are. If they change
+while the request runs, even back again, its response is stored under a key that no request will have.
+"""
 
 from collections.abc import Callable
 from time import perf_counter_ns
+from typing import NamedTuple
 
-from shoal_cluster.config.ensemble import steps_of
+from shoal_cluster.config.ensemble import Step, steps_of
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Request, Response, Result
 from shoal_cluster.routing.served_model import ServedModel
 from shoal_cluster.scheduling.messages import Timing
 from shoal_cluster.scheduling.response_cache import ResponseCache, cache_key
+from shoal_cluster.scheduling.routing_table import RoutingTable
+
+
+class _Lineup(NamedTuple):
+    """The current revisions of one model."""
+
+    versions: dict[str, int]
+    """The version of each revision."""
+    since: int
+    """How many routing tables had come before the one that brought them."""
 
 
 class CachedAnswers:
@@ -17,12 +33,27 @@ class CachedAnswers:
     def __init__(self, max_bytes: int, resolve: Callable[[str, str], ServedModel]) -> None:
         self._cache = ResponseCache(max_bytes)
         self._resolve = resolve
+        self._lineups: dict[str, _Lineup] = {}
+        self._tables = 0
+
+    def update(self, table: RoutingTable) -> None:
+        current: dict[str, dict[str, int]] = {}
+        for revision, info in table.revisions.items():
+            if info.current:
+                current.setdefault(info.model, {})[revision] = info.version
+        earlier = self._lineups
+        self._lineups = {}
+        for model, versions in current.items():
+            is_unchanged = model in earlier and earlier[model].versions == versions
+            self._lineups[model] = earlier[model] if is_unchanged else _Lineup(versions, self._tables)
+        self._tables += 1
 
     def answer(self, served: ServedModel, request: Request, reply: Reply) -> bool:
         """Returns whether it was a hit. On a miss, it has the reply store the response."""
         counts, began_ns = served.counts, perf_counter_ns()
         # A candidate's response may come from the old version.
-        if served.baseline or (key := cache_key(self._revisions_behind(served), request)) is None:
+        revisions = None if served.baseline else self._revisions_behind(served)
+        if revisions is None or (key := cache_key(revisions, request)) is None:
             return False
         response, lookup_ns = self._cache.get(key), perf_counter_ns() - began_ns
         if response:
@@ -39,7 +70,17 @@ class CachedAnswers:
         reply.on_final = store
         return False
 
-    def _revisions_behind(self, served: ServedModel) -> str:
-        """An ensemble's responses also depend on the revisions of its members."""
-        members = (self._resolve(step.model, step.version) for step in steps_of(served.spec.config))
-        return " ".join([served.revision, *map(self._revisions_behind, members)])
+    def _revisions_behind(self, served: ServedModel) -> str | None:
+        """Returns None if a step at any depth could go to more than one revision, or to none."""
+        names = [served.revision]
+        for step in steps_of(served.spec.config):
+            behind = self._has_one_revision(step) and self._revisions_behind(self._resolve(step.model, step.version))
+            if not behind:
+                return None
+            names.append(f"{self._lineups[step.model].since} {behind}")
+        return " ".join(names)
+
+    def _has_one_revision(self, step: Step) -> bool:
+        """Among several, the choice depends on weights, on readiness, and on whether a candidate fails."""
+        versions = self._lineups[step.model].versions.values() if step.model in self._lineups else ()
+        return sum(step.version in ("", str(version)) for version in versions) == 1

@@ -212,6 +212,8 @@ class Gateway:
             gone.close(Failure(Code.UNAVAILABLE, f"model {gone.spec.name!r} was replaced or unloaded; try again"))
         apply_log_settings(table.live_settings.logs)
         self.journaled.update(table)
+        if self._cache:
+            self._cache.update(table)
         self._current, self._weights = {}, {}
         wake = partial(self.subscription.call, "wake")
         for revision, info in sorted(
