@@ -4,16 +4,16 @@ from dataclasses import dataclass
 
 import msgspec
 
-from shoal_cluster.core.errors import Code
+from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.reply import CallbackReply
 from shoal_cluster.core.request import Failure, Request, Response
 from shoal_cluster.routing.scope import Scope
-from shoal_cluster.sequences.answers import decode_results, note_key, scope_of
-from shoal_cluster.sequences.journal import Batch, Claim, Holder, Keep, Write
+from shoal_cluster.sequences.answers import scope_of
+from shoal_cluster.sequences.journal import Batch, Claim, Holder, Write
 from shoal_cluster.sequences.journal_client import limits_of
-from tests.simulation.models import MODEL_FAILED, tensor_of
-
-STEPS = 5
+from shoal_cluster.sequences.stored import decode_results
+from tests.simulation.excuses import FINAL, excuse_for
+from tests.simulation.models import DRIVEN_STEPS, POISON, REJECTED, tensor_of, values_in
 
 
 @dataclass(eq=False)
@@ -21,6 +21,7 @@ class Attempt:
     step: int
     router: object
     sent: float
+    timeout_s: float
     result: object = None
     cancelled: bool = False
 
@@ -29,21 +30,27 @@ class Attempt:
         return not (self.result or self.cancelled) and self.router.alive
 
     @property
-    def is_refused(self):
-        return isinstance(self.result, Failure) and self.result.code is Code.UNAVAILABLE
+    def applied(self):
+        if isinstance(self.result, Failure):
+            return self.result.applied
+        return Applied.YES if self.result else Applied.UNKNOWN
 
 
 class Client:
-    """Sends numbered steps, and checks that all the answers to one step are the same."""
+    """Sends steps, and checks that each error has a cause and that all the answers to one step are the same."""
 
-    def __init__(self, world, name, model):
+    on_stream = False
+
+    def __init__(self, world, number, model):
         self.world, self.clock, self.random = world, world.clock, world.clock.random
-        self.name, self.model = name, model
-        self.attempts, self.answers = [], {}
-        self.done, self.scope = False, Scope()
+        self.name, self.model = f"<{type(self).__name__} {number}>", model
+        self.sequence_id = self.key_prefix = self.name
+        self.steps = self.random.choice([3, 5, 5, 8])
+        self.attempts, self.answers, self.applied = [], {}, {}
+        self.done, self.scope = False, Scope(stream=self.name if self.on_stream else None)
         self.unruly = self.random.random() < 0.4
         self.router = self.random.choice(world.living("router") or [world.clients[0].router])
-        self.roams = self.random.random() < 0.6
+        self.roams = self.random.random() < 0.6 and not self.on_stream
         self.clock.after(0.01 + self.random.random() * 2, self.begin)
 
     def pick_router(self):
@@ -52,14 +59,17 @@ class Client:
 
     def send(self, step):
         request = self.request(step)
+        request.id, request.priority = self.name, self.random.randrange(3)
         request.timeout_us = self.random.choice([0] * 6 + [30_000, 1_000_000]) * self.unruly
-        request.priority = self.random.randrange(3)
-        self.attempts.append(attempt := Attempt(step, self.router, self.clock.now))
+        self.attempts.append(attempt := Attempt(step, self.router, self.clock.now, request.timeout_us / 1e6))
+        self.router.clients.add(self.name)
         # A reply hides exceptions, so the checks run as events of their own.
-        reply = CallbackReply(lambda result: self.clock.after(0, self._receive, attempt, result))
-        self.router.call_soon(self._submit, attempt, request, reply)
+        reply = CallbackReply(lambda result: self.clock.after(0, self._receive, attempt, result), sender=self.name)
+        self.router.post(self.name, self._submit, attempt, request, reply)
         if self.unruly and self.random.random() < 0.1:
-            self.router.call_later(self.random.random() * 0.2 + 1e-3, self._cancel, attempt, reply)
+            self.clock.after(
+                self.random.random() * 0.2 + 1e-3, self.router.post, self.name, self._cancel, attempt, reply
+            )
 
     def _submit(self, attempt, request, reply):
         self.clock.log(self.name, "sends", attempt.step, "to", attempt.router, "timeout", request.timeout_us)
@@ -77,175 +87,228 @@ class Client:
         self.clock.log(self.name, "gets for", attempt.step, result)
         if result.final:
             attempt.result = result
-        if not self.world.is_exposed(self):
+        if isinstance(result, Response):
             self.check(attempt, result)
+        else:
+            assert excuse_for(self, attempt, result), f"{self.name} got {result.message!r} for step {attempt.step}"
+            says_refused = result.code is Code.UNAVAILABLE
+            assert result.applied is Applied.NO or not says_refused, f"{self.name}: {result} contradicts itself"
         if result.final:
             if isinstance(result, Response):
-                self.answers.setdefault(attempt.step, result)
+                self.answers[attempt.step] = result
             self.settled(attempt)
 
-    def check(self, attempt, result):
-        if isinstance(result, Response) and result.final:
-            first = self.answers.get(attempt.step, result)
-            assert first == result, f"{self.name}: a repeat of step {attempt.step} got another answer"
+    def check(self, attempt, response):
+        first = self.answers.get(attempt.step) if response.final else None
+        if first and not self.world.has_forgotten(self):
+            is_same = (first.outputs, first.parameters) == (response.outputs, response.parameters)
+            assert is_same or self.may_run_again(attempt), (
+                f"{self.name}: a repeat of step {attempt.step} got another answer"
+            )
+
+    def may_run_again(self, attempt):
+        return False
 
     def audit(self):
         """Checks the journal once everything is over."""
 
 
 class Retrying(Client):
-    """Gives each step a key, and sends the first `window` unanswered steps again and again, through any router."""
+    """Sends the first `window` steps that are not known to be applied again and again, through any router."""
 
-    window, repeats_old_steps = 1, True
+    window, repeats_old_steps, is_keyed = 1, True, True
 
     def begin(self):
-        self.round = 0
+        self.round = self.stalls = 0
         self.repeat(0)
 
     def repeat(self, number):
-        unanswered = [step for step in range(STEPS) if step not in self.answers]
-        self.done |= not unanswered
-        if number == self.round and not self.done:
-            for _ in range(self.random.choice([1, 1, 2])):
-                self.pick_router()
-                for step in unanswered[: self.window]:
-                    self.send(step)
-            if self.answers and self.repeats_old_steps and self.random.random() < 0.1:
-                self.send(self.random.choice(list(self.answers)))
-            self.clock.after(self.random.choice([0.3, 2, 4]), self.repeat, number)
+        unapplied = [step for step in range(self.steps) if step not in self.applied]
+        self.done |= not unapplied
+        if number != self.round or self.done:
+            return
+        self.stalls += 1
+        for _ in range(self.random.choice([1, 1, 2]) if self.may_duplicate(unapplied[0]) else 1):
+            self.pick_router()
+            for step in self.due(unapplied):
+                self.send(step)
+        old = list(filter(self.may_duplicate, self.applied))
+        if old and self.repeats_old_steps and self.random.random() < 0.1:
+            self.send(self.random.choice(old))
+        self.clock.after(self.random.choice([0.3, 2, 4]), self.repeat, number)
+
+    def due(self, unapplied):
+        if not self.may_duplicate(unapplied[0]) and any(attempt.is_open for attempt in self.attempts):
+            return []
+        return unapplied[: self.window]
+
+    def may_duplicate(self, step):
+        return True
 
     def request(self, step):
-        return Request({"x": tensor_of([step])}, request_id=f"{self.name}/{step}")
+        return Request({"x": tensor_of([step])}, request_id=f"{self.key_prefix}/{step}")
 
     def settled(self, attempt):
-        if isinstance(attempt.result, Failure):
-            self.done |= not is_transient(attempt.result)
-        elif attempt.result and self.answers[attempt.step] is attempt.result and self.window == 1:
+        failure = attempt.result if isinstance(attempt.result, Failure) else None
+        self.done |= bool(failure and any(words in failure.message for words in FINAL))
+        if attempt.applied is Applied.YES and attempt.step not in self.applied:
+            self.applied[attempt.step] = self.clock.now
+            self.next_round()
+
+    def next_round(self):
+        if self.window == 1:
             self.round += 1
-            self.clock.after(self.random.random(), self.repeat, self.round)
+            self.clock.after(self.random.random() * (0.05 if self.steps > 8 else 1), self.repeat, self.round)
 
 
 class KeyedStateless(Retrying):
-    def check(self, attempt, result):
-        super().check(attempt, result)
-        assert isinstance(result, Response) or is_transient(result), f"{self.name} got {result}"
+    pass
+
+
+class Driving(Retrying):
+    """Each of its requests has a model drive a whole sequence."""
+
+    repeats_old_steps = False
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.steps, self.pause_s = 1, self.random.choice([0, 0.3, 0.3, 15])
+        self.is_keyed = self.random.random() < 0.5
+
+    def request(self, step):
+        return Request(
+            {"x": tensor_of([0])}, parameters={"pause_s": self.pause_s}, request_id=self.name * self.is_keyed
+        )
+
+    def due(self, unapplied):
+        last = self.attempts[-1] if self.attempts else None
+        if last and last.is_open and (not self.is_keyed or self.stalls > 3):
+            return []
+        self.done |= bool(last) and not self.is_keyed and last.applied is not Applied.NO
+        return [] if self.done else unapplied
+
+    def may_duplicate(self, step):
+        return self.is_keyed
+
+    def check(self, attempt, response):
+        super().check(attempt, response)
+        steps = values_in(response.outputs["y"])[::2]
+        assert steps == list(range(DRIVEN_STEPS)), f"{self.name} has the steps {steps}"
+
+    def audit(self):
+        starts = [op for op in self.world.store.operations() if isinstance(op, Write) and op.starts]
+        assert sum(op.scope == scope_of(self.name) for op in starts) <= 1, f"{self.name}: START was committed twice"
 
 
 class Sequence(Client):
     """Runs one sequence of `history`, directly or through a pipeline. It may reuse an earlier client's ID."""
 
-    history = b""
+    is_numbered = is_keyed = False
 
-    def __init__(self, world, name, model, sequence_id=""):
-        super().__init__(world, name, model)
-        self.sequence_id, self.first_input = sequence_id or name, STEPS * bool(sequence_id)
-        self.journal_scope, self.has_heir = scope_of(self.sequence_id), bool(sequence_id)
+    def __init__(self, world, number, model, elder=None):
+        super().__init__(world, number, model)
+        self.elder, self.has_heir, self.history = elder, bool(elder), []
+        self.sequence_id = elder.sequence_id if elder else self.name
+        self.journal_scope = scope_of(self.sequence_id)
+        if self.random.random() < 0.02 and type(self) is KeyedSequence:
+            self.steps = 70
+        self.inputs = [100 * bool(elder) + step for step in range(self.steps)]
+        if self.random.random() < 0.15:
+            bad = [POISON, REJECTED] if model in ("ensemble", "deep") else [POISON]
+            self.inputs[self.random.randrange(1, self.steps)] = self.random.choice(bad)
 
     def request(self, step):
-        flags = {"sequence_id": self.sequence_id, "start": step == 0, "end": step == STEPS - 1}
-        request = Request({"x": tensor_of([self.first_input + step])}, parameters=flags)
-        if self.model != "caller":
+        flags = {"sequence_id": self.sequence_id, "start": step == 0, "end": step == self.steps - 1}
+        request = Request({"x": tensor_of([self.inputs[step]])}, parameters=flags)
+        if self.world.has_correlation_ids:
             request.sequence_id, request.start, request.end = flags.values()
-        if self.model == "stateful_caller" and self.roams:  # A call under another ID belongs to the whole batch.
+            request.number = step + 1 if self.is_numbered else None
+        if self.model == "stateful_caller" and self.roams and not self.elder and not self.has_heir:
             request.sequence_id = f"{self.name} outside"
-        if isinstance(self, Retrying):
-            request.request_id = f"{self.name}/{step}"
+        request.request_id = f"{self.key_prefix}/{step}" if self.is_keyed else 0
         return request
 
     def _receive(self, attempt, result):
         super()._receive(attempt, result)
-        if self.done and not self.has_heir and all(isinstance(a.result, Response) for a in self.attempts):
-            self.has_heir = True
-            if self.random.random() < 0.3:
-                self.world.add_client(self.sequence_id)
+        is_complete = len(self.answers) == self.steps and all(isinstance(a.result, Response) for a in self.attempts)
+        if is_complete and not self.has_heir:
+            self.done = self.has_heir = True
+            if self.random.random() < 0.3 and not self.scope.session:
+                self.world.add_heir(self)
 
-    def failed(self, step):
-        return any(a.cancelled or isinstance(a.result, Failure) for a in self.attempts if a.step == step)
-
-    def may_skip(self, step):
-        return False
-
-    def check(self, attempt, result):
-        super().check(attempt, result)
-        if isinstance(result, Failure):
-            assert self.explains(attempt, result), f"{self.name} got {result.message!r} for step {attempt.step}"
-            return
-        history = bytes(result.outputs["y"].data)
-        steps = [value - self.first_input for value in history[::2]]
-        wrong = f"{self.name} has the steps {steps} after step {attempt.step}"
-        if min(steps) < 0 and self.may_skip(0):  # Without its START, it has continued the earlier client's sequence.
-            return
-        assert steps[-1] == attempt.step and len(set(steps)) == len(steps), wrong
-        if not self.may_skip(attempt.step):
-            wanted = [step for step in range(attempt.step + 1) if not self.may_skip(step)]
-            assert [step for step in steps if not self.may_skip(step)] == wanted, wrong
-        if result.final:
+    def check(self, attempt, response):
+        super().check(attempt, response)
+        history = values_in(response.outputs["y"])
+        wanted = [value for value in self.inputs[: attempt.step + 1] if value != POISON]
+        assert history[::2] == wanted, f"{self.name} has the steps {history[::2]} after step {attempt.step}"
+        if response.final and not (self.world.has_forgotten(self) or self.may_run_again(attempt)):
             shorter, self.history = sorted((history, self.history), key=len)
-            assert self.history.startswith(shorter), f"{self.name}: an answered step was lost, and ran again"
-
-    def explains(self, attempt, failure):
-        """Says whether something has happened in this schedule that could have caused a failure."""
-        world, others = self.world, [a for a in self.attempts if a is not attempt]
-        has_gap = not isinstance(self, KeyedSequence) and any(map(self.failed, {a.step for a in others}))
-        answered = min(a.sent for a in self.attempts if a.step == max(self.answers, default=0))
-        causes = {
-            "sequence lost": world.may_lose(),
-            "has left this instance": world.may_lose(),
-            "it expired": self.clock.now > answered + min(world.idle_s, 20),
-            "times that it ran": world.breaks >= 3,
-            "had begun to respond": world.is_rough(),
-            "must specify the START": has_gap or "rollback" in world.faults,
-            "session is not found": "rollback" in world.faults,
-            "is not loaded on this server": world.shared and "upgrade" in world.faults,
-            f"{MODEL_FAILED}: ": world.faults,
-            "perhaps because of another request": world.faults,
-            MODEL_FAILED: "raise" in world.faults,
-        }
-        otherwise = (is_transient(failure) or failure.maybe_applied) and world.is_rough()
-        return self.done or next((cause for text, cause in causes.items() if text in failure.message), otherwise)
+            assert self.history[: len(shorter)] == shorter, f"{self.name}: an answered step was lost, and ran again"
 
     def audit(self):
-        runs = {step: set() for step in range(STEPS)}
+        runs = {value: set() for value in self.inputs}
         for write in self.world.store.operations():
-            is_own = isinstance(write, Write) and write.is_step and write.scope == self.journal_scope
+            is_own = isinstance(write, Write) and write.answer and write.scope == self.journal_scope
             if is_own and isinstance(response := decode_results(write.answer)[-1], Response):
-                step = response.outputs["y"].data[-2] - self.first_input
-                runs.get(step, set()).add(response.parameters["run"])
-        for step, numbers in runs.items():
-            assert len(numbers) <= 1, f"{self.name}: step {step} was committed twice"
-            if numbers or self.first_input + step in self.history[::2]:
-                refused = all(attempt.is_refused for attempt in self.attempts if attempt.step == step)
-                assert not refused, f"{self.name}: step {step} was applied, but its answer was UNAVAILABLE"
-
-    def is_exposed_by(self, undone):
-        """Says whether a rollback that undid these operations leaves this client without the guarantee."""
-        own = [op for op in undone if isinstance(op, Write | Claim) and op.scope == self.journal_scope]
-        repeated_start = sum(attempt.step == 0 for attempt in self.attempts) > 1
-        notes = (op for op in undone if isinstance(op, Keep) and op.key.startswith(note_key(b"")))
-        if not own:  # Without the note that a request has called a sequence, its repeat may run in another batch.
-            return "caller" in self.model and any(self.name.encode() in note.key for note in notes)
-        routers = {attempt.router for attempt in self.attempts}
-        return len(routers) > 1 or "caller" in self.model or repeated_start
+                runs.get(values_in(response.outputs["y"])[-2], set()).add(response.parameters["run"])
+        for step, value in enumerate(self.inputs):
+            attempts = [attempt for attempt in self.attempts if attempt.step == step]
+            is_shared = any(other.elder is self and other.inputs == self.inputs for other in self.world.sequences)
+            if is_shared or (self.elder and self.elder.inputs == self.inputs):
+                continue  # The journal does not say whose step it was.
+            assert len(runs[value]) <= 1 or (attempts and self.may_run_again(attempts[0])), (
+                f"{self.name}: step {step} was committed twice"
+            )
+            if runs[value] or value in self.history[::2]:
+                is_denied = all(attempt.applied is Applied.NO for attempt in attempts)
+                assert not is_denied, f"{self.name}: step {step} was applied, but its answer said that it was not"
 
 
 class KeyedSequence(Sequence, Retrying):
     """Where the idle limit allows, it is cut off for longer than the retry window, and then repeats its last key."""
 
-    def settled(self, attempt):
-        is_first = attempt.step == 1 and attempt.result and self.answers.get(1) is attempt.result
-        if is_first and self.world.idle_s > 70 and "caller" not in self.model and not self.scope.session:
+    is_keyed = True
+
+    def __init__(self, world, *arguments):
+        super().__init__(world, *arguments)
+        self.is_numbered = world.has_correlation_ids and self.random.random() < 0.5
+
+    def may_duplicate(self, step):
+        """A journal that has lost a START's key takes its repeat for a new sequence, which only numbers can show."""
+        return step > 0 or self.is_numbered or "rollback" not in self.world.fault_kinds
+
+    def next_round(self):
+        if len(self.applied) == 2 and self.world.idle_s > 70 and self.model == "history" and not self.scope.session:
             self.round, self.repeats_old_steps = self.round + 1, False
             self.clock.after(65, self.send, 1)
             self.clock.after(70, self.repeat, self.round)
         else:
-            super().settled(attempt)
+            super().next_round()
+
+
+class KeyReuser(KeyedSequence):
+    """Repeats an earlier client's ID, keys and inputs, once the key of its START has expired."""
+
+    repeats_old_steps = False
+
+    def __init__(self, world, number, model, elder):
+        super().__init__(world, number, model, elder)
+        self.steps, self.inputs, self.key_prefix = elder.steps, elder.inputs, elder.key_prefix
+
+    def check(self, attempt, response):
+        is_elders = [self.elder.answers[step].parameters == response.parameters for step in (0, attempt.step)]
+        began_anew = 0 in self.answers and self.answers[0].parameters != self.elder.answers[0].parameters
+        assert not (began_anew and is_elders[1]), f"{self.name} got the earlier client's answer to step {attempt.step}"
+        if began_anew or not is_elders[1]:
+            super().check(attempt, response)
+        self.done |= is_elders[0]  # The key had not expired yet.
 
 
 class SessionUser(KeyedSequence):
     """Runs its steps in a session, which it leaves to expire."""
 
     def begin(self):
-        self.scope, self.journal_scope, self.has_heir = Scope(session=self.name), scope_of(0, self.name), True
+        self.scope, self.journal_scope, self.is_numbered = Scope(session=self.name), scope_of(0, self.name), False
         if self.world.version > 1:  # Its version may be gone already.
             self.done = True
             return
@@ -255,31 +318,52 @@ class SessionUser(KeyedSequence):
         super().begin()
 
     def request(self, step):
-        return msgspec.structs.replace(super().request(step), start=False, end=False, sequence_id=self.name)
+        return msgspec.structs.replace(super().request(step), start=False, end=False)
 
 
-class KeyedPipeline(Sequence, Retrying):
-    window = STEPS
+class KeyedStream(KeyedSequence):
+    """Sends all its steps on a stream without waiting, and then again from the first that was not applied."""
 
-    def may_skip(self, step):
-        """A step with a key that fails is only dropped, so the steps behind it run, and then its repeat does."""
-        return self.failed(step)
+    window, on_stream, repeats_old_steps = 8, True, False
+
+    def next_round(self):
+        pass
+
+    def due(self, unapplied):
+        """It opens another stream only once it has all the answers on the last."""
+        waiting = [attempt for attempt in self.attempts if attempt.is_open]
+        if any(attempt.router is not self.router for attempt in waiting) or len(waiting) > self.window:
+            return []
+        if not waiting and self.random.random() < 0.3:
+            self.scope = Scope(stream=next(self.world.numbers))
+        return super().due(unapplied)
+
+
+class Numbered(Sequence, Retrying):
+    """Has no keys. Once its START is answered, it sends each later step to any router, in any order."""
+
+    is_numbered, is_keyed, window = True, False, 3
+
+    def due(self, unapplied):
+        if unapplied[0] == 0:
+            return super().due([0])
+        return self.random.sample(unapplied[: self.window], len(unapplied[: self.window]))
+
+    def may_duplicate(self, step):
+        """A START that comes after the END is a new sequence."""
+        return step > 0
+
+    def may_run_again(self, attempt):
+        return attempt.step == 0
 
 
 class Keyless(Sequence):
     """Waits for each answer, and sends a step again only if it was not applied. It may walk away before the END."""
 
     def begin(self):
-        self.steps = STEPS - (self.random.random() < 0.15)
+        self.last = self.steps - (self.random.random() < 0.15)
         self.send(0)
         self.watch()
-
-    def may_skip(self, step):
-        """An ensemble's step that fails before it reaches the sequence leaves a gap, as in Triton."""
-        return self.model == "ensemble" and self.failed(step) and (self.scope.streamed or not self.was_refused(step))
-
-    def was_refused(self, step):
-        return all(a.is_refused or isinstance(a.result, Response) for a in self.attempts if a.step == step)
 
     def watch(self):
         self.done |= not self.router.alive
@@ -287,29 +371,30 @@ class Keyless(Sequence):
             self.clock.after(1, self.watch)
 
     def settled(self, attempt):
-        step = attempt.step + (not attempt.is_refused)
+        step = attempt.step + (attempt.applied is Applied.YES)
         failure = attempt.result if isinstance(attempt.result, Failure) else None
-        self.done |= step == self.steps or bool(failure and not is_transient(failure))
-        self.done |= self.model == "caller" and not (attempt.is_refused or isinstance(attempt.result, Response))
-        if isinstance(attempt.result, Response):
+        self.done |= step == self.last or bool(failure and any(words in failure.message for words in FINAL))
+        self.done |= attempt.applied is Applied.UNKNOWN and not self.goes_on_in_doubt(attempt)
+        if attempt.result and attempt.applied is not Applied.UNKNOWN:
             self.pick_router()
         if not self.done:
-            self.clock.after(self.random.random(), self.send, step)
+            self.clock.after(self.random.random(), self.send, step + (attempt.applied is Applied.UNKNOWN))
+
+    def goes_on_in_doubt(self, attempt):
+        """A stateful model ends the sequence if such a step was not applied."""
+        return self.model == "history" and attempt.step + 1 < self.last
 
 
 class KeylessStream(Keyless):
     """Sends its steps on one stream, without keys, retries or waiting."""
 
+    on_stream = True
+
     def begin(self):
-        self.scope, at = Scope(streamed=True), 0
-        for step in range(STEPS):
+        at = 0
+        for step in range(self.steps):
             self.clock.after(at := at + self.random.choice([0, 0, 0.01, 1]), self.send, step)
         self.watch()
 
     def settled(self, attempt):
-        self.done |= attempt.step == STEPS - 1
-
-
-def is_transient(failure):
-    is_final = MODEL_FAILED in failure.message or "called a sequence, and then" in failure.message
-    return failure.code in (Code.UNAVAILABLE, Code.UNKNOWN, Code.CANCELLED) and not is_final
+        self.done |= attempt.step == self.steps - 1

@@ -4,12 +4,17 @@ import contextlib
 import heapq
 import itertools
 import random
+import re
 import threading
 from collections import deque
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
 from shoal_cluster.runtime.links.channel import encode
+
+_NAMES = re.compile(rb"<[A-Za-z]+ [0-9]+>")
+"""A process has to do with each client whose name is in one of its messages."""
 
 
 class Clock:
@@ -58,6 +63,7 @@ class Clock:
     def installed(self):
         """Replaces the clocks, event loops, sockets and random keys under the real services."""
         users = "instance.stateful instance.stateless instance.step_execution routing.journaled_model"
+        users += " backends.iterations instance.runner routing.gateway routing.trial_reply"
         users += " routing.served_model runtime.journal.connection runtime.ticker"
         futures = SimpleNamespace(futures=SimpleNamespace(Future=lambda: Future(self.process.thread)))
         fakes = {f"{user}.monotonic": lambda: self.now + self.process.skew_s for user in users.split()} | {
@@ -67,6 +73,8 @@ class Clock:
             "instance.stateless.concurrent": futures,
             "routing.gateway.Subscription": lambda *arguments: self.process.subscribe(*arguments),
             "routing.gateway.apply_log_settings": lambda logs: None,
+            "routing.served_model.spawn": _run_at_once,
+            "scheduling.traffic.random": SimpleNamespace(Random=random.Random, choices=self.random.choices),
             "routing.served_model.ServedModel._probe_process": self._find_paused,
             "runtime.links.link.Link": lambda *arguments: Link(self.process, *arguments),
         }
@@ -77,6 +85,11 @@ class Clock:
             yield
 
 
+def _run_at_once(coroutine):
+    with contextlib.suppress(StopIteration):
+        coroutine.send(None)
+
+
 class Process:
     """A process that can be paused or killed. It is also its own event loop."""
 
@@ -84,7 +97,7 @@ class Process:
         self.clock, self.name = clock, name
         self.alive, self.paused_until = True, 0.0
         self.skew_s = clock.random.randrange(1000)
-        self.ends = []
+        self.ends, self.clients, self._posted = [], set(), {}
         clock.process = clock.processes[name] = self
 
     def __repr__(self):
@@ -99,6 +112,11 @@ class Process:
         self.call_later(0, action, *arguments)
 
     call_soon_threadsafe = call_soon
+
+    def post(self, sender, action, *arguments):
+        """Keeps the order of one sender's actions, even while the process is paused."""
+        self._posted.setdefault(sender, deque()).append(partial(action, *arguments))
+        self.call_soon(lambda: self._posted[sender].popleft()())
 
     def die(self):
         self.alive = False
@@ -139,8 +157,13 @@ class ModelThread(threading.Thread):
             self._idle = False
             self.process.call_soon(self.resume)
 
+    def submit_later(self, seconds, job):
+        self.process.call_later(seconds, self.submit, job)
+
     def read_meanwhile(self):
         pass
+
+    restart_clock = read_meanwhile
 
     def sleep(self, seconds):
         self.process.call_later(seconds, self.resume)
@@ -236,7 +259,10 @@ class End:
 
     def send(self, message):
         if not self._severed:
-            self.peer._post(bytes(encode(message)))
+            self.peer._post(data := bytes(encode(message)))
+            for name in _NAMES.findall(data):
+                self.process.clients.add(name.decode())
+                self.peer.process.clients.add(name.decode())
 
     def sever(self):
         """Breaks the stream. Some messages in transit still arrive, perhaps after their sender has reconnected."""

@@ -6,20 +6,24 @@ from types import SimpleNamespace
 
 import msgspec
 
-from shoal_cluster.backends.runner import Runner
+from shoal_cluster.backends.recovery_policy import recovery_policy
 from shoal_cluster.backends.stepping import ModelStepper
 from shoal_cluster.controller.plan.subscribers import Subscribers
 from shoal_cluster.core.address import Address
+from shoal_cluster.core.errors import ShoalError
+from shoal_cluster.core.request import Failure
 from shoal_cluster.instance.health import HealthCheck
+from shoal_cluster.instance.runner import InstanceRunner
 from shoal_cluster.instance.stateful import StatefulService
 from shoal_cluster.instance.stateless import StatelessService
 from shoal_cluster.routing.gateway import Gateway
 from shoal_cluster.runtime.journal.sqlite import SqliteEngine
 from shoal_cluster.runtime.links.channel import Receiver
 from shoal_cluster.scheduling.routing_table import JOURNAL, JournalInfo, RevisionInfo, RoutingTable, SyncRequest
+from shoal_cluster.scheduling.traffic import Trial
 from shoal_cluster.sequences.census import Janitor
-from shoal_cluster.sequences.journal import Batch, Results
-from tests.simulation.models import BACKENDS, Caller
+from shoal_cluster.sequences.journal import Batch, Claim, End, Lookup, Results
+from tests.simulation.models import Caller, model_for
 from tests.simulation.network import ModelThread, Process
 
 
@@ -37,12 +41,21 @@ class Store:
         return results
 
     def roll_back(self, to):
-        """Returns the operations that are undone."""
+        """Returns the operations that are undone. As an engine does after it may have lost writes, it ends all rows."""
         undone, kept, self.log = list(self.operations(since=to)), [entry for entry in self.log if entry[0] < to], []
         self.engine.close()
         for now, batch, _ in kept:
             self.execute(batch, now)
+        self.lose_open_rows()
         return undone
+
+    def lose_open_rows(self):
+        batches = [batch for _, batch, _ in self.log]
+        claimed = {(b.model, op.scope): b for b in batches for op in b.operations if isinstance(op, Claim)}
+        for (_, scope), batch in claimed.items():
+            (found,) = self.execute(msgspec.structs.replace(batch, operations=[Lookup(scope, touch=False)])).results
+            endings = [End(scope, row.pin, row.token, row.position, "lost") for row in found.rows if not row.reason]
+            self.execute(msgspec.structs.replace(batch, operations=endings))
 
     def operations(self, since=0):
         """Yields the operations that were not refused."""
@@ -67,8 +80,9 @@ class Member(Process):
         self.apply, self.report = apply, report
         return self
 
-    async def call(self, method):
-        raise AssertionError(f"the gateway asked the controller for {method}")
+    async def call(self, method, revision):
+        assert method == "wake"
+        self.clock.after(self.clock.latency(), self.deployment.wake, revision)
 
     async def close(self):
         self.call_later(0.05, self.die)
@@ -85,7 +99,10 @@ class Member(Process):
 
     def submit(self, model, request, reply, scope):
         served = scope.session and self.gateway.with_content(model, f"{model}.1")
-        self.gateway.submit(served or self.gateway.resolve(model), request, reply, math.inf, scope)
+        try:
+            self.gateway.submit(served or self.gateway.resolve(model), request, reply, math.inf, scope)
+        except ShoalError as error:
+            reply.send(Failure.of(error))
 
 
 class Router(Member):
@@ -97,16 +114,15 @@ class Router(Member):
 class Instance(Member):
     def __init__(self, deployment, spec):
         super().__init__(deployment, spec.name)
-        self.spec, self.thread, self.model = spec, ModelThread(self), BACKENDS[spec.name](self, spec)
-        runner, recovery = Runner(self.model, spec), self.world.recovery
+        self.spec, self.thread, self.model = spec, ModelThread(self), model_for(self, spec)
+        runner, settings = InstanceRunner(self.model, spec), self.world.settings
+        runner.record, runner.permits, runner.thread = SimpleNamespace(begin=id, end=int), None, self.thread
         if spec.stateful:
-            self.model.can_snapshot = recovery.visible
+            self.world.recovery = recovery = recovery_policy(runner)
             stepper = ModelStepper(runner, Path(), "")
-            self.service = StatefulService(
-                runner, HealthCheck(runner), stepper, recovery, self.world.settings, self.thread
-            )
+            self.service = StatefulService(runner, HealthCheck(runner), stepper, recovery, settings, self.thread)
         else:
-            self.service = StatelessService(runner, HealthCheck(runner), self.thread)
+            self.service = StatelessService(runner, HealthCheck(runner), settings, self.thread)
         self.receiver = self.service.receiver
         if isinstance(self.model, Caller):
             self.gateway = Gateway(self.world.settings, "caller", None)
@@ -149,14 +165,41 @@ class Deployment:
             self.load(model, 1)
         self._tick()
 
-    def load(self, model, version):
-        for name, old in self.revisions.items():
-            if old.spec.name == model:
-                self.withdrawn.setdefault(name, self.serial)
+    def load(self, model, version, on_trial=False):
+        if not on_trial:
+            self.keep_only(model, version)
         spec = self.world.spec(model, version)
-        self.revisions[f"{model}.{version}"] = SimpleNamespace(spec=spec, config=spec.config.SerializeToString())
+        config = spec.config.SerializeToString()
+        self.revisions[f"{model}.{version}"] = SimpleNamespace(spec=spec, config=config, asleep=False)
         self.members += [Instance(self, spec) for _ in range(0 if spec.is_ensemble else 2)]
         if version > 1 or model == self.world.models[-1]:
+            self.publish()
+
+    def keep_only(self, model, version):
+        for name, old in self.revisions.items():
+            if old.spec.name == model and old.spec.version != version:
+                self.withdrawn.setdefault(name, self.serial)
+
+    def current(self, model):
+        return [name for name, r in self.revisions.items() if r.spec.name == model and name not in self.withdrawn]
+
+    def end_rollout(self, model, version, promotes):
+        if len(current := self.current(model)) > 1 and current[-1] == f"{model}.{version}":
+            self.keep_only(model, self.revisions[current[-1 if promotes else 0]].spec.version)
+            self.publish()
+
+    def put_to_sleep(self, name):
+        revision = self.revisions[name]
+        revision.asleep = True
+        for member in self.members:
+            if isinstance(member, Instance) and member.spec is revision.spec:
+                self.withdrawn.setdefault(member.name, self.serial)
+        self.publish()
+
+    def wake(self, name):
+        if (revision := self.revisions.get(name)) and revision.asleep:
+            revision.asleep = False
+            self.members += [Instance(self, revision.spec) for _ in range(2)]
             self.publish()
 
     def drain(self, instance):
@@ -176,7 +219,9 @@ class Deployment:
 
     def replace(self, old):
         if isinstance(old, Instance):
-            self.members += [Instance(self, r.spec) for r in self.revisions.values() if r.spec is old.spec]
+            self.members += [
+                Instance(self, r.spec) for r in self.revisions.values() if r.spec is old.spec and not r.asleep
+            ]
         else:
             self.members.append(type(old)(self))
         self.publish()
@@ -187,12 +232,17 @@ class Deployment:
             spec, recoverable = revision.spec, recovery.mode != "none"
             instances = {m.name: m.address for m in self.members if isinstance(m, Instance) and m.spec is spec}
             draining = frozenset(instances.keys() & self.withdrawn.keys())
+            current = self.current(spec.name)
+            on_trial = len(current) > 1 and name in current
             revisions[name] = RevisionInfo(
                 *(spec.name, spec.version, revision.config, {}, recoverable, name not in self.withdrawn),
                 *(instances, draining, dict.fromkeys(instances, "")),
                 stateful=spec.stateful,
                 movable=recoverable and recovery.visible,
                 content=name,
+                weight=0.5 if on_trial else None,
+                trial=Trial("rollout", name != current[0]) if on_trial else None,
+                dormant=revision.asleep,
             )
         table, self.serial = RoutingTable(self.serial, revisions, journal=self.journal), self.serial + 1
         self._published = self.journal
@@ -200,12 +250,15 @@ class Deployment:
             member.call_later(self.clock.latency() * 3 if member.routing_table.serial else 0, member.follow, table)
 
     def _tick(self):
-        is_quiet = self.clock.now > 15 and not self.withdrawn  # Only the journal's clock needs a report then.
+        is_quiet = self.clock.now > 15 and not self.withdrawn and not any(r.asleep for r in self.revisions.values())
+        # Only the journal's clock needs a report then.
         self.clock.after(3 if is_quiet else 1, self._tick)
         self.subscribers.expire(self.clock.now)
         for member in (member for member in self.members if member.report):
             if member.kind == JOURNAL or not is_quiet:
                 member.call_later(self.clock.latency(), member.send_report)
+        for name in [name for name in self.revisions if any(name in r.in_use for r in self.subscribers.reports())]:
+            self.wake(name)
         released = [name for name, serial in self.withdrawn.items() if self.subscribers.released(name, serial)]
         for name in released:
             revision = self.revisions.pop(name, None)

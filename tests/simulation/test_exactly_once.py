@@ -1,23 +1,30 @@
 import msgspec
 import pytest
 
-from shoal_cluster.core.errors import Code
-from shoal_cluster.core.request import Failure, mint_request_id
+from shoal_cluster.backends.calls import OutgoingCalls
+from shoal_cluster.core.errors import Applied, Code
+from shoal_cluster.core.request import Failure, Request
+from shoal_cluster.instance.step_execution import StepExecution
 from shoal_cluster.runtime.journal import sqlite
-from shoal_cluster.scheduling import dynamic_batcher
-from shoal_cluster.scheduling.ensemble_scheduler import EnsembleScheduler
-from shoal_cluster.scheduling.messages import Proceed
-from shoal_cluster.scheduling.scheduler import Scheduler
-from shoal_cluster.sequences import executor
+from shoal_cluster.scheduling.turns import Turns
+from shoal_cluster.sequences import answers, executor
 from shoal_cluster.sequences.journal import Write
 from shoal_cluster.sequences.keyed import KeyedRequest
 from shoal_cluster.sequences.messages import Outcome
 from shoal_cluster.sequences.owner import SequenceOwner
-from shoal_cluster.sequences.recovery import RecoveryPolicy
 from shoal_cluster.sequences.sequence_router import SequenceRouter
+from tests.simulation.processes import Store
 from tests.simulation.world import failure_of
 
-EXACT = {"route": "history", "recovery": RecoveryPolicy("exact", True, 2**20), "noisy": True, "decoupled": False}
+EXACT = {
+    "route": "history",
+    "has_snapshots": True,
+    "mode": "",
+    "noisy": True,
+    "streaming": "",
+    "has_correlation_ids": True,
+}
+PIPELINE = EXACT | {"shared": False, "fault_kinds": ["kill", "sever"]}
 
 
 def test_no_step_is_lost_or_doubled_and_every_client_finishes():
@@ -46,6 +53,7 @@ def let_a_former_owner_write(patch):
 
 
 def overlook_a_rollback(patch):
+    patch.setattr(Store, "lose_open_rows", lambda self: None)
     current = sqlite._Transaction._current
     patch.setattr(sqlite._Transaction, "_current", lambda self, scope, pin, position: current(self, scope, pin, 0))
     return EXACT | {"fault_kinds": ["rollback", "kill"]}
@@ -61,7 +69,7 @@ def run_a_resend_without_looking_up_its_key(patch):
 
 def trust_a_replay(patch):
     patch.setattr(executor, "agree", lambda logged, replayed: True)
-    return EXACT | {"recovery": RecoveryPolicy("replay", False, 2**20), "fault_kinds": ["kill"]}
+    return EXACT | {"has_snapshots": False, "fault_kinds": ["kill"]}
 
 
 def call_an_unknown_outcome_unavailable(patch):
@@ -87,18 +95,58 @@ def answer_a_keyed_request_with_its_own_run(patch):
     return EXACT | {"fault_kinds": ["pause"]}
 
 
-def split_a_batch_that_has_called_a_sequence(patch):
-    patch.setattr(
-        dynamic_batcher,
-        "permit_calls",
-        lambda target, calling, refused: target.send(Proceed(calling.batch, mint_request_id())),
-    )
-    return {"route": "caller", "decoupled": False, "fault_kinds": ["kill", "sever"]}
+def let_a_shared_batch_call_a_sequence(patch):
+    begin = OutgoingCalls.begin
+
+    def unbarred(self, *arguments):
+        self.parent = self.parent or Request({})
+        begin(self, *arguments)
+
+    patch.setattr(OutgoingCalls, "begin", unbarred)
+    return PIPELINE | {"route": "outer"}
 
 
-def let_steps_race_through_an_ensemble(patch):
-    patch.setattr(EnsembleScheduler, "_enqueue", Scheduler._enqueue)
-    return {"route": "ensemble", "decoupled": False}
+def let_steps_race_through_a_pipeline(patch):
+    submit = Turns.submit
+    patch.setattr(Turns, "submit", lambda self, *arguments: submit(self, *arguments[:-1], None))
+    return PIPELINE | {"route": "caller"}
+
+
+def forget_the_gaps_of_a_stream(patch):
+    patch.setattr(Turns, "_add_gap", lambda *arguments, **options: None)
+    return PIPELINE | {"route": "ensemble"}
+
+
+def run_any_number(patch):
+    patch.setattr(answers, "out_of_turn", lambda *arguments, **options: None)
+    return EXACT
+
+
+def go_on_from_a_batch_that_raised(patch):
+    patch.setattr(SequenceOwner, "_restore", lambda *arguments: None)
+    return EXACT | {"slots": 4}
+
+
+def fail_the_neighbours_of_a_bad_step(patch):
+    conclude = StepExecution.conclude
+    patch.setattr(StepExecution, "conclude", lambda *arguments, spoiled: conclude(*arguments, spoiled=False))
+    return EXACT | {"slots": 4}
+
+
+def trust_an_expired_key_of_a_long_caller(patch):
+    patch.setattr(Request, "doubt", lambda self, since: None)
+    return PIPELINE | {"route": "driver", "idle_s": 100}
+
+
+def answer_with_an_earlier_sequences_receipt(patch):
+    answer = answers.answer_to_repeat
+
+    def ageless(receipt, row, *arguments, **options):
+        is_clients = arguments[0].startswith(answers.CLIENT_KEY)
+        return answer(receipt, msgspec.structs.replace(row, start=0) if is_clients else row, *arguments, **options)
+
+    patch.setattr(answers, "answer_to_repeat", ageless)
+    return EXACT
 
 
 @pytest.mark.parametrize(
@@ -109,12 +157,18 @@ def let_steps_race_through_an_ensemble(patch):
         (overlook_a_rollback, "has the steps"),
         (run_a_resend_without_looking_up_its_key, "has the steps"),
         (trust_a_replay, "was lost"),
-        (call_an_unknown_outcome_unavailable, "has the steps|its answer was UNAVAILABLE"),
+        (call_an_unknown_outcome_unavailable, "has the steps|its answer said that it was not"),
         (go_on_after_a_dropped_step, "has the steps"),
         (never_expire_a_sequence, "stuck"),
         (answer_a_keyed_request_with_its_own_run, "another answer"),
-        (split_a_batch_that_has_called_a_sequence, "has the steps|committed twice"),
-        (let_steps_race_through_an_ensemble, "has the steps"),
+        (let_a_shared_batch_call_a_sequence, "has the steps|committed twice"),
+        (let_steps_race_through_a_pipeline, "has the steps"),
+        (forget_the_gaps_of_a_stream, "has the steps"),
+        (run_any_number, "has the steps"),
+        (go_on_from_a_batch_that_raised, "has the steps"),
+        (fail_the_neighbours_of_a_bad_step, "it is poison"),
+        (trust_an_expired_key_of_a_long_caller, "has the steps|committed twice"),
+        (answer_with_an_earlier_sequences_receipt, "the earlier client's answer"),
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, plant, symptom):

@@ -3,17 +3,20 @@
 import contextlib
 import itertools
 import logging
+from dataclasses import dataclass
 from unittest import mock
 
 from shoal_cluster.core.settings import Settings
-from shoal_cluster.sequences.journal import Census, Keep
-from shoal_cluster.sequences.recovery import RecoveryPolicy
+from shoal_cluster.sequences.journal import Census
 from tests.simulation.clients import (
-    KeyedPipeline,
+    Driving,
     KeyedSequence,
     KeyedStateless,
+    KeyedStream,
     Keyless,
     KeylessStream,
+    KeyReuser,
+    Numbered,
     Sequence,
     SessionUser,
 )
@@ -21,9 +24,25 @@ from tests.simulation.models import spec_for
 from tests.simulation.network import Clock
 from tests.simulation.processes import Deployment, Instance, Store
 
-FAULTY_S, LIMIT_S, MAX_EVENTS = 6, 400, 200_000
-ROUTES = ["history"] * 4 + ["ensemble", "caller", "stateful_caller"]
-FAULTS = ["kill", "pause", "isolate", "cut", "sever"] * 3 + ["drain", "upgrade", "stop", "full", "rollback"]
+FAULTY_S, LIMIT_S, MAX_EVENTS = 6, 600, 400_000
+ROUTES = {
+    "history": [],
+    "ensemble": [],
+    "caller": [],
+    "stateful_caller": [],
+    "driver": [],
+    "outer": ["caller"],
+    "deep": ["caller", "outer"],
+}
+"""The models that clients call, and those that each needs besides `history` and `echo`."""
+FAULTS = ["kill", "pause", "isolate", "cut", "sever"] * 3 + ["drain", "upgrade", "rollout", "sleep", "stop", "full"]
+
+
+@dataclass
+class Fault:
+    kind: str
+    victims: list
+    until: float
 
 
 class World:
@@ -32,51 +51,90 @@ class World:
         self.clock = Clock(seed)
         self.clock.trace, random = trace, self.clock.random
         self.numbers, self.store = itertools.count(1), Store(self.clock)
-        mode = random.choice(["exact", "exact", "replay", "replay", "replay", "none"])
-        self.recovery = RecoveryPolicy(
-            mode, mode == "exact" or random.random() < 0.5, random.choice([2**20] * 5 + [300])
-        )
-        self.noisy = mode != "replay" or random.random() < 0.3
-        self.route = random.choice(ROUTES)
+        self.has_snapshots = random.random() < 0.6
+        self.mode = random.choice(["", "", "", "replay", "none"])
+        self.max_log_bytes = random.choice([2**20] * 5 + [600])
+        self.noisy = random.random() < (0.9 if self.has_snapshots and not self.mode else 0.2)
+        self.route = random.choice(["history"] * 4 + list(ROUTES))
         self.idle_s, self.slots = random.choice([1] + [20] * 8 + [100]), random.choice([1, 2, 2, 4])
-        self.decoupled = self.route == "history" and random.random() < 0.2
-        self.settings = Settings(instance_wait_secs=random.choice([2, 5, 30]), session_idle_secs=20)
-        self.shared, self.fault_kinds = random.random() < 0.15, FAULTS
+        self.streaming = random.choice([""] * 6 + ["decoupled", "iterative"]) if self.route == "history" else ""
+        self.rows_at_once = random.choice([1, 2])
+        self.has_correlation_ids = self.route not in ("caller", "outer") or random.random() < 0.6
+        self.padding_bytes = random.choice([0] * 9 + [8000])
+        self.instance_wait_s = random.choice([2, 5, 30])
+        self.shared, self.fault_kinds = random.random() < 0.15, FAULTS + ["rollback"] * 2 * (random.random() < 0.3)
         vars(self).update(fixed)
-        # A caller that waits for a slot keeps the slot's holder from its next step, and no key outlasts a long wait.
-        if "caller" in self.route or self.idle_s > 60:
+        retry_bytes = 40_000 if self.padding_bytes else 2**28  # That is room for a few replies, and for most keys.
+        self.settings = Settings(instance_wait_secs=self.instance_wait_s, session_idle_secs=20, retry_bytes=retry_bytes)
+        if self.idle_s > 60:  # No key outlasts the wait for the slot of a client that is cut off.
             self.slots = 8
-        self.models = list(dict.fromkeys(["history", "echo", self.route]))
-        self.faults, self.breaks, self.undone, self.version = set(), 0, [], 1
+        self.models = list(dict.fromkeys(["history", "echo", *ROUTES[self.route], self.route]))
+        self.faults, self.notes, self.undone, self.version, self.heirs_due = [], set(), [], 1, 0
 
     def spec(self, model, version):
-        return spec_for(model, version, idle_s=self.idle_s, slots=self.slots, decoupled=self.decoupled)
+        options = {"idle_s": self.idle_s, "slots": self.slots, "decoupled": bool(self.streaming)}
+        return spec_for(model, version, self.mode, self.max_log_bytes, **options)
 
     def living(self, kind):
         return [p for p in self.clock.processes.values() if p.alive and p.kind == kind and p.routing_table.serial]
 
-    def is_rough(self):
-        return self.faults or self.shared or any(client.unruly for client in self.clients)
+    @property
+    def sequences(self):
+        return [client for client in self.clients if isinstance(client, Sequence)]
 
-    def may_lose(self):
+    def note(self, event, names):
+        self.notes.update((event, name) for name in names)
+
+    def has_noted(self, event, client):
+        return (event, client.name) in self.notes
+
+    def faults_of(self, client):
+        """Returns the faults whose victim has had a message about the client, or leaves its way without instances."""
+        names = {client.name, client.sequence_id}
+        struck = {victim for fault in self.faults for victim in fault.victims}
+        spared = {
+            (p.deployment, p.spec)
+            for p in self.clock.processes.values()
+            if isinstance(p, Instance) and p not in struck and p.alive
+        }
+
+        def is_touched(victim):
+            is_last = isinstance(victim, Instance) and (victim.deployment, victim.spec) not in spared
+            return victim.kind == "journal" or is_last or victim.clients & names
+
+        return [fault for fault in self.faults if any(map(is_touched, fault.victims))]
+
+    def is_fragile(self):
+        """Says whether the sequences can fail to be recovered, as the manual lists it."""
         recovery = self.recovery
-        must_replay = recovery.mode == "replay" and not recovery.visible
-        fragile = must_replay and (recovery.max_log_bytes < 2**20 or self.decoupled or self.route == "stateful_caller")
-        fragile |= recovery.mode == "none" or (recovery.mode == "replay" and self.noisy)
-        return "rollback" in self.faults or (fragile and (self.faults or self.shared))
+        may_lack_log = self.max_log_bytes < 2**20 or self.streaming or self.route == "stateful_caller"
+        is_replayed = recovery.mode == "replay"
+        return recovery.mode == "none" or (is_replayed and (self.noisy or (may_lack_log and not recovery.visible)))
 
-    def is_exposed(self, client):
-        if isinstance(client, Sequence):
-            return client.is_exposed_by(self.undone)
-        return any(isinstance(op, Keep) and client.name.encode() in op.key for op in self.undone)
+    def has_forgotten(self, client):
+        """Says whether the journal has lost one of the client's keys, so that a repeat can run again."""
+        return any(client.sequence_id.encode() in op.scope + getattr(op, "key", b"") for op in self.undone)
 
-    def add_client(self, sequence_id=""):
-        kinds = [KeyedSequence, Keyless] + [KeyedPipeline, KeylessStream] * (self.route != "caller")
-        kind = self.clock.random.choice(kinds + [SessionUser] * (self.route == "history" and not sequence_id))
-        self.clients.append(kind(self, f"{kind.__name__}{len(self.clients)}", self.route, sequence_id))
+    def add_client(self, elder=None, kind=None):
+        kinds = [KeyedSequence, Keyless] + [KeyedStream, KeylessStream, Numbered] * self.has_correlation_ids
+        kind = kind or self.clock.random.choice(kinds + [SessionUser] * (self.route == "history" and not elder))
+        arguments = self, len(self.clients), self.route
+        self.clients.append(Driving(*arguments) if self.route == "driver" else kind(*arguments, elder))
+
+    def add_heir(self, elder):
+        if type(elder) is KeyedSequence and self.has_correlation_ids and self.clock.random.random() < 0.5:
+            self.heirs_due += 1
+            expires = elder.applied[0] + self.settings.retry_window_secs
+            self.clock.after(max(expires - self.clock.now - 0.5, 0), self._add_reuser, elder)
+        else:
+            self.add_client(elder)
+
+    def _add_reuser(self, elder):
+        self.heirs_due -= 1
+        self.add_client(elder, KeyReuser)
 
     def run(self):
-        self.clock.log(self.recovery, {k: v for k, v in vars(self).items() if isinstance(v, int | str)}, self.settings)
+        self.clock.log({k: v for k, v in vars(self).items() if isinstance(v, int | str)}, self.settings)
         with self.clock.installed(), mock.patch.object(logging.Logger, "handle", self._logged):
             try:
                 self._run()
@@ -91,16 +149,19 @@ class World:
         clock, random = self.clock, self.clock.random
         self.deployments = [Deployment(self, name) for name in "ab"[: 1 + self.shared]]
         self._run_until(lambda: not self.living("router") and "no router")
-        self.clients = [KeyedStateless(self, "KeyedStateless", "echo")]
+        self.clients = [KeyedStateless(self, 0, "echo")]
         for _ in range(4):
             self.add_client()
         for _ in range(random.choice([0, 2, 4, 8, 12])):
             clock.after(random.random() * FAULTY_S, self._inject_fault)
-        self._run_until(lambda: [c.name for c in self.clients if not c.done or any(a.is_open for a in c.attempts)])
+        if self.route == "driver":  # Its requests can outlast the retry window.
+            clock.after(random.random() * 80, self._inject_fault)
+        self._run_until(
+            lambda: self.heirs_due or [c.name for c in self.clients if not c.done or any(a.is_open for a in c.attempts)]
+        )
         self._run_until(lambda: clock.now < FAULTY_S or next(self._leftovers(), None))
         for client in self.clients:
-            if not self.is_exposed(client):
-                client.audit()
+            client.audit()
 
     def _run_until(self, unfinished):
         events = 0
@@ -140,8 +201,8 @@ class World:
         victim = random.choice(living + [p for p in living if p.kind in ("history", self.route)])
         fault, until = random.choice(self.fault_kinds), clock.now + random.random() * random.choice([1, 6, 6, 12])
         clock.log("FAULT", fault, victim, f"until {until:.3f}")
-        self.faults.add(fault)
-        self.breaks += fault in ("kill", "sever", "rollback")
+        journals = [process for process in living if process.kind == "journal"]
+        self.faults.append(record := Fault(fault, journals if fault in ("full", "rollback") else [victim], until))
         if fault == "kill":
             self._kill(victim)
         elif fault == "pause":
@@ -150,23 +211,32 @@ class World:
             for other in living if fault == "isolate" else random.sample(living, len(living) // 3):
                 clock.cut_until[frozenset((victim, other))] = until
                 clock.log("  from", other)
+                record.victims += [other] * (fault == "cut")
         elif fault == "sever" and victim.ends:
             for end in random.sample(victim.ends, random.randint(1, len(victim.ends))):
                 end.sever()
         elif fault == "drain" and isinstance(victim, Instance):
             victim.deployment.drain(victim)
-        elif fault == "upgrade":
-            self.version += 1
-            for deployment in self.deployments:
-                deployment.load("history", self.version)
+        elif fault in ("upgrade", "rollout"):
+            self._release(victim.kind if isinstance(victim, Instance) else "history", until, fault == "rollout")
+            record.victims = []
+        elif fault == "sleep" and isinstance(victim, Instance) and victim.deployment.current(victim.kind):
+            victim.deployment.put_to_sleep(victim.deployment.current(victim.kind)[0])
         elif fault == "stop" and victim.kind == "router":
             victim.call_soon(self._stop, victim)
         elif fault == "full":
             self.store.full_until = until
         elif fault == "rollback":
-            self.undone += self.store.roll_back(clock.now - random.random() * 2)
-            for journal in [process for process in living if process.kind == "journal"]:
+            self.undone += [op for op in self.store.roll_back(clock.now - random.random() * 2) if hasattr(op, "scope")]
+            for journal in journals:
                 self._kill(journal)
+
+    def _release(self, model, until, on_trial):
+        self.version += 1
+        promotes = self.clock.random.random() < 0.5
+        for deployment in self.deployments:
+            deployment.load(model, self.version, on_trial and len(deployment.current(model)) == 1)
+            self.clock.after(until - self.clock.now, deployment.end_rollout, model, self.version, promotes)
 
     def _kill(self, victim):
         victim.die()

@@ -106,7 +106,8 @@ class StreamingSteps(StepExecution):
     def is_cancelled(self, index: int) -> bool:
         """A step that has only lost its reader goes on for a while if a repeat could ask for its responses."""
         pending = self._rows[index].pending
-        if self.calls and self.calls.is_void:
+        has_left = pending and pending.held.gone not in ("", "ended")  # The sequence may come back with a new state.
+        if has_left or (self.calls and self.calls.is_void):
             return True
         if index not in self._streams.unread or not pending or pending.logged:
             return False

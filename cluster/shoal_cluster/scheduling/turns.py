@@ -6,12 +6,13 @@ have more on their way, so the stream keeps a gap until the step is sent again u
 
 import itertools
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import TypeAlias
 
 from shoal_cluster.core.errors import Applied, Code, ShoalError
 from shoal_cluster.core.reply import Reply
-from shoal_cluster.core.request import NOT_RUN, Failure, Request, Result, SequenceId
+from shoal_cluster.core.request import NOT_RUN, Failure, Request, Response, Result, SequenceId
 from shoal_cluster.core.tensors import size_of
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.queue import Entry, Phase, RequestQueue
@@ -22,6 +23,7 @@ MAX_GAPS = 16_384
 _TOO_MANY_GAPS = Failure(Code.FAILED_PRECONDITION, "too many steps of this stream were not applied; open another")
 _OVERHEAD_BYTES = 2048
 _CAUSE_CHARACTERS = 300
+_NEARBY_STEPS = 64
 _Identity: TypeAlias = Hashable
 """What a repeat has in common with its step, or None if the step cannot be repeated."""
 
@@ -36,13 +38,15 @@ class Turn(Reply, kw_only=True):
     starts: bool
     is_numbered: bool
     stream: Hashable
-    order: int
+    was_applied: bool = False
+    """Whether it repeats a step that has been applied meanwhile."""
     waiter: "_Waiter | None" = None
 
     def write(self, result: Result) -> None:
         if result.final:
-            result = self.turns.end(self, result) or result
-        self.client.send(result)
+            self.turns.end(self, result)
+        else:
+            self.client.send(result)
 
     def abandon(self) -> None:
         self.turns.end(self, None)
@@ -67,9 +71,8 @@ class Turns:
         self._lines: dict[SequenceId, dict[Turn, None]] = {}
         self._queue: RequestQueue[_Waiter] = RequestQueue(BatchPolicy(), max_bytes)
         self._due: list[Turn] = []
-        self._orders = itertools.count()
-        self._gaps: dict[SequenceId, dict[Hashable, dict[_Identity, tuple[int, Failure]]]] = {}
-        """The steps that each stream must repeat, with their places and what the steps behind them get."""
+        self._gaps: dict[SequenceId, dict[Hashable, OrderedDict[_Identity, Failure]]] = {}
+        """The steps that each stream must repeat, in order, each with what the steps behind it get."""
         self._gap_counts: dict[Hashable, int] = {}
         self._overflowed: set[Hashable] = set()
 
@@ -98,11 +101,10 @@ class Turns:
             starts=request.start,
             is_numbered=is_numbered,
             stream=stream,
-            order=next(self._orders),
             sender=reply.sender,
         )
         if (stream in self._gap_counts or stream in self._overflowed) and (refusal := self._refusal(turn)):
-            self._add_gap(turn.sequence_id, stream, identity, turn.order, refusal)
+            self._add_gap(turn.sequence_id, stream, identity, refusal)
             reply.send(refusal)
             return
         line = self._lines.setdefault(turn.sequence_id, {})
@@ -138,7 +140,7 @@ class Turns:
         """Notes a step of a stream that was refused before it had a turn."""
         identity = _identity_of(request)
         refusal = self._behind(request.sequence_id, identity, failure)
-        self._add_gap(request.sequence_id, stream, identity, next(self._orders), refusal)
+        self._add_gap(request.sequence_id, stream, identity, refusal)
 
     def forget(self, stream: Hashable) -> None:
         """Drops the gaps of a stream that has ended."""
@@ -165,38 +167,56 @@ class Turns:
         for turn in [turn for line in self._lines.values() for turn in reversed(line) if turn.waiter]:
             turn.send(failure)
 
-    def end(self, turn: Turn, result: Result | None) -> Failure | None:
-        """Takes a step's final result, or None if it was cancelled. Returns a failure that should replace it."""
-        failure = result if isinstance(result, Failure) else None
-        if result is not None and (failure is None or failure.applied is Applied.YES or failure.voids):
+    def end(self, turn: Turn, result: Result | None) -> None:
+        """Passes on a step's final result, which is None if it was cancelled."""
+        if isinstance(result, Response) or (result and (result.applied is Applied.YES or result.voids)):
             self._leave(turn)
-            if self._gaps and (turn.starts or turn.identity is not None):  # The repeat may have come another way.
-                for stream in [other for other in self._gaps.get(turn.sequence_id, ()) if other != turn.stream]:
-                    self._fill(turn.sequence_id, stream, None if turn.starts else turn.identity)
-            return None
-        self._refuse_followers(turn, self._behind(turn.sequence_id, turn.identity, failure))
-        if failure and failure.applied is Applied.NO and failure.is_fault and failure.code not in NOT_RUN:
-            return Failure(failure.code, f"{failure.message}; the step was not applied")
-        return None
+            self._note_applied(turn)
+            turn.client.send(result)
+            return
+        refusal = self._behind(turn.sequence_id, turn.identity, result)
+        followers = self._withdraw_followers(turn, refusal)
+        if result and result.applied is Applied.NO and result.is_fault and result.code not in NOT_RUN:
+            turn.client.send(Failure(result.code, f"{result.message}; the step was not applied"))
+        elif result:
+            turn.client.send(result)
+        for follower in followers:
+            follower.client.send(refusal)
 
-    def _refuse_followers(self, turn: Turn, refusal: Failure) -> None:
+    def _note_applied(self, turn: Turn) -> None:
+        """The step may be a repeat that has come another way, or may have repeats behind it."""
+        for stream in list(self._gaps.get(turn.sequence_id, ())):
+            if turn.starts and stream != turn.stream:
+                self._fill(turn.sequence_id, stream)
+            elif turn.identity is not None:
+                self._fill(turn.sequence_id, stream, turn.identity)
+        if turn.identity is not None:
+            for other in itertools.islice(self._lines.get(turn.sequence_id, ()), _NEARBY_STEPS):
+                other.was_applied |= other.identity == turn.identity
+
+    def _withdraw_followers(self, turn: Turn, refusal: Failure) -> list[Turn]:
+        """Returns the steps that must not run now, and leaves gaps unless a START has come behind them."""
         behind = itertools.dropwhile(lambda other: other is not turn, self._lines.get(turn.sequence_id, ()))
-        own = [other for other in behind if other is not turn and other.sender == turn.sender and turn.sender]
+        own = [other for other in behind if other is not turn and turn.sender and other.sender == turn.sender]
         self._leave(turn)
-        followers = list(itertools.takewhile(lambda other: not other.starts, own))
-        if turn.identity is not None and own and own[0].identity == turn.identity:
-            return  # Its repeat is next.
-        refused = [other for other in followers if not other.is_numbered]
-        for other in refused:
-            self._leave(other)
-            other.cancel()
-        for other in [turn, *refused] if len(followers) == len(own) else ():
-            self._add_gap(other.sequence_id, other.stream, other.identity, other.order, refusal)
-        for other in refused:
-            other.client.send(refusal)
+        is_repeated_next = turn.identity is not None and own and own[0].identity == turn.identity
+        if turn.was_applied or is_repeated_next:
+            return []
+        in_sequence = list(itertools.takewhile(lambda other: not other.starts, own))
+        followers = [other for other in in_sequence if not other.is_numbered]
+        for follower in followers:
+            self._leave(follower)
+            follower.cancel()
+        if len(in_sequence) == len(own):
+            # These steps were let in, so they come before any that have been kept out.
+            for missed in (other for other in (*reversed(followers), turn) if not other.was_applied):
+                self._add_gap(missed.sequence_id, missed.stream, missed.identity, refusal, is_first=True)
+        return followers
 
     def _behind(self, sequence_id: SequenceId, identity: _Identity, failure: Failure | None) -> Failure:
         cause = failure.message[:_CAUSE_CHARACTERS] if failure else "it was cancelled"
+        if failure and failure.applied is Applied.UNKNOWN:  # Its words must not be taken for this step's.
+            cause = "its outcome is unknown"
         what = f"inference request for sequence {sequence_id!r} to model {self._model!r}"
         if identity is None:
             remedy = "must specify the START flag on the first request of the sequence"
@@ -213,23 +233,30 @@ class Turns:
         elif turn.is_numbered:  # Its number keeps it from running too early.
             self._fill(turn.sequence_id, turn.stream, turn.identity)
         elif gaps:
-            first = min(gaps, key=lambda identity: gaps[identity][0])
+            first, refusal = next(iter(gaps.items()))
             if first is None or first != turn.identity:
-                return gaps[first][1]
-            turn.order = gaps[first][0]
+                return refusal
             self._fill(turn.sequence_id, turn.stream, first)
         return None
 
     def _add_gap(
-        self, sequence_id: SequenceId, stream: Hashable, identity: _Identity, order: int, refusal: Failure
+        self,
+        sequence_id: SequenceId,
+        stream: Hashable,
+        identity: _Identity,
+        refusal: Failure,
+        *,
+        is_first: bool = False,
     ) -> None:
         if self._gap_counts.get(stream, 0) >= MAX_GAPS:
             self._overflowed.add(stream)
         elif stream is not None:
-            gaps = self._gaps.setdefault(sequence_id, {}).setdefault(stream, {})
+            gaps = self._gaps.setdefault(sequence_id, {}).setdefault(stream, OrderedDict())
             if identity not in gaps:
-                gaps[identity] = order, refusal
+                gaps[identity] = refusal
                 self._gap_counts[stream] = self._gap_counts.get(stream, 0) + 1
+            if is_first:
+                gaps.move_to_end(identity, last=False)
 
     def _fill(self, sequence_id: SequenceId, stream: Hashable, identity: _Identity = None) -> None:
         """Removes one of a stream's gaps in a sequence, or without `identity` all of them."""

@@ -29,7 +29,7 @@ EVICTED = Failure(
 )
 REUSED = Failure(
     Code.ALREADY_EXISTS,
-    "this request_id was applied in an earlier sequence under the same ID; a new sequence needs new ones",
+    "this request_id was already applied in an earlier sequence under the same ID; a new sequence needs new ones",
     Applied.UNKNOWN,
 )
 JOURNAL_CROWDED = Failure(

@@ -172,7 +172,7 @@ class Executor:
         pending.answer = encode_results([cut] if cut else results)
         pending.final = pending.answer if len(results) == 1 and not cut else encode_results(results[-1:])
         pending.replayable &= not cut
-        if not step.end:
+        if not step.end and not held.gone:
             logged = (lambda: Logged(step.request, step.layout, witness_of(results))) if pending.replayable else None
             save = partial(self._stepper.save, held.sequence_id, held.state)
             pending.record, pending.truncate = held.log.record(self._policy, logged, save)

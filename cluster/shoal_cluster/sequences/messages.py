@@ -31,6 +31,8 @@ class Placement(msgspec.Struct, array_like=True, gc=False):
     claim: Claim
     sequence_id: SequenceId
     is_session: bool
+    was_taken: bool = False
+    """Whether its last owner may be alive, so that an unfinished replay is no sign of a crash."""
 
 
 class Step(msgspec.Struct, array_like=True, gc=False):

@@ -197,10 +197,10 @@ class SequenceOwner:
         slot = heapq.heappop(self._freed_slots) if self._freed_slots else len(self._held)
         held = Held(placement.claim, placement.sequence_id, placement.is_session, slot, router)
         self._held[held.claim.token] = held
-        self._call(held, held.claim, partial(self._claimed, held))
+        self._call(held, held.claim, partial(self._claimed, held, placement.was_taken))
         return held
 
-    def _claimed(self, held: Held, result: Claimed | Failure | bool, now: float) -> None:
+    def _claimed(self, held: Held, was_taken: bool, result: Claimed | Failure | bool, now: float) -> None:
         if not isinstance(result, Claimed):
             self._refuse_waiting(held, result if isinstance(result, Failure) else None)
             self._drop(held, "moved", now)
@@ -213,7 +213,7 @@ class SequenceOwner:
         self.routers.claimed.append(held.claim.scope)
         row = result.row
         held.position, held.started, held.written = row.position, row.started, now
-        held.ordinal, held.number, held.strikes = row.steps, row.number, row.strikes
+        held.ordinal, held.number, held.strikes = row.steps, row.number, 0 if was_taken else row.strikes
         if row.calling_ms is not None:
             held.calling_since = now - row.calling_ms / 1e3
         held.keys.update(dict.fromkeys(result.keys, now))
@@ -341,7 +341,8 @@ class SequenceOwner:
     def _may_be_known(self, held: Held, step: Step) -> bool:
         if step.again or step.key.startswith(ROUTER_KEY):
             return step.again
-        return step.key in held.keys or self._journal.full
+        # A step may seem out of turn only because the sequence has moved on elsewhere.
+        return step.key in held.keys or self._journal.full or bool(self._out_of_turn(held, step))
 
     def _looked_up(self, pending: Pending, found: Found | Failure, now: float) -> None:
         held, step = pending.held, pending.step

@@ -458,7 +458,9 @@ class SequenceRouter:
         ttl_ms = math.ceil((settings.session_idle_secs if queue.is_session else idle_s) * 1e3)
         claim = Claim(queue.scope, row.pin, row.token, row.position, bool(row.reason), token, holder, ttl_ms)
         target.placements += 1
-        self._send(call, target, token, now, Placement(claim, queue.sequence_id, queue.is_session))
+        is_foreign = Holder.parse(row.holder).deployment != self.table.journal.deployment
+        was_taken = is_foreign or bool(queue.owner and queue.owner.is_up)
+        self._send(call, target, token, now, Placement(claim, queue.sequence_id, queue.is_session, was_taken))
 
     def _send(self, call: Call, target: Target, token: str, now: float, placement: Placement | None = None) -> None:
         step = call.step

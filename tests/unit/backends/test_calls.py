@@ -4,10 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from shoal_cluster.backends.calls import OutgoingCalls
 from shoal_cluster.backends.execution import Execution
-from shoal_cluster.backends.triton_python import calls
-from shoal_cluster.core.errors import Code
-from shoal_cluster.core.request import KeyOrigin, Request
+from shoal_cluster.backends.triton_python import calls, parents
+from shoal_cluster.core.errors import Applied, Code, Unavailable
+from shoal_cluster.core.request import VOID, Failure, Request, Response
 
 
 @pytest.mark.parametrize(
@@ -21,9 +22,9 @@ def test_a_call_with_a_value_that_no_frame_can_carry_is_refused_by_name(monkeypa
 
 def keys_of(parent, *targets):
     """Returns the key of each call, which is given as its model and its correlation ID."""
-    batch, keys = calls.ParentBatch("parent", [parent], Execution()), []
+    outgoing, keys = OutgoingCalls(parent), []
     for model, sequence_id in targets:
-        batch.give_key(model, child := Request({}, sequence_id=sequence_id))
+        outgoing.begin("parent", model, child := Request({}, sequence_id=sequence_id))
         keys.append(child.request_id)
     return keys
 
@@ -34,6 +35,57 @@ def test_each_call_has_its_own_key_which_does_not_depend_on_the_order_of_calls_t
     assert len({*keys, 0}) == 5 and keys_of(parent, ("b", 7), ("a", 8), ("a", 7)) == [keys[3], keys[2], keys[0]]
 
 
-def test_under_a_minted_key_only_a_call_to_a_sequence_gets_one():
-    parent = Request({}, request_id=1, key_origin=KeyOrigin.MINTED)
-    assert list(map(bool, keys_of(parent, ("a", 0), ("a", 7)))) == [False, True]
+def test_a_shared_batch_is_void_once_a_call_has_reached_a_sequence():
+    outgoing = OutgoingCalls(None)
+    outgoing.begin("parent", "a", call := Request({}))
+    assert call.barred and not outgoing.judge(Response({})).stepped
+    outgoing.end(call, VOID)
+    assert outgoing.judge(Response({})) is VOID
+
+
+APPLIED, REFUSED = Response({}, stepped=True), Failure(Code.UNAVAILABLE, "full")
+
+
+@pytest.mark.parametrize(
+    ("results", "applied"),
+    [
+        ([REFUSED], Applied.NO),
+        ([Response({})], Applied.NO),
+        ([APPLIED, APPLIED], Applied.YES),
+        ([APPLIED, REFUSED], Applied.UNKNOWN),
+        ([APPLIED, None], Applied.UNKNOWN),
+        ([Failure.unknown("it died")], Applied.UNKNOWN),
+    ],
+)
+def test_an_error_says_what_the_calls_did_whatever_words_the_model_gives_it(results, applied):
+    outgoing = OutgoingCalls(Request({}, request_id=1))
+    for result in results:
+        outgoing.begin("parent", "a", call := Request({}, sequence_id=1))
+        if result:
+            outgoing.end(call, result)
+    failure = outgoing.judge(Failure(Code.UNAVAILABLE, "oops"))
+    assert failure.applied is applied and (failure.code is Code.UNAVAILABLE) is (applied is Applied.NO)
+
+
+def test_a_run_that_is_no_longer_wanted_may_not_call():
+    with pytest.raises(Unavailable, match="another instance"):
+        OutgoingCalls(Request({}, request_id=1), lambda: False).begin("parent", "a", Request({}))
+
+
+@pytest.mark.parametrize(
+    ("open_ids", "called", "outcome"),
+    [([], 7, "free"), ([1], 7, "keyed"), ([1, 7], 7, "keyed"), ([1, 2], 7, "barred"), ([7, 7], 7, "barred")],
+)
+def test_a_call_from_a_models_own_thread_belongs_to_the_only_request_that_can_have_made_it(
+    monkeypatch, open_ids, called, outcome
+):
+    monkeypatch.setattr(parents, "open_batches", {})
+    opened = []
+    for sequence_id in open_ids:
+        request, execution = Request({}, request_id=1, sequence_id=sequence_id), Execution()
+        execution.calls = OutgoingCalls(request)
+        opened.append(parents.OpenBatch(execution, "parent", [request], blocks=False))
+    parents.begin_call("a", call := Request({}, sequence_id=called))
+    for batch in opened:
+        batch.finished([0])
+    assert ("barred" if call.barred else "keyed" if call.request_id else "free") == outcome

@@ -59,8 +59,3 @@ def test_responses_that_are_kept_for_a_commit_hold_what_was_sent(tmp_path):
     runner = runner_of(write_model(tmp_path, "m", XY + DECOUPLED, REUSES_ITS_ARRAY))
     (responses,), _ = runner.run_whole([request_in(bytes(LARGE_BYTES))])
     assert [response.outputs["y"].to_array().mean() for response in responses] == [1, 2]
-
-
-def test_a_model_that_passes_on_an_unknown_outcome_keeps_it_unknown():
-    failure = Failure(Code.UNKNOWN, "the step may or may not have been applied", maybe_applied=True)
-    assert InferenceResponse(error=InferenceResponse.of(failure).error()).to_result() == failure

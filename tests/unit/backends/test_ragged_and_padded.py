@@ -7,7 +7,7 @@ from shoal_cluster.backends.joining import join
 from shoal_cluster.backends.stepping import ModelStepper
 from shoal_cluster.core.errors import ConfigError
 from shoal_cluster.scheduling.validation import RequestValidator
-from shoal_cluster.sequences.answers import encode
+from shoal_cluster.sequences.stored import encode_request
 from shoal_cluster.sequences.executor import Held, Pending
 from shoal_cluster.sequences.messages import Step
 from tests.support.models import XY, onnx_model, option, write_model
@@ -70,7 +70,7 @@ def test_batched_results_equal_solo_results(tmp_path, config, source):
 def test_ragged_steps_of_sequences_share_a_batch(tmp_path):
     source = model_returning('{"y": x + len(x), "z": x.repeat(2)}')
     runner = runner_of(write_model(tmp_path, "m", TWO_TARGETS + "sequence_batching {}", source))
-    requests = [encode(request_of({"x": np.zeros((1, length), np.float32)})) for length in (1, 3)]
+    requests = [encode_request(request_of({"x": np.zeros((1, length), np.float32)})) for length in (1, 3)]
     steps = [Pending(held=Held(None, n + 1, False, n, None, state={}), step=Step(r)) for n, r in enumerate(requests)]
     (rows,) = ModelStepper(runner, tmp_path, "").batches(steps, refuse=None)
     results = runner.run([row.request for row in rows]).results

@@ -1,12 +1,14 @@
-"""Which key a stateful model's call to another sequence derives from, and when the journal is asked first."""
+"""Which key a stateful model's call derives from, and when a step that has called commits nothing."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 from shoal_cluster.backends.stepping import Row
-from shoal_cluster.core.errors import Unavailable
-from shoal_cluster.core.request import Request
+from shoal_cluster.core.errors import Applied, Code, Unavailable
+from shoal_cluster.core.request import VOID, Failure, Request, Response
+from shoal_cluster.core.settings import Settings
 from shoal_cluster.instance.step_execution import StepExecution
 from shoal_cluster.sequences.executor import Pending
 from shoal_cluster.sequences.messages import Step
@@ -14,40 +16,50 @@ from shoal_cluster.sequences.messages import Step
 FILLER = Row(Request({}))
 
 
-def row(sequence_id, request_id=0, number=b"1"):
-    pending = Pending(held=None, step=Step(b"", b"router's key", number))
-    return Row(Request({}, sequence_id=sequence_id, request_id=request_id), pending)
+def row(request_id=0, key=b"r", number=b"1", ordinal=0):
+    pending = Pending(held=SimpleNamespace(ordinal=ordinal), step=Step(b"", key, number))
+    return Row(Request({}, sequence_id=7, request_id=request_id), pending)
 
 
-def parents(rows, *called, confirms=True):
-    """Returns the key of each call's parent, and whether each question to the journal was for a shared call."""
-    asked = []
-    host = SimpleNamespace(confirm=lambda steps, shared: asked.append(shared) or confirms)
-    execution, requests = StepExecution(host, rows), [row.request for row in rows]
-    found = [execution.parent_of(Request({}, sequence_id=sequence_id), requests) for sequence_id in called]
-    return [parent and parent.request_id for parent in found], asked
+def call_from(*rows, confirms=True):
+    host = mock.Mock(settings=Settings(), **{"confirm.return_value": confirms})
+    execution = StepExecution(host, list(rows))
+    execution.open_calls().begin("m", "target", call := Request({}, sequence_id=9))
+    return execution, call, host
 
 
-def test_the_only_step_of_a_batch_is_the_parent_in_whichever_slot_and_is_not_replayed():
-    step = row(7, "key")
-    assert parents([FILLER, step], 9, 9) == (["key", "key"], [False]) and not step.pending.replayable
+def test_the_only_step_of_a_batch_is_the_parent_in_whichever_slot():
+    _, call, host = call_from(FILLER, row("key"))
+    assert call.request_id == call_from(row("key"))[1].request_id and not call.barred and host.confirm.called
 
 
-def test_a_step_without_a_key_gets_one_that_is_the_same_in_each_of_its_runs():
-    first, again, following = (parents([row(7, number=number)], 9)[0][0] for number in (b"1", b"1", b"2"))
-    assert first and first == again != following
+@pytest.mark.parametrize(("key", "following"), [(b"r", {"number": b"2"}), (b"s", {"ordinal": 1})])
+def test_a_step_without_a_key_gets_one_that_is_the_same_in_each_of_its_runs(key, following):
+    first, again, other = (call_from(row(key=key, **change))[1].request_id for change in ({}, {}, following))
+    assert first and first == again != other
 
 
-def test_in_a_shared_batch_a_call_belongs_to_the_step_with_its_correlation_id_or_else_to_the_batch():
-    (own, shared), asked = parents([row(7, "a"), row(8, "b")], 8, 9)
-    assert (own, asked) == ("b", [False, True]) and shared not in ("a", "b", None)
-    assert parents([row(7, "a"), row(8, "c")], 9)[0] != [shared]
+def test_a_shared_batch_that_reaches_a_sequence_commits_nothing_and_the_model_runs_singly():
+    rows = [row("a"), row("b")]
+    execution, call, host = call_from(*rows)
+    assert call.barred and not host.confirm.called
+    execution.calls.end(call, VOID)
+    execution.conclude(rows[0], Response({}), 0, spoiled=False)
+    assert host.executor.discard.call_args.args == (rows[0].pending, None) and host.run_singly.called
 
 
-def test_a_call_to_a_stateless_model_needs_no_word_from_the_journal():
-    assert parents([row(7, "a"), row(8, "b")], 0) == ([None], [])
+@pytest.mark.parametrize(
+    ("called", "discarded"),
+    [(Response({}, stepped=True), None), (Failure(Code.UNAVAILABLE, ""), Applied.NO), (Failure.unknown(""), 2)],
+)
+def test_a_step_that_fails_for_want_of_its_call_commits_nothing(called, discarded):
+    execution, call, host = call_from(step := row("key"))
+    execution.calls.end(call, called)
+    execution.conclude(step, Failure(Code.INTERNAL, "oops"), 0, spoiled=False)
+    assert host.executor.conclude.called is (discarded is None) and not step.pending.replayable
+    assert discarded is None or host.executor.discard.call_args.args[1].applied == discarded
 
 
 def test_a_former_owner_may_not_call_a_sequence():
-    with pytest.raises(Unavailable, match="has left this instance"):
-        parents([row(7, "key")], 9, confirms=False)
+    with pytest.raises(Unavailable, match="another instance"):
+        call_from(row("key"), confirms=False)

@@ -18,7 +18,7 @@ from shoal_cluster.repository.revision import content_of
 from shoal_cluster.runtime.journal.sqlite import SqliteEngine
 from shoal_cluster.runtime.journal.valkey import ValkeyEngine
 from shoal_cluster.scheduling.validation import RequestValidator
-from shoal_cluster.sequences import answers
+from shoal_cluster.sequences import answers, stored
 from shoal_cluster.sequences import journal as j
 from shoal_cluster.sequences.executor import Executor, Held, Job, Pending
 from shoal_cluster.sequences.messages import Step
@@ -102,7 +102,9 @@ class Sequence:
 
     def run(self, request, starts=False):
         layout = RequestValidator(self.runner.spec).validate(request).layout
-        return self._run(Pending(held=self.held, step=Step(answers.encode(request), layout=layout), starts=starts))
+        return self._run(
+            Pending(held=self.held, step=Step(stored.encode_request(request), layout=layout), starts=starts)
+        )
 
     def replay(self, logged, starts):
         return self._run(Pending(held=self.held, step=Step(logged.request), logged=logged, starts=starts))
@@ -125,10 +127,16 @@ def fill(journal, repository):
         for request in requests:
             (scope, key, fingerprint), ran = identity_of(request), sequence.run(request, request is requests[0])
             journal.write(
-                key, scope, fingerprint=fingerprint, answer=ran.answer, record=ran.record, truncate=ran.truncate
+                key,
+                scope,
+                fingerprint=fingerprint,
+                answer=ran.answer,
+                record=ran.record,
+                truncate=ran.truncate,
+                number=requests.index(request) + 1,
             )
-    assert journal.do(j.SetCallable(answers.scope_of(0, SESSION), CALLABLE, answers.encode((("x",), ("y", "wide")))))
-    assert journal.do(j.Keep(*identity_of(STATELESS), "router.1", answers.encode_results(STREAM), 0))
+    assert journal.do(j.SetCallable(answers.scope_of(0, SESSION), CALLABLE, stored.encode((("x",), ("y", "wide")))))
+    assert journal.do(j.Keep(*identity_of(STATELESS), "router.1", stored.encode_results(STREAM), 0))
     assert journal.do(j.End(answers.scope_of(8), 0, "", 0, "cancelled"))
     journal.engine.close()
 

@@ -7,10 +7,10 @@ import msgspec
 import numpy as np
 import pytest
 
-from shoal_cluster.core.request import Request
 from shoal_cluster.sequences import answers
 from shoal_cluster.sequences import journal as j
 from shoal_cluster.sequences.recovery import decode_record
+from shoal_cluster.sequences.stored import decode_request, decode_results
 from tests.unit.journal.driver import TTL_MS, WINDOW_MS
 from tests.unit.journal.sample import (
     CALLABLE,
@@ -40,15 +40,15 @@ def stored(request, version, drive, tmp_path):
     return request.getfixturevalue("valkey")
 
 
-def values_in(answer):
-    (response,) = answers.decode_results(answer)
+def values_in(results):
+    (response,) = results
     outputs = response.outputs
     return np.frombuffer(outputs["y"].data, np.float32)[0], np.frombuffer(outputs["counts"].data, np.int64)[0]
 
 
 def repeat(stored, request):
     scope, key, fingerprint = identity_of(request)
-    return answers.answer_in(stored.receipt(key, scope), key, fingerprint)
+    return (receipt := stored.receipt(key, scope)) and answers.first_answer(receipt, fingerprint)
 
 
 @pytest.mark.parametrize("kind", SEQUENCES)
@@ -56,24 +56,25 @@ def test_a_stored_sequence_goes_on(stored, tmp_path, kind):
     requests = SEQUENCES[kind]
     sequence, scope = Sequence(tmp_path, requests[0].sequence_id), identity_of(requests[0])[0]
     row = stored.row(scope)
-    assert row == j.Row(0, f"1.router.{kind}", row.holder, row.position, True, True, "", TTL_MS)
+    counts = row.start + len(requests) - 1, row.start, len(requests)
+    assert row == j.Row(0, f"1.router.{kind}", row.holder, row.position, True, True, "", TTL_MS, *counts)
     assert j.Holder.parse(row.holder) == ("deployment", sequence.content, 1, "instance")
     claimed = stored.claim("new", scope)
     assert sorted(claimed.keys) == sorted(identity_of(request)[1] for request in requests)
     records = list(map(decode_record, claimed.records))
     if kind == "replay":
-        assert [msgspec.msgpack.decode(record.request, type=Request) for record in records] == requests
+        assert [decode_request(record.request) for record in records] == requests
         assert [record.layout for record in records] == [((1,),)] * 2
         assert [sequence.replay(record, record is records[0]).lost for record in records] == [False, False]
     else:
         (sequence.held.checkpoint,) = (record.state for record in records)
-    assert values_in(sequence.run(request_for(10, sequence_id=1)).answer) == (13, len(requests) + 1)
+    assert values_in(decode_results(sequence.run(request_for(10, sequence_id=1)).answer)) == (13, len(requests) + 1)
     stored.write(b"next", scope)
 
 
 def test_repeats_get_their_stored_answers_for_as_long_as_they_would_have(stored):
     steps = [request for requests in SEQUENCES.values() for request in requests]
-    assert answers.decode_results(repeat(stored, STATELESS)) == STREAM
+    assert repeat(stored, STATELESS) == STREAM
     stored.run_for(WINDOW_MS)
     assert [values_in(repeat(stored, step)) for step in steps] == [(1, 1), (3, 2), (1, 1), (3, 2), (3, 1)]
     assert repeat(stored, STATELESS) is None

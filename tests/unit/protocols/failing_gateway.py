@@ -47,6 +47,11 @@ class FailingGateway(Gateway):
     def spec_of(self, step):
         return SPECS[step.model]
 
+    def could_step(self, step):
+        return False
+
+    has_effects = could_step
+
     def submit_step(self, step, request, reply, deadline):
         self.submit(self.resolve(step.model), request, reply, deadline, None)
 

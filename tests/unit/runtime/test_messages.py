@@ -37,7 +37,7 @@ def test_a_response_that_no_frame_can_carry_fails_alone(parameters):
 
 
 def test_tags_are_distinct_numbers_which_a_rename_cannot_change():
-    kinds = [Request, Response, Failure, answers.Responses, journal.Receipt]
+    kinds = [Request, Response, Failure, journal.Receipt]
     assert {journal.Batch, messages.Calls, Run} < set(Message.__subclasses__())
     tags = [kind.__struct_config__.tag for kind in (*kinds, *Message.__subclasses__())]
     assert {type(tag) for tag in tags} == {int} and len(set(tags)) == len(tags)

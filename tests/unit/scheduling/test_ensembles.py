@@ -20,6 +20,11 @@ class Members:
     def spec_of(self, step):
         return self.spec
 
+    def could_step(self, step):
+        return False
+
+    has_effects = could_step
+
     def submit_step(self, step, request, reply, deadline):
         self.calls.append((request, reply, deadline))
         reply.on_cancel = lambda: self.cancelled.append(step.model)

@@ -1,152 +1,97 @@
-"""Batches of a stateless model that call a sequence, and so must not run again in another form."""
+"""Requests to a stateless model that calls sequences, which run singly and keep their keys."""
 
 import pytest
 
-from shoal_cluster.core.errors import Code
-from shoal_cluster.core.request import Failure
-from shoal_cluster.scheduling.messages import Calling, Ping, Pong, Proceed
-from shoal_cluster.scheduling.policy import BatchPolicy
-from shoal_cluster.scheduling.stage import Stage
+from shoal_cluster.core.errors import Applied, Code
+from shoal_cluster.core.request import VOID, Failure, Response
+from shoal_cluster.scheduling.messages import Done, Drop, Ping, Pong, Timing
 from tests.unit.scheduling.test_dynamic_batcher import Bench
 
 
-def running(names="pq"):
-    """Returns a bench whose instance "a" runs one batch, and whose instance "b" is idle."""
-    bench = Bench()
-    bench.send(names)
-    bench.connect("b")
+def caller(**options):
+    bench = Bench(**options)
+    bench.batcher.may_call = True
     return bench
 
 
-def call(bench, name="a", members=None):
-    """Asks for the instance's first batch, and returns the key that it gets."""
-    run = bench.inbox[name][0]
-    members = list(range(len(run.requests))) if members is None else members
-    bench.batcher.receive(name, Calling(run.batch, members), bench.now)
-    return key_of(bench, name)
+def finish(bench, result, name="a"):
+    run = bench.inbox[name].pop(0)
+    bench.batcher.receive(name, Done(run.batch, [result] * len(run.requests), Timing(run.rows)), bench.now)
+    bench.at(bench.now)
 
 
-def key_of(bench, name="a"):
-    keys = [message.key for message in bench.others[name] if isinstance(message, Proceed)]
-    return keys[-1] if keys else None
-
-
-def codes(bench):
-    return {name: getattr(result, "code", None) for name, result in bench.results.items()}
-
-
-@pytest.mark.parametrize("fault", ["dies", "raises"])
-def test_a_batch_that_has_called_runs_again_whole_under_the_same_key(fault):
-    bench = running()
-    key = call(bench)
-    bench.kill("a") if fault == "dies" else bench.finish(raised=True)
-    assert key and bench.batches("b") == ["pq"] and call(bench, "b") == key
-    assert bench.inbox["b"][0].layout is None  # The instance may not join it to another.
-    bench.finish("b")
-    assert codes(bench) == {"p": None, "q": None}
-
-
-def test_each_batch_has_a_key_of_its_own():
-    bench = running()
+def test_only_a_request_that_runs_alone_may_call_and_it_gets_a_key():
+    bench = caller(instances="ab")
+    bench.send("pq")
     bench.send("r")
-    assert len({call(bench, "a"), call(bench, "b")} - {0, None}) == 2
+    shared, alone = bench.inbox["a"][0], bench.inbox["b"][0]
+    assert (shared.may_call, alone.may_call) == (False, True) and alone.requests[0].request_id
 
 
-def test_a_request_that_is_cancelled_after_the_call_is_still_part_of_the_repeat():
-    bench = running()
-    call(bench)
-    bench.batcher.cancel(bench.pending["p"], 0)
+def test_after_a_void_batch_every_request_runs_singly_and_none_is_staged():
+    bench = caller()
+    bench.send("pq")
+    finish(bench, VOID)
+    bench.send("rs")
+    assert not bench.results and len(bench.inbox["a"]) == 1 and bench.inbox["a"][0].layout is None
+    assert sorted(bench.drain()) == list("pqrs") and not bench.errors()
+
+
+def test_a_model_that_has_reached_a_sequence_alone_never_gets_a_shared_batch():
+    bench = caller()
+    bench.send("p")
+    finish(bench, Response({}, stepped=True))
+    bench.send("qr")
+    assert bench.drain() == ["q", "r"]
+
+
+def test_the_call_of_a_shared_batch_takes_the_void_back_to_its_caller():
+    bench = caller()
+    bench.send("p", barred=True)
+    finish(bench, VOID)
+    assert bench.results["p"].voids
+
+
+def test_a_second_run_has_the_first_ones_key_and_knows_when_that_began():
+    bench = caller()
+    bench.at(1)
+    bench.send("p")
+    key = bench.inbox["a"][0].requests[0].request_id
+    bench.batcher.receive("a", Ping(), 1)
+    assert bench.others["a"] == [Pong()]
+    bench.at(1.4)
     bench.kill("a")
-    stage = Stage(BatchPolicy.of(bench.spec))
-    stage.add("router", run := bench.inbox["b"][0], 0)
-    stage.drop("router", run.batch, 1)
-    assert stage.take()[0].wanted() == [0, 1]
-    assert bench.finish("b") == "pq" and codes(bench) == {"q": None}
+    bench.connect("b")
+    bench.at(5)
+    (again,) = bench.inbox["b"][0].requests
+    assert again.request_id == key and bench.pending["p"].request.doubted_since == 1 and again.doubted_since < 0
 
 
-def test_a_request_that_the_instance_had_dropped_before_the_call_is_left_out_of_the_repeat():
-    bench = running("pqr")
-    bench.batcher.cancel(bench.pending["q"], 0)
-    call(bench, members=[0, 2])
+@pytest.mark.parametrize("end", ["no instance comes", "the router closes", "the second run is refused"])
+@pytest.mark.parametrize(("has_called", "applied"), [(False, Applied.NO), (True, Applied.UNKNOWN)])
+def test_a_request_that_may_have_called_is_never_said_not_to_have_run(end, has_called, applied):
+    bench = caller()
+    bench.send("p")
+    if has_called:
+        bench.batcher.receive("a", Ping(), 0)
     bench.kill("a")
-    assert bench.batches("b") == ["pr"]
+    if "instance" in end:
+        bench.at(30)
+    elif "closes" in end:
+        bench.batcher.close(Failure(Code.UNAVAILABLE, "stopping"), bench.now)
+    else:
+        bench.connect("b")
+        bench.at(3)
+        finish(bench, Failure(Code.INVALID_ARGUMENT, "no"), "b")
+    assert bench.results["p"].applied is applied and (bench.results["p"].code is Code.UNKNOWN) is has_called
 
 
-def test_a_batch_that_was_joined_to_another_routers_cannot_be_repeated_and_is_unknown():
-    bench = running()
-    assert call(bench, members=[])
-    bench.kill("a")
-    assert bench.batches("b") == [] and codes(bench) == {"p": Code.UNKNOWN, "q": Code.UNKNOWN}
-
-
-def test_a_batch_that_has_called_waits_for_its_silent_instance():
-    bench = running()
-    call(bench)
-    for now in (0.5, 2, 4):
-        bench.at(now)
-    assert Ping() in bench.others["a"] and bench.batches("b") == []
-    bench.finish("a")
-    assert codes(bench) == {"p": None, "q": None}
-
-
-@pytest.mark.parametrize("finished_elsewhere", [False, True])
-def test_a_batch_that_was_taken_from_a_silent_instance_may_not_call_there(finished_elsewhere):
-    bench = running()
+def test_a_request_that_is_taken_from_a_silent_instance_is_dropped_there_and_its_late_error_ignored():
+    bench = caller()
+    bench.send("p")
+    bench.connect("b")
     for now in (0.5, 2):
         bench.at(now)
-    assert call(bench, "b")
-    if finished_elsewhere:
-        bench.finish("b")
-    bench.batcher.receive("a", Pong(), bench.now)
-    assert call(bench, "a") == 0
-    bench.finish("a", raised=True)
-    assert bench.errors() == {} and bench.batches("b") == ([] if finished_elsewhere else ["pq"])
-
-
-def test_a_batch_that_has_called_and_kills_three_instances_is_unknown():
-    bench = running()
-    for dying, fresh in zip("abc", "cde", strict=True):
-        assert call(bench, dying) and not bench.results
-        bench.kill(dying)
-        bench.connect(fresh)
-    assert codes(bench) == {"p": Code.UNKNOWN, "q": Code.UNKNOWN}
-
-
-@pytest.mark.parametrize("end", ["no instance comes", "the router closes"])
-def test_a_batch_that_has_called_is_never_said_not_to_have_run(end):
-    bench = Bench()
-    bench.send("p")
-    call(bench)
-    bench.kill("a")
-    bench.at(29.9)
-    assert not bench.results
-    bench.at(30) if "instance" in end else bench.batcher.close(Failure(Code.UNAVAILABLE, "stopping"), bench.now)
-    assert codes(bench) == {"p": Code.UNKNOWN} and bench.results["p"].maybe_applied
-
-
-@pytest.mark.parametrize(("names", "shared"), [("p", False), ("pq", True)])
-@pytest.mark.parametrize("accepted", [True, False])
-def test_a_call_waits_until_the_journal_has_noted_it_for_each_request_with_a_key(names, shared, accepted):
-    bench, asked = running(names), []
-    for name in names:
-        bench.pending[name].before_call = lambda *arguments: asked.append(arguments)
-    call(bench)
-    for number, (is_shared, done) in enumerate(asked):
-        assert key_of(bench) is None and is_shared is shared
-        done(accepted or number > 0)
-    assert len(asked) == len(names) and bool(key_of(bench)) is accepted
-    bench.finish()
-    assert codes(bench) == dict.fromkeys(names, None if accepted else Code.UNAVAILABLE)
-
-
-def test_a_batch_runs_afresh_rather_than_call_for_a_request_that_was_told_it_had_not_run():
-    bench = Bench(limit=2)
-    bench.send("ab")
-    bench.queue("p", timeout_us=100_000)
-    bench.send("q")
-    bench.at(0.1)
-    assert bench.batches() == ["ab", "pq"] and codes(bench) == {"p": Code.UNAVAILABLE}
-    bench.finish()
-    assert call(bench) == 0
-    bench.finish(raised=True)
-    assert bench.batches() == ["q"] and call(bench)
+    assert Drop(0, 0) in bench.others["a"] and bench.batches("b") == ["p"]
+    finish(bench, Failure(Code.INTERNAL, "its call was refused"))
+    assert not bench.results and bench.finish("b") == "p" and not bench.errors()

@@ -121,11 +121,16 @@ class Instance(Process):
             self.job = turn
             if runnable := self.executor.prepare(turn):
                 self.batches.append([pending.held.sequence_id for pending in runnable])
-        if self.job.steps and (self.busy or any(pending.step.request == b"!" for pending in self.job.steps)):
+        hangs = [p for p in self.job.steps if p.step.request == b"!" or (p.logged and p.step.request == b"@")]
+        if self.job.steps and (self.busy or hangs):
             return wake
         job, self.job, timing = self.job, None, Timing(len(self.job.steps))
+        is_spoiled = len(job.steps) > 1 and any(pending.step.request == b"?" for pending in job.steps)
         for pending in job.steps:
-            if not pending.lost:
+            if is_spoiled:
+                pending.held.state.append("spoiled")
+                self.executor.discard(pending, None, tainted=True)
+            elif not pending.lost:
                 pending.held.state.append(pending.step.request.decode().strip("[]"))
                 pending.timing = timing
                 self.executor.conclude(pending, [response_of("".join(pending.held.state))], 0)
@@ -216,14 +221,19 @@ class Cluster:
         self.settle()
 
     def send(self, sequence_id, value, key="", router="x", priority=0, timeout_s=0, pin=0, session="", **fields):
-        """Submits a step. A value that starts with [ starts a sequence, one that ends with ] ends it, and ! hangs."""
+        """Submits a step. A value that starts with [ starts a sequence, one that ends with ] ends it, and ! hangs.
+
+        @ hangs only when it is replayed, and ? spoils a batch that it shares.
+        """
         sent, router = Sent(), self[router].router
         step = Step(value.encode(), b"", b"", "[" in value, "]" in value, priority)
-        if key:
-            step.key, step.fingerprint = answers.key_of(key), answers.digest_of(value)
+        step.number, step.blocks = fields.pop("number", None), fields.pop("blocks", False)
+        if key or step.number is not None:
+            step.key = answers.key_of(key) if key else answers.STEP_KEY + bytes([step.number])
+            step.fingerprint = answers.digest_of(value)
         pool = router.pools[f"r{pin}" if pin else max(router.pools)]
         call = router.new_call(step, sequence_id, session, pool, sent.reply)
-        for name, field in (fields | {"repeatable": bool(key), "pin": pin}).items():
+        for name, field in (fields | {"repeatable": bool(step.key), "pin": pin}).items():
             setattr(call, name, field)
         sent.reply.on_cancel = lambda: router.give_up(call, CANCELLED, self.now)
         router.submit(call, timeout_s, self.now)

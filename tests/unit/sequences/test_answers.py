@@ -2,14 +2,15 @@
 
 import pytest
 
-from shoal_cluster.core.errors import Code
+from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.request import Failure, KeyOrigin, Response
-from shoal_cluster.sequences.answers import decode_results, encode_results, fingerprint_of, key_of, scope_of
+from shoal_cluster.sequences.answers import fingerprint_of, key_of, scope_of
+from shoal_cluster.sequences.stored import decode_results, encode_results
 from tests.support.specs import request_of
 
 PARTIAL = Response({}, {"n": 1}, final=False)
 FINAL = Response({}, {"n": 2**64 - 1, "text": "é"})
-FAILURE = Failure(Code.INVALID_ARGUMENT, "no")
+FAILURE = Failure(Code.INVALID_ARGUMENT, "no", Applied.YES)
 
 
 @pytest.mark.parametrize(
@@ -42,6 +43,12 @@ def test_a_retry_may_change_its_id_priority_timeout_and_the_order_of_names():
     changes = {"id": "2", "priority": 1, "timeout_us": 5, "deadline": 1.0, "traceparent": "00"}
     retry = request_of({"b": [2], "a": [1]}, outputs=("z", "y"), parameters={"q": 2, "p": 1}, **changes)
     assert fingerprint_of(first) == fingerprint_of(retry)
+
+
+def test_a_retry_may_change_what_the_server_added_to_it():
+    first = request_of({"a": [1]})
+    added = {"parameters": {"x-trace": "2"}, "incidental": ("x-trace", "seed")}
+    assert fingerprint_of(request_of({"a": [1], "seed": [9]}, **added)) == fingerprint_of(first)
 
 
 def test_inputs_outputs_flags_parameters_and_context_each_make_another_request():

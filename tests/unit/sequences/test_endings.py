@@ -180,27 +180,6 @@ def test_a_step_that_timed_out_while_it_ran_fails_as_unknown_when_its_instance_d
     assert "timeout" in step.text and step.code is Code.UNKNOWN and cluster.say(1, "b", "k") == "ab"
 
 
-def test_steps_behind_a_dropped_start_do_not_run_on_the_earlier_sequence():
-    cluster = Cluster()
-    cluster.set("A", busy=True)
-    cluster.step(1, "[old")
-    cluster.step(1, "[new", "k", timeout_s=0.1)
-    behind = cluster.step(1, "b")
-    cluster.at(0.1)
-    cluster.set("A", busy=False)
-    assert "START" in behind.text
-
-
-@pytest.mark.parametrize(("streamed_in", "outcome"), [(True, "one of its steps was refused"), (False, "abd")])
-def test_a_step_of_a_stream_that_is_refused_for_memory_ends_its_sequence_and_leaves_no_gap(streamed_in, outcome):
-    cluster = Cluster(max_queue_bytes=10_000)
-    cluster.step(1, "[a")
-    cluster.set("A", busy=True)
-    steps = [cluster.step(1, value, streamed_in=streamed_in) for value in ("b", "c" * 10_000, "d")]
-    cluster.set("A", busy=False)
-    assert steps[0].text == "ab" and "--max-queue-bytes" in steps[1].text and outcome in steps[2].text
-
-
 def test_a_session_starts_with_its_first_call_and_has_its_own_idle_limit():
     cluster = Cluster(session_idle_secs=100)
     for session in "st":

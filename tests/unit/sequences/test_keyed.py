@@ -4,13 +4,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from shoal_cluster.core.errors import Code
-from shoal_cluster.core.request import Failure
+from shoal_cluster.core.errors import Applied, Code
+from shoal_cluster.core.request import Failure, Request
 from shoal_cluster.scheduling.queue import Phase
 from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.timers import Timers
+from shoal_cluster.sequences.answers import DERIVED_KEY, STEP_KEY
 from shoal_cluster.sequences.journal import KEY_BYTES, Keep
-from shoal_cluster.sequences.keyed import KeyedRequest
+from shoal_cluster.sequences.keyed import KeyedRequest, Run
+from shoal_cluster.sequences.progress import Progress
 from tests.unit.sequences.harness import Cluster, Process, Sent, response_of
 
 
@@ -27,18 +29,28 @@ class Router(Process):
             request.on_timer(now)
         return min(self.timers.earliest(), self.journal.advance(now))
 
-    def request(self, key=b"k", payload=b"f"):
-        def submit(run, alone):
-            sent.run, sent.alone = run, alone
+    def request(self, key=b"k", payload=b"f", has_effects=False, **fields):
+        def submit(run):
+            sent.run = run
             return sent.pending
 
         sent, lease = Sent(), Keep(b"", key, payload, f"{self.name}.{next(self.numbers)}", b"", 0)
         sent.run, sent.pending = None, SimpleNamespace(phase=Phase.RUNNING, had_effects=False)
-        limit = self.cluster.settings.retry_bytes
-        keyed = KeyedRequest(self.journal, self.timers, lease, submit, sent.reply, self.counts, limit, id, True)
+        sent.request, settings = Request({}, **fields), self.cluster.settings
+        progress = Progress(sent.request, lease, settings.retry_window_secs) if sent.request.sequence_id else None
+        run = Run(sent.request, submit, lambda: has_effects, True, progress, self.counts, settings.retry_bytes)
+        keyed = KeyedRequest(self.journal, self.timers, lease, run, sent.reply, id)
         sent.reply.on_cancel = keyed.cancel
         keyed.start()
         self.cluster.settle()
+        return sent
+
+    def step(self, number, text, key=STEP_KEY, **flags):
+        """Sends a step to a pipeline, which answers with `text` if it runs."""
+        sent = self.request(key, text.encode(), sequence_id=1, number=number, start=text[0] == "[", **flags)
+        if sent.run:
+            sent.run.send(response_of(f"{text} at {self.cluster.now}"))
+            self.cluster.settle()
         return sent
 
 
@@ -47,7 +59,9 @@ def cluster_of(**settings):
     return cluster, Router(cluster, "x"), Router(cluster, "y")
 
 
-@pytest.mark.parametrize("result", [response_of("first"), Failure(Code.INTERNAL, "first")], ids=["reply", "error"])
+@pytest.mark.parametrize(
+    "result", [response_of("first"), Failure(Code.INTERNAL, "first", Applied.YES)], ids=["reply", "error"]
+)
 def test_a_repeat_waits_however_long_the_first_request_runs_and_gets_its_result(result):
     cluster, x, y = cluster_of()
     first, waiting = x.request(), y.request()
@@ -80,14 +94,15 @@ def test_a_lease_passes_on_when_its_holder_goes_quiet_and_the_first_result_wins(
     assert (first.text, second.text) == ("won", "won")
 
 
-@pytest.mark.parametrize("how", ["returned", "raised"])
-def test_an_unknown_outcome_that_a_model_passes_on_from_its_call_is_not_stored(how):
+@pytest.mark.parametrize(
+    ("has_effects", "applied", "is_stored"),
+    [(False, Applied.NO, True), (True, Applied.NO, False), (True, Applied.UNKNOWN, False), (True, Applied.YES, True)],
+)
+def test_a_callers_error_is_stored_only_if_its_steps_were_applied(has_effects, applied, is_stored):
     cluster, x, y = cluster_of()
-    error = Failure.unknown("the deadline passed").to_error()
-    passed_on = Failure.of(error) if how == "returned" else Failure.from_text(Code.INTERNAL, f"it raised {error}")
-    x.request().run.send(passed_on)
+    x.request(has_effects=has_effects).run.send(Failure(Code.INTERNAL, "it raised", applied))
     cluster.settle()
-    assert y.request().run
+    assert (y.request().run is None) is is_stored
 
 
 @pytest.mark.parametrize("how", ["refused", "cancelled"])
@@ -140,28 +155,61 @@ def test_a_stream_that_cannot_be_stored_fails_and_is_stopped():
     assert len(first.results) == 2 and "must fit --retry-bytes" in first.results[1].message and first.run.done
 
 
-@pytest.mark.parametrize("shared", [False, True])
-def test_after_a_call_to_a_sequence_a_repeat_runs_alone_or_is_unknown_if_the_batch_was_shared(shared):
+@pytest.mark.parametrize("how", ["its router stops", "its outcome is unknown"])
+def test_a_repeat_knows_when_the_first_run_began_however_long_that_took(how):
     cluster, x, y = cluster_of()
-    first, permitted = x.request(), []
-    first.pending.before_call(shared, permitted.append)
-    cluster.settle()
-    x.paused = True
-    repeat = y.request()
-    cluster.at(3.3)
-    assert permitted == [True] and not first.alone
-    if shared:
-        assert (repeat.run, repeat.code) == (None, Code.UNKNOWN)
+    cluster.at(5)
+    first = x.request()
+    cluster.at(105)
+    if "stops" in how:
+        x.paused = True
     else:
-        assert repeat.alone and repeat.pending.had_effects
+        first.run.send(Failure.unknown("it died"))
+    cluster.at(150)
+    y.request().run.send(
+        Failure(Code.UNAVAILABLE, "full")
+    )  # A repeat that comes to nothing must not erase the first run.
+    cluster.at(150.5)
+    assert first.request.doubted_since is None
+    assert y.request().request.doubted_since == pytest.approx(5, abs=0.1)
 
 
-def test_a_request_whose_lease_has_passed_on_may_not_call_a_sequence():
+def test_a_pipelines_member_runs_again_if_its_reply_was_evicted():
+    cluster, x, y = cluster_of(retry_bytes=10_000)
+    x.request(DERIVED_KEY).run.send(response_of("a" * 10_000))
+    cluster.settle()
+    again = y.request(DERIVED_KEY)
+    again.run.send(response_of("again"))
+    cluster.settle()
+    assert again.text == "again"
+
+
+def test_a_pipeline_runs_only_the_next_number_through_whichever_router():
     cluster, x, y = cluster_of()
-    first, permitted = x.request(), []
-    x.paused = True
-    cluster.at(3)
-    assert y.request().run
-    first.pending.before_call(False, permitted.append)
-    cluster.set("x", paused=False)
-    assert permitted == [False]
+    assert x.step(2, "b").code is Code.OUT_OF_RANGE
+    first = [x.step(1, "[a"), y.step(2, "b")]
+    cluster.at(1)
+    assert x.step(4, "d").text == "sequence_step is 4, but the next step of the sequence is 3"
+    assert [y.step(1, "[a").text, x.step(2, "b").text] == [sent.text for sent in first]
+    assert [x.step(2, "other").code, x.step(3, "c").text, y.step(4, "d").text] == [3, "c at 1", "d at 1"]
+    cluster.at(70)
+    assert x.step(2, "b").results[0].applied is Applied.YES and x.step(5, "e").text == "e at 70"
+
+
+def test_a_new_sequence_under_the_same_id_has_numbers_and_calls_of_its_own():
+    cluster, x, _ = cluster_of()
+    first = [x.step(0, "[a"), x.step(1, "b", end=True)]
+    cluster.at(1)
+    second = [x.step(0, "[a"), x.step(1, "b", end=True)]
+    assert [sent.text for sent in second] == ["[a at 1", "b at 1"]
+    assert len({sent.request.request_id for sent in first + second}) == 4
+
+
+def test_a_key_of_an_earlier_sequence_does_not_answer_a_later_ones_step():
+    cluster, x, _ = cluster_of()
+    x.step(None, "[a", b"c1")
+    cluster.at(30)
+    x.step(None, "b", b"c2", end=True)
+    cluster.at(65)
+    assert x.step(None, "[a", b"c1").text == "[a at 65"
+    assert "in an earlier sequence" in x.step(None, "b", b"c2", end=True).text

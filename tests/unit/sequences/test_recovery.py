@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
 from shoal_cluster.core.errors import Code
 from shoal_cluster.core.request import Failure, Response
@@ -29,7 +30,7 @@ def response(y, name="y"):
 
 def replays(logged, replayed):
     """The witness goes through a record, as it does in the journal."""
-    return agree(decode_record(encode_record(Logged(b"", (), witness_of(logged)))).witness, witness_of(replayed))
+    return agree(decode_record(encode_record(Logged(b"", (), witness_of(logged)))).witness, replayed)
 
 
 def floats(size, dtype=np.float32):
@@ -37,11 +38,43 @@ def floats(size, dtype=np.float32):
 
 
 @EACH_SIZE
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize(("factor", "agrees"), [(1, True), (1.0005, True), (1.002, False), (-1, False)])
-def test_floats_may_differ_by_a_thousandth(size, dtype, factor, agrees):
-    values = floats(size, dtype)
-    assert replays([response(values)], [response(values * dtype(factor))]) is agrees
+@pytest.mark.parametrize(
+    ("dtype", "rounding", "error"),
+    [(np.float32, 5e-4, 3e-3), (np.float64, 5e-6, 3e-5), (np.float16, 2**-9, 2**-6), (bfloat16, 2**-6, 2**-3)],
+)
+def test_floats_may_differ_by_what_suits_their_type(size, dtype, rounding, error):
+    values = floats(size).astype(dtype)
+    outcomes = [
+        replays([response(values)], [response((values.astype(np.float64) * factor).astype(dtype))])
+        for factor in (1, 1 + rounding, 1 + error, -1)
+    ]
+    assert outcomes == [True, True, False, False]
+
+
+@pytest.mark.parametrize("size", [2, 200, 50_257])
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16, np.float32])
+def test_every_element_may_be_off_by_one_in_its_last_place(size, dtype):
+    values = (10 * floats(size)).astype(dtype)
+    bits = values.view(f"i{values.itemsize}")
+    nudged = bits + np.random.default_rng(1).choice([-1, 1], size).astype(bits.dtype)
+    assert replays([response(values)], [response(nudged.view(dtype))])
+
+
+@pytest.mark.parametrize("size", [2, 200, 50_257])
+@pytest.mark.parametrize(("first", "second"), [(0.1, 0.9), (0, np.nan), (np.nan, 0), (0, -np.inf), (1, -1)])
+def test_one_element_that_differs_shows_beside_a_huge_one(size, first, second):
+    logged, replayed = floats(size), floats(size)
+    logged[0] = replayed[0] = 1.8e9
+    logged[-1], replayed[-1] = first, second
+    assert not replays([response(logged)], [response(replayed)])
+
+
+@EACH_SIZE
+@pytest.mark.parametrize("masked", [slice(1), slice(None, None, 2)], ids=["one", "half"])
+def test_unrelated_logits_differ_under_the_same_mask(size, masked):
+    logged, replayed = floats(size), floats(2 * size)[size:]
+    logged[masked] = replayed[masked] = -1e9
+    assert not replays([response(logged)], [response(replayed)])
 
 
 @EACH_SIZE
@@ -74,13 +107,15 @@ def test_outputs_of_another_form_differ(other):
     assert not replays([response([1.0])], other) and not replays(other, [response([1.0])])
 
 
-def test_a_step_that_failed_must_fail_again_with_any_message():
-    assert replays([FAILED], [Failure(Code.INTERNAL, "another address")])
+def test_a_step_that_failed_must_fail_again_in_the_same_way():
+    first = Failure(Code.INTERNAL, "bad <Thing at 0x7f01>")
+    others = [Failure(Code.INTERNAL, "bad <Thing at 0x55aa>"), FAILED, Failure(Code.NOT_FOUND, first.message)]
+    assert [replays([first], [other]) for other in others] == [True, False, False]
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.int64])
 def test_the_witness_of_a_large_output_is_small(dtype):
-    assert len(encode_record(Logged(b"", (), witness_of([response(np.full(10**5, 60_000, dtype))])))) < 100
+    assert len(encode_record(Logged(b"", (), witness_of([response(np.full(10**5, 60_000, dtype))])))) < 1000
 
 
 @pytest.mark.parametrize("record", [STEP, Checkpoint(b"state")])

@@ -92,7 +92,7 @@ def test_unloading_a_model_ends_its_sequences_and_frees_its_part_of_the_journal_
     cluster = Cluster(retry_window_secs=20)
     cluster.step(1, "[a", "k")
     instance = cluster["A"]
-    instance.executor.prepare(instance.owner.close("unloaded"))
+    instance.executor.prepare(instance.owner.close("unloaded", cluster.now))
     cluster.update()
     cluster.table = replace(cluster.table, index=[IndexEntry("m", "1", "UNAVAILABLE", "unloaded")])
     cluster.at(19)

@@ -1,8 +1,8 @@
-"""The order in which an ensemble takes the steps of sequences, and the keys that it gives their calls."""
+"""The keys that an ensemble gives its calls, and what its failures say of the sequences that it leads to."""
 
 import pytest
 
-from shoal_cluster.core.errors import Code
+from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.reply import CallbackReply
 from shoal_cluster.core.request import Failure, KeyOrigin, Response
 from shoal_cluster.scheduling.ensemble_scheduler import EnsembleScheduler
@@ -19,18 +19,23 @@ REFUSED = Failure(Code.UNAVAILABLE, "refused")
 class Pipeline:
     """An ensemble of a stateless model "before", a stateful one "state", and a stateless one "after"."""
 
-    def __init__(self, limit=0, state=""):
+    def __init__(self, limit=0, state="", stateful=("state",)):
         self.spec = spec_of(ensemble("before x>a", "state a>b", "after b>y", extra=f"max_inflight_requests: {limit}"))
         self.members = {
-            "before": spec_of(XY),
-            "after": spec_of(XY),
-            "state": spec_of(f"{XY} sequence_batching {{}} {state}"),
+            name: spec_of(f"{XY} sequence_batching {{}} {state}" if name in stateful else XY)
+            for name in ("before", "state", "after")
         }
+        self.started = []
         self.scheduler = EnsembleScheduler(self.spec, self, Counts(), 2**30, lambda: 0)
         self.calls, self.pending, self.results = {}, {}, {}
 
     def spec_of(self, step):
         return self.members[step.model]
+
+    def could_step(self, step):
+        return self.members[step.model].stateful
+
+    has_effects = could_step
 
     def submit_step(self, step, request, reply, deadline):
         self.calls[request.id] = step.model, request, reply
@@ -38,75 +43,65 @@ class Pipeline:
     def send(self, name, sequence_id=1, **fields):
         request = request_of({"x": ONE}, id=name, sequence_id=sequence_id, **fields)
         reply = CallbackReply(lambda result: self.results.update({name: result}))
+        reply.on_started = lambda: self.started.append(name)
         self.pending[name] = self.scheduler.submit(request, RequestValidator(self.spec).validate(request), reply, 0)
         self.scheduler.advance(0)
 
     def answer(self, name, result=None, times=1):
         for _ in range(times):
-            _, request, reply = self.calls.pop(name)
-            reply.send(result or Response({"y": request.inputs["x"]}))
+            model, request, reply = self.calls.pop(name)
+            reply.send(result or Response({"y": request.inputs["x"]}, stepped=self.members[model].stateful))
             self.scheduler.advance(0)
 
     def places(self):
         return {name: model for name, (model, _, _) in self.calls.items()}
 
 
-def test_the_steps_of_a_sequence_go_through_one_at_a_time_whatever_their_priorities():
-    pipeline = Pipeline()
-    for name, priority in zip("abc", (3, 2, 1), strict=True):
-        pipeline.send(name, priority=priority)
-    pipeline.send("other", sequence_id=2)
-    for name in "abc":
-        assert pipeline.places() == {name: "before", "other": "before"}
-        pipeline.answer(name, times=3)
-    assert list(pipeline.results) == ["a", "b", "c"]
-
-
-@pytest.mark.parametrize("how", ["fails", "is cancelled"])
-def test_a_step_that_does_not_finish_passes_its_turn_on(how):
-    pipeline = Pipeline()
-    for name in "abc":
-        pipeline.send(name)
-    pipeline.scheduler.cancel(pipeline.pending["b"], 0)
-    assert pipeline.places() == {"a": "before"}
-    pipeline.answer("a", REFUSED) if how == "fails" else pipeline.scheduler.cancel(pipeline.pending["a"], 0)
-    pipeline.scheduler.advance(0)
-    assert pipeline.places()["c"] == "before" and "b" not in pipeline.calls
-
-
-def test_a_step_that_waits_for_its_turn_can_time_out():
-    pipeline = Pipeline()
-    pipeline.send("a")
-    pipeline.send("b", timeout_us=1000)
-    pipeline.scheduler.advance(0.001)
-    assert list(pipeline.results) == ["b"] and pipeline.results["b"].code is Code.UNAVAILABLE
-
-
-def test_steps_that_wait_for_a_turn_or_for_a_slot_leave_room_for_other_sequences():
+def test_a_step_that_waits_for_a_slot_leaves_room_for_other_sequences():
     pipeline = Pipeline(limit=1)
-    for name, sequence_id in (("a", 1), ("b", 1), ("other", 2)):
+    for name, sequence_id in (("a", 1), ("other", 2)):
         pipeline.send(name, sequence_id)
     assert pipeline.places() == {"a": "before"}
     pipeline.answer("a")
     assert pipeline.places() == {"a": "state", "other": "before"}
 
 
-def test_a_decoupled_member_gets_the_next_step_before_it_has_answered_the_last():
-    pipeline = Pipeline(state=DECOUPLED)
-    for name in "ab":
-        pipeline.send(name)
+@pytest.mark.parametrize(("stateful", "started"), [(["state"], ["a"]), (["state", "after"], [])])
+def test_the_next_step_may_follow_once_the_last_sequence_has_started_a_streaming_one(stateful, started):
+    pipeline = Pipeline(state=DECOUPLED, stateful=stateful)
+    pipeline.send("a")
     pipeline.answer("a")
-    assert pipeline.places() == {"a": "state", "b": "before"}
+    assert not pipeline.started
+    if on_started := pipeline.calls["a"][2].on_started:
+        on_started()
+    assert pipeline.started == started
 
 
-def test_closing_fails_the_waiting_steps_as_not_run_and_the_one_at_the_sequence_as_unknown():
+def test_closing_fails_a_step_before_the_sequence_as_not_run_and_one_at_it_as_unknown():
     pipeline = Pipeline()
-    for name in "abc":
-        pipeline.send(name)
+    pipeline.send("a")
+    pipeline.send("b", 2)
     pipeline.answer("a")
     pipeline.scheduler.close(REFUSED, 0)
-    assert [pipeline.results[name].code for name in "abc"] == [Code.UNKNOWN, Code.UNAVAILABLE, Code.UNAVAILABLE]
+    assert [pipeline.results[name].code for name in "ab"] == [Code.UNKNOWN, Code.UNAVAILABLE]
     assert pipeline.scheduler.unfinished == 0
+
+
+@pytest.mark.parametrize(
+    ("stateful", "passed", "applied"),
+    [
+        (["state"], 0, Applied.NO),
+        (["state"], 2, Applied.YES),
+        (["before", "after"], 1, Applied.UNKNOWN),
+        (["before", "after"], 2, Applied.UNKNOWN),
+    ],
+)
+def test_a_members_error_is_applied_only_if_every_sequence_has_had_the_step(stateful, passed, applied):
+    pipeline = Pipeline(stateful=stateful)
+    pipeline.send("a")
+    pipeline.answer("a", times=passed)
+    pipeline.answer("a", Failure(Code.INTERNAL, "it raised"))
+    assert pipeline.results["a"].applied is applied
 
 
 @pytest.mark.parametrize(("passed", "code"), [(0, Code.UNAVAILABLE), (1, Code.UNAVAILABLE), (2, Code.UNKNOWN)])
