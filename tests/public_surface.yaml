@@ -93,6 +93,7 @@ settings: {name: shoal, model_repository: [], model_control_mode: none, load_mod
   enable_serialization_as_tensor_content: false, allow_graph_sessions: false, max_graph_sessions: 8,
   host_policies: {}, placement_timeout_secs: 600, max_execution_secs: 600, instance_wait_secs: 30, local_link: socket,
   node_link: socket, link_ports: '', journal: '',
+  journal_bytes: 8589934592, journal_forget_secs: 86400,
   retry_window_secs: 60, retry_bytes: 268435456, session_idle_secs: 600, max_sessions: 10000, routers: 1,
   router_placement: here, router_label: [], ready_delay_secs: 0,
   allow_http: true, http_address: 127.0.0.1, http_port: 8000, http_max_input_size: 67108864,

@@ -19,6 +19,8 @@ ACTOR_SETTINGS = (
     "install_requirements",
     "instance_wait_secs",
     "journal",
+    "journal_bytes",
+    "journal_forget_secs",
     "link_ports",
     "local_link",
     "max_execution_secs",

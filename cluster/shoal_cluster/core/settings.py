@@ -14,6 +14,7 @@ from shoal_cluster.core.host_policy import HostPolicy, make_policy
 from shoal_cluster.core.live_settings import LiveSettings, LogFormat, LogSettings, TraceConfig
 
 _MIB = 2**20
+JOURNAL_BYTES = 8192 * _MIB
 _Port = Annotated[int, Meta(ge=0, le=65535)]
 _Count = Annotated[int, Meta(ge=1)]
 _Seconds = Annotated[float, Meta(gt=0, le=1e9)]
@@ -82,6 +83,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     link_ports: Annotated[str, _about("LOW-HIGH, the ports on which instances listen; any free ones by default")] = ""
 
     journal: Annotated[str, _about("a file or a redis:// URL in which sequences and retries outlive the server")] = ""
+    journal_bytes: Annotated[_Count, _about("for the checkpoints and logged steps of all open sequences")] = (
+        JOURNAL_BYTES
+    )
+    journal_forget_secs: Annotated[_Seconds, _about("how long the journal keeps what a removed model left")] = 86_400
     retry_window_secs: Annotated[_Seconds, _about("how long a request_id is remembered")] = 60
     retry_bytes: Annotated[_Count, _about("for the request_ids and stored replies of one model")] = 256 * _MIB
     session_idle_secs: Annotated[_Seconds, _about("a session that is unused for this long expires")] = 600

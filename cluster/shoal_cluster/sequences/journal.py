@@ -4,6 +4,7 @@ A batch of operations concerns one model and is applied as a whole, in order. Ea
 Times are in milliseconds of the model's own clock, which stands still while no server uses the model.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
 import msgspec
@@ -21,6 +22,10 @@ MAX_NOTES = 100_000
 MAX_CALLABLES = 1024
 MAX_TICK_MS = 3000
 """A longer pause between two batches counts as downtime."""
+MAX_BATCH_BYTES = 500 * 2**20
+"""The most that the records and answers of one batch may have. Redis takes no argument above 512 MiB."""
+TOO_LARGE = b"\xc1"
+"""It stands for a record or an answer that was left out of its batch. No msgpack starts with this byte."""
 
 
 class Holder(NamedTuple):
@@ -131,7 +136,11 @@ class Claimed(Message, tag=44):
 
 
 class Write(Message, tag=45):
-    """Commits to an open row that still has this token and position. Its result says whether it did."""
+    """Commits to an open row that still has this token and position. Its result says whether it did.
+
+    It never fails for lack of room for its record. Logs are then dropped, the largest first, and its own may be one.
+    A row whose log was dropped takes no record and is not recoverable, until a write with `truncate` fits.
+    """
 
     scope: bytes
     pin: int
@@ -247,3 +256,28 @@ class Results(Message, tag=52):
     """If it is set, there are no results."""
     crowded: bool = False
     """Whether the journal is nearly full, so that no sequence or session should open."""
+
+
+def payload_bytes(batch: Batch) -> int:
+    """Returns the size of a batch's records and answers."""
+    return sum(size for size, _, _ in _payloads(batch))
+
+
+def trimmed(batch: Batch, limit_bytes: int) -> Batch:
+    """Returns the batch without its largest records and answers, as far as they exceed the limit."""
+    if (excess := payload_bytes(batch) - limit_bytes) <= 0:
+        return batch
+    operations = list(batch.operations)
+    for size, index, field in sorted(_payloads(batch), reverse=True):
+        if excess > 0 and size > KEY_BYTES:
+            operations[index] = msgspec.structs.replace(operations[index], **{field: TOO_LARGE})
+            excess -= size
+    return msgspec.structs.replace(batch, operations=operations)
+
+
+def _payloads(batch: Batch) -> Iterator[tuple[int, int, str]]:
+    for index, operation in enumerate(batch.operations):
+        if isinstance(operation, Write):
+            yield len(operation.record), index, "record"
+        if isinstance(operation, (Write, Keep)):
+            yield len(operation.answer), index, "answer"

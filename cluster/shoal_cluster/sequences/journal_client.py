@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from shoal_cluster.core.errors import Code
 from shoal_cluster.core.request import Failure
 from shoal_cluster.core.settings import Settings
-from shoal_cluster.sequences.journal import Batch, Operation, Results
+from shoal_cluster.sequences.journal import MAX_BATCH_BYTES, Batch, Operation, Results, trimmed
 
 Send: TypeAlias = Callable[[Any], None]
 Done: TypeAlias = Callable[[Any, float], None]
@@ -45,6 +45,8 @@ class JournalClient:
         """Whether the journal was nearly full at the latest answer."""
         self.trouble = ""
         """Why the journal cannot be reached, if that is known."""
+        self.progressed_at = -math.inf
+        """When a large batch was last seen to move. The wait for every answer starts again then."""
 
     def call(self, operation: Operation, done: Done = lambda result, now: None) -> None:
         self._operations.append(operation)
@@ -71,15 +73,16 @@ class JournalClient:
         while self._unanswered and now >= self._next_deadline():
             self._fail(next(iter(self._unanswered)), f"cannot be reached: {self.trouble or 'it does not answer'}", now)
         if self._operations:
-            batch = Batch(self._model, next(self._numbers), *self._limits, self._operations)
-            self._unanswered[batch.number] = (batch, self._callbacks, now + self._patience_s)
+            batch = trimmed(Batch(self._model, next(self._numbers), *self._limits, self._operations), MAX_BATCH_BYTES)
+            self._unanswered[batch.number] = (batch, self._callbacks, now)
             self._operations, self._callbacks = [], []
             if self._send:
                 self._send(batch)
         return self._next_deadline() if self._unanswered else math.inf
 
     def _next_deadline(self) -> float:
-        return next(iter(self._unanswered.values()))[2]
+        sent_at = next(iter(self._unanswered.values()))[2]
+        return max(sent_at, self.progressed_at) + self._patience_s
 
     def _fail(self, number: int, problem: str, now: float) -> None:
         if entry := self._unanswered.pop(number, None):

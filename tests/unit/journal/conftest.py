@@ -6,6 +6,7 @@ import redis
 from shoal_cluster.runtime.journal.sqlite import SqliteEngine
 from shoal_cluster.runtime.journal.valkey import ValkeyEngine
 from tests.support.valkey import Valkey
+from tests.unit.journal.disk import mounted
 from tests.unit.journal.driver import Driver
 
 
@@ -47,6 +48,21 @@ def sqlite(drive, tmp_path):
 @pytest.fixture
 def valkey(drive, shared_server, client):
     return drive(shared_server.url)
+
+
+@pytest.fixture(params=["sqlite", "valkey"])
+def place(request, tmp_path):
+    """The path or the URL of an empty journal."""
+    if request.param == "sqlite":
+        return tmp_path / "journal"
+    request.getfixturevalue("client")
+    return request.getfixturevalue("shared_server").url
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    with mounted(tmp_path / "disk", 32) as folder:
+        yield folder
 
 
 @pytest.fixture(params=["sqlite", "valkey"])

@@ -14,12 +14,12 @@ class Driver:
     def __init__(self, open_engine):
         self.wall_ms, self.model, self.window_ms, self.max_bytes = EPOCH_MS, "n/m", WINDOW_MS, 2**30
         self.engine = open_engine(lambda: (self.wall_ms + 0.5) / 1e3)
-        self.full = False
+        self.full = self.crowded = False
 
     def batch(self, *operations):
         results = self.engine.execute(j.Batch(self.model, 7, self.window_ms, self.max_bytes, list(operations)))
         assert (results.model, results.number, results.error) == (self.model, 7, "")
-        self.full = results.full
+        self.full, self.crowded = results.full, results.crowded
         return results.results
 
     def do(self, operation):

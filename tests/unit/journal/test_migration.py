@@ -12,14 +12,21 @@ from tests.unit.journal.driver import WINDOW_MS
 FOLDER = Path(__file__).parent / "migration"
 
 
-@pytest.fixture(params=["sqlite", "valkey"])
-def old(request, drive, tmp_path):
-    if request.param == "sqlite":
-        return drive(shutil.copy(FOLDER / "1.sqlite", tmp_path))
-    client = request.getfixturevalue("client")
-    for key, dump in json.loads((FOLDER / "1.valkey.json").read_text()).items():
-        client.restore(bytes.fromhex(key), 0, bytes.fromhex(dump))
-    return request.getfixturevalue("valkey")
+@pytest.fixture
+def old(request, drive, place):
+    if isinstance(place, Path):
+        shutil.copy(FOLDER / "1.sqlite", place)
+    else:
+        for key, dump in json.loads((FOLDER / "1.valkey.json").read_text()).items():
+            request.getfixturevalue("client").restore(bytes.fromhex(key), 0, bytes.fromhex(dump))
+    return drive(place, max_log_bytes=1000)
+
+
+def test_the_logs_count_toward_their_bound(old):
+    old.write(scope=b"unstarted", record=bytes(750))
+    assert not old.crowded
+    old.write(scope=b"unstarted", record=b"1")
+    assert old.crowded
 
 
 def test_a_row_gets_the_number_of_its_latest_step_and_goes_on(old):

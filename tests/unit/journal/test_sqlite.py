@@ -65,21 +65,6 @@ def test_a_file_that_is_restored_from_an_older_copy_loses_the_sequences_that_wen
     assert sqlite.do(next_step) is False and sqlite.row().reason == "lost"
 
 
-def test_a_full_file_applies_nothing_of_the_batch_and_works_again_when_there_is_room(sqlite, path, monkeypatch):
-    def connect(*arguments, connect=sqlite3.connect, **options):
-        database = connect(*arguments, **options)
-        database.execute("PRAGMA max_page_count = 64")
-        return database
-
-    with monkeypatch.context() as patch:
-        patch.setattr(sqlite3, "connect", connect)
-        large = sqlite.step(record=bytes(2**20))
-        with pytest.raises(JournalError, match="is full"):
-            sqlite.batch(j.Keep(b"s", b"small", b"f", "x", b"answer", 0), large)
-    assert sqlite.receipt(b"small") is None and sqlite.row().position == large.position
-    assert sqlite.do(large) is True
-
-
 def test_a_read_only_file_is_named(sqlite, path):
     with path.open("r+b") as file:  # Permissions do not bind root, but this byte of the header does.
         file.seek(18)

@@ -10,6 +10,8 @@ from tests.support.certificates import write_certificates
 from tests.support.valkey import Valkey
 from tests.support.waiting import eventually
 
+SYNCED = ("--appendonly", "yes", "--appendfsync", "always")
+
 
 @pytest.fixture
 def configure(client):
@@ -37,6 +39,11 @@ def command(server, *words):
         return client.execute_command(*words)
 
 
+def follow(replica, primary):
+    command(replica, "REPLICAOF", "127.0.0.1", primary.port)
+    eventually(lambda: command(replica, "INFO", "replication")["master_link_status"] == "up")
+
+
 def restart(server, journal):
     def answers():
         try:
@@ -60,10 +67,18 @@ def test_the_password_comes_from_the_url_or_an_argument_and_is_never_shown(drive
         assert "refuses the password" in (text := complaint(refused)) and "horse" not in text
 
 
-@pytest.mark.parametrize("form", ["redis://:horse/battery@{}", "redis://:horse#battery@{}", "redis://{}?horse=battery"])
+@pytest.mark.parametrize(
+    "form", ["redis://:horse/battery@{}", "redis://:horse#battery@{}", "redis://user:1?horse=battery@{}"]
+)
 def test_a_malformed_url_is_refused_without_showing_its_secrets(drive, shared_server, form):
     text = complaint(drive(form.format(f"127.0.0.1:{shared_server.port}")))
     assert "is not a valid URL" in text and "horse" not in text and "battery" not in text
+
+
+@pytest.mark.parametrize("option", ["decode_responses", "health_check_interval", "protocol", "misspelt"])
+def test_an_option_that_could_do_harm_is_refused_by_name(drive, shared_server, client, option):
+    assert f"cannot have the option {option};" in complaint(drive(f"{shared_server.url}?{option}=3"))
+    assert drive(f"{shared_server.url}?db=0&client_name=shoal&socket_timeout=9&socket_keepalive=yes").claim("a")
 
 
 def test_tls_needs_the_servers_authority(drive, tmp_path):
@@ -91,18 +106,6 @@ def test_a_server_that_may_evict_records_is_refused(valkey, configure):
     assert "maxmemory-policy is allkeys-lru; set that to noeviction" in complaint(valkey)
     configure("maxmemory-policy", "volatile-lru")  # The journal sets no expiry, so this evicts none of it.
     assert valkey.claim("a")
-
-
-def test_a_full_server_applies_nothing_but_a_census_still_makes_room(valkey, client, configure):
-    valkey.claim("a", ttl_ms=1000)
-    valkey.write(record=bytes(2**22))
-    valkey.engine.close()  # The server's buffer for the connection is as large as the record.
-    eventually(lambda: len(client.client_list()) == 1)
-    configure("maxmemory", client.info("memory")["used_memory"] - 2**20)
-    with pytest.raises(JournalError, match="is full"):
-        valkey.keep(b"key", answer=b"answer")
-    valkey.run_for(1000)
-    assert valkey.row().reason == "expired" and valkey.receipt(b"key") is None
 
 
 def test_a_newer_format_is_refused_and_left_as_it_is(valkey, client):
@@ -141,22 +144,96 @@ def test_a_replica_is_read_only_and_once_promoted_it_loses_the_open_sequences(dr
     ):
         (first := drive(primary.url)).claim("a")
         first.write(b"key")
-        command(replica, "REPLICAOF", "127.0.0.1", primary.port)
-        eventually(lambda: command(replica, "INFO", "replication")["master_link_status"] == "up")
+        follow(replica, primary)
         assert "is read-only" in complaint(second := drive(replica.url))
         command(replica, "REPLICAOF", "NO", "ONE")
         assert (second.row().reason, second.receipt(b"key").answer) == ("lost", b"to key")
 
 
-@pytest.mark.parametrize(("fsync", "limit"), [("always", "not a failover"), ("no", "set appendfsync to always")])
-def test_with_appendonly_a_sequence_survives_a_restart(drive, tmp_path, fsync, limit):
-    with Valkey(tmp_path, "--appendonly", "yes", "--appendfsync", fsync) as server:
+@pytest.mark.parametrize("rewritten", [False, True])
+def test_with_every_write_synced_a_sequence_survives_restarts(drive, tmp_path, rewritten):
+    with Valkey(tmp_path, *SYNCED) as server:
         (journal := drive(server.url)).claim("a")
         journal.write(b"key", record=b"first")
+        if rewritten:
+            command(server, "BGREWRITEAOF")
+            eventually(lambda: not command(server, "INFO", "persistence")["aof_rewrite_in_progress"])
+            journal.engine.describe()
         next_step = journal.step(record=b"second")
         restart(server, journal)
+        restart(server, journal)
         assert journal.do(next_step) is True and journal.claim("b").records == [b"first", b"second"]
-        assert journal.receipt(b"key").answer == b"to key" and limit in journal.engine.describe()[1]
+        assert journal.receipt(b"key").answer == b"to key" and "not a failover" in journal.engine.describe()[1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "remedy"),
+    [
+        (("--appendfsync", "everysec"), "set appendfsync to always"),
+        (("--no-appendfsync-on-rewrite", "yes"), "set no-appendfsync-on-rewrite to no"),
+        (("--rename-command", "CONFIG", ""), "CONFIG GET"),
+    ],
+)
+def test_a_restart_that_may_have_lost_writes_ends_every_sequence_and_session(drive, tmp_path, flags, remedy):
+    with Valkey(tmp_path, *SYNCED, *flags) as server:
+        (journal := drive(server.url)).claim("a")
+        journal.claim("a", b"session", max_sessions=1)
+        journal.write(b"key")
+        restart(server, journal)
+        assert [journal.row(scope).reason for scope in (b"s", b"session")] == ["lost", "lost"]
+        assert journal.receipt(b"key").answer == b"to key" and remedy in journal.engine.describe()[1]
+
+
+def test_what_counts_is_how_the_run_that_ended_synced_its_log(drive, tmp_path):
+    with Valkey(tmp_path, *SYNCED) as server:
+        (journal := drive(server.url)).claim("a")
+        command(server, "CONFIG", "SET", "appendfsync", "no")
+        journal.engine.describe()
+        restart(server, journal)
+        assert journal.row().reason == "lost"
+
+
+def test_a_promoted_replica_loses_the_sequences_even_when_it_no_longer_shows_that_it_was_one(drive, tmp_path):
+    (tmp_path / "replica").mkdir()
+    with (
+        Valkey(tmp_path, *SYNCED, "--repl-diskless-sync-delay", "0") as primary,
+        Valkey(tmp_path / "replica", *SYNCED) as replica,
+    ):
+        (first := drive(primary.url)).claim("a")
+        follow(replica, primary)
+        first.engine.describe()
+        command(replica, "REPLICAOF", "NO", "ONE")
+        first.write()
+        eventually(lambda: not command(replica, "INFO", "persistence")["aof_rewrite_in_progress"])
+        replica.kill()
+        replica.start()
+        eventually(lambda: not command(replica, "INFO", "persistence")["loading"])
+        assert not command(replica, "INFO", "replication")["master_replid2"]
+        assert drive(replica.url).row().reason == "lost"
+
+
+def test_a_primary_that_has_followed_its_replica_in_between_loses_the_sequences(drive, tmp_path):
+    (tmp_path / "replica").mkdir()
+    flags = (*SYNCED, "--repl-diskless-sync-delay", "0")
+    with Valkey(tmp_path, *flags) as primary, Valkey(tmp_path / "replica", *flags) as replica:
+        (journal := drive(primary.url)).claim("a")
+        follow(replica, primary)
+        command(replica, "REPLICAOF", "NO", "ONE")
+        journal.write()
+        follow(primary, replica)
+        command(primary, "REPLICAOF", "NO", "ONE")
+        assert drive(primary.url).row().reason == "lost"
+
+
+def test_a_snapshot_of_a_server_that_synced_every_write_loses_the_sequences(drive, tmp_path):
+    with Valkey(tmp_path, *SYNCED) as server:
+        (journal := drive(server.url)).claim("a")
+        command(server, "SAVE")
+        journal.write()
+    with Valkey(tmp_path, "--appendfsync", "always") as server:
+        eventually(lambda: not command(server, "INFO", "persistence")["loading"])
+        command(server, "CONFIG", "SET", "appendonly", "yes")
+        assert drive(server.url).row().reason == "lost"
 
 
 def test_what_a_server_says_while_it_loads_its_log_loses_no_sequence(drive, tmp_path):

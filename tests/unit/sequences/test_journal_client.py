@@ -27,6 +27,14 @@ def test_the_operations_of_one_moment_share_a_batch_that_carries_the_limits():
     assert (caller.results, caller.client.full, caller.call()) == ([True, False], True, math.inf)
 
 
+def test_the_wait_for_an_answer_starts_again_while_a_large_batch_makes_progress():
+    caller = Caller(instance_wait_secs=5)
+    assert caller.call(b"a") == 5
+    caller.client.progressed_at = 4
+    assert caller.call(now=8.9) == 9 and not caller.results
+    assert caller.call(now=9) == math.inf and caller.results[0].code is Code.UNAVAILABLE
+
+
 def test_a_new_connection_gets_the_unanswered_batches_in_order_and_a_second_answer_is_ignored():
     caller, again = Caller(), []
     caller.call(b"answered")

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import logging
+import math
 import queue
 import threading
 from collections.abc import Callable
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -18,8 +20,12 @@ from shoal_cluster.scheduling.routing_table import JournalInfo
 from shoal_cluster.sequences.journal import Batch, Results
 from shoal_cluster.sequences.journal_client import JournalClient, Send, patience_s
 
+if TYPE_CHECKING:
+    from shoal_cluster.runtime.journal.valkey import ValkeyEngine
+
 _DECODER = msgspec.msgpack.Decoder(Results)
 _RETRY_S = 0.1
+_log = logging.getLogger(__name__)
 
 
 class JournalConnection:
@@ -65,7 +71,7 @@ class JournalConnection:
             self._connected(None)
         self.links.update({"the journal": info.address} if info and info.address else {})
         if info and info.url and not self._thread:
-            self._thread = _ValkeyThread(info, patience_s(self._settings), self._received, self._in_trouble)
+            self._thread = _ValkeyThread(info, self._settings, self._received, self._in_trouble, self._progressed)
             self._connected(self._thread.send)
 
     def _connected(self, send: Send | None) -> None:
@@ -82,6 +88,10 @@ class JournalConnection:
     def _in_trouble(self, model: str, trouble: str) -> None:
         self._clients[model].trouble = trouble
 
+    def _progressed(self, now: float) -> None:
+        for client in list(self._clients.values()):
+            client.progressed_at = now
+
 
 class _ValkeyThread:
     """Runs batches in order, and tries each again while the server cannot be reached."""
@@ -89,12 +99,15 @@ class _ValkeyThread:
     def __init__(
         self,
         info: JournalInfo,
-        patience_s: float,
+        settings: Settings,
         received: Callable[[Results], None],
         in_trouble: Callable[[str, str], None],
+        progressed: Callable[[float], None],
     ) -> None:
         self._info = info
-        self._patience_s = patience_s
+        self._settings = settings
+        self._progressed = progressed
+        self._progressed_at = -math.inf
         self._received = received
         self._in_trouble = in_trouble
         self._loop = asyncio.get_running_loop()
@@ -103,29 +116,48 @@ class _ValkeyThread:
         threading.Thread(target=self._work, name="journal", daemon=True).start()
 
     def send(self, batch: Batch) -> None:
-        self._batches.put((batch, monotonic() + self._patience_s))
+        self._batches.put((batch, monotonic()))
 
     def stop(self) -> None:
         self._stopped.set()
         self._batches.put(None)
 
     def _work(self) -> None:
+        engine = None
+        for batch, sent_at in iter(self._batches.get, None):
+            try:
+                engine = engine or self._new_engine()
+                results = self._execute(engine, batch, sent_at)
+            except JournalError as error:
+                results = Results(batch.model, batch.number, [], error=str(error))
+            except Exception as error:
+                _log.exception("a batch for the journal failed")
+                results = Results(batch.model, batch.number, [], error=f"cannot be used: {error!r}")
+            if results and not self._stopped.is_set():
+                self._in_trouble(batch.model, "")
+                self._loop.call_soon_threadsafe(self._received, results)
+        if engine:
+            engine.close()
+
+    def _new_engine(self) -> "ValkeyEngine":
         from shoal_cluster.runtime.journal.valkey import ValkeyEngine  # The client library is slow to import.
 
-        engine = ValkeyEngine(self._info.url, self._info.username, self._info.password)
-        for batch, deadline in iter(self._batches.get, None):
-            model, results = batch.model, None
-            named = msgspec.structs.replace(batch, model=f"{self._info.namespace}/{model}")
-            while not results and monotonic() < deadline:  # After that its client has given up on it.
-                try:
-                    results = msgspec.structs.replace(engine.execute(named), model=model)
-                except Unreachable as error:
-                    self._in_trouble(model, str(error))
-                    if self._stopped.wait(_RETRY_S):
-                        return
-                except JournalError as error:
-                    results = Results(model, batch.number, [], error=str(error))
-            if results and not self._stopped.is_set():
-                self._in_trouble(model, "")
-                self._loop.call_soon_threadsafe(self._received, results)
-        engine.close()
+        info = self._info
+        return ValkeyEngine(info.url, info.username, info.password, max_log_bytes=self._settings.journal_bytes)
+
+    def _execute(self, engine: "ValkeyEngine", batch: Batch, sent_at: float) -> Results | None:
+        """Returns None once the batch's client has given up on it."""
+        named = msgspec.structs.replace(batch, model=f"{self._info.namespace}/{batch.model}")
+        engine.progressed = self._note_progress
+        while monotonic() < max(sent_at, self._progressed_at) + patience_s(self._settings):
+            try:
+                return msgspec.structs.replace(engine.execute(named), model=batch.model)
+            except Unreachable as error:
+                self._in_trouble(batch.model, str(error))
+                if self._stopped.wait(_RETRY_S):
+                    break
+        return None
+
+    def _note_progress(self) -> None:
+        self._progressed_at = monotonic()
+        self._progressed(self._progressed_at)

@@ -5,6 +5,9 @@ from typing import Protocol
 
 from shoal_cluster.sequences.journal import JOURNAL_FORMAT, Batch, Results
 
+MAX_MARGIN_BYTES = 64 * 2**20
+"""A store is nearly full when it has room for less than this, or for less than an eighth of its size."""
+
 
 class JournalError(Exception):
     """The journal cannot be used. The text continues the words "the journal"."""

@@ -10,7 +10,12 @@ ALTER TABLE sequences ADD COLUMN strikes INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE sequences ADD COLUMN calling INTEGER;  -- When its uncommitted step first called another sequence.
 ALTER TABLE sequences ADD COLUMN ends INTEGER NOT NULL DEFAULT 0;  -- How far End has raised the position.
 ALTER TABLE sequences ADD COLUMN log INTEGER NOT NULL DEFAULT 0;  -- The size of its records.
+ALTER TABLE sequences ADD COLUMN log_id INTEGER NOT NULL DEFAULT 0;  -- The `log` of its records.
 ALTER TABLE sequences ADD COLUMN dropped INTEGER NOT NULL DEFAULT 0;  -- Whether its records were deleted for room.
+
+-- Deleting a long log writes more than a full disk can take at once, so it is first only listed here.
+CREATE TABLE discarded (log INTEGER PRIMARY KEY);
+ALTER TABLE records RENAME COLUMN sequence TO log;
 
 CREATE TABLE notes (
     id INTEGER PRIMARY KEY,  -- It rises with each write.
@@ -30,12 +35,18 @@ END;
 CREATE TRIGGER log_changed AFTER UPDATE OF log ON sequences WHEN new.log != old.log BEGIN
     UPDATE models SET logs = logs + new.log - old.log WHERE id = new.model;
 END;
-CREATE TRIGGER log_ended AFTER UPDATE OF reason ON sequences WHEN new.log BEGIN
-    UPDATE sequences SET log = 0 WHERE id = new.id;
+CREATE TRIGGER log_replaced AFTER UPDATE OF log_id ON sequences WHEN old.log BEGIN
+    INSERT INTO discarded VALUES (old.log_id);
+END;
+DROP TRIGGER sequence_ended_or_reopened;
+CREATE TRIGGER sequence_ended_or_reopened AFTER UPDATE OF reason ON sequences BEGIN
+    UPDATE models SET tombstones = tombstones + (new.reason != '') - (old.reason != '') WHERE id = new.model;
+    UPDATE sequences SET log = 0, log_id = random() WHERE id = new.id;
+    DELETE FROM callables WHERE sequence = new.id;
 END;
 
 UPDATE sequences SET number = steps - started + 1 WHERE started;
-UPDATE sequences SET log = (SELECT total(length(data)) FROM records WHERE sequence = sequences.id) WHERE reason = '';
+UPDATE sequences SET log_id = id, log = (SELECT total(length(data)) FROM records WHERE records.log = sequences.id);
 
 -- In format 1, the key "n" + KEY said that the request KEY had called a sequence. A stateless request that did so from
 -- a shared batch cannot run again, because it would derive other keys. A step's such key never had an answer.

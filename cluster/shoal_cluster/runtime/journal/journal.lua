@@ -1,4 +1,4 @@
--- Format 2 of the journal in Valkey or Redis. It applies one batch, by the same rules as sqlite.py.
+-- Format 2 of the journal in Valkey or Redis. It applies one batch, by the same rules as transaction.py.
 --
 -- ARGV has the constants, the batch's header, and then each operation as its tag and its fields. A model's keys are:
 --   model       a hash of its clock and its counts      open, ended   its rows, by when they expire or ended
@@ -19,29 +19,46 @@ local call, pack, spread, unpack = redis.call, cmsgpack.pack, unpack, cmsgpack.u
 
 local KEY_BYTES, KEPT_STEPS, MAX_TICK = number(), number(), number()
 local MAX_TOMBSTONES, MAX_CALLABLES, MAX_NOTES = number(), number(), number()
+local MAX_MARGIN, max_logs, used = number(), number(), number()
 local wall, name, window, max_bytes = number(), text(), number(), number()
-local prefix = 'shoal:' .. #name .. ':' .. name .. ':'
+local function prefix_of(model_name) return 'shoal:' .. #model_name .. ':' .. model_name .. ':' end
+local prefix = prefix_of(name)
 local OPEN, ENDED, HOLDERS, DUE = prefix .. 'open', prefix .. 'ended', prefix .. 'holders', prefix .. 'due'
 local NOTES, NOTED = prefix .. 'notes', prefix .. 'noted'
 local namespace = name:match('^[^/]*')
 local LOGS = 'shoal:logs:' .. namespace
-local CENSUS = '49'
+local TOO_LARGE = '\193'
 
 if wall == 0 then
   local time = call('TIME')
   wall = time[1] * 1000 + math.floor(time[2] / 1000)
 end
--- A full server refuses only a script's first write. A census starts with a deletion, so that it can still make room.
-if ARGV[cursor + 1] == CENSUS then call('DEL', prefix .. 'nothing') end
+-- A full server refuses only a script's first write, and no deletion. This script keeps within the limit by itself.
+call('DEL', 'shoal:nothing')
+local generation = tonumber(call('HGET', 'shoal:journal', 'generation')) or 0
 local last = tonumber(call('HGET', 'shoal:models', name)) or wall
 call('HSET', 'shoal:models', name, wall)
-local generation = tonumber(call('HGET', 'shoal:journal', 'generation')) or 0
 local stored = call('GET', prefix .. 'model')
 local model = stored and unpack(stored)
   or {now = 0, keys = 0, bytes = 0, evicted = 0, sessions = 0, generation = generation}
 model.now = (model.now or model.clock) + math.min(math.max(wall - last, 0), MAX_TICK)
 local now, first_position = model.now, wall * 10
 model.evicted = math.min(model.evicted, now + window)  -- The window may have been shortened.
+
+-- `free` is what the server can still take besides a reserve, and with less than `margin` it is nearly full.
+local free, margin = math.huge, 0
+if now >= (model.unlimited_until or 0) then
+  local info = call('INFO', 'memory')
+  local function figure(field) return tonumber(info:match('\n' .. field .. ':(%d+)')) or 0 end
+  local limit = figure('maxmemory')
+  if limit > 0 then
+    margin = math.min(math.floor(limit / 8), MAX_MARGIN)
+    free = limit - margin - (used > 0 and used or figure('used_memory')) + figure('mem_not_counted_for_evict')
+  else
+    model.unlimited_until = now + 1000  -- Asking takes as long as a batch does.
+  end
+end
+local logs = tonumber(call('HGET', 'shoal:logs', namespace)) or 0
 
 local function load(scope, pin)
   local data = call('HGET', prefix .. 's:' .. scope, pin)
@@ -55,11 +72,59 @@ local function count(row, change)
   model.sessions = model.sessions + change * bit(row.session)
 end
 
-local function resize(scope, pin, row, size)
+-- `id` has the row's model, scope and pin.
+local function resize(id, row, size)
   if size == row.log then return end
-  if call('HINCRBY', 'shoal:logs', namespace, size - row.log) == 0 then call('HDEL', 'shoal:logs', namespace) end
-  if size > 0 then call('ZADD', LOGS, size, pack(name, scope, pin)) else call('ZREM', LOGS, pack(name, scope, pin)) end
+  logs, free = call('HINCRBY', 'shoal:logs', namespace, size - row.log), free - (size - row.log)
+  if logs == 0 then call('HDEL', 'shoal:logs', namespace) end
+  if size > 0 then call('ZADD', LOGS, size, id) else call('ZREM', LOGS, id) end
   row.log = size
+end
+
+local function discard(id, row)
+  local model_name, scope, pin = unpack(id)
+  call('DEL', prefix_of(model_name) .. 'r:' .. pack(scope, pin))
+  resize(id, row, 0)
+end
+
+-- Drops logs that are larger than `own_log`, the largest first, until `size` more bytes fit.
+local function make_room(size, own_log)
+  while true do
+    local lacking = math.max(logs + size - max_logs, size - free)
+    -- If all the logs together would not make the room, they stay.
+    if lacking <= 0 or lacking > logs then return lacking <= 0 end
+    local id, largest = spread(call('ZRANGE', LOGS, -1, -1, 'WITHSCORES'))
+    if not id or tonumber(largest) <= own_log then return false end
+    local model_name, scope, pin = unpack(id)
+    local rows = prefix_of(model_name) .. 's:' .. scope
+    local row = unpack(call('HGET', rows, pin))
+    discard(id, row)
+    row.dropped = true
+    call('HSET', rows, pin, pack(row))
+  end
+end
+
+local function log(scope, pin, row, record, truncate)
+  local id = pack(name, scope, pin)
+  if truncate then
+    discard(id, row)
+    row.dropped = nil
+  end
+  if record == '' or row.dropped then return end
+  if record ~= TOO_LARGE and make_room(#record, row.log + #record) then
+    call('RPUSH', prefix .. 'r:' .. pack(scope, pin), record)
+    resize(id, row, row.log + #record)
+  else
+    discard(id, row)
+    row.dropped = true
+  end
+end
+
+-- Returns an answer as it is stored. A small one may use the reserve.
+local function fitting(answer)
+  if answer == TOO_LARGE or #answer > math.max(free, KEY_BYTES) then return '' end
+  free = free - #answer
+  return answer
 end
 
 local function finish(scope, pin, row, reason)
@@ -67,8 +132,8 @@ local function finish(scope, pin, row, reason)
   if row.reason == '' then
     count(row, -1)
     call('ZREM', OPEN, id)
-    call('DEL', prefix .. 'r:' .. id, prefix .. 'c:' .. id)
-    resize(scope, pin, row, 0)
+    call('DEL', prefix .. 'c:' .. id)
+    discard(pack(name, scope, pin), row)
   end
   row.reason = reason
   call('ZADD', ENDED, now, id)
@@ -92,7 +157,7 @@ end
 local function describe(pin, row)
   local remaining = row.reason == '' and row.expires - now or 0
   return {
-    pin, row.token, row.holder, row.position, bit(row.recoverable), row.reason, remaining,
+    pin, row.token, row.holder, row.position, bit(row.recoverable and not row.dropped), row.reason, remaining,
     row.steps, row.started, row.number, row.strikes, row.calling and now - row.calling or false,
   }
 end
@@ -149,7 +214,8 @@ local function migrate()
       row.number = row.started > 0 and row.steps - row.started + 1 or 0
       row.strikes, row.ends, row.log = 0, 0, 0
       for _, record in ipairs(call('LRANGE', prefix .. 'r:' .. id, 0, -1)) do size = size + #record end
-      resize(scope, pin, row, size)
+      resize(pack(name, scope, pin), row, size)
+      free = free + size  -- The server has counted it already.
       save(scope, pin, row)
     end
   end
@@ -187,7 +253,10 @@ end
 
 local function evict()
   local rank
-  while model.bytes > 0 and model.keys * KEY_BYTES + model.bytes > max_bytes do
+  -- Answers give way early, so that they neither crowd the server nor cost a sequence its log.
+  local excess = math.min(2 * margin - free, model.bytes - math.floor(margin / 4))
+  excess = math.max(excess, model.keys * KEY_BYTES + model.bytes - max_bytes)
+  while model.bytes > 0 and excess > 0 do
     -- Finding a key by its rank takes logarithmic time, but by its offset from a score linear time.
     rank = rank and rank + 1 or call('ZCOUNT', DUE, '-inf', model.evicted - 1)
     local id, due = spread(call('ZRANGE', DUE, rank, rank, 'WITHSCORES'))
@@ -197,6 +266,7 @@ local function evict()
     if old.answer ~= '' then
       local size = #old.answer
       old.answer, model.bytes = '', model.bytes - size
+      excess, free = excess - size, free + size
       call('HSET', prefix .. 'k:' .. scope, key, pack(old))
       model.evicted = tonumber(due)
     end
@@ -270,14 +340,11 @@ operations['45'] = function()  -- Write
   elseif calls then
     row.calling = row.calling or now
   end
-  resize(scope, pin, row, #record + (truncate and 0 or row.log))
-  local records = prefix .. 'r:' .. pack(scope, pin)
-  if truncate then call('DEL', records) end
-  if record ~= '' then call('RPUSH', records, record) end
+  log(scope, pin, row, record, truncate)
   if key ~= '' then
     local receipt = {
       pin = pin, step = row.steps, holder = '', lease = 0, expires = now + window, counted = counted,
-      fingerprint = fingerprint, applied = true, answer = answer,
+      fingerprint = fingerprint, applied = true, answer = fitting(answer),
     }
     put_key(scope, key, load_key(scope, key), receipt, receipt.expires)
   end
@@ -306,13 +373,13 @@ operations['47'] = function()  -- Keep
     if old.fingerprint ~= fingerprint or old.applied or (old.lease > now and answer == '') then
       return describe_key(old)
     end
-  elseif not old and answer == '' and lease > 0 and (model.keys + 1) * KEY_BYTES > max_bytes then
+  elseif not old and answer == '' and lease > 0 and ((model.keys + 1) * KEY_BYTES > max_bytes or free < 0) then
     return 0
   end
   local new = (answer ~= '' or lease > 0) and {
     holder = lease > 0 and holder or '', lease = lease > 0 and now + lease or 0, counted = true,
     expires = now + window + (answer ~= '' and 0 or lease), step = old and (old.step or 0) or now,
-    fingerprint = fingerprint, applied = answer ~= '', answer = answer,
+    fingerprint = fingerprint, applied = answer ~= '', answer = fitting(answer),
   }
   put_key(scope, key, stored_key, new, new and new.expires)
   return 1
@@ -342,7 +409,7 @@ operations['53'] = function()  -- Note
   return 1
 end
 
-operations[CENSUS] = function()
+operations['49'] = function()  -- Census
   local unload = text() .. '/'
   if unload ~= '/' then
     end_all(call('ZRANGE', OPEN, 0, -1), function(row) return row.holder:sub(1, #unload) == unload and 'unloaded' end)
@@ -350,18 +417,25 @@ operations[CENSUS] = function()
   return {call('HGETALL', HOLDERS), call('EXISTS', DUE)}
 end
 
--- It takes a model's records out of their sum, before its keys are deleted.
-function operations.unload()
+local function delete_model()
   end_all(call('ZRANGE', OPEN, 0, -1), function() return 'unloaded' end)
-  return 1
+  for _, id in ipairs(call('ZRANGE', ENDED, 0, -1)) do call('UNLINK', prefix .. 's:' .. unpack(id)) end
+  for _, id in ipairs(call('ZRANGE', DUE, 0, -1)) do call('UNLINK', prefix .. 'k:' .. unpack(id)) end
+  call('UNLINK', ENDED, DUE, NOTES, NOTED, prefix .. 'model')
+  call('HDEL', 'shoal:models', name)
 end
 
 if model.clock then migrate() end
-sweep()
 local results = {}
-while cursor < #ARGV do
-  results[#results + 1] = operations[text()]()
+if ARGV[cursor + 1] == 'delete' then
+  delete_model()
+else
+  sweep()
+  while cursor < #ARGV do
+    results[#results + 1] = operations[text()]()
+  end
+  make_room(0, 0)
+  evict()
+  call('SET', prefix .. 'model', pack(model))
 end
-evict()
-call('SET', prefix .. 'model', pack(model))
-return {bit((model.keys + 1) * KEY_BYTES > max_bytes), results}
+return {bit((model.keys + 1) * KEY_BYTES > max_bytes), bit(free < margin or logs > 0.9 * max_logs), results}

@@ -6,64 +6,82 @@ import re
 from collections.abc import Callable, Iterator
 from importlib import resources
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 import msgspec
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from shoal_cluster.runtime.journal.engine import JournalError, Unreachable, location_of, require_format
+from shoal_cluster.core.settings import JOURNAL_BYTES
+from shoal_cluster.runtime.journal.engine import (
+    MAX_MARGIN_BYTES,
+    JournalError,
+    Unreachable,
+    location_of,
+    require_format,
+)
 from shoal_cluster.sequences import journal as j
 from shoal_cluster.sequences.journal import Batch, Results
 
 _TIMEOUT_S = 3
 _SCRIPT = resources.files(__package__).joinpath("journal.lua").read_text()
 _SCRIPT_SHA = hashlib.sha1(_SCRIPT.encode(), usedforsecurity=False).hexdigest()
-# It records which run of the server holds the journal. If writes may have been lost since the last one, every open
-# sequence is lost.
-_ADOPT = """
-local format, run, logged = unpack(redis.call('HMGET', 'shoal:journal', 'format', 'run', 'logged'))
-if format and format ~= ARGV[1] and format ~= '1' then return tonumber(format) or -1 end
-if format ~= ARGV[1] or run ~= ARGV[2] or logged ~= ARGV[3] then
-  if run and run ~= ARGV[2] and not (logged == '1' and ARGV[3] == '1' and ARGV[4] == '0') then
-    redis.call('HINCRBY', 'shoal:journal', 'generation', 1)
-  end
-  redis.call('HSET', 'shoal:journal', 'format', ARGV[1], 'run', ARGV[2], 'logged', ARGV[3])
-end
-return tonumber(ARGV[1])
-"""
+_ADOPT = resources.files(__package__).joinpath("adopt.lua").read_text()
+_SLICE_BYTES = 2**16
+_SLOWEST_BYTES_PER_S = 2**17
+_BUFFERED_BYTES = 8 * 2**20
+_ALWAYS_TAKEN_BYTES = 2**19  # No setting of the server refuses a command of this size.
+# The others change how replies are read, or open a connection again without the check for a restart.
+_OPTIONS = re.compile(r"db|username|password|client_name|socket_(timeout|connect_timeout|keepalive)|ssl_\w+")
 _PROBLEMS: dict[type, str] = {redis.exceptions.OutOfMemoryError: "is full", redis.ReadOnlyError: "is read-only"}
-_SURVIVES = {
-    "": "the loss of any of Shoal's processes or nodes, but not its own restart; set appendonly to yes",
-    "always": "a crash of any process or machine, but not a failover to a replica",
-}
-# With everysec, the server answers before it has written its log if the disk is still busy with the last second's.
-_SURVIVES_BY_DEFAULT = (
-    "the loss of any of Shoal's processes or nodes, but its own crash can lose steps; set appendfsync to always"
-)
+_SURVIVES_IF_SYNCED = "a crash of any process or machine, but not a failover to a replica"
+_SURVIVES = "the loss of any of Shoal's processes or nodes, but not its own restart; "
 
 
 class ValkeyEngine:
     """Applies each batch in one run of a script, over one connection."""
 
-    def __init__(self, url: str, username: str = "", password: str = "", wall: Callable[[], float] = float) -> None:
+    def __init__(
+        self,
+        url: str,
+        username: str = "",
+        password: str = "",
+        wall: Callable[[], float] = float,
+        max_log_bytes: int = JOURNAL_BYTES,
+    ) -> None:
         """By default the time is the server's."""
         self.location = location_of(url)
+        self.progressed: Callable[[], None] = lambda: None
+        """Called again and again while a large batch is on its way."""
         self._url = re.sub("^valkey", "redis", url)
         self._credentials = {"username": username or None, "password": password or None}
         self._wall = wall
+        self._max_log_bytes = max_log_bytes
         self._connection: Any = None
-        self._survives = ""
+        self._broken_sends: list[int] = []
+        """The payloads of the last two large batches, if both broke their connections."""
 
     def execute(self, batch: Batch) -> Results:
+        # The server or a proxy may have a lower limit, and shows it only by closing the connection.
+        limit_bytes = self._broken_sends[-1] // 2 if len(self._broken_sends) > 1 else j.MAX_BATCH_BYTES
+        batch = j.trimmed(batch, limit_bytes)
         arguments: list[Any] = []
         for operation in batch.operations:
             arguments.append(operation.__struct_config__.tag)
             arguments += [int(field) if type(field) is bool else field for field in msgspec.structs.astuple(operation)]
-        full, replies = self._run(batch, arguments)
-        results = list(map(_result, batch.operations, replies))
-        return Results(batch.model, batch.number, results, bool(full), crowded=False)
+        payload, is_sent = j.payload_bytes(batch), False
+        try:
+            with self._connected():
+                is_sent = True
+                full, crowded, replies = self._run(batch, payload, arguments)
+                results = list(map(_result, batch.operations, replies))
+        except Unreachable:
+            if is_sent and payload > _ALWAYS_TAKEN_BYTES:
+                self._broken_sends = [*self._broken_sends[-1:], payload]
+            raise
+        self._broken_sends.clear()
+        return Results(batch.model, batch.number, results, bool(full), crowded=bool(crowded))
 
     def models(self) -> dict[str, int]:
         with self._connected():
@@ -73,32 +91,33 @@ class ValkeyEngine:
         return {name.decode(): now_ms - int(wall) for name, wall in zip(fields[::2], fields[1::2], strict=True)}
 
     def delete(self, model: str) -> None:
-        pattern, cursor = re.sub(r"[][*?\\]", r"\\\g<0>", f"shoal:{len(model.encode())}:{model}:") + "*", None
-        self._run(Batch(model, 0, 0, 0, []), ["unload"])
         with self._connected():
-            while cursor != b"0":
-                cursor, keys = self._ask("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 10_000)
-                if keys:
-                    self._ask("UNLINK", *keys)
-            self._ask("HDEL", "shoal:models", model)
+            self._run(Batch(model, 0, 0, 0, []), 0, ["delete"])
 
     def describe(self) -> tuple[int, str]:
+        """It also records how the server syncs its log now, as that can be changed while it runs."""
         with self._connected():
-            return int(self._info("memory")["used_memory"]), self._survives
+            info = self._info("default")
+            return int(info["used_memory"]), self._adopt(info)
 
     def close(self) -> None:
         if self._connection:
             self._connection.disconnect()
             self._connection = None
 
-    def _run(self, batch: Batch, operations: list[Any]) -> Any:
+    def _run(self, batch: Batch, payload: int, operations: list[Any]) -> Any:
         constants = (j.KEY_BYTES, j.KEPT_STEPS, j.MAX_TICK_MS, j.MAX_TOMBSTONES, j.MAX_CALLABLES, j.MAX_NOTES)
+        is_large = payload > _SLICE_BYTES
+        # The script's own measure would include the buffers that hold a large batch.
+        used_bytes = self._info("memory")["used_memory"] if is_large else 0
+        space = (MAX_MARGIN_BYTES, self._max_log_bytes, used_bytes)
         header = (int(self._wall() * 1e3), batch.model, batch.window_ms, batch.max_bytes)
-        with self._connected():
-            try:
-                return self._ask("EVALSHA", _SCRIPT_SHA, 0, *constants, *header, *operations)
-            except redis.exceptions.NoScriptError:
-                return self._ask("EVAL", _SCRIPT, 0, *constants, *header, *operations)
+        arguments = (0, *constants, *space, *header, *operations)
+        ask = self._ask_slowly if is_large else self._ask
+        try:
+            return ask("EVALSHA", _SCRIPT_SHA, *arguments)
+        except redis.exceptions.NoScriptError:
+            return ask("EVAL", _SCRIPT, *arguments)
 
     @contextlib.contextmanager
     def _connected(self) -> Iterator[None]:
@@ -107,7 +126,7 @@ class ValkeyEngine:
             if not self._connection:
                 self._connect()
             yield
-        except (redis.RedisError, JournalError, ValueError) as error:
+        except Exception as error:  # An option of the URL can make the client library raise anything.
             self.close()
             raise self._explain(error) from None
 
@@ -116,7 +135,7 @@ class ValkeyEngine:
             return error
         if isinstance(error, redis.AuthenticationError):
             return JournalError(f"at {self.location} refuses the password: {error}")
-        if isinstance(error, redis.ConnectionError | redis.TimeoutError):
+        if isinstance(error, redis.ConnectionError | redis.TimeoutError) or "Protocol error" in str(error):
             return Unreachable(f"{self.location}: {error}")
         damaged = "user_script" in str(error) or "WRONGTYPE" in str(error)
         problem = _PROBLEMS.get(type(error), "is damaged" if damaged else "cannot be used")
@@ -134,20 +153,39 @@ class ValkeyEngine:
             )
         if info.get("cluster_enabled") == "1":
             raise JournalError(f"at {self.location} is a sharded cluster; give --journal a single primary")
-        logged, promoted = info.get("aof_enabled", "0"), bool(info.get("master_replid2", "").strip("0"))
-        adopt = (j.JOURNAL_FORMAT, info.get("run_id", ""), logged, int(promoted))
-        require_format(self._ask("EVAL", _ADOPT, 0, *adopt), self.location)
-        fsync = "unknown" if logged == "1" else ""
-        with contextlib.suppress(redis.ResponseError):  # Managed servers refuse CONFIG.
-            fsync = fsync and self._ask("CONFIG", "GET", "appendfsync")[1].decode()
-        self._survives = _SURVIVES.get(fsync, _SURVIVES_BY_DEFAULT)
+        self._adopt(info)
+
+    def _adopt(self, info: dict[str, str]) -> str:
+        """Ends the open sequences if writes may have been lost. Returns what the journal survives."""
+        remedy = self._why_not_synced(info)
+        former_primary = info.get("master_replid2", "").strip("0")
+        facts = (j.JOURNAL_FORMAT, info.get("run_id", ""), int(not remedy), former_primary)
+        require_format(self._ask("EVAL", _ADOPT, 0, *facts), self.location)
+        return _SURVIVES + remedy if remedy else _SURVIVES_IF_SYNCED
+
+    def _why_not_synced(self, info: dict[str, str]) -> str:
+        """Returns what it would take to know that each write is on the disk before it is acknowledged."""
+        if info.get("aof_enabled") != "1":
+            return "set appendonly to yes, and appendfsync to always"
+        try:
+            found = self._ask("CONFIG", "GET", "*appendfsync*")
+        except redis.ResponseError:  # Managed servers refuse CONFIG.
+            return "it does not let CONFIG GET show whether appendfsync is always"
+        config = dict(zip(found[::2], found[1::2], strict=True))
+        if config.get(b"appendfsync") != b"always":
+            return "set appendfsync to always"
+        return "set no-appendfsync-on-rewrite to no" if config.get(b"no-appendfsync-on-rewrite") == b"yes" else ""
 
     def _new_connection(self) -> Any:
         options = {"socket_timeout": _TIMEOUT_S, "socket_connect_timeout": _TIMEOUT_S, "retry": Retry(NoBackoff(), 0)}
         with contextlib.suppress(ValueError, TypeError):  # Their texts may quote the password.
-            if (parts := urlsplit(self._url)).hostname and "@" not in parts.path + parts.fragment:
+            parts = urlsplit(self._url)
+            refused = [name for name in parse_qs(parts.query) if not _OPTIONS.fullmatch(name)]
+            if parts.hostname and "@" not in parts.path + parts.fragment and not refused:
                 pool = redis.ConnectionPool.from_url(self._url, protocol=2, **options, **self._credentials)
                 return pool.make_connection()
+            if refused and "@" not in parts.query:  # Otherwise the name may be part of the password.
+                raise JournalError(f"at {self.location} cannot have the option {refused[0]}; remove it from the URL")
         raise JournalError(
             f"at {self.location} is not a valid URL; check its host, its port and its options, "
             "and percent-encode the punctuation in its password"
@@ -158,6 +196,20 @@ class ValkeyEngine:
 
     def _ask(self, *command: object) -> Any:
         self._connection.send_command(*command)
+        return self._connection.read_response()
+
+    def _ask_slowly(self, *command: object) -> Any:
+        """Sends in slices, because the socket's timeout covers the whole of one send."""
+        sent_bytes = 0
+        for part in self._connection.pack_command(*command):
+            for start in range(0, len(part), _SLICE_BYTES):
+                self._connection.send_packed_command([memoryview(part)[start : start + _SLICE_BYTES]])
+                self.progressed()
+            sent_bytes += len(part)
+        for _ in range(min(sent_bytes, _BUFFERED_BYTES) // _SLOWEST_BYTES_PER_S):  # Buffers still hold the last part.
+            if self._connection.can_read(timeout=1):
+                break
+            self.progressed()
         return self._connection.read_response()
 
 

@@ -1,0 +1,25 @@
+-- Records which run of the server holds the journal. If writes may have been lost since the last, it raises the
+-- generation, which ends every open sequence. It returns the journal's format.
+--
+-- Nothing was lost only if the last run synced each write to its log, and this run has replayed that very log.
+-- shoal:logged proves the second. It is written to the log alone, so that no snapshot and no replica has it. A rewrite
+-- of the log leaves it out too, which is why this script runs every second or two.
+
+local format, run, synced, former_primary = unpack(ARGV)
+local fields = redis.call('HMGET', 'shoal:journal', 'format', 'run', 'synced', 'former_primary')
+local old_format, old_run, was_synced, old_former_primary = unpack(fields)
+if old_format and old_format ~= format and old_format ~= '1' then return tonumber(old_format) or -1 end
+
+local replayed = redis.call('GET', 'shoal:logged') == old_run
+redis.call('DEL', 'shoal:logged')  -- A full server refuses only a script's first write, and no deletion.
+local restarted = old_run and old_run ~= run
+local promoted = former_primary ~= '' and former_primary ~= (old_former_primary or former_primary)
+if promoted or (restarted and not (was_synced == '1' and replayed)) then
+  redis.call('HINCRBY', 'shoal:journal', 'generation', 1)
+end
+redis.call('HSET', 'shoal:journal', 'format', format, 'run', run, 'synced', synced, 'former_primary', former_primary)
+redis.set_repl(redis.REPL_AOF)
+redis.call('SET', 'shoal:logged', run)
+redis.set_repl(redis.REPL_NONE)
+redis.call('DEL', 'shoal:logged')
+return tonumber(format)
