@@ -34,6 +34,7 @@ from shoal_cluster.scheduling.statistics import Statistics
 
 _FIRST_ROUTER_WAIT_S = 120
 _NODE_LIST_WAIT_S = 0.5
+_STORE_PAUSE_S = 0.02
 _ON_REQUEST = "a client asked for it"
 
 
@@ -143,8 +144,7 @@ class Controller:
         await self._models.roll_back(model, _ON_REQUEST)
 
     async def split(self, model: str, weights: dict[int, float]) -> None:
-        self._planner.models.releases.split(model, weights)
-        await self._reconciler.propagate()
+        await self._models.split(model, weights)
 
     async def wake(self, revision: str) -> None:
         self._planner.wake(revision)
@@ -234,6 +234,12 @@ class Controller:
                 lambda: period_s("file_system_poll_wait_seconds"),
             ),
             repeat("releasing the files of unloaded models", models.release_unwanted_files, lambda: 1),
+            repeat(
+                "storing the releases in the journal",
+                models.store_releases,
+                lambda: _STORE_PAUSE_S if self._deployment.settings.journal else 0,
+            ),
+            repeat("tidying the journal", models.tidy_journal, lambda: min(period_s("journal_forget_secs") / 24, 60)),
         ]
         return list(map(spawn, loops))
 

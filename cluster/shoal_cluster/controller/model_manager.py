@@ -10,6 +10,8 @@ from functools import partial
 from shoal_cluster.config.options import ModelOptions
 from shoal_cluster.controller import uploads
 from shoal_cluster.controller.checkpoint import Checkpoint
+from shoal_cluster.controller.clock import now
+from shoal_cluster.controller.journal import call_journal
 from shoal_cluster.controller.nodes import live_nodes
 from shoal_cluster.controller.pins import Pins
 from shoal_cluster.controller.plan import placement
@@ -18,6 +20,7 @@ from shoal_cluster.controller.plan.instance_groups import expand
 from shoal_cluster.controller.plan.sleep import config_says_all
 from shoal_cluster.controller.plan.state import Load
 from shoal_cluster.controller.reconciler import Reconciler
+from shoal_cluster.controller.release_notes import ReleaseNotes
 from shoal_cluster.controller.watcher import Found, Watcher
 from shoal_cluster.core.errors import ConfigError, FailedPrecondition, ModelError, NotFound, ShoalError, Unavailable
 from shoal_cluster.core.settings import Settings
@@ -30,6 +33,7 @@ from shoal_protos.serving_pb2 import ListedModel
 
 _WRITE_LOCK = ""  # No model has this name.
 _CANCEL_EVERY_S = 0.05
+_STORE_AGAIN_S = 0.5
 _log = logging.getLogger(__name__)
 
 
@@ -43,12 +47,14 @@ class ModelManager:
         self._checkpoint = checkpoint
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         self._pins = Pins(lambda: self.settings)
+        self._notes = ReleaseNotes(self._planner, self._pins)
         self._pending_ensembles: dict[str, list[str]] = {}
         """The composing models of the ensembles that are waiting for them to load."""
         self._failed_ensembles: set[str] = set()
         self._list_being_loaded: Sequence[str] = ()
         self._watcher = Watcher()
         self._released_at_step = 0
+        self._stored_at_step = 0
 
     @property
     def settings(self) -> Settings:
@@ -109,12 +115,15 @@ class ModelManager:
             listed = ListedModel.FromString(self._checkpoint.listed.get(name, b""))
             try:
                 load = await asyncio.to_thread(self._read, name, locations, override, listed, reason, asked)
+                load = await self._recall(name, load)
                 await self._load_composing_models(name, load.versions[0].composing_models)
                 self._planner.begin_load(name, load, implicit=implicit)
                 self._failed_ensembles.discard(name)
             except ConfigError as error:
                 self._planner.models.refuse_load(name, str(error), reason, implicit=implicit)
-            if failure := await self._outcome([name]):
+            failure = await self._outcome([name])
+            await self._try_to_store_release(name)
+            if failure:
                 raise ConfigError(failure)
 
     async def try_load(self, name: str, reason: str, found: Found | None = None) -> str:
@@ -146,6 +155,7 @@ class ModelManager:
             }
             if ensembles := [name for name in names if loads[name].versions[0].composing_models]:
                 raise ConfigError(f"{ensembles[0]!r} is an ensemble; serve it from --model-repository")
+            loads = {name: await self._recall(name, load) for name, load in loads.items()}
             for name, load in loads.items():
                 load.atomic = True
                 self._planner.begin_load(name, load)
@@ -193,6 +203,7 @@ class ModelManager:
             self._planner.models.unload(name, reason)
             self._checkpoint.uploads.pop(name, None)
             await self._reconciler.propagate()
+            await self._try_to_store_release(name)
         for model in composing if dependents else ():
             shared = any(model in version.composing_models for version in self._state.serving())
             if self._state.models[model].implicit and not shared:
@@ -200,6 +211,38 @@ class ModelManager:
 
     async def roll_back(self, name: str, reason: str) -> None:
         """Withdraws a rollout's candidate, or else loads the previous revisions again."""
+        await self._roll_back(name, reason)
+        await self._store_release(name)
+
+    async def split(self, name: str, weights: dict[int, float]) -> None:
+        self._planner.models.releases.split(name, weights)
+        await self._reconciler.propagate()
+        await self._store_release(name)
+
+    async def store_releases(self) -> None:
+        """Waits for the planner's next step, and then brings the releases and the journal's notes in line."""
+        if self._stored_at_step == self._reconciler.steps_done:
+            await self._reconciler.next_step(_STORE_AGAIN_S)
+        if not self.settings.journal or not self._state.journal or self._state.journal_error:
+            self._stored_at_step = self._reconciler.steps_done
+        elif self._stored_at_step != (step := self._reconciler.steps_done):
+            if not self._notes.are_read:
+                await self._notes.read()
+            late = [name for name, model in self._state.models.items() if model.serving and not model.recalled]
+            await asyncio.gather(*map(self._recall_late, late))
+            await self._notes.store()
+            self._stored_at_step = step
+
+    async def tidy_journal(self) -> None:
+        """Tells the journal which models exist, and checks that it still has the notes of their releases."""
+        if self.settings.journal and self._state.journal and not self._state.journal_error:
+            await self._notes.read()
+            self._reconciler.wake()
+            wanted = [name for name, model in self._state.models.items() if model.serving or model.load or model.error]
+            found = await self.find()
+            await call_journal(self.settings.name, "forget_removed", [*found, *wanted] if found else [])
+
+    async def _roll_back(self, name: str, reason: str) -> None:
         if not self._state.serving_versions(name):
             raise NotFound(f"model {name!r} is not loaded")
         self._planner.models.cancel_load(name, "it was rolled back while it loaded")
@@ -249,11 +292,60 @@ class ModelManager:
             previous = [revision for model in self._state.models.values() for revision in model.previous]
             kept = {r.id: r.location for r in (*previous, *(version.revision for version in self._state.wanted()))}
             self._pins.keep_only(kept)
+            self._notes.keep_only(kept)
             uploads.keep_only(self.settings.name, {*kept.values(), *self._checkpoint.uploads.values()})
             await self._pins.complete([*previous, *(version.revision for version in self._state.serving())])
 
     def _lock(self, name: str) -> asyncio.Lock:
         return self._locks.setdefault(name, asyncio.Lock())
+
+    async def _recall(self, name: str, load: Load) -> Load:
+        """Returns the load, or another if the journal says that its files were rolled back."""
+        if not self.settings.journal:
+            return load
+        await self._notes.wait_for_notes()
+        if not (revisions := await self._notes.recall(name, load.versions, asked=load.is_asked_for)):
+            return load
+        nodes = await asyncio.to_thread(live_nodes)
+        versions = [expand(revision, self.settings.host_policies, nodes) for revision in revisions]
+        reason = "the journal says that the repository's release was rolled back"
+        return Load(versions, reason, is_asked_for=True, is_rollback=bool(self._state.serving_versions(name)))
+
+    async def _recall_late(self, name: str) -> None:
+        """Takes in the release of a model that was loaded while the journal could not be read."""
+        async with self._lock(name):
+            if not (serving := self._state.serving_versions(name)):
+                return
+            try:
+                load = await self._recall(name, Load(serving, ""))
+                if load.is_rollback:
+                    await self._load_composing_models(name, load.versions[0].composing_models)
+                    weights = self._state.models[name].weights
+                    self._planner.begin_load(name, load)
+                    if failure := await self._outcome([name]):
+                        raise ConfigError(failure)
+                    self._state.models[name].weights = weights
+            except ConfigError as error:
+                self._planner.models.unload(name, "it had been rolled back")
+                self._planner.models.refuse_load(name, str(error), "the journal works again")
+            self._reconciler.wake()
+
+    async def _store_release(self, name: str) -> None:
+        """Raises if the journal does not take it in time. `store_releases` then goes on trying."""
+        deadline = now() + self.settings.instance_wait_secs
+        while self.settings.journal:
+            try:
+                await self._notes.store(name)
+                return
+            except Unavailable as error:
+                if now() > deadline or self._state.journal_error:
+                    raise Unavailable(f"it is in force, but would not outlive a restart yet, as {error}") from None
+                await asyncio.sleep(_STORE_AGAIN_S)
+
+    async def _try_to_store_release(self, name: str) -> None:
+        if name in self._state.models and not self._state.journal_error:
+            with contextlib.suppress(Unavailable):  # `store_releases` goes on trying.
+                await self._notes.store(name)
 
     async def _supersede(self, name: str, locations: list[str], override: str | None, listed: ListedModel) -> None:
         with contextlib.suppress(ConfigError):  # The load itself will report it.

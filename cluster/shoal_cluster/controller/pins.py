@@ -31,9 +31,13 @@ class Pins:
         return self._pinned[revision.id].folder
 
     def keep_only(self, revisions: Collection[str]) -> None:
-        self._completed.intersection_update(revisions)
-        for revision in self._pinned.keys() - revisions:
-            self._pinned.pop(revision).release()
+        for revision in {*self._pinned, *self._completed}.difference(revisions):
+            self.release(revision)
+
+    def release(self, revision: str) -> None:
+        self._completed.discard(revision)
+        if copy := self._pinned.pop(revision, None):
+            copy.release()
 
     async def complete(self, revisions: list[Revision]) -> None:
         """Tries once for each. If it fails, only a rollback that needs the missing files will."""

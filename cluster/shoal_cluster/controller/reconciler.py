@@ -9,7 +9,7 @@ from shoal_cluster.controller.checkpoint import Checkpoint, CheckpointStore
 from shoal_cluster.controller.clock import now
 from shoal_cluster.controller.gpu_nodes import GpuDemand
 from shoal_cluster.controller.instance_manager import InstanceManager
-from shoal_cluster.controller.journal import replace_journal, start_journal, stop_journal
+from shoal_cluster.controller.journal import kill_frozen_journal, replace_journal, start_journal, stop_journal
 from shoal_cluster.controller.nodes import live_nodes
 from shoal_cluster.controller.periodic import Attempts, repeat
 from shoal_cluster.controller.plan.actions import Action, Verb
@@ -17,8 +17,9 @@ from shoal_cluster.controller.plan.placement import Node
 from shoal_cluster.controller.plan.planner import Planner
 from shoal_cluster.controller.plan.subscribers import EXPIRE_EVERY_S
 from shoal_cluster.runtime import ray_internals
+from shoal_cluster.runtime.actors import kill_actor
 from shoal_cluster.runtime.process import Signal, spawn
-from shoal_cluster.scheduling.routing_table import RoutingTable, SyncRequest, SyncResponse
+from shoal_cluster.scheduling.routing_table import JOURNAL, RoutingTable, SyncRequest, SyncResponse
 
 _TICK_S = 0.5
 _DRAIN_CHECK_S = 1
@@ -66,6 +67,9 @@ class Reconciler:
         while not condition():
             await self._stepped.wait(1)
 
+    async def next_step(self, timeout_s: float) -> None:
+        await self._stepped.wait(timeout_s)
+
     async def propagate(self) -> None:
         """Returns once every router has a routing table that reflects the state as it is now."""
         begun = self._steps_begun
@@ -79,10 +83,11 @@ class Reconciler:
         subscribers = self.planner.subscribers
         if active := subscribers.active_models(request):
             self.instances.ping_soon(active)
-        journal = self.planner.state.journal
+        state = self.planner.state
+        journal = state.journal, state.journal_error
         if subscribers.heard(request, now()):
             self._wake_soon()
-        if self.planner.state.journal != journal:
+        if (state.journal, state.journal_error) != journal:
             self.wake()
         self._reported.fire()
         if not self._table_for(request) and request.refresh_number == subscribers.refresh_number:
@@ -154,6 +159,10 @@ class Reconciler:
         elif action.verb is Verb.STOP_INSTANCE:
             self.instances.stop(action.target)
         elif action.verb is Verb.START_JOURNAL:
+            await start_journal(*journal)
+            spawn(kill_frozen_journal(self.planner.state.journal))
+        elif action.verb is Verb.KILL_JOURNAL:
+            await asyncio.to_thread(kill_actor, self.planner.settings.name, JOURNAL)
             await start_journal(*journal)
         elif action.verb is Verb.UPGRADE_JOURNAL and (not self._replacing_journal or self._replacing_journal.done()):
             self._replacing_journal = spawn(replace_journal(*journal))

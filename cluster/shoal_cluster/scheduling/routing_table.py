@@ -76,6 +76,8 @@ class JournalInfo(msgspec.Struct, frozen=True):
     password: str = ""
     generation: str = ""
     """The digest of the code and the settings with which its actor started."""
+    node_id: str = ""
+    pid: int = 0
 
 
 class RoutingTable(msgspec.Struct, frozen=True):

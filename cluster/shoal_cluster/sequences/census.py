@@ -1,12 +1,16 @@
 """Advances each model's clock in the journal, and tells the controller what its open sequences still need."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.scheduling.routing_table import JournalInfo, Report, RoutingTable
-from shoal_cluster.sequences.journal import Batch, Census, Holder, Population, Results
+from shoal_cluster.sequences.journal import Batch, Census, Found, Holder, Lookup, Operation, Population, Results
 from shoal_cluster.sequences.journal_client import limits_of
+
+RELEASE = "/release"
+"""A model's release is noted under its name and this suffix, where no other note can push it out."""
+_ABSENT_SHARE = 1 / 24
 
 
 class Janitor:
@@ -16,25 +20,59 @@ class Janitor:
         self._execute = execute
         self._info = info
         self._limits = limits_of(settings)
+        self._forget_s = settings.journal_forget_secs
         self._rows: dict[str, dict[str, int]] = {}
+        self._empty: set[str] = set()
+        self._absent_since: dict[str, float] = {}
+        self.crowded = False
+        """Whether the journal was nearly full at the last census."""
 
     def take_census(self, table: RoutingTable, names: Iterable[str]) -> list[str]:
         """Returns the names, out of those in the journal, of the unloaded models that have nothing left in it."""
-        prefix, empty, rows = f"{self._info.namespace}/", [], {}
+        empty, rows, crowded = [], {}, False
         current = {info.model for info in table.revisions.values() if info.current}
         unloaded = {entry.name for entry in table.index if entry.reason == "unloaded"} - current
         # A model that is not served here is left alone, so its clock stands still until some server has it again.
-        served = {info.model for info in table.revisions.values()} | unloaded
-        for name in names:
-            if name.startswith(prefix) and (model := name.removeprefix(prefix)) in served:
-                census = Census(self._info.deployment if model in unloaded else "")
-                (population,) = self._execute(Batch(name, 0, *self._limits, [census])).results
+        routable = {info.model for info in table.revisions.values()}
+        for name, model in self._own(names).items():
+            if (
+                model in unloaded and model not in routable and name in self._empty
+            ):  # Another census would count as a use.
+                empty.append(name)
+            elif model in routable or model in unloaded:
+                results = self._run(name, Census(self._info.deployment if model in unloaded else ""))
+                (population,) = results.results
                 assert isinstance(population, Population)
-                rows[model] = population.rows
+                crowded |= results.crowded
+                if not name.endswith(RELEASE):
+                    rows[model] = population.rows
                 if model in unloaded and not population.rows and not population.has_keys:
                     empty.append(name)
         self._rows = rows
+        self._empty = set(empty)
+        self.crowded = crowded
         return empty
+
+    def read_releases(self, names: Iterable[str], models: Collection[str] | None) -> dict[str, bytes]:
+        """Reading a note counts as a use of it."""
+        notes = {}
+        for name, model in self._own(names).items():
+            if name.endswith(RELEASE) and (models is None or model in models):
+                (found,) = self._run(name, Lookup(b"", note=True)).results
+                assert isinstance(found, Found)
+                notes[model] = found.note
+        return notes
+
+    def removed(self, idle_ms: Mapping[str, int], present: Collection[str], now: float) -> list[str]:
+        """Returns the names whose models no server has used for long, and this one has long found in no repository.
+
+        A server that has a model keeps it from being idle. The second wait covers a repository that only looks
+        incomplete, as after an outage. One that shows no model at all is taken to be unreadable.
+        """
+        absent = [name for name, model in self._own(idle_ms).items() if present and model not in present]
+        self._absent_since = {name: self._absent_since.get(name, now) for name in absent}
+        long_absent = (name for name in absent if now - self._absent_since[name] >= _ABSENT_SHARE * self._forget_s)
+        return [name for name in long_absent if idle_ms[name] >= 1e3 * self._forget_s]
 
     def report(self, table: RoutingTable, *, is_stale: bool) -> Report:
         """With `is_stale`, any stateful revision or instance may hold a sequence that the last census missed."""
@@ -53,3 +91,11 @@ class Janitor:
                 report.in_use |= {key, *info.instances}
         report.sequences, report.about = dict(+sequences), {"homes": sorted(self._rows), "backups": []}
         return report
+
+    def _own(self, names: Iterable[str]) -> dict[str, str]:
+        """Returns the model of each name that belongs to this server."""
+        prefix = f"{self._info.namespace}/"
+        return {name: name.removeprefix(prefix).removesuffix(RELEASE) for name in names if name.startswith(prefix)}
+
+    def _run(self, name: str, operation: Operation) -> Results:
+        return self._execute(Batch(name, 0, *self._limits, [operation]))

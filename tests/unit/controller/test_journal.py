@@ -14,11 +14,17 @@ ABOUT = {"location": "redis://127.0.0.1", "bytes": 1, "survives": "much", "error
 _numbers = itertools.count()
 
 
-def census(world, *in_use):
+def census(world, *in_use, error=""):
     """The journal reports with the latest routing table."""
-    report = Report(world.planner.routing_table.serial, set(in_use), about=ABOUT, journal=INFO)
+    report = Report(world.planner.routing_table.serial, set(in_use), about=ABOUT | {"error": error}, journal=INFO)
     world.planner.subscribers.heard(SyncRequest(JOURNAL, report, next(_numbers)), world.now)
     world.settle()
+
+
+def errors(world):
+    """What the routing table, the status and the stateful model's row of the index say is wrong."""
+    table, status = world.planner.routing_table, views.journal_status(world.state, world.planner.subscribers.reports())
+    return {table.journal_error, status["error"], table.index[0].reason.removeprefix("the journal ")}
 
 
 def silence(world):
@@ -74,8 +80,35 @@ def test_a_journal_that_stops_reporting_is_started_again_and_the_status_says_so(
     census(world)
     assert views.journal_status(world.state, world.planner.subscribers.reports()) == ABOUT
     silence(world)
-    assert "no process" in views.journal_status(world.state, world.planner.subscribers.reports())["error"]
-    assert world.step(10) == [Verb.START_JOURNAL] and world.planner.routing_table.journal == INFO
+    world.step()
+    world.step(4)
+    assert errors(world) == {""}, "a restart after a crash takes a few seconds"
+    assert world.step(2) == [Verb.START_JOURNAL] and world.planner.routing_table.journal == INFO
+    assert errors(world) == {"has no process that answers"}
+    assert Verb.KILL_JOURNAL not in world.step(52) and Verb.KILL_JOURNAL in world.step(2)
+    census(world)
+    assert errors(world) == {""}
+
+
+def test_only_stateful_models_are_unavailable_while_the_journal_has_an_error(world):
+    world.write(config=STATEFUL)
+    world.write("stateless")
+    world.load("stateless")
+    world.load()
+    census(world, error="is damaged")
+    assert errors(world) == {"is damaged"} and world.index() == [("1", "UNAVAILABLE"), ("1", "READY")]
+    silence(world)
+    world.restart()
+    world.step()
+    assert errors(world) == {"is damaged"}, "a restart mends nothing by itself"
+
+
+def test_a_journal_has_a_minute_for_its_first_start(world):
+    world.configure(journal="/journal")
+    world.step()
+    world.step(59.9)
+    assert not world.planner.routing_table.journal_error
+    assert Verb.KILL_JOURNAL not in world.step(0.1) and world.planner.routing_table.journal_error
 
 
 def test_a_census_from_before_the_routers_let_go_releases_nothing(world):

@@ -28,6 +28,7 @@ class Verb(enum.Enum):
     DRAIN = "draining"
     STOP_INSTANCE = "stopping"
     START_JOURNAL = "opening"
+    KILL_JOURNAL = "killing"
     UPGRADE_JOURNAL = "reopening"
 
 
@@ -36,6 +37,7 @@ _LEVELS = {
     Verb.ROLL_BACK: logging.WARNING,
     Verb.WAIT_FOR_NODE: logging.WARNING,
     Verb.REPLACE: logging.WARNING,
+    Verb.KILL_JOURNAL: logging.WARNING,
     Verb.STOP_INSTANCE: logging.DEBUG,
     Verb.START_JOURNAL: logging.DEBUG,
 }

@@ -66,6 +66,7 @@ class ModelPlanner:
             self.releases.serve(model, [], "its model was unloaded")
             model.rollout, model.weights, model.previous, model.rolled_back = None, {}, [], ""
             model.load, model.error, model.failed_versions = None, "", {}
+            model.went_back = False
 
     def rescale(self, scaled: ModelVersion, reason: str) -> None:
         name = scaled.revision.model

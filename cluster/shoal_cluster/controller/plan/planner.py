@@ -25,6 +25,8 @@ from shoal_cluster.scheduling.statistics import Counts
 
 _STALE_SAMPLE_S = 5
 _JOURNAL_START_S = 10
+_JOURNAL_RESTART_S = 6
+_JOURNAL_HUNG_S = 60  # A process that runs may be committing or migrating a great deal.
 
 
 class Planner:
@@ -46,6 +48,7 @@ class Planner:
         self._woken: set[str] = set()
         self._failovers = self._count_failovers()
         self._planned_at = self._journal_due = now
+        self._journal_missed_at: float | None = None
 
     def begin_load(self, name: str, load: Load, *, implicit: bool = False) -> None:
         """Raises ConfigError for an ensemble that does not fit the models of its steps."""
@@ -101,7 +104,22 @@ class Planner:
             self._journal_due = now + _JOURNAL_START_S
             verb, reason = (Verb.START_JOURNAL, "it is needed") if missing else (Verb.UPGRADE_JOURNAL, OUTDATED)
             self._actions.append(Action(verb, JOURNAL, "the journal", reason))
+        self._watch_journal(missing, now)
         return missing or outdated
+
+    def _watch_journal(self, missing: bool, now: float) -> None:
+        """A journal that is only starting, or restarting after a crash, makes no model unready."""
+        if not missing:
+            self._journal_missed_at = None
+            return
+        self._journal_missed_at = self._journal_missed_at or now
+        missed_s = now - self._journal_missed_at
+        if missed_s >= (_JOURNAL_RESTART_S if self.state.journal else _JOURNAL_HUNG_S):
+            self.state.journal_error = "has no process that answers"
+        if missed_s >= _JOURNAL_HUNG_S and self.state.journal:
+            self._journal_missed_at = now
+            reason = f"it has not answered for {_JOURNAL_HUNG_S} s"
+            self._actions.append(Action(Verb.KILL_JOURNAL, JOURNAL, "the journal's process", reason))
 
     def _failure_of(self, version: ModelVersion) -> str:
         return next(filter(None, map(self.instances.failures.get, version.instances)), "")
@@ -180,6 +198,7 @@ class Planner:
             journal=state.journal,
             live_settings=state.live_settings,
             opened=state.opened,
+            journal_error=state.journal_error,
         )
         # A serial that a drain waits to see acknowledged must be published, even if nothing else differs.
         awaited = state.serial in (

@@ -24,7 +24,7 @@ class Releases:
     def take_over(self, name: str, versions: list[ModelVersion], load: Load) -> None:
         """Serves the versions of a load that has ended, through a rollout if their config asks for one."""
         model, newest = self._state.models[name], max(versions, key=lambda version: version.revision.version)
-        stable, options = _stable(model), ModelOptions.of(newest.revision.parsed_config())
+        stable, options = stable_of(model), ModelOptions.of(newest.revision.parsed_config())
         if not (options.rollout_secs and stable) or newest.revision.id in _ids(stable) or load.is_rollback:
             if load.is_rollback:
                 self._reject(name, stable[-1], load.reason)
@@ -63,7 +63,7 @@ class Releases:
         model = self._state.models[name]
         assert model.rollout
         self._reject(name, _among(model, [model.rollout.candidate])[0], reason)
-        stable, model.rollout = _stable(model), None
+        stable, model.rollout = stable_of(model), None
         self.serve(model, stable, "its revision was rolled back")
 
     def split(self, name: str, weights: dict[int, float]) -> None:
@@ -95,17 +95,20 @@ class Releases:
         model, numbers = self._state.models[name], {version.revision.version for version in versions}
         if dropped := [old for old in model.serving if old.revision.version not in numbers]:
             self._say(Verb.UNLOAD, name, dropped, why)
-        if (stable := _stable(model)) and set(_ids(stable)) != set(_ids(versions)):
+        if (stable := stable_of(model)) and set(_ids(stable)) != set(_ids(versions)):
             model.previous = [version.revision for version in stable]
             model.rolled_back = model.rolled_back if rolls_back else ""
-        if _split_of(versions) != _split_of(stable):
+            model.went_back = rolls_back
+        if stable and split_of(versions) != split_of(stable):
             model.weights = {}
         model.rollout, model.rejected = None, [key for key in model.rejected if key not in _ids(versions)]
         self.serve(model, versions, "its revision was replaced")
 
     def _reject(self, name: str, version: ModelVersion, reason: str) -> None:
         model = self._state.models[name]
-        model.rejected = [*model.rejected, version.revision.id][-_REMEMBERED_REJECTIONS:]
+        others = [key for key in model.rejected if key != version.revision.id]
+        model.rejected = [*others, version.revision.id][-_REMEMBERED_REJECTIONS:]
+        model.last_rejected = version.revision
         model.rolled_back = f"version {version.revision.version} was rolled back: {reason}"
         self._say(Verb.ROLL_BACK, name, [version], reason)
 
@@ -126,9 +129,9 @@ def _among(model: ModelRecord, revisions: Collection[str]) -> list[ModelVersion]
     return [version for version in model.serving if version.revision.id in revisions]
 
 
-def _stable(model: ModelRecord) -> list[ModelVersion]:
+def stable_of(model: ModelRecord) -> list[ModelVersion]:
     return _among(model, model.rollout.stable) if model.rollout else model.serving
 
 
-def _split_of(versions: list[ModelVersion]) -> dict[int, float | None]:
+def split_of(versions: list[ModelVersion]) -> dict[int, float | None]:
     return {version.revision.version: version.weight for version in versions}

@@ -95,6 +95,11 @@ class ModelRecord(msgspec.Struct):
     """The revisions that were rolled back."""
     rolled_back: str = ""
     """Why the latest of those was, until a newer one serves."""
+    last_rejected: Revision | None = None
+    went_back: bool = False
+    """Whether a rollback is what replaced the `previous` revisions."""
+    recalled: bool = False
+    """Whether it has taken in its release from the journal. Until then it must not overwrite that."""
 
     @property
     def loading(self) -> list[ModelVersion]:
@@ -183,6 +188,8 @@ class ClusterState(msgspec.Struct):
     opened: bool = False
     needs_journal: bool = False
     journal: JournalInfo | None = None
+    journal_error: str = ""
+    """Why the journal cannot be used."""
     counted: dict[str, tuple[str, Statistics]] = {}
     """The node and the counts of each subscriber."""
     departed: dict[str, Statistics] = {}

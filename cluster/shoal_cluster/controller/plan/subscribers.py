@@ -45,6 +45,8 @@ class Subscribers:
         self._known[request.subscriber] = _Subscriber(request, now + request.wait_s + _PATIENCE_S)
         self._state.opened |= request.subscriber != JOURNAL
         self._state.journal = request.report.journal or self._state.journal
+        if request.report.journal:
+            self._state.journal_error = request.report.about.get("error", "")
         self._state.counted[request.subscriber] = request.report.about.get("node", ""), request.report.statistics
         return not (before and before.present and before.request.report == request.report)
 

@@ -61,7 +61,8 @@ def routable_revisions(
 
 def index(state: ClusterState, failures: Mapping[InstanceSpec, str]) -> list[IndexEntry]:
     instances = _by_revision(state.instances.values())
-    return [row for name in sorted(state.models) for row in _index_rows(name, state.models[name], instances, failures)]
+    models = sorted(state.models.items())
+    return [row for name, model in models for row in _index_rows(name, model, instances, failures, state.journal_error)]
 
 
 def status(
@@ -112,7 +113,7 @@ def journal_status(state: ClusterState, reports: Sequence[Report]) -> dict[str, 
     for report in reports:
         if report.journal:
             return {name: report.about[name] for name in ("location", "bytes", "survives", "error")}
-    absent = {"location": "", "bytes": 0, "survives": "", "error": "has no process that answers"}
+    absent = {"location": "", "bytes": 0, "survives": "", "error": state.journal_error}
     return absent if state.needs_journal or state.journal else None
 
 
@@ -179,7 +180,11 @@ def _with_current_groups(completed: bytes, current: bytes) -> bytes:
 
 
 def _index_rows(
-    name: str, model: ModelRecord, instances: Mapping[str, list[InstanceRecord]], failures: Mapping[InstanceSpec, str]
+    name: str,
+    model: ModelRecord,
+    instances: Mapping[str, list[InstanceRecord]],
+    failures: Mapping[InstanceSpec, str],
+    journal_error: str,
 ) -> Iterator[IndexEntry]:
     failed = {number: ("UNAVAILABLE", reason) for number, reason in model.failed_versions.items()}
     if model.error and not model.serving and not model.load:
@@ -195,7 +200,9 @@ def _index_rows(
         rows[version.revision.version] = ("LOADING", next(filter(None, details), ""))
     for version in model.serving:
         own = instances.get(version.revision.id, [])
-        if (
+        if version.stateful and journal_error:
+            rows[version.revision.version] = ("UNAVAILABLE", f"the journal {journal_error}")
+        elif (
             not version.instances
             or _is_dormant(version, own, failures)
             or any(i.phase is Phase.READY and not i.spec.passive for i in own)

@@ -1,8 +1,10 @@
 """The journal's actor, which runs on the head."""
 
 import asyncio
+import contextlib
 import logging
 import os
+import time
 from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -10,6 +12,7 @@ from urllib.parse import urlsplit
 import msgspec
 import ray
 
+from shoal_cluster.core.formats import pack, unpack
 from shoal_cluster.core.logs import apply_log_settings
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.runtime.actors import CONTROLLER, find_actor, private_folder
@@ -24,6 +27,7 @@ from shoal_cluster.sequences.census import Janitor
 from shoal_cluster.sequences.journal import Batch, Results
 
 PASSWORD_VARIABLE = "SHOAL_JOURNAL_PASSWORD"
+UNREACHABLE = "cannot be reached"
 
 _TEMPORARY = "~"  # No server's name starts with it.
 _ABANDONED_MS = 24 * 3600 * 1000
@@ -38,9 +42,11 @@ class Journal(Endpoint):
         start_periodic_gc()
         self._is_temporary = not settings.journal
         self._engine, info = self._choose_engine(settings, deployment)
-        self._info = msgspec.structs.replace(info, generation=generation)
+        node_id = ray.get_runtime_context().get_node_id()
+        self._info = msgspec.structs.replace(info, generation=generation, node_id=node_id, pid=os.getpid())
         self._janitor = Janitor(self._engine.execute, self._info, settings)
         self._trouble: str | None = None
+        self._was_crowded = False
         find_controller = partial(find_actor, settings.name, CONTROLLER)
         self._subscription = Subscription("journal", find_controller, self._apply, self._report, JOURNAL)
         self._reported = False
@@ -67,6 +73,24 @@ class Journal(Endpoint):
         if self._is_temporary and not self._info.url:
             _remove_files(Path(self._engine.location).name)
 
+    async def execute(self, batch: bytes) -> bytes:
+        """Applies a batch of the controller's, which has no link to the journal."""
+        return pack(self._execute(unpack(batch, Batch, "the controller")))
+
+    async def read_releases(self, models: list[str] | None) -> bytes:
+        """Returns the notes of these models' releases, or of all, and why the journal cannot be used, if it cannot."""
+        try:
+            return pack((self._janitor.read_releases(self._engine.models(), models), ""))
+        except JournalError as error:
+            return pack(({}, _explain(error)))
+
+    async def forget_removed(self, present: list[str]) -> None:
+        """Takes the names of the models that this server could load."""
+        with contextlib.suppress(JournalError):  # Its report says why.
+            for name in self._janitor.removed(self._engine.models(), present, time.monotonic()):
+                self._engine.delete(name)
+                _log.info("deleted %s from the journal, as that model was removed and nobody has used it since", name)
+
     def _choose_engine(self, settings: Settings, deployment: str) -> tuple[Engine, JournalInfo]:
         namespace = f"{_TEMPORARY}{deployment}" if self._is_temporary else settings.name
         if settings.journal_is_url:
@@ -79,19 +103,22 @@ class Journal(Endpoint):
             path = settings.journal or str(private_folder() / (stem + deployment))
             receiver = Receiver(msgspec.msgpack.Decoder(Batch), self._receive, lambda _: None)
             info = JournalInfo(deployment, namespace, self.listen(receiver, settings))
-            return SqliteEngine(path, durable=not self._is_temporary), info
+            return SqliteEngine(path, durable=not self._is_temporary, max_log_bytes=settings.journal_bytes), info
         from shoal_cluster.runtime.journal.valkey import ValkeyEngine
 
-        return ValkeyEngine(info.url, info.username, info.password), info
+        return ValkeyEngine(info.url, info.username, info.password, max_log_bytes=settings.journal_bytes), info
 
     def _receive(self, channel: Channel, batch: Batch) -> None:
+        channel.send(self._execute(batch))
+
+    def _execute(self, batch: Batch) -> Results:
         model, batch.model = batch.model, f"{self._info.namespace}/{batch.model}"
         try:
             results = self._engine.execute(batch)
         except JournalError as error:
-            results = Results(model, batch.number, [], error=str(error))
+            results = Results(model, batch.number, [], error=_explain(error))
         results.model = model
-        channel.send(results)
+        return results
 
     def _apply(self, table: RoutingTable) -> None:
         apply_log_settings(table.live_settings.logs)
@@ -112,12 +139,19 @@ class Journal(Endpoint):
             about["bytes"], about["survives"] = self._engine.describe()
             trouble = ""
         except JournalError as error:
-            trouble = f"cannot be reached: {error}" if isinstance(error, Unreachable) else str(error)
+            trouble = _explain(error)
         if trouble and not self._trouble:
             _log.error("sequences, sessions and requests with a request_id will fail, as the journal %s", trouble)
         elif not trouble and self._trouble != "" and (self._trouble or self._info.url or not self._is_temporary):
             _log.info("the journal at %s survives %s", about["location"], about["survives"])
         self._trouble = trouble
+        if self._janitor.crowded and not self._was_crowded:
+            _log.warning(
+                "the journal is nearly full, so no sequence or session can open; see --journal-bytes and its disk"
+            )
+        elif self._was_crowded and not self._janitor.crowded:
+            _log.info("the journal has room again")
+        self._was_crowded = self._janitor.crowded
         report = self._janitor.report(table, is_stale=bool(trouble))
         report.about |= about | {"error": trouble}
         return report
@@ -129,6 +163,10 @@ class Journal(Endpoint):
             await asyncio.sleep(2)
             if not self._reported:
                 self._report()
+
+
+def _explain(error: JournalError) -> str:
+    return f"{UNREACHABLE}: {error}" if isinstance(error, Unreachable) else str(error)
 
 
 def _redis_of_the_gcs(address: str) -> tuple[str, str, str]:
