@@ -113,8 +113,8 @@ def journal_status(state: ClusterState, reports: Sequence[Report]) -> dict[str, 
     for report in reports:
         if report.journal:
             return {name: report.about[name] for name in ("location", "bytes", "survives", "error")}
-    absent = {"location": "", "bytes": 0, "survives": "", "error": state.journal_error}
-    return absent if state.needs_journal or state.journal else None
+    absent = {"location": "", "bytes": 0, "survives": "a restart of its process, which is starting"}
+    return absent | {"error": state.journal_error} if state.needs_journal or state.journal else None
 
 
 def _order(instance: InstanceRecord) -> tuple[str, int, int, str]:
