@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import hashlib
 import json
 import os
 import random
@@ -12,10 +11,12 @@ import sys
 import tempfile
 import threading
 import time
+import warnings
 from collections import Counter, defaultdict
 from pathlib import Path
 
 import numpy as np
+import torch
 from tritonclient.utils import InferenceServerException
 
 from tests.support import hostile
@@ -33,13 +34,20 @@ input { name: "x" data_type: TYPE_INT64 dims: 1 }
 output { name: "y" data_type: TYPE_INT64 dims: 2 }
 """
 STATE = 'state { input_name: "previous" output_name: "y" data_type: TYPE_INT64 dims: 2 }'
-HEADER = """
-    import hashlib
+CONTROLS = """
+control_input { name: "start" control { kind: CONTROL_SEQUENCE_START bool_false_true: [false, true] } }
+control_input { name: "ready" control { kind: CONTROL_SEQUENCE_READY bool_false_true: [false, true] } }
+"""
+# A sequence's state is the count and a polynomial hash of its inputs, which TorchScript can compute in 64 bits.
+FACTOR = 1_000_003
+PRIME = 2**42 - 11
+HEADER = f"""
+    import json
     import numpy as np
     import triton_python_backend_utils as pb
 
     def link(count, digest, x):
-        return count + 1, int.from_bytes(hashlib.sha256(f"{digest} {x}".encode()).digest()[:7])
+        return count + 1, (digest * {FACTOR} + x) % {PRIME}
 """
 EXACT = """
     import shoal
@@ -64,19 +72,52 @@ CALLER = """
     class TritonPythonModel:
         def execute(self, requests):
             (request,) = requests
+            asked = {"chain": request.correlation_id(), "first": request.flags()} | json.loads(request.parameters())
             call = pb.InferenceRequest(
                 model_name="exact", inputs=request.inputs(), requested_output_names=["y"],
-                correlation_id=request.correlation_id(), flags=request.flags(),
+                correlation_id=asked["chain"], flags=asked["first"],
             )
             return [call.exec()]
 """
-ROUTES = ("exact", "replayed", "ensemble", "caller")
-"""The models that the sequences take in turn. The ensemble leads to `replayed`, and the caller to `exact`."""
-INSTANCES = {"exact": 2, "replayed": 2, "caller": 2, "fragile": 2}
+NESTED = """
+    class TritonPythonModel:
+        def execute(self, requests):
+            calls = [
+                pb.InferenceRequest(
+                    model_name="caller", inputs=request.inputs(), requested_output_names=["y"],
+                    parameters=request.parameters(),
+                )
+                for request in requests
+            ]
+            return [call.exec() for call in calls]
+"""
+ROUTES = ("exact", "replayed", "ensemble", "caller", "nested", "scripted")
+"""The models that the sequences take in turn.
+
+The ensemble leads to `replayed`, and `caller` to `exact`. `nested` batches, and calls `caller` with no correlation ID.
+"""
+INSTANCES = {"exact": 2, "replayed": 2, "caller": 2, "nested": 2, "scripted": 2, "fragile": 2}
 VICTIMS = ("instance", "journal", "router", "controller", "node")
 CLIENTS = ("poison", "reader", "heavy")
 """The faults that a client causes: an input that crashes or hangs a model, unread replies, and heavy conversions."""
 PAUSE_S, ATTEMPT_S, THINK_S, GIVE_UP_S = 4, 0.5, 0.2, 120
+
+
+class Scripted(torch.nn.Module):
+    """Keeps the state of each slot in a row of a buffer."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("chains", torch.zeros(64, 2, dtype=torch.int64))
+        self.factor = FACTOR
+        self.prime = PRIME
+
+    def forward(self, x: torch.Tensor, start: torch.Tensor, ready: torch.Tensor) -> torch.Tensor:
+        chains = self.chains[: x.size(0)]
+        count, digest = chains.masked_fill(start, 0).chunk(2, 1)
+        linked = torch.cat([count + 1, (digest * self.factor + x) % self.prime], 1)
+        chains.copy_(torch.where(ready, linked, chains))
+        return linked
 
 
 class Chaos:
@@ -109,13 +150,16 @@ class Chaos:
             if (v, s) != ("node", signal.SIGKILL)
         ]
         try:
+            eventually(lambda: all(self.progress), GIVE_UP_S, "every client has had an answer")
+            began = time.monotonic()
             for done in range(faults):
                 if done % len(kinds) == 0:
                     self.fault_random.shuffle(kinds)
                 victim, number = kinds[done % len(kinds)]
                 status = eventually(self.status_if_healthy, GIVE_UP_S, "the cluster is healthy")
                 what = f"{number.name} to {victim}" if number else victim
-                print(f"fault {done + 1}: {what}, {self.counts['steps']:,} steps", file=sys.stderr)
+                so_far = f"{time.monotonic() - began:.0f} s and {self.counts['steps']:,} steps"
+                print(f"fault {done + 1}: {what}, after {so_far}", file=sys.stderr)
                 self.inject(status, victim, number) if number else self.misbehave(victim)
         except AssertionError as stall:
             self.counts["stalls"] += 1
@@ -206,12 +250,15 @@ class Chaos:
     def run_sequence(self, index: int) -> None:
         count = digest = 0
         model = ROUTES[index % len(ROUTES)]
+        # Every other round of the routes numbers its steps and has no keys.
+        is_numbered = index // len(ROUTES) % 2 == 1 and model != "nested"
         while not self.stop.wait(THINK_S * self.random.random()):
             x, began = self.random.getrandbits(32), time.monotonic()
-            options = {"sequence_id": index + 1, "sequence_start": count == 0, "parameters": {"request_id": count + 1}}
-            expected = [count + 1, int.from_bytes(hashlib.sha256(f"{digest} {x}".encode()).digest()[:7])]
-            for _ in range(2 if self.random.random() < 0.1 else 1):
-                count, digest = self.send_until_answered(model, {"x": np.array([[x]])}, options)
+            options = _step_options(model, index + 1, count + 1, is_numbered)
+            expected = [count + 1, (digest * FACTOR + x) % PRIME]
+            may_repeat = count > 0 or not is_numbered  # A START without a key would begin a new sequence.
+            for _ in range(2 if may_repeat and self.random.random() < 0.1 else 1):
+                count, digest = self.send_until_answered(index + 1, model, {"x": np.array([[x]])}, options)
                 self.counts["lost"] += max(expected[0] - count, 0)
                 self.counts["doubled"] += max(count - expected[0], 0)
                 self.counts["wrong"] += count == expected[0] and digest != expected[1]
@@ -219,7 +266,7 @@ class Chaos:
             self.counts["steps"] += 1
             self.progress[index] = began
 
-    def send_until_answered(self, model: str, arrays: dict, options: dict) -> list[int]:
+    def send_until_answered(self, chain: int, model: str, arrays: dict, options: dict) -> list[int]:
         deadline = time.monotonic() + GIVE_UP_S
         while time.monotonic() < deadline:
             client = self.random.choice(list(self.clients.values()))
@@ -230,7 +277,7 @@ class Chaos:
                     print(model, options, error, file=sys.stderr)
                     break
                 self.counts["retries"] += 1
-                self.errors[options["sequence_id"]] = f"{model}: {error}"
+                self.errors[chain] = f"{model}: {error}"
                 time.sleep(0.02)
         self.counts["lost"] += 1
         raise SystemExit
@@ -265,6 +312,13 @@ class Chaos:
         return not any(self.counts[name] for name in bad)
 
 
+def _step_options(model: str, chain: int, number: int, is_numbered: bool) -> dict:
+    if model == "nested":
+        return {"parameters": {"chain": chain, "first": int(number == 1), "request_id": f"{chain} {number}"}}
+    parameters = {"sequence_step" if is_numbered else "request_id": number}
+    return {"sequence_id": chain, "sequence_start": number == 1, "parameters": parameters}
+
+
 def _exists(pid: int) -> bool:
     return Path(f"/proc/{pid}").exists()
 
@@ -281,9 +335,14 @@ def write_models(repository: str) -> None:
         ("exact", TENSORS + sequences(STATE, slots, 600), HEADER + EXACT),
         ("replayed", TENSORS + sequences("", slots, 600), HEADER + REPLAYED),
         ("caller", TENSORS, HEADER + CALLER),
+        ("nested", TENSORS + "dynamic_batching {}", HEADER + NESTED),
+        ("scripted", TENSORS + sequences(CONTROLS, "direct {}", 600), ""),
         ("fragile", XY + "dynamic_batching {}" + option("shoal.max_execution_secs", 10), hostile.FRAGILE),
     ):
         write_model(repository, name, config + f"instance_group {{ count: {INSTANCES[name]} }}", source)
+    Path(repository, "scripted/1/model.py").unlink()
+    with warnings.catch_warnings(action="ignore"):
+        torch.jit.save(torch.jit.script(Scripted()), Path(repository, "scripted/1/model.pt"))
     hostile.write_roomy_models(repository)
     (write_model(repository, "ensemble", ensemble("replayed x>y", tensors=TENSORS)) / "1/model.py").unlink()
 
