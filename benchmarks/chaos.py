@@ -100,6 +100,15 @@ INSTANCES = {"exact": 2, "replayed": 2, "caller": 2, "nested": 2, "scripted": 2,
 VICTIMS = ("instance", "journal", "router", "controller", "node")
 CLIENTS = ("poison", "reader", "heavy")
 """The faults that a client causes: an input that crashes or hangs a model, unread replies, and heavy conversions."""
+PARTS = ("instances", "routers", "stores")
+NEEDS = {
+    "instance": ("instances",),
+    "poison": ("instances",),
+    "router": ("routers",),
+    "journal": ("stores",),
+    "node": PARTS,
+}
+"""The parts that must be whole before each fault. The others may still be starting again after an earlier one."""
 PAUSE_S, ATTEMPT_S, THINK_S, GIVE_UP_S = 4, 0.5, 0.2, 120
 
 
@@ -134,13 +143,14 @@ class Chaos:
         self.errors: dict[int, str] = {}
         """The latest error that each sequence has retried."""
         self.stop = threading.Event()
+        self.poisoner: threading.Thread | None = None
         # Each entry is when a client first sent its latest answered request. The last is the stateless client's.
         self.progress = [0.0] * (sequences + 1)
         self.threads = [threading.Thread(target=self.run_sequence, args=(n,), daemon=True) for n in range(sequences)]
         self.threads.append(threading.Thread(target=self.run_stateless, daemon=True))
 
     def run(self, faults: int, victims: list[str]) -> None:
-        eventually(self.status_if_healthy)
+        self.wait_until_whole(PARTS)
         for thread in self.threads:
             thread.start()
         kinds = [
@@ -156,11 +166,12 @@ class Chaos:
                 if done % len(kinds) == 0:
                     self.fault_random.shuffle(kinds)
                 victim, number = kinds[done % len(kinds)]
-                status = eventually(self.status_if_healthy, GIVE_UP_S, "the cluster is healthy")
+                status = self.wait_until_whole(NEEDS.get(victim, ()))
                 what = f"{number.name} to {victim}" if number else victim
                 so_far = f"{time.monotonic() - began:.0f} s and {self.counts['steps']:,} steps"
                 print(f"fault {done + 1}: {what}, after {so_far}", file=sys.stderr)
                 self.inject(status, victim, number) if number else self.misbehave(victim)
+            self.wait_until_whole(PARTS)
         except AssertionError as stall:
             self.counts["stalls"] += 1
             self.explain(stall)
@@ -176,7 +187,12 @@ class Chaos:
         errors = [f"sequence {number} stalled at {self.errors.get(number)}" for number in stalled]
         print(stall, *errors, json.dumps(self.server.status()), sep="\n", file=sys.stderr)
 
-    def status_if_healthy(self) -> dict | None:
+    def wait_until_whole(self, parts: tuple[str, ...]) -> dict:
+        if "instances" in parts and self.poisoner:
+            self.poisoner.join()
+        return eventually(lambda: self.status_if_whole(parts), GIVE_UP_S, f"these are whole: {parts}")
+
+    def status_if_whole(self, parts: tuple[str, ...]) -> dict | None:
         status = self.server.status()
         addresses = [router["grpc"] for router in status["routers"] if "grpc" in router and _exists(router["pid"])]
         self.clients = {a: self.clients.get(a) or Router("", a).grpc_client() for a in addresses}
@@ -184,8 +200,12 @@ class Chaos:
         ready = [
             i for i in status["instances"] if i["model"] in INSTANCES and i["state"] == "ready" and _exists(i["pid"])
         ]
-        healthy = len(addresses) == 3 and len(ready) == sum(INSTANCES.values()) and stores
-        return status | {"stores": stores, "instances": ready} if healthy else None
+        is_whole = {
+            "instances": len(ready) == sum(INSTANCES.values()),
+            "routers": len(addresses) == 3,
+            "stores": stores,
+        }
+        return status | {"stores": stores, "instances": ready} if all(is_whole[part] for part in parts) else None
 
     def inject(self, status: dict, victim: str, number: signal.Signals) -> None:
         pids = self.choose(status, victim)
@@ -206,7 +226,10 @@ class Chaos:
         harm = threading.Thread(target=getattr(self, f"send_{kind}"))
         harm.start()
         self.note_recovery(kind, "", time.monotonic())
-        harm.join()
+        if kind == "poison":  # An input that hangs its model is answered only after the time limit.
+            self.poisoner = harm
+        else:
+            harm.join()
 
     def send_poison(self) -> None:
         poison = self.fault_random.choice([hostile.SEGFAULT, hostile.HANG, hostile.EXIT, hostile.RAISE])
