@@ -291,16 +291,19 @@ class Chaos:
 
     def send_until_answered(self, chain: int, model: str, arrays: dict, options: dict) -> list[int]:
         deadline = time.monotonic() + GIVE_UP_S
+        attempt_s = ATTEMPT_S
         while time.monotonic() < deadline:
             client = self.random.choice(list(self.clients.values()))
             try:
-                return infer(client, model, arrays, client_timeout=ATTEMPT_S, **options).as_numpy("y")[0].tolist()
+                return infer(client, model, arrays, client_timeout=attempt_s, **options).as_numpy("y")[0].tolist()
             except InferenceServerException as error:
                 if not any(word in error.status() for word in ("UNAVAILABLE", "DEADLINE", "CANCELLED", "UNKNOWN")):
                     print(model, options, error, file=sys.stderr)
                     break
                 self.counts["retries"] += 1
                 self.errors[chain] = f"{model}: {error}"
+                if "DEADLINE" in error.status():  # On a busy machine, short attempts alone would never get through.
+                    attempt_s = min(1.5 * attempt_s, PAUSE_S)
                 time.sleep(0.02)
         self.counts["lost"] += 1
         raise SystemExit
