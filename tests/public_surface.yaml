@@ -66,6 +66,10 @@ python:
   Signature.regress: "examples, value"
   ShoalError.buffers:
   ShoalError.retryable:
+  ShoalError.applied:
+  Applied.NO:
+  Applied.YES:
+  Applied.UNKNOWN:
   OutcomeUnknown.request_id:
 
 fields:

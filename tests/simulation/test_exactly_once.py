@@ -2,7 +2,7 @@ import msgspec
 import pytest
 
 from shoal_cluster.backends.calls import OutgoingCalls
-from shoal_cluster.core.errors import Applied, Code
+from shoal_cluster.core.errors import Code
 from shoal_cluster.core.request import Failure, Request
 from shoal_cluster.instance.step_execution import StepExecution
 from shoal_cluster.runtime.journal import sqlite

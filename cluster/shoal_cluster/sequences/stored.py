@@ -46,7 +46,7 @@ class _Request(msgspec.Struct, array_like=True, tag=6, gc=False):
     traceparent: str
     key_origin: int
     session: str
-    callers: tuple[str, ...]
+    callers: tuple[str, ...] = ()
     incidental: tuple[str, ...] = ()
 
 

@@ -91,7 +91,7 @@ def client(server):
 @pytest.mark.parametrize(
     ("fate", "keyed"), [("dies", True), ("dies", False), ("raises", True), ("holds the GIL", True)]
 )
-def test_a_batch_that_has_called_sequences_runs_again_only_whole(server, client, tmp_path, fate, keyed):
+def test_a_caller_that_fails_after_its_call_runs_again_without_repeating_it(server, client, tmp_path, fate, keyed):
     eventually(lambda: len(server.instances("pairs")) == 2)
 
     def call(sequence, x):
@@ -105,7 +105,7 @@ def test_a_batch_that_has_called_sequences_runs_again_only_whole(server, client,
             if x == 2:
                 (tmp_path / "fate").write_text(fate)
             answers += threads.map(call, (1, 2), (x, x))
-    assert answers == [1, 1, 12, 12, 123, 123] and (tmp_path / "fate.2").exists()
+    assert answers == [1, 1, 12, 12, 123, 123] and (tmp_path / "fate.1").exists()
 
 
 def test_a_step_in_the_second_slot_calls_a_sequence_once(client, tmp_path):

@@ -3,9 +3,7 @@
 import numpy as np
 import pytest
 
-from shoal_cluster.backends.triton_python.messages import InferenceResponse
-from shoal_cluster.core.errors import Code
-from shoal_cluster.core.request import Failure, Request
+from shoal_cluster.core.request import Request
 from shoal_cluster.core.tensors import LARGE_BYTES, Tensor
 from tests.support.models import XY, write_model
 from tests.support.pipelines import DECOUPLED

@@ -7,9 +7,9 @@ from shoal_cluster.backends.joining import join
 from shoal_cluster.backends.stepping import ModelStepper
 from shoal_cluster.core.errors import ConfigError
 from shoal_cluster.scheduling.validation import RequestValidator
-from shoal_cluster.sequences.stored import encode_request
 from shoal_cluster.sequences.executor import Held, Pending
 from shoal_cluster.sequences.messages import Step
+from shoal_cluster.sequences.stored import encode_request
 from tests.support.models import XY, onnx_model, option, write_model
 from tests.support.specs import request_of, revisions_of, runner_of, spec_of
 from tests.unit.backends.test_backends import model_returning, outputs

@@ -37,6 +37,7 @@ def stored(request, version, drive, tmp_path):
     client = request.getfixturevalue("client")
     for key, dump in json.loads((FOLDER / f"{version}.valkey.json").read_text()).items():
         client.restore(bytes.fromhex(key), 0, bytes.fromhex(dump))
+    client.hset("shoal:journal", "run", client.info()["run_id"])  # Shoal is upgraded beside a server that goes on.
     return request.getfixturevalue("valkey")
 
 

@@ -7,7 +7,7 @@ from shoal_cluster.core.errors import Code
 from shoal_cluster.core.request import Failure, Request, Response
 from shoal_cluster.runtime.links.channel import Receiver, encode
 from shoal_cluster.scheduling.messages import Done, Message, Part, Run, Timing
-from shoal_cluster.sequences import answers, journal, messages
+from shoal_cluster.sequences import journal, messages
 
 WRONG_REQUESTS = [{"start": 1}, {"id": "\ud800"}, {"sequence_id": 2**70}, {"parameters": {"a": object()}}]
 WRONG_RESPONSES = [{"a": [1]}, {"a": "\ud800"}, {"a": 2**70}]

@@ -101,7 +101,7 @@ def test_a_lease_passes_on_when_its_holder_goes_quiet_and_the_first_result_wins(
 def test_a_callers_error_is_stored_only_if_its_steps_were_applied(has_effects, applied, is_stored):
     cluster, x, y = cluster_of()
     x.request(has_effects=has_effects).run.send(Failure(Code.INTERNAL, "it raised", applied))
-    cluster.settle()
+    cluster.at(0.1)
     assert (y.request().run is None) is is_stored
 
 
