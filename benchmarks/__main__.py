@@ -23,6 +23,7 @@ SECTIONS = {
     "state": ("journal", "by_state_size"),
     "recovery": ("journal", "kill_to_answer"),
     "ceiling": ("journal", "ceiling"),
+    "witness": ("journal", "witness"),
     "memory": ("journal", "memory"),
     "budget": ("budget", "run"),
     "overload": ("overload", "run"),

@@ -1,6 +1,7 @@
 """Measures the journal: what state costs, how fast a sequence recovers, its ceiling, and whether it stays flat."""
 
 import contextlib
+import hashlib
 import itertools
 import os
 import queue
@@ -8,7 +9,8 @@ import signal
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+import timeit
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +20,8 @@ import numpy as np
 from benchmarks import servers
 from benchmarks.load import Measurement
 from benchmarks.rounds import Plan, median, spread_of_ratios
+from shoal_cluster.core.tensors import DTYPES, FLOAT_TYPES, Tensor
+from shoal_cluster.core.witness import summary_of
 from shoal_cluster.runtime.journal.engine import Engine
 from shoal_cluster.runtime.journal.sqlite import SqliteEngine
 from shoal_cluster.runtime.journal.valkey import ValkeyEngine
@@ -193,6 +197,22 @@ def ceiling(plan: Plan) -> None:
             rates = [run.per_second for run in runs]
             spread = f"{statistics.median(rates):,.0f} ({min(rates):,.0f}-{max(rates):,.0f})"
             print(f"| {name} | {spread} | {median(runs, 'p50_ms'):.2f} |")
+
+
+def witness(plan: Plan, count: int = 50_257) -> None:
+    """Times the summary of one step's logits, against a SHA-256 of the same bytes."""
+
+    def measure(summarise: Callable[[], object], seconds: float) -> Measurement:
+        calls, elapsed = timeit.Timer(summarise).autorange()
+        return Measurement.of([elapsed / calls] * calls, elapsed, 0)
+
+    print("| Type | µs for a witness | Its rate ÷ SHA-256's |\n|---|--:|--:|")
+    logits = np.random.default_rng(0).normal(size=count)
+    for datatype in sorted(FLOAT_TYPES):
+        tensor = Tensor(datatype, (count,), logits.astype(DTYPES[datatype]).tobytes())
+        summaries = {"witness": partial(summary_of, tensor), "digest": partial(hashlib.sha256, tensor.data)}
+        ours, digest = plan.interleave({name: partial(measure, each) for name, each in summaries.items()}).values()
+        print(f"| {datatype} | {1e6 / median(ours, 'per_second'):.0f} | {spread_of_ratios(ours, digest)} |")
 
 
 def memory(plan: Plan, total: int = 1_000_000) -> None:
