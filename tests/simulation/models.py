@@ -43,6 +43,8 @@ _CONFIGS = {
     "history": _SEQUENCES + " model_transaction_policy {{ decoupled: {decoupled} }}",
     "echo": _BATCHING,
     "ensemble": _ensemble("echo", "history", "echo"),
+    "postprocessed": _ensemble("history", "python_echo"),
+    "python_echo": _PYTHON + _BATCHING,
     "deep": _ensemble("echo", "outer"),
     "caller": _PYTHON + _BATCHING,
     "outer": _PYTHON + _BATCHING,
@@ -163,12 +165,14 @@ class IterativeHistory(History):
 class Caller(Model):
     """It passes each request on towards `history`, as the step that its parameters describe. Now and then it raises."""
 
+    BAD_LUCK = 0.03
+
     def run(self, requests, execution):
         batch = ParentBatch(self.spec.name, requests, [execution])
         self.compute()
         results = [self.serve(batch, request) for request in requests]
         self.compute()
-        if not self.spec.stateful and self.random.random() < 0.03:
+        if not self.spec.stateful and self.random.random() < self.BAD_LUCK:
             self.fail(requests, "it is unlucky")
         return results
 
@@ -208,4 +212,4 @@ class Driver(Caller):
 def model_for(instance, spec):
     if spec.name == "history":
         return (IterativeHistory if instance.world.streaming == "iterative" else History)(instance, spec)
-    return {"echo": Echo, "driver": Driver}.get(spec.name, Caller)(instance, spec)
+    return {"echo": Echo, "python_echo": Echo, "driver": Driver}.get(spec.name, Caller)(instance, spec)

@@ -135,9 +135,14 @@ class World:
 
     def run(self):
         self.clock.log({k: v for k, v in vars(self).items() if isinstance(v, int | str)}, self.settings)
+        with self.running():
+            self._run()
+
+    @contextlib.contextmanager
+    def running(self):
         with self.clock.installed(), mock.patch.object(logging.Logger, "handle", self._logged):
             try:
-                self._run()
+                yield
             finally:
                 for process in self.clock.processes.values():
                     process.alive = False

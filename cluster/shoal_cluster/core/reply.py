@@ -30,6 +30,17 @@ class Reply(msgspec.Struct, kw_only=True, eq=False):
     sender: Hashable = None
     """The connection that the request came on. A full queue is shared fairly among connections."""
 
+    outer: "Reply | None" = None
+    """The reply of the request that this one's request is a part of, or that it stands in for."""
+
+    def linger(self) -> Callable[[], object]:
+        """Says that a cancelled request may yet reach a sequence. Returns what to call once it no longer can."""
+        return self.outer.linger() if self.outer else lambda: None
+
+    def is_current(self, now: float) -> bool:
+        """Says whether the request may still reach a sequence, which it may not if it could have run elsewhere."""
+        return self.outer is None or self.outer.is_current(now)
+
     def write(self, result: Result) -> None:
         """Hands a result to the sender. Call `acknowledge` on a response that is not final once there is room."""
         raise NotImplementedError

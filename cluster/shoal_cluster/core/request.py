@@ -83,6 +83,8 @@ class Request(msgspec.Struct, array_like=True, omit_defaults=True, tag=6, gc=Fal
     """Whether it belongs to no one request, so that it must not reach a sequence."""
     doubted_since: float | None = None
     """When an earlier run began that may have reached a sequence. Between processes it counts from the present."""
+    is_visitor: bool = False
+    """Whether a pipeline sends it to another correlation ID, whose sequence must not keep its key for long."""
 
     @property
     def is_repeatable(self) -> bool:
@@ -214,6 +216,7 @@ VOID = Failure(
     "from execute or in a copy of its contextvars",
     voids=True,
 )
+NOT_CURRENT = Failure.unknown("its router could not confirm for too long that no other had taken it over")
 
 
 def mint_request_id() -> int:
@@ -230,3 +233,4 @@ def derive_key(child: Request, model: str, parent: Request, *position: int | str
         child.request_id = hashlib.sha256(scope).hexdigest()[:32]
         child.key_origin = max(parent.key_origin, KeyOrigin.DERIVED)
         child.doubted_since = parent.doubted_since
+        child.is_visitor = parent.is_visitor or child.sequence_id != parent.sequence_id

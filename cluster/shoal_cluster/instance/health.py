@@ -21,6 +21,8 @@ class HealthCheck:
     def __init__(self, runner: Runner, on_failure: Callable[[], object] = lambda: None) -> None:
         self.peer_served = False
         """Whether another instance has served a request that this one has failed."""
+        self.is_needed: Callable[[], bool] = lambda: False
+        """Says whether it holds a sequence that has not failed, which other clients' bad steps must not cost."""
         self._runner = runner
         self._on_failure = on_failure
         self._failures = 0
@@ -52,7 +54,7 @@ class HealthCheck:
                 return f"{failed}, and another instance served what it could not"
             if self._sample and isinstance(self._runner.run([_decode(self._sample)], _NoEffects()).results[0], Failure):
                 return f"{failed}, and so did a request that it had served before"
-            if self._raised and not self._sample:
+            if self._raised and not self._sample and not self.is_needed():
                 return failed
             self._failures = 0 if self._sample else self._failures
         try:

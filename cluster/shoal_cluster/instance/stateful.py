@@ -10,7 +10,8 @@ from time import monotonic
 
 import msgspec
 
-from shoal_cluster.backends.runner import Runner
+from shoal_cluster.backends.execution import Execution
+from shoal_cluster.backends.runner import Outcome, Runner
 from shoal_cluster.backends.stepping import ModelStepper, Row
 from shoal_cluster.core.request import Failure, Response
 from shoal_cluster.core.settings import Settings
@@ -53,6 +54,7 @@ class StatefulService:
         self._lock = threading.RLock()
         self._journal = JournalConnection(settings, lambda model: self._event(), thread)
         self._owner = SequenceOwner(runner.spec, recovery, settings, self._journal.client(runner.spec.name))
+        health.is_needed = self._has_sound_sequence
         self.executor = Executor(stepper, recovery)
         self.has_hidden_state = runner.backend.can_snapshot or not recovery.visible
         self._routers: dict[Channel, Router] = {}
@@ -88,6 +90,15 @@ class StatefulService:
             self._owner.before_calling(pending, answer.set_result, now)
         self._thread.read_meanwhile()
         return answer.result()
+
+    def _has_sound_sequence(self) -> bool:
+        with self._lock:
+            return self._owner.has_sound_sequence
+
+    def _run_model(self, rows: list[Row], execution: Execution) -> Outcome:
+        """A step that fails again in a replay says nothing of the instance's health."""
+        is_replay = any(row.pending and row.pending.logged for row in rows)
+        return (self._runner if is_replay else self._health).run([row.request for row in rows], execution)
 
     @contextlib.contextmanager
     def _event(self) -> Iterator[float]:
@@ -172,7 +183,7 @@ class StatefulService:
 
     def _run_to_the_end(self, rows: list[Row], timing: Timing) -> None:
         execution = StepExecution(self, rows)
-        outcome = self._health.run([row.request for row in rows], execution)
+        outcome = self._run_model(rows, execution)
         timing.input_ns, timing.infer_ns, timing.output_ns = outcome.input_ns, outcome.infer_ns, outcome.output_ns
         compute_s = outcome.infer_ns / 1e9 / timing.rows
         for row, result in zip(rows, outcome.results, strict=True):
@@ -187,7 +198,7 @@ class StatefulService:
                 for _, step, _ in rows
             ]
             execution = StreamingSteps(self, rows, Streams(readers, self._streams))
-        outcome = self._health.run([row.request for row in rows], execution)
+        outcome = self._run_model(rows, execution)
         is_shared = sum(row.pending is not None for row in rows) > 1
         for index, failure in enumerate(outcome.results) if outcome.raised else ():
             assert isinstance(failure, Failure)

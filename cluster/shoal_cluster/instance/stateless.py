@@ -198,4 +198,4 @@ class _StagedExecution(Execution):
 
     def _is_wanted(self) -> bool:
         self._valid_until = self._confirm(self._members[0][0].sender, lambda: self.is_cancelled(0), self._valid_until)
-        return monotonic() < self._valid_until
+        return monotonic() < self._valid_until and not self.is_cancelled(0)

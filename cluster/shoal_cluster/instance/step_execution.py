@@ -82,7 +82,7 @@ class StepExecution(Execution):
             place = [pending.held.ordinal] if step.key.startswith(STEP_KEY) else []  # Numbers begin again at a START.
             request.request_id = digest_of(step.key, step.fingerprint, *place).hex()
             request.key_origin = KeyOrigin.DERIVED if place else KeyOrigin.MINTED
-        request.doubted_since = pending.doubted_since
+        request.doubted_since, request.is_visitor = pending.doubted_since, pending.step.is_visitor
         return OutgoingCalls(request, self._is_owner)
 
     def _is_owner(self) -> bool:

@@ -16,7 +16,7 @@ from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import Applied, Code, InvalidRequest, NotFound, ShoalError, Unavailable, Unsupported
 from shoal_cluster.core.logs import apply_log_settings
 from shoal_cluster.core.reply import CallbackReply, Reply
-from shoal_cluster.core.request import VOID, Failure, Request, Response, Result
+from shoal_cluster.core.request import NOT_CURRENT, VOID, Failure, Request, Response, Result
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.core.trace import Trace
 from shoal_cluster.routing.cached_answers import CachedAnswers
@@ -151,6 +151,10 @@ class Gateway:
     def has_effects(self, model: str) -> bool:
         """Says whether a request that this gateway has sent to a model may have reached a sequence."""
         return any(served.has_effects for served in self._revisions.values() if served.spec.name == model)
+
+    def reaches_sequences(self, model: str) -> bool:
+        """Says whether a model is known to have reached a sequence, or to be going to."""
+        return any(served.reaches_sequences for served in self._revisions.values() if served.spec.name == model)
 
     def _turns_of(self, model: str) -> Turns:
         if (turns := self._turns.get(model)) is None:
@@ -345,7 +349,12 @@ class _Members:
     def has_effects(self, step: Step) -> bool:
         return self.could_step(step) and self._gateway.has_effects(step.model)
 
+    def reaches_sequences(self, step: Step) -> bool:
+        return self.could_step(step) and self._gateway.reaches_sequences(step.model)
+
     def submit_step(self, step: Step, request: Request, reply: Reply, deadline: float) -> None:
+        if self.could_step(step) and not reply.is_current(monotonic()):
+            raise NOT_CURRENT.to_error()
         served = self._gateway.resolve(step.model, step.version)
         self._gateway.submit(served, request, reply, deadline, Scope(bool(step.version), in_ensemble=True))
 

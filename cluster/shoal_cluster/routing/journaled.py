@@ -69,11 +69,13 @@ class Journaled:
                     else:
                         self[old.spec.name].step(step, otherwise=partial(self._submit_later, admitted))
                     return
-        is_numbered = request.number is not None and request.sequence_id and leads_to_sequences
-        if request.is_repeatable or is_numbered:
+        is_step = request.sequence_id and leads_to_sequences
+        if request.is_repeatable or (is_step and request.number is not None):
             self[served.spec.name].run_once(admitted)
-        else:
-            served.submit(request, batching, reply, deadline)
+            return
+        if is_step and request.start and self.table.journal and not scope.in_ensemble:
+            self[served.spec.name].stop_numbering(request, scope)
+        served.submit(request, batching, reply, deadline)
 
     def update(self, table: RoutingTable) -> None:
         self.table = table

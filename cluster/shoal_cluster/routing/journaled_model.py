@@ -22,12 +22,12 @@ from shoal_cluster.scheduling.routing_table import Report, RoutingTable
 from shoal_cluster.scheduling.timers import Timers
 from shoal_cluster.scheduling.validation import BatchingInfo
 from shoal_cluster.sequences import answers, stored
-from shoal_cluster.sequences.journal import Keep, Operation
+from shoal_cluster.sequences.journal import Found, Keep, Lookup, Operation
 from shoal_cluster.sequences.journal_client import JournalClient
 from shoal_cluster.sequences.keyed import KeyedRequest, Run
 from shoal_cluster.sequences.messages import Answers, Running, Step
 from shoal_cluster.sequences.pool import Call
-from shoal_cluster.sequences.progress import Progress
+from shoal_cluster.sequences.progress import Progress, unnumbered
 from shoal_cluster.sequences.sequence_links import SequenceLinks
 from shoal_cluster.sequences.sequence_router import CANCELLED, SequenceRouter
 
@@ -82,13 +82,11 @@ class JournaledModel:
         now = monotonic()
         request.deadline = None if deadline == math.inf else deadline - now
         step = Step(b"", b"", b"", request.start, request.end, request.priority, cast(Layout, batching.layout))
-        step.number, step.blocks = request.number, bool(request.callers)
+        step.number, step.blocks, step.is_visitor = request.number, bool(request.callers), request.is_visitor
         call = self.router.new_call(step, request.sequence_id, scope.session, self.router.pools[served.revision], reply)
         call.repeatable = request.is_repeatable or request.number is not None
         if request.request_id or request.number is not None:
             step.key, step.fingerprint = _identity(served, request, scope)
-        if request.start and request.number is not None:
-            request.ensure_key()  # The keys of its calls cannot derive from a number that every START has.
         if request.doubted_since is not None:
             step.again, call.checked = True, request.doubted_since
         step.request = stored.encode_request(request)
@@ -112,6 +110,7 @@ class JournaledModel:
             has_effects=lambda: served.has_effects,
             may_call=leads_to_sequences,
             progress=Progress(request, lease, self._settings.retry_window_secs) if is_step else None,
+            trusted_s=self._settings.retry_window_secs / 2,
             counts=served.counts,
             max_bytes=self._settings.retry_bytes,
         )
@@ -119,7 +118,17 @@ class JournaledModel:
         self._held[keyed] = served.revision, batching.size_bytes
         self._held_bytes += batching.size_bytes
         reply.on_cancel = keyed.cancel
-        keyed.start()
+        keyed.start(monotonic())
+
+    def stop_numbering(self, request: Request, scope: Scope) -> None:
+        """Takes a pipeline's START that has no key and no number, after which the earlier numbers mean nothing."""
+
+        def found(result: Found | Failure, now: float) -> None:
+            if isinstance(result, Found) and result.note:
+                self._journal.call(unnumbered(within, result))
+
+        within = answers.scope_of(request.sequence_id, scope.session)
+        self._journal.call(Lookup(within, touch=False, note=True), found)
 
     @property
     def is_crowded(self) -> bool:

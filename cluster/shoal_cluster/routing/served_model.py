@@ -104,6 +104,12 @@ class ServedModel:
             return any(map(self._members.has_effects, steps_of(self.spec.config)))
         return self.spec.stateful or self._batcher.makes_calls
 
+    @property
+    def reaches_sequences(self) -> bool:
+        if self.spec.is_ensemble:
+            return any(map(self._members.reaches_sequences, steps_of(self.spec.config)))
+        return self.spec.stateful or self._batcher.calls_sequences
+
     def level_of(self, request: Request) -> int:
         return self._policy.level_of(request.priority)
 
@@ -198,7 +204,7 @@ class ServedModel:
         self, trial: Trial, request: Request, batching: BatchingInfo, reply: Reply, deadline: float
     ) -> PendingRequest | None:
         fall_back = partial(self._submit_to_baseline, request, reply, deadline)
-        watched = TrialReply(reply, trial, self._outcomes, monotonic(), fall_back, sender=reply.sender)
+        watched = TrialReply(reply, trial, self._outcomes, monotonic(), fall_back, sender=reply.sender, outer=reply)
         reply.on_cancel, watched.on_started = watched.abandon, reply.on_started
         self._outcomes.begin(trial)
         return self.submit(request, msgspec.structs.replace(batching, is_split=False), watched, deadline)

@@ -13,7 +13,7 @@ from typing import cast
 import msgspec
 
 from shoal_cluster.core.errors import Applied, Code
-from shoal_cluster.core.request import Failure, Request, Response, Result
+from shoal_cluster.core.request import NOT_CURRENT, Failure, Request, Response, Result
 from shoal_cluster.scheduling import batching, failed_batches, targets
 from shoal_cluster.scheduling.batching import Candidate
 from shoal_cluster.scheduling.delivered import Delivered
@@ -79,7 +79,7 @@ class DynamicBatcher(Scheduler):
         """Whether the model is of a kind that can call others."""
         self.makes_calls = False
         """Whether it has made a call that could reach a sequence. An instance says so before the first."""
-        self._calls_sequences = False
+        self.calls_sequences = False
         """Whether one did, after which its requests run singly."""
         self._suspect: Batch | None = None
         """The batch of the one suspect that is running."""
@@ -94,6 +94,12 @@ class DynamicBatcher(Scheduler):
             self._probe(now)
         return min(super().advance(now), self.next_probe)
 
+    def cancel(self, pending: PendingRequest, now: float) -> None:
+        batch = pending.batch
+        if batch and batch.may_call and batch.instance and batch.id in self.targets[batch.instance].batches:
+            batch.on_done = pending.reply.linger()
+        super().cancel(pending, now)
+
     def connected(self, name: str, send: Callable[[Message], None], local: bool, now: float, policy: str = "") -> None:
         self.targets.add(Target(name, send, local, Liveness(now), policy))
         self.suspects.reconnected(name)
@@ -106,6 +112,7 @@ class DynamicBatcher(Scheduler):
         running = [batch for batch in work if batch.started] or work[:1]
         for batch in reversed(work):
             batch.instance = ""
+            batch.end()
             self._suspect = None if self._suspect is batch else self._suspect
             for pending in reversed(batch.live()):
                 self._doubt(pending)
@@ -136,11 +143,15 @@ class DynamicBatcher(Scheduler):
         if isinstance(message, Done):
             batch = target.batches.pop(message.batch)
             self.targets.regroup(target)
+            batch.end()
             self._complete(target, batch, message, now)
         elif isinstance(message, Part):
             self._relay(target, message, now)
         elif isinstance(message, Ping):
             self.makes_calls = True
+            for pending in [p for batch in target.work() if batch.may_call for p in batch.live()]:
+                if not pending.reply.is_current(now):
+                    self._withdraw(pending, NOT_CURRENT, now)
             target.send(Pong())
         elif isinstance(message, Started | Waiting):
             batch = target.batches[message.batch]
@@ -249,10 +260,10 @@ class DynamicBatcher(Scheduler):
             return None
         # Forming a batch walks the queue, so first check that some instance could take one.
         idle, may_be_full = not usable[0].batches, queue.rows >= self._policy.full_rows
-        never_staged = head.alone or self._calls_sequences
+        never_staged = head.alone or self.calls_sequences
         if not idle and (never_staged or not any(target.can_stage(head.level, may_be_full) for target in usable)):
             return math.inf
-        singly = self._one_by_one or self._calls_sequences
+        singly = self._one_by_one or self.calls_sequences
         candidate = Candidate([head], head.rows, True) if singly else batching.next_batch(queue, head, now)
         if not isinstance(candidate, Candidate):
             return candidate
@@ -277,7 +288,7 @@ class DynamicBatcher(Scheduler):
         if batch.started:
             target.liveness.heard(now)
         phase = Phase.RUNNING if batch.started else Phase.HELD
-        if self.may_call and len(batch.requests) == 1 and (batch.started or batch.rerun or self._calls_sequences):
+        if self.may_call and len(batch.requests) == 1 and (batch.started or batch.rerun or self.calls_sequences):
             batch.may_call = True
             first.request.ensure_key()
         requests: list[Request | Failure] = []
@@ -294,7 +305,7 @@ class DynamicBatcher(Scheduler):
         target.batches[batch.id] = batch
         self.targets.regroup(target)
         self.next_probe = min(self.next_probe, now + PING_AFTER_S)
-        singly = first.alone or batch.rerun or self._one_by_one or self._calls_sequences
+        singly = first.alone or batch.rerun or self._one_by_one or self.calls_sequences
         joinable = self._policy.max_rows and not (singly or first.policies)
         layout = cast(Layout, first.layout) if joinable else None
         waited_s = now - first.arrived
@@ -371,9 +382,9 @@ class DynamicBatcher(Scheduler):
         if batch.may_call and pending.batch is not batch:
             return None  # The instance was told to drop it, so the result may be an error that follows from that.
         if isinstance(result, Response) or not result.voids:
-            self._calls_sequences |= result.applied is Applied.YES
+            self.calls_sequences |= result.applied is Applied.YES
             return result
-        self._calls_sequences = True
+        self.calls_sequences = True
         if pending.request.barred and batch.may_call and not batch.joined:
             return result  # The shared batch is its caller's.
         if pending.batch is batch:

@@ -33,6 +33,9 @@ class Members(Protocol):
     def has_effects(self, step: Step) -> bool:
         """Says whether a request that the step's model has been sent may have reached a sequence."""
 
+    def reaches_sequences(self, step: Step) -> bool:
+        """Says whether the step's model is stateful, or is known to lead to a model that is."""
+
     def submit_step(self, step: Step, request: Request, reply: Reply, deadline: float) -> None:
         """Raises ShoalError if the request is wrong."""
 
@@ -50,10 +53,13 @@ class EnsembleRun:
     deadline: float = math.inf
     stepped: Callable[[bool], None] = lambda lets_next_in: None
     """Hears that a sequence has been sent a step, and whether the next request may follow before this one ends."""
+    reply: Reply | None = None
     effects: Effects = field(default_factory=Effects)
     ended: bool = False
     calls: "dict[_StepReply, None]" = field(default_factory=dict)
     """The replies of the steps that are running."""
+    failure: Failure | None = None
+    """Why it has stopped, while it waits to hear what its open steps have done to sequences."""
 
     def start(self) -> None:
         request = self.request
@@ -77,8 +83,12 @@ class EnsembleRun:
         if self.ended:
             return
         unrun = (step for each in (branch, *(call.branch for call in self.calls)) for step in each.todo)
-        self.effects.missed |= failure.code in NOT_RUN or any(map(self.members.could_step, unrun))
-        failure = failure.marked(self.applied)
+        self.effects.missed |= failure.code in NOT_RUN or any(map(self.members.reaches_sequences, unrun))
+        self.failure = self.failure or failure
+        awaited = [call for call in self.calls if self.members.has_effects(call.step)]
+        if awaited and not (self.request.barred or any(call.member.decoupled for call in awaited)):
+            return
+        failure = self.failure.marked(self.applied)
         self.cancel()
         self.emit(msgspec.structs.replace(failure, message=f"in ensemble {self.spec.name!r}, {failure.message}"))
 
@@ -130,11 +140,11 @@ class _Branch:
         """Starts every step whose inputs are there, and emits the outputs once no step is left."""
         run = self._run
         try:
-            while not run.ended and (step := self._next_step()):
+            while not (run.ended or run.failure) and (step := self._next_step()):
                 self._launch(step)
         except ShoalError as error:
             run.fail(Failure.of(error), self)
-        if not run.ended and not self._running and not self.todo:
+        if not (run.ended or run.failure or self._running) and not self.todo:
             self._running = 1  # A step that answers at once re-enters this method, and the outputs must go only once.
             wanted = {name: run.spec.outputs[name].shape for name in run.request.outputs or run.spec.outputs}
             outputs = {name: _adapt(tensor, wanted[name]) for name in wanted if (tensor := self._values[name])}
@@ -144,9 +154,9 @@ class _Branch:
         run = self._run
         if result.final:
             run.calls.pop(call, None)
-            run.effects.add(result, was_step=isinstance(result, Failure) and run.members.has_effects(call.step))
-        if isinstance(result, Failure):
-            run.fail(result, self)
+            run.effects.add(result, was_step=isinstance(result, Failure) and run.members.reaches_sequences(call.step))
+        if failure := result if isinstance(result, Failure) else run.failure:
+            run.fail(failure, self)
             return
         if run.request.trace and result.trace and result.final:
             run.request.trace.children.append(result.trace)
@@ -177,7 +187,7 @@ class _Branch:
             by_policy=_policy_inputs_for(step, member, run.request),
         )
         derive_key(request, run.spec.name, run.request, *self._path, step.position)
-        run.calls[call := _StepReply(self, step, member)] = None
+        run.calls[call := _StepReply(self, step, member, outer=run.reply)] = None
         self.todo.remove(step)
         self._running += 1
         if request.sequence_id and not any(map(run.members.could_step, self.todo)):

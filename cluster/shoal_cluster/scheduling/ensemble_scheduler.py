@@ -44,7 +44,7 @@ class EnsembleScheduler(Scheduler):
             self._queue.move(pending := self._queue.most_urgent(), Phase.RUNNING)
             emit, stepped = partial(self._relay, pending), partial(self._stepped, pending)
             run = EnsembleRun(self._spec, self._steps, self._members, pending.request, emit, pending.deadline, stepped)
-            self._runs[pending] = run
+            self._runs[pending], run.reply = run, pending.reply
             self._counted.add(pending)
             run.start()
         return math.inf

@@ -6,7 +6,7 @@ request that is DONE is ignored from then on.
 
 import abc
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from shoal_cluster.core.errors import Applied, Code
@@ -69,6 +69,13 @@ class Batch:
     """Whether it runs together with another router's batch."""
     may_call: bool = False
     """Whether it is one request whose calls may reach sequences."""
+    on_done: Callable[[], object] | None = None
+    """Hears that its instance has finished it, or is gone."""
+
+    def end(self) -> None:
+        on_done, self.on_done = self.on_done, None
+        if on_done:
+            on_done()
 
     def live(self) -> list[PendingRequest]:
         """Returns the requests that have neither finished nor moved to another batch."""

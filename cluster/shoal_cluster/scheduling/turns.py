@@ -8,7 +8,8 @@ import itertools
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import TypeAlias
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 from shoal_cluster.core.errors import Applied, Code, ShoalError
 from shoal_cluster.core.reply import Reply
@@ -28,6 +29,15 @@ _Identity: TypeAlias = Hashable
 """What a repeat has in common with its step, or None if the step cannot be repeated."""
 
 
+class _Gap(NamedTuple):
+    """A step that its stream must send again."""
+
+    refusal: Failure
+    """What the steps behind it get."""
+    is_counted: bool
+    """Whether the numbers of those steps are enough to keep them from running without it."""
+
+
 class Turn(Reply, kw_only=True):
     """Stands between a step and its client's reply."""
 
@@ -41,6 +51,17 @@ class Turn(Reply, kw_only=True):
     was_applied: bool = False
     """Whether it repeats a step that has been applied meanwhile."""
     waiter: "_Waiter | None" = None
+    let_next_in: bool = False
+    lingering: int = 0
+    """How many of its parts are running although it has been cancelled."""
+
+    @property
+    def is_counted(self) -> bool:
+        """A number does not say which sequence it belongs to, so the numbers behind a START prove nothing."""
+        return self.is_numbered and not self.starts
+
+    def linger(self) -> Callable[[], object]:
+        return self.turns.hold(self)
 
     def write(self, result: Result) -> None:
         if result.final:
@@ -71,8 +92,8 @@ class Turns:
         self._lines: dict[SequenceId, dict[Turn, None]] = {}
         self._queue: RequestQueue[_Waiter] = RequestQueue(BatchPolicy(), max_bytes)
         self._due: list[Turn] = []
-        self._gaps: dict[SequenceId, dict[Hashable, OrderedDict[_Identity, Failure]]] = {}
-        """The steps that each stream must repeat, in order, each with what the steps behind it get."""
+        self._gaps: dict[SequenceId, dict[Hashable, OrderedDict[_Identity, _Gap]]] = {}
+        """The steps that each stream must repeat, in order."""
         self._gap_counts: dict[Hashable, int] = {}
         self._overflowed: set[Hashable] = set()
 
@@ -88,7 +109,7 @@ class Turns:
         start: Callable[[Reply], None],
         waiting: Entry | None,
     ) -> None:
-        """Calls `start` when the step's turn has come. If that is now, it may raise, and then `missed` is due.
+        """Calls `start` when the step's turn has come. If that is now, it may raise.
 
         `waiting` has the level, arrival and deadline for a wait here. It is None if the model keeps the order itself.
         """
@@ -102,20 +123,23 @@ class Turns:
             is_numbered=is_numbered,
             stream=stream,
             sender=reply.sender,
+            outer=reply,
         )
         if (stream in self._gap_counts or stream in self._overflowed) and (refusal := self._refusal(turn)):
-            self._add_gap(turn.sequence_id, stream, identity, refusal)
+            self._add_gap(turn.sequence_id, stream, identity, _Gap(refusal, turn.is_counted))
             reply.send(refusal)
             return
         line = self._lines.setdefault(turn.sequence_id, {})
         line[turn] = None
-        reply.on_cancel, turn.on_started = turn.abandon, lambda: self._leave(turn)
+        reply.on_cancel, turn.on_started = turn.abandon, partial(self._let_next_in, turn)
         if waiting is None or len(line) == 1:
             try:
                 start(turn)
-            except BaseException:
+            except BaseException as error:
                 self._leave(turn)
                 reply.on_cancel = turn.on_started = None
+                if isinstance(error, ShoalError):  # It may have filled the first gap, and must have that place again.
+                    self.missed(request, stream, Failure.of(error), is_first=True)
                 raise
             return
         size_bytes = size_of(request.inputs) + _OVERHEAD_BYTES
@@ -136,11 +160,28 @@ class Turns:
         self._queue.put(turn.waiter, request.timeout_us / 1e6, Phase.HELD)
         self._wake()
 
-    def missed(self, request: Request, stream: Hashable, failure: Failure) -> None:
+    def missed(self, request: Request, stream: Hashable, failure: Failure, *, is_first: bool = False) -> None:
         """Notes a step of a stream that was refused before it had a turn."""
         identity = _identity_of(request)
-        refusal = self._behind(request.sequence_id, identity, failure)
-        self._add_gap(request.sequence_id, stream, identity, refusal)
+        gap = _Gap(
+            self._behind(request.sequence_id, identity, failure), request.number is not None and not request.start
+        )
+        self._add_gap(request.sequence_id, stream, identity, gap, is_first=is_first)
+
+    def hold(self, turn: Turn) -> Callable[[], object]:
+        """Gives a cancelled step its turn back, so that no later one overtakes it. Returns what ends that."""
+
+        def release() -> None:
+            turn.lingering -= 1
+            if not turn.lingering:
+                self._leave(turn)
+
+        if turn.done and not turn.let_next_in:
+            self._lines[turn.sequence_id] = {turn: None} | self._lines.get(turn.sequence_id, {})
+            self._due = [other for other in self._due if other.sequence_id != turn.sequence_id]
+            turn.on_started = partial(self._let_next_in, turn)
+        turn.lingering += 1
+        return release
 
     def forget(self, stream: Hashable) -> None:
         """Drops the gaps of a stream that has ended."""
@@ -203,14 +244,15 @@ class Turns:
         if turn.was_applied or is_repeated_next:
             return []
         in_sequence = list(itertools.takewhile(lambda other: not other.starts, own))
-        followers = [other for other in in_sequence if not other.is_numbered]
+        followers = [other for other in in_sequence if not (other.is_numbered and turn.is_counted)]
         for follower in followers:
             self._leave(follower)
             follower.cancel()
         if len(in_sequence) == len(own):
             # These steps were let in, so they come before any that have been kept out.
             for missed in (other for other in (*reversed(followers), turn) if not other.was_applied):
-                self._add_gap(missed.sequence_id, missed.stream, missed.identity, refusal, is_first=True)
+                gap = _Gap(refusal, missed.is_counted)
+                self._add_gap(missed.sequence_id, missed.stream, missed.identity, gap, is_first=True)
         return followers
 
     def _behind(self, sequence_id: SequenceId, identity: _Identity, failure: Failure | None) -> Failure:
@@ -230,13 +272,14 @@ class Turns:
             return _TOO_MANY_GAPS
         if turn.starts:
             self._fill(turn.sequence_id, turn.stream)
-        elif turn.is_numbered:  # Its number keeps it from running too early.
-            self._fill(turn.sequence_id, turn.stream, turn.identity)
         elif gaps:
-            first, refusal = next(iter(gaps.items()))
-            if first is None or first != turn.identity:
-                return refusal
-            self._fill(turn.sequence_id, turn.stream, first)
+            first, gap = next(iter(gaps.items()))
+            if first is not None and first == turn.identity:
+                self._fill(turn.sequence_id, turn.stream, first)
+            elif turn.is_numbered and all(gap.is_counted for gap in gaps.values()):
+                self._fill(turn.sequence_id, turn.stream, turn.identity)
+            else:
+                return gap.refusal
         return None
 
     def _add_gap(
@@ -244,7 +287,7 @@ class Turns:
         sequence_id: SequenceId,
         stream: Hashable,
         identity: _Identity,
-        refusal: Failure,
+        gap: _Gap,
         *,
         is_first: bool = False,
     ) -> None:
@@ -253,7 +296,7 @@ class Turns:
         elif stream is not None:
             gaps = self._gaps.setdefault(sequence_id, {}).setdefault(stream, OrderedDict())
             if identity not in gaps:
-                gaps[identity] = refusal
+                gaps[identity] = gap
                 self._gap_counts[stream] = self._gap_counts.get(stream, 0) + 1
             if is_first:
                 gaps.move_to_end(identity, last=False)
@@ -272,6 +315,10 @@ class Turns:
             del self._gaps[sequence_id]
         if not self._gap_counts[stream]:
             del self._gap_counts[stream]
+
+    def _let_next_in(self, turn: Turn) -> None:
+        turn.let_next_in = True
+        self._leave(turn)
 
     def _leave(self, turn: Turn) -> None:
         self._stop_waiting(turn)

@@ -57,6 +57,12 @@ class Held:
     """The journal's count of its steps."""
     number: int = 0
     """The `sequence_step` of its latest committed step."""
+    starts_taken: int = 0
+    """How many STARTs it has given the model. A decoupled model may finish steps in any order, even across them."""
+    starts_committed: int = 0
+    """How many of those have been committed, or have had one of their later steps committed."""
+    is_failing: bool = False
+    """Whether the model has failed its latest step."""
     strikes: int = 0
     """How many of its replays have begun without finishing."""
     calling_since: float | None = None
@@ -90,6 +96,8 @@ class Pending(Entry, kw_only=True):
     logged: Logged | None = None
     """The record that it replays."""
     starts: bool = False
+    start_count: int = 0
+    """Its sequence's `starts_taken` when it began."""
     number: int = 0
     doubted_since: float | None = None
     """When an earlier run first called another sequence."""
@@ -169,6 +177,7 @@ class Executor:
         if pending.logged:
             pending.lost = not agree(pending.logged.witness, results)
             return
+        held.is_failing = isinstance(results[-1], Failure)
         pending.answer = encode_results([cut] if cut else results)
         pending.final = pending.answer if len(results) == 1 and not cut else encode_results(results[-1:])
         pending.replayable &= not cut

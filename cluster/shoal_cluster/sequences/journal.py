@@ -118,7 +118,10 @@ class Claim(Message, tag=43):
     expected: str
     position: int
     fresh: bool
-    """Whether it opens a new sequence where none is open, rather than taking over an open one."""
+    """Whether it opens a new sequence where none is open, rather than taking over an open one.
+
+    After an `End` the ordinals go on where they were, so that a repeated START derives the same keys for its calls.
+    """
     token: str
     holder: str
     ttl_ms: int
@@ -165,6 +168,8 @@ class Write(Message, tag=45):
     """Every write sets the row's `strikes` to it."""
     calls: bool = False
     """Whether the row's `calling_ms` starts to count, unless it counts already. A step's write stops it."""
+    kept: bool = True
+    """Whether the key outlasts the retry window while it is among the latest `KEPT_STEPS`."""
 
 
 class End(Message, tag=46):

@@ -1,5 +1,6 @@
 """A stateless request with a key. The router that leases the key runs it, and the first answer to be stored stands."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -41,6 +42,17 @@ class Run:
     progress: Progress | None
     counts: Counts
     max_bytes: int
+    trusted_s: float
+    """For how long after a renewal of its lease it may reach a sequence. Another run's keys last at least as long."""
+
+
+class _Leased(CallbackReply, kw_only=True):
+    """Takes the results of a run that is under a lease."""
+
+    trusted_until: float
+
+    def is_current(self, now: float) -> bool:
+        return now < self.trusted_until and super().is_current(now)
 
 
 class KeyedRequest:
@@ -65,7 +77,7 @@ class KeyedRequest:
         self._room_bytes = run.max_bytes
         self._results: list[Result] = []
         self._delivered: Delivered | None = None
-        self._running: Reply | None = None
+        self._running: _Leased | None = None
         self._pending: PendingRequest | None = None
         self._leased_ms = 0
         """When the key was first leased, by anyone."""
@@ -73,19 +85,33 @@ class KeyedRequest:
         """Whether an earlier run may have left the key without an answer."""
         self._poll_s = _FIRST_POLL_S
         self._settled = False
+        self._wants_turn = False
+        self._turn: Receipt | Failure | bool = True
+        """The answer to its latest request for the turn."""
+        self._asked_at = -math.inf
+        self._stopped: Callable[[], object] = lambda: None
 
-    def start(self) -> None:
+    def start(self, now: float) -> None:
+        self._asked_at = now
         if self._run.progress:
+            self._ask_for_turn(_LEASE_MS)
             self._look(self._placed)
         else:
             self._take_lease()
 
     def on_timer(self, now: float) -> None:
-        if self._running:
-            self._timers.set(self, now + _RENEW_S)
-            self._ask(b"", _LEASE_MS)
-        else:
-            self.start()
+        if not (running := self._running):
+            self.start(now)
+            return
+
+        def renewed(result: object, answered: float) -> None:
+            if result is True and answered < running.trusted_until:
+                running.trusted_until = now + self._run.trusted_s
+
+        self._timers.set(self, now + _RENEW_S)
+        self._ask(b"", _LEASE_MS, renewed)
+        if self._wants_turn:
+            self._ask_for_turn(_LEASE_MS)
 
     def cancel(self) -> None:
         """A request that has started is still settled, because the client's retry is about to ask for its answer."""
@@ -93,6 +119,8 @@ class KeyedRequest:
             had_effects = self._pending and self._pending.had_effects
             cancelled = Failure(Code.CANCELLED, "the request was cancelled")
             self.close(cancelled.marked(Applied.UNKNOWN if had_effects else Applied.NO))
+        else:
+            self._stopped = self._reply.linger()
 
     def close(self, failure: Failure) -> None:
         """Ends it without an answer. A key that may have reached a sequence stays, to tell a repeat since when."""
@@ -106,13 +134,31 @@ class KeyedRequest:
     def _ask(self, answer: bytes, lease_ms: int, done: Done = lambda result, now: None) -> None:
         self._journal.call(msgspec.structs.replace(self._lease, answer=answer, lease_ms=lease_ms), done)
 
+    def _ask_for_turn(self, lease_ms: int) -> None:
+        """Takes or renews the turn of a step's correlation ID, or with 0 gives it up."""
+
+        def answered(result: Receipt | Failure | bool, now: float) -> None:
+            self._turn = result
+
+        if self._run.progress and (lease_ms or self._wants_turn):
+            self._wants_turn = bool(lease_ms)
+            self._journal.call(msgspec.structs.replace(self._run.progress.turn, lease_ms=lease_ms), answered)
+
     def _look(self, done: Done) -> None:
         self._journal.call(Lookup(self._lease.scope, self._lease.key, touch=False, note=True), done)
 
+    def _poll(self, now: float) -> None:
+        self._timers.set(self, now + self._poll_s)
+        self._poll_s = min(2 * self._poll_s, _LONGEST_POLL_S)
+
     def _placed(self, found: Found | Failure, now: float) -> None:
+        if self._settled or not self._run.progress:
+            return
         if isinstance(found, Failure):
             self._finish([found])
-        elif self._run.progress and not self._settled:
+        elif isinstance(self._turn, Receipt | Failure):
+            self._poll(now)
+        else:
             self._run.progress.read(found)
             self._take_lease()
 
@@ -132,24 +178,26 @@ class KeyedRequest:
         progress = self._run.progress
         if self._settled:
             return
-        if result is True and progress and (refusal := progress.refusal()):
+        if result is True and progress and (refusal := progress.refusal() if self._turn else answers.TOO_MANY_KEYS):
             self._was_leased &= refusal.applied is Applied.NO
             self._stop()
             self._ask(b"", int(self._was_leased))
             self._finish([refusal])
         elif result is True or self._runs_again(result):
             self._timers.set(self, now + _RENEW_S)
-            self._running = CallbackReply(self._ran, sender=self._reply.sender)
+            trusted_until = self._asked_at + self._run.trusted_s
+            self._running = _Leased(
+                self._ran, sender=self._reply.sender, outer=self._reply, trusted_until=trusted_until
+            )
             if self._run.request.number is None:  # The next number is taken only once this step has been noted.
-                self._running.on_started = self._reply.on_started
+                self._running.on_started = self._let_next_in
             self._pending = self._run.submit(self._running)
         elif not isinstance(result, Receipt):
             self._finish([result or answers.TOO_MANY_KEYS])
         elif result.fingerprint != self._lease.fingerprint:
             self._finish([answers.OTHER_PAYLOAD])
         elif result.leased:
-            self._timers.set(self, now + self._poll_s)
-            self._poll_s = min(2 * self._poll_s, _LONGEST_POLL_S)
+            self._poll(now)
         elif progress and progress.is_stale(result.step):
             self._finish([answers.REUSED])
         else:
@@ -162,20 +210,30 @@ class KeyedRequest:
             return False
         return result.fingerprint != self._lease.fingerprint or (result.applied and not result.answer)
 
+    def _let_next_in(self) -> None:
+        self._ask_for_turn(0)
+        if self._reply.on_started:
+            self._reply.on_started()
+
     def _ran(self, result: Result) -> None:
+        progress = self._run.progress
         if isinstance(result, Response) and not result.final:
             self._pass_on(result)
             return
-        if isinstance(result, Failure) and self._is_its_answer(result):
-            result = result.marked(Applied.YES)
-        if isinstance(result, Failure) and result.applied is not Applied.YES:
+        if isinstance(result, Response) or result.applied is Applied.YES:
+            answer = stored.encode_results([*self._results, result])
+        elif self._is_its_answer(result):
+            answer = stored.encode_plain_failure(result)
+        else:
+            if progress and result.code not in NOT_RUN and not result.applied and (note := progress.note_of_refusal()):
+                self._journal.call(note)
             self.close(result)
             return
-        answer = stored.encode_results([*self._results, result])
         self._stop()
-        if self._run.progress and (note := self._run.progress.note(self._leased_ms)):
+        if progress and (note := progress.note(self._leased_ms)):
             self._journal.call(note)
         self._ask(answer, 0, partial(self._stored, answer))
+        self._ask_for_turn(0)
 
     def _pass_on(self, response: Response) -> None:
         self._room_bytes -= sum(len(tensor.data) for tensor in response.outputs.values()) + _RESPONSE_BYTES
@@ -210,5 +268,7 @@ class KeyedRequest:
 
     def _finish(self, results: Sequence[Result]) -> None:
         self._settled = True
+        self._ask_for_turn(0)
         self._finished(self)
         send_rest(self._reply, self._delivered, results)
+        self._stopped()

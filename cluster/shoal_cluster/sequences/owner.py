@@ -131,6 +131,11 @@ class SequenceOwner:
     def has_work(self) -> bool:
         return bool(self._endings or (next(iter(self._suspects)).offered if self._suspects else self._ready.rows))
 
+    @property
+    def has_sound_sequence(self) -> bool:
+        """Whether the model has served the latest step of any sequence that it holds."""
+        return not all(held.is_failing for held in self._held.values())
+
     def take(self, now: float) -> Job | float:
         """Starts the model's next turn, or returns when there will be one. Call `job_done` after it."""
         batch: Candidate[Pending] | float = math.inf
@@ -152,7 +157,8 @@ class SequenceOwner:
             pending.starts |= not pending.logged and (pending.step.start or not held.started)
             if pending.starts:
                 pending.number = 1 if pending.step.number is None else pending.step.number
-            held.started = True
+            held.starts_taken += pending.starts and not pending.logged
+            held.started, pending.start_count = True, held.starts_taken
         for router in self.routers.all():  # If this batch kills the instance, the routers know whom to blame.
             if (suspects := self._tickets_running(router, only_suspects=True)) != router.told_running:
                 router.told_running = suspects
@@ -331,7 +337,10 @@ class SequenceOwner:
         self._ready.add(pending)
 
     def _latest_number(self, held: Held) -> int:
-        return held.started_steps[-1].number if held.started_steps else held.number
+        if not held.started_steps:
+            return held.number
+        numbers = [pending.number for pending in held.started_steps if pending.start_count == held.starts_taken]
+        return max(*numbers, held.number if held.starts_committed == held.starts_taken else 0, 0)
 
     def _out_of_turn(self, held: Held, step: Step) -> Failure | None:
         if step.number is None or step.start:
@@ -373,11 +382,12 @@ class SequenceOwner:
                 self._clear_of_suspicion(held, now)
         elif pending.record or pending.truncate or step.end or pending.starts or self._needs_receipt(held, step, now):
             write = self._blank_write(held)
-            write.is_step, write.starts, write.reason = True, pending.starts, "ended" if step.end else ""
+            starts = pending.start_count > held.starts_committed
+            write.is_step, write.starts, write.reason = True, starts, "ended" if step.end else ""
             write.recoverable, write.record = pending.recoverable, pending.record
-            write.truncate = pending.truncate or pending.starts
+            write.truncate = pending.truncate or starts
             write.key, write.fingerprint, write.answer = step.key, step.fingerprint, pending.answer
-            write.counted, write.number = _is_counted(step), self._count(held, pending)
+            write.counted, write.kept, write.number = _is_counted(step), not step.is_visitor, self._count(held, pending)
             held.writes.append((write, partial(self._committed, pending)))
         else:
             held.unwritten = (step.key, step.fingerprint, pending.answer)
@@ -385,8 +395,11 @@ class SequenceOwner:
             self._conclude(pending, Outcome.APPLIED, now)
 
     def _count(self, held: Held, pending: Pending) -> int:
-        """A decoupled model may finish its steps in any order."""
-        held.number = pending.number if pending.starts else max(held.number, pending.number)
+        if pending.start_count > held.starts_committed:
+            held.starts_committed, held.number = pending.start_count, pending.number
+        elif pending.start_count == held.starts_committed:
+            held.number = max(held.number, pending.number)
+        return held.number
         return held.number
 
     def _discard(self, held: Held, pending: Pending, now: float) -> None:
@@ -414,7 +427,7 @@ class SequenceOwner:
         for pending in [pending for pending in held.steps if not pending.logged]:
             self._dismiss(pending, Outcome.RETRY)
         self._drop(held, "moved", now)
-        self._place(Placement(claim, held.sequence_id, held.is_session), held.router)
+        self._place(Placement(claim, held.sequence_id, held.is_session), held.router).quiet_since = held.quiet_since
 
     def _needs_receipt(self, held: Held, step: Step, now: float) -> bool:
         """Only the latest unwritten answer is remembered, which serves a router's resend but no other repeat."""
@@ -585,6 +598,8 @@ class SequenceOwner:
         self._dismiss(pending, Outcome.REFUSED)
 
     def _dismiss(self, pending: Pending, outcome: Outcome, data: bytes = b"") -> None:
+        if pending.step.blocks or not pending.step.request:  # A move does not say who sends the steps.
+            pending.held.quiet_since = pending.arrived
         self._unqueue(pending)
         self._answer(pending, outcome, data)
 

@@ -1,6 +1,7 @@
 """Numbers the steps that enter through a stateless model, such as an ensemble, whose sequence has no owner.
 
 The journal keeps a note of how far each correlation ID has come, which is written together with each step's answer.
+A step holds the correlation ID's turn, which is a lease, from before it reads the note until it has written it.
 """
 
 import msgspec
@@ -25,6 +26,8 @@ class Reached(msgspec.Struct, array_like=True):
     began_ms: int
     number: int
     ended: bool
+    key: bytes = b""
+    """A digest of its latest step's key, which may outlast the step's receipt."""
 
 
 _decode = msgspec.msgpack.Decoder(Reached).decode
@@ -34,6 +37,7 @@ class Progress:
     """One step's place among those of its correlation ID."""
 
     def __init__(self, request: Request, lease: Keep, window_s: float) -> None:
+        self.turn = msgspec.structs.replace(lease, key=STEP_KEY, fingerprint=b"")
         self._request = request
         self._lease = lease
         self._is_keyless = lease.key.startswith(STEP_KEY)
@@ -66,14 +70,26 @@ class Progress:
             return None
         if reached is None or (reached.ended and number > reached.number):
             return _NOT_BEGUN
+        if (number, answers.digest_of(self._lease.key)) == (reached.number, reached.key):
+            return answers.EVICTED
         return answers.out_of_turn(number, reached.number, has_key=not self._is_keyless)
 
     def note(self, leased_ms: int) -> Note | None:
         """Returns what to write together with the step's answer."""
-        request, reached = self._request, self._reached
+        request, reached, key = self._request, self._reached, answers.digest_of(self._lease.key)
         if request.start:
             number = 1 if request.number is None else request.number
-            reached = Reached(self._epoch, self._lease.fingerprint, leased_ms, number, request.end)
+            reached = Reached(self._epoch, self._lease.fingerprint, leased_ms, number, request.end, key)
         elif reached:
-            reached = msgspec.structs.replace(reached, number=reached.number + 1, ended=request.end)
+            reached = msgspec.structs.replace(reached, number=reached.number + 1, ended=request.end, key=key)
         return Note(self._lease.scope, self._note, encode(reached)) if reached else None
+
+    def note_of_refusal(self) -> Note | None:
+        """A member's sequence may have ended, so the same START must begin a new one instead of being a repeat."""
+        reached = self._reached and msgspec.structs.replace(self._reached, start=b"")
+        return Note(self._lease.scope, self._note, encode(reached)) if reached else None
+
+
+def unnumbered(scope: bytes, found: Found) -> Note:
+    """Returns the note of a sequence whose START had no key and no number."""
+    return Note(scope, found.note, encode(Reached(answers.digest_of(found.note), b"", found.now_ms, -1, True)))

@@ -62,12 +62,13 @@ class _Response(msgspec.Struct, array_like=True, tag=0, gc=False):
     stepped: bool = False
 
 
-class _Failure(msgspec.Struct, array_like=True, tag=1, gc=False):
-    """The failure of a request that was applied."""
+class _Failure(msgspec.Struct, array_like=True, omit_defaults=True, tag=1, gc=False):
+    """The failure of a request that has run."""
 
     code: int
     message: str
     is_in_doubt: bool
+    had_no_effect: bool = False
 
 
 class _Stream(msgspec.Struct, array_like=True, tag=5, gc=False):
@@ -157,6 +158,11 @@ def encode_results(results: Sequence[Result]) -> bytes:
         return encode_results([wrong_type(error)])
 
 
+def encode_plain_failure(failure: Failure) -> bytes:
+    """Encodes the answer of a request that has failed without any effect."""
+    return encode(_Failure(failure.code, failure.message, False, True))
+
+
 def decode_results(data: bytes) -> Sequence[Result]:
     try:
         answer = _decode_answer(data)
@@ -167,7 +173,7 @@ def decode_results(data: bytes) -> Sequence[Result]:
     if isinstance(answer, _Stream):
         return list(map(_response, answer.responses))
     failure = Failure(Code(answer.code), answer.message, Applied.UNKNOWN if answer.is_in_doubt else Applied.NO)
-    return (failure if answer.is_in_doubt else failure.marked(Applied.YES),)
+    return (failure if answer.is_in_doubt or answer.had_no_effect else failure.marked(Applied.YES),)
 
 
 def encode_state(tensors: Mapping[str, Tensor], snapshot: bytes | None) -> bytes:

@@ -102,7 +102,7 @@ def test_a_row_has_the_number_of_its_latest_step_and_the_strikes_of_its_latest_w
     assert (row.start, row.steps, row.number, row.strikes) == (first, first + 1, 7, 2)
     assert journal.receipt(b"key").step == first
     row = journal.claim("b").row
-    assert (row.start, row.number, row.strikes) == (0, 0, 0) and row.steps > first + 1
+    assert (row.start, row.number, row.strikes) == (0, 0, 0) and row.steps == first + 1
 
 
 def test_a_row_says_since_when_its_uncommitted_step_has_been_calling(journal):

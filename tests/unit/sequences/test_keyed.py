@@ -38,10 +38,10 @@ class Router(Process):
         sent.run, sent.pending = None, SimpleNamespace(phase=Phase.RUNNING, had_effects=False)
         sent.request, settings = Request({}, **fields), self.cluster.settings
         progress = Progress(sent.request, lease, settings.retry_window_secs) if sent.request.sequence_id else None
-        run = Run(sent.request, submit, lambda: has_effects, True, progress, self.counts, settings.retry_bytes)
+        run = Run(sent.request, submit, lambda: has_effects, True, progress, self.counts, settings.retry_bytes, 30)
         keyed = KeyedRequest(self.journal, self.timers, lease, run, sent.reply, id)
         sent.reply.on_cancel = keyed.cancel
-        keyed.start()
+        keyed.start(self.cluster.now)
         self.cluster.settle()
         return sent
 

@@ -50,3 +50,14 @@ def test_a_caller_does_not_wait_for_a_slot_that_another_call_of_a_caller_must_fr
     assert not called.results
     cluster.at(1.3)
     assert (called.results[0].code if called.results else None) is code and not direct.results
+
+
+@pytest.mark.parametrize("then", ["moved", "repeated"])
+def test_a_caller_does_not_wait_for_a_called_sequence_that_has_moved_or_been_repeated(then):
+    cluster = Cluster(slots=1, idle_s=600)
+    cluster.step(1, "[a", key="k", blocks=True)
+    cluster.update("B") if then == "moved" else cluster.step(1, "[a", key="k", blocks=True)
+    cluster.at(3)
+    called = cluster.step(2, "[z", blocks=True)
+    cluster.at(5)
+    assert called.code is Code.UNAVAILABLE and cluster.say(1, "b") == "ab"

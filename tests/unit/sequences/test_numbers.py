@@ -56,3 +56,15 @@ def test_a_key_of_an_earlier_sequence_does_not_answer_a_later_ones_step():
     for router in "xy":
         reused = cluster.step(1, "b]", key=2, router=router)
         assert "in an earlier sequence" in reused.text and reused.results[0].applied is Applied.UNKNOWN
+
+
+def test_steps_that_finish_before_their_start_keep_their_numbers():
+    cluster = Cluster(recovery=REPLAY, extra="model_transaction_policy { decoupled: true }")
+    owner, open_steps = cluster["A"].owner, []
+    finished = owner.finished
+    owner.finished = lambda pending, now: open_steps.append(pending) if pending.step.start else finished(pending, now)
+    cluster.step(1, "[a", number=1)
+    assert [cluster.say(1, text, number=n) for text, n in [("b", 2), ("c", 3), ("b", 2)]] == ["ab", "abc", "ab"]
+    finished(open_steps[0], cluster.now)
+    cluster.settle()
+    assert [cluster.say(1, text, number=n) for text, n in [("b", 2), ("d", 4), ("[a", 1)]] == ["ab", "abcd", "a"]

@@ -309,7 +309,8 @@ operations['43'] = function()  -- Claim
     row = row or blank()
     if fresh then
       row.position = math.max(row.position + 1, first_position)
-      row.reason, row.steps, row.started, row.recoverable, row.session = '', row.position, 0, true, max_sessions > 0
+      if row.steps == 0 or row.ends == 0 then row.steps = row.position end
+      row.reason, row.started, row.recoverable, row.session = '', 0, true, max_sessions > 0
       row.number, row.strikes, row.calling, row.ends, row.dropped = 0, 0, nil, 0, nil
       call('ZREM', ENDED, id)
     else
@@ -327,7 +328,7 @@ operations['45'] = function()  -- Write
   local scope, pin, token, position, recoverable = text(), text(), text(), number(), flag()
   local is_step, starts, truncate, record = flag(), flag(), flag(), text()
   local key, fingerprint, answer, counted, reason = text(), text(), text(), flag(), text()
-  local step_number, strikes, calls = number(), number(), flag()
+  local step_number, strikes, calls, kept = number(), number(), flag(), flag()
   local row = current(scope, pin, position) or finish(scope, pin, blank(), 'lost')
   if row.token ~= token or row.reason ~= '' or row.position ~= position then
     return bit(row.token == token and row.position - row.ends == position + 1)
@@ -343,7 +344,7 @@ operations['45'] = function()  -- Write
   log(scope, pin, row, record, truncate)
   if key ~= '' then
     local receipt = {
-      pin = pin, step = row.steps, holder = '', lease = 0, expires = now + window, counted = counted,
+      pin = kept and pin or nil, step = row.steps, holder = '', lease = 0, expires = now + window, counted = counted,
       fingerprint = fingerprint, applied = true, answer = fitting(answer),
     }
     put_key(scope, key, load_key(scope, key), receipt, receipt.expires)

@@ -152,9 +152,10 @@ class Transaction:
             row = row or self._insert(op.scope, op.pin, "unknown")
             if op.fresh:
                 position = max(row.position + 1, self._first_position)
-                changes = "reason = '', position = ?1, steps = ?1, started = 0, recoverable = 1, session = ?2, "
+                steps = row.steps if row.steps and row.ends else position
+                changes = "reason = '', position = ?1, steps = ?4, started = 0, recoverable = 1, session = ?2, "
                 changes += "number = 0, strikes = 0, calling = NULL, ends = 0, dropped = 0"
-                run(f"UPDATE sequences SET {changes} WHERE id = ?3", (position, op.max_sessions > 0, row.id))
+                run(f"UPDATE sequences SET {changes} WHERE id = ?3", (position, op.max_sessions > 0, row.id, steps))
             changes = "token = ?1, holder = ?2, ttl = ?3, expires = ?4, due = ?4"
             run(f"UPDATE sequences SET {changes} WHERE id = ?5", (op.token, op.holder, op.ttl_ms, expires, row.id))
             row = self._read(row.id)
@@ -180,7 +181,7 @@ class Transaction:
         )
         if op.key:
             expires, receipt = now + self._batch.window_ms, (op.counted, op.fingerprint, 1, self._fitting(op.answer))
-            run(_PUT_KEY, (self._model, op.scope, op.key, row.id, step, "", 0, expires, expires, *receipt))
+            run(_PUT_KEY, (self._model, op.scope, op.key, row.id * op.kept, step, "", 0, expires, expires, *receipt))
         if op.reason:
             self._end(row, op.reason)
         return True

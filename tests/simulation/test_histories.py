@@ -1,0 +1,167 @@
+"""Histories that the random schedules are unlikely to reach, played on the same real classes."""
+
+import pytest
+
+from tests.simulation.models import POISON
+from tests.simulation.scripted import scripted
+
+both_routes = pytest.mark.parametrize("model", ["history", "ensemble"])
+TO_LOG = {"parameters": {"sequence_id": "log"}}
+
+
+@pytest.mark.parametrize(("key", "router"), [("c", 0), (0, 0), ("c", 1)])
+@pytest.mark.parametrize(("start", "expected"), [(False, [1, 2, 3, 4]), (True, [3, 4])])
+def test_nothing_overtakes_a_cancelled_step_that_goes_on(key, router, start, expected):
+    with scripted("ensemble") as s:
+        s.say("ensemble", 1, "a", start=True)
+        s.delays["echo"] = [1.2]
+        second = s.send("ensemble", 2, "b")
+        s.wait(0.3)
+        second.cancel()
+        s.say("ensemble", 3, key, start=start, router=router, wait_s=3)
+        assert s.say("ensemble", 4, "d") == expected
+
+
+def test_a_cancelled_caller_makes_no_call_after_its_successors():
+    with scripted("caller") as s:
+        s.say("history", 1, start=True, sequence_id="log")
+        s.say("caller", 2, **TO_LOG)
+        s.delays["caller"] = [1.2]
+        third = s.send("caller", 3, **TO_LOG)
+        s.wait(0.3)
+        third.cancel()
+        s.say("caller", 4, wait_s=3, **TO_LOG)
+        assert s.say("caller", 5, **TO_LOG) == [1, 2, 4, 5]
+
+
+def test_two_steps_with_one_number_do_not_both_pass_through_different_routers():
+    with scripted("ensemble") as s:
+        s.say("ensemble", 1, "a", start=True, number=1)
+        both = [s.send("ensemble", 2, "b", number=2), s.send("ensemble", 3, "c", number=2, router=1)]
+        s.wait(3)
+        assert [sent.answer for sent in both] == [[1, 2], "OUT_OF_RANGE no"]
+
+
+@both_routes
+def test_a_step_that_is_refused_again_keeps_its_place(model):
+    with scripted("ensemble") as s:
+        s.say(model, 1, "a", start=True, stream=1)
+        for _ in range(2):
+            assert s.say(model, 2, "b", is_valid=False, stream=1) == "INVALID_ARGUMENT no"
+            assert s.say(model, 3, "c", stream=1) == "FAILED_PRECONDITION no"
+        assert [s.say(model, 2, "b", stream=1), s.say(model, 3, "c", stream=1)] == [[1, 2], [1, 2, 3]]
+
+
+@both_routes
+def test_the_numbered_steps_behind_a_refused_start_stay_out_of_the_old_sequence(model):
+    with scripted("ensemble") as s:
+        s.say(model, 1, start=True, number=1, stream=1)
+        s.say(model, 2, number=2, stream=1)
+        s.send(model, 9, start=True, number=1, is_valid=False, stream=1)
+        assert [s.say(model, n, number=n, stream=1) for n in (2, 3)] == ["FAILED_PRECONDITION no"] * 2
+        s.say(model, 9, start=True, number=1, stream=1)
+        assert s.say(model, 2, number=2, stream=1) == [9, 2]
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_repeated_numbered_start_repeats_none_of_its_calls(restarts):
+    with scripted("stateful_caller") as s:
+        s.say("history", 1, start=True, sequence_id="log")
+        before = s.say("stateful_caller", 4, start=True, number=1, **TO_LOG) if restarts else [1]
+        s.delays["stateful_caller"] = [0.01, 1]
+        s.send("stateful_caller", 5, start=True, number=1, **TO_LOG)
+        s.wait(0.5)
+        s.kill(s.routers[0], s.owner("stateful_caller"))
+        s.wait(4)
+        assert s.say("stateful_caller", 5, start=True, number=1, router=1, wait_s=5, **TO_LOG) == [*before, 5]
+        s.say("stateful_caller", 6, number=2, end=True, router=1, **TO_LOG)
+        assert s.say("stateful_caller", 5, start=True, number=1, router=1, **TO_LOG) == [*before, 5, 6, 5]
+
+
+@pytest.mark.parametrize(("model", "fields"), [("stateful_caller", {"start": True, "end": True}), ("caller", {})])
+def test_the_key_of_a_call_does_not_outlive_its_parents(model, fields):
+    with scripted(model) as s:
+        s.say("history", 1, start=True, sequence_id="log")
+        assert s.say(model, 5, "a", **fields, **TO_LOG) == [1, 5]
+        s.wait(70)
+        assert s.say(model, 5, "a", **fields, **TO_LOG) == [1, 5, 5]
+
+
+@both_routes
+def test_the_same_start_begins_again_after_an_expiry(model):
+    with scripted("ensemble", idle_s=1) as s:
+        s.say(model, 1, start=True, number=1, wait_s=0.5)
+        s.say(model, 2, number=2, wait_s=4)
+        assert s.say(model, 3, number=3) == "INVALID_ARGUMENT no"
+        assert [s.say(model, n, start=n == 1, number=n, wait_s=0.5) for n in (1, 2, 3)][-1] == [1, 2, 3]
+
+
+@pytest.mark.parametrize(("model", "expected"), [("history", [9, 2]), ("ensemble", "OUT_OF_RANGE no")])
+def test_a_start_without_a_number_ends_the_earlier_numbers(model, expected):
+    with scripted("ensemble") as s:
+        s.say(model, 1, start=True, number=1)
+        s.say(model, 2, number=2)
+        s.say(model, 9, start=True)
+        assert s.say(model, 2, number=2) == expected
+
+
+@pytest.mark.parametrize(("model", "expected"), [("history", [1, 2]), ("ensemble", "ALREADY_EXISTS yes")])
+def test_a_late_repeat_of_the_latest_step_is_not_told_that_it_was_not_applied(model, expected):
+    with scripted("ensemble") as s:
+        s.say(model, 1, "a", start=True, number=1)
+        s.say(model, 2, "b", number=2, wait_s=70)
+        assert s.say(model, 2, "b", number=2) == expected
+
+
+@pytest.mark.parametrize("model", ["ensemble", "deep"])
+def test_a_router_that_wakes_after_the_retry_window_adds_no_old_step_to_a_new_sequence(model):
+    with scripted("ensemble", "caller", "outer", "deep") as s:
+
+        def step(value, key, number, router, **flags):
+            inner = {"parameters": {"sequence_id": "s", **flags}} if model == "deep" else {}
+            return s.send(model, value, key, number=number, router=router, **flags, **inner)
+
+        step(1, "a", 1, 0, start=True)
+        s.wait(2)
+        s.delays["echo"] = [0.5]
+        step(2, "b", 2, 0)
+        s.wait(0.3)
+        s.routers[0].paused_until = s.world.clock.now + 85
+        for arguments, flags in [((2, "b", 2), {}), ((3, "c", 3), {"end": True}), ((9, "d", 1), {"start": True})]:
+            step(*arguments, 1, **flags)
+            s.wait(5)
+        s.wait(80)
+        last = step(8, "e", 2, 1)
+        s.wait(2)
+        assert last.answer == [9, 8]
+
+
+def test_a_models_own_error_is_applied_although_a_python_step_follows_it():
+    with scripted("python_echo", "postprocessed") as s:
+        s.say("postprocessed", 1, "a", start=True, number=1)
+        assert [s.say("postprocessed", POISON, "b", number=2) for _ in range(2)] == ["INTERNAL yes"] * 2
+        assert s.say("postprocessed", 3, "c", number=3) == [1, 3]
+
+
+def test_bad_steps_do_not_have_the_instance_of_a_sound_sequence_replaced():
+    with scripted(has_snapshots=False) as s:
+        s.say("history", 1, start=True)
+        owner = s.owner("history")
+        for name in "ab":  # There are two instances.
+            s.say("history", 1, start=True, sequence_id=name)
+        for _ in range(10):
+            s.say("history", POISON)
+        assert not owner.service._health.problem()
+        for name in "ab" * 2:
+            s.say("history", POISON, sequence_id=name)
+        assert "batches failed" in owner.service._health.problem()
+
+
+def test_replayed_errors_do_not_count_against_an_instance():
+    with scripted(has_snapshots=False) as s:
+        s.say("history", 1, start=True)
+        for _ in range(10):
+            s.say("history", POISON)
+        s.kill(s.owner("history"))
+        assert s.say("history", POISON, wait_s=8) == "INTERNAL yes"
+        assert not s.owner("history").service._health.problem()
