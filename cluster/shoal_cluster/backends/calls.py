@@ -71,4 +71,5 @@ class OutgoingCalls:
         if isinstance(result, Failure):
             return result.marked(self.applied)
         result.stepped = self.applied is not Applied.NO
+        result.called = True
         return result

@@ -67,6 +67,6 @@ def _warmup_tensor(tensor: Warmup.Input, rows: Shape, model_folder: Path) -> Ten
     if tensor.input_data_file:
         return _read_tensor(model_folder / "warmup" / tensor.input_data_file, datatype, shape)
     if tensor.random_data and datatype != "BYTES":
-        # Values below 2 are valid as flags and as token IDs.
-        return Tensor.from_array(np.random.default_rng().uniform(0, 2, shape).astype(DTYPES[datatype]))
+        # Values below 2 are valid as flags and as token IDs. The seed leaves every instance in the same state.
+        return Tensor.from_array(np.random.default_rng(0).uniform(0, 2, shape).astype(DTYPES[datatype]))
     return Tensor.zeros(datatype, shape)

@@ -142,6 +142,8 @@ class Response(msgspec.Struct, array_like=True, omit_defaults=True, tag=0, gc=Fa
     """The function that `acknowledge` calls. It is never set on a response that is sent to another process."""
     stepped: bool = False
     """Whether its request has advanced a sequence."""
+    called: bool = False
+    """Whether a model called another for it. No cache may keep it, because nothing says which revision answered."""
 
     @property
     def applied(self) -> Applied:
@@ -182,7 +184,8 @@ class Failure(msgspec.Struct, array_like=True, tag=1, frozen=True, gc=False):
     @classmethod
     def unknown(cls, cause: str) -> "Failure":
         """Makes the failure of a request that may have taken effect."""
-        return cls(Code.UNKNOWN, f"{cause}; {_MAYBE_APPLIED}", Applied.UNKNOWN)
+        text = cause if _MAYBE_APPLIED in cause else f"{cause}; {_MAYBE_APPLIED}"  # A model may quote its call's error.
+        return cls(Code.UNKNOWN, text, Applied.UNKNOWN)
 
     def marked(self, applied: Applied) -> "Failure":
         """Returns the failure of a request that has had such an effect, with a code that does not deny it."""

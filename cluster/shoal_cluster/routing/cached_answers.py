@@ -63,7 +63,7 @@ class CachedAnswers:
             return True
 
         def store(result: Result) -> None:
-            if isinstance(result, Response) and not result.stepped:
+            if isinstance(result, Response) and not (result.stepped or result.called):
                 counts.cache_misses, counts.cache_miss_ns = counts.cache_misses + 1, counts.cache_miss_ns + lookup_ns
                 self._cache.put(key, result)
 

@@ -56,6 +56,8 @@ class EnsembleRun:
     reply: Reply | None = None
     effects: Effects = field(default_factory=Effects)
     ended: bool = False
+    called: bool = False
+    """Whether any member has called another model."""
     calls: "dict[_StepReply, None]" = field(default_factory=dict)
     """The replies of the steps that are running."""
     failure: Failure | None = None
@@ -95,6 +97,7 @@ class EnsembleRun:
     def _deliver(self, response: Response) -> None:
         if not self.ended:
             self.ended, response.stepped = response.final, self.applied is not Applied.NO
+            response.called = self.called
             self.emit(response)
 
 
@@ -155,9 +158,13 @@ class _Branch:
         if result.final:
             run.calls.pop(call, None)
             run.effects.add(result, was_step=isinstance(result, Failure) and run.members.reaches_sequences(call.step))
-        if failure := result if isinstance(result, Failure) else run.failure:
-            run.fail(failure, self)
+        if isinstance(result, Failure):
+            run.fail(result, self)
             return
+        if run.failure:
+            run.fail(run.failure, self)
+            return
+        run.called |= result.called
         if run.request.trace and result.trace and result.final:
             run.request.trace.children.append(result.trace)
         values = {shared: result.outputs.get(own) for own, shared in call.step.outputs.items()}

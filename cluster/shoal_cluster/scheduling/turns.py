@@ -7,7 +7,7 @@ have more on their way, so the stream keeps a gap until the step is sent again u
 import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
@@ -52,6 +52,8 @@ class Turn(Reply, kw_only=True):
     """Whether it repeats a step that has been applied meanwhile."""
     waiter: "_Waiter | None" = None
     let_next_in: bool = False
+    deserted: bool = False
+    """Whether its client has left, and it runs only for the sake of the steps behind it."""
     lingering: int = 0
     """How many of its parts are running although it has been cancelled."""
 
@@ -66,12 +68,10 @@ class Turn(Reply, kw_only=True):
     def write(self, result: Result) -> None:
         if result.final:
             self.turns.end(self, result)
+        elif self.deserted and isinstance(result, Response):
+            result.acknowledge()
         else:
             self.client.send(result)
-
-    def abandon(self) -> None:
-        self.turns.end(self, None)
-        self.cancel()
 
 
 class _Waiter(Entry, kw_only=True):
@@ -131,7 +131,7 @@ class Turns:
             return
         line = self._lines.setdefault(turn.sequence_id, {})
         line[turn] = None
-        reply.on_cancel, turn.on_started = turn.abandon, partial(self._let_next_in, turn)
+        reply.on_cancel, turn.on_started = partial(self._abandon, turn), partial(self._let_next_in, turn)
         if waiting is None or len(line) == 1:
             try:
                 start(turn)
@@ -176,7 +176,9 @@ class Turns:
             if not turn.lingering:
                 self._leave(turn)
 
-        if turn.done and not turn.let_next_in:
+        if not turn.done:  # Only a part of it was cancelled.
+            return lambda: None
+        if not turn.let_next_in:
             self._lines[turn.sequence_id] = {turn: None} | self._lines.get(turn.sequence_id, {})
             self._due = [other for other in self._due if other.sequence_id != turn.sequence_id]
             turn.on_started = partial(self._let_next_in, turn)
@@ -224,6 +226,22 @@ class Turns:
         for follower in followers:
             follower.client.send(refusal)
 
+    def _abandon(self, turn: Turn) -> None:
+        """A call that its client gave up may have been repeated elsewhere, so its next steps are not refused for it."""
+        if turn.stream is None and turn.identity is not None and any(not t.deserted for t in self._followers(turn)):
+            turn.deserted = True
+            return
+        self.end(turn, None)
+        turn.cancel()
+        for other in list(self._lines.get(turn.sequence_id, ())) if turn.stream is None else ():
+            if other.deserted and not other.done and other.sender == turn.sender:
+                self._abandon(other)
+                break
+
+    def _followers(self, turn: Turn) -> Iterator[Turn]:
+        behind = itertools.dropwhile(lambda other: other is not turn, self._lines.get(turn.sequence_id, ()))
+        return (other for other in behind if other is not turn and turn.sender and other.sender == turn.sender)
+
     def _note_applied(self, turn: Turn) -> None:
         """The step may be a repeat that has come another way, or may have repeats behind it."""
         for stream in list(self._gaps.get(turn.sequence_id, ())):
@@ -237,8 +255,7 @@ class Turns:
 
     def _withdraw_followers(self, turn: Turn, refusal: Failure) -> list[Turn]:
         """Returns the steps that must not run now, and leaves gaps unless a START has come behind them."""
-        behind = itertools.dropwhile(lambda other: other is not turn, self._lines.get(turn.sequence_id, ()))
-        own = [other for other in behind if other is not turn and turn.sender and other.sender == turn.sender]
+        own = list(self._followers(turn))
         self._leave(turn)
         is_repeated_next = turn.identity is not None and own and own[0].identity == turn.identity
         if turn.was_applied or is_repeated_next:

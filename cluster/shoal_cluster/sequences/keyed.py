@@ -107,6 +107,10 @@ class KeyedRequest:
         def renewed(result: object, answered: float) -> None:
             if result is True and answered < running.trusted_until:
                 running.trusted_until = now + self._run.trusted_s
+            elif isinstance(result, Receipt) and self._run.may_call and not (running.done or self._delivered):
+                running.cancel()  # Another run has the key, and its answer will do.
+                self._running = self._pending = None
+                self._poll(answered)
 
         self._timers.set(self, now + _RENEW_S)
         self._ask(b"", _LEASE_MS, renewed)
@@ -194,6 +198,8 @@ class KeyedRequest:
             self._pending = self._run.submit(self._running)
         elif not isinstance(result, Receipt):
             self._finish([result or answers.TOO_MANY_KEYS])
+        elif result.applied and not result.fingerprint:  # The migration from format 1 leaves such a key.
+            self._finish([Failure.unknown("the batch that it was part of called a sequence, and then did not finish")])
         elif result.fingerprint != self._lease.fingerprint:
             self._finish([answers.OTHER_PAYLOAD])
         elif result.leased:

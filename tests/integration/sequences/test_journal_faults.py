@@ -84,8 +84,10 @@ def test_redis_bounds_the_logs_and_its_restart_with_everysec_ends_the_sequences(
         assert [total(client, "digits", number, 1, start=True) for number in (1, 2)] == [1, 1]
         padded_step(client, 1, 950_000)
         eventually(lambda: "the journal is nearly full" in server.log)
+        assert "nearly full" in error_of(step, client, "digits", 3, 1, start=True)[1]
         padded_step(client, 2, 60_000)
         eventually(lambda: "the journal has room again" in server.log)
+        assert total(client, "digits", 3, 1, start=True) == 1
         kill_owner(step(client, "digits", 2, 2))
         assert total(client, "digits", 2, 3) == 1023
         assert "sequence lost" in error_of(step, client, "digits", 1, 2)[1]
@@ -93,6 +95,8 @@ def test_redis_bounds_the_logs_and_its_restart_with_everysec_ends_the_sequences(
         valkey.kill()
         eventually(lambda: index_state(server, "digits") == "UNAVAILABLE")
         assert "cannot be reached" in server.status()["journal"]["error"] and index_state(server, "probe") == "READY"
+        eventually(lambda: not client.is_model_ready("digits"))
+        assert client.is_model_ready("probe")
         valkey.start()
         eventually(lambda: index_state(server, "digits") == "READY")
         assert "sequence lost" in error_of(step, client, "digits", 2, 4)[1]

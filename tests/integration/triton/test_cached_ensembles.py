@@ -7,7 +7,7 @@ import pytest
 import shoal
 from tests.support.clients import Gate
 from tests.support.models import XY, option, scaler, write_model
-from tests.support.pipelines import ensemble
+from tests.support.pipelines import CALLER, ensemble
 from tests.support.waiting import eventually
 
 CACHED = "response_cache { enable: true }"
@@ -115,3 +115,14 @@ def test_a_member_that_changes_while_a_request_runs_and_changes_back(server, api
     api.rollback(member)
     assert [server.y(outer, **gate.parameters) for _ in range(2)] == [2, 2]
     assert hits(server, outer) == 1
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_model_that_calls_another_follows_its_changes(server, load, name, nested, is_nested):
+    callee = name("callee")
+    load(callee, XY, scaler(2))
+    load(name("caller"), XY + CACHED, CALLER)
+    model = nested(f"{name('caller')} x>y") if is_nested else name("caller")
+    assert server.y(model, target=callee) == 2
+    release(server, callee, XY, 3, 2)
+    eventually(lambda: server.y(model, target=callee) == 3, 10)

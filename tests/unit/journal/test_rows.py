@@ -105,6 +105,14 @@ def test_a_row_has_the_number_of_its_latest_step_and_the_strikes_of_its_latest_w
     assert (row.start, row.number, row.strikes) == (0, 0, 0) and row.steps == first + 1
 
 
+def test_a_key_that_is_not_kept_expires_with_the_window_although_its_sequence_is_open(journal):
+    journal.claim("a")
+    journal.write(b"kept", starts=True)
+    journal.write(b"brief", kept=False)
+    journal.run_for(2 * WINDOW_MS)
+    assert journal.receipt(b"kept") and not journal.receipt(b"brief")
+
+
 def test_a_row_says_since_when_its_uncommitted_step_has_been_calling(journal):
     def call():
         row = journal.row()

@@ -131,3 +131,17 @@ def test_equal_keys_of_different_sessions_and_sequences_give_different_calls():
     for sequence_id, session in scopes:
         pipeline.send(f"{sequence_id}{session}", sequence_id, session=session, request_id=1)
     assert len({request.request_id for _, request, _ in pipeline.calls.values()}) == len(scopes)
+
+
+def test_a_failure_waits_for_the_step_beside_it_so_that_it_can_say_what_was_applied():
+    pipeline, replies = Pipeline(), {}
+    pipeline.spec = spec_of(
+        ensemble("before x>a", "state x>y", tensors=XY + 'output { name: "a" data_type: TYPE_FP32 dims: -1 }')
+    )
+    pipeline.scheduler = EnsembleScheduler(pipeline.spec, pipeline, Counts(), 2**30, lambda: 0)
+    pipeline.submit_step = lambda step, request, reply, deadline: replies.update({step.model: reply})
+    pipeline.send("a")
+    replies["before"].send(Failure(Code.INTERNAL, "it raised"))
+    assert not pipeline.results
+    replies["state"].send(Response({"y": ONE}, stepped=True))
+    assert pipeline.results["a"].applied is Applied.YES and "it raised" in pipeline.results["a"].message

@@ -132,6 +132,18 @@ def test_gaps_keep_the_order_of_their_steps_whichever_fails_first():
     assert not line.running
 
 
+@EACH_KIND
+def test_a_keyed_call_that_is_given_up_still_runs_while_the_steps_behind_it_are_wanted(waits):
+    line = Line(waits=waits)
+    line.send("a", "b", "c", stream=None)
+    line.replies["a"].cancel()
+    assert line.drain() == ["a", "b", "c"] and list(line.results) == ["b", "c"]
+    line.send("d", "e", "f", stream=None)
+    for name in "def":
+        line.replies[name].cancel()
+    assert not line.running
+
+
 def test_a_step_that_its_protocol_refused_is_a_gap_too():
     line = Line()
     line.turns.missed(Request({}, sequence_id=1, request_id="a"), "s", Failure.of(InvalidRequest("bad shape")))

@@ -94,6 +94,19 @@ def test_a_lease_passes_on_when_its_holder_goes_quiet_and_the_first_result_wins(
     assert (first.text, second.text) == ("won", "won")
 
 
+def test_a_run_that_finds_its_lease_taken_stops_and_waits_for_the_others_answer():
+    cluster, x, y = cluster_of()
+    first, second = x.request(), y.request()
+    x.paused = True
+    cluster.at(3.3)
+    cluster.set("x", paused=False)
+    cluster.at(4)
+    assert first.run.done and not first.results
+    second.run.send(response_of("won"))
+    cluster.at(5)
+    assert (first.text, second.text) == ("won", "won")
+
+
 @pytest.mark.parametrize(
     ("has_effects", "applied", "is_stored"),
     [(False, Applied.NO, True), (True, Applied.NO, False), (True, Applied.UNKNOWN, False), (True, Applied.YES, True)],
