@@ -44,6 +44,7 @@ _CONFIGS = {
     "echo": _BATCHING,
     "ensemble": _ensemble("echo", "history", "echo"),
     "postprocessed": _ensemble("history", "python_echo"),
+    "preprocessed": _ensemble("python_echo", "history"),
     "python_echo": _PYTHON + _BATCHING,
     "deep": _ensemble("echo", "outer"),
     "caller": _PYTHON + _BATCHING,

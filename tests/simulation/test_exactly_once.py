@@ -5,7 +5,7 @@ from shoal_cluster.backends.calls import OutgoingCalls
 from shoal_cluster.core.errors import Code
 from shoal_cluster.core.request import Failure, Request
 from shoal_cluster.instance.step_execution import StepExecution
-from shoal_cluster.runtime.journal import sqlite
+from shoal_cluster.runtime.journal import transaction
 from shoal_cluster.scheduling.turns import Turns
 from shoal_cluster.sequences import answers, executor
 from shoal_cluster.sequences.journal import Write
@@ -42,20 +42,20 @@ def answer_before_the_commit(patch):
     return EXACT | {"fault_kinds": ["kill", "isolate"]}
 
 
-def accept_any_write(transaction, write):
-    row = transaction._current(write.scope, write.pin, 0) or write
-    return transaction.write(msgspec.structs.replace(write, token=row.token, position=row.position))
+def accept_any_write(batch, write):
+    row = batch._current(write.scope, write.pin, 0) or write
+    return batch.write(msgspec.structs.replace(write, token=row.token, position=row.position))
 
 
 def let_a_former_owner_write(patch):
-    patch.setitem(sqlite._APPLY, Write, accept_any_write)
+    patch.setitem(transaction._APPLY, Write, accept_any_write)
     return EXACT | {"fault_kinds": ["pause", "isolate"]}
 
 
 def overlook_a_rollback(patch):
     patch.setattr(Store, "lose_open_rows", lambda self: None)
-    current = sqlite._Transaction._current
-    patch.setattr(sqlite._Transaction, "_current", lambda self, scope, pin, position: current(self, scope, pin, 0))
+    current = transaction.Transaction._current
+    patch.setattr(transaction.Transaction, "_current", lambda self, scope, pin, position: current(self, scope, pin, 0))
     return EXACT | {"fault_kinds": ["rollback", "kill"]}
 
 
@@ -108,7 +108,7 @@ def let_a_shared_batch_call_a_sequence(patch):
 
 def let_steps_race_through_a_pipeline(patch):
     submit = Turns.submit
-    patch.setattr(Turns, "submit", lambda self, *arguments: submit(self, *arguments[:-1], None))
+    patch.setattr(Turns, "submit", lambda self, *arguments: submit(self, *arguments[:-2], None, arguments[-1]))
     return PIPELINE | {"route": "caller"}
 
 

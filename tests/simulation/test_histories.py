@@ -1,7 +1,16 @@
 """Histories that the random schedules are unlikely to reach, played on the same real classes."""
 
+from unittest import mock
+
 import pytest
 
+from shoal.protocols.kserve.grpc_codec import set_parameters
+from shoal.protocols.kserve.grpc_stream import _step_in
+from shoal_cluster.core.errors import Code, Unavailable
+from shoal_cluster.core.request import Failure
+from shoal_cluster.routing import gateway
+from shoal_protos import kserve_pb2 as pb
+from tests.simulation import models
 from tests.simulation.models import POISON
 from tests.simulation.scripted import scripted
 
@@ -106,11 +115,13 @@ def test_a_start_without_a_number_ends_the_earlier_numbers(model, expected):
 
 
 @pytest.mark.parametrize(("model", "expected"), [("history", [1, 2]), ("ensemble", "ALREADY_EXISTS yes")])
-def test_a_late_repeat_of_the_latest_step_is_not_told_that_it_was_not_applied(model, expected):
+@pytest.mark.parametrize("number", [2, None])
+def test_a_late_repeat_of_the_latest_step_is_known_to_be_applied(model, expected, number):
     with scripted("ensemble") as s:
         s.say(model, 1, "a", start=True, number=1)
-        s.say(model, 2, "b", number=2, wait_s=70)
-        assert s.say(model, 2, "b", number=2) == expected
+        s.say(model, 2, "b", number=number, wait_s=70)
+        assert s.say(model, 2, "b", number=number) == expected
+        assert s.say(model, 3, number=3) == [1, 2, 3]
 
 
 @pytest.mark.parametrize("model", ["ensemble", "deep"])
@@ -134,6 +145,85 @@ def test_a_router_that_wakes_after_the_retry_window_adds_no_old_step_to_a_new_se
         last = step(8, "e", 2, 1)
         s.wait(2)
         assert last.answer == [9, 8]
+
+
+@both_routes
+@pytest.mark.parametrize("paused_after_s", [0, 0.001, 0.003, 0.008, 0.12, 0.3])
+@pytest.mark.parametrize("start_s", [0.01, 0.5])
+def test_a_step_that_waited_in_a_frozen_router_stays_out_of_a_later_sequence(model, paused_after_s, start_s):
+    with scripted("ensemble") as s:
+        s.delays["history"] = [start_s]
+        s.send(model, 1, "a", number=1, start=True)
+        s.wait(0.2)
+        s.send(model, 2, "b", number=2)
+        s.wait(paused_after_s)
+        s.routers[0].paused_until = s.world.clock.now + 95
+        for value, key, number in [(1, "a", 1), (2, "b", 2), (3, "c", 3), (9, "d", 1)]:
+            s.say(model, value, key, number=number, start=number == 1, end=number == 3, router=1, wait_s=5)
+        s.wait(80)
+        assert s.say(model, 8, "e", number=2, router=1) == [9, 8]
+
+
+@both_routes
+@pytest.mark.parametrize("flag", [True, "unreadable"])
+def test_a_start_that_could_not_be_decoded_holds_back_the_numbered_steps_behind_it(model, flag):
+    with scripted("ensemble") as s:
+        s.say(model, 1, start=True, number=1, stream=1)
+        set_parameters(message := pb.InferRequest(), {"sequence_id": "s", "sequence_start": flag, "sequence_step": 1})
+        s.routers[0].gateway.step_missed(model, _step_in(message), 1, Failure(Code.INVALID_ARGUMENT, "bad size"))
+        assert s.say(model, 2, number=2, stream=1) == "FAILED_PRECONDITION no"
+
+
+def test_a_late_copy_of_the_start_leaves_a_streams_gap():
+    with scripted() as s:
+        s.say("history", 1, "a", start=True, stream=1)
+        s.say("history", 2, "b", is_valid=False, stream=1)
+        s.say("history", 1, "a", start=True)
+        assert s.say("history", 3, "c", stream=1) == "FAILED_PRECONDITION no"
+
+
+@pytest.mark.parametrize(("config", "expected"), [("postprocessed", [1, 2]), ("preprocessed", "UNKNOWN unknown")])
+def test_a_repeat_does_not_run_on_an_ensemble_whose_steps_have_other_keys(config, expected):
+    name = f"later_{config}"
+    with mock.patch.dict(models._CONFIGS, {name: models._CONFIGS["postprocessed"]}), scripted(name, "python_echo") as s:
+        s.say(name, 1, "a", start=True)
+        s.delays["python_echo"] = [1]
+        s.send(name, 2, "b")
+        s.wait(0.4)
+        s.kill(s.routers[0])
+        models._CONFIGS[name] = models._CONFIGS[config]
+        s.world.deployments[0].load(name, 2)
+        s.wait(3)
+        assert [s.say(name, 2, "b", router=1, wait_s=8) for _ in range(2)] == [expected] * 2
+        assert s.say("history", 3, router=1) == [1, 2, 3]
+
+
+def test_the_error_of_a_repeat_does_not_deny_what_the_first_attempt_did():
+    with scripted("caller") as s:
+        s.say("history", 1, start=True, sequence_id="log")
+        s.delays["caller"] = [0.01, 1]
+        s.send("caller", 5, "k", sequence_id=0, **TO_LOG)
+        s.wait(0.7)
+        s.kill(s.routers[0])
+        with mock.patch.object(models.Caller, "serve", return_value=Failure(Code.INTERNAL, "it is unlucky")):
+            assert s.say("caller", 5, "k", sequence_id=0, router=1, wait_s=8, **TO_LOG) == "UNKNOWN unknown"
+        assert s.say("caller", 5, "k", sequence_id=0, router=1, **TO_LOG) == [1, 5]
+
+
+def test_a_slow_member_whose_key_was_used_for_other_inputs_runs_once():
+    with scripted("python_echo", "preprocessed") as s:
+        s.say("preprocessed", 1, "a", start=True)
+        submit = gateway._Members.submit_step
+
+        def refuse_history(members, step, *arguments):
+            if step.model == "history":
+                raise Unavailable("the queue is full")
+            submit(members, step, *arguments)
+
+        with mock.patch.object(gateway._Members, "submit_step", refuse_history):
+            assert s.say("preprocessed", 2, "b") == "UNAVAILABLE no"
+        s.delays["python_echo"] = [2.5] * 2
+        assert s.say("preprocessed", 3, "b", wait_s=4) == [1, 3] and s.delays["python_echo"] == [2.5]
 
 
 def test_a_models_own_error_is_applied_although_a_python_step_follows_it():

@@ -54,7 +54,7 @@ class StatefulService:
         self._lock = threading.RLock()
         self._journal = JournalConnection(settings, lambda model: self._event(), thread)
         self._owner = SequenceOwner(runner.spec, recovery, settings, self._journal.client(runner.spec.name))
-        health.is_needed = self._has_sound_sequence
+        health.is_needed = self._has_much_to_lose
         self.executor = Executor(stepper, recovery)
         self.has_hidden_state = runner.backend.can_snapshot or not recovery.visible
         self._routers: dict[Channel, Router] = {}
@@ -91,9 +91,9 @@ class StatefulService:
         self._thread.read_meanwhile()
         return answer.result()
 
-    def _has_sound_sequence(self) -> bool:
+    def _has_much_to_lose(self) -> bool:
         with self._lock:
-            return self._owner.has_sound_sequence
+            return self._owner.has_much_to_lose
 
     def _run_model(self, rows: list[Row], execution: Execution) -> Outcome:
         """A step that fails again in a replay says nothing of the instance's health."""

@@ -34,10 +34,12 @@ from shoal_cluster.scheduling.routing_table import Report, RevisionInfo, Routing
 from shoal_cluster.scheduling.statistics import Counts, Statistics
 from shoal_cluster.scheduling.turns import Turns
 from shoal_cluster.scheduling.validation import BatchingInfo
+from shoal_cluster.scheduling.vigil import Vigil
 
 Export: TypeAlias = Callable[[Result], None]
 Sample: TypeAlias = Callable[[str, Request], Export | None]
 
+_UNREAD_S = 1
 _STOPPING = Failure(Code.UNAVAILABLE, "Server is stopping")
 
 
@@ -62,6 +64,8 @@ class Gateway:
         self.leading_to_sequences: frozenset[str] = frozenset()
         """The models that are stateful, can call others, or are ensembles with such a step."""
         self._turns: dict[str, Turns] = {}
+        self._vigil = Vigil(settings.retry_window_secs / 2, _UNREAD_S if role == "router" else 0)
+        self._pulse: Ticker | None = None
         self.subscription = Subscription(role, find_controller, self._apply, self._report)
         need_journal = partial(self.subscription.call, "need_journal")
         self.journaled = Journaled(self.subscription.name, settings, self.statistics, need_journal, is_driver=is_driver)
@@ -79,6 +83,8 @@ class Gateway:
         for served in self._revisions.values():
             served.close(_STOPPING)
         self.journaled.close(_STOPPING)
+        if self._pulse:
+            self._pulse.stop()
         await self.subscription.close()
 
     def resolve(self, model: str, version: str = "") -> ServedModel:
@@ -136,8 +142,9 @@ class Gateway:
                 latest = self.resolve(served.spec.name, str(served.spec.version) if scope.pinned else "")
             self._admit(latest, request, turn, deadline, scope)
 
-        waiting = None if served.spec.stateful else Entry(1, None, served.level_of(request), monotonic(), 0, deadline)
-        self._turns_of(served.spec.name).submit(request, reply, scope.stream, start, waiting)
+        now = monotonic()
+        waiting = None if served.spec.stateful else Entry(1, None, served.level_of(request), now, 0, deadline)
+        self._turns_of(served.spec.name).submit(request, reply, scope.stream, start, waiting, now)
 
     def step_missed(self, model: str, request: Request, stream: Hashable, failure: Failure) -> None:
         """Keeps a stream's later steps from running without one that its protocol or `submit` has refused."""
@@ -159,7 +166,7 @@ class Gateway:
     def _turns_of(self, model: str) -> Turns:
         if (turns := self._turns.get(model)) is None:
             ticker = Ticker(lambda now: self._turns[model].advance(now))
-            turns = self._turns[model] = Turns(model, self.settings.max_queue_bytes, ticker.wake)
+            turns = self._turns[model] = Turns(model, self.settings.max_queue_bytes, ticker.wake, self._vigil)
         return turns
 
     def _admit(self, served: ServedModel, request: Request, reply: Reply, deadline: float, scope: Scope) -> None:
@@ -297,6 +304,9 @@ class Gateway:
                 if info.weight:
                     self._weights.setdefault(info.model, {})[served] = info.weight
         self.leading_to_sequences = _leading_to_sequences([served.spec for served in self._revisions.values()])
+        if self.leading_to_sequences and not self._pulse:
+            self._pulse = Ticker(self._vigil.advance)
+            self._pulse.wake()
 
     def _report(self) -> Report:
         fallbacks: dict[str, str] = {}

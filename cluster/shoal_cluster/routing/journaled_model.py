@@ -110,6 +110,7 @@ class JournaledModel:
             has_effects=lambda: served.has_effects,
             may_call=leads_to_sequences,
             progress=Progress(request, lease, self._settings.retry_window_secs) if is_step else None,
+            plan=served.plan if leads_to_sequences else b"",
             trusted_s=self._settings.retry_window_secs / 2,
             counts=served.counts,
             max_bytes=self._settings.retry_bytes,

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Coroutine, Iterable
-from functools import partial
+from functools import cached_property, partial
 from time import monotonic
 from typing import Any
 
@@ -32,6 +32,7 @@ from shoal_cluster.scheduling.scheduler import PendingRequest, Scheduler
 from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.traffic import Outcomes, Trial
 from shoal_cluster.scheduling.validation import BatchingInfo, RequestValidator
+from shoal_cluster.sequences.answers import digest_of
 
 _DECODER = msgspec.msgpack.Decoder(Done | Part | Started | Waiting | Pong | Ping)
 _RUNNING = Phase.RUNNING
@@ -109,6 +110,11 @@ class ServedModel:
         if self.spec.is_ensemble:
             return any(map(self._members.reaches_sequences, steps_of(self.spec.config)))
         return self.spec.stateful or self._batcher.calls_sequences
+
+    @cached_property
+    def plan(self) -> bytes:
+        """A digest of what the keys of its calls depend on, besides the request."""
+        return digest_of([step.model for step in steps_of(self.spec.config)])
 
     def level_of(self, request: Request) -> int:
         return self._policy.level_of(request.priority)

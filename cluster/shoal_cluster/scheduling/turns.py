@@ -17,6 +17,7 @@ from shoal_cluster.core.request import NOT_RUN, Failure, Request, Response, Resu
 from shoal_cluster.core.tensors import size_of
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.queue import Entry, Phase, RequestQueue
+from shoal_cluster.scheduling.vigil import Vigil
 
 MAX_GAPS = 16_384
 """A stream with this many steps that were not applied takes no more."""
@@ -48,6 +49,7 @@ class Turn(Reply, kw_only=True):
     starts: bool
     is_numbered: bool
     stream: Hashable
+    arrived: float
     was_applied: bool = False
     """Whether it repeats a step that has been applied meanwhile."""
     waiter: "_Waiter | None" = None
@@ -64,6 +66,10 @@ class Turn(Reply, kw_only=True):
 
     def linger(self) -> Callable[[], object]:
         return self.turns.hold(self)
+
+    def is_current(self, now: float) -> bool:
+        is_fresh = self.identity is None or self.turns.vigil.has_watched_since(self.arrived, now)
+        return is_fresh and self.client.is_current(now)
 
     def write(self, result: Result) -> None:
         if result.final:
@@ -85,8 +91,9 @@ class _Waiter(Entry, kw_only=True):
 class Turns:
     """The steps that one model has in one router."""
 
-    def __init__(self, model: str, max_bytes: int, wake: Callable[[], None]) -> None:
+    def __init__(self, model: str, max_bytes: int, wake: Callable[[], None], vigil: Vigil) -> None:
         """`wake` must have `advance` called soon."""
+        self.vigil = vigil
         self._model = model
         self._wake = wake
         self._lines: dict[SequenceId, dict[Turn, None]] = {}
@@ -108,11 +115,13 @@ class Turns:
         stream: Hashable,
         start: Callable[[Reply], None],
         waiting: Entry | None,
+        now: float,
     ) -> None:
         """Calls `start` when the step's turn has come. If that is now, it may raise.
 
         `waiting` has the level, arrival and deadline for a wait here. It is None if the model keeps the order itself.
         """
+        self.vigil.advance(now)
         identity, is_numbered = _identity_of(request), request.number is not None
         turn = Turn(
             turns=self,
@@ -123,7 +132,7 @@ class Turns:
             is_numbered=is_numbered,
             stream=stream,
             sender=reply.sender,
-            outer=reply,
+            arrived=now,
         )
         if (stream in self._gap_counts or stream in self._overflowed) and (refusal := self._refusal(turn)):
             self._add_gap(turn.sequence_id, stream, identity, _Gap(refusal, turn.is_counted))
@@ -245,7 +254,7 @@ class Turns:
     def _note_applied(self, turn: Turn) -> None:
         """The step may be a repeat that has come another way, or may have repeats behind it."""
         for stream in list(self._gaps.get(turn.sequence_id, ())):
-            if turn.starts and stream != turn.stream:
+            if turn.starts and turn.identity is None and stream != turn.stream:
                 self._fill(turn.sequence_id, stream)
             elif turn.identity is not None:
                 self._fill(turn.sequence_id, stream, turn.identity)

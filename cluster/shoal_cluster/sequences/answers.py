@@ -19,6 +19,8 @@ CLIENT_KEY, STEP_KEY, DERIVED_KEY, ROUTER_KEY = b"c", b"s", b"d", b"r"
 A router uses one key for all its steps of a sequence, and numbers the steps in their fingerprints.
 """
 
+DIGEST_BYTES = 16
+
 OTHER_PAYLOAD = Failure(
     Code.INVALID_ARGUMENT, "this request_id was already used for a different request; use a new one for each"
 )
@@ -70,7 +72,7 @@ def key_of(request_id: RequestId, origin: KeyOrigin = KeyOrigin.CLIENT) -> bytes
 
 
 def digest_of(*payload: object) -> bytes:
-    return hashlib.sha256(_encode_sorted(payload)).digest()[:16]
+    return hashlib.sha256(_encode_sorted(payload)).digest()[:DIGEST_BYTES]
 
 
 def fingerprint_of(request: Request, *context: object) -> bytes:
@@ -84,7 +86,7 @@ def fingerprint_of(request: Request, *context: object) -> bytes:
 
 
 def first_answer(receipt: Receipt, fingerprint: bytes) -> Sequence[Result]:
-    if receipt.fingerprint != fingerprint:
+    if receipt.fingerprint[:DIGEST_BYTES] != fingerprint:
         return [OTHER_PAYLOAD]
     return decode_results(receipt.answer) if receipt.answer else [EVICTED]
 

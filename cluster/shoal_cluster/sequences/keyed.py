@@ -9,14 +9,14 @@ import msgspec
 
 from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.reply import CallbackReply, Reply
-from shoal_cluster.core.request import NOT_RUN, Failure, Request, Response, Result
+from shoal_cluster.core.request import NOT_CURRENT, NOT_RUN, Failure, Request, Response, Result
 from shoal_cluster.scheduling.delivered import Delivered, send_rest
 from shoal_cluster.scheduling.queue import Phase
 from shoal_cluster.scheduling.scheduler import PendingRequest
 from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.timers import Timers
 from shoal_cluster.sequences import answers, stored
-from shoal_cluster.sequences.answers import DERIVED_KEY
+from shoal_cluster.sequences.answers import DERIVED_KEY, DIGEST_BYTES
 from shoal_cluster.sequences.journal import Found, Keep, Lookup, Receipt
 from shoal_cluster.sequences.journal_client import Done, JournalClient
 from shoal_cluster.sequences.progress import Progress
@@ -27,6 +27,7 @@ _FIRST_POLL_S = 0.01
 _LONGEST_POLL_S = 0.25
 _RESPONSE_BYTES = 256  # This is roughly what a stored response costs beyond its tensors.
 _TOO_LONG = Failure(Code.INTERNAL, "the responses to a request with a request_id must fit --retry-bytes")
+_REPLANNED = Failure.unknown("an earlier attempt began on a revision of the pipeline that has other steps")
 
 
 @dataclass(slots=True)
@@ -44,6 +45,8 @@ class Run:
     max_bytes: int
     trusted_s: float
     """For how long after a renewal of its lease it may reach a sequence. Another run's keys last at least as long."""
+    plan: bytes = b""
+    """Tells pipelines apart whose calls have different keys. The journal keeps it after the fingerprint."""
 
 
 class _Leased(CallbackReply, kw_only=True):
@@ -83,6 +86,8 @@ class KeyedRequest:
         """When the key was first leased, by anyone."""
         self._was_leased = run.may_call
         """Whether an earlier run may have left the key without an answer."""
+        self._is_doubted = False
+        """Whether one is known to have."""
         self._poll_s = _FIRST_POLL_S
         self._settled = False
         self._wants_turn = False
@@ -101,15 +106,18 @@ class KeyedRequest:
 
     def on_timer(self, now: float) -> None:
         if not (running := self._running):
-            self.start(now)
+            is_late = self._run.may_call and now > self._asked_at + self._run.trusted_s
+            self.close(NOT_CURRENT) if is_late else self.start(now)
             return
 
         def renewed(result: object, answered: float) -> None:
-            if result is True and answered < running.trusted_until:
-                running.trusted_until = now + self._run.trusted_s
+            if result is True or self._runs_again(result):
+                if answered < running.trusted_until:
+                    running.trusted_until = now + self._run.trusted_s
             elif isinstance(result, Receipt) and self._run.may_call and not (running.done or self._delivered):
                 running.cancel()  # Another run has the key, and its answer will do.
                 self._running = self._pending = None
+                self._asked_at, self._was_leased, self._is_doubted = now, True, True
                 self._poll(answered)
 
         self._timers.set(self, now + _RENEW_S)
@@ -136,7 +144,9 @@ class KeyedRequest:
         self._finish([failure])
 
     def _ask(self, answer: bytes, lease_ms: int, done: Done = lambda result, now: None) -> None:
-        self._journal.call(msgspec.structs.replace(self._lease, answer=answer, lease_ms=lease_ms), done)
+        fingerprint = self._lease.fingerprint + self._run.plan
+        keep = msgspec.structs.replace(self._lease, fingerprint=fingerprint, answer=answer, lease_ms=lease_ms)
+        self._journal.call(keep, done)
 
     def _ask_for_turn(self, lease_ms: int) -> None:
         """Takes or renews the turn of a step's correlation ID, or with 0 gives it up."""
@@ -174,7 +184,7 @@ class KeyedRequest:
     def _found(self, found: Found | Failure, now: float) -> None:
         if isinstance(found, Found):
             self._leased_ms = found.receipt.step if found.receipt else found.now_ms
-            self._was_leased = found.receipt is not None
+            self._was_leased = self._is_doubted = found.receipt is not None
             if found.receipt:
                 self._run.request.doubt(now - (found.now_ms - self._leased_ms) / 1e3)
 
@@ -200,21 +210,26 @@ class KeyedRequest:
             self._finish([result or answers.TOO_MANY_KEYS])
         elif result.applied and not result.fingerprint:  # The migration from format 1 leaves such a key.
             self._finish([Failure.unknown("the batch that it was part of called a sequence, and then did not finish")])
-        elif result.fingerprint != self._lease.fingerprint:
+        elif result.fingerprint[:DIGEST_BYTES] != self._lease.fingerprint:
             self._finish([answers.OTHER_PAYLOAD])
         elif result.leased:
+            self._poll(now)
+        elif not result.applied and result.fingerprint[DIGEST_BYTES:]:
+            self._finish([_REPLANNED])
+        elif not result.applied:  # Format 1 has no plans.
+            self._run.plan = b""
             self._poll(now)
         elif progress and progress.is_stale(result.step):
             self._finish([answers.REUSED])
         else:
             self._run.counts.replays += 1
-            self._finish(answers.first_answer(result, self._lease.fingerprint))
+            self._finish(answers.first_answer(result, self._lease.fingerprint), is_stored=True)
 
     def _runs_again(self, result: object) -> bool:
         """Says whether it is part of a pipeline that has no use for its receipt. Each sequence knows its own steps."""
         if not (isinstance(result, Receipt) and self._lease.key.startswith(DERIVED_KEY)):
             return False
-        return result.fingerprint != self._lease.fingerprint or (result.applied and not result.answer)
+        return result.fingerprint[:DIGEST_BYTES] != self._lease.fingerprint or (result.applied and not result.answer)
 
     def _let_next_in(self) -> None:
         self._ask_for_turn(0)
@@ -256,7 +271,7 @@ class KeyedRequest:
         """Says whether a model that has nothing to do with sequences has run a client's request, and failed it."""
         is_plain = not (self._run.progress or self._lease.key.startswith(DERIVED_KEY) or self._run.has_effects())
         was_refused = failure.code in (*NOT_RUN, Code.FAILED_PRECONDITION) or failure.applied is Applied.UNKNOWN
-        return is_plain and not was_refused and not self._delivered
+        return is_plain and not (was_refused or self._delivered or self._is_doubted)
 
     def _stop(self) -> None:
         self._settled = True
@@ -272,8 +287,11 @@ class KeyedRequest:
         else:
             self._finish(stored.decode_results(answer))
 
-    def _finish(self, results: Sequence[Result]) -> None:
+    def _finish(self, results: Sequence[Result], *, is_stored: bool = False) -> None:
         self._settled = True
+        last = results[-1]
+        if self._is_doubted and isinstance(last, Failure) and last.is_fault and not (last.applied or is_stored):
+            results = [last.marked(Applied.UNKNOWN)]
         self._ask_for_turn(0)
         self._finished(self)
         send_rest(self._reply, self._delivered, results)

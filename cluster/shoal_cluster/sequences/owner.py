@@ -132,9 +132,9 @@ class SequenceOwner:
         return bool(self._endings or (next(iter(self._suspects)).offered if self._suspects else self._ready.rows))
 
     @property
-    def has_sound_sequence(self) -> bool:
-        """Whether the model has served the latest step of any sequence that it holds."""
-        return not all(held.is_failing for held in self._held.values())
+    def has_much_to_lose(self) -> bool:
+        """Whether it holds a sequence whose latest step was served, and which might not survive a failover."""
+        return any(not (held.is_failing or (self._visible and held.log.recoverable)) for held in self._held.values())
 
     def take(self, now: float) -> Job | float:
         """Starts the model's next turn, or returns when there will be one. Call `job_done` after it."""

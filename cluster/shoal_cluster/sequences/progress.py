@@ -66,12 +66,14 @@ class Progress:
     def refusal(self) -> Failure | None:
         """Says why a step that is not a repeat must not run."""
         number, reached = self._request.number, self._reached
-        if number is None or self._request.start:
+        if self._request.start:
+            return None
+        if reached and reached.key == answers.digest_of(self._lease.key):
+            return answers.EVICTED
+        if number is None:
             return None
         if reached is None or (reached.ended and number > reached.number):
             return _NOT_BEGUN
-        if (number, answers.digest_of(self._lease.key)) == (reached.number, reached.key):
-            return answers.EVICTED
         return answers.out_of_turn(number, reached.number, has_key=not self._is_keyless)
 
     def note(self, leased_ms: int) -> Note | None:

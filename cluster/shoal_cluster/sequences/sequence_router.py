@@ -292,6 +292,8 @@ class SequenceRouter:
 
     def _is_overdue(self, call: Call, now: float) -> bool:
         """Says whether the key of a step that may have been applied could have expired since it was last looked up."""
+        if call.reply and not call.reply.is_current(now):
+            return True
         return call.step.again and now > call.checked + self.settings.retry_window_secs * _TRUSTED_PART
 
     def _unblock_callers(self, pool: Pool, now: float) -> None:

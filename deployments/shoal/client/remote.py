@@ -40,7 +40,7 @@ _MAX_FETCH_BYTES = 2**31
 _TRANSIENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 _LOST = (*_TRANSIENT, grpc.StatusCode.UNKNOWN, grpc.StatusCode.INTERNAL)
 # These come after a request's key has been looked up, or would have met its first attempt too.
-_CONCLUSIVE = (Code.INVALID_ARGUMENT, Code.ABORTED, Code.INTERNAL)
+_CONCLUSIVE = (Code.INVALID_ARGUMENT, Code.ABORTED)
 _NEVER_SENT = ("failed to connect", "DNS resolution failed", "errors resolving")
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
@@ -230,7 +230,9 @@ class RemoteConnection:
                 break
             await asyncio.sleep(min(_FIRST_BACKOFF_S * 2 ** min(attempt // routers, 10), _MAX_BACKOFF_S))
         # A later refusal says nothing of an earlier attempt.
-        raise doubt if doubt and not (error.applied or error.code in _CONCLUSIVE) else error
+        if doubt and not (error.applied or error.code in _CONCLUSIVE):
+            raise doubt from error
+        raise error
 
 
 class _Attempts:

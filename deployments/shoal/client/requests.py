@@ -141,7 +141,8 @@ class Request:
 
     async def _responses(self, release: Callable[[], None]) -> AsyncGenerator[Response, None]:
         request, version = self._validated(), "" if self.version is None else str(self.version)
-        if self.request_id is None and self.correlation_id and request.number is None:
+        is_own_key = request.number is not None and not (request.start and request.end)
+        if self.request_id is None and self.correlation_id and not is_own_key:
             request.request_id = mint_request_id()
         turns, sequence = turns_of(self._connection), (self.model, self.correlation_id)
         turn = turns.take(sequence, request, is_new=self.request_id is None)

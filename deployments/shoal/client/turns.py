@@ -35,6 +35,16 @@ class _Count:
     latest: int = 0
     doubts: dict[Hashable, int] = field(default_factory=dict)
     """The number of each step whose outcome is unknown, by its key."""
+    start: tuple[Hashable, int] = (None, 1)
+    """The key and the number of the latest START."""
+
+    def number_of(self, request: Request) -> int:
+        """A START avoids the latest number, so that its next step cannot run in the earlier sequence instead."""
+        if not request.start:
+            return self.doubts.get(request.request_id, self.latest + 1)
+        if request.request_id and request.request_id != self.start[0]:
+            self.start = request.request_id, int(self.latest != 1)
+        return self.start[1] if request.request_id else 1
 
     def note(self, request: Request, number: int, applied: Applied, *, is_new: bool) -> None:
         if applied is Applied.NO:
@@ -102,7 +112,7 @@ class Turns:
         if (count := self._counts.get(sequence)) is None:
             yield
             return
-        number = 1 if request.start else count.doubts.get(request.request_id, count.latest + 1)
+        number = count.number_of(request)
         request.number = number if request.request_id else None  # The number would stand in for the key.
         try:
             yield

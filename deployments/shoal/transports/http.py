@@ -182,6 +182,11 @@ def status_of(failure: Failure, statuses: Mapping[Code, int] = STATUSES) -> int:
     return 500 if failure.applied is Applied.UNKNOWN else statuses.get(failure.code, 400)
 
 
+def applied_field(failure: Failure) -> dict[str, str]:
+    """Returns what an error in a stream of events says in place of the header."""
+    return {"applied": str(failure.applied)} if failure.applied else {}
+
+
 def applied_header(failure: Failure) -> bytes:
     return f"Shoal-Applied: {failure.applied}\r\n".encode()
 

@@ -63,14 +63,15 @@ def test_a_bad_input_fails_only_its_sender_and_never_gets_the_instance_replaced(
     assert [(i["pid"], i["restarts"]) for i in server.instances(batching, None)] == [(*before, 0)]
 
 
-def test_a_stateful_model_refuses_one_step_and_hides_what_a_shared_batch_raised(server):
+def test_a_stateful_model_fails_only_the_step_that_it_refuses_or_raises_on(server):
     slots = "oldest { max_candidate_sequences: 8 preferred_batch_size: 2 max_queue_delay_microseconds: 3000000 }"
     hostile.write_fragile(server.repository, "steps", 1, sequences("", slots, 60))
     server.load("steps")
     with ThreadPoolExecutor(2) as pool:
         step = lambda number, x: server.ask("steps", x, sequence_id=number, sequence_start=True)  # noqa: E731
         assert [reply.status_code for reply in pool.map(step, (1, 2), (1, hostile.REFUSE))] == [200, 400]
-        assert not any("secret" in reply.text or reply.ok for reply in pool.map(step, (1, 2), (1, hostile.RAISE)))
+        innocent, guilty = pool.map(step, (1, 2), (1, hostile.RAISE))
+        assert innocent.ok and guilty.status_code == 500 and "secret" in guilty.text
     server.unload("steps")
 
 

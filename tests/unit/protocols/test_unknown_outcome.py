@@ -47,4 +47,4 @@ def test_after_a_first_response_generate_is_still_a_500_and_a_stream_ends_with_t
     assert (whole.status_code, whole.json()) == (500, {"error": MAYBE_APPLIED.message})
     stream = requests.post(f"{url}/generate_stream", json={"x": 1}, timeout=30)
     first, last = (json.loads(event.removeprefix("data: ")) for event in stream.text.strip().split("\n\n"))
-    assert (first["y"], last) == (1, {"error": MAYBE_APPLIED.message})
+    assert (first["y"], last) == (1, {"error": MAYBE_APPLIED.message, "applied": "unknown"})

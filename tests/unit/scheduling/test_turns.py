@@ -7,6 +7,7 @@ from shoal_cluster.core.reply import CallbackReply
 from shoal_cluster.core.request import Failure, Request, Response
 from shoal_cluster.scheduling import turns
 from shoal_cluster.scheduling.queue import Entry
+from shoal_cluster.scheduling.vigil import Vigil
 
 REFUSED = Failure(Code.UNAVAILABLE, "full")
 
@@ -15,7 +16,7 @@ class Line:
     """A step is named by its key, or by a capital letter if it has none. A repeat has a prime."""
 
     def __init__(self, max_bytes=2**20, waits=True):
-        self.turns, self.waits = turns.Turns("m", max_bytes, lambda: None), waits
+        self.turns, self.waits = turns.Turns("m", max_bytes, lambda: None, Vigil(30, 0)), waits
         self.running, self.results, self.replies, self.ran = {}, {}, {}, []
 
     def send(self, *names, stream="s", sequence_id=1, **fields):
@@ -27,7 +28,7 @@ class Line:
             request = Request({}, sequence_id=sequence_id, request_id=name[0] * name.islower(), **fields)
             reply = CallbackReply(lambda result, name=name: self.results.update({name: result}), sender=stream or "u")
             self.replies[name] = reply
-            self.turns.submit(request, reply, stream, start, Entry() if self.waits else None)
+            self.turns.submit(request, reply, stream, start, Entry() if self.waits else None, 0)
 
     def answer(self, name, result=None):
         self.ran += [name] * (result is None)

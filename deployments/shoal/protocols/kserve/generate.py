@@ -9,7 +9,7 @@ from shoal.protocols.kserve import elements
 from shoal.protocols.kserve.output_options import OutputOptions
 from shoal.protocols.metadata import apply_metadata
 from shoal.protocols.parameters import apply_parameters, text
-from shoal.transports.http import EVENTS, JSON, Exchange, applied_header, status_of
+from shoal.transports.http import EVENTS, JSON, Exchange, applied_field, applied_header, status_of
 from shoal.transports.http_routes import parse_json
 from shoal_cluster.config.spec import ModelSpec, TensorSpec
 from shoal_cluster.core.errors import InvalidRequest
@@ -71,7 +71,7 @@ class EventStream(_GenerateReply):
     def write(self, result: Result) -> None:
         exchange = self.exchange
         if isinstance(result, Failure):
-            event = b"data: %b\n\n" % msgspec.json.encode({"error": result.message})
+            event = b"data: %b\n\n" % msgspec.json.encode({"error": result.message} | applied_field(result))
             if not exchange.streaming:  # The first result decides the HTTP status.
                 exchange.respond(status_of(result), [event], EVENTS + applied_header(result))
             exchange.stream(EVENTS, event)

@@ -178,8 +178,8 @@ class InferenceStream:
 
 def _step_in(message: pb.InferRequest) -> Request:
     """Returns a request with as much as can be read of a refused one's place in its sequence."""
-    request = Request({})
-    for name in ("sequence_id", "request_id", "sequence_step"):
+    request = Request({}, start="sequence_start" in message.parameters)
+    for name in ("sequence_id", "request_id", "sequence_step", "sequence_start"):
         if name in message.parameters:
             with contextlib.suppress(ShoalError):
                 apply_parameters(request, grpc_codec.values_of({name: message.parameters[name]}))

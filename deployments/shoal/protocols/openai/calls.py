@@ -32,7 +32,7 @@ class Body(msgspec.Struct, kw_only=True):
     priority: int = 0
 
 
-def error_body(status: int, message: str) -> object:
+def error_body(status: int, message: str) -> dict[str, object]:
     kind = _KINDS.get(status, "invalid_request_error" if status < 500 else "server_error")
     return {"error": {"message": message, "type": kind, "param": None, "code": None}}
 
@@ -67,7 +67,7 @@ class Call:
         served, template = gateway.resolve(self._name), Request({})
         apply_parameters(template, {"priority": body.priority} | _conversation(exchange, served.spec))
         apply_metadata(template, exchange)
-        if _is_retry(exchange) and not template.request_id and not template.start:
+        if _is_retry(exchange) and not template.request_id:
             template.doubt(-math.inf)  # Nothing ties it to its first attempt, so it may reach no sequence.
         self._template, self._served = template, gateway.by_weight(served, template.sequence_id or template.request_id)
         self.spec = self._served.spec

@@ -11,7 +11,7 @@ import msgspec
 
 from shoal.protocols.openai.calls import Call, error_body, total
 from shoal.protocols.openai.prompts import ChatBody, CompletionBody, inputs_for
-from shoal.transports.http import EVENTS, Exchange, status_of
+from shoal.transports.http import EVENTS, Exchange, applied_field, status_of
 from shoal_cluster.core.errors import InvalidRequest
 from shoal_cluster.core.request import Failure, Response
 from shoal_cluster.core.tensors import unpack_strings
@@ -116,7 +116,7 @@ async def _stream(
         if not exchange.streaming:
             raise
         failure = Failure.of(error).in_place_of(exchange.applied)
-        send(error_body(status_of(failure), failure.message))
+        send(error_body(status_of(failure), failure.message) | applied_field(failure))
     exchange.stream(EVENTS, None)
 
 

@@ -11,7 +11,7 @@ from shoal_cluster.backends.tensorflow import splitting
 from shoal_cluster.backends.tensorflow.tasks import model_spec_of
 from shoal_cluster.backends.tensorflow.turns import Turn, TurnAssembler, require_not_cancelled
 from shoal_cluster.core import tensor_proto
-from shoal_cluster.core.errors import Applied, DeadlineExceeded, FailedPrecondition, TooLarge
+from shoal_cluster.core.errors import Applied, Cancelled, DeadlineExceeded, FailedPrecondition, TooLarge
 from shoal_cluster.core.tensors import Tensor
 from shoal_cluster.routing.served_model import ServedModel
 from shoal_cluster.runtime.process import spawn
@@ -40,15 +40,16 @@ class PredictStream:
         self._memory = memory
         self._call = call
         self._held = 0
+        self._has_failed = False
         self._assembler: TurnAssembler | None = None
-        self._ready: asyncio.Queue[Turn | None] = asyncio.Queue()
+        self._ready: asyncio.Queue[Turn | Exception | None] = asyncio.Queue()
         self._idle: asyncio.Timeout | None = None
         self._task = spawn(self._serve())
         self._task.add_done_callback(lambda _: self._release(self._held))
         call.on_cancel = self._task.cancel
 
     def receive(self, payload: bytes) -> None:
-        if self._task.cancelling() or self._task.done():
+        if self._has_failed or self._task.cancelling() or self._task.done():
             return
         try:
             require_not_cancelled(message := pb.PredictRequest.FromString(payload))
@@ -80,12 +81,20 @@ class PredictStream:
         return self._assembler
 
     def _fail(self, error: Exception) -> None:
-        abort_with(self._call, error)
-        self._task.cancel()
+        """An error waits behind requests that could reach a sequence, so that it cannot deny what they have done."""
+        self._has_failed = True
+        could_step = self._assembler and self._served.spec.name in self._service.gateway.leading_to_sequences
+        if could_step and not isinstance(error, Cancelled):
+            self._ready.put_nowait(error)
+        else:
+            abort_with(self._call, error)
+            self._task.cancel()
 
     async def _serve(self) -> None:
         try:
             while request := await self._next_request():
+                if isinstance(request, Exception):
+                    raise request
                 self._call.set_reading(True)
                 await self._answer(request)
                 self._call.applied = Applied.NO
@@ -94,7 +103,7 @@ class PredictStream:
         except Exception as error:
             abort_with(self._call, error)
 
-    async def _next_request(self) -> Turn | None:
+    async def _next_request(self) -> Turn | Exception | None:
         async with self._idle_timeout() as self._idle:
             try:
                 return await self._ready.get()
