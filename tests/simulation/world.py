@@ -207,7 +207,8 @@ class World:
         fault, until = random.choice(self.fault_kinds), clock.now + random.random() * random.choice([1, 6, 6, 12])
         clock.log("FAULT", fault, victim, f"until {until:.3f}")
         journals = [process for process in living if process.kind == "journal"]
-        self.faults.append(record := Fault(fault, journals if fault in ("full", "rollback") else [victim], until))
+        stores = [process for process in clock.processes.values() if process.kind == "journal"]  # All may be down.
+        self.faults.append(record := Fault(fault, stores if fault in ("full", "rollback") else [victim], until))
         if fault == "kill":
             self._kill(victim)
         elif fault == "pause":
