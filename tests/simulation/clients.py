@@ -132,7 +132,9 @@ class Retrying(Client):
             self.pick_router()
             for step in self.due(unapplied):
                 self.send(step)
-        old = list(filter(self.may_duplicate, self.applied))
+        # Only a stateful model keeps keys beyond the retry window.
+        since = 0 if self.model == "history" else self.clock.now - self.world.settings.retry_window_secs / 2
+        old = [step for step, at in self.applied.items() if at > since and self.may_duplicate(step)]
         if old and self.repeats_old_steps and self.random.random() < 0.1:
             self.send(self.random.choice(old))
         self.clock.after(self.random.choice([0.3, 2, 4]), self.repeat, number)
@@ -151,6 +153,9 @@ class Retrying(Client):
     def settled(self, attempt):
         failure = attempt.result if isinstance(attempt.result, Failure) else None
         self.done |= bool(failure and any(words in failure.message for words in FINAL))
+        # A journal that has lost a pipeline's count asks for a step that has been applied.
+        known = [step + 1 for step, at in self.applied.items() if at < attempt.sent]
+        self.done |= bool(failure) and failure.message.endswith(tuple(f"sequence is {number}" for number in known))
         if attempt.applied is Applied.YES and attempt.step not in self.applied:
             self.applied[attempt.step] = self.clock.now
             self.next_round()
@@ -303,6 +308,10 @@ class KeyReuser(KeyedSequence):
             super().check(attempt, response)
         self.done |= is_elders[0]  # The key had not expired yet.
 
+    def settled(self, attempt):
+        self.done |= attempt.step == 0 and getattr(attempt.result, "code", None) is Code.ALREADY_EXISTS
+        super().settled(attempt)
+
 
 class SessionUser(KeyedSequence):
     """Runs its steps in a session, which it leaves to expire."""
@@ -375,13 +384,13 @@ class Keyless(Sequence):
         failure = attempt.result if isinstance(attempt.result, Failure) else None
         self.done |= step == self.last or bool(failure and any(words in failure.message for words in FINAL))
         self.done |= attempt.applied is Applied.UNKNOWN and not self.goes_on_in_doubt(attempt)
-        if attempt.result and attempt.applied is not Applied.UNKNOWN:
+        if attempt.result and all(a.applied is not Applied.UNKNOWN for a in self.attempts if a.step >= step - 1):
             self.pick_router()
         if not self.done:
             self.clock.after(self.random.random(), self.send, step + (attempt.applied is Applied.UNKNOWN))
 
     def goes_on_in_doubt(self, attempt):
-        """A stateful model ends the sequence if such a step was not applied."""
+        """The router that had such a step ends the sequence if it was not applied, so the client stays with it."""
         return self.model == "history" and attempt.step + 1 < self.last
 
 

@@ -93,7 +93,10 @@ def _causes(client, attempt, failure):
         ("session is not found", lambda: "rollback" in kinds(ever) or has_been_idle()),
         ("no sequence with numbered steps", lambda: "rollback" in kinds(ever) or has_gap()),
         ("the next step of the sequence is", is_out_of_turn),
-        ("in an earlier sequence", lambda: client.key_prefix != client.name or client.has_heir),
+        (
+            "in an earlier sequence",
+            lambda: client.key_prefix != client.name or client.has_heir or "rollback" in kinds(ever),
+        ),
         ("already applied", lambda: world.padding_bytes or is_old()),
         ("too many request_ids", lambda: world.padding_bytes),
         ("cannot be checked", is_old),

@@ -6,6 +6,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import msgspec
+
 from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, Response, Result, SequenceId
@@ -394,10 +396,16 @@ class SequenceRouter:
         if call.otherwise and not call.step.again and (call.step.start or reason != "lost"):
             self.finish(call)
             call.otherwise()
-        elif call.queue.is_session:
-            self.fail(call, answers.no_session(reason), now, certain=True)
-        else:
-            self.fail(call, answers.no_sequence(self.model, call.queue.sequence_id, reason), now, certain=True)
+            return
+        queue = call.queue
+        failure = (
+            answers.no_session(reason)
+            if queue.is_session
+            else answers.no_sequence(self.model, queue.sequence_id, reason)
+        )
+        if queue.row.calling_ms is not None:  # This may be the step that had called another sequence.
+            failure = msgspec.structs.replace(failure, applied=Applied.UNKNOWN)
+        self.fail(call, failure, now, certain=True)
 
     def _block(self, queue: SequenceQueue, call: Call, now: float) -> None:
         if now >= max(call.arrived, call.sent) + self.settings.instance_wait_secs:
