@@ -110,7 +110,10 @@ def _causes(client, attempt, failure):
         ("cancelled", lambda: any(other.cancelled for other in others) or lately),
         ("times that it ran", lambda: breaks() >= 3),
         ("crashed", lambda: breaks() >= 2),
-        ("had begun to respond", lambda: has_moved() or was_restored() or any(other.cancelled for other in others)),
+        (
+            "had begun to respond",
+            lambda: has_moved() or was_restored() or was_dropped() or any(o.cancelled for o in others),
+        ),
         ("the journal of sequences", lambda: lately),
         ("no live instance", lambda: lately),
         ("Server is stopping", lambda: "stop" in kinds(ever)),

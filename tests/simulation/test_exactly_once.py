@@ -6,6 +6,7 @@ from shoal_cluster.core.errors import Code
 from shoal_cluster.core.request import Failure, Request
 from shoal_cluster.instance.step_execution import StepExecution
 from shoal_cluster.runtime.journal import transaction
+from shoal_cluster.scheduling.gaps import Gaps
 from shoal_cluster.scheduling.turns import Turns
 from shoal_cluster.sequences import answers, executor
 from shoal_cluster.sequences.journal import Write
@@ -113,7 +114,7 @@ def let_steps_race_through_a_pipeline(patch):
 
 
 def forget_the_gaps_of_a_stream(patch):
-    patch.setattr(Turns, "_add_gap", lambda *arguments, **options: None)
+    patch.setattr(Gaps, "add", lambda *arguments, **options: None)
     return PIPELINE | {"route": "ensemble"}
 
 

@@ -14,7 +14,7 @@ from shoal_cluster.core.request import Failure, Request, Response, SequenceId
 from shoal_cluster.core.tensors import Tensor
 from shoal_cluster.scheduling.validation import RequestValidator
 from shoal_cluster.sequences import stored
-from shoal_cluster.sequences.executor import Pending
+from shoal_cluster.sequences.held import Pending
 
 Tensors: TypeAlias = dict[str, Tensor]
 

@@ -23,7 +23,8 @@ from shoal_cluster.runtime.journal.connection import JournalConnection
 from shoal_cluster.runtime.links.channel import Channel, Receiver
 from shoal_cluster.runtime.ticker import Ticker
 from shoal_cluster.scheduling.messages import Credit, Drop, Ping, Pong, Timing
-from shoal_cluster.sequences.executor import Executor, Job, Pending
+from shoal_cluster.sequences.executor import Executor, Job
+from shoal_cluster.sequences.held import Pending
 from shoal_cluster.sequences.messages import Calls, Hello
 from shoal_cluster.sequences.owner import SequenceOwner
 from shoal_cluster.sequences.recovery import RecoveryPolicy

@@ -15,7 +15,8 @@ from shoal_cluster.core.settings import Settings
 from shoal_cluster.core.tensors import Tensor
 from shoal_cluster.instance.streams import Streams, size_of
 from shoal_cluster.sequences.answers import EVICTED, ROUTER_KEY, STEP_KEY, digest_of
-from shoal_cluster.sequences.executor import Executor, Pending
+from shoal_cluster.sequences.executor import Executor
+from shoal_cluster.sequences.held import Pending
 
 _STOPPED = Failure(Code.CANCELLED, "this step was cancelled while it ran, so its responses are not all there")
 

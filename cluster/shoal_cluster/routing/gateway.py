@@ -153,7 +153,7 @@ class Gateway:
 
     def stream_ended(self, stream: Hashable) -> None:
         for turns in self._turns.values():
-            turns.forget(stream)
+            turns.gaps.forget(stream)
 
     def has_effects(self, model: str) -> bool:
         """Says whether a request that this gateway has sent to a model may have reached a sequence."""

@@ -24,7 +24,7 @@ from shoal_cluster.scheduling.validation import BatchingInfo
 from shoal_cluster.sequences import answers, stored
 from shoal_cluster.sequences.journal import Found, Keep, Lookup, Operation
 from shoal_cluster.sequences.journal_client import JournalClient
-from shoal_cluster.sequences.keyed import KeyedRequest, Run
+from shoal_cluster.sequences.keyed import KeyedRequest, KeyedRun
 from shoal_cluster.sequences.messages import Answers, Running, Step
 from shoal_cluster.sequences.pool import Call
 from shoal_cluster.sequences.progress import Progress, unnumbered
@@ -104,7 +104,7 @@ class JournaledModel:
         within = answers.scope_of(request.sequence_id, scope.session)
         lease = Keep(within, *_identity(served, request, scope), f"{self.router.name}.{next(self._numbers)}", b"", 0)
         is_step = leads_to_sequences and request.sequence_id and not lease.key.startswith(answers.DERIVED_KEY)
-        run = Run(
+        run = KeyedRun(
             request,
             submit=lambda own: served.submit(request, batching, own, deadline),
             has_effects=lambda: served.has_effects,

@@ -11,8 +11,8 @@ from shoal_cluster.core.witness import Summary, are_alike, summary_of
 
 CUT_SHORT = Failure(
     Code.INTERNAL,
-    "the instance died after it had begun to respond, and those responses could not be repeated; "
-    "send the request again",
+    "the instance died, or the sequence left it, after it had begun to respond, and those responses could not be "
+    "repeated",
 )
 _MAX_FLOAT_BYTES = 2**18
 _SUMMARY_BYTES = 128  # This is roughly what a summary costs beyond its data.

@@ -31,7 +31,7 @@ _REPLANNED = Failure.unknown("an earlier attempt began on a revision of the pipe
 
 
 @dataclass(slots=True)
-class Run:
+class KeyedRun:
     """A keyed request, and how to run it."""
 
     request: Request
@@ -66,7 +66,7 @@ class KeyedRequest:
         journal: JournalClient,
         timers: "Timers[KeyedRequest]",
         lease: Keep,
-        run: Run,
+        run: KeyedRun,
         reply: Reply,
         finished: "Callable[[KeyedRequest], object]",
     ) -> None:
@@ -84,6 +84,7 @@ class KeyedRequest:
         self._pending: PendingRequest | None = None
         self._leased_ms = 0
         """When the key was first leased, by anyone."""
+        self._has_asked = False
         self._was_leased = run.may_call
         """Whether an earlier run may have left the key without an answer."""
         self._is_doubted = False
@@ -140,7 +141,8 @@ class KeyedRequest:
             failure = failure.marked(Applied.UNKNOWN)
         else:
             self._stop()
-            self._ask(b"", int(self._was_leased or failure.applied is not Applied.NO))
+            if self._has_asked:
+                self._ask(b"", int(self._was_leased or failure.applied is not Applied.NO))
         self._finish([failure])
 
     def _ask(self, answer: bytes, lease_ms: int, done: Done = lambda result, now: None) -> None:
@@ -177,6 +179,7 @@ class KeyedRequest:
             self._take_lease()
 
     def _take_lease(self) -> None:
+        self._has_asked = True
         if self._run.may_call:
             self._look(self._found)
         self._ask(b"", _LEASE_MS, self._leased)
@@ -189,7 +192,7 @@ class KeyedRequest:
                 self._run.request.doubt(now - (found.now_ms - self._leased_ms) / 1e3)
 
     def _leased(self, result: Receipt | Failure | bool, now: float) -> None:
-        progress = self._run.progress
+        progress, reply = self._run.progress, self._reply
         if self._settled:
             return
         if result is True and progress and (refusal := progress.refusal() if self._turn else answers.TOO_MANY_KEYS):
@@ -200,9 +203,7 @@ class KeyedRequest:
         elif result is True or self._runs_again(result):
             self._timers.set(self, now + _RENEW_S)
             trusted_until = self._asked_at + self._run.trusted_s
-            self._running = _Leased(
-                self._ran, sender=self._reply.sender, outer=self._reply, trusted_until=trusted_until
-            )
+            self._running = _Leased(self._ran, sender=reply.sender, outer=reply, trusted_until=trusted_until)
             if self._run.request.number is None:  # The next number is taken only once this step has been noted.
                 self._running.on_started = self._let_next_in
             self._pending = self._run.submit(self._running)

@@ -18,11 +18,12 @@ from shoal_cluster.scheduling.queue import PriorityQueue
 from shoal_cluster.scheduling.timers import Timers
 from shoal_cluster.sequences import answers
 from shoal_cluster.sequences.answers import CLIENT_KEY, ROUTER_KEY, STEP_KEY
-from shoal_cluster.sequences.executor import Held, Job, Pending
+from shoal_cluster.sequences.executor import Job
+from shoal_cluster.sequences.held import Held, Pending
 from shoal_cluster.sequences.journal import Claimed, End, Found, Lookup, Operation, Row, Write
 from shoal_cluster.sequences.journal_client import Done, JournalClient
 from shoal_cluster.sequences.messages import Answer, Calls, Outcome, Placement, Running, Step
-from shoal_cluster.sequences.recovery import Checkpoint, RecoveryPolicy, decode_record
+from shoal_cluster.sequences.recovery import RecoveryPolicy
 from shoal_cluster.sequences.routers import Router, Routers
 from shoal_cluster.sequences.stored import encode_results
 
@@ -34,7 +35,6 @@ _AUDIT_S = 2
 _PROMPT_S = 0.25
 _CONFIRM_S = 0.05
 _STALL_S = 1
-_MAX_STRIKES = 3
 
 
 class SequenceOwner:
@@ -148,17 +148,8 @@ class SequenceOwner:
         job = Job(self._endings, batch.entries if isinstance(batch, Candidate) else [])
         self._endings, self._running = [], job.steps
         for pending in job.steps:
-            held = pending.held
             self._unqueue(pending)
-            pending.number, pending.doubted_since = self._latest_number(held) + 1, held.calling_since
-            held.started_steps.append(pending)
-            for overlapping in held.started_steps if len(held.started_steps) > 1 else ():
-                overlapping.replayable = False
-            pending.starts |= not pending.logged and (pending.step.start or not held.started)
-            if pending.starts:
-                pending.number = 1 if pending.step.number is None else pending.step.number
-            held.starts_taken += pending.starts and not pending.logged
-            held.started, pending.start_count = True, held.starts_taken
+            pending.held.begin(pending)
         for router in self.routers.all():  # If this batch kills the instance, the routers know whom to blame.
             if (suspects := self._tickets_running(router, only_suspects=True)) != router.told_running:
                 router.told_running = suspects
@@ -217,34 +208,10 @@ class SequenceOwner:
             self._drop(earlier, "restarted" if held.claim.fresh else "moved", now)
         self._by_scope[held.claim.scope] = held
         self.routers.claimed.append(held.claim.scope)
-        row = result.row
-        held.position, held.started, held.written = row.position, row.started, now
-        held.ordinal, held.number, held.strikes = row.steps, row.number, 0 if was_taken else row.strikes
-        if row.calling_ms is not None:
-            held.calling_since = now - row.calling_ms / 1e3
-        held.keys.update(dict.fromkeys(result.keys, now))
-        held.kept_keys += len(result.keys)  # Any of them may be among the latest, as they come in no order.
-        try:
-            records = list(map(decode_record, result.records))
-        except ValueError:
-            records = []
-        # A release may have taken a model's state for visible that this one does not.
-        is_partial = not self._visible and any(isinstance(record, Checkpoint) for record in records)
-        if held.started and (is_partial or held.strikes >= _MAX_STRIKES or not (records and row.recoverable)):
+        held.strikes = 0 if was_taken else result.row.strikes
+        if not held.recover(result, now, is_visible=self._visible):
             self._end(held, "lost")
             return
-        for record in reversed(records):
-            if isinstance(record, Checkpoint):
-                held.checkpoint = record.state
-                continue
-            # A replay waits for no queue delay, and shares no batch with a live step or, if it failed, with any.
-            replay = Pending(held=held, step=Step(record.request), logged=record, starts=record is records[0])
-            replay.layout, replay.arrived = (None, record.layout), -math.inf
-            replay.alone = bool(held.strikes) or not isinstance(record.witness, list)
-            held.steps.appendleft(replay)
-            held.log.size_bytes += len(record.request)
-            if replay.alone:
-                replay.layout = (None, held.claim.token)
         if held.steps and held.steps[0].logged:
             if held.strikes:
                 self._suspects[held] = None
@@ -336,16 +303,10 @@ class SequenceOwner:
         held.offered = pending
         self._ready.add(pending)
 
-    def _latest_number(self, held: Held) -> int:
-        if not held.started_steps:
-            return held.number
-        numbers = [pending.number for pending in held.started_steps if pending.start_count == held.starts_taken]
-        return max(*numbers, held.number if held.starts_committed == held.starts_taken else 0, 0)
-
     def _out_of_turn(self, held: Held, step: Step) -> Failure | None:
         if step.number is None or step.start:
             return None
-        return answers.out_of_turn(step.number, self._latest_number(held), has_key=not step.key.startswith(STEP_KEY))
+        return answers.out_of_turn(step.number, held.latest_number, has_key=not step.key.startswith(STEP_KEY))
 
     def _may_be_known(self, held: Held, step: Step) -> bool:
         if step.again or step.key.startswith(ROUTER_KEY):
@@ -387,20 +348,12 @@ class SequenceOwner:
             write.recoverable, write.record = pending.recoverable, pending.record
             write.truncate = pending.truncate or starts
             write.key, write.fingerprint, write.answer = step.key, step.fingerprint, pending.answer
-            write.counted, write.kept, write.number = _is_counted(step), not step.is_visitor, self._count(held, pending)
+            write.counted, write.kept, write.number = _is_counted(step), not step.is_visitor, held.count(pending)
             held.writes.append((write, partial(self._committed, pending)))
         else:
             held.unwritten = (step.key, step.fingerprint, pending.answer)
-            self._count(held, pending)
+            held.count(pending)
             self._conclude(pending, Outcome.APPLIED, now)
-
-    def _count(self, held: Held, pending: Pending) -> int:
-        if pending.start_count > held.starts_committed:
-            held.starts_committed, held.number = pending.start_count, pending.number
-        elif pending.start_count == held.starts_committed:
-            held.number = max(held.number, pending.number)
-        return held.number
-        return held.number
 
     def _discard(self, held: Held, pending: Pending, now: float) -> None:
         """Answers a step that commits nothing, and takes its sequence back to before it."""

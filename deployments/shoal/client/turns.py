@@ -20,7 +20,7 @@ _MAX_DOUBTS = 64
 
 
 @dataclass(eq=False)
-class _Turn:
+class _Submitted:
     """One step's place among those of its sequence."""
 
     starts: bool
@@ -59,11 +59,11 @@ class _Count:
             self.doubts.pop(request.request_id, None)
 
 
-class Turns:
+class ClientTurns:
     """The sequences of one connection."""
 
     def __init__(self) -> None:
-        self._lines: dict[Hashable, list[_Turn]] = {}
+        self._lines: dict[Hashable, list[_Submitted]] = {}
         self._counts: OrderedDict[Hashable, _Count] = OrderedDict()
 
     @contextlib.asynccontextmanager
@@ -73,7 +73,7 @@ class Turns:
         `is_new` says that its key has never been sent.
         """
         line = self._lines.setdefault(sequence, [])
-        line.append(own := _Turn(request.start))
+        line.append(own := _Submitted(request.start))
         try:
             if len(line) > 1:
                 await own.due.wait()
@@ -133,14 +133,14 @@ class Turns:
             self._counts.popitem(last=False)
 
 
-_by_connection: weakref.WeakKeyDictionary[object, Turns] = weakref.WeakKeyDictionary()
+_by_connection: weakref.WeakKeyDictionary[object, ClientTurns] = weakref.WeakKeyDictionary()
 
 
-def turns_of(connection: object) -> Turns:
-    return _by_connection.setdefault(connection, Turns())
+def turns_of(connection: object) -> ClientTurns:
+    return _by_connection.setdefault(connection, ClientTurns())
 
 
-def _skip(later: list[_Turn]) -> None:
+def _skip(later: list[_Submitted]) -> None:
     for turn in later:
         if turn.starts:
             break

@@ -7,7 +7,7 @@ from shoal_cluster.backends.joining import join
 from shoal_cluster.backends.stepping import ModelStepper
 from shoal_cluster.core.errors import ConfigError
 from shoal_cluster.scheduling.validation import RequestValidator
-from shoal_cluster.sequences.executor import Held, Pending
+from shoal_cluster.sequences.held import Held, Pending
 from shoal_cluster.sequences.messages import Step
 from shoal_cluster.sequences.stored import encode_request
 from tests.support.models import XY, onnx_model, option, write_model

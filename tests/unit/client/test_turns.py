@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-from shoal.client.turns import Turns
+from shoal.client.turns import ClientTurns
 from shoal_cluster.core.errors import OutcomeUnknown, ShoalError
 from shoal_cluster.core.request import Request
 
@@ -19,7 +19,7 @@ def numbers(*steps):
                     raise OutcomeUnknown
         return request.number
 
-    turns = Turns()
+    turns = ClientTurns()
     return [asyncio.run(send(turns, step)) for step in steps]
 
 

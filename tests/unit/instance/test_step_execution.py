@@ -10,7 +10,7 @@ from shoal_cluster.core.errors import Applied, Code, Unavailable
 from shoal_cluster.core.request import VOID, Failure, Request, Response
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.instance.step_execution import StepExecution
-from shoal_cluster.sequences.executor import Pending
+from shoal_cluster.sequences.held import Pending
 from shoal_cluster.sequences.messages import Step
 
 FILLER = Row(Request({}))

@@ -20,7 +20,8 @@ from shoal_cluster.runtime.journal.valkey import ValkeyEngine
 from shoal_cluster.scheduling.validation import RequestValidator
 from shoal_cluster.sequences import answers, stored
 from shoal_cluster.sequences import journal as j
-from shoal_cluster.sequences.executor import Executor, Held, Job, Pending
+from shoal_cluster.sequences.executor import Executor, Job
+from shoal_cluster.sequences.held import Held, Pending
 from shoal_cluster.sequences.messages import Step
 from shoal_cluster.sequences.recovery import RecoveryPolicy
 from tests.support.models import write_model

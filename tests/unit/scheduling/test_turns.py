@@ -5,7 +5,7 @@ import pytest
 from shoal_cluster.core.errors import Applied, Code, InvalidRequest
 from shoal_cluster.core.reply import CallbackReply
 from shoal_cluster.core.request import Failure, Request, Response
-from shoal_cluster.scheduling import turns
+from shoal_cluster.scheduling import gaps, turns
 from shoal_cluster.scheduling.queue import Entry
 from shoal_cluster.scheduling.vigil import Vigil
 
@@ -163,13 +163,13 @@ def test_a_waiting_step_times_out_and_counts_toward_the_bytes():
 
 
 def test_a_streams_gaps_are_bounded_and_go_with_it(monkeypatch):
-    monkeypatch.setattr(turns, "MAX_GAPS", 2)
+    monkeypatch.setattr(gaps, "MAX_GAPS", 2)
     line = Line()
     for number, name in enumerate("abc"):
         line.send(name, sequence_id=number)
         line.answer(name, REFUSED)
     line.send("d", sequence_id=2)
     assert "open another" in line.results["d"].message
-    line.turns.forget("s")
+    line.turns.gaps.forget("s")
     line.send("e", sequence_id=0)
     assert line.drain() == ["e"]

@@ -11,7 +11,7 @@ from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.timers import Timers
 from shoal_cluster.sequences.answers import DERIVED_KEY, STEP_KEY
 from shoal_cluster.sequences.journal import KEY_BYTES, Keep
-from shoal_cluster.sequences.keyed import KeyedRequest, Run
+from shoal_cluster.sequences.keyed import KeyedRequest, KeyedRun
 from shoal_cluster.sequences.progress import Progress
 from tests.unit.sequences.harness import Cluster, Process, Sent, response_of
 
@@ -38,7 +38,7 @@ class Router(Process):
         sent.run, sent.pending = None, SimpleNamespace(phase=Phase.RUNNING, had_effects=False)
         sent.request, settings = Request({}, **fields), self.cluster.settings
         progress = Progress(sent.request, lease, settings.retry_window_secs) if sent.request.sequence_id else None
-        run = Run(sent.request, submit, lambda: has_effects, True, progress, self.counts, settings.retry_bytes, 30)
+        run = KeyedRun(sent.request, submit, lambda: has_effects, True, progress, self.counts, settings.retry_bytes, 30)
         keyed = KeyedRequest(self.journal, self.timers, lease, run, sent.reply, id)
         sent.reply.on_cancel = keyed.cancel
         keyed.start(self.cluster.now)
