@@ -9,7 +9,7 @@ from shoal_cluster.core.reply import CallbackReply
 from shoal_cluster.core.request import Failure, Request, Response
 from shoal_cluster.routing.scope import Scope
 from shoal_cluster.sequences.answers import scope_of
-from shoal_cluster.sequences.journal import Batch, Claim, Holder, Write
+from shoal_cluster.sequences.journal import KEPT_STEPS, Batch, Claim, Holder, Write
 from shoal_cluster.sequences.journal_client import limits_of
 from shoal_cluster.sequences.stored import decode_results
 from tests.simulation.excuses import FINAL, excuse_for
@@ -132,9 +132,10 @@ class Retrying(Client):
             self.pick_router()
             for step in self.due(unapplied):
                 self.send(step)
-        # Only a stateful model keeps keys beyond the retry window.
-        since = 0 if self.model == "history" else self.clock.now - self.world.settings.retry_window_secs / 2
-        old = [step for step, at in self.applied.items() if at > since and self.may_duplicate(step)]
+        # Only a stateful model keeps keys beyond the retry window, and only those of the latest steps.
+        since = self.clock.now - self.world.settings.retry_window_secs / 2
+        kept = unapplied[0] - KEPT_STEPS / 2 if self.model == "history" else self.steps
+        old = [step for step, at in self.applied.items() if (at > since or step > kept) and self.may_duplicate(step)]
         if old and self.repeats_old_steps and self.random.random() < 0.1:
             self.send(self.random.choice(old))
         self.clock.after(self.random.choice([0.3, 2, 4]), self.repeat, number)

@@ -86,6 +86,7 @@ def _causes(client, attempt, failure):
     return [
         ("one of its steps was refused", lambda: has_gap()),
         ("must be sent again first", lambda: has_gap()),
+        ("was applied in part", lambda: has_gap()),
         ("sequence lost", may_be_lost),
         ("it expired", has_been_idle),
         ("was cancelled or timed out", was_dropped),

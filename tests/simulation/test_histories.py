@@ -18,6 +18,17 @@ both_routes = pytest.mark.parametrize("model", ["history", "ensemble"])
 TO_LOG = {"parameters": {"sequence_id": "log"}}
 
 
+def refusing(member):
+    submit = gateway._Members.submit_step
+
+    def submit_step(members, step, *arguments):
+        if step.model == member:
+            raise Unavailable("the queue is full")
+        submit(members, step, *arguments)
+
+    return mock.patch.object(gateway._Members, "submit_step", submit_step)
+
+
 @pytest.mark.parametrize(("key", "router"), [("c", 0), (0, 0), ("c", 1)])
 @pytest.mark.parametrize(("start", "expected"), [(False, [1, 2, 3, 4]), (True, [3, 4])])
 def test_nothing_overtakes_a_cancelled_step_that_goes_on(key, router, start, expected):
@@ -124,6 +135,22 @@ def test_a_late_repeat_of_the_latest_step_is_known_to_be_applied(model, expected
         assert s.say(model, 3, number=3) == [1, 2, 3]
 
 
+@both_routes
+def test_a_new_step_under_a_used_number_is_not_told_that_it_was_applied(model):
+    with scripted("ensemble") as s:
+        s.say(model, 1, "a", start=True)
+        assert s.say(model, 2, number=1) == "OUT_OF_RANGE no"
+
+
+def test_no_keyed_step_passes_one_that_a_pipeline_has_applied_in_part():
+    with scripted("python_echo", "postprocessed") as s:
+        s.say("postprocessed", 1, "a", start=True)
+        with refusing("python_echo"):
+            assert s.say("postprocessed", 2, "b") == "UNKNOWN unknown"
+        assert s.say("postprocessed", 3, "c", router=1) == "FAILED_PRECONDITION no"
+        assert [s.say("postprocessed", 2, "b"), s.say("postprocessed", 3, "c")] == [[1, 2], [1, 2, 3]]
+
+
 @pytest.mark.parametrize("model", ["ensemble", "deep"])
 def test_a_router_that_wakes_after_the_retry_window_adds_no_old_step_to_a_new_sequence(model):
     with scripted("ensemble", "caller", "outer", "deep") as s:
@@ -213,14 +240,7 @@ def test_the_error_of_a_repeat_does_not_deny_what_the_first_attempt_did():
 def test_a_slow_member_whose_key_was_used_for_other_inputs_runs_once():
     with scripted("python_echo", "preprocessed") as s:
         s.say("preprocessed", 1, "a", start=True)
-        submit = gateway._Members.submit_step
-
-        def refuse_history(members, step, *arguments):
-            if step.model == "history":
-                raise Unavailable("the queue is full")
-            submit(members, step, *arguments)
-
-        with mock.patch.object(gateway._Members, "submit_step", refuse_history):
+        with refusing("history"):
             assert s.say("preprocessed", 2, "b") == "UNAVAILABLE no"
         s.delays["python_echo"] = [2.5] * 2
         assert s.say("preprocessed", 3, "b", wait_s=4) == [1, 3] and s.delays["python_echo"] == [2.5]

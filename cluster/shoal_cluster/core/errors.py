@@ -87,7 +87,7 @@ class TooLarge(ShoalError):
 
 
 class FailedPrecondition(ShoalError):
-    """The signature or version that the request relies on does not exist."""
+    """The signature, version or earlier step that the request relies on is not there."""
 
     code = Code.FAILED_PRECONDITION
 
@@ -167,6 +167,7 @@ _BY_CODE: dict[Code, type[ShoalError]] = {
 def error_for(code: Code, message: str, applied: Applied = Applied.NO) -> ShoalError:
     """Returns an error with the given code, of the class that stands for that code if there is one."""
     is_the_models_own = code is Code.UNKNOWN and applied is not Applied.UNKNOWN
-    error = (ModelError if is_the_models_own else _BY_CODE.get(code, ShoalError))(message)
+    kind = _BY_CODE.get(Code.FAILED_PRECONDITION if code is Code.OUT_OF_RANGE else code, ShoalError)
+    error = (ModelError if is_the_models_own else kind)(message)
     error.code, error.applied = code, applied
     return error

@@ -22,7 +22,7 @@ A router uses one key for all its steps of a sequence, and numbers the steps in 
 DIGEST_BYTES = 16
 
 OTHER_PAYLOAD = Failure(
-    Code.INVALID_ARGUMENT, "this request_id was already used for a different request; use a new one for each"
+    Code.INVALID_ARGUMENT, "this request_id or sequence_step was already used for a different request; use a new one"
 )
 EVICTED = Failure(
     Code.ALREADY_EXISTS,
@@ -32,7 +32,6 @@ EVICTED = Failure(
 REUSED = Failure(
     Code.ALREADY_EXISTS,
     "this request_id was already applied in an earlier sequence under the same ID; a new sequence needs new ones",
-    Applied.UNKNOWN,
 )
 JOURNAL_CROWDED = Failure(
     Code.UNAVAILABLE, "the journal is nearly full, so no sequence can start; retry later or raise --journal-bytes"
@@ -110,14 +109,10 @@ def answer_to_repeat(
     return first_answer(receipt, fingerprint)
 
 
-def out_of_turn(number: int, latest: int, *, has_key: bool) -> Failure | None:
+def out_of_turn(number: int, latest: int) -> Failure | None:
     """Says why a step that is not a repeat cannot have this `sequence_step`, if it cannot."""
     if number == latest + 1:
         return None
-    if number <= latest and not has_key:
-        return Failure(
-            Code.ALREADY_EXISTS, f"step {number} was already applied, but its reply has expired", Applied.YES
-        )
     return Failure(Code.OUT_OF_RANGE, f"sequence_step is {number}, but the next step of the sequence is {latest + 1}")
 
 

@@ -247,7 +247,7 @@ class KeyedRequest:
         elif self._is_its_answer(result):
             answer = stored.encode_plain_failure(result)
         else:
-            if progress and result.code not in NOT_RUN and not result.applied and (note := progress.note_of_refusal()):
+            if progress and (note := progress.note_of_failure(result, has_effects=self._run.has_effects())):
                 self._journal.call(note)
             self.close(result)
             return

@@ -306,7 +306,7 @@ class SequenceOwner:
     def _out_of_turn(self, held: Held, step: Step) -> Failure | None:
         if step.number is None or step.start:
             return None
-        return answers.out_of_turn(step.number, held.latest_number, has_key=not step.key.startswith(STEP_KEY))
+        return answers.out_of_turn(step.number, held.latest_number)
 
     def _may_be_known(self, held: Held, step: Step) -> bool:
         if step.again or step.key.startswith(ROUTER_KEY):

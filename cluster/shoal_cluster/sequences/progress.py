@@ -6,14 +6,15 @@ A step holds the correlation ID's turn, which is a lease, from before it reads t
 
 import msgspec
 
-from shoal_cluster.core.errors import Code
-from shoal_cluster.core.request import Failure, KeyOrigin, Request
+from shoal_cluster.core.errors import Applied, Code
+from shoal_cluster.core.request import NOT_RUN, Failure, KeyOrigin, Request
 from shoal_cluster.sequences import answers
 from shoal_cluster.sequences.answers import STEP_KEY
 from shoal_cluster.sequences.journal import Found, Keep, Note
 from shoal_cluster.sequences.stored import encode
 
 _NOT_BEGUN = Failure(Code.OUT_OF_RANGE, "no sequence with numbered steps is open under this ID; send its START first")
+_OWED = Failure(Code.FAILED_PRECONDITION, "an earlier step was applied in part; send it again first, or a START")
 
 
 class Reached(msgspec.Struct, array_like=True):
@@ -27,7 +28,9 @@ class Reached(msgspec.Struct, array_like=True):
     number: int
     ended: bool
     key: bytes = b""
-    """A digest of its latest step's key, which may outlast the step's receipt."""
+    """A digest of its latest step's key and fingerprint, which may outlast the step's receipt."""
+    owed: bytes = b""
+    """That digest of a step which some of the pipeline's sequences may have had, and others not."""
 
 
 _decode = msgspec.msgpack.Decoder(Reached).decode
@@ -68,28 +71,38 @@ class Progress:
         number, reached = self._request.number, self._reached
         if self._request.start:
             return None
-        if reached and reached.key == answers.digest_of(self._lease.key):
+        if reached and reached.key == self._digest:
             return answers.EVICTED
         if number is None:
-            return None
+            return _OWED if reached and reached.owed not in (b"", self._digest) else None
         if reached is None or (reached.ended and number > reached.number):
             return _NOT_BEGUN
-        return answers.out_of_turn(number, reached.number, has_key=not self._is_keyless)
+        return answers.out_of_turn(number, reached.number)
 
     def note(self, leased_ms: int) -> Note | None:
         """Returns what to write together with the step's answer."""
-        request, reached, key = self._request, self._reached, answers.digest_of(self._lease.key)
+        request, reached, key = self._request, self._reached, self._digest
         if request.start:
             number = 1 if request.number is None else request.number
             reached = Reached(self._epoch, self._lease.fingerprint, leased_ms, number, request.end, key)
         elif reached:
-            reached = msgspec.structs.replace(reached, number=reached.number + 1, ended=request.end, key=key)
+            reached = msgspec.structs.replace(reached, number=reached.number + 1, ended=request.end, key=key, owed=b"")
         return Note(self._lease.scope, self._note, encode(reached)) if reached else None
 
-    def note_of_refusal(self) -> Note | None:
-        """A member's sequence may have ended, so the same START must begin a new one instead of being a repeat."""
-        reached = self._reached and msgspec.structs.replace(self._reached, start=b"")
-        return Note(self._lease.scope, self._note, encode(reached)) if reached else None
+    def note_of_failure(self, failure: Failure, *, has_effects: bool) -> Note | None:
+        """Returns what to write for a step that has no answer."""
+        if not (reached := self._reached):
+            return None
+        if failure.applied is Applied.UNKNOWN and has_effects:
+            reached = msgspec.structs.replace(reached, owed=self._digest)
+        elif failure.applied is Applied.NO and failure.code not in NOT_RUN:
+            # A member's sequence may have ended, so the same START must begin a new one instead of being a repeat.
+            reached = msgspec.structs.replace(reached, start=b"")
+        return None if reached is self._reached else Note(self._lease.scope, self._note, encode(reached))
+
+    @property
+    def _digest(self) -> bytes:
+        return answers.digest_of(self._lease.key, self._lease.fingerprint)
 
 
 def unnumbered(scope: bytes, found: Found) -> Note:

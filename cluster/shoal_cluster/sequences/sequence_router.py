@@ -371,6 +371,8 @@ class SequenceRouter:
                 self._end(queue, "lost")
             else:  # It may be alive in another deployment.
                 self._refuse(call, "lost", now)
+        elif row.strikes and not is_ours and now < call.arrived + self.settings.retry_window_secs / 4:
+            self._reconsider_later(queue, now)  # Two deployments would keep interrupting each other's replays.
         elif pool := self.pool_for(holder.revision):
             self._seek_slot(queue, pool, RECOVERED if row.started else call.level, now)
         else:

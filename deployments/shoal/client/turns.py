@@ -76,7 +76,7 @@ class ClientTurns:
         line.append(own := _Submitted(request.start))
         try:
             if len(line) > 1:
-                await own.due.wait()
+                await _wait(own.due, request.timeout_us / 1e6)
             if own.skipped:
                 raise Unavailable(_BEHIND_A_GAP)
             with self._numbered(sequence, request, is_new):
@@ -138,6 +138,13 @@ _by_connection: weakref.WeakKeyDictionary[object, ClientTurns] = weakref.WeakKey
 
 def turns_of(connection: object) -> ClientTurns:
     return _by_connection.setdefault(connection, ClientTurns())
+
+
+async def _wait(due: asyncio.Event, timeout_s: float) -> None:
+    try:
+        await asyncio.wait_for(due.wait(), timeout_s or None)
+    except TimeoutError:
+        raise Unavailable("Request timeout expired behind an earlier step of its sequence") from None
 
 
 def _skip(later: list[_Submitted]) -> None:

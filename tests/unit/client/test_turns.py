@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 
+import pytest
+
 from shoal.client.turns import ClientTurns
-from shoal_cluster.core.errors import OutcomeUnknown, ShoalError
+from shoal_cluster.core.errors import OutcomeUnknown, ShoalError, Unavailable
 from shoal_cluster.core.request import Request
 
 
@@ -25,6 +27,17 @@ def numbers(*steps):
 
 def test_a_step_in_doubt_keeps_its_number_for_its_repeat_and_the_next_goes_beyond_it():
     assert numbers("A", "b?", "c?", "b", "c", "d") == [1, 2, 3, 2, 3, 4]
+
+
+def test_a_steps_timeout_holds_while_it_waits_behind_an_earlier_one():
+    async def run():
+        turns = ClientTurns()
+        first, second = (turns.take(1, Request({}, sequence_id=1, timeout_us=1), is_new=True) for _ in range(2))
+        async with first, second:
+            pytest.fail("it did not wait")
+
+    with pytest.raises(Unavailable, match="timeout expired"):
+        asyncio.run(run())
 
 
 def test_the_step_after_a_start_in_doubt_does_not_fit_the_earlier_sequence():

@@ -206,7 +206,7 @@ def test_a_pipeline_runs_only_the_next_number_through_whichever_router():
     assert [y.step(1, "[a").text, x.step(2, "b").text] == [sent.text for sent in first]
     assert [x.step(2, "other").code, x.step(3, "c").text, y.step(4, "d").text] == [3, "c at 1", "d at 1"]
     cluster.at(70)
-    assert x.step(2, "b").results[0].applied is Applied.YES and x.step(5, "e").text == "e at 70"
+    assert x.step(2, "b").code is Code.OUT_OF_RANGE and x.step(5, "e").text == "e at 70"
 
 
 def test_a_new_sequence_under_the_same_id_has_numbers_and_calls_of_its_own():

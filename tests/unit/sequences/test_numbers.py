@@ -31,7 +31,7 @@ def test_a_number_that_has_had_its_turn_never_runs_again():
     for number in range(1, 70):
         cluster.step(1, "[a" if number == 1 else "b", number=number)
     cluster.at(70)
-    assert cluster.step(1, "b", number=2).results[0].applied is Applied.YES
+    assert cluster.step(1, "b", number=2).code is Code.OUT_OF_RANGE
     assert cluster.step(1, "b", key="new", number=2).code is Code.OUT_OF_RANGE
     assert len(cluster.say(1, "c", number=70)) == 70
 
@@ -55,7 +55,7 @@ def test_a_key_of_an_earlier_sequence_does_not_answer_a_later_ones_step():
     assert cluster.say(1, "[a", key=1) == "a"
     for router in "xy":
         reused = cluster.step(1, "b]", key=2, router=router)
-        assert "in an earlier sequence" in reused.text and reused.results[0].applied is Applied.UNKNOWN
+        assert "in an earlier sequence" in reused.text and reused.results[0].applied is Applied.NO
 
 
 def test_steps_that_finish_before_their_start_keep_their_numbers():

@@ -1,5 +1,6 @@
 """Serves the routes for embeddings, completions, chats and reranking."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any
@@ -44,9 +45,18 @@ class OpenAiApi(Api):
                 fail(exchange, error)
 
         def start(body: Body) -> None:
-            exchange.on_hangup = spawn(run(Call(self._gateway, exchange, body), body)).cancel
+            call = Call(self._gateway, exchange, body)
+            exchange.on_hangup = partial(self._hung_up, spawn(run(call, body)), call, exchange)
 
         exchange.decode(len(exchange.body), start, _decode, exchange.body, kind, neutral)
+
+    def _hung_up(self, task: asyncio.Task[None], call: Call, exchange: Exchange) -> None:
+        """A client that leaves before any text has come is about to repeat its keyed turn, and will want all of it."""
+        if call.is_keyed_turn and not exchange.streaming:
+            timer = asyncio.get_running_loop().call_later(self._gateway.settings.retry_window_secs, task.cancel)
+            task.add_done_callback(lambda _: timer.cancel())
+        else:
+            task.cancel()
 
 
 def _decode(data: bytes, kind: type[Body], neutral: Mapping[str, object]) -> Any:

@@ -71,6 +71,7 @@ class Call:
             template.doubt(-math.inf)  # Nothing ties it to its first attempt, so it may reach no sequence.
         self._template, self._served = template, gateway.by_weight(served, template.sequence_id or template.request_id)
         self.spec = self._served.spec
+        self.is_keyed_turn = bool(template.sequence_id and template.request_id)
 
     def responses(
         self, inputs: dict[str, Tensor], outputs: list[str], part: int, parts: int
