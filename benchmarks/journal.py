@@ -203,7 +203,8 @@ def witness(plan: Plan, count: int = 50_257) -> None:
     """Times the summary of one step's logits, against a SHA-256 of the same bytes."""
 
     def measure(summarise: Callable[[], object], seconds: float) -> Measurement:
-        calls, elapsed = timeit.Timer(summarise).autorange()
+        calls = int(seconds * 2000)
+        elapsed = timeit.timeit(summarise, number=calls)
         return Measurement.of([elapsed / calls] * calls, elapsed, 0)
 
     print("| Type | µs for a witness | Its rate ÷ SHA-256's |\n|---|--:|--:|")

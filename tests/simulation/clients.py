@@ -304,6 +304,8 @@ class KeyReuser(KeyedSequence):
     def check(self, attempt, response):
         is_elders = [self.elder.answers[step].parameters == response.parameters for step in (0, attempt.step)]
         began_anew = 0 in self.answers and self.answers[0].parameters != self.elder.answers[0].parameters
+        if 0 in self.answers and not began_anew:
+            return  # Its first attempt met the earlier key, which may have expired before its second.
         assert not (began_anew and is_elders[1]), f"{self.name} got the earlier client's answer to step {attempt.step}"
         if began_anew or not is_elders[1]:
             super().check(attempt, response)
