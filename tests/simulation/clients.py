@@ -203,7 +203,8 @@ class Driving(Retrying):
 
     def audit(self):
         starts = [op for op in self.world.store.operations() if isinstance(op, Write) and op.starts]
-        assert sum(op.scope == scope_of(self.name) for op in starts) <= 1, f"{self.name}: START was committed twice"
+        distinct = {(op.token, op.position) for op in starts if op.scope == scope_of(self.name)}
+        assert len(distinct) <= 1, f"{self.name}: START was committed twice"
 
 
 class Sequence(Client):

@@ -22,7 +22,7 @@ from shoal_cluster.runtime.links.channel import Receiver
 from shoal_cluster.scheduling.routing_table import JOURNAL, JournalInfo, RevisionInfo, RoutingTable, SyncRequest
 from shoal_cluster.scheduling.traffic import Trial
 from shoal_cluster.sequences.census import Janitor
-from shoal_cluster.sequences.journal import Batch, Claim, End, Lookup, Results
+from shoal_cluster.sequences.journal import Batch, Claim, End, Found, Lookup, Results
 from tests.simulation.models import Caller, model_for
 from tests.simulation.network import ModelThread, Process
 
@@ -33,11 +33,17 @@ class Store:
     def __init__(self, clock):
         self.clock, self.log = clock, []
         self.engine = SqliteEngine(":memory:", durable=False, wall=lambda: 1e9 + self._now)
-        self.full_until = self._now = 0
+        self.full_until = self._now = self.generation = 0
 
     def execute(self, batch, now=None):
+        """SQLite has no generations, so this adds them as Redis has them."""
         self._now = self.clock.now if now is None else now
+        for op in batch.operations if now is None else ():
+            if isinstance(op, Claim) and op.generation not in (-1, self.generation):
+                op.expected = "a token that no row has"
         self.log.append((self._now, batch, results := self.engine.execute(batch)))
+        for found in (result for result in results.results if isinstance(result, Found)):
+            found.generation = self.generation
         return results
 
     def roll_back(self, to):
@@ -47,6 +53,7 @@ class Store:
         for now, batch, _ in kept:
             self.execute(batch, now)
         self.lose_open_rows()
+        self.generation += 1
         return undone
 
     def lose_open_rows(self):

@@ -227,6 +227,7 @@ class World:
             self._release(victim.kind if isinstance(victim, Instance) else "history", until, fault == "rollout")
             record.victims = []
         elif fault == "sleep" and isinstance(victim, Instance) and victim.deployment.current(victim.kind):
+            record.victims = [p for p in living if p.kind == victim.kind and p.deployment is victim.deployment]
             victim.deployment.put_to_sleep(victim.deployment.current(victim.kind)[0])
         elif fault == "stop" and victim.kind == "router":
             victim.call_soon(self._stop, victim)

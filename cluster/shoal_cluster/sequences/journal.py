@@ -108,6 +108,8 @@ class Found(Message, tag=42):
     callable: bytes
     note: bytes = b""
     now_ms: int = 0
+    generation: int = 0
+    """It changes whenever the store may have lost writes, which a SQLite file does not."""
 
 
 class Claim(Message, tag=43):
@@ -128,6 +130,8 @@ class Claim(Message, tag=43):
     """The row expires when it has been neither touched nor written for this long."""
     max_sessions: int = 0
     """It is set for a new session, which is refused if the model has this many."""
+    generation: int = -1
+    """If it is given, it must be the present one. A delayed START could otherwise reopen a row that was lost whole."""
 
 
 class Claimed(Message, tag=44):

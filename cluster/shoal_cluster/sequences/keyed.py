@@ -252,10 +252,21 @@ class KeyedRequest:
             self.close(result)
             return
         self._stop()
-        if progress and (note := progress.note(self._leased_ms)):
-            self._journal.call(note)
+        self._count_step()
         self._ask(answer, 0, partial(self._stored, answer))
         self._ask_for_turn(0)
+
+    def _count_step(self) -> None:
+        def noted(result: object, now: float) -> None:
+            if result is False:
+                self._look(read_again)
+
+        def read_again(found: Found | Failure, now: float) -> None:
+            if progress and isinstance(found, Found) and progress.is_still_due(found):
+                self._count_step()
+
+        if (progress := self._run.progress) and (note := progress.note(self._leased_ms)):
+            self._journal.call(note, noted)
 
     def _pass_on(self, response: Response) -> None:
         self._room_bytes -= sum(len(tensor.data) for tensor in response.outputs.values()) + _RESPONSE_BYTES

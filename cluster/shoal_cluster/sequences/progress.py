@@ -89,6 +89,14 @@ class Progress:
             reached = msgspec.structs.replace(reached, number=reached.number + 1, ended=request.end, key=key, owed=b"")
         return Note(self._lease.scope, self._note, encode(reached)) if reached else None
 
+    def is_still_due(self, found: Found) -> bool:
+        """Takes a note that a failed run has changed meanwhile, and says whether this step must be added to it."""
+        before, self._note = self._reached, found.note
+        self._reached = after = _decode(found.note) if found.note else None
+        return bool(
+            before and after and (before.epoch, before.number, before.key) == (after.epoch, after.number, after.key)
+        )
+
     def note_of_failure(self, failure: Failure, *, has_effects: bool) -> Note | None:
         """Returns what to write for a step that has no answer."""
         if not (reached := self._reached):

@@ -321,6 +321,7 @@ class SequenceRouter:
             return
         if call is queue.head() and not call.target:
             self.adopt(queue, self._choose(found.rows, call), call.pin)
+            queue.generation = found.generation
             step = call.step
             if first := answers.answer_to_repeat(
                 found.receipt, queue.row, step.key, step.fingerprint, starts=step.start
@@ -469,6 +470,7 @@ class SequenceRouter:
         idle_s = target.pool.idle_s + 2 * settings.instance_wait_secs + 2 * RENEW_S
         ttl_ms = math.ceil((settings.session_idle_secs if queue.is_session else idle_s) * 1e3)
         claim = Claim(queue.scope, row.pin, row.token, row.position, bool(row.reason), token, holder, ttl_ms)
+        claim.generation = queue.generation
         target.placements += 1
         is_foreign = Holder.parse(row.holder).deployment != self.table.journal.deployment
         was_taken = is_foreign or bool(queue.owner and queue.owner.is_up)

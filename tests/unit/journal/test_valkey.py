@@ -184,6 +184,15 @@ def test_a_restart_that_may_have_lost_writes_ends_every_sequence_and_session(dri
         assert journal.receipt(b"key").answer == b"to key" and remedy in journal.engine.describe()[1]
 
 
+def test_a_claim_from_before_a_loss_does_not_reopen_a_row_that_was_lost_whole(drive, tmp_path):
+    with Valkey(tmp_path, *SYNCED, "--appendfsync", "everysec") as server:
+        before = (journal := drive(server.url)).do(j.Lookup(b"s")).generation
+        restart(server, journal)
+        after = journal.do(j.Lookup(b"s")).generation
+        stale, fresh = (j.Claim(b"s", 0, "", 0, True, "a", "h", 1000, generation=seen) for seen in (before, after))
+        assert journal.do(stale) is False and journal.do(fresh).row.token == "a"
+
+
 def test_what_counts_is_how_the_run_that_ended_synced_its_log(drive, tmp_path):
     with Valkey(tmp_path, *SYNCED) as server:
         (journal := drive(server.url)).claim("a")

@@ -197,6 +197,20 @@ def test_a_pipelines_member_runs_again_if_its_reply_was_evicted():
     assert again.text == "again"
 
 
+def test_a_step_is_counted_although_a_former_run_of_it_has_noted_its_failure_meanwhile():
+    cluster, x, y = cluster_of()
+    x.step(1, "[a")
+    first = x.request(STEP_KEY, b"b", has_effects=True, sequence_id=1, number=2)
+    second = y.request(STEP_KEY, b"b", sequence_id=1, number=2)
+    x.paused = True
+    cluster.at(3.5)
+    first.run.send(Failure.unknown("it timed out"))
+    cluster.set("x", paused=False)
+    second.run.send(response_of("b"))
+    cluster.settle()
+    assert y.step(3, "c").run
+
+
 def test_a_pipeline_runs_only_the_next_number_through_whichever_router():
     cluster, x, y = cluster_of()
     assert x.step(2, "b").code is Code.OUT_OF_RANGE

@@ -15,7 +15,9 @@ redis.call('DEL', 'shoal:logged')  -- A full server refuses only a script's firs
 local restarted = old_run and old_run ~= run
 local promoted = former_primary ~= '' and former_primary ~= (old_former_primary or former_primary)
 if promoted or (restarted and not (was_synced == '1' and replayed)) then
-  redis.call('HINCRBY', 'shoal:journal', 'generation', 1)
+  -- The time keeps a generation from being used again after its own record was lost.
+  local raised = redis.call('HINCRBY', 'shoal:journal', 'generation', 1)
+  redis.call('HSET', 'shoal:journal', 'generation', math.max(raised, tonumber(redis.call('TIME')[1])))
 end
 redis.call('HSET', 'shoal:journal', 'format', format, 'run', run, 'synced', synced, 'former_primary', former_primary)
 redis.set_repl(redis.REPL_AOF)

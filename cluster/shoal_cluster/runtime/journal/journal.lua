@@ -295,16 +295,17 @@ operations['41'] = function()  -- Lookup
   end
   local receipt = key ~= '' and live(scope, load_key(scope, key))
   local callable = handle ~= '0' and call('HGET', prefix .. 'c:' .. pack(scope, '0'), handle)
-  return {rows, receipt and describe_key(receipt) or {}, callable or '', note or '', now}
+  return {rows, receipt and describe_key(receipt) or {}, callable or '', note or '', now, generation}
 end
 
 operations['43'] = function()  -- Claim
   local scope, pin, expected, position, fresh = text(), text(), text(), number(), flag()
-  local token, holder, ttl, max_sessions = text(), text(), number(), number()
+  local token, holder, ttl, max_sessions, seen_generation = text(), text(), number(), number(), number()
   local row, id = current(scope, pin, position), pack(scope, pin)
   local is_open = row and row.reason == '' or false
   if not (is_open and row.token == token) then
     if (row and row.token or '') ~= expected or is_open == fresh then return 0 end
+    if seen_generation >= 0 and seen_generation ~= generation then return 0 end
     if max_sessions > 0 and model.sessions >= max_sessions then return 0 end
     row = row or blank()
     if fresh then
