@@ -200,9 +200,10 @@ class InstanceManager:
                 patience_s = _UNRESPONSIVE_WHILE_STARTING_S
                 if not record.node_id:
                     continue
-                probe = spawn(is_running(record.node_id, record.pid))
+                probe = spawn(is_running(record.node_id, pid := record.pid))
                 await asyncio.wait([call, probe], return_when=asyncio.FIRST_COMPLETED)
-                if not call.done() and not (running := probe.result()):
+                # An instance that has only now reported its process was probed without one.
+                if not call.done() and pid == record.pid and not (running := probe.result()):
                     self._planner.instances.unresponsive(record.name, now(), node_answers=running is not None)
                     self._changed()
             call.result()

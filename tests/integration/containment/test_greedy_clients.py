@@ -20,6 +20,12 @@ def answered(server):
     return server.statistics("bulky")["inference_count"]
 
 
+def wait_until_dropped(server, sockets):
+    ports = {connection.getsockname()[1] for connection in sockets}
+    router = psutil.Process(server.status()["routers"][0]["pid"])
+    eventually(lambda: ports.isdisjoint(c.raddr.port for c in router.net_connections() if c.raddr))
+
+
 def test_a_stream_that_is_read_late_is_slowed_and_loses_nothing(server):
     before = answered(server)
     with hostile.unread_stream(server, 400, MIB) as responses:
@@ -33,9 +39,10 @@ def test_clients_that_never_read_are_dropped_and_one_that_reads_is_served(server
     with hostile.unread_stream(server, 6000, MIB) as responses, hostile.unread_pipelines(server, 8, 8 * MIB) as sockets:
         with server.http_client() as client:
             assert infer(client, "bulky", {"x": np.float32([[8 * MIB, 0]])}).as_numpy("y").nbytes == 8 * MIB
-        ports = {connection.getsockname()[1] for connection in sockets}
-        router = psutil.Process(server.status()["routers"][0]["pid"])
-        eventually(lambda: ports.isdisjoint(c.raddr.port for c in router.net_connections() if c.raddr))
+        wait_until_dropped(server, sockets)
+        # The stream may have stalled after those, and nothing shows its end but reading it.
+        with hostile.unread_pipelines(server, 1, 8 * MIB) as later:
+            wait_until_dropped(server, later)
         assert answered(server) < before + 100
         with pytest.raises(grpc.RpcError):
             sum(1 for _ in responses)

@@ -137,13 +137,13 @@ def test_a_stream_that_cannot_be_repeated_fails_clearly(server, client, tmp_path
 
 def test_a_keyed_turn_whose_client_times_out_runs_to_its_end_for_the_repeat(client, tmp_path):
     def turn(client):
-        headers = {"Shoal-Conversation": "patient; start", "Idempotency-Key": "first"}
+        headers = {"Shoal-Conversation": "patient; start; end", "Idempotency-Key": "first"}
         return client.completions.create(model="chat", prompt=f"a wait:{tmp_path}/go b", extra_headers=headers)
 
     with pytest.raises(openai.APITimeoutError):
         turn(client.with_options(timeout=1, max_retries=1))
     (tmp_path / "go").touch()
-    assert turn(client).choices[0].text == "ab"
+    assert turn(client).choices[0].text == "a b "
 
 
 def test_a_conversation_goes_on_through_a_kill_and_a_cancelled_turn(server, client, tmp_path):
