@@ -73,7 +73,8 @@ class World:
 
     def spec(self, model, version):
         options = {"idle_s": self.idle_s, "slots": self.slots, "decoupled": bool(self.streaming)}
-        return spec_for(model, version, self.mode, self.max_log_bytes, **options)
+        # Specs are cached, and an iterative model changes its own.
+        return spec_for(model, version, self.mode, self.max_log_bytes, streaming=self.streaming, **options)
 
     def living(self, kind):
         return [p for p in self.clock.processes.values() if p.alive and p.kind == kind and p.routing_table.serial]
@@ -169,9 +170,9 @@ class World:
             client.audit()
 
     def _run_until(self, unfinished):
-        events = 0
+        events, limit_s = 0, LIMIT_S * (1 + 2 * self.shared)  # Each move between deployments may need a whole replay.
         while what := unfinished():
-            assert self.clock.now < LIMIT_S and events < MAX_EVENTS, f"stuck: {what}"
+            assert self.clock.now < limit_s and events < MAX_EVENTS, f"stuck: {what}"
             for _ in range(50):
                 self.clock.step()
             events += 50

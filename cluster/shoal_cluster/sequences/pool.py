@@ -69,6 +69,8 @@ class SequenceQueue(Entry, kw_only=True):
     row: Row = msgspec.field(default_factory=lambda: Row(0))
     row_for: int | None = None
     """The pin of the steps that `row` is good for, or None if it must be looked up."""
+    token_since: float = 0
+    """When a lookup first gave the row's token."""
     generation: int = -1
     """The journal's, when `row` was read."""
     owner: "Target | None" = None

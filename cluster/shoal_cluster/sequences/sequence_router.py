@@ -320,7 +320,9 @@ class SequenceRouter:
                 self._cache(queue)  # Its gaps wait for the next step.
             return
         if call is queue.head() and not call.target:
-            self.adopt(queue, self._choose(found.rows, call), call.pin)
+            if (row := self._choose(found.rows, call)).token != queue.row.token:
+                queue.token_since = now
+            self.adopt(queue, row, call.pin)
             queue.generation = found.generation
             step = call.step
             if first := answers.answer_to_repeat(
@@ -372,7 +374,7 @@ class SequenceRouter:
                 self._end(queue, "lost")
             else:  # It may be alive in another deployment.
                 self._refuse(call, "lost", now)
-        elif row.strikes and not is_ours and now < call.arrived + self.settings.retry_window_secs / 4:
+        elif row.strikes and not is_ours and now < queue.token_since + self.settings.retry_window_secs / 4:
             self._reconsider_later(queue, now)  # Two deployments would keep interrupting each other's replays.
         elif pool := self.pool_for(holder.revision):
             self._seek_slot(queue, pool, RECOVERED if row.started else call.level, now)
