@@ -275,3 +275,83 @@ def test_replayed_errors_do_not_count_against_an_instance():
         s.kill(s.owner("history"))
         assert s.say("history", POISON, wait_s=8) == "INTERNAL yes"
         assert not s.owner("history").service._health.problem()
+
+
+@pytest.fixture
+def logged():
+    """A pipeline whose first member steps the sequence "log", under an ID that an earlier sequence has used."""
+    with (
+        mock.patch.dict(models._CONFIGS, logged=models._ensemble("caller", "python_echo")),
+        scripted("caller", "python_echo", "logged") as s,
+    ):
+        s.say("history", 1, start=True, sequence_id="log")
+        s.say("logged", 2, start=True, number=1, **TO_LOG)
+        s.say("logged", 3, end=True, number=2, **TO_LOG)
+        yield s
+
+
+def test_a_numbered_start_that_was_applied_in_part_keeps_its_calls_keys(logged):
+    with refusing("python_echo"):
+        assert logged.say("logged", 5, start=True, number=1, **TO_LOG) == "UNKNOWN unknown"
+    assert logged.say("logged", 5, start=True, number=1, **TO_LOG) == [1, 2, 3, 5]
+
+
+def test_a_numbered_start_keeps_its_calls_keys_through_a_repeat_that_fails(logged):
+    logged.delays["caller"] = [0.01, 1]
+    logged.send("logged", 5, start=True, number=1, **TO_LOG)
+    logged.wait(0.7)
+    logged.kill(logged.routers[0])
+    with mock.patch.object(models.Caller, "serve", return_value=Failure(Code.INTERNAL, "unlucky")):
+        logged.say("logged", 5, start=True, number=1, router=1, wait_s=8, **TO_LOG)
+    assert logged.say("logged", 5, start=True, number=1, router=1, **TO_LOG) == [1, 2, 3, 5]
+
+
+def test_a_slow_numbered_start_is_a_repeat_for_a_window_after_its_answer(logged):
+    logged.delays["caller"] = [0.01, 40]
+    first = logged.send("logged", 5, start=True, number=1, **TO_LOG)
+    logged.wait(30)
+    first.cancel()
+    logged.wait(32)
+    assert logged.say("logged", 5, start=True, number=1, **TO_LOG) == [1, 2, 3, 5]
+
+
+@both_routes
+@pytest.mark.parametrize("first_number", [0, 1])
+@pytest.mark.parametrize("fault", [{"is_valid": False}, {"timeout_us": 100_000}])
+def test_an_earlier_sequences_numbers_do_not_stand_in_for_a_missing_start(model, first_number, fault):
+    with scripted("ensemble") as s:
+        s.delays["history"] = [1]
+        for number in range(first_number, 2):
+            s.send(model, 1, start=number == first_number, number=number, stream=1)
+        missing = s.send(model, 9, start=True, number=1, stream=1, **fault)
+        early = s.send(model, 5, number=2, stream=1)
+        s.wait(3)
+        assert missing.answer.endswith(" no")
+        assert early.answer == s.say(model, 5, number=2, stream=1) == "FAILED_PRECONDITION no"
+
+
+@pytest.mark.parametrize("world", [{"mode": "none"}, {"has_snapshots": False, "max_log_bytes": 300}])
+def test_a_former_owner_of_a_sequence_that_has_no_log_cannot_answer(world):
+    with scripted(**world) as s:
+        for value in range(1, 6):
+            s.say("history", value, start=value == 1, wait_s=0.2)
+        owner, clock = s.owner("history"), s.world.clock
+        owner.deployment.drain(owner)
+        s.wait(0.5)
+        clock.cut_until[frozenset((s.routers[1], owner))] = clock.now + 3
+        assert s.say("history", 9, start=True, router=1, wait_s=0.3) == [9]
+        assert s.say("history", 8, wait_s=5) == [9, 8]
+
+
+def test_repeats_of_a_step_whose_ensemble_has_changed_never_count_as_new():
+    configs = {"changing": models._CONFIGS["postprocessed"]}
+    with mock.patch.dict(models._CONFIGS, configs), scripted("changing", "python_echo") as s:
+        s.say("changing", 1, "a", start=True, number=1)
+        s.delays["python_echo"] = [1]
+        s.send("changing", 2, "b", number=2)
+        s.wait(0.4)
+        s.kill(s.routers[0])
+        models._CONFIGS["changing"] = models._CONFIGS["preprocessed"]
+        s.world.deployments[0].load("changing", 2)
+        s.wait(3)
+        assert {s.say("changing", 2, "b", number=2, router=1, wait_s=10) for _ in range(8)} == {"UNKNOWN unknown"}

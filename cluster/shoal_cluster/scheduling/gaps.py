@@ -27,8 +27,15 @@ class Place(NamedTuple):
     @classmethod
     def of(cls, request: Request, stream: Hashable) -> "Place":
         is_numbered = request.number is not None
-        identity = request.request_id if request.is_repeatable else (request.number,) if is_numbered else None
+        identity: Hashable = (request.number, request.start) if is_numbered else None
+        if request.is_repeatable:
+            identity = request.request_id
         return cls(request.sequence_id, stream, identity, request.start, is_numbered)
+
+    @property
+    def is_keyed(self) -> bool:
+        """Whether its identity is its own. Every sequence under an ID has the same numbers."""
+        return isinstance(self.identity, int | str)
 
     @property
     def is_counted(self) -> bool:
@@ -76,7 +83,7 @@ class Gaps:
     def note_applied(self, place: Place) -> None:
         """The step may be a repeat that has come another way. A START with a key may be a late copy."""
         for stream in list(self._gaps.get(place.sequence_id, ())):
-            if place.identity is not None or (place.starts and stream != place.stream):
+            if place.is_keyed or place.is_counted or (place.starts and stream != place.stream):
                 self._fill(place.sequence_id, stream, place.identity)
 
     def forget(self, stream: Hashable) -> None:

@@ -199,7 +199,7 @@ class Turns:
 
     def _note_applied(self, place: Place) -> None:
         self.gaps.note_applied(place)
-        if place.identity is not None:
+        if place.is_keyed:
             for other in itertools.islice(self._lines.get(place.sequence_id, ()), _NEARBY_STEPS):
                 other.was_applied |= other.place.identity == place.identity
 

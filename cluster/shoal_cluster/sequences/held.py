@@ -61,8 +61,6 @@ class Held:
     """The keys that the journal may have for it, and when each was written."""
     kept_keys: int = KEPT_STEPS
     """How many of those are remembered beyond the retry window."""
-    unwritten: tuple[bytes, bytes, bytes] = (b"", b"", b"")
-    """The key, fingerprint and answer of the latest step that was answered without a write."""
     idle_confirmed: bool = False
     gone: str = ""
     """Why the instance no longer holds it."""

@@ -27,7 +27,7 @@ _FIRST_POLL_S = 0.01
 _LONGEST_POLL_S = 0.25
 _RESPONSE_BYTES = 256  # This is roughly what a stored response costs beyond its tensors.
 _TOO_LONG = Failure(Code.INTERNAL, "the responses to a request with a request_id must fit --retry-bytes")
-_REPLANNED = Failure.unknown("an earlier attempt began on a revision of the pipeline that has other steps")
+_REPLANNED = Failure.unknown("an earlier attempt began on a pipeline with other steps, so only a START can go on")
 
 
 @dataclass(slots=True)
@@ -94,11 +94,11 @@ class KeyedRequest:
         self._wants_turn = False
         self._turn: Receipt | Failure | bool = True
         """The answer to its latest request for the turn."""
-        self._asked_at = -math.inf
+        self._asked_at = self._renewed_at = -math.inf
         self._stopped: Callable[[], object] = lambda: None
 
     def start(self, now: float) -> None:
-        self._asked_at = now
+        self._asked_at = self._renewed_at = now
         if self._run.progress:
             self._ask_for_turn(_LEASE_MS)
             self._look(self._placed)
@@ -121,6 +121,7 @@ class KeyedRequest:
                 self._asked_at, self._was_leased, self._is_doubted = now, True, True
                 self._poll(answered)
 
+        self._renewed_at = now
         self._timers.set(self, now + _RENEW_S)
         self._ask(b"", _LEASE_MS, renewed)
         if self._wants_turn:
@@ -175,7 +176,7 @@ class KeyedRequest:
         elif isinstance(self._turn, Receipt | Failure):
             self._poll(now)
         else:
-            self._run.progress.read(found)
+            self._run.progress.read(found, now)
             self._take_lease()
 
     def _take_lease(self) -> None:
@@ -216,6 +217,8 @@ class KeyedRequest:
         elif result.leased:
             self._poll(now)
         elif not result.applied and result.fingerprint[DIGEST_BYTES:]:
+            self._run.plan = result.fingerprint[DIGEST_BYTES:]
+            self._ask(b"", 1)  # If the key expired between two repeats, the second would count as new.
             self._finish([_REPLANNED])
         elif not result.applied:  # Format 1 has no plans.
             self._run.plan = b""
@@ -265,7 +268,7 @@ class KeyedRequest:
             if progress and isinstance(found, Found) and progress.is_still_due(found):
                 self._count_step()
 
-        if (progress := self._run.progress) and (note := progress.note(self._leased_ms)):
+        if (progress := self._run.progress) and (note := progress.note(self._leased_ms, self._renewed_at)):
             self._journal.call(note, noted)
 
     def _pass_on(self, response: Response) -> None:

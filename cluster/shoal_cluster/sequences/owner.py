@@ -27,9 +27,6 @@ from shoal_cluster.sequences.recovery import RecoveryPolicy
 from shoal_cluster.sequences.routers import Router, Routers
 from shoal_cluster.sequences.stored import encode_results
 
-RENEW_S = 10
-"""A sequence that needs no records is still written this often, so that its row does not expire."""
-
 _RETRY_S = 0.5
 _AUDIT_S = 2
 _PROMPT_S = 0.25
@@ -273,14 +270,11 @@ class SequenceOwner:
     def _prepare(self, held: Held, pending: Pending, now: float) -> None:
         """Answers the first step without running it, or asks the journal about it, or offers it for a batch."""
         step = pending.step
-        identity = (step.key, step.fingerprint)
         if pending.logged:
             self._offer(held, pending)
         elif first := next((p for p in held.started_steps if p.step.key == step.key), None):
             first.repeats += (held.steps.popleft(),)
             del self._waiting[pending.router, step.ticket]  # type: ignore[arg-type]
-        elif step.again and held.unwritten[:2] == identity:
-            self._dismiss(pending, Outcome.REPEATED, held.unwritten[2])
         elif step.key and not pending.looked_up and self._may_be_known(held, step):
             self._call(held, Lookup(held.claim.scope, step.key), partial(self._looked_up, pending))
         elif not step.request and step.key and held.calling_since:
@@ -341,7 +335,7 @@ class SequenceOwner:
             if not (held.steps and held.steps[0].logged):
                 self._strike(held, 0)
                 self._clear_of_suspicion(held, now)
-        elif pending.record or pending.truncate or step.end or pending.starts or self._needs_receipt(held, step, now):
+        else:
             write = self._blank_write(held)
             starts = pending.start_count > held.starts_committed
             write.is_step, write.starts, write.reason = True, starts, "ended" if step.end else ""
@@ -350,10 +344,6 @@ class SequenceOwner:
             write.key, write.fingerprint, write.answer = step.key, step.fingerprint, pending.answer
             write.counted, write.kept, write.number = _is_counted(step), not step.is_visitor, held.count(pending)
             held.writes.append((write, partial(self._committed, pending)))
-        else:
-            held.unwritten = (step.key, step.fingerprint, pending.answer)
-            held.count(pending)
-            self._conclude(pending, Outcome.APPLIED, now)
 
     def _discard(self, held: Held, pending: Pending, now: float) -> None:
         """Answers a step that commits nothing, and takes its sequence back to before it."""
@@ -381,12 +371,6 @@ class SequenceOwner:
             self._dismiss(pending, Outcome.RETRY)
         self._drop(held, "moved", now)
         self._place(Placement(claim, held.sequence_id, held.is_session), held.router).quiet_since = held.quiet_since
-
-    def _needs_receipt(self, held: Held, step: Step, now: float) -> bool:
-        """Only the latest unwritten answer is remembered, which serves a router's resend but no other repeat."""
-        shared = held.unwritten[0] not in (b"", step.key)
-        is_special = self._spec.decoupled or shared or held.calling_since is not None
-        return is_special or not step.key.startswith(ROUTER_KEY) or now > held.written + RENEW_S
 
     def _committed(self, pending: Pending, accepted: bool, now: float) -> None:
         held, keys = pending.held, pending.held.keys

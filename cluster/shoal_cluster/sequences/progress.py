@@ -31,6 +31,8 @@ class Reached(msgspec.Struct, array_like=True):
     """A digest of its latest step's key and fingerprint, which may outlast the step's receipt."""
     owed: bytes = b""
     """That digest of a step which some of the pipeline's sequences may have had, and others not."""
+    started_ms: int = 0
+    """When its START was answered."""
 
 
 _decode = msgspec.msgpack.Decoder(Reached).decode
@@ -48,16 +50,19 @@ class Progress:
         self._note = b""
         self._reached: Reached | None = None
         self._epoch = b""
+        self._offset_ms = 0.0
+        """How far the journal's clock is ahead of this process's."""
 
-    def read(self, found: Found) -> None:
+    def read(self, found: Found, now: float) -> None:
         """Takes the note. A step without a key gets one from its sequence and its number."""
         request, fingerprint = self._request, self._lease.fingerprint
         self._note = found.note
+        self._offset_ms = found.now_ms - now * 1e3
         reached = self._reached = _decode(found.note) if found.note else None
         self._epoch = reached.epoch if reached else b""
-        is_repeatable = reached and not reached.ended and found.now_ms < reached.began_ms + self._window_ms
+        is_repeatable = reached and not reached.ended and found.now_ms < reached.started_ms + self._window_ms
         if request.start and not (self._is_keyless and reached and is_repeatable and reached.start == fingerprint):
-            self._epoch = answers.digest_of(found.note, fingerprint)
+            self._epoch = answers.digest_of(self._epoch, fingerprint)  # A failed attempt changes the rest of the note.
         if self._is_keyless:
             self._lease.key = STEP_KEY + encode((self._epoch, request.number))
             request.request_id, request.key_origin = self._lease.key.hex(), KeyOrigin.DERIVED
@@ -79,12 +84,13 @@ class Progress:
             return _NOT_BEGUN
         return answers.out_of_turn(number, reached.number)
 
-    def note(self, leased_ms: int) -> Note | None:
+    def note(self, leased_ms: int, now: float) -> Note | None:
         """Returns what to write together with the step's answer."""
         request, reached, key = self._request, self._reached, self._digest
         if request.start:
             number = 1 if request.number is None else request.number
             reached = Reached(self._epoch, self._lease.fingerprint, leased_ms, number, request.end, key)
+            reached.started_ms = int(now * 1e3 + self._offset_ms)
         elif reached:
             reached = msgspec.structs.replace(reached, number=reached.number + 1, ended=request.end, key=key, owed=b"")
         return Note(self._lease.scope, self._note, encode(reached)) if reached else None

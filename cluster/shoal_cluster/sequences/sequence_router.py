@@ -24,7 +24,6 @@ from shoal_cluster.sequences.answers import ROUTER_KEY
 from shoal_cluster.sequences.journal import Claim, End, Found, Holder, Lookup, Row
 from shoal_cluster.sequences.journal_client import JournalClient, patience_s
 from shoal_cluster.sequences.messages import Placement, Step
-from shoal_cluster.sequences.owner import RENEW_S
 from shoal_cluster.sequences.pool import RECOVERED, Call, Pool, SequenceQueue, Target
 
 TIMED_OUT = Failure(Code.UNAVAILABLE, "Request timeout expired: timeout of the corresponding sequence")
@@ -43,6 +42,7 @@ _MAX_CACHED = 100_000
 _STEP_OVERHEAD_BYTES = 2048
 _RECONSIDER_S = 0.25
 _RECONNECT_S = 2
+_RENEW_S = 10
 _TRUSTED_PART = 0.75  # A step may take the rest of the retry window to reach its instance.
 
 
@@ -71,7 +71,7 @@ class SequenceRouter:
         self._numbers = itertools.count(1)
         # This queue enforces only the memory limit and the timeouts.
         self._steps: RequestQueue[Call] = RequestQueue(BatchPolicy(), settings.max_queue_bytes)
-        self._renew_s = min(RENEW_S, settings.retry_window_secs / 4, settings.session_idle_secs / 3)
+        self._renew_s = min(_RENEW_S, settings.retry_window_secs / 4, settings.session_idle_secs / 3)
         self._next_renewal = self._next_reconsider = math.inf
 
     def submit(self, call: Call, timeout_s: float, now: float) -> None:
@@ -469,7 +469,7 @@ class SequenceRouter:
         token = f"{self.table.serial}.{self.name}.{next(self._numbers)}"
         holder = str(Holder(self.table.journal.deployment, info.content, info.version, target.name))
         # The owner applies the idle limit. The row's own limit matters only once the owner is gone.
-        idle_s = target.pool.idle_s + 2 * settings.instance_wait_secs + 2 * RENEW_S
+        idle_s = target.pool.idle_s + 2 * settings.instance_wait_secs + 2 * _RENEW_S
         ttl_ms = math.ceil((settings.session_idle_secs if queue.is_session else idle_s) * 1e3)
         claim = Claim(queue.scope, row.pin, row.token, row.position, bool(row.reason), token, holder, ttl_ms)
         claim.generation = queue.generation

@@ -5,7 +5,7 @@ import pytest
 from shoal_cluster.core.errors import Code
 from shoal_cluster.scheduling.routing_table import Report
 from tests.support.models import option
-from tests.unit.sequences.harness import NONE, Cluster
+from tests.unit.sequences.harness import Cluster
 
 
 def test_steps_run_in_order_one_to_a_batch_and_sequences_batch_together():
@@ -34,13 +34,6 @@ def test_nothing_is_answered_and_no_next_step_starts_before_the_journal_has_the_
     cluster.journal_answers = True
     cluster.settle()
     assert (first.text, second.text) == ("abc", "abcd")
-
-
-def test_a_model_that_opts_out_of_recovery_waits_for_the_journal_only_at_the_start():
-    cluster = Cluster(recovery=NONE)
-    cluster.step(1, "[a")
-    cluster.journal_answers = False
-    assert (cluster.say(1, "b"), cluster.say(1, "c"), len(cluster.batches)) == ("ab", "abc", 0)
 
 
 def test_start_on_a_live_id_resets_it_and_tells_the_model():
