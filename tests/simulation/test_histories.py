@@ -7,7 +7,7 @@ import pytest
 from shoal.protocols.kserve.grpc_codec import set_parameters
 from shoal.protocols.kserve.grpc_stream import _step_in
 from shoal_cluster.core.errors import Code, Unavailable
-from shoal_cluster.core.request import Failure
+from shoal_cluster.core.request import Failure, Request
 from shoal_cluster.routing import gateway
 from shoal_protos import kserve_pb2 as pb
 from tests.simulation import models
@@ -15,6 +15,7 @@ from tests.simulation.models import POISON
 from tests.simulation.scripted import scripted
 
 both_routes = pytest.mark.parametrize("model", ["history", "ensemble"])
+BAD = Failure(Code.INVALID_ARGUMENT, "it cannot be decoded")
 TO_LOG = {"parameters": {"sequence_id": "log"}}
 
 
@@ -355,3 +356,74 @@ def test_repeats_of_a_step_whose_ensemble_has_changed_never_count_as_new():
         s.world.deployments[0].load("changing", 2)
         s.wait(3)
         assert {s.say("changing", 2, "b", number=2, router=1, wait_s=10) for _ in range(8)} == {"UNKNOWN unknown"}
+
+
+@both_routes
+def test_a_numbered_step_cannot_fill_an_earlier_sequences_gap_and_pass_a_missing_start(model):
+    with scripted("ensemble") as s:
+        s.delays["history"] = [1]
+        s.send(model, 1, start=True, number=1, stream=1)
+        s.send(model, 2, number=2, stream=1, timeout_us=300_000)
+        s.send(model, 9, start=True, number=1, stream=1, timeout_us=100_000)
+        s.wait(0.5)
+        assert s.say(model, 8, number=2, stream=1) == "FAILED_PRECONDITION no"
+
+
+@both_routes
+def test_a_start_that_is_sent_again_leaves_the_gaps_behind_it(model):
+    with scripted("ensemble") as s:
+        s.say(model, 7, "earlier", stream=1, is_valid=False)
+        s.routers[0].gateway.step_missed(model, Request({}, sequence_id="s", start=True, request_id="a"), 1, BAD)
+        s.say(model, 2, "b", stream=1)
+        assert s.say(model, 1, "a", start=True, stream=1) == [1]
+        assert s.say(model, 3, "c", stream=1) == "FAILED_PRECONDITION no"
+        assert [s.say(model, 2, "b", stream=1), s.say(model, 3, "c", stream=1)] == [[1, 2], [1, 2, 3]]
+
+
+@both_routes
+def test_a_repeat_of_an_applied_start_lets_no_step_past_a_missing_one(model):
+    with scripted("ensemble") as s:
+        s.delays["history"] = [1]
+        s.send(model, 1, "a", start=True, stream=1)
+        s.send(model, 2, "b", stream=1, timeout_us=100_000)
+        s.send(model, 1, "a", start=True, stream=1)
+        assert s.say(model, 3, "c", stream=1) == "FAILED_PRECONDITION no"
+        s.say(model, 1, "a", start=True, stream=1)
+        assert s.say(model, 3, "c", stream=1) == "FAILED_PRECONDITION no"
+        assert s.say(model, 9, "d", start=True, stream=1) == [9]
+
+
+def test_a_late_copy_of_a_numbered_start_is_a_repeat_after_a_refused_step_too():
+    configs = {"prepared": models._ensemble("echo", "caller")}
+    with mock.patch.dict(models._CONFIGS, configs), scripted("caller", "prepared") as s:
+        s.say("history", 1, start=True, sequence_id="log")
+        s.say("prepared", 5, start=True, number=1, **TO_LOG)
+        assert s.say("prepared", models.REJECTED, number=2, **TO_LOG) == "INTERNAL no"
+        s.say("prepared", 5, start=True, number=1, router=1, **TO_LOG)
+        assert s.say("prepared", 6, number=2, **TO_LOG) == [1, 5, 6]
+
+
+@both_routes
+def test_a_start_that_differs_only_in_its_number_or_key_begins_a_sequence_of_its_own(model):
+    with scripted("ensemble") as s:
+        s.say(model, 1, start=True, number=1, wait_s=30)
+        s.say(model, 2, number=2, wait_s=20)
+        s.say(model, 1, start=True, number=0, wait_s=15)
+        assert [s.say(model, 9, number=1), s.say(model, 2, number=2)] == [[1, 9], [1, 9, 2]]
+        for key in ("a", 0):
+            s.say(model, 1, key, start=True, number=1)
+            s.say(model, 2, number=2)
+        assert s.say("history", 4) == [1, 2, 4]
+
+
+@pytest.mark.parametrize("model", ["caller", "outer"])
+def test_an_equal_start_begins_again_once_a_calling_model_has_found_its_sequence_gone(model):
+    with scripted("caller", "outer", idle_s=1) as s:
+
+        def step(number, wait_s=0.5):
+            flags = {"sequence_id": "log", "start": number == 1}
+            return s.say(model, number, start=number == 1, number=number, parameters=flags, wait_s=wait_s)
+
+        step(1, wait_s=5)
+        assert step(2).endswith(" no")
+        assert [step(1), step(2)] == [[1], [1, 2]]

@@ -69,7 +69,7 @@ class OutgoingCalls:
         if self.is_void:
             return VOID
         if isinstance(result, Failure):
-            return result.marked(self.applied)
+            return msgspec.structs.replace(result.marked(self.applied), needs_start=self.effects.needs_start)
         result.stepped = self.applied is not Applied.NO
         result.called = True
         return result

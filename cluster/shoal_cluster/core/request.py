@@ -166,6 +166,8 @@ class Failure(msgspec.Struct, array_like=True, tag=1, frozen=True, gc=False):
     applied: Applied = Applied.NO
     voids: bool = False
     """Whether a barred call has tried to reach a sequence, so that the batch that made it must run again singly."""
+    needs_start: bool = False
+    """Whether a sequence that the request leads to is not open."""
     final: ClassVar[bool] = True
 
     @classmethod

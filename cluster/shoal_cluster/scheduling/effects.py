@@ -15,11 +15,13 @@ class Effects:
     missed: bool = False
     """Whether one that should have has not."""
     doubted: bool = False
+    needs_start: bool = False
 
     def add(self, result: Result, *, was_step: bool) -> None:
         """Takes a call's final result."""
         self.stepped |= result.applied is Applied.YES
         self.doubted |= result.applied is Applied.UNKNOWN
+        self.needs_start |= isinstance(result, Failure) and result.needs_start
         self.missed |= was_step and isinstance(result, Failure) and result.applied is Applied.NO
 
     @property

@@ -23,14 +23,12 @@ class Place(NamedTuple):
     """What a repeat has in common with it, or None if it cannot be repeated."""
     starts: bool
     is_numbered: bool
+    is_again: bool = False
+    """Whether it is a START that its stream has sent before, which leaves the steps behind it in their sequence."""
 
-    @classmethod
-    def of(cls, request: Request, stream: Hashable) -> "Place":
-        is_numbered = request.number is not None
-        identity: Hashable = (request.number, request.start) if is_numbered else None
-        if request.is_repeatable:
-            identity = request.request_id
-        return cls(request.sequence_id, stream, identity, request.start, is_numbered)
+    @property
+    def begins(self) -> bool:
+        return self.starts and not self.is_again
 
     @property
     def is_keyed(self) -> bool:
@@ -51,6 +49,23 @@ class Gaps:
         """They are in order and by identity, each with what the steps behind it get."""
         self._counts: dict[Hashable, int] = {}
         self._overflowed: set[Hashable] = set()
+        self._starts: dict[Hashable, OrderedDict[SequenceId, Hashable]] = {}
+        """The key of each stream's latest START under each correlation ID."""
+
+    def place_of(self, request: Request, stream: Hashable) -> Place:
+        """Call it once for each step that arrives."""
+        is_numbered = request.number is not None
+        identity: Hashable = (request.number, request.start) if is_numbered else None
+        if request.is_repeatable:
+            identity = request.request_id
+        is_again = False
+        if request.start and stream is not None:
+            starts = self._starts.setdefault(stream, OrderedDict())
+            is_again = starts.pop(request.sequence_id, None) == identity and request.is_repeatable
+            starts[request.sequence_id] = identity
+            if len(starts) > MAX_GAPS:
+                starts.popitem(last=False)
+        return Place(request.sequence_id, stream, identity, request.start, is_numbered, is_again)
 
     def add(self, place: Place, refusal: Failure, *, is_first: bool = False) -> None:
         stream = place.stream
@@ -71,11 +86,14 @@ class Gaps:
         if not (gaps := self._gaps.get(place.sequence_id, {}).get(place.stream)):
             return None
         first, refusal = next(iter(gaps.values()))
-        is_due = first.identity is not None and first.identity == place.identity
-        if place.starts:
+        is_due = place.is_keyed and first.identity == place.identity
+        if place.begins:
             self._fill(place.sequence_id, place.stream)
+        elif place.starts and place.identity in gaps:  # The gaps before it are an earlier sequence's.
+            order = list(gaps)
+            self._fill(place.sequence_id, place.stream, set(order[: order.index(place.identity) + 1]))
         elif is_due or (place.is_numbered and all(missed.is_counted for missed, _ in gaps.values())):
-            self._fill(place.sequence_id, place.stream, place.identity)
+            self._fill(place.sequence_id, place.stream, {place.identity})
         else:
             return refusal
         return None
@@ -84,20 +102,21 @@ class Gaps:
         """The step may be a repeat that has come another way. A START with a key may be a late copy."""
         for stream in list(self._gaps.get(place.sequence_id, ())):
             if place.is_keyed or place.is_counted or (place.starts and stream != place.stream):
-                self._fill(place.sequence_id, stream, place.identity)
+                self._fill(place.sequence_id, stream, None if place.identity is None else {place.identity})
 
     def forget(self, stream: Hashable) -> None:
         self._overflowed.discard(stream)
+        self._starts.pop(stream, None)
         if stream in self._counts:
             for sequence_id in list(self._gaps):
                 self._fill(sequence_id, stream)
 
-    def _fill(self, sequence_id: SequenceId, stream: Hashable, identity: Hashable = None) -> None:
-        """Removes one of a stream's gaps in a sequence, or without `identity` all of them."""
+    def _fill(self, sequence_id: SequenceId, stream: Hashable, identities: set[Hashable] | None = None) -> None:
+        """Removes some of a stream's gaps in a sequence, or without `identities` all of them."""
         streams = self._gaps.get(sequence_id, {})
         if (gaps := streams.get(stream)) is None:
             return
-        for filled in list(gaps) if identity is None else gaps.keys() & {identity}:
+        for filled in list(gaps) if identities is None else gaps.keys() & identities:
             del gaps[filled]
             self._counts[stream] -= 1
         if not gaps:

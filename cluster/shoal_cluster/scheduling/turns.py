@@ -94,7 +94,7 @@ class Turns:
         `waiting` has the level, arrival and deadline for a wait here. It is None if the model keeps the order itself.
         """
         self.vigil.advance(now)
-        if refusal := self.gaps.admit(place := Place.of(request, stream)):
+        if refusal := self.gaps.admit(place := self.gaps.place_of(request, stream)):
             self.gaps.add(place, refusal)
             reply.send(refusal)
             return
@@ -116,7 +116,7 @@ class Turns:
 
     def missed(self, request: Request, stream: Hashable, failure: Failure) -> None:
         """Notes a step of a stream that was refused before it had a turn."""
-        self.gaps.add(place := Place.of(request, stream), self._behind(place, failure))
+        self.gaps.add(place := self.gaps.place_of(request, stream), self._behind(place, failure))
 
     def hold(self, turn: _TurnReply) -> Callable[[], object]:
         """Gives a cancelled step its turn back, so that no later one overtakes it. Returns what ends that."""
@@ -210,7 +210,7 @@ class Turns:
         is_repeated_next = place.identity is not None and own and own[0].place.identity == place.identity
         if turn.was_applied or is_repeated_next:
             return []
-        in_sequence = list(itertools.takewhile(lambda other: not other.place.starts, own))
+        in_sequence = list(itertools.takewhile(lambda other: not other.place.begins, own))
         followers = [other for other in in_sequence if not (other.place.is_numbered and place.is_counted)]
         for follower in followers:
             self._leave(follower)

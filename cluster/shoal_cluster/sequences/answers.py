@@ -121,6 +121,7 @@ def no_sequence(model: str, sequence_id: SequenceId, reason: str) -> Failure:
         Code.INVALID_ARGUMENT,
         f"inference request for sequence {sequence_id!r} to model {model!r} must specify the START flag "
         f"on the first request of the sequence ({_EXPLANATIONS[reason]})",
+        needs_start=True,
     )
 
 

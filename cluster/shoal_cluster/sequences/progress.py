@@ -7,7 +7,7 @@ A step holds the correlation ID's turn, which is a lease, from before it reads t
 import msgspec
 
 from shoal_cluster.core.errors import Applied, Code
-from shoal_cluster.core.request import NOT_RUN, Failure, KeyOrigin, Request
+from shoal_cluster.core.request import Failure, KeyOrigin, Request
 from shoal_cluster.sequences import answers
 from shoal_cluster.sequences.answers import STEP_KEY
 from shoal_cluster.sequences.journal import Found, Keep, Note
@@ -23,7 +23,7 @@ class Reached(msgspec.Struct, array_like=True):
     epoch: bytes
     """It tells the sequence apart from others under the same ID, which use the same numbers."""
     start: bytes
-    """The fingerprint of its START."""
+    """What a repeat of its START has in common with it, if that had no key."""
     began_ms: int
     number: int
     ended: bool
@@ -55,14 +55,14 @@ class Progress:
 
     def read(self, found: Found, now: float) -> None:
         """Takes the note. A step without a key gets one from its sequence and its number."""
-        request, fingerprint = self._request, self._lease.fingerprint
+        request = self._request
         self._note = found.note
         self._offset_ms = found.now_ms - now * 1e3
         reached = self._reached = _decode(found.note) if found.note else None
         self._epoch = reached.epoch if reached else b""
         is_repeatable = reached and not reached.ended and found.now_ms < reached.started_ms + self._window_ms
-        if request.start and not (self._is_keyless and reached and is_repeatable and reached.start == fingerprint):
-            self._epoch = answers.digest_of(self._epoch, fingerprint)  # A failed attempt changes the rest of the note.
+        if request.start and not (self._is_keyless and reached and is_repeatable and reached.start == self._start):
+            self._epoch = answers.digest_of(self._epoch, self._start)  # A failed attempt changes the rest of the note.
         if self._is_keyless:
             self._lease.key = STEP_KEY + encode((self._epoch, request.number))
             request.request_id, request.key_origin = self._lease.key.hex(), KeyOrigin.DERIVED
@@ -89,7 +89,9 @@ class Progress:
         request, reached, key = self._request, self._reached, self._digest
         if request.start:
             number = 1 if request.number is None else request.number
-            reached = Reached(self._epoch, self._lease.fingerprint, leased_ms, number, request.end, key)
+            reached = Reached(
+                self._epoch, self._start if self._is_keyless else b"", leased_ms, number, request.end, key
+            )
             reached.started_ms = int(now * 1e3 + self._offset_ms)
         elif reached:
             reached = msgspec.structs.replace(reached, number=reached.number + 1, ended=request.end, key=key, owed=b"")
@@ -109,10 +111,14 @@ class Progress:
             return None
         if failure.applied is Applied.UNKNOWN and has_effects:
             reached = msgspec.structs.replace(reached, owed=self._digest)
-        elif failure.applied is Applied.NO and failure.code not in NOT_RUN:
-            # A member's sequence may have ended, so the same START must begin a new one instead of being a repeat.
+        elif failure.needs_start:
+            # A member's sequence has ended, so the same START must begin a new one instead of being a repeat.
             reached = msgspec.structs.replace(reached, start=b"")
         return None if reached is self._reached else Note(self._lease.scope, self._note, encode(reached))
+
+    @property
+    def _start(self) -> bytes:
+        return answers.digest_of(self._lease.fingerprint, self._request.number)
 
     @property
     def _digest(self) -> bytes:
