@@ -427,3 +427,13 @@ def test_an_equal_start_begins_again_once_a_calling_model_has_found_its_sequence
         step(1, wait_s=5)
         assert step(2).endswith(" no")
         assert [step(1), step(2)] == [[1], [1, 2]]
+
+
+def test_a_step_that_is_refused_while_its_pipeline_is_not_loaded_leaves_a_gap():
+    with scripted("ensemble") as s:
+        s.say("ensemble", 1, "a", start=True)
+        other = s.routers[1].gateway
+        with mock.patch.dict(other._current), mock.patch.object(other, "leading_to_sequences", frozenset()):
+            del other._current["ensemble"]
+            assert s.say("ensemble", 2, "b", router=1, stream=1, wait_s=0.01) == "NOT_FOUND no"
+        assert s.say("ensemble", 3, "c", router=1, stream=1) == "FAILED_PRECONDITION no"

@@ -40,6 +40,8 @@ Export: TypeAlias = Callable[[Result], None]
 Sample: TypeAlias = Callable[[str, Request], Export | None]
 
 _UNREAD_S = 1
+_MAX_NAME = 255
+_MAX_TURNS = 10_000
 _STOPPING = Failure(Code.UNAVAILABLE, "Server is stopping")
 
 
@@ -148,7 +150,9 @@ class Gateway:
 
     def step_missed(self, model: str, request: Request, stream: Hashable, failure: Failure) -> None:
         """Keeps a stream's later steps from running without one that its protocol or `submit` has refused."""
-        if request.sequence_id and (model in self.leading_to_sequences or model in self._turns):
+        # A model that is not loaded may yet lead to a sequence that is open.
+        may_load = model not in self._current and len(model) <= _MAX_NAME and len(self._turns) < _MAX_TURNS
+        if request.sequence_id and (model in self.leading_to_sequences or model in self._turns or may_load):
             self._turns_of(model).missed(request, stream, failure)
 
     def stream_ended(self, stream: Hashable) -> None:

@@ -89,7 +89,8 @@ class Gaps:
         is_due = place.is_keyed and first.identity == place.identity
         if place.begins:
             self._fill(place.sequence_id, place.stream)
-        elif place.starts and place.identity in gaps:  # The gaps before it are an earlier sequence's.
+        elif place.identity in gaps and place.starts and gaps[place.identity][0].begins:
+            # The gaps before it are an earlier sequence's.
             order = list(gaps)
             self._fill(place.sequence_id, place.stream, set(order[: order.index(place.identity) + 1]))
         elif is_due or (place.is_numbered and all(missed.is_counted for missed, _ in gaps.values())):

@@ -194,8 +194,12 @@ class Turns:
                 break
 
     def _followers(self, turn: _TurnReply) -> Iterator[_TurnReply]:
+        """Yields the later steps of its stream, or for a call of its own the later calls of its connection."""
         behind = itertools.dropwhile(lambda other: other is not turn, self._lines.get(turn.place.sequence_id, ()))
-        return (other for other in behind if other is not turn and turn.sender and other.sender == turn.sender)
+        way = turn.sender, turn.place.stream
+        return (
+            other for other in behind if other is not turn and turn.sender and (other.sender, other.place.stream) == way
+        )
 
     def _note_applied(self, place: Place) -> None:
         self.gaps.note_applied(place)
