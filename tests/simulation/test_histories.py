@@ -437,3 +437,24 @@ def test_a_step_that_is_refused_while_its_pipeline_is_not_loaded_leaves_a_gap():
             del other._current["ensemble"]
             assert s.say("ensemble", 2, "b", router=1, stream=1, wait_s=0.01) == "NOT_FOUND no"
         assert s.say("ensemble", 3, "c", router=1, stream=1) == "FAILED_PRECONDITION no"
+
+
+@both_routes
+def test_no_step_runs_without_a_streaming_one_that_it_overlapped_when_their_instance_died(model):
+    def run(history, requests, execution):
+        results = history.advance(requests)
+        for index, request in enumerate(requests):
+            if models.values_in(request.inputs["x"]) != [3]:
+                execution.emit(index, history.response(history.memory[request.sequence_id], final=False))
+            history.instance.call_later(1, execution.emit, index, results[index])
+        return [None] * len(results)
+
+    world = {"streaming": "decoupled", "has_snapshots": False}
+    with mock.patch.object(models.History, "run", run), scripted("ensemble", **world) as s:
+        s.say(model, 1, "a", start=True, stream=1)
+        sent = [s.send(model, value, key, stream=1) for value, key in ((2, "b"), (3, "c"))]
+        s.wait(0.5)
+        s.kill(s.owner("history"))
+        s.wait(10)
+        assert [step.answer for step in sent] == ["UNKNOWN unknown"] * 2
+        assert s.say(model, 4, "d", stream=1) == "FAILED_PRECONDITION no"

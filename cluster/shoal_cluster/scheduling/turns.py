@@ -73,6 +73,8 @@ class Turns:
         self._model = model
         self._wake = wake
         self._lines: dict[SequenceId, dict[_TurnReply, None]] = {}
+        self._open: dict[SequenceId, dict[_TurnReply, None]] = {}
+        """The steps of streams that have let the next one in, and may still fail."""
         self._queue: RequestQueue[_Waiter] = RequestQueue(BatchPolicy(), max_bytes)
         self._due: list[_TurnReply] = []
 
@@ -162,13 +164,15 @@ class Turns:
             turn.client.send(result)
             return
         refusal = self._behind(turn.place, result)
+        if result is None:  # A step that has let the next one in goes on without its reader.
+            self._close(turn)
         followers = self._withdraw_followers(turn, refusal)
         if result and result.applied is Applied.NO and result.is_fault and result.code not in NOT_RUN:
             turn.client.send(Failure(result.code, f"{result.message}; the step was not applied"))
         elif result:
             turn.client.send(result)
         for follower in followers:
-            follower.client.send(refusal)
+            follower.client.send(Failure.unknown(refusal.message) if turn.let_next_in else refusal)
 
     def _wait(self, turn: _TurnReply, request: Request, start: Callable[[Reply], None], entry: Entry) -> None:
         size_bytes = size_of(request.inputs) + _OVERHEAD_BYTES
@@ -195,7 +199,10 @@ class Turns:
 
     def _followers(self, turn: _TurnReply) -> Iterator[_TurnReply]:
         """Yields the later steps of its stream, or for a call of its own the later calls of its connection."""
-        behind = itertools.dropwhile(lambda other: other is not turn, self._lines.get(turn.place.sequence_id, ()))
+        sequence_id = turn.place.sequence_id
+        earlier = self._open.get(sequence_id, ()) if turn.let_next_in else ()
+        steps = itertools.chain(earlier, self._lines.get(sequence_id, ()))
+        behind = itertools.dropwhile(lambda other: other is not turn, steps)
         way = turn.sender, turn.place.stream
         return (
             other for other in behind if other is not turn and turn.sender and (other.sender, other.place.stream) == way
@@ -237,11 +244,20 @@ class Turns:
         return Failure(Code.FAILED_PRECONDITION, f"{what} follows a step that must be sent again first ({cause})")
 
     def _let_next_in(self, turn: _TurnReply) -> None:
-        turn.let_next_in = True
         self._leave(turn)
+        turn.let_next_in = True
+        if turn.place.stream is not None and not turn.done:
+            self._open.setdefault(turn.place.sequence_id, {})[turn] = None
+
+    def _close(self, turn: _TurnReply) -> None:
+        if turn.let_next_in and turn in (steps := self._open.get(turn.place.sequence_id, {})):
+            del steps[turn]
+            if not steps:
+                del self._open[turn.place.sequence_id]
 
     def _leave(self, turn: _TurnReply) -> None:
         self._stop_waiting(turn)
+        self._close(turn)
         turn.on_started = None
         if turn in (line := self._lines.get(turn.place.sequence_id, {})):
             del line[turn]

@@ -12,7 +12,7 @@ from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, Response, Result, SequenceId
 from shoal_cluster.core.settings import Settings
-from shoal_cluster.scheduling.delivered import send_rest
+from shoal_cluster.scheduling.delivered import CUT_SHORT, send_rest
 from shoal_cluster.scheduling.dynamic_batcher import no_instance
 from shoal_cluster.scheduling.liveness import PING_TIMEOUT_S
 from shoal_cluster.scheduling.messages import Drop
@@ -241,7 +241,7 @@ class SequenceRouter:
         if gap and not (previous and previous.gap and not previous.step.again):
             marker = Step(b"", step.key, step.fingerprint, step.start, again=step.again)
             queue.calls.insert(position, Call(step=marker, queue=queue, pool=call.pool, pin=call.pin, gap=gap))
-        if (step.again and not certain) or call.responses:
+        if (step.again and not certain) or call.responses or call.overtaken:
             failure = failure.marked(failure.applied or Applied.UNKNOWN)
         if call.pool:
             call.pool.counts.record_failure(failure.code, now - call.arrived)
@@ -285,6 +285,8 @@ class SequenceRouter:
 
     def _gap_after(self, call: Call, failure: Failure, certain: bool) -> str:
         """A step that cannot be repeated ends its sequence if nobody can tell whether later ones would miss it."""
+        if call.failure is CUT_SHORT and (call.overtaken or call.step.key.startswith(answers.DERIVED_KEY)):
+            return "lost"  # Later steps, or a pipeline's answer, have counted on its first run.
         if call.repeatable:
             return ""
         if call.queue.is_session or (certain and failure.code not in GIVEN_UP):
@@ -337,14 +339,14 @@ class SequenceRouter:
         self.consider(queue, now)
 
     def _choose(self, rows: list[Row], call: Call) -> Row:
-        """A step that names no version goes to the version that its sequence runs on."""
+        """A step that names no version goes to the open sequence whose START named none, or else to the latest."""
         own = next((row for row in rows if row.pin == call.pin), None) or Row(call.pin)
         others = {Holder.parse(row.holder).version: row for row in rows if not row.reason}
         if not own.reason:
             return own
         if call.pin or call.step.start:
             return others.get(call.pin or (call.pool.info.version if call.pool else 0), own)
-        return others[max(others)] if others else next((row for row in rows if not own.position), own)
+        return max(rows, key=lambda row: row.start or row.position, default=own)
 
     def _route(self, queue: SequenceQueue, call: Call, now: float) -> None:
         """Acts on a row that has just been read."""

@@ -289,3 +289,17 @@ def test_deleting_a_model_leaves_the_others_whatever_their_names(journal, name):
     assert journal.claim("a").records == []
     for journal.model in (f"{name}:s", "n/x"):
         assert journal.claim("b").records == [b"step"]
+
+
+def test_ordinals_go_on_after_an_end_unless_another_version_has_passed_them(journal):
+    journal.claim("a")
+    journal.write()
+    first = journal.row().steps
+    journal.end("restarted")
+    journal.run_for(100)
+    assert journal.claim("b").row.steps == first
+    journal.end("expired")
+    journal.claim("c", pin=1)
+    journal.write(pin=1)
+    journal.run_for(100)
+    assert journal.claim("d").row.steps > journal.row(pin=1).steps

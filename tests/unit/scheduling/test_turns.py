@@ -89,6 +89,21 @@ def test_steps_behind_a_start_that_was_not_applied_do_not_run_on_the_earlier_seq
     assert not line.running and line.results["B"].applied is Applied.NO
 
 
+@EACH_KIND
+def test_a_step_that_fails_after_it_has_let_others_in_takes_them_with_it(waits):
+    line = Line(waits=waits)
+    line.send("a", "b", "c", "d")
+    for name in "abc":
+        line.running[name].on_started()
+        line.turns.advance(0)
+    line.answer("b", Failure.unknown("it died"))
+    assert list(line.running) == ["a"]
+    assert {line.results[name].applied for name in "bcd"} == {Applied.UNKNOWN}
+    line.send("e", "b'", "c'", "d'", "e'")
+    assert line.drain() == ["a", "b'", "c'", "d'", "e'"]
+    assert not line.turns._open
+
+
 def test_a_models_own_error_is_applied_and_leaves_no_gap():
     line = Line()
     line.send("A", "B")

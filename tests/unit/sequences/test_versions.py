@@ -49,6 +49,26 @@ def test_one_correlation_id_can_have_a_sequence_on_each_version():
     assert [cluster.say(1, "b", pin=1), cluster.say(1, "y", pin=2)] == ["ab", "xy"]
 
 
+def test_a_step_after_its_sequence_has_ended_does_not_fall_into_an_older_one_of_another_version():
+    cluster = Cluster()
+    cluster.step(1, "[a", pin=1)
+    cluster.update("A", "B")
+    cluster.at(1)
+    assert [cluster.say(1, "[x"), cluster.say(1, "y]")] == ["x", "xy"]
+    assert "it has ended" in cluster.say(1, "z")
+    assert cluster.say(1, "b", pin=1) == "ab"
+
+
+def test_a_numbered_step_never_gets_the_answer_of_another_versions_earlier_sequence():
+    cluster = Cluster(idle_s=2)
+    cluster.step(1, "[a", number=1)
+    cluster.at(5)
+    cluster.step(1, "[p", number=1, pin=1)
+    cluster.step(1, "b]", number=2, pin=1)
+    cluster.at(6)
+    assert [cluster.say(1, "[x", number=1), cluster.say(1, "b]", number=2)] == ["x", "xb"]
+
+
 def test_a_stateless_version_takes_no_step_of_an_open_sequence_but_all_other_requests():
     cluster, stateless = Cluster(), []
     cluster.step(1, "[a")

@@ -278,6 +278,14 @@ local function evict()
   for _ = MAX_NOTES + 1, call('ZCARD', NOTED) do call('HDEL', NOTES, call('ZPOPMIN', NOTED)[1]) end
 end
 
+-- Receipts that another version's sequence wrote since must stay below the new START.
+local function may_count_on(scope, row)
+  for _, other in ipairs(row.calling and {} or call('HVALS', prefix .. 's:' .. scope)) do
+    if unpack(other).steps > row.steps then return false end
+  end
+  return true
+end
+
 local operations = {}
 
 operations['41'] = function()  -- Lookup
@@ -310,7 +318,7 @@ operations['43'] = function()  -- Claim
     row = row or blank()
     if fresh then
       row.position = math.max(row.position + 1, first_position)
-      if row.steps == 0 or row.ends == 0 then row.steps = row.position end
+      if row.steps == 0 or row.ends == 0 or not may_count_on(scope, row) then row.steps = row.position end
       row.reason, row.started, row.recoverable, row.session = '', 0, true, max_sessions > 0
       row.number, row.strikes, row.calling, row.ends, row.dropped = 0, 0, nil, 0, nil
       call('ZREM', ENDED, id)

@@ -152,7 +152,7 @@ class Transaction:
             row = row or self._insert(op.scope, op.pin, "unknown")
             if op.fresh:
                 position = max(row.position + 1, self._first_position)
-                steps = row.steps if row.steps and row.ends else position
+                steps = row.steps if row.steps and row.ends and self._may_count_on(op.scope, row) else position
                 changes = "reason = '', position = ?1, steps = ?4, started = 0, recoverable = 1, session = ?2, "
                 changes += "number = 0, strikes = 0, calling = NULL, ends = 0, dropped = 0"
                 run(f"UPDATE sequences SET {changes} WHERE id = ?3", (position, op.max_sessions > 0, row.id, steps))
@@ -240,6 +240,11 @@ class Transaction:
             run(f"UPDATE sequences SET reason = 'unloaded', due = ?2 WHERE {own}", (model, self._now, f"{op.unload}/"))
         rows = run("SELECT holder, count(*) FROM sequences WHERE model = ? AND reason = '' GROUP BY holder", (model,))
         return j.Population(dict(rows), bool(run("SELECT 1 FROM keys WHERE model = ? LIMIT 1", (model,)).fetchone()))
+
+    def _may_count_on(self, scope: bytes, row: _Stored) -> bool:
+        """Receipts that another version's sequence wrote since must stay below the new START."""
+        latest = self._run("SELECT max(steps) FROM sequences WHERE model = ? AND scope = ?", (self._model, scope))
+        return row.calling is not None or row.steps >= latest.fetchone()[0]
 
     def _log(self, row: _Stored, op: j.Write) -> int | None:
         """Stores a write's record. Returns the size of the row's log, or None if that has been dropped."""
