@@ -48,7 +48,7 @@ class Script:
         while clock.now < end:
             clock.step()
 
-    def send(self, model, value, key=0, *, router=0, stream=None, is_valid=True, sequence_id="s", **fields):
+    def send(self, model, value, key=0, *, router=0, stream=None, is_valid=True, sequence_id="s", version="", **fields):
         sent = Sent(self.routers[router])
         inputs = {"x" if is_valid else "other": tensor_of([value])}
         request = Request(inputs, sequence_id=sequence_id, request_id=key, **fields)
@@ -56,9 +56,10 @@ class Script:
         def submit():
             gateway = sent.router.gateway
             try:
-                gateway.submit(gateway.resolve(model), request, sent.reply, math.inf, Scope(stream=stream))
+                scope = Scope(bool(version), stream=stream)
+                gateway.submit(gateway.resolve(model, version), request, sent.reply, math.inf, scope)
             except ShoalError as error:
-                gateway.step_missed(model, request, stream, Failure.of(error))
+                gateway.step_missed(model, version, request, stream, Failure.of(error))
                 sent.reply.send(Failure.of(error))
 
         sent.router.post("client", submit)

@@ -198,7 +198,7 @@ def test_a_start_that_could_not_be_decoded_holds_back_the_numbered_steps_behind_
     with scripted("ensemble") as s:
         s.say(model, 1, start=True, number=1, stream=1)
         set_parameters(message := pb.InferRequest(), {"sequence_id": "s", "sequence_start": flag, "sequence_step": 1})
-        s.routers[0].gateway.step_missed(model, _step_in(message), 1, Failure(Code.INVALID_ARGUMENT, "bad size"))
+        s.routers[0].gateway.step_missed(model, "", _step_in(message), 1, Failure(Code.INVALID_ARGUMENT, "bad size"))
         assert s.say(model, 2, number=2, stream=1) == "FAILED_PRECONDITION no"
 
 
@@ -373,7 +373,7 @@ def test_a_numbered_step_cannot_fill_an_earlier_sequences_gap_and_pass_a_missing
 def test_a_start_that_is_sent_again_leaves_the_gaps_behind_it(model):
     with scripted("ensemble") as s:
         s.say(model, 7, "earlier", stream=1, is_valid=False)
-        s.routers[0].gateway.step_missed(model, Request({}, sequence_id="s", start=True, request_id="a"), 1, BAD)
+        s.routers[0].gateway.step_missed(model, "", Request({}, sequence_id="s", start=True, request_id="a"), 1, BAD)
         s.say(model, 2, "b", stream=1)
         assert s.say(model, 1, "a", start=True, stream=1) == [1]
         assert s.say(model, 3, "c", stream=1) == "FAILED_PRECONDITION no"

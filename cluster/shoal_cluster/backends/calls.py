@@ -5,7 +5,7 @@ reaches a sequence, at any depth, it is refused there and the batch is void.
 """
 
 import threading
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Hashable
 
 import msgspec
@@ -15,6 +15,7 @@ from shoal_cluster.core.request import NOT_RUN, VOID, Failure, Request, Result, 
 from shoal_cluster.scheduling.effects import Effects
 
 _UNWANTED = "the request that makes this call was cancelled, or has been given to another instance"
+_MAX_REFUSED = 64
 
 
 class OutgoingCalls:
@@ -28,7 +29,9 @@ class OutgoingCalls:
         self._confirm = confirm
         self._lock = threading.Lock()
         self._counts: Counter[Hashable] = Counter()
-        self._open = 0
+        self._open: dict[int, tuple[Hashable, int]] = {}
+        """The kind and the count of each call that may reach a sequence, by its identity."""
+        self._refused: deque[tuple[Hashable, int, Request]] = deque(maxlen=_MAX_REFUSED)
 
     def begin(self, model: str, target: str, call: Request, turn: int | None = None) -> None:
         """Gives a call its key, or bars it. Raises Unavailable if it must not be made.
@@ -41,22 +44,24 @@ class OutgoingCalls:
             return
         call.incidental = parent.incidental
         with self._lock:
-            self._counts[kind := (turn, target, call.sequence_id)] += 1
+            count = self._count(kind := (turn, target, call.sequence_id), call)
             if turn is not None:
                 parent = msgspec.structs.replace(parent, request_id=f"{parent.request_id}/{turn}")
-            derive_key(call, model, parent, target, call.sequence_id, self._counts[kind])
+            derive_key(call, model, parent, target, call.sequence_id, count)
             if not call.barred:
                 if not self._confirm():
                     self.effects.missed = True
                     raise Unavailable(_UNWANTED)
-                self._open += 1
+                self._open[id(call)] = kind, count
 
     def end(self, call: Request, result: Result) -> None:
         """Takes the final result of a call that has begun."""
         self.is_void |= isinstance(result, Failure) and result.voids
         if not call.barred:
             with self._lock:
-                self._open -= 1
+                kind, count = self._open.pop(id(call))
+                if isinstance(result, Failure) and result.applied is Applied.NO:
+                    self._refused.append((kind, count, call))
                 was_refused = isinstance(result, Failure) and result.code in NOT_RUN
                 self.effects.add(result, was_step=bool(call.sequence_id) or was_refused)
 
@@ -73,3 +78,16 @@ class OutgoingCalls:
         result.stepped = self.applied is not Applied.NO
         result.called = True
         return result
+
+    def _count(self, kind: Hashable, call: Request) -> int:
+        """A call that was not applied keeps its count when it is sent again. In another run it may not be refused."""
+        for index, (other_kind, count, other) in enumerate(self._refused):
+            if other_kind == kind and _payload(other) == _payload(call):
+                del self._refused[index]
+                return count
+        self._counts[kind] += 1
+        return self._counts[kind]
+
+
+def _payload(call: Request) -> tuple[object, ...]:
+    return call.inputs, call.outputs, call.parameters, call.start, call.end

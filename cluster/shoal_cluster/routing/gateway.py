@@ -136,24 +136,24 @@ class Gateway:
         if not request.sequence_id or scope.in_ensemble or served.spec.name not in self.leading_to_sequences:
             self._admit(served, request, reply, deadline, scope)
             return
-        table = self.subscription.routing_table
+        table, version = self.subscription.routing_table, str(served.spec.version) if scope.pinned else ""
 
         def start(turn: Reply) -> None:
             latest = served
             if table is not self.subscription.routing_table:
-                latest = self.resolve(served.spec.name, str(served.spec.version) if scope.pinned else "")
+                latest = self.resolve(served.spec.name, version)
             self._admit(latest, request, turn, deadline, scope)
 
         now = monotonic()
         waiting = None if served.spec.stateful else Entry(1, None, served.level_of(request), now, 0, deadline)
-        self._turns_of(served.spec.name).submit(request, reply, scope.stream, start, waiting, now)
+        self._turns_of(served.spec.name).submit(request, reply, version, scope.stream, start, waiting, now)
 
-    def step_missed(self, model: str, request: Request, stream: Hashable, failure: Failure) -> None:
+    def step_missed(self, model: str, version: str, request: Request, stream: Hashable, failure: Failure) -> None:
         """Keeps a stream's later steps from running without one that its protocol or `submit` has refused."""
         # A model that is not loaded may yet lead to a sequence that is open.
         may_load = model not in self._current and len(model) <= _MAX_NAME and len(self._turns) < _MAX_TURNS
         if request.sequence_id and (model in self.leading_to_sequences or model in self._turns or may_load):
-            self._turns_of(model).missed(request, stream, failure)
+            self._turns_of(model).missed(request, version[:_MAX_NAME], stream, failure)
 
     def stream_ended(self, stream: Hashable) -> None:
         for turns in self._turns.values():

@@ -74,7 +74,6 @@ class ServedModel:
         self.scheduler: Scheduler = self._batcher
         if self.spec.is_ensemble:
             self.scheduler = EnsembleScheduler(self.spec, members, counts, settings.max_queue_bytes, self._run_ended)
-        self.scheduler.names_keys_for_s = settings.retry_window_secs / 2
         self._ticker = Ticker(self.scheduler.advance)
         self.links = LinkPool(_DECODER, settings, self._opened, self._received, self._closed, pause=self._pause)
         self._outcomes = Outcomes()

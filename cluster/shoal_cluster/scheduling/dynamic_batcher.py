@@ -332,7 +332,7 @@ class DynamicBatcher(Scheduler):
         for pending, result in zip(batch.requests, done.results, strict=True):
             if result is not None and pending.phase is not Phase.DONE:
                 if isinstance(result, Failure):
-                    result = self._with_effects(result, pending, now)
+                    result = pending.with_effects(result)
                 self._retire(pending)
                 answered.append((pending, result))
                 if isinstance(result, Response):

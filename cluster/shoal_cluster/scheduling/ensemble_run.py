@@ -1,6 +1,7 @@
 """Runs one request through the steps of an ensemble."""
 
 import math
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -62,13 +63,15 @@ class EnsembleRun:
     """The replies of the steps that are running."""
     failure: Failure | None = None
     """Why it has stopped, while it waits to hear what its open steps have done to sequences."""
+    held: "set[_Branch]" = field(default_factory=set)
+    """The branches that wait for their turn."""
 
     def start(self) -> None:
         request = self.request
         request.ensure_key()
         values: dict[str, Tensor | None] = {name: request.inputs.get(name) for name in self.spec.inputs}
         todo = upstream_steps(self.steps, request.outputs or self.spec.outputs)
-        _Branch(self, request, values, todo, (), self._deliver).advance()
+        _Branch(self, request, values, todo, (), self._deliver, partial(self.stepped, True)).advance()
 
     @property
     def applied(self) -> Applied:
@@ -84,7 +87,7 @@ class EnsembleRun:
     def fail(self, failure: Failure, branch: "_Branch") -> None:
         if self.ended:
             return
-        unrun = (step for each in (branch, *(call.branch for call in self.calls)) for step in each.todo)
+        unrun = (step for each in (branch, *self.held, *(call.branch for call in self.calls)) for step in each.todo)
         self.effects.missed |= failure.code in NOT_RUN or any(map(self.members.reaches_sequences, unrun))
         self.failure = self.failure or failure
         awaited = [call for call in self.calls if self.members.has_effects(call.step)]
@@ -117,7 +120,7 @@ class _Branch:
 
     Each response of a decoupled step starts a new branch for the steps after it. Such a step runs only when no other
     can, so its branches already have every other tensor. Its responses are acknowledged only as their branches'
-    results are, which bounds the number of branches.
+    results are, which bounds the number of branches. Branches that could step a sequence take turns, as requests do.
     """
 
     def __init__(
@@ -128,6 +131,7 @@ class _Branch:
         todo: list[Step],
         path: tuple[int, ...],
         emit: Callable[[Response], None],
+        let_next_in: Callable[[], None],
     ) -> None:
         self._run = run
         self._template = template
@@ -135,6 +139,9 @@ class _Branch:
         self.todo = todo
         self._path = path
         self._emit = emit
+        self._let_next_in = let_next_in
+        self._turns: deque[_Branch] = deque()
+        """Its branch whose turn it is, and those that wait."""
         self._running = self._forks = 0
         self._order: ReorderBuffer[tuple[Response, bool]] = ReorderBuffer(self._emit_in_order)
         self._source_ended = False
@@ -197,8 +204,8 @@ class _Branch:
         run.calls[call := _StepReply(self, step, member, outer=run.reply)] = None
         self.todo.remove(step)
         self._running += 1
-        if request.sequence_id and not any(map(run.members.could_step, self.todo)):
-            call.on_started = partial(run.stepped, True)
+        if request.sequence_id and not self._could_step():
+            call.on_started = self._let_next_in
         try:
             run.members.submit_step(step, request, call, run.deadline)
         except ShoalError as error:
@@ -208,15 +215,48 @@ class _Branch:
 
     def _fork(self, values: dict[str, Tensor | None], source: Response) -> None:
         if source.outputs:
-            self._forks += 1
-            collect = partial(self._collect, self._order.reserve(), source.on_acknowledge)
-            path = (*self._path, -self._forks)
-            _Branch(self._run, self._template, self._values | values, list(self.todo), path, collect).advance()
+            self._open_branch(values, source)
         else:
             source.acknowledge()
         if source.final:
             self._source_ended = True
             self._end_if_drained({})
+            self._let_next_in_if_clear()
+
+    def _open_branch(self, values: dict[str, Tensor | None], source: Response) -> None:
+        run, place = self._run, self._order.reserve()
+        self._forks += 1
+
+        def collect(response: Response) -> None:
+            has_ended = response.final
+            self._collect(place, source.on_acknowledge, response)
+            if has_ended:
+                pass_turn()
+
+        def pass_turn() -> None:
+            if self._turns and self._turns[0] is branch:
+                self._turns.popleft()
+                if self._turns:
+                    run.held.remove(self._turns[0])
+                    self._turns[0].advance()
+                self._let_next_in_if_clear()
+
+        path = (*self._path, -self._forks)
+        branch = _Branch(run, self._template, self._values | values, list(self.todo), path, collect, pass_turn)
+        if self._could_step():
+            self._turns.append(branch)
+        if len(self._turns) > 1:
+            run.held.add(branch)
+        else:
+            branch.advance()
+
+    def _let_next_in_if_clear(self) -> None:
+        """Its source has ended, and every branch that is still open has let the next one in."""
+        if self._source_ended and self._could_step() and not (self._turns or self._run.ended or self._run.failure):
+            self._let_next_in()
+
+    def _could_step(self) -> bool:
+        return bool(self._template.sequence_id) and any(map(self._run.members.could_step, self.todo))
 
     def _collect(
         self, place: Reservation[tuple[Response, bool]], acknowledge_source: object, response: Response

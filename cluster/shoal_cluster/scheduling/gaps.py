@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from shoal_cluster.core.errors import Code
 from shoal_cluster.core.request import Failure, Request, SequenceId
@@ -13,10 +13,15 @@ MAX_GAPS = 16_384
 _TOO_MANY = Failure(Code.FAILED_PRECONDITION, "too many steps of this stream were not applied; open another")
 
 
+Lane: TypeAlias = tuple[SequenceId, str]
+"""A correlation ID, and the version that a step names. Each may lead to another sequence."""
+
+
 class Place(NamedTuple):
     """Where a step stands among those of its stream."""
 
     sequence_id: SequenceId
+    version: str
     stream: Hashable
     """It is None for a step that came as a call of its own."""
     identity: Hashable
@@ -25,6 +30,10 @@ class Place(NamedTuple):
     is_numbered: bool
     is_again: bool = False
     """Whether it is a START that its stream has sent before, which leaves the steps behind it in their sequence."""
+
+    @property
+    def lane(self) -> Lane:
+        return self.sequence_id, self.version
 
     @property
     def begins(self) -> bool:
@@ -45,14 +54,14 @@ class Gaps:
     """The gaps of one model's streams."""
 
     def __init__(self) -> None:
-        self._gaps: dict[SequenceId, dict[Hashable, OrderedDict[Hashable, tuple[Place, Failure]]]] = {}
+        self._gaps: dict[Lane, dict[Hashable, OrderedDict[Hashable, tuple[Place, Failure]]]] = {}
         """They are in order and by identity, each with what the steps behind it get."""
         self._counts: dict[Hashable, int] = {}
         self._overflowed: set[Hashable] = set()
-        self._starts: dict[Hashable, OrderedDict[SequenceId, Hashable]] = {}
-        """The key of each stream's latest START under each correlation ID."""
+        self._starts: dict[Hashable, OrderedDict[Lane, Hashable]] = {}
+        """The key of each stream's latest START in each lane."""
 
-    def place_of(self, request: Request, stream: Hashable) -> Place:
+    def place_of(self, request: Request, version: str, stream: Hashable) -> Place:
         """Call it once for each step that arrives."""
         is_numbered = request.number is not None
         identity: Hashable = (request.number, request.start) if is_numbered else None
@@ -61,18 +70,18 @@ class Gaps:
         is_again = False
         if request.start and stream is not None:
             starts = self._starts.setdefault(stream, OrderedDict())
-            is_again = starts.pop(request.sequence_id, None) == identity and request.is_repeatable
-            starts[request.sequence_id] = identity
+            is_again = starts.pop(lane := (request.sequence_id, version), None) == identity and request.is_repeatable
+            starts[lane] = identity
             if len(starts) > MAX_GAPS:
                 starts.popitem(last=False)
-        return Place(request.sequence_id, stream, identity, request.start, is_numbered, is_again)
+        return Place(request.sequence_id, version, stream, identity, request.start, is_numbered, is_again)
 
     def add(self, place: Place, refusal: Failure, *, is_first: bool = False) -> None:
         stream = place.stream
         if self._counts.get(stream, 0) >= MAX_GAPS:
             self._overflowed.add(stream)
         elif stream is not None:
-            gaps = self._gaps.setdefault(place.sequence_id, {}).setdefault(stream, OrderedDict())
+            gaps = self._gaps.setdefault(place.lane, {}).setdefault(stream, OrderedDict())
             if place.identity not in gaps:
                 gaps[place.identity] = place, refusal
                 self._counts[stream] = self._counts.get(stream, 0) + 1
@@ -83,38 +92,38 @@ class Gaps:
         """Fills the gap that a step repeats. Returns its refusal if another must be filled first."""
         if place.stream in self._overflowed:
             return _TOO_MANY
-        if not (gaps := self._gaps.get(place.sequence_id, {}).get(place.stream)):
+        if not (gaps := self._gaps.get(place.lane, {}).get(place.stream)):
             return None
         first, refusal = next(iter(gaps.values()))
         is_due = place.is_keyed and first.identity == place.identity
         if place.begins:
-            self._fill(place.sequence_id, place.stream)
+            self._fill(place.lane, place.stream)
         elif place.identity in gaps and place.starts and gaps[place.identity][0].begins:
             # The gaps before it are an earlier sequence's.
             order = list(gaps)
-            self._fill(place.sequence_id, place.stream, set(order[: order.index(place.identity) + 1]))
+            self._fill(place.lane, place.stream, set(order[: order.index(place.identity) + 1]))
         elif is_due or (place.is_numbered and all(missed.is_counted for missed, _ in gaps.values())):
-            self._fill(place.sequence_id, place.stream, {place.identity})
+            self._fill(place.lane, place.stream, {place.identity})
         else:
             return refusal
         return None
 
     def note_applied(self, place: Place) -> None:
         """The step may be a repeat that has come another way. A START with a key may be a late copy."""
-        for stream in list(self._gaps.get(place.sequence_id, ())):
+        for stream in list(self._gaps.get(place.lane, ())):
             if place.is_keyed or place.is_counted or (place.starts and stream != place.stream):
-                self._fill(place.sequence_id, stream, None if place.identity is None else {place.identity})
+                self._fill(place.lane, stream, None if place.identity is None else {place.identity})
 
     def forget(self, stream: Hashable) -> None:
         self._overflowed.discard(stream)
         self._starts.pop(stream, None)
         if stream in self._counts:
-            for sequence_id in list(self._gaps):
-                self._fill(sequence_id, stream)
+            for lane in list(self._gaps):
+                self._fill(lane, stream)
 
-    def _fill(self, sequence_id: SequenceId, stream: Hashable, identities: set[Hashable] | None = None) -> None:
+    def _fill(self, lane: Lane, stream: Hashable, identities: set[Hashable] | None = None) -> None:
         """Removes some of a stream's gaps in a sequence, or without `identities` all of them."""
-        streams = self._gaps.get(sequence_id, {})
+        streams = self._gaps.get(lane, {})
         if (gaps := streams.get(stream)) is None:
             return
         for filled in list(gaps) if identities is None else gaps.keys() & identities:
@@ -123,6 +132,6 @@ class Gaps:
         if not gaps:
             del streams[stream]
         if not streams:
-            del self._gaps[sequence_id]
+            del self._gaps[lane]
         if not self._counts[stream]:
             del self._counts[stream]

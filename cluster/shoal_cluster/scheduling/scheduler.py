@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.reply import Reply
-from shoal_cluster.core.request import NOT_RUN, Failure, KeyOrigin, Request, Result
+from shoal_cluster.core.request import NOT_RUN, Failure, Request, Result
 from shoal_cluster.scheduling.delivered import Delivered
 from shoal_cluster.scheduling.ordering import ReorderBuffer, Reservation
 from shoal_cluster.scheduling.policy import BatchPolicy
@@ -46,6 +46,10 @@ class PendingRequest(Entry, kw_only=True):
     def isolate(self) -> None:
         """Makes it run in a batch of its own."""
         self.alone, self.layout = True, self
+
+    def with_effects(self, failure: Failure) -> Failure:
+        """Returns what to tell its sender, as an earlier run may have advanced a sequence."""
+        return Failure.unknown(failure.message) if self.had_effects and failure.applied is Applied.NO else failure
 
 
 @dataclass(slots=True, eq=False)
@@ -91,8 +95,6 @@ class Scheduler(abc.ABC):
         self._queue: RequestQueue[PendingRequest] = RequestQueue(policy, max_bytes)
         self._order: ReorderBuffer[tuple[Reply, Result]] = ReorderBuffer(lambda answer: answer[0].send(answer[1]))
         self.unfinished = 0
-        self.names_keys_for_s = math.inf
-        """An error names the key that was minted for a request only if a repeat can still find its calls' keys."""
 
     @property
     def depths(self) -> dict[int, int]:
@@ -169,23 +171,13 @@ class Scheduler(abc.ABC):
         if pending.phase is Phase.DONE:
             return
         self._counts.record_failure(failure.code if failure else Code.CANCELLED, now - pending.arrived)
-        failure = failure and self._with_effects(failure, pending, now)
+        failure = failure and pending.with_effects(failure)
         self._retire(pending)
         if pending.place and (failure is None or failure.code in NOT_RUN):
             self._order.settle(pending.place)  # A refusal that waited for its turn would miss its deadline.
             pending.place = None
         if failure:
             self._answer(pending, failure)
-
-    def _with_effects(self, failure: Failure, pending: PendingRequest, now: float) -> Failure:
-        """Returns what to tell the sender of a request that may have advanced a sequence."""
-        if pending.had_effects and failure.applied is Applied.NO:
-            failure = Failure.unknown(failure.message)
-        request = pending.request
-        was_minted = request.key_origin is KeyOrigin.MINTED and isinstance(request.request_id, int)
-        if failure.applied is Applied.UNKNOWN and was_minted and now < pending.arrived + self.names_keys_for_s:
-            return Failure(failure.code, f"{failure.message}, which is {request.request_id}", failure.applied)
-        return failure
 
     def _retire(self, pending: PendingRequest) -> None:
         self._queue.move(pending, _DONE)

@@ -39,6 +39,10 @@ class _TurnReply(Reply, kw_only=True):
     lingering: int = 0
     """How many of its parts are running although it has been cancelled."""
 
+    @property
+    def way(self) -> Hashable:
+        return self.sender, self.place.stream, self.place.version
+
     def linger(self) -> Callable[[], object]:
         return self.turns.hold(self)
 
@@ -86,6 +90,7 @@ class Turns:
         self,
         request: Request,
         reply: Reply,
+        version: str,
         stream: Hashable,
         start: Callable[[Reply], None],
         waiting: Entry | None,
@@ -93,10 +98,11 @@ class Turns:
     ) -> None:
         """Calls `start` when the step's turn has come. If that is now, it may raise.
 
+        `version` is the one that the step names, if any.
         `waiting` has the level, arrival and deadline for a wait here. It is None if the model keeps the order itself.
         """
         self.vigil.advance(now)
-        if refusal := self.gaps.admit(place := self.gaps.place_of(request, stream)):
+        if refusal := self.gaps.admit(place := self.gaps.place_of(request, version, stream)):
             self.gaps.add(place, refusal)
             reply.send(refusal)
             return
@@ -116,9 +122,9 @@ class Turns:
                 self.gaps.add(place, self._behind(place, Failure.of(error)), is_first=True)
             raise
 
-    def missed(self, request: Request, stream: Hashable, failure: Failure) -> None:
+    def missed(self, request: Request, version: str, stream: Hashable, failure: Failure) -> None:
         """Notes a step of a stream that was refused before it had a turn."""
-        self.gaps.add(place := self.gaps.place_of(request, stream), self._behind(place, failure))
+        self.gaps.add(place := self.gaps.place_of(request, version, stream), self._behind(place, failure))
 
     def hold(self, turn: _TurnReply) -> Callable[[], object]:
         """Gives a cancelled step its turn back, so that no later one overtakes it. Returns what ends that."""
@@ -203,10 +209,7 @@ class Turns:
         earlier = self._open.get(sequence_id, ()) if turn.let_next_in else ()
         steps = itertools.chain(earlier, self._lines.get(sequence_id, ()))
         behind = itertools.dropwhile(lambda other: other is not turn, steps)
-        way = turn.sender, turn.place.stream
-        return (
-            other for other in behind if other is not turn and turn.sender and (other.sender, other.place.stream) == way
-        )
+        return (other for other in behind if other is not turn and turn.sender and other.way == turn.way)
 
     def _note_applied(self, place: Place) -> None:
         self.gaps.note_applied(place)

@@ -17,7 +17,7 @@ from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.timers import Timers
 from shoal_cluster.sequences import answers, stored
 from shoal_cluster.sequences.answers import DERIVED_KEY, DIGEST_BYTES
-from shoal_cluster.sequences.journal import Found, Keep, Lookup, Receipt
+from shoal_cluster.sequences.journal import Found, Keep, Lookup, Note, Receipt
 from shoal_cluster.sequences.journal_client import Done, JournalClient
 from shoal_cluster.sequences.progress import Progress
 
@@ -161,6 +161,10 @@ class KeyedRequest:
             self._wants_turn = bool(lease_ms)
             self._journal.call(msgspec.structs.replace(self._run.progress.turn, lease_ms=lease_ms), answered)
 
+    def _write(self, note: Note | None) -> None:
+        if note:
+            self._journal.call(note)
+
     def _look(self, done: Done) -> None:
         self._journal.call(Lookup(self._lease.scope, self._lease.key, touch=False, note=True), done)
 
@@ -177,6 +181,7 @@ class KeyedRequest:
             self._poll(now)
         else:
             self._run.progress.read(found, now)
+            self._write(self._run.progress.note_of_attempt(found))
             self._take_lease()
 
     def _take_lease(self) -> None:
@@ -250,8 +255,8 @@ class KeyedRequest:
         elif self._is_its_answer(result):
             answer = stored.encode_plain_failure(result)
         else:
-            if progress and (note := progress.note_of_failure(result, has_effects=self._run.has_effects())):
-                self._journal.call(note)
+            if progress:
+                self._write(progress.note_of_failure(result, has_effects=self._run.has_effects()))
             self.close(result)
             return
         self._stop()
@@ -307,6 +312,8 @@ class KeyedRequest:
         last = results[-1]
         if self._is_doubted and isinstance(last, Failure) and last.is_fault and not (last.applied or is_stored):
             results = [last.marked(Applied.UNKNOWN)]
+        elif self._run.progress and (is_stored or (isinstance(last, Failure) and not last.applied)):
+            self._write(self._run.progress.note_of_withdrawal())
         self._ask_for_turn(0)
         self._finished(self)
         send_rest(self._reply, self._delivered, results)

@@ -15,6 +15,7 @@ from shoal_cluster.sequences.stored import encode
 
 _NOT_BEGUN = Failure(Code.OUT_OF_RANGE, "no sequence with numbered steps is open under this ID; send its START first")
 _OWED = Failure(Code.FAILED_PRECONDITION, "an earlier step was applied in part; send it again first, or a START")
+_BEGUN = Failure(Code.ALREADY_EXISTS, "this request_id began the sequence that is open; a new one needs a new key")
 
 
 class Reached(msgspec.Struct, array_like=True):
@@ -23,7 +24,7 @@ class Reached(msgspec.Struct, array_like=True):
     epoch: bytes
     """It tells the sequence apart from others under the same ID, which use the same numbers."""
     start: bytes
-    """What a repeat of its START has in common with it, if that had no key."""
+    """What a repeat of its START has in common with it."""
     began_ms: int
     number: int
     ended: bool
@@ -33,6 +34,10 @@ class Reached(msgspec.Struct, array_like=True):
     """That digest of a step which some of the pipeline's sequences may have had, and others not."""
     started_ms: int = 0
     """When its START was answered."""
+    next_ms: int = 0
+    """When a run of the next number began that may have had effects. It outlasts that step's lease."""
+    has_keyless: bool = False
+    """Whether a step has taken its key from `epoch`."""
 
 
 _decode = msgspec.msgpack.Decoder(Reached).decode
@@ -50,6 +55,7 @@ class Progress:
         self._note = b""
         self._reached: Reached | None = None
         self._epoch = b""
+        self._is_first_attempt = False
         self._offset_ms = 0.0
         """How far the journal's clock is ahead of this process's."""
 
@@ -67,6 +73,18 @@ class Progress:
             self._lease.key = STEP_KEY + encode((self._epoch, request.number))
             request.request_id, request.key_origin = self._lease.key.hex(), KeyOrigin.DERIVED
 
+    def note_of_attempt(self, found: Found) -> Note | None:
+        """Returns what to write before a step runs, so that a repeat of its number can tell at any time that it has."""
+        request, reached = self._request, self._reached
+        if request.start or not reached or reached.ended or request.number != reached.number + 1:
+            return None
+        if reached.next_ms:
+            if not self._is_first_attempt:
+                request.doubt((reached.next_ms - self._offset_ms) / 1e3)
+            return None
+        self._is_first_attempt = True
+        return self._change(next_ms=found.now_ms, has_keyless=reached.has_keyless or self._is_keyless)
+
     def is_stale(self, leased_ms: int) -> bool:
         """Says whether a key that was first leased at this time belongs to an earlier sequence."""
         return self._reached is not None and leased_ms < self._reached.began_ms and not self._is_keyless
@@ -75,8 +93,10 @@ class Progress:
         """Says why a step that is not a repeat must not run."""
         number, reached = self._request.number, self._reached
         if self._request.start:
-            return None
-        if reached and reached.key == self._digest:
+            # Its members may still take it for a repeat, and would then apply those steps again under a new epoch.
+            is_late = reached and not reached.ended and reached.has_keyless and reached.start == self._digest
+            return _BEGUN if is_late else None
+        if reached and not reached.ended and reached.key == self._digest:
             return answers.EVICTED
         if number is None:
             return _OWED if reached and reached.owed not in (b"", self._digest) else None
@@ -90,11 +110,12 @@ class Progress:
         if request.start:
             number = 1 if request.number is None else request.number
             reached = Reached(
-                self._epoch, self._start if self._is_keyless else b"", leased_ms, number, request.end, key
+                self._epoch, self._start if self._is_keyless else key, leased_ms, number, request.end, key
             )
             reached.started_ms = int(now * 1e3 + self._offset_ms)
         elif reached:
             reached = msgspec.structs.replace(reached, number=reached.number + 1, ended=request.end, key=key, owed=b"")
+            reached.next_ms = 0
         return Note(self._lease.scope, self._note, encode(reached)) if reached else None
 
     def is_still_due(self, found: Found) -> bool:
@@ -107,14 +128,21 @@ class Progress:
 
     def note_of_failure(self, failure: Failure, *, has_effects: bool) -> Note | None:
         """Returns what to write for a step that has no answer."""
-        if not (reached := self._reached):
-            return None
         if failure.applied is Applied.UNKNOWN and has_effects:
-            reached = msgspec.structs.replace(reached, owed=self._digest)
-        elif failure.needs_start:
-            # A member's sequence has ended, so the same START must begin a new one instead of being a repeat.
-            reached = msgspec.structs.replace(reached, start=b"")
-        return None if reached is self._reached else Note(self._lease.scope, self._note, encode(reached))
+            return self._change(owed=self._digest)
+        # A member's sequence has ended, so the same START must begin a new one instead of being a repeat.
+        return self._change(start=b"") if failure.needs_start else None
+
+    def note_of_withdrawal(self) -> Note | None:
+        """Returns what to write if the attempt has had no effect."""
+        return self._change(next_ms=0) if self._is_first_attempt else None
+
+    def _change(self, **fields: object) -> Note | None:
+        if not self._reached:
+            return None
+        self._reached = msgspec.structs.replace(self._reached, **fields)
+        before, self._note = self._note, encode(self._reached)
+        return Note(self._lease.scope, before, self._note)
 
     @property
     def _start(self) -> bytes:

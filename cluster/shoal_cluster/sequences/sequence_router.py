@@ -198,7 +198,7 @@ class SequenceRouter:
                 for streaming in itertools.islice(queue.calls, queue.calls.index(call)):
                     streaming.overtaken = True
             owner = queue.owner
-            is_known = queue.row_for == call.pin and not self._is_overdue(call, now)
+            is_known = queue.row_for == call.pin and _is_own_row(call) and not self._is_overdue(call, now)
             if is_known and owner and call.reply and self._stays(owner, call, now):
                 self._send(call, owner, queue.row.token, now)
             else:
@@ -309,7 +309,8 @@ class SequenceRouter:
     def _stays(self, owner: Target, call: Call, now: float) -> bool:
         if not owner.is_up or call.queue.row.token == call.queue.disowned:
             return False
-        if call.step.start and call.pool and (owner.pool is not call.pool or owner.is_draining or call.otherwise):
+        is_elsewhere = owner.pool is not call.pool or owner.is_draining or call.otherwise or not _is_own_row(call)
+        if call.step.start and call.pool and is_elsewhere:
             return False
         return not ((owner.silent or owner.pool.info.draining) and self.should_leave(owner, call, now))
 
@@ -410,8 +411,12 @@ class SequenceRouter:
             if queue.is_session
             else answers.no_sequence(self.model, queue.sequence_id, reason)
         )
-        if queue.row.calling_ms is not None:  # This may be the step that had called another sequence.
-            failure = msgspec.structs.replace(failure, applied=Applied.UNKNOWN)
+        if call.failure is CUT_SHORT and reason == "ended":  # The END has overtaken it.
+            failure = CUT_SHORT
+        may_overlap = call.pool and call.pool.decoupled and not call.pool.info.movable
+        # This may be the step that had called another sequence, or one that a later step's answer has built on.
+        if queue.row.calling_ms is not None or (call.step.again and may_overlap):
+            failure = msgspec.structs.replace(Failure.unknown(failure.message), needs_start=failure.needs_start)
         self.fail(call, failure, now, certain=True)
 
     def _block(self, queue: SequenceQueue, call: Call, now: float) -> None:
@@ -492,3 +497,8 @@ class SequenceRouter:
         if not step.again:
             call.checked = now
         target.outgoing().steps.append(step)
+
+
+def _is_own_row(call: Call) -> bool:
+    """A row of another pin stands in only until a START, at any router, opens the call's own."""
+    return call.queue.is_session or call.queue.row.pin == call.pin

@@ -4,7 +4,7 @@ import pytest
 
 from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.reply import CallbackReply
-from shoal_cluster.core.request import Failure, KeyOrigin, Response
+from shoal_cluster.core.request import Failure, Response
 from shoal_cluster.scheduling.ensemble_scheduler import EnsembleScheduler
 from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.validation import RequestValidator
@@ -111,18 +111,6 @@ def test_a_refusal_is_unknown_only_after_the_sequence_has_taken_the_step(passed,
     pipeline.answer("a", times=passed)
     pipeline.answer("a", REFUSED)
     assert pipeline.results["a"].code is code
-
-
-def test_an_unknown_outcome_names_the_minted_key_under_which_a_repeat_makes_the_same_call():
-    pipeline = Pipeline()
-    pipeline.send("a")
-    pipeline.answer("a")
-    first = pipeline.calls["a"][1]
-    pipeline.answer("a")
-    pipeline.answer("a", REFUSED)
-    pipeline.send("repeat", request_id=int(pipeline.results["a"].message.split()[-1]))
-    pipeline.answer("repeat")
-    assert first.key_origin is KeyOrigin.MINTED and pipeline.calls["repeat"][1].request_id == first.request_id
 
 
 def test_equal_keys_of_different_sessions_and_sequences_give_different_calls():

@@ -27,12 +27,12 @@ class History:
         self.events.append((key, stream, fault))
         request = Request({}, sequence_id=1, request_id=key, start=key.isupper())
         if fault == "undecodable":
-            self.turns.missed(request, stream, Failure(Code.INVALID_ARGUMENT, fault))
+            self.turns.missed(request, "", stream, Failure(Code.INVALID_ARGUMENT, fault))
             return
         waiting = None if self.keeps_order else Entry(1, None, 1, 0, 0)
         reply = CallbackReply(lambda result: None, sender="connection")
         with contextlib.suppress(InvalidRequest):
-            self.turns.submit(request, reply, stream, partial(self.start, key, fault), waiting, 0)
+            self.turns.submit(request, reply, "", stream, partial(self.start, key, fault), waiting, 0)
 
     def start(self, key, fault, reply):
         if fault:

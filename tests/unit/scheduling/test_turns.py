@@ -28,7 +28,7 @@ class Line:
             request = Request({}, sequence_id=sequence_id, request_id=name[0] * name.islower(), **fields)
             reply = CallbackReply(lambda result, name=name: self.results.update({name: result}), sender=stream or "u")
             self.replies[name] = reply
-            self.turns.submit(request, reply, stream, start, Entry() if self.waits else None, 0)
+            self.turns.submit(request, reply, "", stream, start, Entry() if self.waits else None, 0)
 
     def answer(self, name, result=None):
         self.ran += [name] * (result is None)
@@ -162,7 +162,7 @@ def test_a_keyed_call_that_is_given_up_still_runs_while_the_steps_behind_it_are_
 
 def test_a_step_that_its_protocol_refused_is_a_gap_too():
     line = Line()
-    line.turns.missed(Request({}, sequence_id=1, request_id="a"), "s", Failure.of(InvalidRequest("bad shape")))
+    line.turns.missed(Request({}, sequence_id=1, request_id="a"), "", "s", Failure.of(InvalidRequest("bad shape")))
     line.send("b")
     assert "bad shape" in line.results["b"].message
 

@@ -98,7 +98,7 @@ class InferenceStream:
         failure = failure_of(error)
         with contextlib.suppress(DecodeError):
             message = grpc_codec.parse(payload)[0]
-            self._gateway.step_missed(message.model_name, _step_in(message), self, failure)
+            self._gateway.step_missed(message.model_name, message.model_version, _step_in(message), self, failure)
         reply.place = reply.place or self._replies.reserve()
         self._end(reply, self._error(reply, failure, admitted=False))
 

@@ -1,0 +1,175 @@
+"""Histories with late repeats, several versions under one ID, and pipelines that fork."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+
+from shoal_cluster.core.request import Failure, Request, Response
+from tests.simulation import models, processes
+from tests.simulation.scripted import scripted
+
+TO_LOG = {"parameters": {"sequence_id": "log"}}
+OVERLAPPING = {"streaming": "decoupled", "has_snapshots": False}
+
+
+def test_a_late_repeat_of_a_keyed_start_does_not_double_the_numbered_steps_behind_it():
+    with scripted("ensemble") as s:
+        s.say("ensemble", 1, "a", start=True, number=1)
+        s.say("ensemble", 2, number=2, wait_s=65)
+        assert s.say("ensemble", 1, "a", start=True, number=1) == "ALREADY_EXISTS no"
+        s.say("ensemble", 2, number=2)
+        assert s.say("ensemble", 3, number=3) == [1, 2, 3]
+        assert s.say("ensemble", 1, "new", start=True, number=1) == [1]
+
+
+@pytest.mark.parametrize("key", [0, "b"])
+def test_a_numbered_step_that_was_cut_short_is_not_doubled_once_its_lease_is_forgotten(key):
+    with scripted("caller") as s:
+        s.say("history", 1, start=True, sequence_id="log")
+        s.say("caller", 2, "a", start=True, number=1, **TO_LOG)
+        s.delays["caller"] = [0.01, 1]
+        s.send("caller", 3, key, number=2, **TO_LOG)
+        s.wait(0.7)
+        s.kill(s.routers[0])
+        s.wait(200)
+        assert s.say("caller", 3, key, number=2, router=1, **TO_LOG) == "UNKNOWN unknown"
+        assert s.say("history", 4, sequence_id="log", router=1) == [1, 2, 3, 4]
+
+
+def test_a_number_that_was_refused_is_as_good_as_new_much_later():
+    with scripted("ensemble") as s:
+        s.say("ensemble", 1, "a", start=True, number=1)
+        assert s.say("ensemble", 2, "a", number=2, wait_s=200) == "INVALID_ARGUMENT no"
+        assert s.say("ensemble", models.REJECTED, number=2, wait_s=200) == "INTERNAL no"
+        assert s.say("ensemble", 2, number=2) == [1, 2]
+
+
+def test_the_key_that_ended_a_pipelines_sequence_is_free_after_the_window():
+    with scripted("ensemble") as s:
+        s.say("ensemble", 1, "a", start=True)
+        s.say("ensemble", 2, "b", end=True, wait_s=300)
+        s.say("history", 7, "a", start=True)
+        assert s.say("ensemble", 2, "b", end=True) == [7, 2]
+
+
+def load_version_2(s):
+    s.world.deployments[0].load("history", 2)
+    s.wait(3)
+
+
+def test_a_step_without_a_version_follows_a_start_that_another_router_took():
+    with scripted() as s:
+        s.say("history", 1, start=True, version="1")
+        assert s.say("history", 2) == [1, 2]
+        load_version_2(s)
+        s.say("history", 7, start=True, router=1)
+        assert s.say("history", 8) == [7, 8]
+
+
+def test_a_start_without_a_version_does_not_inherit_that_of_the_sequence_it_replaces():
+    with scripted() as s:
+        s.say("history", 1, start=True, version="1")
+        s.say("history", 5, start=True)
+        load_version_2(s)
+        s.say("history", 7, start=True, version="2")
+        assert s.say("history", 6) == [5, 6]
+
+
+def test_each_version_has_its_own_gaps_on_a_stream():
+    with scripted() as s:
+        s.say("history", 1, "a", start=True, version="1", stream=1)
+        load_version_2(s)
+        s.delays["history"] = [1]
+        sent = [
+            s.send("history", 2, "b", version="1", stream=1),
+            s.send("history", 3, "c", version="1", stream=1, timeout_us=100_000),
+            s.send("history", 8, "x", version="2", stream=1, start=True),
+            s.send("history", 4, "d", version="1", stream=1),
+            s.send("history", 9, "y", version="2", stream=1),
+        ]
+        s.wait(4)
+        assert [step.answer for step in sent] == [[1, 2], "UNAVAILABLE no", [8], "FAILED_PRECONDITION no", [8, 9]]
+
+
+class Split(models.Model):
+    """It answers x with 10x + 1, and a little later with 10x + 2 unless the step is a START."""
+
+    def run(self, requests, execution):
+        for index, request in enumerate(requests):
+            (x,) = models.values_in(request.inputs["x"])
+            for part in [1] if request.start else [1, 2]:
+                response = Response({"y": models.tensor_of([10 * x + part])}, final=request.start or part == 2)
+                self.instance.call_later(0.6 * part - 0.59, execution.emit, index, response)
+        return [None] * len(requests)
+
+
+@contextlib.contextmanager
+def forking(*members, **world):
+    decoupled, others = " model_transaction_policy {{ decoupled: true }}", processes.model_for
+    name = "_".join(("split", *members))
+    configs = {"split": models._BATCHING + decoupled, name: models._ensemble("split", *members) + decoupled}
+    with (
+        mock.patch.dict(models._CONFIGS, configs),
+        mock.patch.object(processes, "model_for", lambda i, spec: (Split if spec.name == "split" else others)(i, spec)),
+        scripted("split", name, **world) as s,
+    ):
+        s.send(name, 1, "a", start=True, stream=1)
+        s.wait(2)
+        yield s, name
+
+
+@pytest.mark.parametrize("world", [{}, OVERLAPPING])
+@pytest.mark.parametrize("members", [("history",), ("echo", "history")])
+def test_the_responses_of_a_decoupled_step_reach_a_sequence_in_order(members, world):
+    with forking(*members, **world) as (s, name):
+        s.delays["echo"] = [2]
+        for value, key in ((2, "b"), (3, "c")):
+            s.send(name, value, key, stream=1)
+        s.wait(8)
+        assert s.say("history", 99) == [11, 21, 22, 31, 32, 99]
+
+
+def test_a_response_that_waits_for_its_turn_does_not_run_after_one_that_failed():
+    with forking("echo", "history") as (s, name):
+        s.delays["echo"] = [2]
+        assert s.say(name, models.REJECTED // 10, "b", wait_s=8) == "INTERNAL no"
+        assert s.say("history", 99) == [11, 99]
+
+
+def test_a_call_that_a_model_sent_again_is_not_doubled_by_a_run_in_which_it_is_not_refused():
+    def serve(caller, batch, request):
+        while True:
+            result = caller.call(batch, Request(request.inputs, sequence_id="log", timeout_us=300_000))
+            if not isinstance(result, Failure):
+                return result
+
+    with mock.patch.object(models.Caller, "serve", serve), scripted("caller") as s:
+        s.say("history", 1, start=True, sequence_id="log")
+        s.say("caller", 2, "a")
+        s.delays |= {"history": [0.5], "caller": [0.01, 2]}
+        s.send("history", 3, sequence_id="log")
+        s.wait(0.05)
+        sent = s.send("caller", 4, "b")
+        s.wait(1.5)
+        s.kill(*(p for p in s.world.living("caller") if p.service._stage.running))
+        s.wait(10)
+        assert sent.answer == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("router", [0, 1])
+def test_a_step_that_a_later_answer_has_built_on_is_not_said_to_be_unapplied(router):
+    def run(history, requests, execution):
+        for index, result in enumerate(history.advance(requests)):
+            is_slow = models.values_in(requests[index].inputs["x"]) == [2]
+            history.instance.call_later(3 if is_slow else 0.01, execution.emit, index, result)
+        return [None] * len(requests)
+
+    with mock.patch.object(models.History, "run", run), scripted(**OVERLAPPING) as s:
+        s.say("history", 1, start=True, number=1)
+        slow = s.send("history", 2, number=2)
+        s.wait(0.3)
+        assert s.say("history", 3, number=3, router=router, wait_s=0.5) == [1, 2, 3]
+        s.kill(s.owner("history"))
+        s.wait(10)
+        assert slow.answer == "UNKNOWN unknown"
