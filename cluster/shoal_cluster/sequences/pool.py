@@ -17,7 +17,7 @@ from shoal_cluster.scheduling.routing_table import RevisionInfo
 from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.suspects import NOTICE_S
 from shoal_cluster.scheduling.traffic import Outcomes
-from shoal_cluster.sequences.journal import Row
+from shoal_cluster.sequences.journal import Holder, Row
 from shoal_cluster.sequences.journal_client import Send
 from shoal_cluster.sequences.messages import Backlog, Calls, Slots, Step
 from shoal_cluster.sequences.routers import BACKLOG_EVERY_S
@@ -57,6 +57,21 @@ class Call(Entry, kw_only=True):
     moves: int = 0
     calling_since: float | None = None
     """When an earlier attempt at this START first called another sequence."""
+
+    @property
+    def has_own_row(self) -> bool:
+        """A row of another pin stands in only until a START, at any router, opens the call's own."""
+        return self.queue.is_session or self.queue.row.pin == self.pin
+
+    def row_among(self, rows: list[Row]) -> Row:
+        """A step that names no version goes to the open sequence whose START named none, or else to the latest."""
+        own = next((row for row in rows if row.pin == self.pin), None) or Row(self.pin)
+        others = {Holder.parse(row.holder).version: row for row in rows if not row.reason}
+        if not own.reason:
+            return own
+        if self.pin or self.step.start:
+            return others.get(self.pin or (self.pool.info.version if self.pool else 0), own)
+        return max(rows, key=lambda row: row.start or row.position, default=own)
 
 
 class SequenceQueue(Entry, kw_only=True):

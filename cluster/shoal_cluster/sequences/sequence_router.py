@@ -177,7 +177,7 @@ class SequenceRouter:
 
         def found(result: Found | Failure, now: float) -> None:
             if isinstance(result, Found) and queue.backlog and queue.head() is call and call:
-                row = self._choose(result.rows, call)
+                row = call.row_among(result.rows)
                 if (result.receipt and result.receipt.applied) or (row.token, row.reason) != known:
                     self._leave_backlog(queue)
                     self.look_up_again(queue, now)
@@ -198,7 +198,7 @@ class SequenceRouter:
                 for streaming in itertools.islice(queue.calls, queue.calls.index(call)):
                     streaming.overtaken = True
             owner = queue.owner
-            is_known = queue.row_for == call.pin and _is_own_row(call) and not self._is_overdue(call, now)
+            is_known = queue.row_for == call.pin and call.has_own_row and not self._is_overdue(call, now)
             if is_known and owner and call.reply and self._stays(owner, call, now):
                 self._send(call, owner, queue.row.token, now)
             else:
@@ -309,7 +309,7 @@ class SequenceRouter:
     def _stays(self, owner: Target, call: Call, now: float) -> bool:
         if not owner.is_up or call.queue.row.token == call.queue.disowned:
             return False
-        is_elsewhere = owner.pool is not call.pool or owner.is_draining or call.otherwise or not _is_own_row(call)
+        is_elsewhere = owner.pool is not call.pool or owner.is_draining or call.otherwise or not call.has_own_row
         if call.step.start and call.pool and is_elsewhere:
             return False
         return not ((owner.silent or owner.pool.info.draining) and self.should_leave(owner, call, now))
@@ -323,7 +323,7 @@ class SequenceRouter:
                 self._cache(queue)  # Its gaps wait for the next step.
             return
         if call is queue.head() and not call.target:
-            if (row := self._choose(found.rows, call)).token != queue.row.token:
+            if (row := call.row_among(found.rows)).token != queue.row.token:
                 queue.token_since = now
             self.adopt(queue, row, call.pin)
             queue.generation = found.generation
@@ -338,16 +338,6 @@ class SequenceRouter:
                 call.checked = now
                 self._route(queue, call, now)
         self.consider(queue, now)
-
-    def _choose(self, rows: list[Row], call: Call) -> Row:
-        """A step that names no version goes to the open sequence whose START named none, or else to the latest."""
-        own = next((row for row in rows if row.pin == call.pin), None) or Row(call.pin)
-        others = {Holder.parse(row.holder).version: row for row in rows if not row.reason}
-        if not own.reason:
-            return own
-        if call.pin or call.step.start:
-            return others.get(call.pin or (call.pool.info.version if call.pool else 0), own)
-        return max(rows, key=lambda row: row.start or row.position, default=own)
 
     def _route(self, queue: SequenceQueue, call: Call, now: float) -> None:
         """Acts on a row that has just been read."""
@@ -497,8 +487,3 @@ class SequenceRouter:
         if not step.again:
             call.checked = now
         target.outgoing().steps.append(step)
-
-
-def _is_own_row(call: Call) -> bool:
-    """A row of another pin stands in only until a START, at any router, opens the call's own."""
-    return call.queue.is_session or call.queue.row.pin == call.pin
