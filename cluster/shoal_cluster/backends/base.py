@@ -45,6 +45,12 @@ class ModelContext:
             raise ConfigError(f"parameter {parameter!r} is {text!r}; write a whole number")
         return int(text)
 
+    def switch(self, parameter: str) -> bool:
+        """Returns one of `parameters` as a boolean, or False if it is absent. Raises ConfigError if it is neither."""
+        if (text := self.parameters.get(parameter, "false").strip().lower()) not in ("true", "false"):
+            raise ConfigError(f"parameter {parameter!r} is {text!r}; write true or false")
+        return text == "true"
+
 
 class NoGpu(ConfigError):
     """The framework cannot use the instance's GPU. The message says what to install."""

@@ -1,12 +1,16 @@
 """Completes a config from the tensors that the model file describes, and compares the two."""
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+
+import numpy as np
 
 from shoal_cluster.config.spec import ModelSpec, TensorSpec, config_type
 from shoal_cluster.core.errors import ConfigError
-from shoal_cluster.core.tensors import DTYPES, show_shape
+from shoal_cluster.core.tensors import DTYPES, FLOAT_TYPES, Array, show_shape
 from shoal_protos.model_config_pb2 import Input, ModelConfig, Output
+
+_TRIAL_SIZE = 64
 
 
 @dataclass(frozen=True)
@@ -29,9 +33,35 @@ def can_batch(inputs: FileTensors, outputs: FileTensors) -> bool:
     return all(tensor.shape[:1] == (-1,) for tensor in (*inputs.values(), *outputs.values()))
 
 
+def keeps_rows_in_trial(inputs: FileTensors, run: Callable[[dict[str, Array]], Iterable[Array]]) -> bool:
+    """Says whether made-up batches get a row of each output for each of their rows."""
+    random = np.random.default_rng(0)
+    for rows, scale in ((3, 0), (5, 1)):
+        arrays = {}
+        for name, tensor in inputs.items():
+            if tensor.datatype not in DTYPES:
+                return False
+            shape = (rows, *(_TRIAL_SIZE if size == -1 else size for size in tensor.shape[1:]))
+            values = scale * random.normal(size=shape) if tensor.datatype in FLOAT_TYPES else np.full(shape, scale)
+            arrays[name] = (
+                np.full(shape, b"a", object) if tensor.datatype == "BYTES" else values.astype(DTYPES[tensor.datatype])
+            )
+        try:
+            if any(len(output) != rows for output in run(arrays)):
+                return False
+        except Exception:  # The frameworks' exceptions have no common base class.
+            return False
+    return True
+
+
 def complete_config(
-    config: ModelConfig, inputs: FileTensors, outputs: FileTensors, default_max_batch_size: int
+    config: ModelConfig,
+    inputs: FileTensors,
+    outputs: FileTensors,
+    default_max_batch_size: int,
+    keeps_rows: Callable[[], bool] = lambda: True,
 ) -> None:
+    """A free first size may count something else than rows, such as detections. `keeps_rows` tells them apart."""
     if config.input and config.output:
         return
     listed: list[Input | Output] = [*config.input, *config.output]
@@ -39,8 +69,9 @@ def complete_config(
     dims_include_batch = any(t.name in known and len(t.dims) == len(known[t.name].shape) for t in listed)
     if config.max_batch_size and not can_batch(inputs, outputs):
         raise ConfigError("the first dimension of some tensor is fixed; set max_batch_size to 0")
-    if can_batch(inputs, outputs) and not dims_include_batch:
-        config.max_batch_size = config.max_batch_size or default_max_batch_size
+    may_batch = default_max_batch_size and can_batch(inputs, outputs) and not dims_include_batch
+    if may_batch and not config.max_batch_size and (config.WhichOneof("scheduling_choice") or keeps_rows()):
+        config.max_batch_size = default_max_batch_size
     if config.max_batch_size > 1 and not config.WhichOneof("scheduling_choice"):
         config.dynamic_batching.SetInParent()
     hidden = internal_tensors(config)

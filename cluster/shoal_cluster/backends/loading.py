@@ -2,16 +2,18 @@
 
 import dataclasses
 import logging
+from importlib.util import find_spec
+from pathlib import Path
 
 from shoal_cluster.backends.base import Backend, ModelContext, NoGpu
 from shoal_cluster.backends.third_party import ThirdPartyBackend, import_model_class
 from shoal_cluster.config import defaults, rules, support
 from shoal_cluster.config.backends import entry_point_problem, find_backend
-from shoal_cluster.config.document import Problem
 from shoal_cluster.config.registration import BuiltInRegistration, import_implementation
 from shoal_cluster.config.spec import ModelSpec
-from shoal_cluster.core.errors import ConfigError, ModelError
+from shoal_cluster.core.errors import ConfigError
 from shoal_cluster.core.settings import Settings
+from shoal_cluster.repository.listing import is_url
 from shoal_cluster.repository.revision import Revision
 from shoal_protos.model_config_pb2 import InstanceGroup, ModelConfig
 
@@ -21,7 +23,7 @@ _log = logging.getLogger(__name__)
 def load_backend(revision: Revision, context: ModelContext, settings: Settings) -> tuple[Backend, ModelSpec]:
     """Returns the loaded backend and its spec. Raises ConfigError, or whatever the model's own code raises."""
     config = revision.parsed_config()
-    try:
+    with revision.document.blamed():
         backend = _open_on_a_usable_device(revision, config, context, settings)
         if not settings.disable_auto_complete_config:
             backend.complete(config, settings.default_max_batch_size)
@@ -30,10 +32,24 @@ def load_backend(revision: Revision, context: ModelContext, settings: Settings) 
         if not problems:
             spec = ModelSpec(config, revision.version, revision.labels)
             backend.load(spec)
-    except (ConfigError, ModelError) as error:
-        problems = [Problem((), str(error))]
     revision.document.refuse(problems)
     return backend, spec
+
+
+def context_for_check(revision: Revision) -> ModelContext:
+    directory, parameters = Path(revision.location, revision.folder), parameters_of(revision.parsed_config())
+    return ModelContext(name=revision.model, directory=directory, parameters=parameters)
+
+
+def check_by_loading(revision: Revision) -> list[str]:
+    """What `shoal check` does with a local file whose loading runs none of its author's code. Raises ConfigError."""
+    registration, context = find_backend(revision.parsed_config().backend), context_for_check(revision)
+    if is_url(revision.location) or "CPU_EXTENSION_PATH" in context.parameters:
+        return []
+    if registration and not find_spec(registration.package):  # The nodes that serve the model may have it.
+        return [f"model {revision.model!r}: its file is not checked, as {registration.package} is not installed here"]
+    load_backend(revision, context, Settings())
+    return []
 
 
 def parameters_of(config: ModelConfig) -> dict[str, str]:

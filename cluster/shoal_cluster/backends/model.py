@@ -1,7 +1,7 @@
 """`shoal.Model`, the base class of a model written in Python."""
 
 import abc
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Iterator, Mapping
 from typing import ClassVar, TypeAlias
 
 from shoal_cluster.backends.base import ModelContext
@@ -28,7 +28,9 @@ class Model(abc.ABC):
         """The server calls this once, before the first batch. Raising fails the load."""
 
     @abc.abstractmethod
-    def infer(self, inputs: dict[str, Array]) -> Outputs | Iterator[Outputs] | AsyncIterator[Outputs]:
+    def infer(
+        self, inputs: dict[str, Array]
+    ) -> Outputs | Awaitable[Outputs] | Iterator[Outputs] | AsyncIterator[Outputs]:
         """Returns every output of the config, with one row for each input row. Raising fails the request at fault.
 
         A batch may run again after a crash or an exception, so it must have no effect outside the model.

@@ -1,7 +1,9 @@
 """Parses config text, and reports problems with the file and line that caused them."""
 
+import contextlib
 import io
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
@@ -9,7 +11,7 @@ import msgspec
 from google.protobuf import json_format, text_format
 from google.protobuf.message import Message
 
-from shoal_cluster.core.errors import ConfigError
+from shoal_cluster.core.errors import ConfigError, ModelError
 from shoal_protos.model_config_pb2 import ModelConfig
 
 M = TypeVar("M", bound=Message)
@@ -65,6 +67,14 @@ class Document(msgspec.Struct, frozen=True):
     def refuse(self, problems: list[Problem]) -> None:
         if problems:
             raise ConfigError("\n".join(map(self.describe, problems)))
+
+    @contextlib.contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Names the model and this file in what a backend raises."""
+        try:
+            yield
+        except (ConfigError, ModelError) as error:
+            raise ConfigError(self._at(None, str(error))) from None
 
     def _at(self, line: int | None, message: str) -> str:
         subject = f"model {self.model!r}: " if self.model else ""

@@ -143,6 +143,14 @@ class ConfigError(ShoalError):
     code = Code.INVALID_ARGUMENT
 
 
+CONTEXT_EXCEEDED = "context_length_exceeded"
+
+
+def context_exceeded(limit: int, problem: str) -> InvalidRequest:
+    """OpenAI's routes give the first word as the error's code, and LiteLLM looks for the words after it."""
+    return InvalidRequest(f"{CONTEXT_EXCEEDED}: this model's maximum context length is {limit} tokens, and {problem}")
+
+
 _BY_CODE: dict[Code, type[ShoalError]] = {
     kind.code: kind
     for kind in (

@@ -194,6 +194,17 @@ def test_onnx_runs_on_pytorchs_memory(graphs):
         np.testing.assert_array_equal(bound.run({"x": x}, ["y"])["y"], -x)
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_a_tensor_from_dlpack_waits_for_the_stream_that_writes_it():
+    from shoal_cluster.backends.triton_python.messages import Tensor
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        values = torch.zeros(4, device="cuda")
+        torch.cuda._sleep(10**9)
+        tensor = Tensor.from_dlpack("y", torch.to_dlpack(values.add_(1)))
+    assert tensor.on_host().tolist() == [1] * 4
+
+
 @pytest.mark.skipif("CUDAExecutionProvider" not in onnxruntime.get_available_providers(), reason="there is no GPU")
 @pytest.mark.parametrize("graphs", ["", GRAPHS])
 def test_onnx_on_a_gpu(tmp_path, graphs):

@@ -10,5 +10,5 @@ REGISTRATION = BuiltInRegistration(
     package="onnxruntime",
     extra="onnx",
     optimizations=("optimization.graph", "optimization.cuda.graphs"),
-    check=f"{__name__}.check:check_revision",
+    check="shoal_cluster.backends.loading:check_by_loading",
 )

@@ -11,7 +11,7 @@ import numpy as np
 import onnxruntime
 
 from shoal_cluster.backends.base import ArrayBackend, ModelContext, NoGpu, OwnState
-from shoal_cluster.backends.completion import TensorMetadata, complete_config, config_mismatches
+from shoal_cluster.backends.completion import TensorMetadata, complete_config, config_mismatches, keeps_rows_in_trial
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import ConfigError
 from shoal_cluster.core.request import Request
@@ -54,9 +54,19 @@ class OnnxBackend(ArrayBackend):
         self._inputs = {node.name: node for node in self._session.get_inputs()}
         self._defaults = {node.name: node for node in self._session.get_overridable_initializers()}
         self._outputs = {node.name: node for node in self._session.get_outputs()}
+        self._has_bfloat16 = any("bfloat16" in node.type for node in (self._inputs | self._outputs).values())
+        self._scalars: set[str] = set()
 
     def complete(self, config: ModelConfig, default_max_batch_size: int) -> None:
-        complete_config(config, _describe(self._inputs), _describe(self._outputs), default_max_batch_size)
+        inputs, outputs = _describe(self._inputs), _describe(self._outputs)
+
+        def keeps_rows() -> bool:
+            first, *others = (node.shape[0] for node in (self._inputs | self._outputs).values())
+            if (first and all(size == first for size in others)) or self._graphs:  # A trial would be captured.
+                return True
+            return keeps_rows_in_trial(inputs, lambda arrays: self._run_from_host(arrays, list(outputs)).values())
+
+        complete_config(config, inputs, outputs, default_max_batch_size, keeps_rows)
 
     def load(self, spec: ModelSpec) -> None:
         super().load(spec)
@@ -69,7 +79,6 @@ class OnnxBackend(ArrayBackend):
             for name, node in (self._inputs | self._outputs).items()
             if not node.shape and (known := (spec.inputs | spec.outputs).get(name)) and known.model_shape == (1,)
         }
-        self._has_bfloat16 = any("bfloat16" in node.type for node in (self._inputs | self._outputs).values())
         self._bound = self._bind_to_gpu()
         self.stages_ahead = self._bound is not None
 

@@ -10,4 +10,5 @@ REGISTRATION = BuiltInRegistration(
     package="torch",
     extra="torch",
     optimizations=("optimization.cuda.graphs",),
+    check=f"{__name__}.check:check_revision",
 )

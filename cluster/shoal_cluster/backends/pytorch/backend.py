@@ -11,6 +11,7 @@ from shoal_cluster.backends.base import ArrayBackend, ModelContext, OwnState
 from shoal_cluster.backends.buckets import Buckets
 from shoal_cluster.backends.completion import complete_config
 from shoal_cluster.backends.device import Device, Gpu, Tensors
+from shoal_cluster.backends.pytorch.check import NEEDS_TENSORS
 from shoal_cluster.backends.pytorch.files import Exported, TorchScript
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import ConfigError
@@ -42,13 +43,13 @@ class TorchBackend(ArrayBackend):
             ) from None
 
     def complete(self, config: ModelConfig, default_max_batch_size: int) -> None:
-        if self._model.outputs:
-            complete_config(config, self._model.inputs, self._model.outputs, default_max_batch_size)
+        if isinstance(model := self._model, Exported):
+            complete_config(config, model.inputs, model.outputs, default_max_batch_size, lambda: model.keeps_rows)
 
     def load(self, spec: ModelSpec) -> None:
         super().load(spec)
         if not spec.inputs or not spec.outputs:
-            raise ConfigError("the model's file does not describe its tensors; list them in config.pbtxt")
+            raise ConfigError(NEEDS_TENSORS)
         batching = spec.config.sequence_batching
         inputs = [
             *spec.inputs,

@@ -24,8 +24,6 @@ class TorchScript:
     """A model saved by `torch.jit.save`. The file does not describe its tensors, so it needs a config."""
 
     def __init__(self, path: Path, device: Any) -> None:
-        self.inputs: dict[str, TensorMetadata] = {}
-        self.outputs: dict[str, TensorMetadata] = {}
         self._module = torch.jit.load(path, map_location=device).eval()
         self._parameters = self._module.forward.schema.arguments[1:]
 
@@ -64,6 +62,9 @@ class Exported:
         is_keyed = returned.type in (dict, OrderedDict) and len(returned.context) == returned.num_leaves
         keys = returned.context if is_keyed else [f"output__{n}" for n in range(returned.num_leaves)]
         self.outputs = {key: _describe(nodes[name]) for key, name in zip(keys, signature.user_outputs, strict=True)}
+        tensors = [nodes[name].meta["val"] for name in (*self.inputs, *signature.user_outputs)]
+        self.keeps_rows = len({str(tensor.shape[:1]) for tensor in tensors}) == 1
+        """Whether one symbol stands for the first size of every tensor."""
 
     def find_own_state(self) -> OwnState:
         return own_state.of_exported(self._program)

@@ -1,6 +1,5 @@
 """Runs SavedModels of TensorFlow 1 and 2."""
 
-import contextlib
 import itertools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,11 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from shoal_cluster.backends.base import ArrayBackend, ModelContext, NoGpu
-from shoal_cluster.backends.completion import TensorMetadata, can_batch, complete_config
+from shoal_cluster.backends.base import ArrayBackend, ModelContext, NoGpu, OwnState
+from shoal_cluster.backends.completion import TensorMetadata, can_batch, complete_config, keeps_rows_in_trial
 from shoal_cluster.backends.execution import Execution
 from shoal_cluster.backends.tensorflow import own_state
 from shoal_cluster.backends.tensorflow.graph import Graph, to_tensor
+from shoal_cluster.backends.tensorflow.header import folder_of, kserve_signature, require_listed, tags_of
 from shoal_cluster.backends.tensorflow.tasks import Tasks
 from shoal_cluster.backends.tensorflow.turns import TurnAssembler
 from shoal_cluster.config import signatures
@@ -42,20 +42,19 @@ class SavedModelBackend(ArrayBackend):
     def __init__(self, config: ModelConfig, context: ModelContext) -> None:
         super().__init__(config, context)
         self._has_serving_layout = config.default_model_filename in SAVED_MODEL_FILES
-        self._folder = context.directory / ("" if self._has_serving_layout else config.default_model_filename)
+        self._folder = folder_of(config, context)
         self._graph = Graph(_session_config(context))
-        tags = context.parameters.get("TF_GRAPH_TAG", "serve").split(",")
         try:
             with self._graph.session.graph.as_default():
-                loaded = tf.compat.v1.saved_model.load(self._graph.session, tags, str(self._folder))
+                loaded = tf.compat.v1.saved_model.load(self._graph.session, tags_of(context), str(self._folder))
         except Exception as error:  # TensorFlow's exceptions have no common base class.
             raise ConfigError(f"TensorFlow cannot open {self._folder}; copy or export it again: {error}") from None
         known = {name: Signature.FromString(s.SerializeToString()) for name, s in loaded.signature_def.items()}
         self._signatures = Signatures(signature_def=known)
-        self._kserve = _kserve_signature(known, context.parameters.get("TF_SIGNATURE_DEF"))
-        if config.HasField("sequence_batching"):
-            fetches = [info.name for info in self._kserve.outputs.values()]
-            self.own_state = own_state.of_fetches(self._graph.session.graph, loaded.graph_def, fetches)
+        self._kserve = kserve_signature(known, context)
+        served = [self._kserve] if config.HasField("sequence_batching") else known.values()
+        fetches = [i.name for s in served if s is not known.get(signatures.INITIALIZER) for i in s.outputs.values()]
+        self.own_state = own_state.of_fetches(self._graph.session.graph, loaded.graph_def, fetches)
 
     def complete(self, config: ModelConfig, default_max_batch_size: int) -> None:
         if config.input and config.output:
@@ -66,7 +65,12 @@ class SavedModelBackend(ArrayBackend):
             config.max_batch_size = 0
         # TensorFlow Serving batches only when it is asked to.
         asked = not self._has_serving_layout or config.HasField("dynamic_batching")
-        complete_config(config, inputs, outputs, default_max_batch_size if asked else 0)
+
+        def keeps_rows() -> bool:
+            may_try = self.own_state is not OwnState.CERTAIN  # A trial would change the variables.
+            return may_try and keeps_rows_in_trial(inputs, lambda arrays: self.compute(arrays, list(outputs)).values())
+
+        complete_config(config, inputs, outputs, default_max_batch_size if asked else 0, keeps_rows)
         if not all(info.tensor_shape.dim for info in self._kserve.outputs.values()):
             config.parameters["shoal.check_outputs"].string_value = "false"  # Old exports omit the shapes.
 
@@ -74,13 +78,7 @@ class SavedModelBackend(ArrayBackend):
         super().load(spec)
         if spec.is_graph:
             spec.signatures = self._signatures.SerializeToString(deterministic=True)
-        signature = self._kserve
-        for kind, listed, known in (
-            ("input", spec.inputs, signature.inputs),
-            ("output", spec.outputs, signature.outputs),
-        ):
-            if unknown := [name for name in listed if name not in known]:
-                raise ConfigError(f"{kind} {unknown[0]!r} is not in the signature, whose {kind}s are {sorted(known)}")
+        require_listed(self._kserve, spec.config)
         self._warm_up()
 
     def compute(self, inputs: dict[str, Array], outputs: list[str]) -> Mapping[str, Array]:
@@ -102,11 +100,12 @@ class SavedModelBackend(ArrayBackend):
         together = (
             self._run_on_graph if requests[0].addressing else lambda some: ArrayBackend.run(self, some, execution)
         )
-        try:
-            return together(requests)
-        except ShoalError as error:
-            if len(requests) == 1:
-                return [Failure.of(error)]
+        if len(requests) == 1 or self.own_state is not OwnState.CERTAIN:  # A second run would write twice.
+            try:
+                return together(requests)
+            except ShoalError as error:
+                if len(requests) == 1:
+                    return [Failure.of(error)]
         return [self.run([request], execution)[0] for request in requests]
 
     def close(self) -> None:
@@ -157,13 +156,6 @@ def _session_config(context: ModelContext) -> object:
             raise NoGpu(f"TensorFlow sees no GPU {context.device_id}; install tensorflow in place of tensorflow-cpu")
         config.gpu_options.visible_device_list = str(context.device_id)
     return config
-
-
-def _kserve_signature(known: Mapping[str, Signature], chosen: str | None) -> Signature:
-    names = sorted(known.keys() - {signatures.INITIALIZER})
-    with contextlib.suppress(KeyError, IndexError):
-        return known[chosen or (signatures.DEFAULT if signatures.DEFAULT in names else names[0])]
-    raise ConfigError(f"the SavedModel has the signatures {names}; export it with one, or correct TF_SIGNATURE_DEF")
 
 
 def _kserve_tensors(infos: Mapping[str, TensorInfo]) -> dict[str, TensorMetadata]:

@@ -1,0 +1,36 @@
+import numpy as np
+import pytest
+
+from tests.support.models import onnx_model, write_model
+from tests.support.specs import request_of, runner_of
+
+DETECTS = "{ found = NonZero(x) y = Transpose(found) }"
+
+
+@pytest.mark.parametrize(
+    ("graph", "batches"),
+    [
+        ("g (float[N,2] x) => (int64[M,2] y) " + DETECTS, False),
+        ("g (float[?,2] x) => (int64[?,2] y) " + DETECTS, False),
+        ("g (float[N,2] x) => (float[M,2] y) { y = Neg(x) }", True),
+        ("g (float[?,?] x) => (float[?,?] y) { y = Neg(x) }", True),
+    ],
+)
+def test_a_graph_without_a_config_is_batched_only_if_its_outputs_have_its_inputs_rows(tmp_path, graph, batches):
+    runner = runner_of(write_model(tmp_path, "m", None, onnx_model(graph)))
+    (response,) = runner.run([request_of({"x": np.zeros((1, 2), np.float32)})]).results
+    assert (bool(runner.spec.max_batch_size), response.outputs["y"].shape) == (batches, (int(batches), 2))
+
+
+def test_an_exported_program_that_filters_rows_is_not_batched(tmp_path):
+    import torch
+
+    class Positive(torch.nn.Module):
+        def forward(self, x):
+            return x[x[:, 0] > 0]
+
+    (tmp_path / "1").mkdir()
+    program = torch.export.export(Positive(), (torch.ones(3, 2),), dynamic_shapes=({0: torch.export.Dim("rows")},))
+    torch.export.save(program, tmp_path / "1/model.pt2")
+    (response,) = runner_of(tmp_path).run([request_of({"x": np.float32([[1, 2], [-1, 3]])})]).results
+    assert response.outputs["output__0"].to_array().tolist() == [[1, 2]]
