@@ -1,6 +1,7 @@
 """Models that `--model` names: `ORG/NAME` or `ORG/NAME@REVISION` on the Hugging Face hub, or a local folder."""
 
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 from google.protobuf import text_format
@@ -9,6 +10,8 @@ from shoal_cluster.core.errors import ConfigError
 from shoal_protos.model_config_pb2 import ModelConfig
 
 _WANTED = ["*.json", "*.txt", "*.model", "*.jinja", "*.safetensors"]
+_OLDER_WEIGHTS = "pytorch_model*.bin"
+"""The libraries read these without running their code. They are fetched for a folder that has no safetensors."""
 _OTHER_FORMATS = ["onnx/*", "openvino/*", "coreml/*", "original/*", "consolidated*"]
 
 
@@ -43,13 +46,13 @@ def fetch(source: str, *, with_code: bool = False) -> Path:
         from huggingface_hub import snapshot_download
     except ImportError:
         raise ConfigError("this model needs huggingface_hub; install Shoal with its `transformers` extra") from None
+    download = partial(snapshot_download, repository, revision=revision or None, ignore_patterns=_OTHER_FORMATS)
     try:
-        wanted = [*_WANTED, *["*.py"] * with_code]
-        return Path(
-            snapshot_download(
-                repository, revision=revision or None, allow_patterns=wanted, ignore_patterns=_OTHER_FORMATS
-            )
-        )
+        folder = Path(download(allow_patterns=[*_WANTED, *["*.py"] * with_code]))
+        parts = [path.parent for path in folder.rglob("config.json") if not any(path.parent.glob("*.safetensors"))]
+        if wanted := [str(part.relative_to(folder) / _OLDER_WEIGHTS) for part in parts if "Pooling" not in part.name]:
+            download(allow_patterns=wanted)
+        return folder
     except Exception as error:  # The library has many, from several HTTP clients.
         reason = " ".join(str(error).split())[:300]
         raise ConfigError(f"{source!r} is no folder, and cannot be fetched from the hub: {reason}") from None

@@ -120,10 +120,10 @@ def read_versions(
         found = paths & {REQUIREMENTS, *(f"{folders[version]}/{REQUIREMENTS}" for version in versions)}
         remarks += [Problem((), f"{REQUIREMENTS} is ignored without --install-requirements")] * bool(found)
     warnings = list(map(document.describe, remarks))
-    revisions = []
+    revisions, elsewhere = [], _files_kept_elsewhere(config)
     for version in (version for version in versions if version not in incomplete):
         own = [file for file in files if _belongs(file.path, folders[version])]
-        identity = _identity(config, version, location, own, settings)
+        identity = _identity(config, version, location, own + elsewhere, settings)
         data = config.SerializeToString()
         aliases = tuple(sorted(label for label, v in listed.version_labels.items() if v == version)) if listed else ()
         revisions.append(
@@ -137,6 +137,15 @@ def read_versions(
 def _is_kept_elsewhere(config: ModelConfig) -> bool:
     backend = find_backend(config.backend)
     return isinstance(backend, BuiltInRegistration) and backend.source_parameter in config.parameters
+
+
+def _files_kept_elsewhere(config: ModelConfig) -> list[File]:
+    """Lists the local folder that a config names in place of a version's, so that a load notices a change to it."""
+    backend = find_backend(config.backend)
+    if not isinstance(backend, BuiltInRegistration) or backend.source_parameter not in config.parameters:
+        return []
+    source = config.parameters[backend.source_parameter].string_value.strip()
+    return list_files(source) if posixpath.isabs(source) else []
 
 
 def _typical_files(config: ModelConfig, name: str, paths: set[str], folders: list[str]) -> set[str]:

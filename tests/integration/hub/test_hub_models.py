@@ -11,6 +11,7 @@ import cohere
 import numpy as np
 import openai
 import pytest
+from scipy.special import expit
 
 from shoal_cluster.core.errors import ConfigError
 from shoal_cluster.repository import hub
@@ -18,8 +19,10 @@ from tests.support.examples import example
 from tests.support.models import ROOT, option
 from tests.support.serving import Served
 from tests.support.specs import runner_of
+from tests.support.tiny_models import Library
 
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+CHATTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEMPLATE = "{% for m in messages %}<{{ m.role }}> {{ m.content }}\n{% endfor %}<assistant>"
 TEXTS = ["Shares fell.", "Paris is the capital of France.", "Ein Kätzchen schläft auf dem Teppich 🐈", "A"]
 
@@ -35,7 +38,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    flags = [f"--model={EMBEDDER}", f"--model={RERANKER}", f"--model={folder}", "--instance-wait-secs=120"]
+    flags = [*(f"--model={model}" for model in (EMBEDDER, RERANKER, CHATTER, folder)), "--instance-wait-secs=120"]
     with Served(None, *flags) as served:
         yield served
 
@@ -83,7 +86,52 @@ def test_coheres_clients_get_the_librarys_ranking(server, kind):
         results = client.rerank(model=RERANKER, query=query, documents=TEXTS, top_n=2).results
     expected = CrossEncoder(RERANKER).rank(query, TEXTS, top_k=2)
     assert [result.index for result in results] == [entry["corpus_id"] for entry in expected]
-    assert [r.relevance_score for r in results] == pytest.approx([entry["score"] for entry in expected], abs=1e-3)
+    assert [r.relevance_score for r in results] == pytest.approx(
+        expit([entry["score"] for entry in expected]), rel=1e-3
+    )
+
+
+def test_reranking_takes_coheres_options(server):
+    def rerank(**fields):
+        response = server.post("/rerank", {"model": RERANKER, "query": "What is the capital of France?"} | fields)
+        return [(result["index"], result["relevance_score"]) for result in response.json()["results"]]
+
+    assert rerank(documents=[]) == [] and len(rerank(documents=[*TEXTS, "word " * 5000], top_n=0)) == 5
+    assert rerank(documents=TEXTS[1:2], max_tokens_per_doc=2) == rerank(documents=["Paris is"])
+    fields = {"documents": [{"title": "Paris", "body": "A capital"}], "rank_fields": ["title", "body"]}
+    assert rerank(**fields) == rerank(documents=["Paris\nA capital"])
+
+
+def test_a_long_text_is_cut_only_on_request_and_a_short_vector_has_unit_length(client):
+    from sentence_transformers import SentenceTransformer
+
+    texts = [*TEXTS, "word " * 300]
+    with pytest.raises(openai.BadRequestError, match="truncate") as caught:
+        client.embeddings.create(model=EMBEDDER, input=texts)
+    answer = client.embeddings.create(model=EMBEDDER, input=texts, dimensions=64, extra_body={"truncate": True})
+    expected = SentenceTransformer(EMBEDDER).encode(texts, truncate_dim=64, normalize_embeddings=True)
+    np.testing.assert_allclose([entry.embedding for entry in answer.data], expected, atol=1e-5)
+    assert caught.value.code == "context_length_exceeded" and client.models.retrieve(EMBEDDER).id == EMBEDDER
+
+
+def test_generate_gives_the_whole_text(server, greedy):
+    answer = server.post("/v2/models/gpt/generate", {"text_input": "Once upon a time", "max_tokens": 9}).json()
+    assert (answer["text_output"], answer["completion_tokens"]) == (greedy("Once upon a time", 9), 9)
+
+
+def test_chats_with_an_instruction_model_share_steps_and_are_the_librarys(server, client):
+    def chat(messages):
+        return client.chat.completions.create(model=CHATTER, messages=messages, max_tokens=16).choices[0]
+
+    questions = ("What is the capital of France? Answer in one word.", "Write a haiku 🐈", "Hi")
+    chats = [[{"role": "user", "content": question}] for question in questions]
+    with ThreadPoolExecutor(3) as pool:
+        choices = list(pool.map(chat, chats))
+    library = Library(CHATTER)
+    assert [choice.message.content for choice in choices] == [
+        library(messages, max_new_tokens=16) for messages in chats
+    ]
+    assert {choice.finish_reason for choice in choices} == {"stop", "length"} and "alone" not in server.log
 
 
 def test_completions_of_different_lengths_share_steps_and_are_the_librarys(client, greedy):
@@ -104,7 +152,9 @@ def test_a_chat_uses_the_models_template_and_stops(client, greedy):
     assert (choice.message.content, choice.finish_reason) == (expected.partition(stop)[0], "stop")
 
 
-@pytest.mark.parametrize(("options", "words"), [({"prompt": "a " * 2000}, "tokens"), ({"top_p": 2}, "top_p")])
+@pytest.mark.parametrize(
+    ("options", "words"), [({"prompt": "a " * 2000}, "context_length_exceeded"), ({"top_p": 2}, "top_p")]
+)
 def test_a_bad_request_names_its_cause(client, options, words):
     with pytest.raises(openai.BadRequestError, match=words):
         client.completions.create(**{"model": "gpt", "prompt": "a"} | options)

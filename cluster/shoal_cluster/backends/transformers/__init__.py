@@ -6,9 +6,10 @@ REGISTRATION = BuiltInRegistration(
     name="transformers",
     implementation=f"{__name__}.backend:open_backend",
     files={"config.json": ""},
-    parameters=("model", "task", "trust_remote_code"),
+    parameters=("model", "task", "trust_remote_code", "truncate", "max_tokens"),
     package="sentence_transformers",
     extra="transformers",
     needs_naming=True,
     source_parameter="model",
+    check=f"{__name__}.tasks:check_revision",
 )

@@ -1,23 +1,37 @@
 """Text generation, one token for every open request in each step."""
 
-import inspect
-import json
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 import torch
 import transformers
 
+from shoal_cluster.backends.base import ModelContext
+from shoal_cluster.backends.failures import failure_of
 from shoal_cluster.backends.iterations import Stream
 from shoal_cluster.backends.model import IterativeModel
-from shoal_cluster.backends.transformers.caches import Caches
-from shoal_cluster.backends.transformers.completion import PARAMETERS, Completion
-from shoal_cluster.backends.transformers.few_rows import speed_up
+from shoal_cluster.backends.transformers import chat
+from shoal_cluster.backends.transformers.completion import Completion
+from shoal_cluster.backends.transformers.decoding import Generation
 from shoal_cluster.backends.transformers.pretrained import MAX_CHARACTERS_PER_TOKEN, Pretrained, tensor, texts
-from shoal_cluster.core.errors import InvalidRequest
+from shoal_cluster.backends.transformers.probe import choose_decoder
+from shoal_cluster.backends.transformers.sampling import SETTINGS, Sampling
+from shoal_cluster.core.errors import ConfigError, InvalidRequest, context_exceeded
 
 _DEFAULT_CONTEXT = 2048
+_CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "context_length")
+
+
+@dataclass
+class _Progress:
+    """The state of one stream."""
+
+    generation: Generation
+    completion: Completion
+    is_streamed: bool
+    unsent: list[str] = field(default_factory=list)
 
 
 class TextGenerator(Pretrained, IterativeModel):
@@ -25,60 +39,58 @@ class TextGenerator(Pretrained, IterativeModel):
 
     batch_size = 16
 
-    def __init__(self, folder: str, device: str, trust_remote_code: bool) -> None:
-        self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        dtype = torch.float32 if device == "cpu" else "auto"
-        load = transformers.AutoModelForCausalLM.from_pretrained
-        self._model = load(folder, dtype=dtype, trust_remote_code=trust_remote_code).to(device)
-        self._context = getattr(self._model.config, "max_position_embeddings", _DEFAULT_CONTEXT)
-        takes = inspect.signature(self._model.forward).parameters
-        self._cache_name = "cache" if "cache" in takes else "past_key_values"  # The library has renamed it.
-        if not {self._cache_name, "position_ids"} <= takes.keys():
-            raise ValueError("its architecture has no cache of keys and values that requests could share")
-        self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
-        self._caches = Caches()
+    def __init__(self, folder: Path, context: ModelContext) -> None:
+        super().__init__(folder, context)
         torch.set_grad_enabled(False)
-        if device == "cpu":
-            speed_up(self._model)
-        self._model(torch.zeros((1, 1), dtype=torch.long, device=device))  # The first pass is slow.
+        self._name = context.name
+        self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=self.is_trusted)
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=self.dtype, trust_remote_code=self.is_trusted, output_loading_info=True
+        )
+        if missing := sorted(report["missing_keys"]):  # The library would fill them with random numbers.
+            raise ConfigError(f"its files lack weights that {type(model).__name__} needs, such as {missing[0]}")
+        config = model.config.get_text_config(decoder=True)
+        limits = (getattr(config, name, None) for name in _CONTEXT_NAMES)
+        self._context = next(filter(None, limits), _DEFAULT_CONTEXT)
+        max_tokens = context.whole_number("max_tokens")
+        self._sampling = Sampling(model.generation_config, self._tokenizer, self._context, max_tokens)
+        self._decoder = choose_decoder(model.to(self.device), self._tokenizer, self._context)
+        if self._sampling.max_tokens:
+            self.parameters = {"max_tokens": str(self._sampling.max_tokens)}
 
     def tensors(self) -> str:
-        prompts = ["text_input", "messages"] if self._tokenizer.chat_template else ["text_input"]
-        inputs = dict.fromkeys(prompts, "STRING") | PARAMETERS
+        inputs = {"text_input": "STRING"}
+        if self._tokenizer.chat_template:
+            inputs["messages"] = "STRING"
+        inputs |= {name: datatype for name, (datatype, _, _) in SETTINGS.items()} | {"stream": "BOOL"}
         outputs = {"text_output": "STRING", "finish_reason": "STRING"}
         outputs |= {"prompt_tokens": "INT32", "completion_tokens": "INT32"}
         return "".join(
             [
-                *(tensor("input", n, kind, -1 if n == "stop" else 1, optional=True) for n, kind in inputs.items()),
-                *(tensor("output", name, kind) for name, kind in outputs.items()),
+                *(tensor("input", name, datatype, optional=True) for name, datatype in inputs.items()),
+                tensor("input", "stop", "STRING", -1, optional=True),
+                *(tensor("output", name, datatype) for name, datatype in outputs.items()),
             ]
         )
 
     def join(self, stream: Stream) -> None:
-        prompt = self._prompt(stream.inputs)
-        if not 0 < len(prompt) < self._context:
-            raise InvalidRequest(f"the prompt has {len(prompt)} tokens; send from 1 to {self._context - 1}")
-        asked = {name: array[0] for name, array in stream.inputs.items() if name in PARAMETERS}
-        stream.state = Completion(prompt, asked, self._tokenizer, self._model.generation_config, self._context)
-        tokens, cache = torch.tensor([prompt], device=self._model.device), transformers.DynamicCache()
-        logits = self._forward(tokens, cache)
-        _send_next(stream, logits[0])
-        self._caches.add(stream, cache)
+        inputs = stream.inputs
+        prompt = self._prompt(inputs)
+        asked = {name: _number(array) for name, array in inputs.items() if name in SETTINGS}
+        options = self._sampling.options(asked, len(prompt))
+        generation = Generation(torch.tensor([prompt], device=self.device), options, int(asked.get("seed", 0)))
+        completion = Completion(self._tokenizer, prompt, texts(inputs["stop"]) if "stop" in inputs else [])
+        stream.state = _Progress(generation, completion, "stream" not in inputs or inputs["stream"].item())
+        self._decoder.start(generation)
+        self._send(stream)
 
     def step(self, streams: list[Stream]) -> None:
-        cache, mask = self._caches.for_batch(streams)
-        tokens = torch.tensor([stream.state.tokens[-1:] for stream in streams], device=mask.device)
-        positions = mask.sum(1, keepdim=True) - 1
-        rows = self._forward(tokens, cache, attention_mask=mask, position_ids=positions)
-        for stream, logits in zip(streams, rows, strict=True):
-            _send_next(stream, logits)
+        self._decoder.step([stream.state.generation for stream in streams])
+        for stream in streams:
+            self._send(stream)
 
     def leave(self, stream: Stream) -> None:
-        self._caches.remove(stream)
-
-    def _forward(self, tokens: Any, cache: Any, **more: Any) -> Any:
-        """Returns the logits of each row's next token."""
-        return self._model(tokens, use_cache=True, **{self._cache_name: cache}, **self._last_only, **more).logits[:, -1]
+        self._decoder.remove(stream.state.generation)
 
     def _prompt(self, inputs: dict[str, Any]) -> list[int]:
         given = [name for name in ("text_input", "messages") if name in inputs]
@@ -86,22 +98,41 @@ class TextGenerator(Pretrained, IterativeModel):
             raise InvalidRequest("send one row, with either text_input or messages")
         (text,) = texts(inputs[given[0]])
         if len(text) > MAX_CHARACTERS_PER_TOKEN * self._context:
-            raise InvalidRequest(f"the prompt has {len(text)} characters; send fewer than {self._context} tokens")
-        if given == ["text_input"]:
-            return list(self._tokenizer(text)["input_ids"])
-        try:
-            chat = self._tokenizer.apply_chat_template(json.loads(text), add_generation_prompt=True, tokenize=False)
-            return list(self._tokenizer(chat, add_special_tokens=False)["input_ids"])
-        except (ValueError, TypeError, LookupError, jinja2.TemplateError) as error:
-            raise InvalidRequest(f"the model's chat template refuses these messages: {error}") from None
+            raise context_exceeded(self._context, f"the prompt has {len(text)} characters; shorten it")
+        if given == ["messages"]:
+            tokens = self._tokenizer(chat.render(self._tokenizer, text), add_special_tokens=False)["input_ids"]
+        else:
+            tokens = self._tokenizer(text)["input_ids"]
+        if not tokens:
+            raise InvalidRequest("the prompt has no tokens; send some text")
+        return list(tokens)
+
+    def _send(self, stream: Stream) -> None:
+        progress: _Progress = stream.state
+        generation, completion = progress.generation, progress.completion
+        if generation.error:
+            stream.emit(failure_of(self._name, generation.error))
+            return
+        tokens = generation.tokens[0, len(completion.tokens) :].tolist()
+        if not tokens and not generation.is_done:
+            return
+        progress.unsent.append(completion.extend(tokens, is_last=generation.is_done))
+        is_last = generation.is_done or completion.has_stopped
+        if not is_last and not progress.is_streamed:
+            return
+        outputs = {
+            "text_output": np.array([["".join(progress.unsent)]], object),
+            "prompt_tokens": np.array([[completion.prompt_length]], np.int32),
+            "completion_tokens": np.array([[len(completion.tokens) - completion.prompt_length]], np.int32),
+        }
+        if is_last:
+            has_ended = completion.has_stopped or self._sampling.has_ended(generation.tokens)
+            outputs["finish_reason"] = np.array([["stop" if has_ended else "length"]], object)
+        progress.unsent.clear()
+        stream.send(outputs, final=is_last)
 
 
-def _send_next(stream: Stream, logits: Any) -> None:
-    completion: Completion = stream.state
-    text, reason = completion.extend(logits)
-    outputs = {
-        "text_output": np.array([[text]], object),
-        "prompt_tokens": np.array([[completion.prompt_length]], np.int32),
-        "completion_tokens": np.array([[len(completion.tokens) - completion.prompt_length]], np.int32),
-    }
-    stream.send(outputs | ({"finish_reason": np.array([[reason]], object)} if reason else {}), final=bool(reason))
+def _number(array: Any) -> int | float:
+    """A float has the value that its sender wrote: 0.01 in 32 bits is slightly less than 0.01."""
+    (value,) = array.flat
+    return float(str(value)) if array.dtype.kind == "f" else int(value)

@@ -1,8 +1,14 @@
 """What the three kinds of pretrained model have in common."""
 
 import abc
+from collections.abc import Mapping
+from pathlib import Path
 
+import torch
+
+from shoal_cluster.backends.base import ModelContext
 from shoal_cluster.backends.model import Model
+from shoal_cluster.backends.transformers.tasks import is_trusted
 from shoal_cluster.core.errors import InvalidRequest
 from shoal_cluster.core.tensors import Array
 
@@ -15,8 +21,12 @@ class Pretrained(Model):
 
     batch_size = 64
 
-    @abc.abstractmethod
-    def __init__(self, folder: str, device: str, trust_remote_code: bool) -> None: ...
+    def __init__(self, folder: Path, context: ModelContext) -> None:
+        self.device = f"cuda:{context.device_id}" if context.kind == "GPU" else "cpu"
+        self.dtype = torch.float32 if self.device == "cpu" else "auto"
+        self.is_trusted = is_trusted(context.parameters)
+        self.parameters: Mapping[str, str] = {}
+        """What its files add to the parameters of its config."""
 
     @abc.abstractmethod
     def tensors(self) -> str:

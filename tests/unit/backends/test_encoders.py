@@ -1,0 +1,129 @@
+"""Tiny encoders, through the real backend, against Sentence Transformers."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncoder
+
+from shoal.cli.main import main
+from shoal_cluster.core.errors import ConfigError
+from shoal_cluster.core.request import Failure
+from shoal_cluster.core.tensors import DTYPES
+from tests.support.models import option
+from tests.support.specs import request_of, revisions_of, runner_of
+from tests.support.tiny_models import write_encoder
+
+LONG = "a b c " * 20
+RERANKER = {"head": "BertForSequenceClassification", "num_labels": 1}
+
+
+def opened(folder, config=""):
+    (folder / "config.pbtxt").write_text('backend: "transformers"\n' + config)
+    return runner_of(folder)
+
+
+def run(runner, *asked):
+    """Runs one batch, and returns each request's outputs or the message of its failure."""
+    types = {name: DTYPES[tensor.datatype] for name, tensor in runner.spec.inputs.items()}
+    requests = [request_of({name: np.array([[value]], types[name]) for name, value in each.items()}) for each in asked]
+    return [
+        result.message if isinstance(result, Failure) else {name: t.to_array()[0] for name, t in result.outputs.items()}
+        for result in runner.run(requests).results
+    ]
+
+
+def assert_embeds(result, expected):
+    np.testing.assert_allclose(result["embedding"], expected, atol=1e-5)
+
+
+def test_a_text_past_the_limit_fails_alone_unless_it_may_be_cut(tmp_path):
+    library, runner = SentenceTransformer(str(write_encoder(tmp_path / "1"))), opened(tmp_path)
+    fits, over, huge = run(runner, *({"text_input": "a " * count} for count in (30, 31, 10**6)))
+    assert_embeds(fits, library.encode("a " * 30))
+    assert fits["prompt_tokens"] == 32 and "has 33;" in over and "has more than" in huge
+    assert over.startswith("context_length_exceeded: ") and "truncate" in over
+    cut, kept = run(runner, *({"text_input": LONG * 9000, "truncate": truncate} for truncate in (True, False)))
+    assert_embeds(cut, library.encode(LONG))
+    assert cut["prompt_tokens"] == 32 and kept.startswith("context_length_exceeded")
+    lenient = opened(tmp_path, option("truncate", "true"))
+    assert_embeds(run(lenient, {"text_input": LONG})[0], library.encode(LONG))
+    assert run(lenient, {"text_input": LONG, "truncate": False})[0].startswith("context_length_exceeded")
+
+
+def test_a_text_is_measured_in_tokens_and_not_in_characters(tmp_path):
+    library, runner = SentenceTransformer(str(write_encoder(tmp_path / "1"))), opened(tmp_path)
+    padded, endless = run(runner, *({"text_input": f"a{' ' * count}b c"} for count in (26_000, 10**6)))
+    assert_embeds(padded, library.encode("a b c"))
+    assert "remove its padding" in endless
+
+
+def test_queries_and_documents_get_their_own_prompts_which_count_as_tokens(tmp_path):
+    prompts = {"query": "query: ", "document": "passage: a "}
+    library = SentenceTransformer(str(write_encoder(tmp_path / "plain")), prompts=prompts)
+    library.save(str(tmp_path / "1"), create_model_card=False)
+    runner, kinds = opened(tmp_path), ("query", "search_document", "", "clustering")
+    *results, unknown = run(runner, *({"text_input": "a b", "input_type": kind} for kind in kinds))
+    for result, encode in zip(results, (library.encode_query, library.encode_document, library.encode), strict=True):
+        assert_embeds(result, encode("a b"))
+    assert [result["prompt_tokens"] for result in results] == [6, 7, 4] and "input_type is 'clustering'" in unknown
+    assert "has 33;" in run(runner, {"text_input": "a " * 29, "input_type": "query"})[0]
+
+
+def test_a_16_bit_checkpoint_computes_in_32_bits(tmp_path):
+    folder = write_encoder(tmp_path / "1", torch.bfloat16)
+    library = SentenceTransformer(str(folder), model_kwargs={"dtype": torch.float32})
+    assert_embeds(run(opened(tmp_path), {"text_input": "a b c"})[0], library.encode("a b c"))
+
+
+def test_a_reranker_is_known_by_its_model_type_and_cuts_only_documents(tmp_path):
+    library = CrossEncoder(str(write_encoder(tmp_path / "plain", **RERANKER)), activation_fn=torch.nn.Identity())
+    library.save(str(tmp_path / "1"), create_model_card=False)
+    runner = opened(tmp_path)
+    cases = [
+        ({"query": "a", "document": "b c"}, ("a", "b c"), 6),
+        ({"query": "a " * 14, "document": LONG * 9000}, ("a " * 14, LONG), 32),
+        ({"query": "a " * 20, "document": "b"}, ("a " * 20, "b"), 24),
+        ({"query": "a", "document": LONG, "max_tokens_per_doc": 4}, ("a", "a b c a"), 8),
+        ({"query": LONG, "document": "b", "truncate": True}, (LONG, "b"), 32),
+    ]
+    for asked, pair, count in cases:
+        (result,), score = run(runner, asked), library.predict(pair)
+        assert (result["score"], result["prompt_tokens"]) == (pytest.approx(score, abs=1e-4), count)
+        assert result["relevance_score"] == pytest.approx(1 / (1 + np.exp(-score)), abs=1e-4)
+    assert run(runner, {"query": "a " * 15, "document": LONG})[0].startswith("context_length_exceeded")
+
+
+def test_a_sparse_encoder_is_refused_by_name(tmp_path):
+    sparse = SparseEncoder(str(write_encoder(tmp_path / "plain", head="BertForMaskedLM")))
+    sparse.save(str(tmp_path / "1"), create_model_card=False)
+    with pytest.raises(ConfigError, match="it is a SparseEncoder"):
+        opened(tmp_path, option("task", "embedding"))
+
+
+@pytest.mark.parametrize(
+    ("head", "parameter", "words"),
+    [
+        ("BertModel", ("task", "translation"), "parameter 'task' is 'translation'"),
+        ("BertModel", ("task", "reranking"), "cannot rerank"),
+        ("BertModel", ("truncate", "sometimes"), "write true or false"),
+        ("BertForTokenClassification", ("task", ""), "cannot serve a BertForTokenClassification"),
+    ],
+)
+def test_check_refuses_what_a_load_refuses(tmp_path, capsys, head, parameter, words):
+    write_encoder(tmp_path / "1", head=head)
+    with pytest.raises(ConfigError, match=words):
+        opened(tmp_path, option(*parameter))
+    assert main(["check", str(tmp_path)]) == 1 and words in capsys.readouterr().out
+
+
+def test_a_change_to_the_folder_that_a_config_names_makes_a_new_revision(tmp_path):
+    (tmp_path / "m").mkdir()
+    (tmp_path / "m/config.pbtxt").write_text(
+        'backend: "transformers"' + option("model", write_encoder(tmp_path / "kept"))
+    )
+    before = revisions_of(tmp_path / "m")[0].id
+    assert revisions_of(tmp_path / "m")[0].id == before
+    (tmp_path / "kept/config.json").write_text(json.dumps({}))
+    assert revisions_of(tmp_path / "m")[0].id != before
