@@ -2,9 +2,10 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+FRAMEWORKS := .peers/frameworks
 SCENARIOS := tests/integration/deploy/scenarios
 
-.PHONY: serve test test-long test-deploy unit lint wheel-check wheel-install compat bench differential chaos soak fuzz simulate protos constraints
+.PHONY: serve test test-long test-deploy test-frameworks unit lint wheel-check wheel-install compat bench differential chaos soak fuzz simulate protos constraints
 
 serve: $(VENV)/.serve
 	$(BIN)/shoal serve --model-repository configs/models $(ARGS)
@@ -21,6 +22,9 @@ test-long: $(VENV)/.dev
 test-deploy: $(VENV)/.dev
 	$(BIN)/python -m compileall -q cluster deployments protos
 	$(BIN)/pytest --capture=no $(SCENARIOS) $(ARGS)
+
+test-frameworks: $(VENV)/.dev $(FRAMEWORKS)/.installed
+	$(BIN)/python -m tests.frameworks $(FRAMEWORKS)/bin/pytest $(ARGS)
 
 unit: $(VENV)/.dev
 	$(BIN)/pytest tests/unit $(ARGS)
@@ -69,6 +73,12 @@ protos: $(VENV)/.dev
 constraints:
 	$(BIN)/python -m pip list --format freeze --exclude shoal --exclude pip --exclude setuptools --exclude py-spy --exclude atheris \
 		| sed 's/+cpu$$//' > constraints.txt
+
+# They pin other versions of what Shoal's tests use, so they get an environment of their own.
+$(FRAMEWORKS)/.installed: tests/frameworks/requirements.txt
+	$(PYTHON) -m venv $(FRAMEWORKS)
+	$(FRAMEWORKS)/bin/pip install --quiet --no-compile --requirement $<
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -68,3 +68,49 @@ def test_the_description_is_valid_and_has_every_route(server):
     names = {"model": "m", "version": "1", "label": "l", "region": "r"}
     described = {(m.upper(), path.format(**names)) for path, methods in document["paths"].items() for m in methods}
     assert {(method, path) for method, paths in RELEASED["routes"].items() for path in paths} <= described
+
+
+def test_what_changes_nothing_is_accepted_by_a_model_without_such_inputs(client):
+    options = {
+        "stop": "",
+        "stream_options": {"include_usage": None},
+        "extra_body": {"top_k": -1, "repetition_penalty": 1},
+    }
+    answer = client.chat.completions.create(model="words", messages=user("a"), presence_penalty=0, **options)
+    assert answer.choices[0].message.content == "a "
+
+
+def test_a_transcript_keeps_parts_apart_and_takes_a_developer_for_the_system(client):
+    parts = [{"type": "text", "text": text} for text in ("Add 12", "34")]
+    messages = [
+        {"role": "developer", "content": "Sum"},
+        *user(parts),
+        {"role": "assistant", "refusal": "No", "tool_calls": []},
+    ]
+    answer = client.chat.completions.create(model="words", messages=messages).choices[0].message.content
+    assert answer.split() == ["system:", "Sum", "user:", "Add", "12", "34", "assistant:", "No", "assistant:"]
+    with pytest.raises(openai.BadRequestError, match="'tool_calls'"):
+        client.chat.completions.create(model="words", messages=[{"role": "assistant", "tool_calls": [{"id": "a"}]}])
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"input": [[1, 2]]}, "check_embedding_ctx_length=False"),
+        ({"dimensions": 3}, "at most 2"),
+        ({"extra_body": {"input_type": "query"}}, "'input_type' is not supported"),
+    ],
+)
+def test_an_embeddings_refusal_names_its_remedy(client, options, words):
+    with pytest.raises(openai.BadRequestError, match=words):
+        client.embeddings.create(**{"model": "lengths", "input": "a"} | options)
+
+
+def test_a_model_is_described_to_both_kinds_of_client_and_other_routes_are_not_found(server, client):
+    assert (
+        client.models.retrieve("words").id == "words" and server.get("/v1/models/words").json()["model_version_status"]
+    )
+    for call in (lambda: client.responses.create(model="words", input="a"), client.files.list):
+        with pytest.raises(openai.NotFoundError) as caught:
+            call()
+        assert "/v1/chat/completions" in caught.value.body["message"]

@@ -1,7 +1,7 @@
 """Serves the routes for embeddings, completions, chats and reranking."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
@@ -13,9 +13,14 @@ from shoal.protocols.openai.calls import Body, Call, error_body, fail, read_body
 from shoal.transports.api import Api
 from shoal.transports.http import Exchange
 from shoal.transports.http_routes import Route, parse_json
+from shoal_cluster.core.errors import NotFound
 from shoal_cluster.runtime.process import spawn
 
 _FIELDS = msgspec.json.Decoder(dict[str, Any])
+_OTHER_APIS = (
+    *("assistants", "audio", "batches", "containers", "conversations", "evals", "files", "fine_tuning", "images"),
+    *("moderations", "realtime", "responses", "threads", "uploads", "vector_stores", "videos"),
+)
 _Answer = Callable[[Call, Exchange, Any], Awaitable[None]]
 
 
@@ -26,18 +31,20 @@ class OpenAiApi(Api):
         self._gateway = context.gateway
 
     def routes(self) -> list[Route]:
-        table: list[tuple[str, _Answer, type[Body], Mapping[str, object]]] = [
-            ("/v1/embeddings", vectors.embed, vectors.EmbeddingBody, {}),
-            ("/v1/completions", text.generate, prompts.CompletionBody, prompts.NEUTRAL),
-            ("/v1/chat/completions", text.generate, prompts.ChatBody, prompts.NEUTRAL),
-            ("/(?:v1|v2)/rerank", vectors.rerank, vectors.RerankBody, {}),
+        table: list[tuple[str, _Answer, type[Body]]] = [
+            ("/v1/embeddings", vectors.embed, vectors.EmbeddingBody),
+            ("/v1/completions", text.generate, prompts.CompletionBody),
+            ("/v1/chat/completions", text.generate, prompts.ChatBody),
+            ("(?:/v1|/v2)?/rerank", vectors.rerank, vectors.RerankBody),
         ]
-        return [
-            Route("POST", path, partial(self._handle, answer, kind, neutral), error_body=error_body, body=kind)
-            for path, answer, kind, neutral in table
+        routes = [
+            Route("POST", path, partial(self._handle, answer, kind), error_body=error_body, body=kind)
+            for path, answer, kind in table
         ]
+        others = f"/v1/(?:{'|'.join(_OTHER_APIS)})(?:/.*)?"
+        return routes + [Route(m, others, _not_served, fallback=True, error_body=error_body) for m in ("GET", "POST")]
 
-    def _handle(self, answer: _Answer, kind: type[Body], neutral: Mapping[str, object], exchange: Exchange) -> None:
+    def _handle(self, answer: _Answer, kind: type[Body], exchange: Exchange) -> None:
         async def run(call: Call, body: Body) -> None:
             try:
                 await answer(call, exchange, body)
@@ -48,7 +55,7 @@ class OpenAiApi(Api):
             call = Call(self._gateway, exchange, body)
             exchange.on_hangup = partial(self._hung_up, spawn(run(call, body)), call, exchange)
 
-        exchange.decode(len(exchange.body), start, _decode, exchange.body, kind, neutral)
+        exchange.decode(len(exchange.body), start, _decode, exchange.body, kind)
 
     def _hung_up(self, task: asyncio.Task[None], call: Call, exchange: Exchange) -> None:
         """A client that leaves before any text has come is about to repeat its keyed turn, and will want all of it."""
@@ -59,5 +66,11 @@ class OpenAiApi(Api):
             task.cancel()
 
 
-def _decode(data: bytes, kind: type[Body], neutral: Mapping[str, object]) -> Any:
-    return read_body(parse_json(data, _FIELDS), kind, neutral)
+def _decode(data: bytes, kind: type[Body]) -> Any:
+    return read_body(parse_json(data, _FIELDS), kind)
+
+
+def _not_served(exchange: Exchange) -> None:
+    raise NotFound(
+        "this part of OpenAI's API is not served; use /v1/chat/completions, /v1/completions or /v1/embeddings"
+    )

@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import AsyncGenerator, Mapping
-from typing import Any
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from typing import Any, ClassVar
 
 import msgspec
 import numpy as np
@@ -13,7 +13,7 @@ from shoal.protocols.metadata import apply_metadata
 from shoal.protocols.parameters import apply_parameters
 from shoal.transports.http import Exchange
 from shoal_cluster.config.spec import ModelSpec
-from shoal_cluster.core.errors import Applied, InvalidRequest, NotFound
+from shoal_cluster.core.errors import CONTEXT_EXCEEDED, Applied, InvalidRequest, NotFound
 from shoal_cluster.core.request import Failure, Request, Response, derive_key
 from shoal_cluster.core.tensors import Tensor
 from shoal_cluster.repository import hub
@@ -22,7 +22,11 @@ from shoal_cluster.routing.scope import Scope
 
 _KINDS = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 _CONVERSATION = "shoal-conversation"
-_NO_EFFECT = ("user", "safety_identifier", "metadata", "store", "service_tier", "prompt_cache_key")
+_NO_EFFECT = (
+    *("metadata", "parallel_tool_calls", "prediction", "safety_identifier", "service_tier", "store", "user"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+)
+_TOKEN_IDS = "holds token IDs, and must be text; in LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False"
 
 
 class Body(msgspec.Struct, kw_only=True):
@@ -30,11 +34,14 @@ class Body(msgspec.Struct, kw_only=True):
 
     model: str
     priority: int = 0
+    neutral: ClassVar[Mapping[str, Sequence[object]]] = {}
+    """The parameters that Shoal lacks, with the values at which they change nothing."""
 
 
 def error_body(status: int, message: str) -> dict[str, object]:
     kind = _KINDS.get(status, "invalid_request_error" if status < 500 else "server_error")
-    return {"error": {"message": message, "type": kind, "param": None, "code": None}}
+    code = CONTEXT_EXCEEDED if f"{CONTEXT_EXCEEDED}: " in message else None  # An ensemble puts its name first.
+    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
 
 
 def fail(exchange: Exchange, error: Exception) -> None:
@@ -46,12 +53,16 @@ def fail(exchange: Exchange, error: Exception) -> None:
     exchange.fail(failure, header_lines=b"X-Should-Retry: false\r\n" if is_final else b"")
 
 
-def read_body(fields: dict[str, Any], kind: type[Any], neutral: Mapping[str, object]) -> Any:
-    """A field that `kind` lacks is refused, unless it changes nothing or has its `neutral` value."""
+def read_body(fields: dict[str, Any], kind: type[Body]) -> Any:
+    """A field that `kind` lacks is refused, unless it changes nothing."""
     fields = {name: value for name, value in fields.items() if value is not None and name not in _NO_EFFECT}
-    for name in fields.keys() - set(kind.__struct_fields__):
-        if name not in neutral or fields[name] != neutral[name]:
+    for name, value in fields.items():
+        # The types are compared because `logprobs: 0` asks for something, and Python takes 0 for False.
+        is_neutral = any(value == neutral and type(value) is type(neutral) for neutral in kind.neutral.get(name, ()))
+        if name not in kind.__struct_fields__ and not is_neutral:
             raise InvalidRequest(f"the parameter {name[:80]!r} is not supported; leave it out")
+        if name in ("input", "prompt") and isinstance(value, list) and value and isinstance(value[0], int | list):
+            raise InvalidRequest(f"the parameter {name!r} {_TOKEN_IDS}")
     try:
         return msgspec.convert(fields, kind)
     except (msgspec.ValidationError, UnicodeError) as error:
@@ -63,7 +74,7 @@ class Call:
 
     def __init__(self, gateway: Gateway, exchange: Exchange, body: Body) -> None:
         self._gateway, self._exchange = gateway, exchange
-        self._name = _served_name(gateway, body.model)
+        self._name = served_name(gateway, body.model)
         served, template = gateway.resolve(self._name), Request({})
         apply_parameters(template, {"priority": body.priority} | _conversation(exchange, served.spec))
         apply_metadata(template, exchange)
@@ -94,11 +105,17 @@ def column(spec: ModelSpec, name: str, values: list[Any], *, as_rows: bool = Tru
     return elements.from_json(name, wanted.datatype, tuple(shape), values)
 
 
+def no_such_input(spec: ModelSpec, parameter: str, remedy: str = "leave it out") -> InvalidRequest:
+    return InvalidRequest(
+        f"the parameter {parameter!r} is not supported, as model {spec.name!r} has no such input; {remedy}"
+    )
+
+
 def total(response: Response, name: str) -> int:
     return int(np.sum(response.outputs[name].to_array())) if name in response.outputs else 0
 
 
-def _served_name(gateway: Gateway, name: str) -> str:
+def served_name(gateway: Gateway, name: str) -> str:
     """A hub's model also answers to ORG/NAME."""
     if "/" not in name:
         return name
@@ -106,6 +123,10 @@ def _served_name(gateway: Gateway, name: str) -> str:
     if not source or name not in (source.string_value, source.string_value.partition("@")[0]):
         raise NotFound(f"Request for unknown model: {name[:200]!r} is not found")
     return short
+
+
+def model_entry(name: str) -> dict[str, object]:
+    return {"id": name, "object": "model", "created": 0, "owned_by": "shoal"}
 
 
 def _is_retry(exchange: Exchange) -> bool:

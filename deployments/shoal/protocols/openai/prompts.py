@@ -3,34 +3,28 @@
 import json
 import secrets
 import zlib
-from typing import Annotated, Any
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 
-from shoal.protocols.openai.calls import Body, column
+from shoal.protocols.openai.calls import Body, column, no_such_input
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import InvalidRequest
 from shoal_cluster.core.tensors import Tensor
 
-NEUTRAL = {"n": 1, "best_of": 1, "echo": False, "logprobs": False, "logit_bias": {}, "suffix": "", "tools": []} | {
-    "tool_choice": "none",
-    "parallel_tool_calls": False,
-    "response_format": {"type": "text"},
-    "modalities": ["text"],
-}
-"""The values at which the parameters that Shoal lacks change nothing."""
-
-_NEUTRAL_SAMPLING = {"temperature": 1, "top_p": 1, "frequency_penalty": 0, "presence_penalty": 0}
-_SAMPLING = (*_NEUTRAL_SAMPLING, "max_tokens", "seed", "top_k", "repetition_penalty")
+_NEUTRAL_SAMPLING = {"temperature": 1, "top_p": 1, "top_k": 0, "repetition_penalty": 1}
+_NEUTRAL_SAMPLING |= {"frequency_penalty": 0, "presence_penalty": 0}
+_SAMPLING = (*_NEUTRAL_SAMPLING, "max_tokens", "seed")
 _DEFAULT_COMPLETION_TOKENS = 16
-_Stop = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
+_Stop = Annotated[str, msgspec.Meta(max_length=256)]
 _Count = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
 
 
 class _StreamOptions(msgspec.Struct):
     """The options of a streamed answer."""
 
-    include_usage: bool = False
+    include_usage: bool | None = None
 
 
 class GenerationBody(Body, kw_only=True):
@@ -47,10 +41,22 @@ class GenerationBody(Body, kw_only=True):
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     repetition_penalty: float | None = None
+    neutral: ClassVar[Mapping[str, Sequence[object]]] = {
+        **dict.fromkeys(["n", "best_of"], (1,)),
+        **dict.fromkeys(["echo", "logprobs"], (False,)),
+        **dict.fromkeys(["tools", "functions"], ([],)),
+        **dict.fromkeys(["tool_choice", "function_call"], ("none", "auto")),
+        "logit_bias": [{}],
+        "modalities": [["text"]],
+        "response_format": [{"type": "text"}],
+        "suffix": [""],
+        "top_logprobs": [0],
+        "verbosity": ["medium"],
+    }
 
     @property
     def stops(self) -> list[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop
+        return list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
 
 
 class CompletionBody(GenerationBody, kw_only=True):
@@ -83,10 +89,13 @@ def inputs_for(spec: ModelSpec, body: CompletionBody | ChatBody, key: str | None
 def _settings(spec: ModelSpec, body: CompletionBody | ChatBody, key: str | None) -> dict[str, list[Any]]:
     asked = {name: value for name in _SAMPLING if (value := getattr(body, name)) is not None}
     has_json = "sampling_parameters" in spec.inputs
+    has_own_limit = "max_tokens" in spec.config.parameters
     if isinstance(body, ChatBody) and body.max_completion_tokens:
         asked["max_tokens"] = body.max_completion_tokens
-    elif isinstance(body, CompletionBody) and (has_json or "max_tokens" in spec.inputs):
+    elif isinstance(body, CompletionBody) and (has_json or "max_tokens" in spec.inputs) and not has_own_limit:
         asked.setdefault("max_tokens", _DEFAULT_COMPLETION_TOKENS)
+    if asked.get("top_k") == -1 and ("top_k" in spec.inputs or not has_json):  # Both -1 and 0 mean no limit.
+        asked["top_k"] = 0
     if has_json and not spec.seed_input:
         asked.setdefault("seed", zlib.crc32(key.encode(errors="replace")) if key else secrets.randbits(31))
     if "random_seed" in spec.inputs and "seed" in asked:
@@ -95,7 +104,8 @@ def _settings(spec: ModelSpec, body: CompletionBody | ChatBody, key: str | None)
     if has_json:
         settings["sampling_parameters"] = [json.dumps(asked)]
     elif refused := [name for name, value in asked.items() if value != _NEUTRAL_SAMPLING.get(name)]:
-        raise InvalidRequest(f"the parameter {refused[0]!r} is not supported, as model {spec.name!r} has no such input")
+        neutral = _NEUTRAL_SAMPLING.get(refused[0])
+        raise no_such_input(spec, refused[0], "leave it out" if neutral is None else f"leave it out or send {neutral}")
     for name in ("stop", "stop_words") if body.stops else ():
         if name in spec.inputs and spec.inputs[name].datatype == "BYTES" and spec.inputs[name].shape[-1] == -1:
             settings[name] = body.stops
@@ -104,17 +114,28 @@ def _settings(spec: ModelSpec, body: CompletionBody | ChatBody, key: str | None)
 
 
 def _plain(message: dict[str, Any]) -> dict[str, Any]:
-    """Joins a message's parts, as chat templates expect one string."""
-    content = message.get("content") or ""
-    parts = content if isinstance(content, list) else [{"text": content}]
+    """Joins a message's parts, as chat templates expect one string. They also take an empty field for a given one."""
+    message = {name: value for name, value in message.items() if value}
     if not isinstance(message.get("role"), str):
         raise InvalidRequest("each of the 'messages' needs a role")
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
+    if unsupported := message.keys() & {"audio", "function_call"}:
+        raise InvalidRequest(f"the field {min(unsupported)!r} of the 'messages' is not supported; leave it out")
+    content = message.get("content") or message.pop("refusal", "")
+    parts = content if isinstance(content, list) else [{"text": content}]
+    texts: list[Any] = [part.get("text", part.get("refusal")) if isinstance(part, dict) else None for part in parts]
+    if not all(isinstance(text, str) for text in texts):
         raise InvalidRequest("the content of the 'messages' can only be text")
-    return message | {"content": "".join(part["text"] for part in parts)}
+    return message | {"content": "\n".join(texts)}
 
 
 def _transcript(messages: list[dict[str, Any]]) -> str:
+    if any("tool_calls" in message for message in messages):
+        raise InvalidRequest(
+            "the field 'tool_calls' of the 'messages' needs a model with a chat template; leave it out"
+        )
     if len(messages) == 1:
         return str(messages[0]["content"])
-    return "".join(f"{message['role']}: {message['content']}\n" for message in messages) + "assistant:"
+    roles = ["system" if message["role"] == "developer" else message["role"] for message in messages]
+    return (
+        "".join(f"{role}: {message['content']}\n" for role, message in zip(roles, messages, strict=True)) + "assistant:"
+    )

@@ -11,6 +11,7 @@ from google.protobuf import json_format
 from google.protobuf.message import Message
 
 from shoal.protocols.context import ApiContext
+from shoal.protocols.openai.calls import model_entry, served_name
 from shoal.protocols.parameters import text
 from shoal.protocols.tf_serving import rest_predict, rest_tensors
 from shoal.protocols.tf_serving.service import Service, scope_of
@@ -49,7 +50,7 @@ class TfServingRestApi(Api):
             Route("GET", _MODEL, _handler(self._status)),
             Route("GET", f"{_MODEL}/metadata", _handler(self._metadata)),
             Route("GET", "/v1/models", _handler(self._list)),
-            *(Route(method, "/v1/.*", _malformed, fallback=True) for method in ("GET", "POST")),
+            *(Route(method, "/v1/models/.*", _malformed, fallback=True) for method in ("GET", "POST")),
         ]
 
     async def _predict(self, exchange: Exchange, model_spec: pb.ModelSpec, body: bytes) -> Encoded:
@@ -69,7 +70,9 @@ class TfServingRestApi(Api):
         return await exchange.encode(done.ByteSize(), _encode_results, method, done, accepted_encoding(exchange))
 
     async def _status(self, exchange: Exchange, model_spec: pb.ModelSpec, body: bytes) -> Encoded:
-        return _as_json(exchange, _to_dict(await self._service.status(model_spec)))
+        name, model_spec.name = model_spec.name, served_name(self._gateway, model_spec.name)
+        status = _to_dict(await self._service.status(model_spec))
+        return _as_json(exchange, status if scope_of(model_spec).pinned else status | model_entry(name))
 
     async def _metadata(self, exchange: Exchange, model_spec: pb.ModelSpec, body: bytes) -> Encoded:
         spec = self._service.resolve(model_spec).spec
@@ -80,7 +83,7 @@ class TfServingRestApi(Api):
         statuses = (await self._service.statuses()).items()
         models = [{"name": name, "model_version_status": list(map(_to_dict, own))} for name, own in statuses]
         # OpenAI's clients ask for the same path, and read the other two keys.
-        loaded = [{"id": n, "object": "model", "created": 0, "owned_by": "shoal"} for n in self._gateway.models()]
+        loaded = list(map(model_entry, self._gateway.models()))
         return _as_json(exchange, {"models": models, "object": "list", "data": loaded})
 
 
