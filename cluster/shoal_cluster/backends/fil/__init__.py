@@ -27,4 +27,5 @@ REGISTRATION = BuiltInRegistration(
     package="treelite",
     extra="fil",
     needs_naming=True,
+    check="shoal_cluster.backends.loading:check_by_loading",
 )
