@@ -12,7 +12,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import requests
 import tritonclient.grpc
+from grpc import RpcError
+from tritonclient.grpc import service_pb2
 from tritonclient.utils import InferenceServerException
 
 from benchmarks import servers
@@ -21,7 +24,8 @@ from tests.support.models import ROOT, XY, write_model
 from tests.support.pipelines import CALLER, DECOUPLED, REPEAT, ensemble
 from tests.support.stateful import CONTROLS, sequences
 from tests.support.streaming import ITERATIVE, ITERATIVE_CONFIG
-from tests.support.triton_models import CORNERS, TOLD, tell
+from tests.support.triton_models import CORNERS, TOLD, attempt, tell
+from tests.support.waiting import eventually
 
 ECHO = """
     import json
@@ -48,6 +52,14 @@ CPU = "instance_group { kind: KIND_CPU }\n"
 TYPES = {"BOOL": [True], "UINT64": [2**64 - 1], "INT8": [-128], "FP64": [0.1], "BYTES": ["é"]}
 FLAGS = ("--cache-config=local,size=1048576", "--rate-limit=execution_count", "--http-header-forward-pattern=^x-")
 MODULE_NAMES = ["MetricFamily", "load_model", "unload_model", "PreferredMemory"]
+IN_A_PROCESS = """import multiprocessing
+process = multiprocessing.Process(target=lambda: call("echo").exec())
+process.start()
+process.join(20)
+result = process.exitcode"""
+TWO_FAMILIES = """self.kept = [family("sizes", text, "HISTOGRAM") for text in ("first", "second")]
+self.kept.append(self.kept[1].Metric(labels={}, buckets=[0.5, 1.0]))
+self.kept[2].observe(1)"""
 Case = Callable[[Router], object]
 
 
@@ -69,6 +81,8 @@ def write_repository(folder: Path) -> Path:
     limited = 'backend: "python" instance_group { kind: KIND_CPU rate_limiter { resources { name: "r" count: 2 } } }'
     write_model(folder, "limited", limited + XY, CORNERS)
     chains = {"chain": ["echo x>a", "echo a>y"], "streamed": ["repeat x>a", "echo a>y"], "around": ["limited x>y"]}
+    optional = 'input { name: "z" data_type: TYPE_FP32 dims: 1 optional: true }'
+    write_model(folder, "optional", python + XY + FACTS + optional, ECHO)
     for name, steps in chains.items():
         (write_model(folder, name, ensemble(*steps)) / "1/model.py").unlink()
     return folder
@@ -129,6 +143,45 @@ def config(model: str, *keys: str) -> Case:
 
 def told(what: str, **headers: str) -> Case:
     return lambda server: tell(server, "corners", what, **headers)
+
+
+def attempted(code: str, words: int = 0) -> Case:
+    """Returns a case that runs statements inside a model, and compares their result or its first words."""
+    return lambda server: attempt(server, code).split()[:words] if words else attempt(server, code)
+
+
+def http_message(path: str, body: object, words: int) -> Case:
+    def run(server: Router) -> object:
+        return server.post(path, body).json()["error"].removeprefix("[request id: <id_unknown>] ").split()[:words]
+
+    return run
+
+
+def parameter_message(words: int, **parameters: object) -> Case:
+    tensor = {"name": "x", "datatype": "FP32", "shape": [1, 1], "data": [1]}
+    return http_message("/v2/models/echo/infer", {"inputs": [tensor], "parameters": parameters}, words)
+
+
+def grpc_parameter_message(server: Router) -> object:
+    request = service_pb2.ModelInferRequest(model_name="echo", raw_input_contents=[bytes(4)])
+    request.inputs.add(name="x", datatype="FP32", shape=[1, 1])
+    request.parameters["priority"].string_param = "high"
+    try:
+        with server.grpc_client() as client:
+            return client._client_stub.ModelInfer(request)
+    except RpcError as error:
+        return error.details().split()[:7]
+
+
+def ensemble_labels(server: Router) -> object:
+    outputs = [tritonclient.grpc.InferRequestedOutput("y", class_count=2)]
+    return infer(server.grpc_client(), "chain", {"x": np.float32([[0, 1]])}, outputs=outputs).as_numpy("y").tolist()
+
+
+def metric_lines(server: Router) -> object:
+    attempt(server, TWO_FAMILIES)
+    page = eventually(lambda: "sizes_count" in (text := requests.get(f"http://{server.metrics}/metrics").text) and text)
+    return sorted(line for line in page.splitlines() if "sizes" in line)
 
 
 def cache_counts(server: Router) -> object:
@@ -231,6 +284,26 @@ CASES: dict[str, Case] = {
     "module-names": told(f"[name for name in {MODULE_NAMES} if hasattr(pb, name)]"),
     "is-model-ready": told("[pb.is_model_ready('echo'), pb.is_model_ready('echo', '1')]"),
     "custom-metric": told("self.calls.value() > 0"),
+    "metric-lines": metric_lines,
+    "metric-other-kind": attempted("kept = family('a'); family('a', kind='GAUGE')", 4),
+    "metric-family-deleted": attempted("family('b').Metric(labels={}).increment(1)", 15),
+    "ensemble-labels": ensemble_labels,
+    "two-responses": post("corners", outputs=[{"name": "y"}], **asking(do="twice")),
+    "call-second-loop": attempted("found = call('repeat').exec(decoupled=True); result = values(found), values(found)"),
+    "call-in-a-process": attempted(IN_A_PROCESS),
+    "call-float-id": attempted("call('echo', correlation_id=1.5)"),
+    "call-empty-input": attempted("call('echo', inputs=[None])"),
+    "words-call-parameter": attempted("call('echo', parameters={'a': [1]})", 6),
+    "words-call-unknown": attempted("result = values([call('nope').exec()])[0]", 18),
+    "words-call-decoupled": attempted("result = values([call('repeat').exec()])[0]", 12),
+    "words-call-refused": attempted("result = values([call('echo', inputs=[]).exec()])[0]", 7),
+    "words-missing-input": http_message("/v2/models/echo/infer", {"inputs": []}, 30),
+    "words-missing-optional": http_message("/v2/models/optional/infer", {"inputs": []}, 30),
+    "words-generate": http_message("/v2/models/repeat/generate", {"x": 2}, 9),
+    "words-parameter-type": parameter_message(8, a=[1]),
+    "words-priority-type": parameter_message(4, priority="high"),
+    "words-reserved-parameter": parameter_message(10, triton_x=1),
+    "words-grpc-parameter-type": grpc_parameter_message,
     "forwarded-header": told("asked.get('x-tenant')", **{"x-tenant": "a"}),
     "late-sender": post("corners", **asking(do="late")),
     "call-self": post("corners", [3], **asking(do="recurse")),
@@ -255,14 +328,30 @@ CASES: dict[str, Case] = {
 }
 
 
+def answers_of(start: Callable, repository: Path, starts: int) -> dict[str, object]:
+    """Triton 2.51 sometimes crashes when a model makes two calls at once, and is then started again."""
+    answers: dict[str, object] = {}
+    for _ in range(starts):
+        port = servers.free_port()
+        metrics = "--allow-metrics=true", "--metrics-address=127.0.0.1", f"--metrics-port={port}"
+        with start(repository, *FLAGS, *metrics) as server:
+            router = Router(server.http, server.grpc)
+            router.metrics = f"127.0.0.1:{port}"
+            try:
+                for name in (name for name in CASES if name not in answers):
+                    answers[name] = CASES[name](router)
+                return answers
+            except requests.ConnectionError:
+                print(f"{server.name} has crashed at {name}", file=sys.stderr)
+    raise RuntimeError(f"{server.name} did not get through the cases")
+
+
 def main() -> None:
     listed = set(re.findall(r"`([\w-]+)`", (ROOT / "docs/triton.md").read_text().partition("## Differential")[2]))
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        servers.shoal(write_repository(Path(folder)), *FLAGS) as ours,
-        servers.triton(Path(folder), *FLAGS) as theirs,
-    ):
-        answers = {name: [case(Router(s.http, s.grpc)) for s in (ours, theirs)] for name, case in CASES.items()}
+    with tempfile.TemporaryDirectory() as folder:
+        repository = write_repository(Path(folder))
+        ours, theirs = answers_of(servers.shoal, repository, 1), answers_of(servers.triton, repository, 5)
+    answers = {name: (ours[name], theirs[name]) for name in CASES}
     different = {name for name, (shoal, triton) in answers.items() if shoal != triton}
     for name in sorted(different - listed):
         print(f"{name} differs and is not listed\n  Shoal:  {answers[name][0]}\n  Triton: {answers[name][1]}")

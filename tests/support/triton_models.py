@@ -51,10 +51,38 @@ CORNERS = """
                 return [pb.InferenceResponse(error=response.error())]
             return [answer(pb.get_output_tensor_by_name(response, "y").as_numpy() + 10)]
 
+        def twice(self, request, x, asked):
+            request.get_response_sender().send(answer(x + 1))
+            request.get_response_sender().send(answer(x + 2))
+
+        def attempt(self, code):
+            def call(model, x=3, **options):
+                given = {"inputs": [pb.Tensor("x", np.float32([[x]]))], "requested_output_names": ["y"]}
+                return pb.InferenceRequest(model_name=model, **given | options)
+
+            def family(name, description="first", kind="COUNTER"):
+                return pb.MetricFamily(name=name, description=description, kind=getattr(pb.MetricFamily, kind))
+
+            def values(responses):
+                return [r.error().message() if r.has_error() else [t.as_numpy().item() for t in r.output_tensors()]
+                        for r in responses]
+
+            scope = {"self": self, "pb": pb, "call": call, "family": family, "values": values}
+            try:
+                exec(code, scope)
+            except pb.TritonModelException as error:
+                return str(error)
+            return scope.get("result")
+
         def short(self, request, x, asked):
             return []
 """
 TOLD = 'output { name: "told" data_type: TYPE_STRING dims: 1 }\n'
+
+
+def attempt(server, code):
+    """Returns the `result` of some statements inside the model `corners`, or the message of their exception."""
+    return tell(server, "corners", f"self.attempt({code!r})")
 
 
 def tell(server, model, what, **headers):

@@ -18,6 +18,11 @@ _UNWANTED = "the request that makes this call was cancelled, or has been given t
 _MAX_REFUSED = 64
 
 
+def refused_call(model: str, failure: Failure) -> Failure:
+    """Models match on these words of Triton's, which it uses for a call that it could not submit."""
+    return msgspec.structs.replace(failure, message=f"Model {model} - Error when running inference: {failure.message}")
+
+
 class OutgoingCalls:
     """One batch's calls. Any thread may use it."""
 

@@ -24,6 +24,9 @@ class Reply(msgspec.Struct, kw_only=True, eq=False):
     on_final: Callable[[Result], object] | None = None
     """Sees the final result before it is written. Tracing sets it."""
 
+    ask_to_stop: Callable[[], object] | None = None
+    """Tells a streaming model of a cancellation, and goes on reading. Its holder returns False if it cannot."""
+
     on_started: Callable[[], object] | None = None
     """Hears that a sequence has taken a streaming step, and may need the next before it can end this one."""
 
@@ -50,7 +53,7 @@ class Reply(msgspec.Struct, kw_only=True, eq=False):
         if self.done:
             return
         if result.final:
-            self.done, self.on_cancel = True, None
+            self.done, self.on_cancel, self.ask_to_stop = True, None, None
             if on_final := self.on_final:
                 self.on_final = None
                 _call_safely(on_final, result)
@@ -66,6 +69,7 @@ class Reply(msgspec.Struct, kw_only=True, eq=False):
     def cancel(self) -> None:
         """Gives the request up. Calling it twice, or after the final result, does nothing."""
         withdraw, self.on_cancel, self.done = self.on_cancel, None, True
+        self.ask_to_stop = None
         if withdraw:
             withdraw()
 

@@ -60,7 +60,8 @@ class StatelessService:
                 self._confirmed[channel], answer = self._pings.pop(channel)
                 answer.set_result(None)
                 return
-            if isinstance(message, Drop) and (emptied := self._stage.drop(channel, message.batch, message.index)):
+            is_dropped = isinstance(message, Drop) and not message.reads_on
+            if is_dropped and (emptied := self._stage.drop(channel, message.batch, message.index)):
                 channel.send(Done(message.batch, [None] * len(emptied.run.requests), Timing()))
             for stream in list(self._streams):
                 stream.receive(channel, message)
@@ -173,6 +174,9 @@ class _StagedExecution(Execution):
         self._confirm = confirm
 
     def is_cancelled(self, index: int) -> bool:
+        return self._is_unread(index) or bool(self.streams and index in self.streams.asked_to_stop)
+
+    def _is_unread(self, index: int) -> bool:
         staged, position = self._members[index]
         return position in staged.dropped or bool(self.streams and index in self.streams.unread)
 
@@ -186,7 +190,7 @@ class _StagedExecution(Execution):
             staged, position = self._members[index]
             staged.sender.send(Part(staged.run.batch, result, position, False))
             return
-        if self.is_cancelled(index):
+        if self._is_unread(index):
             self.streams.unread.add(index)
         self.streams.send(index, result)
 

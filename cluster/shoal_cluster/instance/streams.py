@@ -55,6 +55,8 @@ class Streams:
         """The requests whose responses nobody reads."""
         self.cancelled: set[int] = set()
         """Those of them whose reader has said so, rather than lost its link."""
+        self.asked_to_stop: set[int] = set()
+        """The requests that are cancelled, but whose readers go on reading."""
         registry.add(self)
 
     def send(self, index: int, result: Result) -> None:
@@ -92,6 +94,8 @@ class Streams:
                 with self._changed:
                     if isinstance(message, Credit):
                         self._owed[index] -= 1
+                    elif message and message.reads_on:
+                        self.asked_to_stop.add(index)
                     else:
                         self.unread.add(index)
                         self.cancelled.update([index] if message else [])

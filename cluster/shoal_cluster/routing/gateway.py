@@ -22,6 +22,7 @@ from shoal_cluster.core.trace import Trace
 from shoal_cluster.routing.cached_answers import CachedAnswers
 from shoal_cluster.routing.journaled import Journaled
 from shoal_cluster.routing.journaled_model import Admitted
+from shoal_cluster.routing.labels import labels_of
 from shoal_cluster.routing.scope import Asker, Scope
 from shoal_cluster.routing.served_model import ServedModel
 from shoal_cluster.runtime.actors import CONTROLLER, find_actor
@@ -307,10 +308,19 @@ class Gateway:
                 versions.setdefault(str(info.version), served)
                 if info.weight:
                     self._weights.setdefault(info.model, {})[served] = info.weight
+        self._find_labels()
         self.leading_to_sequences = _leading_to_sequences([served.spec for served in self._revisions.values()])
         if self.leading_to_sequences and not self._pulse:
             self._pulse = Ticker(self._vigil.advance)
             self._pulse.wake()
+
+    def _find_labels(self) -> None:
+        current: dict[str, list[ServedModel]] = {}
+        for served in (served for served in self._revisions.values() if served.info.current):
+            current.setdefault(served.spec.name, []).append(served)
+        for served in (served for revisions in current.values() for served in revisions):
+            if served.info.labels or served.spec.is_ensemble:
+                served.spec.labels = labels_of(served, current)
 
     def _report(self) -> Report:
         fallbacks: dict[str, str] = {}

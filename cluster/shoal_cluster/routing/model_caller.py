@@ -1,17 +1,18 @@
 """Carries the calls that a model makes to other models and to the controller."""
 
 import asyncio
-import contextlib
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
 
-from shoal_cluster.core.errors import Code, ShoalError
-from shoal_cluster.core.reply import Reply
-from shoal_cluster.core.request import Failure, Request, Response
+from shoal_cluster.backends.calls import refused_call
+from shoal_cluster.core.errors import Applied, Code, ShoalError, error_for
+from shoal_cluster.core.reply import CallbackReply, Reply
+from shoal_cluster.core.request import Failure, Request, Response, Result
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.routing.gateway import Gateway, open_gateway
 from shoal_cluster.routing.scope import Scope
+from shoal_cluster.routing.served_model import ServedModel
 
 T = TypeVar("T")
 
@@ -27,8 +28,10 @@ class ModelCaller:
         self._gateway: Gateway | None = None  # Most models call no other, so it is opened by the first call.
 
     def submit(self, model: str, version: str, request: Request, reply: Reply, deadline: float) -> None:
-        call = asyncio.run_coroutine_threadsafe(self._call(model, version, request, reply, deadline), self._loop)
-        reply.on_cancel = call.cancel
+        inner = CallbackReply(partial(self._pass_on, reply), sender=reply.sender)
+        reply.on_cancel = partial(self._loop.call_soon_threadsafe, inner.cancel)
+        reply.ask_to_stop = partial(self._loop.call_soon_threadsafe, _stop, inner)
+        asyncio.run_coroutine_threadsafe(self._call(model, version, request, inner, deadline), self._loop)
 
     def manage(self, method: str, *arguments: object) -> None:
         self._wait_for(lambda gateway: gateway.subscription.call(method, *arguments))
@@ -62,19 +65,35 @@ class ModelCaller:
 
     async def _call(self, model: str, version: str, request: Request, reply: Reply, deadline: float) -> None:
         try:
-            served = (gateway := await self._open()).resolve(model, version)
+            served = _resolve(gateway := await self._open(), model, version)
             # A call from one of the model's own threads may or may not hold up its instance, so others are preferred.
             if self.instance in served.info.instances and served.has_instance_besides(
                 [self.instance, *request.callers]
             ):
                 request.callers = (*request.callers, self.instance)
-            results = gateway.results(served, request, deadline, Scope(bool(version)), reply.sender)
-            async with contextlib.aclosing(results):
-                async for result in results:
-                    if isinstance(result, Response) and result.on_acknowledge:
-                        result.on_acknowledge = partial(self._loop.call_soon_threadsafe, result.on_acknowledge)
-                    reply.send(result)
+            if not reply.done:
+                gateway.submit(served, request, reply, deadline, Scope(bool(version)))
         except ShoalError as error:
-            reply.send(Failure.of(error))
+            reply.send(refused_call(model, Failure.of(error)))
         except Exception as error:  # The model's thread waits for an answer, whatever went wrong.
             reply.send(Failure.from_text(Code.INTERNAL, f"the call to model {model!r} failed: {error!r}"))
+
+    def _pass_on(self, reply: Reply, result: Result) -> None:
+        if isinstance(result, Response) and result.on_acknowledge:
+            result.on_acknowledge = partial(self._loop.call_soon_threadsafe, result.on_acknowledge)
+        reply.send(result)
+
+
+def _resolve(gateway: Gateway, model: str, version: str) -> ServedModel:
+    try:
+        return gateway.resolve(model, version)
+    except ShoalError as error:  # Models match on Triton's words.
+        raise error_for(
+            error.code, f"Failed for execute the inference request. Model {model!r} is not ready. {error}"
+        ) from None
+
+
+def _stop(reply: CallbackReply) -> None:
+    if not (reply.done or (reply.ask_to_stop and reply.ask_to_stop())):
+        reply.cancel()
+        reply.callback(Failure(Code.CANCELLED, "the request was cancelled", Applied.UNKNOWN))

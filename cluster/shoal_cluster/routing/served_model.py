@@ -37,6 +37,7 @@ from shoal_cluster.sequences.answers import digest_of
 _DECODER = msgspec.msgpack.Decoder(Done | Part | Started | Waiting | Pong | Ping)
 _RUNNING = Phase.RUNNING
 _PROBE_EVERY_S = 2
+_STREAMS_AFTER_ALL = Failure(Code.UNAVAILABLE, "the model has turned out to stream, now that it is open; try again")
 
 
 class ServedModel:
@@ -134,7 +135,9 @@ class ServedModel:
 
     def update(self, info: RevisionInfo) -> None:
         if info.config != self.info.config:
-            self.spec = info.spec()
+            was_decoupled, self.spec = self.spec.decoupled, info.spec()
+            if self.spec.decoupled != was_decoupled:  # Its first response would be taken for the whole answer.
+                self.scheduler.close(_STREAMS_AFTER_ALL, monotonic())
             self.validator = RequestValidator(self.spec)
         settings = self._settings
         wait_s = settings.placement_timeout_secs + settings.load_timeout_secs if info.dormant else 0
@@ -191,6 +194,8 @@ class ServedModel:
             return None
         if pending := self.scheduler.submit(request, batching, reply, monotonic(), deadline):
             reply.on_cancel = partial(self._cancel, pending)
+            if self.spec.decoupled and not self.spec.is_ensemble:
+                reply.ask_to_stop = partial(self._batcher.ask_to_stop, pending)
         if pending and pending.phase is _RUNNING:
             self._ticker.wake_by(self._batcher.next_probe)
         else:

@@ -100,6 +100,14 @@ class DynamicBatcher(Scheduler):
             batch.on_done = pending.reply.linger()
         super().cancel(pending, now)
 
+    def ask_to_stop(self, pending: PendingRequest) -> bool:
+        """Tells a model that has begun to stream that its request is cancelled. Returns False for any other."""
+        if pending.streamed:
+            pending.is_stopping = True
+            if (batch := pending.batch) and batch.instance:
+                self.targets[batch.instance].send(Drop(batch.id, batch.requests.index(pending), reads_on=True))
+        return pending.is_stopping
+
     def connected(self, name: str, send: Callable[[Message], None], local: bool, now: float, policy: str = "") -> None:
         self.targets.add(Target(name, send, local, Liveness(now), policy))
         self.suspects.reconnected(name)
@@ -375,6 +383,8 @@ class DynamicBatcher(Scheduler):
             self._retire(pending)
             self._answer(pending, result)
         elif admitted:
+            if pending.is_stopping:  # It may be running again, at an instance that has not been told.
+                self.ask_to_stop(pending)
             pending.reply.send(result)
 
     def _screen(self, pending: PendingRequest, batch: Batch, result: Result) -> Result | None:

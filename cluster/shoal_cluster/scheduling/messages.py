@@ -43,6 +43,8 @@ class Drop(Message, tag=11):
 
     batch: int
     index: int
+    reads_on: bool = False
+    """Whether the model is only told so, and what it still sends is passed on."""
 
 
 class Credit(Message, tag=12):

@@ -8,7 +8,7 @@ from shoal_cluster.core.errors import ConfigError
 from shoal_protos.model_config_pb2 import RateLimiter as RateLimiterConfig
 
 Pool: TypeAlias = tuple[str, str, int | None]
-"""A resource's name, its node or "" if it is global, and its GPU if that has a count of its own."""
+"""A resource's name, its node or "" if it is global, and its GPU if it is on one."""
 
 
 class Claim(NamedTuple):
@@ -27,9 +27,9 @@ def claim_of(
     claim = Claim({}, {}, config.priority or 1)
     for resource in config.resources:
         name, is_global = resource.name.lower(), getattr(resource, "global")
-        device = gpu if (name, gpu) in counts and not is_global else None
+        device = None if is_global else gpu
         claim.needs[pool := (name, "" if is_global else node, device)] = resource.count
-        if (count := counts.get((name, device))) is not None:
+        if (count := counts.get((name, device), counts.get((name, None)))) is not None:
             claim.counts[pool] = count
             if count < resource.count:
                 raise ConfigError(

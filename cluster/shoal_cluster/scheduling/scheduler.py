@@ -37,6 +37,7 @@ class PendingRequest(Entry, kw_only=True):
     """How many instances died while they ran nothing else."""
     streamed: Delivered | None = None
     """The responses that its sender has had."""
+    is_stopping: bool = False
     had_effects: bool = False
     """Whether a run that gave no answer may have advanced a sequence, so that no failure may say that it did not."""
     batch: "Batch | None" = None

@@ -8,7 +8,8 @@ from typing import TypeVar
 import msgspec
 
 from shoal_cluster.core.errors import Code
-from shoal_cluster.core.request import Response, Result
+from shoal_cluster.core.request import Failure, Response, Result
+from shoal_cluster.scheduling.queue import SHED
 
 T = TypeVar("T")
 
@@ -19,6 +20,8 @@ class Trial(msgspec.Struct, frozen=True):
     rollout: str
     is_candidate: bool
     max_latency_s: float | None = None
+    is_last_stage: bool = False
+    """The candidate then has all the load, so what its queue sheds cannot be compared with the old version's."""
 
 
 class Outcomes(msgspec.Struct):
@@ -43,11 +46,12 @@ class Outcomes(msgspec.Struct):
         is_slow = trial.max_latency_s is not None and seconds > trial.max_latency_s
         if self.rollout != trial.rollout:
             return
+        is_shed = trial.is_last_stage and isinstance(result, Failure) and result in SHED
         if isinstance(result, Response):
             self.served, self.slow = self.served + 1, self.slow + is_slow
-        elif result and result.is_fault:
+        elif result and result.is_fault and not is_shed:
             self.failed += 1
-        elif is_slow and (result is None or result.code is Code.DEADLINE_EXCEEDED):
+        elif is_slow and (result is None or is_shed or result.code is Code.DEADLINE_EXCEEDED):
             self.slow, self.given_up = self.slow + 1, self.given_up + 1
 
 

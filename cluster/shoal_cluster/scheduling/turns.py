@@ -177,6 +177,8 @@ class Turns:
             turn.client.send(Failure(result.code, f"{result.message}; the step was not applied"))
         elif result:
             turn.client.send(result)
+        if result is None and turn.place.identity is None:  # Triton cancels the steps that wait behind a cancelled one.
+            refusal = Failure(Code.CANCELLED, refusal.message)
         for follower in followers:
             follower.client.send(Failure.unknown(refusal.message) if turn.let_next_in else refusal)
 

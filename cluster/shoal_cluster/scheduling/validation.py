@@ -175,9 +175,13 @@ def _check_names(spec: ModelSpec, request: Request) -> None:
             )
     required = [name for name, wanted in spec.inputs.items() if not wanted.optional]
     if missing := [name for name in required if name not in request.inputs]:
+        expected = f"{len(required)} inputs"
+        if len(required) < len(spec.inputs):
+            expected = f"number of inputs between {len(required)} and {len(spec.inputs)}"
+        given, lacking = (",".join(map(repr, names)) for names in (request.inputs, missing))
         raise InvalidRequest(
-            f"expected {len(required)} inputs but got {len(request.inputs)} inputs for model {spec.name!r}; "
-            f"add the missing required input(s) {missing}"
+            f"expected {expected} but got {len(request.inputs)} inputs for model {spec.name!r}. Got input(s) "
+            f"[{given}], but missing required input(s) [{lacking}]. Please provide all required input(s)."
         )
 
 

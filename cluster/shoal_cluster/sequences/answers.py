@@ -49,7 +49,7 @@ _EXPLANATIONS = {
     "unknown": "it was never started, or ended long ago",
     "ended": "it has ended",
     "closed": "it was closed",
-    "expired": "it expired after being idle",
+    "expired": "it expired after being idle; raise max_sequence_idle_microseconds",
     "cancelled": "one of its steps was cancelled or timed out",
     "refused": "one of its steps was refused",  # Only format 1 has this reason.
     "restarted": "a new START has replaced it",
@@ -126,7 +126,8 @@ def no_sequence(model: str, sequence_id: SequenceId, reason: str) -> Failure:
 
 
 def no_session(reason: str) -> Failure:
-    return Failure(Code.ABORTED, f"the session is not found ({_EXPLANATIONS[reason]}); create another")
+    explanation = "it expired after --session-idle-secs" if reason == "expired" else _EXPLANATIONS[reason]
+    return Failure(Code.ABORTED, f"the session is not found ({explanation}); create another")
 
 
 def not_loaded(model: str, version: int) -> Failure:

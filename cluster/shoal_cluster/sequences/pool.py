@@ -42,6 +42,8 @@ class Call(Entry, kw_only=True):
     """Serves the request in another way if it turns out to belong to no sequence."""
     gap: str = ""
     """The reason for which the sequence ends here, unless the step turns out to have been applied."""
+    follows_cancelled: bool = False
+    """Whether it was already waiting when a step before it was cancelled."""
     failure: Failure | None = None
     """What it gets if it has not been applied. Once this is set, the step is never run again."""
     target: "Target | None" = None

@@ -241,6 +241,10 @@ class SequenceRouter:
         if gap and not (previous and previous.gap and not previous.step.again):
             marker = Step(b"", step.key, step.fingerprint, step.start, again=step.again)
             queue.calls.insert(position, Call(step=marker, queue=queue, pool=call.pool, pin=call.pin, gap=gap))
+        if gap and failure is CANCELLED:
+            behind = (later for later in itertools.islice(queue.calls, position, None) if not later.gap)
+            for later in itertools.takewhile(lambda later: not later.step.start, behind):
+                later.follows_cancelled = True
         if (step.again and not certain) or call.responses or call.overtaken:
             failure = failure.marked(failure.applied or Applied.UNKNOWN)
         if call.pool:
@@ -401,6 +405,8 @@ class SequenceRouter:
             if queue.is_session
             else answers.no_sequence(self.model, queue.sequence_id, reason)
         )
+        if call.follows_cancelled and reason == "cancelled":  # As in Triton.
+            failure = msgspec.structs.replace(failure, code=Code.CANCELLED)
         if call.failure is CUT_SHORT and reason == "ended":  # The END has overtaken it.
             failure = CUT_SHORT
         may_overlap = call.pool and call.pool.decoupled and not call.pool.info.movable

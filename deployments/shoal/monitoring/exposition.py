@@ -28,7 +28,7 @@ class Exposition:
         total: float,
     ) -> None:
         """Adds a histogram. `counts` has an entry for each bucket, and a last one for values above every edge."""
-        buckets = zip((*edges, "+Inf"), itertools.accumulate(counts), strict=True)
+        buckets = zip((*map(_number, edges), "+Inf"), itertools.accumulate(counts), strict=True)
         lines = [_sample(f"{name}_bucket", {**labels, "le": edge}, count) for edge, count in buckets]
         lines += [_sample(f"{name}_sum", labels, total), _sample(f"{name}_count", labels, sum(counts))]
         self._family(name, "histogram", meaning).extend(lines)
@@ -46,4 +46,9 @@ class Exposition:
 
 def _sample(name: str, labels: Mapping[str, object], value: float) -> str:
     pairs = ",".join(f'{key}="{str(text).translate(_ESCAPES)}"' for key, text in labels.items())
-    return f"{name}{{{pairs}}} {value}" if pairs else f"{name} {value}"
+    return f"{name}{{{pairs}}} {_number(value)}" if pairs else f"{name} {_number(value)}"
+
+
+def _number(value: float) -> str:
+    """Triton writes 1.0 as 1, and a query names a bucket by that text."""
+    return str(value).removesuffix(".0")

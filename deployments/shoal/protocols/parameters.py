@@ -16,6 +16,18 @@ _UINT64 = range(2**64)
 _READ_BY_CODECS = ("binary_data_output", "triton_enable_empty_final_response")
 
 
+class WrongType(InvalidRequest):
+    """A parameter's value has the wrong type. Triton words that differently over HTTP and gRPC."""
+
+    over_grpc = ""
+
+    @classmethod
+    def of(cls, name: str, expected: str, opening: str = "") -> "WrongType":
+        error = cls(f"{opening or f'Unable to parse {name!r}: it must be'} {expected}")
+        error.over_grpc = f"invalid value type for {name!r} parameter, expected {expected}"
+        return error
+
+
 def apply_parameters(request: Request, parameters: Mapping[str, Any]) -> None:
     if len(parameters) > MAX_PARAMETERS:
         raise InvalidRequest(f"the request has {len(parameters)} parameters; send at most {MAX_PARAMETERS}")
@@ -39,14 +51,20 @@ def apply_parameters(request: Request, parameters: Mapping[str, Any]) -> None:
             request.trace = Trace() if flag(name, value) else None
         elif name in _READ_BY_CODECS:
             flag(name, value)
-        elif name.startswith(("triton_", "shoal.")) or name == "headers":
+        elif name.startswith("triton_"):
+            raise InvalidRequest(
+                f"parameter keys starting with 'triton_' are reserved for Triton usage; rename {name!r}"
+            )
+        elif name.startswith("shoal.") or name == "headers":
             raise InvalidRequest(f"parameter {name!r} has a reserved name; choose another")
         elif type(value) in (bool, float) or (type(value) is int and value in _INT64):
             custom[text("a parameter's name", name)] = value
         elif type(value) is str:
             custom[text("a parameter's name", name)] = text(f"parameter {name!r}", value)
         else:
-            raise InvalidRequest(f"parameter {name!r} must be a bool, an int64, a number or a string")
+            raise WrongType.of(
+                name, "a bool, an int64, a number or a string", f"parameter {name!r} has invalid type. It should be"
+            )
     request.parameters = custom or None
     if request.number is not None and not request.sequence_id:
         raise InvalidRequest("sequence_step counts the steps of a sequence; send a sequence_id with it")
@@ -70,13 +88,13 @@ def check_tensor_count(count: int) -> None:
 
 def flag(name: str, value: object) -> bool:
     if type(value) is not bool:
-        raise InvalidRequest(f"parameter {name!r} must be true or false")
+        raise WrongType.of(name, "true or false")
     return value
 
 
 def count(name: str, value: object) -> int:
     if type(value) is not int or value not in _UINT64:
-        raise InvalidRequest(f"parameter {name!r} must be a whole number from 0 to 2^64-1")
+        raise WrongType.of(name, "a whole number from 0 to 2^64-1")
     return value
 
 

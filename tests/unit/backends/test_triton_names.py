@@ -59,7 +59,8 @@ def test_a_gpu_tensor_crosses_dlpack_both_ways():
 
 
 def test_a_metric_refuses_what_its_kind_cannot_do():
-    counter = utils.MetricFamily("refusing_total", "", utils.MetricFamily.COUNTER).Metric({"a": "b"})
+    family = utils.MetricFamily("refusing_total", "", utils.MetricFamily.COUNTER)
+    counter = family.Metric({"a": "b"})
     counter.increment(2)
     for misuse in (lambda: counter.increment(-1), lambda: counter.set(1), lambda: counter.observe(1)):
         with pytest.raises(utils.TritonModelException):

@@ -50,12 +50,11 @@ def test_another_api_answers_under_v1(url):
     ("method", "path", "status", "error"),
     [
         ("GET", "/v1/audio/speech", 405, "use POST for '/v1/audio/speech'"),
-        ("GET", "/v1/nonsense", 400, MALFORMED),
-        ("POST", "/v1/audio", 400, MALFORMED),
+        ("GET", "/v1/nonsense", 404, "there is nothing at '/v1/nonsense'"),
         ("POST", "/v1/models/m:explain", 400, MALFORMED),
         ("GET", "/v1/models/m:predict", 400, MALFORMED),
         ("POST", "/v1/models/m", 400, MALFORMED),
-        ("POST", "/v1/models", 400, MALFORMED),
+        ("POST", "/v1/models", 405, "use GET for '/v1/models'"),
         ("PUT", "/v1/models/m", 405, "use POST for '/v1/models/m'"),
         ("GET", "/v1/models/m/metadata", 404, "there is no model 'm'"),
         ("GET", "/v1", 404, "there is nothing at '/v1'"),
@@ -76,7 +75,7 @@ def test_a_catch_all_takes_only_what_no_other_api_has(url, method, path, status,
         (Route("GET", "/v1/models/([^/]+)", echo), "TfServingRestApi", "GET /v1/models/0"),
         (Route("GET", "/v1/models/mine", echo), "TfServingRestApi", "GET /v1/models/mine"),
         (Route("POST", "/v2/([^/]+)/mine/infer", echo), "KServeHttpApi", "POST /v2/models/mine/infer"),
-        (Route("GET", "/v1/files/.*", echo, fallback=True), "TfServingRestApi", "GET /v1/files/0"),
+        (Route("GET", "/v1/files/.*", echo, fallback=True), "OpenAiApi", "GET /v1/files/0"),
     ],
 )
 def test_two_apis_that_claim_one_path_do_not_start(serve_http, first, route, owner, claim):

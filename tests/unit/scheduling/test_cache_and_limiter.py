@@ -12,9 +12,9 @@ from shoal_protos import model_config_pb2
 from tests.support.specs import request_of
 
 
-def claim(node="a", count=1, more="", priority=1, counts=None):
+def claim(node="a", count=1, more="", priority=1, counts=None, gpu=None):
     text = f'resources {{ name: "r" count: {count} {more} }} priority: {priority}'
-    return claim_of(text_format.Parse(text, model_config_pb2.RateLimiter()), counts or {}, node, None)
+    return claim_of(text_format.Parse(text, model_config_pb2.RateLimiter()), counts or {}, node, gpu)
 
 
 def limiter_with(**claims):
@@ -28,6 +28,14 @@ def limiter_with(**claims):
 def test_a_resource_is_counted_for_each_node_unless_it_is_global(more, granted):
     limiter = limiter_with(a=claim("a", more=more), b=claim("b", more=more), also_a=claim("a", more=more))
     assert [limiter.request(name) for name in ("a", "b", "also_a")] == [["a"], granted, []]
+
+
+@pytest.mark.parametrize(("more", "granted"), [("", ["b"]), ("global: true", [])])
+@pytest.mark.parametrize("counts", [None, {("r", None): 1}])
+def test_each_gpu_of_a_node_has_its_own_count(more, granted, counts):
+    gpus = {"a": 0, "b": 1, "also_a": 0}
+    limiter = limiter_with(**{name: claim(more=more, counts=counts, gpu=gpu) for name, gpu in gpus.items()})
+    assert [limiter.request(name) for name in gpus] == [["a"], granted, []]
 
 
 def test_a_flag_sets_the_count_and_a_claim_above_it_is_refused():

@@ -252,3 +252,15 @@ def test_a_slot_is_freed_for_the_backlog_if_its_sequence_has_ended_without_a_wor
     waiting = cluster.step(2, "[b")
     cluster.at(5)
     assert (waiting.text, cluster["A"].endings) == ("b", [(1, "cancelled")])
+
+
+@pytest.mark.parametrize("ahead", [(1, "b"), (2, "[ab")], ids=["in its router", "at the instance"])
+def test_the_steps_that_wait_behind_a_cancelled_one_are_cancelled_too(ahead):
+    cluster = Cluster()
+    cluster.step(1, "[a")
+    cluster.set("A", busy=True)
+    _, cancelled, behind = cluster.step(*ahead), cluster.step(1, "c"), cluster.step(1, "d")
+    cancelled.reply.cancel()
+    cluster.settle()
+    cluster.set("A", busy=False)
+    assert (behind.code, cluster.step(1, "e").code) == (Code.CANCELLED, Code.INVALID_ARGUMENT)

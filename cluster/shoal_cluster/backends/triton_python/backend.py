@@ -5,18 +5,18 @@ import functools
 import inspect
 import json
 import logging
-import threading
 from collections.abc import Sequence
 from typing import Any
 
 from google.protobuf import json_format
 
 from shoal_cluster.backends.base import Backend, ModelContext
+from shoal_cluster.backends.coroutines import ModelLoop
 from shoal_cluster.backends.execution import Execution
 from shoal_cluster.backends.triton_python import utils
 from shoal_cluster.backends.triton_python.calls import RESCHEDULE, InferenceRequest
 from shoal_cluster.backends.triton_python.messages import InferenceResponse, TritonError
-from shoal_cluster.backends.triton_python.parents import OpenBatch, parent_batch
+from shoal_cluster.backends.triton_python.parents import OpenBatch, ParentBatch, parent_batch
 from shoal_cluster.backends.triton_python.rescheduling import NOT_ITERATIVE, Rescheduler
 from shoal_cluster.config.document import config_to_json
 from shoal_cluster.config.spec import ModelSpec
@@ -38,6 +38,7 @@ class TritonPythonBackend(Backend):
         if not hasattr(model_class, "execute"):
             raise ModelError("TritonPythonModel has no execute method; add one")
         self._model_class = model_class
+        self._async = ModelLoop()
         self.has_readiness_check = bool(getattr(model_class, "is_ready", None))
 
     def complete(self, config: ModelConfig, default_max_batch_size: int) -> None:
@@ -91,7 +92,13 @@ class TritonPythonBackend(Backend):
         if self._decoupled:
             self._start_streams(calls, execution)
             return [None] * len(calls)
-        responses = self._call_hook("execute", list(calls))
+        try:
+            responses = self._call_hook("execute", list(calls))
+        except Exception:
+            if not all(call.sender and call.sender.has_answered for call in calls):
+                raise
+            _log.exception("model %r raised after it had answered", self.context.name)
+            responses = None
         if responses is None:
             responses = [None] * len(calls)
         if not isinstance(responses, (list, tuple)):
@@ -105,6 +112,8 @@ class TritonPythonBackend(Backend):
         for call, response in zip(calls, responses, strict=True):
             if call.release_flags == RESCHEDULE:
                 results.append(Failure(Code.INVALID_ARGUMENT, NOT_ITERATIVE))
+            elif call.sender and call.sender.has_answered:
+                results.append(call.sender.result_after_execute())
             elif isinstance(response, InferenceResponse):
                 results.append(response.to_result())
             elif response is None and (call.sender or execution.takes_late_results):
@@ -114,13 +123,13 @@ class TritonPythonBackend(Backend):
         return results
 
     def is_healthy(self) -> bool:
-        return self._call_hook("is_ready") is not False
+        return self._call_outside_batches("is_ready") is not False
 
     def sequence_ended(self, sequence_id: SequenceId, reason: str) -> None:
-        self._call_hook("sequence_ended", sequence_id, reason)
+        self._call_outside_batches("sequence_ended", sequence_id, reason)
 
     def close(self) -> None:
-        self._call_hook("finalize")
+        self._call_outside_batches("finalize")
 
     def _start_streams(self, calls: list[InferenceRequest], execution: Execution) -> None:
         senders = [call.get_response_sender(decoupled=True) for call in calls]
@@ -141,7 +150,7 @@ class TritonPythonBackend(Backend):
         try:
             if inspect.iscoroutine(result := self._model.execute(calls)):
                 # The next batch does not wait for this one.
-                asyncio.run_coroutine_threadsafe(result, self._loop).add_done_callback(
+                asyncio.run_coroutine_threadsafe(result, self._async.loop).add_done_callback(
                     lambda done: abort(done.exception())
                 )
             elif result is not None:
@@ -153,13 +162,14 @@ class TritonPythonBackend(Backend):
                 sender.closed = True  # The batch's failure is the final response of each request.
             raise
 
-    @functools.cached_property
-    def _loop(self) -> asyncio.AbstractEventLoop:
-        loop = asyncio.new_event_loop()
-        threading.Thread(target=loop.run_forever, name="model-async", daemon=True).start()
-        return loop
-
     def _call_hook(self, name: str, *arguments: object) -> Any:
         method = getattr(self._model, name, None)
-        result = method(*arguments) if method else None
-        return asyncio.run_coroutine_threadsafe(result, self._loop).result() if inspect.iscoroutine(result) else result
+        return self._async.call(method, *arguments) if method else None
+
+    def _call_outside_batches(self, name: str, *arguments: object) -> Any:
+        """A decoupled request may be open meanwhile, and must not be taken for the one that makes the hook's calls."""
+        parent_batch.set(ParentBatch(self.context.name, (), ()))
+        try:
+            return self._call_hook(name, *arguments)
+        finally:
+            parent_batch.set(None)

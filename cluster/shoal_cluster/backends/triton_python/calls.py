@@ -1,8 +1,11 @@
 """The requests of Triton's Python API: those that `execute` receives, and those that call other models (BLS)."""
 
 import asyncio
+import concurrent.futures
 import json
 import math
+import operator
+import os
 import queue
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -10,7 +13,7 @@ from typing import Protocol
 
 import msgspec
 
-from shoal_cluster.backends.calls import OutgoingCalls
+from shoal_cluster.backends.calls import OutgoingCalls, refused_call
 from shoal_cluster.backends.execution import Execution
 from shoal_cluster.backends.triton_python.messages import (
     InferenceResponse,
@@ -28,9 +31,8 @@ from shoal_cluster.core.reply import CallbackReply, Reply
 from shoal_cluster.core.request import Failure, Parameters, Request, Response, Result, SequenceId
 
 RELEASE_ALL, RESCHEDULE = 1, 2
-_NEEDS_DECOUPLED = Failure(
-    Code.UNIMPLEMENTED, "that model has a decoupled transaction policy; use exec(decoupled=True)"
-)
+_MAX_KEPT_BYTES = 64 * 2**20
+_LEAST_RESPONSE_BYTES = 1024
 
 
 class Caller(Protocol):
@@ -57,9 +59,18 @@ caller: Caller | None = None
 """The instance sets this before the model loads."""
 
 
+def _forget_caller() -> None:
+    """A forked process lacks the threads that would answer its calls."""
+    global caller
+    caller = None
+
+
+os.register_at_fork(after_in_child=_forget_caller)
+
+
 def require_caller() -> Caller:
     if caller is None:
-        raise TritonModelException("only a model that a server runs can call the server")
+        raise TritonModelException("only the process in which a server runs the model can call it; use threads instead")
     return caller
 
 
@@ -82,14 +93,19 @@ class InferenceTrace:
 
 
 class ResponseIterator:
-    """An iterator over the responses of a call to another model."""
+    """An iterator over the responses of a call to another model. As in Triton, a later loop gets them all again."""
 
     def __init__(self, model: str, version: str, request: Request) -> None:
         caller = require_caller()
         self._parent = parent_batch.get()
         deadline = self._parent.propagate_to(request, caller.instance) if self._parent else math.inf
         self._results: queue.SimpleQueue[Result] = queue.SimpleQueue()
-        self._reply = CallbackReply(self._results.put)
+        self._first: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._first.set_running_or_notify_cancel()
+        self._reply = CallbackReply(partial(_take, self._results, self._first))
+        self._kept: list[Result] = []
+        self._kept_bytes = 0
+        self._again: Iterator[Result] = iter(())
         self.ended = False
         try:
             request.check_types()
@@ -102,12 +118,19 @@ class ResponseIterator:
             self._reply.sender = id(owners[0]) if owners else None
             caller.submit(model, version, request, self._reply, deadline)
 
+    async def first_arrival(self) -> None:
+        await asyncio.wrap_future(self._first)
+
     def __iter__(self) -> Iterator[InferenceResponse]:
+        if self.ended and not operator.length_hint(self._again):
+            if self._kept_bytes > _MAX_KEPT_BYTES:
+                raise TritonModelException("the responses were too large to keep for another loop; put them in a list")
+            self._again = iter(self._kept)
         return self
 
     def __next__(self) -> InferenceResponse:
         if self.ended:
-            raise StopIteration
+            return InferenceResponse.of(next(self._again))
         result = self._results.get()
         if isinstance(result, Response) and not result.final:
             result.acknowledge()
@@ -115,11 +138,20 @@ class ResponseIterator:
             self.ended = True
             if isinstance(result, Response) and result.trace and self._parent:
                 self._parent.add_child_trace(result.trace)
+        self._keep(result)
         return InferenceResponse.of(result)
 
     def cancel(self) -> None:
-        self._reply.cancel()
-        self._results.put(Failure(Code.CANCELLED, "the request was cancelled"))
+        """Asks the other model to stop. If it has begun to answer, whatever it still sends can be read."""
+        if self._reply.ask_to_stop:
+            self._reply.ask_to_stop()
+
+    def _keep(self, result: Result) -> None:
+        size_bytes = tensors.size_of(result.outputs) if isinstance(result, Response) else 0
+        self._kept_bytes += max(size_bytes, _LEAST_RESPONSE_BYTES)
+        self._kept.append(result)
+        if self._kept_bytes > _MAX_KEPT_BYTES:
+            self._kept.clear()
 
     def __del__(self) -> None:
         if not getattr(self, "ended", True):
@@ -150,6 +182,11 @@ class InferenceRequest:
     ) -> None:
         if inputs is None or requested_output_names is None or model_name is None:
             raise TypeError("an InferenceRequest needs inputs, requested_output_names and model_name")
+        if None in (inputs := list(inputs)):
+            subject = f"Input tensor for request with id {request_id!r} and model name {model_name!r}"
+            raise TritonModelException(f"{subject} should not be empty.")
+        if isinstance(correlation_id, float):  # It would be rounded into another sequence's.
+            raise TritonModelException("Correlation ID must be integer or string")
         self.tensors = {tensor.name(): tensor for tensor in inputs}
         self.release_flags = RELEASE_ALL
         self._all_outputs: list[str] = []
@@ -211,11 +248,20 @@ class InferenceRequest:
 
     def exec(self, decoupled: bool = False) -> InferenceResponse | ResponseIterator:
         responses = self._submit()
-        return responses if decoupled else _single_response(responses)
+        return responses if decoupled else self._single_response(responses)
 
     async def async_exec(self, decoupled: bool = False) -> InferenceResponse | ResponseIterator:
         responses = self._submit()
-        return responses if decoupled else await asyncio.to_thread(_single_response, responses)
+        await responses.first_arrival()  # A loop over the responses blocks, so other requests get their turn here.
+        return responses if decoupled else self._single_response(responses)
+
+    def _single_response(self, responses: ResponseIterator) -> InferenceResponse:
+        first = next(responses)
+        if responses.ended:
+            return first
+        model = self._target[0]
+        problem = f"Model {model} is using the decoupled transaction policy; use exec(decoupled=True)"
+        return InferenceResponse.of(refused_call(model, Failure(Code.UNIMPLEMENTED, problem)))
 
     def _submit(self) -> ResponseIterator:
         inputs = {name: tensors.Tensor.from_array(tensor.on_host()) for name, tensor in self.tensors.items()}
@@ -227,9 +273,8 @@ def _end_call(owners: list[OutgoingCalls], call: Request, result: Result) -> Non
         calls.end(call, result)
 
 
-def _single_response(responses: ResponseIterator) -> InferenceResponse:
-    first = next(responses)
-    if responses.ended:
-        return first
-    responses.cancel()
-    return InferenceResponse.of(_NEEDS_DECOUPLED)
+def _take(results: "queue.SimpleQueue[Result]", first: "concurrent.futures.Future[None]", result: Result) -> None:
+    """It holds no reference to the iterator, whose deletion cancels the call."""
+    results.put(result)
+    if not first.done():
+        first.set_result(None)

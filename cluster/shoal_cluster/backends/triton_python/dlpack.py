@@ -58,7 +58,9 @@ def take(source: Any) -> Any:
     if header.device_type not in _HOST_TYPES:
         import torch
 
-        return torch.from_dlpack(capsule)
+        tensor = torch.from_dlpack(capsule)
+        torch.cuda.synchronize(tensor.device)  # The model may be writing it on a stream of its own.
+        return tensor
     if is_bfloat := header.type_code == _BFLOAT:
         header.type_code = _UNSIGNED
     array = np.from_dlpack(_Capsule(capsule))

@@ -179,8 +179,12 @@ class InferenceResponse:
 def checked_parameters(parameters: Parameters | str) -> Parameters:
     values: Parameters = json.loads(parameters) if isinstance(parameters, str) else dict(parameters)
     for key, value in values.items():
-        if type(key) is not str or type(value) not in (bool, int, float, str):
-            raise TritonModelException(f"parameter {key!r} must be a bool, an int, a float or a str")
+        if type(key) is not str:
+            raise TritonModelException(f"Expect parameters keys to have type str, found type {type(key)}")
+        if type(value) not in (bool, int, float, str):
+            raise TritonModelException(
+                f"Expect parameters values to have type bool/int/str or float, found type {type(value)}"
+            )
         if isinstance(value, int) and not -(2**63) <= value < 2**63:
             raise TritonModelException(f"parameter {key!r} does not fit 64 bits")
         f"{key}{value}".encode()  # Lone surrogates fail here, in the model, and not on the wire.

@@ -44,13 +44,13 @@ class ParentBatch:
         """Gives the child the batch's most urgent priority and longest timeout, and returns the latest deadline."""
         requests = self.requests
         child.priority = min((request.priority for request in requests if request.priority), default=0)
-        if all(request.timeout_us for request in requests):
+        if requests and all(request.timeout_us for request in requests):
             child.timeout_us = child.timeout_us or max(request.timeout_us for request in requests)
         own = [instance] if self._blocks else []
         child.callers = tuple({*own, *(name for request in requests for name in request.callers)})
         if any(request.trace for request in requests):
             child.trace = Trace()
-        return max(request.deadline or math.inf for request in requests)
+        return max((request.deadline or math.inf for request in requests), default=math.inf)
 
     def add_child_trace(self, trace: Trace) -> None:
         for request in self.requests:

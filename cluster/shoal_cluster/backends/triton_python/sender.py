@@ -41,6 +41,11 @@ class InferenceResponseSender:
             self._answer(response.to_result() if response else _NO_RESPONSE)
         self.closed = bool(flags & FINAL)
 
+    @property
+    def has_answered(self) -> bool:
+        """Whether a model that is not decoupled has sent its one response."""
+        return self._result is not None
+
     def is_cancelled(self) -> bool:
         return self._execution.is_cancelled(self._index)
 

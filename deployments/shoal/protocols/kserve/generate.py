@@ -20,6 +20,7 @@ from shoal_cluster.routing.gateway import Gateway
 from shoal_cluster.routing.scope import Scope
 
 _BODY = msgspec.json.Decoder(dict[str, Any])
+_ONE_RESPONSE = "generate expects model to produce exactly 1 response"
 
 
 class _GenerateReply(Reply):
@@ -54,7 +55,7 @@ class OneResponse(_GenerateReply):
             return
         if not self.is_empty(result):
             if self.response:
-                raise InvalidRequest("generate expects exactly 1 response; use generate_stream for this model")
+                raise InvalidRequest(f"{_ONE_RESPONSE}, use generate_stream for this model")
             self.response = Response(result.outputs, result.parameters, result.version)
         if not result.final:
             result.acknowledge()
@@ -62,7 +63,7 @@ class OneResponse(_GenerateReply):
             self.exchange.applied = result.applied
             self.exchange.respond_with(size_of(self.response.outputs), _encode, self.spec.name, self.id, self.response)
         else:
-            raise InvalidRequest("generate expects exactly 1 response, and the model sent none")
+            raise InvalidRequest(f"{_ONE_RESPONSE}, and the model sent none")
 
 
 class EventStream(_GenerateReply):
@@ -86,6 +87,9 @@ class EventStream(_GenerateReply):
 def generate(gateway: Gateway, kind: type[_GenerateReply], exchange: Exchange, model: str, version: str) -> None:
     def submit(request: Request) -> None:
         served = gateway.resolve(model, version)
+        stream = served.spec.inputs.get("stream")
+        if kind is OneResponse and stream and stream.optional and stream.datatype == "BOOL":
+            request.inputs.setdefault("stream", _tensor("stream", stream, False))
         apply_metadata(request, exchange)
         if request.sequence_id:
             OutputOptions(served.spec).require_json_forms(())

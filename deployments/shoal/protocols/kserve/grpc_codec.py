@@ -8,7 +8,7 @@ from shoal.protocols.kserve import elements
 from shoal.protocols.kserve.output_options import OutputOptions
 from shoal.protocols.kserve.shared_memory import Regions
 from shoal.protocols.large_fields import Views
-from shoal.protocols.parameters import MAX_TENSORS, apply_parameters, check_tensor_count
+from shoal.protocols.parameters import MAX_TENSORS, WrongType, apply_parameters, check_tensor_count
 from shoal.transports.offload import HEAVY_BYTES
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import InvalidRequest
@@ -103,7 +103,10 @@ def decode(spec: ModelSpec, message: pb.InferRequest, views: Views, regions: Reg
     if position != len(raw):
         raise InvalidRequest(f"there are {position} inputs but {len(raw)} raw_input_contents; send one for each")
     if message.parameters:
-        apply_parameters(request, values_of(message.parameters))
+        try:
+            apply_parameters(request, values_of(message.parameters))
+        except WrongType as error:
+            raise InvalidRequest(error.over_grpc) from None
         options.traced = bool(request.trace)
     if outputs := message.outputs[:]:
         request.outputs = tuple({output.name: None for output in outputs})
