@@ -75,9 +75,12 @@ class Router:
         parameters: Mapping[str, Any] | None = None,
     ) -> dict[str, Array]:
         """Runs a request from another Serve deployment. `parameters` are those of a KServe request."""
-        request = Request({name: to_tensor(name, value) for name, value in inputs.items()}, tuple(outputs))
-        apply_parameters(request, parameters or {})
         served = self._gateway.resolve(model, str(version))
+        types = {name: wanted.datatype for name, wanted in served.spec.inputs.items()}
+        request = Request(
+            {name: to_tensor(name, value, types.get(name, "")) for name, value in inputs.items()}, tuple(outputs)
+        )
+        apply_parameters(request, parameters or {})
         result = await self._gateway.infer(served, request, math.inf, Scope(pinned=version != ""))
         return {name: tensor.to_array() for name, tensor in result.outputs.items()}
 

@@ -16,11 +16,10 @@ from shoal_cluster.core.request import Failure, Request, Response, Result
 from shoal_cluster.core.tensors import Array, size_of
 from shoal_cluster.scheduling.failed_batches import failed_with_others
 from shoal_cluster.scheduling.policy import BatchPolicy
+from shoal_cluster.scheduling.queue import STREAM_TIMED_OUT, STREAMS_FULL
 
 MAX_STREAMS = 4096
-FULL = Failure(Code.UNAVAILABLE, "Exceeds maximum queue size of an instance's streams; retry later, or add instances")
 _MAX_WAITING_BYTES = 256 * 2**20
-_TIMED_OUT = Failure(Code.UNAVAILABLE, "Request timeout expired: it waited too long for a place in the model's batch")
 _CANCELLED = Failure(Code.CANCELLED, "the request was cancelled before it had a place in the model's batch")
 _log = logging.getLogger(__name__)
 
@@ -105,7 +104,7 @@ class Iterations:
             if execution.is_filler(index):
                 stream.finish()
             elif self._count >= MAX_STREAMS or self._waiting_bytes > _MAX_WAITING_BYTES:
-                stream.give_up(execution.refuse, FULL)
+                stream.give_up(execution.refuse, STREAMS_FULL)
             else:
                 expires = monotonic() + request.timeout_us / 1e6 if request.timeout_us else math.inf
                 self._waiting[stream] = size_of(request.inputs), expires
@@ -119,7 +118,7 @@ class Iterations:
         batch, rows = [], 0
         for stream in list(itertools.chain.from_iterable(self._levels[level] for level in sorted(self._levels))):
             if stream in self._waiting and self._waiting[stream][1] < monotonic():
-                stream.give_up(stream.execution.refuse, _TIMED_OUT)
+                stream.give_up(stream.execution.refuse, STREAM_TIMED_OUT)
             if stream.done or stream.is_cancelled:
                 self._remove(stream)
             elif rows < self._max_rows and stream.execution.has_room(stream.index):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import uuid
 from collections.abc import Mapping
 from typing import Any
 
@@ -130,7 +131,8 @@ class Controller:
 
     async def load_class(self, model: str, config: str, pickled: bytes) -> None:
         """Only a Ray driver can call this, and it could run any code anyway."""
-        await self._models.load_files(model, uploads.class_files(config, pickled))
+        # A pickle only names the modules that its class imports, so an equal one may stand for other code.
+        await self._models.load_files(model, uploads.class_files(config, pickled), salt=uuid.uuid4().hex)
 
     async def load_upload(self, model: str, config: str, files: dict[str, bytes]) -> None:
         self._models.require_explicit_mode(model)

@@ -170,11 +170,11 @@ class ModelManager:
             self._reconciler.wake()
             return failure
 
-    async def load_files(self, name: str, files: Mapping[str, bytes]) -> None:
+    async def load_files(self, name: str, files: Mapping[str, bytes], salt: str = "") -> None:
         """The files stand in for the repository's until the model is unloaded, unless they fail while others serve."""
         folders, lock = self._checkpoint.uploads, self._lock(f"{name}/upload")
         async with self._lock(_WRITE_LOCK):
-            folder = str(await asyncio.to_thread(uploads.write, self.settings.name, name, files))
+            folder = str(await asyncio.to_thread(uploads.write, self.settings.name, name, files, salt))
         if folders.get(name) != folder:
             self._planner.models.cancel_load(name, "newer files were uploaded")
             self._reconciler.wake()

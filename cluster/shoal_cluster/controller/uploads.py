@@ -27,14 +27,14 @@ def uploaded_files(model: str, config: str, files: Mapping[str, bytes]) -> dict[
     return {**files, "config.pbtxt": text_format.MessageToString(parsed).encode()}
 
 
-def write(server: str, model: str, files: Mapping[str, bytes]) -> Path:
-    """The same files get the same folder, so loading them again changes nothing."""
+def write(server: str, model: str, files: Mapping[str, bytes], salt: str = "") -> Path:
+    """The same files and `salt` get the same folder, so loading them again changes nothing."""
     if "/" in model or model.startswith("."):
         raise InvalidRequest(f"{model!r} cannot name a model; leave out slashes and leading dots")
     for path in (model, *files):
         if not path.isprintable() or {"", ".", ".."}.intersection(path.split("/")):
             raise InvalidRequest(f"{path!r} is not a path inside the model's folder; write one such as 1/model.onnx")
-    digest = hashlib.sha256(msgspec.msgpack.encode((model, files), order="sorted")).hexdigest()[:16]
+    digest = hashlib.sha256(msgspec.msgpack.encode((model, files, salt), order="sorted")).hexdigest()[:16]
     if not (folder := _root(server) / digest / model).parent.exists():
         try:
             for path, data in files.items():

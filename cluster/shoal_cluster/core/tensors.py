@@ -2,6 +2,7 @@
 
 import functools
 import math
+import numbers
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -98,12 +99,40 @@ class Tensor(msgspec.Struct, array_like=True, omit_defaults=True, frozen=True, g
         return Tensor(self.datatype, shape, self.data, self.reference)
 
 
-def to_tensor(name: str, value: npt.ArrayLike) -> Tensor:
-    """Copies a caller's input into a tensor. Raises InvalidRequest if it is not an array of a known type."""
+def is_untyped(value: object) -> bool:
+    """Says whether it is made of Python's own values, which take the datatype of the input that they are for."""
+    return isinstance(value, list | tuple | int | float | str)
+
+
+def to_tensor(name: str, value: npt.ArrayLike, datatype: str = "") -> Tensor:
+    """Copies a caller's input into a tensor. Raises InvalidRequest if it is not an array of a known type.
+
+    `datatype` is the input's, if that is known.
+    """
     try:
-        return Tensor.from_array(np.asarray(value))
-    except (TypeError, ValueError) as error:
+        array = np.asarray(value)
+        if array.dtype.kind in "OSUT":
+            array = np.asarray(value, object)  # Beside strings, NumPy would turn NaN into "nan".
+            if odd := [item for item in array.flat if not _has_text(item)][:1]:
+                raise TypeError(f"it has {odd[0]!r:.40} where a string or a number belongs")
+        elif is_untyped(value) and datatype in DTYPES:
+            array = _converted(array, DTYPES[datatype])
+        return Tensor.from_array(array)
+    except (TypeError, ValueError, ArithmeticError) as error:
         raise InvalidRequest(f"input {name!r}: {error}") from None
+
+
+def _has_text(item: object) -> bool:
+    return isinstance(item, str | bytes) or (isinstance(item, numbers.Real) and not math.isnan(item))
+
+
+def _converted(array: Array, dtype: np.dtype[Any]) -> Array:
+    """Numbers may be rounded to a float type. What would change in any other way is left for the model to refuse."""
+    if array.dtype.kind in "iuf" and _DATATYPES[dtype] in FLOAT_TYPES:
+        with np.errstate(over="raise"):
+            return array.astype(dtype)
+    converted = array.astype(dtype) if array.dtype.kind in "iu" and dtype.kind in "iu" else array
+    return converted if np.array_equal(converted, array) else array
 
 
 def size_of(tensors: Mapping[str, Tensor]) -> int:

@@ -103,5 +103,8 @@ def _path(pid: int) -> Path:
 
 
 def _oom_kills() -> int:
-    found = re.search(r"oom_kill (\d+)", Path("/proc/vmstat").read_text())
+    try:
+        found = re.search(r"oom_kill (\d+)", Path("/proc/vmstat").read_text())
+    except OSError:  # Sandboxes such as gVisor lack the file.
+        return 0
     return int(found[1]) if found else 0

@@ -3,7 +3,9 @@
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
+import fsspec
 import msgspec
 
 from shoal_cluster.core.errors import ConfigError
@@ -101,16 +103,38 @@ def _local_file(folder: Path, path: str) -> File:
 
 def _local_files(folder: Path) -> Iterator[File]:
     # fsspec does not follow links to folders, and people link their version folders.
-    for parent, folders, names in os.walk(folder, followlinks=True):
+    for parent, folders, names in os.walk(folder, onerror=_raise_unless_gone, followlinks=True):
         folders[:] = [name for name in folders if not _is_ignored(name)]
         for path in (Path(parent, name) for name in names):
             if path.is_file():
                 yield _local_file(folder, path.relative_to(folder).as_posix())
 
 
+def _raise_unless_gone(error: OSError) -> None:
+    """A folder that cannot be read would otherwise be skipped, and a part of the model served."""
+    if not isinstance(error, FileNotFoundError):
+        raise error
+
+
 def _remote_files(location: str) -> Iterator[File]:
     filesystem, root = open_location(location)
-    for name, entry in filesystem.find(root, detail=True).items():
+    entries = filesystem.find(root, detail=True).items() if is_in_a_bucket(location) else _walk(filesystem, root)
+    for name, entry in entries:
         path = name.removeprefix(root).lstrip("/")
         if path and not name.endswith("/"):
-            yield File(path, entry["size"], stamp_of(entry))
+            size = entry["size"] if entry.get("size") is not None else _measure(filesystem, name)
+            yield File(path, size, stamp_of(entry))
+
+
+def _walk(filesystem: fsspec.AbstractFileSystem, folder: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """fsspec's own recursion skips the subfolders that it cannot read. A bucket is listed in one piece."""
+    for _, folders, files in filesystem.walk(folder, maxdepth=1, detail=True, on_error=_raise_unless_gone):
+        yield from ((entry["name"], entry) for entry in files.values())
+        for entry in folders.values():
+            yield from _walk(filesystem, entry["name"])
+
+
+def _measure(filesystem: fsspec.AbstractFileSystem, name: str) -> int:
+    """Some listings, such as a web server's, have no sizes."""
+    size: int | None = filesystem.size(name)
+    return len(filesystem.cat_file(name)) if size is None else size

@@ -10,7 +10,7 @@ import numpy as np
 
 from shoal.client.connection import Connection
 from shoal_cluster.core.errors import InvalidRequest
-from shoal_cluster.core.tensors import DTYPES, Tensor, datatype_of, show_shape, to_tensor
+from shoal_cluster.core.tensors import DTYPES, Tensor, datatype_of, is_untyped, show_shape, to_tensor
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,11 @@ class Input:
         data, shape = self.data, None if self.dims is None else tuple(map(int, self.dims))
         is_reference = (ray := sys.modules.get("ray")) and isinstance(data, ray.ObjectRef)
         is_raw = isinstance(data, bytes | bytearray) or (isinstance(data, memoryview) and data.format == "B")
+        if is_untyped(data):
+            datatypes = await connection.datatypes(model, version)
+            return self._with_dims(to_tensor(self.name, data, datatypes.get(self.name, "")))
         if not is_reference and not is_raw:
-            return self._from_array()
+            return self._with_dims(self._from_array())
         if shape is None and is_raw:
             raise InvalidRequest(f"input {self.name!r} is a plain buffer, which has no shape; give its dims")
         # A buffer or an ObjectRef has no datatype of its own, so the model's is assumed.
@@ -43,11 +46,14 @@ class Input:
         except (TypeError, ValueError, BufferError, RuntimeError) as error:
             raise InvalidRequest(f"input {self.name!r} must be an array in host memory: {error}") from None
         if datatype == "BYTES" or not array.size or not array.flags.c_contiguous:
-            tensor = to_tensor(self.name, array)
-        else:
-            tensor = Tensor(datatype, array.shape, array.reshape(-1).view(DTYPES["UINT8"]).data)
-        if self.dims is not None and math.prod(self.dims) != array.size:
+            return to_tensor(self.name, array)
+        return Tensor(datatype, array.shape, array.reshape(-1).view(DTYPES["UINT8"]).data)
+
+    def _with_dims(self, tensor: Tensor) -> Tensor:
+        if self.dims is None:
+            return tensor
+        if math.prod(self.dims) != (size := math.prod(tensor.shape)):
             raise InvalidRequest(
-                f"input {self.name!r} has {array.size} elements, which dims {show_shape(self.dims)} do not hold"
+                f"input {self.name!r} has {size} elements, which dims {show_shape(self.dims)} do not hold"
             )
-        return tensor if self.dims is None else tensor.with_shape(tuple(map(int, self.dims)))
+        return tensor.with_shape(tuple(map(int, self.dims)))

@@ -16,7 +16,7 @@ from shoal_cluster.backends.model import Model
 from shoal_cluster.config.document import Document
 from shoal_cluster.config.spec import config_type
 from shoal_cluster.core.errors import ConfigError
-from shoal_cluster.core.tensors import DTYPES, Array, datatype_of, to_tensor
+from shoal_cluster.core.tensors import DTYPES, Array, datatype_of, is_untyped, to_tensor
 from shoal_protos.model_config_pb2 import ModelConfig
 from shoal_protos.serving_pb2 import ModelSpec
 
@@ -62,7 +62,11 @@ class Server:
             model_spec.version_label = version
         elif version is not None:
             model_spec.version.value = version
-        tensors = {name: to_tensor(name, value) for name, value in inputs.items()}
+        needs_types = any(map(is_untyped, inputs.values()))
+        types = (
+            wait(self._connection.datatypes(model, str(version) if type(version) is int else "")) if needs_types else {}
+        )
+        tensors = {name: to_tensor(name, value, types.get(name, "")) for name, value in inputs.items()}
         return {name: t.to_array() for name, t in wait(self._connection.predict(model_spec, tensors, outputs)).items()}
 
     def create_request(self, model: str, version: int | None = None, **options: Unpack[RequestOptions]) -> Request:
@@ -75,8 +79,9 @@ class Server:
 
     def create_session(self, model: str, version: int | None = None) -> Session:
         """Opens a session, which stays on the version that it starts with, whatever is loaded later."""
-        handle = wait(self._connection.open_session(model, "" if version is None else str(version)))
-        return Session(self._connection, handle)
+        chosen = "" if version is None else str(version)
+        handle = wait(self._connection.open_session(model, chosen))
+        return Session(self._connection, handle, wait(self._connection.datatypes(model, chosen)))
 
     def load(
         self,

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 import numpy.typing as npt
@@ -16,7 +16,8 @@ from shoal_cluster.core.tensors import Array, to_tensor
 class Callable:
     """Runs the session's model with fixed feeds and fetches. Made by `Session.make_callable`."""
 
-    def __init__(self, connection: Connection, session: str, handle: int) -> None:
+    def __init__(self, connection: Connection, session: str, handle: int, datatypes: Sequence[str] = ()) -> None:
+        self._datatypes = dict(enumerate(datatypes))
         self._connection = connection
         self._session = session
         self.handle = handle
@@ -35,7 +36,7 @@ class Callable:
         wait(self._connection.release_callable(self._session, self.handle))
 
     async def _run(self, feeds: Sequence[npt.ArrayLike], request_id: int | None, timeout_s: float) -> list[Array]:
-        tensors = [to_tensor(f"feed {index}", feed) for index, feed in enumerate(feeds)]
+        tensors = [to_tensor(f"feed {index}", feed, self._datatypes.get(index, "")) for index, feed in enumerate(feeds)]
         key = mint_request_id() if request_id is None else request_id
         try:
             async with asyncio.timeout(timeout_s or None):
@@ -50,12 +51,14 @@ class Callable:
 class Session:
     """A session on one version of a model, made by `Server.create_session`. On a stateful model it is a sequence."""
 
-    def __init__(self, connection: Connection, handle: str) -> None:
+    def __init__(self, connection: Connection, handle: str, datatypes: Mapping[str, str] | None = None) -> None:
+        self._datatypes = datatypes or {}
         self._connection = connection
         self.handle = handle
 
     def make_callable(self, feed: Sequence[str], fetch: Sequence[str]) -> Callable:
-        return Callable(self._connection, self.handle, wait(self._connection.make_callable(self.handle, feed, fetch)))
+        handle = wait(self._connection.make_callable(self.handle, feed, fetch))
+        return Callable(self._connection, self.handle, handle, [self._datatypes.get(name, "") for name in feed])
 
     def close(self) -> None:
         """Ends the session. Closing twice, or after the session has expired, is harmless."""

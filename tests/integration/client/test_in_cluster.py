@@ -43,6 +43,29 @@ def test_a_class_is_served_replaced_and_unloaded_without_a_repository(started):
     started.unload("mute")
 
 
+def test_a_class_is_loaded_with_the_modules_that_are_there_now(started, tmp_path):
+    class Scaler(shoal.Model):
+        async def infer(self, inputs):
+            sys.path.append(folder)
+            return {"y": inputs["x"] * __import__("edited").FACTOR}
+
+    folder = str(tmp_path)
+    for factor in (2, 30):
+        (tmp_path / "edited.py").write_text(f"FACTOR = {factor}")
+        assert started.infer(started.load(Scaler, **IO), {"x": ONE})["y"].item() == factor
+    started.unload("Scaler")
+
+
+def test_a_list_takes_its_inputs_type(server):
+    assert (
+        server.infer("double", {"x": [[1, 0.25]]})["y"].tolist()
+        == server.predict("double", {"x": [[1, 0.25]]})["y"].tolist()
+        == [[2, 0.5]]
+    )
+    with server.create_session("double") as session:
+        assert session.make_callable(["x"], ["y"])([[3]])[0].item() == 6
+
+
 def test_an_object_ref_goes_to_the_instance_and_a_wrong_one_fails_alone(started, ray):
     big = np.ones((1, 500_000), np.float32)
     assert started.infer("double", {"x": ray.put(big)})["y"].sum() == 1_000_000

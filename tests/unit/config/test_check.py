@@ -3,6 +3,7 @@ import pytest
 from shoal.cli.main import main
 from shoal_cluster.config.document import Document
 from tests.support.models import ROOT, XY, onnx_model, write_model
+from tests.support.pipelines import DECOUPLED, ensemble
 
 CORPUS = ROOT.parent / "shared/corpus/configs"
 
@@ -23,11 +24,9 @@ def test_check_reports_every_model(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("config", "options", "warning"),
     [
-        (None, {"files": {"config.pbtext": b""}}, "config.pbtext is not read"),
-        (None, {"files": {"1/config.pbtxt": b""}}, "1/config.pbtxt is not read"),
-        (None, {}, "needs a config.pbtxt"),
-        (XY, {"source": "class Mine:\n    def infer(self, inputs): ..."}, "no subclass of shoal.Model"),
-        (XY, {"source": "class Mine(shoal.Model):\n    def predict(self, inputs): ..."}, "with an infer method"),
+        (None, {"files": {"1/config.pbtxt": b""}, "source": "from mine import Mine"}, "1/config.pbtxt is not read"),
+        (None, {"files": {"config.pbtext": b""}, "source": "from mine import Mine"}, "config.pbtext is not read"),
+        (XY, {"source": "from mine import Mine"}, "no subclass of shoal.Model"),
     ],
 )
 def test_check_warns_of_a_newcomers_mistakes(tmp_path, capsys, config, options, warning):
@@ -36,6 +35,53 @@ def test_check_warns_of_a_newcomers_mistakes(tmp_path, capsys, config, options, 
     )
     assert main(["check", str(tmp_path)]) == 0
     assert warning in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("config", "source", "words"),
+    [
+        (None, "class Mine(shoal.Model):\n    def infer(self, inputs): ...", "needs a config.pbtxt"),
+        (XY, "class Mine:\n    def infer(self, inputs): ...", "no subclass of shoal.Model"),
+        (XY, "from shoal import Model\nclass Mine(Model):\n    def predict(self): 'infer'", "has no infer method"),
+        (XY, "class TritonPythonModel:\n    def run(self, requests): ...", "has no execute method"),
+        (XY + DECOUPLED, "class Mine(shoal.Model):\n    def infer(self, inputs): 'yield'", "can be decoupled"),
+    ],
+    ids=["config", "base", "infer", "execute", "decoupled"],
+)
+def test_check_refuses_a_class_that_cannot_load(tmp_path, capsys, config, source, words):
+    write_model(tmp_path, "m", config, source)
+    assert main(["check", str(tmp_path)]) == 1 and words in capsys.readouterr().out
+
+
+def test_check_compares_an_ensemble_with_its_models(tmp_path, capsys):
+    source = "class Mine(shoal.Model):\n    def infer(self, inputs): ..."
+    write_model(tmp_path, "floats", XY, source)
+    write_model(tmp_path, "integers", XY.replace("FP32", "INT32"), source)
+    for name, second in (("good", "floats"), ("mixed", "integers"), ("partial", "absent")):
+        (write_model(tmp_path, name, ensemble("floats x>a", f"{second} a>y")) / "1/model.py").unlink()
+    assert main(["check", str(tmp_path)]) == 1
+    lines = capsys.readouterr().out.splitlines()
+    assert all("'mixed'" in line and "make them agree" in line for line in lines if line.startswith("error"))
+    assert "ok       good" in lines and any(line.startswith("warning") and "'absent'" in line for line in lines)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_check_tells_pytorchs_files_apart_without_loading_them(tmp_path, capsys):
+    import torch
+
+    layer, folder = torch.nn.Linear(1, 1), tmp_path / "1"
+    (tmp_path / "config.pbtxt").write_text(XY)
+    folder.mkdir()
+    for name, save, status in (
+        ("model.pt", lambda path: torch.jit.save(torch.jit.script(layer), path), 0),
+        ("model.pt2", lambda path: torch.export.save(torch.export.export(layer, (torch.ones(2, 1),)), path), 0),
+        ("model.pt", lambda path: torch.save(layer, path), 1),
+        ("model.pt2", lambda path: path.write_text("a pointer of Git LFS"), 1),
+    ):
+        save(folder / name)
+        assert main(["check", str(tmp_path)]) == status
+        (folder / name).unlink()
+    assert capsys.readouterr().out.count("; write it with torch.") == 2
 
 
 @pytest.mark.skipif(not CORPUS.exists(), reason="needs the corpus of real configs")

@@ -1,10 +1,12 @@
 import pytest
 
 from shoal_cluster.controller.plan.actions import Verb
-from shoal_cluster.controller.plan.rollout import Verdict, decide
-from shoal_cluster.controller.plan.state import MAX_EVENTS, Phase, Rollout
+from shoal_cluster.controller.plan.rollout import Verdict, decide, trial_of
+from shoal_cluster.controller.plan.state import MAX_EVENTS, ModelRecord, Phase, Rollout
 from shoal_cluster.core.errors import FailedPrecondition, InvalidRequest
+from shoal_cluster.core.request import Response
 from shoal_cluster.instance.spec import Condition
+from shoal_cluster.scheduling.queue import LEVEL_FULL, TIMED_OUT
 from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.traffic import Outcomes, Trial, choose
 from tests.support.models import option
@@ -64,6 +66,16 @@ def test_a_candidate_that_answers_nothing_gets_no_more_and_clients_that_leave_co
         hanging.record(trial, None, 5)
         verdicts.append(decide(rollout, hanging, Outcomes(), 0, 100)[0])
     assert verdicts == [Verdict.WAIT] * 19 + [Verdict.WITHDRAW]
+
+
+@pytest.mark.parametrize(("stage", "verdict"), [(0, Verdict.WITHDRAW), (3, Verdict.PROMOTE)])
+def test_a_burst_that_the_queue_sheds_counts_only_while_the_old_version_has_a_share(stage, verdict):
+    rollout, new = Rollout("new", ["old"], ["new"], 40, None, stage=stage, stage_began=0), Outcomes()
+    trial = trial_of(ModelRecord(rollout=rollout), "new")
+    for result in [Response({}), LEVEL_FULL, TIMED_OUT] * 30:
+        new.begin(trial)
+        new.record(trial, result, 0)
+    assert decide(rollout, new, Outcomes("", 500), 0, 100)[0] is verdict
 
 
 def test_a_withdrawn_release_leaves_the_operators_weights(world):

@@ -16,7 +16,7 @@ from shoal_cluster.core.errors import ConfigError
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.repository import cache, remote
 from shoal_cluster.repository.cache import ModelCache, read_chunk
-from shoal_cluster.repository.listing import absolute, find_models
+from shoal_cluster.repository.listing import absolute, find_models, list_files
 from shoal_cluster.repository.revision import read_model
 from tests.support.models import XY
 from tests.support.pipelines import ensemble
@@ -169,3 +169,27 @@ def test_a_missing_driver_is_named_by_its_extra():
     code = "import sys; sys.modules['adlfs'] = None\nfrom shoal_cluster.repository.listing import find_models\n"
     run = subprocess.run([sys.executable, "-c", code + "find_models(['as://a/b'])"], capture_output=True, text=True)
     assert "install Shoal with the extra 'azure'" in run.stderr.splitlines()[-1]
+
+
+def test_a_listing_without_sizes_is_whole_and_one_that_fails_in_part_is_an_error():
+    class Careless(fsspec.AbstractFileSystem):
+        failing = None
+
+        def ls(self, path, **_):
+            if path == self.failing:
+                raise PermissionError(path)
+            entries = {"m": [("m/1", "directory")], "m/1": [("m/1/model.py", "file")]}
+            return [{"name": name, "type": kind, "size": None} for name, kind in entries.get(path, ())]
+
+        def info(self, path, **_):
+            return {"name": path, "type": "file" if "." in path else "directory", "size": None}
+
+        def cat_file(self, path, **_):
+            return b"abc"
+
+    Careless.protocol = "careless"
+    fsspec.register_implementation("careless", Careless)
+    assert [(file.path, file.size) for file in list_files("careless://m")] == [("1/model.py", 3)]
+    Careless.failing = "m/1"
+    with pytest.raises(ConfigError, match="cannot list"):
+        list_files("careless://m")

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 
 from shoal_cluster.backends.base import ArrayBackend, ModelContext, require_listed_outputs, require_returned_outputs
+from shoal_cluster.backends.coroutines import ModelLoop
 from shoal_cluster.backends.execution import Execution
 from shoal_cluster.backends.model import REFUSED_ROWS, Model
 from shoal_cluster.config.signatures import declare
@@ -21,6 +22,7 @@ class ModelBackend(ArrayBackend):
     def __init__(self, config: ModelConfig, context: ModelContext, model_class: type[Model]) -> None:
         super().__init__(config, context)
         self._model_class = model_class
+        self._async = ModelLoop()
         self.can_snapshot = model_class.snapshot is not Model.snapshot
         if self.can_snapshot != (model_class.restore is not Model.restore):
             raise ModelError(f"{model_class.__name__} has only one of snapshot and restore; write both")
@@ -30,7 +32,7 @@ class ModelBackend(ArrayBackend):
         super().load(spec)
         spec.signatures = declare(spec, self._model_class.signatures)
         self._model = self.make_model()
-        self._model.load(self.context)
+        self._async.call(self._model.load, self.context)
 
     def make_model(self) -> Model:
         return self._model_class()
@@ -50,7 +52,7 @@ class ModelBackend(ArrayBackend):
             vars(self._model).pop(REFUSED_ROWS, None)
 
     def compute(self, inputs: dict[str, Array], outputs: list[str]) -> Mapping[str, Array]:
-        return require_returned_outputs(self.spec, self._model.infer(inputs), outputs)
+        return require_returned_outputs(self.spec, self._async.call(self._model.infer, inputs), outputs)
 
     def _refusals(self, requests: Sequence[Request]) -> list[Failure | None]:
         ends = list(itertools.accumulate(map(self.spec.rows_in, requests)))
@@ -62,13 +64,13 @@ class ModelBackend(ArrayBackend):
         return refusals
 
     def close(self) -> None:
-        self._model.unload()
+        self._async.call(self._model.unload)
 
     def snapshot(self, sequence_id: SequenceId) -> bytes:
-        return bytes(memoryview(self._model.snapshot(sequence_id)))
+        return bytes(memoryview(self._async.call(self._model.snapshot, sequence_id)))
 
     def restore(self, sequence_id: SequenceId, snapshot: bytes) -> None:
-        self._model.restore(sequence_id, snapshot)
+        self._async.call(self._model.restore, sequence_id, snapshot)
 
     def sequence_ended(self, sequence_id: SequenceId, reason: str) -> None:
-        self._model.sequence_ended(sequence_id, reason)
+        self._async.call(self._model.sequence_ended, sequence_id, reason)

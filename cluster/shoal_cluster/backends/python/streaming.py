@@ -3,18 +3,19 @@
 import asyncio
 import contextlib
 import inspect
-import threading
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from shoal_cluster.backends.execution import Execution
 from shoal_cluster.backends.failures import failure_of
-from shoal_cluster.backends.iterations import FULL, MAX_STREAMS, Iterations, Stream
+from shoal_cluster.backends.iterations import MAX_STREAMS, Iterations, Stream
 from shoal_cluster.backends.model import IterativeModel, Model
 from shoal_cluster.backends.python.backend import ModelBackend
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import ConfigError, ModelError
 from shoal_cluster.core.request import Request, Result
+from shoal_cluster.scheduling.queue import STREAMS_FULL
 from shoal_protos.model_config_pb2 import ModelConfig
 
 _WATCH_S = 0.02
@@ -34,7 +35,6 @@ class StreamingBackend(ModelBackend):
     """The backend of a `shoal.Model` that sends several responses to a request."""
 
     streams = True
-    _loop: asyncio.AbstractEventLoop | None = None
 
     def complete(self, config: ModelConfig, default_max_batch_size: int) -> None:
         config.model_transaction_policy.decoupled = True
@@ -46,19 +46,20 @@ class StreamingBackend(ModelBackend):
         spec.overlaps_steps = False
         model = self._model
         if isinstance(model, IterativeModel):
-            self.iterations = Iterations(spec, model.join, model.step, model.leave, max(spec.max_batch_size, 1))
+            join, step, leave = (partial(self._async.call, method) for method in (model.join, model.step, model.leave))
+            self.iterations = Iterations(spec, join, step, leave, max(spec.max_batch_size, 1))
         elif inspect.isgeneratorfunction(model.infer):
             self.iterations = Iterations(spec, self._start, _advance, lambda stream: stream.state.close())
         else:
-            self._loop, self._relays = asyncio.new_event_loop(), set[asyncio.Task[None]]()
-            threading.Thread(target=self._loop.run_forever, name="model-async", daemon=True).start()
+            self._relays: set[asyncio.Task[None]] = set()
 
     def run(self, requests: Sequence[Request], execution: Execution) -> Sequence[Result | None]:
         if self.iterations is not None:
             return self.iterations.add(requests, execution)
-        assert self._loop
         for index, request in enumerate(requests):
-            asyncio.run_coroutine_threadsafe(self._serve(Stream(self.spec, request, execution, index)), self._loop)
+            asyncio.run_coroutine_threadsafe(
+                self._serve(Stream(self.spec, request, execution, index)), self._async.loop
+            )
         return [None] * len(requests)
 
     def _start(self, stream: Stream) -> None:
@@ -67,7 +68,7 @@ class StreamingBackend(ModelBackend):
     async def _serve(self, stream: Stream) -> None:
         """Cancels the generator where it waits, once its reader has left."""
         if len(self._relays) >= MAX_STREAMS:
-            stream.give_up(stream.execution.refuse, FULL)
+            stream.give_up(stream.execution.refuse, STREAMS_FULL)
         elif not stream.execution.is_filler(stream.index):
             self._relays.add(relay := asyncio.create_task(self._relay(stream)))
             relay.add_done_callback(self._relays.remove)

@@ -54,8 +54,9 @@ def outcomes_of(rollout: Rollout, revisions: Iterable[str], reports: list[Report
 
 
 def trial_of(model: ModelRecord, revision: str) -> Trial | None:
-    rollout = model.rollout
-    return Trial(rollout.id, revision not in rollout.stable, rollout.max_latency_s) if rollout else None
+    if not (rollout := model.rollout):
+        return None
+    return Trial(rollout.id, revision not in rollout.stable, rollout.max_latency_s, rollout.stage + 1 == len(SHARES))
 
 
 def shares_of(model: ModelRecord) -> dict[str, float]:

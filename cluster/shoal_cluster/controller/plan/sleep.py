@@ -1,13 +1,12 @@
 """Decides when a model with `shoal.min_instances` 0 gives up its instances, and whether it may load without any."""
 
-import re
+import ast
 from collections.abc import Callable
 
+from shoal_cluster.backends.python.outline import outline_of
 from shoal_cluster.config.defaults import fill_scheduler
 from shoal_cluster.instance.spec import Loaded
 from shoal_cluster.repository.revision import Revision
-
-_COMPLETES_ITSELF = re.compile(rb"auto_complete_config|signatures|IterativeModel|\byield\b")
 
 
 class IdleClock:
@@ -29,8 +28,19 @@ def config_says_all(revision: Revision, read: Callable[[str], bytes]) -> bool:
     if not (tensors and config.input and config.output) or config.HasField("sequence_batching"):
         return False
     if config.backend == "python":
-        return not _COMPLETES_ITSELF.search(read(f"{revision.folder}/{config.default_model_filename}"))
+        return _adds_nothing(read(f"{revision.folder}/{config.default_model_filename}"))
     return config.backend not in ("tensorflow", "transformers")
+
+
+def _adds_nothing(source: bytes) -> bool:
+    """Only opening a model tells its kind, so that is put off only for a class that can hold no surprise."""
+    try:
+        outline = outline_of(ast.parse(source))
+    except (SyntaxError, ValueError, RecursionError):
+        return False
+    if outline is None or outline.members.keys() & {"auto_complete_config", "signatures"}:
+        return False
+    return not outline.base or (outline.base == "Model" and outline.is_plain("infer"))
 
 
 def loaded_from_config(revision: Revision) -> Loaded:
