@@ -181,7 +181,7 @@ def ensemble_labels(server: Router) -> object:
 def metric_lines(server: Router) -> object:
     attempt(server, TWO_FAMILIES)
     page = eventually(lambda: "sizes_count" in (text := requests.get(f"http://{server.metrics}/metrics").text) and text)
-    return sorted(line for line in page.splitlines() if "sizes" in line)
+    return sorted(line for line in page.splitlines() if re.match("(# [A-Z]+ )?sizes", line))
 
 
 def cache_counts(server: Router) -> object:
@@ -288,7 +288,7 @@ CASES: dict[str, Case] = {
     "metric-other-kind": attempted("kept = family('a'); family('a', kind='GAUGE')", 4),
     "metric-family-deleted": attempted("family('b').Metric(labels={}).increment(1)", 15),
     "ensemble-labels": ensemble_labels,
-    "two-responses": post("corners", outputs=[{"name": "y"}], **asking(do="twice")),
+    "two-responses": post("corners", outputs=[{"name": "y"}], **asking(do="twice", catch=True)),
     "call-second-loop": attempted("found = call('repeat').exec(decoupled=True); result = values(found), values(found)"),
     "call-in-a-process": attempted(IN_A_PROCESS),
     "call-float-id": attempted("call('echo', correlation_id=1.5)"),
@@ -302,7 +302,7 @@ CASES: dict[str, Case] = {
     "words-generate": http_message("/v2/models/repeat/generate", {"x": 2}, 9),
     "words-parameter-type": parameter_message(8, a=[1]),
     "words-priority-type": parameter_message(4, priority="high"),
-    "words-reserved-parameter": parameter_message(10, triton_x=1),
+    "words-reserved-parameter": parameter_message(9, triton_x=1),
     "words-grpc-parameter-type": grpc_parameter_message,
     "forwarded-header": told("asked.get('x-tenant')", **{"x-tenant": "a"}),
     "late-sender": post("corners", **asking(do="late")),
@@ -350,7 +350,7 @@ def main() -> None:
     listed = set(re.findall(r"`([\w-]+)`", (ROOT / "docs/triton.md").read_text().partition("## Differential")[2]))
     with tempfile.TemporaryDirectory() as folder:
         repository = write_repository(Path(folder))
-        ours, theirs = answers_of(servers.shoal, repository, 1), answers_of(servers.triton, repository, 5)
+        ours, theirs = answers_of(servers.shoal, repository, 1), answers_of(servers.triton, repository, 20)
     answers = {name: (ours[name], theirs[name]) for name in CASES}
     different = {name for name, (shoal, triton) in answers.items() if shoal != triton}
     for name in sorted(different - listed):

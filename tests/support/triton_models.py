@@ -52,8 +52,13 @@ CORNERS = """
             return [answer(pb.get_output_tensor_by_name(response, "y").as_numpy() + 10)]
 
         def twice(self, request, x, asked):
-            request.get_response_sender().send(answer(x + 1))
-            request.get_response_sender().send(answer(x + 2))
+            final = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+            request.get_response_sender().send(answer(x + 1), final)
+            try:
+                request.get_response_sender().send(answer(x + 2), final)
+            except pb.TritonModelException:
+                if not asked.get("catch"):
+                    raise
 
         def attempt(self, code):
             def call(model, x=3, **options):
