@@ -194,7 +194,7 @@ class Failure(msgspec.Struct, array_like=True, tag=1, frozen=True, gc=False):
         if applied in (self.applied, Applied.NO):
             return self
         if applied is Applied.UNKNOWN:
-            return Failure.unknown(self.message)
+            return msgspec.structs.replace(Failure.unknown(self.message), needs_start=self.needs_start)
         return Failure(Code.INTERNAL if self.code in NOT_RUN else self.code, self.message, applied)
 
     def in_place_of(self, applied: Applied) -> "Failure":

@@ -20,7 +20,7 @@ from shoal_cluster.core.request import NOT_CURRENT, VOID, Failure, Request, Resp
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.core.trace import Trace
 from shoal_cluster.routing.cached_answers import CachedAnswers
-from shoal_cluster.routing.journaled import Journaled
+from shoal_cluster.routing.journaled import Journaled, needs_lease
 from shoal_cluster.routing.journaled_model import Admitted
 from shoal_cluster.routing.labels import labels_of
 from shoal_cluster.routing.scope import Asker, Scope
@@ -146,7 +146,8 @@ class Gateway:
             self._admit(latest, request, turn, deadline, scope)
 
         now = monotonic()
-        waiting = None if served.spec.stateful else Entry(1, None, served.level_of(request), now, 0, deadline)
+        keeps_order = all(other.spec.stateful for other in self._current.get(served.spec.name, {}).values())
+        waiting = None if keeps_order else Entry(1, None, served.level_of(request), now, 0, deadline)
         self._turns_of(served.spec.name).submit(request, reply, version, scope.stream, start, waiting, now)
 
     def step_missed(self, model: str, version: str, request: Request, stream: Hashable, failure: Failure) -> None:
@@ -199,10 +200,10 @@ class Gateway:
             reply.on_final = partial(_finish_trace, trace, export)
         if request.barred and served.spec.stateful:
             reply.send(VOID)
-        elif request.sequence_id or request.is_repeatable:
-            retired = self._retired(served.spec.name) if request.sequence_id and not served.spec.stateful else ()
+        elif request.sequence_id or (request.request_id and needs_lease(served, request, scope)):
+            stateful = self._stateful(served.spec.name) if request.sequence_id and not served.spec.stateful else ()
             leads_on = served.spec.name in self.leading_to_sequences
-            self.journaled.submit(Admitted(served, request, batching, reply, deadline, scope, leads_on), retired)
+            self.journaled.submit(Admitted(served, request, batching, reply, deadline, scope, leads_on), stateful)
         elif not (self._cache and served.spec.is_cached and self._cache.answer(served, request, reply)):
             served.submit(request, batching, reply, deadline)
 
@@ -258,9 +259,12 @@ class Gateway:
         except ShoalError:
             return False
 
+    def _stateful(self, model: str) -> list[ServedModel]:
+        return [s for s in self._revisions.values() if s.spec.name == model and s.spec.stateful]
+
     def _retired(self, model: str) -> list[ServedModel]:
         """Returns the replaced revisions of a model that remain because they have open sequences."""
-        return [s for s in self._revisions.values() if s.spec.name == model and s.spec.stateful and not s.info.current]
+        return [served for served in self._stateful(model) if not served.info.current]
 
     def _validate_on_retired(
         self, served: ServedModel, request: Request, error: InvalidRequest

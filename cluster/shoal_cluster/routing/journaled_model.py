@@ -104,12 +104,13 @@ class JournaledModel:
         within = answers.scope_of(request.sequence_id, scope.session)
         lease = Keep(within, *_identity(served, request, scope), f"{self.router.name}.{next(self._numbers)}", b"", 0)
         is_step = leads_to_sequences and request.sequence_id and not lease.key.startswith(answers.DERIVED_KEY)
+        pin = served.spec.version if scope.pinned else 0
         run = KeyedRun(
             request,
             submit=lambda own: served.submit(request, batching, own, deadline),
             has_effects=lambda: served.has_effects,
             may_call=leads_to_sequences,
-            progress=Progress(request, lease, self._settings.retry_window_secs) if is_step else None,
+            progress=Progress(request, lease, self._settings.retry_window_secs, pin) if is_step else None,
             plan=served.plan if leads_to_sequences else b"",
             trusted_s=self._settings.retry_window_secs / 2,
             counts=served.counts,

@@ -227,6 +227,7 @@ class ServedModel:
         if (
             not baseline
             or request.sequence_id
+            or (request.request_id and self._has_other_keys_than(baseline, request))
             or (request.addressing and baseline.spec.signatures != self.spec.signatures)
         ):
             return None
@@ -239,6 +240,12 @@ class ServedModel:
         if baseline.info.dormant:
             baseline.wake()
         return (baseline.submit(request, batching, reply, deadline),)
+
+    def _has_other_keys_than(self, other: "ServedModel", request: Request) -> bool:
+        """Says whether a request could step a sequence twice if one of its attempts ran on each revision."""
+        steps = [*steps_of(self.spec.config), *steps_of(other.spec.config)]
+        may_step = self._members.could_step if request.is_repeatable else self._members.reaches_sequences
+        return self.plan != other.plan and any(map(may_step, steps))
 
     def _cancel(self, pending: PendingRequest) -> None:
         self.scheduler.cancel(pending, monotonic())

@@ -57,6 +57,8 @@ class EnsembleRun:
     reply: Reply | None = None
     effects: Effects = field(default_factory=Effects)
     ended: bool = False
+    is_void: bool = False
+    """Whether it has stopped with no effect, so that a member that runs on must not reach a sequence."""
     called: bool = False
     """Whether any member has called another model."""
     calls: "dict[_StepReply, None]" = field(default_factory=dict)
@@ -80,6 +82,7 @@ class EnsembleRun:
         return Applied.UNKNOWN if is_open else self.effects.applied
 
     def cancel(self) -> None:
+        self.is_void |= bool(self.calls) and self.applied is Applied.NO
         self.ended = True
         while self.calls:
             self.calls.popitem()[0].cancel()
@@ -93,7 +96,7 @@ class EnsembleRun:
         awaited = [call for call in self.calls if self.members.has_effects(call.step)]
         if awaited and not (self.request.barred or any(call.member.decoupled for call in awaited)):
             return
-        failure = self.failure.marked(self.applied)
+        failure = msgspec.structs.replace(self.failure.marked(self.applied), needs_start=self.effects.needs_start)
         self.cancel()
         self.emit(msgspec.structs.replace(failure, message=f"in ensemble {self.spec.name!r}, {failure.message}"))
 
@@ -110,6 +113,9 @@ class _StepReply(Reply):
     branch: "_Branch"
     step: Step
     member: ModelSpec
+
+    def is_current(self, now: float) -> bool:
+        return not self.branch.run.is_void and super().is_current(now)
 
     def write(self, result: Result) -> None:
         self.branch.receive(self, result)
@@ -133,7 +139,7 @@ class _Branch:
         emit: Callable[[Response], None],
         let_next_in: Callable[[], None],
     ) -> None:
-        self._run = run
+        self.run = run
         self._template = template
         self._values = values
         self.todo = todo
@@ -148,7 +154,7 @@ class _Branch:
 
     def advance(self) -> None:
         """Starts every step whose inputs are there, and emits the outputs once no step is left."""
-        run = self._run
+        run = self.run
         try:
             while not (run.ended or run.failure) and (step := self._next_step()):
                 self._launch(step)
@@ -161,7 +167,7 @@ class _Branch:
             self._emit(Response(outputs, None, run.spec.version))
 
     def receive(self, call: _StepReply, result: Result) -> None:
-        run = self._run
+        run = self.run
         if result.final:
             run.calls.pop(call, None)
             run.effects.add(result, was_step=isinstance(result, Failure) and run.members.reaches_sequences(call.step))
@@ -186,11 +192,11 @@ class _Branch:
 
     def _next_step(self) -> Step | None:
         ready = [step for step in self.todo if all(name in self._values for name in step.inputs.values())]
-        plain = (step for step in ready if not self._run.members.spec_of(step).decoupled)
+        plain = (step for step in ready if not self.run.members.spec_of(step).decoupled)
         return next(plain, None if self._running else next(iter(ready), None))
 
     def _launch(self, step: Step) -> None:
-        run, member = self._run, self._run.members.spec_of(step)
+        run, member = self.run, self.run.members.spec_of(step)
         request = msgspec.structs.replace(
             self._template,
             inputs=_inputs_for(step, member, self._values),
@@ -224,7 +230,7 @@ class _Branch:
             self._let_next_in_if_clear()
 
     def _open_branch(self, values: dict[str, Tensor | None], source: Response) -> None:
-        run, place = self._run, self._order.reserve()
+        run, place = self.run, self._order.reserve()
         self._forks += 1
 
         def collect(response: Response) -> None:
@@ -252,11 +258,11 @@ class _Branch:
 
     def _let_next_in_if_clear(self) -> None:
         """Its source has ended, and every branch that is still open has let the next one in."""
-        if self._source_ended and self._could_step() and not (self._turns or self._run.ended or self._run.failure):
+        if self._source_ended and self._could_step() and not (self._turns or self.run.ended or self.run.failure):
             self._let_next_in()
 
     def _could_step(self) -> bool:
-        return bool(self._template.sequence_id) and any(map(self._run.members.could_step, self.todo))
+        return bool(self._template.sequence_id) and any(map(self.run.members.could_step, self.todo))
 
     def _collect(
         self, place: Reservation[tuple[Response, bool]], acknowledge_source: object, response: Response
@@ -282,7 +288,7 @@ class _Branch:
         """Emits the final response if the decoupled step and all its branches have ended, and says whether it did."""
         if drained := self._source_ended and not self._order:
             self._source_ended = False
-            self._emit(Response(outputs, None, self._run.spec.version))
+            self._emit(Response(outputs, None, self.run.spec.version))
         return drained
 
 

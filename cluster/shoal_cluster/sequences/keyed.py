@@ -9,7 +9,7 @@ import msgspec
 
 from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.reply import CallbackReply, Reply
-from shoal_cluster.core.request import NOT_CURRENT, NOT_RUN, Failure, Request, Response, Result
+from shoal_cluster.core.request import NOT_CURRENT, NOT_RUN, Failure, KeyOrigin, Request, Response, Result
 from shoal_cluster.scheduling.delivered import Delivered, send_rest
 from shoal_cluster.scheduling.queue import Phase
 from shoal_cluster.scheduling.scheduler import PendingRequest
@@ -129,8 +129,9 @@ class KeyedRequest:
 
     def cancel(self) -> None:
         """A request that has started is still settled, because the client's retry is about to ask for its answer."""
-        if self._running is None or (self._pending and self._pending.phase <= Phase.HELD):
-            had_effects = self._pending and self._pending.had_effects
+        has_started = self._running and not (self._pending and self._pending.phase <= Phase.HELD)
+        if not has_started or self._run.request.key_origin is KeyOrigin.MINTED:
+            had_effects = has_started or (self._pending and self._pending.had_effects)
             cancelled = Failure(Code.CANCELLED, "the request was cancelled")
             self.close(cancelled.marked(Applied.UNKNOWN if had_effects else Applied.NO))
         else:

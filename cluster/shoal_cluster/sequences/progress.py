@@ -14,6 +14,7 @@ from shoal_cluster.sequences.journal import Found, Keep, Note
 from shoal_cluster.sequences.stored import encode
 
 _NOT_BEGUN = Failure(Code.OUT_OF_RANGE, "no sequence with numbered steps is open under this ID; send its START first")
+_OTHER_PIN = Failure(Code.OUT_OF_RANGE, "a numbered step of a pipeline must name the same version as the latest START")
 _OWED = Failure(Code.FAILED_PRECONDITION, "an earlier step was applied in part; send it again first, or a START")
 _BEGUN = Failure(Code.ALREADY_EXISTS, "this request_id began the sequence that is open; a new one needs a new key")
 
@@ -38,6 +39,8 @@ class Reached(msgspec.Struct, array_like=True):
     """When a run of the next number began that may have had effects. It outlasts that step's lease."""
     has_keyless: bool = False
     """Whether a step has taken its key from `epoch`."""
+    pin: int = 0
+    """The version that its START named, or 0. The steps that name another may be another sequence's."""
 
 
 _decode = msgspec.msgpack.Decoder(Reached).decode
@@ -46,7 +49,8 @@ _decode = msgspec.msgpack.Decoder(Reached).decode
 class Progress:
     """One step's place among those of its correlation ID."""
 
-    def __init__(self, request: Request, lease: Keep, window_s: float) -> None:
+    def __init__(self, request: Request, lease: Keep, window_s: float, pin: int = 0) -> None:
+        self._pin = pin
         self.turn = msgspec.structs.replace(lease, key=STEP_KEY, fingerprint=b"")
         self._request = request
         self._lease = lease
@@ -76,7 +80,7 @@ class Progress:
     def note_of_attempt(self, found: Found) -> Note | None:
         """Returns what to write before a step runs, so that a repeat of its number can tell at any time that it has."""
         request, reached = self._request, self._reached
-        if request.start or not reached or reached.ended or request.number != reached.number + 1:
+        if request.start or request.number is None or not reached or self.refusal():
             return None
         if reached.next_ms:
             if not self._is_first_attempt:
@@ -102,7 +106,7 @@ class Progress:
             return _OWED if reached and reached.owed not in (b"", self._digest) else None
         if reached is None or (reached.ended and number > reached.number):
             return _NOT_BEGUN
-        return answers.out_of_turn(number, reached.number)
+        return answers.out_of_turn(number, reached.number) if reached.pin == self._pin else _OTHER_PIN
 
     def note(self, leased_ms: int, now: float) -> Note | None:
         """Returns what to write together with the step's answer."""
@@ -112,10 +116,12 @@ class Progress:
             reached = Reached(
                 self._epoch, self._start if self._is_keyless else key, leased_ms, number, request.end, key
             )
-            reached.started_ms = int(now * 1e3 + self._offset_ms)
-        elif reached:
+            reached.started_ms, reached.pin = int(now * 1e3 + self._offset_ms), self._pin
+        elif reached and reached.pin == self._pin:
             reached = msgspec.structs.replace(reached, number=reached.number + 1, ended=request.end, key=key, owed=b"")
             reached.next_ms = 0
+        elif reached and reached.owed == key:
+            reached = msgspec.structs.replace(reached, owed=b"")
         return Note(self._lease.scope, self._note, encode(reached)) if reached else None
 
     def is_still_due(self, found: Found) -> bool:
@@ -128,10 +134,10 @@ class Progress:
 
     def note_of_failure(self, failure: Failure, *, has_effects: bool) -> Note | None:
         """Returns what to write for a step that has no answer."""
-        if failure.applied is Applied.UNKNOWN and has_effects:
-            return self._change(owed=self._digest)
-        # A member's sequence has ended, so the same START must begin a new one instead of being a repeat.
-        return self._change(start=b"") if failure.needs_start else None
+        changes = {"owed": self._digest} if failure.applied is Applied.UNKNOWN and has_effects else {}
+        if failure.needs_start:  # A member's sequence has ended, so the same START must begin a new one.
+            changes["start"] = b""
+        return self._change(**changes) if changes else None
 
     def note_of_withdrawal(self) -> Note | None:
         """Returns what to write if the attempt has had no effect."""

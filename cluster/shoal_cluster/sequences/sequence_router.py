@@ -412,7 +412,7 @@ class SequenceRouter:
         may_overlap = call.pool and call.pool.decoupled and not call.pool.info.movable
         # This may be the step that had called another sequence, or one that a later step's answer has built on.
         if queue.row.calling_ms is not None or (call.step.again and may_overlap):
-            failure = msgspec.structs.replace(Failure.unknown(failure.message), needs_start=failure.needs_start)
+            failure = failure.marked(Applied.UNKNOWN)
         self.fail(call, failure, now, certain=True)
 
     def _block(self, queue: SequenceQueue, call: Call, now: float) -> None:

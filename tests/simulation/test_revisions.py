@@ -1,0 +1,141 @@
+"""Histories in which a model's revisions differ in kind, or in their steps."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+
+from shoal_cluster.core.request import Request
+from tests.simulation import models, processes
+from tests.simulation.models import _CONFIGS as CONFIGS
+from tests.simulation.models import _ensemble as ensemble
+from tests.simulation.scripted import scripted
+from tests.simulation.test_histories import TO_LOG, refusing
+
+
+@contextlib.contextmanager
+def serving(*known, **configs):
+    """A model of `configs` is a history, an echo or an ensemble, as each revision's config says."""
+    others = processes.model_for
+
+    def model_for(instance, spec):
+        kind = models.History if spec.stateful else models.Echo
+        return kind(instance, spec) if spec.name in configs else others(instance, spec)
+
+    models.spec_for.cache_clear()
+    with (
+        mock.patch.dict(CONFIGS, configs),
+        mock.patch.object(processes, "model_for", model_for),
+        scripted(*known, *configs) as s,
+    ):
+        yield s
+
+
+def release(s, config, **options):
+    CONFIGS["m"] = config
+    s.world.deployments[0].load("m", 2, **options)
+    s.wait(2)
+
+
+def on_the_candidate(s):
+    gateway = s.routers[0].gateway
+    return next(name for name in "abcdefghijkl" if gateway.by_weight(gateway.resolve("m"), name).spec.version == 2)
+
+
+def side_by_side(first, second):
+    steps = models._MEMBER.format(first, "x", "side") + models._MEMBER.format(second, "x", "y")
+    side = 'output {{ name: "side" data_type: TYPE_FP32 dims: -1 }}'
+    return 'platform: "ensemble" ensemble_scheduling {{ ' + steps + " }} " + side
+
+
+@pytest.mark.parametrize("key", [0, "b"])
+def test_a_member_makes_no_first_call_after_its_ensemble_has_said_no(key):
+    with serving("caller", m=side_by_side("caller", "echo")) as s:
+        s.say("history", 1, start=True, sequence_id="log")
+        s.delays["caller"] = [0.5]
+        assert s.say("m", models.REJECTED, key, **TO_LOG) == "INTERNAL no"
+        assert s.say("history", 9, sequence_id="log") == [1, 9]
+
+
+def test_an_equal_start_begins_again_once_one_of_two_members_has_lost_its_sequence():
+    with serving(brief=CONFIGS["history"].replace("{idle_s}", "1"), m=side_by_side("brief", "history")) as s:
+
+        def step(number, wait_s=0.3):
+            return s.say("m", number, start=number == 1, number=number, wait_s=wait_s)
+
+        step(1, wait_s=5)
+        assert step(2) == "UNKNOWN unknown"
+        assert [step(1), step(2)] == [[1], [1, 2]]
+
+
+@pytest.mark.parametrize("key", [0, "b"])
+def test_a_caller_that_runs_again_does_not_step_twice_through_a_changed_ensemble(key):
+    def serve(caller, batch, request):
+        return caller.call(batch, Request(request.inputs, sequence_id="log"))
+
+    with (
+        mock.patch.dict(models.CALLERS, caller="m"),
+        mock.patch.object(models.Caller, "serve", serve),
+        serving("caller", m=ensemble("history", "echo")) as s,
+    ):
+        s.say("history", 1, start=True, sequence_id="log")
+        s.delays["caller"] = [0.01, 5]
+        sent = s.send("caller", 2, key)
+        s.wait(1)
+        release(s, ensemble("echo", "history"))
+        s.kill(*(p for p in s.world.living("caller") if p.service._stage.running))
+        s.wait(15)
+        assert sent.answer == [1, 2] and s.say("history", 3, sequence_id="log") == [1, 2, 3]
+
+
+def test_a_keyed_request_does_not_fall_back_to_an_ensemble_with_other_steps():
+    with serving("caller", "python_echo", m=ensemble("caller", "python_echo")) as s:
+        s.say("history", 1, start=True, sequence_id="log")
+        release(s, ensemble("echo", "caller", "python_echo"), on_trial=True)
+        key, s.delays["python_echo"] = on_the_candidate(s), [1]
+        s.send("m", 2, key, sequence_id=0, **TO_LOG)
+        s.wait(0.8)
+        s.kill(s.routers[0])
+        with refusing("echo"):
+            assert s.say("m", 2, key, sequence_id=0, router=1, wait_s=10, **TO_LOG) == "UNKNOWN unknown"
+        assert s.say("m", 2, key, sequence_id=0, router=1, **TO_LOG) == [1, 2]
+
+
+def test_the_numbers_of_one_version_of_a_pipeline_are_not_taken_for_anothers():
+    with serving(other=CONFIGS["history"], m=ensemble("history")) as s:
+        release(s, ensemble("other"), on_trial=True)
+        s.say("m", 1, start=True, number=1, version="1")
+        s.say("m", 2, number=2, version="1")
+        s.say("m", 7, start=True, number=1, version="2")
+        assert s.say("m", 2, number=2, version="1") == "OUT_OF_RANGE no"
+        assert s.say("m", 3, "c", version="1") == [1, 2, 3]
+        assert s.say("m", 9, number=3, version="2") == "OUT_OF_RANGE no"
+        assert s.say("m", 8, number=2, version="2") == [7, 8]
+
+
+@pytest.mark.parametrize("on_trial", [False, True])
+def test_a_sequence_stays_on_its_stateful_version_beside_a_stateless_one(on_trial):
+    with serving(m=CONFIGS["history"]) as s:
+        for name in "pqrs":
+            s.say("m", 1, start=True, sequence_id=name, wait_s=0.2)
+        release(s, CONFIGS["echo"], on_trial=on_trial)
+        assert [s.say("m", 2, sequence_id=name, wait_s=0.5) for name in "pqrs"] == [[1, 2]] * 4
+
+
+def test_a_stateless_successor_does_not_answer_the_repeat_of_a_numbered_step():
+    with serving(m=CONFIGS["history"]) as s:
+        s.say("m", 1, start=True, number=1)
+        release(s, CONFIGS["echo"])
+        assert s.say("m", 2, number=2, end=True, wait_s=15) == [1, 2]
+        assert s.say("m", 2, number=2, end=True) == "INVALID_ARGUMENT no"
+
+
+def test_a_stream_keeps_its_order_through_a_pipeline_on_trial_against_a_stateful_version():
+    with serving(m=CONFIGS["history"]) as s:
+        release(s, ensemble("echo", "history"), on_trial=True)
+        way = {"stream": 1, "sequence_id": on_the_candidate(s)}
+        s.say("m", 1, start=True, **way)
+        s.delays["echo"] = [1]
+        s.send("m", 2, **way)
+        s.wait(0.2)
+        assert s.say("m", 3, wait_s=3, **way) == [1, 2, 3]
