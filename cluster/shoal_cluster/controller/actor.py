@@ -131,7 +131,7 @@ class Controller:
 
     async def load_class(self, model: str, config: str, pickled: bytes) -> None:
         """Only a Ray driver can call this, and it could run any code anyway."""
-        # A pickle only names the modules that its class imports, so an equal one may stand for other code.
+        # A class may import modules that its script has not, so an equal pickle may stand for other code.
         await self._models.load_files(model, uploads.class_files(config, pickled), salt=uuid.uuid4().hex)
 
     async def load_upload(self, model: str, config: str, files: dict[str, bytes]) -> None:

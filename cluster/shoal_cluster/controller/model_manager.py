@@ -101,22 +101,29 @@ class ModelManager:
         *,
         implicit: bool = False,
         asked: bool = False,
+        refresh: bool = False,
         found: Found | None = None,
     ) -> None:
-        """Returns once every router knows the outcome. Raises if any version failed, even though the others serve."""
+        """Returns once every router knows the outcome. Raises if any version failed, even though the others serve.
+
+        An `implicit` load is an ensemble's. It leaves a model that is serving alone, unless it is to `refresh` it.
+        """
         listed = ListedModel.FromString(self._checkpoint.listed.get(name, b""))
         if not implicit and self._planner.models.is_loading(name):
             await self._supersede(name, (await self.find()).get(name, []), override, listed)
         async with self._lock(name):
-            if implicit and self._state.serving_versions(name):
-                return
+            if implicit and (serving := self._state.serving_versions(name)):
+                if not refresh:
+                    return
+                document = serving[0].revision.document
+                implicit, override = self._state.models[name].implicit, document.text if document.is_json else None
             if not (locations := (found or await self.find()).get(name)):
                 raise ModelError(f"failed to load {name!r}, failed to poll from model repository: no such folder")
             listed = ListedModel.FromString(self._checkpoint.listed.get(name, b""))
             try:
                 load = await asyncio.to_thread(self._read, name, locations, override, listed, reason, asked)
                 load = await self._recall(name, load)
-                await self._load_composing_models(name, load.versions[0].composing_models)
+                await self._load_composing_models(name, load.versions[0].composing_models, asked or refresh)
                 self._planner.begin_load(name, load, implicit=implicit)
                 self._failed_ensembles.discard(name)
             except ConfigError as error:
@@ -362,7 +369,7 @@ class ModelManager:
         await self._reconciler.propagate()
         return next(filter(None, map(models.outcome, names)), "")
 
-    async def _load_composing_models(self, ensemble: str, models: list[str]) -> None:
+    async def _load_composing_models(self, ensemble: str, models: list[str], refresh: bool = False) -> None:
         if not models:
             return
         self._pending_ensembles[ensemble] = models
@@ -370,17 +377,18 @@ class ModelManager:
         try:
             if closes_cycle(ensemble, self._pending_ensembles, self._state):
                 raise ConfigError("it is, through its steps, a step of itself")
-            await asyncio.gather(*(self._load_composing_model(ensemble, model) for model in models))
+            await asyncio.gather(*(self._load_composing_model(ensemble, model, refresh) for model in models))
         except ShoalError as error:
             raise ConfigError(f"ensemble {ensemble!r} cannot load: {error}") from None
         finally:
             del self._pending_ensembles[ensemble]
 
-    async def _load_composing_model(self, ensemble: str, name: str) -> None:
+    async def _load_composing_model(self, ensemble: str, name: str, refresh: bool) -> None:
+        was_serving = bool(self._state.serving_versions(name))
         try:
-            await self.load(name, f"ensemble {ensemble!r} needs it", implicit=True)
+            await self.load(name, f"ensemble {ensemble!r} needs it", implicit=True, refresh=refresh)
         except ShoalError:
-            if not self._state.serving_versions(name):  # Otherwise the versions that did load may be enough.
+            if was_serving or not self._state.serving_versions(name):  # The versions that did load may be enough.
                 raise
 
     def _read(

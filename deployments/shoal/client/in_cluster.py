@@ -9,6 +9,7 @@ from typing import Any
 from ray import cloudpickle
 
 from shoal.protocols.tf_serving.service import Service, scope_of
+from shoal_cluster.backends.python.pickled import WithSources
 from shoal_cluster.backends.tensorflow.prediction import Prediction
 from shoal_cluster.backends.tensorflow.splitting import Joiner
 from shoal_cluster.config import signatures
@@ -88,7 +89,8 @@ class ClusterConnection:
         await (await self._controller()).load(model)
 
     async def load_class(self, model: str, config: str, model_class: type) -> None:
-        await (await self._controller()).load_class(model, config, cloudpickle.dumps(model_class))
+        pickled = cloudpickle.dumps(WithSources(cloudpickle.dumps(model_class)))
+        await (await self._controller()).load_class(model, config, pickled)
 
     async def unload(self, model: str) -> None:
         await (await self._controller()).unload(model)

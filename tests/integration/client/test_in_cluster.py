@@ -1,8 +1,10 @@
 """Tests the client's features that only a Ray driver has."""
 
+import importlib
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -117,3 +119,25 @@ def test_the_manuals_first_script_runs(started, capsys):
 def test_predict_gives_a_driver_what_it_gives_over_grpc(server):
     assert server.predict("double", {"x": np.float32([[2]])}) == {"y": [[4]]}
     assert server.predict("repeat", {"x": np.float32([[3]])})["y"].tolist() == [[0], [1], [2]]
+
+
+def test_a_class_keeps_the_modules_that_it_was_loaded_with(started, tmp_path, monkeypatch):
+    def release(factor):
+        (tmp_path / "kept/factor.py").write_text(f"VALUE = {factor}")
+        module = importlib.import_module("kept.factor")
+
+        class Kept(shoal.Model):
+            def infer(self, inputs):
+                return {"y": inputs["x"] * module.VALUE + int(Path(module.__file__).with_name("offset").read_text())}
+
+        return started.infer(started.load(Kept, **IO), {"x": ONE})["y"].item()
+
+    (tmp_path / "kept").mkdir()
+    (tmp_path / "kept/__init__.py").touch()
+    (tmp_path / "kept/offset").write_text("1")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert [release(2), release(30)] == [3, 31]
+    (tmp_path / "kept/factor.py").write_text("VALUE = 500")
+    started.rollback("Kept")
+    assert started.infer("Kept", {"x": ONE})["y"].item() == 3
+    started.unload("Kept")
