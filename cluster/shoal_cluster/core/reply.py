@@ -2,12 +2,23 @@
 
 import logging
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 
 import msgspec
 
 from shoal_cluster.core.request import Failure, Result
 
 _log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class Lot:
+    """The requests that make up one answer, all of which must be served by the same revisions."""
+
+    revisions: dict[tuple[str, int], str] = field(default_factory=dict)
+    """The revision for each model, and for each version of it that a request names."""
+    is_mixed: bool = False
+    """Whether one of them has gone to another revision, which the rest now go to."""
 
 
 class Reply(msgspec.Struct, kw_only=True, eq=False):
@@ -35,6 +46,11 @@ class Reply(msgspec.Struct, kw_only=True, eq=False):
 
     outer: "Reply | None" = None
     """The reply of the request that this one's request is a part of, or that it stands in for."""
+
+    lot: Lot | None = None
+
+    def find_lot(self) -> Lot | None:
+        return self.outer.find_lot() if self.outer else self.lot
 
     def linger(self) -> Callable[[], object]:
         """Says that a cancelled request may yet reach a sequence. Returns what to call once it no longer can."""

@@ -15,7 +15,7 @@ from shoal_cluster.config.ensemble import Step, steps_of
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import Applied, Code, InvalidRequest, NotFound, ShoalError, Unavailable, Unsupported
 from shoal_cluster.core.logs import apply_log_settings
-from shoal_cluster.core.reply import CallbackReply, Reply
+from shoal_cluster.core.reply import CallbackReply, Lot, Reply
 from shoal_cluster.core.request import NOT_CURRENT, VOID, Failure, Request, Response, Result
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.core.trace import Trace
@@ -182,6 +182,8 @@ class Gateway:
                 served if scope.is_chosen else self.by_weight(served, request.sequence_id or request.request_id),
                 request,
             )
+        if scope.lot:
+            served = self._as_in_lot(served, scope.lot, served.spec.version if scope.pinned else 0)
         if served.spec.seed_input or served.spec.iterative:
             complete(served.spec, request)
         try:
@@ -207,12 +209,20 @@ class Gateway:
         elif not (self._cache and served.spec.is_cached and self._cache.answer(served, request, reply)):
             served.submit(request, batching, reply, deadline)
 
+    def _as_in_lot(self, served: ServedModel, lot: Lot, pin: int) -> ServedModel:
+        first = self._revisions.get(lot.revisions.setdefault(key := (served.spec.name, pin), served.revision))
+        if first and first.info.current:
+            return first
+        lot.revisions[key], lot.is_mixed = served.revision, True
+        return served
+
     async def results(
         self, served: ServedModel, request: Request, deadline: float, scope: Scope, sender: Hashable = None
     ) -> AsyncGenerator[Result, None]:
         """Submits a request and yields its results. Closing the generator early cancels the request."""
         results: asyncio.Queue[Result] = asyncio.Queue()
-        self.submit(served, request, reply := CallbackReply(results.put_nowait, sender=sender), deadline, scope)
+        reply = CallbackReply(results.put_nowait, sender=sender, lot=scope.lot)
+        self.submit(served, request, reply, deadline, scope)
         try:
             while not (reply.done and results.empty()):
                 yield await results.get()
@@ -384,7 +394,8 @@ class _Members:
         if self.could_step(step) and not reply.is_current(monotonic()):
             raise NOT_CURRENT.to_error()
         served = self._gateway.resolve(step.model, step.version)
-        self._gateway.submit(served, request, reply, deadline, Scope(bool(step.version), in_ensemble=True))
+        scope = Scope(bool(step.version), in_ensemble=True, lot=reply.find_lot())
+        self._gateway.submit(served, request, reply, deadline, scope)
 
 
 def _applied_after(before: Applied, result: Result) -> Applied:

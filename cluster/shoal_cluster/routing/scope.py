@@ -6,6 +6,7 @@ from typing import Protocol
 import msgspec
 
 from shoal_cluster.core.errors import Applied
+from shoal_cluster.core.reply import Lot
 
 
 class Scope(msgspec.Struct, frozen=True):
@@ -20,6 +21,7 @@ class Scope(msgspec.Struct, frozen=True):
     """Whether an ensemble made it for one of its steps."""
     is_chosen: bool = False
     """Whether the protocol has already chosen its version by weight, because it builds the request for that."""
+    lot: Lot | None = None
 
 
 class Asker(Protocol):

@@ -239,6 +239,8 @@ class ServedModel:
             return None
         if baseline.info.dormant:
             baseline.wake()
+        if lot := reply.find_lot():
+            lot.revisions[self.spec.name, 0], lot.is_mixed = baseline.revision, True
         return (baseline.submit(request, batching, reply, deadline),)
 
     def _has_other_keys_than(self, other: "ServedModel", request: Request) -> bool:

@@ -14,6 +14,7 @@ from shoal.protocols.parameters import apply_parameters
 from shoal.transports.http import Exchange
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import CONTEXT_EXCEEDED, Applied, InvalidRequest, NotFound
+from shoal_cluster.core.reply import Lot
 from shoal_cluster.core.request import Failure, Request, Response, derive_key
 from shoal_cluster.core.tensors import Tensor
 from shoal_cluster.repository import hub
@@ -82,10 +83,11 @@ class Call:
             template.doubt(-math.inf)  # Nothing ties it to its first attempt, so it may reach no sequence.
         self._template, self._served = template, gateway.by_weight(served, template.sequence_id or template.request_id)
         self.spec = self._served.spec
+        self.is_keyed = bool(template.request_id)
         self.is_keyed_turn = bool(template.sequence_id and template.request_id)
 
     def responses(
-        self, inputs: dict[str, Tensor], outputs: list[str], part: int, parts: int
+        self, inputs: dict[str, Tensor], outputs: list[str], part: int, parts: int, lot: Lot | None = None
     ) -> AsyncGenerator[Response, None]:
         template = self._template
         request = msgspec.structs.replace(template, inputs=inputs, outputs=tuple(outputs))
@@ -93,7 +95,8 @@ class Call:
         if part:  # The first part keeps the client's key, so that another payload under that key is refused.
             derive_key(request, self._name, template, part)
         self._served = self._gateway.renewed(self._served)
-        return self._gateway.responses(self._served, request, math.inf, Scope(is_chosen=True), self._exchange)
+        scope = Scope(is_chosen=True, lot=None if request.sequence_id else lot)
+        return self._gateway.responses(self._served, request, math.inf, scope, self._exchange)
 
 
 def column(spec: ModelSpec, name: str, values: list[Any], *, as_rows: bool = True) -> Tensor:

@@ -4,7 +4,7 @@ import asyncio
 import base64
 import contextlib
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -13,12 +13,14 @@ import numpy as np
 from shoal.protocols.openai.calls import Body, Call, column, no_such_input, total
 from shoal.transports.http import JSON, Encoded, Exchange
 from shoal_cluster.core.errors import InvalidRequest, ModelError, Unavailable
+from shoal_cluster.core.reply import Lot
 from shoal_cluster.core.tensors import FLOAT_TYPES, Array
 
 _MAX_TEXTS = 2048
 _MAX_QUERY_CHARACTERS = 2**23
 _PARTS_AT_ONCE = 8
 _DEFAULT_TOKENS_PER_DOC = 4096
+_Part = tuple[Array, int]
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 
@@ -114,30 +116,40 @@ async def _run(call: Call, columns: list[list[str]], settings: Mapping[str, obje
     given = {name: value for name, value in settings.items() if value is not None and name in spec.inputs}
     outputs = floats + [name for name in ["prompt_tokens"] if name in spec.outputs]
     size = 1 if spec.stateful else max(spec.max_batch_size, 1)
-    starts, versions = range(0, count, size), set()
+    starts, versions = range(0, count, size), set[int]()
+    lot = Lot() if len(starts) > 1 else None
 
-    async def run_part(part: int) -> tuple[Array, int]:
+    async def run_part(part: int) -> _Part:
         pieces = [texts[starts[part] :][:size] for texts in columns]
         tensors = {name: column(spec, name, piece) for name, piece in zip(inputs, pieces, strict=True)}
         tensors |= {name: column(spec, name, [value] * len(pieces[0])) for name, value in given.items()}
-        async with contextlib.aclosing(call.responses(tensors, outputs, part, len(starts))) as responses:
+        async with contextlib.aclosing(call.responses(tensors, outputs, part, len(starts), lot)) as responses:
             response = await anext(responses)
         versions.add(response.version)
-        if len(versions) > 1:
-            raise Unavailable(f"model {spec.name!r} changed its version in the middle of this request; try again")
         if floats[0] not in response.outputs:
             raise ModelError(f"model {spec.name!r} did not return {floats[0]!r}")
         return response.outputs[floats[0]].to_array().reshape(len(pieces[0]), -1), total(response, "prompt_tokens")
 
-    done = [await run_part(0)] if len(starts) == 1 else []
-    while len(done) < len(starts):
-        tasks = [asyncio.ensure_future(run_part(part)) for part in range(len(done), len(starts))[:_PARTS_AT_ONCE]]
+    done = await _in_parts(run_part, len(starts))
+    if lot and lot.is_mixed and not call.is_keyed:  # A key would give each part its first answer again.
+        lot.is_mixed = False
+        versions.clear()
+        done = await _in_parts(run_part, len(starts))
+    if len(versions) > 1 or (lot and lot.is_mixed):
+        raise Unavailable(f"model {spec.name!r} changed in the middle of this request; send it again, with a new key")
+    return np.concatenate([rows for rows, _ in done]).astype("<f4"), sum(tokens for _, tokens in done)
+
+
+async def _in_parts(run: Callable[[int], Awaitable[_Part]], count: int) -> list[_Part]:
+    done = [await run(0)] if count == 1 else []
+    while len(done) < count:
+        tasks = [asyncio.ensure_future(run(part)) for part in range(len(done), count)[:_PARTS_AT_ONCE]]
         try:
             done += await asyncio.gather(*tasks)
         finally:
-            for task_left in tasks:
-                task_left.cancel()
-    return np.concatenate([rows for rows, _ in done]).astype("<f4"), sum(tokens for _, tokens in done)
+            for task in tasks:
+                task.cancel()
+    return done
 
 
 def _encode(model: str, encoding: str, vectors: Array, tokens: int) -> Encoded:
