@@ -2,7 +2,7 @@
 
 import abc
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -156,6 +156,10 @@ def require_listed_outputs(spec: ModelSpec) -> None:
 
 def require_returned_outputs(spec: ModelSpec, arrays: object, outputs: list[str]) -> Mapping[str, Array]:
     """Returns the result of a user's `infer` method, or raises ModelError if it lacks one of `outputs`."""
+    if isinstance(arrays, Iterator | AsyncIterator):
+        raise ModelError(
+            "infer returned a generator; yield from infer, or if it is decorated make the config decoupled"
+        )
     if not isinstance(arrays, Mapping):
         raise ModelError(f"infer returned {type(arrays).__name__}; return a dict from name to array")
     if missing := [name for name in outputs if name not in arrays and name in spec.outputs]:

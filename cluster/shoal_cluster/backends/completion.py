@@ -36,13 +36,15 @@ def can_batch(inputs: FileTensors, outputs: FileTensors) -> bool:
 def keeps_rows_in_trial(inputs: FileTensors, run: Callable[[dict[str, Array]], Iterable[Array]]) -> bool:
     """Says whether made-up batches get a row of each output for each of their rows."""
     random = np.random.default_rng(0)
-    for rows, scale in ((3, 0), (5, 1)):
+    for rows, scale in ((3, 0), (5, 1), (4, 10_000)):
         arrays = {}
         for name, tensor in inputs.items():
             if tensor.datatype not in DTYPES:
                 return False
             shape = (rows, *(_TRIAL_SIZE if size == -1 else size for size in tensor.shape[1:]))
-            values = scale * random.normal(size=shape) if tensor.datatype in FLOAT_TYPES else np.full(shape, scale)
+            values = (
+                scale * random.normal(size=shape) if tensor.datatype in FLOAT_TYPES else np.full(shape, min(scale, 1))
+            )
             arrays[name] = (
                 np.full(shape, b"a", object) if tensor.datatype == "BYTES" else values.astype(DTYPES[tensor.datatype])
             )

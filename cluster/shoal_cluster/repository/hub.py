@@ -41,6 +41,8 @@ def fetch(source: str, *, with_code: bool = False) -> Path:
         if not Path(source, "config.json").exists():
             raise ConfigError(f"{source} has no config.json; name a folder that save_pretrained wrote")
         return Path(source)
+    if source.startswith((".", "~")):
+        raise ConfigError(f"{source} is not a model of the hub; give a folder by its absolute path")
     repository, _, revision = source.partition("@")
     try:
         from huggingface_hub import snapshot_download

@@ -48,6 +48,7 @@ def test_more_inputs_than_a_batch_takes_are_split_and_joined(client, encoding):
         ({"temperature": 0.5}, openai.BadRequestError, "'temperature'"),
         ({"tools": [{"type": "function"}]}, openai.BadRequestError, "'tools'"),
         ({"messages": user([{"type": "image_url"}])}, openai.BadRequestError, "only be text"),
+        ({"messages": [{"role": "user", "contnet": "a"}]}, openai.BadRequestError, "needs text"),
         ({"messages": user("boom"), "stream": True}, openai.InternalServerError, "boom"),
         ({"extra_headers": {"Authorization": "Bearer wrong"}}, openai.AuthenticationError, "token"),
     ],

@@ -106,3 +106,11 @@ def test_check_refuses_what_would_not_load(tmp_path, capsys, targets, text, word
     train("xgboost_json", targets, tmp_path / "1")
     (tmp_path / "config.pbtxt").write_text(text)
     assert main(["check", str(tmp_path)]) == 1 and words in capsys.readouterr().out
+
+
+def test_a_forest_that_takes_zero_for_missing_is_refused(tmp_path, capsys):
+    (tmp_path / "1").mkdir()
+    model = lightgbm.LGBMRegressor(n_estimators=2, verbose=-1, zero_as_missing=True).fit(X, X[:, 0])
+    model.booster_.save_model(tmp_path / "1/model.txt")
+    (tmp_path / "config.pbtxt").write_text(config("lightgbm"))
+    assert main(["check", str(tmp_path)]) == 1 and "zero_as_missing" in capsys.readouterr().out

@@ -2,10 +2,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from shoal_cluster.backends.execution import BufferedExecution
 from shoal_cluster.backends.warmup import warm_up
 from shoal_cluster.core.errors import ConfigError
 from shoal_cluster.core.request import Failure
 from tests.support.models import XY, onnx_model, option, scaler, write_model
+from tests.support.pipelines import DECOUPLED
 from tests.support.specs import request_of, runner_of
 
 X = np.array([[1, 2]], np.float32)
@@ -195,3 +197,28 @@ EXECUTE = "    def execute(self, requests): ...\n"
 def test_a_backend_says_whether_it_has_a_readiness_check(tmp_path, source, expected):
     backend = runner_of(write_model(tmp_path, "m", XY, source)).backend
     assert (backend.has_readiness_check, backend.is_healthy()) == (expected, not expected)
+
+
+DECORATED = """
+    import functools
+    import shoal
+
+    def logged(method):
+        return functools.wraps(method)(lambda *arguments: method(*arguments))
+
+    class Twice(shoal.Model):
+        @logged
+        def infer(self, inputs):
+            yield from [{"y": inputs["x"]}] * 2
+"""
+
+
+def test_a_decorated_generator_streams_if_its_config_is_decoupled_and_else_names_that_remedy(tmp_path):
+    request = request_of({"x": np.float32([[1]])})
+    (failure,) = runner_of(write_model(tmp_path, "plain", XY, DECORATED)).run([request]).results
+    assert "make the config decoupled" in failure.message
+    runner = runner_of(write_model(tmp_path, "streams", XY + DECOUPLED, DECORATED))
+    runner.run([request], execution := BufferedExecution(1))
+    while iterations := runner.backend.iterations:
+        iterations.run(iterations.next_batch())
+    assert [bool(response.outputs) for response in execution.wait()[0]] == [True, True, False]

@@ -5,6 +5,8 @@ from tests.support.models import onnx_model, write_model
 from tests.support.specs import request_of, runner_of
 
 DETECTS = "{ found = NonZero(x) y = Transpose(found) }"
+DROPS_OUTLIERS = """<float most = {100}, float[2] first = {1, 0}> {
+    size = MatMul(x, first) size2 = Abs(size) kept = Less(size2, most) y = Compress<axis=0>(x, kept) }"""
 
 
 @pytest.mark.parametrize(
@@ -12,6 +14,7 @@ DETECTS = "{ found = NonZero(x) y = Transpose(found) }"
     [
         ("g (float[N,2] x) => (int64[M,2] y) " + DETECTS, False),
         ("g (float[?,2] x) => (int64[?,2] y) " + DETECTS, False),
+        ("g (float[N,2] x) => (float[M,2] y) " + DROPS_OUTLIERS, False),
         ("g (float[N,2] x) => (float[M,2] y) { y = Neg(x) }", True),
         ("g (float[?,?] x) => (float[?,?] y) { y = Neg(x) }", True),
     ],
@@ -19,7 +22,8 @@ DETECTS = "{ found = NonZero(x) y = Transpose(found) }"
 def test_a_graph_without_a_config_is_batched_only_if_its_outputs_have_its_inputs_rows(tmp_path, graph, batches):
     runner = runner_of(write_model(tmp_path, "m", None, onnx_model(graph)))
     (response,) = runner.run([request_of({"x": np.zeros((1, 2), np.float32)})]).results
-    assert (bool(runner.spec.max_batch_size), response.outputs["y"].shape) == (batches, (int(batches), 2))
+    rows = int(DETECTS not in graph)
+    assert (bool(runner.spec.max_batch_size), response.outputs["y"].shape) == (batches, (rows, 2))
 
 
 def test_an_exported_program_that_filters_rows_is_not_batched(tmp_path):

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncoder
 
@@ -127,3 +128,34 @@ def test_a_change_to_the_folder_that_a_config_names_makes_a_new_revision(tmp_pat
     assert revisions_of(tmp_path / "m")[0].id == before
     (tmp_path / "kept/config.json").write_text(json.dumps({}))
     assert revisions_of(tmp_path / "m")[0].id != before
+
+
+@pytest.mark.parametrize(
+    ("kind", "lost", "loads"), [({}, "pooler", True), ({}, "layer.1", False), (RERANKER, "classifier", False)]
+)
+def test_a_missing_weight_is_refused_if_an_output_depends_on_it(tmp_path, kind, lost, loads):
+    path = write_encoder(tmp_path / "1", **kind) / "model.safetensors"
+    kept = {name: weight.clone() for name, weight in safetensors.torch.load_file(path).items() if lost not in name}
+    path.unlink()
+    safetensors.torch.save_file(kept, path)
+    if loads:
+        assert_embeds(run(opened(tmp_path), {"text_input": "a"})[0], SentenceTransformer(str(path.parent)).encode("a"))
+    else:
+        with pytest.raises(ConfigError, match=f"lack weights.*{lost}"):
+            opened(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("lost", "words"), [("*.safetensors", "no weights"), ("tok*", "no tokenizer"), ("tokenizer.json", "no vocabulary")]
+)
+def test_a_folder_that_lacks_a_file_is_refused(tmp_path, lost, words):
+    for path in write_encoder(tmp_path / "1").glob(lost):
+        path.unlink()
+    with pytest.raises(ConfigError, match=words):
+        opened(tmp_path)
+
+
+def test_an_output_that_contradicts_the_model_is_refused(tmp_path):
+    write_encoder(tmp_path / "1")
+    with pytest.raises(ConfigError, match="'embedding' has 32 values"):
+        opened(tmp_path, 'output { name: "embedding" data_type: TYPE_FP32 dims: 768 }')

@@ -199,8 +199,20 @@ def test_a_message_reaches_the_template_or_is_refused(tmp_path):
     assert text_of(say(knowing, [CALL])) == Library(tmp_path / "knowing/1")("add 1")
     assert "drop message 0, with its tool_calls" in say(plain, [CALL])[0].message
     assert "drop message 1, with its role 'tool'" in say(knowing, [CALL, {"role": "tool", "content": "2"}])[0].message
+    assert "its content beside tool_calls" in say(knowing, [CALL | {"content": "Let me see."}])[0].message
     for bad in (3, [3], [{}], [{"role": "assistant", "tool_calls": [3]}]):
         assert answers(plain, {"messages": json.dumps(bad)})[0][0].code is Code.INVALID_ARGUMENT
+
+
+def test_a_setting_that_comes_as_a_parameter_is_refused(tmp_path):
+    runner = runner_of(write_decoder(tmp_path))
+    for name, is_refused in (("max_new_tokens", True), ("sampling_parameters", True), ("tenant", False)):
+        request = request_of({"text_input": np.array([["a"]], object)})
+        request.parameters = {name: 1}
+        runner.run([request], execution := BufferedExecution(1))
+        while iterations := runner.backend.iterations:
+            iterations.run(iterations.next_batch())
+        assert isinstance(execution.wait()[0][-1], Failure) == is_refused
 
 
 def with_byte_fallback():

@@ -101,6 +101,8 @@ def _open(path: Path, context: ModelContext) -> Any:
         raise ConfigError(f"parameter 'model_type' is {kind!r}; use one of {', '.join(FILES)}")
     try:
         if kind == "lightgbm":
+            if b"[zero_as_missing: 1]" in path.read_bytes():  # Treelite would send zeros down the wrong branches.
+                raise ConfigError("zero_as_missing is not supported; train with NaN for missing values")
             return treelite.frontend.load_lightgbm_model(path)
         if kind == "treelite_checkpoint":
             return treelite.Model.deserialize(path)

@@ -70,7 +70,8 @@ class OpenVinoBackend(ArrayBackend):
                 raise ConfigError(f"the model's outputs have a fixed number of rows; {_PADDING_HINT}")
             self._compile()
         except RuntimeError as error:
-            hint = f"; {_PADDING_HINT}" * (spec.max_batch_size > 1)
+            remedy = "set max_batch_size to the rows that it was exported for" if self._padded_rows else _PADDING_HINT
+            hint = f"; {remedy}" * (spec.max_batch_size > 1)
             raise ConfigError(f"OpenVINO cannot compile the model for its config: {_last_line(error)}{hint}") from None
         self.own_state = OwnState.CERTAIN if self._request.query_state() else OwnState.NONE
 

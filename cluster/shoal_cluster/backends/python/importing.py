@@ -33,7 +33,9 @@ def open_backend(config: ModelConfig, context: ModelContext) -> Backend:
             f"{config.default_model_filename} must have a TritonPythonModel or exactly one subclass of "
             f"shoal.Model, and has {sorted(c.__name__ for c in most_derived) or 'none'}"
         )
-    return (StreamingBackend if is_streaming(most_derived[0]) else ModelBackend)(config, context, most_derived[0])
+    return (StreamingBackend if is_streaming(most_derived[0], config) else ModelBackend)(
+        config, context, most_derived[0]
+    )
 
 
 def _import(path: Path) -> ModuleType:

@@ -22,13 +22,18 @@ _WATCH_S = 0.02
 _ENDED = object()
 
 
-def is_streaming(model_class: type[Model]) -> bool:
-    infer = model_class.infer
-    return (
-        issubclass(model_class, IterativeModel)
-        or inspect.isgeneratorfunction(infer)
-        or inspect.isasyncgenfunction(infer)
-    )
+def is_streaming(model_class: type[Model], config: ModelConfig) -> bool:
+    """A decorator may pass a generator on or collect it, so only the config can tell which."""
+    infer = _generator_in(model_class.infer) if config.model_transaction_policy.decoupled else model_class.infer
+    return issubclass(model_class, IterativeModel) or _is_generator(infer)
+
+
+def _is_generator(function: object) -> bool:
+    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+
+
+def _generator_in(function: Any) -> Any:
+    return inspect.unwrap(function, stop=_is_generator)
 
 
 class StreamingBackend(ModelBackend):
@@ -48,7 +53,7 @@ class StreamingBackend(ModelBackend):
         if isinstance(model, IterativeModel):
             join, step, leave = (partial(self._async.call, method) for method in (model.join, model.step, model.leave))
             self.iterations = Iterations(spec, join, step, leave, max(spec.max_batch_size, 1))
-        elif inspect.isgeneratorfunction(model.infer):
+        elif inspect.isgeneratorfunction(_generator_in(model.infer)):
             self.iterations = Iterations(spec, self._start, _advance, lambda stream: stream.state.close())
         else:
             self._relays: set[asyncio.Task[None]] = set()

@@ -1,6 +1,7 @@
 """Opens a model of one of Hugging Face's libraries, and completes its config."""
 
 import logging
+import math
 
 import torch
 import transformers
@@ -32,6 +33,7 @@ class _PretrainedBackend(ModelBackend):
     def complete(self, config: ModelConfig, default_max_batch_size: int) -> None:
         super().complete(config, default_max_batch_size)
         own = text_format.Parse(self._pretrained.tensors(), ModelConfig())
+        _require_agreement(config, own)
         listed = {tensor.name for tensor in config.input} | {tensor.name for tensor in config.output}
         config.input.extend(tensor for tensor in own.input if tensor.name not in listed)
         config.output.extend(tensor for tensor in own.output if tensor.name not in listed)
@@ -47,6 +49,15 @@ class _PretrainedBackend(ModelBackend):
 
 class _GeneratingBackend(_PretrainedBackend, StreamingBackend):
     """The same for a model that streams."""
+
+
+def _require_agreement(config: ModelConfig, own: ModelConfig) -> None:
+    sizes = {tensor.name: tensor.dims[0] for tensor in own.output}
+    for tensor in config.output:
+        if tensor.name not in sizes:
+            raise ConfigError(f"it has no output {tensor.name!r}; use {', '.join(sizes)}")
+        if math.prod(tensor.dims) not in (-1, sizes[tensor.name]):
+            raise ConfigError(f"its output {tensor.name!r} has {sizes[tensor.name]} values; correct the dims")
 
 
 def open_backend(config: ModelConfig, context: ModelContext) -> Backend:

@@ -20,14 +20,11 @@ def render(tokenizer: Any, messages_json: str) -> str:
     try:
         has_developer = bool(re.search("""['"]developer['"]""", tokenizer.get_chat_template()))
         messages = [_for_library(message, has_developer) for message in json.loads(messages_json)]
-        marked = [_marked(message, index) for index, message in enumerate(messages)]
-        shown = set(re.findall(r"shoal\d+mark", apply(marked)))
-        for index, message in enumerate(messages):
-            if marked[index] != message and _mark(index) not in shown:
-                what = "tool_calls" if message.get("tool_calls") else f"role {message['role']!r:.40}"
-                raise InvalidRequest(
-                    f"the model's chat template would drop message {index}, with its {what}; remove it"
-                )
+        parts: list[str] = []
+        marked = [_marked(message, index, parts) for index, message in enumerate(messages)]
+        shown = set(re.findall(r"shoal(\d+)mark", apply(marked)))
+        if dropped := [part for number, part in enumerate(parts) if str(number) not in shown]:
+            raise InvalidRequest(f"the model's chat template would drop {dropped[0]}; remove it")
         return apply(messages)
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError, jinja2.TemplateError) as error:
         raise InvalidRequest(f"the model's chat template refuses these messages: {error!s:.300}") from None
@@ -42,16 +39,16 @@ def _for_library(message: _Message, has_developer: bool) -> _Message:
     return message
 
 
-def _marked(message: _Message, index: int) -> _Message:
-    """Replaces what the message says by a mark that can be found in the prompt."""
+def _marked(message: _Message, index: int, parts: list[str]) -> _Message:
+    """Replaces each thing that the message says by a mark that can be found in the prompt, and adds it to `parts`."""
+
+    def mark(what: str) -> str:
+        parts.append(f"message {index}, with its {what}")
+        return f"shoal{len(parts) - 1}mark"
+
+    marked = dict(message)
     if calls := message.get("tool_calls"):
-        return message | {
-            "tool_calls": [call | {"function": call["function"] | {"name": _mark(index)}} for call in calls]
-        }
+        marked["tool_calls"] = [call | {"function": call["function"] | {"name": mark("tool_calls")}} for call in calls]
     if isinstance(content := message.get("content"), str) and content.strip():
-        return message | {"content": _mark(index)}
-    return message
-
-
-def _mark(index: int) -> str:
-    return f"shoal{index}mark"
+        marked["content"] = mark("content beside tool_calls" if calls else f"role {message['role']!r:.40}")
+    return marked

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from shoal_cluster.backends.base import ModelContext
 from shoal_cluster.backends.model import Outputs
-from shoal_cluster.backends.transformers.pretrained import Pretrained, tensor, texts
+from shoal_cluster.backends.transformers.pretrained import Pretrained, require_vocabulary, tensor, texts
 from shoal_cluster.backends.transformers.ruler import Ruler
 from shoal_cluster.core.errors import ConfigError, InvalidRequest, context_exceeded
 from shoal_cluster.core.tensors import Array
@@ -42,6 +43,18 @@ class _Encoder(Pretrained):
         if self.device == "cpu":
             self._model.float()  # The modules after the first load in the type of their own files.
         self._options = {"batch_size": _ROWS_PER_PASS[self._model.device.type], "show_progress_bar": False}
+        if isinstance(self._model.tokenizer, transformers.PreTrainedTokenizerBase):
+            require_vocabulary(self._model.tokenizer)
+
+    def _require_weights(self, run: Callable[[], Any]) -> None:
+        """The library fills missing weights with random numbers. That is harmless only if no output depends on them."""
+        parts = (part for part in self._model.modules() if isinstance(part, transformers.PreTrainedModel))
+        weights = {name: weight for part in parts for name, weight in part.named_parameters()}
+        missing = [name for name, weight in weights.items() if not getattr(weight, "_is_hf_initialized", False)]
+        for name in missing:
+            weights[name].data.fill_(math.nan)
+        if missing and np.isnan(run()).any():
+            raise ConfigError(f"its files lack weights that it needs, such as {missing[0]}")
 
     def _may_cut(self, inputs: dict[str, Array], row: int) -> bool:
         return bool(inputs["truncate"][row].item()) if "truncate" in inputs else self._truncates
@@ -76,6 +89,7 @@ class Embedder(_Encoder):
             "query": self._ruler_for(prompt=self._prompt("query"), task="query"),
             "document": self._ruler_for(prompt=self._prompt("document", "passage", "corpus"), task="document"),
         }
+        self._require_weights(lambda: [encode("a", **self._options) for encode in self._encoders.values()])
         self._size = model.encode(["a"], **self._options).shape[1]
 
     def tensors(self) -> str:
@@ -123,6 +137,7 @@ class Reranker(_Encoder):
         super().__init__(folder, context)
         if self._model.num_labels != 1:
             raise ConfigError(f"it gives {self._model.num_labels} scores for a document; a reranker gives one")
+        self._require_weights(lambda: self._model.predict([("a", "a")], **self._options))
         self._tokenize = partial(self._model.tokenizer, add_special_tokens=False, verbose=False)
         self._texts = self._ruler(
             lambda rows: list(map(len, self._tokenize(rows)["input_ids"])), self._model.max_seq_length

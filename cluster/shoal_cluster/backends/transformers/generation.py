@@ -15,9 +15,15 @@ from shoal_cluster.backends.model import IterativeModel
 from shoal_cluster.backends.transformers import chat
 from shoal_cluster.backends.transformers.completion import Completion
 from shoal_cluster.backends.transformers.decoding import Generation
-from shoal_cluster.backends.transformers.pretrained import MAX_CHARACTERS_PER_TOKEN, Pretrained, tensor, texts
+from shoal_cluster.backends.transformers.pretrained import (
+    MAX_CHARACTERS_PER_TOKEN,
+    Pretrained,
+    require_vocabulary,
+    tensor,
+    texts,
+)
 from shoal_cluster.backends.transformers.probe import choose_decoder
-from shoal_cluster.backends.transformers.sampling import SETTINGS, Sampling
+from shoal_cluster.backends.transformers.sampling import SETTINGS, Sampling, refuse_settings_among
 from shoal_cluster.core.errors import ConfigError, InvalidRequest, context_exceeded
 
 _DEFAULT_CONTEXT = 2048
@@ -44,6 +50,7 @@ class TextGenerator(Pretrained, IterativeModel):
         torch.set_grad_enabled(False)
         self._name = context.name
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=self.is_trusted)
+        require_vocabulary(self._tokenizer)
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
             folder, dtype=self.dtype, trust_remote_code=self.is_trusted, output_loading_info=True
         )
@@ -75,6 +82,7 @@ class TextGenerator(Pretrained, IterativeModel):
 
     def join(self, stream: Stream) -> None:
         inputs = stream.inputs
+        refuse_settings_among(stream.parameters)
         prompt = self._prompt(inputs)
         asked = {name: _number(array) for name, array in inputs.items() if name in SETTINGS}
         options = self._sampling.options(asked, len(prompt))

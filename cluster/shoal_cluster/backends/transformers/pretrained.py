@@ -3,13 +3,14 @@
 import abc
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from shoal_cluster.backends.base import ModelContext
 from shoal_cluster.backends.model import Model
 from shoal_cluster.backends.transformers.tasks import is_trusted
-from shoal_cluster.core.errors import InvalidRequest
+from shoal_cluster.core.errors import ConfigError, InvalidRequest
 from shoal_cluster.core.tensors import Array
 
 MAX_CHARACTERS_PER_TOKEN = 100
@@ -31,6 +32,12 @@ class Pretrained(Model):
     @abc.abstractmethod
     def tensors(self) -> str:
         """Returns the inputs and outputs of its config."""
+
+
+def require_vocabulary(tokenizer: Any) -> None:
+    """The library makes up an empty one for files that lack it, and every word is then the unknown token."""
+    if len(tokenizer) <= len(set(tokenizer.all_special_ids) | tokenizer.added_tokens_decoder.keys()):
+        raise ConfigError("its tokenizer has no vocabulary; save the tokenizer into the model's folder")
 
 
 def tensor(kind: str, name: str, datatype: str, size: int = 1, *, optional: bool = False) -> str:

@@ -1,12 +1,13 @@
 """Turns a request's settings into arguments for the library's `generate`, which fills in the rest."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 import transformers
 
-from shoal_cluster.core.errors import ConfigError, InvalidRequest, context_exceeded
+from shoal_cluster.core.errors import InvalidRequest, context_exceeded
 
 SETTINGS = {
     "max_tokens": ("INT32", 1, math.inf),
@@ -28,14 +29,20 @@ _NOT_FOR_A_SERVER = (
     *("output_attentions", "output_hidden_states", "output_logits", "output_scores"),
 )
 """The fields of a generation config that change only the library's speed, or what else it returns."""
+_OTHER_SETTINGS = {*vars(transformers.GenerationConfig()), "sampling_parameters", "min_tokens", "ignore_eos", "stop"}
+
+
+def refuse_settings_among(parameters: Iterable[str]) -> None:
+    """A request's other parameters may be meant for another step of an ensemble."""
+    for name in parameters:
+        if name in SETTINGS or name in _OTHER_SETTINGS:
+            raise InvalidRequest(f"the parameter {name!r} is not supported; use the inputs {', '.join(SETTINGS)}, stop")
 
 
 class Sampling:
     """Adapts a model's generation config in place, and keeps the parts that each request must be given."""
 
     def __init__(self, config: Any, tokenizer: Any, context: int, max_tokens: int) -> None:
-        if config.token_healing:
-            raise ConfigError("token_healing changes the prompt, which a stream cannot; remove it from the config")
         self.max_tokens: int = max_tokens or config.max_new_tokens or 0
         """The limit for a request that gives none, if there is one."""
         self._context = context

@@ -15,6 +15,10 @@ from shoal_cluster.repository.revision import Revision
 TASKS = ("embedding", "reranking", "generation")
 _BY_MODEL_TYPE = {"SentenceTransformer": "embedding", "CrossEncoder": "reranking"}
 _DECODERS = ("ForCausalLM", "LMHeadModel")
+_FILES = {
+    "weights": ("*.safetensors", "*.bin"),
+    "tokenizer": ("tokenizer*", "vocab*", "*.model", "*.tiktoken"),
+}
 
 
 def is_trusted(parameters: Mapping[str, str]) -> bool:
@@ -28,6 +32,7 @@ def folder_of(context: ModelContext) -> Path:
 
 def task_of(folder: Path, context: ModelContext) -> str:
     """Raises ConfigError for a model that the libraries would open but run wrongly."""
+    _require_files(folder)
     config = _read(folder / "config.json")
     architecture: str = (config.get("architectures") or ["Model"])[0]
     model_type = _read(folder / "config_sentence_transformers.json").get("model_type")
@@ -63,9 +68,17 @@ def check_revision(revision: Revision) -> list[str]:
         context.switch("truncate")
         context.whole_number("max_tokens")
         source = context.parameters.get("model", "").strip()
-        if Path(source).is_absolute() if source else not is_url(revision.location):
+        if source.startswith(("/", ".", "~")) if source else not is_url(revision.location):
             task_of(folder_of(context), context)
     return []
+
+
+def _require_files(folder: Path) -> None:
+    for what, patterns in _FILES.items():
+        if not any(path for pattern in patterns for path in folder.rglob(pattern)):
+            raise ConfigError(f"its folder has no {what}; save both the model and its tokenizer there")
+    if _read(folder / "generation_config.json").get("token_healing"):
+        raise ConfigError("token_healing changes the prompt, which a stream cannot; remove it from the config")
 
 
 def _named_task(context: ModelContext) -> str:

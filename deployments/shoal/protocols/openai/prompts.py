@@ -115,11 +115,14 @@ def _settings(spec: ModelSpec, body: CompletionBody | ChatBody, key: str | None)
 
 def _plain(message: dict[str, Any]) -> dict[str, Any]:
     """Joins a message's parts, as chat templates expect one string. They also take an empty field for a given one."""
+    has_content = isinstance(message.get("content"), str | list)
     message = {name: value for name, value in message.items() if value}
     if not isinstance(message.get("role"), str):
         raise InvalidRequest("each of the 'messages' needs a role")
     if unsupported := message.keys() & {"audio", "function_call"}:
         raise InvalidRequest(f"the field {min(unsupported)!r} of the 'messages' is not supported; leave it out")
+    if not (has_content or message.keys() & {"content", "tool_calls", "refusal"} or message["role"] == "assistant"):
+        raise InvalidRequest("each of the 'messages' needs text as its content")
     content = message.get("content") or message.pop("refusal", "")
     parts = content if isinstance(content, list) else [{"text": content}]
     texts: list[Any] = [part.get("text", part.get("refusal")) if isinstance(part, dict) else None for part in parts]
