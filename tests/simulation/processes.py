@@ -19,6 +19,7 @@ from shoal_cluster.instance.stateless import StatelessService
 from shoal_cluster.routing.gateway import Gateway
 from shoal_cluster.runtime.journal.sqlite import SqliteEngine
 from shoal_cluster.runtime.links.channel import Receiver
+from shoal_cluster.scheduling.replanning import replanned
 from shoal_cluster.scheduling.routing_table import JOURNAL, JournalInfo, RevisionInfo, RoutingTable, SyncRequest
 from shoal_cluster.scheduling.traffic import Trial
 from shoal_cluster.sequences.census import Janitor
@@ -161,6 +162,7 @@ class Deployment:
     """Plays the controller: it replaces the dead, and stops what the real `Subscribers` say is no longer used."""
 
     def __init__(self, world, name):
+        self.plans = {}
         self.world, self.clock, self.name = world, world.clock, name
         self.members, self.revisions, self.withdrawn = [], {}, {}
         self.serial, self.journal, self.counted, self.departed, self.opened = 1, None, {}, {}, True
@@ -251,7 +253,9 @@ class Deployment:
                 trial=Trial("rollout", name != current[0]) if on_trial else None,
                 dormant=revision.asleep,
             )
-        table, self.serial = RoutingTable(self.serial, revisions, journal=self.journal), self.serial + 1
+        changed = replanned(self.plans, revisions.values(), self.clock.now, self.world.settings.retry_window_secs)
+        table = RoutingTable(self.serial, revisions, journal=self.journal, replanned=changed)
+        self.serial += 1
         self._published = self.journal
         for member in (member for member in self.members if member.report):
             member.call_later(self.clock.latency() * 3 if member.routing_table.serial else 0, member.follow, table)

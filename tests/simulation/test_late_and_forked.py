@@ -37,6 +37,35 @@ def test_a_numbered_step_that_was_cut_short_is_not_doubled_once_its_lease_is_for
         assert s.say("history", 4, sequence_id="log", router=1) == [1, 2, 3, 4]
 
 
+def test_an_attempt_that_had_no_effect_does_not_hide_a_later_one_that_had():
+    with mock.patch.dict(models._CONFIGS, m=models._ensemble("echo", "caller")), scripted("caller", "m") as s:
+        s.say("history", 1, start=True, sequence_id="log")
+        s.say("m", 2, "a", start=True, number=1, **TO_LOG)
+        s.send("m", 3, number=2, timeout_us=50_000, **TO_LOG)
+        s.wait(0.02)
+        s.world.clock.cut_until[frozenset((s.routers[0], *s.world.living("journal")))] = s.world.clock.now + 10
+        s.wait(4)
+        s.delays["caller"] = [0.01, 1]
+        s.send("m", 3, number=2, router=1, **TO_LOG)
+        s.wait(0.7)
+        s.kill(s.routers[1])
+        s.wait(75)
+        assert s.say("m", 3, number=2, **TO_LOG) == "UNKNOWN unknown"
+        assert s.say("history", 4, sequence_id="log") == [1, 2, 3, 4]
+
+
+def test_a_frozen_caller_sends_no_call_that_its_other_run_has_made_long_ago():
+    with scripted("caller", "outer") as s:
+        s.say("history", 1, start=True, sequence_id="log")
+        s.send("outer", 2, **TO_LOG)
+        s.wait(0.16)
+        (frozen,) = (p for p in s.world.living("outer") if p.service._stage.running)
+        frozen.paused_until = s.world.clock.now + 80
+        s.wait(10)
+        assert s.say("outer", 3, wait_s=80, **TO_LOG) == [1, 2, 3]
+        assert s.say("outer", 4, wait_s=4, **TO_LOG) == [1, 2, 3, 4]
+
+
 def test_a_number_that_was_refused_is_as_good_as_new_much_later():
     with scripted("ensemble") as s:
         s.say("ensemble", 1, "a", start=True, number=1)

@@ -69,23 +69,62 @@ def test_an_equal_start_begins_again_once_one_of_two_members_has_lost_its_sequen
 
 
 @pytest.mark.parametrize("key", [0, "b"])
-def test_a_caller_that_runs_again_does_not_step_twice_through_a_changed_ensemble(key):
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [(ensemble("caller", "echo"), ensemble("echo", "caller")), (ensemble("caller"), CONFIGS["caller"])],
+    ids=["steps", "kind"],
+)
+def test_a_caller_that_runs_again_does_not_step_twice_through_a_changed_model(key, old, new):
     def serve(caller, batch, request):
-        return caller.call(batch, Request(request.inputs, sequence_id="log"))
+        return caller.call(batch, Request(request.inputs, sequence_id=0 if caller.spec.name == "outer" else "log"))
 
+    models.spec_for.cache_clear()
     with (
-        mock.patch.dict(models.CALLERS, caller="m"),
+        mock.patch.dict(models.CALLERS, outer="m", m="history"),
         mock.patch.object(models.Caller, "serve", serve),
-        serving("caller", m=ensemble("history", "echo")) as s,
+        mock.patch.dict(CONFIGS, m=old),
+        scripted("caller", "outer", "m") as s,
     ):
         s.say("history", 1, start=True, sequence_id="log")
-        s.delays["caller"] = [0.01, 5]
-        sent = s.send("caller", 2, key)
+        s.delays["outer"] = [0.01, 5]
+        sent = s.send("outer", 2, key)
         s.wait(1)
-        release(s, ensemble("echo", "history"))
-        s.kill(*(p for p in s.world.living("caller") if p.service._stage.running))
+        release(s, new)
+        s.kill(*(p for p in s.world.living("outer") if p.service._stage.running))
         s.wait(15)
-        assert sent.answer == [1, 2] and s.say("history", 3, sequence_id="log") == [1, 2, 3]
+        assert sent.answer == ([1, 2] if key else "UNKNOWN unknown")
+        assert s.say("history", 3, sequence_id="log") == [1, 2, 3]
+
+
+def test_a_sequence_does_not_go_on_through_a_revision_with_other_stateful_members():
+    with serving(other=CONFIGS["history"], m=side_by_side("other", "history")) as s:
+        for name in "abcdef":
+            s.say("m", 1, "a", start=True, sequence_id=name, wait_s=0.3)
+        release(s, side_by_side("other", "echo"), on_trial=True)
+        name = on_the_candidate(s)
+        assert s.say("m", 2, "b", sequence_id=name) == "INVALID_ARGUMENT no"
+        s.world.deployments[0].end_rollout("m", 2, False)
+        s.wait(2)
+        assert s.say("m", 2, "b", sequence_id=name) == [1, 2]
+
+
+def test_an_ensemble_that_has_stepped_waits_for_a_member_that_it_has_not_yet_seen_call():
+    run = models.Echo.run
+
+    def fail_step_2(echo, requests, execution):
+        if models.values_in(requests[0].inputs["x"])[-2] == 2:
+            echo.fail(requests, "it is rejected")
+        return run(echo, requests, execution)
+
+    members = {"inner": ensemble("history", "echo"), "m": side_by_side("inner", "caller")}
+    with serving("caller", **members) as s, mock.patch.object(models.Echo, "run", fail_step_2):
+        s.say("history", 0, start=True, sequence_id="log")
+        s.say("m", 1, "a", start=True, **TO_LOG)
+        s.delays["caller"] = [1.5]
+        sent = s.send("m", 2, "b", router=1, **TO_LOG)
+        while not sent.results:
+            s.wait(0.05)
+        assert sent.answer == "INTERNAL yes" and s.say("m", 3, "c", router=1, **TO_LOG) == [0, 1, 2, 3]
 
 
 def test_a_keyed_request_does_not_fall_back_to_an_ensemble_with_other_steps():

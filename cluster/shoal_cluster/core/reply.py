@@ -49,6 +49,9 @@ class Reply(msgspec.Struct, kw_only=True, eq=False):
 
     lot: Lot | None = None
 
+    is_fresh: Callable[[float], bool] | None = None
+    """Says whether the process has been awake since the request came."""
+
     def find_lot(self) -> Lot | None:
         return self.outer.find_lot() if self.outer else self.lot
 
@@ -58,7 +61,7 @@ class Reply(msgspec.Struct, kw_only=True, eq=False):
 
     def is_current(self, now: float) -> bool:
         """Says whether the request may still reach a sequence, which it may not if it could have run elsewhere."""
-        return self.outer is None or self.outer.is_current(now)
+        return (self.is_fresh is None or self.is_fresh(now)) and (self.outer is None or self.outer.is_current(now))
 
     def write(self, result: Result) -> None:
         """Hands a result to the sender. Call `acknowledge` on a response that is not final once there is room."""

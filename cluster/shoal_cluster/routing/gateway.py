@@ -16,11 +16,11 @@ from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import Applied, Code, InvalidRequest, NotFound, ShoalError, Unavailable, Unsupported
 from shoal_cluster.core.logs import apply_log_settings
 from shoal_cluster.core.reply import CallbackReply, Lot, Reply
-from shoal_cluster.core.request import NOT_CURRENT, VOID, Failure, Request, Response, Result
+from shoal_cluster.core.request import NOT_CURRENT, VOID, Failure, KeyOrigin, Request, Response, Result
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.core.trace import Trace
 from shoal_cluster.routing.cached_answers import CachedAnswers
-from shoal_cluster.routing.journaled import Journaled, needs_lease
+from shoal_cluster.routing.journaled import Journaled
 from shoal_cluster.routing.journaled_model import Admitted
 from shoal_cluster.routing.labels import labels_of
 from shoal_cluster.routing.scope import Asker, Scope
@@ -36,6 +36,7 @@ from shoal_cluster.scheduling.statistics import Counts, Statistics
 from shoal_cluster.scheduling.turns import Turns
 from shoal_cluster.scheduling.validation import BatchingInfo
 from shoal_cluster.scheduling.vigil import Vigil
+from shoal_cluster.sequences.answers import REPLANNED
 
 Export: TypeAlias = Callable[[Result], None]
 Sample: TypeAlias = Callable[[str, Request], Export | None]
@@ -134,6 +135,11 @@ class Gateway:
 
         Raises ShoalError if the request is wrong. Otherwise `reply` gets the results, perhaps before this returns.
         """
+        if request.key_origin is KeyOrigin.MINTED and served.spec.name in self.leading_to_sequences:
+            # It is a pipeline's call without a lease, which would tell it of other runs.
+            reply.is_fresh = partial(self._vigil.has_watched_since, monotonic())
+            if request.doubted_since is not None and served.spec.name in self.subscription.routing_table.replanned:
+                raise REPLANNED.to_error()
         if not request.sequence_id or scope.in_ensemble or served.spec.name not in self.leading_to_sequences:
             self._admit(served, request, reply, deadline, scope)
             return
@@ -202,7 +208,7 @@ class Gateway:
             reply.on_final = partial(_finish_trace, trace, export)
         if request.barred and served.spec.stateful:
             reply.send(VOID)
-        elif request.sequence_id or (request.request_id and needs_lease(served, request, scope)):
+        elif request.sequence_id or request.is_repeatable:
             stateful = self._stateful(served.spec.name) if request.sequence_id and not served.spec.stateful else ()
             leads_on = served.spec.name in self.leading_to_sequences
             self.journaled.submit(Admitted(served, request, batching, reply, deadline, scope, leads_on), stateful)
@@ -389,6 +395,10 @@ class _Members:
 
     def reaches_sequences(self, step: Step) -> bool:
         return self.could_step(step) and self._gateway.reaches_sequences(step.model)
+
+    def stateful_under(self, step: Step) -> set[str]:
+        served = self._gateway.resolve(step.model, step.version)
+        return {step.model} if served.spec.stateful else served.stateful_members()
 
     def submit_step(self, step: Step, request: Request, reply: Reply, deadline: float) -> None:
         if self.could_step(step) and not reply.is_current(monotonic()):

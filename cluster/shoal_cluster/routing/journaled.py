@@ -7,10 +7,9 @@ from functools import partial
 from typing import Any
 
 from shoal_cluster.core.errors import InvalidRequest, ShoalError
-from shoal_cluster.core.request import VOID, Failure, Request
+from shoal_cluster.core.request import VOID, Failure
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.routing.journaled_model import Admitted, JournaledModel
-from shoal_cluster.routing.scope import Scope
 from shoal_cluster.routing.served_model import ServedModel
 from shoal_cluster.runtime.journal.connection import JournalConnection
 from shoal_cluster.runtime.process import spawn
@@ -18,17 +17,6 @@ from shoal_cluster.scheduling.routing_table import Report, RoutingTable
 from shoal_cluster.scheduling.statistics import Statistics
 from shoal_cluster.sequences.sequence_links import SequenceLinks
 from shoal_cluster.sequences.sequence_router import SequenceRouter
-
-
-def needs_lease(served: ServedModel, request: Request, scope: Scope) -> bool:
-    """Says whether a stateless request must run under its key.
-
-    A calling model may make its call again, and only a lease can tell that an ensemble's steps have changed meanwhile.
-    """
-    if not request.request_id or request.is_repeatable:
-        return request.is_repeatable
-    may_come_again = bool(request.callers) or not scope.in_ensemble
-    return may_come_again and not request.barred and served.spec.is_ensemble and served.reaches_sequences
 
 
 class Journaled:
@@ -82,7 +70,7 @@ class Journaled:
                         self[old.spec.name].step(step, otherwise=partial(self._submit_later, admitted))
                     return
         is_step = request.sequence_id and leads_to_sequences
-        if needs_lease(served, request, scope) or (is_step and request.number is not None):
+        if request.is_repeatable or (is_step and request.number is not None):
             self[served.spec.name].run_once(admitted)
             return
         if request.sequence_id and request.number is not None:  # It may repeat a step of a revision that has gone.

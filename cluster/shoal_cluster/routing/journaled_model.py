@@ -1,6 +1,7 @@
 """One model's sequences and keyed requests in one gateway."""
 
 import asyncio
+import contextlib
 import itertools
 import math
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple, cast
 
 import msgspec
 
+from shoal_cluster.core.errors import ShoalError
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, Request
 from shoal_cluster.routing.scope import Scope
@@ -27,7 +29,7 @@ from shoal_cluster.sequences.journal_client import JournalClient
 from shoal_cluster.sequences.keyed import KeyedRequest, KeyedRun
 from shoal_cluster.sequences.messages import Answers, Running, Step
 from shoal_cluster.sequences.pool import Call
-from shoal_cluster.sequences.progress import Progress, unnumbered
+from shoal_cluster.sequences.progress import Progress, Way, unnumbered
 from shoal_cluster.sequences.sequence_links import SequenceLinks
 from shoal_cluster.sequences.sequence_router import CANCELLED, SequenceRouter
 
@@ -104,13 +106,14 @@ class JournaledModel:
         within = answers.scope_of(request.sequence_id, scope.session)
         lease = Keep(within, *_identity(served, request, scope), f"{self.router.name}.{next(self._numbers)}", b"", 0)
         is_step = leads_to_sequences and request.sequence_id and not lease.key.startswith(answers.DERIVED_KEY)
-        pin = served.spec.version if scope.pinned else 0
         run = KeyedRun(
             request,
             submit=lambda own: served.submit(request, batching, own, deadline),
             has_effects=lambda: served.has_effects,
             may_call=leads_to_sequences,
-            progress=Progress(request, lease, self._settings.retry_window_secs, pin) if is_step else None,
+            progress=Progress(request, lease, self._settings.retry_window_secs, _way(served, scope))
+            if is_step
+            else None,
             plan=served.plan if leads_to_sequences else b"",
             trusted_s=self._settings.retry_window_secs / 2,
             counts=served.counts,
@@ -170,6 +173,13 @@ class JournaledModel:
             keyed.on_timer(now)
         wake = min(self._events.advance(now), self._timers.earliest())
         return min(wake, self._journal.advance(now))
+
+
+def _way(served: ServedModel, scope: Scope) -> Way:
+    members = b""
+    with contextlib.suppress(ShoalError):  # The step itself will say so.
+        members = answers.digest_of(sorted(served.stateful_members()))
+    return Way(served.spec.version if scope.pinned else 0, members)
 
 
 def _identity(served: ServedModel, request: Request, scope: Scope) -> tuple[bytes, bytes]:

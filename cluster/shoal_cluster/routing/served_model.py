@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from shoal_cluster.config.ensemble import steps_of
+from shoal_cluster.config.ensemble import Step, steps_of
 from shoal_cluster.core.address import Address
 from shoal_cluster.core.errors import Code, FailedPrecondition, InvalidRequest
 from shoal_cluster.core.reply import Reply
@@ -115,6 +115,14 @@ class ServedModel:
     def plan(self) -> bytes:
         """A digest of what the keys of its calls depend on, besides the request."""
         return digest_of([step.model for step in steps_of(self.spec.config)])
+
+    def stateful_members(self) -> set[str]:
+        """Raises ShoalError if the model of a step is not served."""
+        return set().union(*map(self._members.stateful_under, self._steps))
+
+    @cached_property
+    def _steps(self) -> list[Step]:
+        return steps_of(self.spec.config)
 
     def level_of(self, request: Request) -> int:
         return self._policy.level_of(request.priority)
@@ -227,7 +235,7 @@ class ServedModel:
         if (
             not baseline
             or request.sequence_id
-            or (request.request_id and self._has_other_keys_than(baseline, request))
+            or (request.is_repeatable and self._has_other_keys_than(baseline))
             or (request.addressing and baseline.spec.signatures != self.spec.signatures)
         ):
             return None
@@ -243,11 +251,10 @@ class ServedModel:
             lot.revisions[self.spec.name, 0], lot.is_mixed = baseline.revision, True
         return (baseline.submit(request, batching, reply, deadline),)
 
-    def _has_other_keys_than(self, other: "ServedModel", request: Request) -> bool:
+    def _has_other_keys_than(self, other: "ServedModel") -> bool:
         """Says whether a request could step a sequence twice if one of its attempts ran on each revision."""
         steps = [*steps_of(self.spec.config), *steps_of(other.spec.config)]
-        may_step = self._members.could_step if request.is_repeatable else self._members.reaches_sequences
-        return self.plan != other.plan and any(map(may_step, steps))
+        return self.plan != other.plan and any(map(self._members.could_step, steps))
 
     def _cancel(self, pending: PendingRequest) -> None:
         self.scheduler.cancel(pending, monotonic())

@@ -37,6 +37,9 @@ class Members(Protocol):
     def reaches_sequences(self, step: Step) -> bool:
         """Says whether the step's model is stateful, or is known to lead to a model that is."""
 
+    def stateful_under(self, step: Step) -> set[str]:
+        """Returns the stateful models that it is, or has among its steps. Raises ShoalError if one is not served."""
+
     def submit_step(self, step: Step, request: Request, reply: Reply, deadline: float) -> None:
         """Raises ShoalError if the request is wrong."""
 
@@ -58,7 +61,7 @@ class EnsembleRun:
     effects: Effects = field(default_factory=Effects)
     ended: bool = False
     is_void: bool = False
-    """Whether it has stopped with no effect, so that a member that runs on must not reach a sequence."""
+    """Whether it has said what it applied, so that a member that runs on must not reach a sequence."""
     called: bool = False
     """Whether any member has called another model."""
     calls: "dict[_StepReply, None]" = field(default_factory=dict)
@@ -82,7 +85,7 @@ class EnsembleRun:
         return Applied.UNKNOWN if is_open else self.effects.applied
 
     def cancel(self) -> None:
-        self.is_void |= bool(self.calls) and self.applied is Applied.NO
+        self.is_void |= bool(self.calls) and self.applied is not Applied.UNKNOWN
         self.ended = True
         while self.calls:
             self.calls.popitem()[0].cancel()
@@ -93,7 +96,8 @@ class EnsembleRun:
         unrun = (step for each in (branch, *self.held, *(call.branch for call in self.calls)) for step in each.todo)
         self.effects.missed |= failure.code in NOT_RUN or any(map(self.members.reaches_sequences, unrun))
         self.failure = self.failure or failure
-        awaited = [call for call in self.calls if self.members.has_effects(call.step)]
+        # Once one sequence may have had the step, so must any that a member has yet to be seen to call.
+        awaited = [call for call in self.calls if self.applied and self.members.could_step(call.step)]
         if awaited and not (self.request.barred or any(call.member.decoupled for call in awaited)):
             return
         failure = msgspec.structs.replace(self.failure.marked(self.applied), needs_start=self.effects.needs_start)

@@ -95,6 +95,8 @@ class RoutingTable(msgspec.Struct, frozen=True):
     """Whether any router or driver has subscribed yet. Until then no client can reach the server."""
     journal_error: str = ""
     """Why the journal cannot be used. The models that need it are not ready meanwhile."""
+    replanned: list[str] = []
+    """The models whose list of steps has changed within the retry window."""
 
 
 class Report(msgspec.Struct):

@@ -39,6 +39,7 @@ JOURNAL_CROWDED = Failure(
 TOO_MANY_KEYS = Failure(
     Code.UNAVAILABLE, "too many request_ids are remembered; raise --retry-bytes or lower --retry-window-secs"
 )
+REPLANNED = Failure.unknown("an earlier attempt began on a pipeline with other steps, so only a START can go on")
 _OTHER_CALL = Failure(
     Code.INVALID_ARGUMENT,
     "an earlier run of this request applied the step with other inputs; make the same calls for the same request",

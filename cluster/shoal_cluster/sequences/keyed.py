@@ -9,7 +9,7 @@ import msgspec
 
 from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.reply import CallbackReply, Reply
-from shoal_cluster.core.request import NOT_CURRENT, NOT_RUN, Failure, KeyOrigin, Request, Response, Result
+from shoal_cluster.core.request import NOT_CURRENT, NOT_RUN, Failure, Request, Response, Result
 from shoal_cluster.scheduling.delivered import Delivered, send_rest
 from shoal_cluster.scheduling.queue import Phase
 from shoal_cluster.scheduling.scheduler import PendingRequest
@@ -27,7 +27,6 @@ _FIRST_POLL_S = 0.01
 _LONGEST_POLL_S = 0.25
 _RESPONSE_BYTES = 256  # This is roughly what a stored response costs beyond its tensors.
 _TOO_LONG = Failure(Code.INTERNAL, "the responses to a request with a request_id must fit --retry-bytes")
-_REPLANNED = Failure.unknown("an earlier attempt began on a pipeline with other steps, so only a START can go on")
 
 
 @dataclass(slots=True)
@@ -129,9 +128,8 @@ class KeyedRequest:
 
     def cancel(self) -> None:
         """A request that has started is still settled, because the client's retry is about to ask for its answer."""
-        has_started = self._running and not (self._pending and self._pending.phase <= Phase.HELD)
-        if not has_started or self._run.request.key_origin is KeyOrigin.MINTED:
-            had_effects = has_started or (self._pending and self._pending.had_effects)
+        if self._running is None or (self._pending and self._pending.phase <= Phase.HELD):
+            had_effects = self._pending and self._pending.had_effects
             cancelled = Failure(Code.CANCELLED, "the request was cancelled")
             self.close(cancelled.marked(Applied.UNKNOWN if had_effects else Applied.NO))
         else:
@@ -225,7 +223,7 @@ class KeyedRequest:
         elif not result.applied and result.fingerprint[DIGEST_BYTES:]:
             self._run.plan = result.fingerprint[DIGEST_BYTES:]
             self._ask(b"", 1)  # If the key expired between two repeats, the second would count as new.
-            self._finish([_REPLANNED])
+            self._finish([answers.REPLANNED])
         elif not result.applied:  # Format 1 has no plans.
             self._run.plan = b""
             self._poll(now)

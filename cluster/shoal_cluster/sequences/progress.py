@@ -15,8 +15,25 @@ from shoal_cluster.sequences.stored import encode
 
 _NOT_BEGUN = Failure(Code.OUT_OF_RANGE, "no sequence with numbered steps is open under this ID; send its START first")
 _OTHER_PIN = Failure(Code.OUT_OF_RANGE, "a numbered step of a pipeline must name the same version as the latest START")
+_OTHER_MEMBERS = Failure(
+    Code.INVALID_ARGUMENT,
+    "the pipeline's stateful models have changed since this sequence began, so the step must specify the START flag",
+    needs_start=True,
+)
 _OWED = Failure(Code.FAILED_PRECONDITION, "an earlier step was applied in part; send it again first, or a START")
 _BEGUN = Failure(Code.ALREADY_EXISTS, "this request_id began the sequence that is open; a new one needs a new key")
+
+
+class Way(msgspec.Struct, array_like=True, frozen=True):
+    """What decides the sequences that a pipeline's step reaches, besides its correlation ID."""
+
+    pin: int = 0
+    """The version that it names, or 0."""
+    members: bytes = b""
+    """A digest of the stateful models among the pipeline's steps, if they are known."""
+
+    def has_other_members_than(self, other: "Way") -> bool:
+        return self.pin == other.pin and bool(self.members and other.members) and self.members != other.members
 
 
 class Reached(msgspec.Struct, array_like=True):
@@ -39,8 +56,10 @@ class Reached(msgspec.Struct, array_like=True):
     """When a run of the next number began that may have had effects. It outlasts that step's lease."""
     has_keyless: bool = False
     """Whether a step has taken its key from `epoch`."""
-    pin: int = 0
-    """The version that its START named, or 0. The steps that name another may be another sequence's."""
+    way: Way = Way()
+    """Its START's. The steps that name another version may be another sequence's."""
+    attempts: int = 0
+    """It rises with each, so that only the latest can withdraw `next_ms`."""
 
 
 _decode = msgspec.msgpack.Decoder(Reached).decode
@@ -49,8 +68,8 @@ _decode = msgspec.msgpack.Decoder(Reached).decode
 class Progress:
     """One step's place among those of its correlation ID."""
 
-    def __init__(self, request: Request, lease: Keep, window_s: float, pin: int = 0) -> None:
-        self._pin = pin
+    def __init__(self, request: Request, lease: Keep, window_s: float, way: Way) -> None:
+        self._way = way
         self.turn = msgspec.structs.replace(lease, key=STEP_KEY, fingerprint=b"")
         self._request = request
         self._lease = lease
@@ -59,7 +78,8 @@ class Progress:
         self._note = b""
         self._reached: Reached | None = None
         self._epoch = b""
-        self._is_first_attempt = False
+        self._own_note: bytes | None = None
+        """The note as it last wrote it, if no other attempt at its number had begun."""
         self._offset_ms = 0.0
         """How far the journal's clock is ahead of this process's."""
 
@@ -70,7 +90,8 @@ class Progress:
         self._offset_ms = found.now_ms - now * 1e3
         reached = self._reached = _decode(found.note) if found.note else None
         self._epoch = reached.epoch if reached else b""
-        is_repeatable = reached and not reached.ended and found.now_ms < reached.started_ms + self._window_ms
+        is_open = reached and not reached.ended and not reached.way.has_other_members_than(self._way)
+        is_repeatable = reached and is_open and found.now_ms < reached.started_ms + self._window_ms
         if request.start and not (self._is_keyless and reached and is_repeatable and reached.start == self._start):
             self._epoch = answers.digest_of(self._epoch, self._start)  # A failed attempt changes the rest of the note.
         if self._is_keyless:
@@ -82,12 +103,16 @@ class Progress:
         request, reached = self._request, self._reached
         if request.start or request.number is None or not reached or self.refusal():
             return None
-        if reached.next_ms:
-            if not self._is_first_attempt:
-                request.doubt((reached.next_ms - self._offset_ms) / 1e3)
-            return None
-        self._is_first_attempt = True
-        return self._change(next_ms=found.now_ms, has_keyless=reached.has_keyless or self._is_keyless)
+        if reached.next_ms and self._note != self._own_note:
+            request.doubt((reached.next_ms - self._offset_ms) / 1e3)
+        is_first = not reached.next_ms or self._note == self._own_note
+        note = self._change(
+            next_ms=reached.next_ms or found.now_ms,
+            has_keyless=reached.has_keyless or self._is_keyless,
+            attempts=reached.attempts + 1,
+        )
+        self._own_note = self._note if is_first else None
+        return note
 
     def is_stale(self, leased_ms: int) -> bool:
         """Says whether a key that was first leased at this time belongs to an earlier sequence."""
@@ -102,11 +127,13 @@ class Progress:
             return _BEGUN if is_late else None
         if reached and not reached.ended and reached.key == self._digest:
             return answers.EVICTED
+        if reached and not reached.ended and reached.way.has_other_members_than(self._way):
+            return _OTHER_MEMBERS
         if number is None:
             return _OWED if reached and reached.owed not in (b"", self._digest) else None
         if reached is None or (reached.ended and number > reached.number):
             return _NOT_BEGUN
-        return answers.out_of_turn(number, reached.number) if reached.pin == self._pin else _OTHER_PIN
+        return answers.out_of_turn(number, reached.number) if reached.way.pin == self._way.pin else _OTHER_PIN
 
     def note(self, leased_ms: int, now: float) -> Note | None:
         """Returns what to write together with the step's answer."""
@@ -116,10 +143,10 @@ class Progress:
             reached = Reached(
                 self._epoch, self._start if self._is_keyless else key, leased_ms, number, request.end, key
             )
-            reached.started_ms, reached.pin = int(now * 1e3 + self._offset_ms), self._pin
-        elif reached and reached.pin == self._pin:
+            reached.started_ms, reached.way = int(now * 1e3 + self._offset_ms), self._way
+        elif reached and reached.way.pin == self._way.pin:
             reached = msgspec.structs.replace(reached, number=reached.number + 1, ended=request.end, key=key, owed=b"")
-            reached.next_ms = 0
+            reached.next_ms = reached.attempts = 0
         elif reached and reached.owed == key:
             reached = msgspec.structs.replace(reached, owed=b"")
         return Note(self._lease.scope, self._note, encode(reached)) if reached else None
@@ -141,7 +168,7 @@ class Progress:
 
     def note_of_withdrawal(self) -> Note | None:
         """Returns what to write if the attempt has had no effect."""
-        return self._change(next_ms=0) if self._is_first_attempt else None
+        return self._change(next_ms=0) if self._own_note else None
 
     def _change(self, **fields: object) -> Note | None:
         if not self._reached:

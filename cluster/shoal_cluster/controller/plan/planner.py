@@ -20,6 +20,7 @@ from shoal_cluster.controller.plan.state import ClusterState, Load, ModelVersion
 from shoal_cluster.controller.plan.subscribers import Subscribers
 from shoal_cluster.core.live_settings import LiveSettings
 from shoal_cluster.core.settings import Settings
+from shoal_cluster.scheduling.replanning import replanned
 from shoal_cluster.scheduling.routing_table import JOURNAL, RoutingTable
 from shoal_cluster.scheduling.statistics import Counts
 
@@ -84,7 +85,7 @@ class Planner:
         retired = self.models.release_retired(self.subscribers.released)
         self.instances.reconcile(self.subscribers.released, retired, now)
         waits_for_journal = self._review_journal(now)
-        self._update_routing_table()
+        self._update_routing_table(now)
         self.settled = self.instances.settled and not (waits_for_journal or scaling or self.state.retired)
         self._planned_at = now
         actions = self._actions.copy()
@@ -186,19 +187,21 @@ class Planner:
             total.update({model: sum(c.failovers for c in counts.values()) for model, counts in statistics.items()})
         return total
 
-    def _update_routing_table(self) -> None:
+    def _update_routing_table(self, now: float) -> None:
         state, previous = self.state, self.routing_table
+        revisions = views.routable_revisions(
+            state, self.instances.on_their_way(), self.subscribers.reports(), self.instances.failures
+        )
         table = RoutingTable(
             serial=state.serial,
-            revisions=views.routable_revisions(
-                state, self.instances.on_their_way(), self.subscribers.reports(), self.instances.failures
-            ),
+            revisions=revisions,
             index=views.index(state, self.instances.failures),
             failed=[name for name, model in state.models.items() if model.error and not model.serving],
             journal=state.journal,
             live_settings=state.live_settings,
             opened=state.opened,
             journal_error=state.journal_error,
+            replanned=replanned(state.plans, revisions.values(), now, self.settings.retry_window_secs),
         )
         # A serial that a drain waits to see acknowledged must be published, even if nothing else differs.
         awaited = state.serial in (

@@ -9,6 +9,7 @@ from shoal_cluster.core.address import Address
 from shoal_cluster.core.live_settings import LiveSettings
 from shoal_cluster.instance.spec import InstanceSpec, Loaded
 from shoal_cluster.repository.revision import Revision
+from shoal_cluster.scheduling.replanning import Planned
 from shoal_cluster.scheduling.routing_table import JournalInfo
 from shoal_cluster.scheduling.statistics import Statistics
 
@@ -186,6 +187,7 @@ class ClusterState(msgspec.Struct):
     deployment: str = msgspec.field(default_factory=lambda: uuid.uuid4().hex[:12])
     """The name by which the journal knows this server."""
     opened: bool = False
+    plans: dict[str, Planned] = {}
     needs_journal: bool = False
     journal: JournalInfo | None = None
     journal_error: str = ""

@@ -1,0 +1,43 @@
+"""Finds the models whose list of steps has changed lately, so that the keys of their calls have changed too.
+
+A request with a client's key has a lease, which tells that. One that Shoal runs again under a minted key has none.
+"""
+
+import functools
+from collections.abc import Iterable
+
+import msgspec
+
+from shoal_cluster.config.ensemble import steps_of
+from shoal_cluster.scheduling.routing_table import RevisionInfo
+from shoal_protos.model_config_pb2 import ModelConfig
+
+_Plan = tuple[str, ...]
+
+
+class Planned(msgspec.Struct):
+    """The steps of a model's current revisions. A model that is no ensemble has none."""
+
+    plans: list[_Plan]
+    changed_at: float | None = None
+
+
+def replanned(known: dict[str, Planned], revisions: Iterable[RevisionInfo], now: float, window_s: float) -> list[str]:
+    """Brings `known` up to date, and returns the models that have had several plans within the window."""
+    found: dict[str, set[_Plan]] = {model: set() for model in known}
+    for info in (info for info in revisions if info.current):
+        found.setdefault(info.model, set()).add(_plan_of(info.config))
+    for model, plans in found.items():
+        planned = known.setdefault(model, Planned(sorted(plans)))
+        if planned.plans != sorted(plans):
+            planned.plans, planned.changed_at = sorted(plans), now
+        elif planned.changed_at is not None and now > planned.changed_at + window_s:
+            planned.changed_at = None
+        if not plans and planned.changed_at is None:
+            del known[model]
+    return [model for model, planned in known.items() if planned.changed_at is not None or len(planned.plans) > 1]
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan_of(config: bytes) -> _Plan:
+    return tuple(step.model for step in steps_of(ModelConfig.FromString(config)))
