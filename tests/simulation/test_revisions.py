@@ -178,3 +178,52 @@ def test_a_stream_keeps_its_order_through_a_pipeline_on_trial_against_a_stateful
         s.send("m", 2, **way)
         s.wait(0.2)
         assert s.say("m", 3, wait_s=3, **way) == [1, 2, 3]
+
+
+def test_a_step_does_not_pass_those_that_waited_while_their_pipeline_became_stateful():
+    with serving(m=ensemble("echo", "history")) as s:
+        s.say("m", 5, start=True, stream=1)
+        s.delays |= {"echo": [3], "m": [1]}
+        s.send("m", 6, end=True, stream=1)
+        s.send("m", 1, start=True, stream=1)
+        s.send("m", 2, stream=1)
+        s.wait(0.2)
+        release(s, CONFIGS["history"])
+        s.wait(1.3)
+        assert s.say("m", 3, stream=1, wait_s=5) == [1, 2, 3]
+
+
+def test_another_version_of_a_member_counts_as_another_member():
+    def naming(version):
+        return ensemble("history").replace("model_version: -1", f"model_version: {version}")
+
+    with serving(m=naming(1)) as s:
+        s.world.deployments[0].load("history", 2, on_trial=True)
+        s.wait(2)
+        s.say("history", 7, start=True, version="2")
+        s.say("m", 1, "a", start=True, version="1")
+        release(s, naming(2))
+        assert s.say("m", 2, "b") == "INVALID_ARGUMENT no"
+
+
+def test_a_start_ends_the_sequence_on_a_revision_that_its_tensors_do_not_fit():
+    with serving(m=CONFIGS["history"]) as s:
+        s.say("m", 1, start=True)
+        release(s, side_by_side("echo", "history"))
+        s.say("m", 7, start=True, outputs=("y", "side"))
+        assert s.say("m", 8, outputs=("y",)) == [7, 8]
+
+
+def test_the_keys_of_a_stateful_models_calls_end_with_its_own():
+    models.spec_for.cache_clear()
+    brief = CONFIGS["stateful_caller"].replace("{idle_s}", "5")
+    with mock.patch.dict(CONFIGS, stateful_caller=brief), scripted("stateful_caller") as s:
+
+        def step(value, key, start=False):
+            return s.say("stateful_caller", value, key, start=start, parameters={"sequence_id": "s", "start": start})
+
+        step(1, "a", start=True)
+        step(2, "b")
+        s.wait(200)
+        assert [step(1, "a", start=True), step(9, "c")] == [[1], [1, 9]]
+    models.spec_for.cache_clear()

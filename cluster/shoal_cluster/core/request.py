@@ -84,7 +84,7 @@ class Request(msgspec.Struct, array_like=True, omit_defaults=True, tag=6, gc=Fal
     doubted_since: float | None = None
     """When an earlier run began that may have reached a sequence. Between processes it counts from the present."""
     is_visitor: bool = False
-    """Whether a pipeline sends it to another correlation ID, whose sequence must not keep its key for long."""
+    """Whether it comes from another correlation ID or sequence, so that its own must not keep its key for long."""
 
     @property
     def is_repeatable(self) -> bool:

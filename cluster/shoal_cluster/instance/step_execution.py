@@ -83,7 +83,8 @@ class StepExecution(Execution):
             place = [pending.held.ordinal] if step.key.startswith(STEP_KEY) else []  # Numbers begin again at a START.
             request.request_id = digest_of(step.key, step.fingerprint, *place).hex()
             request.key_origin = KeyOrigin.DERIVED if place else KeyOrigin.MINTED
-        request.doubted_since, request.is_visitor = pending.doubted_since, pending.step.is_visitor
+        # A repeat is answered from this step's own key. Those of its calls must not outlast its sequence.
+        request.doubted_since, request.is_visitor = pending.doubted_since, True
         return OutgoingCalls(request, self._is_owner)
 
     def _is_owner(self) -> bool:

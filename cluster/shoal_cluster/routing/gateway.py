@@ -67,6 +67,8 @@ class Gateway:
         self._weights: dict[str, dict[ServedModel, float]] = {}
         self.leading_to_sequences: frozenset[str] = frozenset()
         """The models that are stateful, can call others, or are ensembles with such a step."""
+        self._stateless: set[str] = set()
+        """The models that have a current revision which is not stateful."""
         self._turns: dict[str, Turns] = {}
         self._vigil = Vigil(settings.retry_window_secs / 2, _UNREAD_S if role == "router" else 0)
         self._pulse: Ticker | None = None
@@ -152,9 +154,9 @@ class Gateway:
             self._admit(latest, request, turn, deadline, scope)
 
         now = monotonic()
-        keeps_order = all(other.spec.stateful for other in self._current.get(served.spec.name, {}).values())
-        waiting = None if keeps_order else Entry(1, None, served.level_of(request), now, 0, deadline)
-        self._turns_of(served.spec.name).submit(request, reply, version, scope.stream, start, waiting, now)
+        waiting = Entry(1, None, served.level_of(request), now, 0, deadline)
+        turns, keeps_order = self._turns_of(served.spec.name), served.spec.name not in self._stateless
+        turns.submit(request, reply, version, scope.stream, start, waiting, now, keeps_order=keeps_order)
 
     def step_missed(self, model: str, version: str, request: Request, stream: Hashable, failure: Failure) -> None:
         """Keeps a stream's later steps from running without one that its protocol or `submit` has refused."""
@@ -328,6 +330,7 @@ class Gateway:
                 versions.setdefault(str(info.version), served)
                 if info.weight:
                     self._weights.setdefault(info.model, {})[served] = info.weight
+        self._stateless = {info.model for info in table.revisions.values() if info.current and not info.stateful}
         self._find_labels()
         self.leading_to_sequences = _leading_to_sequences([served.spec for served in self._revisions.values()])
         if self.leading_to_sequences and not self._pulse:
@@ -398,7 +401,7 @@ class _Members:
 
     def stateful_under(self, step: Step) -> set[str]:
         served = self._gateway.resolve(step.model, step.version)
-        return {step.model} if served.spec.stateful else served.stateful_members()
+        return {f"{step.model}/{step.version}"} if served.spec.stateful else served.stateful_members()
 
     def submit_step(self, step: Step, request: Request, reply: Reply, deadline: float) -> None:
         if self.could_step(step) and not reply.is_current(monotonic()):

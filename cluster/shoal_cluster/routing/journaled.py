@@ -63,7 +63,9 @@ class Journaled:
         for old in stateful:
             if not scope.pinned or old.spec.version == served.spec.version:
                 with contextlib.suppress(InvalidRequest):
-                    step = admitted._replace(served=old, batching=old.validator.validate(request))
+                    # A START only ends what is open there, so it need not fit that revision's tensors.
+                    own = batching if request.start else old.validator.validate(request)
+                    step = admitted._replace(served=old, batching=own)
                     if request.barred:
                         reply.send(VOID)
                     else:

@@ -8,7 +8,7 @@ from typing import TypeVar
 from shoal_cluster.backends.calls import refused_call
 from shoal_cluster.core.errors import Applied, Code, ShoalError, error_for
 from shoal_cluster.core.reply import CallbackReply, Reply
-from shoal_cluster.core.request import Failure, Request, Response, Result
+from shoal_cluster.core.request import Failure, KeyOrigin, Request, Response, Result
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.routing.gateway import Gateway, open_gateway
 from shoal_cluster.routing.scope import Scope
@@ -63,9 +63,23 @@ class ModelCaller:
             self._gateway = self._gateway or await open_gateway(self._settings)
             return self._gateway
 
+    async def _catch_up(self, gateway: Gateway) -> None:
+        """The first run may have had a newer table, with other steps. The lock keeps the calls in order."""
+        try:
+            async with asyncio.timeout(self._settings.instance_wait_secs), self._opening:
+                await gateway.catch_up()
+        except TimeoutError:
+            raise Failure.unknown(
+                "the controller cannot confirm that the called model is unchanged"
+            ).to_error() from None
+
     async def _call(self, model: str, version: str, request: Request, reply: Reply, deadline: float) -> None:
         try:
-            served = _resolve(gateway := await self._open(), model, version)
+            gateway = await self._open()
+            is_rerun = request.doubted_since is not None and request.key_origin is KeyOrigin.MINTED
+            if is_rerun and model in gateway.leading_to_sequences:
+                await self._catch_up(gateway)
+            served = _resolve(gateway, model, version)
             # A call from one of the model's own threads may or may not hold up its instance, so others are preferred.
             if self.instance in served.info.instances and served.has_instance_besides(
                 [self.instance, *request.callers]

@@ -32,6 +32,8 @@ class _TurnReply(Reply, kw_only=True):
     arrived: float
     was_applied: bool = False
     """Whether it repeats a step that has been applied meanwhile."""
+    is_in_order: bool = True
+    """Whether it and the steps ahead of it went straight to a model that keeps their order."""
     waiter: "_Waiter | None" = None
     let_next_in: bool = False
     deserted: bool = False
@@ -93,13 +95,15 @@ class Turns:
         version: str,
         stream: Hashable,
         start: Callable[[Reply], None],
-        waiting: Entry | None,
+        waiting: Entry,
         now: float,
+        *,
+        keeps_order: bool = False,
     ) -> None:
         """Calls `start` when the step's turn has come. If that is now, it may raise.
 
         `version` is the one that the step names, if any.
-        `waiting` has the level, arrival and deadline for a wait here. It is None if the model keeps the order itself.
+        `waiting` has the level, arrival and deadline for a wait here. A model that `keeps_order` needs none.
         """
         self.vigil.advance(now)
         if refusal := self.gaps.admit(place := self.gaps.place_of(request, version, stream)):
@@ -108,9 +112,10 @@ class Turns:
             return
         turn = _TurnReply(turns=self, client=reply, place=place, arrived=now, sender=reply.sender)
         line = self._lines.setdefault(place.sequence_id, {})
+        turn.is_in_order = keeps_order and next(reversed(line), turn).is_in_order
         line[turn] = None
         reply.on_cancel, turn.on_started = partial(self._abandon, turn), partial(self._let_next_in, turn)
-        if waiting is not None and len(line) > 1:
+        if not turn.is_in_order and len(line) > 1:
             self._wait(turn, request, start, waiting)
             return
         try:

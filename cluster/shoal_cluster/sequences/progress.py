@@ -33,7 +33,7 @@ class Way(msgspec.Struct, array_like=True, frozen=True):
     """A digest of the stateful models among the pipeline's steps, if they are known."""
 
     def has_other_members_than(self, other: "Way") -> bool:
-        return self.pin == other.pin and bool(self.members and other.members) and self.members != other.members
+        return other.pin in (self.pin, 0) and bool(self.members and other.members) and self.members != other.members
 
 
 class Reached(msgspec.Struct, array_like=True):

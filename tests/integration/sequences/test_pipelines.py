@@ -137,16 +137,16 @@ def test_steps_that_wait_for_a_slot_do_not_keep_live_sequences_out_of_an_ensembl
     assert stream.read(360) == [turn + 1 for turn in range(12) for _ in range(30)]
 
 
-def test_an_ensemble_that_times_out_after_its_step_gives_the_key_to_repeat(server, client, tmp_path):
+def test_an_ensemble_that_times_out_after_its_step_is_finished_by_a_repeat(server, client, tmp_path):
     assert total(client, "checked", 50, 1, start=True) == 1
     for gate in (gates := [Gate(tmp_path), Gate(tmp_path)]):
         submit(client, "probe", parameters=gate.parameters)
         gate.entered()
-    status, message = error_of(step, client, "checked", 50, 2, timeout=200_000)
+    status, message = error_of(step, client, "checked", 50, 2, key=7, timeout=200_000)
     for gate in gates:
         gate.open()
     assert status == "UNKNOWN" and "may or may not have been applied" in message
-    assert [total(client, "checked", 50, 2, key=int(message.split()[-1])), total(client, "checked", 50, 3)] == [12, 123]
+    assert [total(client, "checked", 50, 2, key=7), total(client, "checked", 50, 3)] == [12, 123]
 
 
 def test_a_step_that_is_refused_for_its_size_ends_a_sequence_whose_later_steps_were_sent(server, client, tmp_path):

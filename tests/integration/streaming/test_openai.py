@@ -81,7 +81,7 @@ def test_what_changes_nothing_is_accepted_by_a_model_without_such_inputs(client)
     assert answer.choices[0].message.content == "a "
 
 
-def test_a_transcript_keeps_parts_apart_and_takes_a_developer_for_the_system(client):
+def test_a_transcript_keeps_parts_apart_and_refuses_tool_calls(client):
     parts = [{"type": "text", "text": text} for text in ("Add 12", "34")]
     messages = [
         {"role": "developer", "content": "Sum"},
@@ -89,7 +89,7 @@ def test_a_transcript_keeps_parts_apart_and_takes_a_developer_for_the_system(cli
         {"role": "assistant", "refusal": "No", "tool_calls": []},
     ]
     answer = client.chat.completions.create(model="words", messages=messages).choices[0].message.content
-    assert answer.split() == ["system:", "Sum", "user:", "Add", "12", "34", "assistant:", "No", "assistant:"]
+    assert answer.split() == ["Sum", "Add", "12", "34", "No"]
     with pytest.raises(openai.BadRequestError, match="'tool_calls'"):
         client.chat.completions.create(model="words", messages=[{"role": "assistant", "tool_calls": [{"id": "a"}]}])
 

@@ -63,7 +63,8 @@ CALLS_AT_THE_END = """
             self.sender.send(pb.InferenceResponse([]))
 
         def finalize(self):
-            asked = {"do": "tell", "what": "request._request.barred or request._request.key_origin.name"}
+            # A key that derives from a request's is a string.
+            asked = {"do": "tell", "what": "request._request.barred or isinstance(request._request.request_id, str)"}
             call = pb.InferenceRequest(
                 model_name="corners", inputs=self.inputs, requested_output_names=["told"], parameters=asked
             )
@@ -138,7 +139,7 @@ def test_a_call_from_finalize_belongs_to_no_request(corners, tmp_path):
     results.get(timeout=60)
     client.stop_stream(cancel_requests=True)
     corners.unload("leaving")
-    assert eventually(lambda: (tmp_path / "note").exists() and (tmp_path / "note").read_text()) == '"CLIENT"'
+    assert eventually(lambda: (tmp_path / "note").exists() and (tmp_path / "note").read_text()) == "false"
 
 
 def test_the_client_gets_the_first_of_two_responses(corners):

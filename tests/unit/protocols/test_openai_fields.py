@@ -7,9 +7,11 @@ import openai
 import pytest
 
 from shoal.protocols.openai.calls import read_body
-from shoal.protocols.openai.prompts import ChatBody, CompletionBody
+from shoal.protocols.openai.prompts import ChatBody, CompletionBody, inputs_for
 from shoal.protocols.openai.vectors import EmbeddingBody, RerankBody
 from shoal_cluster.core.errors import InvalidRequest
+from tests.support.specs import spec_of
+from tests.support.streaming import TEXT
 
 HONOURED = {
     "model": "m",
@@ -92,3 +94,10 @@ def test_a_field_is_of_one_of_the_three_kinds(kind, name):
         with pytest.raises(InvalidRequest, match=f"'{name}' is not supported"):
             read(kind, **{name: asking})
         assert all(read(kind, **{name: value}) == read(kind) for value in [None, *neutral])
+
+
+def test_a_transcript_takes_a_developer_for_the_system():
+    parts = [{"type": "text", "text": text} for text in ("Add 12", "34")]
+    messages = [{"role": "developer", "content": "Sum"}, {"role": "user", "content": parts}]
+    (inputs,) = inputs_for(spec_of(TEXT), ChatBody(model="m", messages=messages), None)
+    assert inputs["text_input"].to_array().item() == b"system: Sum\nuser: Add 12\n34\nassistant:"

@@ -29,10 +29,12 @@ class History:
         if fault == "undecodable":
             self.turns.missed(request, "", stream, Failure(Code.INVALID_ARGUMENT, fault))
             return
-        waiting = None if self.keeps_order else Entry(1, None, 1, 0, 0)
+        waiting = Entry(1, None, 1, 0, 0)
         reply = CallbackReply(lambda result: None, sender="connection")
         with contextlib.suppress(InvalidRequest):
-            self.turns.submit(request, reply, "", stream, partial(self.start, key, fault), waiting, 0)
+            self.turns.submit(
+                request, reply, "", stream, partial(self.start, key, fault), waiting, 0, keeps_order=self.keeps_order
+            )
 
     def start(self, key, fault, reply):
         if fault:

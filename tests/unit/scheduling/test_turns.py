@@ -28,7 +28,7 @@ class Line:
             request = Request({}, sequence_id=sequence_id, request_id=name[0] * name.islower(), **fields)
             reply = CallbackReply(lambda result, name=name: self.results.update({name: result}), sender=stream or "u")
             self.replies[name] = reply
-            self.turns.submit(request, reply, "", stream, start, Entry() if self.waits else None, 0)
+            self.turns.submit(request, reply, "", stream, start, Entry(), 0, keeps_order=not self.waits)
 
     def answer(self, name, result=None):
         self.ran += [name] * (result is None)

@@ -66,7 +66,7 @@ def test_wrong_names_counts_and_handles_get_clear_errors(connection, master):
         with pytest.raises(shoal.InvalidRequest, match="takes 1 feeds"):
             double(ONE, ONE)
         with pytest.raises(shoal.InvalidRequest, match="expects 'FP32'"):
-            double([[1]])
+            double(ONE.astype(int))
         foreign = pb.RunCallableRequest(session_handle=other.handle, handle=double.handle)
         assert "belongs to another" in refusal(master, "RunCallable", foreign)[1]
         double.release()

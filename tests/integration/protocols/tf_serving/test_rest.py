@@ -97,7 +97,8 @@ def test_classify_and_regress(server, zoo):
 
 def test_status_metadata_and_the_list(server):
     status = [{"version": "7", "state": "AVAILABLE", "status": {"error_code": "OK", "error_message": ""}}]
-    assert server.get("/v1/models/zoo").json() == {"model_version_status": status}
+    assert server.get("/v1/models/zoo").json()["model_version_status"] == status
+    assert server.get("/v1/models/zoo/versions/7").json() == {"model_version_status": status}
     assert {"name": "zoo", "model_version_status": status} in server.get("/v1/models").json()["models"]
     metadata = server.get("/v1/models/old/metadata").json()
     assert metadata["model_spec"] == {"name": "old", "signature_name": "", "version": "1"}
