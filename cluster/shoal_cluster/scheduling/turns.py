@@ -175,6 +175,10 @@ class Turns:
             turn.client.send(result)
             return
         refusal = self._behind(turn.place, result)
+        is_given_up = turn.deserted or (result and result.code is Code.DEADLINE_EXCEEDED)
+        if is_given_up and turn.place.stream is None and turn.place.identity is not None:
+            # Its client may have had the answer elsewhere, and then need only send the next step again.
+            refusal = Failure(Code.UNAVAILABLE, refusal.message)
         if result is None:  # A step that has let the next one in goes on without its reader.
             self._close(turn)
         followers = self._withdraw_followers(turn, refusal)

@@ -160,6 +160,15 @@ def test_a_keyed_call_that_is_given_up_still_runs_while_the_steps_behind_it_are_
     assert not line.running
 
 
+@EACH_KIND
+@pytest.mark.parametrize(("stream", "code"), [(None, Code.UNAVAILABLE), ("s", Code.FAILED_PRECONDITION)])
+def test_a_call_behind_one_whose_deadline_has_passed_may_be_sent_again(waits, stream, code):
+    line = Line(waits=waits)
+    line.send("a", "b", stream=stream)
+    line.answer("a", Failure(Code.DEADLINE_EXCEEDED, "it is late"))
+    assert line.results["b"].code is code and not line.running
+
+
 def test_a_step_that_its_protocol_refused_is_a_gap_too():
     line = Line()
     line.turns.missed(Request({}, sequence_id=1, request_id="a"), "", "s", Failure.of(InvalidRequest("bad shape")))
