@@ -224,3 +224,15 @@ async def test_a_port_that_answers_with_another_version_leads_to_ray_calls(monke
         await opened.wait()
         assert "format version 99" in pool.fallbacks()["a"]
         pool.update({})
+
+
+@on_a_loop
+async def test_a_reset_that_comes_together_with_a_message_closes_the_channel():
+    ours, theirs = socket.socketpair()
+    ours.setblocking(False)
+    events = asyncio.Queue()
+    channel = SocketChannel(ours, Receiver(DECODER, lambda _, message: events.put_nowait(message), events.put_nowait))
+    channel.send(Ping())
+    theirs.sendmsg(encode_frame(Ping()))
+    theirs.close()  # Its unread message makes this a reset.
+    assert [await asyncio.wait_for(events.get(), 10) for _ in range(2)] == [Ping(), channel]

@@ -7,6 +7,7 @@ import logging
 import socket
 import ssl
 import threading
+import weakref
 from collections import deque
 from time import monotonic
 
@@ -58,7 +59,9 @@ class SocketChannel:
         self._unsent: deque[memoryview] = deque()
         self._closed = self._checking_for_stall = False
         self._next_heartbeat = 0.0
-        self._poller.add_reader(self._fd, self._read)
+        # When a socket has an error, uvloop calls its reader once and then drops it. That call may still find data.
+        weakref.finalize(read := self._read, self._reader_dropped).atexit = False
+        self._poller.add_reader(self._fd, read)
 
     @property
     def is_open(self) -> bool:
@@ -206,6 +209,10 @@ class SocketChannel:
         if was_open:
             self._poller.remove_reader(self._fd)
         return was_open
+
+    def _reader_dropped(self) -> None:
+        if not (self._closed or self._loop.is_closed()):
+            self._loop.call_soon_threadsafe(self._lose)
 
     def _lose(self) -> None:
         if self._stop_reading():
