@@ -117,6 +117,7 @@ def _causes(client, attempt, failure):
         ),
         ("the journal of sequences", lambda: lately),
         ("no live instance", lambda: lately),
+        ("its router could not confirm", lambda: "pause" in kinds(lately)),
         ("Server is stopping", lambda: "stop" in kinds(ever)),
         ("has been given to another instance", lambda: ever),
         ("and then its instance died", lambda: breaks()),

@@ -9,7 +9,7 @@ from shoal_cluster.core.errors import ShoalError
 from shoal_cluster.core.reply import CallbackReply
 from shoal_cluster.core.request import Failure, Request, Response
 from shoal_cluster.routing.scope import Scope
-from tests.simulation.models import Caller, Model, tensor_of, values_in
+from tests.simulation.models import Caller, Model, spec_for, tensor_of, values_in
 from tests.simulation.processes import Deployment
 from tests.simulation.world import World
 
@@ -83,6 +83,7 @@ class Script:
 
 @contextlib.contextmanager
 def scripted(*models, **fixed):
+    spec_for.cache_clear()  # Tests change the configs.
     world = World(1, **_PLAIN | {"route": "history", "idle_s": 1000, "padding_bytes": 0, "instance_wait_s": 30} | fixed)
     world.models, world.slots, world.clock.latency = ["history", "echo", *models], 8, lambda: 0.002
 
@@ -95,3 +96,4 @@ def scripted(*models, **fixed):
         world._run_until(lambda: len(world.living("router")) < 2)
         (script := Script(world)).wait(1)
         yield script
+    spec_for.cache_clear()

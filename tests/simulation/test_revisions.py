@@ -22,7 +22,6 @@ def serving(*known, **configs):
         kind = models.History if spec.stateful else models.Echo
         return kind(instance, spec) if spec.name in configs else others(instance, spec)
 
-    models.spec_for.cache_clear()
     with (
         mock.patch.dict(CONFIGS, configs),
         mock.patch.object(processes, "model_for", model_for),
@@ -78,7 +77,6 @@ def test_a_caller_that_runs_again_does_not_step_twice_through_a_changed_model(ke
     def serve(caller, batch, request):
         return caller.call(batch, Request(request.inputs, sequence_id=0 if caller.spec.name == "outer" else "log"))
 
-    models.spec_for.cache_clear()
     with (
         mock.patch.dict(models.CALLERS, outer="m", m="history"),
         mock.patch.object(models.Caller, "serve", serve),
@@ -215,7 +213,6 @@ def test_a_start_ends_the_sequence_on_a_revision_that_its_tensors_do_not_fit():
 
 
 def test_the_keys_of_a_stateful_models_calls_end_with_its_own():
-    models.spec_for.cache_clear()
     brief = CONFIGS["stateful_caller"].replace("{idle_s}", "5")
     with mock.patch.dict(CONFIGS, stateful_caller=brief), scripted("stateful_caller") as s:
 
@@ -226,4 +223,3 @@ def test_the_keys_of_a_stateful_models_calls_end_with_its_own():
         step(2, "b")
         s.wait(200)
         assert [step(1, "a", start=True), step(9, "c")] == [[1], [1, 9]]
-    models.spec_for.cache_clear()

@@ -116,6 +116,7 @@ class JournaledModel:
             else None,
             plan=served.plan if leads_to_sequences else b"",
             trusted_s=self._settings.retry_window_secs / 2,
+            clock=monotonic,
             counts=served.counts,
             max_bytes=self._settings.retry_bytes,
         )

@@ -122,7 +122,7 @@ class Claim(Message, tag=43):
     fresh: bool
     """Whether it opens a new sequence where none is open, rather than taking over an open one.
 
-    After an `End` the ordinals go on where they were, so that a repeated START derives the same keys for its calls.
+    After an `End` or a call the ordinals go on, so that a repeated START derives the same keys for its calls.
     """
     token: str
     holder: str

@@ -44,6 +44,7 @@ class KeyedRun:
     max_bytes: int
     trusted_s: float
     """For how long after a renewal of its lease it may reach a sequence. Another run's keys last at least as long."""
+    clock: Callable[[], float]
     plan: bytes = b""
     """Tells pipelines apart whose calls have different keys. The journal keeps it after the fingerprint."""
 
@@ -52,9 +53,11 @@ class _Leased(CallbackReply, kw_only=True):
     """Takes the results of a run that is under a lease."""
 
     trusted_until: float
+    turn_until: float = math.inf
+    """After this, a START may have taken its correlation ID's turn, and it would be a step of another sequence."""
 
     def is_current(self, now: float) -> bool:
-        return now < self.trusted_until and super().is_current(now)
+        return now < min(self.trusted_until, self.turn_until) and super().is_current(now)
 
 
 class KeyedRequest:
@@ -94,6 +97,8 @@ class KeyedRequest:
         self._turn: Receipt | Failure | bool = True
         """The answer to its latest request for the turn."""
         self._asked_at = self._renewed_at = -math.inf
+        self._held_until = math.inf
+        """Until when no other run can have had the key. It does not rise again once it has passed."""
         self._stopped: Callable[[], object] = lambda: None
 
     def start(self, now: float) -> None:
@@ -112,6 +117,8 @@ class KeyedRequest:
 
         def renewed(result: object, answered: float) -> None:
             if result is True or self._runs_again(result):
+                if answered < self._held_until:
+                    self._held_until = now + _LEASE_MS / 1e3
                 if answered < running.trusted_until:
                     running.trusted_until = now + self._run.trusted_s
             elif isinstance(result, Receipt) and self._run.may_call and not (running.done or self._delivered):
@@ -124,6 +131,8 @@ class KeyedRequest:
         self._timers.set(self, now + _RENEW_S)
         self._ask(b"", _LEASE_MS, renewed)
         if self._wants_turn:
+            if now < running.turn_until and not isinstance(self._turn, Receipt):
+                running.turn_until = now + _LEASE_MS / 1e3
             self._ask_for_turn(_LEASE_MS)
 
     def cancel(self) -> None:
@@ -142,7 +151,8 @@ class KeyedRequest:
         else:
             self._stop()
             if self._has_asked:
-                self._ask(b"", int(self._was_leased or failure.applied is not Applied.NO))
+                has_lapsed = self._run.may_call and self._run.clock() > self._held_until
+                self._ask(b"", int(self._was_leased or has_lapsed or failure.applied is not Applied.NO))
         self._finish([failure])
 
     def _ask(self, answer: bytes, lease_ms: int, done: Done = lambda result, now: None) -> None:
@@ -184,7 +194,7 @@ class KeyedRequest:
             self._take_lease()
 
     def _take_lease(self) -> None:
-        self._has_asked = True
+        self._has_asked, self._held_until = True, self._asked_at + _LEASE_MS / 1e3
         if self._run.may_call:
             self._look(self._found)
         self._ask(b"", _LEASE_MS, self._leased)
@@ -205,10 +215,14 @@ class KeyedRequest:
             self._stop()
             self._ask(b"", int(self._was_leased))
             self._finish([refusal])
+        elif isinstance(result, Receipt) and self._runs_again(result) and self._had_other_plan(result):
+            self._finish([answers.REPLANNED])
         elif result is True or self._runs_again(result):
             self._timers.set(self, now + _RENEW_S)
             trusted_until = self._asked_at + self._run.trusted_s
             self._running = _Leased(self._ran, sender=reply.sender, outer=reply, trusted_until=trusted_until)
+            if progress:
+                self._running.turn_until = now + _LEASE_MS / 1e3
             if self._run.request.number is None:  # The next number is taken only once this step has been noted.
                 self._running.on_started = self._let_next_in
             self._pending = self._run.submit(self._running)
@@ -239,8 +253,13 @@ class KeyedRequest:
             return False
         return result.fingerprint[:DIGEST_BYTES] != self._lease.fingerprint or (result.applied and not result.answer)
 
+    def _had_other_plan(self, receipt: Receipt) -> bool:
+        return receipt.fingerprint[DIGEST_BYTES:] not in (b"", self._run.plan) and bool(self._run.plan)
+
     def _let_next_in(self) -> None:
         self._ask_for_turn(0)
+        if self._running:
+            self._running.turn_until = math.inf
         if self._reply.on_started:
             self._reply.on_started()
 

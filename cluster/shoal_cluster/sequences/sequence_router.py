@@ -348,6 +348,9 @@ class SequenceRouter:
         row, owner = queue.row, queue.owner
         holder = Holder.parse(row.holder)
         is_ours = self.table.journal is not None and holder.deployment == self.table.journal.deployment
+        window_ms = self.settings.retry_window_secs * 1e3 if row.reason else math.inf
+        if call.step.start and row.calling_ms is not None and row.calling_ms < window_ms:
+            call.calling_since = now - row.calling_ms / 1e3  # The new row would not know of this.
         if call.gap and (call.step.start or not row.reason):
             self._end(queue, call.gap, partial(self.finish, call))
         elif not call.reply and (row.reason or not is_ours or (owner and self._stays(owner, call, now))):
@@ -357,8 +360,6 @@ class SequenceRouter:
         elif owner and self._stays(owner, call, now):
             self._send(call, owner, row.token, now)
         elif call.step.start:
-            if row.calling_ms is not None:  # The new row would not know of this.
-                call.calling_since = now - row.calling_ms / 1e3
             self._end(queue, "restarted")
         elif not row.started and not queue.is_session:
             self.fail(call, answers.no_sequence(self.model, queue.sequence_id, "unknown"), now, certain=True)

@@ -40,7 +40,8 @@ class Router(Process):
         progress = (
             Progress(sent.request, lease, settings.retry_window_secs, Way()) if sent.request.sequence_id else None
         )
-        run = KeyedRun(sent.request, submit, lambda: has_effects, True, progress, self.counts, settings.retry_bytes, 30)
+        limits = settings.retry_bytes, 30, lambda: self.cluster.now
+        run = KeyedRun(sent.request, submit, lambda: has_effects, True, progress, self.counts, *limits)
         keyed = KeyedRequest(self.journal, self.timers, lease, run, sent.reply, id)
         sent.reply.on_cancel = keyed.cancel
         keyed.start(self.cluster.now)

@@ -318,7 +318,8 @@ operations['43'] = function()  -- Claim
     row = row or blank()
     if fresh then
       row.position = math.max(row.position + 1, first_position)
-      if row.steps == 0 or row.ends == 0 or not may_count_on(scope, row) then row.steps = row.position end
+      local may_be_repeat = row.ends > 0 or row.calling
+      if row.steps == 0 or not may_be_repeat or not may_count_on(scope, row) then row.steps = row.position end
       row.reason, row.started, row.recoverable, row.session = '', 0, true, max_sessions > 0
       row.number, row.strikes, row.calling, row.ends, row.dropped = 0, 0, nil, 0, nil
       call('ZREM', ENDED, id)

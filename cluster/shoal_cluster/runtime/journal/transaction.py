@@ -152,7 +152,8 @@ class Transaction:
             row = row or self._insert(op.scope, op.pin, "unknown")
             if op.fresh:
                 position = max(row.position + 1, self._first_position)
-                steps = row.steps if row.steps and row.ends and self._may_count_on(op.scope, row) else position
+                may_be_repeat = row.ends or row.calling is not None
+                steps = row.steps if row.steps and may_be_repeat and self._may_count_on(op.scope, row) else position
                 changes = "reason = '', position = ?1, steps = ?4, started = 0, recoverable = 1, session = ?2, "
                 changes += "number = 0, strikes = 0, calling = NULL, ends = 0, dropped = 0"
                 run(f"UPDATE sequences SET {changes} WHERE id = ?3", (position, op.max_sessions > 0, row.id, steps))

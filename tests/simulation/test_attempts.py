@@ -1,0 +1,98 @@
+"""Histories in which one attempt at a step could hide what another has done."""
+
+from unittest import mock
+
+import pytest
+
+from shoal_cluster.core.errors import Code
+from shoal_cluster.core.request import Failure, Request
+from shoal_cluster.sequences.journal import Batch, Census, Keep
+from tests.simulation import models, processes
+from tests.simulation.scripted import scripted
+from tests.simulation.test_histories import TO_LOG, refusing
+from tests.simulation.test_revisions import CONFIGS, ensemble, release, serving
+
+
+@pytest.mark.parametrize("is_slow", [False, True])
+def test_a_start_that_was_applied_in_part_is_doubted_after_its_row_has_ended(is_slow):
+    full, submit = {"second"}, processes.Member.submit
+
+    def submit_unless_full(member, model, request, reply, scope):
+        if request.sequence_id in full:
+            reply.send(Failure(Code.UNAVAILABLE, "the queue is full"))
+        else:
+            submit(member, model, request, reply, scope)
+
+    def serve(caller, batch, request):
+        for name in ("first", "second"):
+            if isinstance(result := caller.call(batch, Request(request.inputs, sequence_id=name)), Failure):
+                break
+        return result
+
+    with (
+        mock.patch.object(models.Caller, "serve", serve),
+        mock.patch.object(processes.Member, "submit", submit_unless_full),
+        scripted("stateful_caller") as s,
+    ):
+        for name in ("first", "second"):
+            s.say("history", 1, start=True, sequence_id=name)
+        assert s.say("stateful_caller", 5, start=True, number=1, wait_s=40 if is_slow else 2) == "UNKNOWN unknown"
+        if is_slow:
+            s.delays["stateful_caller"] = [25]
+        else:
+            full.add("first")
+            s.say("stateful_caller", 5, start=True, number=1)
+        full.clear()
+        s.say("stateful_caller", 5, start=True, number=1, wait_s=30)
+        assert s.say("history", 9, sequence_id="first") == [1, 5, 9]
+
+
+def test_a_start_that_was_cut_short_makes_the_same_call_after_an_unload():
+    with scripted("stateful_caller") as s:
+        s.say("history", 1, start=True, sequence_id="log")
+        s.delays["stateful_caller"] = [0.01, 1]
+        s.send("stateful_caller", 5, start=True, number=1, **TO_LOG)
+        s.wait(0.5)
+        s.kill(s.routers[0], s.owner("stateful_caller"))
+        s.world.store.execute(Batch("shared/stateful_caller", 1, 60_000, 2**28, [Census("a")]))
+        s.wait(5)
+        assert s.say("stateful_caller", 5, start=True, number=1, router=1, wait_s=5, **TO_LOG) == [1, 5]
+
+
+def test_a_step_in_a_paused_router_does_not_enter_the_next_sequence():
+    with serving(brief=CONFIGS["history"].replace("{idle_s}", "1"), m=ensemble("echo", "brief")) as s:
+        s.say("m", 1, "a", start=True, number=1, router=1, wait_s=0.3)
+        s.delays["echo"] = [0.5]
+        s.send("m", 2, "b", number=2)
+        s.wait(0.2)
+        s.routers[0].paused_until = s.world.clock.now + 8
+        s.wait(7.6)
+        assert s.say("m", 9, "c", start=True, number=1, router=1, wait_s=0.8) == [9]
+        assert s.say("m", 8, "d", number=2, router=1, wait_s=0.5) == [9, 8]
+
+
+def test_an_attempt_whose_lease_has_lapsed_does_not_delete_the_key_of_a_later_one():
+    with scripted("caller") as s:
+        s.say("history", 1, start=True, sequence_id="log")
+        s.send("caller", 3, "k", timeout_us=50_000, sequence_id=0, **TO_LOG)
+        s.wait(0.02)
+        s.routers[0].paused_until = s.world.clock.now + 10
+        s.wait(4)
+        s.delays["caller"] = [0.01, 1]
+        s.send("caller", 3, "k", router=1, sequence_id=0, **TO_LOG)
+        s.wait(0.7)
+        s.kill(s.routers[1])
+        s.wait(38)
+        s.delays["caller"] = [25]
+        assert s.say("caller", 3, "k", wait_s=30, sequence_id=0, **TO_LOG) == "UNKNOWN unknown"
+        assert s.say("history", 4, sequence_id="log") == [1, 3, 4]
+
+
+def test_an_inner_ensemble_whose_reply_was_evicted_does_not_run_again_with_other_steps():
+    with serving("python_echo", m=ensemble("history"), top=ensemble("m", "python_echo")) as s:
+        s.say("top", 1, "a", start=True)
+        with refusing("python_echo"):
+            assert s.say("top", 2, "b") == "UNKNOWN unknown"
+        s.world.store.engine.execute(Batch("shared/m", 1, 60_000, 2048, [Keep(b"x", b"c", b"f", "h", bytes(500), 0)]))
+        release(s, ensemble("echo", "history"))
+        assert s.say("top", 2, "b") == "UNKNOWN unknown" and s.say("history", 3) == [1, 2, 3]
