@@ -96,3 +96,25 @@ def test_an_inner_ensemble_whose_reply_was_evicted_does_not_run_again_with_other
         s.world.store.engine.execute(Batch("shared/m", 1, 60_000, 2048, [Keep(b"x", b"c", b"f", "h", bytes(500), 0)]))
         release(s, ensemble("echo", "history"))
         assert s.say("top", 2, "b") == "UNKNOWN unknown" and s.say("history", 3) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("router", [0, 1])
+def test_a_repeat_whose_key_expires_while_it_waits_for_a_pipeline_is_not_applied_again(router):
+    with scripted("caller") as s:
+        s.say("history", 1, start=True, sequence_id="log")
+        s.say("caller", 2, "b", wait_s=49, **TO_LOG)
+        s.delays["caller"] = [15]
+        s.send("caller", 3, "c", **TO_LOG)
+        s.wait(1)
+        assert s.say("caller", 2, "b", router=router, wait_s=20, **TO_LOG) == "UNKNOWN unknown"
+        assert s.say("history", 4, sequence_id="log") == [1, 2, 3, 4]
+
+
+def test_a_repeated_start_whose_key_expires_while_it_waits_does_not_replace_the_next_sequence():
+    with scripted() as s:
+        s.say("history", 1, "a", start=True, end=True, wait_s=49)
+        s.delays["history"] = [15]
+        s.send("history", 2, "b", start=True)
+        s.wait(1)
+        assert s.say("history", 1, "a", start=True, end=True, wait_s=20) == "UNKNOWN unknown"
+        assert s.say("history", 3, "c") == [2, 3]

@@ -156,7 +156,9 @@ class Gateway:
         now = monotonic()
         waiting = Entry(1, None, served.level_of(request), now, 0, deadline)
         turns, keeps_order = self._turns_of(served.spec.name), served.spec.name not in self._stateless
-        turns.submit(request, reply, version, scope.stream, start, waiting, now, keeps_order=keeps_order)
+        waits = turns.submit(request, reply, version, scope.stream, start, waiting, now, keeps_order=keeps_order)
+        if waits and request.request_id and request.key_origin is KeyOrigin.CLIENT:
+            self.journaled[served.spec.name].doubt_if_known(request, scope)
 
     def step_missed(self, model: str, version: str, request: Request, stream: Hashable, failure: Failure) -> None:
         """Keeps a stream's later steps from running without one that its protocol or `submit` has refused."""

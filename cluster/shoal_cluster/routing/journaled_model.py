@@ -26,7 +26,7 @@ from shoal_cluster.scheduling.validation import BatchingInfo
 from shoal_cluster.sequences import answers, stored
 from shoal_cluster.sequences.journal import Found, Keep, Lookup, Operation
 from shoal_cluster.sequences.journal_client import JournalClient
-from shoal_cluster.sequences.keyed import KeyedRequest, KeyedRun
+from shoal_cluster.sequences.keyed import KeyedRequest, KeyedRun, doubt_from
 from shoal_cluster.sequences.messages import Answers, Running, Step
 from shoal_cluster.sequences.pool import Call
 from shoal_cluster.sequences.progress import Progress, Way, unnumbered
@@ -125,6 +125,16 @@ class JournaledModel:
         self._held_bytes += batching.size_bytes
         reply.on_cancel = keyed.cancel
         keyed.start(monotonic())
+
+    def doubt_if_known(self, request: Request, scope: Scope) -> None:
+        """Reads the key of a step that must wait for its turn, because it may have expired by then."""
+
+        def found(result: Found | Failure, now: float) -> None:
+            if isinstance(result, Found):
+                doubt_from(result, request, now)
+
+        within = answers.scope_of(request.sequence_id, scope.session)
+        self._journal.call(Lookup(within, answers.key_of(request.request_id), touch=False), found)
 
     def stop_numbering(self, request: Request, scope: Scope) -> None:
         """Takes a pipeline's START that has no key and no number, after which the earlier numbers mean nothing."""

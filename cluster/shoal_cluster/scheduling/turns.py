@@ -99,8 +99,8 @@ class Turns:
         now: float,
         *,
         keeps_order: bool = False,
-    ) -> None:
-        """Calls `start` when the step's turn has come. If that is now, it may raise.
+    ) -> bool:
+        """Calls `start` when the step's turn has come. If that is now, it may raise. Returns whether it waits here.
 
         `version` is the one that the step names, if any.
         `waiting` has the level, arrival and deadline for a wait here. A model that `keeps_order` needs none.
@@ -109,7 +109,7 @@ class Turns:
         if refusal := self.gaps.admit(place := self.gaps.place_of(request, version, stream)):
             self.gaps.add(place, refusal)
             reply.send(refusal)
-            return
+            return False
         turn = _TurnReply(turns=self, client=reply, place=place, arrived=now, sender=reply.sender)
         line = self._lines.setdefault(place.sequence_id, {})
         turn.is_in_order = keeps_order and next(reversed(line), turn).is_in_order
@@ -117,7 +117,7 @@ class Turns:
         reply.on_cancel, turn.on_started = partial(self._abandon, turn), partial(self._let_next_in, turn)
         if not turn.is_in_order and len(line) > 1:
             self._wait(turn, request, start, waiting)
-            return
+            return True
         try:
             start(turn)
         except BaseException as error:
@@ -126,6 +126,7 @@ class Turns:
             if isinstance(error, ShoalError):  # It may have filled the first gap, and must have that place again.
                 self.gaps.add(place, self._behind(place, Failure.of(error)), is_first=True)
             raise
+        return False
 
     def missed(self, request: Request, version: str, stream: Hashable, failure: Failure) -> None:
         """Notes a step of a stream that was refused before it had a turn."""

@@ -29,6 +29,12 @@ _RESPONSE_BYTES = 256  # This is roughly what a stored response costs beyond its
 _TOO_LONG = Failure(Code.INTERNAL, "the responses to a request with a request_id must fit --retry-bytes")
 
 
+def doubt_from(found: Found, request: Request, now: float) -> None:
+    """Notes that a key has been used, so that a run after it has expired repeats no step."""
+    if receipt := found.receipt:
+        request.doubt(-math.inf if receipt.applied else now - (found.now_ms - receipt.step) / 1e3)
+
+
 @dataclass(slots=True)
 class KeyedRun:
     """A keyed request, and how to run it."""
@@ -187,6 +193,8 @@ class KeyedRequest:
         if isinstance(found, Failure):
             self._finish([found])
         elif isinstance(self._turn, Receipt | Failure):
+            if self._lease.key.startswith(answers.CLIENT_KEY):
+                doubt_from(found, self._run.request, now)
             self._poll(now)
         else:
             self._run.progress.read(found, now)

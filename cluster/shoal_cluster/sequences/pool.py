@@ -17,7 +17,7 @@ from shoal_cluster.scheduling.routing_table import RevisionInfo
 from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.suspects import NOTICE_S
 from shoal_cluster.scheduling.traffic import Outcomes
-from shoal_cluster.sequences.journal import Holder, Row
+from shoal_cluster.sequences.journal import Found, Holder, Row
 from shoal_cluster.sequences.journal_client import Send
 from shoal_cluster.sequences.messages import Backlog, Calls, Slots, Step
 from shoal_cluster.sequences.routers import BACKLOG_EVERY_S
@@ -64,6 +64,11 @@ class Call(Entry, kw_only=True):
     def has_own_row(self) -> bool:
         """A row of another pin stands in only until a START, at any router, opens the call's own."""
         return self.queue.is_session or self.queue.row.pin == self.pin
+
+    def note_if_applied(self, found: Found | Failure, now: float) -> None:
+        """Keeps a repeat from running, even if its key has gone when its turn comes."""
+        if isinstance(found, Found) and found.receipt and found.receipt.applied and not self.target:
+            self.step.again, self.checked = True, -math.inf
 
     def row_among(self, rows: list[Row]) -> Row:
         """A step that names no version goes to the open sequence whose START named none, or else to the latest."""

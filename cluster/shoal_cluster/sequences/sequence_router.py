@@ -89,6 +89,8 @@ class SequenceRouter:
             self.fail(call, refusal, now)
         else:
             self._steps.put(call, timeout_s, Phase.HELD)
+            if call is not queue.head() and step.key.startswith(answers.CLIENT_KEY):  # It may expire in the wait.
+                self._journal.call(Lookup(queue.scope, step.key, touch=False), call.note_if_applied)
         self.consider(queue, now)
 
     def new_call(self, step: Step, sequence_id: SequenceId, session: str, pool: Pool, reply: Reply) -> Call:
