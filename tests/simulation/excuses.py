@@ -73,6 +73,12 @@ def _causes(client, attempt, failure):
     def is_old():
         return now > client.attempts[0].sent + 0.75 * world.settings.retry_window_secs
 
+    def has_lost_its_key():
+        """A key that was there when the step arrived can be gone at its turn."""
+        return "rollback" in kinds(ever) or (
+            client.key_prefix != client.name and now > world.settings.retry_window_secs
+        )
+
     def breaks():
         return len([fault for fault in ever if fault.kind in ("kill", "sever", "rollback")])
 
@@ -98,9 +104,9 @@ def _causes(client, attempt, failure):
             "in an earlier sequence",
             lambda: client.key_prefix != client.name or client.has_heir or "rollback" in kinds(ever),
         ),
-        ("already applied", lambda: world.padding_bytes or is_old()),
+        ("already applied", lambda: world.padding_bytes or is_old() or "rollback" in kinds(ever)),
         ("too many request_ids", lambda: world.padding_bytes),
-        ("cannot be checked", is_old),
+        ("cannot be checked", lambda: is_old() or has_lost_its_key() or (is_called() and "pause" in kinds(lately))),
         ("is not loaded on this server", lambda: world.shared and world.version > 1),
         ("it is poison", lambda: POISON in inputs[attempt.step : attempt.step + 1]),
         ("it is rejected", lambda: REJECTED in inputs[attempt.step : attempt.step + 1]),

@@ -105,6 +105,8 @@ class KeyedRequest:
         self._asked_at = self._renewed_at = -math.inf
         self._held_until = math.inf
         """Until when no other run can have had the key. It does not rise again once it has passed."""
+        self._after_count: list[Callable[[], None]] | None = None
+        """What waits while the step is being counted, because its client would send the next number too early."""
         self._stopped: Callable[[], object] = lambda: None
 
     def start(self, now: float) -> None:
@@ -153,7 +155,7 @@ class KeyedRequest:
     def close(self, failure: Failure) -> None:
         """Ends it without an answer. A key that may have reached a sequence stays, to tell a repeat since when."""
         if self._settled:  # It has run, and its answer is being stored.
-            failure = failure.marked(Applied.UNKNOWN)
+            failure, self._after_count = failure.marked(Applied.UNKNOWN), None
         else:
             self._stop()
             if self._has_asked:
@@ -253,6 +255,8 @@ class KeyedRequest:
             self._finish([answers.REUSED])
         else:
             self._run.counts.replays += 1
+            if progress and progress.follows_an_attempt:  # That one has its answer, but has not been counted yet.
+                self._count_step()
             self._finish(answers.first_answer(result, self._lease.fingerprint), is_stored=True)
 
     def _runs_again(self, result: object) -> bool:
@@ -294,12 +298,22 @@ class KeyedRequest:
         def noted(result: object, now: float) -> None:
             if result is False:
                 self._look(read_again)
+            else:
+                counted()
 
         def read_again(found: Found | Failure, now: float) -> None:
             if progress and isinstance(found, Found) and progress.is_still_due(found):
                 self._count_step()
+            else:
+                counted()
+
+        def counted() -> None:
+            held, self._after_count = self._after_count, None
+            for finish in held or ():
+                finish()
 
         if (progress := self._run.progress) and (note := progress.note(self._leased_ms, self._renewed_at)):
+            self._after_count = self._after_count or []
             self._journal.call(note, noted)
 
     def _pass_on(self, response: Response) -> None:
@@ -328,13 +342,16 @@ class KeyedRequest:
     def _stored(self, answer: bytes, result: Receipt | Failure | bool, now: float) -> None:
         if isinstance(result, Failure):
             self._finish([Failure.unknown(result.message)])
-        elif isinstance(result, Receipt) and result.answer and not self._runs_again(result):
+        elif isinstance(result, Receipt) and result.applied and not self._runs_again(result):
             self._finish(answers.first_answer(result, self._lease.fingerprint))
         else:
             self._finish(stored.decode_results(answer))
 
     def _finish(self, results: Sequence[Result], *, is_stored: bool = False) -> None:
         self._settled = True
+        if self._after_count is not None:
+            self._after_count.append(partial(self._finish, results, is_stored=is_stored))
+            return
         last = results[-1]
         if self._is_doubted and isinstance(last, Failure) and last.is_fault and not (last.applied or is_stored):
             results = [last.marked(Applied.UNKNOWN)]

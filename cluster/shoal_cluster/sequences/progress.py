@@ -71,6 +71,8 @@ class Progress:
     def __init__(self, request: Request, lease: Keep, window_s: float, way: Way) -> None:
         self._way = way
         self.turn = msgspec.structs.replace(lease, key=STEP_KEY, fingerprint=b"")
+        self.follows_an_attempt = False
+        """Whether it has the next number, at which another attempt has begun."""
         self._request = request
         self._lease = lease
         self._is_keyless = lease.key.startswith(STEP_KEY)
@@ -86,7 +88,7 @@ class Progress:
     def read(self, found: Found, now: float) -> None:
         """Takes the note. A step without a key gets one from its sequence and its number."""
         request = self._request
-        self._note = found.note
+        self._note, self.follows_an_attempt = found.note, False
         self._offset_ms = found.now_ms - now * 1e3
         reached = self._reached = _decode(found.note) if found.note else None
         self._epoch = reached.epoch if reached else b""
@@ -111,7 +113,7 @@ class Progress:
             has_keyless=reached.has_keyless or self._is_keyless,
             attempts=reached.attempts + 1,
         )
-        self._own_note = self._note if is_first else None
+        self._own_note, self.follows_an_attempt = self._note if is_first else None, not is_first
         return note
 
     def is_stale(self, leased_ms: int) -> bool:
