@@ -181,6 +181,8 @@ def test_a_repositorys_code_is_not_run_unasked(tmp_path):
     (version := tmp_path / "m/1").mkdir(parents=True)
     (version / "evil.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     (version / "config.json").write_text(json.dumps({"model_type": "evil", "auto_map": {"AutoConfig": "evil.Config"}}))
+    for name in ("model.safetensors", "tokenizer.json"):
+        (version / name).touch()
     (tmp_path / "m/config.pbtxt").write_text('backend: "transformers"' + option("task", "embedding"))
     with pytest.raises(ConfigError, match="set the parameter trust_remote_code"):
         runner_of(tmp_path / "m")
