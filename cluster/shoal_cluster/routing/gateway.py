@@ -193,7 +193,7 @@ class Gateway:
                 request,
             )
         if scope.lot:
-            served = self._as_in_lot(served, scope.lot, served.spec.version if scope.pinned else 0)
+            served = self._as_in_lot(served, scope.lot, scope.pin(served.spec.version))
         if served.spec.seed_input or served.spec.iterative:
             complete(served.spec, request)
         try:

@@ -92,7 +92,7 @@ class JournaledModel:
         if request.doubted_since is not None:
             step.again, call.checked = True, request.doubted_since
         step.request = stored.encode_request(request)
-        call.pin = served.spec.version if scope.pinned else 0
+        call.pin = scope.pin(served.spec.version)
         call.deadline, call.otherwise = deadline, otherwise
         reply.on_cancel = partial(self._cancel_step, call)
         self.router.submit(call, request.timeout_us / 1e6, now)
@@ -190,11 +190,11 @@ def _way(served: ServedModel, scope: Scope) -> Way:
     members = b""
     with contextlib.suppress(ShoalError):  # The step itself will say so.
         members = answers.digest_of(sorted(served.stateful_members()))
-    return Way(served.spec.version if scope.pinned else 0, members)
+    return Way(scope.pin(served.spec.version), members)
 
 
 def _identity(served: ServedModel, request: Request, scope: Scope) -> tuple[bytes, bytes]:
-    fingerprint = answers.fingerprint_of(request, scope.callable, served.spec.version if scope.pinned else 0)
+    fingerprint = answers.fingerprint_of(request, scope.callable, scope.pin(served.spec.version))
     if request.request_id:
         return answers.key_of(request.request_id, request.key_origin), fingerprint
     return answers.STEP_KEY + stored.encode(request.number), fingerprint

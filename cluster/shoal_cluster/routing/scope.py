@@ -23,6 +23,10 @@ class Scope(msgspec.Struct, frozen=True):
     """Whether the protocol has already chosen its version by weight, because it builds the request for that."""
     lot: Lot | None = None
 
+    def pin(self, version: int) -> int:
+        """Returns the version if the request has named it, or else 0."""
+        return version if self.pinned else 0
+
 
 class Asker(Protocol):
     """The exchange or call for which a protocol awaits responses."""

@@ -87,7 +87,7 @@ class ServedModel:
     @property
     def ready(self) -> bool:
         if self.spec.is_ensemble:
-            return all(map(self._members.is_ready, steps_of(self.spec.config)))
+            return all(map(self._members.is_ready, self._steps))
         if self.spec.stateful and self.journal_error:
             return False
         if self.info.dormant:
@@ -102,19 +102,19 @@ class ServedModel:
     def has_effects(self) -> bool:
         """Whether a request that it has been sent may have reached a sequence."""
         if self.spec.is_ensemble:
-            return any(map(self._members.has_effects, steps_of(self.spec.config)))
+            return any(map(self._members.has_effects, self._steps))
         return self.spec.stateful or self._batcher.makes_calls
 
     @property
     def reaches_sequences(self) -> bool:
         if self.spec.is_ensemble:
-            return any(map(self._members.reaches_sequences, steps_of(self.spec.config)))
+            return any(map(self._members.reaches_sequences, self._steps))
         return self.spec.stateful or self._batcher.calls_sequences
 
     @cached_property
     def plan(self) -> bytes:
         """A digest of what the keys of its calls depend on, besides the request."""
-        return digest_of([step.model for step in steps_of(self.spec.config)])
+        return digest_of([step.model for step in self._steps])
 
     def stateful_members(self) -> set[str]:
         """Raises ShoalError if the model of a step is not served."""
@@ -253,7 +253,7 @@ class ServedModel:
 
     def _has_other_keys_than(self, other: "ServedModel") -> bool:
         """Says whether a request could step a sequence twice if one of its attempts ran on each revision."""
-        steps = [*steps_of(self.spec.config), *steps_of(other.spec.config)]
+        steps = [*self._steps, *other._steps]
         return self.plan != other.plan and any(map(self._members.could_step, steps))
 
     def _cancel(self, pending: PendingRequest) -> None:

@@ -103,7 +103,7 @@ class Turns:
         """Calls `start` when the step's turn has come. If that is now, it may raise. Returns whether it waits here.
 
         `version` is the one that the step names, if any.
-        `waiting` has the level, arrival and deadline for a wait here. A model that `keeps_order` needs none.
+        `waiting` has the level, arrival and deadline for a wait here. With `keeps_order`, the model orders steps.
         """
         self.vigil.advance(now)
         if refusal := self.gaps.admit(place := self.gaps.place_of(request, version, stream)):

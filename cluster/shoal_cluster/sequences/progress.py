@@ -105,9 +105,9 @@ class Progress:
         request, reached = self._request, self._reached
         if request.start or request.number is None or not reached or self.refusal():
             return None
-        if reached.next_ms and self._note != self._own_note:
-            request.doubt((reached.next_ms - self._offset_ms) / 1e3)
         is_first = not reached.next_ms or self._note == self._own_note
+        if not is_first:
+            request.doubt((reached.next_ms - self._offset_ms) / 1e3)
         note = self._change(
             next_ms=reached.next_ms or found.now_ms,
             has_keyless=reached.has_keyless or self._is_keyless,
