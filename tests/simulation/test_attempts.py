@@ -118,3 +118,62 @@ def test_a_repeated_start_whose_key_expires_while_it_waits_does_not_replace_the_
         s.wait(1)
         assert s.say("history", 1, "a", start=True, end=True, wait_s=20) == "UNKNOWN unknown"
         assert s.say("history", 3, "c") == [2, 3]
+
+
+@pytest.mark.parametrize(
+    ("model", "step"), [("caller", {"key": "b"}), ("caller", {"number": 2}), ("stateful_caller", {"key": "b"})]
+)
+def test_a_call_grows_old_while_its_callers_own_clock_stands_still(model, step):
+    with scripted(model) as s:
+        s.say("history", 1, start=True, sequence_id="log")
+        s.say(model, 2, "a", start=True, number=step.get("number") and 1, **TO_LOG)
+        s.delays[model] = [0.01, 1]
+        s.send(model, 3, **step, **TO_LOG)
+        s.wait(0.7)
+        s.kill(s.routers[0], *s.world.living(model))
+        s.wait(0.01)
+        others = [name for name in s.world.store.engine.models() if name != f"shared/{model}"]
+        with mock.patch.object(s.world.store.engine, "models", lambda: others):  # As while the model loads.
+            s.wait(100)
+        assert s.say(model, 3, router=1, wait_s=5, **step, **TO_LOG) == "UNKNOWN unknown"
+        assert s.say("history", 4, sequence_id="log", router=1) == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(("start", "refusal"), [(False, "UNKNOWN unknown"), (True, "ALREADY_EXISTS no")])
+def test_another_clients_step_does_not_hide_that_a_step_has_called(start, refusal):
+    with scripted("stateful_caller") as s:
+        s.say("history", 1, start=True, sequence_id="log")
+        s.say("stateful_caller", 2, "a", start=True, **TO_LOG)
+        s.delays["stateful_caller"] = [0.01, 1]
+        s.send("stateful_caller", 3, "b", **TO_LOG)
+        s.wait(0.7)
+        s.kill(s.routers[0], s.owner("stateful_caller"))
+        s.wait(5)
+        assert s.say("stateful_caller", 4, "c", start=start, router=1, wait_s=45, **TO_LOG) == [1, 2, 3, 4]
+        s.delays["stateful_caller"] = [20]
+        assert s.say("stateful_caller", 3, "b", router=1, wait_s=25, **TO_LOG) == refusal
+        assert s.say("stateful_caller", 5, "d", router=1, wait_s=25, **TO_LOG) == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("start_key", ["a", 0])
+@pytest.mark.parametrize("ends", [True, False])
+def test_a_new_sequence_may_reuse_keys_that_a_members_open_sequence_still_has(start_key, ends):
+    same_id = {"parameters": {"sequence_id": "s"}}
+    with scripted("caller") as s:
+        s.say("history", 0, start=True)
+        for turn in range(3):
+            s.say("caller", 1, start_key and (start_key if ends else f"start {turn}"), start=True, **same_id)
+            s.say("caller", 2, "b", **same_id)
+            assert s.say("caller", 3, "c", end=ends, wait_s=70, **same_id) == [0] + [1, 2, 3] * (turn + 1)
+
+
+def test_a_step_that_was_cut_short_does_not_enter_a_pipelines_next_sequence():
+    with scripted("caller") as s:
+        s.say("history", 1, start=True, sequence_id="log")
+        s.say("caller", 2, "a", start=True, **TO_LOG)
+        s.delays["caller"] = [0.01, 1]
+        s.send("caller", 3, "b", **TO_LOG)
+        s.wait(0.7)
+        s.kill(s.routers[0])
+        assert s.say("caller", 4, "c", start=True, router=1, wait_s=6, **TO_LOG) == [1, 2, 3, 4]
+        assert s.say("caller", 3, "b", router=1, **TO_LOG) == "UNKNOWN unknown"

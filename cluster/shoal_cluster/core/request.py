@@ -85,6 +85,8 @@ class Request(msgspec.Struct, array_like=True, omit_defaults=True, tag=6, gc=Fal
     """When an earlier run began that may have reached a sequence. Between processes it counts from the present."""
     is_visitor: bool = False
     """Whether it comes from another correlation ID or sequence, so that its own must not keep its key for long."""
+    salt: bytes = b""
+    """It tells the keys of its calls from those of an earlier sequence under the same ID, which may have had its key."""
 
     @property
     def is_repeatable(self) -> bool:
@@ -235,7 +237,7 @@ def derive_key(child: Request, model: str, parent: Request, *position: int | str
     """
     if parent.request_id:
         scope = msgspec.msgpack.encode((model, parent.session, parent.sequence_id, parent.request_id, position))
-        child.request_id = hashlib.sha256(scope).hexdigest()[:32]
+        child.request_id = hashlib.sha256(scope + parent.salt).hexdigest()[:32]
         child.key_origin = max(parent.key_origin, KeyOrigin.DERIVED)
         child.doubted_since = parent.doubted_since
         child.is_visitor = parent.is_visitor or child.sequence_id != parent.sequence_id

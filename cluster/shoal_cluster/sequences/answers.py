@@ -39,7 +39,13 @@ JOURNAL_CROWDED = Failure(
 TOO_MANY_KEYS = Failure(
     Code.UNAVAILABLE, "too many request_ids are remembered; raise --retry-bytes or lower --retry-window-secs"
 )
-REPLANNED = Failure.unknown("an earlier attempt began on a pipeline with other steps, so only a START can go on")
+REPLANNED = Failure.unknown("an earlier attempt had other steps or another sequence, so only a START can go on")
+OVERTAKEN = Failure(
+    Code.UNKNOWN,
+    "the step may or may not have been applied in part: it called another sequence and was cut short, and another step "
+    "has run since, so it cannot be repeated",
+    Applied.UNKNOWN,
+)
 _OTHER_CALL = Failure(
     Code.INVALID_ARGUMENT,
     "an earlier run of this request applied the step with other inputs; make the same calls for the same request",

@@ -54,6 +54,8 @@ class Held:
     """How many of its replays have begun without finishing."""
     calling_since: float | None = None
     """When a step that was not committed first called another sequence."""
+    calling_step: tuple[bytes, bytes] = (b"", b"")
+    """The key and the fingerprint of that step."""
     quiet_since: float = math.inf
     """When its latest step ended, if that came from a calling model."""
     written: float = 0
@@ -77,6 +79,7 @@ class Held:
         self.ordinal, self.number = row.steps, row.number
         if row.calling_ms is not None:
             self.calling_since = now - row.calling_ms / 1e3
+            self.calling_step = row.calling_key, row.calling_fingerprint
         self.keys.update(dict.fromkeys(claimed.keys, now))
         self.kept_keys += len(claimed.keys)  # Any of them may be among the latest, as they come in no order.
         try:

@@ -1,7 +1,8 @@
 """The journal's interface: the operations that every engine implements, and their results.
 
 A batch of operations concerns one model and is applied as a whole, in order. Each operation may be applied twice.
-Times are in milliseconds of the model's own clock, which stands still while no server uses the model.
+Times are in milliseconds of the model's own clock, which stands still while no server uses the model. A run that may
+have called another model is dated by the server's clock, which runs whenever that of any of its models does.
 """
 
 from collections.abc import Iterator
@@ -69,7 +70,9 @@ class Row(msgspec.Struct, array_like=True, gc=False):
     strikes: int = 0
     """How many replays have begun since one last finished."""
     calling_ms: int | None = None
-    """How long ago a step that has not been committed first called another sequence."""
+    """How long ago, by the server's clock, a step that has not been committed first called another sequence."""
+    calling_key: bytes = b""
+    calling_fingerprint: bytes = b""
 
 
 class Receipt(msgspec.Struct, array_like=True, tag=40, gc=False):
@@ -82,7 +85,7 @@ class Receipt(msgspec.Struct, array_like=True, tag=40, gc=False):
     leased: bool = False
     """Whether a router is still running the request."""
     step: int = 0
-    """The ordinal of the step that wrote it. For a `Keep`, it is the time at which the key was first leased."""
+    """The ordinal of the step that wrote it. For a `Keep`, it is the server's time at the key's first lease."""
 
 
 class Lookup(Message, tag=41):
@@ -108,6 +111,7 @@ class Found(Message, tag=42):
     callable: bytes
     note: bytes = b""
     now_ms: int = 0
+    server_ms: int = 0
     generation: int = 0
     """It changes whenever the store may have lost writes, which a SQLite file does not."""
 
@@ -122,7 +126,8 @@ class Claim(Message, tag=43):
     fresh: bool
     """Whether it opens a new sequence where none is open, rather than taking over an open one.
 
-    After an `End` or a call the ordinals go on, so that a repeated START derives the same keys for its calls.
+    After an `End` or a call the ordinals go on, so that a repeated START derives the same keys for its calls. The
+    row stays `calling` if it was restarted, or has been so for less than the retry window.
     """
     token: str
     holder: str
@@ -171,7 +176,7 @@ class Write(Message, tag=45):
     strikes: int = 0
     """Every write sets the row's `strikes` to it."""
     calls: bool = False
-    """Whether the row's `calling_ms` starts to count, unless it counts already. A step's write stops it."""
+    """Whether the row is `calling` under this key from now on, unless it is already. A step's write stops that."""
     kept: bool = True
     """Whether the key outlasts the retry window while it is among the latest `KEPT_STEPS`."""
 

@@ -32,7 +32,7 @@ _TOO_LONG = Failure(Code.INTERNAL, "the responses to a request with a request_id
 def doubt_from(found: Found, request: Request, now: float) -> None:
     """Notes that a key has been used, so that a run after it has expired repeats no step."""
     if receipt := found.receipt:
-        request.doubt(-math.inf if receipt.applied else now - (found.now_ms - receipt.step) / 1e3)
+        request.doubt(-math.inf if receipt.applied else now - (found.server_ms - receipt.step) / 1e3)
 
 
 @dataclass(slots=True)
@@ -86,12 +86,14 @@ class KeyedRequest:
         self._reply = reply
         self._finished = finished
         self._room_bytes = run.max_bytes
+        self._plan = run.plan
+        """All that the keys of its calls depend on, besides the request."""
         self._results: list[Result] = []
         self._delivered: Delivered | None = None
         self._running: _Leased | None = None
         self._pending: PendingRequest | None = None
         self._leased_ms = 0
-        """When the key was first leased, by anyone."""
+        """When the key was first leased, by anyone, on the server's clock."""
         self._has_asked = False
         self._was_leased = run.may_call
         """Whether an earlier run may have left the key without an answer."""
@@ -164,7 +166,7 @@ class KeyedRequest:
         self._finish([failure])
 
     def _ask(self, answer: bytes, lease_ms: int, done: Done = lambda result, now: None) -> None:
-        fingerprint = self._lease.fingerprint + self._run.plan
+        fingerprint = self._lease.fingerprint + self._plan
         keep = msgspec.structs.replace(self._lease, fingerprint=fingerprint, answer=answer, lease_ms=lease_ms)
         self._journal.call(keep, done)
 
@@ -200,7 +202,8 @@ class KeyedRequest:
             self._poll(now)
         else:
             self._run.progress.read(found, now)
-            self._write(self._run.progress.note_of_attempt(found))
+            self._plan = self._plan and self._run.plan + self._run.request.salt
+            self._write(self._run.progress.note_of_attempt(found, now))
             self._take_lease()
 
     def _take_lease(self) -> None:
@@ -211,10 +214,10 @@ class KeyedRequest:
 
     def _found(self, found: Found | Failure, now: float) -> None:
         if isinstance(found, Found):
-            self._leased_ms = found.receipt.step if found.receipt else found.now_ms
+            self._leased_ms = found.receipt.step if found.receipt else found.server_ms
             self._was_leased = self._is_doubted = found.receipt is not None
             if found.receipt:
-                self._run.request.doubt(now - (found.now_ms - self._leased_ms) / 1e3)
+                self._run.request.doubt(now - (found.server_ms - self._leased_ms) / 1e3)
 
     def _leased(self, result: Receipt | Failure | bool, now: float) -> None:
         progress, reply = self._run.progress, self._reply
@@ -245,11 +248,11 @@ class KeyedRequest:
         elif result.leased:
             self._poll(now)
         elif not result.applied and result.fingerprint[DIGEST_BYTES:]:
-            self._run.plan = result.fingerprint[DIGEST_BYTES:]
+            self._plan = result.fingerprint[DIGEST_BYTES:]
             self._ask(b"", 1)  # If the key expired between two repeats, the second would count as new.
             self._finish([answers.REPLANNED])
         elif not result.applied:  # Format 1 has no plans.
-            self._run.plan = b""
+            self._plan = b""
             self._poll(now)
         elif progress and progress.is_stale(result.step):
             self._finish([answers.REUSED])
@@ -266,7 +269,7 @@ class KeyedRequest:
         return result.fingerprint[:DIGEST_BYTES] != self._lease.fingerprint or (result.applied and not result.answer)
 
     def _had_other_plan(self, receipt: Receipt) -> bool:
-        return receipt.fingerprint[DIGEST_BYTES:] not in (b"", self._run.plan) and bool(self._run.plan)
+        return receipt.fingerprint[DIGEST_BYTES:] not in (b"", self._plan) and bool(self._plan)
 
     def _let_next_in(self) -> None:
         self._ask_for_turn(0)
@@ -312,9 +315,9 @@ class KeyedRequest:
             for finish in held or ():
                 finish()
 
-        if (progress := self._run.progress) and (note := progress.note(self._leased_ms, self._renewed_at)):
+        if progress := self._run.progress:
             self._after_count = self._after_count or []
-            self._journal.call(note, noted)
+            self._journal.call(progress.note(self._leased_ms, self._renewed_at), noted)
 
     def _pass_on(self, response: Response) -> None:
         self._room_bytes -= sum(len(tensor.data) for tensor in response.outputs.values()) + _RESPONSE_BYTES

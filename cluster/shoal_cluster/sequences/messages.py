@@ -59,8 +59,6 @@ class Step(msgspec.Struct, array_like=True, gc=False):
     number: int | None = None
     blocks: bool = False
     """Whether the instance of a calling model can run nothing until it has been answered."""
-    calling_s: float | None = None
-    """How long ago an earlier attempt at this START first called another sequence."""
     is_visitor: bool = False
 
 

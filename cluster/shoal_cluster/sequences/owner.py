@@ -175,7 +175,10 @@ class SequenceOwner:
             done(False)
             return
         write = self._blank_write(held)
-        write.calls, held.calling_since = True, held.calling_since or now
+        if not held.calling_since:
+            held.calling_since, held.calling_step = now, (pending.step.key, pending.step.fingerprint)
+        write.calls = True
+        write.key, write.fingerprint = held.calling_step
         held.writes.append((write, lambda accepted, now: done(accepted)))
         self._consider(held, now)
 
@@ -236,8 +239,6 @@ class SequenceOwner:
         held.steps.append(pending)
         self._waiting[router, step.ticket] = pending
         held.router, held.idle_confirmed, held.quiet_since = router, False, math.inf
-        if step.calling_s is not None:
-            held.calling_since = now - step.calling_s
         self._idle.clear(held)
         self._expiring.pop(held, None)
         self._consider(held, now)
@@ -285,11 +286,21 @@ class SequenceOwner:
             self._refuse(pending, answers.no_sequence(self._spec.name, held.sequence_id, "unknown"))
         elif refusal := self._out_of_turn(held, step):
             self._refuse(pending, refusal)
+        elif held.calling_since and not held.started_steps and held.calling_step != (step.key, step.fingerprint):
+            self._give_up_on_calling_step(held, now)
         elif self._spec.decoupled and not pending.fenced:
             pending.fenced = True  # Its responses leave before it is committed, so they must not be a former owner's.
             held.writes.append((self._blank_write(held), lambda accepted, now: None))
         else:
             self._offer(held, pending)
+
+    def _give_up_on_calling_step(self, held: Held, now: float) -> None:
+        """Answers a step that was cut short for good, because the next one takes away the record of its calls."""
+        write = self._blank_write(held)
+        write.is_step, write.number, write.answer = True, held.number, encode_results([answers.OVERTAKEN])
+        write.key, write.fingerprint = held.calling_step
+        held.keys[write.key] = now
+        held.writes.append((write, lambda accepted, now: None))
 
     def _offer(self, held: Held, pending: Pending) -> None:
         if pending.step.alone or (self.calls_sequences and not pending.logged):

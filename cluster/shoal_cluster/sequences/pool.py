@@ -57,8 +57,6 @@ class Call(Entry, kw_only=True):
     """The responses that the client has had."""
     crashes: int = 0
     moves: int = 0
-    calling_since: float | None = None
-    """When an earlier attempt at this START first called another sequence."""
 
     @property
     def has_own_row(self) -> bool:

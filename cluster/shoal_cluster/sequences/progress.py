@@ -44,6 +44,7 @@ class Reached(msgspec.Struct, array_like=True):
     start: bytes
     """What a repeat of its START has in common with it."""
     began_ms: int
+    """When its START was first leased. This and `next_ms` are on the server's clock."""
     number: int
     ended: bool
     key: bytes = b""
@@ -60,6 +61,8 @@ class Reached(msgspec.Struct, array_like=True):
     """Its START's. The steps that name another version may be another sequence's."""
     attempts: int = 0
     """It rises with each, so that only the latest can withdraw `next_ms`."""
+    salt: bytes = b""
+    """The `salt` of its steps. The first sequence under an ID has none, like all those of format 1."""
 
 
 _decode = msgspec.msgpack.Decoder(Reached).decode
@@ -79,37 +82,41 @@ class Progress:
         self._window_ms = window_s * 1e3
         self._note = b""
         self._reached: Reached | None = None
-        self._epoch = b""
+        self._epoch = self._salt = b""
         self._own_note: bytes | None = None
         """The note as it last wrote it, if no other attempt at its number had begun."""
         self._offset_ms = 0.0
         """How far the journal's clock is ahead of this process's."""
 
     def read(self, found: Found, now: float) -> None:
-        """Takes the note. A step without a key gets one from its sequence and its number."""
+        """Takes the note, and ties the step's calls to its sequence: by a salt, or by a key if it has none."""
         request = self._request
         self._note, self.follows_an_attempt = found.note, False
         self._offset_ms = found.now_ms - now * 1e3
         reached = self._reached = _decode(found.note) if found.note else None
-        self._epoch = reached.epoch if reached else b""
+        self._epoch, self._salt = (reached.epoch, reached.salt) if reached else (b"", b"")
         is_open = reached and not reached.ended and not reached.way.has_other_members_than(self._way)
         is_repeatable = reached and is_open and found.now_ms < reached.started_ms + self._window_ms
         if request.start and not (self._is_keyless and reached and is_repeatable and reached.start == self._start):
+            if not (reached and is_open and reached.start == self._digest):  # The members know a late repeat.
+                self._salt = self._epoch
             self._epoch = answers.digest_of(self._epoch, self._start)  # A failed attempt changes the rest of the note.
         if self._is_keyless:
             self._lease.key = STEP_KEY + encode((self._epoch, request.number))
             request.request_id, request.key_origin = self._lease.key.hex(), KeyOrigin.DERIVED
+        else:
+            request.salt = self._salt
 
-    def note_of_attempt(self, found: Found) -> Note | None:
+    def note_of_attempt(self, found: Found, now: float) -> Note | None:
         """Returns what to write before a step runs, so that a repeat of its number can tell at any time that it has."""
         request, reached = self._request, self._reached
         if request.start or request.number is None or not reached or self.refusal():
             return None
         is_first = not reached.next_ms or self._note == self._own_note
         if not is_first:
-            request.doubt((reached.next_ms - self._offset_ms) / 1e3)
+            request.doubt(now - (found.server_ms - reached.next_ms) / 1e3)
         note = self._change(
-            next_ms=reached.next_ms or found.now_ms,
+            next_ms=reached.next_ms or found.server_ms,
             has_keyless=reached.has_keyless or self._is_keyless,
             attempts=reached.attempts + 1,
         )
@@ -137,7 +144,7 @@ class Progress:
             return _NOT_BEGUN
         return answers.out_of_turn(number, reached.number) if reached.way.pin == self._way.pin else _OTHER_PIN
 
-    def note(self, leased_ms: int, now: float) -> Note | None:
+    def note(self, leased_ms: int, now: float) -> Note:
         """Returns what to write together with the step's answer."""
         request, reached, key = self._request, self._reached, self._digest
         if request.start:
@@ -146,12 +153,15 @@ class Progress:
                 self._epoch, self._start if self._is_keyless else key, leased_ms, number, request.end, key
             )
             reached.started_ms, reached.way = int(now * 1e3 + self._offset_ms), self._way
+            reached.salt = self._salt
         elif reached and reached.way.pin == self._way.pin:
             reached = msgspec.structs.replace(reached, number=reached.number + 1, ended=request.end, key=key, owed=b"")
             reached.next_ms = reached.attempts = 0
         elif reached and reached.owed == key:
             reached = msgspec.structs.replace(reached, owed=b"")
-        return Note(self._lease.scope, self._note, encode(reached)) if reached else None
+        elif not reached:  # Its START had no key. The next such START must still change the salt.
+            reached = _without_numbers(b"", b"", 0)
+        return Note(self._lease.scope, self._note, encode(reached))
 
     def is_still_due(self, found: Found) -> bool:
         """Takes a note that a failed run has changed meanwhile, and says whether this step must be added to it."""
@@ -190,4 +200,8 @@ class Progress:
 
 def unnumbered(scope: bytes, found: Found) -> Note:
     """Returns the note of a sequence whose START had no key and no number."""
-    return Note(scope, found.note, encode(Reached(answers.digest_of(found.note), b"", found.now_ms, -1, True)))
+    return Note(scope, found.note, encode(_without_numbers(found.note, _decode(found.note).epoch, found.server_ms)))
+
+
+def _without_numbers(earlier_note: bytes, salt: bytes, began_ms: int) -> Reached:
+    return Reached(answers.digest_of(earlier_note), b"", began_ms, -1, True, salt=salt)

@@ -350,9 +350,6 @@ class SequenceRouter:
         row, owner = queue.row, queue.owner
         holder = Holder.parse(row.holder)
         is_ours = self.table.journal is not None and holder.deployment == self.table.journal.deployment
-        window_ms = self.settings.retry_window_secs * 1e3 if row.reason else math.inf
-        if call.step.start and row.calling_ms is not None and row.calling_ms < window_ms:
-            call.calling_since = now - row.calling_ms / 1e3  # The new row would not know of this.
         if call.gap and (call.step.start or not row.reason):
             self._end(queue, call.gap, partial(self.finish, call))
         elif not call.reply and (row.reason or not is_ours or (owner and self._stays(owner, call, now))):
@@ -488,8 +485,6 @@ class SequenceRouter:
         step = call.step
         step.ticket, step.token, step.placement = next(self._numbers), token, placement
         step.unchecked = call.pool is not target.pool
-        if call.calling_since is not None:
-            step.calling_s = now - call.calling_since
         if not target.calls:
             target.liveness.heard(now)
         call.target, call.sent, target.calls[step.ticket] = target, now, call

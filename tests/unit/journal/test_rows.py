@@ -114,25 +114,44 @@ def test_a_key_that_is_not_kept_expires_with_the_window_although_its_sequence_is
 
 
 def test_a_row_says_since_when_its_uncommitted_step_has_been_calling(journal):
-    def call():
+    def call(key=b"k"):
         row = journal.row()
-        assert journal.do(j.Write(b"s", 0, row.token, row.position, True, calls=True)) is True
+        write = j.Write(b"s", 0, row.token, row.position, True, key=key, fingerprint=b"f", calls=True)
+        assert journal.do(write) is True and not journal.receipt(key)
         return journal.row().calling_ms
 
     assert journal.claim("a").row.calling_ms is None and call() == 0
     journal.run_for(500)
-    assert call() == journal.claim("b").row.calling_ms == 500
+    assert call(b"other") == journal.claim("b").row.calling_ms == 500
+    assert (journal.row().calling_key, journal.row().calling_fingerprint) == (b"k", b"f")
     journal.write()
     assert journal.row().calling_ms is None and call() == 0
-    journal.end("lost")
-    assert journal.claim("c").row.calling_ms is None
+    for reason, waited_ms, expected in [("lost", 1, 1), ("restarted", WINDOW_MS, WINDOW_MS + 1), ("lost", 0, None)]:
+        journal.run_for(waited_ms)
+        journal.end(reason)
+        assert journal.claim(f"{reason} {waited_ms}").row.calling_ms == expected
+
+
+def test_the_servers_clock_runs_while_any_of_its_models_does(journal):
+    def clocks():
+        journal.model = "n/m"
+        found = journal.do(j.Lookup(b""))
+        return found.now_ms, found.server_ms
+
+    assert clocks() == (0, 0)
+    journal.model = "n/other"
+    journal.run_for(20_000)
+    assert clocks() == (j.MAX_TICK_MS, 20_000)
+    journal.model = "another server/m"
+    journal.run_for(20_000)
+    assert clocks() == (2 * j.MAX_TICK_MS, 20_000 + j.MAX_TICK_MS)
 
 
 def test_a_note_is_replaced_only_by_one_who_knows_it_and_does_not_expire(journal):
     first, second = j.Note(b"s", b"", b"first"), j.Note(b"s", b"first", b"second")
     assert journal.batch(first, first, j.Note(b"s", b"", b"other"), second, first) == [True, True, False, True, False]
     journal.run_for(2 * WINDOW_MS)
-    assert journal.do(j.Lookup(b"s", note=True)) == j.Found([], None, b"", b"second", 2 * WINDOW_MS)
+    assert journal.do(j.Lookup(b"s", note=True)) == j.Found([], None, b"", b"second", 2 * WINDOW_MS, 2 * WINDOW_MS)
     assert journal.batch(j.Note(b"s", b"second", b""), first) == [True, True]
 
 
@@ -285,7 +304,7 @@ def test_deleting_a_model_leaves_the_others_whatever_their_names(journal, name):
     journal.wall_ms += 5000
     journal.engine.delete(name)
     assert journal.engine.models() == {f"{name}:s": 5000, "n/x": 5000}
-    assert journal.do(j.Lookup(b"s", b"key", note=True)) == j.Found([], None, b"")
+    assert journal.do(j.Lookup(b"s", b"key", note=True)) == j.Found([], None, b"", server_ms=j.MAX_TICK_MS)
     assert journal.claim("a").records == []
     for journal.model in (f"{name}:s", "n/x"):
         assert journal.claim("b").records == [b"step"]

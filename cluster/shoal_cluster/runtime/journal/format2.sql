@@ -8,10 +8,15 @@ ALTER TABLE models ADD COLUMN notes INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE sequences ADD COLUMN number INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE sequences ADD COLUMN strikes INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE sequences ADD COLUMN calling INTEGER;  -- When its uncommitted step first called another sequence.
+ALTER TABLE sequences ADD COLUMN calling_key BLOB NOT NULL DEFAULT x'';
+ALTER TABLE sequences ADD COLUMN calling_fingerprint BLOB NOT NULL DEFAULT x'';
 ALTER TABLE sequences ADD COLUMN ends INTEGER NOT NULL DEFAULT 0;  -- How far End has raised the position.
 ALTER TABLE sequences ADD COLUMN log INTEGER NOT NULL DEFAULT 0;  -- The size of its records.
 ALTER TABLE sequences ADD COLUMN log_id INTEGER NOT NULL DEFAULT 0;  -- The `log` of its records.
 ALTER TABLE sequences ADD COLUMN dropped INTEGER NOT NULL DEFAULT 0;  -- Whether its records were deleted for room.
+
+-- The clock of each server's name. It dates `calling` and the first lease of a key.
+CREATE TABLE servers (name TEXT PRIMARY KEY, now INTEGER NOT NULL, wall INTEGER NOT NULL) WITHOUT ROWID;
 
 -- Deleting a long log writes more than a full disk can take at once, so it is first only listed here.
 CREATE TABLE discarded (log INTEGER PRIMARY KEY);

@@ -7,7 +7,7 @@
 --   k:SCOPE     the receipts of a scope, by key         due           every key, by when to check it
 --   notes       its notes, by scope                     noted         their scopes, in the order of writing
 -- The models of one server's name share shoal:logs:NAME, their rows by the size of their records, and a field of
--- shoal:logs, which is the sum of those sizes.
+-- shoal:logs, which is the sum of those sizes. A field of shoal:clocks has the server's clock.
 -- Nothing has a Redis expiry, because time must stand still while the server is down.
 
 local cursor = 0
@@ -41,8 +41,13 @@ call('HSET', 'shoal:models', name, wall)
 local stored = call('GET', prefix .. 'model')
 local model = stored and unpack(stored)
   or {now = 0, keys = 0, bytes = 0, evicted = 0, sessions = 0, generation = generation}
-model.now = (model.now or model.clock) + math.min(math.max(wall - last, 0), MAX_TICK)
+local function tick(since) return math.min(math.max(wall - since, 0), MAX_TICK) end
+model.now = (model.now or model.clock) + tick(last)
 local now, first_position = model.now, wall * 10
+local clock = call('HGET', 'shoal:clocks', namespace)
+local server_now, server_wall = unpack(clock or pack(0, wall))
+server_now = math.max(server_now + tick(server_wall), now)
+call('HSET', 'shoal:clocks', namespace, pack(server_now, wall))
 model.evicted = math.min(model.evicted, now + window)  -- The window may have been shortened.
 
 -- `free` is what the server can still take besides a reserve, and with less than `margin` it is nearly full.
@@ -156,9 +161,10 @@ end
 
 local function describe(pin, row)
   local remaining = row.reason == '' and row.expires - now or 0
+  local since, key, fingerprint = spread(row.calling or {false, '', ''})
   return {
     pin, row.token, row.holder, row.position, bit(row.recoverable and not row.dropped), row.reason, remaining,
-    row.steps, row.started, row.number, row.strikes, row.calling and now - row.calling or false,
+    row.steps, row.started, row.number, row.strikes, since and server_now - since, key, fingerprint,
   }
 end
 
@@ -303,7 +309,7 @@ operations['41'] = function()  -- Lookup
   end
   local receipt = key ~= '' and live(scope, load_key(scope, key))
   local callable = handle ~= '0' and call('HGET', prefix .. 'c:' .. pack(scope, '0'), handle)
-  return {rows, receipt and describe_key(receipt) or {}, callable or '', note or '', now, generation}
+  return {rows, receipt and describe_key(receipt) or {}, callable or '', note or '', now, server_now, generation}
 end
 
 operations['43'] = function()  -- Claim
@@ -320,8 +326,9 @@ operations['43'] = function()  -- Claim
       row.position = math.max(row.position + 1, first_position)
       local may_be_repeat = row.ends > 0 or row.calling
       if row.steps == 0 or not may_be_repeat or not may_count_on(scope, row) then row.steps = row.position end
+      if row.calling and row.calling[1] <= server_now - window and row.reason ~= 'restarted' then row.calling = nil end
       row.reason, row.started, row.recoverable, row.session = '', 0, true, max_sessions > 0
-      row.number, row.strikes, row.calling, row.ends, row.dropped = 0, 0, nil, 0, nil
+      row.number, row.strikes, row.ends, row.dropped = 0, 0, 0, nil
       call('ZREM', ENDED, id)
     else
       count(row, -1)
@@ -349,10 +356,10 @@ operations['45'] = function()  -- Write
   if is_step then
     row.number, row.calling = step_number, nil
   elseif calls then
-    row.calling = row.calling or now
+    row.calling = row.calling or {server_now, key, fingerprint}
   end
   log(scope, pin, row, record, truncate)
-  if key ~= '' then
+  if key ~= '' and not calls then
     local receipt = {
       pin = kept and pin or nil, step = row.steps, holder = '', lease = 0, expires = now + window, counted = counted,
       fingerprint = fingerprint, applied = true, answer = fitting(answer),
@@ -389,7 +396,7 @@ operations['47'] = function()  -- Keep
   end
   local new = (answer ~= '' or lease > 0) and {
     holder = lease > 0 and holder or '', lease = lease > 0 and now + lease or 0, counted = true,
-    expires = now + window + (answer ~= '' and 0 or lease), step = old and (old.step or 0) or now,
+    expires = now + window + (answer ~= '' and 0 or lease), step = old and (old.step or 0) or server_now,
     fingerprint = fingerprint, applied = answer ~= '', answer = fitting(answer),
   }
   put_key(scope, key, stored_key, new, new and new.expires)
@@ -434,6 +441,10 @@ local function delete_model()
   for _, id in ipairs(call('ZRANGE', DUE, 0, -1)) do call('UNLINK', prefix .. 'k:' .. unpack(id)) end
   call('UNLINK', ENDED, DUE, NOTES, NOTED, prefix .. 'model')
   call('HDEL', 'shoal:models', name)
+  for _, other in ipairs(call('HKEYS', 'shoal:models')) do
+    if other:match('^[^/]*') == namespace then return end
+  end
+  call('HDEL', 'shoal:clocks', namespace)
 end
 
 if model.clock then migrate() end

@@ -72,6 +72,8 @@ class SqliteEngine:
             for table in ("sequences", "keys", "notes"):
                 database.execute(f"DELETE FROM {table} WHERE {of_model}", (model,))
             database.execute("DELETE FROM models WHERE name = ?", (model,))
+            of_server = "SELECT 1 FROM models m WHERE m.name >= servers.name || '/' AND m.name < servers.name || '0'"
+            database.execute(f"DELETE FROM servers WHERE NOT EXISTS ({of_server})")
         self._delete_discarded()
 
     def describe(self) -> tuple[int, str]:

@@ -13,6 +13,8 @@ _IS_KEPT = f"""EXISTS (
 _KEY_COLUMNS = "sequence, step, holder, lease, expires, due, counted, fingerprint, applied, answer"
 _PUT_KEY = f"""INSERT INTO keys VALUES ({", ".join("?" * 13)}) ON CONFLICT (model, scope, key) DO UPDATE
     SET ({_KEY_COLUMNS}) = ({", ".join("excluded." + name for name in _KEY_COLUMNS.split(", "))})"""
+_TICK_SERVER = f"""INSERT INTO servers VALUES (?1, ?2, ?3) ON CONFLICT (name) DO UPDATE
+    SET now = max(now + min(max(?3 - wall, 0), {j.MAX_TICK_MS}), ?2), wall = ?3"""
 _OF_SERVER = "name >= ?1 || '/' AND name < ?1 || '0'"
 
 
@@ -56,6 +58,8 @@ class _Stored(NamedTuple):
     number: int
     strikes: int
     calling: int | None
+    calling_key: bytes
+    calling_fingerprint: bytes
     ends: int
     log: int
     log_id: int
@@ -79,6 +83,8 @@ class Transaction:
         run("INSERT OR IGNORE INTO models (name, wall) VALUES (?, ?)", (batch.model, wall))
         model, clock, last = run("SELECT id, now, wall FROM models WHERE name = ?", (batch.model,)).fetchone()
         self._model, self._now = at = model, clock + min(max(wall - last, 0), space.max_tick_ms)
+        run(_TICK_SERVER, (self._server, self._now, wall))
+        (self._server_now,) = run("SELECT now FROM servers WHERE name = ?", (self._server,)).fetchone()
         # A shortened window makes new keys due before those that were last evicted.
         changes = "now = ?2, wall = ?3, evicted = min(evicted, ?2 + ?4)"
         run(f"UPDATE models SET {changes} WHERE id = ?1", (*at, wall, batch.window_ms))
@@ -138,7 +144,8 @@ class Transaction:
             found = run("SELECT data FROM callables WHERE sequence = ? AND handle = ?", wanted).fetchone()
         receipt = self._receipt(op.scope, op.key)[0] if op.key else None
         note = self._note(op.scope) if op.note else b""
-        return j.Found(list(map(self._describe, rows)), receipt, found[0] if found else b"", note, self._now)
+        described = list(map(self._describe, rows))
+        return j.Found(described, receipt, found[0] if found else b"", note, self._now, self._server_now)
 
     def claim(self, op: j.Claim) -> j.Claimed | bool:
         run, row, expires = self._run, self._current(op.scope, op.pin, op.position), self._now + op.ttl_ms
@@ -155,7 +162,10 @@ class Transaction:
                 may_be_repeat = row.ends or row.calling is not None
                 steps = row.steps if row.steps and may_be_repeat and self._may_count_on(op.scope, row) else position
                 changes = "reason = '', position = ?1, steps = ?4, started = 0, recoverable = 1, session = ?2, "
-                changes += "number = 0, strikes = 0, calling = NULL, ends = 0, dropped = 0"
+                changes += "number = 0, strikes = 0, ends = 0, dropped = 0"
+                is_old = row.calling is not None and row.calling <= self._server_now - self._batch.window_ms
+                if is_old and row.reason != "restarted":
+                    self._set_calling(row, None)
                 run(f"UPDATE sequences SET {changes} WHERE id = ?3", (position, op.max_sessions > 0, row.id, steps))
             changes = "token = ?1, holder = ?2, ttl = ?3, expires = ?4, due = ?4"
             run(f"UPDATE sequences SET {changes} WHERE id = ?5", (op.token, op.holder, op.ttl_ms, expires, row.id))
@@ -171,16 +181,18 @@ class Transaction:
             return row.token == op.token and row.position - row.ends == op.position + 1  # It is a resend.
         step = row.steps + op.is_step
         started = step if op.starts else row.started
-        number, calling = (op.number, None) if op.is_step else (row.number, row.calling)
-        if op.calls and not op.is_step and calling is None:
-            calling = now
+        number = op.number if op.is_step else row.number
+        if op.is_step and row.calling is not None:
+            self._set_calling(row, None)
+        elif op.calls and not op.is_step and row.calling is None:
+            self._set_calling(row, self._server_now, op.key, op.fingerprint)
         log = self._log(row, op)
         run(
             "UPDATE sequences SET position = position + 1, steps = ?, started = ?, recoverable = ?, expires = ? + ttl, "
-            "number = ?, strikes = ?, calling = ?, log = ?, dropped = ? WHERE id = ?",
-            (step, started, op.recoverable, now, number, op.strikes, calling, log or 0, log is None, row.id),
+            "number = ?, strikes = ?, log = ?, dropped = ? WHERE id = ?",
+            (step, started, op.recoverable, now, number, op.strikes, log or 0, log is None, row.id),
         )
-        if op.key:
+        if op.key and not op.calls:
             expires, receipt = now + self._batch.window_ms, (op.counted, op.fingerprint, 1, self._fitting(op.answer))
             run(_PUT_KEY, (self._model, op.scope, op.key, row.id * op.kept, step, "", 0, expires, expires, *receipt))
         if op.reason:
@@ -213,7 +225,7 @@ class Transaction:
         expires = now + self._batch.window_ms + (0 if op.answer else op.lease_ms)
         lease = (op.holder, now + op.lease_ms) if op.lease_ms else ("", 0)  # A settled answer has no holder.
         receipt = (1, op.fingerprint, bool(op.answer), self._fitting(op.answer))
-        self._run(_PUT_KEY, (*key, 0, old.step if old else now, *lease, expires, expires, *receipt))
+        self._run(_PUT_KEY, (*key, 0, old.step if old else self._server_now, *lease, expires, expires, *receipt))
         return True
 
     def set_callable(self, op: j.SetCallable) -> bool:
@@ -241,6 +253,10 @@ class Transaction:
             run(f"UPDATE sequences SET reason = 'unloaded', due = ?2 WHERE {own}", (model, self._now, f"{op.unload}/"))
         rows = run("SELECT holder, count(*) FROM sequences WHERE model = ? AND reason = '' GROUP BY holder", (model,))
         return j.Population(dict(rows), bool(run("SELECT 1 FROM keys WHERE model = ? LIMIT 1", (model,)).fetchone()))
+
+    def _set_calling(self, row: _Stored, since: int | None, key: bytes = b"", fingerprint: bytes = b"") -> None:
+        changes = "calling = ?, calling_key = ?, calling_fingerprint = ?"
+        self._run(f"UPDATE sequences SET {changes} WHERE id = ?", (since, key, fingerprint, row.id))
 
     def _may_count_on(self, scope: bytes, row: _Stored) -> bool:
         """Receipts that another version's sequence wrote since must stay below the new START."""
@@ -312,7 +328,7 @@ class Transaction:
 
     def _insert(self, scope: bytes, pin: int, reason: str) -> _Stored:
         values = (self._model, scope, pin, self._first_position, reason, self._now)
-        blank = "NULL, ?, ?, ?, '', '', ?, 0, 0, 1, ?, 0, 0, 0, ?, 0, 0, NULL, 0, 0, 0, 0"
+        blank = "NULL, ?, ?, ?, '', '', ?, 0, 0, 1, ?, 0, 0, 0, ?, 0, 0, NULL, x'', x'', 0, 0, 0, 0"
         return self._read(self._run(f"INSERT INTO sequences VALUES ({blank})", values).lastrowid or 0)
 
     def _read(self, row_id: int) -> _Stored:
@@ -339,9 +355,10 @@ class Transaction:
     def _describe(self, row: _Stored) -> j.Row:
         remaining_ms = 0 if row.reason else row.expires - self._now
         state = (bool(row.started), bool(row.recoverable and not row.dropped), row.reason, remaining_ms)
-        calling_ms = None if row.calling is None else self._now - row.calling
+        calling_ms = None if row.calling is None else self._server_now - row.calling
+        calling = (calling_ms, row.calling_key, row.calling_fingerprint)
         progress = (row.steps, row.started, row.number, row.strikes)
-        return j.Row(row.pin, row.token, row.holder, row.position, *state, *progress, calling_ms=calling_ms)
+        return j.Row(row.pin, row.token, row.holder, row.position, *state, *progress, *calling)
 
 
 _APPLY: dict[type, Callable[[Transaction, Any], j.Result]] = {
