@@ -1,5 +1,7 @@
 """Histories in which one attempt at a step could hide what another has done."""
 
+import contextlib
+import itertools
 from unittest import mock
 
 import pytest
@@ -13,8 +15,9 @@ from tests.simulation.test_histories import TO_LOG, refusing
 from tests.simulation.test_revisions import CONFIGS, ensemble, release, serving
 
 
-@pytest.mark.parametrize("is_slow", [False, True])
-def test_a_start_that_was_applied_in_part_is_doubted_after_its_row_has_ended(is_slow):
+@contextlib.contextmanager
+def calling_two():
+    """Gives a script in which the caller steps two sequences, and the set of those that refuse it."""
     full, submit = {"second"}, processes.Member.submit
 
     def submit_unless_full(member, model, request, reply, scope):
@@ -24,7 +27,8 @@ def test_a_start_that_was_applied_in_part_is_doubted_after_its_row_has_ended(is_
             submit(member, model, request, reply, scope)
 
     def serve(caller, batch, request):
-        for name in ("first", "second"):
+        result = caller.response([0])
+        for name in ("first", "second") if request.sequence_id == "s" else ():
             if isinstance(result := caller.call(batch, Request(request.inputs, sequence_id=name)), Failure):
                 break
         return result
@@ -36,6 +40,39 @@ def test_a_start_that_was_applied_in_part_is_doubted_after_its_row_has_ended(is_
     ):
         for name in ("first", "second"):
             s.say("history", 1, start=True, sequence_id=name)
+        yield s, full
+
+
+@contextlib.contextmanager
+def standing_still(s, model):
+    """Stops a model's clock in the journal, as while it loads."""
+    others = [name for name in s.world.store.engine.models() if name != f"shared/{model}"]
+    with mock.patch.object(s.world.store.engine, "models", lambda: others):
+        yield
+
+
+def evict_replies(s, model):
+    s.world.store.engine.execute(
+        Batch(f"shared/{model}", 1, 60_000, 2048, [Keep(b"x", b"c", b"f", "h", bytes(500), 0)])
+    )
+
+
+@pytest.mark.parametrize("step", [{"key": "a"}, {"number": 1}])
+def test_a_start_that_was_applied_in_part_is_doubted_after_a_wait_for_a_slot(step):
+    with calling_two() as (s, full):
+        assert s.say("stateful_caller", 5, start=True, **step) == "UNKNOWN unknown"
+        full.clear()
+        for number in range(1, 17):
+            s.say("stateful_caller", 7, start=True, sequence_id=number, wait_s=1)
+        repeat = s.send("stateful_caller", 5, start=True, **step)
+        s.wait(50)
+        s.say("stateful_caller", 7, end=True, sequence_id=1)
+        assert repeat.answer == "UNKNOWN unknown" and s.say("history", 9, sequence_id="first") == [1, 5, 9]
+
+
+@pytest.mark.parametrize("is_slow", [False, True])
+def test_a_start_that_was_applied_in_part_is_doubted_after_its_row_has_ended(is_slow):
+    with calling_two() as (s, full):
         assert s.say("stateful_caller", 5, start=True, number=1, wait_s=40 if is_slow else 2) == "UNKNOWN unknown"
         if is_slow:
             s.delays["stateful_caller"] = [25]
@@ -93,7 +130,7 @@ def test_an_inner_ensemble_whose_reply_was_evicted_does_not_run_again_with_other
         s.say("top", 1, "a", start=True)
         with refusing("python_echo"):
             assert s.say("top", 2, "b") == "UNKNOWN unknown"
-        s.world.store.engine.execute(Batch("shared/m", 1, 60_000, 2048, [Keep(b"x", b"c", b"f", "h", bytes(500), 0)]))
+        evict_replies(s, "m")
         release(s, ensemble("echo", "history"))
         assert s.say("top", 2, "b") == "UNKNOWN unknown" and s.say("history", 3) == [1, 2, 3]
 
@@ -132,15 +169,14 @@ def test_a_call_grows_old_while_its_callers_own_clock_stands_still(model, step):
         s.wait(0.7)
         s.kill(s.routers[0], *s.world.living(model))
         s.wait(0.01)
-        others = [name for name in s.world.store.engine.models() if name != f"shared/{model}"]
-        with mock.patch.object(s.world.store.engine, "models", lambda: others):  # As while the model loads.
+        with standing_still(s, model):
             s.wait(100)
         assert s.say(model, 3, router=1, wait_s=5, **step, **TO_LOG) == "UNKNOWN unknown"
         assert s.say("history", 4, sequence_id="log", router=1) == [1, 2, 3, 4]
 
 
-@pytest.mark.parametrize(("start", "refusal"), [(False, "UNKNOWN unknown"), (True, "ALREADY_EXISTS no")])
-def test_another_clients_step_does_not_hide_that_a_step_has_called(start, refusal):
+@pytest.mark.parametrize("start", [False, True])
+def test_another_clients_step_does_not_hide_that_a_step_has_called(start):
     with scripted("stateful_caller") as s:
         s.say("history", 1, start=True, sequence_id="log")
         s.say("stateful_caller", 2, "a", start=True, **TO_LOG)
@@ -151,7 +187,8 @@ def test_another_clients_step_does_not_hide_that_a_step_has_called(start, refusa
         s.wait(5)
         assert s.say("stateful_caller", 4, "c", start=start, router=1, wait_s=45, **TO_LOG) == [1, 2, 3, 4]
         s.delays["stateful_caller"] = [20]
-        assert s.say("stateful_caller", 3, "b", router=1, wait_s=25, **TO_LOG) == refusal
+        evict_replies(s, "stateful_caller")
+        assert s.say("stateful_caller", 3, "b", router=1, wait_s=25, **TO_LOG) == "UNKNOWN unknown"
         assert s.say("stateful_caller", 5, "d", router=1, wait_s=25, **TO_LOG) == [1, 2, 3, 4, 5]
 
 
@@ -177,3 +214,63 @@ def test_a_step_that_was_cut_short_does_not_enter_a_pipelines_next_sequence():
         s.kill(s.routers[0])
         assert s.say("caller", 4, "c", start=True, router=1, wait_s=6, **TO_LOG) == [1, 2, 3, 4]
         assert s.say("caller", 3, "b", router=1, **TO_LOG) == "UNKNOWN unknown"
+
+
+def test_a_repeat_that_waits_at_the_instance_behind_a_start_gets_its_first_answer():
+    with scripted() as s:
+        s.say("history", 1, "a", start=True)
+        s.say("history", 2, "b", wait_s=49)
+        s.delays["history"] = [15]
+        s.send("history", 3, "c", start=True, router=1)
+        s.wait(1)
+        assert s.say("history", 2, "b", wait_s=20) == [1, 2]
+        assert s.say("history", 4, "d") == [3, 4]
+
+
+@pytest.mark.parametrize(("model", "step"), [("caller", {"sequence_id": 0}), ("stateful_caller", {"end": True})])
+def test_a_key_that_is_free_again_is_so_for_a_member_whose_clock_has_stood_still(model, step):
+    with scripted(model) as s:
+        s.say("history", 1, start=True, sequence_id="log")
+        s.say(model, 2, "a", start=True, **step, **TO_LOG)
+        with standing_still(s, "history"):
+            s.wait(100)
+        assert s.say(model, 2, "a", start=True, **step, **TO_LOG) == [1, 2, 2]
+
+
+def test_a_call_that_differs_in_its_next_run_still_knows_what_the_first_has_called():
+    runs = itertools.count()
+
+    def serve(caller, batch, request):
+        is_outer = caller.spec.name == "outer"
+        fields = {"sequence_id": "m", "parameters": {"run": next(runs)}} if is_outer else {"sequence_id": "log"}
+        return caller.call(batch, Request(request.inputs, **fields))
+
+    with (
+        mock.patch.object(models.Caller, "serve", serve),
+        mock.patch.dict(models.CALLERS, outer="stateful_caller"),
+        scripted("stateful_caller", "outer") as s,
+    ):
+        s.say("history", 1, start=True, sequence_id="log")
+        s.say("stateful_caller", 2, "a", start=True, sequence_id="m")
+        s.delays["stateful_caller"] = [0.01, 1]
+        s.send("outer", 3, "b", sequence_id=0)
+        s.wait(0.7)
+        s.kill(s.routers[0], s.owner("stateful_caller"), *s.world.living("outer"))
+        s.wait(38)
+        s.delays["stateful_caller"] = [25]
+        s.say("outer", 3, "b", sequence_id=0, router=1, wait_s=35)
+        assert s.say("history", 4, sequence_id="log", router=1) == [1, 2, 3, 4]
+
+
+def test_the_key_of_a_pipelines_only_keyed_step_is_free_for_the_next_sequence_although_it_was_cut_short():
+    same_id = {"parameters": {"sequence_id": "s"}}
+    with scripted("caller") as s:
+        s.say("history", 0, start=True)
+        s.say("caller", 1, start=True, **same_id)
+        s.delays["caller"] = [0.01, 1]
+        s.send("caller", 2, "b", **same_id)
+        s.wait(0.7)
+        s.kill(s.routers[0])
+        s.wait(80)
+        s.say("caller", 1, start=True, router=1, **same_id)
+        assert s.say("caller", 2, "b", router=1, **same_id) == [0, 1, 2, 1, 2]

@@ -86,7 +86,7 @@ class Request(msgspec.Struct, array_like=True, omit_defaults=True, tag=6, gc=Fal
     is_visitor: bool = False
     """Whether it comes from another correlation ID or sequence, so that its own must not keep its key for long."""
     salt: bytes = b""
-    """It tells the keys of its calls from those of an earlier sequence under the same ID, which may have had its key."""
+    """It tells the keys of its calls from those of an earlier sequence that had the same ID and key."""
 
     @property
     def is_repeatable(self) -> bool:

@@ -20,6 +20,8 @@ A router uses one key for all its steps of a sequence, and numbers the steps in 
 """
 
 DIGEST_BYTES = 16
+OVERTAKEN = b"overtaken"
+"""It precedes the fingerprint in the receipt of a step that called a sequence and can no longer be committed."""
 
 OTHER_PAYLOAD = Failure(
     Code.INVALID_ARGUMENT, "this request_id or sequence_step was already used for a different request; use a new one"
@@ -40,7 +42,7 @@ TOO_MANY_KEYS = Failure(
     Code.UNAVAILABLE, "too many request_ids are remembered; raise --retry-bytes or lower --retry-window-secs"
 )
 REPLANNED = Failure.unknown("an earlier attempt had other steps or another sequence, so only a START can go on")
-OVERTAKEN = Failure(
+_CUT_SHORT = Failure(
     Code.UNKNOWN,
     "the step may or may not have been applied in part: it called another sequence and was cut short, and another step "
     "has run since, so it cannot be repeated",
@@ -104,6 +106,8 @@ def answer_to_repeat(
     if receipt is None or not receipt.applied:
         return None
     kind, is_same, is_stale = key[:1], receipt.fingerprint == fingerprint, receipt.step < row.start
+    if receipt.fingerprint.startswith(OVERTAKEN):
+        return [_CUT_SHORT] if kind != ROUTER_KEY or receipt.fingerprint == OVERTAKEN + fingerprint else None
     if kind == STEP_KEY:
         # Each sequence uses the same numbers, so a START is a repeat only while the sequence that it began is open.
         is_opening = not row.reason and not row.started

@@ -9,6 +9,7 @@ from typing import Any
 from shoal_cluster.core.request import Failure, SequenceId
 from shoal_cluster.scheduling.messages import Timing
 from shoal_cluster.scheduling.queue import Entry
+from shoal_cluster.sequences.answers import ROUTER_KEY, STEP_KEY
 from shoal_cluster.sequences.journal import KEPT_STEPS, Claim, Claimed, Write
 from shoal_cluster.sequences.messages import Step
 from shoal_cluster.sequences.recovery import Checkpoint, Log, Logged, decode_record
@@ -109,6 +110,13 @@ class Held:
             return self.number
         numbers = [pending.number for pending in self.started_steps if pending.start_count == self.starts_taken]
         return max(*numbers, self.number if self.starts_committed == self.starts_taken else 0, 0)
+
+    def would_overtake(self, step: Step) -> bool:
+        """Says whether another step than this one has called a sequence, and was then cut short."""
+        if not self.calling_since or self.started_steps:
+            return False
+        key, fingerprint = self.calling_step
+        return step.key != key or (key.startswith((ROUTER_KEY, STEP_KEY)) and step.fingerprint != fingerprint)
 
     def begin(self, pending: "Pending") -> None:
         """Numbers a step that the model is about to run."""

@@ -2,7 +2,8 @@
 
 A batch of operations concerns one model and is applied as a whole, in order. Each operation may be applied twice.
 Times are in milliseconds of the model's own clock, which stands still while no server uses the model. A run that may
-have called another model is dated by the server's clock, which runs whenever that of any of its models does.
+have called another model is dated by the server's clock, which runs whenever that of any of its models does. The
+keys of such calls expire by that clock too, so that none outlasts its caller's key.
 """
 
 from collections.abc import Iterator
@@ -126,8 +127,7 @@ class Claim(Message, tag=43):
     fresh: bool
     """Whether it opens a new sequence where none is open, rather than taking over an open one.
 
-    After an `End` or a call the ordinals go on, so that a repeated START derives the same keys for its calls. The
-    row stays `calling` if it was restarted, or has been so for less than the retry window.
+    After an `End` or a call the ordinals go on, so that a repeated START derives the same keys for its calls.
     """
     token: str
     holder: str
@@ -137,6 +137,8 @@ class Claim(Message, tag=43):
     """It is set for a new session, which is refused if the model has this many."""
     generation: int = -1
     """If it is given, it must be the present one. A delayed START could otherwise reopen a row that was lost whole."""
+    stays_calling: bool = False
+    """Whether a fresh row takes over the `calling` fields of its tombstone."""
 
 
 class Claimed(Message, tag=44):

@@ -315,9 +315,9 @@ class KeyedRequest:
             for finish in held or ():
                 finish()
 
-        if progress := self._run.progress:
+        if (progress := self._run.progress) and (note := progress.note(self._leased_ms, self._renewed_at)):
             self._after_count = self._after_count or []
-            self._journal.call(progress.note(self._leased_ms, self._renewed_at), noted)
+            self._journal.call(note, noted)
 
     def _pass_on(self, response: Response) -> None:
         self._room_bytes -= sum(len(tensor.data) for tensor in response.outputs.values()) + _RESPONSE_BYTES

@@ -20,7 +20,7 @@ from shoal_cluster.sequences import answers
 from shoal_cluster.sequences.answers import CLIENT_KEY, ROUTER_KEY, STEP_KEY
 from shoal_cluster.sequences.executor import Job
 from shoal_cluster.sequences.held import Held, Pending
-from shoal_cluster.sequences.journal import Claimed, End, Found, Lookup, Operation, Row, Write
+from shoal_cluster.sequences.journal import Claimed, End, Found, Lookup, Operation, Receipt, Row, Write
 from shoal_cluster.sequences.journal_client import Done, JournalClient
 from shoal_cluster.sequences.messages import Answer, Calls, Outcome, Placement, Running, Step
 from shoal_cluster.sequences.recovery import RecoveryPolicy
@@ -241,7 +241,20 @@ class SequenceOwner:
         held.router, held.idle_confirmed, held.quiet_since = router, False, math.inf
         self._idle.clear(held)
         self._expiring.pop(held, None)
+        if len(held.steps) > 1 or held.started_steps:
+            self._answer_if_repeated(pending)
         self._consider(held, now)
+
+    def _answer_if_repeated(self, pending: Pending) -> None:
+        """Does not let a repeat wait for its turn, because its key may have expired by then."""
+        held, step = pending.held, pending.step
+
+        def found(result: Found | Failure, now: float) -> None:
+            if isinstance(result, Found) and pending in held.steps and (row := _current_row(held, result)):
+                self._answer_repeat(pending, result.receipt, row)
+
+        if step.key and self._may_be_known(held, step):
+            self._call(held, Lookup(held.claim.scope, step.key), found)
 
     def _consider(self, held: Held, now: float) -> None:
         while not held.gone and not held.calls:
@@ -286,7 +299,7 @@ class SequenceOwner:
             self._refuse(pending, answers.no_sequence(self._spec.name, held.sequence_id, "unknown"))
         elif refusal := self._out_of_turn(held, step):
             self._refuse(pending, refusal)
-        elif held.calling_since and not held.started_steps and held.calling_step != (step.key, step.fingerprint):
+        elif held.would_overtake(step):
             self._give_up_on_calling_step(held, now)
         elif self._spec.decoupled and not pending.fenced:
             pending.fenced = True  # Its responses leave before it is committed, so they must not be a former owner's.
@@ -297,9 +310,10 @@ class SequenceOwner:
     def _give_up_on_calling_step(self, held: Held, now: float) -> None:
         """Answers a step that was cut short for good, because the next one takes away the record of its calls."""
         write = self._blank_write(held)
-        write.is_step, write.number, write.answer = True, held.number, encode_results([answers.OVERTAKEN])
-        write.key, write.fingerprint = held.calling_step
-        held.keys[write.key] = now
+        write.is_step, write.number, write.kept = True, held.number, False
+        key, fingerprint = held.calling_step
+        if not key.startswith(STEP_KEY):  # Its number goes to the next step.
+            write.key, write.fingerprint, held.keys[key] = key, answers.OVERTAKEN + fingerprint, now
         held.writes.append((write, lambda accepted, now: None))
 
     def _offer(self, held: Held, pending: Pending) -> None:
@@ -327,13 +341,19 @@ class SequenceOwner:
             self._drop(held, "moved", now)
         elif pending.router:
             pending.looked_up = True
-            first = answers.answer_to_repeat(found.receipt, row, step.key, step.fingerprint, starts=step.start)
-            if first and isinstance(first[-1], Failure) and first[-1].applied is not Applied.YES:
-                self._refuse(pending, first[-1])
-            elif first:
-                self._dismiss(pending, Outcome.REPEATED, encode_results(first))
-            elif self._journal.full and _is_counted(step) and not step.again:
+            is_repeat = self._answer_repeat(pending, found.receipt, row)
+            if not is_repeat and self._journal.full and _is_counted(step) and not step.again:
                 self._refuse(pending, answers.TOO_MANY_KEYS)
+
+    def _answer_repeat(self, pending: Pending, receipt: Receipt | None, row: Row) -> bool:
+        """Gives a step its first answer, and says whether there is one."""
+        step = pending.step
+        first = answers.answer_to_repeat(receipt, row, step.key, step.fingerprint, starts=step.start)
+        if first and isinstance(first[-1], Failure) and first[-1].applied is not Applied.YES:
+            self._refuse(pending, first[-1])
+        elif first:
+            self._dismiss(pending, Outcome.REPEATED, encode_results(first))
+        return bool(first)
 
     def _commit(self, held: Held, pending: Pending, now: float) -> None:
         step = pending.step
@@ -393,6 +413,9 @@ class SequenceOwner:
             self._conclude(pending, Outcome.APPLIED, now)
             if pending.step.end:
                 self._drop(held, "ended", now)
+            for waiting in held.steps:
+                if waiting.step.key == pending.step.key:
+                    self._answer_if_repeated(waiting)
 
     def _conclude(self, pending: Pending, outcome: Outcome, now: float) -> None:
         pending.held.started_steps.remove(pending)

@@ -57,6 +57,8 @@ class Call(Entry, kw_only=True):
     """The responses that the client has had."""
     crashes: int = 0
     moves: int = 0
+    follows_a_call: bool = False
+    """Whether an earlier attempt at this START may have called another sequence."""
 
     @property
     def has_own_row(self) -> bool:

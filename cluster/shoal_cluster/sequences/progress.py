@@ -13,6 +13,7 @@ from shoal_cluster.sequences.answers import STEP_KEY
 from shoal_cluster.sequences.journal import Found, Keep, Note
 from shoal_cluster.sequences.stored import encode
 
+_UNCOUNTED = -1
 _NOT_BEGUN = Failure(Code.OUT_OF_RANGE, "no sequence with numbered steps is open under this ID; send its START first")
 _OTHER_PIN = Failure(Code.OUT_OF_RANGE, "a numbered step of a pipeline must name the same version as the latest START")
 _OTHER_MEMBERS = Failure(
@@ -110,6 +111,10 @@ class Progress:
     def note_of_attempt(self, found: Found, now: float) -> Note | None:
         """Returns what to write before a step runs, so that a repeat of its number can tell at any time that it has."""
         request, reached = self._request, self._reached
+        if not (reached or request.start) and request.number is None:
+            # Its START had no key. Only with a note does the next such START change the salt.
+            self._reached = _without_numbers(b"", b"", 0)
+            return self._change()
         if request.start or request.number is None or not reached or self.refusal():
             return None
         is_first = not reached.next_ms or self._note == self._own_note
@@ -144,7 +149,7 @@ class Progress:
             return _NOT_BEGUN
         return answers.out_of_turn(number, reached.number) if reached.way.pin == self._way.pin else _OTHER_PIN
 
-    def note(self, leased_ms: int, now: float) -> Note:
+    def note(self, leased_ms: int, now: float) -> Note | None:
         """Returns what to write together with the step's answer."""
         request, reached, key = self._request, self._reached, self._digest
         if request.start:
@@ -154,14 +159,12 @@ class Progress:
             )
             reached.started_ms, reached.way = int(now * 1e3 + self._offset_ms), self._way
             reached.salt = self._salt
-        elif reached and reached.way.pin == self._way.pin:
+        elif reached and reached.number != _UNCOUNTED and reached.way.pin == self._way.pin:
             reached = msgspec.structs.replace(reached, number=reached.number + 1, ended=request.end, key=key, owed=b"")
             reached.next_ms = reached.attempts = 0
         elif reached and reached.owed == key:
             reached = msgspec.structs.replace(reached, owed=b"")
-        elif not reached:  # Its START had no key. The next such START must still change the salt.
-            reached = _without_numbers(b"", b"", 0)
-        return Note(self._lease.scope, self._note, encode(reached))
+        return Note(self._lease.scope, self._note, encode(reached)) if reached else None
 
     def is_still_due(self, found: Found) -> bool:
         """Takes a note that a failed run has changed meanwhile, and says whether this step must be added to it."""
@@ -204,4 +207,4 @@ def unnumbered(scope: bytes, found: Found) -> Note:
 
 
 def _without_numbers(earlier_note: bytes, salt: bytes, began_ms: int) -> Reached:
-    return Reached(answers.digest_of(earlier_note), b"", began_ms, -1, True, salt=salt)
+    return Reached(answers.digest_of(earlier_note), b"", began_ms, _UNCOUNTED, True, salt=salt)

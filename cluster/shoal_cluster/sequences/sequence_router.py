@@ -350,6 +350,8 @@ class SequenceRouter:
         row, owner = queue.row, queue.owner
         holder = Holder.parse(row.holder)
         is_ours = self.table.journal is not None and holder.deployment == self.table.journal.deployment
+        window_ms = self.settings.retry_window_secs * 1e3 if row.reason else math.inf
+        call.follows_a_call |= row.calling_ms is not None and row.calling_ms < window_ms
         if call.gap and (call.step.start or not row.reason):
             self._end(queue, call.gap, partial(self.finish, call))
         elif not call.reply and (row.reason or not is_ours or (owner and self._stays(owner, call, now))):
@@ -475,7 +477,7 @@ class SequenceRouter:
         idle_s = target.pool.idle_s + 2 * settings.instance_wait_secs + 2 * _RENEW_S
         ttl_ms = math.ceil((settings.session_idle_secs if queue.is_session else idle_s) * 1e3)
         claim = Claim(queue.scope, row.pin, row.token, row.position, bool(row.reason), token, holder, ttl_ms)
-        claim.generation = queue.generation
+        claim.generation, claim.stays_calling = queue.generation, call.follows_a_call
         target.placements += 1
         is_foreign = Holder.parse(row.holder).deployment != self.table.journal.deployment
         was_taken = is_foreign or bool(queue.owner and queue.owner.is_up)

@@ -39,11 +39,13 @@ class Driver:
     def receipt(self, key, scope=b"s"):
         return self.do(j.Lookup(scope, key, touch=False)).receipt
 
-    def claim(self, token, scope=b"s", pin=0, holder=HOLDER, ttl_ms=TTL_MS, max_sessions=0):
+    def claim(self, token, scope=b"s", pin=0, holder=HOLDER, ttl_ms=TTL_MS, max_sessions=0, **fields):
         """Takes over the open sequence, or else opens one."""
         row = self.row(scope, pin) or j.Row(pin)
         return self.do(
-            j.Claim(scope, pin, row.token, row.position, bool(row.reason), token, holder, ttl_ms, max_sessions)
+            j.Claim(
+                scope, pin, row.token, row.position, bool(row.reason), token, holder, ttl_ms, max_sessions, **fields
+            )
         )
 
     def step(self, key=b"", scope=b"s", pin=0, **fields):

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from shoal_cluster.sequences import journal as j
 
 SCOPES = (b"", b"a", b"a:\0\xff")
-KEYS = [b"%d" % number for number in range(8)]
+KEYS = [b"%b%d" % (kind, number) for kind in (b"c", b"d") for number in range(4)]
 HOLDERS = ("d/r/1/A", "d/r/1/B", "e/r/2/")
 
 
@@ -22,6 +22,7 @@ def random_operation(rng, rows):
     fingerprint, answer, handle = rng.choice((b"f", b"f", b"g")), rng.randbytes(100), rng.randrange(4)
     fresh = bool(row.reason) == (flip() < 0.9)
     owner = (f"token {rng.randrange(50)}", rng.choice(HOLDERS), rng.choice((2000, 60_000)), rng.choice((0, 0, 2)))
+    owner += (-1, flip() < 0.5)
     step = (flip() < 0.9, flip() < 0.9, not row.started or flip() < 0.05, flip() < 0.2, answer[: rng.randrange(3)])
     receipt = (key * (flip() < 0.8), fingerprint, answer, flip() < 0.7)
     progress = (rng.randrange(9), rng.randrange(3), flip() < 0.5)
@@ -57,6 +58,10 @@ def test_both_engines_give_the_same_results(sqlite, valkey, monkeypatch, seed, e
     sqlite.max_bytes = valkey.max_bytes = 6 * j.KEY_BYTES if evicting else 2**30
     for number in range(400):
         sqlite.wall_ms = valkey.wall_ms = sqlite.wall_ms + rng.choice((0, 1, 500, 500, 1500, 60_000, -700))
+        for journal in (sqlite, valkey) if rng.random() < 0.1 else ():  # Only the server's clock runs.
+            model, journal.model = journal.model, "n/other"
+            journal.run_for(2 * j.MAX_TICK_MS)
+            journal.model = model
         operations = [random_operation(rng, rows) for _ in range(rng.randint(1, 6))]
         operations += operations * (rng.random() < 0.1) + [j.Lookup(scope, touch=False) for scope in SCOPES]
         first, second = ([comparable(r, evicting) for r in each.batch(*operations)] for each in (sqlite, valkey))

@@ -126,10 +126,19 @@ def test_a_row_says_since_when_its_uncommitted_step_has_been_calling(journal):
     assert (journal.row().calling_key, journal.row().calling_fingerprint) == (b"k", b"f")
     journal.write()
     assert journal.row().calling_ms is None and call() == 0
-    for reason, waited_ms, expected in [("lost", 1, 1), ("restarted", WINDOW_MS, WINDOW_MS + 1), ("lost", 0, None)]:
-        journal.run_for(waited_ms)
-        journal.end(reason)
-        assert journal.claim(f"{reason} {waited_ms}").row.calling_ms == expected
+    for stays, expected in [(True, 0), (False, None)]:
+        journal.end("lost")
+        assert journal.claim(str(stays), stays_calling=stays).row.calling_ms == expected
+
+
+def test_the_key_of_a_call_expires_by_the_servers_clock(journal):
+    journal.claim("a")
+    for key in (b"client's", b"derived"):
+        journal.write(key, kept=False)
+    journal.model = "n/other"
+    journal.run_for(WINDOW_MS)
+    journal.model = "n/m"
+    assert journal.receipt(b"client's") and not journal.receipt(b"derived")
 
 
 def test_the_servers_clock_runs_while_any_of_its_models_does(journal):

@@ -4,6 +4,7 @@
 ALTER TABLE models RENAME COLUMN clock TO now;
 ALTER TABLE models ADD COLUMN logs INTEGER NOT NULL DEFAULT 0;  -- The size of its sequences' records.
 ALTER TABLE models ADD COLUMN notes INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE models ADD COLUMN behind INTEGER;  -- How far `now` is behind its server's clock.
 
 ALTER TABLE sequences ADD COLUMN number INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE sequences ADD COLUMN strikes INTEGER NOT NULL DEFAULT 0;

@@ -27,7 +27,7 @@ local OPEN, ENDED, HOLDERS, DUE = prefix .. 'open', prefix .. 'ended', prefix ..
 local NOTES, NOTED = prefix .. 'notes', prefix .. 'noted'
 local namespace = name:match('^[^/]*')
 local LOGS = 'shoal:logs:' .. namespace
-local TOO_LARGE = '\193'
+local TOO_LARGE, DERIVED_KEY = '\193', 'd'
 
 if wall == 0 then
   local time = call('TIME')
@@ -240,7 +240,23 @@ local function migrate()
   end
 end
 
+local function age_derived_keys(by)
+  local ids = call('ZRANGE', DUE, 0, -1, 'WITHSCORES')
+  for index = 1, #ids, 2 do
+    local scope, key = unpack(ids[index])
+    if key:sub(1, 1) == DERIVED_KEY then
+      local receipt = load_key(scope, key)
+      receipt.expires = receipt.expires - by
+      put_key(scope, key, receipt, receipt, ids[index + 1] - by)
+    end
+  end
+  model.evicted = model.evicted - by
+end
+
 local function sweep()
+  local behind = server_now - now
+  if behind > (model.behind or behind) then age_derived_keys(behind - model.behind) end
+  model.behind = behind
   if model.generation ~= generation then  -- The server has restarted, and may have lost writes.
     model.generation = generation
     end_all(call('ZRANGE', OPEN, 0, -1), function() return 'lost' end)
@@ -315,6 +331,7 @@ end
 operations['43'] = function()  -- Claim
   local scope, pin, expected, position, fresh = text(), text(), text(), number(), flag()
   local token, holder, ttl, max_sessions, seen_generation = text(), text(), number(), number(), number()
+  local stays_calling = flag()
   local row, id = current(scope, pin, position), pack(scope, pin)
   local is_open = row and row.reason == '' or false
   if not (is_open and row.token == token) then
@@ -326,7 +343,7 @@ operations['43'] = function()  -- Claim
       row.position = math.max(row.position + 1, first_position)
       local may_be_repeat = row.ends > 0 or row.calling
       if row.steps == 0 or not may_be_repeat or not may_count_on(scope, row) then row.steps = row.position end
-      if row.calling and row.calling[1] <= server_now - window and row.reason ~= 'restarted' then row.calling = nil end
+      if not stays_calling then row.calling = nil end
       row.reason, row.started, row.recoverable, row.session = '', 0, true, max_sessions > 0
       row.number, row.strikes, row.ends, row.dropped = 0, 0, 0, nil
       call('ZREM', ENDED, id)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from shoal_cluster.sequences import journal as j
+from shoal_cluster.sequences.answers import DERIVED_KEY
 from shoal_cluster.sequences.journal import KEPT_STEPS, KEY_BYTES, Batch, Results
 
 _IS_KEPT = f"""EXISTS (
@@ -81,13 +82,19 @@ class Transaction:
         self._server = batch.model.partition("/")[0]
         self._first_position = wall * 10  # No sequence is written ten times in a millisecond.
         run("INSERT OR IGNORE INTO models (name, wall) VALUES (?, ?)", (batch.model, wall))
-        model, clock, last = run("SELECT id, now, wall FROM models WHERE name = ?", (batch.model,)).fetchone()
+        clocks = "SELECT id, now, wall, behind FROM models WHERE name = ?"
+        model, clock, last, was_behind = run(clocks, (batch.model,)).fetchone()
         self._model, self._now = at = model, clock + min(max(wall - last, 0), space.max_tick_ms)
         run(_TICK_SERVER, (self._server, self._now, wall))
         (self._server_now,) = run("SELECT now FROM servers WHERE name = ?", (self._server,)).fetchone()
+        behind = self._server_now - self._now
+        if was_behind is not None and behind > was_behind:
+            earlier = "expires = expires - ?2, due = due - ?2 WHERE model = ?1 AND substr(key, 1, 1) = ?3"
+            run(f"UPDATE keys SET {earlier}", (model, behind - was_behind, DERIVED_KEY))
+            run("UPDATE models SET evicted = evicted - ?2 WHERE id = ?1", (model, behind - was_behind))
         # A shortened window makes new keys due before those that were last evicted.
-        changes = "now = ?2, wall = ?3, evicted = min(evicted, ?2 + ?4)"
-        run(f"UPDATE models SET {changes} WHERE id = ?1", (*at, wall, batch.window_ms))
+        changes = "now = ?2, wall = ?3, evicted = min(evicted, ?2 + ?4), behind = ?5"
+        run(f"UPDATE models SET {changes} WHERE id = ?1", (*at, wall, batch.window_ms, behind))
         due = "model = ?1 AND due <= ?2"
         if self._now > clock:
             run(f"UPDATE sequences SET reason = 'expired', due = ?2 WHERE {due} AND reason = '' AND expires <= ?2", at)
@@ -163,8 +170,7 @@ class Transaction:
                 steps = row.steps if row.steps and may_be_repeat and self._may_count_on(op.scope, row) else position
                 changes = "reason = '', position = ?1, steps = ?4, started = 0, recoverable = 1, session = ?2, "
                 changes += "number = 0, strikes = 0, ends = 0, dropped = 0"
-                is_old = row.calling is not None and row.calling <= self._server_now - self._batch.window_ms
-                if is_old and row.reason != "restarted":
+                if row.calling is not None and not op.stays_calling:
                     self._set_calling(row, None)
                 run(f"UPDATE sequences SET {changes} WHERE id = ?3", (position, op.max_sessions > 0, row.id, steps))
             changes = "token = ?1, holder = ?2, ttl = ?3, expires = ?4, due = ?4"
