@@ -7,6 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncoder
+from sentence_transformers.sentence_transformer import modules
 
 from shoal.cli.main import main
 from shoal_cluster.core.errors import ConfigError
@@ -108,6 +109,8 @@ def test_a_sparse_encoder_is_refused_by_name(tmp_path):
     [
         ("BertModel", ("task", "translation"), "parameter 'task' is 'translation'"),
         ("BertModel", ("task", "reranking"), "cannot rerank"),
+        ("BertModel", ("task", "generation"), "cannot generate"),
+        ("BertForMaskedLM", ("task", "generation"), "cannot generate"),
         ("BertModel", ("truncate", "sometimes"), "write true or false"),
         ("BertForTokenClassification", ("task", ""), "cannot serve a BertForTokenClassification"),
     ],
@@ -155,7 +158,16 @@ def test_a_folder_that_lacks_a_file_is_refused(tmp_path, lost, words):
         opened(tmp_path)
 
 
-def test_an_output_that_contradicts_the_model_is_refused(tmp_path):
-    write_encoder(tmp_path / "1")
-    with pytest.raises(ConfigError, match="'embedding' has 32 values"):
-        opened(tmp_path, 'output { name: "embedding" data_type: TYPE_FP32 dims: 768 }')
+@pytest.mark.parametrize(("modes", "dense", "width"), [(None, 0, 32), (("mean", "max"), 0, 64), ("cls", 8, 8)])
+def test_check_and_a_load_both_refuse_an_output_that_contradicts_the_model(tmp_path, capsys, modes, dense, width):
+    plain = write_encoder(tmp_path / ("plain" if modes else "1"))
+    if modes:
+        head = [modules.Pooling(32, modes), *[modules.Dense(32, dense or 1)] * bool(dense), modules.Normalize()]
+        SentenceTransformer(modules=[modules.Transformer(str(plain)), *head]).save(str(tmp_path / "1"), None, False)
+    output = 'output {{ name: "{}" data_type: TYPE_FP32 dims: {} }}'.format
+    for wrong, words in ((output("embedding", 768), f"has {width} values"), (output("score", 1), "no output 'score'")):
+        with pytest.raises(ConfigError, match=words):
+            opened(tmp_path, wrong)
+        assert main(["check", str(tmp_path)]) == 1 and words in capsys.readouterr().out
+    opened(tmp_path, output("embedding", width))
+    assert main(["check", str(tmp_path)]) == 0

@@ -1,7 +1,6 @@
 """Opens a model of one of Hugging Face's libraries, and completes its config."""
 
 import logging
-import math
 
 import torch
 import transformers
@@ -13,7 +12,7 @@ from shoal_cluster.backends.python.streaming import StreamingBackend
 from shoal_cluster.backends.transformers.encoders import Embedder, Reranker
 from shoal_cluster.backends.transformers.generation import TextGenerator
 from shoal_cluster.backends.transformers.pretrained import Pretrained
-from shoal_cluster.backends.transformers.tasks import folder_of, task_of
+from shoal_cluster.backends.transformers.tasks import folder_of, require_outputs, task_of
 from shoal_cluster.core.errors import ConfigError
 from shoal_protos.model_config_pb2 import ModelConfig
 
@@ -33,7 +32,6 @@ class _PretrainedBackend(ModelBackend):
     def complete(self, config: ModelConfig, default_max_batch_size: int) -> None:
         super().complete(config, default_max_batch_size)
         own = text_format.Parse(self._pretrained.tensors(), ModelConfig())
-        _require_agreement(config, own)
         listed = {tensor.name for tensor in config.input} | {tensor.name for tensor in config.output}
         config.input.extend(tensor for tensor in own.input if tensor.name not in listed)
         config.output.extend(tensor for tensor in own.output if tensor.name not in listed)
@@ -51,15 +49,6 @@ class _GeneratingBackend(_PretrainedBackend, StreamingBackend):
     """The same for a model that streams."""
 
 
-def _require_agreement(config: ModelConfig, own: ModelConfig) -> None:
-    sizes = {tensor.name: tensor.dims[0] for tensor in own.output}
-    for tensor in config.output:
-        if tensor.name not in sizes:
-            raise ConfigError(f"it has no output {tensor.name!r}; use {', '.join(sizes)}")
-        if math.prod(tensor.dims) not in (-1, sizes[tensor.name]):
-            raise ConfigError(f"its output {tensor.name!r} has {sizes[tensor.name]} values; correct the dims")
-
-
 def open_backend(config: ModelConfig, context: ModelContext) -> Backend:
     if context.kind == "GPU" and not torch.cuda.is_available():
         raise NoGpu("this build of PyTorch cannot use the GPU; install one with CUDA")
@@ -74,4 +63,5 @@ def open_backend(config: ModelConfig, context: ModelContext) -> Backend:
     except (OSError, ValueError) as error:
         hint = "; if you trust its code, set the parameter trust_remote_code" * ("trust_remote_code" in str(error))
         raise ConfigError(f"the model cannot be opened{hint}: {' '.join(str(error).split())[:400]}") from None
+    require_outputs(config, task, model.size if isinstance(model, Embedder) else None)
     return (_GeneratingBackend if task == "generation" else _PretrainedBackend)(config, context, model)

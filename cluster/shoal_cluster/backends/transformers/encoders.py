@@ -90,16 +90,16 @@ class Embedder(_Encoder):
             "document": self._ruler_for(prompt=self._prompt("document", "passage", "corpus"), task="document"),
         }
         self._require_weights(lambda: [encode("a", **self._options) for encode in self._encoders.values()])
-        self._size = model.encode(["a"], **self._options).shape[1]
+        self.size = model.encode(["a"], **self._options).shape[1]
 
     def tensors(self) -> str:
         inputs = tensor("input", "text_input", "STRING") + tensor("input", "input_type", "STRING", optional=True)
-        return inputs + tensor("output", "embedding", "FP32", self._size) + _SHARED
+        return inputs + tensor("output", "embedding", "FP32", self.size) + _SHARED
 
     def infer(self, inputs: dict[str, Array]) -> Outputs:
         sentences = texts(inputs["text_input"])
         kinds = texts(inputs["input_type"]) if "input_type" in inputs else [""] * len(sentences)
-        vectors = np.zeros((len(sentences), self._size), np.float32)
+        vectors = np.zeros((len(sentences), self.size), np.float32)
         counts = np.zeros((len(sentences), 1), np.int32)
         for kind in set(kinds):
             rows = [row for row, own in enumerate(kinds) if own == kind]

@@ -1,7 +1,9 @@
 """Finds out what a model is for, from its config and its small files. `shoal check` does the same."""
 
 import json
+import math
 from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +13,14 @@ from shoal_cluster.core.errors import ConfigError
 from shoal_cluster.repository import hub
 from shoal_cluster.repository.listing import is_url
 from shoal_cluster.repository.revision import Revision
+from shoal_protos.model_config_pb2 import ModelConfig
 
-TASKS = ("embedding", "reranking", "generation")
+TASKS = {
+    "embedding": ("embedding", "prompt_tokens"),
+    "reranking": ("score", "relevance_score", "prompt_tokens"),
+    "generation": ("text_output", "finish_reason", "prompt_tokens", "completion_tokens"),
+}
+"""The outputs of each task."""
 _BY_MODEL_TYPE = {"SentenceTransformer": "embedding", "CrossEncoder": "reranking"}
 _DECODERS = ("ForCausalLM", "LMHeadModel")
 _FILES = {
@@ -44,6 +52,8 @@ def task_of(folder: Path, context: ModelContext) -> str:
             has_one_score or model_type == "CrossEncoder" or architecture.endswith(_DECODERS)
         ):
             raise ConfigError(f"it is a {architecture} with no head that gives one score, so it cannot rerank")
+        if task == "generation" and not architecture.endswith(_DECODERS) and not _may_decode(config):
+            raise ConfigError(f"it is a {architecture} and no decoder, so it cannot generate")
         return task
     if model_type:
         return _BY_MODEL_TYPE[model_type]
@@ -69,8 +79,43 @@ def check_revision(revision: Revision) -> list[str]:
         context.whole_number("max_tokens")
         source = context.parameters.get("model", "").strip()
         if source.startswith(("/", ".", "~")) if source else not is_url(revision.location):
-            task_of(folder_of(context), context)
+            task = task_of(folder := folder_of(context), context)
+            require_outputs(revision.parsed_config(), task, _stated_width(folder))
     return []
+
+
+def require_outputs(config: ModelConfig, task: str, width: int | None) -> None:
+    """`width` is that of an embedding, if it is known."""
+    for tensor in config.output:
+        if tensor.name not in TASKS[task]:
+            raise ConfigError(f"it has no output {tensor.name!r}; use {', '.join(TASKS[task])}")
+        size = width if tensor.name == "embedding" else 1
+        if size and math.prod(tensor.dims) not in (-1, size):
+            raise ConfigError(f"its output {tensor.name!r} has {size} values; correct the dims")
+
+
+def _stated_width(folder: Path) -> int | None:
+    """Returns an embedding's width if the library's config files state it."""
+    if _read(folder / "config_sentence_transformers.json").get("truncate_dim"):
+        return None
+    if not (folder / "modules.json").exists():
+        return _read(folder / "config.json").get("hidden_size")
+    modules = sorted(path for path in folder.glob("[0-9]_*") if not path.name.endswith("_Normalize"))
+    last = _read(modules[-1] / "config.json") if modules else {}
+    modes = last.get("pooling_mode") or [name for name in last if name.startswith("pooling_mode_") and last[name]]
+    each = last.get("embedding_dimension") or last.get("word_embedding_dimension") or 0
+    return last.get("out_features") or each * (len(modes) if isinstance(modes, list) else 1) or None
+
+
+def _may_decode(config: Mapping[str, Any]) -> bool:
+    """A bare decoder can generate if its head is tied to its embeddings, which only its weights show."""
+    if not find_spec("transformers"):  # Only the nodes that serve the model need it.
+        return True
+    from transformers.models.auto import modeling_auto as known  # It takes seconds, and few configs need it.
+
+    kind = config.get("model_type")
+    is_encoder = kind in known.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not config.get("is_decoder")
+    return "auto_map" in config or (kind in known.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not is_encoder)
 
 
 def _require_files(folder: Path) -> None:
