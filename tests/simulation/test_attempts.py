@@ -193,15 +193,15 @@ def test_another_clients_step_does_not_hide_that_a_step_has_called(start):
 
 
 @pytest.mark.parametrize("start_key", ["a", 0])
-@pytest.mark.parametrize("ends", [True, False])
-def test_a_new_sequence_may_reuse_keys_that_a_members_open_sequence_still_has(start_key, ends):
+@pytest.mark.parametrize(("ends", "end_key"), [(True, "c"), (True, 0), (False, "c")])
+def test_a_new_sequence_may_reuse_keys_that_a_members_open_sequence_still_has(start_key, ends, end_key):
     same_id = {"parameters": {"sequence_id": "s"}}
     with scripted("caller") as s:
         s.say("history", 0, start=True)
         for turn in range(3):
             s.say("caller", 1, start_key and (start_key if ends else f"start {turn}"), start=True, **same_id)
             s.say("caller", 2, "b", **same_id)
-            assert s.say("caller", 3, "c", end=ends, wait_s=70, **same_id) == [0] + [1, 2, 3] * (turn + 1)
+            assert s.say("caller", 3, end_key, end=ends, wait_s=70, **same_id) == [0] + [1, 2, 3] * (turn + 1)
 
 
 def test_a_step_that_was_cut_short_does_not_enter_a_pipelines_next_sequence():
@@ -274,3 +274,33 @@ def test_the_key_of_a_pipelines_only_keyed_step_is_free_for_the_next_sequence_al
         s.wait(80)
         s.say("caller", 1, start=True, router=1, **same_id)
         assert s.say("caller", 2, "b", router=1, **same_id) == [0, 1, 2, 1, 2]
+
+
+@pytest.mark.parametrize("router", [0, 1])
+@pytest.mark.parametrize("model", ["history", "ensemble"])
+def test_a_repeat_that_waits_from_before_its_first_attempt_until_after_the_window_is_not_applied(model, router):
+    with scripted("ensemble") as s:
+        s.say(model, 1, "a", start=True)
+        s.delays["history"] = [3] + [1] * 70
+        s.send(model, 2, "b", router=router)
+        s.wait(0.2)
+        for number in range(1, 71):
+            s.send(model, 3, number)
+            s.wait(0.01)
+        assert s.say(model, 2, "b", wait_s=100) == "UNKNOWN unknown"
+        assert s.say("history", 4) == [1, 2, *[3] * 70, 4]
+
+
+def test_a_numbered_step_is_not_run_again_after_a_start_that_overtook_it_and_then_failed():
+    with calling_two() as (s, full):
+        full.clear()
+        s.say("stateful_caller", 2, start=True, number=1)
+        full.add("second")
+        assert s.say("stateful_caller", 5, number=2) == "UNKNOWN unknown"
+        full.add("first")
+        assert s.say("stateful_caller", 6, start=True, number=1) == "INTERNAL no"
+        full.clear()
+        assert s.say("stateful_caller", 5, number=2) == "UNKNOWN unknown"
+        assert s.say("history", 9, sequence_id="first") == [1, 2, 5, 9]
+        s.say("stateful_caller", 6, start=True, number=1)
+        assert s.say("stateful_caller", 5, number=2) == [1, 2, 6, 5]

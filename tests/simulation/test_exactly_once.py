@@ -109,7 +109,7 @@ def let_a_shared_batch_call_a_sequence(patch):
 
 def let_steps_race_through_a_pipeline(patch):
     submit = Turns.submit
-    patch.setattr(Turns, "submit", lambda self, *arguments, keeps_order: submit(self, *arguments, keeps_order=True))
+    patch.setattr(Turns, "submit", lambda self, *arguments, **options: submit(self, *arguments, keeps_order=True))
     return PIPELINE | {"route": "caller"}
 
 

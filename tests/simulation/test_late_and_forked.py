@@ -5,6 +5,8 @@ from unittest import mock
 
 import pytest
 
+from shoal_cluster.backends.iterations import Iterations
+from shoal_cluster.backends.triton_python.parents import ParentBatch
 from shoal_cluster.core.request import Failure, Request, Response
 from tests.simulation import models, processes
 from tests.simulation.scripted import scripted
@@ -202,3 +204,59 @@ def test_a_step_that_a_later_answer_has_built_on_is_not_said_to_be_unapplied(rou
         s.kill(s.owner("history"))
         s.wait(10)
         assert slow.answer == "UNKNOWN unknown"
+
+
+@pytest.mark.parametrize(("ends", "first"), [(True, 1), (False, 5)])
+def test_a_number_behind_a_start_or_end_that_still_streams_is_no_repeat_of_the_earlier_sequences(ends, first):
+    with scripted(**OVERLAPPING) as s:
+        s.say("history", 1, start=True, number=1, stream=1)
+        s.send("history", 2, end=ends, number=2, stream=1)
+        s.wait(0.001 if ends else 2)
+        s.send("history", first, start=True, number=1, stream=1)
+        s.wait(0.001)
+        s.say("history", 2, number=2, stream=1)
+        assert s.say("history", 3, number=3, stream=1) == [first, 2, 3]
+
+
+class Iterating(models.Caller):
+    """A step with a 5 calls the log in its first turn. Each step answers in its third."""
+
+    def __init__(self, instance, spec):
+        super().__init__(instance, spec)
+        spec.overlaps_steps = False
+        self.iterations = Iterations(spec, lambda stream: None, self.turn, max_rows=2)
+
+    def run(self, requests, execution):
+        return self.iterations.add(requests, execution)
+
+    def turn(self, streams):
+        values = [models.values_in(stream.request.inputs["x"])[0] for stream in streams]
+        if models.POISON in values:
+            self.fail([], "it is poison")
+        for stream, value in zip(streams, values, strict=True):
+            stream.state = (stream.state or 0) + 1
+            if stream.state == 1 and value == 5:
+                batch = ParentBatch(self.spec.name, [stream.request], [stream.execution], turn=1)
+                self.call(batch, Request(stream.request.inputs, sequence_id="log"))
+            if stream.state == 3:
+                stream.emit(self.response([value]))
+        self.instance.thread.sleep(0.2)
+
+
+def test_a_numbered_step_that_a_neighbour_spoils_after_its_call_does_not_call_again():
+    config = models._CONFIGS["stateful_caller"] + " model_transaction_policy {{ decoupled: true }}"
+    others = processes.model_for
+    with (
+        mock.patch.dict(models._CONFIGS, stateful_caller=config),
+        mock.patch.object(processes, "model_for", lambda i, spec: (Iterating if spec.may_call else others)(i, spec)),
+        scripted("stateful_caller") as s,
+    ):
+        s.say("history", 1, start=True, sequence_id="log")
+        for name in "stu":
+            s.say("stateful_caller", 2, start=True, number=1, sequence_id=name)
+        sent = s.send("stateful_caller", 5, number=2)
+        s.wait(0.15)
+        for name in "tu":
+            s.send("stateful_caller", models.POISON, sequence_id=name)
+        s.wait(10)
+        assert sent.answer == [5] and s.say("history", 9, sequence_id="log") == [1, 5, 9]

@@ -156,9 +156,11 @@ class Gateway:
         now = monotonic()
         waiting = Entry(1, None, served.level_of(request), now, 0, deadline)
         turns, keeps_order = self._turns_of(served.spec.name), served.spec.name not in self._stateless
-        waits = turns.submit(request, reply, version, scope.stream, start, waiting, now, keeps_order=keeps_order)
-        if waits and request.request_id and request.key_origin is KeyOrigin.CLIENT:
-            self.journaled[served.spec.name].doubt_if_known(request, scope)
+        has_key = request.request_id and request.key_origin is KeyOrigin.CLIENT
+        read_key = partial(self.journaled.doubt_if_known, served.spec.name, request, scope) if has_key else None
+        turns.submit(
+            request, reply, version, scope.stream, start, waiting, now, keeps_order=keeps_order, read_key=read_key
+        )
 
     def step_missed(self, model: str, version: str, request: Request, stream: Hashable, failure: Failure) -> None:
         """Keeps a stream's later steps from running without one that its protocol or `submit` has refused."""

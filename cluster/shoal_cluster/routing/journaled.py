@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any
 
 from shoal_cluster.core.errors import InvalidRequest, ShoalError
-from shoal_cluster.core.request import VOID, Failure
+from shoal_cluster.core.request import VOID, Failure, Request
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.routing.journaled_model import Admitted, JournaledModel
+from shoal_cluster.routing.scope import Scope
 from shoal_cluster.routing.served_model import ServedModel
 from shoal_cluster.runtime.journal.connection import JournalConnection
 from shoal_cluster.runtime.process import spawn
@@ -77,9 +78,12 @@ class Journaled:
             return
         if request.sequence_id and request.number is not None:  # It may repeat a step of a revision that has gone.
             raise InvalidRequest(f"model {served.spec.name!r} leads to no sequence, so leave out sequence_step")
-        if is_step and request.start and self.table.journal and not scope.in_ensemble:
-            self[served.spec.name].stop_numbering(request, scope)
+        if is_step and (request.start or request.end) and self.table.journal and not scope.in_ensemble:
+            self[served.spec.name].note_keyless(request, scope)
         served.submit(request, batching, reply, deadline)
+
+    def doubt_if_known(self, model: str, request: Request, scope: Scope) -> None:
+        self[model].doubt_if_known(request, scope)
 
     def update(self, table: RoutingTable) -> None:
         self.table = table

@@ -136,12 +136,12 @@ class JournaledModel:
         within = answers.scope_of(request.sequence_id, scope.session)
         self._journal.call(Lookup(within, answers.key_of(request.request_id), touch=False), found)
 
-    def stop_numbering(self, request: Request, scope: Scope) -> None:
-        """Takes a pipeline's START that has no key and no number, after which the earlier numbers mean nothing."""
+    def note_keyless(self, request: Request, scope: Scope) -> None:
+        """Takes a pipeline's START or END that has no key and no number, and so ends the sequence of the note."""
 
         def found(result: Found | Failure, now: float) -> None:
             if isinstance(result, Found) and result.note:
-                self._journal.call(unnumbered(within, result))
+                self._journal.call(unnumbered(within, result, starts=request.start))
 
         within = answers.scope_of(request.sequence_id, scope.session)
         self._journal.call(Lookup(within, touch=False, note=True), found)

@@ -67,6 +67,7 @@ class _Waiter(Entry, kw_only=True):
     turn: _TurnReply
     request: Request
     start: Callable[[Reply], None]
+    read_key: Callable[[], None] | None
 
 
 class Turns:
@@ -83,6 +84,7 @@ class Turns:
         """The steps of streams that have let the next one in, and may still fail."""
         self._queue: RequestQueue[_Waiter] = RequestQueue(BatchPolicy(), max_bytes)
         self._due: list[_TurnReply] = []
+        self._next_reading = math.inf
 
     @property
     def depths(self) -> dict[int, int]:
@@ -99,25 +101,35 @@ class Turns:
         now: float,
         *,
         keeps_order: bool = False,
-    ) -> bool:
-        """Calls `start` when the step's turn has come. If that is now, it may raise. Returns whether it waits here.
+        read_key: Callable[[], None] | None = None,
+    ) -> None:
+        """Calls `start` when the step's turn has come. If that is now, it may raise.
 
         `version` is the one that the step names, if any.
         `waiting` has the level, arrival and deadline for a wait here. With `keeps_order`, the model orders steps.
+        While the step waits, `read_key` is called so often that no use of its key can come and expire unseen.
         """
         self.vigil.advance(now)
         if refusal := self.gaps.admit(place := self.gaps.place_of(request, version, stream)):
             self.gaps.add(place, refusal)
             reply.send(refusal)
-            return False
+            return
         turn = _TurnReply(turns=self, client=reply, place=place, arrived=now, sender=reply.sender)
         line = self._lines.setdefault(place.sequence_id, {})
         turn.is_in_order = keeps_order and next(reversed(line), turn).is_in_order
         line[turn] = None
         reply.on_cancel, turn.on_started = partial(self._abandon, turn), partial(self._let_next_in, turn)
         if not turn.is_in_order and len(line) > 1:
-            self._wait(turn, request, start, waiting)
-            return True
+            terms = (
+                1,
+                None,
+                waiting.level,
+                waiting.arrived,
+                size_of(request.inputs) + _OVERHEAD_BYTES,
+                waiting.deadline,
+            )
+            self._wait(_Waiter(*terms, turn=turn, request=request, start=start, read_key=read_key))
+            return
         try:
             start(turn)
         except BaseException as error:
@@ -126,7 +138,6 @@ class Turns:
             if isinstance(error, ShoalError):  # It may have filled the first gap, and must have that place again.
                 self.gaps.add(place, self._behind(place, Failure.of(error)), is_first=True)
             raise
-        return False
 
     def missed(self, request: Request, version: str, stream: Hashable, failure: Failure) -> None:
         """Notes a step of a stream that was refused before it had a turn."""
@@ -162,7 +173,11 @@ class Turns:
                     waiter_due.start(turn)
                 except ShoalError as error:
                     turn.send(Failure.of(error))
-        return self._queue.next_timeout()
+        if now >= self._next_reading:
+            self._next_reading = math.inf
+            for waiter in [turn.waiter for line in self._lines.values() for turn in line if turn.waiter]:
+                self._read_key(waiter, now)
+        return min(self._queue.next_timeout(), self._next_reading)
 
     def close(self, failure: Failure) -> None:
         for turn in [turn for line in self._lines.values() for turn in reversed(line) if turn.waiter]:
@@ -192,15 +207,19 @@ class Turns:
         for follower in followers:
             follower.client.send(Failure.unknown(refusal.message) if turn.let_next_in else refusal)
 
-    def _wait(self, turn: _TurnReply, request: Request, start: Callable[[Reply], None], entry: Entry) -> None:
-        size_bytes = size_of(request.inputs) + _OVERHEAD_BYTES
-        if full := self._queue.refusal(entry.level, size_bytes):
-            turn.send(full)
+    def _wait(self, waiter: _Waiter) -> None:
+        if full := self._queue.refusal(waiter.level, waiter.size_bytes):
+            waiter.turn.send(full)
             return
-        terms = (1, None, entry.level, entry.arrived, size_bytes, entry.deadline)
-        turn.waiter = _Waiter(*terms, turn=turn, request=request, start=start)
-        self._queue.put(turn.waiter, request.timeout_us / 1e6, Phase.HELD)
+        waiter.turn.waiter = waiter
+        self._queue.put(waiter, waiter.request.timeout_us / 1e6, Phase.HELD)
+        self._read_key(waiter, waiter.arrived)
         self._wake()
+
+    def _read_key(self, waiter: _Waiter, now: float) -> None:
+        if waiter.read_key:
+            waiter.read_key()
+            self._next_reading = min(self._next_reading, now + self.vigil.limit_s / 2)
 
     def _abandon(self, turn: _TurnReply) -> None:
         """A call that its client gave up may have been repeated elsewhere, so its next steps are not refused for it."""

@@ -8,16 +8,16 @@ class Vigil:
 
     def __init__(self, limit_s: float, unread_s: float) -> None:
         """A request that arrives within `unread_s` of the waking may have waited in a socket all along."""
-        self._limit_s = limit_s
+        self.limit_s = limit_s
         self._unread_s = unread_s
         self._seen = math.inf
         self._trusted_from = -math.inf
 
     def advance(self, now: float) -> float:
-        if now > self._seen + self._limit_s:
+        if now > self._seen + self.limit_s:
             self._trusted_from = now + self._unread_s
         self._seen = now
-        return now + self._limit_s / 4
+        return now + self.limit_s / 4
 
     def has_watched_since(self, arrived: float, now: float) -> bool:
         self.advance(now)

@@ -107,7 +107,8 @@ def answer_to_repeat(
         return None
     kind, is_same, is_stale = key[:1], receipt.fingerprint == fingerprint, receipt.step < row.start
     if receipt.fingerprint.startswith(OVERTAKEN):
-        return [_CUT_SHORT] if kind != ROUTER_KEY or receipt.fingerprint == OVERTAKEN + fingerprint else None
+        is_same = receipt.fingerprint == OVERTAKEN + fingerprint and not (kind == STEP_KEY and is_stale)
+        return [_CUT_SHORT] if is_same or kind in (CLIENT_KEY, DERIVED_KEY) else None
     if kind == STEP_KEY:
         # Each sequence uses the same numbers, so a START is a repeat only while the sequence that it began is open.
         is_opening = not row.reason and not row.started

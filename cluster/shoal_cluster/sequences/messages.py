@@ -10,6 +10,7 @@ import msgspec
 from shoal_cluster.core.request import Failure, SequenceId
 from shoal_cluster.scheduling.messages import Layout, Message, Timing
 from shoal_cluster.scheduling.routing_table import JournalInfo
+from shoal_cluster.sequences.answers import STEP_KEY
 from shoal_cluster.sequences.journal import Claim
 
 
@@ -60,6 +61,10 @@ class Step(msgspec.Struct, array_like=True, gc=False):
     blocks: bool = False
     """Whether the instance of a calling model can run nothing until it has been answered."""
     is_visitor: bool = False
+
+    def follows(self, *, start: bool, end: bool) -> bool:
+        """Says whether its receipt would be an earlier sequence's, after a START or an END that is still streaming."""
+        return self.key.startswith(STEP_KEY) and (start or (end and self.start))
 
 
 class Backlog(msgspec.Struct, array_like=True, frozen=True, gc=False):

@@ -310,10 +310,11 @@ class SequenceOwner:
     def _give_up_on_calling_step(self, held: Held, now: float) -> None:
         """Answers a step that was cut short for good, because the next one takes away the record of its calls."""
         write = self._blank_write(held)
-        write.is_step, write.number, write.kept = True, held.number, False
         key, fingerprint = held.calling_step
-        if not key.startswith(STEP_KEY):  # Its number goes to the next step.
-            write.key, write.fingerprint, held.keys[key] = key, answers.OVERTAKEN + fingerprint, now
+        write.is_step, write.number = True, held.number
+        write.key, write.fingerprint = key, answers.OVERTAKEN + fingerprint
+        write.kept = key.startswith(STEP_KEY)  # A number may be repeated at any time.
+        held.keys[key] = now
         held.writes.append((write, lambda accepted, now: None))
 
     def _offer(self, held: Held, pending: Pending) -> None:
@@ -347,7 +348,11 @@ class SequenceOwner:
 
     def _answer_repeat(self, pending: Pending, receipt: Receipt | None, row: Row) -> bool:
         """Gives a step its first answer, and says whether there is one."""
-        step = pending.step
+        held, step = pending.held, pending.step
+        if step.follows(
+            start=held.starts_taken > held.starts_committed, end=any(p.step.end for p in held.started_steps)
+        ):
+            return False
         first = answers.answer_to_repeat(receipt, row, step.key, step.fingerprint, starts=step.start)
         if first and isinstance(first[-1], Failure) and first[-1].applied is not Applied.YES:
             self._refuse(pending, first[-1])
@@ -382,7 +387,7 @@ class SequenceOwner:
         if is_in_doubt and now > (held.calling_since or now) + self._settings.retry_window_secs:
             self._conclude(pending, Outcome.REFUSED, now)
             self._end(held, "lost")  # No repeat could find out which of its calls were applied.
-        elif held.calling_since and not (is_in_doubt or pending.doubted_since):
+        elif held.calling_since and not (is_in_doubt or pending.void or pending.doubted_since):
             # Its calls were not applied either, and only a step's write says so.
             write = self._blank_write(held)
             write.is_step, write.number = True, held.number

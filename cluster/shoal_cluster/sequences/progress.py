@@ -201,9 +201,12 @@ class Progress:
         return answers.digest_of(self._lease.key, self._lease.fingerprint)
 
 
-def unnumbered(scope: bytes, found: Found) -> Note:
-    """Returns the note of a sequence whose START had no key and no number."""
-    return Note(scope, found.note, encode(_without_numbers(found.note, _decode(found.note).epoch, found.server_ms)))
+def unnumbered(scope: bytes, found: Found, *, starts: bool) -> Note:
+    """Returns the note that follows a START or an END without a key or a number."""
+    earlier = _decode(found.note)
+    if starts:
+        return Note(scope, found.note, encode(_without_numbers(found.note, earlier.epoch, found.server_ms)))
+    return Note(scope, found.note, encode(msgspec.structs.replace(earlier, ended=True)))
 
 
 def _without_numbers(earlier_note: bytes, salt: bytes, began_ms: int) -> Reached:

@@ -89,8 +89,7 @@ class SequenceRouter:
             self.fail(call, refusal, now)
         else:
             self._steps.put(call, timeout_s, Phase.HELD)
-            if call is not queue.head() and step.key.startswith(answers.CLIENT_KEY):  # It may expire in the wait.
-                self._journal.call(Lookup(queue.scope, step.key, touch=False), call.note_if_applied)
+            self._read_key_while_waiting(call)
         self.consider(queue, now)
 
     def new_call(self, step: Step, sequence_id: SequenceId, session: str, pool: Pool, reply: Reply) -> Call:
@@ -134,6 +133,8 @@ class SequenceRouter:
             for queue in list(self.queues.values()):
                 if queue.calls and queue.calls[0].arrived < now - self._renew_s / 2:
                     self.recheck(queue)
+                    for call in queue.calls:
+                        self._read_key_while_waiting(call)
         if now >= self._next_reconsider:
             self.reconsider(now)
         wake = math.inf
@@ -277,6 +278,12 @@ class SequenceRouter:
         leaving = (movable and target.is_draining) or (target.silent and target.liveness.is_silent(now, wait_s))
         return leaving and target.pool.least_loaded() is not None
 
+    def _read_key_while_waiting(self, call: Call) -> None:
+        """The key of a repeat may have expired when its turn comes."""
+        is_waiting = call.reply and not call.target and call is not call.queue.head()
+        if is_waiting and call.step.key.startswith(answers.CLIENT_KEY):
+            self._journal.call(Lookup(call.queue.scope, call.step.key, touch=False), call.note_if_applied)
+
     def _append(self, call: Call, now: float) -> None:
         queue = self.queues[call.queue.scope] = call.queue
         self._cached.pop(queue.scope, None)
@@ -333,10 +340,10 @@ class SequenceRouter:
                 queue.token_since = now
             self.adopt(queue, row, call.pin)
             queue.generation = found.generation
-            step = call.step
-            if first := answers.answer_to_repeat(
-                found.receipt, queue.row, step.key, step.fingerprint, starts=step.start
-            ):
+            step, running = call.step, [other.step for other in queue.calls if other.target]
+            is_next = step.follows(start=any(s.start for s in running), end=any(s.end for s in running))
+            receipt = None if is_next else found.receipt
+            if first := answers.answer_to_repeat(receipt, queue.row, step.key, step.fingerprint, starts=step.start):
                 self.deliver(call, first)
             elif call.reply and self._is_overdue(call, now):
                 self.fail(call, _UNVERIFIED, now)

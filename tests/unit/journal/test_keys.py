@@ -4,7 +4,7 @@ import pytest
 
 from shoal_cluster.sequences import journal as j
 from shoal_cluster.sequences.journal import KEPT_STEPS, KEY_BYTES, Receipt
-from tests.unit.journal.driver import WINDOW_MS
+from tests.unit.journal.driver import EPOCH_MS, WINDOW_MS
 
 
 def answers(journal, keys):
@@ -59,7 +59,7 @@ def test_the_oldest_answers_are_evicted_first_and_their_keys_stay(journal):
         journal.keep(key, answer=key * 100)
         journal.run_for(1)
     assert answers(journal, keys) == [b"", b"", b"b" * 100, b"a" * 100]
-    assert journal.receipt(b"d") == Receipt(b"f", True, b"")
+    assert journal.receipt(b"d") == Receipt(b"f", True, b"", step=EPOCH_MS)
 
 
 def test_an_answer_that_could_never_fit_is_evicted_and_later_ones_are_kept(journal):
@@ -82,7 +82,7 @@ def test_a_full_table_refuses_only_new_leases_and_empties_with_the_window(journa
     assert (journal.keep(b"1", answer=b"one"), journal.full) == (True, False)
     assert (journal.keep(b"2", lease_ms=1000), journal.full) == (True, True)
     assert journal.keep(b"3", lease_ms=1000) is False
-    assert journal.keep(b"1", lease_ms=1000) == Receipt(b"f", True, b"")
+    assert journal.keep(b"1", lease_ms=1000) == Receipt(b"f", True, b"", step=EPOCH_MS)
     assert journal.keep(b"2", lease_ms=1000) is journal.keep(b"2", answer=b"two") is True
     journal.claim("a")
     journal.write(b"step")  # It has run already, so it must be recorded.
@@ -106,7 +106,7 @@ def test_a_lease_holds_others_off_until_it_is_no_longer_renewed(journal):
     journal.run_for(999)
     assert journal.keep(b"key", "x", lease_ms=1000) is True
     journal.run_for(999)
-    assert journal.keep(b"key", "y", lease_ms=1000) == Receipt(b"f", False, b"", leased=True)
+    assert journal.keep(b"key", "y", lease_ms=1000) == Receipt(b"f", False, b"", leased=True, step=EPOCH_MS)
     journal.run_for(1)
     assert journal.keep(b"key", "y", lease_ms=1000) is True
     assert journal.keep(b"key", "x", lease_ms=1000).leased
@@ -115,7 +115,7 @@ def test_a_lease_holds_others_off_until_it_is_no_longer_renewed(journal):
 def test_a_lapsed_lease_stays_for_the_window(journal):
     journal.keep(b"key", "x", lease_ms=1000)
     journal.run_for(1000 + WINDOW_MS - 1)
-    assert journal.receipt(b"key") == Receipt(b"f", False, b"")
+    assert journal.receipt(b"key") == Receipt(b"f", False, b"", step=EPOCH_MS)
     journal.run_for(1)
     assert journal.receipt(b"key") is None
 
@@ -126,7 +126,7 @@ def test_a_key_remembers_when_it_was_first_leased(journal):
         journal.run_for(500)
         assert journal.keep(b"key", holder, lease_ms=100) is True
     assert journal.keep(b"key", "y", answer=b"answer") is True
-    assert journal.receipt(b"key").step == 500
+    assert journal.receipt(b"key").step == EPOCH_MS + 500
 
 
 def test_only_its_holder_can_release_a_lease(journal):
@@ -140,16 +140,18 @@ def test_the_first_answer_stands_even_against_the_holder_of_the_lease(journal):
     assert journal.keep(b"key", "y", answer=b"first") is True
     for holder in "xy":
         for late in ({"answer": b"second"}, {"lease_ms": 1000}, {}):
-            assert journal.keep(b"key", holder, **late) == Receipt(b"f", True, b"first")
+            assert journal.keep(b"key", holder, **late) == Receipt(b"f", True, b"first", step=EPOCH_MS)
 
 
 def test_an_answer_under_a_lease_can_be_replaced_by_its_holder_alone(journal):
     journal.keep(b"key", "x", answer=b"for now", lease_ms=1000)
-    assert journal.keep(b"key", "y", answer=b"other") == Receipt(b"f", True, b"for now", leased=True)
+    assert journal.keep(b"key", "y", answer=b"other") == Receipt(b"f", True, b"for now", leased=True, step=EPOCH_MS)
     assert journal.keep(b"key", "x", answer=b"final") is True
-    assert journal.receipt(b"key") == Receipt(b"f", True, b"final")
+    assert journal.receipt(b"key") == Receipt(b"f", True, b"final", step=EPOCH_MS)
 
 
 def test_another_payload_cannot_settle_a_leased_key(journal):
     journal.keep(b"key", "x", lease_ms=1000)
-    assert journal.keep(b"key", "y", answer=b"other", fingerprint=b"g") == Receipt(b"f", False, b"", leased=True)
+    assert journal.keep(b"key", "y", answer=b"other", fingerprint=b"g") == Receipt(
+        b"f", False, b"", leased=True, step=EPOCH_MS
+    )

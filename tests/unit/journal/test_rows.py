@@ -4,13 +4,13 @@ import pytest
 from msgspec.structs import replace
 
 from shoal_cluster.sequences import journal as j
-from tests.unit.journal.driver import HOLDER, TTL_MS, WINDOW_MS
+from tests.unit.journal.driver import EPOCH_MS, HOLDER, TTL_MS, WINDOW_MS
 
 OPEN = j.Claim(b"s", 0, "", 0, True, "a", HOLDER, TTL_MS)
 
 
 def test_a_name_that_was_never_used_has_nothing(journal):
-    assert journal.do(j.Lookup(b"s", b"key", position=5, callable=1)) == j.Found([], None, b"")
+    assert journal.do(j.Lookup(b"s", b"key", position=5, callable=1)) == j.Found([], None, b"", server_ms=EPOCH_MS)
     assert journal.do(replace(OPEN, fresh=False)) is False
 
 
@@ -145,7 +145,7 @@ def test_the_servers_clock_runs_while_any_of_its_models_does(journal):
     def clocks():
         journal.model = "n/m"
         found = journal.do(j.Lookup(b""))
-        return found.now_ms, found.server_ms
+        return found.now_ms, found.server_ms - EPOCH_MS
 
     assert clocks() == (0, 0)
     journal.model = "n/other"
@@ -160,7 +160,9 @@ def test_a_note_is_replaced_only_by_one_who_knows_it_and_does_not_expire(journal
     first, second = j.Note(b"s", b"", b"first"), j.Note(b"s", b"first", b"second")
     assert journal.batch(first, first, j.Note(b"s", b"", b"other"), second, first) == [True, True, False, True, False]
     journal.run_for(2 * WINDOW_MS)
-    assert journal.do(j.Lookup(b"s", note=True)) == j.Found([], None, b"", b"second", 2 * WINDOW_MS, 2 * WINDOW_MS)
+    assert journal.do(j.Lookup(b"s", note=True)) == j.Found(
+        [], None, b"", b"second", 2 * WINDOW_MS, EPOCH_MS + 2 * WINDOW_MS
+    )
     assert journal.batch(j.Note(b"s", b"second", b""), first) == [True, True]
 
 
@@ -313,7 +315,7 @@ def test_deleting_a_model_leaves_the_others_whatever_their_names(journal, name):
     journal.wall_ms += 5000
     journal.engine.delete(name)
     assert journal.engine.models() == {f"{name}:s": 5000, "n/x": 5000}
-    assert journal.do(j.Lookup(b"s", b"key", note=True)) == j.Found([], None, b"", server_ms=j.MAX_TICK_MS)
+    assert journal.do(j.Lookup(b"s", b"key", note=True)) == j.Found([], None, b"", server_ms=EPOCH_MS + j.MAX_TICK_MS)
     assert journal.claim("a").records == []
     for journal.model in (f"{name}:s", "n/x"):
         assert journal.claim("b").records == [b"step"]

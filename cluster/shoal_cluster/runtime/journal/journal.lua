@@ -45,8 +45,8 @@ local function tick(since) return math.min(math.max(wall - since, 0), MAX_TICK) 
 model.now = (model.now or model.clock) + tick(last)
 local now, first_position = model.now, wall * 10
 local clock = call('HGET', 'shoal:clocks', namespace)
-local server_now, server_wall = unpack(clock or pack(0, wall))
-server_now = math.max(server_now + tick(server_wall), now)
+local server_now, server_wall = unpack(clock or pack(wall, wall))
+server_now = server_now + tick(server_wall)
 call('HSET', 'shoal:clocks', namespace, pack(server_now, wall))
 model.evicted = math.min(model.evicted, now + window)  -- The window may have been shortened.
 

@@ -14,8 +14,9 @@ _IS_KEPT = f"""EXISTS (
 _KEY_COLUMNS = "sequence, step, holder, lease, expires, due, counted, fingerprint, applied, answer"
 _PUT_KEY = f"""INSERT INTO keys VALUES ({", ".join("?" * 13)}) ON CONFLICT (model, scope, key) DO UPDATE
     SET ({_KEY_COLUMNS}) = ({", ".join("excluded." + name for name in _KEY_COLUMNS.split(", "))})"""
-_TICK_SERVER = f"""INSERT INTO servers VALUES (?1, ?2, ?3) ON CONFLICT (name) DO UPDATE
-    SET now = max(now + min(max(?3 - wall, 0), {j.MAX_TICK_MS}), ?2), wall = ?3"""
+# It starts at the wall's time, so that the leases of format 1, which have no date, count as old.
+_TICK_SERVER = f"""INSERT INTO servers VALUES (?1, ?2, ?2) ON CONFLICT (name) DO UPDATE
+    SET now = now + min(max(?2 - wall, 0), {j.MAX_TICK_MS}), wall = ?2"""
 _OF_SERVER = "name >= ?1 || '/' AND name < ?1 || '0'"
 
 
@@ -85,7 +86,7 @@ class Transaction:
         clocks = "SELECT id, now, wall, behind FROM models WHERE name = ?"
         model, clock, last, was_behind = run(clocks, (batch.model,)).fetchone()
         self._model, self._now = at = model, clock + min(max(wall - last, 0), space.max_tick_ms)
-        run(_TICK_SERVER, (self._server, self._now, wall))
+        run(_TICK_SERVER, (self._server, wall))
         (self._server_now,) = run("SELECT now FROM servers WHERE name = ?", (self._server,)).fetchone()
         behind = self._server_now - self._now
         if was_behind is not None and behind > was_behind:
