@@ -291,16 +291,30 @@ def test_a_repeat_that_waits_from_before_its_first_attempt_until_after_the_windo
         assert s.say("history", 4) == [1, 2, *[3] * 70, 4]
 
 
-def test_a_numbered_step_is_not_run_again_after_a_start_that_overtook_it_and_then_failed():
+@pytest.mark.parametrize("key", [0, "b"])
+def test_a_numbered_step_is_not_run_again_after_a_start_that_overtook_it_and_then_failed(key):
     with calling_two() as (s, full):
         full.clear()
         s.say("stateful_caller", 2, start=True, number=1)
         full.add("second")
-        assert s.say("stateful_caller", 5, number=2) == "UNKNOWN unknown"
+        assert s.say("stateful_caller", 5, key, number=2) == "UNKNOWN unknown"
         full.add("first")
         assert s.say("stateful_caller", 6, start=True, number=1) == "INTERNAL no"
         full.clear()
-        assert s.say("stateful_caller", 5, number=2) == "UNKNOWN unknown"
+        s.wait(65)
+        assert s.say("stateful_caller", 5, key, number=2) == "UNKNOWN unknown"
         assert s.say("history", 9, sequence_id="first") == [1, 2, 5, 9]
         s.say("stateful_caller", 6, start=True, number=1)
         assert s.say("stateful_caller", 5, number=2) == [1, 2, 6, 5]
+
+
+@pytest.mark.parametrize("router", [0, 1])
+def test_a_numbered_start_that_is_repeated_in_time_is_no_new_one_after_a_wait(router):
+    with scripted("caller") as s:
+        s.say("history", 1, start=True, sequence_id="log")
+        s.say("caller", 2, start=True, number=1, wait_s=49, **TO_LOG)
+        s.delays["caller"] = [15]
+        s.send("caller", 3, number=2, **TO_LOG)
+        s.wait(1)
+        assert s.say("caller", 2, start=True, number=1, router=router, wait_s=25, **TO_LOG) == "ALREADY_EXISTS yes"
+        assert s.say("caller", 4, number=3, **TO_LOG) == [1, 2, 3, 4]

@@ -188,15 +188,64 @@ def test_a_call_that_a_model_sent_again_is_not_doubled_by_a_run_in_which_it_is_n
         assert sent.answer == [1, 2, 3, 4]
 
 
-@pytest.mark.parametrize("router", [0, 1])
-def test_a_step_that_a_later_answer_has_built_on_is_not_said_to_be_unapplied(router):
+@contextlib.contextmanager
+def answering_late(value):
+    """Gives a script whose history takes 3 s over the final response to the first step with this value."""
+    delays = {value: 3}
+
     def run(history, requests, execution):
         for index, result in enumerate(history.advance(requests)):
-            is_slow = models.values_in(requests[index].inputs["x"]) == [2]
-            history.instance.call_later(3 if is_slow else 0.01, execution.emit, index, result)
+            (given,) = models.values_in(requests[index].inputs["x"])
+            history.instance.call_later(delays.pop(given, 0.01), execution.emit, index, result)
         return [None] * len(requests)
 
     with mock.patch.object(models.History, "run", run), scripted(**OVERLAPPING) as s:
+        yield s
+
+
+@pytest.mark.parametrize("key", [0, "a"])
+def test_a_start_that_a_later_answer_has_built_on_does_not_begin_again_after_a_crash(key):
+    with answering_late(1) as s:
+        start = s.send("history", 1, key, start=True)
+        s.wait(0.3)
+        assert s.say("history", 2, wait_s=0.5) == [1, 2]
+        s.kill(s.owner("history"))
+        s.wait(10)
+        assert (start.answer, s.say("history", 3)) == ("UNKNOWN unknown", "INVALID_ARGUMENT no")
+
+
+def test_the_repeat_of_a_start_that_still_streams_waits_for_its_answer():
+    with answering_late(1) as s:
+        s.send("history", 1, "a", start=True)
+        s.wait(0.3)
+        s.say("history", 2, wait_s=0.5)
+        assert s.say("history", 1, "a", start=True, router=1, wait_s=5) == [1]
+        assert s.say("history", 3) == [1, 2, 3]
+
+
+def test_a_step_that_finishes_after_the_end_is_not_applied_again_in_the_next_sequence():
+    with answering_late(2) as s:
+        s.say("history", 1, "a", start=True)
+        s.send("history", 2, "b")
+        s.wait(0.1)
+        s.say("history", 3, "c", end=True, wait_s=0.3)
+        s.say("history", 7, "d", start=True, wait_s=4)
+        assert (s.say("history", 2, "b", router=1), s.say("history", 8)) == ("UNKNOWN unknown", [7, 8])
+
+
+@pytest.mark.parametrize("pause_s", [0.3, 4])
+def test_a_number_that_finishes_after_the_next_start_does_not_answer_for_that_sequence(pause_s):
+    with answering_late(2) as s:
+        s.say("history", 1, start=True, number=1)
+        s.send("history", 2, number=2)
+        s.wait(0.3)
+        s.say("history", 5, start=True, number=1, wait_s=pause_s)
+        assert s.say("history", 2, number=2, wait_s=0.5) == [5, 2]
+
+
+@pytest.mark.parametrize("router", [0, 1])
+def test_a_step_that_a_later_answer_has_built_on_is_not_said_to_be_unapplied(router):
+    with answering_late(2) as s:
         s.say("history", 1, start=True, number=1)
         slow = s.send("history", 2, number=2)
         s.wait(0.3)

@@ -151,7 +151,7 @@ class Gateway:
             latest = served
             if table is not self.subscription.routing_table:
                 latest = self.resolve(served.spec.name, version)
-            self._admit(latest, request, turn, deadline, scope)
+            self._admit(latest, request, turn, deadline, msgspec.structs.replace(scope, waiting_since=now))
 
         now = monotonic()
         waiting = Entry(1, None, served.level_of(request), now, 0, deadline)

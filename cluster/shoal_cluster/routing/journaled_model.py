@@ -106,16 +106,15 @@ class JournaledModel:
         within = answers.scope_of(request.sequence_id, scope.session)
         lease = Keep(within, *_identity(served, request, scope), f"{self.router.name}.{next(self._numbers)}", b"", 0)
         is_step = leads_to_sequences and request.sequence_id and not lease.key.startswith(answers.DERIVED_KEY)
+        window_s, arrived = self._settings.retry_window_secs, min(scope.waiting_since, monotonic())
         run = KeyedRun(
             request,
             submit=lambda own: served.submit(request, batching, own, deadline),
             has_effects=lambda: served.has_effects,
             may_call=leads_to_sequences,
-            progress=Progress(request, lease, self._settings.retry_window_secs, _way(served, scope))
-            if is_step
-            else None,
+            progress=Progress(request, lease, window_s, _way(served, scope), arrived) if is_step else None,
             plan=served.plan if leads_to_sequences else b"",
-            trusted_s=self._settings.retry_window_secs / 2,
+            trusted_s=window_s / 2,
             clock=monotonic,
             counts=served.counts,
             max_bytes=self._settings.retry_bytes,

@@ -1,5 +1,6 @@
 """What a protocol knows about a request that the request itself does not say."""
 
+import math
 from collections.abc import Hashable
 from typing import Protocol
 
@@ -22,6 +23,8 @@ class Scope(msgspec.Struct, frozen=True):
     is_chosen: bool = False
     """Whether the protocol has already chosen its version by weight, because it builds the request for that."""
     lot: Lot | None = None
+    waiting_since: float = math.inf
+    """When it began to wait for the steps before it, if it has."""
 
     def pin(self, version: int) -> int:
         """Returns the version if the request has named it, or else 0."""

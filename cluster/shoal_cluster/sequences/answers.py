@@ -21,7 +21,7 @@ A router uses one key for all its steps of a sequence, and numbers the steps in 
 
 DIGEST_BYTES = 16
 OVERTAKEN = b"overtaken"
-"""It precedes the fingerprint in the receipt of a step that called a sequence and can no longer be committed."""
+"""It precedes the fingerprint in the receipt of a step that has had effects, and that another was committed before."""
 
 OTHER_PAYLOAD = Failure(
     Code.INVALID_ARGUMENT, "this request_id or sequence_step was already used for a different request; use a new one"
@@ -44,8 +44,8 @@ TOO_MANY_KEYS = Failure(
 REPLANNED = Failure.unknown("an earlier attempt had other steps or another sequence, so only a START can go on")
 _CUT_SHORT = Failure(
     Code.UNKNOWN,
-    "the step may or may not have been applied in part: it called another sequence and was cut short, and another step "
-    "has run since, so it cannot be repeated",
+    "the step may or may not have been applied in full: it began, and a later step was committed before it, so it "
+    "cannot be repeated",
     Applied.UNKNOWN,
 )
 _OTHER_CALL = Failure(

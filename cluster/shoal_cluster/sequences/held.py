@@ -111,6 +111,12 @@ class Held:
         numbers = [pending.number for pending in self.started_steps if pending.start_count == self.starts_taken]
         return max(*numbers, self.number if self.starts_committed == self.starts_taken else 0, 0)
 
+    def started_as(self, step: Step) -> "Pending | None":
+        """Returns the started step that this one repeats. A number belongs to the latest sequence."""
+        same = (other for other in self.started_steps if other.step.key == step.key)
+        is_number = step.key.startswith(STEP_KEY)
+        return next((other for other in same if not is_number or other.start_count == self.starts_taken), None)
+
     def would_overtake(self, step: Step) -> bool:
         """Says whether another step than this one has called a sequence, and was then cut short."""
         if not self.calling_since or self.started_steps:

@@ -286,7 +286,7 @@ class SequenceOwner:
         step = pending.step
         if pending.logged:
             self._offer(held, pending)
-        elif first := next((p for p in held.started_steps if p.step.key == step.key), None):
+        elif first := held.started_as(step):
             first.repeats += (held.steps.popleft(),)
             del self._waiting[pending.router, step.ticket]  # type: ignore[arg-type]
         elif step.key and not pending.looked_up and self._may_be_known(held, step):
@@ -300,22 +300,22 @@ class SequenceOwner:
         elif refusal := self._out_of_turn(held, step):
             self._refuse(pending, refusal)
         elif held.would_overtake(step):
-            self._give_up_on_calling_step(held, now)
+            # The next step takes away the record of that one's calls, so no repeat could be checked.
+            self._mark_overtaken(held, *held.calling_step, now).is_step = True
         elif self._spec.decoupled and not pending.fenced:
             pending.fenced = True  # Its responses leave before it is committed, so they must not be a former owner's.
             held.writes.append((self._blank_write(held), lambda accepted, now: None))
         else:
             self._offer(held, pending)
 
-    def _give_up_on_calling_step(self, held: Held, now: float) -> None:
-        """Answers a step that was cut short for good, because the next one takes away the record of its calls."""
+    def _mark_overtaken(self, held: Held, key: bytes, fingerprint: bytes, now: float) -> Write:
+        """Keeps a step that has had effects, but is not committed, from ever running again."""
         write = self._blank_write(held)
-        key, fingerprint = held.calling_step
-        write.is_step, write.number = True, held.number
-        write.key, write.fingerprint = key, answers.OVERTAKEN + fingerprint
-        write.kept = key.startswith(STEP_KEY)  # A number may be repeated at any time.
+        write.key, write.fingerprint, write.number = key, answers.OVERTAKEN + fingerprint, held.number
+        write.kept = key.startswith((STEP_KEY, CLIENT_KEY))  # A numbered step may be repeated at any time.
         held.keys[key] = now
         held.writes.append((write, lambda accepted, now: None))
+        return write
 
     def _offer(self, held: Held, pending: Pending) -> None:
         if pending.step.alone or (self.calls_sequences and not pending.logged):
@@ -349,9 +349,8 @@ class SequenceOwner:
     def _answer_repeat(self, pending: Pending, receipt: Receipt | None, row: Row) -> bool:
         """Gives a step its first answer, and says whether there is one."""
         held, step = pending.held, pending.step
-        if step.follows(
-            start=held.starts_taken > held.starts_committed, end=any(p.step.end for p in held.started_steps)
-        ):
+        is_ending = any(other.step.end for other in held.started_steps)
+        if held.started_as(step) or step.follows(start=held.starts_taken > held.starts_committed, end=is_ending):
             return False
         first = answers.answer_to_repeat(receipt, row, step.key, step.fingerprint, starts=step.start)
         if first and isinstance(first[-1], Failure) and first[-1].applied is not Applied.YES:
@@ -372,12 +371,16 @@ class SequenceOwner:
                 self._strike(held, 0)
                 self._clear_of_suspicion(held, now)
         else:
-            write = self._blank_write(held)
             starts = pending.start_count > held.starts_committed
+            for other in (other.step for other in held.started_steps if other is not pending):
+                if (step.end or (starts and other.start)) and not other.key.startswith(STEP_KEY):
+                    self._mark_overtaken(held, other.key, other.fingerprint, now)
+            write = self._blank_write(held)
             write.is_step, write.starts, write.reason = True, starts, "ended" if step.end else ""
             write.recoverable, write.record = pending.recoverable, pending.record
             write.truncate = pending.truncate or starts
-            write.key, write.fingerprint, write.answer = step.key, step.fingerprint, pending.answer
+            if pending.start_count >= held.starts_committed or not step.key.startswith(STEP_KEY):
+                write.key, write.fingerprint, write.answer = step.key, step.fingerprint, pending.answer
             write.counted, write.kept, write.number = _is_counted(step), not step.is_visitor, held.count(pending)
             held.writes.append((write, partial(self._committed, pending)))
 

@@ -72,7 +72,7 @@ _decode = msgspec.msgpack.Decoder(Reached).decode
 class Progress:
     """One step's place among those of its correlation ID."""
 
-    def __init__(self, request: Request, lease: Keep, window_s: float, way: Way) -> None:
+    def __init__(self, request: Request, lease: Keep, window_s: float, way: Way, arrived: float) -> None:
         self._way = way
         self.turn = msgspec.structs.replace(lease, key=STEP_KEY, fingerprint=b"")
         self.follows_an_attempt = False
@@ -81,6 +81,8 @@ class Progress:
         self._lease = lease
         self._is_keyless = lease.key.startswith(STEP_KEY)
         self._window_ms = window_s * 1e3
+        self._arrived = arrived
+        self._repeats_start = False
         self._note = b""
         self._reached: Reached | None = None
         self._epoch = self._salt = b""
@@ -97,8 +99,10 @@ class Progress:
         reached = self._reached = _decode(found.note) if found.note else None
         self._epoch, self._salt = (reached.epoch, reached.salt) if reached else (b"", b"")
         is_open = reached and not reached.ended and not reached.way.has_other_members_than(self._way)
-        is_repeatable = reached and is_open and found.now_ms < reached.started_ms + self._window_ms
-        if request.start and not (self._is_keyless and reached and is_repeatable and reached.start == self._start):
+        arrived_ms = self._arrived * 1e3 + self._offset_ms
+        is_repeatable = reached and is_open and self._is_keyless and arrived_ms < reached.started_ms + self._window_ms
+        self._repeats_start = bool(reached and is_repeatable and reached.start == self._start)
+        if request.start and not self._repeats_start:
             if not (reached and is_open and reached.start == self._digest):  # The members know a late repeat.
                 self._salt = self._epoch
             self._epoch = answers.digest_of(self._epoch, self._start)  # A failed attempt changes the rest of the note.
@@ -135,6 +139,8 @@ class Progress:
     def refusal(self) -> Failure | None:
         """Says why a step that is not a repeat must not run."""
         number, reached = self._request.number, self._reached
+        if self._repeats_start:
+            return answers.EVICTED
         if self._request.start:
             # Its members may still take it for a repeat, and would then apply those steps again under a new epoch.
             is_late = reached and not reached.ended and reached.has_keyless and reached.start == self._digest
@@ -170,6 +176,8 @@ class Progress:
         """Takes a note that a failed run has changed meanwhile, and says whether this step must be added to it."""
         before, self._note = self._reached, found.note
         self._reached = after = _decode(found.note) if found.note else None
+        if not before and after and after.number == _UNCOUNTED and not after.began_ms:
+            return self._request.start  # The step behind a START that streams has found no note.
         return bool(
             before and after and (before.epoch, before.number, before.key) == (after.epoch, after.number, after.key)
         )

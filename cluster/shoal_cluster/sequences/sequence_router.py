@@ -342,7 +342,10 @@ class SequenceRouter:
             queue.generation = found.generation
             step, running = call.step, [other.step for other in queue.calls if other.target]
             is_next = step.follows(start=any(s.start for s in running), end=any(s.end for s in running))
-            receipt = None if is_next else found.receipt
+            # An overtaken step may still be streaming, which only its owner knows.
+            is_marked = found.receipt and found.receipt.fingerprint.startswith(answers.OVERTAKEN)
+            asks_owner = is_next or (is_marked and queue.owner and self._stays(queue.owner, call, now))
+            receipt = None if asks_owner else found.receipt
             if first := answers.answer_to_repeat(receipt, queue.row, step.key, step.fingerprint, starts=step.start):
                 self.deliver(call, first)
             elif call.reply and self._is_overdue(call, now):

@@ -38,7 +38,7 @@ class Router(Process):
         sent.run, sent.pending = None, SimpleNamespace(phase=Phase.RUNNING, had_effects=False)
         sent.request, settings = Request({}, **fields), self.cluster.settings
         progress = (
-            Progress(sent.request, lease, settings.retry_window_secs, Way()) if sent.request.sequence_id else None
+            Progress(sent.request, lease, settings.retry_window_secs, Way(), 0) if sent.request.sequence_id else None
         )
         limits = settings.retry_bytes, 30, lambda: self.cluster.now
         run = KeyedRun(sent.request, submit, lambda: has_effects, True, progress, self.counts, *limits)
