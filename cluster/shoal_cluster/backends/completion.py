@@ -7,9 +7,11 @@ import numpy as np
 
 from shoal_cluster.config.spec import ModelSpec, TensorSpec, config_type
 from shoal_cluster.core.errors import ConfigError
-from shoal_cluster.core.tensors import DTYPES, FLOAT_TYPES, Array, show_shape
+from shoal_cluster.core.tensors import DTYPES, FLOAT_TYPES, Array, Tensor, show_shape
+from shoal_cluster.core.witness import are_alike, summary_of
 from shoal_protos.model_config_pb2 import Input, ModelConfig, Output
 
+_TRIAL_ROWS = 5
 _TRIAL_SIZE = 64
 
 
@@ -33,27 +35,47 @@ def can_batch(inputs: FileTensors, outputs: FileTensors) -> bool:
     return all(tensor.shape[:1] == (-1,) for tensor in (*inputs.values(), *outputs.values()))
 
 
-def keeps_rows_in_trial(inputs: FileTensors, run: Callable[[dict[str, Array]], Iterable[Array]]) -> bool:
-    """Says whether made-up batches get a row of each output for each of their rows."""
-    random = np.random.default_rng(0)
-    for rows, scale in ((3, 0), (5, 1), (4, 10_000)):
-        arrays = {}
-        for name, tensor in inputs.items():
-            if tensor.datatype not in DTYPES:
-                return False
-            shape = (rows, *(_TRIAL_SIZE if size == -1 else size for size in tensor.shape[1:]))
-            values = (
-                scale * random.normal(size=shape) if tensor.datatype in FLOAT_TYPES else np.full(shape, min(scale, 1))
-            )
-            arrays[name] = (
-                np.full(shape, b"a", object) if tensor.datatype == "BYTES" else values.astype(DTYPES[tensor.datatype])
-            )
+def keeps_rows_in_trial(
+    inputs: FileTensors, run: Callable[[dict[str, Array]], Iterable[Array]], *, if_unknown: bool = False
+) -> bool:
+    """Says whether each row of made-up batches gets the outputs that it gets in other company.
+
+    `if_unknown` is the answer for a model that takes none of those batches.
+    """
+    random, has_run = np.random.default_rng(0), False
+    for scale, offset in ((0, 0), (1, 0), (10_000, 0), (1, -10_000), (1, 10_000)):
         try:
-            if any(len(output) != rows for output in run(arrays)):
-                return False
+            arrays = {name: _made_up(tensor, scale, offset, random) for name, tensor in inputs.items()}
+            whole = [np.array(output) for output in run({name: array.copy() for name, array in arrays.items()})]
         except Exception:  # The frameworks' exceptions have no common base class.
+            continue
+        has_run = True
+        if any(output.shape[:1] != (_TRIAL_ROWS,) for output in whole):
             return False
-    return True
+        # Extreme values would magnify the rounding that differs between batches.
+        for rows in (slice(0, 1), slice(1, None)) if (scale, offset) == (1, 0) else ():
+            try:
+                parts = run({name: array[rows].copy() for name, array in arrays.items()})
+                if not all(_is_alike(output[rows], part) for output, part in zip(whole, parts, strict=True)):
+                    return False
+            except Exception:
+                return False
+    return has_run or if_unknown
+
+
+def _made_up(tensor: TensorMetadata, scale: float, offset: float, random: np.random.Generator) -> Array:
+    shape = (_TRIAL_ROWS, *(_TRIAL_SIZE if size == -1 else size for size in tensor.shape[1:]))
+    if tensor.datatype == "BYTES":
+        return random.choice(np.array([b"a", b"b"], object), shape)
+    if tensor.datatype in FLOAT_TYPES:
+        values: Array = offset + scale * random.normal(size=shape)
+    else:  # Larger numbers might be indices that are out of range.
+        values = random.integers(2, size=shape) if (scale, offset) == (1, 0) else np.full(shape, min(scale, 1))
+    return values.astype(DTYPES[tensor.datatype])
+
+
+def _is_alike(first: Array, second: Array) -> bool:
+    return are_alike(summary_of(Tensor.from_array(first)), summary_of(Tensor.from_array(np.asarray(second))))
 
 
 def complete_config(
@@ -63,7 +85,7 @@ def complete_config(
     default_max_batch_size: int,
     keeps_rows: Callable[[], bool] = lambda: True,
 ) -> None:
-    """A free first size may count something else than rows, such as detections. `keeps_rows` tells them apart."""
+    """A free first size may count something else than independent rows, such as detections. `keeps_rows` tells."""
     if config.input and config.output:
         return
     listed: list[Input | Output] = [*config.input, *config.output]

@@ -26,6 +26,34 @@ def test_a_graph_without_a_config_is_batched_only_if_its_outputs_have_its_inputs
     assert (bool(runner.spec.max_batch_size), response.outputs["y"].shape) == (batches, (rows, 2))
 
 
+@pytest.mark.parametrize(
+    "graph",
+    [
+        "(float[N,N] y) { t = Transpose(x) y = MatMul(x, t) }",
+        "(float[N,2] y) { y = Softmax<axis=0>(x) }",
+        "(float[M,2] y) <int64 axis = {0}> { y = CumSum(x, axis) }",
+        "(float[N] y) <int64[1] last = {1}> { most = ReduceMax(x, last) y = Squeeze(most) }",
+        """(float[M,2] y) <float least = {-5}, int64[1] last = {1}> {
+            most = ReduceMax<keepdims=0>(x, last) kept = Greater(most, least) y = Compress<axis=0>(x, kept) }""",
+    ],
+)
+def test_a_graph_whose_rows_depend_on_their_company_is_not_batched(tmp_path, graph):
+    assert not runner_of(
+        write_model(tmp_path, "m", None, onnx_model(f"g (float[N,2] x) => {graph}"))
+    ).spec.max_batch_size
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_an_exported_program_is_batched_only_if_its_rows_are_independent(tmp_path, axis):
+    import torch
+
+    (tmp_path / "1").mkdir()
+    rows = ({0: torch.export.Dim("rows")},)
+    program = torch.export.export(torch.nn.Softmax(axis), (torch.ones(3, 2),), dynamic_shapes=rows)
+    torch.export.save(program, tmp_path / "1/model.pt2")
+    assert bool(runner_of(tmp_path).spec.max_batch_size) == axis
+
+
 def test_an_exported_program_that_filters_rows_is_not_batched(tmp_path):
     import torch
 

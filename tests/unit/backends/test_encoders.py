@@ -149,12 +149,26 @@ def test_a_missing_weight_is_refused_if_an_output_depends_on_it(tmp_path, kind, 
 
 
 @pytest.mark.parametrize(
-    ("lost", "words"), [("*.safetensors", "no weights"), ("tok*", "no tokenizer"), ("tokenizer.json", "no vocabulary")]
+    ("lost", "words"),
+    [
+        ("*.safetensors", "no weights"),
+        ("tok*", "no tokenizer"),
+        ("tokenizer.json", "no tokenizer"),
+        ("*/config.json", "lacks 1_Pooling"),
+    ],
 )
-def test_a_folder_that_lacks_a_file_is_refused(tmp_path, lost, words):
-    for path in write_encoder(tmp_path / "1").glob(lost):
+def test_a_folder_that_lacks_a_file_is_refused(tmp_path, capsys, lost, words):
+    SentenceTransformer(str(write_encoder(tmp_path / "plain"))).save(str(tmp_path / "1"), create_model_card=False)
+    for path in (tmp_path / "1").glob(lost):
         path.unlink()
     with pytest.raises(ConfigError, match=words):
+        opened(tmp_path)
+    assert main(["check", str(tmp_path)]) == 1 and words in capsys.readouterr().out
+
+
+def test_weights_that_git_has_not_fetched_are_named_as_such(tmp_path):
+    (write_encoder(tmp_path / "1") / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(ConfigError, match="git lfs pull"):
         opened(tmp_path)
 
 

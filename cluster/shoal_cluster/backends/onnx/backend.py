@@ -62,9 +62,12 @@ class OnnxBackend(ArrayBackend):
 
         def keeps_rows() -> bool:
             first, *others = (node.shape[0] for node in (self._inputs | self._outputs).values())
-            if (first and all(size == first for size in others)) or self._graphs:  # A trial would be captured.
+            has_one_symbol = bool(first) and all(size == first for size in others)
+            if self._graphs:  # A trial would be captured.
                 return True
-            return keeps_rows_in_trial(inputs, lambda arrays: self._run_from_host(arrays, list(outputs)).values())
+            return keeps_rows_in_trial(
+                inputs, lambda arrays: self._run_from_host(arrays, list(outputs)).values(), if_unknown=has_one_symbol
+            )
 
         complete_config(config, inputs, outputs, default_max_batch_size, keeps_rows)
 

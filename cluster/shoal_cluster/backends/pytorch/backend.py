@@ -9,7 +9,7 @@ import torch
 
 from shoal_cluster.backends.base import ArrayBackend, ModelContext, OwnState
 from shoal_cluster.backends.buckets import Buckets
-from shoal_cluster.backends.completion import complete_config
+from shoal_cluster.backends.completion import complete_config, keeps_rows_in_trial
 from shoal_cluster.backends.device import Device, Gpu, Tensors
 from shoal_cluster.backends.pytorch.check import NEEDS_TENSORS
 from shoal_cluster.backends.pytorch.files import Exported, TorchScript
@@ -44,7 +44,20 @@ class TorchBackend(ArrayBackend):
 
     def complete(self, config: ModelConfig, default_max_batch_size: int) -> None:
         if isinstance(model := self._model, Exported):
-            complete_config(config, model.inputs, model.outputs, default_max_batch_size, lambda: model.keeps_rows)
+            complete_config(
+                config, model.inputs, model.outputs, default_max_batch_size, partial(self._keeps_rows, model)
+            )
+
+    def _keeps_rows(self, model: Exported) -> bool:
+        def run(arrays: dict[str, Array]) -> list[Array]:
+            tensors = {name: torch.from_numpy(array).to(self._device.torch_device) for name, array in arrays.items()}
+            with torch.inference_mode():
+                return [output.cpu().numpy() for output in model(tensors).values()]
+
+        if not model.has_one_symbol or model.find_own_state() is OwnState.CERTAIN:  # A trial would change its buffers.
+            return False
+        model.bind(list(model.inputs), list(model.outputs))
+        return keeps_rows_in_trial(model.inputs, run, if_unknown=True)
 
     def load(self, spec: ModelSpec) -> None:
         super().load(spec)

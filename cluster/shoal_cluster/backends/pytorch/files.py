@@ -63,7 +63,7 @@ class Exported:
         keys = returned.context if is_keyed else [f"output__{n}" for n in range(returned.num_leaves)]
         self.outputs = {key: _describe(nodes[name]) for key, name in zip(keys, signature.user_outputs, strict=True)}
         tensors = [nodes[name].meta["val"] for name in (*self.inputs, *signature.user_outputs)]
-        self.keeps_rows = len({str(tensor.shape[:1]) for tensor in tensors}) == 1
+        self.has_one_symbol = len({str(tensor.shape[:1]) for tensor in tensors}) == 1
         """Whether one symbol stands for the first size of every tensor."""
 
     def find_own_state(self) -> OwnState:

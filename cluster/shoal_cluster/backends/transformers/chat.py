@@ -33,6 +33,9 @@ def render(tokenizer: Any, messages_json: str) -> str:
 def _for_library(message: _Message, has_developer: bool) -> _Message:
     if message["role"] == "developer" and not has_developer:
         message["role"] = "system"
+    if not isinstance(content := message.get("content") or "", str):
+        content = "\n".join(part["text"] for part in content)
+    message["content"] = content
     for call in message.get("tool_calls") or ():
         if isinstance(arguments := call["function"].get("arguments"), str):  # Templates expect an object.
             call["function"]["arguments"] = json.loads(arguments or "{}")

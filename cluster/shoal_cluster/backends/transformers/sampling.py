@@ -29,13 +29,17 @@ _NOT_FOR_A_SERVER = (
     *("output_attentions", "output_hidden_states", "output_logits", "output_scores"),
 )
 """The fields of a generation config that change only the library's speed, or what else it returns."""
-_OTHER_SETTINGS = {*vars(transformers.GenerationConfig()), "sampling_parameters", "min_tokens", "ignore_eos", "stop"}
+_OTHER_SETTINGS = {*vars(transformers.GenerationConfig()), "sampling_parameters", "min_tokens", "ignore_eos"}
 
 
 def refuse_settings_among(parameters: Iterable[str]) -> None:
     """A request's other parameters may be meant for another step of an ensemble."""
     for name in parameters:
-        if name in SETTINGS or name in _OTHER_SETTINGS:
+        if name in SETTINGS or name == "stop":
+            raise InvalidRequest(
+                f"send {name!r} as an input and not as a parameter; an ensemble must pass that input on"
+            )
+        if name in _OTHER_SETTINGS:
             raise InvalidRequest(f"the parameter {name!r} is not supported; use the inputs {', '.join(SETTINGS)}, stop")
 
 

@@ -5,7 +5,9 @@ import math
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
+
+import msgspec
 
 from shoal_cluster.backends.base import ModelContext
 from shoal_cluster.backends.loading import context_for_check
@@ -23,10 +25,10 @@ TASKS = {
 """The outputs of each task."""
 _BY_MODEL_TYPE = {"SentenceTransformer": "embedding", "CrossEncoder": "reranking"}
 _DECODERS = ("ForCausalLM", "LMHeadModel")
-_FILES = {
-    "weights": ("*.safetensors", "*.bin"),
-    "tokenizer": ("tokenizer*", "vocab*", "*.model", "*.tiktoken"),
-}
+_WEIGHTS = ("*.safetensors", "*.bin")
+_VOCABULARIES = ("tokenizer.json", "*vocab*", "*.model", "*.tiktoken", "tekken.json")
+_BYTE_TOKENIZERS = ("ByT5", "Canine", "Perceiver")
+_LFS_POINTER = b"version https://git-lfs"
 
 
 def is_trusted(parameters: Mapping[str, str]) -> bool:
@@ -99,7 +101,7 @@ def _stated_width(folder: Path) -> int | None:
     if _read(folder / "config_sentence_transformers.json").get("truncate_dim"):
         return None
     if not (folder / "modules.json").exists():
-        return _read(folder / "config.json").get("hidden_size")
+        return cast(int | None, _read(folder / "config.json").get("hidden_size"))
     modules = sorted(path for path in folder.glob("[0-9]_*") if not path.name.endswith("_Normalize"))
     last = _read(modules[-1] / "config.json") if modules else {}
     modes = last.get("pooling_mode") or [name for name in last if name.startswith("pooling_mode_") and last[name]]
@@ -119,9 +121,21 @@ def _may_decode(config: Mapping[str, Any]) -> bool:
 
 
 def _require_files(folder: Path) -> None:
-    for what, patterns in _FILES.items():
-        if not any(path for pattern in patterns for path in folder.rglob(pattern)):
-            raise ConfigError(f"its folder has no {what}; save both the model and its tokenizer there")
+    weights = [path for pattern in _WEIGHTS for path in folder.rglob(pattern)]
+    if not weights:
+        raise ConfigError("its folder has no weights; save both the model and its tokenizer there")
+    if all(map(_is_lfs_pointer, weights)):
+        raise ConfigError(f"{weights[0].name} is only a Git LFS pointer; run git lfs pull")
+    tokenizer = _read(folder / "tokenizer_config.json")
+    needs_vocabulary = "auto_map" not in tokenizer and not str(tokenizer.get("tokenizer_class")).startswith(
+        _BYTE_TOKENIZERS
+    )
+    if needs_vocabulary and not any(path for pattern in _VOCABULARIES for path in folder.rglob(pattern)):
+        raise ConfigError("its folder has no tokenizer with a vocabulary; save both the model and its tokenizer there")
+    for module in _read(folder / "modules.json", list[dict[str, Any]]):
+        config = Path(module.get("path", ""), "config.json")
+        if module.get("type", "").endswith(("Pooling", "Dense")) and not (folder / config).exists():
+            raise ConfigError(f"its folder lacks {config}, which modules.json calls for; copy the whole model")
     if _read(folder / "generation_config.json").get("token_healing"):
         raise ConfigError("token_healing changes the prompt, which a stream cannot; remove it from the config")
 
@@ -132,8 +146,13 @@ def _named_task(context: ModelContext) -> str:
     return task
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _is_lfs_pointer(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_LFS_POINTER)) == _LFS_POINTER
+
+
+def _read(path: Path, kind: Any = dict[str, Any]) -> Any:
     try:
-        return dict(json.loads(path.read_bytes())) if path.exists() else {}
-    except (ValueError, TypeError) as error:
-        raise ConfigError(f"{path.name} is not a JSON object: {error}") from None
+        return msgspec.convert(json.loads(path.read_bytes()), kind) if path.exists() else kind()
+    except ValueError as error:
+        raise ConfigError(f"{path.name} is not the JSON that the library writes: {error}") from None
