@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import math
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from types import ModuleType
@@ -74,14 +75,13 @@ class RemoteConnection:
         release_inputs()
         idempotent = request.request_id or request.number is not None or not request.sequence_id
         retry_for_s = min(self._retry_for_s, request.timeout_us / 1e6 or self._retry_for_s) if idempotent else 0
-        mints = not (request.request_id or request.sequence_id)
-        metadata = _Attempts(self._metadata, mints=mints)
+        attempts = _Attempts(self._metadata, mints=not (request.request_id or request.sequence_id))
         if model not in self._decoupled:
             try:
                 reply = await self._with_retries(
-                    lambda c: c.unary_unary(f"{_KSERVE}ModelInfer")(payload, metadata=metadata.next()),
+                    lambda c: c.unary_unary(f"{_KSERVE}ModelInfer")(payload, metadata=attempts.metadata()),
                     retry_for_s,
-                    has_effect=True,
+                    attempts=attempts,
                 )
                 yield _decode(kserve.InferResponse.FromString(reply))
                 return
@@ -89,18 +89,17 @@ class RemoteConnection:
                 if "decoupled" not in str(error):
                     raise
                 self._decoupled.add(model)
-                metadata = _Attempts(self._metadata, mints=mints)
 
         async def open_stream(channel: Any) -> tuple[Any, bytes]:
             method = channel.unary_stream(f"{_KSERVE}ModelStreamInfer")
-            stream = method(payload, metadata=[*metadata.next(), ("triton_grpc_error", "true")])
+            stream = method(payload, metadata=[*attempts.metadata(), ("triton_grpc_error", "true")])
             try:
                 return stream, await stream.read()
             except asyncio.CancelledError:
                 stream.cancel()
                 raise
 
-        stream, reply = await self._with_retries(open_stream, retry_for_s, has_effect=True)
+        stream, reply = await self._with_retries(open_stream, retry_for_s, attempts=attempts)
         try:
             while not (response := _decode(kserve.StreamResponse.FromString(reply).infer_response)).final:
                 yield response
@@ -114,11 +113,11 @@ class RemoteConnection:
     async def predict(
         self, model_spec: ModelSpec, inputs: dict[str, Tensor], outputs: Sequence[str]
     ) -> dict[str, Tensor]:
-        metadata = _Attempts(self._metadata, mints=True)
+        attempts = _Attempts(self._metadata, mints=True)
 
         async def run_stream(channel: Any) -> dict[str, Tensor]:
             stream = channel.stream_stream(_PREDICT_STREAMED)(
-                split_predict.messages(model_spec, inputs, outputs), metadata=metadata.next()
+                split_predict.messages(model_spec, inputs, outputs), metadata=attempts.metadata()
             )
             try:
                 return await asyncio.to_thread(split_predict.outputs_of, stream)
@@ -126,7 +125,7 @@ class RemoteConnection:
                 stream.cancel()
 
         # This uses a blocking channel, because grpc.aio loses the status of a call that is refused while it writes.
-        return await self._with_retries(run_stream, self._retry_for_s, grpc, has_effect=True)
+        return await self._with_retries(run_stream, self._retry_for_s, grpc, attempts=attempts)
 
     async def datatypes(self, model: str, version: str) -> dict[str, str]:
         asked = kserve.ModelRef(name=model, version=version)
@@ -211,19 +210,23 @@ class RemoteConnection:
         api: ModuleType = grpc.aio,
         *,
         has_effect: bool = False,
+        attempts: "_Attempts | None" = None,
     ) -> T:
-        """`has_effect` says that the call may advance a sequence, so that a lost answer leaves its outcome unknown."""
+        """`has_effect` or `attempts` says that the call may advance a sequence, even if its answer is lost."""
         began, routers, doubt = time.monotonic(), len(self._addresses), None
         for attempt in itertools.count():
             current = self._current
             if (current, api) not in self._channels:
                 self._channels[current, api] = self._open(self._addresses[current], api)
+            sent = time.monotonic()
             try:
                 return await call(self._channels[current, api])
             except grpc.RpcError as failure:
-                error, transient = _error(failure, has_effect), failure.code() in _TRANSIENT
+                error, transient = _error(failure, has_effect or bool(attempts)), failure.code() in _TRANSIENT
             if isinstance(error, OutcomeUnknown):
                 transient, doubt = True, error
+            if attempts and error.applied:
+                attempts.doubted_since = min(attempts.doubted_since, sent)
             if transient:
                 self._current = (current + 1) % routers
             if not transient or time.monotonic() >= began + retry_for_s:
@@ -241,15 +244,14 @@ class _Attempts:
     def __init__(self, metadata: list[tuple[str, str]], *, mints: bool) -> None:
         self._metadata = metadata
         self._key = mint_request_id() if mints else 0
-        self._first_at: float | None = None
+        self.doubted_since = math.inf
+        """When the first attempt was sent that may have had an effect."""
 
-    def next(self) -> list[tuple[str, str]]:
+    def metadata(self) -> list[tuple[str, str]]:
         if not self._key:
             return self._metadata
-        if self._first_at is None:
-            self._first_at = time.monotonic()
-            return [*self._metadata, (MINTED_KEY, str(self._key))]
-        return [*self._metadata, (MINTED_KEY, f"{self._key} {(time.monotonic() - self._first_at) * 1e3:.0f}")]
+        age = "" if self.doubted_since == math.inf else f" {(time.monotonic() - self.doubted_since) * 1e3:.0f}"
+        return [*self._metadata, (MINTED_KEY, f"{self._key}{age}")]
 
 
 def _encode(model: str, version: str, request: Request) -> bytes:

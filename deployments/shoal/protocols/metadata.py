@@ -12,7 +12,7 @@ from shoal_cluster.core.request import KeyOrigin, Request
 from shoal_cluster.routing.scope import Asker
 
 MINTED_KEY = "shoal-minted-key"
-"""The key that Shoal's client makes up for a call of one request, and in a repeat the milliseconds since the first.
+"""The key that Shoal's client makes up for a call of one request, and the milliseconds since any attempt in doubt.
 
 It serves only to derive the keys of any steps, so it costs a stateless request nothing.
 """
