@@ -22,6 +22,7 @@ SECTIONS = {
     "seq-nodes": ("sequences", "on_a_second_node"),
     "state": ("journal", "by_state_size"),
     "recovery": ("journal", "kill_to_answer"),
+    "failover": ("failover", "run"),
     "ceiling": ("journal", "ceiling"),
     "witness": ("journal", "witness"),
     "memory": ("journal", "memory"),

@@ -20,7 +20,7 @@ import torch
 from tritonclient.utils import InferenceServerException
 
 from tests.support import hostile
-from tests.support.clients import Router, infer
+from tests.support.clients import Router, infer, journals_in
 from tests.support.cluster import Cluster
 from tests.support.models import XY, option, write_model
 from tests.support.pipelines import ensemble
@@ -196,7 +196,7 @@ class Chaos:
         status = self.server.status()
         addresses = [router["grpc"] for router in status["routers"] if "grpc" in router and _exists(router["pid"])]
         self.clients = {a: self.clients.get(a) or Router("", a).grpc_client() for a in addresses}
-        stores = [store for store in status["stores"] if _exists(store["pid"])]
+        stores = [store for store in journals_in(status) if _exists(store["pid"])]
         ready = [
             i for i in status["instances"] if i["model"] in INSTANCES and i["state"] == "ready" and _exists(i["pid"])
         ]

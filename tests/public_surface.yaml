@@ -139,8 +139,9 @@ host_policy: {numa-node: 0, cpu-cores: 0-1, labels: {a: b}, accelerator-type: L4
 
 # The `shoal.` parameters of a config, with their defaults.
 parameters: {priority_aging_ms: null, check_outputs: true, max_execution_secs: null, max_consecutive_failures: 10,
+  max_open_streams: 4096,
   min_instances: null, max_instances: null, target_queue_ms: 100, scale_down_delay_secs: 60, runtime_env: {},
-  pad_inputs: {}, trim_outputs: [], pad_buckets: [16, 32, 64, 128, 256, 512], replicate_state: true,
+  pad_inputs: {}, trim_outputs: [], pad_buckets: [16, 32, 64, 128, 256, 512],
   default_priority_level: 100, max_backlog: 10000, recovery: null, max_replay_bytes: 67108864, traffic: {},
   rollout_secs: null, rollout_max_latency_ms: null}
 
@@ -247,6 +248,5 @@ status:
   events: [time, level, text]
   instances: [id, name, model, version, state, host_policy, node, pid, detail, restarts, last_fault, running_s]
   routers: [role, node, pid, http, grpc, metrics, ray_fallbacks]
-  stores: [role, node, pid, name, homes, backups]
-  journal: [location, bytes, survives, error]
+  journal: [location, bytes, survives, error, node, pid]
   nodes: [id, address, draining, labels, resources]

@@ -15,7 +15,7 @@ from shoal.router_count import OnePerNode
 from shoal.transports.grpc_handover import longest_handover_s
 from shoal_cluster.controller.checkpoint import DeploymentSpec
 from shoal_cluster.core.host_policy import parse_selector
-from shoal_cluster.core.settings import Settings
+from shoal_cluster.core.settings import Settings, Trait
 from shoal_cluster.core.tokens import Tokens
 from shoal_cluster.repository.listing import absolute
 from shoal_cluster.runtime import ray_internals
@@ -25,14 +25,6 @@ __all__ = ["build"]
 
 _SHUTDOWN_MARGIN_S = 5
 _MAX_ROUTERS = 10_000
-_PATH_SETTINGS = (
-    "model_base_path",
-    "model_config_file",
-    "batching_parameters_file",
-    "tls_cert",
-    "tls_key",
-    "tls_client_ca",
-)
 # A bounded connection age lets a redeploy move gRPC clients to the new routers without failing a call.
 _DEFAULT_ARGS = {"grpc_max_connection_age_secs": 10}
 
@@ -45,7 +37,7 @@ def build(args: Mapping[str, Any]) -> serve.Application:
 def make_deployment(settings: Settings) -> DeploymentSpec:
     """Records the settings with this node and its tokens. Paths become absolute, as actors run in other folders."""
     ray_internals.require_supported_ray()
-    paths = {name: absolute(path) for name in _PATH_SETTINGS if (path := getattr(settings, name))}
+    paths = {name: absolute(path) for name in Settings.having(Trait.PATH) if (path := getattr(settings, name))}
     if settings.journal and not settings.journal_is_url:
         paths["journal"] = absolute(settings.journal)
     models = [absolute(source) if os.path.isdir(os.path.expanduser(source)) else source for source in settings.model]

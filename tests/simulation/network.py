@@ -63,7 +63,7 @@ class Clock:
     def installed(self):
         """Replaces the clocks, event loops, sockets and random keys under the real services."""
         users = "instance.stateful instance.stateless instance.step_execution routing.journaled_model"
-        users += " backends.iterations instance.runner routing.gateway routing.trial_reply"
+        users += " instance.engine instance.room routing.gateway routing.trial_reply"
         users += " routing.served_model runtime.journal.connection runtime.ticker"
         futures = SimpleNamespace(futures=SimpleNamespace(Future=lambda: Future(self.process.thread)))
         fakes = {f"{user}.monotonic": lambda: self.now + self.process.skew_s for user in users.split()} | {
@@ -257,7 +257,10 @@ class End:
         self.is_open, self._severed, self._inbox = True, False, deque()
         process.ends.append(self)
 
-    def send(self, message):
+    def flush(self):
+        pass
+
+    def send(self, message, more=False):
         if not self._severed:
             self.peer._post(data := bytes(encode(message)))
             for name in _NAMES.findall(data):

@@ -12,8 +12,8 @@ from shoal_cluster.controller.plan.subscribers import Subscribers
 from shoal_cluster.core.address import Address
 from shoal_cluster.core.errors import ShoalError
 from shoal_cluster.core.request import Failure
+from shoal_cluster.instance.engine import Engine
 from shoal_cluster.instance.health import HealthCheck
-from shoal_cluster.instance.runner import InstanceRunner
 from shoal_cluster.instance.stateful import StatefulService
 from shoal_cluster.instance.stateless import StatelessService
 from shoal_cluster.routing.gateway import Gateway
@@ -123,8 +123,10 @@ class Instance(Member):
     def __init__(self, deployment, spec):
         super().__init__(deployment, spec.name)
         self.spec, self.thread, self.model = spec, ModelThread(self), model_for(self, spec)
-        runner, settings = InstanceRunner(self.model, spec), self.world.settings
-        runner.record, runner.permits, runner.thread = SimpleNamespace(begin=id, end=int), None, self.thread
+        runner, settings = (
+            Engine(self.model, spec, self.thread, SimpleNamespace(begin=id, end=int)),
+            self.world.settings,
+        )
         if spec.stateful:
             self.world.recovery = recovery = recovery_policy(runner)
             stepper = ModelStepper(runner, Path(), "")
@@ -252,6 +254,7 @@ class Deployment:
                 weight=0.5 if on_trial else None,
                 trial=Trial("rollout", name != current[0]) if on_trial else None,
                 dormant=revision.asleep,
+                restarting=not (spec.is_ensemble or revision.asleep) and len(instances) - len(draining) < 2,
             )
         changed = replanned(self.plans, revisions.values(), self.clock.now, self.world.settings.retry_window_secs)
         table = RoutingTable(self.serial, revisions, journal=self.journal, replanned=changed)

@@ -82,9 +82,11 @@ class Script:
 
 
 @contextlib.contextmanager
-def scripted(*models, **fixed):
+def scripted(*models, seed=1, **fixed):
     spec_for.cache_clear()  # Tests change the configs.
-    world = World(1, **_PLAIN | {"route": "history", "idle_s": 1000, "padding_bytes": 0, "instance_wait_s": 30} | fixed)
+    world = World(
+        seed, **_PLAIN | {"route": "history", "idle_s": 1000, "padding_bytes": 0, "instance_wait_s": 30} | fixed
+    )
     world.models, world.slots, world.clock.latency = ["history", "echo", *models], 8, lambda: 0.002
 
     def compute(model):

@@ -119,6 +119,11 @@ class Router:
         return self.get(f"/v2/models/{model}/stats").json()["model_stats"][0]
 
 
+def journals_in(status):
+    """The journal's process, if one is running."""
+    return [status["journal"]] if status["journal"] and status["journal"]["pid"] else []
+
+
 class Gate:
     """A request that carries `parameters` holds its probe until the gate opens."""
 

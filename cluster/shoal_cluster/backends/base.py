@@ -16,10 +16,6 @@ from shoal_cluster.core.request import Request, Response, Result, SequenceId
 from shoal_cluster.core.tensors import Array
 from shoal_protos.model_config_pb2 import ModelConfig
 
-NOT_STREAMING = (
-    "only a Python model that streams can be decoupled; yield from infer, or remove model_transaction_policy"
-)
-
 
 @dataclass(frozen=True, kw_only=True)
 class ModelContext:
@@ -69,7 +65,7 @@ class OwnState(enum.IntEnum):
 class Backend(abc.ABC):
     """One loaded copy of a model, behind the interface that an instance uses for every framework.
 
-    Every method but `stage` is called on the thread that made the object.
+    Every method but `stage` and `readers_changed` is called on the thread that made the object.
     """
 
     def __init__(self, config: ModelConfig, context: ModelContext) -> None:
@@ -94,8 +90,13 @@ class Backend(abc.ABC):
     def close(self) -> None:  # noqa: B027
         """Releases the model's resources."""
 
+    def readers_changed(self) -> None:  # noqa: B027
+        """Hears, on any thread, that a stream may have been cancelled, or that its reader may have caught up."""
+
     iterations: Iterations | None = None
     """The requests that the model goes on with between batches."""
+    opens_streams_at_once = False
+    """Whether `run` only opens streams, so that it gains nothing from larger batches."""
     answers_late = False
     """Whether a model that is not decoupled may emit a result instead of returning it."""
     own_state = OwnState.POSSIBLE
@@ -128,7 +129,7 @@ class ArrayBackend(Backend):
 
     def load(self, spec: ModelSpec) -> None:
         if spec.decoupled and not self.streams:
-            raise ModelError(NOT_STREAMING)
+            raise ModelError("only a Python model can be decoupled; remove model_transaction_policy")
         self.spec = spec
 
     def stage(self, requests: Sequence[Request]) -> dict[str, Any]:

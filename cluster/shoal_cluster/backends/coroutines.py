@@ -4,6 +4,7 @@ import asyncio
 import functools
 import inspect
 import threading
+from collections.abc import Awaitable
 from typing import Any
 
 
@@ -19,4 +20,10 @@ class ModelLoop:
     def call(self, method: Any, *arguments: object) -> Any:
         """Calls a method that may be plain or async, and returns its result."""
         result = method(*arguments)
-        return asyncio.run_coroutine_threadsafe(result, self.loop).result() if inspect.iscoroutine(result) else result
+        if not inspect.isawaitable(result):
+            return result
+        return asyncio.run_coroutine_threadsafe(_awaited(result), self.loop).result()
+
+
+async def _awaited(awaitable: Awaitable[Any]) -> Any:
+    return await awaitable

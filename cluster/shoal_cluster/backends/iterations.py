@@ -3,8 +3,9 @@
 import itertools
 import logging
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
-from time import monotonic
+from functools import partial
 from typing import Any
 
 from shoal_cluster.backends.execution import Execution
@@ -13,14 +14,11 @@ from shoal_cluster.backends.joining import join, split
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import Code, ModelError
 from shoal_cluster.core.request import Failure, Request, Response, Result
-from shoal_cluster.core.tensors import Array, size_of
+from shoal_cluster.core.tensors import Array
 from shoal_cluster.scheduling.failed_batches import failed_with_others
 from shoal_cluster.scheduling.policy import BatchPolicy
-from shoal_cluster.scheduling.queue import STREAM_TIMED_OUT, STREAMS_FULL
 
-MAX_STREAMS = 4096
-_MAX_WAITING_BYTES = 256 * 2**20
-_CANCELLED = Failure(Code.CANCELLED, "the request was cancelled before it had a place in the model's batch")
+_CANCELLED = Failure(Code.CANCELLED, "the request was cancelled before the model had seen it")
 _log = logging.getLogger(__name__)
 
 
@@ -28,7 +26,10 @@ class Stream:
     """One request to a streaming model, from its arrival to its final response."""
 
     def __init__(self, spec: ModelSpec, request: Request, execution: Execution, index: int) -> None:
-        self.request, self.execution, self.index, self._spec = request, execution, index, spec
+        self.request = request
+        self.execution = execution
+        self.index = index
+        self._spec = spec
         self.parameters = dict(request.parameters or {})
         self.sequence_id = request.sequence_id
         self.state: Any = None
@@ -86,61 +87,56 @@ class Iterations:
         leave: Callable[[Stream], object] = lambda stream: None,
         max_rows: float = math.inf,
     ) -> None:
-        """A stream is entered just before its first step, so one that waits holds nothing of the model's."""
-        self._spec, self._enter, self._step, self._leave, self._max_rows = spec, enter, step, leave, max_rows
+        """`step` gets up to `max_rows` rows at a time, or without a limit one stream at a time."""
+        self.max_rows = max_rows
+        self._spec = spec
+        self._enter = enter
+        self._step = step
+        self._leave = leave
         self._policy = BatchPolicy.of(spec)
         self._levels: dict[int, dict[Stream, None]] = {}
         self._entered: set[Stream] = set()
-        self._waiting: dict[Stream, tuple[int, float]] = {}
-        """The size of each stream that has not had a step, and when it times out."""
-        self._count = self._waiting_bytes = 0
 
     def __bool__(self) -> bool:
-        return bool(self._count)
+        return bool(self._levels)
 
     def add(self, requests: Sequence[Request], execution: Execution) -> list[None]:
         for index, request in enumerate(requests):
             stream = Stream(self._spec, request, execution, index)
             if execution.is_filler(index):
                 stream.finish()
-            elif self._count >= MAX_STREAMS or self._waiting_bytes > _MAX_WAITING_BYTES:
-                stream.give_up(execution.refuse, STREAMS_FULL)
             else:
-                expires = monotonic() + request.timeout_us / 1e6 if request.timeout_us else math.inf
-                self._waiting[stream] = size_of(request.inputs), expires
-                self._waiting_bytes += self._waiting[stream][0]
                 self._levels.setdefault(self._policy.level_of(request.priority), {})[stream] = None
-                self._count += 1
         return [None] * len(requests)
 
     def next_batch(self) -> list[Stream]:
         """Drops the streams that have ended, and passes over those whose readers are behind."""
         batch, rows = [], 0
         for stream in list(itertools.chain.from_iterable(self._levels[level] for level in sorted(self._levels))):
-            if stream in self._waiting and self._waiting[stream][1] < monotonic():
-                stream.give_up(stream.execution.refuse, STREAM_TIMED_OUT)
             if stream.done or stream.is_cancelled:
                 self._remove(stream)
-            elif rows < self._max_rows and stream.execution.has_room(stream.index):
+            elif rows < self.max_rows and stream.execution.has_room(stream.index):
                 rows += self._spec.rows_in(stream.request)
-                batch += [stream] if rows <= self._max_rows else []
+                if rows <= self.max_rows:
+                    batch.append(stream)
         return batch
 
-    def run(self, batch: list[Stream], before_each_call: Callable[[], object] = lambda: None) -> None:
-        """Never raises. An error's message may quote an input, so it goes only to a stream that ran alone."""
+    def run(self, batch: list[Stream], call: Callable[[Callable[[], object]], object] = operator.call) -> int:
+        """Gives each stream a step, with each call of the model made by `call`. Returns the number of steps.
+
+        It never raises. An error's message may quote an input, so it goes only to a stream that ran alone.
+        """
         for stream in batch:
             if stream not in self._entered:
-                self._stop_waiting(stream)
-                before_each_call()
                 try:
-                    self._enter(stream)
+                    call(partial(self._enter, stream))
                     self._entered.add(stream)
                 except BaseException as error:
                     stream.emit(failure_of(self._spec.name, error))
-        for group in self._groups([stream for stream in batch if not stream.done]):
-            before_each_call()
+        groups = self._groups([stream for stream in batch if not stream.done])
+        for group in groups:
             try:
-                self._step(group)
+                call(partial(self._step, group))
             except BaseException as error:
                 failure = failure_of(self._spec.name, error)
                 if len(group) == 1:
@@ -148,25 +144,21 @@ class Iterations:
                     continue
                 for stream in group:
                     stream.give_up(stream.execution.spoil, failed_with_others(self._spec.name))
+        return len(groups)
 
     def _groups(self, batch: list[Stream]) -> list[list[Stream]]:
-        if self._max_rows == math.inf:
+        if self.max_rows == math.inf:
             return [[stream] for stream in batch]
         shared = [stream for stream in batch if not stream.execution.is_alone]
         return [[stream] for stream in batch if stream.execution.is_alone] + ([shared] if shared else [])
 
-    def _stop_waiting(self, stream: Stream) -> None:
-        self._waiting_bytes -= self._waiting.pop(stream, (0, 0))[0]
-
     def _remove(self, stream: Stream) -> None:
-        if stream in self._waiting:
+        if stream not in self._entered:
             stream.give_up(stream.execution.refuse, _CANCELLED)
-        self._stop_waiting(stream)
         level = self._policy.level_of(stream.request.priority)
         del self._levels[level][stream]
         if not self._levels[level]:
             del self._levels[level]
-        self._count -= 1
         try:
             if stream in self._entered:
                 self._entered.remove(stream)

@@ -15,7 +15,7 @@ def recovery_policy(runner: Runner) -> RecoveryPolicy:
             f"model {runner.spec.name!r}: shoal.recovery cannot be exact, because the model keeps its state to itself; "
             "move all of it to the state tensors of sequence_batching, add snapshot and restore methods, or use replay"
         )
-    mode = options.recovery or ("none" if not options.replicate_state else "exact" if visible else "replay")
+    mode = options.recovery or ("exact" if visible else "replay")
     return RecoveryPolicy(mode, visible, options.max_replay_bytes)
 
 

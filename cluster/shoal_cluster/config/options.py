@@ -24,6 +24,7 @@ class ModelOptions(msgspec.Struct, frozen=True):
     check_outputs: bool = True
     max_execution_secs: _Duration | None = None
     max_consecutive_failures: _Count = 10
+    max_open_streams: _Count = 4096
     min_instances: Annotated[int, msgspec.Meta(ge=0, le=2**31)] | None = None
     max_instances: _Count | None = None
     target_queue_ms: _Duration = 100
@@ -32,7 +33,6 @@ class ModelOptions(msgspec.Struct, frozen=True):
     pad_inputs: dict[str, int | float] = {}
     trim_outputs: list[str] = []
     pad_buckets: list[_Count] = msgspec.field(default_factory=lambda: [16, 32, 64, 128, 256, 512])
-    replicate_state: bool = True
     recovery: Literal["exact", "replay", "none"] | None = None
     max_replay_bytes: _Count = 64 * 2**20
     default_priority_level: _Count = 100
@@ -61,10 +61,6 @@ def option_problems(config: ModelConfig) -> Iterator[Problem]:
             values[name] = _convert(name, text)
         except (msgspec.ValidationError, yaml.YAMLError) as error:
             yield Problem(("parameters", key), f"parameter {key!r} cannot be {text!r}: {error}")
-    if values.get("replicate_state") is False and values.get("recovery") not in (None, "none"):
-        yield Problem(
-            ("parameters", "shoal.recovery"), "shoal.replicate_state turns recovery off; remove it, or shoal.recovery"
-        )
     if values.get("min_instances", 0) > values.get("max_instances", 0):
         yield Problem(
             ("parameters", "shoal.min_instances"),
@@ -78,8 +74,12 @@ def option_problems(config: ModelConfig) -> Iterator[Problem]:
 
 def _shoal_parameters(config: ModelConfig) -> Iterator[tuple[str, str]]:
     for key in sorted(config.parameters):
-        if key.startswith(_PREFIX):
-            yield key.removeprefix(_PREFIX), config.parameters[key].string_value
+        text = config.parameters[key].string_value
+        if key == "shoal.replicate_state":  # Stored configs have this earlier name for `recovery: none`.
+            if text.strip().lower() in ("false", "no", "off", "0") and "shoal.recovery" not in config.parameters:
+                yield "recovery", "none"
+        elif key.startswith(_PREFIX):
+            yield key.removeprefix(_PREFIX), text
 
 
 def _convert(name: str, text: str) -> Any:

@@ -74,9 +74,7 @@ def record_format(server: str) -> None:
 
 def require_same_format(server: str) -> None:
     """Raises FormatMismatch if a running server is of another release, whose controller it is not safe to call."""
-    namespace = ray_namespace(server)
-    # A release without format versions is recognised by its checkpoint.
-    if data := ray_internals.kv_get(namespace, _FORMAT_KEY) or ray_internals.kv_get(namespace, _CHECKPOINT_KEY):
+    if data := ray_internals.kv_get(ray_namespace(server), _FORMAT_KEY):
         unpack(data, msgspec.Raw, f"the running server {server!r}")
 
 

@@ -9,7 +9,7 @@ from shoal_cluster.core.errors import ConfigError
 T = TypeVar("T")
 
 FORMAT_VERSION = 2
-"""Raise it with any change that the previous release would misread. Releases that had no version count as 0."""
+"""Raise it with any change that the previous release would misread."""
 
 
 class FormatMismatch(ConfigError):
@@ -32,9 +32,6 @@ def pack(value: object) -> bytes:
 
 def unpack(data: bytes, kind: type[T], source: str) -> T:
     """Decodes what `pack` encoded. Raises FormatMismatch if another release encoded it."""
-    try:
-        version, body = msgspec.msgpack.decode(data, type=tuple[int, msgspec.Raw])
-    except msgspec.DecodeError:
-        version, body = 0, msgspec.Raw()
+    version, body = msgspec.msgpack.decode(data, type=tuple[int, msgspec.Raw])
     require_version(version, source)
     return msgspec.msgpack.decode(body, type=kind)

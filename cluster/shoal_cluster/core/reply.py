@@ -8,6 +8,7 @@ import msgspec
 
 from shoal_cluster.core.request import Failure, Result
 
+_MIXED = {"": ""}
 _log = logging.getLogger(__name__)
 
 
@@ -15,10 +16,28 @@ _log = logging.getLogger(__name__)
 class Lot:
     """The requests that make up one answer, all of which must be served by the same revisions."""
 
-    revisions: dict[tuple[str, int], str] = field(default_factory=dict)
+    revisions: dict[str, str] = field(default_factory=dict)
     """The revision for each model, and for each version of it that a request names."""
     is_mixed: bool = False
     """Whether one of them has gone to another revision, which the rest now go to."""
+    _answered: dict[str, str] = field(default_factory=dict)
+
+    def serve(self, model: str, pin: int, revision: str) -> None:
+        """Has the rest go to a revision."""
+        self.is_mixed |= self.revisions.get(key := f"{model}/{pin}", revision) != revision
+        self.revisions[key] = revision
+
+    def revision_of(self, model: str, pin: int) -> str:
+        return self.revisions.get(f"{model}/{pin}", "")
+
+    def origin(self) -> dict[str, str]:
+        """Returns what to store with the answer of one that has a key."""
+        return _MIXED if self.is_mixed else dict(self.revisions)
+
+    def answered_by(self, origin: dict[str, str]) -> None:
+        """Takes the `origin` of an answer, which may have been stored by an earlier attempt."""
+        differs = [self._answered.setdefault(key, revision) != revision for key, revision in origin.items()]
+        self.is_mixed |= origin == _MIXED or any(differs)
 
 
 class Reply(msgspec.Struct, kw_only=True, eq=False):

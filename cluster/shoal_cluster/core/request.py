@@ -146,6 +146,8 @@ class Response(msgspec.Struct, array_like=True, omit_defaults=True, tag=0, gc=Fa
     """Whether its request has advanced a sequence."""
     called: bool = False
     """Whether a model called another for it. No cache may keep it, because nothing says which revision answered."""
+    origin: dict[str, str] | None = None
+    """The revisions that gave it, if it is stored as a part of a larger answer."""
 
     @property
     def applied(self) -> Applied:

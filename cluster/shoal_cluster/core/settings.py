@@ -1,9 +1,10 @@
 """The one settings type behind the flags of `shoal serve` and the `args` of a Serve config."""
 
+import enum
 import os
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta
@@ -21,8 +22,17 @@ _Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 _Period = Annotated[float, Meta(ge=0, le=1e9)]
 
 
-def _about(text: str) -> Meta:
-    return Meta(description=text)
+class Trait(enum.Enum):
+    """What a setting's declaration can say of it. A change to any setting replaces the routers."""
+
+    READ_AT_START = enum.auto()
+    """Instances and the journal read it once, so a change replaces them too."""
+    PATH = enum.auto()
+    """It is made absolute, as actors run in other folders."""
+
+
+def _about(text: str, *traits: Trait) -> Meta:
+    return Meta(description=text, extra={"traits": traits})
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -46,20 +56,28 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     default_max_batch_size: Annotated[_Count, _about("for ONNX models whose config gives none")] = 4
     exit_on_error: Annotated[bool, _about("a model that fails to load stops the start-up")] = True
     strict_readiness: Annotated[bool, _about("the server is ready only while every model is")] = True
-    cache_dir: Annotated[str, _about("where each node keeps its copies of models")] = "~/.cache/shoal"
-    cache_bytes: Annotated[_Count, _about("unused copies are deleted beyond this size")] = 20 * 1024 * _MIB
+    cache_dir: Annotated[str, _about("where each node keeps its copies of models", Trait.READ_AT_START)] = (
+        "~/.cache/shoal"
+    )
+    cache_bytes: Annotated[_Count, _about("unused copies are deleted beyond this size", Trait.READ_AT_START)] = (
+        20 * 1024 * _MIB
+    )
     rollback_bytes: Annotated[int, Meta(ge=0), _about("a version up to this size is copied whole, for a rollback")] = (
         1024 * _MIB
     )
-    install_requirements: Annotated[bool, _about("give Python models the packages in their requirements.txt")] = False
+    install_requirements: Annotated[
+        bool, _about("give Python models the packages in their requirements.txt", Trait.READ_AT_START)
+    ] = False
 
     model_name: Annotated[str, _about("the name of the model at --model-base-path")] = "default"
-    model_base_path: Annotated[str, _about("one model's folder, as TensorFlow Serving takes it")] = ""
-    model_config_file: Annotated[str, _about("TensorFlow Serving's list of models")] = ""
+    model_base_path: Annotated[str, _about("one model's folder, as TensorFlow Serving takes it", Trait.PATH)] = ""
+    model_config_file: Annotated[str, _about("TensorFlow Serving's list of models", Trait.PATH)] = ""
     model_config_file_poll_wait_seconds: Annotated[_Period, _about("between reads of that file; 0 reads it once")] = 0
     file_system_poll_wait_seconds: Annotated[_Period, _about("between scans of those models; 0 scans once")] = 1
     enable_batching: Annotated[bool, _about("batch SavedModels that have no config.pbtxt")] = False
-    batching_parameters_file: Annotated[str, _about("TensorFlow Serving's settings for --enable-batching")] = ""
+    batching_parameters_file: Annotated[
+        str, _about("TensorFlow Serving's settings for --enable-batching", Trait.PATH)
+    ] = ""
     enable_serialization_as_tensor_content: Annotated[bool, _about("Predict answers with raw bytes")] = False
     allow_graph_sessions: Annotated[bool, _about("run clients' TensorFlow graphs, which can read any file")] = False
     max_graph_sessions: Annotated[_Count, _about("open graph sessions, each of which is a process")] = 8
@@ -67,30 +85,48 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     host_policies: dict[str, HostPolicy] = {}
     placement_timeout_secs: Annotated[_Seconds, _about("how long a load waits for a node that fits")] = 600
     load_timeout_secs: Annotated[_Seconds, _about("how long an instance may take to fetch and load its model")] = 3600
-    max_execution_secs: Annotated[_Seconds, _about("an instance that takes longer on a batch is killed")] = 600
-    instance_wait_secs: Annotated[_Seconds, _about("how long requests wait while a model has no instance")] = 30
+    max_execution_secs: Annotated[
+        _Seconds, _about("an instance that takes longer on a batch is killed", Trait.READ_AT_START)
+    ] = 600
+    instance_wait_secs: Annotated[
+        _Seconds, _about("how long requests wait while a model has no instance", Trait.READ_AT_START)
+    ] = 30
     response_cache_byte_size: Annotated[
         int, Meta(ge=0), _about("for the models that enable response_cache, at each router; 0 turns it off")
     ] = 0
-    rate_limit: Annotated[Literal["off", "execution_count"], _about("obey the instance groups' rate_limiter")] = "off"
-    rate_limit_resource: Annotated[list[str], _about("NAME:COUNT[:DEVICE], how much of a resource there is")] = []
-    local_link: Annotated[Literal["socket", "ray"], _about("what carries batches between processes of one node")] = (
-        "socket"
-    )
-    node_link: Annotated[Literal["socket", "ray"], _about("what carries batches between nodes; ray opens no port")] = (
-        "socket"
-    )
-    link_ports: Annotated[str, _about("LOW-HIGH, the ports on which instances listen; any free ones by default")] = ""
+    rate_limit: Annotated[
+        Literal["off", "execution_count"], _about("obey the instance groups' rate_limiter", Trait.READ_AT_START)
+    ] = "off"
+    rate_limit_resource: Annotated[
+        list[str], _about("NAME:COUNT[:DEVICE], how much of a resource there is", Trait.READ_AT_START)
+    ] = []
+    local_link: Annotated[
+        Literal["socket", "ray"], _about("what carries batches between processes of one node", Trait.READ_AT_START)
+    ] = "socket"
+    node_link: Annotated[
+        Literal["socket", "ray"], _about("what carries batches between nodes; ray opens no port", Trait.READ_AT_START)
+    ] = "socket"
+    link_ports: Annotated[
+        str, _about("LOW-HIGH, the ports on which instances listen; any free ones by default", Trait.READ_AT_START)
+    ] = ""
 
-    journal: Annotated[str, _about("a file or a redis:// URL in which sequences and retries outlive the server")] = ""
-    journal_bytes: Annotated[_Count, _about("for the checkpoints and logged steps of all open sequences")] = (
-        JOURNAL_BYTES
-    )
-    journal_forget_secs: Annotated[_Seconds, _about("how long the journal keeps what a removed model left")] = 86_400
-    retry_window_secs: Annotated[_Seconds, _about("how long a request_id is remembered")] = 60
-    retry_bytes: Annotated[_Count, _about("for the request_ids and stored replies of one model")] = 256 * _MIB
-    session_idle_secs: Annotated[_Seconds, _about("a session that is unused for this long expires")] = 600
-    max_sessions: Annotated[_Count, _about("open sessions of one model")] = 10_000
+    journal: Annotated[
+        str, _about("a file or a redis:// URL in which sequences and retries outlive the server", Trait.READ_AT_START)
+    ] = ""
+    journal_bytes: Annotated[
+        _Count, _about("for the checkpoints and logged steps of all open sequences", Trait.READ_AT_START)
+    ] = JOURNAL_BYTES
+    journal_forget_secs: Annotated[
+        _Seconds, _about("how long the journal keeps what a removed model left", Trait.READ_AT_START)
+    ] = 86_400
+    retry_window_secs: Annotated[_Seconds, _about("how long a request_id is remembered", Trait.READ_AT_START)] = 60
+    retry_bytes: Annotated[
+        _Count, _about("for the request_ids and stored replies of one model", Trait.READ_AT_START)
+    ] = 256 * _MIB
+    session_idle_secs: Annotated[
+        _Seconds, _about("a session that is unused for this long expires", Trait.READ_AT_START)
+    ] = 600
+    max_sessions: Annotated[_Count, _about("open sessions of one model", Trait.READ_AT_START)] = 10_000
 
     routers: Annotated[_Count, _about("routers in the cluster, or their least number if there is one on each node")] = 1
     router_placement: Annotated[
@@ -126,9 +162,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     log_warning: Annotated[bool, _about("log warnings")] = True
     log_error: Annotated[bool, _about("log errors")] = True
 
-    tls_cert: Annotated[str, _about("a PEM certificate chain, which turns TLS on for HTTP and gRPC")] = ""
-    tls_key: Annotated[str, _about("its key, unless that is in the same file")] = ""
-    tls_client_ca: Annotated[str, _about("clients must show a certificate that this authority signed")] = ""
+    tls_cert: Annotated[str, _about("a PEM certificate chain, which turns TLS on for HTTP and gRPC", Trait.PATH)] = ""
+    tls_key: Annotated[str, _about("its key, unless that is in the same file", Trait.PATH)] = ""
+    tls_client_ca: Annotated[str, _about("clients must show a certificate that this authority signed", Trait.PATH)] = ""
     token_file: Annotated[str, _about("bearer tokens, one a line; or set SHOAL_TOKEN")] = ""
     admin_token_file: Annotated[str, _about("tokens that may also manage the server; or set SHOAL_ADMIN_TOKEN")] = ""
     allow_file_upload: Annotated[bool, _about("let a load request bring the model's files, and so any code")] = False
@@ -151,7 +187,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     def from_mapping(cls, values: Mapping[str, Any]) -> "Settings":
         """Checks settings as people write them. Names may have dashes, and one string may stand for a list."""
         fields = {key.replace("-", "_"): value for key, value in values.items()}
-        for key in ("model_repository", "model", "load_model", "trace_config", "router_label", "rate_limit_resource"):
+        for key in (field.name for field in msgspec.structs.fields(cls) if field.default_factory is list):
             if isinstance(fields.get(key), str | os.PathLike):
                 fields[key] = [os.fspath(fields[key])]
         fields = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in fields.items()}
@@ -183,6 +219,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         for pattern in (settings.http_header_forward_pattern, settings.grpc_header_forward_pattern):
             HeaderFilter.of(pattern)
         return settings
+
+    @classmethod
+    def having(cls, trait: Trait) -> list[str]:
+        """Returns the names of the settings that are declared with a trait."""
+        notes = ((field.name, note) for field in msgspec.structs.fields(cls) for note in get_args(field.type))
+        return [name for name, note in notes if isinstance(note, Meta) and note.extra and trait in note.extra["traits"]]
 
     @property
     def journal_is_url(self) -> bool:

@@ -17,7 +17,6 @@ import ray
 from shoal_cluster.backends.base import ModelContext
 from shoal_cluster.backends.loading import load_backend, parameters_of
 from shoal_cluster.backends.recovery_policy import recovery_policy
-from shoal_cluster.backends.runner import Runner
 from shoal_cluster.backends.stepping import ModelStepper
 from shoal_cluster.backends.triton_python import calls, metrics, utils
 from shoal_cluster.backends.warmup import warm_up
@@ -30,9 +29,9 @@ from shoal_cluster.core.settings import Settings
 from shoal_cluster.instance import packed_environment, requirements
 from shoal_cluster.instance.binding import bind
 from shoal_cluster.instance.crash_record import CrashRecord
+from shoal_cluster.instance.engine import Engine
 from shoal_cluster.instance.health import HealthCheck
 from shoal_cluster.instance.permits import Permits
-from shoal_cluster.instance.runner import InstanceRunner
 from shoal_cluster.instance.spec import Condition, Health, InstanceArguments, Loaded
 from shoal_cluster.instance.stateful import StatefulService
 from shoal_cluster.instance.stateless import StatelessService
@@ -80,13 +79,13 @@ class Instance(Endpoint):
         self._settings = settings_from_fields(given.settings)
         self._loop = asyncio.get_running_loop()
         self._thread = ModelThread()
-        self._runner: Runner | None = None
+        self._engine: Engine | None = None
         self._sequences: StatefulService | None = None
         self._health_changed = asyncio.Event()
         self._batch_failed = asyncio.Event()
         context = ray.get_runtime_context()
         self._actor = context.current_actor
-        self._caller = calls.caller = self._make_caller(self._settings, given.name or context.get_actor_name() or "")
+        self._caller = calls.caller = self._make_caller(self._settings, given.name)
         metrics.on_first_metric = partial(self._loop.call_soon_threadsafe, self._announce_metrics)
         self._health = Health(1, Condition.LOADING, "", context.get_node_id(), os.getpid())
         spawn(self._load_and_serve())
@@ -115,19 +114,19 @@ class Instance(Endpoint):
 
     async def stop(self) -> None:
         self._record.remove()
-        if self._runner:
+        if self._engine:
             self.stop_listening()
             if self._sequences:
                 await self._sequences.close()
-            await self._thread.call(self._runner.backend.close)
+            await self._thread.call(self._engine.backend.close)
             await self._caller.close()
 
     async def _load_and_serve(self) -> None:
         began = self._loop.time()
         try:
-            runner, folder = await self._thread.call(self._load)
-            check = HealthCheck(runner, partial(self._loop.call_soon_threadsafe, self._batch_failed.set))
-            receiver, loaded = await self._serve(runner, check, folder)
+            engine, folder = await self._thread.call(self._load)
+            check = HealthCheck(engine, partial(self._loop.call_soon_threadsafe, self._batch_failed.set))
+            receiver, loaded = await self._serve(engine, check, folder)
         except ShoalError as error:
             self._report(str(error), condition=Condition.FAILED)
             return
@@ -137,36 +136,36 @@ class Instance(Endpoint):
             self._report(detail, condition=Condition.FAILED)
             return
         gc.freeze()  # Collections would otherwise walk every object of the framework, again and again.
-        options = runner.spec.options
+        options = engine.spec.options
         self._thread.limit_jobs(options.max_execution_secs or self._settings.max_execution_secs)
-        self._runner, utils.loading = runner, ""
+        self._engine, utils.loading = engine, ""
         loaded = msgspec.structs.replace(loaded, load_s=self._loop.time() - began)
         self._report("", condition=Condition.READY, address=self.listen(receiver, self._settings), loaded=loaded)
-        self._report(await self._wait_until_unhealthy(runner, check), condition=Condition.UNHEALTHY)
+        self._report(await self._wait_until_unhealthy(engine, check), condition=Condition.UNHEALTHY)
 
-    async def _serve(self, runner: Runner, check: HealthCheck, folder: Path) -> tuple[Receiver, Loaded]:
+    async def _serve(self, engine: Engine, check: HealthCheck, folder: Path) -> tuple[Receiver, Loaded]:
         # Reading every file again is worth it only if another server may meet this revision in the journal.
         content = await asyncio.to_thread(content_of, self._revision, folder) if self._settings.journal else ""
-        loaded = Loaded(runner.spec.config.SerializeToString(), False, runner.spec.signatures, content=content)
-        if not runner.spec.stateful:
-            return StatelessService(runner, check, self._settings, self._thread).receiver, loaded
-        recovery, stepper = recovery_policy(runner), ModelStepper(runner, folder, self._spec.policy_name)
-        self._sequences = StatefulService(runner, check, stepper, recovery, self._settings, self._thread)
+        loaded = Loaded(engine.spec.config.SerializeToString(), False, engine.spec.signatures, content=content)
+        if not engine.spec.stateful:
+            return StatelessService(engine, check, self._settings, self._thread).receiver, loaded
+        recovery, stepper = recovery_policy(engine), ModelStepper(engine, folder, self._spec.policy_name)
+        self._sequences = StatefulService(engine, check, stepper, recovery, self._settings, self._thread)
         recoverable = recovery.mode != "none"
         loaded = msgspec.structs.replace(loaded, recoverable=recoverable, movable=recoverable and recovery.visible)
         return self._sequences.receiver, loaded
 
-    async def _wait_until_unhealthy(self, runner: Runner, check: HealthCheck) -> str:
+    async def _wait_until_unhealthy(self, engine: Engine, check: HealthCheck) -> str:
         """Returns why the instance should be replaced."""
         while not (reason := await self._thread.call(check.problem)):
-            if not runner.backend.has_readiness_check:
+            if not engine.backend.has_readiness_check:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._batch_failed.wait(), _IDLE_READINESS_CHECK_S)
             await asyncio.sleep(_READINESS_CHECK_S)
             self._batch_failed.clear()
         return reason
 
-    def _load(self) -> tuple[Runner, Path]:
+    def _load(self) -> tuple[Engine, Path]:
         spec, revision, settings = self._spec, self._revision, self._settings
         threads = bind(spec.policy_name, spec.policy)
         cache = ModelCache(settings.cache_dir, settings.cache_bytes)
@@ -186,10 +185,12 @@ class Instance(Endpoint):
         if settings.install_requirements and revision.parsed_config().backend == "python":
             requirements.activate(revision, folder, Path(settings.cache_dir).expanduser() / "packages")
         utils.loading, permits = spec.model, self._permits()
-        runner = InstanceRunner(*load_backend(revision, context, settings), self._health.node_id, object_refs.fetch)
-        runner.record, runner.permits, runner.thread = self._record, permits, self._thread
-        warm_up(runner, folder)
-        return runner, folder
+        backend, completed = load_backend(revision, context, settings)
+        engine = Engine(
+            backend, completed, self._thread, self._record, permits, self._health.node_id, object_refs.fetch
+        )
+        warm_up(engine, folder)
+        return engine, folder
 
     def _permits(self) -> Permits | None:
         spec, settings = self._spec, self._settings

@@ -8,8 +8,10 @@ import re
 import signal
 import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 import msgspec
 import psutil
@@ -25,6 +27,7 @@ _KEPT_S = 600
 _MAX_IDS = 16
 _MAX_ID_CHARACTERS = 40
 _MAX_STACK_BYTES = 4000
+_EXITED = b"exited"
 _SIGNALS = {
     "Segmentation fault": signal.SIGSEGV,
     "Aborted": signal.SIGABRT,
@@ -47,6 +50,14 @@ class CrashRecord:
         self.end()
         faulthandler.enable(self._file, all_threads=False)
         faulthandler.register(TIME_LIMIT_SIGNAL, self._file, all_threads=False, chain=True)
+        os._exit = partial(self._exit, os.getpid(), os._exit)
+
+    def _exit(self, pid: int, end: Callable[[int], NoReturn], status: int) -> NoReturn:
+        """Nothing else would tell a model's own exit from a kill. A forked child shares the file."""
+        if os.getpid() == pid:
+            with contextlib.suppress(OSError):
+                self._file.write(_EXITED)
+        end(status)
 
     def refresh(self) -> None:
         """Call it now and then, so that an earlier OOM kill on this node is not taken for this process's."""
@@ -79,6 +90,8 @@ def take_record(pid: int) -> Death | None:
         ids = msgspec.msgpack.decode(data[_HEADER.size :][:length], type=list[str]) if length else []
     except (OSError, struct.error, msgspec.DecodeError):
         return None
+    if data[_PAGE_BYTES:] == _EXITED:
+        return Death(requests, ids, "", False, False, "", exited=True)
     stack = data[_PAGE_BYTES:][:_MAX_STACK_BYTES].decode(errors="replace").strip()
     name = next(
         (number.name for text, number in _SIGNALS.items() if stack.startswith(f"Fatal Python error: {text}")), ""

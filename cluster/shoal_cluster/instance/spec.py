@@ -38,7 +38,7 @@ class InstanceArguments(msgspec.Struct, frozen=True):
     revision: Revision
     settings: dict[str, Any]
     logs: LogSettings
-    name: str = ""
+    name: str
     """The name by which routers know it."""
 
 
@@ -89,3 +89,4 @@ class Death(msgspec.Struct, frozen=True):
     timed_out: bool
     out_of_memory: bool
     stack: str
+    exited: bool = False

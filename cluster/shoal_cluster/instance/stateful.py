@@ -11,13 +11,14 @@ from time import monotonic
 import msgspec
 
 from shoal_cluster.backends.execution import Execution
-from shoal_cluster.backends.runner import Outcome, Runner
+from shoal_cluster.backends.runner import Outcome
 from shoal_cluster.backends.stepping import ModelStepper, Row
 from shoal_cluster.core.request import Failure, Response
 from shoal_cluster.core.settings import Settings
+from shoal_cluster.instance.engine import Engine
 from shoal_cluster.instance.health import HealthCheck
+from shoal_cluster.instance.outlets import Reader
 from shoal_cluster.instance.step_execution import StepExecution, StreamingSteps
-from shoal_cluster.instance.streams import Reader, Streams
 from shoal_cluster.instance.thread import ModelThread
 from shoal_cluster.runtime.journal.connection import JournalConnection
 from shoal_cluster.runtime.links.channel import Channel, Receiver
@@ -38,7 +39,7 @@ class StatefulService:
 
     def __init__(
         self,
-        runner: Runner,
+        engine: Engine,
         health: HealthCheck,
         stepper: ModelStepper,
         recovery: RecoveryPolicy,
@@ -47,19 +48,20 @@ class StatefulService:
     ) -> None:
         """Call it on the event loop."""
         self.settings = settings
-        self._runner = runner
+        self._engine = engine
         self._health = health
         self._stepper = stepper
         self._thread = thread
         self._loop = asyncio.get_running_loop()
         self._lock = threading.RLock()
         self._journal = JournalConnection(settings, lambda model: self._event(), thread)
-        self._owner = SequenceOwner(runner.spec, recovery, settings, self._journal.client(runner.spec.name))
+        self._owner = SequenceOwner(engine.spec, recovery, settings, self._journal.client(engine.spec.name))
         health.is_needed = self._has_much_to_lose
         self.executor = Executor(stepper, recovery)
-        self.has_hidden_state = runner.backend.can_snapshot or not recovery.visible
+        self.has_hidden_state = engine.backend.can_snapshot or not recovery.visible
         self._routers: dict[Channel, Router] = {}
-        self._streams: set[Streams] = set()
+        engine.on_room = self._room_changed
+        engine.holds_up_others = lambda: self._owner.has_work
         self._serial = 0
         self._ticker = Ticker(self._tick)
         self._tick_due = math.inf
@@ -92,6 +94,15 @@ class StatefulService:
         self._thread.read_meanwhile()
         return answer.result()
 
+    def _room_changed(self) -> None:
+        with self._lock:
+            self._take_turn_soon()
+
+    def _take_turn_soon(self) -> None:
+        if not self._has_turn and self._owner.has_work:
+            self._has_turn = True
+            self._thread.submit(self._take_turn)
+
     def _has_much_to_lose(self) -> bool:
         with self._lock:
             return self._owner.has_much_to_lose
@@ -99,16 +110,14 @@ class StatefulService:
     def _run_model(self, rows: list[Row], execution: Execution) -> Outcome:
         """A step that fails again in a replay says nothing of the instance's health."""
         is_replay = any(row.pending and row.pending.logged for row in rows)
-        return (self._runner if is_replay else self._health).run([row.request for row in rows], execution)
+        return (self._engine if is_replay else self._health).run([row.request for row in rows], execution)
 
     @contextlib.contextmanager
     def _event(self) -> Iterator[float]:
         with self._lock:
             yield (now := monotonic())
             self._wake_by(self._owner.advance(now))
-            if not self._has_turn and self._owner.has_work:
-                self._has_turn = True
-                self._thread.submit(self._take_turn)
+            self._take_turn_soon()
 
     def _wake_by(self, due: float) -> None:
         if due < self._tick_due:
@@ -133,8 +142,7 @@ class StatefulService:
             else:
                 if isinstance(message, Drop):
                     self._owner.abandon(self._routers[channel], message.batch, now)
-                for streams in list(self._streams):
-                    streams.receive(channel, message)
+                self._engine.outlets.receive(channel, message)
 
     def _greeted(self, channel: Channel, hello: Hello) -> None:
         if channel not in self._routers:
@@ -148,16 +156,17 @@ class StatefulService:
             if router := self._routers.pop(channel, None):
                 self._owner.abandon(router, None, now)
                 self._owner.routers.disconnect(router)
-            for streams in list(self._streams):
-                streams.receive(channel, None)
+            self._engine.outlets.forget(channel)
 
     def _take_turn(self) -> None:
         with self._lock:
-            job = self._owner.take(began := monotonic())
+            job = self._owner.take(began := monotonic(), self._engine.room if self._engine.spec.decoupled else None)
             if not isinstance(job, Job):
                 self._has_turn = False
                 self._wake_by(job)
                 return
+        if job.endings:
+            self._engine.wake()
         streaming = self._run(job, began)
         with self._event() as now:
             for pending in job.steps:
@@ -175,7 +184,7 @@ class StatefulService:
             timing = Timing(len(steps), int(sum(waits_s) / max(len(waits_s), 1) * 1e9))
             for pending in steps:
                 pending.timing = timing
-            if self._runner.spec.decoupled:
+            if self._engine.spec.decoupled:
                 streaming.update(steps)
                 self._start_streams(rows)
             else:
@@ -194,11 +203,11 @@ class StatefulService:
     def _start_streams(self, rows: list[Row]) -> None:
         with self._lock:
             channels = {router: channel for channel, router in self._routers.items()}
-            readers = [
-                Reader(channels.get(step.router), step.step.ticket) if step and step.router else Reader(None)
-                for _, step, _ in rows
-            ]
-            execution = StreamingSteps(self, rows, Streams(readers, self._streams))
+            outlets = []
+            for _, step, _ in rows:
+                reader = Reader(channels.get(step.router), step.step.ticket) if step and step.router else Reader(None)
+                outlets.append(self._engine.outlets.open(reader, step.level if step else 0, 1))
+            execution = StreamingSteps(self, rows, self._engine.outlets, outlets)
         outcome = self._run_model(rows, execution)
         is_shared = sum(row.pending is not None for row in rows) > 1
         for index, failure in enumerate(outcome.results) if outcome.raised else ():

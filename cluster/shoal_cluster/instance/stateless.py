@@ -4,7 +4,7 @@ import concurrent.futures
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import TypeAlias, cast
 
@@ -12,18 +12,32 @@ import msgspec
 
 from shoal_cluster.backends.calls import OutgoingCalls
 from shoal_cluster.backends.execution import Execution
-from shoal_cluster.backends.runner import Outcome, Runner
+from shoal_cluster.backends.runner import Outcome
 from shoal_cluster.core.request import Failure, Request, Result
 from shoal_cluster.core.settings import Settings
+from shoal_cluster.instance.engine import Engine
 from shoal_cluster.instance.health import HealthCheck
-from shoal_cluster.instance.streams import Reader, Streams
+from shoal_cluster.instance.outlets import Outlet, Outlets, Reader
+from shoal_cluster.instance.room import RoomOffers
 from shoal_cluster.instance.thread import ModelThread
 from shoal_cluster.runtime.links.channel import Channel, Receiver
-from shoal_cluster.scheduling.messages import Credit, Done, Drop, Part, Ping, Pong, Run, Started, Timing, Waiting
+from shoal_cluster.scheduling.messages import (
+    Backlog,
+    Credit,
+    Done,
+    Drop,
+    Part,
+    Ping,
+    Pong,
+    Run,
+    Started,
+    Timing,
+    Waiting,
+)
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.stage import Stage, Staged
 
-_DECODER = msgspec.msgpack.Decoder(Run | Drop | Credit | Ping | Pong)
+_DECODER = msgspec.msgpack.Decoder(Run | Drop | Credit | Backlog | Ping | Pong)
 _SHARED_FOR_S = 1
 
 
@@ -33,13 +47,15 @@ Members: TypeAlias = list[tuple[Staged[Channel], int]]
 class StatelessService:
     """Stages the batches that arrive, and runs and answers them on the model's thread, most urgent first."""
 
-    def __init__(self, runner: Runner, health: HealthCheck, settings: Settings, thread: ModelThread) -> None:
-        self._runner = runner
+    def __init__(self, engine: Engine, health: HealthCheck, settings: Settings, thread: ModelThread) -> None:
+        self._engine = engine
         self._health = health
         self._thread = thread
         self._lock = threading.Lock()
-        self._stage: Stage[Channel] = Stage(BatchPolicy.of(runner.spec))
-        self._streams: set[Streams] = set()
+        self._policy = BatchPolicy.of(engine.spec)
+        self._stage: Stage[Channel] = Stage(self._policy)
+        self._offers = RoomOffers(engine, thread) if engine.spec.decoupled else None
+        engine.holds_up_others = lambda: bool(self._stage)
         self._confirm_every_s = settings.retry_window_secs / 4
         self._confirmed: dict[Channel, float] = {}
         """When the latest ping was sent that each router has answered."""
@@ -48,23 +64,27 @@ class StatelessService:
         self._shared_until = 0.0
         self.receiver = Receiver(_DECODER, self._receive, self._forget, poller=thread)
 
-    def _receive(self, channel: Channel, message: Run | Drop | Credit | Ping | Pong) -> None:
+    def _receive(self, channel: Channel, message: Run | Drop | Credit | Backlog | Ping | Pong) -> None:
         if isinstance(message, Run):
             self._accept(channel, message)
-            return
-        if isinstance(message, Ping):
+        elif isinstance(message, Ping):
             channel.send(Pong())
-            return
-        with self._lock:
-            if isinstance(message, Pong):
+        elif isinstance(message, Pong):
+            with self._lock:
                 self._confirmed[channel], answer = self._pings.pop(channel)
                 answer.set_result(None)
-                return
-            is_dropped = isinstance(message, Drop) and not message.reads_on
-            if is_dropped and (emptied := self._stage.drop(channel, message.batch, message.index)):
-                channel.send(Done(message.batch, [None] * len(emptied.run.requests), Timing()))
-            for stream in list(self._streams):
-                stream.receive(channel, message)
+        elif isinstance(message, Backlog):
+            assert self._offers
+            self._offers.note(channel, message)
+        else:
+            if isinstance(message, Drop) and not message.reads_on:
+                self._drop(channel, message)
+            self._engine.outlets.receive(channel, message)
+
+    def _drop(self, channel: Channel, drop: Drop) -> None:
+        with self._lock:
+            if emptied := self._stage.drop(channel, drop.batch, drop.index):
+                channel.send(Done(drop.batch, [None] * len(emptied.run.requests), Timing()))
 
     def _accept(self, channel: Channel, run: Run) -> None:
         now, epoch_s = monotonic(), time.time()
@@ -85,18 +105,19 @@ class StatelessService:
         for staged in self._stage.unannounced():
             staged.run.staged = True
             staged.sender.send(Waiting(staged.run.batch))
-        if self._runner.prefetcher:
+        if self._engine.prefetcher:
             requests = self._stage.most_urgent().run.requests
-            self._runner.prefetcher.expect([request for request in requests if isinstance(request, Request)])
+            self._engine.prefetcher.expect([request for request in requests if isinstance(request, Request)])
 
     def _forget(self, channel: Channel) -> None:
         with self._lock:
             self._stage.forget(channel)
-            for stream in list(self._streams):
-                stream.receive(channel, None)
             self._confirmed.pop(channel, None)
             if ping := self._pings.pop(channel, None):
                 ping[1].set_result(None)
+        if self._offers:
+            self._offers.forget(channel)
+            self._engine.outlets.forget(channel)
 
     def _confirm(self, channel: Channel, is_cancelled: Callable[[], bool], valid_until: float) -> float:
         """Returns until when a request may reach sequences, which is longer only if its router still wants it.
@@ -126,6 +147,9 @@ class StatelessService:
             batches = self._stage.take()
             if self._stage:
                 self._attend_to_waiting()
+        if self._offers and not (batches := self._offers.admit(batches)):
+            self._stage.running = []
+            return
         began, members, requests = monotonic(), [], []
         results: dict[Staged[Channel], list[Result | None]] = {}
         for staged in batches:
@@ -136,24 +160,26 @@ class StatelessService:
             for index in staged.wanted():
                 if isinstance(request := staged.run.requests[index], Failure):
                     own[index] = request
-                elif failure := self._runner.fetch_inputs(request):
+                elif failure := self._engine.fetch_inputs(request):
                     own[index] = failure
                 else:
                     members.append((staged, index))
                     requests.append(request)
         execution = _StagedExecution(members, self._confirm)
-        if self._runner.spec.decoupled and members:
-            execution.streams = Streams([Reader(s.sender, s.run.batch, index) for s, index in members], self._streams)
+        if self._offers:
+            execution.stream_through(self._engine.outlets, self._open_outlets(members, requests))
+            self._offers.update()
         outcome = self._health.run(requests, execution) if members else Outcome([], False, 0, 0, 0)
         self._stage.running = []
-        if outcome.raised and execution.streams:
-            self._streams.discard(execution.streams)
+        if outcome.raised:
+            for outlet in execution.outlets:
+                self._engine.outlets.end(outlet)
         calls = execution.calls
         for (staged, index), result in zip(members, outcome.results, strict=True):
             results[staged][index] = calls.judge(result) if calls and result else result
         raised = outcome.raised and not (calls and calls.is_void)
         is_whole = len(batches) == 1 and len(requests) == len(batches[0].run.requests)
-        rows = batches[0].run.rows if is_whole else sum(map(self._runner.spec.rows_in, requests))
+        rows = batches[0].run.rows if is_whole else sum(map(self._engine.spec.rows_in, requests))
         for staged, own in results.items():
             timing = Timing(
                 rows, int((began - staged.received) * 1e9), outcome.input_ns, outcome.infer_ns, outcome.output_ns
@@ -161,38 +187,49 @@ class StatelessService:
             staged.sender.send(Done(staged.run.batch, own, timing, raised, began < self._shared_until))
             rows = 0
 
+    def _open_outlets(self, members: Members, requests: list[Request]) -> list[Outlet]:
+        outlets, spec = [], self._engine.spec
+        with self._lock:  # A `Drop` is either in the stage by now, or finds its outlet.
+            for (staged, index), request in zip(members, requests, strict=True):
+                reader, level = Reader(staged.sender, staged.run.batch, index), self._policy.level_of(request.priority)
+                is_dropped = index in staged.dropped
+                outlets.append(self._engine.outlets.open(reader, level, spec.rows_in(request), is_dropped=is_dropped))
+        return outlets
+
 
 class _StagedExecution(Execution):
     """A running batch of stateless requests."""
 
     takes_late_results = True
-    streams: Streams | None = None
+    outlets: Sequence[Outlet] = ()
+    """One for each request, if the model is decoupled."""
     _valid_until = -math.inf
 
     def __init__(self, members: Members, confirm: Callable[[Channel, Callable[[], bool], float], float]) -> None:
         self._members = members
         self._confirm = confirm
 
-    def is_cancelled(self, index: int) -> bool:
-        return self._is_unread(index) or bool(self.streams and index in self.streams.asked_to_stop)
+    def stream_through(self, sender: Outlets, outlets: list[Outlet]) -> None:
+        self._sender = sender
+        self.outlets = outlets
 
-    def _is_unread(self, index: int) -> bool:
+    def is_cancelled(self, index: int) -> bool:
+        if self.outlets:
+            return self.outlets[index].unread or self.outlets[index].asked_to_stop
         staged, position = self._members[index]
-        return position in staged.dropped or bool(self.streams and index in self.streams.unread)
+        return position in staged.dropped
 
     def has_room(self, index: int) -> bool:
-        return not self.streams or self.streams.has_room(index)
+        return not self.outlets or self.outlets[index].has_room
 
     def emit(self, index: int, result: Result) -> None:
         if self.calls:
             result = self.calls.judge(result)
-        if not self.streams:
+        if self.outlets:
+            self._sender.send(self.outlets[index], result)
+        else:
             staged, position = self._members[index]
             staged.sender.send(Part(staged.run.batch, result, position, False))
-            return
-        if self._is_unread(index):
-            self.streams.unread.add(index)
-        self.streams.send(index, result)
 
     def _new_calls(self) -> OutgoingCalls:
         staged, position = self._members[0]

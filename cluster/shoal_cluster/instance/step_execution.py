@@ -13,7 +13,7 @@ from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.request import Failure, KeyOrigin, Response, Result
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.core.tensors import Tensor
-from shoal_cluster.instance.streams import Streams, size_of
+from shoal_cluster.instance.outlets import Outlet, Outlets, size_of
 from shoal_cluster.sequences.answers import EVICTED, ROUTER_KEY, STEP_KEY, digest_of
 from shoal_cluster.sequences.executor import Executor
 from shoal_cluster.sequences.held import Pending
@@ -96,9 +96,10 @@ class StepExecution(Execution):
 class StreamingSteps(StepExecution):
     """The execution of a decoupled model's steps. Responses leave at once, but the final one only after the commit."""
 
-    def __init__(self, host: Host, rows: list[Row], streams: Streams) -> None:
+    def __init__(self, host: Host, rows: list[Row], sender: Outlets, outlets: list[Outlet]) -> None:
         super().__init__(host, rows)
-        self._streams = streams
+        self._sender = sender
+        self._outlets = outlets
         self._began = monotonic()
         self._results: dict[int, list[Result]] = {index: [] for index in range(len(rows))}
         self._room_bytes = [host.settings.retry_bytes] * len(rows)
@@ -111,17 +112,17 @@ class StreamingSteps(StepExecution):
         has_left = pending and pending.held.gone not in ("", "ended")  # The sequence may come back with a new state.
         if has_left or (self.calls and self.calls.is_void):
             return True
-        if index not in self._streams.unread or not pending or pending.logged:
+        if not self._outlets[index].unread or not pending or pending.logged:
             return False
         unread_s = monotonic() - self._unread_since.setdefault(index, monotonic())
         is_wanted = not pending.step.key.startswith(ROUTER_KEY) and unread_s < self._host.settings.retry_window_secs
-        if is_wanted and index not in self._streams.cancelled:
+        if is_wanted and not self._outlets[index].cancelled:
             return False
         self._cuts[index] = _STOPPED
         return True
 
     def has_room(self, index: int) -> bool:
-        return self._streams.has_room(index)
+        return self._outlets[index].has_room
 
     def emit(self, index: int, result: Result) -> None:
         row, results = self._rows[index], self._results.get(index)
@@ -139,7 +140,7 @@ class StreamingSteps(StepExecution):
             results.clear()
         results.append(result)
         if not result.final:
-            self._streams.send(index, result)
+            self._sender.send(self._outlets[index], result)
             return
         self._end(index, partial(self._conclude_stream, index, results))
 
@@ -155,6 +156,6 @@ class StreamingSteps(StepExecution):
 
     def _end(self, index: int, conclude: Callable[[Pending], None]) -> None:
         if self._results.pop(index, None) is not None:
-            self._streams.end(index)
+            self._sender.end(self._outlets[index])
             if pending := self._rows[index].pending:
                 self._host.stream_ended(pending, partial(conclude, pending))

@@ -222,10 +222,10 @@ class Gateway:
             served.submit(request, batching, reply, deadline)
 
     def _as_in_lot(self, served: ServedModel, lot: Lot, pin: int) -> ServedModel:
-        first = self._revisions.get(lot.revisions.setdefault(key := (served.spec.name, pin), served.revision))
+        first = self._revisions.get(lot.revision_of(served.spec.name, pin))
         if first and first.info.current:
             return first
-        lot.revisions[key], lot.is_mixed = served.revision, True
+        lot.serve(served.spec.name, pin, served.revision)
         return served
 
     async def results(

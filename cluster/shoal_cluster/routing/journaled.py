@@ -18,6 +18,7 @@ from shoal_cluster.scheduling.routing_table import Report, RoutingTable
 from shoal_cluster.scheduling.statistics import Statistics
 from shoal_cluster.sequences.sequence_links import SequenceLinks
 from shoal_cluster.sequences.sequence_router import SequenceRouter
+from shoal_cluster.sequences.transcripts import Transcripts
 
 
 class Journaled:
@@ -40,13 +41,14 @@ class Journaled:
         self._need_journal = need_journal
         self._asking: asyncio.Task[object] | None = None
         self._models: dict[str, JournaledModel] = {}
+        self._transcripts = Transcripts(settings.retry_bytes)
         self._connection = JournalConnection(settings, self._event)
 
     def __getitem__(self, model: str) -> JournaledModel:
         if (journaled := self._models.get(model)) is None:
             router = SequenceRouter(model, self._name, self._settings, journal := self._connection.client(model))
             events = SequenceLinks(router, self._statistics.setdefault(model, {}), is_driver=self._is_driver)
-            journaled = self._models[model] = JournaledModel(router, events, journal)
+            journaled = self._models[model] = JournaledModel(router, events, journal, self._transcripts)
             journaled.update(self.table)
             if not self.table.journal and not self._asking:
                 self._asking = spawn(self._need_journal())

@@ -18,7 +18,7 @@ from shoal_cluster.routing.scope import Scope
 from shoal_cluster.routing.served_model import ServedModel
 from shoal_cluster.runtime.links.link import LinkPool
 from shoal_cluster.runtime.ticker import Ticker
-from shoal_cluster.scheduling.messages import Layout, Part, Ping
+from shoal_cluster.scheduling.messages import Layout, Part, Ping, Usage
 from shoal_cluster.scheduling.queue import MEMORY_FULL
 from shoal_cluster.scheduling.routing_table import Report, RoutingTable
 from shoal_cluster.scheduling.timers import Timers
@@ -32,8 +32,9 @@ from shoal_cluster.sequences.pool import Call
 from shoal_cluster.sequences.progress import Progress, Way, unnumbered
 from shoal_cluster.sequences.sequence_links import SequenceLinks
 from shoal_cluster.sequences.sequence_router import CANCELLED, SequenceRouter
+from shoal_cluster.sequences.transcripts import Transcripts
 
-_DECODER = msgspec.msgpack.Decoder(Answers | Running | Part | Ping)
+_DECODER = msgspec.msgpack.Decoder(Answers | Running | Part | Usage | Ping)
 
 
 class Admitted(NamedTuple):
@@ -51,10 +52,13 @@ class Admitted(NamedTuple):
 class JournaledModel:
     """Connects one model's sequences and keyed requests to the clock, the journal and the model's instances."""
 
-    def __init__(self, router: SequenceRouter, events: SequenceLinks, journal: JournalClient) -> None:
+    def __init__(
+        self, router: SequenceRouter, events: SequenceLinks, journal: JournalClient, transcripts: Transcripts
+    ) -> None:
         self.router = router
         self._events = events
         self._journal = journal
+        self._transcripts = transcripts
         self._settings = settings = router.settings
         self.ticker = Ticker(self._advance)
         journal.wake = self.ticker.wake
@@ -117,7 +121,7 @@ class JournaledModel:
             trusted_s=window_s / 2,
             clock=monotonic,
             counts=served.counts,
-            max_bytes=self._settings.retry_bytes,
+            transcripts=self._transcripts,
         )
         keyed = KeyedRequest(self._journal, self._timers, lease, run, reply, self._finished)
         self._held[keyed] = served.revision, batching.size_bytes

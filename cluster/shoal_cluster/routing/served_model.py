@@ -24,7 +24,7 @@ from shoal_cluster.runtime.ticker import Ticker
 from shoal_cluster.scheduling.dynamic_batcher import DynamicBatcher
 from shoal_cluster.scheduling.ensemble_run import Members
 from shoal_cluster.scheduling.ensemble_scheduler import EnsembleScheduler
-from shoal_cluster.scheduling.messages import Done, Message, Part, Ping, Pong, Started, Waiting
+from shoal_cluster.scheduling.messages import Done, Message, Part, Ping, Pong, Room, Started, Usage, Waiting
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.queue import Phase
 from shoal_cluster.scheduling.routing_table import Report, RevisionInfo
@@ -34,7 +34,7 @@ from shoal_cluster.scheduling.traffic import Outcomes, Trial
 from shoal_cluster.scheduling.validation import BatchingInfo, RequestValidator
 from shoal_cluster.sequences.answers import digest_of
 
-_DECODER = msgspec.msgpack.Decoder(Done | Part | Started | Waiting | Pong | Ping)
+_DECODER = msgspec.msgpack.Decoder(Done | Part | Started | Waiting | Room | Usage | Pong | Ping)
 _RUNNING = Phase.RUNNING
 _PROBE_EVERY_S = 2
 _STREAMS_AFTER_ALL = Failure(Code.UNAVAILABLE, "the model has turned out to stream, now that it is open; try again")
@@ -156,7 +156,7 @@ class ServedModel:
         self.links.update({} if self.spec.stateful else info.instances)
         for name in self._batcher.targets:
             self._batcher.targets.set_draining(name, name in info.draining)
-        self._batcher.suspects.follow(frozenset(info.instances), info.restarting, monotonic())
+        self._batcher.suspects.follow(info, monotonic())
         self._batcher.denylist.follow(info.refused)
         self._ticker.wake()
 
@@ -248,7 +248,7 @@ class ServedModel:
         if baseline.info.dormant:
             baseline.wake()
         if lot := reply.find_lot():
-            lot.revisions[self.spec.name, 0], lot.is_mixed = baseline.revision, True
+            lot.serve(self.spec.name, 0, baseline.revision)
         return (baseline.submit(request, batching, reply, deadline),)
 
     def _has_other_keys_than(self, other: "ServedModel") -> bool:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -40,6 +40,18 @@ def next_batch(queue: PriorityQueue[T], head: T, now: float) -> Candidate[T] | f
                     return other
                 choice = min(choice, other)
     return choice
+
+
+def within(candidate: Candidate[T], room: Callable[[int], float]) -> Candidate[T] | None:
+    """Returns the start of a batch, as far as it fits the rows that `room` gives for each priority level."""
+    entries: list[T] = []
+    rows = 0
+    for entry in candidate.entries:
+        if rows + entry.rows > room(entry.level):
+            return Candidate(entries, rows, full=True) if entries else None
+        entries.append(entry)
+        rows += entry.rows
+    return candidate
 
 
 def any_time_out(queue: RequestQueue[T], candidate: Candidate[T], by: float) -> bool:

@@ -14,7 +14,7 @@ import msgspec
 
 from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.request import NOT_CURRENT, Failure, Request, Response, Result
-from shoal_cluster.scheduling import batching, failed_batches, targets
+from shoal_cluster.scheduling import batching, failed_batches, offers, targets
 from shoal_cluster.scheduling.batching import Candidate
 from shoal_cluster.scheduling.delivered import Delivered
 from shoal_cluster.scheduling.failed_batches import FAILING_AFTER
@@ -28,16 +28,18 @@ from shoal_cluster.scheduling.messages import (
     Part,
     Ping,
     Pong,
+    Room,
     Run,
     Started,
     Timing,
+    Usage,
     Waiting,
 )
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.queue import Phase
 from shoal_cluster.scheduling.scheduler import Batch, PendingRequest, Scheduler
 from shoal_cluster.scheduling.statistics import Counts
-from shoal_cluster.scheduling.suspects import Denylist, Suspects
+from shoal_cluster.scheduling.suspects import Denylist, Loss, Suspects
 from shoal_cluster.scheduling.targets import Target, Targets
 
 MAX_CRASHES = 3
@@ -45,6 +47,7 @@ TRANSIT_S = 0.1
 """A batch may have started this long before the router hears of it."""
 
 _MAX_BURST_S = 0.001
+_QUIET_SUSPECT_S = 0.25
 _PROBE_S_PER_INSTANCE = 0.0002
 
 
@@ -83,6 +86,9 @@ class DynamicBatcher(Scheduler):
         """Whether one did, after which its requests run singly."""
         self._suspect: Batch | None = None
         """The batch of the one suspect that is running."""
+        self._suspect_until = math.inf
+        """When the next may follow it, if it is a stream that stays quiet."""
+        self._announcer = offers.Announcer()
         self.targets = Targets()
         self.suspects = Suspects(model, time_limit_s)
         self.denylist = Denylist(model)
@@ -118,19 +124,22 @@ class DynamicBatcher(Scheduler):
         work = self.targets.remove(name).work()
         # If none is known to have started, the news that the first one had may be lost.
         running = [batch for batch in work if batch.started] or work[:1]
+        suspect = self._suspect if self._suspect in work else None
+        is_on_trial = bool(suspect and suspect.started and all(b is suspect or b.has_answered() for b in running))
+        if suspect:
+            self._suspect = None
         for batch in reversed(work):
             batch.instance = ""
             batch.end()
-            self._suspect = None if self._suspect is batch else self._suspect
             for pending in reversed(batch.live()):
                 self._doubt(pending)
-                if batch in running or pending.crashes:
-                    alone = running == [batch] and len(batch.requests) == 1 and batch.started and not batch.joined
-                    self._requeue(pending, Phase.HELD)
-                    ran_s = 0 if pending.streamed else now - batch.began  # A stream's limit is for each step.
-                    self.suspects.add(pending, name, now, alone=alone, ran_s=ran_s)
-                else:
+                if batch not in running and not pending.crashes:
                     self._requeue(pending)
+                    continue
+                alone = running == [batch] and len(batch.requests) == 1 and batch.started and not batch.joined
+                pending.crashes += batch is suspect or not is_on_trial
+                self._requeue(pending, Phase.HELD)
+                self.suspects.add(pending, Loss(name, now, now - batch.began, alone, is_on_trial and batch is suspect))
 
     def wait_for_instances(self, seconds: float, now: float) -> None:
         """Sets how long requests wait while there is no instance. A change starts the wait afresh."""
@@ -155,6 +164,11 @@ class DynamicBatcher(Scheduler):
             self._complete(target, batch, message, now)
         elif isinstance(message, Part):
             self._relay(target, message, now)
+        elif isinstance(message, Room):
+            target.room, target.opens_at_once = message.rows, message.at_once
+            self.targets.regroup(target)
+        elif isinstance(message, Usage):
+            self._counts.record_usage(message)
         elif isinstance(message, Ping):
             self.makes_calls = True
             for pending in [p for batch in target.work() if batch.may_call for p in batch.live()]:
@@ -178,7 +192,12 @@ class DynamicBatcher(Scheduler):
             self._fail(pending, self.denylist.refusal, now)
             return
         lone = self._lone and self.unfinished == 1 and not self._policy.max_delay_s and now < pending.deadline
-        if lone and (usable := self.targets.shortlist(pending)) and not usable[0].batches:
+        if (
+            lone
+            and (usable := self.targets.shortlist(pending))
+            and not usable[0].batches
+            and pending.rows <= usable[0].room
+        ):
             self._queue.put(pending, pending.request.timeout_us / 1e6, Phase.RUNNING)
             self._send(Batch([pending], pending.rows, pending.level), targets.best(usable, now), now)
             return
@@ -196,26 +215,52 @@ class DynamicBatcher(Scheduler):
             self._place(head, now)
 
     def _dispatch(self, now: float) -> float:
-        if not self.suspects.waiting:
-            return self._dispatch_queued(now)
-        self._fail_guilty(now)
-        return min(self._dispatch_suspect(now), self._dispatch_queued(now), self._dispatch_suspect(now))
+        if self.suspects.waiting:
+            self._carry_out_verdicts(now)
+            wake = min(self._dispatch_suspect(now), self._dispatch_queued(now), self._dispatch_suspect(now))
+            wake = min(wake, self.suspects.next_verdict())
+        else:
+            wake = self._dispatch_queued(now)
+        return min(wake, self._announce_backlog(now)) if self._policy.streams else wake
 
-    def _fail_guilty(self, now: float) -> None:
+    def _announce_backlog(self, now: float) -> float:
+        """Tells the instances that are short of room what waits for it."""
+        head = next(iter(self.suspects.waiting), None) if self.suspects.may_run and not self._suspect else None
+        head = head or (self._queue.most_urgent() if self._queue.rows else None)
+        plenty = offers.plenty(self._policy)
+        size = min(max(self._queue.rows, head.rows), plenty) if head else 0
+        has_news = self._announcer.has_news(size, head, now)
+        for target in self.targets.values() if head or has_news else ():
+            if has_news if target.knows_backlog else head and target.room < plenty:
+                target.knows_backlog = bool(head)
+                target.send(offers.backlog_of(size, head, now))
+        return self._announcer.due
+
+    def _carry_out_verdicts(self, now: float) -> None:
         verdicts = self.suspects.judge(now)
         for pending, _, is_to_blame in verdicts:
             if is_to_blame:
                 self.denylist.add(pending.request, pending.size_bytes, now)
         for pending, failure, _ in verdicts:
-            self._fail(pending, failure, now)
+            if failure:
+                self._fail(pending, failure, now)
+        self._release([pending for pending, failure, _ in verdicts if not failure])
         for other in [*self.suspects.waiting, *self._queue.in_order()] if verdicts else ():
             if other.phase is not Phase.DONE and self.denylist.has(other.request, other.size_bytes, now):
                 self._fail(other, self.denylist.refusal, now)
+
+    def _release(self, suspects: list[PendingRequest]) -> None:
+        for pending in sorted(suspects, key=lambda pending: pending.arrived, reverse=True):
+            self._queue.move(pending, Phase.QUEUED, front=True)
 
     def _dispatch_suspect(self, now: float) -> float:
         """Sends the next suspect, once the requests that were waiting when its turn came have gone."""
         if (since := self.suspects.held_until(len(self.targets), now)) > now and self.targets:
             return since
+        if self._policy.streams:  # Those that have met only one crash resume together.
+            self._release(self.suspects.take_first_offenders())
+        if self._suspect and now >= self._suspect_until:
+            self._end_trial(self._suspect)
         while pending := next(iter(self.suspects.waiting), None):
             if pending.phase is not Phase.DONE and self.targets.any_staying(pending.policies):
                 break
@@ -223,15 +268,28 @@ class DynamicBatcher(Scheduler):
                 return min(limit, since if since > now else math.inf)
             del self.suspects.waiting[pending]
             self._fail(pending, no_instance(self._model), now)
-        if not pending or self._suspect or (self._queue.rows and self._queue.most_urgent().arrived <= since):
+        if not pending or self._suspect:
+            return self._suspect_until if pending else math.inf
+        if self._queue.rows and self._queue.most_urgent().arrived <= since and not pending.streamed:
             return math.inf
-        if usable := [t for t in self.targets.values() if t.suits(pending) and not (t.draining or t.silent)]:
+        staying = (t for t in self.targets.values() if t.suits(pending) and not (t.draining or t.silent))
+        if usable := [target for target in staying if pending.rows <= target.room]:
             # Every router picks the same instance, so that their suspects cannot kill several at once.
             target = max(usable, key=lambda t: t.name)
             del self.suspects.waiting[pending]
             self._suspect, target.has_suspect = Batch([pending], pending.rows, pending.level, rerun=True), True
+            self._suspect_until = math.inf
             self._send(self._suspect, target, now)
         return math.inf
+
+    def _extend_trial(self, pending: PendingRequest, now: float) -> None:
+        """An idle stream must not hold up the other suspects. The wait grows, as it may only be slow to crash."""
+        self._suspect_until = now + _QUIET_SUSPECT_S * 4 ** max(pending.crashes - 1, 0)
+
+    def _end_trial(self, batch: Batch) -> None:
+        if batch is self._suspect:
+            self._suspect = None
+            self.targets[batch.instance].has_suspect = False
 
     def _dispatch_queued(self, now: float) -> float:
         queue, wake = self._queue, math.inf
@@ -266,9 +324,13 @@ class DynamicBatcher(Scheduler):
                 return limit
             self._fail(head, no_instance(self._model), now)
             return None
+        if self._policy.streams and not (usable := [target for target in usable if target.free_rows() >= head.rows]):
+            return math.inf
         # Forming a batch walks the queue, so first check that some instance could take one.
-        idle, may_be_full = not usable[0].batches, queue.rows >= self._policy.full_rows
+        idle, may_be_full = usable[0].is_free, queue.rows >= self._policy.full_rows
         never_staged = head.alone or self.calls_sequences
+        if never_staged:
+            idle = not usable[0].batches
         if not idle and (never_staged or not any(target.can_stage(head.level, may_be_full) for target in usable)):
             return math.inf
         singly = self._one_by_one or self.calls_sequences
@@ -276,7 +338,7 @@ class DynamicBatcher(Scheduler):
         if not isinstance(candidate, Candidate):
             return candidate
         first = candidate.entries[0]
-        takers = [t for t in usable if t.suits(first) and (not t.batches or t.can_stage(first.level, candidate.full))]
+        takers = [t for t in usable if t.suits(first) and (t.is_free or t.can_stage(first.level, candidate.full))]
         if not takers:
             return math.inf
         target = targets.best(takers, now)
@@ -286,7 +348,10 @@ class DynamicBatcher(Scheduler):
             if len(target.batches) == 1 and not target.shared:
                 return math.inf  # No other router can take the instance's next turn, so waiting here costs nothing.
             candidate = batching.without_timeouts(queue, candidate, now + target.round_trip_s)
-        self._send(Batch(candidate.entries, candidate.rows, candidate.entries[0].level), target, now)
+        fitting = batching.within(candidate, lambda level: target.free_rows()) if self._policy.streams else candidate
+        if not fitting:
+            return math.inf
+        self._send(Batch(fitting.entries, fitting.rows, fitting.entries[0].level), target, now)
         return None
 
     def _send(self, batch: Batch, target: Target, now: float) -> None:
@@ -324,9 +389,14 @@ class DynamicBatcher(Scheduler):
     def _complete(self, target: Target, batch: Batch, done: Done, now: float) -> None:
         target.shared = done.shared
         target.record_round_trip(now - batch.sent, now)
-        # Streams that have met one crash resume together. After a second, they run one after the other.
-        if batch is self._suspect and not (done.results == [None] and any(p.crashes > 1 for p in batch.live())):
-            self._suspect, target.has_suspect = None, False
+        if done.returned:
+            self._take_back(batch)
+            return
+        batch.started = True
+        if batch is self._suspect and done.results == [None] and batch.live():
+            self._extend_trial(batch.requests[0], now)
+        else:
+            self._end_trial(batch)
         if self.may_call:
             done.results = [
                 result and self._screen(pending, batch, result)
@@ -358,6 +428,15 @@ class DynamicBatcher(Scheduler):
         for pending, result in answered:
             self._answer(pending, result)
 
+    def _take_back(self, batch: Batch) -> None:
+        """Queues the requests of a batch that found no room. They have not started, so their timeouts still hold."""
+        for pending in reversed(batch.live()):
+            pending.batch = None
+            self._queue.move(pending, Phase.HELD if batch is self._suspect else Phase.QUEUED, front=True)
+            if batch is self._suspect:
+                self.suspects.waiting[pending] = None
+        self._end_trial(batch)
+
     def _relay(self, target: Target, part: Part, now: float) -> None:
         """Passes on one response of a decoupled model."""
         batch, result = target.batches.get(part.batch) or target.streams.get(part.batch), part.result
@@ -382,7 +461,12 @@ class DynamicBatcher(Scheduler):
             self._counts.record_successes([now - pending.arrived], pending.rows, now - batch.sent, Timing())
             self._retire(pending)
             self._answer(pending, result)
-        elif admitted:
+        elif not admitted:
+            if batch is self._suspect:
+                self._extend_trial(pending, now)
+        else:
+            pending.crashes = pending.lone_crashes = 0
+            self._end_trial(batch)
             if pending.is_stopping:  # It may be running again, at an instance that has not been told.
                 self.ask_to_stop(pending)
             pending.reply.send(result)
@@ -457,8 +541,7 @@ class DynamicBatcher(Scheduler):
     def _recall(self, target: Target, batches: list[Batch]) -> None:
         """Queues a silent instance's requests again."""
         for batch in reversed(batches):
-            if batch is self._suspect:
-                self._suspect, target.has_suspect = None, False
+            self._end_trial(batch)
             for pending in reversed(batch.live()):
                 if not pending.streamed:
                     if batch.may_call:
@@ -496,6 +579,5 @@ class DynamicBatcher(Scheduler):
 
     def _close_if_ended(self, batch: Batch) -> None:
         if (target := self.targets.get(batch.instance)) and target.streams and not batch.live():
-            was_open = target.streams.pop(batch.id, None)
-            if was_open and batch is self._suspect:
-                self._suspect, target.has_suspect = None, False
+            target.streams.pop(batch.id, None)
+            self._end_trial(batch)

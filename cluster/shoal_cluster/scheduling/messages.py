@@ -84,6 +84,34 @@ class Part(Message, tag=17):
     wants_credit: bool
 
 
+class Backlog(Message, tag=19):
+    """Says how much waits at a router for room at an instance: rows of streams, or sequences without a slot."""
+
+    size: int = 0
+    level: int = 0
+    """This and the rest describe the most urgent."""
+    waited_s: float = 0
+    rows: int = 1
+
+
+class Room(Message, tag=24):
+    """Says how many more rows of streams a router may send, counting those of its batches that are not `Done`."""
+
+    rows: int
+    at_once: bool
+    """Whether the model only opens them, so that a batch need not wait for the one before."""
+
+
+class Usage(Message, tag=25):
+    """Says what an instance's streams have cost since it last told any router."""
+
+    busy_ns: int = 0
+    rounds: int = 0
+    """How often it has stepped them all."""
+    waited_ns: int = 0
+    """How long a stream has waited for the others' steps in those rounds."""
+
+
 class Timing(msgspec.Struct, array_like=True, gc=False):
     """Where a batch spent its time in the instance."""
 
@@ -105,6 +133,8 @@ class Done(Message, tag=18):
     raised: bool = False
     shared: bool = False
     """Whether other routers have been using the instance too."""
+    returned: bool = False
+    """Whether it has not run, as there was no room for its streams after all."""
 
 
 _PAYLOAD_FIELD = 2  # In `Run`, `Part` and `Done`, the requests or results follow the tag and the batch's number.

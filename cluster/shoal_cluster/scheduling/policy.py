@@ -48,6 +48,8 @@ class BatchPolicy:
     level_policies: dict[int, LevelPolicy] = field(default_factory=dict)
     aging_s: float = 0
     preserve_ordering: bool = False
+    streams: bool = False
+    """Whether a request stays open after its batch, and so needs room at its instance."""
 
     @classmethod
     def of(cls, spec: ModelSpec) -> "BatchPolicy":
@@ -59,7 +61,7 @@ class BatchPolicy:
             policy = cls(levels=_ANY_LEVEL, default_level=spec.options.default_priority_level)
         else:
             policy = cls()
-        return replace(policy, aging_s=(spec.options.priority_aging_ms or 0) / 1e3)
+        return replace(policy, aging_s=(spec.options.priority_aging_ms or 0) / 1e3, streams=spec.decoupled)
 
     @property
     def full_rows(self) -> int:

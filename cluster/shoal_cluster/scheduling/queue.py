@@ -21,13 +21,7 @@ TIMED_OUT = Failure(Code.UNAVAILABLE, "Request timeout expired")
 DEADLINE_PASSED = Failure(Code.DEADLINE_EXCEEDED, "the deadline passed before the request could start")
 LEVEL_FULL = Failure(Code.UNAVAILABLE, "Exceeds maximum queue size; retry later or raise max_queue_size")
 MEMORY_FULL = Failure(Code.UNAVAILABLE, "Exceeds maximum queue size; retry later or raise --max-queue-bytes")
-STREAMS_FULL = Failure(
-    Code.UNAVAILABLE, "Exceeds maximum queue size of an instance's streams; retry later, or add instances"
-)
-STREAM_TIMED_OUT = Failure(
-    Code.UNAVAILABLE, "Request timeout expired: it waited too long for a place in the model's batch"
-)
-SHED = (TIMED_OUT, LEVEL_FULL, MEMORY_FULL, STREAMS_FULL, STREAM_TIMED_OUT)
+SHED = (TIMED_OUT, LEVEL_FULL, MEMORY_FULL)
 
 
 class Phase(enum.IntEnum):

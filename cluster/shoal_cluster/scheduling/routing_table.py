@@ -42,7 +42,9 @@ class RevisionInfo(msgspec.Struct, frozen=True):
     restarting: bool = False
     """Whether it lacks an instance that is on its way."""
     crashed: bool = False
-    """Whether its own code ended that instance's predecessor, or may have."""
+    """Whether its own code ended that instance's predecessor."""
+    is_investigating: bool = False
+    """Whether an instance has died whose cause is not known yet."""
     refused: frozenset[bytes] = frozenset()
     """The digests of the payloads that routers refuse."""
     weight: float | None = None

@@ -32,9 +32,9 @@ class PendingRequest(Entry, kw_only=True):
     """The host policies whose instances can run it, or None for all."""
     avoid: frozenset[str] | None = None
     crashes: int = 0
-    """How many instances were lost while they ran it."""
+    """How many instances were lost while they ran it, since it last gave a new response."""
     lone_crashes: int = 0
-    """How many instances died while they ran nothing else."""
+    """How many instances died while it was the only likely cause."""
     streamed: Delivered | None = None
     """The responses that its sender has had."""
     is_stopping: bool = False
@@ -81,6 +81,10 @@ class Batch:
         on_done, self.on_done = self.on_done, None
         if on_done:
             on_done()
+
+    def has_answered(self) -> bool:
+        """Says whether each of its requests has given a response."""
+        return all(pending.streamed for pending in self.live())
 
     def live(self) -> list[PendingRequest]:
         """Returns the requests that have neither finished nor moved to another batch."""

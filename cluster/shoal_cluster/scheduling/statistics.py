@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import msgspec
 
 from shoal_cluster.core.errors import Code
-from shoal_cluster.scheduling.messages import Timing
+from shoal_cluster.scheduling.messages import Timing, Usage
 
 LATENCY_EDGES_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 REASONS = REJECTED, CANCELED, BACKEND, OTHER = "REJECTED", "CANCELED", "BACKEND", "OTHER"
@@ -47,6 +47,10 @@ class Counts(msgspec.Struct):
     cache_hit_ns: int = 0
     cache_misses: int = 0
     cache_miss_ns: int = 0
+    stream_busy_ns: int = 0
+    """This and the next two add up the instances' `Usage`."""
+    stream_rounds: int = 0
+    stream_wait_ns: int = 0
     last_inference_ms: int = 0
     batches: dict[int, BatchCounts] = {}
     failures_by_reason: dict[str, int] = {}
@@ -73,6 +77,11 @@ class Counts(msgspec.Struct):
         self.output_ns += count * timing.output_ns
         if timing.rows:
             self._add_batches(timing.rows, BatchCounts(1, timing.input_ns, timing.infer_ns, timing.output_ns))
+
+    def record_usage(self, usage: Usage) -> None:
+        self.stream_busy_ns += usage.busy_ns
+        self.stream_rounds += usage.rounds
+        self.stream_wait_ns += usage.waited_ns
 
     def add(self, other: "Counts") -> None:
         for name in _SUMMED:

@@ -1,14 +1,20 @@
-"""The rules for requests that were running when their instance died, any of which may be what killed it."""
+"""The rules for requests that were running when their instance died, any of which may be what killed it.
+
+After a kill from outside, they run again at once. Otherwise they wait until the model has all its instances again, so
+that they cannot kill one after the other, and then run one at a time. A new response clears a stream.
+"""
 
 import hashlib
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import msgspec
 
 from shoal_cluster.core.errors import Code
 from shoal_cluster.core.request import Failure, Request
 from shoal_cluster.scheduling.queue import Phase
+from shoal_cluster.scheduling.routing_table import RevisionInfo
 from shoal_cluster.scheduling.scheduler import PendingRequest
 
 MAX_LONE_CRASHES = 2
@@ -17,6 +23,7 @@ NOTICE_S = 2
 REFUSED_FOR_S = 300
 
 _MAX_INTERRUPTIONS = 5
+_SEASONED_S = 10
 _MAX_REFUSED = 256
 _SIZE_BYTES = 8
 
@@ -86,37 +93,53 @@ def _digest(request: Request, size_bytes: int) -> bytes:
 
 
 @dataclass(slots=True)
-class _Loss:
+class Loss:
     """The loss of a link while a request ran. The instance may have died, or may yet come back."""
 
     instance: str
     at: float
-    alone: bool
     ran_s: float
+    alone: bool
+    """Whether nothing else was running."""
+    on_trial: bool = False
+    """Whether only streams were running besides, which had not been suspects or had been cleared."""
+
+
+class Verdict(NamedTuple):
+    """What becomes of a suspect."""
+
+    pending: PendingRequest
+    failure: Failure | None = None
+    """Without one, it runs again like any other request."""
+    is_to_blame: bool = False
 
 
 class Suspects:
-    """Holds suspects until the model has all its instances again, so that they cannot kill one after the other."""
+    """The suspects of one revision in one router."""
 
     def __init__(self, model: str, time_limit_s: float) -> None:
         self._model = model
         self._time_limit_s = time_limit_s
-        self.waiting: dict[PendingRequest, _Loss | None] = {}
+        self.waiting: dict[PendingRequest, Loss | None] = {}
         """Each suspect, with the loss that has not been judged yet."""
         self._listed: frozenset[str] = frozenset()
-        self._restarting = False
+        self._restarting = self._crashed = self._is_investigating = False
         self._changed_at = -math.inf
         self._free_since = math.inf
 
-    def add(self, pending: PendingRequest, instance: str, now: float, *, alone: bool, ran_s: float) -> None:
-        pending.crashes += 1
-        self.waiting[pending] = _Loss(instance, now, alone, ran_s)
-        self._changed_at, self._free_since = now, math.inf
+    def add(self, pending: PendingRequest, loss: Loss) -> None:
+        self.waiting[pending] = loss
+        self._changed_at = loss.at
+        self._free_since = math.inf
 
-    def follow(self, listed: frozenset[str], restarting: bool, now: float) -> None:
-        """Takes the instances of the routing table, and whether the controller is starting another."""
-        if (listed, restarting) != (self._listed, self._restarting):
-            self._listed, self._restarting, self._changed_at = listed, restarting, now
+    def follow(self, info: RevisionInfo, now: float) -> None:
+        listed = frozenset(info.instances)
+        if (listed, info.restarting) != (self._listed, self._restarting):
+            self._changed_at = now
+        self._listed = listed
+        self._restarting = info.restarting
+        self._crashed = info.crashed
+        self._is_investigating = info.is_investigating
 
     def reconnected(self, instance: str) -> None:
         """Only the link had broken, which is no request's fault."""
@@ -124,24 +147,53 @@ class Suspects:
             if loss and loss.instance == instance:
                 self.waiting[pending] = None
 
-    def judge(self, now: float) -> list[tuple[PendingRequest, Failure, bool]]:
-        """Returns the suspects that must fail, each with whether its payload is to blame."""
+    def judge(self, now: float) -> list[Verdict]:
+        """Returns the suspects that need wait no longer for a run of their own."""
         verdicts = []
         for pending, loss in list(self.waiting.items()):
             if pending.phase is Phase.DONE:
                 del self.waiting[pending]
-            elif loss and (loss.instance not in self._listed or now >= loss.at + NOTICE_S):
+                continue
+            verdict = None
+            if loss and (now >= loss.at + NOTICE_S or not (loss.instance in self._listed or self._is_investigating)):
                 self.waiting[pending] = None
-                pending.lone_crashes += loss.alone
-                if loss.alone and loss.ran_s >= self._time_limit_s:
-                    verdicts.append((pending, overran(self._model, self._time_limit_s), True))
-                elif pending.lone_crashes >= MAX_LONE_CRASHES:
-                    verdicts.append((pending, crashed(self._model), True))
-            elif not loss and pending.crashes >= _MAX_INTERRUPTIONS:
-                verdicts.append((pending, interrupted(self._model, pending.crashes), False))
-        for pending, _, _ in verdicts:
-            del self.waiting[pending]
+                verdict = self._judge_loss(pending, loss)
+            if (
+                not (verdict and verdict.failure)
+                and not self.waiting[pending]
+                and pending.crashes >= _MAX_INTERRUPTIONS
+            ):
+                verdict = Verdict(pending, interrupted(self._model, pending.crashes))
+            if verdict:
+                del self.waiting[pending]
+                verdicts.append(verdict)
         return verdicts
+
+    def _judge_loss(self, pending: PendingRequest, loss: Loss) -> Verdict | None:
+        is_explained = loss.instance not in self._listed and not self._is_investigating
+        was_killed = is_explained and self._restarting and not self._crashed
+        if was_killed and pending.streamed and loss.ran_s >= _SEASONED_S:
+            return Verdict(pending)  # It may be a stream that has had nothing new to say.
+        pending.lone_crashes += loss.alone or loss.on_trial
+        if loss.alone and loss.ran_s >= self._time_limit_s and not pending.streamed:  # A stream's is for each step.
+            return Verdict(pending, overran(self._model, self._time_limit_s), is_to_blame=True)
+        if pending.lone_crashes >= MAX_LONE_CRASHES:
+            return Verdict(pending, crashed(self._model), is_to_blame=loss.alone)
+        return Verdict(pending) if was_killed and pending.crashes == 1 else None
+
+    def next_verdict(self) -> float:
+        return min((loss.at + NOTICE_S for loss in self.waiting.values() if loss), default=math.inf)
+
+    def take_first_offenders(self) -> list[PendingRequest]:
+        taken = [pending for pending, loss in self.waiting.items() if not loss and pending.crashes <= 1]
+        for pending in taken:
+            del self.waiting[pending]
+        return [pending for pending in taken if pending.phase is not Phase.DONE]
+
+    @property
+    def may_run(self) -> bool:
+        """Whether `held_until` has last found that time to have come."""
+        return self._free_since != math.inf
 
     def held_until(self, connected: int, now: float) -> float:
         """Returns the time from which suspects may run. Once that has come, it stays the same."""

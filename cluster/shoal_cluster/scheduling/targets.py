@@ -42,6 +42,10 @@ class Target:
     """Whether another instance has served a request that it has failed since its last success."""
     has_suspect: bool = False
     """Whether one of its batches may kill it, so that nothing should wait behind that."""
+    room: float = math.inf
+    """How many rows of streams it has offered."""
+    opens_at_once: bool = False
+    knows_backlog: bool = False
     load: int = 0
     """0 if it is idle and local, 1 if it is idle, 2 if it has one batch, and 3 if it has more."""
     round_trip_s: float = 0
@@ -50,6 +54,14 @@ class Target:
 
     def work(self) -> list[Batch]:
         return [*self.streams.values(), *self.batches.values()]
+
+    def free_rows(self) -> float:
+        return self.room - sum(batch.rows for batch in self.batches.values())
+
+    @property
+    def is_free(self) -> bool:
+        """Whether a batch would not have to wait here."""
+        return not self.batches or self.opens_at_once
 
     def suits(self, pending: PendingRequest) -> bool:
         if pending.avoid and self.name in pending.avoid:
@@ -120,7 +132,7 @@ class Targets(dict[str, Target]):
         else:
             self.busy.pop(target, None)
             target.load = 0 if target.local else 1
-        if not (target.draining or target.silent or target.paused):
+        if target.room and not (target.draining or target.silent or target.paused):
             everyone[target.load][target] = peers[target.load][target] = None
 
     def shortlist(self, pending: PendingRequest | None) -> list[Target]:

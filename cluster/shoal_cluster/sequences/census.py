@@ -89,7 +89,7 @@ class Janitor:
         for key, info in table.revisions.items() if is_stale else ():
             if info.stateful and any(other.current and other.model == info.model for other in table.revisions.values()):
                 report.in_use |= {key, *info.instances}
-        report.sequences, report.about = dict(+sequences), {"homes": sorted(self._rows), "backups": []}
+        report.sequences = dict(+sequences)
         return report
 
     def _own(self, names: Iterable[str]) -> dict[str, str]:

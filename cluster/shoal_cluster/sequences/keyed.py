@@ -17,16 +17,16 @@ from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.timers import Timers
 from shoal_cluster.sequences import answers, stored
 from shoal_cluster.sequences.answers import DERIVED_KEY, DIGEST_BYTES
-from shoal_cluster.sequences.journal import Found, Keep, Lookup, Note, Receipt
+from shoal_cluster.sequences.journal import TOO_LARGE, Found, Keep, Lookup, Note, Receipt
 from shoal_cluster.sequences.journal_client import Done, JournalClient
 from shoal_cluster.sequences.progress import Progress
+from shoal_cluster.sequences.transcripts import Transcript, Transcripts
 
 _LEASE_MS = 3000
 _RENEW_S = 1
 _FIRST_POLL_S = 0.01
 _LONGEST_POLL_S = 0.25
-_RESPONSE_BYTES = 256  # This is roughly what a stored response costs beyond its tensors.
-_TOO_LONG = Failure(Code.INTERNAL, "the responses to a request with a request_id must fit --retry-bytes")
+_ABANDONED = Failure(Code.CANCELLED, "its client has left, and its responses do not fit --retry-bytes")
 
 
 def doubt_from(found: Found, request: Request, now: float) -> None:
@@ -47,7 +47,7 @@ class KeyedRun:
     """Whether it is of a kind that could."""
     progress: Progress | None
     counts: Counts
-    max_bytes: int
+    transcripts: Transcripts
     trusted_s: float
     """For how long after a renewal of its lease it may reach a sequence. Another run's keys last at least as long."""
     clock: Callable[[], float]
@@ -85,10 +85,11 @@ class KeyedRequest:
         self._run = run
         self._reply = reply
         self._finished = finished
-        self._room_bytes = run.max_bytes
         self._plan = run.plan
         """All that the keys of its calls depend on, besides the request."""
-        self._results: list[Result] = []
+        self._transcript = Transcript()
+        self._unread: dict[int, Response] = {}
+        """The responses that ask for a credit, which its client has not taken yet."""
         self._delivered: Delivered | None = None
         self._running: _Leased | None = None
         self._pending: PendingRequest | None = None
@@ -153,6 +154,8 @@ class KeyedRequest:
             self.close(cancelled.marked(Applied.UNKNOWN if had_effects else Applied.NO))
         else:
             self._stopped = self._reply.linger()
+            for key in list(self._unread):
+                self._acknowledge(key)
 
     def close(self, failure: Failure) -> None:
         """Ends it without an answer. A key that may have reached a sequence stays, to tell a repeat since when."""
@@ -283,8 +286,11 @@ class KeyedRequest:
         if isinstance(result, Response) and not result.final:
             self._pass_on(result)
             return
+        if isinstance(result, Response) and (lot := self._reply.find_lot()):
+            result.origin = lot.origin()
         if isinstance(result, Response) or result.applied is Applied.YES:
-            answer = stored.encode_results([*self._results, result])
+            is_whole = self._transcript.is_whole or isinstance(result, Failure)
+            answer = stored.encode_results([*self._transcript.responses, result]) if is_whole else TOO_LARGE
         elif self._is_its_answer(result):
             answer = stored.encode_plain_failure(result)
         else:
@@ -294,7 +300,7 @@ class KeyedRequest:
             return
         self._stop()
         self._count_step()
-        self._ask(answer, 0, partial(self._stored, answer))
+        self._ask(answer, 0, partial(self._stored, answer, result))
         self._ask_for_turn(0)
 
     def _count_step(self) -> None:
@@ -320,15 +326,24 @@ class KeyedRequest:
             self._journal.call(note, noted)
 
     def _pass_on(self, response: Response) -> None:
-        self._room_bytes -= sum(len(tensor.data) for tensor in response.outputs.values()) + _RESPONSE_BYTES
-        if self._room_bytes < 0:
-            self._ran(_TOO_LONG.marked(response.applied))
-            return
-        self._results.append(kept := msgspec.structs.replace(response, trace=None, on_acknowledge=None))
+        kept = msgspec.structs.replace(response, trace=None, on_acknowledge=None)
+        self._run.transcripts.add(self._transcript, kept)
         self._delivered = self._delivered or Delivered()
         self._delivered.admit(kept)
-        self._reply.send(msgspec.structs.replace(kept))
-        response.acknowledge()
+        if self._reply.done:
+            response.acknowledge()
+            if not self._transcript.is_whole:
+                self._ran(_ABANDONED.marked(response.applied))
+            return
+        sent = msgspec.structs.replace(kept)
+        if response.on_acknowledge:
+            self._unread[id(response)] = response
+            sent.on_acknowledge = partial(self._acknowledge, id(response))
+        self._reply.send(sent)
+
+    def _acknowledge(self, key: int) -> None:
+        if response := self._unread.pop(key, None):
+            response.acknowledge()
 
     def _is_its_answer(self, failure: Failure) -> bool:
         """Says whether a model that has nothing to do with sequences has run a client's request, and failed it."""
@@ -339,14 +354,18 @@ class KeyedRequest:
     def _stop(self) -> None:
         self._settled = True
         self._timers.clear(self)
+        self._run.transcripts.drop(self._transcript)
         if self._running:
             self._running.cancel()
 
-    def _stored(self, answer: bytes, result: Receipt | Failure | bool, now: float) -> None:
+    def _stored(self, answer: bytes, last: Result, result: Receipt | Failure | bool, now: float) -> None:
         if isinstance(result, Failure):
             self._finish([Failure.unknown(result.message)])
         elif isinstance(result, Receipt) and result.applied and not self._runs_again(result):
             self._finish(answers.first_answer(result, self._lease.fingerprint))
+        elif answer is TOO_LARGE:
+            self._delivered = None
+            self._finish([last])
         else:
             self._finish(stored.decode_results(answer))
 
@@ -360,6 +379,8 @@ class KeyedRequest:
             results = [last.marked(Applied.UNKNOWN)]
         elif self._run.progress and (is_stored or (isinstance(last, Failure) and not last.applied)):
             self._write(self._run.progress.note_of_withdrawal())
+        if isinstance(last, Response) and last.origin and (lot := self._reply.find_lot()):
+            lot.answered_by(last.origin)
         self._ask_for_turn(0)
         self._finished(self)
         send_rest(self._reply, self._delivered, results)

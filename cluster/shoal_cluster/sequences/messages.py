@@ -8,7 +8,7 @@ import enum
 import msgspec
 
 from shoal_cluster.core.request import Failure, SequenceId
-from shoal_cluster.scheduling.messages import Layout, Message, Timing
+from shoal_cluster.scheduling.messages import Backlog, Layout, Message, Timing
 from shoal_cluster.scheduling.routing_table import JournalInfo
 from shoal_cluster.sequences.answers import STEP_KEY
 from shoal_cluster.sequences.journal import Claim
@@ -67,14 +67,6 @@ class Step(msgspec.Struct, array_like=True, gc=False):
         return self.key.startswith(STEP_KEY) and (start or (end and self.start))
 
 
-class Backlog(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    """How many sequences wait for a slot at one router, and how urgent the first is."""
-
-    size: int = 0
-    level: int = 0
-    waited_s: float = 0
-
-
 class Calls(Message, tag=21):
     """What a router has for an instance after one turn of its event loop."""
 
@@ -83,7 +75,7 @@ class Calls(Message, tag=21):
     """The tickets of steps that should be dropped, unless they have started."""
     gone: list[tuple[str, str]] = msgspec.field(default_factory=list)
     """The tokens of sequences that have ended or moved, each with the reason."""
-    backlog: Backlog = Backlog()
+    backlog: Backlog = msgspec.field(default_factory=Backlog)
     sent: float = 0
     """The earliest time, by the instance's clock, at which this message can have been sent."""
 

@@ -11,7 +11,7 @@ from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import Applied
 from shoal_cluster.core.request import Failure
 from shoal_cluster.core.settings import Settings
-from shoal_cluster.scheduling.batching import Candidate, next_batch
+from shoal_cluster.scheduling.batching import Candidate, next_batch, within
 from shoal_cluster.scheduling.messages import Ping
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.queue import PriorityQueue
@@ -66,7 +66,7 @@ class SequenceOwner:
         self._stalled, self._next_stall_check = False, 0.0
         self.calls_sequences = False
         """Whether the model has reached a sequence, after which its steps run singly."""
-        self.routers = Routers(self._policy)
+        self.routers = Routers()
 
     def receive(self, router: Router, calls: Calls, now: float) -> None:
         if not router.is_open:
@@ -88,7 +88,7 @@ class SequenceOwner:
             if (pending := self._waiting.get((router, ticket))) and not pending.step.again:
                 self._dismiss(pending, Outcome.REFUSED)
                 self._consider(pending.held, now)
-        self.routers.note_backlog(router, calls.backlog, now)
+        router.note(calls.backlog, self._policy, now)
 
     def abandon(self, router: Router, ticket: int | None, now: float) -> None:
         """Notes that nobody reads a decoupled step's responses, or with None those of any of the router's steps."""
@@ -133,13 +133,18 @@ class SequenceOwner:
         """Whether it holds a sequence whose latest step was served, and which might not survive a failover."""
         return any(not (held.is_failing or (self._visible and held.log.recoverable)) for held in self._held.values())
 
-    def take(self, now: float) -> Job | float:
-        """Starts the model's next turn, or returns when there will be one. Call `job_done` after it."""
+    def take(self, now: float, room: Callable[[int], int] | None = None) -> Job | float:
+        """Starts the model's next turn, or returns when there will be one. Call `job_done` after it.
+
+        `room` says how many more streams the model can take at a priority level.
+        """
         batch: Candidate[Pending] | float = math.inf
         if self._suspects and (replay := next(iter(self._suspects)).offered):
             batch = Candidate([replay], 1, full=True)
         elif self._ready.rows and not self._suspects:
             batch = next_batch(self._ready, self._ready.most_urgent(), now)
+            if room and isinstance(batch, Candidate) and not self._overlaps:
+                batch = within(batch, room) or math.inf
         if not isinstance(batch, Candidate) and not self._endings:
             return batch
         job = Job(self._endings, batch.entries if isinstance(batch, Candidate) else [])

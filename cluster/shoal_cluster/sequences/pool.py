@@ -11,6 +11,7 @@ from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, SequenceId
 from shoal_cluster.scheduling.delivered import Delivered
 from shoal_cluster.scheduling.liveness import Liveness
+from shoal_cluster.scheduling.offers import Announcer, backlog_of
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.queue import Entry, PriorityQueue
 from shoal_cluster.scheduling.routing_table import RevisionInfo
@@ -19,8 +20,7 @@ from shoal_cluster.scheduling.suspects import NOTICE_S
 from shoal_cluster.scheduling.traffic import Outcomes
 from shoal_cluster.sequences.journal import Found, Holder, Row
 from shoal_cluster.sequences.journal_client import Send
-from shoal_cluster.sequences.messages import Backlog, Calls, Slots, Step
-from shoal_cluster.sequences.routers import BACKLOG_EVERY_S
+from shoal_cluster.sequences.messages import Calls, Slots, Step
 
 RECOVERED = 0
 """The backlog level of a sequence that has lost its slot. It comes before every priority."""
@@ -172,8 +172,7 @@ class Pool:
         self.backlog: PriorityQueue[SequenceQueue] = PriorityQueue(self.policy)
         self.unflushed: dict[Target, Calls] = {}
         self._max_backlog = spec.options.max_backlog
-        self._announced: tuple[int, SequenceQueue | None] = (0, None)
-        self._announce_at = math.inf
+        self._announcer = Announcer()
 
     def least_loaded(self) -> Target | None:
         """Returns the available instance with the fewest sequences, which spreads them evenly."""
@@ -187,7 +186,7 @@ class Pool:
         """
         if any(t.connection and not t.is_up and now < t.down_since + NOTICE_S for t in self.targets.values()):
             return True
-        return self.info.restarting and (self.info.crashed or call.crashes > 1)
+        return self.info.restarting and (self.info.crashed or self.info.is_investigating or call.crashes > 1)
 
     @property
     def is_stalled(self) -> bool:
@@ -200,15 +199,13 @@ class Pool:
     def flush(self, now: float) -> float:
         """Sends what has gathered, and tells every instance of a change in the backlog. Returns when to repeat that."""
         head = self.backlog.most_urgent() if self.backlog.rows else None
-        if (self.backlog.rows, head) != self._announced or now >= self._announce_at:
-            self._announced = (self.backlog.rows, head)
-            self._announce_at = now + BACKLOG_EVERY_S if head else math.inf
+        if self._announcer.has_news(self.backlog.rows, head, now):
             for target in self.targets.values():
                 target.outgoing()
-        backlog = Backlog(self.backlog.rows, head.level, now - head.arrived) if head else Backlog()
+        backlog = backlog_of(self.backlog.rows, head, now)
         while self.unflushed:
             target, calls = self.unflushed.popitem()
             target.outbox, calls.backlog, calls.sent = None, backlog, now + target.clock_ahead_s
             if target.send and target.is_up:
                 target.send(calls)
-        return self._announce_at
+        return self._announcer.due

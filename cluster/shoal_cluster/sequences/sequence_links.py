@@ -9,7 +9,7 @@ from shoal_cluster.core.request import Failure, Response
 from shoal_cluster.scheduling.delivered import CUT_SHORT, Delivered
 from shoal_cluster.scheduling.dynamic_batcher import MAX_CRASHES, TRANSIT_S
 from shoal_cluster.scheduling.liveness import Liveness
-from shoal_cluster.scheduling.messages import Credit, Drop, Message, Part, Ping, Pong, Timing
+from shoal_cluster.scheduling.messages import Credit, Drop, Message, Part, Ping, Pong, Timing, Usage
 from shoal_cluster.scheduling.routing_table import Report, RoutingTable
 from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.suspects import crashed, overran
@@ -99,6 +99,8 @@ class SequenceLinks:
                     self._router.recheck(queue)
         elif isinstance(message, Part):
             self._relay(target, message, now)
+        elif isinstance(message, Usage):
+            target.pool.counts.record_usage(message)
         elif isinstance(message, Running):
             if message.tickets != target.running:
                 target.running, target.running_since = message.tickets, now - TRANSIT_S
@@ -283,6 +285,8 @@ class SequenceLinks:
                 target.send(Drop(part.batch, 0))
                 self._cut_short(call, CUT_SHORT, now)
             elif admitted:
+                if call.crashes:  # A new response clears it of suspicion.
+                    call.crashes, call.step.alone = 0, False
                 call.reply.send(result)
 
     def _cut_short(self, call: Call, failure: Failure, now: float) -> None:

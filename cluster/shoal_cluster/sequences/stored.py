@@ -60,6 +60,7 @@ class _Response(msgspec.Struct, array_like=True, tag=0, gc=False):
     final: bool
     unused: None
     stepped: bool = False
+    origin: dict[str, str] | None = None
 
 
 class _Failure(msgspec.Struct, array_like=True, omit_defaults=True, tag=1, gc=False):
@@ -192,12 +193,26 @@ def _tensors(stored: Mapping[str, _Tensor]) -> dict[str, Tensor]:
 def _stored_response(response: Response) -> _Response:
     outputs = stored_tensors(response.outputs)
     return _Response(
-        outputs, response.parameters, response.version, response.trace, response.final, None, response.stepped
+        outputs,
+        response.parameters,
+        response.version,
+        response.trace,
+        response.final,
+        None,
+        response.stepped,
+        response.origin,
     )
 
 
 def _response(stored: _Response) -> Response:
     trace = stored.trace and msgspec.convert(stored.trace, Trace)
     return Response(
-        _tensors(stored.outputs), stored.parameters, stored.version, trace, stored.final, None, stored.stepped
+        _tensors(stored.outputs),
+        stored.parameters,
+        stored.version,
+        trace,
+        stored.final,
+        None,
+        stored.stepped,
+        origin=stored.origin,
     )

@@ -47,8 +47,8 @@ def show_models(status: Any) -> None:
                 ),
                 sum(row["queued"].values()),
                 row["sequences"],
-                row.get("recoveries", 0),
-                "" if row.get("share") is None else f"{row['share']:.0%}",
+                row["recoveries"],
+                "" if row["share"] is None else f"{row['share']:.0%}",
                 row["successes"],
                 row["failures"],
                 *(_quantile(row["latencies"], status["latency_edges_s"], share) for share in (0.5, 0.99)),
@@ -66,7 +66,7 @@ def show_status(status: Any) -> None:
         (
             (
                 *(i["name"], i["model"], i["version"], i["state"], i["host_policy"], _short(i["node"]), i["pid"] or ""),
-                *(i.get("restarts", 0), f"{i['running_s']} s" if i.get("running_s") else "", i["detail"]),
+                *(i["restarts"], f"{i['running_s']} s" if i["running_s"] else "", i["detail"]),
             )
             for i in status["instances"]
         ),
@@ -76,10 +76,14 @@ def show_status(status: Any) -> None:
         (
             (i["name"], i["model"], _time(fault["time"]), fault["cause"])
             for i in status["instances"]
-            if (fault := i.get("last_fault"))
+            if (fault := i["last_fault"])
         ),
     )
-    processes = [*status["routers"], *status["stores"], status["controller"] | {"role": "controller"}]
+    journal = status["journal"]
+    processes = list(status["routers"])
+    if journal and journal["pid"]:
+        processes.append(journal | {"role": "journal"})
+    processes.append(status["controller"] | {"role": "controller"})
     show(
         ("PROCESS", "NODE", "PID", "HTTP", "GRPC", "METRICS"),
         (
@@ -87,7 +91,7 @@ def show_status(status: Any) -> None:
             for p in processes
         ),
     )
-    if journal := status.get("journal"):
+    if journal:
         note = f"it {journal['error']}" if journal["error"] else f"it survives {journal['survives']}"
         show(("JOURNAL", "MIB", "NOTE"), [(journal["location"], f"{journal['bytes'] / 2**20:.1f}", note)])
     show(
@@ -109,16 +113,16 @@ def show_status(status: Any) -> None:
         (
             (router["pid"], "Ray calls", actor, reason)
             for router in status["routers"]
-            for actor, reason in router.get("ray_fallbacks", {}).items()
+            for actor, reason in router["ray_fallbacks"].items()
         ),
     )
     show(("HOST POLICY", "SETTINGS"), ((name, json.dumps(p)) for name, p in status["host_policies"].items()))
-    show(("TIME", "EVENT"), ((_time(e["time"]), e["text"]) for e in status.get("events", [])[-_SHOWN_EVENTS:]))
+    show(("TIME", "EVENT"), ((_time(e["time"]), e["text"]) for e in status["events"][-_SHOWN_EVENTS:]))
 
 
 def _notes(row: Any) -> Iterable[str]:
-    rollout = row.get("rollout") and f"its rollout is at {row['rollout']:.0%}"
-    return filter(None, [row["reason"], row.get("asleep") and "asleep", rollout, row.get("rolled_back")])
+    rollout = row["rollout"] and f"its rollout is at {row['rollout']:.0%}"
+    return filter(None, [row["reason"], row["asleep"] and "asleep", rollout, row["rolled_back"]])
 
 
 def _quantile(counts: list[int], edges_s: list[float], share: float) -> str:

@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 JSON = b"Content-Type: application/json\r\n"
 EVENTS = b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\n"
+KEEP_ALIVE_S = 5
+"""A stream of events that has sent nothing for one or two of these sends a comment, so that no proxy cuts it."""
 
 STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in http.HTTPStatus}
 STATUS_LINES[499] = b"HTTP/1.1 499 Client Closed Request\r\n"
@@ -61,7 +63,18 @@ class Exchange:
     """One HTTP request, with the methods that answer it exactly once."""
 
     __slots__ = (
-        *("_connection", "_place", "applied", "body", "error_body", "forwarded", "headers", "keep_alive"),
+        *(
+            "_connection",
+            "_place",
+            "_timer",
+            "_was_quiet",
+            "applied",
+            "body",
+            "error_body",
+            "forwarded",
+            "headers",
+            "keep_alive",
+        ),
         *("method", "on_hangup", "sender", "streaming", "target"),
     )
     deadline = math.inf
@@ -150,11 +163,23 @@ class Exchange:
             head = b"%b%bTransfer-Encoding: chunked\r\n\r\n" % (STATUS_LINES[200], header_lines)
             self._connection.share.hold(len(head))
             self._connection.replies.add(self._place, head)
+            self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_S, self._send_keep_alives)
+        self._was_quiet = False
         if chunk is None:
+            self._timer.cancel()
             self.respond(0)
         else:
             self._connection.share.hold(len(framed := b"%x\r\n%b\r\n" % (len(chunk), chunk)))
             self._connection.replies.add(self._place, framed)
+
+    def _send_keep_alives(self) -> None:
+        if self not in self._connection.unanswered:
+            return
+        # A comment would look like progress of a reader that has stalled.
+        if self._was_quiet and not (self._place.items or self._connection.transport.get_write_buffer_size()):
+            self.stream(EVENTS, b": keep-alive\n\n")
+        self._was_quiet = True
+        self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_S, self._send_keep_alives)
 
     def when_writable(self, action: Callable[[], object]) -> None:
         """Calls `action` once the client has taken most of what was streamed."""

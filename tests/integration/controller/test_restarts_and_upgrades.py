@@ -73,12 +73,13 @@ def test_another_release_is_refused_while_it_runs_and_replaced_once_it_has_stopp
             except ConfigError as error:
                 return str(error)
 
-        class Unversioned:
+        class Older:
             async def ping(self):  # Without an async method, Ray would start a thread for each concurrent call.
                 pass
 
-        old_controller, _ = (start_actor(Unversioned, "old", name) for name in ("controller", "m_0_0/1/x"))
-        ray_internals.kv_put("shoal-old", "controller", msgspec.msgpack.encode({"serial": 7}), True)
+        old_controller, _ = (start_actor(Older, "old", name) for name in ("controller", "m_0_0/1/x"))
+        for key in ("format", "controller"):
+            ray_internals.kv_put("shoal-old", key, msgspec.msgpack.encode([1, {"serial": 7}]), True)
         deployment = DeploymentSpec(Settings(name="old"), 0, "", on_head=True)
         running = refusal(lambda: start_controller(deployment))
 
@@ -97,6 +98,6 @@ def test_another_release_is_refused_while_it_runs_and_replaced_once_it_has_stopp
         print(json.dumps([running, started, driver]))
     """
     running, started, driver = cluster.drive(textwrap.dedent(script))
-    assert "the running server 'old' has format version 0" in running
+    assert "the running server 'old' has format version 1" in running
     assert started
     assert "the caller has format version 99" in driver

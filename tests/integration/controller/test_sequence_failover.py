@@ -46,7 +46,7 @@ def test_a_step_in_flight_is_applied_once_when_a_process_is_killed_or_paused(
     step(client, model, 1, 10, start=True, key="first")
     caught = submit(client, model, sequence_id=1, parameters=gate.parameters)
     owner = gate.entered()
-    pid = owner if victim == "owner" else server.status()["stores"][0]["pid"]
+    pid = owner if victim == "owner" else server.status()["journal"]["pid"]
     os.kill(pid, number)
     gate.open()
     if (victim, number) == ("journal", signal.SIGSTOP):
@@ -66,7 +66,7 @@ def test_a_step_in_flight_is_applied_once_when_a_process_is_killed_or_paused(
     [
         (PRIVATE, "", True),
         (SNAPSHOTS, "", True),
-        (SNAPSHOTS, option("shoal.replicate_state", "false"), False),
+        (SNAPSHOTS, option("shoal.recovery", "none"), False),
         (PRIVATE, option("shoal.max_replay_bytes", "100"), False),
         (PRIVATE.replace("0) + x", "0) + x + np.random.uniform(1, 1000)"), "", False),
     ],

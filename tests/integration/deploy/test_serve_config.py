@@ -5,7 +5,7 @@ import socket
 import psutil
 import pytest
 
-from tests.support.clients import ONE, Traffic, infer
+from tests.support.clients import ONE, Traffic, infer, journals_in
 from tests.support.cluster import Cluster
 from tests.support.deploying import Deployed
 from tests.support.models import ROOT
@@ -65,7 +65,9 @@ def test_deploy_redeploy_and_upgrade_under_load_call_by_handle_and_delete(cluste
 
     def processes():
         status = server.status()
-        return {p["pid"] for p in (status["controller"], *status["routers"], *status["stores"], *status["instances"])}
+        return {
+            p["pid"] for p in (status["controller"], *status["routers"], *journals_in(status), *status["instances"])
+        }
 
     old = processes()
     with Users("An upgrade in place", lambda: server):

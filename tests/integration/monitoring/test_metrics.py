@@ -57,7 +57,7 @@ def test_queues_are_shown_by_priority(server, tmp_path):
 def test_sequences_replays_failovers_and_restarts_are_counted(server):
     assert [server.y("sum", sequence_id=1, sequence_start=True, request_id=1) for _ in range(2)] == [1, 1]
     assert total(server, "shoal_open_sequences", model="sum") == total(server, "shoal_replayed_retries_total") == 1
-    os.kill(server.status()["stores"][0]["pid"], signal.SIGKILL)
+    os.kill(server.status()["journal"]["pid"], signal.SIGKILL)
     assert server.y("sum", sequence_id=1) == 2
     os.kill(server.instances("sum")[0]["pid"], signal.SIGKILL)
     assert server.y("sum", sequence_id=1) == 3

@@ -6,6 +6,7 @@ import re
 import grpc
 import requests
 
+from tests.support.clients import journals_in
 from tests.support.serving import shoal
 from tests.support.surface import RELEASED
 from tests.support.waiting import eventually
@@ -46,7 +47,7 @@ def test_every_released_metric_is_reported(server):
 
 
 def test_the_status_has_every_released_key(server):
-    eventually(lambda: server.status()["stores"])
+    eventually(lambda: journals_in(server.status()))
     status = json.loads(shoal("status", "--json", f"--url={server.http}").stdout)
     for section, keys in RELEASED["status"].items():
         entries = status[section] if isinstance(status[section], list) else [status[section]]

@@ -1,10 +1,14 @@
 """Releases of the models that an ensemble's steps name."""
 
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
 import pytest
 
 from tests.support.models import XY, option, scaler, write_model
 from tests.support.pipelines import ensemble
 from tests.support.serving import shoal as command
+from tests.support.waiting import eventually
 
 TEXT = """max_batch_size: 2
     input { name: "x" data_type: TYPE_STRING dims: 1 } output { name: "y" data_type: TYPE_FP32 dims: 1 }"""
@@ -46,4 +50,42 @@ def test_the_vectors_of_one_answer_come_from_one_revision(server, model):
         assert seen == {1}
     assert all(values("bad") == {1} for _ in range(80))
     for name in ("around", "embedder"):
+        server.unload(name)
+
+
+GATED = """
+    import os, time, shoal
+
+    class Embedder(shoal.Model):
+        def infer(self, inputs):
+            while b"wait" in inputs["x"] and not os.path.exists("{folder}/go"):
+                open("{folder}/waiting", "w").close()
+                time.sleep(0.01)
+            return {{"y": ((inputs["x"] != b"") * {factor}).astype("f4")}}
+"""
+
+
+@pytest.mark.parametrize("model", ["gated", "gated_around"])
+def test_a_key_never_joins_the_stored_vectors_of_two_revisions(server, model, tmp_path):
+    def load(factor):
+        write_model(server.repository, "gated", TEXT, GATED.format(folder=tmp_path, factor=factor))
+        server.load("gated_around")
+
+    def values(first, key):
+        answer = client.embeddings.create(
+            model=model, input=[first] + ["a"] * 99, extra_headers={"Idempotency-Key": key}
+        )
+        return {entry.embedding[0] for entry in answer.data}
+
+    write_model(server.repository, "gated_around", ensemble("gated x>y", tensors=TEXT))
+    load(1)
+    with openai.OpenAI(base_url=f"http://{server.http}/v1", api_key="none") as client, ThreadPoolExecutor() as pool:
+        assert values("a", "whole") == {1}
+        spanning = pool.submit(values, "wait", "spanning")
+        eventually((tmp_path / "waiting").exists)
+        load(2)
+        (tmp_path / "go").touch()
+        assert "changed in the middle" in str(spanning.exception())
+        assert (values("a", "whole"), values("a", "new")) == ({1}, {2})
+    for name in ("gated_around", "gated"):
         server.unload(name)

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tests.support.clients import error_of, facts, infer
+from tests.support.clients import error_of, facts, infer, journals_in
 from tests.support.models import XY, write_model
 from tests.support.serving import SHOAL, Served
 from tests.support.stateful import DIGITS, IO, sequences, step, total
@@ -33,7 +33,7 @@ def kill_owner(result):
 
 
 def journal_pid(server):
-    return eventually(lambda: server.status()["stores"])[0]["pid"]
+    return eventually(lambda: journals_in(server.status()))[0]["pid"]
 
 
 def index_state(server, model):

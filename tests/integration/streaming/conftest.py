@@ -1,6 +1,7 @@
 import openai
 import pytest
 
+import shoal
 from tests.support import streaming
 from tests.support.models import XY, write_model
 from tests.support.pipelines import DECOUPLED, REPEAT
@@ -32,7 +33,13 @@ def server(tmp_path_factory):
     write_model(models, "repeat", XY + DECOUPLED, REPEAT)
     write_model(models, "lengths", LENGTHS_CONFIG, LENGTHS)
     (tokens := models / "tokens").write_text("secret")
-    with Served(models, f"--token-file={tokens}") as served:
+    with Served(
+        models,
+        f"--token-file={tokens}",
+        f"--admin-token-file={tokens}",
+        "--model-control-mode=explicit",
+        "--load-model=*",
+    ) as served:
         served._headers = {"Authorization": "Bearer secret"}
         yield served
 
@@ -41,3 +48,9 @@ def server(tmp_path_factory):
 def client(server):
     with openai.OpenAI(base_url=f"http://{server.http}/v1", api_key="secret", max_retries=0, timeout=60) as opened:
         yield opened
+
+
+@pytest.fixture
+def api(server):
+    with shoal.connect(server.grpc, token="secret", retry_for_s=1) as connected:
+        yield connected

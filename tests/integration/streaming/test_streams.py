@@ -14,12 +14,6 @@ from tests.support.waiting import eventually
 GENERATORS = pytest.mark.parametrize("model", ["words", "async_words"])
 
 
-@pytest.fixture
-def api(server):
-    with shoal.connect(server.grpc, token="secret") as connected:
-        yield connected
-
-
 def say(client, model, prompt, **options):
     chunks = client.completions.create(model=model, prompt=prompt, stream=True, **options)
     return (chunk.choices[0].text.strip() for chunk in chunks if chunk.choices[0].text)

@@ -222,3 +222,23 @@ def test_a_decorated_generator_streams_if_its_config_is_decoupled_and_else_names
     while iterations := runner.backend.iterations:
         iterations.run(iterations.next_batch())
     assert [bool(response.outputs) for response in execution.wait()[0]] == [True, True, False]
+
+
+HIDDEN = """
+    import shoal
+
+    class Hidden(shoal.Model):
+        def infer(self, inputs):
+            return self.twice(inputs)
+
+        {} def twice(self, inputs):
+            for _ in range(2):
+                yield {{"y": inputs["x"]}}
+"""
+
+
+@pytest.mark.parametrize("source", [HIDDEN.format("async"), HIDDEN.replace("{} ", "").format()])
+def test_a_decoupled_model_streams_the_generator_that_infer_returns(tmp_path, source):
+    runner = runner_of(write_model(tmp_path, "m", XY + DECOUPLED, source))
+    (responses,), _ = runner.run_whole([request_of({"x": np.float32([[1]])})])
+    assert [bool(response.outputs) for response in responses] == [True, True, False]

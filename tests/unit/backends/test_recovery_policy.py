@@ -26,6 +26,7 @@ def policy_of(repository, state, **options):
         ("tensors", {"recovery": "replay"}, "replay"),
         ("private", {"recovery": "none"}, "none"),
         ("tensors", {"replicate_state": "false"}, "none"),
+        ("tensors", {"replicate_state": "true"}, "exact"),
     ],
 )
 def test_the_mode_follows_the_state_unless_the_config_names_one(tmp_path, state, options, mode):
@@ -37,7 +38,6 @@ def test_the_mode_follows_the_state_unless_the_config_names_one(tmp_path, state,
     ("options", "complaint"),
     [
         ({"recovery": "exact"}, "keeps its state to itself"),
-        ({"recovery": "replay", "replicate_state": "false"}, "turns recovery off"),
         ({"recovery": "always"}, "cannot be 'always'"),
     ],
 )

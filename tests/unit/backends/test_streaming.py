@@ -1,8 +1,6 @@
 import numpy as np
-import pytest
 
 from shoal.cli.main import main
-from shoal_cluster.core.errors import ConfigError
 from tests.support import streaming
 from tests.support.models import XY, scaler, write_model
 from tests.support.pipelines import DECOUPLED
@@ -65,6 +63,5 @@ def test_check_and_load_agree_on_what_may_be_decoupled(tmp_path):
     streams = write_model(tmp_path, "streams", streaming.TEXT + DECOUPLED, streaming.WORDS)
     assert main(["check", str(streams)]) == 0 and runner_of(streams).spec.decoupled
     returns = write_model(tmp_path, "returns", XY + DECOUPLED, scaler(1))
-    assert main(["check", str(returns)]) == 1
-    with pytest.raises(ConfigError, match="yield from infer"):
-        runner_of(returns)
+    (responses,), _ = runner_of(returns).run_whole([request_of({"x": np.float32([[1]])})])
+    assert main(["check", str(returns)]) == 0 and [bool(response.outputs) for response in responses] == [True, False]

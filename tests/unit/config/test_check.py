@@ -3,7 +3,7 @@ import pytest
 from shoal.cli.main import main
 from shoal_cluster.config.document import Document
 from tests.support.models import ROOT, XY, onnx_model, write_model
-from tests.support.pipelines import DECOUPLED, ensemble
+from tests.support.pipelines import ensemble
 
 CORPUS = ROOT.parent / "shared/corpus/configs"
 
@@ -44,9 +44,8 @@ def test_check_warns_of_a_newcomers_mistakes(tmp_path, capsys, config, options, 
         (XY, "class Mine:\n    def infer(self, inputs): ...", "no subclass of shoal.Model"),
         (XY, "from shoal import Model\nclass Mine(Model):\n    def predict(self): 'infer'", "has no infer method"),
         (XY, "class TritonPythonModel:\n    def run(self, requests): ...", "has no execute method"),
-        (XY + DECOUPLED, "class Mine(shoal.Model):\n    def infer(self, inputs): 'yield'", "can be decoupled"),
     ],
-    ids=["config", "base", "infer", "execute", "decoupled"],
+    ids=["config", "base", "infer", "execute"],
 )
 def test_check_refuses_a_class_that_cannot_load(tmp_path, capsys, config, source, words):
     write_model(tmp_path, "m", config, source)

@@ -7,8 +7,8 @@ import pytest
 
 from shoal_cluster.controller.plan.actions import Verb
 from shoal_cluster.controller.plan.state import Phase
-from shoal_cluster.controller.upgrade import ACTOR_SETTINGS, generation_of, journal_change
-from shoal_cluster.core.settings import Settings
+from shoal_cluster.controller.upgrade import generation_of, journal_change
+from shoal_cluster.core.settings import Settings, Trait
 from shoal_cluster.instance.spec import Condition
 from shoal_cluster.scheduling.routing_table import JOURNAL, Report, SyncRequest
 from tests.support.models import ROOT
@@ -79,7 +79,8 @@ def test_the_generation_changes_with_every_setting_that_instances_and_the_journa
     source = "".join(p.read_text() for name in folders for p in (ROOT / "cluster/shoal_cluster" / name).rglob("*.py"))
     read = set(re.findall(r"settings\.(\w+)", source)).intersection(Settings.__struct_fields__)
     in_the_revision, of_routers = {"default_max_batch_size", "disable_auto_complete_config"}, {"max_queue_bytes"}
-    assert read - set(ACTOR_SETTINGS) <= {"name", "host_policies", "grpc_max_input_size"} | in_the_revision | of_routers
+    undeclared = read - set(Settings.having(Trait.READ_AT_START))
+    assert undeclared <= {"name", "host_policies", "grpc_max_input_size"} | in_the_revision | of_routers
     generation = generation_of("code", Settings())
     assert generation == generation_of("code", Settings(http_port=1))
     assert generation not in (generation_of("other", Settings()), generation_of("code", Settings(link_ports="1-2")))

@@ -1,7 +1,5 @@
 """The format version that guards what Shoal's processes store and exchange."""
 
-import pickle
-
 import msgspec
 import pytest
 
@@ -17,16 +15,6 @@ def test_another_version_is_refused_by_name_before_its_content_is_read(version):
     message = f"the checkpoint has format version {version}, but .* has version {FORMAT_VERSION}; install the same"
     with pytest.raises(FormatMismatch, match=message):
         unpack(msgspec.msgpack.encode((version, "not a number")), int, "the checkpoint")
-
-
-@pytest.mark.parametrize(
-    "data",
-    [msgspec.msgpack.encode({"serial": 1}), msgspec.msgpack.encode([FORMAT_VERSION, 2, 3]), pickle.dumps({}), b""],
-    ids=["map", "array", "pickle", "empty"],
-)
-def test_data_without_a_version_is_refused_as_version_zero(data):
-    with pytest.raises(FormatMismatch, match="the routing table has format version 0,"):
-        unpack(data, dict, "the routing table")
 
 
 def test_a_peer_is_accepted_only_with_this_version():

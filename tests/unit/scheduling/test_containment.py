@@ -6,11 +6,12 @@ import pytest
 from shoal_cluster.core.errors import Code
 from shoal_cluster.core.reply import CallbackReply
 from shoal_cluster.core.request import Failure, Response
-from shoal_cluster.scheduling.messages import Done, Started, Timing
+from shoal_cluster.scheduling.messages import Done, Part, Room, Started, Timing
+from shoal_cluster.scheduling.routing_table import RevisionInfo
 from shoal_cluster.scheduling.suspects import NOTICE_S, REFUSED_FOR_S
 from shoal_cluster.scheduling.validation import RequestValidator
 from tests.support.specs import request_of
-from tests.unit.scheduling.test_dynamic_batcher import Bench, busy
+from tests.unit.scheduling.test_dynamic_batcher import DECOUPLED, Bench, busy
 
 POISON = {"parameters": {"poison": True}}
 
@@ -30,14 +31,18 @@ class Cluster(Bench):
         super().__init__(instances=instances, **options)
         self.publish()
 
-    def publish(self, restarting=False):
-        self.batcher.suspects.follow(frozenset(self.batcher.targets), restarting, self.now)
+    def publish(self, **news):
+        instances = dict.fromkeys(self.batcher.targets)
+        self.batcher.suspects.follow(
+            RevisionInfo("m", 1, b"", {}, True, True, instances, frozenset(), **news), self.now
+        )
         self.at(self.now)
 
-    def die(self, name):
+    def die(self, name, crashed=True):
         self.kill(name)
         del self.inbox[name]
-        self.publish(restarting=True)
+        self.publish(restarting=True, is_investigating=True)
+        self.publish(restarting=True, crashed=crashed)
 
     def start(self, name):
         self.connect(name)
@@ -102,6 +107,85 @@ def test_suspects_wait_for_the_replacement_and_for_healthy_work_and_run_one_at_a
     cluster.start("c")
     order = run_all(cluster, lambda _: False, "bc")
     assert set(order[-2:]) == {"p", "q"} and not cluster.errors()
+
+
+def test_after_a_kill_from_outside_its_requests_move_at_once_but_only_the_first_time():
+    cluster = Cluster("abc")
+    cluster.send("pq")
+    cluster.kill("a")
+    del cluster.inbox["a"]
+    cluster.publish(restarting=True, is_investigating=True)
+    assert not cluster.running()
+    cluster.publish(restarting=True)
+    assert cluster.running() == {"b": ["pq"]}
+    cluster.die("b", crashed=False)
+    assert not cluster.running()
+
+
+class Streaming(Cluster):
+    """Its instances open streams at once, and each request's responses are all alike."""
+
+    def __init__(self):
+        super().__init__("", extra=DECOUPLED, limit=1)
+        self.open, self.names = {}, iter("abcdefghij")
+        self.replace()
+
+    def replace(self):
+        self.name, self.open = next(self.names), {}
+        self.start(self.name)
+        self.batcher.receive(self.name, Room(256, at_once=True), self.now)
+        self.admit()
+
+    def admit(self):
+        self.at(self.now)
+        for run in self.inbox[self.name]:
+            self.open[run.requests[0].id] = run.batch
+        admitted, self.inbox[self.name][:] = list(self.inbox[self.name]), []
+        for run in admitted:
+            self.batcher.receive(self.name, Done(run.batch, [None], Timing(1)), self.now)
+
+    def respond(self, names, times=1):
+        for name in names * times:
+            self.results.pop(name, None)
+            self.batcher.receive(self.name, Part(self.open[name], Response({}, final=False), 0, False), self.now)
+            self.results.pop(name, None)
+        self.admit()
+
+    def crash(self):
+        self.die(self.name)
+        self.replace()
+
+
+def test_streams_resume_together_however_many_crashes_they_have_made_progress_between():
+    cluster, names = Streaming(), "stuvwxyz"
+    cluster.queue(names)
+    cluster.admit()
+    for deaths in range(8):
+        cluster.respond(names, times=deaths + 1)
+        cluster.crash()
+        assert set(cluster.open) == set(names) and not cluster.errors()
+
+
+def test_a_stream_that_keeps_crashing_is_found_while_an_idle_one_and_a_lively_one_go_on():
+    cluster = Streaming()
+    cluster.queue("il")
+    cluster.queue("P", **POISON)
+    cluster.admit()
+    cluster.respond("ilP")
+    deaths = 0
+    while not cluster.errors():
+        if "P" in cluster.open:
+            deaths += 1
+            cluster.crash()
+        elif "l" in cluster.open:
+            cluster.respond("l", times=deaths + 2)
+        cluster.now += 0.5
+        cluster.admit()
+    for _ in range(20):
+        cluster.now += 1
+        cluster.admit()
+        cluster.respond("l" * ("l" in cluster.open), times=30)
+    assert (deaths, list(cluster.errors()), set(cluster.open)) == (4, ["P"], set("il"))
 
 
 def test_suspects_do_not_starve_behind_work_that_came_after_their_turn():

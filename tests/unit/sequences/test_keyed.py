@@ -1,5 +1,6 @@
 """Stateless requests that have a key."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +14,7 @@ from shoal_cluster.sequences.answers import DERIVED_KEY, STEP_KEY
 from shoal_cluster.sequences.journal import KEY_BYTES, Keep
 from shoal_cluster.sequences.keyed import KeyedRequest, KeyedRun
 from shoal_cluster.sequences.progress import Progress, Way
+from shoal_cluster.sequences.transcripts import Transcripts
 from tests.unit.sequences.harness import Cluster, Process, Sent, response_of
 
 
@@ -22,6 +24,7 @@ class Router(Process):
     def __init__(self, cluster, name):
         super().__init__(cluster, name)
         self.timers, self.counts, self.numbers = Timers(), Counts(), iter(range(99))
+        self.transcripts = Transcripts(cluster.settings.retry_bytes)
         cluster.routers[name] = self
 
     def advance(self, now):
@@ -40,7 +43,7 @@ class Router(Process):
         progress = (
             Progress(sent.request, lease, settings.retry_window_secs, Way(), 0) if sent.request.sequence_id else None
         )
-        limits = settings.retry_bytes, 30, lambda: self.cluster.now
+        limits = self.transcripts, 30, lambda: self.cluster.now
         run = KeyedRun(sent.request, submit, lambda: has_effects, True, progress, self.counts, *limits)
         keyed = KeyedRequest(self.journal, self.timers, lease, run, sent.reply, id)
         sent.reply.on_cancel = keyed.cancel
@@ -161,14 +164,37 @@ def test_the_final_response_does_not_leave_before_the_journal_has_them_all():
     assert y.request().results == responses
 
 
-def test_a_stream_that_cannot_be_stored_fails_and_is_stopped():
-    cluster, x, _ = cluster_of(retry_bytes=10_000)
-    first, response = x.request(), response_of("a" * 6000)
-    response.final = False
-    for _ in range(2):
-        first.run.send(response)
+def stream(sent, size, on_acknowledge=None):
+    response = response_of("a" * size)
+    response.final, response.on_acknowledge = False, on_acknowledge
+    sent.run.send(response)
+
+
+def test_the_largest_of_a_routers_streams_is_not_kept_but_goes_on_for_its_reader():
+    cluster, x, y = cluster_of(retry_bytes=10_000)
+    large, small = x.request(b"large"), x.request(b"small")
+    for sent, size in ((large, 6000), (small, 3500), (large, 1)):
+        stream(sent, size)
+    for sent in (large, small):
+        sent.run.send(response_of("last"))
     cluster.settle()
-    assert len(first.results) == 2 and "must fit --retry-bytes" in first.results[1].message and first.run.done
+    assert (len(large.results), large.results[-1]) == (3, response_of("last"))
+    assert y.request(b"large").results[0].code is Code.ALREADY_EXISTS and y.request(b"small").results == small.results
+
+
+def test_a_stream_waits_for_its_reader_and_without_one_runs_for_as_long_as_it_can_be_kept():
+    _, x, _ = cluster_of(retry_bytes=10_000)
+    first, credits = x.request(), []
+    for number in range(2):
+        stream(first, 1000, partial(credits.append, number))
+    assert not credits
+    first.results[0].acknowledge()
+    assert credits == [0]
+    first.reply.cancel()
+    stream(first, 1000, partial(credits.append, 2))
+    assert credits == [0, 1, 2] and not first.run.done
+    stream(first, 6000)
+    assert first.run.done
 
 
 @pytest.mark.parametrize("how", ["its router stops", "its outcome is unknown"])

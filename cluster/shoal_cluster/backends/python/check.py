@@ -2,7 +2,6 @@
 
 import ast
 
-from shoal_cluster.backends.base import NOT_STREAMING
 from shoal_cluster.backends.python.outline import outline_of
 from shoal_cluster.core.errors import ConfigError
 from shoal_cluster.repository.listing import read_file
@@ -34,6 +33,4 @@ def check_revision(revision: Revision) -> list[str]:
         raise ConfigError(f"{subject}: {outline.name} needs a config.pbtxt that lists its inputs and outputs")
     if outline.base and ("snapshot" in members) != ("restore" in members):
         raise ConfigError(f"{subject}: {outline.name} has only one of snapshot and restore; write both")
-    if outline.base == "Model" and config.model_transaction_policy.decoupled and outline.is_plain("infer"):
-        raise ConfigError(f"{subject}: {NOT_STREAMING}")
     return []

@@ -3,29 +3,27 @@
 import asyncio
 import contextlib
 import inspect
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from shoal_cluster.backends.execution import Execution
 from shoal_cluster.backends.failures import failure_of
-from shoal_cluster.backends.iterations import MAX_STREAMS, Iterations, Stream
+from shoal_cluster.backends.iterations import Iterations, Stream
 from shoal_cluster.backends.model import IterativeModel, Model
 from shoal_cluster.backends.python.backend import ModelBackend
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import ConfigError, ModelError
 from shoal_cluster.core.request import Request, Result
-from shoal_cluster.scheduling.queue import STREAMS_FULL
 from shoal_protos.model_config_pb2 import ModelConfig
 
-_WATCH_S = 0.02
 _ENDED = object()
 
 
 def is_streaming(model_class: type[Model], config: ModelConfig) -> bool:
     """A decorator may pass a generator on or collect it, so only the config can tell which."""
-    infer = _generator_in(model_class.infer) if config.model_transaction_policy.decoupled else model_class.infer
-    return issubclass(model_class, IterativeModel) or _is_generator(infer)
+    is_decoupled = config.model_transaction_policy.decoupled
+    return is_decoupled or issubclass(model_class, IterativeModel) or _is_generator(model_class.infer)
 
 
 def _is_generator(function: object) -> bool:
@@ -39,7 +37,8 @@ def _generator_in(function: Any) -> Any:
 class StreamingBackend(ModelBackend):
     """The backend of a `shoal.Model` that sends several responses to a request."""
 
-    streams = True
+    streams = opens_streams_at_once = True
+    _generators: "_AsyncGenerators | None" = None
 
     def complete(self, config: ModelConfig, default_max_batch_size: int) -> None:
         config.model_transaction_policy.decoupled = True
@@ -53,50 +52,96 @@ class StreamingBackend(ModelBackend):
         if isinstance(model, IterativeModel):
             join, step, leave = (partial(self._async.call, method) for method in (model.join, model.step, model.leave))
             self.iterations = Iterations(spec, join, step, leave, max(spec.max_batch_size, 1))
-        elif inspect.isgeneratorfunction(_generator_in(model.infer)):
+        elif not inspect.isasyncgenfunction(_generator_in(model.infer)):
             self.iterations = Iterations(spec, self._start, _advance, lambda stream: stream.state.close())
         else:
-            self._relays: set[asyncio.Task[None]] = set()
+            self._generators = _AsyncGenerators(spec.name, model.infer, self._async.loop)
 
     def run(self, requests: Sequence[Request], execution: Execution) -> Sequence[Result | None]:
         if self.iterations is not None:
             return self.iterations.add(requests, execution)
+        assert self._generators
         for index, request in enumerate(requests):
-            asyncio.run_coroutine_threadsafe(
-                self._serve(Stream(self.spec, request, execution, index)), self._async.loop
-            )
+            self._generators.add(Stream(self.spec, request, execution, index))
         return [None] * len(requests)
 
+    def readers_changed(self) -> None:
+        if self._generators:
+            self._generators.wake()
+
     def _start(self, stream: Stream) -> None:
-        stream.state = self._model.infer(stream.inputs)
+        stream.state = self._responses(self._async.call(self._model.infer, stream.inputs))
 
-    async def _serve(self, stream: Stream) -> None:
-        """Cancels the generator where it waits, once its reader has left."""
-        if len(self._relays) >= MAX_STREAMS:
-            stream.give_up(stream.execution.refuse, STREAMS_FULL)
-        elif not stream.execution.is_filler(stream.index):
-            self._relays.add(relay := asyncio.create_task(self._relay(stream)))
-            relay.add_done_callback(self._relays.remove)
-            while not (await asyncio.wait([relay], timeout=_WATCH_S))[0]:
-                if stream.is_cancelled and not relay.cancelling():
-                    relay.cancel()
-            if relay.cancelled() and not stream.is_cancelled:
-                stream.emit(
-                    failure_of(self.spec.name, ModelError("something that the generator awaited was cancelled"))
-                )
-        stream.finish()
+    def _responses(self, returned: Any) -> Generator[Any, None, None]:
+        """Only what `infer` returns shows whether a decorator hides a generator, and of which kind."""
+        if isinstance(returned, AsyncGenerator):
+            try:
+                while (outputs := self._async.call(anext, returned, _ENDED)) is not _ENDED:
+                    yield outputs
+            finally:
+                self._async.call(returned.aclose)
+        elif isinstance(returned, Iterator):
+            yield from returned
+        else:
+            yield returned
 
-    async def _relay(self, stream: Stream) -> None:
+
+class _AsyncGenerators:
+    """The open streams of a model whose `infer` is an async generator. They run together on the model's event loop."""
+
+    def __init__(self, model: str, infer: Callable[..., Any], loop: asyncio.AbstractEventLoop) -> None:
+        self._model = model
+        self._infer = infer
+        self._loop = loop
+        self._open: dict[Stream, tuple[asyncio.Task[None], asyncio.Event]] = {}
+        """The task of each, and the event for which that waits while the reader is behind."""
+        self._is_waking = False
+
+    def add(self, stream: Stream) -> None:
+        self._loop.call_soon_threadsafe(self._start, stream)
+
+    def wake(self) -> None:
+        if not self._is_waking:
+            self._is_waking = True
+            self._loop.call_soon_threadsafe(self._attend)
+
+    def _start(self, stream: Stream) -> None:
+        if stream.execution.is_filler(stream.index) or stream.is_cancelled:
+            stream.finish()
+            return
+        has_room = asyncio.Event()
+        task = self._loop.create_task(self._relay(stream, has_room))
+        task.add_done_callback(partial(self._finish, stream))
+        self._open[stream] = task, has_room
+
+    def _attend(self) -> None:
+        """Cancels a generator where it waits, once its reader has left."""
+        self._is_waking = False
+        for stream, (task, has_room) in self._open.items():
+            if stream.is_cancelled and not task.cancelling():
+                task.cancel()
+            elif stream.execution.has_room(stream.index):
+                has_room.set()
+
+    async def _relay(self, stream: Stream, has_room: asyncio.Event) -> None:
         try:
-            generator: Any = self._model.infer(stream.inputs)
-            async with contextlib.aclosing(generator):
+            async with contextlib.aclosing(self._infer(stream.inputs)) as generator:
                 async for outputs in generator:
                     stream.send(outputs)
                     await asyncio.sleep(0)  # A generator that never awaits would keep the others waiting.
+                    if stream.is_cancelled:
+                        break
                     while not stream.execution.has_room(stream.index):
-                        await asyncio.sleep(_WATCH_S)
+                        has_room.clear()
+                        await has_room.wait()
         except (Exception, SystemExit) as error:
-            stream.emit(failure_of(self.spec.name, error))
+            stream.emit(failure_of(self._model, error))
+
+    def _finish(self, stream: Stream, task: asyncio.Task[None]) -> None:
+        del self._open[stream]
+        if task.cancelled() and not stream.is_cancelled:
+            stream.emit(failure_of(self._model, ModelError("something that the generator awaited was cancelled")))
+        stream.finish()
 
 
 def _advance(streams: list[Stream]) -> None:

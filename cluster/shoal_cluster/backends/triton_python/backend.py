@@ -58,6 +58,7 @@ class TritonPythonBackend(Backend):
         self._model = self._model_class()
         self._rescheduler = Rescheduler(spec, functools.partial(self._call_hook, "execute")) if spec.iterative else None
         self.iterations = self._rescheduler.iterations if self._rescheduler else None
+        self.opens_streams_at_once = bool(self._rescheduler)
         self._call_hook(
             "initialize",
             {

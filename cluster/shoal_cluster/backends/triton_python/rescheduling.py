@@ -42,8 +42,6 @@ class Rescheduler:
         """A model that is not decoupled takes its batch to the end."""
         if self._spec.decoupled:
             return self.iterations.add(requests, execution)
-        for request in requests:
-            request.timeout_us = 0  # It has started.
         self.iterations.add(requests, buffered := BufferedExecution(len(requests), execution))
         while self.iterations:
             self.iterations.run(self.iterations.next_batch())

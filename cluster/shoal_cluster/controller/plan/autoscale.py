@@ -18,6 +18,14 @@ class _Sample:
     requests: int
     queue_s: float
     busy_s: float
+    stream_rounds: int
+    stream_wait_s: float
+
+    @classmethod
+    def of(cls, counts: Counts, now: float) -> "_Sample":
+        busy_ns = counts.stream_busy_ns + sum(batches.infer_ns for batches in counts.batches.values())
+        streams = (counts.stream_rounds, counts.stream_wait_ns / 1e9)
+        return cls(now, counts.successes, counts.queue_ns / 1e9, busy_ns / 1e9, *streams)
 
 
 class Autoscaler:
@@ -30,8 +38,7 @@ class Autoscaler:
 
     def wanted(self, counts: Counts, waiting: int, instances: int, ready: int, now: float) -> int:
         """The count grows while requests wait longer than the target, and shrinks once one fewer has long sufficed."""
-        busy_s = sum(batches.infer_ns for batches in counts.batches.values()) / 1e9
-        last, sample = self._last, _Sample(now, counts.successes, counts.queue_ns / 1e9, busy_s)
+        last, sample = self._last, _Sample.of(counts, now)
         if last and now < last.at + _WINDOW_S:
             return instances
         self._last = sample
@@ -39,6 +46,8 @@ class Autoscaler:
             return instances
         elapsed_s, served = now - last.at, sample.requests - last.requests
         wait_s = (sample.queue_s - last.queue_s) / served if served else elapsed_s if waiting else 0
+        if rounds := sample.stream_rounds - last.stream_rounds:  # Generators wait for each other before each response.
+            wait_s = max(wait_s, (sample.stream_wait_s - last.stream_wait_s) / rounds)
         excess = wait_s * 1e3 / self._options.target_queue_ms
         if excess > 1:
             self._spare_since = math.inf

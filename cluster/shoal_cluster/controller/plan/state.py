@@ -157,7 +157,7 @@ class Fault(msgspec.Struct, frozen=True):
     by_request: bool = False
     """Whether a batch was running, so that a request may be to blame."""
     by_model: bool = False
-    """Whether the model crashed, hung or ran out of memory, rather than being stopped from outside."""
+    """Whether the model crashed, exited, hung or ran out of memory, rather than being stopped from outside."""
     stack: str = ""
 
 

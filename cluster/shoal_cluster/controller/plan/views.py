@@ -50,7 +50,8 @@ def routable_revisions(
             movable=loaded.movable,
             content=loaded.content or revision.id,
             restarting=bool(missing),
-            crashed=any(fault.by_model for fault in faults) or not all(instance.address for instance in active),
+            crashed=any(fault.by_model for fault in faults),
+            is_investigating=not all(instance.address for instance in active),
             refused=frozenset(digest for report in reports for digest in report.refused.get(revision.id, ())),
             weight=shares.get(revision.id),
             trial=None if revision.id in state.retired else trial_of(state.models[revision.model], revision.id),
@@ -98,7 +99,6 @@ def status(
         "instances": [_describe(instance, state, reports) for instance in sorted(state.instances.values(), key=_order)],
         "events": msgspec.to_builtins(state.events),
         "routers": [report.about for report in reports if report.about.get("role") == "router"],
-        "stores": [report.about for report in reports if report.journal],
         "journal": journal_status(state, reports),
         "nodes": [
             {"id": n.id, "address": n.address, "draining": n.draining, "labels": n.labels, "resources": n.total}
@@ -112,9 +112,13 @@ def journal_status(state: ClusterState, reports: Sequence[Report]) -> dict[str, 
     """Returns None while no journal is needed."""
     for report in reports:
         if report.journal:
-            return {name: report.about[name] for name in ("location", "bytes", "survives", "error")}
+            return {name: value for name, value in report.about.items() if name != "role"}
     absent = {"location": "", "bytes": 0, "survives": "a restart of its process, which is starting"}
-    return absent | {"error": state.journal_error} if state.needs_journal or state.journal else None
+    return (
+        absent | {"error": state.journal_error, "node": "", "pid": None}
+        if state.needs_journal or state.journal
+        else None
+    )
 
 
 def _order(instance: InstanceRecord) -> tuple[str, int, int, str]:

@@ -126,7 +126,7 @@ class Journal(Endpoint):
     def _report(self) -> Report:
         """Takes the census now, so that it is no older than the routing table that the report names."""
         self._reported, table = True, self._subscription.routing_table
-        about: dict[str, object] = {"name": JOURNAL, "location": self._engine.location, "bytes": 0, "survives": ""}
+        about: dict[str, object] = {"location": self._engine.location, "bytes": 0, "survives": ""}
         try:
             models = self._engine.models()
             for name, idle_ms in models.items():

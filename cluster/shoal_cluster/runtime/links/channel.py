@@ -26,11 +26,14 @@ class Channel(Protocol):
     @property
     def is_open(self) -> bool: ...
 
-    def send(self, message: object) -> None:
+    def send(self, message: object, *, more: bool = False) -> None:
         """Sends without blocking, from any thread. After the channel has closed it does nothing.
 
-        Once it has returned, the owners of the message's tensors may change their data.
+        Once it has returned, the owners of the message's tensors may change their data. With `more`, the message may
+        wait for the next one without it, or for `flush`.
         """
+
+    def flush(self) -> None: ...
 
     def close(self) -> None:
         """Closes the channel without calling this side's `Receiver.closed`."""

@@ -265,7 +265,7 @@ class _TcpChannel(SocketChannel):
         super().__init__(connection, receiver)
         self.used = asyncio.Event()
 
-    def send(self, message: object) -> None:
+    def send(self, message: object, *, more: bool = False) -> None:
         if not self.used.is_set():
             self._loop.call_soon_threadsafe(self.used.set)
-        SocketChannel.send(self, message)
+        SocketChannel.send(self, message, more=more)

@@ -45,12 +45,15 @@ class _End:
     def is_open(self) -> bool:
         return not self._closed
 
-    def send(self, message: object) -> None:
+    def send(self, message: object, *, more: bool = False) -> None:
         frame = bytes(encode(message))
         if threading.get_ident() == self._thread:
             self._enqueue(frame)
         else:
             self._loop.call_soon_threadsafe(self._enqueue, frame)
+
+    def flush(self) -> None:
+        """The messages of one turn of the loop leave in one call anyway."""
 
     def close(self) -> None:
         self._closed = True

@@ -57,6 +57,8 @@ class SocketChannel:
         self._lock = threading.Lock()  # Reads take it too, because a TLS connection is for one thread at a time.
         self._reader = FrameReader()
         self._unsent: deque[memoryview] = deque()
+        self._held = bytearray()
+        """The frames that wait to be written together with a later one."""
         self._closed = self._checking_for_stall = False
         self._next_heartbeat = 0.0
         # When a socket has an error, uvloop calls its reader once and then drops it. That call may still find data.
@@ -67,8 +69,16 @@ class SocketChannel:
     def is_open(self) -> bool:
         return not self._closed
 
-    def send(self, message: object) -> None:
-        self._send(encode_frame(message))
+    def send(self, message: object, *, more: bool = False) -> None:
+        buffers = encode_frame(message)
+        if more and len(buffers) == 1:
+            with self._lock:
+                self._held += buffers[0]
+        else:
+            self._send(buffers)
+
+    def flush(self) -> None:
+        self._send([])
 
     def probe(self) -> None:
         """Asks the other end of the socket for a heartbeat."""
@@ -84,6 +94,8 @@ class SocketChannel:
 
     def _send(self, buffers: list[Buffer]) -> None:
         with self._lock:
+            if self._held:
+                buffers, self._held = [memoryview(self._held), *buffers], bytearray()
             if self._closed:
                 return
             unsent, was_idle = self._unsent, not self._unsent

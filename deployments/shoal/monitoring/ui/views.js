@@ -161,7 +161,8 @@ export function show(status) {
   models.show(rated.models, `Rates, failures and latencies cover the last ${Math.round(rated.seconds)} s.`);
   instances.show(status.instances);
   events.show(status.events.slice(-SHOWN_EVENTS).reverse());
-  processes.show([...status.routers, ...status.stores, { ...status.controller, role: "controller" }]);
+  const journals = status.journal?.pid ? [{ ...status.journal, role: "journal" }] : [];
+  processes.show([...status.routers, ...journals, { ...status.controller, role: "controller" }]);
   journal.show(status.journal ? [{ ...status.journal, sequences }] : []);
   nodes.show(status.nodes);
   policies.show(Object.entries(status.host_policies));

@@ -6,6 +6,7 @@ import shutil
 import pytest
 import yaml
 
+from tests.support.clients import journals_in
 from tests.support.kuberay import Operator
 from tests.support.machines import Rack
 from tests.support.models import ROOT, XY, scaler, write_model
@@ -54,7 +55,7 @@ def users(scenario, operator):
 def actors(operator):
     """Identifies every process of the server, once all its instances are ready."""
     status = operator.service("admin").status()
-    processes = [status["controller"], *status["routers"], *status["stores"], *status["instances"]]
+    processes = [status["controller"], *status["routers"], *journals_in(status), *status["instances"]]
     complete = [i["state"] for i in status["instances"]] == ["ready"] * 4 and len(processes) == 8
     return {(process["node"], process["pid"]) for process in processes} if complete else set()
 

@@ -1,0 +1,82 @@
+"""Tells routers how many streams they may send to an instance of a stateless model, and returns any beyond that."""
+
+import math
+import threading
+from dataclasses import dataclass
+from time import monotonic
+
+from shoal_cluster.instance.engine import Engine
+from shoal_cluster.instance.thread import ModelThread
+from shoal_cluster.runtime.links.channel import Channel
+from shoal_cluster.scheduling import offers
+from shoal_cluster.scheduling.messages import Backlog, Done, Room, Timing
+from shoal_cluster.scheduling.policy import BatchPolicy
+from shoal_cluster.scheduling.stage import Staged
+
+_LEAST_URGENT = 2**64
+
+
+@dataclass(slots=True, eq=False)
+class _Router(offers.Bidder):
+    """One connection from a router."""
+
+    told: int | None = None
+
+
+class RoomOffers:
+    """Keeps each router's idea of the engine's room true. Any thread may call it."""
+
+    def __init__(self, engine: Engine, thread: ModelThread) -> None:
+        self._engine = engine
+        self._thread = thread
+        self._policy = BatchPolicy.of(engine.spec)
+        self._plenty = offers.plenty(self._policy)
+        self._lock = threading.Lock()
+        self._routers: dict[Channel, _Router] = {}
+        self._is_timing = False
+        engine.on_room = self.update
+
+    def note(self, channel: Channel, backlog: Backlog) -> None:
+        with self._lock:
+            self._routers.setdefault(channel, _Router()).note(backlog, self._policy, monotonic())
+        self.update()
+
+    def forget(self, channel: Channel) -> None:
+        with self._lock:
+            self._routers.pop(channel, None)
+        self.update()
+
+    def admit(self, batches: list[Staged[Channel]]) -> list[Staged[Channel]]:
+        """Returns the batches that fit, and gives the rest back, as when two routers have taken the same room."""
+        admitted, rows = [], 0
+        for staged in batches:
+            run = staged.run
+            with self._lock:
+                if staged.sender.is_open:
+                    self._routers.setdefault(staged.sender, _Router())
+            if rows + run.rows <= self._engine.room(run.level, run.rows if len(run.requests) == 1 else 0):
+                admitted.append(staged)
+                rows += run.rows
+            else:
+                self.update()
+                staged.sender.send(Done(run.batch, [None] * len(run.requests), Timing(), returned=True))
+        return admitted
+
+    def update(self) -> None:
+        with self._lock:
+            line = offers.in_line(self._routers.values(), now := monotonic())
+            for channel, router in self._routers.items():
+                waits = router in line
+                free = self._engine.room(router.backlog.level if waits else _LEAST_URGENT, router.backlog.rows)
+                # The first in line takes its part at once, because streams join only between steps.
+                rows = offers.offer(router, line, free, math.ceil(free / max(len(line), 1)))
+                if (rows := min(rows, max(self._plenty, router.backlog.rows))) != router.told:
+                    router.told = rows
+                    channel.send(Room(rows, self._engine.backend.opens_streams_at_once))
+            if line and len(self._routers) > 1 and not self._is_timing:
+                self._is_timing = True
+                self._thread.submit_later(min(router.backlog_ends for router in line) - now, self._backlog_may_end)
+
+    def _backlog_may_end(self) -> None:
+        self._is_timing = False
+        self.update()
