@@ -22,7 +22,7 @@ from benchmarks.load import Measurement
 from benchmarks.rounds import Plan, median, spread_of_ratios
 from shoal_cluster.core.tensors import DTYPES, FLOAT_TYPES, Tensor
 from shoal_cluster.core.witness import summary_of
-from shoal_cluster.runtime.journal.engine import Engine
+from shoal_cluster.runtime.journal.engine import JournalEngine
 from shoal_cluster.runtime.journal.sqlite import SqliteEngine
 from shoal_cluster.runtime.journal.valkey import ValkeyEngine
 from shoal_cluster.sequences.journal import Batch, Claim, Write
@@ -164,7 +164,7 @@ def kill_to_answer(plan: Plan) -> None:
     print(f"Kill to next answer: {statistics.median(seconds):.3f} s ({min(seconds):.3f}-{max(seconds):.3f})")
 
 
-def measure_engine(engine: Engine, seconds: float) -> Measurement:
+def measure_engine(engine: JournalEngine, seconds: float) -> Measurement:
     """Commits batches of 32 keyed steps, each with 100 bytes of input and 100 of answer, one batch after another."""
     model, scopes, data = os.urandom(4).hex(), [b"%d" % number for number in range(32)], os.urandom(100)
 
@@ -185,7 +185,7 @@ def measure_engine(engine: Engine, seconds: float) -> Measurement:
 def ceiling(plan: Plan) -> None:
     with contextlib.ExitStack() as stack:
         folders = (stack.enter_context(tempfile.TemporaryDirectory()) for _ in itertools.count())
-        engines: dict[str, Engine] = {
+        engines: dict[str, JournalEngine] = {
             "SQLite, temporary": SqliteEngine(f"{next(folders)}/journal", durable=False),
             "SQLite, `--journal PATH`": SqliteEngine(f"{next(folders)}/journal", durable=True),
         }

@@ -91,7 +91,7 @@ def never_expire_a_sequence(patch):
 def answer_a_keyed_request_with_its_own_run(patch):
     stored = KeyedRequest._stored
     patch.setattr(
-        KeyedRequest, "_stored", lambda self, answer, result, now: stored(self, answer, bool(answer) or result, now)
+        KeyedRequest, "_stored", lambda self, answer, last, result, now: stored(self, answer, last, True, now)
     )
     return EXACT | {"fault_kinds": ["pause"]}
 

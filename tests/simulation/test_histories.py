@@ -433,8 +433,8 @@ def test_a_step_that_is_refused_while_its_pipeline_is_not_loaded_leaves_a_gap():
     with scripted("ensemble") as s:
         s.say("ensemble", 1, "a", start=True)
         other = s.routers[1].gateway
-        with mock.patch.dict(other._current), mock.patch.object(other, "leading_to_sequences", frozenset()):
-            del other._current["ensemble"]
+        with mock.patch.dict(other._plans):
+            del other._plans["ensemble"]
             assert s.say("ensemble", 2, "b", router=1, stream=1, wait_s=0.01) == "NOT_FOUND no"
         assert s.say("ensemble", 3, "c", router=1, stream=1) == "FAILED_PRECONDITION no"
 

@@ -22,7 +22,7 @@ from shoal_cluster.scheduling.validation import check_strings, is_checked_late
 _log = logging.getLogger(__name__)
 
 
-class Outcome(NamedTuple):
+class BatchResults(NamedTuple):
     """The results of one batch, and the time that each stage took."""
 
     results: Sequence[Result | None]
@@ -62,7 +62,7 @@ class Runner:
             return Failure.of(error)
         return None
 
-    def run(self, requests: Sequence[Request], execution: Execution | None = None) -> Outcome:
+    def run(self, requests: Sequence[Request], execution: Execution | None = None) -> BatchResults:
         """Runs a batch. It never raises: an error becomes the result of the requests that it affects."""
         began, execution = perf_counter_ns(), execution or Execution()
         prepared = (self.prefetcher and self.prefetcher.take(requests)) or self._prepare(requests)
@@ -77,12 +77,14 @@ class Runner:
         try:
             results = self.backend.run(prepared, execution)
         except BaseException as error:  # A model that calls sys.exit must not end the thread.
-            return Outcome([failure_of(self.spec.name, error)] * len(requests), True, 0, perf_counter_ns() - started, 0)
+            return BatchResults(
+                [failure_of(self.spec.name, error)] * len(requests), True, 0, perf_counter_ns() - started, 0
+            )
         computed = perf_counter_ns()
         finished = [result and self.finish(request, result) for request, result in zip(requests, results, strict=True)]
-        return Outcome(finished, False, started - began, computed - started, perf_counter_ns() - computed)
+        return BatchResults(finished, False, started - began, computed - started, perf_counter_ns() - computed)
 
-    def run_whole(self, requests: Sequence[Request]) -> tuple[list[list[Result]], Outcome]:
+    def run_whole(self, requests: Sequence[Request]) -> tuple[list[list[Result]], BatchResults]:
         """Runs a batch and returns all the results of each request, of which a decoupled model sends several."""
         buffered = BufferedExecution(len(requests)) if self.spec.decoupled else None
         outcome = self.run(requests, buffered)

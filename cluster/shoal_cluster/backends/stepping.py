@@ -21,7 +21,7 @@ Tensors: TypeAlias = dict[str, Tensor]
 _log = logging.getLogger(__name__)
 
 
-class Row(NamedTuple):
+class BatchRow(NamedTuple):
     """One request of a batch, with its step and the outputs that the client asked for. A filler has no step."""
 
     request: Request
@@ -71,11 +71,11 @@ class ModelStepper:
             _log.exception("model %r could not snapshot a sequence, which a crash would lose", self._runner.spec.name)
             return None
 
-    def batches(self, steps: Sequence[Pending], refuse: Callable[[Pending, Failure], None]) -> list[list[Row]]:
+    def batches(self, steps: Sequence[Pending], refuse: Callable[[Pending, Failure], None]) -> list[list[BatchRow]]:
         """Returns the batches in which the steps can run. The others are passed to `refuse`."""
         now, epoch_s = time.monotonic(), time.time()
         # States that have grown to different shapes cannot share a batch, and the scheduler does not see them.
-        groups: dict[Hashable, dict[int, Row]] = {}
+        groups: dict[Hashable, dict[int, BatchRow]] = {}
         for pending in steps:
             held, request = pending.held, stored.decode_request(pending.step.request).for_policy(self._policy)
             request.sequence_id, request.start = held.sequence_id, pending.starts
@@ -85,7 +85,7 @@ class ModelStepper:
                 refuse(pending, refusal)
                 continue
             request.arrive(now, epoch_s)
-            row = Row(request, pending, request.outputs or self._all_outputs)
+            row = BatchRow(request, pending, request.outputs or self._all_outputs)
             if self._states:
                 request.inputs |= held.state
                 request.outputs = tuple(dict.fromkeys([*row.asked, *self._states.values()]))
@@ -93,7 +93,7 @@ class ModelStepper:
             groups.setdefault(tuple([tensor.shape for tensor in held.state.values()]), {})[held.slot] = row
         return [self._in_slots(rows) if self._is_direct else list(rows.values()) for rows in groups.values()]
 
-    def take_state(self, row: Row, response: Response) -> None:
+    def take_state(self, row: BatchRow, response: Response) -> None:
         """Moves the new state out of a response."""
         if self._states and row.pending and (state := row.pending.held.state) is not None:
             for input_name, output_name in self._states.items():
@@ -117,10 +117,10 @@ class ModelStepper:
             pending.step.request = stored.encode_request(request)  # The objects will be gone by the time of a replay.
         return None
 
-    def _in_slots(self, rows: dict[int, Row]) -> list[Row]:
+    def _in_slots(self, rows: dict[int, BatchRow]) -> list[BatchRow]:
         filler = like = next(iter(rows.values()))
         if len(rows) <= max(rows):
             inputs = {name: Tensor.zeros(tensor.datatype, tensor.shape) for name, tensor in like.request.inputs.items()}
-            filler = Row(Request(inputs, like.request.outputs, sequence_id=type(like.request.sequence_id)()))
+            filler = BatchRow(Request(inputs, like.request.outputs, sequence_id=type(like.request.sequence_id)()))
             self._controls.add(filler.request, ready=False)
         return [rows.get(slot, filler) for slot in range(max(rows) + 1)]

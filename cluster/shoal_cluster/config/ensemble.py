@@ -12,7 +12,7 @@ _STEP = ("ensemble_scheduling", "step")
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class EnsembleStep:
     """One call to a model within an ensemble."""
 
     position: int
@@ -23,9 +23,9 @@ class Step:
     outputs: dict[str, str]
 
 
-def steps_of(config: ModelConfig) -> list[Step]:
+def steps_of(config: ModelConfig) -> list[EnsembleStep]:
     return [
-        Step(
+        EnsembleStep(
             n,
             s.model_name,
             "" if s.model_version == -1 else str(s.model_version),
@@ -36,7 +36,7 @@ def steps_of(config: ModelConfig) -> list[Step]:
     ]
 
 
-def upstream_steps(steps: list[Step], tensors: Iterable[str]) -> list[Step]:
+def upstream_steps(steps: list[EnsembleStep], tensors: Iterable[str]) -> list[EnsembleStep]:
     """Returns the steps that the tensors depend on, directly or through other steps."""
     wanted, found = set(tensors), set()
     while more := {step for step in steps if step not in found and wanted.intersection(step.outputs.values())}:
@@ -84,7 +84,7 @@ def graph_problems(config: ModelConfig) -> Iterator[Problem]:
             yield Problem(("output", index), f"no step produces output {output.name!r}; map or remove it")
 
 
-def member_problems(ensemble: ModelSpec, find: Callable[[Step], ModelSpec | None]) -> Iterator[Problem]:
+def member_problems(ensemble: ModelSpec, find: Callable[[EnsembleStep], ModelSpec | None]) -> Iterator[Problem]:
     """Yields the conflicts between an ensemble and the configs of its steps' models."""
     steps, declared = steps_of(ensemble.config), ensemble.inputs | ensemble.outputs
     streaming = []

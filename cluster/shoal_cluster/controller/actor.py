@@ -10,7 +10,7 @@ from typing import Any
 import ray
 
 from shoal_cluster.controller import uploads
-from shoal_cluster.controller.checkpoint import Checkpoint, CheckpointStore, DeploymentSpec, unpack_deployment
+from shoal_cluster.controller.checkpoint import CheckpointStore, DeploymentSpec, SavedState, unpack_deployment
 from shoal_cluster.controller.clock import now
 from shoal_cluster.controller.gpu_nodes import GpuReader
 from shoal_cluster.controller.model_list import ModelList
@@ -48,7 +48,7 @@ class Controller:
         settings = self._started_for.settings
         prepare_process("controller", settings.live_settings().logs)
         self._checkpoints = CheckpointStore(settings.name)
-        fresh = Checkpoint(packed_deployment, ClusterState(live_settings=settings.live_settings()))
+        fresh = SavedState(packed_deployment, ClusterState(live_settings=settings.live_settings()))
         self._checkpoint = await self._checkpoints.load() or fresh
         self._deployment = unpack_deployment(self._checkpoint.deployment)
         self._state = self._checkpoint.state

@@ -52,7 +52,7 @@ def unpack_deployment(data: bytes) -> DeploymentSpec:
     return msgspec.convert(fields | {"settings": settings_from_fields(fields["settings"])}, DeploymentSpec)
 
 
-class Checkpoint(msgspec.Struct):
+class SavedState(msgspec.Struct):
     """Everything that the controller must remember across its own death."""
 
     deployment: bytes
@@ -86,12 +86,12 @@ class CheckpointStore:
         self._store = KeyValueStore(server)
         self._saved = b""
 
-    async def load(self) -> Checkpoint | None:
+    async def load(self) -> SavedState | None:
         """A checkpoint that this release cannot read is deleted, together with the actors that it describes."""
         if not (data := await self._store.get(_CHECKPOINT_KEY)):
             return None
         try:
-            return unpack(data, Checkpoint, "the checkpoint")
+            return unpack(data, SavedState, "the checkpoint")
         except (FormatMismatch, msgspec.DecodeError):
             _log.warning(
                 "server %r was left behind by another release of Shoal; its actors are stopped, its open sequences "
@@ -101,7 +101,7 @@ class CheckpointStore:
         await self.clear(keep=_FORMAT_KEY)
         return None
 
-    async def save(self, checkpoint: Checkpoint) -> None:
+    async def save(self, checkpoint: SavedState) -> None:
         if (data := pack(checkpoint)) != self._saved:
             await self._store.put(_CHECKPOINT_KEY, data)
             self._saved = data

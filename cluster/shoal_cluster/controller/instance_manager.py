@@ -15,7 +15,7 @@ from shoal_cluster.config.options import ModelOptions
 from shoal_cluster.controller.clock import now
 from shoal_cluster.controller.plan import faults, placement
 from shoal_cluster.controller.plan.planner import Planner
-from shoal_cluster.controller.plan.state import InstanceRecord, Phase
+from shoal_cluster.controller.plan.state import InstanceRecord, Lifecycle
 from shoal_cluster.controller.warm_pool import WarmPool
 from shoal_cluster.core.custom_metrics import MAX_SERIES, Series, total
 from shoal_cluster.core.formats import FORMAT_VERSION, FormatMismatch, pack, unpack
@@ -75,7 +75,7 @@ class InstanceManager:
         for record in list(self._planner.state.instances.values()):
             if (handle := await asyncio.to_thread(find_actor, self._server, record.actor or record.name)) is None:
                 self._planner.instances.gone(record.name)
-            elif record.phase is Phase.STOPPING:
+            elif record.phase is Lifecycle.STOPPING:
                 self.stop(record.name)
             else:
                 self._follow(record, handle)
@@ -83,7 +83,7 @@ class InstanceManager:
     async def start(self, name: str) -> None:
         state = self._planner.state
         record = state.instances.get(name)
-        if record and record.phase is Phase.STARTING and (revision := state.find_revision(record.spec.revision)):
+        if record and record.phase is Lifecycle.STARTING and (revision := state.find_revision(record.spec.revision)):
             try:
                 if _is_plain(record, revision) and (
                     warm := await self.warm.assign(record.node_id, self._arguments(record, revision))
@@ -182,18 +182,18 @@ class InstanceManager:
 
     async def _keep_pinging(self, actor: _Actor) -> None:
         while True:
-            await asyncio.sleep(_PING_EVERY_S if actor.record.phase is Phase.STARTING else 0)
+            await asyncio.sleep(_PING_EVERY_S if actor.record.phase is Lifecycle.STARTING else 0)
             actor.ping_due.clear()
             with contextlib.suppress(RayError):  # The pending call reports a death.
                 await self._ping(actor)
-            if actor.record.phase is not Phase.STARTING:
+            if actor.record.phase is not Lifecycle.STARTING:
                 await asyncio.sleep(_PING_EVERY_S)
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(actor.ping_due.wait(), _IDLE_PING_EVERY_S - _PING_EVERY_S)
 
     async def _ping(self, actor: _Actor) -> None:
         record = actor.record
-        patience_s = _UNRESPONSIVE_WHILE_STARTING_S if record.phase is Phase.STARTING else _UNRESPONSIVE_S
+        patience_s = _UNRESPONSIVE_WHILE_STARTING_S if record.phase is Lifecycle.STARTING else _UNRESPONSIVE_S
         call = asyncio.wrap_future(actor.handle.ping.remote(pack(self._planner.state.live_settings.logs)).future())
         try:
             while not (await asyncio.wait([call], timeout=patience_s))[0]:

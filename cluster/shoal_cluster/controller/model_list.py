@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Sequence
 
-from shoal_cluster.controller.checkpoint import Checkpoint
+from shoal_cluster.controller.checkpoint import SavedState
 from shoal_cluster.controller.model_manager import ModelManager
 from shoal_cluster.controller.watcher import Found, Watcher
 from shoal_cluster.core.errors import ConfigError, FailedPrecondition, Forbidden, ShoalError
@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 class ModelList:
     """Keeps the listed models in line with the list's file, with reload requests, and with their folders."""
 
-    def __init__(self, models: ModelManager, checkpoint: Checkpoint) -> None:
+    def __init__(self, models: ModelManager, checkpoint: SavedState) -> None:
         self._models = models
         self._checkpoint = checkpoint
         self._changing = asyncio.Lock()

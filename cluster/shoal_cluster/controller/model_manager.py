@@ -9,7 +9,7 @@ from functools import partial
 
 from shoal_cluster.config.options import ModelOptions
 from shoal_cluster.controller import uploads
-from shoal_cluster.controller.checkpoint import Checkpoint
+from shoal_cluster.controller.checkpoint import SavedState
 from shoal_cluster.controller.clock import now
 from shoal_cluster.controller.journal import call_journal
 from shoal_cluster.controller.nodes import live_nodes
@@ -40,7 +40,7 @@ _log = logging.getLogger(__name__)
 class ModelManager:
     """Loads and unloads models, one operation at a time for each. Every `reason` is for the log."""
 
-    def __init__(self, reconciler: Reconciler, checkpoint: Checkpoint) -> None:
+    def __init__(self, reconciler: Reconciler, checkpoint: SavedState) -> None:
         self._reconciler = reconciler
         self._planner = reconciler.planner
         self._state = reconciler.planner.state

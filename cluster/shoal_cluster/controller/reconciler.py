@@ -5,7 +5,7 @@ import logging
 from collections import deque
 from collections.abc import Callable
 
-from shoal_cluster.controller.checkpoint import Checkpoint, CheckpointStore
+from shoal_cluster.controller.checkpoint import CheckpointStore, SavedState
 from shoal_cluster.controller.clock import now
 from shoal_cluster.controller.gpu_nodes import GpuDemand
 from shoal_cluster.controller.instance_manager import InstanceManager
@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 class Reconciler:
     """Runs the planner after each event, and on a timer only while the plan is not settled."""
 
-    def __init__(self, planner: Planner, checkpoint: Checkpoint, checkpoints: CheckpointStore) -> None:
+    def __init__(self, planner: Planner, checkpoint: SavedState, checkpoints: CheckpointStore) -> None:
         self.planner = planner
         self.nodes: list[Node] = []
         self.steps_done = 0

@@ -11,7 +11,7 @@ from time import monotonic
 
 from shoal_cluster.backends.base import Backend
 from shoal_cluster.backends.execution import Execution
-from shoal_cluster.backends.runner import Outcome, Runner
+from shoal_cluster.backends.runner import BatchResults, Runner
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.request import Request
 from shoal_cluster.core.tensors import Tensor
@@ -65,7 +65,7 @@ class Engine(Runner):
             free = min(free, int(iterations.max_rows) - outlets.flowing_rows(level))
         return max(free, 0 if outlets.read_rows else wanted)
 
-    def run(self, requests: Sequence[Request], execution: Execution | None = None) -> Outcome:
+    def run(self, requests: Sequence[Request], execution: Execution | None = None) -> BatchResults:
         self._thread_id = threading.get_ident()
         self._begin(requests)
         outcome = Runner.run(self, requests, execution)

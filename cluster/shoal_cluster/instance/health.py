@@ -6,7 +6,7 @@ import msgspec
 
 from shoal_cluster.backends.calls import OutgoingCalls
 from shoal_cluster.backends.execution import Execution
-from shoal_cluster.backends.runner import Outcome, Runner
+from shoal_cluster.backends.runner import BatchResults, Runner
 from shoal_cluster.core.errors import Applied
 from shoal_cluster.core.request import Failure, Request, Response
 from shoal_cluster.core.tensors import size_of
@@ -31,7 +31,7 @@ class HealthCheck:
         """A request that the model has served. It is run again to tell a broken model from bad inputs."""
         self._wants_sample = not (runner.spec.stateful or runner.spec.decoupled)
 
-    def run(self, requests: Sequence[Request], execution: Execution) -> Outcome:
+    def run(self, requests: Sequence[Request], execution: Execution) -> BatchResults:
         candidate = self._wants_sample and _copy_of(requests[0])  # The model may change its inputs in place.
         outcome = self._runner.run(requests, execution)
         calls = execution.calls

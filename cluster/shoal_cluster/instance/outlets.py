@@ -59,7 +59,7 @@ class Outlet:
         return self.owed < _MAX_OWED or self.unread
 
 
-class Host(Protocol):
+class OutletHost(Protocol):
     """What the outlets need of their engine."""
 
     on_room: Callable[[], object]
@@ -82,7 +82,7 @@ def size_of(result: Result) -> int:
 class Outlets:
     """The open streams of one instance. Any thread may call it."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: OutletHost) -> None:
         self._host = host
         self._changed = threading.Condition()
         self._open: dict[Reader, Outlet] = {}

@@ -10,7 +10,7 @@ from ray.exceptions import ActorDiedError, RayError
 
 from shoal_cluster.runtime.actors import on_the_head, start_actor
 from shoal_cluster.runtime.process import spawn
-from shoal_cluster.scheduling.rate_limiter import Claim, RateLimiter
+from shoal_cluster.scheduling.rate_limiter import Demand, RateLimiter
 
 _NAME = "rate-limiter"
 _log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ class RateLimiterActor:
         self._limiter = RateLimiter()
         self._turns: dict[str, asyncio.Event] = {}
 
-    async def register(self, name: str, claim: Claim, instance: Any) -> None:
+    async def register(self, name: str, claim: Demand, instance: Any) -> None:
         self._limiter.register(name, claim)
         if name not in self._turns:
             self._turns[name] = asyncio.Event()
@@ -59,7 +59,7 @@ class RateLimiterActor:
 class Permits:
     """One instance's turns. While the limiter is down, batches run without one, as it only protects performance."""
 
-    def __init__(self, server: str, name: str, claim: Claim, instance: Any) -> None:
+    def __init__(self, server: str, name: str, claim: Demand, instance: Any) -> None:
         self._name, self._registration = name, (name, claim, instance)
         self._actor = start_actor(RateLimiterActor, server, _NAME, max_restarts=-1, **on_the_head())
         self._released: Any = self._actor.register.remote(*self._registration).future()

@@ -17,7 +17,7 @@ _LEAST_URGENT = 2**64
 
 
 @dataclass(slots=True, eq=False)
-class _Router(offers.Bidder):
+class _Offeree(offers.Bidder):
     """One connection from a router."""
 
     told: int | None = None
@@ -32,13 +32,13 @@ class RoomOffers:
         self._policy = BatchPolicy.of(engine.spec)
         self._plenty = offers.plenty(self._policy)
         self._lock = threading.Lock()
-        self._routers: dict[Channel, _Router] = {}
+        self._routers: dict[Channel, _Offeree] = {}
         self._is_timing = False
         engine.on_room = self.update
 
     def note(self, channel: Channel, backlog: Backlog) -> None:
         with self._lock:
-            self._routers.setdefault(channel, _Router()).note(backlog, self._policy, monotonic())
+            self._routers.setdefault(channel, _Offeree()).note(backlog, self._policy, monotonic())
         self.update()
 
     def forget(self, channel: Channel) -> None:
@@ -53,7 +53,7 @@ class RoomOffers:
             run = staged.run
             with self._lock:
                 if staged.sender.is_open:
-                    self._routers.setdefault(staged.sender, _Router())
+                    self._routers.setdefault(staged.sender, _Offeree())
             if rows + run.rows <= self._engine.room(run.level, run.rows if len(run.requests) == 1 else 0):
                 admitted.append(staged)
                 rows += run.rows

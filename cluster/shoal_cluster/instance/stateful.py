@@ -11,8 +11,8 @@ from time import monotonic
 import msgspec
 
 from shoal_cluster.backends.execution import Execution
-from shoal_cluster.backends.runner import Outcome
-from shoal_cluster.backends.stepping import ModelStepper, Row
+from shoal_cluster.backends.runner import BatchResults
+from shoal_cluster.backends.stepping import BatchRow, ModelStepper
 from shoal_cluster.core.request import Failure, Response
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.instance.engine import Engine
@@ -29,7 +29,7 @@ from shoal_cluster.sequences.held import Pending
 from shoal_cluster.sequences.messages import Calls, Hello
 from shoal_cluster.sequences.owner import SequenceOwner
 from shoal_cluster.sequences.recovery import RecoveryPolicy
-from shoal_cluster.sequences.routers import Router
+from shoal_cluster.sequences.routers import RouterLink
 
 _DECODER = msgspec.msgpack.Decoder(Hello | Calls | Ping | Pong | Credit | Drop)
 
@@ -59,7 +59,7 @@ class StatefulService:
         health.is_needed = self._has_much_to_lose
         self.executor = Executor(stepper, recovery)
         self.has_hidden_state = engine.backend.can_snapshot or not recovery.visible
-        self._routers: dict[Channel, Router] = {}
+        self._routers: dict[Channel, RouterLink] = {}
         engine.on_room = self._room_changed
         engine.holds_up_others = lambda: self._owner.has_work
         self._serial = 0
@@ -76,7 +76,7 @@ class StatefulService:
         self._journal.update(None)
         self._ticker.stop()
 
-    def take_state(self, row: Row, response: Response) -> None:
+    def take_state(self, row: BatchRow, response: Response) -> None:
         self._stepper.take_state(row, response)
 
     def stream_ended(self, pending: Pending, conclude: Callable[[], None]) -> None:
@@ -107,7 +107,7 @@ class StatefulService:
         with self._lock:
             return self._owner.has_much_to_lose
 
-    def _run_model(self, rows: list[Row], execution: Execution) -> Outcome:
+    def _run_model(self, rows: list[BatchRow], execution: Execution) -> BatchResults:
         """A step that fails again in a replay says nothing of the instance's health."""
         is_replay = any(row.pending and row.pending.logged for row in rows)
         return (self._engine if is_replay else self._health).run([row.request for row in rows], execution)
@@ -191,7 +191,7 @@ class StatefulService:
                 self._run_to_the_end(rows, timing)
         return streaming
 
-    def _run_to_the_end(self, rows: list[Row], timing: Timing) -> None:
+    def _run_to_the_end(self, rows: list[BatchRow], timing: Timing) -> None:
         execution = StepExecution(self, rows)
         outcome = self._run_model(rows, execution)
         timing.input_ns, timing.infer_ns, timing.output_ns = outcome.input_ns, outcome.infer_ns, outcome.output_ns
@@ -200,7 +200,7 @@ class StatefulService:
             if result:
                 execution.conclude(row, result, compute_s, spoiled=outcome.raised and timing.rows > 1)
 
-    def _start_streams(self, rows: list[Row]) -> None:
+    def _start_streams(self, rows: list[BatchRow]) -> None:
         with self._lock:
             channels = {router: channel for channel, router in self._routers.items()}
             outlets = []

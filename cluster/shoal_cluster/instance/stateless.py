@@ -12,7 +12,7 @@ import msgspec
 
 from shoal_cluster.backends.calls import OutgoingCalls
 from shoal_cluster.backends.execution import Execution
-from shoal_cluster.backends.runner import Outcome
+from shoal_cluster.backends.runner import BatchResults
 from shoal_cluster.core.request import Failure, Request, Result
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.instance.engine import Engine
@@ -169,7 +169,7 @@ class StatelessService:
         if self._offers:
             execution.stream_through(self._engine.outlets, self._open_outlets(members, requests))
             self._offers.update()
-        outcome = self._health.run(requests, execution) if members else Outcome([], False, 0, 0, 0)
+        outcome = self._health.run(requests, execution) if members else BatchResults([], False, 0, 0, 0)
         self._stage.running = []
         if outcome.raised:
             for outlet in execution.outlets:

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from shoal_cluster.backends.calls import OutgoingCalls
 from shoal_cluster.backends.execution import Execution
-from shoal_cluster.backends.stepping import Row
+from shoal_cluster.backends.stepping import BatchRow
 from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.request import Failure, KeyOrigin, Response, Result
 from shoal_cluster.core.settings import Settings
@@ -21,7 +21,7 @@ from shoal_cluster.sequences.held import Pending
 _STOPPED = Failure(Code.CANCELLED, "this step was cancelled while it ran, so its responses are not all there")
 
 
-class Host(Protocol):
+class StepHost(Protocol):
     """What a batch needs of the service that runs it."""
 
     settings: Settings
@@ -29,7 +29,7 @@ class Host(Protocol):
     has_hidden_state: bool
     """Whether a step can change more than the tensors that its response carries."""
 
-    def take_state(self, row: Row, response: Response) -> None: ...
+    def take_state(self, row: BatchRow, response: Response) -> None: ...
 
     def stream_ended(self, pending: Pending, conclude: Callable[[], None]) -> None: ...
 
@@ -42,7 +42,7 @@ class Host(Protocol):
 class StepExecution(Execution):
     """The execution of a batch of steps that each give one response."""
 
-    def __init__(self, host: Host, rows: list[Row]) -> None:
+    def __init__(self, host: StepHost, rows: list[BatchRow]) -> None:
         self._host = host
         self._rows = rows
         self._steps = [(row.request, row.pending) for row in rows if row.pending]
@@ -52,7 +52,7 @@ class StepExecution(Execution):
     def is_filler(self, index: int) -> bool:
         return self._rows[index].pending is None
 
-    def conclude(self, row: Row, result: Result, compute_s: float, *, spoiled: bool) -> None:
+    def conclude(self, row: BatchRow, result: Result, compute_s: float, *, spoiled: bool) -> None:
         """`spoiled` says that the model has raised in a batch of several steps."""
         if row.pending and not self._discards(row.pending, result, spoiled, self._host.has_hidden_state):
             if isinstance(result, Response):
@@ -96,7 +96,7 @@ class StepExecution(Execution):
 class StreamingSteps(StepExecution):
     """The execution of a decoupled model's steps. Responses leave at once, but the final one only after the commit."""
 
-    def __init__(self, host: Host, rows: list[Row], sender: Outlets, outlets: list[Outlet]) -> None:
+    def __init__(self, host: StepHost, rows: list[BatchRow], sender: Outlets, outlets: list[Outlet]) -> None:
         super().__init__(host, rows)
         self._sender = sender
         self._outlets = outlets

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from time import perf_counter_ns
 from typing import NamedTuple
 
-from shoal_cluster.config.ensemble import Step, steps_of
+from shoal_cluster.config.ensemble import EnsembleStep, steps_of
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Request, Response, Result
 from shoal_cluster.routing.served_model import ServedModel
@@ -80,7 +80,7 @@ class CachedAnswers:
             names.append(f"{self._lineups[step.model].since} {behind}")
         return " ".join(names)
 
-    def _has_one_revision(self, step: Step) -> bool:
+    def _has_one_revision(self, step: EnsembleStep) -> bool:
         """Among several, the choice depends on weights, on readiness, and on whether a candidate fails."""
         versions = self._lineups[step.model].versions.values() if step.model in self._lineups else ()
         return sum(step.version in ("", str(version)) for version in versions) == 1

@@ -11,30 +11,27 @@ from typing import Any, TypeAlias
 
 import msgspec
 
-from shoal_cluster.config.ensemble import Step, steps_of
+from shoal_cluster.config.ensemble import EnsembleStep
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import Applied, Code, InvalidRequest, NotFound, ShoalError, Unavailable, Unsupported
 from shoal_cluster.core.logs import apply_log_settings
-from shoal_cluster.core.reply import CallbackReply, Lot, Reply
+from shoal_cluster.core.reply import CallbackReply, Reply
 from shoal_cluster.core.request import NOT_CURRENT, VOID, Failure, KeyOrigin, Request, Response, Result
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.core.trace import Trace
+from shoal_cluster.routing.admission import NO_PLAN, Admitted, ModelPlan, make_plans
 from shoal_cluster.routing.cached_answers import CachedAnswers
 from shoal_cluster.routing.journaled import Journaled
-from shoal_cluster.routing.journaled_model import Admitted
 from shoal_cluster.routing.labels import labels_of
 from shoal_cluster.routing.scope import Asker, Scope
 from shoal_cluster.routing.served_model import ServedModel
 from shoal_cluster.runtime.actors import CONTROLLER, find_actor
 from shoal_cluster.runtime.subscription import Subscription
 from shoal_cluster.runtime.ticker import Ticker
-from shoal_cluster.scheduling import traffic
-from shoal_cluster.scheduling.completing import complete
 from shoal_cluster.scheduling.queue import Entry
-from shoal_cluster.scheduling.routing_table import Report, RevisionInfo, RoutingTable
+from shoal_cluster.scheduling.routing_table import Report, RoutingTable
 from shoal_cluster.scheduling.statistics import Counts, Statistics
 from shoal_cluster.scheduling.turns import Turns
-from shoal_cluster.scheduling.validation import BatchingInfo
 from shoal_cluster.scheduling.vigil import Vigil
 from shoal_cluster.sequences.answers import REPLANNED
 
@@ -62,13 +59,7 @@ class Gateway:
         """The counts of this process alone."""
         self._cache = CachedAnswers(size, self.resolve) if (size := settings.response_cache_byte_size) else None
         self._revisions: dict[str, ServedModel] = {}
-        self._current: dict[str, dict[str, ServedModel]] = {}
-        """The current revisions by model and version, highest version first, and a rollout's candidates last."""
-        self._weights: dict[str, dict[ServedModel, float]] = {}
-        self.leading_to_sequences: frozenset[str] = frozenset()
-        """The models that are stateful, can call others, or are ensembles with such a step."""
-        self._stateless: set[str] = set()
-        """The models that have a current revision which is not stateful."""
+        self._plans: dict[str, ModelPlan] = {}
         self._turns: dict[str, Turns] = {}
         self._vigil = Vigil(settings.retry_window_secs / 2, _UNREAD_S if role == "router" else 0)
         self._pulse: Ticker | None = None
@@ -95,41 +86,34 @@ class Gateway:
 
     def resolve(self, model: str, version: str = "") -> ServedModel:
         """Finds a version of a model, or else its highest version that is ready. Raises NotFound or Unavailable."""
-        versions = self._current.get(model)
-        if versions and not version:
-            if len(versions) > 1 and (ready := next((s for s in versions.values() if s.ready), None)):
-                return ready
-            return next(iter(versions.values()))
-        if versions and (served := versions.get(version)):
-            return served
-        if versions and (served := next((s for s in self._retired(model) if str(s.spec.version) == version), None)):
+        if served := self.plan(model).find(version):
             return served
         raise self._not_served(model, version)
 
+    def plan(self, model: str) -> ModelPlan:
+        """Any thread may call it."""
+        return self._plans.get(model, NO_PLAN)
+
     def by_weight(self, served: ServedModel, key: object = None) -> ServedModel:
         """Returns the version for a request that names none. `served` is the one that `resolve` gave."""
-        weights = self._weights.get(served.spec.name, {})
-        ready = {s: weight for s, weight in weights.items() if s.ready and s.spec.decoupled == served.spec.decoupled}
-        return traffic.choose(ready, key) if ready else served
+        return self.plan(served.spec.name).by_weight(served, key)
 
     def renewed(self, served: ServedModel) -> ServedModel:
         """Returns the same revision, or the one that has replaced it since it was resolved."""
         if served.info.current and served.revision in self._revisions:
             return served
-        return self._current.get(served.spec.name, {}).get(str(served.spec.version)) or self.resolve(served.spec.name)
+        return self.plan(served.spec.name).versions.get(str(served.spec.version)) or self.resolve(served.spec.name)
 
     def resolve_label(self, model: str, label: str) -> ServedModel:
         self.resolve(model)
-        for served in self._current[model].values():
+        for served in self.plan(model).versions.values():
             if label in served.info.version_labels:
                 return served
         raise InvalidRequest(f"model {model!r} has no version with the label {label!r}")
 
     def with_content(self, model: str, content: str) -> ServedModel | None:
         """Finds the revision that the journal knows by this name."""
-        matching = (
-            s for s in self._revisions.values() if s.info.model == model and content in (s.info.content, s.revision)
-        )
+        matching = (s for s in self.plan(model).revisions.values() if content in (s.info.content, s.revision))
         return max(matching, key=lambda served: served.info.current, default=None)
 
     def submit(self, served: ServedModel, request: Request, reply: Reply, deadline: float, scope: Scope) -> None:
@@ -137,25 +121,32 @@ class Gateway:
 
         Raises ShoalError if the request is wrong. Otherwise `reply` gets the results, perhaps before this returns.
         """
-        if request.key_origin is KeyOrigin.MINTED and served.spec.name in self.leading_to_sequences:
+        plan = self._plans.get(served.spec.name, NO_PLAN)
+        if request.key_origin is KeyOrigin.MINTED and plan.leads_to_sequences:
             # It is a pipeline's call without a lease, which would tell it of other runs.
             reply.is_fresh = partial(self._vigil.has_watched_since, monotonic())
             if request.doubted_since is not None and served.spec.name in self.subscription.routing_table.replanned:
                 raise REPLANNED.to_error()
-        if not request.sequence_id or scope.in_ensemble or served.spec.name not in self.leading_to_sequences:
-            self._admit(served, request, reply, deadline, scope)
-            return
+        if request.sequence_id and plan.leads_to_sequences and not scope.in_ensemble:
+            self._submit_in_turn(served, request, reply, deadline, scope)
+        else:
+            self._admit(plan, served, request, reply, deadline, scope)
+
+    def _submit_in_turn(
+        self, served: ServedModel, request: Request, reply: Reply, deadline: float, scope: Scope
+    ) -> None:
         table, version = self.subscription.routing_table, str(served.spec.version) if scope.pinned else ""
 
         def start(turn: Reply) -> None:
             latest = served
             if table is not self.subscription.routing_table:
                 latest = self.resolve(served.spec.name, version)
-            self._admit(latest, request, turn, deadline, msgspec.structs.replace(scope, waiting_since=now))
+            waited = msgspec.structs.replace(scope, waiting_since=now)
+            self._admit(self.plan(served.spec.name), latest, request, turn, deadline, waited)
 
         now = monotonic()
         waiting = Entry(1, None, served.level_of(request), now, 0, deadline)
-        turns, keeps_order = self._turns_of(served.spec.name), served.spec.name not in self._stateless
+        turns, keeps_order = self._turns_of(served.spec.name), self.plan(served.spec.name).keeps_order
         has_key = request.request_id and request.key_origin is KeyOrigin.CLIENT
         read_key = partial(self.journaled.doubt_if_known, served.spec.name, request, scope) if has_key else None
         turns.submit(
@@ -165,8 +156,9 @@ class Gateway:
     def step_missed(self, model: str, version: str, request: Request, stream: Hashable, failure: Failure) -> None:
         """Keeps a stream's later steps from running without one that its protocol or `submit` has refused."""
         # A model that is not loaded may yet lead to a sequence that is open.
-        may_load = model not in self._current and len(model) <= _MAX_NAME and len(self._turns) < _MAX_TURNS
-        if request.sequence_id and (model in self.leading_to_sequences or model in self._turns or may_load):
+        plan = self.plan(model)
+        may_load = not plan.versions and len(model) <= _MAX_NAME and len(self._turns) < _MAX_TURNS
+        if request.sequence_id and (plan.leads_to_sequences or model in self._turns or may_load):
             self._turns_of(model).missed(request, version[:_MAX_NAME], stream, failure)
 
     def stream_ended(self, stream: Hashable) -> None:
@@ -175,11 +167,11 @@ class Gateway:
 
     def has_effects(self, model: str) -> bool:
         """Says whether a request that this gateway has sent to a model may have reached a sequence."""
-        return any(served.has_effects for served in self._revisions.values() if served.spec.name == model)
+        return any(served.has_effects for served in self.plan(model).revisions.values())
 
     def reaches_sequences(self, model: str) -> bool:
         """Says whether a model is known to have reached a sequence, or to be going to."""
-        return any(served.reaches_sequences for served in self._revisions.values() if served.spec.name == model)
+        return any(served.reaches_sequences for served in self.plan(model).revisions.values())
 
     def _turns_of(self, model: str) -> Turns:
         if (turns := self._turns.get(model)) is None:
@@ -187,27 +179,11 @@ class Gateway:
             turns = self._turns[model] = Turns(model, self.settings.max_queue_bytes, ticker.wake, self._vigil)
         return turns
 
-    def _admit(self, served: ServedModel, request: Request, reply: Reply, deadline: float, scope: Scope) -> None:
-        is_split = bool(self._weights) and served.spec.name in self._weights and not (scope.pinned or scope.session)
-        if is_split:
-            served = _within_config(
-                served if scope.is_chosen else self.by_weight(served, request.sequence_id or request.request_id),
-                request,
-            )
-        if scope.lot:
-            served = self._as_in_lot(served, scope.lot, scope.pin(served.spec.version))
-        if served.spec.seed_input or served.spec.iterative:
-            complete(served.spec, request)
-        try:
-            batching = served.validator.validate(request)
-        except InvalidRequest as error:
-            served, batching = self._validate_on_retired(served, request, error)
-        if is_split:
-            batching = msgspec.structs.replace(batching, is_split=True)
-        if served.info.dormant:
-            served.wake()
-        if request.callers:
-            batching = served.avoid_callers(request, batching)
+    def _admit(
+        self, plan: ModelPlan, served: ServedModel, request: Request, reply: Reply, deadline: float, scope: Scope
+    ) -> None:
+        """Gives a request to whatever serves its kind: the journal's users, the cache or the revision's scheduler."""
+        served, batching = plan.admit(served, request, scope)
         export = self.sample(served.spec.name, request) if self.sample and not scope.in_ensemble else None
         if trace := request.trace:
             trace.model, trace.version, trace.queued = served.spec.name, served.spec.version, time.time()
@@ -215,18 +191,9 @@ class Gateway:
         if request.barred and served.spec.stateful:
             reply.send(VOID)
         elif request.sequence_id or request.is_repeatable:
-            stateful = self._stateful(served.spec.name) if request.sequence_id and not served.spec.stateful else ()
-            leads_on = served.spec.name in self.leading_to_sequences
-            self.journaled.submit(Admitted(served, request, batching, reply, deadline, scope, leads_on), stateful)
+            self.journaled.submit(Admitted(served, request, batching, reply, deadline, scope, plan))
         elif not (self._cache and served.spec.is_cached and self._cache.answer(served, request, reply)):
             served.submit(request, batching, reply, deadline)
-
-    def _as_in_lot(self, served: ServedModel, lot: Lot, pin: int) -> ServedModel:
-        first = self._revisions.get(lot.revision_of(served.spec.name, pin))
-        if first and first.info.current:
-            return first
-        lot.serve(served.spec.name, pin, served.revision)
-        return served
 
     async def results(
         self, served: ServedModel, request: Request, deadline: float, scope: Scope, sender: Hashable = None
@@ -264,39 +231,22 @@ class Gateway:
         return response
 
     def models(self) -> list[str]:
-        return sorted(self._current)
+        return sorted(model for model, plan in self._plans.items() if plan.versions)
 
     def versions(self, model: str) -> list[str]:
-        return sorted(self._current.get(model, {}), key=int)
+        return sorted(self.plan(model).versions, key=int)
 
     def is_ready(self) -> bool:
         if self.stopping or not self.settings.strict_readiness:
             return not self.stopping
-        current = (served for versions in self._current.values() for served in versions.values())
-        return not self.subscription.routing_table.failed and all(s.ready or _is_candidate(s.info) for s in current)
+        current = (served for plan in self._plans.values() for served in plan.versions.values())
+        return not self.subscription.routing_table.failed and all(s.ready or s.is_candidate for s in current)
 
     def model_is_ready(self, model: str, version: str = "") -> bool:
         try:
             return self.resolve(model, version).ready
         except ShoalError:
             return False
-
-    def _stateful(self, model: str) -> list[ServedModel]:
-        return [s for s in self._revisions.values() if s.spec.name == model and s.spec.stateful]
-
-    def _retired(self, model: str) -> list[ServedModel]:
-        """Returns the replaced revisions of a model that remain because they have open sequences."""
-        return [served for served in self._stateful(model) if not served.info.current]
-
-    def _validate_on_retired(
-        self, served: ServedModel, request: Request, error: InvalidRequest
-    ) -> tuple[ServedModel, BatchingInfo]:
-        """A step that the current revision refuses may belong to a sequence on an earlier one, with other tensors."""
-        for retired in self._retired(served.spec.name) if request.sequence_id and not request.start else ():
-            with contextlib.suppress(InvalidRequest):
-                return retired, retired.validator.validate(request)
-        served.counts.record_failure(error.code)
-        raise error
 
     def _not_served(self, model: str, version: str) -> ShoalError:
         entries = [entry for entry in self.subscription.routing_table.index if entry.name == model]
@@ -316,28 +266,17 @@ class Gateway:
         self.journaled.update(table)
         if self._cache:
             self._cache.update(table)
-        self._current, self._weights = {}, {}
         wake = partial(self.subscription.call, "wake")
-        for revision, info in sorted(
-            table.revisions.items(), key=lambda item: (_is_candidate(item[1]), -item[1].version, item[0])
-        ):
+        for revision, info in table.revisions.items():
             if revision in self._revisions:
                 self._revisions[revision].update(info)
             else:
                 counts = self.statistics.setdefault(info.model, {}).setdefault(info.version, Counts())
                 self._revisions[revision] = ServedModel(revision, info, counts, self.settings, _Members(self), wake)
             self._revisions[revision].journal_error = table.journal_error
-            if info.current:
-                served, versions = self._revisions[revision], self._current.setdefault(info.model, {})
-                stable = (other for other in versions.values() if not _is_candidate(other.info))
-                served.baseline = max(stable, key=lambda s: s.info.weight or 0) if _is_candidate(info) else None
-                versions.setdefault(str(info.version), served)
-                if info.weight:
-                    self._weights.setdefault(info.model, {})[served] = info.weight
-        self._stateless = {info.model for info in table.revisions.values() if info.current and not info.stateful}
+        self._plans = make_plans(self._revisions.values())
         self._find_labels()
-        self.leading_to_sequences = _leading_to_sequences([served.spec for served in self._revisions.values()])
-        if self.leading_to_sequences and not self._pulse:
+        if not self._pulse and any(plan.leads_to_sequences for plan in self._plans.values()):
             self._pulse = Ticker(self._vigil.advance)
             self._pulse.wake()
 
@@ -357,7 +296,7 @@ class Gateway:
             served.report(report)
         self.journaled.report(report)
         for model, turns in self._turns.items():
-            if turns.depths and model in self._current:
+            if turns.depths and self.plan(model).versions:
                 revision = self.resolve(model).revision
                 report.queues[revision] = dict(Counter(report.queues.get(revision)) + Counter(turns.depths))
         return report
@@ -388,26 +327,26 @@ class _Members:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
 
-    def spec_of(self, step: Step) -> ModelSpec:
+    def spec_of(self, step: EnsembleStep) -> ModelSpec:
         return self._gateway.resolve(step.model, step.version).spec
 
-    def is_ready(self, step: Step) -> bool:
+    def is_ready(self, step: EnsembleStep) -> bool:
         return self._gateway.model_is_ready(step.model, step.version)
 
-    def could_step(self, step: Step) -> bool:
-        return step.model in self._gateway.leading_to_sequences
+    def could_step(self, step: EnsembleStep) -> bool:
+        return self._gateway.plan(step.model).leads_to_sequences
 
-    def has_effects(self, step: Step) -> bool:
+    def has_effects(self, step: EnsembleStep) -> bool:
         return self.could_step(step) and self._gateway.has_effects(step.model)
 
-    def reaches_sequences(self, step: Step) -> bool:
+    def reaches_sequences(self, step: EnsembleStep) -> bool:
         return self.could_step(step) and self._gateway.reaches_sequences(step.model)
 
-    def stateful_under(self, step: Step) -> set[str]:
+    def stateful_under(self, step: EnsembleStep) -> set[str]:
         served = self._gateway.resolve(step.model, step.version)
         return {f"{step.model}/{step.version}"} if served.spec.stateful else served.stateful_members()
 
-    def submit_step(self, step: Step, request: Request, reply: Reply, deadline: float) -> None:
+    def submit_step(self, step: EnsembleStep, request: Request, reply: Reply, deadline: float) -> None:
         if self.could_step(step) and not reply.is_current(monotonic()):
             raise NOT_CURRENT.to_error()
         served = self._gateway.resolve(step.model, step.version)
@@ -420,29 +359,6 @@ def _applied_after(before: Applied, result: Result) -> Applied:
     if isinstance(result, Failure) and result.applied is Applied.NO:
         return Applied.UNKNOWN if before else Applied.NO
     return max(before, result.applied)
-
-
-def _leading_to_sequences(specs: list[ModelSpec]) -> frozenset[str]:
-    found = {spec.name for spec in specs if spec.stateful or spec.may_call}
-    ensembles = [(spec.name, {step.model for step in steps_of(spec.config)}) for spec in specs if spec.is_ensemble]
-    while more := {name for name, members in ensembles if members & found} - found:
-        found |= more
-    return frozenset(found)
-
-
-def _within_config(chosen: ServedModel, request: Request) -> ServedModel:
-    """A candidate gets no request that contradicts its config."""
-    if chosen.baseline:
-        complete(chosen.spec, copy := msgspec.structs.replace(request, inputs=dict(request.inputs)))
-        try:
-            chosen.validator.validate(copy)
-        except InvalidRequest:
-            return chosen.baseline
-    return chosen
-
-
-def _is_candidate(info: RevisionInfo) -> bool:
-    return bool(info.trial and info.trial.is_candidate)
 
 
 def _finish_trace(trace: Trace, export: Export | None, result: Result) -> None:

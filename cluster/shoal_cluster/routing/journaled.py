@@ -2,16 +2,16 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator
 from functools import partial
 from typing import Any
 
 from shoal_cluster.core.errors import InvalidRequest, ShoalError
 from shoal_cluster.core.request import VOID, Failure, Request
 from shoal_cluster.core.settings import Settings
-from shoal_cluster.routing.journaled_model import Admitted, JournaledModel
+from shoal_cluster.routing.admission import Admitted
+from shoal_cluster.routing.journaled_model import JournaledModel
 from shoal_cluster.routing.scope import Scope
-from shoal_cluster.routing.served_model import ServedModel
 from shoal_cluster.runtime.journal.connection import JournalConnection
 from shoal_cluster.runtime.process import spawn
 from shoal_cluster.scheduling.routing_table import Report, RoutingTable
@@ -54,17 +54,17 @@ class Journaled:
                 self._asking = spawn(self._need_journal())
         return journaled
 
-    def submit(self, admitted: Admitted, stateful: Sequence[ServedModel] = ()) -> None:
+    def submit(self, admitted: Admitted) -> None:
         """Takes a request that has a key or a correlation ID. Raises ShoalError if it is refused at once.
 
-        `stateful` are the other revisions of a model whose chosen one is stateless. Their sequences keep their steps.
+        The sequences on a model's stateful revisions keep their steps, even if the chosen one is stateless.
         """
-        served, request, batching, reply, deadline, scope, leads_to_sequences = admitted
+        served, request, batching, reply, _, scope, plan = admitted
         if served.spec.stateful:
             self[served.spec.name].step(admitted)
             return
-        for old in stateful:
-            if not scope.pinned or old.spec.version == served.spec.version:
+        for old in plan.stateful:
+            if request.sequence_id and (not scope.pinned or old.spec.version == served.spec.version):
                 with contextlib.suppress(InvalidRequest):
                     # A START only ends what is open there, so it need not fit that revision's tensors.
                     own = batching if request.start else old.validator.validate(request)
@@ -74,7 +74,11 @@ class Journaled:
                     else:
                         self[old.spec.name].step(step, otherwise=partial(self._submit_later, admitted))
                     return
-        is_step = request.sequence_id and leads_to_sequences
+        self._submit_stateless(admitted)
+
+    def _submit_stateless(self, admitted: Admitted) -> None:
+        served, request, batching, reply, deadline, scope, plan = admitted
+        is_step = request.sequence_id and plan.leads_to_sequences
         if request.is_repeatable or (is_step and request.number is not None):
             self[served.spec.name].run_once(admitted)
             return
@@ -111,7 +115,7 @@ class Journaled:
 
     def _submit_later(self, admitted: Admitted) -> None:
         try:
-            self.submit(admitted)
+            self._submit_stateless(admitted)
         except ShoalError as error:
             admitted.reply.send(Failure.of(error))
 

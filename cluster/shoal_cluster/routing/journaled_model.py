@@ -7,13 +7,13 @@ import math
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import msgspec
 
 from shoal_cluster.core.errors import ShoalError
-from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, Request
+from shoal_cluster.routing.admission import Admitted
 from shoal_cluster.routing.scope import Scope
 from shoal_cluster.routing.served_model import ServedModel
 from shoal_cluster.runtime.links.link import LinkPool
@@ -22,31 +22,18 @@ from shoal_cluster.scheduling.messages import Layout, Part, Ping, Usage
 from shoal_cluster.scheduling.queue import MEMORY_FULL
 from shoal_cluster.scheduling.routing_table import Report, RoutingTable
 from shoal_cluster.scheduling.timers import Timers
-from shoal_cluster.scheduling.validation import BatchingInfo
 from shoal_cluster.sequences import answers, stored
 from shoal_cluster.sequences.journal import Found, Keep, Lookup, Operation
 from shoal_cluster.sequences.journal_client import JournalClient
 from shoal_cluster.sequences.keyed import KeyedRequest, KeyedRun, doubt_from
 from shoal_cluster.sequences.messages import Answers, Running, Step
-from shoal_cluster.sequences.pool import Call
+from shoal_cluster.sequences.pool import StepCall
 from shoal_cluster.sequences.progress import Progress, Way, unnumbered
 from shoal_cluster.sequences.sequence_links import SequenceLinks
 from shoal_cluster.sequences.sequence_router import CANCELLED, SequenceRouter
 from shoal_cluster.sequences.transcripts import Transcripts
 
 _DECODER = msgspec.msgpack.Decoder(Answers | Running | Part | Usage | Ping)
-
-
-class Admitted(NamedTuple):
-    """A request that has passed validation, with all that came with it."""
-
-    served: ServedModel
-    request: Request
-    batching: BatchingInfo
-    reply: Reply
-    deadline: float
-    scope: Scope
-    leads_to_sequences: bool
 
 
 class JournaledModel:
@@ -104,7 +91,8 @@ class JournaledModel:
 
     def run_once(self, admitted: Admitted) -> None:
         """Runs a stateless request unless the journal has an answer under its key or its number."""
-        served, request, batching, reply, deadline, scope, leads_to_sequences = admitted
+        served, request, batching, reply, deadline, scope, plan = admitted
+        leads_to_sequences = plan.leads_to_sequences
         if self._held_bytes and self._held_bytes + batching.size_bytes > self._settings.max_queue_bytes:
             raise MEMORY_FULL.to_error()
         within = answers.scope_of(request.sequence_id, scope.session)
@@ -175,7 +163,7 @@ class JournaledModel:
         self._links.update({})
         self.ticker.stop()
 
-    def _cancel_step(self, call: Call) -> None:
+    def _cancel_step(self, call: StepCall) -> None:
         self.router.give_up(call, CANCELLED, monotonic())
         self.ticker.wake()
 

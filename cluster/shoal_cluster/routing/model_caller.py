@@ -46,7 +46,7 @@ class ModelCaller:
         async def itself(gateway: Gateway) -> Gateway:
             return gateway
 
-        return model in (self._gateway or self._wait_for(itself)).leading_to_sequences
+        return (self._gateway or self._wait_for(itself)).plan(model).leads_to_sequences
 
     async def close(self) -> None:
         if self._gateway:
@@ -77,7 +77,7 @@ class ModelCaller:
         try:
             gateway = await self._open()
             is_rerun = request.doubted_since is not None and request.key_origin is KeyOrigin.MINTED
-            if is_rerun and model in gateway.leading_to_sequences:
+            if is_rerun and gateway.plan(model).leads_to_sequences:
                 await self._catch_up(gateway)
             served = _resolve(gateway, model, version)
             # A call from one of the model's own threads may or may not hold up its instance, so others are preferred.

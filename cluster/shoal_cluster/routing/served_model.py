@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from shoal_cluster.config.ensemble import Step, steps_of
+from shoal_cluster.config.ensemble import EnsembleStep, steps_of
 from shoal_cluster.core.address import Address
 from shoal_cluster.core.errors import Code, FailedPrecondition, InvalidRequest
 from shoal_cluster.core.reply import Reply
@@ -99,6 +99,10 @@ class ServedModel:
         return any(not (targets[name].silent if name in targets else self.links.links[name].failed) for name in names)
 
     @property
+    def is_candidate(self) -> bool:
+        return bool(self.info.trial and self.info.trial.is_candidate)
+
+    @property
     def has_effects(self) -> bool:
         """Whether a request that it has been sent may have reached a sequence."""
         if self.spec.is_ensemble:
@@ -121,7 +125,7 @@ class ServedModel:
         return set().union(*map(self._members.stateful_under, self._steps))
 
     @cached_property
-    def _steps(self) -> list[Step]:
+    def _steps(self) -> list[EnsembleStep]:
         return steps_of(self.spec.config)
 
     def level_of(self, request: Request) -> int:

@@ -7,7 +7,6 @@ was only slow costs extra work but delays nothing. Only a request that runs alon
 import itertools
 import math
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import cast
 
 import msgspec
@@ -18,9 +17,8 @@ from shoal_cluster.scheduling import batching, failed_batches, offers, targets
 from shoal_cluster.scheduling.batching import Candidate
 from shoal_cluster.scheduling.delivered import Delivered
 from shoal_cluster.scheduling.failed_batches import FAILING_AFTER
-from shoal_cluster.scheduling.liveness import PING_AFTER_S, Liveness
+from shoal_cluster.scheduling.instance_link import PING_AFTER_S, TRANSIT_S
 from shoal_cluster.scheduling.messages import (
-    Credit,
     Done,
     Drop,
     Layout,
@@ -37,17 +35,12 @@ from shoal_cluster.scheduling.messages import (
 )
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.queue import Phase
-from shoal_cluster.scheduling.scheduler import Batch, PendingRequest, Scheduler
+from shoal_cluster.scheduling.scheduler import PendingRequest, Scheduler, SentBatch
 from shoal_cluster.scheduling.statistics import Counts
-from shoal_cluster.scheduling.suspects import Denylist, Loss, Suspects
+from shoal_cluster.scheduling.suspects import Denylist, Suspects
 from shoal_cluster.scheduling.targets import Target, Targets
 
-MAX_CRASHES = 3
-TRANSIT_S = 0.1
-"""A batch may have started this long before the router hears of it."""
-
 _MAX_BURST_S = 0.001
-_QUIET_SUSPECT_S = 0.25
 _PROBE_S_PER_INSTANCE = 0.0002
 
 
@@ -84,10 +77,6 @@ class DynamicBatcher(Scheduler):
         """Whether it has made a call that could reach a sequence. An instance says so before the first."""
         self.calls_sequences = False
         """Whether one did, after which its requests run singly."""
-        self._suspect: Batch | None = None
-        """The batch of the one suspect that is running."""
-        self._suspect_until = math.inf
-        """When the next may follow it, if it is a stream that stays quiet."""
         self._announcer = offers.Announcer()
         self.targets = Targets()
         self.suspects = Suspects(model, time_limit_s)
@@ -115,31 +104,20 @@ class DynamicBatcher(Scheduler):
         return pending.is_stopping
 
     def connected(self, name: str, send: Callable[[Message], None], local: bool, now: float, policy: str = "") -> None:
-        self.targets.add(Target(name, send, local, Liveness(now), policy))
+        self.targets.add(Target(name=name, heard_at=now, send=send, local=local, policy=policy))
         self.suspects.reconnected(name)
 
     def disconnected(self, name: str, now: float) -> None:
         """Queues the instance's waiting requests again. Those that were running become suspects."""
         self._lost_instance_at = now
         work = self.targets.remove(name).work()
-        # If none is known to have started, the news that the first one had may be lost.
-        running = [batch for batch in work if batch.started] or work[:1]
-        suspect = self._suspect if self._suspect in work else None
-        is_on_trial = bool(suspect and suspect.started and all(b is suspect or b.has_answered() for b in running))
-        if suspect:
-            self._suspect = None
+        self.suspects.instance_lost(name, work, now)
         for batch in reversed(work):
             batch.instance = ""
             batch.end()
             for pending in reversed(batch.live()):
                 self._doubt(pending)
-                if batch not in running and not pending.crashes:
-                    self._requeue(pending)
-                    continue
-                alone = running == [batch] and len(batch.requests) == 1 and batch.started and not batch.joined
-                pending.crashes += batch is suspect or not is_on_trial
-                self._requeue(pending, Phase.HELD)
-                self.suspects.add(pending, Loss(name, now, now - batch.began, alone, is_on_trial and batch is suspect))
+                self._requeue(pending, Phase.HELD if pending in self.suspects.waiting else Phase.QUEUED)
 
     def wait_for_instances(self, seconds: float, now: float) -> None:
         """Sets how long requests wait while there is no instance. A change starts the wait afresh."""
@@ -153,9 +131,7 @@ class DynamicBatcher(Scheduler):
 
     def receive(self, name: str, message: Message, now: float) -> None:
         target = self.targets[name]
-        target.liveness.heard(now)
-        if target.silent:
-            target.silent = False
+        if target.heard(now):
             self.targets.regroup(target)
         if isinstance(message, Done):
             batch = target.batches.pop(message.batch)
@@ -199,7 +175,7 @@ class DynamicBatcher(Scheduler):
             and pending.rows <= usable[0].room
         ):
             self._queue.put(pending, pending.request.timeout_us / 1e6, Phase.RUNNING)
-            self._send(Batch([pending], pending.rows, pending.level), targets.best(usable, now), now)
+            self._send(SentBatch([pending], pending.rows, pending.level), targets.best(usable, now), now)
             return
         if not self._queue.rows:
             self._burst_ends = now + _MAX_BURST_S
@@ -216,16 +192,20 @@ class DynamicBatcher(Scheduler):
 
     def _dispatch(self, now: float) -> float:
         if self.suspects.waiting:
-            self._carry_out_verdicts(now)
+            self._carry_out_rulings(now)
             wake = min(self._dispatch_suspect(now), self._dispatch_queued(now), self._dispatch_suspect(now))
-            wake = min(wake, self.suspects.next_verdict())
+            wake = min(wake, self.suspects.next_ruling())
         else:
             wake = self._dispatch_queued(now)
         return min(wake, self._announce_backlog(now)) if self._policy.streams else wake
 
     def _announce_backlog(self, now: float) -> float:
         """Tells the instances that are short of room what waits for it."""
-        head = next(iter(self.suspects.waiting), None) if self.suspects.may_run and not self._suspect else None
+        head = (
+            next(iter(self.suspects.waiting), None)
+            if self.suspects.may_run and not self.suspects.on_probation
+            else None
+        )
         head = head or (self._queue.most_urgent() if self._queue.rows else None)
         plenty = offers.plenty(self._policy)
         size = min(max(self._queue.rows, head.rows), plenty) if head else 0
@@ -236,16 +216,16 @@ class DynamicBatcher(Scheduler):
                 target.send(offers.backlog_of(size, head, now))
         return self._announcer.due
 
-    def _carry_out_verdicts(self, now: float) -> None:
-        verdicts = self.suspects.judge(now)
-        for pending, _, is_to_blame in verdicts:
+    def _carry_out_rulings(self, now: float) -> None:
+        rulings = self.suspects.judge(now)
+        for pending, _, is_to_blame in rulings:
             if is_to_blame:
                 self.denylist.add(pending.request, pending.size_bytes, now)
-        for pending, failure, _ in verdicts:
+        for pending, failure, _ in rulings:
             if failure:
                 self._fail(pending, failure, now)
-        self._release([pending for pending, failure, _ in verdicts if not failure])
-        for other in [*self.suspects.waiting, *self._queue.in_order()] if verdicts else ():
+        self._release([pending for pending, failure, _ in rulings if not failure])
+        for other in [*self.suspects.waiting, *self._queue.in_order()] if rulings else ():
             if other.phase is not Phase.DONE and self.denylist.has(other.request, other.size_bytes, now):
                 self._fail(other, self.denylist.refusal, now)
 
@@ -259,8 +239,8 @@ class DynamicBatcher(Scheduler):
             return since
         if self._policy.streams:  # Those that have met only one crash resume together.
             self._release(self.suspects.take_first_offenders())
-        if self._suspect and now >= self._suspect_until:
-            self._end_trial(self._suspect)
+        if (running := self.suspects.on_probation) and now >= self.suspects.probation_ends:
+            self.suspects.end_probation(running)
         while pending := next(iter(self.suspects.waiting), None):
             if pending.phase is not Phase.DONE and self.targets.any_staying(pending.policies):
                 break
@@ -268,28 +248,16 @@ class DynamicBatcher(Scheduler):
                 return min(limit, since if since > now else math.inf)
             del self.suspects.waiting[pending]
             self._fail(pending, no_instance(self._model), now)
-        if not pending or self._suspect:
-            return self._suspect_until if pending else math.inf
+        if not pending or self.suspects.on_probation:
+            return self.suspects.probation_ends if pending else math.inf
         if self._queue.rows and self._queue.most_urgent().arrived <= since and not pending.streamed:
             return math.inf
         staying = (t for t in self.targets.values() if t.suits(pending) and not (t.draining or t.silent))
         if usable := [target for target in staying if pending.rows <= target.room]:
             # Every router picks the same instance, so that their suspects cannot kill several at once.
             target = max(usable, key=lambda t: t.name)
-            del self.suspects.waiting[pending]
-            self._suspect, target.has_suspect = Batch([pending], pending.rows, pending.level, rerun=True), True
-            self._suspect_until = math.inf
-            self._send(self._suspect, target, now)
+            self._send(self.suspects.begin_probation(pending, target), target, now)
         return math.inf
-
-    def _extend_trial(self, pending: PendingRequest, now: float) -> None:
-        """An idle stream must not hold up the other suspects. The wait grows, as it may only be slow to crash."""
-        self._suspect_until = now + _QUIET_SUSPECT_S * 4 ** max(pending.crashes - 1, 0)
-
-    def _end_trial(self, batch: Batch) -> None:
-        if batch is self._suspect:
-            self._suspect = None
-            self.targets[batch.instance].has_suspect = False
 
     def _dispatch_queued(self, now: float) -> float:
         queue, wake = self._queue, math.inf
@@ -310,7 +278,7 @@ class DynamicBatcher(Scheduler):
         for pending in members:
             pending.expires = math.inf
         self._send(
-            Batch(members, sum(pending.rows for pending in members), members[0].level, True, failed_on), target, now
+            SentBatch(members, sum(pending.rows for pending in members), members[0].level, True, failed_on), target, now
         )
 
     def _place(self, head: PendingRequest, now: float) -> float | None:
@@ -351,15 +319,15 @@ class DynamicBatcher(Scheduler):
         fitting = batching.within(candidate, lambda level: target.free_rows()) if self._policy.streams else candidate
         if not fitting:
             return math.inf
-        self._send(Batch(fitting.entries, fitting.rows, fitting.entries[0].level), target, now)
+        self._send(SentBatch(fitting.entries, fitting.rows, fitting.entries[0].level), target, now)
         return None
 
-    def _send(self, batch: Batch, target: Target, now: float) -> None:
+    def _send(self, batch: SentBatch, target: Target, now: float) -> None:
         first = batch.requests[0]
         batch.id, batch.instance, batch.sent = next(self._batch_ids), target.name, now
         batch.started, batch.began = not target.batches, now
         if batch.started:
-            target.liveness.heard(now)
+            target.expect_answer(now)
         phase = Phase.RUNNING if batch.started else Phase.HELD
         if self.may_call and len(batch.requests) == 1 and (batch.started or batch.rerun or self.calls_sequences):
             batch.may_call = True
@@ -386,17 +354,17 @@ class DynamicBatcher(Scheduler):
         run.peer_served = target.peer_served
         target.send(run)
 
-    def _complete(self, target: Target, batch: Batch, done: Done, now: float) -> None:
+    def _complete(self, target: Target, batch: SentBatch, done: Done, now: float) -> None:
         target.shared = done.shared
         target.record_round_trip(now - batch.sent, now)
         if done.returned:
             self._take_back(batch)
             return
         batch.started = True
-        if batch is self._suspect and done.results == [None] and batch.live():
-            self._extend_trial(batch.requests[0], now)
+        if done.results == [None] and batch.live():
+            self.suspects.still_running(batch, now)
         else:
-            self._end_trial(batch)
+            self.suspects.end_probation(batch)
         if self.may_call:
             done.results = [
                 result and self._screen(pending, batch, result)
@@ -428,30 +396,27 @@ class DynamicBatcher(Scheduler):
         for pending, result in answered:
             self._answer(pending, result)
 
-    def _take_back(self, batch: Batch) -> None:
+    def _take_back(self, batch: SentBatch) -> None:
         """Queues the requests of a batch that found no room. They have not started, so their timeouts still hold."""
         for pending in reversed(batch.live()):
             pending.batch = None
-            self._queue.move(pending, Phase.HELD if batch is self._suspect else Phase.QUEUED, front=True)
-            if batch is self._suspect:
+            self._queue.move(pending, Phase.HELD if batch is self.suspects.on_probation else Phase.QUEUED, front=True)
+            if batch is self.suspects.on_probation:
                 self.suspects.waiting[pending] = None
-        self._end_trial(batch)
+        self.suspects.end_probation(batch)
 
     def _relay(self, target: Target, part: Part, now: float) -> None:
         """Passes on one response of a decoupled model."""
         batch, result = target.batches.get(part.batch) or target.streams.get(part.batch), part.result
         if batch is None or (pending := batch.requests[part.index]).batch is not batch:
-            if not result.final:  # The model would otherwise wait for a credit that nobody is left to give.
-                target.send(Drop(part.batch, part.index))
+            target.refuse_part(part)
             return
         if self.may_call and self._screen(pending, batch, result) is None:
             self._close_if_ended(batch)
             return
-        if part.wants_credit and isinstance(result, Response):
-            result.on_acknowledge = partial(target.send, Credit(part.batch, part.index))
         if not (result.final or pending.streamed):
             pending.streamed = Delivered()
-        admitted = pending.streamed.admit(result) if pending.streamed else result
+        admitted = target.receive_part(part, pending.streamed) if pending.streamed else result
         if isinstance(admitted, Failure):
             self._drop(pending)
             if admitted is not result or admitted.code is Code.UNAVAILABLE:  # The model is still running.
@@ -462,16 +427,15 @@ class DynamicBatcher(Scheduler):
             self._retire(pending)
             self._answer(pending, result)
         elif not admitted:
-            if batch is self._suspect:
-                self._extend_trial(pending, now)
+            self.suspects.still_running(batch, now)
         else:
             pending.crashes = pending.lone_crashes = 0
-            self._end_trial(batch)
+            self.suspects.end_probation(batch)
             if pending.is_stopping:  # It may be running again, at an instance that has not been told.
                 self.ask_to_stop(pending)
             pending.reply.send(result)
 
-    def _screen(self, pending: PendingRequest, batch: Batch, result: Result) -> Result | None:
+    def _screen(self, pending: PendingRequest, batch: SentBatch, result: Result) -> Result | None:
         """Learns whether the model calls sequences. Returns None for a result that is void or no longer wanted."""
         if batch.may_call and pending.batch is not batch:
             return None  # The instance was told to drop it, so the result may be an error that follows from that.
@@ -492,12 +456,12 @@ class DynamicBatcher(Scheduler):
             pending.had_effects = True
             pending.request.doubt(batch.sent)
 
-    def _note_success(self, target: Target, batch: Batch, done: Done) -> None:
+    def _note_success(self, target: Target, batch: SentBatch, done: Done) -> None:
         target.failures, target.peer_served, self._one_by_one = 0, False, False
         if (failed := self.targets.get(batch.failed_on)) and failed.failures:
             failed.peer_served |= any(isinstance(result, Response) for result in done.results)
 
-    def _run_again(self, failed: Target, batch: Batch, done: Done, now: float) -> None:
+    def _run_again(self, failed: Target, batch: SentBatch, done: Done, now: float) -> None:
         """Sends on what may be innocent in a failed batch, and takes those requests' results out of `done`."""
         failed.failures += 1
         live, shared = batch.live(), done.raised and (len(batch.requests) > 1 or batch.joined)
@@ -524,24 +488,21 @@ class DynamicBatcher(Scheduler):
         """Pings busy instances that have gone quiet, and takes the waiting batches from those that do not answer."""
         self.next_probe = math.inf
         for target in list(self.targets.busy):
-            if target.liveness.should_ping(now):
-                target.send(Ping())
-            elif target.liveness.is_silent(now):
-                target.silent = True
+            if target.probe(now):
                 self.targets.regroup(target)
                 # A model that hangs with the GIL is silent too, so the running batch stays until the cause is known.
                 if self.targets.shortlist(None):
                     self._recall(target, [batch for batch in target.batches.values() if not batch.started])
                 self.on_silent(target.name)
             # If the ping is answered, the next one is due sooner than the end of this wait.
-            self.next_probe = min(self.next_probe, target.liveness.next_check(now), now + PING_AFTER_S)
+            self.next_probe = min(self.next_probe, target.next_probe(now), now + PING_AFTER_S)
         # A probe checks every busy instance, so the more there are, the less often it may run.
         self.next_probe = max(self.next_probe, now + _PROBE_S_PER_INSTANCE * len(self.targets.busy))
 
-    def _recall(self, target: Target, batches: list[Batch]) -> None:
+    def _recall(self, target: Target, batches: list[SentBatch]) -> None:
         """Queues a silent instance's requests again."""
         for batch in reversed(batches):
-            self._end_trial(batch)
+            self.suspects.end_probation(batch)
             for pending in reversed(batch.live()):
                 if not pending.streamed:
                     if batch.may_call:
@@ -577,7 +538,7 @@ class DynamicBatcher(Scheduler):
         if batch:
             self._close_if_ended(batch)
 
-    def _close_if_ended(self, batch: Batch) -> None:
+    def _close_if_ended(self, batch: SentBatch) -> None:
         if (target := self.targets.get(batch.instance)) and target.streams and not batch.live():
             target.streams.pop(batch.id, None)
-            self._end_trial(batch)
+            self.suspects.end_probation(batch)

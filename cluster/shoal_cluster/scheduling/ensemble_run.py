@@ -9,7 +9,7 @@ from typing import Protocol
 
 import msgspec
 
-from shoal_cluster.config.ensemble import Step, upstream_steps
+from shoal_cluster.config.ensemble import EnsembleStep, upstream_steps
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import Applied, ModelError, ShoalError
 from shoal_cluster.core.reply import Reply
@@ -23,24 +23,24 @@ from shoal_cluster.scheduling.ordering import ReorderBuffer, Reservation
 class Members(Protocol):
     """The models that an ensemble's steps name."""
 
-    def spec_of(self, step: Step) -> ModelSpec:
+    def spec_of(self, step: EnsembleStep) -> ModelSpec:
         """Raises ShoalError if the step's model is not being served."""
 
-    def is_ready(self, step: Step) -> bool: ...
+    def is_ready(self, step: EnsembleStep) -> bool: ...
 
-    def could_step(self, step: Step) -> bool:
+    def could_step(self, step: EnsembleStep) -> bool:
         """Says whether the step's model is of a kind that could reach a sequence."""
 
-    def has_effects(self, step: Step) -> bool:
+    def has_effects(self, step: EnsembleStep) -> bool:
         """Says whether a request that the step's model has been sent may have reached a sequence."""
 
-    def reaches_sequences(self, step: Step) -> bool:
+    def reaches_sequences(self, step: EnsembleStep) -> bool:
         """Says whether the step's model is stateful, or is known to lead to a model that is."""
 
-    def stateful_under(self, step: Step) -> set[str]:
+    def stateful_under(self, step: EnsembleStep) -> set[str]:
         """Returns the stateful models that it is, or has among its steps. Raises ShoalError if one is not served."""
 
-    def submit_step(self, step: Step, request: Request, reply: Reply, deadline: float) -> None:
+    def submit_step(self, step: EnsembleStep, request: Request, reply: Reply, deadline: float) -> None:
         """Raises ShoalError if the request is wrong."""
 
 
@@ -49,7 +49,7 @@ class EnsembleRun:
     """One request on its way through an ensemble."""
 
     spec: ModelSpec
-    steps: list[Step]
+    steps: list[EnsembleStep]
     members: Members
     request: Request
     emit: Callable[[Result], None]
@@ -115,7 +115,7 @@ class _StepReply(Reply):
     """Brings the results of one step back to the branch that started it."""
 
     branch: "_Branch"
-    step: Step
+    step: EnsembleStep
     member: ModelSpec
 
     def is_current(self, now: float) -> bool:
@@ -138,7 +138,7 @@ class _Branch:
         run: EnsembleRun,
         template: Request,
         values: dict[str, Tensor | None],
-        todo: list[Step],
+        todo: list[EnsembleStep],
         path: tuple[int, ...],
         emit: Callable[[Response], None],
         let_next_in: Callable[[], None],
@@ -194,12 +194,12 @@ class _Branch:
             self._running -= 1
             self.advance()
 
-    def _next_step(self) -> Step | None:
+    def _next_step(self) -> EnsembleStep | None:
         ready = [step for step in self.todo if all(name in self._values for name in step.inputs.values())]
         plain = (step for step in ready if not self.run.members.spec_of(step).decoupled)
         return next(plain, None if self._running else next(iter(ready), None))
 
-    def _launch(self, step: Step) -> None:
+    def _launch(self, step: EnsembleStep) -> None:
         run, member = self.run, self.run.members.spec_of(step)
         request = msgspec.structs.replace(
             self._template,
@@ -315,7 +315,7 @@ def _flag(parameters: Parameters, name: str, default: bool) -> bool:
     return bool(value)
 
 
-def _inputs_for(step: Step, member: ModelSpec, values: dict[str, Tensor | None]) -> dict[str, Tensor]:
+def _inputs_for(step: EnsembleStep, member: ModelSpec, values: dict[str, Tensor | None]) -> dict[str, Tensor]:
     return {
         own: _adapt(tensor, member.inputs[own].shape) if own in member.inputs else tensor
         for own, shared in step.inputs.items()
@@ -323,7 +323,7 @@ def _inputs_for(step: Step, member: ModelSpec, values: dict[str, Tensor | None])
     }
 
 
-def _policy_inputs_for(step: Step, member: ModelSpec, request: Request) -> dict[str, dict[str, Tensor]] | None:
+def _policy_inputs_for(step: EnsembleStep, member: ModelSpec, request: Request) -> dict[str, dict[str, Tensor]] | None:
     copies = {policy: _inputs_for(step, member, dict(inputs)) for policy, inputs in (request.by_policy or {}).items()}
     return {policy: inputs for policy, inputs in copies.items() if inputs} or None
 

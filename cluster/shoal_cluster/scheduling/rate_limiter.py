@@ -11,7 +11,7 @@ Pool: TypeAlias = tuple[str, str, int | None]
 """A resource's name, its node or "" if it is global, and its GPU if it is on one."""
 
 
-class Claim(NamedTuple):
+class Demand(NamedTuple):
     """What one instance needs for each batch."""
 
     needs: dict[Pool, int]
@@ -22,9 +22,9 @@ class Claim(NamedTuple):
 
 def claim_of(
     config: RateLimiterConfig, counts: Mapping[tuple[str, int | None], int], node: str, gpu: int | None
-) -> Claim:
+) -> Demand:
     """Raises ConfigError if the instance needs more than there is."""
-    claim = Claim({}, {}, config.priority or 1)
+    claim = Demand({}, {}, config.priority or 1)
     for resource in config.resources:
         name, is_global = resource.name.lower(), getattr(resource, "global")
         device = None if is_global else gpu
@@ -43,13 +43,13 @@ class RateLimiter:
     """Grants turns in order of past turns times priority, so priority 2 gets half as many as priority 1."""
 
     def __init__(self) -> None:
-        self._claims: dict[str, Claim] = {}
+        self._claims: dict[str, Demand] = {}
         self._scores: dict[str, int] = {}
         self._waiting: dict[str, None] = {}
         self._running: set[str] = set()
         self._latest_score = 0
 
-    def register(self, instance: str, claim: Claim) -> None:
+    def register(self, instance: str, claim: Demand) -> None:
         self._claims[instance] = claim
 
     def request(self, instance: str) -> list[str]:

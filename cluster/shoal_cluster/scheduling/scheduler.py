@@ -40,7 +40,7 @@ class PendingRequest(Entry, kw_only=True):
     is_stopping: bool = False
     had_effects: bool = False
     """Whether a run that gave no answer may have advanced a sequence, so that no failure may say that it did not."""
-    batch: "Batch | None" = None
+    batch: "SentBatch | None" = None
     place: Reservation[tuple[Reply, Result]] | None = None
     """Its position among the replies, under `preserve_ordering`."""
 
@@ -54,7 +54,7 @@ class PendingRequest(Entry, kw_only=True):
 
 
 @dataclass(slots=True, eq=False)
-class Batch:
+class SentBatch:
     """Requests that were sent to an instance together."""
 
     requests: list[PendingRequest]

@@ -15,7 +15,8 @@ from shoal_cluster.core.errors import Code
 from shoal_cluster.core.request import Failure, Request
 from shoal_cluster.scheduling.queue import Phase
 from shoal_cluster.scheduling.routing_table import RevisionInfo
-from shoal_cluster.scheduling.scheduler import PendingRequest
+from shoal_cluster.scheduling.scheduler import PendingRequest, SentBatch
+from shoal_cluster.scheduling.targets import Target
 
 MAX_LONE_CRASHES = 2
 NOTICE_S = 2
@@ -24,6 +25,7 @@ REFUSED_FOR_S = 300
 
 _MAX_INTERRUPTIONS = 5
 _SEASONED_S = 10
+_QUIET_S = 0.25
 _MAX_REFUSED = 256
 _SIZE_BYTES = 8
 
@@ -93,7 +95,7 @@ def _digest(request: Request, size_bytes: int) -> bytes:
 
 
 @dataclass(slots=True)
-class Loss:
+class _Loss:
     """The loss of a link while a request ran. The instance may have died, or may yet come back."""
 
     instance: str
@@ -101,11 +103,11 @@ class Loss:
     ran_s: float
     alone: bool
     """Whether nothing else was running."""
-    on_trial: bool = False
-    """Whether only streams were running besides, which had not been suspects or had been cleared."""
+    stood_out: bool
+    """Whether it was on probation, and only streams that had given responses were running besides."""
 
 
-class Verdict(NamedTuple):
+class Ruling(NamedTuple):
     """What becomes of a suspect."""
 
     pending: PendingRequest
@@ -120,17 +122,53 @@ class Suspects:
     def __init__(self, model: str, time_limit_s: float) -> None:
         self._model = model
         self._time_limit_s = time_limit_s
-        self.waiting: dict[PendingRequest, Loss | None] = {}
+        self.waiting: dict[PendingRequest, _Loss | None] = {}
         """Each suspect, with the loss that has not been judged yet."""
+        self.on_probation: SentBatch | None = None
+        """The batch of the one suspect that is running."""
+        self.probation_ends = math.inf
+        """When the next may follow it, if it is a stream that stays quiet."""
+        self._host: Target | None = None
         self._listed: frozenset[str] = frozenset()
         self._restarting = self._crashed = self._is_investigating = False
         self._changed_at = -math.inf
         self._free_since = math.inf
 
-    def add(self, pending: PendingRequest, loss: Loss) -> None:
-        self.waiting[pending] = loss
-        self._changed_at = loss.at
-        self._free_since = math.inf
+    def instance_lost(self, instance: str, work: list[SentBatch], now: float) -> None:
+        """Takes the requests of an instance's batches that may have killed it."""
+        # If none is known to have started, the news that the first one had may be lost.
+        running = [batch for batch in work if batch.started] or work[:1]
+        tried = self.on_probation if self.on_probation in work else None
+        stands_out = bool(tried and tried.started and all(batch is tried or batch.has_answered() for batch in running))
+        if tried:
+            self.end_probation(tried)
+        for batch in reversed(work):
+            alone = running == [batch] and len(batch.requests) == 1 and batch.started and not batch.joined
+            for pending in reversed(batch.live()):
+                if batch in running or pending.crashes:
+                    pending.crashes += batch is tried or not stands_out
+                    self.waiting[pending] = _Loss(
+                        instance, now, now - batch.began, alone, stands_out and batch is tried
+                    )
+                    self._changed_at = now
+                    self._free_since = math.inf
+
+    def begin_probation(self, pending: PendingRequest, host: Target) -> SentBatch:
+        del self.waiting[pending]
+        self.on_probation = SentBatch([pending], pending.rows, pending.level, rerun=True)
+        self.probation_ends = math.inf
+        self._host, host.has_suspect = host, True
+        return self.on_probation
+
+    def still_running(self, batch: SentBatch, now: float) -> None:
+        """An idle stream must not hold up the other suspects. The wait grows, as it may only be slow to crash."""
+        if batch is self.on_probation:
+            self.probation_ends = now + _QUIET_S * 4 ** max(batch.requests[0].crashes - 1, 0)
+
+    def end_probation(self, batch: SentBatch) -> None:
+        if batch is self.on_probation and self._host:
+            self._host.has_suspect = False
+            self.on_probation = self._host = None
 
     def follow(self, info: RevisionInfo, now: float) -> None:
         listed = frozenset(info.instances)
@@ -147,41 +185,37 @@ class Suspects:
             if loss and loss.instance == instance:
                 self.waiting[pending] = None
 
-    def judge(self, now: float) -> list[Verdict]:
+    def judge(self, now: float) -> list[Ruling]:
         """Returns the suspects that need wait no longer for a run of their own."""
-        verdicts = []
+        rulings = []
         for pending, loss in list(self.waiting.items()):
             if pending.phase is Phase.DONE:
                 del self.waiting[pending]
                 continue
-            verdict = None
+            ruling = None
             if loss and (now >= loss.at + NOTICE_S or not (loss.instance in self._listed or self._is_investigating)):
                 self.waiting[pending] = None
-                verdict = self._judge_loss(pending, loss)
-            if (
-                not (verdict and verdict.failure)
-                and not self.waiting[pending]
-                and pending.crashes >= _MAX_INTERRUPTIONS
-            ):
-                verdict = Verdict(pending, interrupted(self._model, pending.crashes))
-            if verdict:
+                ruling = self._judge_loss(pending, loss)
+            if not (ruling and ruling.failure) and not self.waiting[pending] and pending.crashes >= _MAX_INTERRUPTIONS:
+                ruling = Ruling(pending, interrupted(self._model, pending.crashes))
+            if ruling:
                 del self.waiting[pending]
-                verdicts.append(verdict)
-        return verdicts
+                rulings.append(ruling)
+        return rulings
 
-    def _judge_loss(self, pending: PendingRequest, loss: Loss) -> Verdict | None:
+    def _judge_loss(self, pending: PendingRequest, loss: _Loss) -> Ruling | None:
         is_explained = loss.instance not in self._listed and not self._is_investigating
         was_killed = is_explained and self._restarting and not self._crashed
         if was_killed and pending.streamed and loss.ran_s >= _SEASONED_S:
-            return Verdict(pending)  # It may be a stream that has had nothing new to say.
-        pending.lone_crashes += loss.alone or loss.on_trial
+            return Ruling(pending)  # It may be a stream that has had nothing new to say.
+        pending.lone_crashes += loss.alone or loss.stood_out
         if loss.alone and loss.ran_s >= self._time_limit_s and not pending.streamed:  # A stream's is for each step.
-            return Verdict(pending, overran(self._model, self._time_limit_s), is_to_blame=True)
+            return Ruling(pending, overran(self._model, self._time_limit_s), is_to_blame=True)
         if pending.lone_crashes >= MAX_LONE_CRASHES:
-            return Verdict(pending, crashed(self._model), is_to_blame=loss.alone)
-        return Verdict(pending) if was_killed and pending.crashes == 1 else None
+            return Ruling(pending, crashed(self._model), is_to_blame=loss.alone)
+        return Ruling(pending) if was_killed and pending.crashes == 1 else None
 
-    def next_verdict(self) -> float:
+    def next_ruling(self) -> float:
         return min((loss.at + NOTICE_S for loss in self.waiting.values() if loss), default=math.inf)
 
     def take_first_offenders(self) -> list[PendingRequest]:

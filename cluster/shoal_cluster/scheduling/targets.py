@@ -3,12 +3,11 @@
 import itertools
 import math
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from shoal_cluster.scheduling.liveness import Liveness
-from shoal_cluster.scheduling.messages import Message
-from shoal_cluster.scheduling.scheduler import Batch, PendingRequest
+from shoal_cluster.scheduling.instance_link import InstanceLink
+from shoal_cluster.scheduling.scheduler import PendingRequest, SentBatch
 
 _MAX_UNSTARTED = 3
 _SHORTLIST = 8
@@ -17,21 +16,16 @@ _SLOW_MARGIN_S = 0.002
 _ROUND_TRIP_LIFETIME_S = 2
 
 
-@dataclass(slots=True, eq=False)
-class Target:
-    """An instance to which this router has an open link."""
+@dataclass(slots=True, eq=False, kw_only=True)
+class Target(InstanceLink):
+    """An instance of a stateless model, while this router has an open link to it."""
 
-    name: str
-    send: Callable[[Message], None]
     local: bool
-    liveness: Liveness
     policy: str
-    batches: dict[int, Batch] = field(default_factory=dict)
-    streams: dict[int, Batch] = field(default_factory=dict)
+    batches: dict[int, SentBatch] = field(default_factory=dict)
+    streams: dict[int, SentBatch] = field(default_factory=dict)
     """The batches that a decoupled model has returned from, but for which it may still send responses."""
     draining: bool = False
-    silent: bool = False
-    """Whether it has failed to answer a ping."""
     paused: bool = False
     """Whether its link is waiting for a moment without work, in order to change channels."""
     shared: bool = False
@@ -52,7 +46,7 @@ class Target:
     """How long its recent batches took to come back."""
     answered_at: float = -math.inf
 
-    def work(self) -> list[Batch]:
+    def work(self) -> list[SentBatch]:
         return [*self.streams.values(), *self.batches.values()]
 
     def free_rows(self) -> float:

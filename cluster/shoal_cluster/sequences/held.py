@@ -13,7 +13,7 @@ from shoal_cluster.sequences.answers import ROUTER_KEY, STEP_KEY
 from shoal_cluster.sequences.journal import KEPT_STEPS, Claim, Claimed, Write
 from shoal_cluster.sequences.messages import Step
 from shoal_cluster.sequences.recovery import Checkpoint, Log, Logged, decode_record
-from shoal_cluster.sequences.routers import Router
+from shoal_cluster.sequences.routers import RouterLink
 
 _MAX_STRIKES = 3
 
@@ -26,7 +26,7 @@ class Held:
     sequence_id: SequenceId
     is_session: bool
     slot: int
-    router: Router
+    router: RouterLink
     """The router that sent its latest step."""
     steps: deque["Pending"] = field(default_factory=deque)
     """The steps that have not started. Those to replay come first."""
@@ -149,7 +149,7 @@ class Pending(Entry, kw_only=True):
 
     held: Held
     step: Step
-    router: Router | None = None
+    router: RouterLink | None = None
     """Whom to answer. It is None for a replay, and once the step has been answered."""
     logged: Logged | None = None
     """The record that it replays."""

@@ -24,7 +24,7 @@ from shoal_cluster.sequences.journal import Claimed, End, Found, Lookup, Operati
 from shoal_cluster.sequences.journal_client import Done, JournalClient
 from shoal_cluster.sequences.messages import Answer, Calls, Outcome, Placement, Running, Step
 from shoal_cluster.sequences.recovery import RecoveryPolicy
-from shoal_cluster.sequences.routers import Router, Routers
+from shoal_cluster.sequences.routers import RouterLink, Routers
 from shoal_cluster.sequences.stored import encode_results
 
 _RETRY_S = 0.5
@@ -54,7 +54,7 @@ class SequenceOwner:
         self._ready: PriorityQueue[Pending] = PriorityQueue(self._policy)
         self._held: dict[str, Held] = {}
         self._by_scope: dict[bytes, Held] = {}
-        self._waiting: dict[tuple[Router, int], Pending] = {}
+        self._waiting: dict[tuple[RouterLink, int], Pending] = {}
         self._endings: list[Held] = []
         self._running: list[Pending] = []
         self._idle: Timers[Held] = Timers()
@@ -68,7 +68,7 @@ class SequenceOwner:
         """Whether the model has reached a sequence, after which its steps run singly."""
         self.routers = Routers()
 
-    def receive(self, router: Router, calls: Calls, now: float) -> None:
+    def receive(self, router: RouterLink, calls: Calls, now: float) -> None:
         if not router.is_open:
             return
         for token, reason in calls.gone:
@@ -90,7 +90,7 @@ class SequenceOwner:
                 self._consider(pending.held, now)
         router.note(calls.backlog, self._policy, now)
 
-    def abandon(self, router: Router, ticket: int | None, now: float) -> None:
+    def abandon(self, router: RouterLink, ticket: int | None, now: float) -> None:
         """Notes that nobody reads a decoupled step's responses, or with None those of any of the router's steps."""
         for held in list(self._held.values()) if self._overlaps else ():
             for pending in held.started_steps:
@@ -98,11 +98,11 @@ class SequenceOwner:
                     pending.abandoned = True
                     self._consider(held, now)
 
-    def ping(self, router: Router) -> None:
+    def ping(self, router: RouterLink) -> None:
         router.told_running = self._tickets_running(router)
         router.send(Running(router.told_running))
 
-    def pong(self, router: Router, now: float) -> None:
+    def pong(self, router: RouterLink, now: float) -> None:
         """A router that was slow to answer may have been paused, so its clients get their idle time again."""
         wait_s, router.pinged = _CONFIRM_S if now < router.pinged + _PROMPT_S else self._idle_s, math.inf
         for held in [held for held in self._expiring if held.router is router]:
@@ -195,7 +195,7 @@ class SequenceOwner:
         endings, self._endings = self._endings, []
         return Job(endings, [])
 
-    def _place(self, placement: Placement, router: Router) -> Held:
+    def _place(self, placement: Placement, router: RouterLink) -> Held:
         slot = heapq.heappop(self._freed_slots) if self._freed_slots else len(self._held)
         held = Held(placement.claim, placement.sequence_id, placement.is_session, slot, router)
         self._held[held.claim.token] = held
@@ -238,7 +238,7 @@ class SequenceOwner:
             self._strike(following, following.strikes + 1)
             self._consider(following, now)
 
-    def _accept(self, held: Held, step: Step, router: Router, now: float) -> None:
+    def _accept(self, held: Held, step: Step, router: RouterLink, now: float) -> None:
         level = self._policy.level_of(step.priority)
         pending = Pending(1, (step.unchecked, step.layout), level, now, held=held, step=step, router=router)
         held.steps.append(pending)
@@ -604,7 +604,7 @@ class SequenceOwner:
                 Answer(pending.step.ticket, outcome, data, pending.held.position, failure or pending.failure), timing
             )
 
-    def _tickets_running(self, router: Router, *, only_suspects: bool = False) -> list[int]:
+    def _tickets_running(self, router: RouterLink, *, only_suspects: bool = False) -> list[int]:
         """A replay counts as running the live step that waits behind it."""
         steps = (p.held.steps[-1] if p.logged and p.held.steps else p for p in self._running)
         return [p.step.ticket for p in steps if p.router is router and (p.step.alone or not only_suspects)]

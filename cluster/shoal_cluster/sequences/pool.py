@@ -10,7 +10,7 @@ import msgspec
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, SequenceId
 from shoal_cluster.scheduling.delivered import Delivered
-from shoal_cluster.scheduling.liveness import Liveness
+from shoal_cluster.scheduling.instance_link import InstanceLink
 from shoal_cluster.scheduling.offers import Announcer, backlog_of
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.queue import Entry, PriorityQueue
@@ -19,14 +19,13 @@ from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.suspects import NOTICE_S
 from shoal_cluster.scheduling.traffic import Outcomes
 from shoal_cluster.sequences.journal import Found, Holder, Row
-from shoal_cluster.sequences.journal_client import Send
 from shoal_cluster.sequences.messages import Calls, Slots, Step
 
 RECOVERED = 0
 """The backlog level of a sequence that has lost its slot. It comes before every priority."""
 
 
-class Call(Entry, kw_only=True):
+class StepCall(Entry, kw_only=True):
     """One entry of a sequence's queue: a client's step, a gap where one was dropped, or a move to another instance."""
 
     step: Step
@@ -46,7 +45,7 @@ class Call(Entry, kw_only=True):
     """Whether it was already waiting when a step before it was cancelled."""
     failure: Failure | None = None
     """What it gets if it has not been applied. Once this is set, the step is never run again."""
-    target: "Target | None" = None
+    target: "OwnerLink | None" = None
     sent: float = 0
     checked: float = 0
     """When its key was last known to be unused."""
@@ -87,7 +86,7 @@ class SequenceQueue(Entry, kw_only=True):
     scope: bytes
     sequence_id: SequenceId
     is_session: bool
-    calls: deque[Call] = msgspec.field(default_factory=deque)
+    calls: deque[StepCall] = msgspec.field(default_factory=deque)
     row: Row = msgspec.field(default_factory=lambda: Row(0))
     row_for: int | None = None
     """The pin of the steps that `row` is good for, or None if it must be looked up."""
@@ -95,13 +94,13 @@ class SequenceQueue(Entry, kw_only=True):
     """When a lookup first gave the row's token."""
     generation: int = -1
     """The journal's, when `row` was read."""
-    owner: "Target | None" = None
+    owner: "OwnerLink | None" = None
     disowned: str = ""
     """A token that its own instance has said it does not hold."""
     asking: bool = False
     backlog: "Pool | None" = None
 
-    def head(self) -> Call | None:
+    def head(self) -> StepCall | None:
         """Returns the first call that holds up the others. A decoupled step does not once it has started."""
         for call in self.calls:
             if not call.started:
@@ -109,22 +108,18 @@ class SequenceQueue(Entry, kw_only=True):
         return None
 
 
-@dataclass(slots=True, eq=False)
-class Target:
+@dataclass(slots=True, eq=False, kw_only=True)
+class OwnerLink(InstanceLink):
     """One instance of a stateful model."""
 
-    name: str
     pool: "Pool"
-    liveness: Liveness
     down_since: float
     """When its channel broke, or when it entered the routing table. It is infinite while the channel works."""
-    send: Send | None = None
     connection: int = 0
     clock_ahead_s: float = 0
-    silent: bool = False
     slots: Slots = field(default_factory=Slots)
     placements: int = 0
-    calls: dict[int, Call] = field(default_factory=dict)
+    calls: dict[int, StepCall] = field(default_factory=dict)
     """The unanswered calls, by ticket."""
     running: list[int] | None = None
     """The tickets that it last said were running."""
@@ -168,18 +163,18 @@ class Pool:
         self.time_limit_s = spec.options.max_execution_secs
         self.policy = BatchPolicy.of(spec)
         self.idle_s = spec.config.sequence_batching.max_sequence_idle_microseconds / 1e6
-        self.targets: dict[str, Target] = {}
+        self.targets: dict[str, OwnerLink] = {}
         self.backlog: PriorityQueue[SequenceQueue] = PriorityQueue(self.policy)
-        self.unflushed: dict[Target, Calls] = {}
+        self.unflushed: dict[OwnerLink, Calls] = {}
         self._max_backlog = spec.options.max_backlog
         self._announcer = Announcer()
 
-    def least_loaded(self) -> Target | None:
+    def least_loaded(self) -> OwnerLink | None:
         """Returns the available instance with the fewest sequences, which spreads them evenly."""
         available = (target for target in self.targets.values() if target.free_slots)
         return min(available, key=lambda target: target.slots.used + target.unconfirmed, default=None)
 
-    def holds_back(self, call: Call, now: float) -> bool:
+    def holds_back(self, call: StepCall, now: float) -> bool:
         """Says whether a step that may have killed an instance must wait for that one's replacement.
 
         After a kill from outside, the first retry does not wait, because every busy sequence would stall.
@@ -206,6 +201,6 @@ class Pool:
         while self.unflushed:
             target, calls = self.unflushed.popitem()
             target.outbox, calls.backlog, calls.sent = None, backlog, now + target.clock_ahead_s
-            if target.send and target.is_up:
+            if target.is_up:
                 target.send(calls)
         return self._announcer.due

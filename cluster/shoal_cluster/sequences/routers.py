@@ -10,7 +10,7 @@ from shoal_cluster.sequences.messages import Answer, Answers, Hello, Slots
 
 
 @dataclass(slots=True, eq=False)
-class Router(offers.Bidder):
+class RouterLink(offers.Bidder):
     """One connection from a router."""
 
     hello: Hello
@@ -33,13 +33,13 @@ class Routers:
     """Tells each router how many slots it may take, so that the cluster's backlogs act as one."""
 
     def __init__(self) -> None:
-        self._latest: dict[str, Router] = {}
+        self._latest: dict[str, RouterLink] = {}
         self.claimed: list[bytes] = []
         self.waiting = 0
         """How many sequences wait for a slot at all the routers."""
 
-    def connect(self, hello: Hello, send: Send) -> Router:
-        router, known = Router(hello, send), self._latest.get(hello.router)
+    def connect(self, hello: Hello, send: Send) -> RouterLink:
+        router, known = RouterLink(hello, send), self._latest.get(hello.router)
         if known and known.hello.connection > hello.connection:
             router.is_open = False
             return router
@@ -48,12 +48,12 @@ class Routers:
         self._latest[hello.router] = router
         return router
 
-    def disconnect(self, router: Router) -> None:
+    def disconnect(self, router: RouterLink) -> None:
         router.is_open = False
         if self._latest.get(router.hello.router) is router:
             del self._latest[router.hello.router]
 
-    def all(self) -> list[Router]:
+    def all(self) -> list[RouterLink]:
         return list(self._latest.values())
 
     def flush(self, used: int, free: int, stalled: bool, now: float) -> float:

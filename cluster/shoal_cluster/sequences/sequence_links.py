@@ -7,19 +7,19 @@ from functools import partial
 from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.request import Failure, Response
 from shoal_cluster.scheduling.delivered import CUT_SHORT, Delivered
-from shoal_cluster.scheduling.dynamic_batcher import MAX_CRASHES, TRANSIT_S
-from shoal_cluster.scheduling.liveness import Liveness
-from shoal_cluster.scheduling.messages import Credit, Drop, Message, Part, Ping, Pong, Timing, Usage
+from shoal_cluster.scheduling.instance_link import TRANSIT_S
+from shoal_cluster.scheduling.messages import Message, Part, Ping, Pong, Timing, Usage
 from shoal_cluster.scheduling.routing_table import Report, RoutingTable
 from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.suspects import crashed, overran
 from shoal_cluster.sequences.journal import Row
 from shoal_cluster.sequences.journal_client import Send
 from shoal_cluster.sequences.messages import Answer, Answers, Hello, Outcome, Running, Slots
-from shoal_cluster.sequences.pool import Call, Pool, Target
+from shoal_cluster.sequences.pool import OwnerLink, Pool, StepCall
 from shoal_cluster.sequences.sequence_router import GIVEN_UP, SequenceRouter
 from shoal_cluster.sequences.stored import decode_results
 
+_MAX_CRASHES = 3
 _CLAIM_HELD = (Outcome.APPLIED, Outcome.STARTED)
 _SILENT = Failure(Code.UNAVAILABLE, "the request timed out while its instance did not answer")
 
@@ -44,7 +44,9 @@ class SequenceLinks:
                 pool = router.pools.get(revision) or Pool(info, self._counts.setdefault(info.version, Counts()))
                 router.pools[revision], pool.info = pool, info
                 for name in sorted(info.instances.keys() - router.targets.keys()):
-                    router.targets[name] = pool.targets[name] = Target(name, pool, Liveness(now), now)
+                    router.targets[name] = pool.targets[name] = OwnerLink(
+                        name=name, heard_at=now, pool=pool, down_since=now
+                    )
         for revision, pool in list(router.pools.items()):
             for name in sorted(pool.targets.keys() - (own[revision].instances.keys() if revision in own else ())):
                 self._remove(pool.targets[name], now)
@@ -66,9 +68,10 @@ class SequenceLinks:
 
     def disconnected(self, name: str, now: float) -> None:
         """Sends the instance's steps again, each alone, because any of them may be what killed it."""
-        if (target := self._router.targets.get(name)) is None or target.send is None:
+        if (target := self._router.targets.get(name)) is None or not target.is_connected:
             return
-        target.send, target.down_since = None, min(target.down_since, now)
+        target.disconnect()
+        target.down_since = min(target.down_since, now)
         calls = list(target.calls.values())
         limit_s = target.pool.time_limit_s or self._router.settings.max_execution_secs
         for call in calls:
@@ -77,17 +80,16 @@ class SequenceLinks:
             call.step.alone = True
             if ran_alone and now >= target.running_since + limit_s:
                 call.failure = call.failure or overran(self._router.model, limit_s)
-            elif call.crashes >= MAX_CRASHES:
+            elif call.crashes >= _MAX_CRASHES:
                 call.failure = call.failure or crashed(self._router.model)
         self._recall(calls, now)
         for queue in list(target.queues) if target.pool.info.movable else ():
             self._router.move(queue, now)
 
     def receive(self, name: str, message: Message, now: float) -> None:
-        if (target := self._router.targets.get(name)) is None or target.send is None:
+        if (target := self._router.targets.get(name)) is None or not target.is_connected:
             return
-        target.liveness.heard(now)
-        was_away, target.silent = target.silent, False
+        was_away = target.heard(now)
         if isinstance(message, Answers):
             was_away |= not target.is_up
             target.down_since, target.slots, target.clock_ahead_s = math.inf, message.slots, message.clock - now
@@ -113,13 +115,10 @@ class SequenceLinks:
 
     def advance(self, now: float) -> float:
         for target in self._router.targets.values():
-            if target.calls and target.send:
-                if target.liveness.should_ping(now):
-                    target.send(Ping())
-                elif target.liveness.is_silent(now):
-                    self._while_silent(target, now)
+            if target.calls and target.is_connected and target.probe(now):
+                self._while_silent(target, now)
         wake = self._router.advance(now)
-        return min([wake, *(t.liveness.next_check(now) for t in self._router.targets.values() if t.calls)])
+        return min([wake, *(t.next_probe(now) for t in self._router.targets.values() if t.calls)])
 
     def close(self, failure: Failure, now: float) -> None:
         """Fails every step. Those that an instance has may still be applied."""
@@ -148,24 +147,23 @@ class SequenceLinks:
                     depths = report.queues.setdefault(revisions[pool], {})
                     depths[call.level] = depths.get(call.level, 0) + 1
 
-    def _pong(self, target: Target, send: Send, now: float) -> None:
+    def _pong(self, target: OwnerLink, send: Send, now: float) -> None:
         target.pool.flush(now)  # The answer must not overtake a step of a sequence that is about to expire.
         send(Pong())
 
-    def _greet(self, target: Target) -> None:
-        if target.send:
-            table = self._router.table
-            target.send(Hello(self._router.name, target.connection, self._is_driver, table.serial, table.journal))
+    def _greet(self, target: OwnerLink) -> None:
+        table = self._router.table
+        target.send(Hello(self._router.name, target.connection, self._is_driver, table.serial, table.journal))
 
-    def _remove(self, target: Target, now: float) -> None:
+    def _remove(self, target: OwnerLink, now: float) -> None:
         self.disconnected(target.name, now)
         del self._router.targets[target.name], target.pool.targets[target.name]
         for queue in list(target.queues):
             queue.owner = None
             self._router.move(queue, now)
 
-    def _while_silent(self, target: Target, now: float) -> None:
-        router, target.silent = self._router, True
+    def _while_silent(self, target: OwnerLink, now: float) -> None:
+        router = self._router
         for call in [call for call in target.calls.values() if call.failure and call.reply]:
             self._detach(call).step.again = True
             router.fail(call, call.failure or _SILENT, now)
@@ -175,7 +173,7 @@ class SequenceLinks:
             call.moves += 1
         self._recall(leaving, now)
 
-    def _recall(self, calls: list[Call], now: float) -> None:
+    def _recall(self, calls: list[StepCall], now: float) -> None:
         """Takes back steps that an instance may have applied, and has their sequences looked up."""
         for call in calls:
             self._detach(call).step.again = True
@@ -187,13 +185,13 @@ class SequenceLinks:
         for call in calls:
             self._router.look_up_again(call.queue, now)
 
-    def _detach(self, call: Call) -> Call:
+    def _detach(self, call: StepCall) -> StepCall:
         assert call.target
         del call.target.calls[call.step.ticket]
         call.target, call.started = None, False
         return call
 
-    def _take(self, target: Target, group: list[Answer], timing: Timing | None, now: float) -> None:
+    def _take(self, target: OwnerLink, group: list[Answer], timing: Timing | None, now: float) -> None:
         router, counts = self._router, target.pool.counts
         latencies_s, away_s, calls = [], 0.0, []
         if timing and target.running is not None and not any(call.step.alone for call in target.calls.values()):
@@ -233,7 +231,7 @@ class SequenceLinks:
         for call in calls:
             router.consider(call.queue, now)
 
-    def _note_position(self, call: Call, answer: Answer) -> None:
+    def _note_position(self, call: StepCall, answer: Answer) -> None:
         """A position shows that the instance has made its claim."""
         queue, placement = call.queue, call.step.placement
         if placement and answer.position:
@@ -247,7 +245,7 @@ class SequenceLinks:
             queue.row.position = answer.position
         queue.row.started |= answer.outcome in _CLAIM_HELD
 
-    def _not_applied(self, call: Call, answer: Answer, now: float) -> None:
+    def _not_applied(self, call: StepCall, answer: Answer, now: float) -> None:
         router, outcome = self._router, answer.outcome
         if outcome is Outcome.REPEATED:
             router.deliver(call, decode_results(answer.data))
@@ -270,26 +268,24 @@ class SequenceLinks:
         if outcome is not Outcome.REPEATED:
             call.queue.row_for = None
 
-    def _relay(self, target: Target, part: Part, now: float) -> None:
+    def _relay(self, target: OwnerLink, part: Part, now: float) -> None:
         call, result = target.calls.get(part.batch), part.result
-        assert target.send
         if call is None or call.reply is None:
-            target.send(Drop(part.batch, 0))  # The model would otherwise wait for a credit that nobody will give.
+            target.refuse_part(part)
         elif isinstance(result, Failure):  # The step goes on without its reader.
             call.reply.send(Failure.unknown(result.message))
         else:
-            if part.wants_credit:
-                result.on_acknowledge = partial(target.send, Credit(part.batch, 0))
-            call.responses, result.stepped = call.responses or Delivered(), True
-            if (admitted := call.responses.admit(result)) is CUT_SHORT:
-                target.send(Drop(part.batch, 0))
+            call.responses = call.responses or Delivered()
+            result.stepped = True
+            if (admitted := target.receive_part(part, call.responses)) is CUT_SHORT:
+                target.refuse_part(part)
                 self._cut_short(call, CUT_SHORT, now)
             elif admitted:
                 if call.crashes:  # A new response clears it of suspicion.
                     call.crashes, call.step.alone = 0, False
                 call.reply.send(result)
 
-    def _cut_short(self, call: Call, failure: Failure, now: float) -> None:
+    def _cut_short(self, call: StepCall, failure: Failure, now: float) -> None:
         """Fails a step whose second run differs from its first. That ends the sequence, unless a repeat can read it."""
         if not call.repeatable:
             call.step.key = b""
@@ -297,7 +293,7 @@ class SequenceLinks:
         self._router.look_up_again(call.queue, now)
 
 
-def _expect_a_rerun(call: Call) -> None:
+def _expect_a_rerun(call: StepCall) -> None:
     if call.responses and (call.overtaken or call.reply is None or call.reply.done):
         call.failure, call.step.request = CUT_SHORT, b""
     elif call.responses:

@@ -14,7 +14,7 @@ from shoal_cluster.core.request import Failure, Response, Result, SequenceId
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.scheduling.delivered import CUT_SHORT, send_rest
 from shoal_cluster.scheduling.dynamic_batcher import no_instance
-from shoal_cluster.scheduling.liveness import PING_TIMEOUT_S
+from shoal_cluster.scheduling.instance_link import PING_TIMEOUT_S
 from shoal_cluster.scheduling.messages import Drop
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.queue import DEADLINE_PASSED, Phase, RequestQueue
@@ -24,7 +24,7 @@ from shoal_cluster.sequences.answers import ROUTER_KEY
 from shoal_cluster.sequences.journal import Claim, End, Found, Holder, Lookup, Row
 from shoal_cluster.sequences.journal_client import JournalClient, patience_s
 from shoal_cluster.sequences.messages import Placement, Step
-from shoal_cluster.sequences.pool import RECOVERED, Call, Pool, SequenceQueue, Target
+from shoal_cluster.sequences.pool import RECOVERED, OwnerLink, Pool, SequenceQueue, StepCall
 
 TIMED_OUT = Failure(Code.UNAVAILABLE, "Request timeout expired: timeout of the corresponding sequence")
 CANCELLED = Failure(Code.CANCELLED, "the request was cancelled")
@@ -59,7 +59,7 @@ class SequenceRouter:
         self.settings = settings
         self.table = RoutingTable()
         self.pools: dict[str, Pool] = {}
-        self.targets: dict[str, Target] = {}
+        self.targets: dict[str, OwnerLink] = {}
         self.queues: dict[bytes, SequenceQueue] = {}
         """The queues that have something to do."""
         self._cached: OrderedDict[bytes, SequenceQueue] = OrderedDict()
@@ -70,11 +70,11 @@ class SequenceRouter:
         self._journal = journal
         self._numbers = itertools.count(1)
         # This queue enforces only the memory limit and the timeouts.
-        self._steps: RequestQueue[Call] = RequestQueue(BatchPolicy(), settings.max_queue_bytes)
+        self._steps: RequestQueue[StepCall] = RequestQueue(BatchPolicy(), settings.max_queue_bytes)
         self._renew_s = min(_RENEW_S, settings.retry_window_secs / 4, settings.session_idle_secs / 3)
         self._next_renewal = self._next_reconsider = math.inf
 
-    def submit(self, call: Call, timeout_s: float, now: float) -> None:
+    def submit(self, call: StepCall, timeout_s: float, now: float) -> None:
         """Takes a call that `new_call` made, after which `advance` is due."""
         step, queue = call.step, call.queue
         assert call.pool and call.reply
@@ -92,13 +92,13 @@ class SequenceRouter:
             self._read_key_while_waiting(call)
         self.consider(queue, now)
 
-    def new_call(self, step: Step, sequence_id: SequenceId, session: str, pool: Pool, reply: Reply) -> Call:
+    def new_call(self, step: Step, sequence_id: SequenceId, session: str, pool: Pool, reply: Reply) -> StepCall:
         scope = answers.scope_of(sequence_id, session)
         queue = self.queues.get(scope) or self._cached.get(scope)
         queue = queue or SequenceQueue(scope=scope, sequence_id=sequence_id, is_session=bool(session))
-        return Call(step=step, queue=queue, pool=pool, reply=reply)
+        return StepCall(step=step, queue=queue, pool=pool, reply=reply)
 
-    def give_up(self, call: Call, failure: Failure, now: float) -> None:
+    def give_up(self, call: StepCall, failure: Failure, now: float) -> None:
         """Drops a step that was cancelled or has timed out. If an instance has it, that instance decides."""
         if call.phase is Phase.DONE:
             return
@@ -109,7 +109,7 @@ class SequenceRouter:
         if not (call.started or call.responses):
             call.failure = call.failure or failure
             target.outgoing().withdrawn.append(call.step.ticket)
-        if failure is CANCELLED and target.pool.decoupled and target.send:
+        if failure is CANCELLED and target.pool.decoupled:
             target.pool.flush(now)
             target.send(Drop(call.step.ticket, 0))
 
@@ -168,7 +168,7 @@ class SequenceRouter:
     def move(self, queue: SequenceQueue, now: float) -> None:
         """Finds an idle sequence a new owner before its next step, so that no new sequence takes its place."""
         if not queue.calls:
-            self._append(Call(step=Step(b""), queue=queue, pin=queue.row.pin, arrived=now), now)
+            self._append(StepCall(step=Step(b""), queue=queue, pin=queue.row.pin, arrived=now), now)
             self.look_up_again(queue, now)
 
     def look_up_again(self, queue: SequenceQueue, now: float) -> None:
@@ -209,14 +209,14 @@ class SequenceRouter:
                 lookup = Lookup(queue.scope, call.step.key, True, queue.row.pin, queue.row.position)
                 self._journal.call(lookup, partial(self._found, queue, call))
 
-    def finish(self, call: Call) -> Reply | None:
+    def finish(self, call: StepCall) -> Reply | None:
         """Takes a call out of its queue, and returns whom to answer."""
         call.queue.calls.remove(call)
         self._steps.move(call, Phase.DONE)
         reply, call.reply = call.reply, None
         return reply
 
-    def deliver(self, call: Call, results: Sequence[Result]) -> None:
+    def deliver(self, call: StepCall, results: Sequence[Result]) -> None:
         """Gives a repeat its first answer, less the responses that it has had already."""
         if reply := self.finish(call):
             assert call.pool
@@ -226,7 +226,7 @@ class SequenceRouter:
                     result.stepped = True
             send_rest(reply, call.responses, results)
 
-    def fail(self, call: Call, failure: Failure, now: float, *, certain: bool = False) -> None:
+    def fail(self, call: StepCall, failure: Failure, now: float, *, certain: bool = False) -> None:
         """Answers a step that will not be sent again, and leaves a gap if later steps must not run without it.
 
         With `certain`, the failure is true even if the step has been sent before.
@@ -243,7 +243,7 @@ class SequenceRouter:
         previous = queue.calls[position - 1] if position else None
         if gap and not (previous and previous.gap and not previous.step.again):
             marker = Step(b"", step.key, step.fingerprint, step.start, again=step.again)
-            queue.calls.insert(position, Call(step=marker, queue=queue, pool=call.pool, pin=call.pin, gap=gap))
+            queue.calls.insert(position, StepCall(step=marker, queue=queue, pool=call.pool, pin=call.pin, gap=gap))
         if gap and failure is CANCELLED:
             behind = (later for later in itertools.islice(queue.calls, position, None) if not later.gap)
             for later in itertools.takewhile(lambda later: not later.step.start, behind):
@@ -265,7 +265,7 @@ class SequenceRouter:
         if queue.owner:
             queue.owner.queues[queue] = None
 
-    def should_leave(self, target: Target, call: Call, now: float) -> bool:
+    def should_leave(self, target: OwnerLink, call: StepCall, now: float) -> bool:
         """Says whether a sequence should leave an instance that is connected but draining or silent."""
         movable, row = target.pool.info.movable, call.queue.row
         if not target.pool.info.recoverable or not (row.recoverable or row.reason):
@@ -275,16 +275,16 @@ class SequenceRouter:
         wait_s = (PING_TIMEOUT_S if movable else patience_s(self.settings)) * 2 ** max(
             call.moves - (call.target is None), 0
         )
-        leaving = (movable and target.is_draining) or (target.silent and target.liveness.is_silent(now, wait_s))
+        leaving = (movable and target.is_draining) or (target.silent and target.has_ignored_ping(now, wait_s))
         return leaving and target.pool.least_loaded() is not None
 
-    def _read_key_while_waiting(self, call: Call) -> None:
+    def _read_key_while_waiting(self, call: StepCall) -> None:
         """The key of a repeat may have expired when its turn comes."""
         is_waiting = call.reply and not call.target and call is not call.queue.head()
         if is_waiting and call.step.key.startswith(answers.CLIENT_KEY):
             self._journal.call(Lookup(call.queue.scope, call.step.key, touch=False), call.note_if_applied)
 
-    def _append(self, call: Call, now: float) -> None:
+    def _append(self, call: StepCall, now: float) -> None:
         queue = self.queues[call.queue.scope] = call.queue
         self._cached.pop(queue.scope, None)
         queue.calls.append(call)
@@ -296,7 +296,7 @@ class SequenceRouter:
             if len(self._cached) > _MAX_CACHED:
                 self.adopt(oldest := self._cached.popitem(last=False)[1], Row(0, oldest.row.token), 0)
 
-    def _gap_after(self, call: Call, failure: Failure, certain: bool) -> str:
+    def _gap_after(self, call: StepCall, failure: Failure, certain: bool) -> str:
         """A step that cannot be repeated ends its sequence if nobody can tell whether later ones would miss it."""
         if call.failure is CUT_SHORT and (call.overtaken or call.step.key.startswith(answers.DERIVED_KEY)):
             return "lost"  # Later steps, or a pipeline's answer, have counted on its first run.
@@ -307,7 +307,7 @@ class SequenceRouter:
         was_given_up = failure in (TIMED_OUT, DEADLINE_PASSED, CANCELLED)
         return "cancelled" if was_given_up or (call.step.again and not certain) else ""
 
-    def _is_overdue(self, call: Call, now: float) -> bool:
+    def _is_overdue(self, call: StepCall, now: float) -> bool:
         """Says whether the key of a step that may have been applied could have expired since it was last looked up."""
         if call.reply and not call.reply.is_current(now):
             return True
@@ -319,7 +319,7 @@ class SequenceRouter:
                 self.fail(call, _STALLED, now)
                 self.consider(queue, now)
 
-    def _stays(self, owner: Target, call: Call, now: float) -> bool:
+    def _stays(self, owner: OwnerLink, call: StepCall, now: float) -> bool:
         if not owner.is_up or call.queue.row.token == call.queue.disowned:
             return False
         is_elsewhere = owner.pool is not call.pool or owner.is_draining or call.otherwise or not call.has_own_row
@@ -327,7 +327,7 @@ class SequenceRouter:
             return False
         return not ((owner.silent or owner.pool.info.draining) and self.should_leave(owner, call, now))
 
-    def _found(self, queue: SequenceQueue, call: Call, found: Found | Failure, now: float) -> None:
+    def _found(self, queue: SequenceQueue, call: StepCall, found: Found | Failure, now: float) -> None:
         queue.asking = False
         if isinstance(found, Failure):
             for waiting in [c for c in queue.calls if not c.target and not c.gap]:
@@ -355,7 +355,7 @@ class SequenceRouter:
                 self._route(queue, call, now)
         self.consider(queue, now)
 
-    def _route(self, queue: SequenceQueue, call: Call, now: float) -> None:
+    def _route(self, queue: SequenceQueue, call: StepCall, now: float) -> None:
         """Acts on a row that has just been read."""
         row, owner = queue.row, queue.owner
         holder = Holder.parse(row.holder)
@@ -390,10 +390,10 @@ class SequenceRouter:
         else:
             self.fail(call, answers.not_loaded(self.model, holder.version), now, certain=True)
 
-    def _grace_s(self, owner: Target) -> float:
+    def _grace_s(self, owner: OwnerLink) -> float:
         return 0 if owner.connection and owner.pool.info.movable else _RECONNECT_S
 
-    def _start(self, queue: SequenceQueue, call: Call, now: float) -> None:
+    def _start(self, queue: SequenceQueue, call: StepCall, now: float) -> None:
         pool = call.pool
         if queue.is_session or not call.step.start or call.otherwise:
             self._refuse(call, queue.row.reason, now)
@@ -406,7 +406,7 @@ class SequenceRouter:
         else:
             self._seek_slot(queue, pool, call.level, now)
 
-    def _refuse(self, call: Call, reason: str, now: float) -> None:
+    def _refuse(self, call: StepCall, reason: str, now: float) -> None:
         if call.otherwise and not call.step.again and (call.step.start or reason != "lost"):
             self.finish(call)
             call.otherwise()
@@ -427,7 +427,7 @@ class SequenceRouter:
             failure = failure.marked(Applied.UNKNOWN)
         self.fail(call, failure, now, certain=True)
 
-    def _block(self, queue: SequenceQueue, call: Call, now: float) -> None:
+    def _block(self, queue: SequenceQueue, call: StepCall, now: float) -> None:
         if now >= max(call.arrived, call.sent) + self.settings.instance_wait_secs:
             self.fail(call, no_instance(self.model), now)
         else:
@@ -475,7 +475,7 @@ class SequenceRouter:
             queue.backlog.backlog.remove(queue)
             queue.backlog = None
 
-    def _place(self, queue: SequenceQueue, target: Target, now: float) -> None:
+    def _place(self, queue: SequenceQueue, target: OwnerLink, now: float) -> None:
         call, row, info, settings = queue.head(), queue.row, target.pool.info, self.settings
         assert call and self.table.journal
         if self._is_overdue(call, now):
@@ -493,12 +493,14 @@ class SequenceRouter:
         was_taken = is_foreign or bool(queue.owner and queue.owner.is_up)
         self._send(call, target, token, now, Placement(claim, queue.sequence_id, queue.is_session, was_taken))
 
-    def _send(self, call: Call, target: Target, token: str, now: float, placement: Placement | None = None) -> None:
+    def _send(
+        self, call: StepCall, target: OwnerLink, token: str, now: float, placement: Placement | None = None
+    ) -> None:
         step = call.step
         step.ticket, step.token, step.placement = next(self._numbers), token, placement
         step.unchecked = call.pool is not target.pool
         if not target.calls:
-            target.liveness.heard(now)
+            target.expect_answer(now)
         call.target, call.sent, target.calls[step.ticket] = target, now, call
         if not step.again:
             call.checked = now

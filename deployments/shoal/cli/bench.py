@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.progress import track
 
 from shoal.cli import tables
-from shoal.cli.endpoint import Endpoint
+from shoal.cli.endpoint import RouterClient
 from shoal.cli.load_test import Answer, closed_loop, for_seconds, inference_request
 from shoal_cluster.core.errors import ConfigError, ShoalError, Unsupported
 from shoal_cluster.core.logs import printable
@@ -27,7 +27,7 @@ _WARM_UP_S = 0.3
 
 
 def run(options: argparse.Namespace) -> int:
-    bench = _Bench(Endpoint.of(options), options.model, options.batch_size, dict(options.shape))
+    bench = _Bench(RouterClient.of(options), options.model, options.batch_size, dict(options.shape))
     console = Console(stderr=True)
     sweep = track(options.concurrency, "Measuring", console=console, transient=True, disable=not console.is_terminal)
     rows = [bench.measure(clients, options.seconds) for clients in sweep]
@@ -39,7 +39,7 @@ def run(options: argparse.Namespace) -> int:
 class _Bench:
     """Sends synthetic requests to one model, and measures its throughput, latency and batch sizes."""
 
-    def __init__(self, endpoint: Endpoint, model: str, rows: int, shapes: dict[str, Shape]) -> None:
+    def __init__(self, endpoint: RouterClient, model: str, rows: int, shapes: dict[str, Shape]) -> None:
         self._endpoint = endpoint
         self._path = f"/v2/models/{quote(model, safe='')}"
         config, metadata = endpoint.call("GET", f"{self._path}/config"), endpoint.call("GET", self._path)["inputs"]

@@ -10,7 +10,7 @@ from shoal_cluster.backends.third_party import import_model_class
 from shoal_cluster.config import defaults, rules, support
 from shoal_cluster.config.backends import entry_point_problems, find_backend
 from shoal_cluster.config.document import Document
-from shoal_cluster.config.ensemble import Step, member_problems, steps_of
+from shoal_cluster.config.ensemble import EnsembleStep, member_problems, steps_of
 from shoal_cluster.config.instance_groups import fill_instance_groups
 from shoal_cluster.config.registration import BuiltInRegistration
 from shoal_cluster.config.spec import ModelSpec
@@ -92,7 +92,7 @@ def _check_members(ensemble: Revision, models: Mapping[str, list[str]]) -> Itera
         except ConfigError:
             raise ConfigError(f"model {ensemble.model!r}: its step {name!r} cannot load") from None
 
-    def find(step: Step) -> ModelSpec | None:
+    def find(step: EnsembleStep) -> ModelSpec | None:
         specs = (ModelSpec(member.parsed_config(), member.version) for member in members[step.model])
         return max((s for s in specs if step.version in ("", str(s.version))), key=lambda s: s.version, default=None)
 

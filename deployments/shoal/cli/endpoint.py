@@ -16,7 +16,7 @@ _CONNECT_TIMEOUT_S = 5
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class RouterClient:
     """A router's URL, with the token and TLS files for calling it."""
 
     url: str
@@ -24,7 +24,7 @@ class Endpoint:
     files: Tls = field(default_factory=Tls)
 
     @classmethod
-    def of(cls, options: argparse.Namespace) -> "Endpoint":
+    def of(cls, options: argparse.Namespace) -> "RouterClient":
         files = Tls(options.tls_cert, options.tls_key, options.tls_ca)
         url = options.url if "://" in options.url else f"{'http' if files == Tls() else 'https'}://{options.url}"
         tokens = read_tokens(options.token_file, ADMIN_VARIABLE if ADMIN_VARIABLE in os.environ else USER_VARIABLE)

@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from shoal.cli import tables
-from shoal.cli.endpoint import Endpoint
+from shoal.cli.endpoint import RouterClient
 from shoal_cluster.config.document import Document, to_json
 from shoal_cluster.core.errors import ConfigError, ShoalError, Unavailable
 from shoal_cluster.core.logs import printable
@@ -18,7 +18,7 @@ _POLL_S = 0.25
 
 
 def status(options: argparse.Namespace) -> int:
-    answer = Endpoint.of(options).call("GET", "/shoal/status")
+    answer = RouterClient.of(options).call("GET", "/shoal/status")
     if options.json:
         print(json.dumps(answer, indent=2))
     else:
@@ -29,9 +29,9 @@ def status(options: argparse.Namespace) -> int:
 def load(options: argparse.Namespace) -> int:
     parameters = {"config": _read_config(options.model, options.config)} if options.config else {}
     done = threading.Event()
-    threading.Thread(target=_show_progress, args=(Endpoint.of(options), options.model, done), daemon=True).start()
+    threading.Thread(target=_show_progress, args=(RouterClient.of(options), options.model, done), daemon=True).start()
     try:
-        Endpoint.of(options).call("POST", _model_path(options.model, "load"), {"parameters": parameters})
+        RouterClient.of(options).call("POST", _model_path(options.model, "load"), {"parameters": parameters})
     finally:
         done.set()
     print(f"loaded {options.model}")
@@ -39,35 +39,37 @@ def load(options: argparse.Namespace) -> int:
 
 
 def unload(options: argparse.Namespace) -> int:
-    if options.model not in (entry["name"] for entry in Endpoint.of(options).call("POST", "/v2/repository/index")):
+    if options.model not in (entry["name"] for entry in RouterClient.of(options).call("POST", "/v2/repository/index")):
         raise ShoalError(f"there is no model {options.model!r}; `shoal status` lists them")
-    Endpoint.of(options).call("POST", _model_path(options.model, "unload"))
+    RouterClient.of(options).call("POST", _model_path(options.model, "unload"))
     print(f"unloaded {options.model}")
     return 0
 
 
 def traffic(options: argparse.Namespace) -> int:
-    Endpoint.of(options).call("POST", f"/shoal/models/{quote(options.model, safe='')}/traffic", dict(options.weights))
+    RouterClient.of(options).call(
+        "POST", f"/shoal/models/{quote(options.model, safe='')}/traffic", dict(options.weights)
+    )
     return _show_model(options)
 
 
 def rollback(options: argparse.Namespace) -> int:
-    Endpoint.of(options).call("POST", f"/shoal/models/{quote(options.model, safe='')}/rollback")
+    RouterClient.of(options).call("POST", f"/shoal/models/{quote(options.model, safe='')}/rollback")
     return _show_model(options)
 
 
 def _show_model(options: argparse.Namespace) -> int:
-    answer = Endpoint.of(options).call("GET", "/shoal/status")
+    answer = RouterClient.of(options).call("GET", "/shoal/status")
     tables.show_models(answer | {"models": [row for row in answer["models"] if row["name"] == options.model]})
     return 0
 
 
 def stop(options: argparse.Namespace) -> int:
-    Endpoint.of(options).call("POST", "/shoal/stop")
+    RouterClient.of(options).call("POST", "/shoal/stop")
     try:
         while True:
             time.sleep(_POLL_S)
-            Endpoint.of(options).call("GET", "/v2/health/live")
+            RouterClient.of(options).call("GET", "/v2/health/live")
     except Unavailable:
         print("stopped")
     return 0
@@ -85,7 +87,7 @@ def _read_config(model: str, path: str) -> str:
     return document.text if path.endswith(".json") else json.dumps(to_json(document.parse()))
 
 
-def _show_progress(endpoint: Endpoint, model: str, done: threading.Event) -> None:
+def _show_progress(endpoint: RouterClient, model: str, done: threading.Event) -> None:
     shown = set()
     while not done.wait(_POLL_S):
         try:

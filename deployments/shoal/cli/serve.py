@@ -14,7 +14,7 @@ from typing import Any
 from urllib.parse import quote
 
 from shoal.cli import tables
-from shoal.cli.endpoint import Endpoint
+from shoal.cli.endpoint import RouterClient
 from shoal.cli.flags import settings_from
 from shoal.client.embedded import EMBEDDED_SETTINGS, EmbeddedRay
 from shoal_cluster.core.errors import ShoalError
@@ -90,7 +90,7 @@ def _example(address: str, status: Any) -> str:
     """Returns a curl command for the first model whose inputs are short enough to type."""
     for model in (row["name"] for row in status["models"] if row["state"] == "READY"):
         path = f"/v2/models/{quote(model)}"
-        metadata = Endpoint(f"http://{address}").call("GET", path)
+        metadata = RouterClient(f"http://{address}").call("GET", path)
         inputs = [tensor | {"shape": list(map(abs, tensor["shape"]))} for tensor in metadata["inputs"]]
         types = {tensor["datatype"] for tensor in (*inputs, *metadata["outputs"])}
         if body_of := _text_example(metadata):
@@ -100,7 +100,7 @@ def _example(address: str, status: Any) -> str:
         for tensor in inputs:
             tensor["data"] = [_EXAMPLE_VALUES.get(tensor["datatype"], 1)] * math.prod(tensor["shape"])
         body: dict[str, object] = {"inputs": inputs}
-        if "sequence_batching" in Endpoint(f"http://{address}").call("GET", f"{path}/config"):
+        if "sequence_batching" in RouterClient(f"http://{address}").call("GET", f"{path}/config"):
             body["parameters"] = {"sequence_id": 1, "sequence_start": True, "sequence_end": True}
         return shlex.join(["curl", f"{address}{path}/infer", "-d", json.dumps(body, separators=(",", ":"))])
     return shlex.join(["curl", "-X", "POST", f"{address}/v2/repository/index"])

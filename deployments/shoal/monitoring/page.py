@@ -24,13 +24,14 @@ class StatusPage(Api):
 
     def routes(self) -> list[Route]:
         folder = resources.files("shoal.monitoring") / "ui"
+        summary = "Serves the status page"
         files = [
-            Route("GET", path, partial(_send, (folder / name).read_bytes(), _HEADERS % kind), Permission.NONE)
+            Route.get(path, summary, partial(_send, (folder / name).read_bytes(), _HEADERS % kind), Permission.NONE)
             for path, (name, kind) in _FILES.items()
         ]
         return [
             *files,
-            Route("GET", "", lambda exchange: exchange.respond(302, (), b"Location: ui\r\n"), Permission.NONE),
+            Route.get("", summary, lambda exchange: exchange.respond(302, (), b"Location: ui\r\n"), Permission.NONE),
         ]
 
 

@@ -1,10 +1,10 @@
 """A gRPC service is a table from method path to a handler over bytes. Either transport serves it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import Protocol, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
@@ -71,7 +71,7 @@ class StreamCall(Call, Protocol):
     def set_reading(self, wanted: bool) -> None: ...
 
 
-class Stream(Protocol):
+class StreamHandler(Protocol):
     """The handler of one streaming call, which receives the client's messages in order."""
 
     def receive(self, payload: bytes) -> None: ...
@@ -80,7 +80,36 @@ class Stream(Protocol):
 
 
 Unary: TypeAlias = Callable[[Call, bytes], None]
-Streaming: TypeAlias = Callable[[StreamCall], Stream]
+Streaming: TypeAlias = Callable[[StreamCall], StreamHandler]
+
+
+class Rpc(NamedTuple):
+    """The declaration of one method, from which it is served and described."""
+
+    name: str
+    request: type[Message]
+    response: type[Message]
+    handler: Any
+    """It is `Streaming` if the method sends a stream, and otherwise `Unary`."""
+    permission: Permission = Permission.USE
+    takes_stream: bool = False
+    sends_stream: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        request: type[M],
+        response: type[Message],
+        method: Callable[[M], Awaitable[Message]],
+        permission: Permission = Permission.USE,
+    ) -> Self:
+        """Declares a unary method whose handler is a coroutine from one message to another."""
+
+        async def answer(call: Call, payload: bytes) -> bytes:
+            return (await method(request.FromString(payload))).SerializeToString()
+
+        return cls(name, request, response, bytes_handler(answer), permission)
 
 
 @dataclass
@@ -91,9 +120,20 @@ class Methods:
     streaming: dict[str, Streaming] = field(default_factory=dict)
     permissions: dict[str, Permission] = field(default_factory=dict)
     """The permission that each method needs. A method that is not listed needs USE."""
+    services: dict[str, Sequence[Rpc]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, service: str, *rpcs: Rpc) -> Self:
+        methods = cls(services={service: rpcs})
+        for rpc in rpcs:
+            path = f"/{service}/{rpc.name}"
+            (methods.streaming if rpc.sends_stream else methods.unary)[path] = rpc.handler
+            methods.permissions[path] = rpc.permission
+        return methods
 
     def __or__(self, other: "Methods") -> "Methods":
-        return Methods(self.unary | other.unary, self.streaming | other.streaming, self.permissions | other.permissions)
+        handlers = (self.unary | other.unary, self.streaming | other.streaming)
+        return Methods(*handlers, self.permissions | other.permissions, self.services | other.services)
 
 
 class CallGuard:
@@ -213,15 +253,6 @@ def trailers_of(failure: Failure) -> tuple[tuple[str, str]]:
 
 def shorten(message: str) -> str:
     return message.encode()[:MAX_DETAILS_BYTES].decode(errors="ignore")
-
-
-def unary_handler(kind: type[M], method: Callable[[M], Awaitable[Message]]) -> Unary:
-    """Returns a unary handler that parses a `kind` message, awaits `method` and sends the message it returns."""
-
-    async def answer(call: Call, payload: bytes) -> bytes:
-        return (await method(kind.FromString(payload))).SerializeToString()
-
-    return bytes_handler(answer)
 
 
 def bytes_handler(method: Callable[[Call, bytes], Awaitable[bytes]]) -> Unary:

@@ -21,7 +21,7 @@ from shoal.transports.grpc_methods import (
     CallGuard,
     Methods,
     SendBacklog,
-    Stream,
+    StreamHandler,
     Unary,
     abort_with,
     drop_stalled_readers,
@@ -280,7 +280,7 @@ class _Call:
 class _StreamCall(_Call):
     """One streaming call, which has at most one read and one write in progress, as grpcio requires."""
 
-    def serve_stream(self, start: Callable[["_StreamCall"], Stream]) -> None:
+    def serve_stream(self, start: Callable[["_StreamCall"], StreamHandler]) -> None:
         self._unsent: deque[bytes] = deque()
         self._backlog = SendBacklog(self._server.budget, self._drop)
         self.share = self._backlog.share

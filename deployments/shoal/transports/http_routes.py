@@ -7,7 +7,7 @@ import sys
 import zlib
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Self, TypeVar
 from urllib.parse import unquote
 
 import msgspec
@@ -43,6 +43,19 @@ class Route(NamedTuple):
     """It is set if the route's errors have a shape of their own."""
     body: type | None = None
     """The type of its JSON body, for the API's description."""
+    summary: str = ""
+
+    @classmethod
+    def get(
+        cls, pattern: str, summary: str, handler: Callable[..., object], permission: Permission = Permission.USE
+    ) -> Self:
+        return cls("GET", pattern, handler, permission, summary=summary)
+
+    @classmethod
+    def post(
+        cls, pattern: str, summary: str, handler: Callable[..., object], permission: Permission = Permission.USE
+    ) -> Self:
+        return cls("POST", pattern, handler, permission, summary=summary)
 
 
 class RouteTable:

@@ -45,10 +45,10 @@ class HttpServer:
         self.max_body_bytes = settings.http_max_input_size
         self.arriving_bytes = 0
         """The total size of the request bodies that are still arriving."""
-        self.uploads: dict[Connection, int] = {}
+        self.uploads: dict[AcceptedConnection, int] = {}
         self.budget = ReplyBudget(settings.max_reply_bytes)
         self._tls: dict[str, Any] = {"ssl": tls, "ssl_handshake_timeout": settings.receive_timeout_secs} if tls else {}
-        self.connections: set[Connection] = set()
+        self.connections: set[AcceptedConnection] = set()
         self.draining = False
         self.port: int = listener.getsockname()[1]
         self._listener = listener
@@ -56,7 +56,7 @@ class HttpServer:
     async def start(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._server = await self._loop.create_server(
-            lambda: Connection(self), sock=self._listener.dup(), backlog=4096, **self._tls
+            lambda: AcceptedConnection(self), sock=self._listener.dup(), backlog=4096, **self._tls
         )
         self._close_stalled()
 
@@ -84,7 +84,7 @@ class HttpServer:
             if not self.connections:
                 break
 
-    def note_upload(self, connection: "Connection", size_bytes: int) -> None:
+    def note_upload(self, connection: "AcceptedConnection", size_bytes: int) -> None:
         """Records how much of a body has come. Past the limit, stalled uploads are refused, and then the largest."""
         self.arriving_bytes += size_bytes - self.uploads.pop(connection, 0)
         if size_bytes:
@@ -96,7 +96,7 @@ class HttpServer:
 
     async def _serve_accepted(self, connection: socket.socket) -> None:
         with contextlib.suppress(OSError):  # The TLS handshake may fail.
-            await self._loop.connect_accepted_socket(lambda: Connection(self), connection, **self._tls)
+            await self._loop.connect_accepted_socket(lambda: AcceptedConnection(self), connection, **self._tls)
 
     def _close_stalled(self) -> None:
         timeout_s = self.settings.receive_timeout_secs
@@ -105,7 +105,7 @@ class HttpServer:
         self._loop.call_later(timeout_s / 4, self._close_stalled)
 
 
-class Connection(asyncio.Protocol):
+class AcceptedConnection(asyncio.Protocol):
     """One client's HTTP connection, which parses its requests and writes their responses in order."""
 
     def __init__(self, server: HttpServer) -> None:

@@ -11,7 +11,7 @@ from shoal_cluster.controller.plan.actions import Verb
 from shoal_cluster.controller.plan.instance_groups import expand
 from shoal_cluster.controller.plan.placement import Node
 from shoal_cluster.controller.plan.planner import Planner
-from shoal_cluster.controller.plan.state import ClusterState, Load, Phase
+from shoal_cluster.controller.plan.state import ClusterState, Lifecycle, Load
 from shoal_cluster.core.address import Address
 from shoal_cluster.core.formats import pack, unpack
 from shoal_cluster.core.settings import Settings
@@ -85,7 +85,7 @@ class World:
         """`failing` has the names of the models, and the numbers of the versions, that cannot load."""
         for _ in range(6):
             self.step()
-            for instance in self.instances(Phase.STARTING):
+            for instance in self.instances(Lifecycle.STARTING):
                 if instance.spec.version in failing or instance.spec.model in failing:
                     self.health(instance, Condition.FAILED, "bad weights")
                 elif instance.node_id:
@@ -99,7 +99,7 @@ class World:
             health = msgspec.structs.replace(health, address=address, loaded=loaded)
         self.planner.instances.reported(instance.name, health, self.now)
 
-    def instances(self, phase=Phase.READY):
+    def instances(self, phase=Lifecycle.READY):
         return [instance for instance in self.state.instances.values() if instance.phase is phase]
 
     def serving(self, name="m"):

@@ -1,7 +1,7 @@
 import pytest
 
 from shoal_cluster.controller.plan.actions import Verb
-from shoal_cluster.controller.plan.state import Phase
+from shoal_cluster.controller.plan.state import Lifecycle
 from shoal_cluster.instance.spec import Condition
 from shoal_cluster.scheduling.messages import Timing
 from shoal_cluster.scheduling.statistics import Counts
@@ -58,7 +58,7 @@ def test_instances_that_share_a_node_spread_to_nodes_that_come_later_and_then_st
 def test_a_crash_loop_waits_for_its_backoff_and_says_why(world):
     world.planner.instances.lost(serve(world).name, "it died", world.now)
     world.step()
-    world.health(*world.instances(Phase.STARTING), Condition.FAILED, "disk on fire")
+    world.health(*world.instances(Lifecycle.STARTING), Condition.FAILED, "disk on fire")
     assert world.step(0.49) == [Verb.REPLACE, Verb.STOP_INSTANCE]
     assert world.planner.routing_table.index[0].reason == "disk on fire" and not world.planner.settled
     assert world.step(0.02) == [Verb.START_INSTANCE]
@@ -107,7 +107,7 @@ def test_a_load_moves_away_from_a_silent_node_only_if_there_is_another(world):
     world.begin_load()
     world.step()
     for expected in ([Verb.REPLACE, Verb.STOP_INSTANCE, Verb.START_INSTANCE], []):
-        world.planner.instances.unresponsive(world.instances(Phase.STARTING)[0].name, world.now, node_answers=False)
+        world.planner.instances.unresponsive(world.instances(Lifecycle.STARTING)[0].name, world.now, node_answers=False)
         assert world.step() == expected
     world.settle()
     assert [instance.node_id for instance in world.instances()] == ["b"] and not world.state.restarts

@@ -2,7 +2,7 @@ import pytest
 
 from shoal_cluster.controller.plan.actions import Verb
 from shoal_cluster.controller.plan.ensembles import closes_cycle
-from shoal_cluster.controller.plan.state import Phase
+from shoal_cluster.controller.plan.state import Lifecycle
 from shoal_cluster.core.errors import ConfigError
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.instance.spec import Condition
@@ -48,7 +48,7 @@ def test_a_version_serves_only_once_all_its_instances_are_ready(world):
     world.write(config="instance_group { count: 2 }")
     world.begin_load()
     world.step()
-    for instance in world.instances(Phase.STARTING):
+    for instance in world.instances(Lifecycle.STARTING):
         assert world.index() == [("1", "LOADING")] and not world.planner.settled
         world.health(instance, Condition.READY)
         world.step()
@@ -62,7 +62,7 @@ def test_an_old_version_stays_for_as_long_as_a_router_uses_it(world):
     world.report.in_use = {old.spec.revision}
     world.write(versions=[2])
     world.load()
-    assert world.serving() == [2] and old.phase is Phase.READY and not world.planner.settled
+    assert world.serving() == [2] and old.phase is Lifecycle.READY and not world.planner.settled
     world.report.in_use = set()
     world.settle()
     assert old.name not in world.state.instances

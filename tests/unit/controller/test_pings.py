@@ -8,12 +8,12 @@ from unittest import mock
 import pytest
 
 from shoal_cluster.controller import instance_manager
-from shoal_cluster.controller.plan.state import Phase
+from shoal_cluster.controller.plan.state import Lifecycle
 
 
 @pytest.mark.parametrize(("first_pid", "is_lost"), [(0, False), (7, True)])
 def test_a_probe_from_before_an_instance_reported_its_process_does_not_count(monkeypatch, first_pid, is_lost):
-    record = SimpleNamespace(name="m_0", phase=Phase.STARTING, node_id="node", pid=first_pid)
+    record = SimpleNamespace(name="m_0", phase=Lifecycle.STARTING, node_id="node", pid=first_pid)
     ping, handle, manager, probed = concurrent.futures.Future(), mock.Mock(), mock.Mock(), []
     handle.ping.remote().future.return_value, manager._planner.state.live_settings.logs = ping, {}
 

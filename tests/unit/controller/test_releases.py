@@ -2,7 +2,7 @@ import pytest
 
 from shoal_cluster.controller.plan.actions import Verb
 from shoal_cluster.controller.plan.rollout import Verdict, decide, trial_of
-from shoal_cluster.controller.plan.state import MAX_EVENTS, ModelRecord, Phase, Rollout
+from shoal_cluster.controller.plan.state import MAX_EVENTS, Lifecycle, ModelRecord, Rollout
 from shoal_cluster.core.errors import FailedPrecondition, InvalidRequest
 from shoal_cluster.core.request import Response
 from shoal_cluster.instance.spec import Condition
@@ -97,7 +97,7 @@ def test_a_model_that_cannot_wake_goes_back_to_sleep(world):
     for _ in range(10):
         world.settle(failing=["m"])
         world.step(10)
-        for instance in world.instances(Phase.STARTING):
+        for instance in world.instances(Lifecycle.STARTING):
             world.health(instance, Condition.LOADING)
         world.step()
     assert not world.state.instances and world.index() == [("1", "READY")]
@@ -174,7 +174,7 @@ def test_a_model_sleeps_only_once_it_is_idle_and_wakes_for_a_request(world, acti
     assert not world.state.instances and world.index() == [("1", "READY")] and world.planner.settled
     world.planner.wake(revision)
     world.step()
-    assert len(world.instances(Phase.STARTING)) == 1 and world.index() == [("1", "READY")]
+    assert len(world.instances(Lifecycle.STARTING)) == 1 and world.index() == [("1", "READY")]
 
 
 def test_the_events_are_bounded(world):

@@ -5,7 +5,7 @@ from shoal_cluster.controller.plan import placement
 from shoal_cluster.controller.plan.autoscale import Autoscaler
 from shoal_cluster.controller.plan.placement import Node
 from shoal_cluster.controller.plan.reconcile import Backoff, reconcile
-from shoal_cluster.controller.plan.state import InstanceRecord, Phase
+from shoal_cluster.controller.plan.state import InstanceRecord, Lifecycle
 from shoal_cluster.core.errors import ConfigError
 from shoal_cluster.core.host_policy import HostPolicy, read_policies
 from shoal_cluster.core.settings import Settings
@@ -18,7 +18,7 @@ def spec(name, revision="r", kind="CPU", device=0, **policy):
     return InstanceSpec(revision, "m", 1, name, kind, device, False, "p", HostPolicy(**policy))
 
 
-def instance(name, phase=Phase.READY, **fields):
+def instance(name, phase=Lifecycle.READY, **fields):
     return InstanceRecord(name, spec(name), since=0, phase=phase, **fields)
 
 
@@ -30,20 +30,20 @@ def actions(wanted, instances, drained=False):
 
 def test_reconciling_starts_what_is_missing_drains_what_is_surplus_and_then_rests():
     assert actions("ab", [instance("a")]) == ["b", "", ""]
-    assert actions("a", [instance("a"), instance("b"), instance("c", Phase.STARTING)]) == ["", "b", "c"]
-    assert actions("a", [instance("a"), instance("b", Phase.DRAINING)]) == ["", "", ""]
-    assert actions("a", [instance("a"), instance("b", Phase.DRAINING)], drained=True) == ["", "", "b"]
+    assert actions("a", [instance("a"), instance("b"), instance("c", Lifecycle.STARTING)]) == ["", "b", "c"]
+    assert actions("a", [instance("a"), instance("b", Lifecycle.DRAINING)]) == ["", "", ""]
+    assert actions("a", [instance("a"), instance("b", Lifecycle.DRAINING)], drained=True) == ["", "", "b"]
 
 
 def test_a_replaced_instance_serves_until_its_successor_is_ready():
     old = instance("a", replaced=True)
     assert actions("a", [old]) == ["a", "", ""]
-    assert actions("a", [old, instance("a", Phase.STARTING)]) == ["", "", ""]
+    assert actions("a", [old, instance("a", Lifecycle.STARTING)]) == ["", "", ""]
     assert actions("a", [old, instance("a")]) == ["", "a", ""]
 
 
 def test_restarts_back_off_up_to_a_limit_and_start_afresh_after_a_stable_run():
-    backoff, crashing = Backoff(), instance("a", Phase.STARTING)
+    backoff, crashing = Backoff(), instance("a", Lifecycle.STARTING)
     assert [backoff.crashed(crashing, 100) for _ in range(9)] == [0, 0.5, 1, 2, 4, 8, 16, 30, 30]
     assert not backoff.allows(crashing.spec, 129.9) and backoff.allows(crashing.spec, 130)
     assert backoff.crashed(instance("a"), 200) == 0

@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from shoal_cluster.controller.plan.actions import Verb
-from shoal_cluster.controller.plan.state import Phase
+from shoal_cluster.controller.plan.state import Lifecycle
 from shoal_cluster.controller.upgrade import generation_of, journal_change
 from shoal_cluster.core.settings import Settings, Trait
 from shoal_cluster.instance.spec import Condition
@@ -33,7 +33,7 @@ def test_instances_are_replaced_one_at_a_time_and_each_serves_until_its_successo
     for _ in range(3):
         world.step()
         assert world.step(60).count(Verb.UPGRADE) == 0 and len(world.instances()) == 3
-        (successor,) = world.instances(Phase.STARTING)
+        (successor,) = world.instances(Lifecycle.STARTING)
         world.health(successor, Condition.READY)
     world.settle()
     assert generations(world) == ["new"] * 3 and world.planner.settled and not world.state.restarts
@@ -55,7 +55,7 @@ def test_on_full_nodes_an_instance_makes_room_only_if_its_model_has_another(worl
     for _ in range(30):
         world.step()
         assert any(instance.spec.model == "m" for instance in world.instances())
-        for instance in world.instances(Phase.STARTING):
+        for instance in world.instances(Lifecycle.STARTING):
             if instance.node_id:
                 world.health(instance, Condition.READY)
     assert generations(world) == expected

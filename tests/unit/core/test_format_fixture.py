@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 from msgspec import inspect
 
-from shoal_cluster.controller.checkpoint import Checkpoint
+from shoal_cluster.controller.checkpoint import SavedState
 from shoal_cluster.core.formats import FORMAT_VERSION
 from shoal_cluster.instance.spec import Death, Health, InstanceArguments
 from shoal_cluster.scheduling import messages
@@ -18,7 +18,7 @@ from shoal_cluster.sequences import journal
 from shoal_cluster.sequences import messages as step_messages
 
 FIXTURE = Path(__file__).with_name("formats") / f"{FORMAT_VERSION}.json"
-_PACKED = (Checkpoint, Death, Health, InstanceArguments, SyncRequest, SyncResponse)
+_PACKED = (SavedState, Death, Health, InstanceArguments, SyncRequest, SyncResponse)
 
 
 def shape_of(kind, outer=()):
@@ -43,7 +43,9 @@ def shape_of(kind, outer=()):
 def shapes():
     defined = (kind for module in (messages, step_messages, journal) for kind in vars(module).values())
     sent = {kind.__struct_config__.tag: kind for kind in defined if getattr(kind, "__base__", None) is messages.Message}
-    kinds = {f"message {tag}": sent[tag] for tag in sorted(sent)} | {kind.__name__: kind for kind in _PACKED}
+    kinds = {f"message {tag}": sent[tag] for tag in sorted(sent)} | {
+        f"packed {n}": kind for n, kind in enumerate(_PACKED)
+    }
     return {name: shape_of(inspect.type_info(kind)) for name, kind in kinds.items()}
 
 

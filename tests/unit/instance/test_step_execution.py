@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from shoal_cluster.backends.stepping import Row
+from shoal_cluster.backends.stepping import BatchRow
 from shoal_cluster.core.errors import Applied, Code, Unavailable
 from shoal_cluster.core.request import VOID, Failure, Request, Response
 from shoal_cluster.core.settings import Settings
@@ -13,12 +13,12 @@ from shoal_cluster.instance.step_execution import StepExecution
 from shoal_cluster.sequences.held import Pending
 from shoal_cluster.sequences.messages import Step
 
-FILLER = Row(Request({}))
+FILLER = BatchRow(Request({}))
 
 
 def row(request_id=0, key=b"r", number=b"1", ordinal=0):
     pending = Pending(held=SimpleNamespace(ordinal=ordinal), step=Step(b"", key, number))
-    return Row(Request({}, sequence_id=7, request_id=request_id), pending)
+    return BatchRow(Request({}, sequence_id=7, request_id=request_id), pending)
 
 
 def call_from(*rows, confirms=True):

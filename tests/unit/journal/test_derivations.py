@@ -11,8 +11,8 @@ from shoal_cluster.core.request import Failure, KeyOrigin, Request, Response, de
 from shoal_cluster.core.tensors import Tensor
 from shoal_cluster.core.trace import Trace
 from shoal_cluster.routing import journaled_model, sessions
+from shoal_cluster.routing.admission import complete
 from shoal_cluster.routing.scope import Scope
-from shoal_cluster.scheduling.completing import complete
 from shoal_cluster.sequences import answers, stored
 from tests.support.specs import spec_of
 

@@ -29,7 +29,7 @@ class FailingGateway(Gateway):
 
     def __init__(self, failure):
         self.settings = Settings()
-        self._failure, self._weights = failure, {}
+        self._failure, self._plans = failure, {}
 
     def resolve(self, model, version=""):
         if model not in SPECS:

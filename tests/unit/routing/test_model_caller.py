@@ -34,7 +34,7 @@ def test_only_the_second_run_of_a_call_without_a_lease_needs_the_latest_table(mo
     async def never():
         await asyncio.Future()
 
-    gateway = mock.MagicMock(leading_to_sequences={"m"}, catch_up=never)
+    gateway = mock.MagicMock(catch_up=never)
     gateway.submit = lambda served, request, reply, *_: reply.send(Response({}))
     monkeypatch.setattr(model_caller, "open_gateway", mock.AsyncMock(return_value=gateway))
     assert result_of(Request({}, key_origin=KeyOrigin.MINTED)) == Response({})

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from shoal_cluster.config.ensemble import Step, member_problems, steps_of
+from shoal_cluster.config.ensemble import EnsembleStep, member_problems, steps_of
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.controller.plan.state import ClusterState
 from shoal_cluster.instance.spec import Loaded
@@ -28,7 +28,7 @@ def closes_cycle(name: str, pending: Mapping[str, Sequence[str]], state: Cluster
 def complete_ensemble(revision: Revision, state: ClusterState) -> Loaded:
     """Completes an ensemble's config, as an instance does for any other model. Raises ConfigError."""
 
-    def find(step: Step) -> ModelSpec | None:
+    def find(step: EnsembleStep) -> ModelSpec | None:
         serving = (version.revision for version in state.serving_versions(step.model))
         matching = [other for other in serving if step.version in ("", str(other.version))]
         if (highest := max(matching, key=lambda other: other.version, default=None)) is None:

@@ -8,7 +8,7 @@ from shoal_cluster.controller.plan import placement
 from shoal_cluster.controller.plan.actions import Action, Verb, describe_node
 from shoal_cluster.controller.plan.placement import Node
 from shoal_cluster.controller.plan.reconcile import Backoff, ready_specs, reconcile
-from shoal_cluster.controller.plan.state import ClusterState, Fault, FaultHistory, InstanceRecord, Phase
+from shoal_cluster.controller.plan.state import ClusterState, Fault, FaultHistory, InstanceRecord, Lifecycle
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.instance.spec import Condition, Health, InstanceSpec
 
@@ -47,12 +47,12 @@ class InstancePlanner:
             self._lose(instance, health.detail, now)
         elif health.address and health.loaded:
             instance.address, self._state.loaded[instance.spec.revision] = health.address, health.loaded
-            if instance.phase is Phase.STARTING:
+            if instance.phase is Lifecycle.STARTING:
                 self.failures.pop(instance.spec, None)
                 if (history := self._state.faults.get(instance.spec.key)) and history.at <= instance.since:
                     self._state.record(f"{_describe(instance.spec)} is ready again", now)
-                instance.phase, instance.since = Phase.READY, now
-            if health.condition is Condition.UNHEALTHY and instance.phase is Phase.READY and not instance.replaced:
+                instance.phase, instance.since = Lifecycle.READY, now
+            if health.condition is Condition.UNHEALTHY and instance.phase is Lifecycle.READY and not instance.replaced:
                 self._count_fault(instance, Fault(health.detail), now)
                 self._replace(instance, health.detail)
                 if placement.reservations(instance.spec.policy):
@@ -82,7 +82,7 @@ class InstancePlanner:
 
     def on_their_way(self) -> set[InstanceSpec]:
         """Returns the wanted instances that do not serve, but have a node and have not failed to start."""
-        serving = {i.spec for i in self._state.instances.values() if i.phase is Phase.READY and i.address}
+        serving = {i.spec for i in self._state.instances.values() if i.phase is Lifecycle.READY and i.address}
         wanted = {spec for version in self._state.routable() for spec in version.instances if not spec.passive}
         return wanted.difference(serving, self._waiting, self.failures)
 
@@ -92,7 +92,7 @@ class InstancePlanner:
             return
         if not node_answers:
             self._suspected_until[instance.node_id] = now + _SUSPECTED_S
-        if not node_answers and instance.phase is Phase.STARTING:
+        if not node_answers and instance.phase is Lifecycle.STARTING:
             # A busy node is no fault of the model, so the load goes on, on a better node if there is one.
             if self._choose(instance.spec, only_trusted=True):
                 self._replace(instance, f"{describe_node(instance.node_id)} does not answer")
@@ -119,7 +119,7 @@ class InstancePlanner:
         self._suspected_until = {node: until for node, until in self._suspected_until.items() if until > now}
         draining = {node.id: node.draining for node in self._nodes}
         for instance in self._state.instances.values():
-            if instance.replaced or instance.phase not in (Phase.STARTING, Phase.READY):
+            if instance.replaced or instance.phase not in (Lifecycle.STARTING, Lifecycle.READY):
                 continue
             if not instance.node_id:
                 self._place(instance)
@@ -129,7 +129,7 @@ class InstancePlanner:
             elif draining.get(instance.node_id, True):
                 fate = "is being drained" if instance.node_id in draining else "has left the cluster"
                 self._replace(instance, f"{describe_node(instance.node_id)} {fate}")
-            elif instance.phase is Phase.STARTING and 0 < instance.loading_since < now - settings.load_timeout_secs:
+            elif instance.phase is Lifecycle.STARTING and 0 < instance.loading_since < now - settings.load_timeout_secs:
                 limit = f"{settings.load_timeout_secs:g} s; correct it or raise --load-timeout-secs"
                 self._lose(instance, f"model {instance.spec.model!r} did not load within {limit}", now)
         self._upgrade_next()
@@ -154,12 +154,12 @@ class InstancePlanner:
             surplus = "another instance has taken its place" if instance.replaced else "its model no longer needs it"
             self._drain(instance, retired.get(instance.spec.revision, surplus))
         for instance in difference.stop:
-            self._stop(instance, "it is drained" if instance.phase is Phase.DRAINING else "it is no longer wanted")
+            self._stop(instance, "it is drained" if instance.phase is Lifecycle.DRAINING else "it is no longer wanted")
         for spec in difference.start:
             name = f"{spec.name}/{spec.version}/{uuid.uuid4().hex[:8]}"
             state.instances[name] = InstanceRecord(name, spec, now, generation=self.generation)
             self._place(state.instances[name])
-        self._waiting = [i.spec for i in state.instances.values() if i.phase is Phase.STARTING and not i.node_id]
+        self._waiting = [i.spec for i in state.instances.values() if i.phase is Lifecycle.STARTING and not i.node_id]
         complete = len(state.instances) == len(wanted) == len(ready_specs(state.instances.values()))
         self.settled = complete and not self._outdated() and not self._suspected_until
 
@@ -174,12 +174,12 @@ class InstancePlanner:
         self._nodes = list(nodes)
 
     def _outdated(self) -> list[InstanceRecord]:
-        ready = (i for i in self._state.instances.values() if i.phase is Phase.READY and not i.replaced)
+        ready = (i for i in self._state.instances.values() if i.phase is Lifecycle.READY and not i.replaced)
         return [instance for instance in ready if self.generation not in ("", instance.generation)]
 
     def _upgrade_next(self) -> None:
         """Replaces one outdated instance at a time, so that code which cannot load a model stops at the first."""
-        ready = [instance for instance in self._state.instances.values() if instance.phase is Phase.READY]
+        ready = [instance for instance in self._state.instances.values() if instance.phase is Lifecycle.READY]
         # A successor that waits for a node holds up only the instances of its own revision.
         stuck = {spec.revision for spec in self._waiting}
         serving = {spec for version in self._state.serving() for spec in version.instances}
@@ -195,9 +195,9 @@ class InstancePlanner:
     def _spread_next(self) -> None:
         """Moves one of several instances that share a node, as they do if they started before the other nodes came."""
         state, instances = self._state, list(self._state.instances.values())
-        if any(i.phase is Phase.STARTING or (i.replaced and i.phase is Phase.READY) for i in instances):
+        if any(i.phase is Lifecycle.STARTING or (i.replaced and i.phase is Lifecycle.READY) for i in instances):
             return
-        ready = [instance for instance in instances if instance.phase is Phase.READY]
+        ready = [instance for instance in instances if instance.phase is Lifecycle.READY]
         alike = Counter((instance.spec.revision, instance.node_id) for instance in ready)
         movable = {v.revision.id for v in state.serving() if not v.stateful or state.loaded[v.revision.id].movable}
         for instance in ready:
@@ -211,7 +211,7 @@ class InstancePlanner:
 
     def _live(self, name: str) -> InstanceRecord | None:
         instance = self._state.instances.get(name)
-        return instance if instance and instance.phase is not Phase.STOPPING else None
+        return instance if instance and instance.phase is not Lifecycle.STOPPING else None
 
     def _placed(self) -> list[InstanceRecord]:
         return [instance for instance in self._state.instances.values() if instance.node_id]
@@ -243,12 +243,12 @@ class InstancePlanner:
         return "its model has too few instances" if serves else "its version is loading"
 
     def _lose(self, instance: InstanceRecord, reason: str, now: float, fault: Fault | None = None) -> None:
-        if instance.phase is Phase.STARTING:
+        if instance.phase is Lifecycle.STARTING:
             self.failures[instance.spec] = reason
-        if instance.phase in (Phase.STARTING, Phase.READY) and not instance.replaced:
+        if instance.phase in (Lifecycle.STARTING, Lifecycle.READY) and not instance.replaced:
             delay_s = self._count_fault(instance, fault or Fault(reason), now)
             # If it was starting for a load, the load fails instead, and that is what is reported.
-            if instance.phase is Phase.READY or any(instance.spec in v.instances for v in self._state.routable()):
+            if instance.phase is Lifecycle.READY or any(instance.spec in v.instances for v in self._state.routable()):
                 self._replacing.add(instance.spec)
                 stack = f"\n{fault.stack}" if fault and fault.stack else ""
                 self._decide(Verb.REPLACE, instance, f"{reason}; starting another in {delay_s:g} s{stack}")
@@ -260,7 +260,7 @@ class InstancePlanner:
         state.restarts[spec.model] = state.restarts.get(spec.model, 0) + 1
         restarts = state.faults[spec.key].restarts if spec.key in state.faults else 0
         state.faults[spec.key] = FaultHistory(restarts + 1, fault, now)
-        return 0 if fault.by_request and instance.phase is Phase.READY else self._backoff.crashed(instance, now)
+        return 0 if fault.by_request and instance.phase is Lifecycle.READY else self._backoff.crashed(instance, now)
 
     def _replace(self, instance: InstanceRecord, reason: str, verb: Verb = Verb.REPLACE) -> None:
         instance.replaced, instance.detail = True, reason
@@ -268,11 +268,11 @@ class InstancePlanner:
         self._decide(verb, instance, reason)
 
     def _drain(self, instance: InstanceRecord, reason: str) -> None:
-        instance.phase, instance.drain_serial = Phase.DRAINING, self._state.serial
+        instance.phase, instance.drain_serial = Lifecycle.DRAINING, self._state.serial
         self._decide(Verb.DRAIN, instance, reason)
 
     def _stop(self, instance: InstanceRecord, reason: str) -> None:
-        instance.phase = Phase.STOPPING
+        instance.phase = Lifecycle.STOPPING
         self._decide(Verb.STOP_INSTANCE, instance, reason)
 
     def _decide(self, verb: Verb, instance: InstanceRecord, reason: str) -> None:

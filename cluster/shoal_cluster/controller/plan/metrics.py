@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import msgspec
 
 from shoal_cluster.controller.plan.placement import Node
-from shoal_cluster.controller.plan.state import ClusterState, Phase
+from shoal_cluster.controller.plan.state import ClusterState, Lifecycle
 from shoal_cluster.controller.plan.views import journal_status
 from shoal_cluster.core.custom_metrics import Series
 from shoal_cluster.scheduling.routing_table import Report, RoutingTable
@@ -62,7 +62,7 @@ def endpoint_metrics(
         metrics.nodes |= {other: counts for other, counts in by_node.items() if other not in reporting}
         metrics.is_first = True
         metrics.journal = journal_status(state, reports)
-        ready = Counter(i.spec.revision for i in state.instances.values() if i.phase is Phase.READY)
+        ready = Counter(i.spec.revision for i in state.instances.values() if i.phase is Lifecycle.READY)
         for revision in serving:
             metrics.ready_instances[revision.model, revision.version] = ready[revision.id]
             metrics.load_s[revision.model, revision.version] = state.loaded[revision.id].load_s

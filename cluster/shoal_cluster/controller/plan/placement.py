@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from shoal_cluster.controller.plan.state import InstanceRecord, Phase
+from shoal_cluster.controller.plan.state import InstanceRecord, Lifecycle
 from shoal_cluster.core.host_policy import HostPolicy, parse_selector
 from shoal_cluster.instance.spec import InstanceSpec
 
@@ -61,7 +61,7 @@ def choose_node(
     A node that came on demand is taken only if no other fits.
     """
     # An instance that is leaving must not push its successor to a node that has another of its revision.
-    staying = (i for i in placed if i.phase in (Phase.STARTING, Phase.READY) and not i.replaced)
+    staying = (i for i in placed if i.phase in (Lifecycle.STARTING, Lifecycle.READY) and not i.replaced)
     alike = Counter(instance.node_id for instance in staying if instance.spec.revision == spec.revision)
     every = Counter(instance.node_id for instance in placed)
     fitting = [node for node in nodes if not _lacks(spec, node, placed)]

@@ -16,7 +16,7 @@ from shoal_cluster.controller.plan.models import ModelPlanner
 from shoal_cluster.controller.plan.placement import Node
 from shoal_cluster.controller.plan.reconcile import ready_specs
 from shoal_cluster.controller.plan.sleep import IdleClock
-from shoal_cluster.controller.plan.state import ClusterState, Load, ModelVersion, Phase
+from shoal_cluster.controller.plan.state import ClusterState, Lifecycle, Load, ModelVersion
 from shoal_cluster.controller.plan.subscribers import Subscribers
 from shoal_cluster.core.live_settings import LiveSettings
 from shoal_cluster.core.settings import Settings
@@ -159,7 +159,7 @@ class Planner:
         sleepers = [version for version in self.state.routable() if version.min_scale == 0]
         reports, policies = self.subscribers.reports(), self.settings.host_policies
         in_use = woken.union(*(r.in_use for r in reports), *(filter(r.sequences.get, r.sequences) for r in reports))
-        loading = (i.spec for i in self.state.instances.values() if i.phase is Phase.STARTING and i.pid)
+        loading = (i.spec for i in self.state.instances.values() if i.phase is Lifecycle.STARTING and i.pid)
         starting = {spec.revision for spec in loading if spec not in self.instances.failures}
         statistics = self.subscribers.statistics() if sleepers else {}
         for version in sleepers:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
-from shoal_cluster.controller.plan.state import InstanceRecord, Phase
+from shoal_cluster.controller.plan.state import InstanceRecord, Lifecycle
 from shoal_cluster.instance.spec import InstanceSpec
 
 _FIRST_BACKOFF_S = 0.5
@@ -33,12 +33,12 @@ def reconcile(
     current: dict[InstanceSpec, InstanceRecord] = {}
     surplus = []
     for instance in instances:
-        if instance.phase is Phase.DRAINING and is_drained(instance):
+        if instance.phase is Lifecycle.DRAINING and is_drained(instance):
             difference.stop.append(instance)
-        elif instance.phase in (Phase.STARTING, Phase.READY):
+        elif instance.phase in (Lifecycle.STARTING, Lifecycle.READY):
             if instance.spec in wanted and instance.spec not in current and not instance.replaced:
                 current[instance.spec] = instance
-            elif instance.phase is Phase.STARTING:
+            elif instance.phase is Lifecycle.STARTING:
                 difference.stop.append(instance)
             else:
                 surplus.append(instance)
@@ -56,7 +56,7 @@ def reconcile(
 
 
 def ready_specs(instances: Iterable[InstanceRecord]) -> set[InstanceSpec]:
-    return {instance.spec for instance in instances if instance.phase is Phase.READY and not instance.replaced}
+    return {instance.spec for instance in instances if instance.phase is Lifecycle.READY and not instance.replaced}
 
 
 class Backoff:
@@ -67,7 +67,7 @@ class Backoff:
 
     def crashed(self, instance: InstanceRecord, now: float) -> float:
         """Returns how long the restart must wait."""
-        stable = instance.phase is not Phase.STARTING and now > instance.since + _STABLE_S
+        stable = instance.phase is not Lifecycle.STARTING and now > instance.since + _STABLE_S
         if stable or instance.spec not in self._delays:
             delay_s = 0.0
         else:

@@ -116,7 +116,7 @@ class RetiredVersion(msgspec.Struct):
     reason: str
 
 
-class Phase(enum.Enum):
+class Lifecycle(enum.Enum):
     """The stage of an instance's life. An instance moves only down this list."""
 
     STARTING = "starting"
@@ -131,7 +131,7 @@ class InstanceRecord(msgspec.Struct):
     name: str
     spec: InstanceSpec
     since: float
-    phase: Phase = Phase.STARTING
+    phase: Lifecycle = Lifecycle.STARTING
     node_id: str = ""
     pid: int = 0
     launched: bool = False

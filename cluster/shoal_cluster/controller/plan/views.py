@@ -10,7 +10,7 @@ import msgspec
 from shoal_cluster.config.options import TRAFFIC
 from shoal_cluster.controller.plan.placement import Node
 from shoal_cluster.controller.plan.rollout import shares_of, trial_of
-from shoal_cluster.controller.plan.state import ClusterState, InstanceRecord, ModelRecord, ModelVersion, Phase
+from shoal_cluster.controller.plan.state import ClusterState, InstanceRecord, Lifecycle, ModelRecord, ModelVersion
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.instance.spec import InstanceSpec
 from shoal_cluster.scheduling.routing_table import IndexEntry, Report, RevisionInfo
@@ -30,7 +30,7 @@ def routable_revisions(
     for version in state.routable():
         revision, loaded = version.revision, state.loaded[version.revision.id]
         own = by_revision.get(revision.id, ())
-        active = [i for i in own if i.phase in (Phase.READY, Phase.DRAINING) and not i.spec.passive]
+        active = [i for i in own if i.phase in (Lifecycle.READY, Lifecycle.DRAINING) and not i.spec.passive]
         missing = [spec for spec in version.instances if spec in on_their_way]
         faults = [history.last for spec in missing if (history := state.faults.get(spec.key))]
         revisions[revision.id] = RevisionInfo(
@@ -41,7 +41,7 @@ def routable_revisions(
             recoverable=loaded.recoverable,
             current=revision.id not in state.retired,
             instances={instance.name: instance.address for instance in active if instance.address},
-            draining=frozenset(instance.name for instance in active if instance.phase is Phase.DRAINING),
+            draining=frozenset(instance.name for instance in active if instance.phase is Lifecycle.DRAINING),
             policies={instance.name: instance.spec.policy_name for instance in active},
             wanted_policies=frozenset(spec.policy_name for spec in version.instances if not spec.passive),
             signatures=loaded.signatures,
@@ -146,7 +146,7 @@ def _describe(instance: InstanceRecord, state: ClusterState, reports: Sequence[R
 
 
 def _is_dormant(version: ModelVersion, own: Iterable[InstanceRecord], failed: Collection[InstanceSpec]) -> bool:
-    is_up = any(instance.phase is Phase.READY and not instance.spec.passive for instance in own)
+    is_up = any(instance.phase is Lifecycle.READY and not instance.spec.passive for instance in own)
     return version.min_scale == 0 and not is_up and not any(spec in failed for spec in version.instances)
 
 
@@ -200,7 +200,7 @@ def _index_rows(
     if model.load:
         rows |= {number: ("UNAVAILABLE", reason) for number, reason in model.load.failures.items()}
     for version in model.loading:
-        details = (i.detail for i in instances.get(version.revision.id, ()) if i.phase is Phase.STARTING)
+        details = (i.detail for i in instances.get(version.revision.id, ()) if i.phase is Lifecycle.STARTING)
         rows[version.revision.version] = ("LOADING", next(filter(None, details), ""))
     for version in model.serving:
         own = instances.get(version.revision.id, [])
@@ -209,7 +209,7 @@ def _index_rows(
         elif (
             not version.instances
             or _is_dormant(version, own, failures)
-            or any(i.phase is Phase.READY and not i.spec.passive for i in own)
+            or any(i.phase is Lifecycle.READY and not i.spec.passive for i in own)
         ):
             rows[version.revision.version] = ("READY", model.error and f"the last load failed: {model.error}")
         else:

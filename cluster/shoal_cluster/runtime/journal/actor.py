@@ -16,7 +16,7 @@ from shoal_cluster.core.formats import pack, unpack
 from shoal_cluster.core.logs import apply_log_settings
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.runtime.actors import CONTROLLER, find_actor, private_folder
-from shoal_cluster.runtime.journal.engine import Engine, JournalError, Unreachable
+from shoal_cluster.runtime.journal.engine import JournalEngine, JournalError, Unreachable
 from shoal_cluster.runtime.journal.sqlite import SqliteEngine
 from shoal_cluster.runtime.links.channel import Channel, Receiver
 from shoal_cluster.runtime.links.endpoint import Endpoint
@@ -91,7 +91,7 @@ class Journal(Endpoint):
                 self._engine.delete(name)
                 _log.info("deleted %s from the journal, as that model was removed and nobody has used it since", name)
 
-    def _choose_engine(self, settings: Settings, deployment: str) -> tuple[Engine, JournalInfo]:
+    def _choose_engine(self, settings: Settings, deployment: str) -> tuple[JournalEngine, JournalInfo]:
         namespace = f"{_TEMPORARY}{deployment}" if self._is_temporary else settings.name
         if settings.journal_is_url:
             info = JournalInfo(deployment, namespace, None, settings.journal, "", os.environ.get(PASSWORD_VARIABLE, ""))

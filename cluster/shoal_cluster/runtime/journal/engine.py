@@ -17,7 +17,7 @@ class Unreachable(JournalError):
     """The journal's server does not answer, so the batch may or may not have been applied."""
 
 
-class Engine(Protocol):
+class JournalEngine(Protocol):
     """Applies batches of operations durably. It opens its store on first use, and again after an error.
 
     Each method raises JournalError.

@@ -3,6 +3,7 @@
 import asyncio
 import ipaddress
 import json
+from functools import partial
 
 import msgspec
 from google.protobuf.empty_pb2 import Empty
@@ -11,12 +12,12 @@ from google.protobuf.struct_pb2 import Struct
 from google.protobuf.wrappers_pb2 import StringValue
 
 from shoal.protocols.context import ApiContext
-from shoal.transports import grpc_methods, http_routes
+from shoal.transports import http_routes
 from shoal.transports.access import Permission
 from shoal.transports.api import Api
-from shoal.transports.grpc_methods import Methods, StreamCall
+from shoal.transports.grpc_methods import Methods, Rpc, StreamCall
 from shoal.transports.http import Exchange
-from shoal.transports.http_routes import Route
+from shoal.transports.http_routes import Route, json_handler
 from shoal_cluster.core.errors import Forbidden, NotFound
 from shoal_cluster.routing.gateway import Gateway
 from shoal_cluster.runtime.process import spawn
@@ -24,7 +25,6 @@ from shoal_protos.health_pb2 import CheckRequest, CheckResponse
 
 _SERVICES = ("", "inference.GRPCInferenceService")
 _WATCH_EVERY_S = 0.25
-_TRAFFIC, _ROLLBACK = "/shoal.Operations/Traffic", "/shoal.Operations/Rollback"
 _ANY = msgspec.json.Decoder(dict[str, object])
 
 
@@ -36,27 +36,28 @@ class AdminApi(Api):
         self._controller = context.controller
 
     def routes(self) -> list[Route]:
+        model, admin = "/shoal/models/([^/]+)", Permission.MANAGE
+        status = json_handler(lambda body: self._controller.status())
         return [
-            Route("GET", "/-/healthz", self._healthz, Permission.NONE),
-            Route("GET", "/shoal/status", http_routes.json_handler(lambda body: self._controller.status())),
-            Route("POST", "/shoal/stop", self._stop, Permission.MANAGE),
-            Route("POST", "/shoal/models/([^/]+)/traffic", http_routes.json_handler(self._split), Permission.MANAGE),
-            Route(
-                "POST", "/shoal/models/([^/]+)/rollback", http_routes.json_handler(self._roll_back), Permission.MANAGE
-            ),
+            Route.get("/-/healthz", "Succeeds while the router takes traffic", self._healthz, Permission.NONE),
+            Route.get("/shoal/status", "Describes the whole cluster", status),
+            Route.post("/shoal/stop", "Stops the server", self._stop, admin),
+            Route.post(f"{model}/traffic", "Splits requests among versions", json_handler(self._split), admin),
+            Route.post(f"{model}/rollback", "Returns to the previous revision", json_handler(self._roll_back), admin),
         ]
 
     def methods(self) -> Methods:
-        return Methods(
-            {
-                "/grpc.health.v1.Health/Check": grpc_methods.unary_handler(CheckRequest, self._check),
-                "/shoal.Operations/Status": grpc_methods.unary_handler(Empty, self._status),
-                _TRAFFIC: grpc_methods.unary_handler(Struct, self._split_over_grpc),
-                _ROLLBACK: grpc_methods.unary_handler(StringValue, self._roll_back_over_grpc),
-            },
-            {"/grpc.health.v1.Health/Watch": lambda call: _HealthWatch(self._gateway, call)},
-            {f"/grpc.health.v1.Health/{name}": Permission.NONE for name in ("Check", "Watch")}
-            | dict.fromkeys((_TRAFFIC, _ROLLBACK), Permission.MANAGE),
+        watch = partial(_HealthWatch, self._gateway)
+        health = Methods.of(
+            "grpc.health.v1.Health",
+            Rpc.of("Check", CheckRequest, CheckResponse, self._check, Permission.NONE),
+            Rpc("Watch", CheckRequest, CheckResponse, watch, Permission.NONE, sends_stream=True),
+        )
+        return health | Methods.of(
+            "shoal.Operations",
+            Rpc.of("Status", Empty, StringValue, self._status),
+            Rpc.of("Traffic", Struct, Empty, self._split_over_grpc, Permission.MANAGE),
+            Rpc.of("Rollback", StringValue, Empty, self._roll_back_over_grpc, Permission.MANAGE),
         )
 
     def _healthz(self, exchange: Exchange) -> None:

@@ -12,7 +12,7 @@ from shoal.protocols.kserve.shared_memory import Region, Regions
 from shoal.protocols.metadata import apply_metadata
 from shoal.transports.access import Permission
 from shoal.transports.api import Api
-from shoal.transports.grpc_methods import Call, Methods, abort_with, unary_handler
+from shoal.transports.grpc_methods import Call, Methods, Rpc, abort_with
 from shoal.transports.offload import HEAVY_BYTES, helpers
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, Result
@@ -20,20 +20,6 @@ from shoal_cluster.routing.gateway import require_one_response
 from shoal_cluster.routing.scope import Scope
 from shoal_cluster.runtime.process import spawn
 from shoal_protos import kserve_pb2 as pb
-
-_SERVICE = "/inference.GRPCInferenceService/"
-_PERMISSIONS = {
-    Permission.NONE: ("ServerLive", "ServerReady"),
-    Permission.MANAGE: (
-        "RepositoryModelLoad",
-        "RepositoryModelUnload",
-        "SystemSharedMemoryStatus",
-        "SystemSharedMemoryRegister",
-        "SystemSharedMemoryUnregister",
-        "TraceSetting",
-        "LogSettings",
-    ),
-}
 
 
 class KServeGrpcApi(Api):
@@ -45,33 +31,32 @@ class KServeGrpcApi(Api):
         self._regions = Regions.of(context.gateway.settings, context.folder)
 
     def methods(self) -> Methods:
-        unary = {
-            "ModelInfer": self._infer,
-            "ServerLive": unary_handler(pb.Empty, self._live),
-            "ServerReady": unary_handler(pb.Empty, self._ready),
-            "ServerMetadata": unary_handler(pb.Empty, self._server_metadata),
-            "ModelReady": unary_handler(pb.ModelRef, self._model_ready),
-            "ModelMetadata": unary_handler(pb.ModelRef, self._metadata),
-            "ModelConfig": unary_handler(pb.ModelRef, self._config),
-            "ModelStatistics": unary_handler(pb.ModelRef, self._statistics),
-            "RepositoryIndex": unary_handler(pb.IndexRequest, self._index),
-            "RepositoryModelLoad": unary_handler(pb.ControlRequest, self._load),
-            "RepositoryModelUnload": unary_handler(pb.ControlRequest, self._unload),
-            "SystemSharedMemoryStatus": unary_handler(pb.RegionRef, self._region_status),
-            "SystemSharedMemoryRegister": unary_handler(pb.Region, self._register),
-            "SystemSharedMemoryUnregister": unary_handler(pb.RegionRef, self._unregister),
-            "TraceSetting": unary_handler(
-                pb.TraceSettings, partial(settings_api.trace_settings_by_grpc, self._controller)
-            ),
-            "LogSettings": unary_handler(pb.LogSettings, partial(settings_api.log_settings_by_grpc, self._controller)),
+        anyone, admin = Permission.NONE, Permission.MANAGE
+        stream = partial(InferenceStream, self._gateway, self._regions)
+        traces = partial(settings_api.trace_settings_by_grpc, self._controller)
+        logs = partial(settings_api.log_settings_by_grpc, self._controller)
+        return Methods.of(
+            "inference.GRPCInferenceService",
+            Rpc("ModelInfer", pb.InferRequest, pb.InferResponse, self._infer),
+            Rpc("ModelStreamInfer", pb.InferRequest, pb.StreamResponse, stream, takes_stream=True, sends_stream=True),
+            Rpc.of("ServerLive", pb.Empty, pb.Liveness, self._live, anyone),
+            Rpc.of("ServerReady", pb.Empty, pb.Readiness, self._ready, anyone),
+            Rpc.of("ServerMetadata", pb.Empty, pb.ServerMetadata, self._server_metadata),
+            Rpc.of("ModelReady", pb.ModelRef, pb.Readiness, self._model_ready),
+            Rpc.of("ModelMetadata", pb.ModelRef, pb.ModelMetadata, self._metadata),
+            Rpc.of("ModelConfig", pb.ModelRef, pb.ConfigResponse, self._config),
+            Rpc.of("ModelStatistics", pb.ModelRef, pb.StatisticsResponse, self._statistics),
+            Rpc.of("RepositoryIndex", pb.IndexRequest, pb.IndexResponse, self._index),
+            Rpc.of("RepositoryModelLoad", pb.ControlRequest, pb.Empty, self._load, admin),
+            Rpc.of("RepositoryModelUnload", pb.ControlRequest, pb.Empty, self._unload, admin),
+            Rpc.of("SystemSharedMemoryStatus", pb.RegionRef, pb.RegionsResponse, self._region_status, admin),
+            Rpc.of("SystemSharedMemoryRegister", pb.Region, pb.Empty, self._register, admin),
+            Rpc.of("SystemSharedMemoryUnregister", pb.RegionRef, pb.Empty, self._unregister, admin),
+            Rpc.of("TraceSetting", pb.TraceSettings, pb.TraceSettings, traces, admin),
+            Rpc.of("LogSettings", pb.LogSettings, pb.LogSettings, logs, admin),
             # No CUDA region can be registered, but clients list and clear them even when they use none.
-            "CudaSharedMemoryStatus": lambda call, _: call.finish(b""),
-            "CudaSharedMemoryUnregister": lambda call, _: call.finish(b""),
-        }
-        return Methods(
-            {_SERVICE + name: handler for name, handler in unary.items()},
-            {f"{_SERVICE}ModelStreamInfer": partial(InferenceStream, self._gateway, self._regions)},
-            {_SERVICE + name: permission for permission, names in _PERMISSIONS.items() for name in names},
+            Rpc("CudaSharedMemoryStatus", pb.RegionRef, pb.Empty, lambda call, _: call.finish(b"")),
+            Rpc("CudaSharedMemoryUnregister", pb.RegionRef, pb.Empty, lambda call, _: call.finish(b"")),
         )
 
     async def _simplify_and_infer(self, call: Call, payload: bytes) -> None:

@@ -43,6 +43,10 @@ _CHANGES = msgspec.json.Decoder(dict[str, Any])
 _REPOSITORY_BODY = msgspec.json.Decoder(_RepositoryBody)
 
 
+def _succeed(exchange: Exchange) -> None:
+    exchange.respond(200)
+
+
 class KServeHttpApi(Api):
     """The HTTP routes of KServe v2 and of Triton's extensions."""
 
@@ -52,44 +56,38 @@ class KServeHttpApi(Api):
         self._regions = Regions.of(context.gateway.settings, context.folder)
 
     def routes(self) -> list[Route]:
+        get, post, anyone, admin = Route.get, Route.post, Permission.NONE, Permission.MANAGE
+        repository, regions, traces = (
+            "/v2/repository",
+            "/v2/systemsharedmemory",
+            "/v2(?:/models/([^/]+))?/trace/setting",
+        )
+        once, in_events = (partial(generate, self._gateway, kind) for kind in (OneResponse, EventStream))
         return [
-            Route("POST", f"{_MODEL}/infer", self._infer),
-            Route("GET", "/v2/health/live", lambda exchange: exchange.respond(200), Permission.NONE),
-            Route("GET", "/v2/health/ready", self._ready, Permission.NONE),
-            Route("GET", "/v2", json_handler(self._server_metadata)),
-            Route("GET", "/v2/models/stats", json_handler(self._statistics)),
-            Route("GET", _MODEL, json_handler(self._metadata)),
-            Route("GET", f"{_MODEL}/ready", self._model_ready),
-            Route("GET", f"{_MODEL}/config", json_handler(self._config)),
-            Route("GET", f"{_MODEL}/stats", json_handler(self._statistics)),
-            Route("POST", "/v2/repository/index", json_handler(self._index)),
-            Route("POST", "/v2/repository/models/([^/]+)/load", json_handler(self._load), Permission.MANAGE),
-            Route("POST", "/v2/repository/models/([^/]+)/unload", json_handler(self._unload), Permission.MANAGE),
-            Route("POST", f"{_MODEL}/generate", partial(generate, self._gateway, OneResponse)),
-            Route("POST", f"{_MODEL}/generate_stream", partial(generate, self._gateway, EventStream)),
-            Route(
-                "GET", f"/v2/systemsharedmemory{_REGION}/status", json_handler(self._region_status), Permission.MANAGE
-            ),
-            Route(
-                "POST",
-                "/v2/systemsharedmemory/region/([^/]+)/register",
-                json_handler(self._register),
-                Permission.MANAGE,
-            ),
-            Route(
-                "POST", f"/v2/systemsharedmemory{_REGION}/unregister", json_handler(self._unregister), Permission.MANAGE
-            ),
-            *(
-                Route(method, pattern, json_handler(handler), Permission.MANAGE)
-                for method in ("GET", "POST")
-                for pattern, handler in (
-                    ("/v2(?:/models/([^/]+))?/trace/setting", self._traces),
-                    ("/v2/logging", self._logs),
-                )
-            ),
+            post(f"{_MODEL}/infer", "Runs a model on tensors, in KServe's format", self._infer),
+            get("/v2/health/live", "Succeeds while the router runs", _succeed, anyone),
+            get("/v2/health/ready", "Succeeds while the server is ready", self._ready, anyone),
+            get("/v2", "Describes the server", json_handler(self._server_metadata)),
+            get("/v2/models/stats", "Gives the counts and times of all requests", json_handler(self._statistics)),
+            get(_MODEL, "Describes a model", json_handler(self._metadata)),
+            get(f"{_MODEL}/ready", "Succeeds while a model is ready", self._model_ready),
+            get(f"{_MODEL}/config", "Gives a model's completed config", json_handler(self._config)),
+            get(f"{_MODEL}/stats", "Gives the counts and times of a model's requests", json_handler(self._statistics)),
+            post(f"{repository}/index", "Lists the models in the repositories", json_handler(self._index)),
+            post(f"{repository}/models/([^/]+)/load", "Loads or reloads a model", json_handler(self._load), admin),
+            post(f"{repository}/models/([^/]+)/unload", "Unloads a model", json_handler(self._unload), admin),
+            post(f"{_MODEL}/generate", "Runs a model on a flat JSON object", once),
+            post(f"{_MODEL}/generate_stream", "Streams a model's responses as events", in_events),
+            get(f"{regions}{_REGION}/status", "Lists shared memory", json_handler(self._region_status), admin),
+            post(f"{regions}/region/([^/]+)/register", "Registers shared memory", json_handler(self._register), admin),
+            post(f"{regions}{_REGION}/unregister", "Forgets shared memory", json_handler(self._unregister), admin),
+            get(traces, "Gives the trace settings", json_handler(self._traces), admin),
+            post(traces, "Changes the trace settings", json_handler(self._traces), admin),
+            get("/v2/logging", "Gives the log settings", json_handler(self._logs), admin),
+            post("/v2/logging", "Changes the log settings", json_handler(self._logs), admin),
             # No CUDA region can be registered, but clients list and clear them even when they use none.
-            Route("GET", "/v2/cudasharedmemory/status", lambda exchange: exchange.respond(200, [b"[]"])),
-            Route("POST", "/v2/cudasharedmemory/unregister", lambda exchange: exchange.respond(200)),
+            get("/v2/cudasharedmemory/status", "Gives an empty list", lambda exchange: exchange.respond(200, [b"[]"])),
+            post("/v2/cudasharedmemory/unregister", "Does nothing", _succeed),
             Route("POST", "/v2/cudasharedmemory/.*", lambda exchange: exchange.fail(_NO_CUDA), fallback=True),
         ]
 

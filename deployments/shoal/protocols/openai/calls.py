@@ -70,7 +70,7 @@ def read_body(fields: dict[str, Any], kind: type[Body]) -> Any:
         raise InvalidRequest(f"the request is not valid: {error}") from None
 
 
-class Call:
+class ModelCall:
     """One HTTP request to a model, which may take several of the model's own."""
 
     def __init__(self, gateway: Gateway, exchange: Exchange, body: Body) -> None:

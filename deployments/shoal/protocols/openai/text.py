@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from shoal.protocols.openai.calls import Call, error_body, total
+from shoal.protocols.openai.calls import ModelCall, error_body, total
 from shoal.protocols.openai.prompts import ChatBody, CompletionBody, inputs_for
 from shoal.transports.http import EVENTS, Exchange, applied_field, status_of
 from shoal_cluster.core.errors import InvalidRequest
@@ -51,7 +51,7 @@ class Choice:
         return text[:safe]
 
 
-async def generate(call: Call, exchange: Exchange, body: CompletionBody | ChatBody) -> None:
+async def generate(call: ModelCall, exchange: Exchange, body: CompletionBody | ChatBody) -> None:
     is_chat = isinstance(body, ChatBody)
     kind = "text_completion" if not is_chat else "chat.completion.chunk" if body.stream else "chat.completion"
     name = f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}"
@@ -75,7 +75,7 @@ async def generate(call: Call, exchange: Exchange, body: CompletionBody | ChatBo
 
 
 async def _pieces(
-    call: Call, exchange: Exchange, body: CompletionBody | ChatBody, choices: list[Choice]
+    call: ModelCall, exchange: Exchange, body: CompletionBody | ChatBody, choices: list[Choice]
 ) -> AsyncGenerator[str, None]:
     """Yields the pieces of text of the last of `choices`, to which it adds one for each prompt."""
     prompts = inputs_for(call.spec, body, exchange.metadata("idempotency-key"))

@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 import numpy as np
 
-from shoal.protocols.openai.calls import Body, Call, column, no_such_input, total
+from shoal.protocols.openai.calls import Body, ModelCall, column, no_such_input, total
 from shoal.transports.http import JSON, Encoded, Exchange
 from shoal_cluster.core.errors import InvalidRequest, ModelError, Unavailable
 from shoal_cluster.core.reply import Lot
@@ -50,7 +50,7 @@ class RerankBody(Body):
     }
 
 
-async def embed(call: Call, exchange: Exchange, body: EmbeddingBody) -> None:
+async def embed(call: ModelCall, exchange: Exchange, body: EmbeddingBody) -> None:
     texts = [body.input] if isinstance(body.input, str) else body.input
     vectors, tokens = await _run(
         call, [texts], {"input_type": body.input_type, "truncate": body.truncate}, "embeddings"
@@ -70,7 +70,7 @@ def _shortened(vectors: Array, dimensions: int) -> Array:
     return result
 
 
-async def rerank(call: Call, exchange: Exchange, body: RerankBody) -> None:
+async def rerank(call: ModelCall, exchange: Exchange, body: RerankBody) -> None:
     objects = [{"text": document} if isinstance(document, str) else document for document in body.documents]
     documents = [_text_of(document, body.rank_fields or ["text"]) for document in body.documents]
     if len(body.query) * len(documents) > _MAX_QUERY_CHARACTERS:  # The model gets a copy with each document.
@@ -98,7 +98,9 @@ def _text_of(document: str | dict[str, Any], fields: Sequence[str]) -> str:
     return "\n".join(document[name] for name in dict.fromkeys(fields))
 
 
-async def _run(call: Call, columns: list[list[str]], settings: Mapping[str, object], task: str) -> tuple[Array, int]:
+async def _run(
+    call: ModelCall, columns: list[list[str]], settings: Mapping[str, object], task: str
+) -> tuple[Array, int]:
     """Returns a row of floats for each row of texts, and the number of tokens if the model tells it."""
     spec, count = call.spec, len(columns[0])
     inputs = [name for name, tensor in spec.inputs.items() if tensor.datatype == "BYTES" and not tensor.optional]

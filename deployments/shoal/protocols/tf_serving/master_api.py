@@ -9,14 +9,12 @@ from google.protobuf.message import Message
 from shoal.protocols.context import ApiContext
 from shoal.transports.access import Permission
 from shoal.transports.api import Api
-from shoal.transports.grpc_methods import Call, Methods, Unary, bytes_handler, shorten
+from shoal.transports.grpc_methods import Call, Methods, Rpc, bytes_handler, shorten
 from shoal_cluster.core import tensor_proto
 from shoal_cluster.core.errors import Aborted, InvalidRequest, ShoalError, Unavailable, Unsupported
 from shoal_cluster.routing.graph_sessions import GraphSessionRouter, is_graph_session
 from shoal_cluster.routing.sessions import SessionRouter
 from shoal_protos import tensorflow_pb2 as pb
-
-_SERVICE = "/tensorflow.MasterService/"
 
 
 class TfMasterApi(Api):
@@ -30,22 +28,30 @@ class TfMasterApi(Api):
         self._max_bytes = gateway.settings.grpc_max_input_size
 
     def methods(self) -> Methods:
-        unary = {
-            "CreateSession": bytes_handler(self._create_session),
-            "CloseSession": bytes_handler(self._close_session),
-            "ExtendSession": self._session_method(pb.ExtendSessionRequest, "extend", self._only_for_graphs),
-            "RunStep": self._session_method(pb.RunStepRequest, "run_step", self._only_for_graphs),
-            "ListDevices": self._session_method(pb.SessionRef, "list_devices", self._only_for_graphs),
-            "MakeCallable": self._session_method(pb.MakeCallableRequest, "make_callable", self._make_callable),
-            "RunCallable": self._session_method(pb.RunCallableRequest, "run_callable", self._run_callable),
-            "ReleaseCallable": self._session_method(
-                pb.ReleaseCallableRequest, "release_callable", self._release_callable
+        rpc, graph_only = self._session_rpc, self._only_for_graphs
+        return Methods.of(
+            "tensorflow.MasterService",
+            Rpc(
+                "CreateSession", pb.CreateSessionRequest, pb.CreateSessionResponse, bytes_handler(self._create_session)
             ),
-        }
-        return Methods({_SERVICE + name: handler for name, handler in unary.items()})
+            Rpc("CloseSession", pb.SessionRef, pb.Nothing, bytes_handler(self._close_session)),
+            rpc("ExtendSession", pb.ExtendSessionRequest, pb.ExtendSessionResponse, "extend", graph_only),
+            rpc("RunStep", pb.RunStepRequest, pb.RunStepResponse, "run_step", graph_only),
+            rpc("ListDevices", pb.SessionRef, pb.ListDevicesResponse, "list_devices", graph_only),
+            rpc("MakeCallable", pb.MakeCallableRequest, pb.MakeCallableResponse, "make_callable", self._make_callable),
+            rpc("RunCallable", pb.RunCallableRequest, pb.RunCallableResponse, "run_callable", self._run_callable),
+            rpc("ReleaseCallable", pb.ReleaseCallableRequest, pb.Nothing, "release_callable", self._release_callable),
+        )
 
-    def _session_method(self, kind: Any, on_graph: str, on_model: Callable[[Any], Awaitable[Message]]) -> Unary:
-        """Makes a handler that calls the graph session's method `on_graph`, or `on_model` for a served model."""
+    def _session_rpc(
+        self,
+        name: str,
+        kind: Any,
+        response: type[Message],
+        on_graph: str,
+        on_model: Callable[[Any], Awaitable[Message]],
+    ) -> Rpc:
+        """Declares a method that calls the graph session's method `on_graph`, or `on_model` for a served model."""
 
         async def answer(call: Call, payload: bytes) -> bytes:
             request = kind.FromString(payload)
@@ -57,7 +63,7 @@ class TfMasterApi(Api):
             except ShoalError as error:
                 return _error_response(request, error)
 
-        return bytes_handler(answer)
+        return Rpc(name, kind, response, bytes_handler(answer))
 
     async def _create_session(self, call: Call, payload: bytes) -> bytes:
         request = pb.CreateSessionRequest.FromString(payload)

@@ -83,7 +83,7 @@ class PredictStream:
     def _fail(self, error: Exception) -> None:
         """An error waits behind requests that could reach a sequence, so that it cannot deny what they have done."""
         self._has_failed = True
-        could_step = self._assembler and self._served.spec.name in self._service.gateway.leading_to_sequences
+        could_step = self._assembler and self._service.gateway.plan(self._served.spec.name).leads_to_sequences
         if could_step and not isinstance(error, Cancelled):
             self._ready.put_nowait(error)
         else:

@@ -44,12 +44,12 @@ class TfServingRestApi(Api):
 
     def routes(self) -> list[Route]:
         return [
-            Route("POST", f"{_MODEL}:predict", _handler(self._predict)),
-            Route("POST", f"{_MODEL}:classify", _handler(partial(self._task, signatures.CLASSIFY))),
-            Route("POST", f"{_MODEL}:regress", _handler(partial(self._task, signatures.REGRESS))),
-            Route("GET", _MODEL, _handler(self._status)),
-            Route("GET", f"{_MODEL}/metadata", _handler(self._metadata)),
-            Route("GET", "/v1/models", _handler(self._list)),
+            Route.post(f"{_MODEL}:predict", "Runs a model, in TensorFlow Serving's format", _handler(self._predict)),
+            Route.post(f"{_MODEL}:classify", "Classifies examples", _handler(partial(self._task, signatures.CLASSIFY))),
+            Route.post(f"{_MODEL}:regress", "Scores examples", _handler(partial(self._task, signatures.REGRESS))),
+            Route.get(_MODEL, "Gives the state of a model's versions", _handler(self._status)),
+            Route.get(f"{_MODEL}/metadata", "Describes a model's signatures", _handler(self._metadata)),
+            Route.get("/v1/models", "Lists the models", _handler(self._list)),
             *(Route(method, "/v1/models/.*", _malformed, fallback=True) for method in ("GET", "POST")),
         ]
 

@@ -9,7 +9,7 @@ from shoal.protocols.tf_serving.predict_stream import PredictStream, StreamMemor
 from shoal.protocols.tf_serving.service import Service
 from shoal.transports.access import Permission
 from shoal.transports.api import Api
-from shoal.transports.grpc_methods import Call, Methods, bytes_handler, unary_handler
+from shoal.transports.grpc_methods import Call, Methods, Rpc, bytes_handler
 from shoal.transports.offload import helpers
 from shoal_cluster.backends.tensorflow.prediction import Prediction
 from shoal_cluster.backends.tensorflow.tasks import model_spec_of
@@ -19,7 +19,6 @@ from shoal_cluster.core.errors import FailedPrecondition, InvalidRequest
 from shoal_cluster.core.tensors import Tensor
 from shoal_protos import serving_pb2 as pb
 
-PREDICTION, MODELS = "/tensorflow.serving.PredictionService/", "/tensorflow.serving.ModelService/"
 # Field 2 of a map's entry is its value. Fields 4, 5 and 6 of a tensor are its raw bytes, its floats and its doubles.
 LARGE_INPUTS = {pb.PredictRequest.INPUTS_FIELD_NUMBER: {2: {4: None}}}
 _LARGE_OUTPUTS = {pb.PredictResponse.OUTPUTS_FIELD_NUMBER: {2: {4: None, 5: None, 6: None}}}
@@ -35,21 +34,21 @@ class TfServingGrpcApi(Api):
         self._settings = context.gateway.settings
 
     def methods(self) -> Methods:
-        memory = StreamMemory(self._settings.max_stream_bytes)
-        return Methods(
-            {
-                f"{PREDICTION}Predict": bytes_handler(self._predict),
-                f"{PREDICTION}Classify": bytes_handler(self._classify),
-                f"{PREDICTION}Regress": bytes_handler(self._regress),
-                f"{PREDICTION}MultiInference": bytes_handler(self._multi_inference),
-                f"{PREDICTION}GetModelMetadata": unary_handler(pb.MetadataRequest, self._metadata),
-                f"{MODELS}GetModelStatus": unary_handler(
-                    pb.StatusRequest, lambda r: self._service.status(r.model_spec)
-                ),
-                f"{MODELS}HandleReloadConfigRequest": unary_handler(pb.ReloadRequest, self._reload),
-            },
-            {f"{PREDICTION}PredictStreamed": partial(PredictStream, self._service, memory)},
-            {f"{MODELS}HandleReloadConfigRequest": Permission.MANAGE},
+        stream = partial(PredictStream, self._service, StreamMemory(self._settings.max_stream_bytes))
+        several = bytes_handler(self._multi_inference)
+        prediction = Methods.of(
+            "tensorflow.serving.PredictionService",
+            Rpc("Predict", pb.PredictRequest, pb.PredictResponse, bytes_handler(self._predict)),
+            Rpc("PredictStreamed", pb.PredictRequest, pb.PredictResponse, stream, takes_stream=True, sends_stream=True),
+            Rpc("Classify", pb.ExamplesRequest, pb.ClassifyResponse, bytes_handler(self._classify)),
+            Rpc("Regress", pb.ExamplesRequest, pb.RegressResponse, bytes_handler(self._regress)),
+            Rpc("MultiInference", pb.MultiInferenceRequest, pb.MultiInferenceResponse, several),
+            Rpc.of("GetModelMetadata", pb.MetadataRequest, pb.MetadataResponse, self._metadata),
+        )
+        return prediction | Methods.of(
+            "tensorflow.serving.ModelService",
+            Rpc.of("GetModelStatus", pb.StatusRequest, pb.StatusResponse, lambda r: self._service.status(r.model_spec)),
+            Rpc.of("HandleReloadConfigRequest", pb.ReloadRequest, pb.ReloadResponse, self._reload, Permission.MANAGE),
         )
 
     async def _predict(self, call: Call, payload: bytes) -> bytes:
