@@ -35,6 +35,9 @@ class Counter(models.Model):
 
     def step(self, streams):
         self.instance.thread.sleep(STEP_S)
+        if any(stream.request.id == "poison" and stream.state == 3 for stream in streams):
+            self.world._kill(self.instance)
+            self.instance.thread.block()
         for stream in streams:
             stream.state += 1
             (last,) = models.values_in(stream.request.inputs["x"])
@@ -135,6 +138,44 @@ def test_a_lone_stream_outlives_any_number_of_deaths_that_it_has_made_progress_b
             s.wait(0.1)
         s.wait(80)
         assert numbers(sent) == list(range(1, 1001))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_stream_that_kills_its_instance_fails_alone_beside_another_routers(seed):
+    with counting(seed=seed) as s:
+        innocent = [count(s, 40, router=1) for _ in range(3)]
+        s.wait(0.3)
+        poison = count(s, 10, "poison")
+        s.wait(60)
+        assert "crashed an instance" in numbers(poison)[-1]
+        assert [numbers(sent) for sent in innocent] == [list(range(1, 41))] * 3
+
+
+def test_two_kills_within_one_replay_are_not_held_against_a_stream():
+    with counting() as s:
+        sent = count(s, 200)
+        s.wait(5)
+        for _ in range(2):
+            while not (busy := [instance for instance in instances(s) if instance.model.iterations]):
+                s.wait(0.1)
+            s.wait(0.5)
+            s.kill(*busy)
+        s.wait(30)
+        assert numbers(sent) == list(range(1, 201))
+
+
+@pytest.mark.parametrize("others", [0, 3])
+def test_a_keyed_stream_without_a_reader_gives_way_after_the_window_only_if_room_is_short(others):
+    with counting() as s:
+        abandoned = s.send("counter", 1500, "key", sequence_id=0, id="abandoned")
+        for _ in range(others):
+            count(s, 5000)
+        s.wait(1)
+        abandoned.cancel()
+        s.wait(90)
+        repeat = s.send("counter", 1500, "key", sequence_id=0, id="abandoned")
+        s.wait(80)
+        assert numbers(repeat) == list(range(1, 1501)) and s.world.entered.count("abandoned") == 1 + bool(others)
 
 
 def fault(s, random):

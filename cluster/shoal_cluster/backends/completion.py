@@ -7,12 +7,12 @@ import numpy as np
 
 from shoal_cluster.config.spec import ModelSpec, TensorSpec, config_type
 from shoal_cluster.core.errors import ConfigError
-from shoal_cluster.core.tensors import DTYPES, FLOAT_TYPES, Array, Tensor, show_shape
-from shoal_cluster.core.witness import are_alike, summary_of
+from shoal_cluster.core.tensors import DTYPES, FLOAT_TYPES, Array, show_shape
 from shoal_protos.model_config_pb2 import Input, ModelConfig, Output
 
 _TRIAL_ROWS = 5
 _TRIAL_SIZE = 64
+_ROUNDING = {"FP16": 2**-8, "BF16": 2**-5}
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def keeps_rows_in_trial(
     `if_unknown` is the answer for a model that takes none of those batches.
     """
     random, has_run = np.random.default_rng(0), False
-    for scale, offset in ((0, 0), (1, 0), (10_000, 0), (1, -10_000), (1, 10_000)):
+    for scale, offset in ((0, 0), (1, 0), (100, 0), (10_000, 0), (1, -10_000), (1, 10_000)):
         try:
             arrays = {name: _made_up(tensor, scale, offset, random) for name, tensor in inputs.items()}
             whole = [np.array(output) for output in run({name: array.copy() for name, array in arrays.items()})]
@@ -53,7 +53,7 @@ def keeps_rows_in_trial(
         if any(output.shape[:1] != (_TRIAL_ROWS,) for output in whole):
             return False
         # Extreme values would magnify the rounding that differs between batches.
-        for rows in (slice(0, 1), slice(1, None)) if (scale, offset) == (1, 0) else ():
+        for rows in (slice(0, 1), slice(1, None)) if scale in (1, 100) and not offset else ():
             try:
                 parts = run({name: array[rows].copy() for name, array in arrays.items()})
                 if not all(_is_alike(output[rows], part) for output, part in zip(whole, parts, strict=True)):
@@ -75,7 +75,14 @@ def _made_up(tensor: TensorMetadata, scale: float, offset: float, random: np.ran
 
 
 def _is_alike(first: Array, second: Array) -> bool:
-    return are_alike(summary_of(Tensor.from_array(first)), summary_of(Tensor.from_array(np.asarray(second))))
+    """Floats may differ by a little of their spread, and by the rounding of their size."""
+    datatype = next((name for name in FLOAT_TYPES if DTYPES[name] == first.dtype), "")
+    if not datatype or first.shape != np.shape(second):
+        return bool(np.array_equal(first, second))
+    expected, found = first.astype(np.float64), np.asarray(second, np.float64)
+    finite = expected[np.isfinite(expected)] if np.isfinite(expected).any() else np.zeros(1)
+    tolerance = _ROUNDING.get(datatype, 1e-5) * np.abs(finite).max() + 1e-3 * finite.std()
+    return bool(np.allclose(expected, found, rtol=0, atol=tolerance, equal_nan=True))
 
 
 def complete_config(

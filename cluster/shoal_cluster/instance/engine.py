@@ -60,10 +60,10 @@ class Engine(Runner):
         In an iterative model's batch, streams that are paused or less urgent give way. An idle model takes any request.
         """
         outlets, iterations = self.outlets, self.backend.iterations
-        free = self.spec.options.max_open_streams - outlets.read_rows
+        free = self.spec.options.max_open_streams - outlets.rows
         if iterations is not None and iterations.max_rows != math.inf:
             free = min(free, int(iterations.max_rows) - outlets.flowing_rows(level))
-        return max(free, 0 if outlets.read_rows else wanted)
+        return max(free, 0 if outlets.rows else wanted)
 
     def run(self, requests: Sequence[Request], execution: Execution | None = None) -> BatchResults:
         self._thread_id = threading.get_ident()
@@ -88,7 +88,7 @@ class Engine(Runner):
         if (elapsed_s := (now := monotonic()) - self._reported) >= _REPORT_S:
             usage, self._usage, self._reported = self._usage, Usage(), now
             # A model that computes on its own threads is as busy as it is full.
-            share = self.outlets.read_rows / self.spec.options.max_open_streams
+            share = self.outlets.rows / self.spec.options.max_open_streams
             usage.busy_ns = max(usage.busy_ns, int(min(share, 1) * min(elapsed_s, _UNREAD_CHECK_S) * 1e9))
             channel.send(usage, more=True)
 

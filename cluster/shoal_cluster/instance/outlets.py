@@ -10,12 +10,14 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 from shoal_cluster.core.errors import Code
 from shoal_cluster.core.request import Failure, Response, Result
 from shoal_cluster.runtime.links.channel import Channel
 from shoal_cluster.scheduling.messages import Credit, Drop, Part
+
+K = TypeVar("K")
 
 _CREDIT_BYTES = 2**20
 _PART_BYTES = 1024  # A response counts for at least this much, so that the number of responses is bounded too.
@@ -44,6 +46,8 @@ class Outlet:
     rows: int
     unread: bool
     """Whether nobody reads its responses."""
+    outlasts_reader: bool
+    """Whether it takes up room even then, as a step of a sequence does."""
     cancelled: bool = False
     """Whether its reader has said so, rather than lost its link."""
     asked_to_stop: bool = False
@@ -88,8 +92,9 @@ class Outlets:
         self._open: dict[Reader, Outlet] = {}
         self._threads: Counter[int] = Counter()
         self._unflushed: set[Channel] | None = None
-        self.read_rows = 0
-        """The rows of the streams that have readers."""
+        self.rows = 0
+        """The rows of the streams that take up room."""
+        self._rows_by_channel: Counter[Channel | None] = Counter()
         self._flowing_rows: Counter[int] = Counter()
         """Those of them that are not paused, by level."""
         self.unread = 0
@@ -100,12 +105,15 @@ class Outlets:
         with self._changed:
             return sum(rows for other, rows in self._flowing_rows.items() if other <= level)
 
-    def open(self, reader: Reader, level: int, rows: int, *, is_dropped: bool = False) -> Outlet:
-        outlet = Outlet(reader, level, rows, unread=is_dropped or reader.channel is None)
-        if reader.channel:
-            with self._changed:
+    def rows_of_others_than(self, channel: Channel) -> int:
+        return self.rows - self._rows_by_channel[channel]
+
+    def open(self, reader: Reader, level: int, rows: int, *, is_dropped: bool = False, is_step: bool = False) -> Outlet:
+        outlet = Outlet(reader, level, rows, unread=is_dropped or reader.channel is None, outlasts_reader=is_step)
+        with self._changed:
+            if reader.channel:
                 self._open[reader] = outlet
-                self._count(outlet, 1)
+            self._count(outlet, 1)
         return outlet
 
     def send(self, outlet: Outlet, result: Result) -> None:
@@ -176,12 +184,14 @@ class Outlets:
         self._host.on_room()
 
     def _count(self, outlet: Outlet, sign: int) -> None:
-        if outlet.ended or not outlet.reader.channel:
+        if outlet.ended:
             return
-        if outlet.unread:
+        if outlet.unread and outlet.reader.channel:
             self.unread += sign
+        if outlet.unread and not outlet.outlasts_reader:
             return
-        self.read_rows += sign * outlet.rows
+        self.rows += sign * outlet.rows
+        _add(self._rows_by_channel, outlet.reader.channel, sign * outlet.rows)
         if outlet.has_room:
             _add(self._flowing_rows, outlet.level, sign * outlet.rows)
 
@@ -215,7 +225,7 @@ class Outlets:
         return True
 
 
-def _add(counts: Counter[int], key: int, amount: int) -> None:
+def _add(counts: Counter[K], key: K, amount: int) -> None:
     counts[key] += amount
     if not counts[key]:
         del counts[key]

@@ -23,6 +23,7 @@ from shoal_cluster.instance.thread import ModelThread
 from shoal_cluster.runtime.links.channel import Channel, Receiver
 from shoal_cluster.scheduling.messages import (
     Backlog,
+    Cleared,
     Credit,
     Done,
     Drop,
@@ -37,7 +38,7 @@ from shoal_cluster.scheduling.messages import (
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.stage import Stage, Staged
 
-_DECODER = msgspec.msgpack.Decoder(Run | Drop | Credit | Backlog | Ping | Pong)
+_DECODER = msgspec.msgpack.Decoder(Run | Drop | Credit | Backlog | Cleared | Ping | Pong)
 _SHARED_FOR_S = 1
 
 
@@ -64,7 +65,7 @@ class StatelessService:
         self._shared_until = 0.0
         self.receiver = Receiver(_DECODER, self._receive, self._forget, poller=thread)
 
-    def _receive(self, channel: Channel, message: Run | Drop | Credit | Backlog | Ping | Pong) -> None:
+    def _receive(self, channel: Channel, message: Run | Drop | Credit | Backlog | Cleared | Ping | Pong) -> None:
         if isinstance(message, Run):
             self._accept(channel, message)
         elif isinstance(message, Ping):
@@ -76,6 +77,9 @@ class StatelessService:
         elif isinstance(message, Backlog):
             assert self._offers
             self._offers.note(channel, message)
+        elif isinstance(message, Cleared):
+            if self._offers:
+                self._offers.end_probation(channel)
         else:
             if isinstance(message, Drop) and not message.reads_on:
                 self._drop(channel, message)

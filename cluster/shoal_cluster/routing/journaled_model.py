@@ -108,6 +108,8 @@ class JournaledModel:
             plan=served.plan if leads_to_sequences else b"",
             trusted_s=window_s / 2,
             clock=monotonic,
+            window_s=window_s,
+            lacks_room=lambda: served.lacks_room,
             counts=served.counts,
             transcripts=self._transcripts,
         )

@@ -99,6 +99,11 @@ class ServedModel:
         return any(not (targets[name].silent if name in targets else self.links.links[name].failed) for name in names)
 
     @property
+    def lacks_room(self) -> bool:
+        """Whether streams may be waiting for it, here or at another router. An ensemble cannot tell."""
+        return self.spec.is_ensemble or not all(target.room for target in self._batcher.targets.values())
+
+    @property
     def is_candidate(self) -> bool:
         return bool(self.info.trial and self.info.trial.is_candidate)
 

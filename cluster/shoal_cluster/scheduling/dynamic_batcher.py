@@ -110,9 +110,8 @@ class DynamicBatcher(Scheduler):
     def disconnected(self, name: str, now: float) -> None:
         """Queues the instance's waiting requests again. Those that were running become suspects."""
         self._lost_instance_at = now
-        work = self.targets.remove(name).work()
-        self.suspects.instance_lost(name, work, now)
-        for batch in reversed(work):
+        self.suspects.instance_lost(target := self.targets.remove(name), now)
+        for batch in reversed(target.work()):
             batch.instance = ""
             batch.end()
             for pending in reversed(batch.live()):
@@ -141,7 +140,9 @@ class DynamicBatcher(Scheduler):
         elif isinstance(message, Part):
             self._relay(target, message, now)
         elif isinstance(message, Room):
-            target.room, target.opens_at_once = message.rows, message.at_once
+            target.room = message.rows
+            target.opens_at_once = message.at_once
+            target.has_foreign_streams = message.shared
             self.targets.regroup(target)
         elif isinstance(message, Usage):
             self._counts.record_usage(message)
@@ -248,7 +249,7 @@ class DynamicBatcher(Scheduler):
                 return min(limit, since if since > now else math.inf)
             del self.suspects.waiting[pending]
             self._fail(pending, no_instance(self._model), now)
-        if not pending or self.suspects.on_probation:
+        if not pending or now < self.suspects.probation_ends:
             return self.suspects.probation_ends if pending else math.inf
         if self._queue.rows and self._queue.most_urgent().arrived <= since and not pending.streamed:
             return math.inf
@@ -352,13 +353,14 @@ class DynamicBatcher(Scheduler):
         waited_s = now - first.arrived
         run = Run(batch.id, requests, batch.rows, layout, batch.level, waited_s, not batch.started, batch.may_call)
         run.peer_served = target.peer_served
+        run.on_probation = batch is self.suspects.on_probation
         target.send(run)
 
     def _complete(self, target: Target, batch: SentBatch, done: Done, now: float) -> None:
         target.shared = done.shared
         target.record_round_trip(now - batch.sent, now)
         if done.returned:
-            self._take_back(batch)
+            self._take_back(batch, now)
             return
         batch.started = True
         if done.results == [None] and batch.live():
@@ -396,14 +398,13 @@ class DynamicBatcher(Scheduler):
         for pending, result in answered:
             self._answer(pending, result)
 
-    def _take_back(self, batch: SentBatch) -> None:
+    def _take_back(self, batch: SentBatch, now: float) -> None:
         """Queues the requests of a batch that found no room. They have not started, so their timeouts still hold."""
+        if is_suspect := batch is self.suspects.on_probation:
+            self.suspects.put_back(batch, now)
         for pending in reversed(batch.live()):
             pending.batch = None
-            self._queue.move(pending, Phase.HELD if batch is self.suspects.on_probation else Phase.QUEUED, front=True)
-            if batch is self.suspects.on_probation:
-                self.suspects.waiting[pending] = None
-        self.suspects.end_probation(batch)
+            self._queue.move(pending, Phase.HELD if is_suspect else Phase.QUEUED, front=True)
 
     def _relay(self, target: Target, part: Part, now: float) -> None:
         """Passes on one response of a decoupled model."""

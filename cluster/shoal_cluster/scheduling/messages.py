@@ -36,6 +36,12 @@ class Run(Message, tag=10):
     """Whether it is one request with a key, whose calls may reach sequences."""
     peer_served: bool = False
     """Whether another instance has served a request that this one has failed since its last success."""
+    on_probation: bool = False
+    """Whether it is a suspect. An instance takes the stream of one only while it has no other router's."""
+
+
+class Cleared(Message, tag=26):
+    """Says that a router's suspect is no longer on probation."""
 
 
 class Drop(Message, tag=11):
@@ -100,6 +106,8 @@ class Room(Message, tag=24):
     rows: int
     at_once: bool
     """Whether the model only opens them, so that a batch need not wait for the one before."""
+    shared: bool = False
+    """Whether other routers have streams open there."""
 
 
 class Usage(Message, tag=25):

@@ -13,6 +13,7 @@ import msgspec
 
 from shoal_cluster.core.errors import Code
 from shoal_cluster.core.request import Failure, Request
+from shoal_cluster.scheduling.messages import Cleared
 from shoal_cluster.scheduling.queue import Phase
 from shoal_cluster.scheduling.routing_table import RevisionInfo
 from shoal_cluster.scheduling.scheduler import PendingRequest, SentBatch
@@ -126,16 +127,17 @@ class Suspects:
         """Each suspect, with the loss that has not been judged yet."""
         self.on_probation: SentBatch | None = None
         """The batch of the one suspect that is running."""
-        self.probation_ends = math.inf
-        """When the next may follow it, if it is a stream that stays quiet."""
+        self.probation_ends = -math.inf
+        """When the next may run, even if that one is a stream that has stayed quiet."""
         self._host: Target | None = None
         self._listed: frozenset[str] = frozenset()
         self._restarting = self._crashed = self._is_investigating = False
         self._changed_at = -math.inf
         self._free_since = math.inf
 
-    def instance_lost(self, instance: str, work: list[SentBatch], now: float) -> None:
+    def instance_lost(self, target: Target, now: float) -> None:
         """Takes the requests of an instance's batches that may have killed it."""
+        work = target.work()
         # If none is known to have started, the news that the first one had may be lost.
         running = [batch for batch in work if batch.started] or work[:1]
         tried = self.on_probation if self.on_probation in work else None
@@ -143,12 +145,13 @@ class Suspects:
         if tried:
             self.end_probation(tried)
         for batch in reversed(work):
-            alone = running == [batch] and len(batch.requests) == 1 and batch.started and not batch.joined
+            is_joined = batch.joined or target.has_foreign_streams
+            alone = running == [batch] and len(batch.requests) == 1 and batch.started and not is_joined
             for pending in reversed(batch.live()):
                 if batch in running or pending.crashes:
                     pending.crashes += batch is tried or not stands_out
                     self.waiting[pending] = _Loss(
-                        instance, now, now - batch.began, alone, stands_out and batch is tried
+                        target.name, now, now - batch.began, alone, stands_out and batch is tried
                     )
                     self._changed_at = now
                     self._free_since = math.inf
@@ -160,6 +163,12 @@ class Suspects:
         self._host, host.has_suspect = host, True
         return self.on_probation
 
+    def put_back(self, batch: SentBatch, now: float) -> None:
+        """Takes a suspect that its instance has returned, as when another router's is on probation there."""
+        self.waiting = dict.fromkeys(batch.live()) | self.waiting
+        self.end_probation(batch)
+        self.probation_ends = now + _QUIET_S / 4
+
     def still_running(self, batch: SentBatch, now: float) -> None:
         """An idle stream must not hold up the other suspects. The wait grows, as it may only be slow to crash."""
         if batch is self.on_probation:
@@ -168,7 +177,9 @@ class Suspects:
     def end_probation(self, batch: SentBatch) -> None:
         if batch is self.on_probation and self._host:
             self._host.has_suspect = False
+            self._host.send(Cleared())
             self.on_probation = self._host = None
+            self.probation_ends = -math.inf
 
     def follow(self, info: RevisionInfo, now: float) -> None:
         listed = frozenset(info.instances)
@@ -208,11 +219,12 @@ class Suspects:
         was_killed = is_explained and self._restarting and not self._crashed
         if was_killed and pending.streamed and loss.ran_s >= _SEASONED_S:
             return Ruling(pending)  # It may be a stream that has had nothing new to say.
-        pending.lone_crashes += loss.alone or loss.stood_out
+        is_unlucky = was_killed and bool(pending.streamed)  # A kill may come at any time in a long replay.
+        pending.lone_crashes += loss.stood_out or (loss.alone and not is_unlucky)
         if loss.alone and loss.ran_s >= self._time_limit_s and not pending.streamed:  # A stream's is for each step.
             return Ruling(pending, overran(self._model, self._time_limit_s), is_to_blame=True)
         if pending.lone_crashes >= MAX_LONE_CRASHES:
-            return Ruling(pending, crashed(self._model), is_to_blame=loss.alone)
+            return Ruling(pending, crashed(self._model), is_to_blame=loss.alone and not is_unlucky)
         return Ruling(pending) if was_killed and pending.crashes == 1 else None
 
     def next_ruling(self) -> float:

@@ -39,6 +39,7 @@ class Target(InstanceLink):
     room: float = math.inf
     """How many rows of streams it has offered."""
     opens_at_once: bool = False
+    has_foreign_streams: bool = False
     knows_backlog: bool = False
     load: int = 0
     """0 if it is idle and local, 1 if it is idle, 2 if it has one batch, and 3 if it has more."""

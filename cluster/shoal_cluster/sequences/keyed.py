@@ -26,7 +26,7 @@ _LEASE_MS = 3000
 _RENEW_S = 1
 _FIRST_POLL_S = 0.01
 _LONGEST_POLL_S = 0.25
-_ABANDONED = Failure(Code.CANCELLED, "its client has left, and its responses do not fit --retry-bytes")
+_ABANDONED = Failure(Code.CANCELLED, "its client has left, and other streams need its room")
 
 
 def doubt_from(found: Found, request: Request, now: float) -> None:
@@ -51,6 +51,9 @@ class KeyedRun:
     trusted_s: float
     """For how long after a renewal of its lease it may reach a sequence. Another run's keys last at least as long."""
     clock: Callable[[], float]
+    window_s: float = math.inf
+    lacks_room: Callable[[], bool] = lambda: False
+    """Says whether streams may be waiting for room at its model."""
     plan: bytes = b""
     """Tells pipelines apart whose calls have different keys. The journal keeps it after the fingerprint."""
 
@@ -110,6 +113,8 @@ class KeyedRequest:
         """Until when no other run can have had the key. It does not rise again once it has passed."""
         self._after_count: list[Callable[[], None]] | None = None
         """What waits while the step is being counted, because its client would send the next number too early."""
+        self._left_at = math.inf
+        """When its client left."""
         self._stopped: Callable[[], object] = lambda: None
 
     def start(self, now: float) -> None:
@@ -138,6 +143,9 @@ class KeyedRequest:
                 self._asked_at, self._was_leased, self._is_doubted = now, True, True
                 self._poll(answered)
 
+        if self._delivered and now > self._left_at + self._run.window_s and self._run.lacks_room():
+            self._ran(_ABANDONED.marked(Applied.UNKNOWN if self._run.has_effects() else Applied.NO))
+            return
         self._renewed_at = now
         self._timers.set(self, now + _RENEW_S)
         self._ask(b"", _LEASE_MS, renewed)
@@ -154,6 +162,7 @@ class KeyedRequest:
             self.close(cancelled.marked(Applied.UNKNOWN if had_effects else Applied.NO))
         else:
             self._stopped = self._reply.linger()
+            self._left_at = self._run.clock()
             for key in list(self._unread):
                 self._acknowledge(key)
 

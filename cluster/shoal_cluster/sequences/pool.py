@@ -145,6 +145,12 @@ class OwnerLink(InstanceLink):
         usable = self.is_up and not self.silent and not self.is_draining
         return max(self.slots.offered - self.unconfirmed, 0) if usable else 0
 
+    def is_running(self, call: StepCall) -> bool:
+        """It names its running steps only when it is pinged. A stream that has not responded may lack room."""
+        if call.started or call.responses:
+            return True
+        return not self.pool.decoupled if self.running is None else call.step.ticket in self.running
+
     def outgoing(self) -> Calls:
         if self.outbox is None:
             self.outbox = self.pool.unflushed[self] = Calls()

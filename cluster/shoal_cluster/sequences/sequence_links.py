@@ -141,9 +141,7 @@ class SequenceLinks:
             pool = target.pool if target else call.queue.backlog or call.pool
             if pool in revisions and pool:
                 report.in_use |= {revisions[pool], target.name} if target else {revisions[pool]}
-                # An instance says what it is running only when it has been busy for a while.
-                running = target and (call.started or target.running is None or call.step.ticket in target.running)
-                if call.reply and not running:
+                if call.reply and not (target and target.is_running(call)):
                     depths = report.queues.setdefault(revisions[pool], {})
                     depths[call.level] = depths.get(call.level, 0) + 1
 

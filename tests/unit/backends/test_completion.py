@@ -31,6 +31,8 @@ def test_a_graph_without_a_config_is_batched_only_if_its_outputs_have_its_inputs
     [
         "(float[N,N] y) { t = Transpose(x) y = MatMul(x, t) }",
         "(float[N,2] y) { y = Softmax<axis=0>(x) }",
+        "(float[N,2] y) <float large = {1000}> { share = Softmax<axis=0>(x) y = Add(share, large) }",
+        "(float[N,2] y) <float least = {10}> { most = ReduceMax(x) scale = Max(most, least) y = Div(x, scale) }",
         "(float[M,2] y) <int64 axis = {0}> { y = CumSum(x, axis) }",
         "(float[N] y) <int64[1] last = {1}> { most = ReduceMax(x, last) y = Squeeze(most) }",
         """(float[M,2] y) <float least = {-5}, int64[1] last = {1}> {

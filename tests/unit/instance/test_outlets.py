@@ -76,7 +76,7 @@ def test_a_paused_stream_gives_up_its_row_and_one_without_a_reader_its_place():
     outlets, (urgent, _) = host.outlets, (host.open(0, level=1), host.open(1, level=2, rows=3))
 
     def counts():
-        return outlets.flowing_rows(1), outlets.flowing_rows(2), outlets.read_rows, outlets.unread
+        return outlets.flowing_rows(1), outlets.flowing_rows(2), outlets.rows, outlets.unread
 
     assert counts() == (1, 4, 4, 0)
     for _ in range(2):
@@ -87,6 +87,14 @@ def test_a_paused_stream_gives_up_its_row_and_one_without_a_reader_its_place():
     assert counts() == (1, 1, 1, 1)
     outlets.send(urgent, Response({}))
     assert counts() == (0, 0, 0, 1)
+
+
+def test_a_step_that_is_replayed_takes_up_room_without_a_reader():
+    outlets = Host().outlets
+    replay = outlets.open(Reader(None), 0, 1, is_step=True)
+    assert outlets.rows == outlets.flowing_rows(0) == 1
+    outlets.send(replay, Response({}))
+    assert outlets.rows == 0
 
 
 def test_the_responses_of_one_step_leave_in_one_write():
