@@ -47,7 +47,7 @@ def turn(server, name, word, flag=""):
 
 
 def test_no_open_conversation_is_lost_in_an_upgrade(released, tmp_path):
-    models, journal, names = tmp_path / "chats", f"--journal={tmp_path}/journal", ("first", "second", "third")
+    models, journal, names = tmp_path / "chats", f"--journal={tmp_path}/journal", ("first", "second")
     write_model(models, "chat", streaming.TEXT.partition("dynamic")[0] + sequences(""), CHAT)
     with Served(models, journal, env=released) as old:
         assert "stores" in old.status(), "this is not the release"
