@@ -10,8 +10,6 @@ FINAL = (
     "no sequence with numbered steps",
     "in an earlier sequence",
     "cannot be checked",
-    "was committed before it",
-    "other steps or another sequence",
     "it is rejected",
     "crashed an instance",
     "has crashed or hung",
@@ -70,7 +68,7 @@ def _causes(client, attempt, failure):
         """An earlier run that no client sees may have dropped a step too."""
         if client.is_keyed or getattr(client, "is_numbered", False):
             return False
-        return has_gap() or (is_called() and (ever or has_timed_out() or world.has_noted("found no slot", client)))
+        return has_gap() or (is_called() and (ever or has_timed_out()))
 
     def is_old():
         return now > client.attempts[0].sent + 0.75 * world.settings.retry_window_secs
@@ -95,8 +93,6 @@ def _causes(client, attempt, failure):
         ("one of its steps was refused", lambda: has_gap()),
         ("must be sent again first", lambda: has_gap()),
         ("was applied in part", lambda: has_gap()),
-        ("was committed before it", lambda: world.has_noted("answered out of order", client)),
-        ("other steps or another sequence", lambda: "rollback" in kinds(ever)),
         ("sequence lost", may_be_lost),
         ("it expired", has_been_idle),
         ("was cancelled or timed out", was_dropped),

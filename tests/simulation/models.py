@@ -1,7 +1,6 @@
 """The simulated models. `history` answers a step with all its sequence's steps, so a lost or doubled one shows."""
 
 import functools
-import itertools
 import json
 
 import numpy as np
@@ -121,30 +120,14 @@ class Echo(Model):
 class History(Model):
     """It appends two numbers for each step: the input, and noise if the model is not deterministic."""
 
-    def __init__(self, instance, spec):
-        super().__init__(instance, spec)
-        self.unanswered, self.steps = [], itertools.count()
-
     def run(self, requests, execution):
         results = self.advance(requests)
         for index, request in enumerate(requests) if self.spec.decoupled else ():
             execution.emit(index, self.response(self.memory[request.sequence_id], final=False))
         self.compute()
         for index, result in enumerate(results) if self.spec.decoupled else ():
-            self.unanswered.append(step := (requests[index].id, next(self.steps)))
-            self.instance.call_later(self.random.random() * 0.1, self.answer, step, execution, index, result)
+            self.instance.call_later(self.random.random() * 0.1, execution.emit, index, result)
         return [None] * len(results) if self.spec.decoupled else results
-
-    def fail(self, requests, why):
-        waiting = {client for client, _ in self.unanswered}
-        self.world.note("answered out of order", [request.id for request in requests if request.id in waiting])
-        super().fail(requests, why)
-
-    def answer(self, step, execution, index, result):
-        self.unanswered.remove(step)
-        if any(client == step[0] and number < step[1] for client, number in self.unanswered):
-            self.world.note("answered out of order", step[:1])
-        execution.emit(index, result)
 
     def advance(self, requests):
         """It raises only after it has changed the state of the steps before the poison."""
@@ -210,8 +193,6 @@ class Caller(Model):
         self.instance.call_soon(self.instance.submit, target, call, CallbackReply(answer.set_result), Scope())
         calls.end(call, result := answer.result())
         if isinstance(result, Failure):
-            if "no slot is free" in result.message:
-                self.world.note("found no slot", [call.id])
             return Failure(Code.INTERNAL, result.message)
         return Response(result.outputs, result.parameters)
 
