@@ -106,6 +106,35 @@ def test_a_sequence_does_not_go_on_through_a_revision_with_other_stateful_member
         assert s.say("m", 2, "b", sequence_id=name) == [1, 2]
 
 
+@pytest.mark.parametrize("keys", [(0, 0, 0, 0), "abcd", (0, "b", "c", "d"), ("a", 0, 0, 0)])
+@pytest.mark.parametrize("between", [ensemble("echo"), ensemble("echo", "caller")], ids=["plain", "calling"])
+def test_a_sequence_does_not_skip_steps_when_a_release_that_took_its_model_out_is_undone(keys, between):
+    with serving("caller", m=ensemble("echo", "history")) as s:
+        s.say("m", 1, keys[0], start=True)
+        release(s, between)
+        assert s.say("m", 2, keys[1], router=1) == "INVALID_ARGUMENT no"
+        CONFIGS["m"] = ensemble("echo", "history")
+        s.world.deployments[0].load("m", 3)
+        s.wait(2)
+        assert s.say("m", 2, keys[2]) in ("INVALID_ARGUMENT no", [1, 2])
+        assert s.say("m", 7, keys[3], start=True) == [7]
+
+
+def test_a_sequence_goes_on_through_an_ensemble_whose_member_has_become_stateless():
+    with serving(m=CONFIGS["history"], outside=ensemble("m")) as s:
+        s.say("outside", 1, start=True)
+        release(s, CONFIGS["echo"])
+        assert [s.say("outside", 2), s.say("outside", 3, "c")] == [[1, 2], [1, 2, 3]]
+
+
+def test_an_id_is_free_for_a_stateless_ensemble_once_its_sequence_has_ended():
+    with serving(m=ensemble("echo", "history")) as s:
+        s.say("m", 1, start=True)
+        s.say("m", 2, end=True)
+        release(s, ensemble("echo"))
+        assert s.say("m", 3) == [3]
+
+
 def test_an_ensemble_that_has_stepped_waits_for_a_member_that_it_has_not_yet_seen_call():
     run = models.Echo.run
 

@@ -15,7 +15,7 @@ from shoal_cluster.config.ensemble import steps_of
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import InvalidRequest
 from shoal_cluster.core.reply import Lot, Reply
-from shoal_cluster.core.request import Request
+from shoal_cluster.core.request import KeyOrigin, Request
 from shoal_cluster.core.tensors import DTYPES, Tensor
 from shoal_cluster.routing.scope import Scope
 from shoal_cluster.routing.served_model import ServedModel
@@ -33,6 +33,13 @@ class Admitted(NamedTuple):
     deadline: float
     scope: Scope
     plan: "ModelPlan"
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether it is a pipeline's step with a client's key, or with a number in place of one."""
+        request = self.request
+        has_identity = request.key_origin is KeyOrigin.CLIENT if request.request_id else request.number is not None
+        return bool(has_identity and request.sequence_id and self.plan.leads_to_sequences)
 
 
 @dataclass(frozen=True, slots=True)

@@ -72,21 +72,32 @@ class Journaled:
                     if request.barred:
                         reply.send(VOID)
                     else:
-                        self[old.spec.name].step(step, otherwise=partial(self._submit_later, admitted))
+                        self[old.spec.name].step(step, otherwise=partial(_later, self._submit_stateless, admitted))
                     return
         self._submit_stateless(admitted)
 
     def _submit_stateless(self, admitted: Admitted) -> None:
-        served, request, batching, reply, deadline, scope, plan = admitted
-        is_step = request.sequence_id and plan.leads_to_sequences
-        if request.is_repeatable or (is_step and request.number is not None):
-            self[served.spec.name].run_once(admitted)
-            return
-        if request.sequence_id and request.number is not None:  # It may repeat a step of a revision that has gone.
+        served, request, _, _, _, scope, plan = admitted
+        if (
+            request.sequence_id
+            and request.number is not None
+            and not (plan.leads_to_sequences or request.is_repeatable)
+        ):
+            # It may repeat a step of a revision that has gone.
             raise InvalidRequest(f"model {served.spec.name!r} leads to no sequence, so leave out sequence_step")
-        if is_step and (request.start or request.end) and self.table.journal and not scope.in_ensemble:
-            self[served.spec.name].note_keyless(request, scope)
-        served.submit(request, batching, reply, deadline)
+        # An ensemble may have had stateful members at the START, even if it has none now.
+        has_note = served.spec.is_ensemble or (plan.leads_to_sequences and (request.start or request.end))
+        if request.sequence_id and has_note and self.table.journal and not (scope.in_ensemble or admitted.is_counted):
+            self[served.spec.name].check_note(admitted, partial(_later, self._run, admitted))
+        else:
+            self._run(admitted)
+
+    def _run(self, admitted: Admitted) -> None:
+        served, request, batching, reply, deadline, _, _ = admitted
+        if request.is_repeatable or (request.sequence_id and request.number is not None):
+            self[served.spec.name].run_once(admitted)
+        else:
+            served.submit(request, batching, reply, deadline)
 
     def doubt_if_known(self, model: str, request: Request, scope: Scope) -> None:
         self[model].doubt_if_known(request, scope)
@@ -113,13 +124,15 @@ class Journaled:
         if self._asking:
             self._asking.cancel()
 
-    def _submit_later(self, admitted: Admitted) -> None:
-        try:
-            self._submit_stateless(admitted)
-        except ShoalError as error:
-            admitted.reply.send(Failure.of(error))
-
     @contextlib.contextmanager
     def _event(self, model: str) -> Iterator[None]:
         self._models[model].ticker.wake()
         yield
+
+
+def _later(submit: Callable[[Admitted], None], admitted: Admitted) -> None:
+    """Goes on with a request whose sender can no longer be given an exception."""
+    try:
+        submit(admitted)
+    except ShoalError as error:
+        admitted.reply.send(Failure.of(error))

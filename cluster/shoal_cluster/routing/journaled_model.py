@@ -28,7 +28,7 @@ from shoal_cluster.sequences.journal_client import JournalClient
 from shoal_cluster.sequences.keyed import KeyedRequest, KeyedRun, doubt_from
 from shoal_cluster.sequences.messages import Answers, Running, Step
 from shoal_cluster.sequences.pool import StepCall
-from shoal_cluster.sequences.progress import Progress, Way, unnumbered
+from shoal_cluster.sequences.progress import NoteCheck, Progress, Way
 from shoal_cluster.sequences.sequence_links import SequenceLinks
 from shoal_cluster.sequences.sequence_router import CANCELLED, SequenceRouter
 from shoal_cluster.sequences.transcripts import Transcripts
@@ -59,8 +59,8 @@ class JournaledModel:
             pause=lambda name, paused: not self.router.targets[name].calls,
         )
         self._timers: Timers[KeyedRequest] = Timers()
-        self._held: dict[KeyedRequest, tuple[str, int]] = {}
-        """The revision and the size of each unanswered keyed request."""
+        self._held: dict[KeyedRequest | NoteCheck, tuple[str, int]] = {}
+        """The revision and the size of each request that waits here."""
         self._held_bytes = 0
         self._numbers = itertools.count()
 
@@ -93,18 +93,15 @@ class JournaledModel:
         """Runs a stateless request unless the journal has an answer under its key or its number."""
         served, request, batching, reply, deadline, scope, plan = admitted
         leads_to_sequences = plan.leads_to_sequences
-        if self._held_bytes and self._held_bytes + batching.size_bytes > self._settings.max_queue_bytes:
-            raise MEMORY_FULL.to_error()
         within = answers.scope_of(request.sequence_id, scope.session)
         lease = Keep(within, *_identity(served, request, scope), f"{self.router.name}.{next(self._numbers)}", b"", 0)
-        is_step = leads_to_sequences and request.sequence_id and not lease.key.startswith(answers.DERIVED_KEY)
         window_s, arrived = self._settings.retry_window_secs, min(scope.waiting_since, monotonic())
         run = KeyedRun(
             request,
             submit=lambda own: served.submit(request, batching, own, deadline),
             has_effects=lambda: served.has_effects,
             may_call=leads_to_sequences,
-            progress=Progress(request, lease, window_s, _way(served, scope), arrived) if is_step else None,
+            progress=Progress(request, lease, window_s, _way(served, scope), arrived) if admitted.is_counted else None,
             plan=served.plan if leads_to_sequences else b"",
             trusted_s=window_s / 2,
             clock=monotonic,
@@ -114,8 +111,7 @@ class JournaledModel:
             transcripts=self._transcripts,
         )
         keyed = KeyedRequest(self._journal, self._timers, lease, run, reply, self._finished)
-        self._held[keyed] = served.revision, batching.size_bytes
-        self._held_bytes += batching.size_bytes
+        self._hold(keyed, admitted)
         reply.on_cancel = keyed.cancel
         keyed.start(monotonic())
 
@@ -129,15 +125,13 @@ class JournaledModel:
         within = answers.scope_of(request.sequence_id, scope.session)
         self._journal.call(Lookup(within, answers.key_of(request.request_id), touch=False), found)
 
-    def note_keyless(self, request: Request, scope: Scope) -> None:
-        """Takes a pipeline's START or END that has no key and no number, and so ends the sequence of the note."""
-
-        def found(result: Found | Failure, now: float) -> None:
-            if isinstance(result, Found) and result.note:
-                self._journal.call(unnumbered(within, result, starts=request.start))
-
+    def check_note(self, admitted: Admitted, then: Callable[[], None]) -> None:
+        """Takes a pipeline's step that is not counted, and calls `then` once the note of its ID allows it to run."""
+        served, request, _, reply, _, scope, _ = admitted
         within = answers.scope_of(request.sequence_id, scope.session)
-        self._journal.call(Lookup(within, touch=False, note=True), found)
+        check = NoteCheck(self._journal, within, request, _way(served, scope), reply, then, self._finished)
+        self._hold(check, admitted)
+        check.start()
 
     @property
     def is_crowded(self) -> bool:
@@ -159,8 +153,8 @@ class JournaledModel:
 
     def close(self, failure: Failure) -> None:
         self._events.close(failure, monotonic())
-        for keyed in list(self._held):
-            keyed.close(failure)
+        for held in list(self._held):
+            held.close(failure)
         self._advance(monotonic())
         self._links.update({})
         self.ticker.stop()
@@ -169,8 +163,15 @@ class JournaledModel:
         self.router.give_up(call, CANCELLED, monotonic())
         self.ticker.wake()
 
-    def _finished(self, keyed: KeyedRequest) -> None:
-        self._held_bytes -= self._held.pop(keyed, ("", 0))[1]
+    def _hold(self, held: KeyedRequest | NoteCheck, admitted: Admitted) -> None:
+        size_bytes = admitted.batching.size_bytes
+        if self._held_bytes and self._held_bytes + size_bytes > self._settings.max_queue_bytes:
+            raise MEMORY_FULL.to_error()
+        self._held[held] = admitted.served.revision, size_bytes
+        self._held_bytes += size_bytes
+
+    def _finished(self, held: KeyedRequest | NoteCheck) -> None:
+        self._held_bytes -= self._held.pop(held, ("", 0))[1]
 
     def _advance(self, now: float) -> float:
         for keyed in self._timers.pop_due(now):
@@ -180,9 +181,9 @@ class JournaledModel:
 
 
 def _way(served: ServedModel, scope: Scope) -> Way:
-    members = b""
+    members = None
     with contextlib.suppress(ShoalError):  # The step itself will say so.
-        members = answers.digest_of(sorted(served.stateful_members()))
+        members = served.members()
     return Way(scope.pin(served.spec.version), members)
 
 

@@ -125,9 +125,9 @@ class ServedModel:
         """A digest of what the keys of its calls depend on, besides the request."""
         return digest_of([step.model for step in self._steps])
 
-    def stateful_members(self) -> set[str]:
-        """Raises ShoalError if the model of a step is not served."""
-        return set().union(*map(self._members.stateful_under, self._steps))
+    def members(self) -> dict[str, bool]:
+        """Says whether each model among its steps is stateful. Raises ShoalError if one is not served."""
+        return {name: stateful for step in self._steps for name, stateful in self._members.under(step).items()}
 
     @cached_property
     def _steps(self) -> list[EnsembleStep]:

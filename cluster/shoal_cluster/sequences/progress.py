@@ -4,16 +4,24 @@ The journal keeps a note of how far each correlation ID has come, which is writt
 A step holds the correlation ID's turn, which is a lease, from before it reads the note until it has written it.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
 import msgspec
 
 from shoal_cluster.core.errors import Applied, Code
+from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, KeyOrigin, Request
 from shoal_cluster.sequences import answers
 from shoal_cluster.sequences.answers import STEP_KEY
-from shoal_cluster.sequences.journal import Found, Keep, Note
+from shoal_cluster.sequences.journal import Found, Keep, Lookup, Note
+from shoal_cluster.sequences.journal_client import JournalClient
 from shoal_cluster.sequences.stored import encode
 
 _UNCOUNTED = -1
+_LEFT = {"": True}
+"""No pipeline has these members, so a sequence that is noted with them stays refused if a release is undone."""
 _NOT_BEGUN = Failure(Code.OUT_OF_RANGE, "no sequence with numbered steps is open under this ID; send its START first")
 _OTHER_PIN = Failure(Code.OUT_OF_RANGE, "a numbered step of a pipeline must name the same version as the latest START")
 _OTHER_MEMBERS = Failure(
@@ -30,11 +38,19 @@ class Way(msgspec.Struct, array_like=True, frozen=True):
 
     pin: int = 0
     """The version that it names, or 0."""
-    members: bytes = b""
-    """A digest of the stateful models among the pipeline's steps, if they are known."""
+    members: dict[str, bool] | None = None
+    """Whether each model among the pipeline's steps is stateful, if they are all served."""
 
-    def has_other_members_than(self, other: "Way") -> bool:
-        return other.pin in (self.pin, 0) and bool(self.members and other.members) and self.members != other.members
+    def has_other_members_than(self, later: "Way") -> bool:
+        """A member that has become stateless is no change, because its open sequences stay on its old revision."""
+        if later.pin not in (self.pin, 0) or self.members is None or later.members is None:
+            return False
+        before, after = self.stateful().members or {}, later.stateful().members or {}
+        return not (after.keys() <= before.keys() <= later.members.keys())
+
+    def stateful(self) -> "Way":
+        """Returns the part of it that a note keeps."""
+        return Way(self.pin, self.members and {name: True for name, stateful in self.members.items() if stateful})
 
 
 class Reached(msgspec.Struct, array_like=True):
@@ -64,6 +80,10 @@ class Reached(msgspec.Struct, array_like=True):
     """It rises with each, so that only the latest can withdraw `next_ms`."""
     salt: bytes = b""
     """The `salt` of its steps. The first sequence under an ID has none, like all those of format 1."""
+
+    def has_left(self, way: Way) -> bool:
+        """Says whether its sequence is open, and a step on this way would reach other models than its START did."""
+        return (self.number == _UNCOUNTED or not self.ended) and self.way.has_other_members_than(way)
 
 
 _decode = msgspec.msgpack.Decoder(Reached).decode
@@ -147,7 +167,7 @@ class Progress:
             return _BEGUN if is_late else None
         if reached and not reached.ended and reached.key == self._digest:
             return answers.EVICTED
-        if reached and not reached.ended and reached.way.has_other_members_than(self._way):
+        if reached and reached.has_left(self._way):
             return _OTHER_MEMBERS
         if number is None:
             return _OWED if reached and reached.owed not in (b"", self._digest) else None
@@ -163,8 +183,8 @@ class Progress:
             reached = Reached(
                 self._epoch, self._start if self._is_keyless else key, leased_ms, number, request.end, key
             )
-            reached.started_ms, reached.way = int(now * 1e3 + self._offset_ms), self._way
-            reached.salt = self._salt
+            reached.started_ms = int(now * 1e3 + self._offset_ms)
+            reached.way, reached.salt = self._way.stateful(), self._salt
         elif reached and reached.number != _UNCOUNTED and reached.way.pin == self._way.pin:
             reached = msgspec.structs.replace(reached, number=reached.number + 1, ended=request.end, key=key, owed=b"")
             reached.next_ms = reached.attempts = 0
@@ -209,12 +229,51 @@ class Progress:
         return answers.digest_of(self._lease.key, self._lease.fingerprint)
 
 
-def unnumbered(scope: bytes, found: Found, *, starts: bool) -> Note:
-    """Returns the note that follows a START or an END without a key or a number."""
-    earlier = _decode(found.note)
-    if starts:
-        return Note(scope, found.note, encode(_without_numbers(found.note, earlier.epoch, found.server_ms)))
-    return Note(scope, found.note, encode(msgspec.structs.replace(earlier, ended=True)))
+@dataclass(eq=False)
+class NoteCheck:
+    """Holds a step that is not counted, until the note has taken it and shows that it goes the way of its START."""
+
+    journal: JournalClient
+    scope: bytes
+    request: Request
+    way: Way
+    reply: Reply
+    run: Callable[[], None]
+    finished: "Callable[[NoteCheck], object]"
+
+    def start(self) -> None:
+        self.journal.call(Lookup(self.scope, touch=False, note=True), self._found)
+
+    def close(self, failure: Failure | None) -> None:
+        self.finished(self)
+        if failure:
+            self.reply.send(failure)
+        elif not self.reply.done:
+            self.run()
+
+    def _found(self, found: Found | Failure, now: float) -> None:
+        if isinstance(found, Failure) or self.reply.done:
+            self.close(found if isinstance(found, Failure) else None)
+            return
+        request, refusal = self.request, None
+        reached = _decode(found.note) if found.note else None
+        if request.start and (reached or self.way.stateful().members):
+            reached = _without_numbers(found.note, reached.epoch if reached else b"", found.server_ms)
+            reached.way = self.way.stateful()
+        elif reached and reached.has_left(self.way):
+            reached.way, refusal = Way(reached.way.pin, _LEFT), _OTHER_MEMBERS
+        elif not (reached and request.end):
+            self.close(None)
+            return
+        if request.end and not refusal:
+            reached.ended, reached.way = True, Way(reached.way.pin)
+        self.journal.call(Note(self.scope, found.note, encode(reached)), partial(self._noted, refusal))
+
+    def _noted(self, refusal: Failure | None, result: Failure | bool, now: float) -> None:
+        if result is False:
+            self.start()
+        else:
+            self.close(result if isinstance(result, Failure) else refusal)
 
 
 def _without_numbers(earlier_note: bytes, salt: bytes, began_ms: int) -> Reached:
