@@ -15,7 +15,7 @@ from shoal_cluster.core.request import Failure
 from shoal_cluster.core.tensors import DTYPES
 from tests.support.models import option
 from tests.support.specs import request_of, revisions_of, runner_of
-from tests.support.tiny_models import write_encoder
+from tests.support.tiny_models import write_decoder, write_encoder
 
 LONG = "a b c " * 20
 RERANKER = {"head": "BertForSequenceClassification", "num_labels": 1}
@@ -136,11 +136,13 @@ def test_a_change_to_the_folder_that_a_config_names_makes_a_new_revision(tmp_pat
 @pytest.mark.parametrize(
     ("kind", "lost", "loads"), [({}, "pooler", True), ({}, "layer.1", False), (RERANKER, "classifier", False)]
 )
-def test_a_missing_weight_is_refused_if_an_output_depends_on_it(tmp_path, kind, lost, loads):
+def test_a_missing_weight_is_refused_if_an_output_depends_on_it(tmp_path, capsys, kind, lost, loads):
     path = write_encoder(tmp_path / "1", **kind) / "model.safetensors"
     kept = {name: weight.clone() for name, weight in safetensors.torch.load_file(path).items() if lost not in name}
     path.unlink()
     safetensors.torch.save_file(kept, path)
+    (tmp_path / "config.pbtxt").write_text('backend: "transformers"')
+    assert main(["check", str(tmp_path)]) == (not loads) and ("lack weights" in capsys.readouterr().out) != loads
     if loads:
         assert_embeds(run(opened(tmp_path), {"text_input": "a"})[0], SentenceTransformer(str(path.parent)).encode("a"))
     else:
@@ -164,6 +166,27 @@ def test_a_folder_that_lacks_a_file_is_refused(tmp_path, capsys, lost, words):
     with pytest.raises(ConfigError, match=words):
         opened(tmp_path)
     assert main(["check", str(tmp_path)]) == 1 and words in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "write", [lambda folder: write_encoder(folder / "1"), write_decoder], ids=["encoder", "decoder"]
+)
+@pytest.mark.parametrize("harm", ["cut short", "a tensor less", "another shape"])
+def test_check_refuses_weights_that_do_not_fit_their_config(tmp_path, capsys, write, harm):
+    write(tmp_path)
+    path = tmp_path / "1/model.safetensors"
+    (tmp_path / "config.pbtxt").write_text('backend: "transformers"')
+    assert main(["check", str(tmp_path)]) == 0
+    weights = safetensors.torch.load(path.read_bytes())
+    name = next(name for name in sorted(weights) if ".0." in name and weights[name].ndim == 2)
+    if harm == "a tensor less":
+        del weights[name]
+    elif harm == "another shape":
+        weights[name] = weights[name][:1].clone()
+    data = safetensors.torch.save(weights)
+    path.unlink()
+    path.write_bytes(data[:-100] if harm == "cut short" else data)
+    assert main(["check", str(tmp_path)]) == 1 and "error" in capsys.readouterr().out
 
 
 def test_weights_that_git_has_not_fetched_are_named_as_such(tmp_path):

@@ -11,5 +11,5 @@ REGISTRATION = BuiltInRegistration(
     extra="transformers",
     needs_naming=True,
     source_parameter="model",
-    check=f"{__name__}.tasks:check_revision",
+    check=f"{__name__}.check:check_revision",
 )

@@ -1,6 +1,9 @@
 """Opens a model of one of Hugging Face's libraries, and completes its config."""
 
+import contextlib
 import logging
+from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 import transformers
@@ -10,7 +13,7 @@ from shoal_cluster.backends.base import Backend, ModelContext, NoGpu, OwnState
 from shoal_cluster.backends.python.backend import ModelBackend
 from shoal_cluster.backends.python.streaming import StreamingBackend
 from shoal_cluster.backends.transformers.encoders import Embedder, Reranker
-from shoal_cluster.backends.transformers.generation import TextGenerator
+from shoal_cluster.backends.transformers.generation import TextGenerator, open_decoder
 from shoal_cluster.backends.transformers.pretrained import Pretrained
 from shoal_cluster.backends.transformers.tasks import folder_of, require_outputs, task_of
 from shoal_cluster.core.errors import ConfigError
@@ -53,15 +56,38 @@ def open_backend(config: ModelConfig, context: ModelContext) -> Backend:
     if context.kind == "GPU" and not torch.cuda.is_available():
         raise NoGpu("this build of PyTorch cannot use the GPU; install one with CUDA")
     torch.set_num_threads(context.threads)
+    folder = folder_of(context)
+    task = task_of(folder, context)
+    model = _open_model(config, task, folder, context)
+    return (_GeneratingBackend if task == "generation" else _PretrainedBackend)(config, context, model)
+
+
+def try_opening(config: ModelConfig, task: str, folder: Path, context: ModelContext) -> None:
+    """Raises what a load would. A decoder is not run, and keeps its files' type so that they are only mapped."""
+    transformers.utils.logging.set_verbosity_error()
+    if task == "generation":
+        with _opening():
+            open_decoder(folder, "auto", is_trusted=False)
+    else:
+        _open_model(config, task, folder, context)
+
+
+def _open_model(config: ModelConfig, task: str, folder: Path, context: ModelContext) -> Pretrained:
+    with _opening():
+        model = _MODELS[task](folder, context)
+    require_outputs(config, task, model.size if isinstance(model, Embedder) else None)
+    return model
+
+
+@contextlib.contextmanager
+def _opening() -> Iterator[None]:
     for library in ("httpx", "httpx2", "sentence_transformers"):
         logging.getLogger(library).setLevel(logging.WARNING)
     transformers.utils.logging.disable_progress_bar()
-    folder = folder_of(context)
-    task = task_of(folder, context)
     try:
-        model = _MODELS[task](folder, context)
-    except (OSError, ValueError) as error:
+        yield
+    except (ConfigError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # The libraries have no common class for a file that they cannot use.
         hint = "; if you trust its code, set the parameter trust_remote_code" * ("trust_remote_code" in str(error))
-        raise ConfigError(f"the model cannot be opened{hint}: {' '.join(str(error).split())[:400]}") from None
-    require_outputs(config, task, model.size if isinstance(model, Embedder) else None)
-    return (_GeneratingBackend if task == "generation" else _PretrainedBackend)(config, context, model)
+        raise ConfigError(f"the model cannot be opened{hint}: {' '.join(str(error).split())[:400]}") from error

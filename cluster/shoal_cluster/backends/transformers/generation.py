@@ -40,6 +40,18 @@ class _Progress:
     unsent: list[str] = field(default_factory=list)
 
 
+def open_decoder(folder: Path, dtype: Any, *, is_trusted: bool) -> tuple[Any, Any]:
+    """Returns its tokenizer and the model."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=is_trusted)
+    require_vocabulary(tokenizer)
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, trust_remote_code=is_trusted, output_loading_info=True
+    )
+    if missing := sorted(report["missing_keys"]):  # The library would fill them with random numbers.
+        raise ConfigError(f"its files lack weights that {type(model).__name__} needs, such as {missing[0]}")
+    return tokenizer, model
+
+
 class TextGenerator(Pretrained, IterativeModel):
     """Continues a prompt or a chat."""
 
@@ -49,13 +61,7 @@ class TextGenerator(Pretrained, IterativeModel):
         super().__init__(folder, context)
         torch.set_grad_enabled(False)
         self._name = context.name
-        self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=self.is_trusted)
-        require_vocabulary(self._tokenizer)
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=self.dtype, trust_remote_code=self.is_trusted, output_loading_info=True
-        )
-        if missing := sorted(report["missing_keys"]):  # The library would fill them with random numbers.
-            raise ConfigError(f"its files lack weights that {type(model).__name__} needs, such as {missing[0]}")
+        self._tokenizer, model = open_decoder(folder, self.dtype, is_trusted=self.is_trusted)
         config = model.config.get_text_config(decoder=True)
         limits = (getattr(config, name, None) for name in _CONTEXT_NAMES)
         self._context = next(filter(None, limits), _DEFAULT_CONTEXT)

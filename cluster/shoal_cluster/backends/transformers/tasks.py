@@ -1,20 +1,17 @@
-"""Finds out what a model is for, from its config and its small files. `shoal check` does the same."""
+"""Finds out what a model is for, from its config and its small files."""
 
 import json
 import math
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 
 from shoal_cluster.backends.base import ModelContext
-from shoal_cluster.backends.loading import context_for_check
 from shoal_cluster.core.errors import ConfigError
 from shoal_cluster.repository import hub
-from shoal_cluster.repository.listing import is_url
-from shoal_cluster.repository.revision import Revision
 from shoal_protos.model_config_pb2 import ModelConfig
 
 TASKS = {
@@ -25,7 +22,7 @@ TASKS = {
 """The outputs of each task."""
 _BY_MODEL_TYPE = {"SentenceTransformer": "embedding", "CrossEncoder": "reranking"}
 _DECODERS = ("ForCausalLM", "LMHeadModel")
-_WEIGHTS = ("*.safetensors", "*.bin")
+WEIGHTS = ("*.safetensors", "*.bin")
 _VOCABULARIES = ("tokenizer.json", "*vocab*", "*.model", "*.tiktoken", "tekken.json")
 _BYTE_TOKENIZERS = ("ByT5", "Canine", "Perceiver")
 _LFS_POINTER = b"version https://git-lfs"
@@ -43,13 +40,13 @@ def folder_of(context: ModelContext) -> Path:
 def task_of(folder: Path, context: ModelContext) -> str:
     """Raises ConfigError for a model that the libraries would open but run wrongly."""
     _require_files(folder)
-    config = _read(folder / "config.json")
+    config = read_json(folder / "config.json")
     architecture: str = (config.get("architectures") or ["Model"])[0]
-    model_type = _read(folder / "config_sentence_transformers.json").get("model_type")
+    model_type = read_json(folder / "config_sentence_transformers.json").get("model_type")
     if model_type and model_type not in _BY_MODEL_TYPE:
         raise ConfigError(f"it is a {model_type}, which gives no dense vector for a text; serve it as a Python model")
     has_one_score = architecture.endswith("ForSequenceClassification") and len(config.get("id2label", ())) == 1
-    if task := _named_task(context):
+    if task := named_task(context):
         if task == "reranking" and not (
             has_one_score or model_type == "CrossEncoder" or architecture.endswith(_DECODERS)
         ):
@@ -72,20 +69,6 @@ def task_of(folder: Path, context: ModelContext) -> str:
     )
 
 
-def check_revision(revision: Revision) -> list[str]:
-    """Downloads nothing, so it reads the model's own files only if they are on this machine."""
-    context = context_for_check(revision)
-    with revision.document.blamed():
-        _named_task(context)
-        context.switch("truncate")
-        context.whole_number("max_tokens")
-        source = context.parameters.get("model", "").strip()
-        if source.startswith(("/", ".", "~")) if source else not is_url(revision.location):
-            task = task_of(folder := folder_of(context), context)
-            require_outputs(revision.parsed_config(), task, _stated_width(folder))
-    return []
-
-
 def require_outputs(config: ModelConfig, task: str, width: int | None) -> None:
     """`width` is that of an embedding, if it is known."""
     for tensor in config.output:
@@ -94,19 +77,6 @@ def require_outputs(config: ModelConfig, task: str, width: int | None) -> None:
         size = width if tensor.name == "embedding" else 1
         if size and math.prod(tensor.dims) not in (-1, size):
             raise ConfigError(f"its output {tensor.name!r} has {size} values; correct the dims")
-
-
-def _stated_width(folder: Path) -> int | None:
-    """Returns an embedding's width if the library's config files state it."""
-    if _read(folder / "config_sentence_transformers.json").get("truncate_dim"):
-        return None
-    if not (folder / "modules.json").exists():
-        return cast(int | None, _read(folder / "config.json").get("hidden_size"))
-    modules = sorted(path for path in folder.glob("[0-9]_*") if not path.name.endswith("_Normalize"))
-    last = _read(modules[-1] / "config.json") if modules else {}
-    modes = last.get("pooling_mode") or [name for name in last if name.startswith("pooling_mode_") and last[name]]
-    each = last.get("embedding_dimension") or last.get("word_embedding_dimension") or 0
-    return last.get("out_features") or each * (len(modes) if isinstance(modes, list) else 1) or None
 
 
 def _may_decode(config: Mapping[str, Any]) -> bool:
@@ -121,26 +91,26 @@ def _may_decode(config: Mapping[str, Any]) -> bool:
 
 
 def _require_files(folder: Path) -> None:
-    weights = [path for pattern in _WEIGHTS for path in folder.rglob(pattern)]
+    weights = [path for pattern in WEIGHTS for path in folder.rglob(pattern)]
     if not weights:
         raise ConfigError("its folder has no weights; save both the model and its tokenizer there")
     if all(map(_is_lfs_pointer, weights)):
         raise ConfigError(f"{weights[0].name} is only a Git LFS pointer; run git lfs pull")
-    tokenizer = _read(folder / "tokenizer_config.json")
+    tokenizer = read_json(folder / "tokenizer_config.json")
     needs_vocabulary = "auto_map" not in tokenizer and not str(tokenizer.get("tokenizer_class")).startswith(
         _BYTE_TOKENIZERS
     )
     if needs_vocabulary and not any(path for pattern in _VOCABULARIES for path in folder.rglob(pattern)):
         raise ConfigError("its folder has no tokenizer with a vocabulary; save both the model and its tokenizer there")
-    for module in _read(folder / "modules.json", list[dict[str, Any]]):
+    for module in read_json(folder / "modules.json", list[dict[str, Any]]):
         config = Path(module.get("path", ""), "config.json")
         if module.get("type", "").endswith(("Pooling", "Dense")) and not (folder / config).exists():
             raise ConfigError(f"its folder lacks {config}, which modules.json calls for; copy the whole model")
-    if _read(folder / "generation_config.json").get("token_healing"):
+    if read_json(folder / "generation_config.json").get("token_healing"):
         raise ConfigError("token_healing changes the prompt, which a stream cannot; remove it from the config")
 
 
-def _named_task(context: ModelContext) -> str:
+def named_task(context: ModelContext) -> str:
     if (task := context.parameters.get("task", "").strip()) and task not in TASKS:
         raise ConfigError(f"parameter 'task' is {task!r}; use one of {', '.join(TASKS)}")
     return task
@@ -151,7 +121,7 @@ def _is_lfs_pointer(path: Path) -> bool:
         return file.read(len(_LFS_POINTER)) == _LFS_POINTER
 
 
-def _read(path: Path, kind: Any = dict[str, Any]) -> Any:
+def read_json(path: Path, kind: Any = dict[str, Any]) -> Any:
     try:
         return msgspec.convert(json.loads(path.read_bytes()), kind) if path.exists() else kind()
     except ValueError as error:
