@@ -189,9 +189,9 @@ def test_a_call_that_a_model_sent_again_is_not_doubled_by_a_run_in_which_it_is_n
 
 
 @contextlib.contextmanager
-def answering_late(value):
-    """Gives a script whose history takes 3 s over the final response to the first step with this value."""
-    delays = {value: 3}
+def answering_late(value, delay_s=3):
+    """Gives a script whose history takes long over the final response to the first step with this value."""
+    delays = {value: delay_s}
 
     def run(history, requests, execution):
         for index, result in enumerate(history.advance(requests)):
@@ -223,12 +223,39 @@ def test_the_repeat_of_a_start_that_still_streams_waits_for_its_answer():
         assert s.say("history", 3) == [1, 2, 3]
 
 
+def test_a_step_that_finishes_soon_after_the_end_can_be_repeated():
+    with answering_late(2, delay_s=0.6) as s:
+        s.say("history", 1, "a", start=True)
+        s.send("history", 2, "b")
+        s.wait(0.1)
+        assert [s.say("history", 3, "c", end=True), s.say("history", 2, "b", router=1)] == [[1, 2, 3], [1, 2]]
+
+
+def test_a_model_that_leaves_steps_unfinished_holds_up_only_its_first_end():
+    def run(history, requests, execution):
+        for index, result in enumerate(history.advance(requests)):
+            if requests[index].end:
+                execution.emit(index, result)
+        return [None] * len(requests)
+
+    with mock.patch.object(models.History, "run", run), scripted(**OVERLAPPING) as s:
+        waits = []
+        for _ in range(6):
+            s.send("history", 1, start=True)
+            end = s.send("history", 2, end=True)
+            s.wait(0.5)
+            waits.append(not end.results)
+            s.wait(1)
+            assert end.answer == [1, 2]
+        assert waits == [True] + [False] * 5
+
+
 def test_a_step_that_finishes_after_the_end_is_not_applied_again_in_the_next_sequence():
     with answering_late(2) as s:
         s.say("history", 1, "a", start=True)
         s.send("history", 2, "b")
         s.wait(0.1)
-        s.say("history", 3, "c", end=True, wait_s=0.3)
+        s.say("history", 3, "c", end=True, wait_s=1.3)
         s.say("history", 7, "d", start=True, wait_s=4)
         assert (s.say("history", 2, "b", router=1), s.say("history", 8)) == ("UNKNOWN unknown", [7, 8])
 

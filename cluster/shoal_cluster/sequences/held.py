@@ -33,6 +33,8 @@ class Held:
     started_steps: list["Pending"] = field(default_factory=list)
     """The steps that have started and are not committed. Only a decoupled model has several."""
     finished: deque["Pending"] = field(default_factory=deque)
+    early_end: "Pending | None" = None
+    """An END that has finished, and waits for earlier steps whose answers could not be stored after it."""
     offered: "Pending | None" = None
     """The step that waits for a batch."""
     calls: int = 0

@@ -32,6 +32,7 @@ _AUDIT_S = 2
 _PROMPT_S = 0.25
 _CONFIRM_S = 0.05
 _STALL_S = 1
+_END_WAIT_S = 1
 
 
 class SequenceOwner:
@@ -59,11 +60,13 @@ class SequenceOwner:
         self._running: list[Pending] = []
         self._idle: Timers[Held] = Timers()
         self._expiring: dict[Held, None] = {}
-        self._retries: Timers[Callable[[], None]] = Timers()
+        self._retries: Timers[Callable[[float], None]] = Timers()
         self._next_audit = 0.0
         self._suspects: dict[Held, None] = {}
         """The sequences whose replay may have killed an instance. Nothing runs beside the first."""
         self._stalled, self._next_stall_check = False, 0.0
+        self._ends_wait = True
+        """It is False while the model seems never to finish the steps that an END has passed."""
         self.calls_sequences = False
         """Whether the model has reached a sequence, after which its steps run singly."""
         self.routers = Routers()
@@ -114,7 +117,7 @@ class SequenceOwner:
         for held in self._idle.pop_due(now):
             self._idle_too_long(held, now)
         for retry in self._retries.pop_due(now):
-            retry()
+            retry(now)
         if self.routers.waiting and len(self._held) >= self._slots and now >= self._next_audit:
             self._next_audit = now + _AUDIT_S  # Another deployment may have taken some of these sequences.
             for held in self._held.values():
@@ -170,7 +173,12 @@ class SequenceOwner:
         held = pending.held
         if held.gone == "ended":  # The END finished first, and has been committed.
             self._answer_late(pending)
-        held.finished.append(pending)
+            self._ends_wait = True
+        if pending.step.end and len(held.started_steps) > 1 and self._ends_wait:
+            held.early_end = pending
+            self._retries.set(partial(self._end_has_waited, held), now + _END_WAIT_S)
+        else:
+            held.finished.append(pending)
         self._consider(held, now)
 
     def before_calling(self, pending: Pending, done: Callable[[bool], None], now: float) -> None:
@@ -267,6 +275,9 @@ class SequenceOwner:
                 self._write_next(held)
             elif held.finished:
                 self._commit(held, held.finished.popleft(), now)
+            elif held.early_end and len(held.started_steps) == 1:
+                held.finished.append(held.early_end)
+                held.early_end = None
             elif held.offered or (held.started_steps and not self._may_overlap(held)):
                 return
             elif held.steps:
@@ -280,6 +291,13 @@ class SequenceOwner:
                     idle_s = self._settings.session_idle_secs if held.is_session else self._idle_s
                     self._idle.set(held, now + grace_s + idle_s)
                 return
+
+    def _end_has_waited(self, held: Held, now: float) -> None:
+        if held.early_end and not held.gone:
+            self._ends_wait = all(other.abandoned for other in held.started_steps if other is not held.early_end)
+            held.finished.append(held.early_end)
+            held.early_end = None
+            self._consider(held, now)
 
     def _may_overlap(self, held: Held) -> bool:
         """A decoupled model that keeps its own state may wait for a later step before it answers an earlier one."""
@@ -489,7 +507,7 @@ class SequenceOwner:
         self._journal.call(operation, answered)
 
     def _retry(self, held: Held, operation: Write | End, done: Done, now: float) -> None:
-        def retry() -> None:
+        def retry(now: float) -> None:
             held.calls -= 1
             self._call(held, operation, done)
 
