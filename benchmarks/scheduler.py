@@ -21,6 +21,7 @@ from benchmarks.workloads import repository_of, tiny
 from shoal_cluster.core.reply import CallbackReply
 from shoal_cluster.core.request import Request, Response
 from shoal_cluster.runtime.process import YOUNG_OBJECTS
+from shoal_cluster.scheduling.budget import MemoryBudget
 from shoal_cluster.scheduling.dynamic_batcher import DynamicBatcher
 from shoal_cluster.scheduling.messages import Done, Message, Ping, Pong, Run, Started, Timing
 from shoal_cluster.scheduling.policy import BatchPolicy
@@ -41,7 +42,9 @@ class Simulation:
         self._events: list[tuple[float, int, Callable[[], object]]] = []
         self._order = itertools.count()
         self._free_at = dict.fromkeys(map(str, range(instances)), 0.0)
-        self._batcher = DynamicBatcher("m", BatchPolicy(ROWS, frozenset([ROWS])), Counts(), 2**40, 30)
+        self._batcher = DynamicBatcher(
+            "m", BatchPolicy(ROWS, frozenset([ROWS])), Counts(), MemoryBudget(2**40).for_model("m"), 30
+        )
         for name in self._free_at:
             self._batcher.connected(name, partial(self._deliver, name), False, 0)
         for _ in range(2 * ROWS * instances):

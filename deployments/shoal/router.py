@@ -124,7 +124,7 @@ def _make_listeners(gateway: Gateway, tokens: Tokens) -> Listeners:
     access, controller = Access(tokens), ControllerClient(gateway)
     apis = [*make_apis(ApiContext(gateway, controller, access, folder)), StatusPage()]
     apis.append(Description(apis))
-    return Listeners(gateway.settings, access, folder, apis, Metrics(controller).routes())
+    return Listeners(gateway.settings, access, folder, apis, Metrics(controller).routes(), gateway.budget.replies)
 
 
 def _start_tracer(gateway: Gateway) -> "Tracer | None":

@@ -106,6 +106,7 @@ def _causes(client, attempt, failure):
         ),
         ("already applied", lambda: world.padding_bytes or is_old() or "rollback" in kinds(ever)),
         ("too many request_ids", lambda: world.padding_bytes),
+        ("raise --max-queue-bytes", lambda: world.is_cramped),
         ("cannot be checked", lambda: is_old() or has_lost_its_key() or (is_called() and "pause" in kinds(lately))),
         ("is not loaded on this server", lambda: world.shared and world.version > 1),
         ("it is poison", lambda: POISON in inputs[attempt.step : attempt.step + 1]),

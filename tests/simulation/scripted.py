@@ -14,6 +14,7 @@ from tests.simulation.processes import Deployment
 from tests.simulation.world import World
 
 _PLAIN = {"has_snapshots": True, "mode": "", "max_log_bytes": 2**20, "noisy": False, "streaming": "", "shared": False}
+_PLAIN["is_cramped"] = False
 
 
 @dataclass

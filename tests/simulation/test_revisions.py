@@ -11,6 +11,7 @@ from tests.simulation.models import _CONFIGS as CONFIGS
 from tests.simulation.models import _ensemble as ensemble
 from tests.simulation.scripted import scripted
 from tests.simulation.test_histories import TO_LOG, refusing
+from tests.simulation.test_late_and_forked import OVERLAPPING
 
 
 @contextlib.contextmanager
@@ -113,9 +114,7 @@ def test_a_sequence_does_not_skip_steps_when_a_release_that_took_its_model_out_i
         s.say("m", 1, keys[0], start=True)
         release(s, between)
         assert s.say("m", 2, keys[1], router=1) == "INVALID_ARGUMENT no"
-        CONFIGS["m"] = ensemble("echo", "history")
-        s.world.deployments[0].load("m", 3)
-        s.wait(2)
+        undo(s, ensemble("echo", "history"))
         assert s.say("m", 2, keys[2]) in ("INVALID_ARGUMENT no", [1, 2])
         assert s.say("m", 7, keys[3], start=True) == [7]
 
@@ -127,12 +126,77 @@ def test_a_sequence_goes_on_through_an_ensemble_whose_member_has_become_stateles
         assert [s.say("outside", 2), s.say("outside", 3, "c")] == [[1, 2], [1, 2, 3]]
 
 
-def test_an_id_is_free_for_a_stateless_ensemble_once_its_sequence_has_ended():
-    with serving(m=ensemble("echo", "history")) as s:
-        s.say("m", 1, start=True)
-        s.say("m", 2, end=True)
+def undo(s, config):
+    CONFIGS["m"] = config
+    s.world.deployments[0].load("m", 3)
+    s.wait(2)
+
+
+@pytest.mark.parametrize("keys", [(0, 0, 0), "abc"])
+@pytest.mark.parametrize("between", [ensemble("echo"), CONFIGS["echo"]], ids=["ensemble", "plain"])
+@pytest.mark.parametrize("when", ["on trial", "upstream", "outermost", "after a refused END"])
+def test_a_step_is_refused_that_a_release_would_lead_past_its_stateful_model(when, between, keys):
+    with serving(m=ensemble("echo", "history"), outside=ensemble("echo", "m")) as s:
+        model, name = "outside" if when in ("on trial", "upstream") else "m", "s"
+        for each in "abcdefs":
+            s.say(model, 1, keys[0], start=True, sequence_id=each, wait_s=0.5)
+        if when == "after a refused END":
+            assert s.say(model, models.REJECTED, end=True) == "INTERNAL no"
+        if when == "upstream":
+            s.delays["echo"] = [1.5]
+            second = s.send(model, 2, keys[1])
+            s.wait(0.3)
+        release(s, between, on_trial=when == "on trial")
+        if when != "upstream":
+            name = on_the_candidate(s) if when == "on trial" else name
+            second = s.send(model, 2, keys[1], sequence_id=name)
+        s.wait(2)
+        assert second.answer == "INVALID_ARGUMENT no"
+
+
+def test_a_start_that_is_repeated_during_such_a_release_does_not_hide_it():
+    with serving(m=ensemble("history")) as s:
+        s.say("m", 1, "a", start=True)
         release(s, ensemble("echo"))
-        assert s.say("m", 3) == [3]
+        assert s.say("m", 1, "a", start=True) == [1]
+        assert s.say("m", 2, "b") == "INVALID_ARGUMENT no"
+
+
+@pytest.mark.parametrize("flag", ["start", "end"])
+def test_a_start_or_an_end_that_is_refused_leaves_a_pipelines_count_alone(flag):
+    with scripted("ensemble") as s:
+        s.say("ensemble", 1, start=True, number=1)
+        assert s.say("ensemble", models.REJECTED, **{flag: True}) == "INTERNAL no"
+        assert s.say("ensemble", 2, number=2) == [1, 2]
+
+
+def test_an_end_on_one_version_of_a_pipeline_leaves_the_count_of_another_alone():
+    with serving(other=CONFIGS["history"], m=ensemble("history")) as s:
+        release(s, ensemble("other"), on_trial=True)
+        s.say("m", 1, start=True, version="1")
+        s.say("m", 7, start=True, number=1, version="2")
+        assert [s.say("m", 2, end=True, version="1"), s.say("m", 8, number=2, version="2")] == [[1, 2], [7, 8]]
+
+
+def test_the_step_behind_a_start_that_streams_is_not_taken_for_one_of_the_sequence_before_a_release():
+    def run(history, requests, execution):
+        for index, result in enumerate(history.advance(requests)):
+            history.instance.call_later(0.3, execution.emit, index, result)
+        return [None] * len(requests)
+
+    config = ensemble("history") + " model_transaction_policy {{ decoupled: true }}"
+    with (
+        mock.patch.dict(CONFIGS, m=config),
+        mock.patch.object(models.History, "run", run),
+        scripted("m", **OVERLAPPING) as s,
+    ):
+        s.send("m", 1, start=True)
+        s.wait(1)
+        release(s, config.replace("model_version: -1", "model_version: 1"))
+        s.send("m", 7, "c", start=True, stream=1)
+        step = s.send("m", 8, stream=1)
+        s.wait(3)
+        assert models.values_in(step.results[0].outputs["y"])[::2] == [7, 8]
 
 
 def test_an_ensemble_that_has_stepped_waits_for_a_member_that_it_has_not_yet_seen_call():

@@ -6,6 +6,8 @@ import logging
 from dataclasses import dataclass
 from unittest import mock
 
+import msgspec
+
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.sequences.journal import Census
 from tests.simulation.clients import (
@@ -63,9 +65,12 @@ class World:
         self.padding_bytes = random.choice([0] * 9 + [8000])
         self.instance_wait_s = random.choice([2, 5, 30])
         self.shared, self.fault_kinds = random.random() < 0.15, FAULTS + ["rollback"] * 2 * (random.random() < 0.3)
+        self.is_cramped = seed % 10 == 7
         vars(self).update(fixed)
         retry_bytes = 40_000 if self.padding_bytes else 2**28  # That is room for a few replies, and for most keys.
         self.settings = Settings(instance_wait_secs=self.instance_wait_s, session_idle_secs=20, retry_bytes=retry_bytes)
+        if self.is_cramped:  # Four requests may wait for a model, and six at a router.
+            self.settings = msgspec.structs.replace(self.settings, max_queue_bytes=10_000, max_reply_bytes=5000)
         if self.idle_s > 60:  # No key outlasts the wait for the slot of a client that is cut off.
             self.slots = 8
         self.models = list(dict.fromkeys(["history", "echo", *ROUTES[self.route], self.route]))
@@ -196,6 +201,8 @@ class World:
         for process in (process for process in self.clock.processes.values() if process.alive):
             if process.gateway and (used := process.report().in_use):
                 yield f"{process} uses {used}"
+            if process.gateway and process.gateway.budget.used_bytes:
+                yield f"{process} has not given back its memory"
             if isinstance(process, Instance) and process.spec.stateful:
                 owner = process.service._owner
                 if owner._held or owner._waiting or process.model.memory:

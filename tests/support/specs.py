@@ -12,6 +12,7 @@ from shoal_cluster.core.request import Request
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.core.tensors import Tensor
 from shoal_cluster.repository.revision import read_model
+from shoal_cluster.scheduling.budget import MemoryBudget
 from shoal_protos.model_config_pb2 import ModelConfig
 
 
@@ -34,3 +35,8 @@ def runner_of(folder, kind="CPU", **settings):
     parameters = parameters_of(revision.parsed_config())
     context = ModelContext(name=folder.name, directory=folder / revision.folder, parameters=parameters, kind=kind)
     return Runner(*load_backend(revision, context, Settings(**settings)))
+
+
+def account_of(limit_bytes=2**30):
+    """Returns the account of a model that has a router's budget to itself."""
+    return MemoryBudget(limit_bytes).for_model("m")

@@ -52,7 +52,7 @@ class Reply(msgspec.Struct, kw_only=True, eq=False):
     on_cancel: Callable[[], object] | None = None
     """Withdraws the request. Whoever holds the request sets it."""
     on_final: Callable[[Result], object] | None = None
-    """Sees the final result before it is written. Tracing sets it."""
+    """Sees the final result before it is written."""
 
     ask_to_stop: Callable[[], object] | None = None
     """Tells a streaming model of a cancellation, and goes on reading. Its holder returns False if it cannot."""

@@ -28,6 +28,7 @@ from shoal_cluster.routing.served_model import ServedModel
 from shoal_cluster.runtime.actors import CONTROLLER, find_actor
 from shoal_cluster.runtime.subscription import Subscription
 from shoal_cluster.runtime.ticker import Ticker
+from shoal_cluster.scheduling.budget import MemoryBudget
 from shoal_cluster.scheduling.queue import Entry
 from shoal_cluster.scheduling.routing_table import Report, RoutingTable
 from shoal_cluster.scheduling.statistics import Counts, Statistics
@@ -57,6 +58,8 @@ class Gateway:
         """Decides whether to trace a client's request, and if so returns the function that exports the trace."""
         self.statistics: Statistics = {}
         """The counts of this process alone."""
+        self.budget = MemoryBudget(settings.max_queue_bytes, settings.max_reply_bytes)
+        self.budget.on_excess = lambda: asyncio.get_running_loop().call_soon(self.budget.trim, monotonic())
         self._cache = CachedAnswers(size, self.resolve) if (size := settings.response_cache_byte_size) else None
         self._revisions: dict[str, ServedModel] = {}
         self._plans: dict[str, ModelPlan] = {}
@@ -65,7 +68,9 @@ class Gateway:
         self._pulse: Ticker | None = None
         self.subscription = Subscription(role, find_controller, self._apply, self._report)
         need_journal = partial(self.subscription.call, "need_journal")
-        self.journaled = Journaled(self.subscription.name, settings, self.statistics, need_journal, is_driver=is_driver)
+        self.journaled = Journaled(
+            self.subscription.name, settings, self.budget, self.statistics, need_journal, is_driver=is_driver
+        )
 
     async def catch_up(self) -> None:
         """Returns when the routing table reflects every load that has returned."""
@@ -176,7 +181,7 @@ class Gateway:
     def _turns_of(self, model: str) -> Turns:
         if (turns := self._turns.get(model)) is None:
             ticker = Ticker(lambda now: self._turns[model].advance(now))
-            turns = self._turns[model] = Turns(model, self.settings.max_queue_bytes, ticker.wake, self._vigil)
+            turns = self._turns[model] = Turns(model, self.budget.for_model(model), ticker.wake, self._vigil)
         return turns
 
     def _admit(
@@ -272,7 +277,8 @@ class Gateway:
                 self._revisions[revision].update(info)
             else:
                 counts = self.statistics.setdefault(info.model, {}).setdefault(info.version, Counts())
-                self._revisions[revision] = ServedModel(revision, info, counts, self.settings, _Members(self), wake)
+                account, members = self.budget.for_model(info.model), _Members(self)
+                self._revisions[revision] = ServedModel(revision, info, counts, self.settings, account, members, wake)
             self._revisions[revision].journal_error = table.journal_error
         self._plans = make_plans(self._revisions.values())
         self._find_labels()

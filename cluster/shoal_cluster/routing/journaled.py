@@ -14,6 +14,7 @@ from shoal_cluster.routing.journaled_model import JournaledModel
 from shoal_cluster.routing.scope import Scope
 from shoal_cluster.runtime.journal.connection import JournalConnection
 from shoal_cluster.runtime.process import spawn
+from shoal_cluster.scheduling.budget import MemoryBudget
 from shoal_cluster.scheduling.routing_table import Report, RoutingTable
 from shoal_cluster.scheduling.statistics import Statistics
 from shoal_cluster.sequences.sequence_links import SequenceLinks
@@ -28,6 +29,7 @@ class Journaled:
         self,
         name: str,
         settings: Settings,
+        budget: MemoryBudget,
         statistics: Statistics,
         need_journal: Callable[[], Coroutine[Any, Any, object]],
         *,
@@ -35,20 +37,22 @@ class Journaled:
     ) -> None:
         self._name = name
         self._settings = settings
+        self._budget = budget
         self._statistics = statistics
         self._is_driver = is_driver
         self.table = RoutingTable()
         self._need_journal = need_journal
         self._asking: asyncio.Task[object] | None = None
         self._models: dict[str, JournaledModel] = {}
-        self._transcripts = Transcripts(settings.retry_bytes)
+        self._transcripts = Transcripts(budget, settings.retry_bytes)
         self._connection = JournalConnection(settings, self._event)
 
     def __getitem__(self, model: str) -> JournaledModel:
         if (journaled := self._models.get(model)) is None:
-            router = SequenceRouter(model, self._name, self._settings, journal := self._connection.client(model))
+            journal, account = self._connection.client(model), self._budget.for_model(model)
+            router = SequenceRouter(model, self._name, self._settings, journal, account)
             events = SequenceLinks(router, self._statistics.setdefault(model, {}), is_driver=self._is_driver)
-            journaled = self._models[model] = JournaledModel(router, events, journal, self._transcripts)
+            journaled = self._models[model] = JournaledModel(router, events, journal, account, self._transcripts)
             journaled.update(self.table)
             if not self.table.journal and not self._asking:
                 self._asking = spawn(self._need_journal())
@@ -77,20 +81,22 @@ class Journaled:
         self._submit_stateless(admitted)
 
     def _submit_stateless(self, admitted: Admitted) -> None:
-        served, request, _, _, _, scope, plan = admitted
-        if (
-            request.sequence_id
-            and request.number is not None
-            and not (plan.leads_to_sequences or request.is_repeatable)
-        ):
+        served, request, _, _, _, _, plan = admitted
+        is_numbered = request.sequence_id and request.number is not None
+        if is_numbered and not (plan.leads_to_sequences or request.is_repeatable):
             # It may repeat a step of a revision that has gone.
             raise InvalidRequest(f"model {served.spec.name!r} leads to no sequence, so leave out sequence_step")
-        # An ensemble may have had stateful members at the START, even if it has none now.
-        has_note = served.spec.is_ensemble or (plan.leads_to_sequences and (request.start or request.end))
-        if request.sequence_id and has_note and self.table.journal and not (scope.in_ensemble or admitted.is_counted):
+        if request.sequence_id and self.table.journal and not admitted.is_counted and self._may_have_note(admitted):
             self[served.spec.name].check_note(admitted, partial(_later, self._run, admitted))
         else:
             self._run(admitted)
+
+    def _may_have_note(self, admitted: Admitted) -> bool:
+        """Any model may have been an ensemble with stateful members when the sequence began."""
+        spec = admitted.served.spec
+        if admitted.scope.in_ensemble:  # The ensemble's own note covers the changes that it could see.
+            return spec.is_ensemble or spec.name in self.table.replanned
+        return spec.is_ensemble or admitted.plan.leads_to_sequences or not self.table.journal_error
 
     def _run(self, admitted: Admitted) -> None:
         served, request, batching, reply, deadline, _, _ = admitted

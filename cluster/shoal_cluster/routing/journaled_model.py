@@ -12,15 +12,19 @@ from typing import Any, cast
 import msgspec
 
 from shoal_cluster.core.errors import ShoalError
+from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, Request
 from shoal_cluster.routing.admission import Admitted
 from shoal_cluster.routing.scope import Scope
 from shoal_cluster.routing.served_model import ServedModel
 from shoal_cluster.runtime.links.link import LinkPool
 from shoal_cluster.runtime.ticker import Ticker
+from shoal_cluster.scheduling.budget import RequestAccount
 from shoal_cluster.scheduling.messages import Layout, Part, Ping, Usage
-from shoal_cluster.scheduling.queue import MEMORY_FULL
+from shoal_cluster.scheduling.policy import BatchPolicy
+from shoal_cluster.scheduling.queue import MEMORY_FULL, Entry, Phase, RequestQueue
 from shoal_cluster.scheduling.routing_table import Report, RoutingTable
+from shoal_cluster.scheduling.scheduler import PendingRequest
 from shoal_cluster.scheduling.timers import Timers
 from shoal_cluster.sequences import answers, stored
 from shoal_cluster.sequences.journal import Found, Keep, Lookup, Operation
@@ -36,11 +40,30 @@ from shoal_cluster.sequences.transcripts import Transcripts
 _DECODER = msgspec.msgpack.Decoder(Answers | Running | Part | Usage | Ping)
 
 
+class _Asking(Entry, kw_only=True):
+    """A stateless request that waits for the journal before it joins its revision's queue."""
+
+    revision: str
+    close: Callable[[Failure], None]
+
+    @property
+    def is_evictable(self) -> bool:
+        return True
+
+    def evict(self, now: float) -> None:
+        self.close(MEMORY_FULL)
+
+
 class JournaledModel:
     """Connects one model's sequences and keyed requests to the clock, the journal and the model's instances."""
 
     def __init__(
-        self, router: SequenceRouter, events: SequenceLinks, journal: JournalClient, transcripts: Transcripts
+        self,
+        router: SequenceRouter,
+        events: SequenceLinks,
+        journal: JournalClient,
+        account: RequestAccount,
+        transcripts: Transcripts,
     ) -> None:
         self.router = router
         self._events = events
@@ -59,9 +82,9 @@ class JournaledModel:
             pause=lambda name, paused: not self.router.targets[name].calls,
         )
         self._timers: Timers[KeyedRequest] = Timers()
-        self._held: dict[KeyedRequest | NoteCheck, tuple[str, int]] = {}
-        """The revision and the size of each request that waits here."""
-        self._held_bytes = 0
+        self._held: dict[KeyedRequest | NoteCheck, _Asking] = {}
+        """The requests that are not finished. They count as waiting here only until they run."""
+        self._asking: RequestQueue[_Asking] = RequestQueue(BatchPolicy(), account, _Asking.evict)
         self._numbers = itertools.count()
 
     def update(self, table: RoutingTable) -> None:
@@ -96,9 +119,14 @@ class JournaledModel:
         within = answers.scope_of(request.sequence_id, scope.session)
         lease = Keep(within, *_identity(served, request, scope), f"{self.router.name}.{next(self._numbers)}", b"", 0)
         window_s, arrived = self._settings.retry_window_secs, min(scope.waiting_since, monotonic())
+
+        def submit(own: Reply) -> PendingRequest | None:
+            self._asking.move(self._held[keyed], Phase.RUNNING)
+            return served.submit(request, batching, own, deadline)
+
         run = KeyedRun(
             request,
-            submit=lambda own: served.submit(request, batching, own, deadline),
+            submit=submit,
             has_effects=lambda: served.has_effects,
             may_call=leads_to_sequences,
             progress=Progress(request, lease, window_s, _way(served, scope), arrived) if admitted.is_counted else None,
@@ -148,7 +176,7 @@ class JournaledModel:
     def report(self, report: Report) -> dict[str, str]:
         """Adds what is in use to a report, and returns the links that have fallen back to Ray calls."""
         self._events.report(report, monotonic())
-        report.in_use.update(revision for revision, _ in self._held.values())
+        report.in_use.update(asking.revision for asking in self._held.values())
         return self._links.fallbacks()
 
     def close(self, failure: Failure) -> None:
@@ -164,14 +192,21 @@ class JournaledModel:
         self.ticker.wake()
 
     def _hold(self, held: KeyedRequest | NoteCheck, admitted: Admitted) -> None:
-        size_bytes = admitted.batching.size_bytes
-        if self._held_bytes and self._held_bytes + size_bytes > self._settings.max_queue_bytes:
+        """Raises Unavailable if there is no room for it."""
+        served, reply = admitted.served, admitted.reply
+        asking = _Asking(revision=served.revision, close=held.close)
+        asking.level, asking.sender = served.level_of(admitted.request), reply.sender
+        asking.size_bytes = admitted.batching.size_bytes
+        self._asking.make_room(asking.level, asking.size_bytes, asking.sender, monotonic())
+        if reply.done or self._asking.refusal(asking.level, asking.size_bytes):
+            served.counts.record_failure(MEMORY_FULL.code)
             raise MEMORY_FULL.to_error()
-        self._held[held] = admitted.served.revision, size_bytes
-        self._held_bytes += size_bytes
+        self._held[held] = asking
+        self._asking.put(asking, 0, Phase.HELD)
 
     def _finished(self, held: KeyedRequest | NoteCheck) -> None:
-        self._held_bytes -= self._held.pop(held, ("", 0))[1]
+        if asking := self._held.pop(held, None):
+            self._asking.move(asking, Phase.DONE)
 
     def _advance(self, now: float) -> float:
         for keyed in self._timers.pop_due(now):

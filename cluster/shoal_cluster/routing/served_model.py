@@ -21,6 +21,7 @@ from shoal_cluster.runtime.links.link import LinkPool
 from shoal_cluster.runtime.probes import is_running
 from shoal_cluster.runtime.process import spawn
 from shoal_cluster.runtime.ticker import Ticker
+from shoal_cluster.scheduling.budget import RequestAccount
 from shoal_cluster.scheduling.dynamic_batcher import DynamicBatcher
 from shoal_cluster.scheduling.ensemble_run import Members
 from shoal_cluster.scheduling.ensemble_scheduler import EnsembleScheduler
@@ -49,6 +50,7 @@ class ServedModel:
         info: RevisionInfo,
         counts: Counts,
         settings: Settings,
+        account: RequestAccount,
         members: Members,
         wake: Callable[[str], Coroutine[Any, Any, object]] | None = None,
     ) -> None:
@@ -65,7 +67,7 @@ class ServedModel:
             info.model,
             self._policy,
             counts,
-            settings.max_queue_bytes,
+            account,
             settings.instance_wait_secs,
             self.spec.options.max_execution_secs or settings.max_execution_secs,
         )
@@ -74,7 +76,7 @@ class ServedModel:
         self._probes: dict[str, asyncio.Task[None]] = {}
         self.scheduler: Scheduler = self._batcher
         if self.spec.is_ensemble:
-            self.scheduler = EnsembleScheduler(self.spec, members, counts, settings.max_queue_bytes, self._run_ended)
+            self.scheduler = EnsembleScheduler(self.spec, members, counts, account, self._run_ended)
         self._ticker = Ticker(self.scheduler.advance)
         self.links = LinkPool(_DECODER, settings, self._opened, self._received, self._closed, pause=self._pause)
         self._outcomes = Outcomes()

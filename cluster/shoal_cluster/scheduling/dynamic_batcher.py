@@ -15,6 +15,7 @@ from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.request import NOT_CURRENT, Failure, Request, Response, Result
 from shoal_cluster.scheduling import batching, failed_batches, offers, targets
 from shoal_cluster.scheduling.batching import Candidate
+from shoal_cluster.scheduling.budget import RequestAccount
 from shoal_cluster.scheduling.delivered import Delivered
 from shoal_cluster.scheduling.failed_batches import FAILING_AFTER
 from shoal_cluster.scheduling.instance_link import PING_AFTER_S, TRANSIT_S
@@ -56,11 +57,11 @@ class DynamicBatcher(Scheduler):
         model: str,
         policy: BatchPolicy,
         counts: Counts,
-        max_bytes: int,
+        account: RequestAccount,
         instance_wait_s: float,
         time_limit_s: float = math.inf,
     ) -> None:
-        super().__init__(policy, counts, max_bytes)
+        super().__init__(policy, counts, account)
         self._model = model
         self._instance_wait_s = instance_wait_s
         self._batch_ids = itertools.count()

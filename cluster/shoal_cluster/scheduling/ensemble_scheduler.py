@@ -12,6 +12,7 @@ from shoal_cluster.config.ensemble import steps_of
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import Applied
 from shoal_cluster.core.request import Failure, Result
+from shoal_cluster.scheduling.budget import RequestAccount
 from shoal_cluster.scheduling.ensemble_run import EnsembleRun, Members
 from shoal_cluster.scheduling.messages import Timing
 from shoal_cluster.scheduling.policy import BatchPolicy
@@ -26,10 +27,15 @@ class EnsembleScheduler(Scheduler):
     """Starts one router's requests to an ensemble in order of priority, up to `max_inflight_requests` at a time."""
 
     def __init__(
-        self, spec: ModelSpec, members: Members, counts: Counts, max_bytes: int, on_progress: Callable[[], float]
+        self,
+        spec: ModelSpec,
+        members: Members,
+        counts: Counts,
+        account: RequestAccount,
+        on_progress: Callable[[], float],
     ) -> None:
         """`on_progress` is called whenever another run may start. It must return the time, and call `advance` soon."""
-        super().__init__(BatchPolicy.of(spec), counts, max_bytes)
+        super().__init__(BatchPolicy.of(spec), counts, account)
         self._spec = spec
         self._steps = steps_of(spec.config)
         self._members = members

@@ -7,13 +7,14 @@ import enum
 import heapq
 import math
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Generic, TypeAlias, TypeVar
 
 import msgspec
 
 from shoal_cluster.core.errors import Code
 from shoal_cluster.core.request import Failure
+from shoal_cluster.scheduling.budget import RequestAccount
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.timers import Timers
 
@@ -58,6 +59,11 @@ class Entry(msgspec.Struct, eq=False):
     """Whether it must run in a batch of its own."""
     phase: Phase = Phase.DONE
     sender: Hashable = None
+
+    @property
+    def is_evictable(self) -> bool:
+        """Whether it can be refused at once, which it cannot if an instance has it."""
+        return self.phase is _QUEUED
 
 
 T = TypeVar("T", bound=Entry)
@@ -133,39 +139,25 @@ class RequestQueue(PriorityQueue[T]):
     frees its place, its bytes and its timer at once.
     """
 
-    def __init__(self, policy: BatchPolicy, max_bytes: int) -> None:
+    def __init__(self, policy: BatchPolicy, account: RequestAccount, evict: Callable[[T, float], object]) -> None:
+        """`evict` must refuse a request with MEMORY_FULL. Any queue that shares the account may have it called."""
         super().__init__(policy)
-        self._max_bytes = max_bytes
-        self._bytes = 0
-        self._by_sender: dict[Hashable, int] = {}
+        self.account = account
+        self._evict = evict
         self._timers: Timers[T] = Timers()
         self.depths: dict[int, int] = {}
         """How many requests wait at each level."""
 
     def refusal(self, level: int, size_bytes: int) -> Failure | None:
-        """Says why a request does not fit, if it does not. An empty queue takes a request of any size."""
+        """Says why a request does not fit, if it does not."""
         if 0 < self.policy.for_level(level).max_size <= self.depths.get(level, 0):
             return LEVEL_FULL
-        return MEMORY_FULL if self._bytes and self._bytes + size_bytes > self._max_bytes else None
+        return None if self.account.fits(size_bytes) else MEMORY_FULL
 
-    def to_evict(self, level: int, size_bytes: int, sender: Hashable) -> list[T]:
-        """Returns the requests whose bytes would make room for one more, or none if they would not.
-
-        They are less urgent, or equally urgent and from the sender that holds the most, if it keeps the larger share.
-        """
-        greedy = max(self._by_sender, key=self._by_sender.__getitem__)
-        excess_bytes = self._by_sender[greedy] - self._by_sender.get(sender, 0) - size_bytes
-        evicted, remaining_bytes = [], self._bytes
-        for entry in (entry for rank in sorted(self._all, reverse=True) for entry in reversed(self._all[rank])):
-            if entry.level < level or (entry.level == level and excess_bytes < entry.size_bytes):
-                break
-            if entry.level > level or entry.sender == greedy:
-                evicted.append(entry)
-                excess_bytes -= entry.size_bytes * (entry.sender == greedy)
-                remaining_bytes -= entry.size_bytes
-                if not remaining_bytes or remaining_bytes + size_bytes <= self._max_bytes:
-                    return evicted
-        return []
+    def make_room(self, level: int, size_bytes: int, sender: Hashable, now: float) -> None:
+        """Evicts requests that are entitled to less, if only memory keeps one more out."""
+        if self.refusal(level, size_bytes) is MEMORY_FULL:
+            self.account.make_room(level, size_bytes, sender, now)
 
     def put(self, entry: T, timeout_s: float, phase: Phase = Phase.QUEUED) -> None:
         """Takes a request for which there is no `refusal`. `timeout_s` is the sender's own, or 0."""
@@ -182,15 +174,12 @@ class RequestQueue(PriorityQueue[T]):
         if phase is _QUEUED:
             self.add(entry, front=front)
         if before > _HELD:
-            self._bytes += entry.size_bytes
-            self._by_sender[entry.sender] = self._by_sender.get(entry.sender, 0) + entry.size_bytes
+            self.account.charge(entry, self._evict)
             self.depths[entry.level] = self.depths.get(entry.level, 0) + 1
             if entry.expires != math.inf or entry.deadline != math.inf:
                 self._timers.set(entry, min(entry.expires, entry.deadline))
         elif phase > _HELD:
-            self._bytes -= entry.size_bytes
-            if rest_bytes := self._by_sender.pop(entry.sender, 0) - entry.size_bytes:
-                self._by_sender[entry.sender] = rest_bytes
+            self.account.release(entry)
             if others := self.depths.pop(entry.level) - 1:
                 self.depths[entry.level] = others
             self._timers.clear(entry)

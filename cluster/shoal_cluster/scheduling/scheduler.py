@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import NOT_RUN, Failure, Request, Result
+from shoal_cluster.scheduling.budget import RequestAccount
 from shoal_cluster.scheduling.delivered import Delivered
 from shoal_cluster.scheduling.ordering import ReorderBuffer, Reservation
 from shoal_cluster.scheduling.policy import BatchPolicy
@@ -94,10 +95,10 @@ class SentBatch:
 class Scheduler(abc.ABC):
     """Queues the requests to one revision of a model. A subclass decides how they run."""
 
-    def __init__(self, policy: BatchPolicy, counts: Counts, max_bytes: int) -> None:
+    def __init__(self, policy: BatchPolicy, counts: Counts, account: RequestAccount) -> None:
         self._policy = policy
         self._counts = counts
-        self._queue: RequestQueue[PendingRequest] = RequestQueue(policy, max_bytes)
+        self._queue: RequestQueue[PendingRequest] = RequestQueue(policy, account, self._evict)
         self._order: ReorderBuffer[tuple[Reply, Result]] = ReorderBuffer(lambda answer: answer[0].send(answer[1]))
         self.unfinished = 0
 
@@ -162,10 +163,12 @@ class Scheduler(abc.ABC):
     def _make_room(self, level: int, size_bytes: int, reply: Reply, now: float) -> Failure | None:
         """Starts or evicts other requests so that one more fits. Returns the refusal if it still does not."""
         self._dispatch(now)
-        if self._queue.refusal(level, size_bytes) is MEMORY_FULL:
-            for evicted in self._queue.to_evict(level, size_bytes, reply.sender):
-                self._fail(evicted, MEMORY_FULL, now)
-        return self._queue.refusal(level, size_bytes)
+        self._queue.make_room(level, size_bytes, reply.sender, now)
+        # It may have been a step behind one that was evicted.
+        return MEMORY_FULL if reply.done else self._queue.refusal(level, size_bytes)
+
+    def _evict(self, pending: PendingRequest, now: float) -> None:
+        self._fail(pending, MEMORY_FULL, now)
 
     def _withdraw(self, pending: PendingRequest, failure: Failure | None, now: float) -> None:
         self._stop(pending)

@@ -13,9 +13,10 @@ from shoal_cluster.core.errors import Applied, Code, ShoalError
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import NOT_RUN, Failure, Request, Response, Result, SequenceId
 from shoal_cluster.core.tensors import size_of
+from shoal_cluster.scheduling.budget import RequestAccount
 from shoal_cluster.scheduling.gaps import Gaps, Place
 from shoal_cluster.scheduling.policy import BatchPolicy
-from shoal_cluster.scheduling.queue import Entry, Phase, RequestQueue
+from shoal_cluster.scheduling.queue import MEMORY_FULL, Entry, Phase, RequestQueue
 from shoal_cluster.scheduling.vigil import Vigil
 
 _OVERHEAD_BYTES = 2048
@@ -69,11 +70,18 @@ class _Waiter(Entry, kw_only=True):
     start: Callable[[Reply], None]
     read_key: Callable[[], None] | None
 
+    @property
+    def is_evictable(self) -> bool:
+        return True
+
+    def evict(self, now: float) -> None:
+        self.turn.send(MEMORY_FULL)
+
 
 class Turns:
     """The steps that one model has in one router."""
 
-    def __init__(self, model: str, max_bytes: int, wake: Callable[[], None], vigil: Vigil) -> None:
+    def __init__(self, model: str, account: RequestAccount, wake: Callable[[], None], vigil: Vigil) -> None:
         """`wake` must have `advance` called soon."""
         self.vigil = vigil
         self.gaps = Gaps()
@@ -82,7 +90,7 @@ class Turns:
         self._lines: dict[SequenceId, dict[_TurnReply, None]] = {}
         self._open: dict[SequenceId, dict[_TurnReply, None]] = {}
         """The steps of streams that have let the next one in, and may still fail."""
-        self._queue: RequestQueue[_Waiter] = RequestQueue(BatchPolicy(), max_bytes)
+        self._queue: RequestQueue[_Waiter] = RequestQueue(BatchPolicy(), account, _Waiter.evict)
         self._due: list[_TurnReply] = []
         self._next_reading = math.inf
 
@@ -110,6 +118,9 @@ class Turns:
         While the step waits, `read_key` is called so often that no use of its key can come and expire unseen.
         """
         self.vigil.advance(now)
+        size_bytes = size_of(request.inputs) + _OVERHEAD_BYTES
+        if request.sequence_id in self._lines and not keeps_order:  # An eviction may leave a gap before it.
+            self._queue.make_room(waiting.level, size_bytes, reply.sender, now)
         if refusal := self.gaps.admit(place := self.gaps.place_of(request, version, stream)):
             self.gaps.add(place, refusal)
             reply.send(refusal)
@@ -120,15 +131,10 @@ class Turns:
         line[turn] = None
         reply.on_cancel, turn.on_started = partial(self._abandon, turn), partial(self._let_next_in, turn)
         if not turn.is_in_order and len(line) > 1:
-            terms = (
-                1,
-                None,
-                waiting.level,
-                waiting.arrived,
-                size_of(request.inputs) + _OVERHEAD_BYTES,
-                waiting.deadline,
-            )
-            self._wait(_Waiter(*terms, turn=turn, request=request, start=start, read_key=read_key))
+            waiter = _Waiter(turn=turn, request=request, start=start, read_key=read_key)
+            waiter.level, waiter.arrived, waiter.deadline = waiting.level, waiting.arrived, waiting.deadline
+            waiter.size_bytes, waiter.sender = size_bytes, reply.sender
+            self._wait(waiter)
             return
         try:
             start(turn)

@@ -336,7 +336,7 @@ class KeyedRequest:
 
     def _pass_on(self, response: Response) -> None:
         kept = msgspec.structs.replace(response, trace=None, on_acknowledge=None)
-        self._run.transcripts.add(self._transcript, kept)
+        self._run.transcripts.keep(self._transcript, kept)
         self._delivered = self._delivered or Delivered()
         self._delivered.admit(kept)
         if self._reply.done:

@@ -294,7 +294,7 @@ class SequenceOwner:
 
     def _end_has_waited(self, held: Held, now: float) -> None:
         if held.early_end and not held.gone:
-            self._ends_wait = all(other.abandoned for other in held.started_steps if other is not held.early_end)
+            self._ends_wait = all(other.abandoned or other.answer for other in held.started_steps)
             held.finished.append(held.early_end)
             held.early_end = None
             self._consider(held, now)

@@ -60,6 +60,10 @@ class StepCall(Entry, kw_only=True):
     """Whether an earlier attempt at this START may have called another sequence."""
 
     @property
+    def is_evictable(self) -> bool:
+        return not (self.target or self.step.again)
+
+    @property
     def has_own_row(self) -> bool:
         """A row of another pin stands in only until a START, at any router, opens the call's own."""
         return self.queue.is_session or self.queue.row.pin == self.pin

@@ -12,7 +12,7 @@ import msgspec
 
 from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.reply import Reply
-from shoal_cluster.core.request import Failure, KeyOrigin, Request
+from shoal_cluster.core.request import Failure, KeyOrigin, Request, Result
 from shoal_cluster.sequences import answers
 from shoal_cluster.sequences.answers import STEP_KEY
 from shoal_cluster.sequences.journal import Found, Keep, Lookup, Note
@@ -81,10 +81,6 @@ class Reached(msgspec.Struct, array_like=True):
     salt: bytes = b""
     """The `salt` of its steps. The first sequence under an ID has none, like all those of format 1."""
 
-    def has_left(self, way: Way) -> bool:
-        """Says whether its sequence is open, and a step on this way would reach other models than its START did."""
-        return (self.number == _UNCOUNTED or not self.ended) and self.way.has_other_members_than(way)
-
 
 _decode = msgspec.msgpack.Decoder(Reached).decode
 
@@ -108,6 +104,7 @@ class Progress:
         self._epoch = self._salt = b""
         self._own_note: bytes | None = None
         """The note as it last wrote it, if no other attempt at its number had begun."""
+        self._before_start: Reached | None = None
         self._offset_ms = 0.0
         """How far the journal's clock is ahead of this process's."""
 
@@ -139,6 +136,11 @@ class Progress:
             # Its START had no key. Only with a note does the next such START change the salt.
             self._reached = _without_numbers(b"", b"", 0)
             return self._change()
+        is_repeat = found.receipt and found.receipt.applied
+        if request.start and reached and reached.way.has_other_members_than(self._way) and not is_repeat:
+            # A START that streams lets the next step in before it is noted.
+            self._before_start = reached
+            return self._change(way=Way(reached.way.pin, self._way.stateful().members), ended=True)
         if request.start or request.number is None or not reached or self.refusal():
             return None
         is_first = not reached.next_ms or self._note == self._own_note
@@ -167,7 +169,7 @@ class Progress:
             return _BEGUN if is_late else None
         if reached and not reached.ended and reached.key == self._digest:
             return answers.EVICTED
-        if reached and reached.has_left(self._way):
+        if reached and reached.way.has_other_members_than(self._way):
             return _OTHER_MEMBERS
         if number is None:
             return _OWED if reached and reached.owed not in (b"", self._digest) else None
@@ -211,6 +213,8 @@ class Progress:
 
     def note_of_withdrawal(self) -> Note | None:
         """Returns what to write if the attempt has had no effect."""
+        if before := self._before_start:
+            return self._change(way=before.way, ended=before.ended)
         return self._change(next_ms=0) if self._own_note else None
 
     def _change(self, **fields: object) -> Note | None:
@@ -231,7 +235,10 @@ class Progress:
 
 @dataclass(eq=False)
 class NoteCheck:
-    """Holds a step that is not counted, until the note has taken it and shows that it goes the way of its START."""
+    """Holds a step that is not counted, until the note has taken it and shows that it goes the way of its START.
+
+    So no stateful model gets a step after one that a release has led past it.
+    """
 
     journal: JournalClient
     scope: bytes
@@ -242,7 +249,9 @@ class NoteCheck:
     finished: "Callable[[NoteCheck], object]"
 
     def start(self) -> None:
-        self.journal.call(Lookup(self.scope, touch=False, note=True), self._found)
+        request = self.request
+        key = answers.key_of(request.request_id, request.key_origin) if request.start and request.is_repeatable else b""
+        self.journal.call(Lookup(self.scope, key, touch=False, note=True), self._found)
 
     def close(self, failure: Failure | None) -> None:
         self.finished(self)
@@ -252,7 +261,7 @@ class NoteCheck:
             self.run()
 
     def _found(self, found: Found | Failure, now: float) -> None:
-        if isinstance(found, Failure) or self.reply.done:
+        if isinstance(found, Failure) or self.reply.done or (found.receipt and found.receipt.applied):
             self.close(found if isinstance(found, Failure) else None)
             return
         request, refusal = self.request, None
@@ -260,20 +269,29 @@ class NoteCheck:
         if request.start and (reached or self.way.stateful().members):
             reached = _without_numbers(found.note, reached.epoch if reached else b"", found.server_ms)
             reached.way = self.way.stateful()
-        elif reached and reached.has_left(self.way):
+        elif reached and reached.way.has_other_members_than(self.way):
             reached.way, refusal = Way(reached.way.pin, _LEFT), _OTHER_MEMBERS
-        elif not (reached and request.end):
+        elif reached and request.end and not reached.ended and self.way.pin in (reached.way.pin, 0):
+            reached.ended = True
+        else:
             self.close(None)
             return
-        if request.end and not refusal:
-            reached.ended, reached.way = True, Way(reached.way.pin)
-        self.journal.call(Note(self.scope, found.note, encode(reached)), partial(self._noted, refusal))
+        note = Note(self.scope, found.note, encode(reached))
+        self.journal.call(note, partial(self._noted, note, refusal))
 
-    def _noted(self, refusal: Failure | None, result: Failure | bool, now: float) -> None:
+    def _noted(self, note: Note, refusal: Failure | None, result: Failure | bool, now: float) -> None:
         if result is False:
             self.start()
-        else:
-            self.close(result if isinstance(result, Failure) else refusal)
+            return
+        if not refusal:
+            self.reply.on_final = partial(self._take_back_if_refused, note, self.reply.on_final)
+        self.close(result if isinstance(result, Failure) else refusal)
+
+    def _take_back_if_refused(self, note: Note, then: Callable[[Result], object] | None, result: Result) -> None:
+        if isinstance(result, Failure) and result.applied is Applied.NO:
+            self.journal.call(Note(self.scope, note.data, note.expected))
+        if then:
+            then(result)
 
 
 def _without_numbers(earlier_note: bytes, salt: bytes, began_ms: int) -> Reached:

@@ -12,12 +12,13 @@ from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, Response, Result, SequenceId
 from shoal_cluster.core.settings import Settings
+from shoal_cluster.scheduling.budget import RequestAccount
 from shoal_cluster.scheduling.delivered import CUT_SHORT, send_rest
 from shoal_cluster.scheduling.dynamic_batcher import no_instance
 from shoal_cluster.scheduling.instance_link import PING_TIMEOUT_S
 from shoal_cluster.scheduling.messages import Drop
 from shoal_cluster.scheduling.policy import BatchPolicy
-from shoal_cluster.scheduling.queue import DEADLINE_PASSED, Phase, RequestQueue
+from shoal_cluster.scheduling.queue import DEADLINE_PASSED, MEMORY_FULL, Phase, RequestQueue
 from shoal_cluster.scheduling.routing_table import RoutingTable
 from shoal_cluster.sequences import answers
 from shoal_cluster.sequences.answers import ROUTER_KEY
@@ -53,7 +54,9 @@ class SequenceRouter:
     brings the events from instances.
     """
 
-    def __init__(self, model: str, name: str, settings: Settings, journal: JournalClient) -> None:
+    def __init__(
+        self, model: str, name: str, settings: Settings, journal: JournalClient, account: RequestAccount
+    ) -> None:
         self.model = model
         self.name = name
         self.settings = settings
@@ -70,7 +73,7 @@ class SequenceRouter:
         self._journal = journal
         self._numbers = itertools.count(1)
         # This queue enforces only the memory limit and the timeouts.
-        self._steps: RequestQueue[StepCall] = RequestQueue(BatchPolicy(), settings.max_queue_bytes)
+        self._steps: RequestQueue[StepCall] = RequestQueue(BatchPolicy(), account, self._evict)
         self._renew_s = min(_RENEW_S, settings.retry_window_secs / 4, settings.session_idle_secs / 3)
         self._next_renewal = self._next_reconsider = math.inf
 
@@ -83,7 +86,10 @@ class SequenceRouter:
             # A decoupled model may have several of a router's steps open, so each needs a key of its own.
             step.key, step.fingerprint = ROUTER_KEY + self.name.encode() + number * call.pool.decoupled, number
         call.level, call.arrived = call.pool.policy.level_of(step.priority), now
-        call.size_bytes = len(step.request) + _STEP_OVERHEAD_BYTES
+        call.size_bytes, call.sender = len(step.request) + _STEP_OVERHEAD_BYTES, call.reply.sender
+        self._steps.make_room(call.level, call.size_bytes, call.sender, now)
+        if call.reply.done:  # It was behind a step that was evicted.
+            return
         self._append(call, now)
         if refusal := self._steps.refusal(call.level, call.size_bytes):
             self.fail(call, refusal, now)
@@ -278,6 +284,10 @@ class SequenceRouter:
         leaving = (movable and target.is_draining) or (target.silent and target.has_ignored_ping(now, wait_s))
         return leaving and target.pool.least_loaded() is not None
 
+    def _evict(self, call: StepCall, now: float) -> None:
+        self.give_up(call, MEMORY_FULL, now)
+        self._journal.wake()  # It has `advance` called, which another model's request would not.
+
     def _read_key_while_waiting(self, call: StepCall) -> None:
         """The key of a repeat may have expired when its turn comes."""
         is_waiting = call.reply and not call.target and call is not call.queue.head()
@@ -304,7 +314,8 @@ class SequenceRouter:
             return ""
         if call.queue.is_session or (certain and failure.code not in GIVEN_UP):
             return "cancelled" if call.responses else ""
-        was_given_up = failure in (TIMED_OUT, DEADLINE_PASSED, CANCELLED)
+        was_evicted = failure is MEMORY_FULL and call is not call.queue.calls[-1]
+        was_given_up = was_evicted or failure in (TIMED_OUT, DEADLINE_PASSED, CANCELLED)
         return "cancelled" if was_given_up or (call.step.again and not certain) else ""
 
     def _is_overdue(self, call: StepCall, now: float) -> bool:

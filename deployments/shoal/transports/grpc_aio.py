@@ -38,11 +38,20 @@ class AioServer:
 
     alive = True
 
-    def __init__(self, address: str, methods: Methods, guard: CallGuard, settings: Settings, credentials: Any) -> None:
+    def __init__(
+        self,
+        address: str,
+        methods: Methods,
+        guard: CallGuard,
+        settings: Settings,
+        credentials: Any,
+        budget: ReplyBudget,
+    ) -> None:
         self._server = grpc.aio.server(options=server_options(settings))
         self._settings, self._guard = settings, guard
         self._header_filter = HeaderFilter.of(settings.grpc_header_forward_pattern)
-        self._incoming, self._budget = Arrivals(settings.max_queue_bytes), ReplyBudget(settings.max_reply_bytes)
+        self._incoming = Arrivals(settings.max_queue_bytes)
+        self._budget = budget
         served = {path: partial(self._read_one, handler) for path, handler in methods.unary.items()}
         served |= {path: partial(_read_stream, handler) for path, handler in methods.streaming.items()}
         # A unary call is served as a stream too, so that its read can have a timeout and its write can be watched.

@@ -10,10 +10,12 @@ import grpc
 
 from shoal.transports.access import Access
 from shoal.transports.grpc_methods import Call, CallGuard, GrpcServer, Methods, StreamCall
+from shoal.transports.reply_budget import ReplyBudget
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.core.tokens import Tokens
+from shoal_cluster.scheduling.budget import MemoryBudget
 
-Transport: TypeAlias = Callable[[str, Methods, CallGuard, Settings, Any], GrpcServer]
+Transport: TypeAlias = Callable[[str, Methods, CallGuard, Settings, Any, ReplyBudget], GrpcServer]
 
 _TIMEOUT_S = 10  # The calls take milliseconds. A busy machine must not be mistaken for a broken transport.
 _MESSAGES = [b"first", b"second", b"third"]  # Three are the fewest that make a transport buffer a write.
@@ -29,7 +31,8 @@ async def _serve_and_call(transport: Transport) -> None:
     loop = asyncio.get_running_loop()
     errors: list[BaseException] = []
     methods = Methods({"/probe/Unary": _describe_call}, {"/probe/Stream": _Echo})
-    server = transport("127.0.0.1:0", methods, CallGuard(methods, Access(Tokens()), 1), Settings(grpc_port=0), None)
+    guard, budget = CallGuard(methods, Access(Tokens()), 1), ReplyBudget(MemoryBudget(0, 2**30).replies)
+    server = transport("127.0.0.1:0", methods, guard, Settings(grpc_port=0), None, budget)
     await server.start()
     try:
         with grpc.insecure_channel(f"127.0.0.1:{server.port}", [("grpc.enable_http_proxy", 0)]) as channel:

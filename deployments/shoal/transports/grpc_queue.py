@@ -59,12 +59,20 @@ def native_credentials(credentials: Any) -> Any:
 class QueueServer:
     """A gRPC listener on grpcio's completion queue."""
 
-    def __init__(self, address: str, methods: Methods, guard: CallGuard, settings: Settings, credentials: Any) -> None:
+    def __init__(
+        self,
+        address: str,
+        methods: Methods,
+        guard: CallGuard,
+        settings: Settings,
+        credentials: Any,
+        budget: ReplyBudget,
+    ) -> None:
         self.settings = settings
         self.guard = guard
         self.header_filter = HeaderFilter.of(settings.grpc_header_forward_pattern)
         self.incoming = Arrivals(settings.max_queue_bytes)
-        self.budget = ReplyBudget(settings.max_reply_bytes)
+        self.budget = budget
         self._unary = {path.encode(): handler for path, handler in methods.unary.items()}
         self._streaming = {path.encode(): handler for path, handler in methods.streaming.items()}
         self._loop = asyncio.get_running_loop()

@@ -8,13 +8,14 @@ import grpc
 from shoal.transports.grpc_aio import AioServer
 from shoal.transports.grpc_methods import CallGuard, GrpcServer, Methods
 from shoal.transports.grpc_probe import probe
+from shoal.transports.reply_budget import ReplyBudget
 from shoal_cluster.core.settings import Settings
 
 _log = logging.getLogger(__name__)
 
 
 def make_grpc_server(
-    address: str, methods: Methods, guard: CallGuard, settings: Settings, credentials: Any
+    address: str, methods: Methods, guard: CallGuard, settings: Settings, credentials: Any, budget: ReplyBudget
 ) -> GrpcServer:
     """Returns a server on the transport that the settings name, or on `aio` if the completion queue does not work."""
     if settings.grpc_transport == "queue":
@@ -31,5 +32,5 @@ def make_grpc_server(
                 " ".join(f"{type(error).__name__}: {error}".split()),
             )
         else:
-            return QueueServer(address, methods, guard, settings, credentials)
-    return AioServer(address, methods, guard, settings, credentials)
+            return QueueServer(address, methods, guard, settings, credentials, budget)
+    return AioServer(address, methods, guard, settings, credentials, budget)

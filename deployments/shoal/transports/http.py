@@ -20,8 +20,11 @@ T = TypeVar("T")
 
 JSON = b"Content-Type: application/json\r\n"
 EVENTS = b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\n"
+_KEEP_ALIVE = b": keep-alive\n\n"
 KEEP_ALIVE_S = 5
 """A stream of events that has sent nothing for one or two of these sends a comment, so that no proxy cuts it."""
+FIRST_EVENT_S = 20
+"""How long a stream's status waits for its first event. After that it is 200, and an error comes as an event."""
 
 STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in http.HTTPStatus}
 STATUS_LINES[499] = b"HTTP/1.1 499 Client Closed Request\r\n"
@@ -63,19 +66,21 @@ class Exchange:
     """One HTTP request, with the methods that answer it exactly once."""
 
     __slots__ = (
-        *(
-            "_connection",
-            "_place",
-            "_timer",
-            "_was_quiet",
-            "applied",
-            "body",
-            "error_body",
-            "forwarded",
-            "headers",
-            "keep_alive",
-        ),
-        *("method", "on_hangup", "sender", "streaming", "target"),
+        "_connection",
+        "_place",
+        "_timer",
+        "_was_quiet",
+        "applied",
+        "body",
+        "error_body",
+        "forwarded",
+        "headers",
+        "keep_alive",
+        "method",
+        "on_hangup",
+        "sender",
+        "streaming",
+        "target",
     )
     deadline = math.inf
 
@@ -154,12 +159,18 @@ class Exchange:
                 share.hold(size_bytes)
             self._connection.replies.settle(self._place, (status, header_lines, body, size_bytes, self))
 
+    def expect_events(self) -> None:
+        """Has keep-alives sent even if the first event is long in coming. Call it before `stream`."""
+        self.body = b""  # The timer keeps the exchange alive.
+        self._timer = asyncio.get_running_loop().call_later(FIRST_EVENT_S, self.stream, EVENTS, _KEEP_ALIVE)
+
     def stream(self, header_lines: bytes, chunk: bytes | None) -> None:
         """Sends a chunk of a response whose status is 200. None ends it."""
         if self not in self._connection.unanswered:
             return
         if not self.streaming:
             self.streaming = True
+            self._timer.cancel()
             head = b"%b%bTransfer-Encoding: chunked\r\n\r\n" % (STATUS_LINES[200], header_lines)
             self._connection.share.hold(len(head))
             self._connection.replies.add(self._place, head)
@@ -177,7 +188,7 @@ class Exchange:
             return
         # A comment would look like progress of a reader that has stalled.
         if self._was_quiet and not (self._place.items or self._connection.transport.get_write_buffer_size()):
-            self.stream(EVENTS, b": keep-alive\n\n")
+            self.stream(EVENTS, _KEEP_ALIVE)
         self._was_quiet = True
         self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_S, self._send_keep_alives)
 

@@ -36,6 +36,7 @@ class HttpServer:
         check_headers: Handler,
         settings: Settings,
         tls: ssl.SSLContext | None,
+        budget: ReplyBudget,
     ) -> None:
         self.handler = handler
         self.check_headers = check_headers
@@ -46,7 +47,7 @@ class HttpServer:
         self.arriving_bytes = 0
         """The total size of the request bodies that are still arriving."""
         self.uploads: dict[AcceptedConnection, int] = {}
-        self.budget = ReplyBudget(settings.max_reply_bytes)
+        self.budget = budget
         self._tls: dict[str, Any] = {"ssl": tls, "ssl_handshake_timeout": settings.receive_timeout_secs} if tls else {}
         self.connections: set[AcceptedConnection] = set()
         self.draining = False

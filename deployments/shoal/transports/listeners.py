@@ -17,8 +17,10 @@ from shoal.transports.grpc_server import make_grpc_server
 from shoal.transports.http_routes import Route, RouteTable
 from shoal.transports.http_server import HttpServer
 from shoal.transports.offload import helpers
+from shoal.transports.reply_budget import ReplyBudget
 from shoal.transports.tls import Tls
 from shoal_cluster.core.settings import Settings
+from shoal_cluster.scheduling.budget import Account
 
 _log = logging.getLogger(__name__)
 
@@ -27,11 +29,18 @@ class Listeners:
     """The servers on one router's ports, each under its name: "http", "grpc" or "metrics"."""
 
     def __init__(
-        self, settings: Settings, access: Access, folder: Path, apis: Sequence[Api], metrics_routes: list[Route]
+        self,
+        settings: Settings,
+        access: Access,
+        folder: Path,
+        apis: Sequence[Api],
+        metrics_routes: list[Route],
+        replies: Account,
     ) -> None:
         """`folder` holds the locks through which the routers on this machine share their ports."""
         self._settings = settings
         self._access = access
+        self._budget = ReplyBudget(replies)
         helpers.max_waiting_bytes = settings.max_queue_bytes
         self._routes = merge_routes(apis)
         self._methods = merge_methods(apis)
@@ -87,11 +96,18 @@ class Listeners:
         table = RouteTable(routes, self._settings.http_max_input_size, self._access)
         context = tls.context(server=True) if tls else None
         return HttpServer(
-            ports.listen(address, port, shared=port != 0), table, table.check_headers, self._settings, context
+            ports.listen(address, port, shared=port != 0),
+            table,
+            table.check_headers,
+            self._settings,
+            context,
+            self._budget,
         )
 
     def _grpc_server(self, address: str, port: int) -> GrpcServer:
         methods = self._methods | reflection_of(self._methods)
         credentials = self._tls.grpc_credentials(server=True) if self._tls else None
         guard = CallGuard(methods, self._access, self._settings.max_streams)
-        return make_grpc_server(ports.host_and_port(address, port), methods, guard, self._settings, credentials)
+        return make_grpc_server(
+            ports.host_and_port(address, port), methods, guard, self._settings, credentials, self._budget
+        )

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from time import monotonic
 
+from shoal_cluster.scheduling.budget import Account
+
 MIN_COUNTED_BYTES = 4096
 """A reply below this size costs no more than its request did, so HTTP does not count it."""
 
@@ -11,11 +13,10 @@ _SHARES = 8
 
 
 class ReplyBudget:
-    """The unread replies of one listener. Past the limit, the clients that have stalled for the longest are dropped."""
+    """The unread replies of one router. Past the limit, the clients that have stalled for the longest are dropped."""
 
-    def __init__(self, limit_bytes: int) -> None:
-        self.limit_bytes = limit_bytes
-        self.unread_bytes = 0
+    def __init__(self, account: Account) -> None:
+        self.account = account
         self.holders: set[Share] = set()
 
     def drop_stalled(self, since: float) -> None:
@@ -23,7 +24,7 @@ class ReplyBudget:
             share.drop("its replies were left unread; read them as they come, or raise --receive-timeout-secs")
 
     def make_room(self) -> None:
-        while self.unread_bytes > self.limit_bytes:
+        while self.account.used_bytes > self.account.limit_bytes:
             victim = min(self.holders, key=lambda share: (share.stalled_since, -share.unread_bytes))
             victim.drop("too many replies are unread; read them as they come, or raise --max-reply-bytes")
 
@@ -44,26 +45,25 @@ class Share:
 
     def has_room(self, computing: int) -> bool:
         """Says whether one more request may start beside `computing` others."""
-        budget = self._budget
+        account = self._budget.account
         if not computing and not self.unread_bytes:
             return True
         needed_bytes = self.unread_bytes + (computing + 1) * self.expected_bytes
-        return needed_bytes <= budget.limit_bytes // _SHARES and budget.unread_bytes <= budget.limit_bytes // 2
+        return needed_bytes <= account.limit_bytes // _SHARES and account.used_bytes <= account.limit_bytes // 2
 
     def hold(self, size_bytes: int) -> None:
         """Counts a reply, which may be of any size. This or any other client may be dropped first."""
         budget = self._budget
-        if budget.unread_bytes > budget.limit_bytes:
-            budget.make_room()
+        budget.make_room()
         if self._on_drop:
             self.unread_bytes += size_bytes
-            budget.unread_bytes += size_bytes
+            budget.account.add(size_bytes)
             budget.holders.add(self)
 
     def release(self, size_bytes: int) -> None:
         size_bytes = min(size_bytes, self.unread_bytes)
         self.unread_bytes -= size_bytes
-        self._budget.unread_bytes -= size_bytes
+        self._budget.account.add(-size_bytes)
         if not self.unread_bytes:
             self._budget.holders.discard(self)
 

@@ -10,6 +10,7 @@ from shoal.transports.access import Access
 from shoal.transports.listeners import Listeners
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.core.tokens import Tokens
+from shoal_cluster.scheduling.budget import MemoryBudget
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +23,10 @@ def serve_http(tmp_path_factory):
     (thread := threading.Thread(target=loop.run_forever, daemon=True)).start()
 
     def serve(apis):
-        started.append(listeners := Listeners(settings, Access(Tokens()), tmp_path_factory.mktemp("ports"), apis, []))
+        replies = MemoryBudget(0, settings.max_reply_bytes).replies
+        started.append(
+            listeners := Listeners(settings, Access(Tokens()), tmp_path_factory.mktemp("ports"), apis, [], replies)
+        )
         return "http://" + asyncio.run_coroutine_threadsafe(listeners.start(), loop).result()["http"]
 
     yield serve

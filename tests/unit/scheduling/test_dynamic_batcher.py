@@ -14,7 +14,7 @@ from shoal_cluster.scheduling.stage import Stage
 from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.validation import RequestValidator
 from tests.support.models import XY, option
-from tests.support.specs import request_of, spec_of
+from tests.support.specs import account_of, request_of, spec_of
 
 LEVELS = "priority_levels: 3 default_priority_level: 2 "
 DECOUPLED = "model_transaction_policy { decoupled: true }"
@@ -27,7 +27,9 @@ class Bench:
         scheduler = "" if batching is None else f"dynamic_batching {{ {batching} }}"
         self.spec = spec_of(XY.replace("8", str(limit)) + scheduler + extra)
         self.counts = Counts()
-        self.batcher = DynamicBatcher("m", BatchPolicy.of(self.spec), self.counts, max_bytes, 30, time_limit_s=5)
+        self.batcher = DynamicBatcher(
+            "m", BatchPolicy.of(self.spec), self.counts, account_of(max_bytes), 30, time_limit_s=5
+        )
         self.batcher.on_silent = self.batcher.recall
         self.now, self.results, self.pending, self.inbox, self.others = 0.0, {}, {}, {}, {}
         for name in instances:

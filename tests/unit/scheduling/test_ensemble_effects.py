@@ -10,7 +10,7 @@ from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.validation import RequestValidator
 from tests.support.models import XY
 from tests.support.pipelines import DECOUPLED, ensemble
-from tests.support.specs import request_of, spec_of
+from tests.support.specs import account_of, request_of, spec_of
 from tests.unit.scheduling.test_ensembles import ONE
 
 REFUSED = Failure(Code.UNAVAILABLE, "refused")
@@ -26,7 +26,7 @@ class Pipeline:
             for name in ("before", "state", "after")
         }
         self.started = []
-        self.scheduler = EnsembleScheduler(self.spec, self, Counts(), 2**30, lambda: 0)
+        self.scheduler = EnsembleScheduler(self.spec, self, Counts(), account_of(), lambda: 0)
         self.calls, self.pending, self.results = {}, {}, {}
 
     def spec_of(self, step):
@@ -126,7 +126,7 @@ def test_a_failure_waits_for_the_step_beside_it_so_that_it_can_say_what_was_appl
     pipeline.spec = spec_of(
         ensemble("before x>a", "state x>y", tensors=XY + 'output { name: "a" data_type: TYPE_FP32 dims: -1 }')
     )
-    pipeline.scheduler = EnsembleScheduler(pipeline.spec, pipeline, Counts(), 2**30, lambda: 0)
+    pipeline.scheduler = EnsembleScheduler(pipeline.spec, pipeline, Counts(), account_of(), lambda: 0)
     pipeline.submit_step = lambda step, request, reply, deadline: replies.update({step.model: reply})
     pipeline.send("a")
     replies["before"].send(Failure(Code.INTERNAL, "it raised"))

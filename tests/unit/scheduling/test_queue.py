@@ -16,7 +16,7 @@ from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.validation import BatchingInfo
 from tests.support.models import XY, option
 from tests.support.pipelines import ensemble
-from tests.support.specs import request_of, spec_of
+from tests.support.specs import account_of, request_of, spec_of
 
 
 class OneAtATime:
@@ -26,10 +26,10 @@ class OneAtATime:
         self.now, self.started, self.results, self.pending = 0, "", {}, {}
         if kind == "ensemble":
             spec = spec_of(ensemble("a x>y", extra="max_inflight_requests: 1") + options)
-            self.scheduler = EnsembleScheduler(spec, self, Counts(), 3, lambda: self.now)
+            self.scheduler = EnsembleScheduler(spec, self, Counts(), account_of(3), lambda: self.now)
         else:
             spec = spec_of(XY + "dynamic_batching { priority_levels: 3 default_priority_level: 3 }" + options)
-            self.scheduler = DynamicBatcher("m", BatchPolicy.of(spec), Counts(), 3, instance_wait_s=30)
+            self.scheduler = DynamicBatcher("m", BatchPolicy.of(spec), Counts(), account_of(3), instance_wait_s=30)
             self.scheduler.connected("a", self.receive, True, 0)
         self.submit("_")
 

@@ -12,6 +12,7 @@ from shoal_cluster.core.request import Failure, Request, Response
 from shoal_cluster.scheduling.queue import TIMED_OUT, Entry
 from shoal_cluster.scheduling.turns import Turns
 from shoal_cluster.scheduling.vigil import Vigil
+from tests.support.specs import account_of
 
 STEPS = "AbcdEfg"
 """Each is a step's key, and a capital is a START."""
@@ -20,7 +21,7 @@ STEPS = "AbcdEfg"
 class History:
     def __init__(self, seed, keeps_order):
         self.random, self.keeps_order = random.Random(seed), keeps_order
-        self.turns = Turns("m", 2**20, lambda: None, Vigil(30, 0))
+        self.turns = Turns("m", account_of(), lambda: None, Vigil(30, 0))
         self.sent, self.queue, self.applied, self.events = "", [], "", []
 
     def send(self, key, stream, fault=""):

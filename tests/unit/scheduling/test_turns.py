@@ -8,6 +8,7 @@ from shoal_cluster.core.request import Failure, Request, Response
 from shoal_cluster.scheduling import gaps, turns
 from shoal_cluster.scheduling.queue import Entry
 from shoal_cluster.scheduling.vigil import Vigil
+from tests.support.specs import account_of
 
 REFUSED = Failure(Code.UNAVAILABLE, "full")
 
@@ -16,7 +17,7 @@ class Line:
     """A step is named by its key, or by a capital letter if it has none. A repeat has a prime."""
 
     def __init__(self, max_bytes=2**20, waits=True):
-        self.turns, self.waits = turns.Turns("m", max_bytes, lambda: None, Vigil(30, 0)), waits
+        self.turns, self.waits = turns.Turns("m", account_of(max_bytes), lambda: None, Vigil(30, 0)), waits
         self.running, self.results, self.replies, self.ran = {}, {}, {}, []
 
     def send(self, *names, stream="s", sequence_id=1, **fields):

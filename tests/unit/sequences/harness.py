@@ -27,7 +27,7 @@ from shoal_cluster.sequences.owner import SequenceOwner
 from shoal_cluster.sequences.recovery import RecoveryPolicy
 from shoal_cluster.sequences.sequence_links import SequenceLinks
 from shoal_cluster.sequences.sequence_router import CANCELLED, SequenceRouter
-from tests.support.specs import spec_of
+from tests.support.specs import account_of, spec_of
 
 JOURNAL = JournalInfo("here", "n", None)
 EXACT = RecoveryPolicy("exact", True, 2**20)
@@ -81,7 +81,9 @@ class Process:
 class Router(Process):
     def __init__(self, cluster, name):
         super().__init__(cluster, name)
-        self.router = SequenceRouter("m", name, cluster.settings, self.journal)
+        self.router = SequenceRouter(
+            "m", name, cluster.settings, self.journal, account_of(cluster.settings.max_queue_bytes)
+        )
         self.counts = {}
         self.links = SequenceLinks(self.router, self.counts, is_driver=name == "driver")
 

@@ -7,6 +7,7 @@ import pytest
 
 from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.request import Failure, Request
+from shoal_cluster.scheduling.budget import MemoryBudget
 from shoal_cluster.scheduling.queue import Phase
 from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.timers import Timers
@@ -24,7 +25,7 @@ class Router(Process):
     def __init__(self, cluster, name):
         super().__init__(cluster, name)
         self.timers, self.counts, self.numbers = Timers(), Counts(), iter(range(99))
-        self.transcripts = Transcripts(cluster.settings.retry_bytes)
+        self.transcripts = Transcripts(MemoryBudget(2**30), cluster.settings.retry_bytes)
         cluster.routers[name] = self
 
     def advance(self, now):

@@ -17,8 +17,10 @@ from shoal.transports.access import Access
 from shoal.transports.grpc_methods import CallGuard, Methods
 from shoal.transports.grpc_probe import probe
 from shoal.transports.grpc_server import make_grpc_server
+from shoal.transports.reply_budget import ReplyBudget
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.core.tokens import Tokens
+from shoal_cluster.scheduling.budget import MemoryBudget
 
 ECHO = Methods({"/test/Once": lambda call, payload: call.finish(payload)})
 LIST_FILES_OF_AIO = """
@@ -28,7 +30,7 @@ from shoal.transports.grpc_server import make_grpc_server
 from shoal_cluster.core.settings import Settings
 
 async def main():
-    make_grpc_server("127.0.0.1:0", Methods(), None, Settings(grpc_transport="aio"), None)
+    make_grpc_server("127.0.0.1:0", Methods(), None, Settings(grpc_transport="aio"), None, None)
 
 asyncio.run(main())
 print(*(module.__file__ for name, module in sys.modules.items() if name.startswith("shoal")), sep="\\n")
@@ -39,7 +41,8 @@ def transport_that_answers():
     """Starts a server with the default settings, checks one call, and returns the name of the server's class."""
 
     async def serve():
-        server = make_grpc_server("127.0.0.1:0", ECHO, CallGuard(ECHO, Access(Tokens()), 1), Settings(), None)
+        budget = ReplyBudget(MemoryBudget(0, 2**30).replies)
+        server = make_grpc_server("127.0.0.1:0", ECHO, CallGuard(ECHO, Access(Tokens()), 1), Settings(), None, budget)
         await server.start()
         with grpc.insecure_channel(f"127.0.0.1:{server.port}") as channel:
             assert await asyncio.to_thread(channel.unary_unary("/test/Once"), b"hi", 30) == b"hi"

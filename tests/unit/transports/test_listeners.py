@@ -24,9 +24,11 @@ from shoal.transports.grpc_queue import QueueServer
 from shoal.transports.http import Exchange
 from shoal.transports.http_routes import Route, RouteTable
 from shoal.transports.http_server import HttpServer
+from shoal.transports.reply_budget import ReplyBudget
 from shoal.transports.tls import Tls
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.core.tokens import Tokens, digest
+from shoal_cluster.scheduling.budget import MemoryBudget
 from tests.support.certificates import write_certificates
 from tests.support.waiting import eventually
 
@@ -44,10 +46,11 @@ def listen():
     threading.Thread(target=loop.run_forever, daemon=True).start()
 
     async def start(kind, tls, access, settings, handler):
+        budget = ReplyBudget(MemoryBudget(0, settings.max_reply_bytes).replies)
         if kind is HttpServer:
             listener, context = ports.listen("127.0.0.1", 0, shared=False), tls and tls.context(server=True)
             table = RouteTable([Route("POST", "", handler or (lambda e: e.respond(200, [e.body])))], 2**30, access)
-            servers.append(HttpServer(listener, table, table.check_headers, settings, context))
+            servers.append(HttpServer(listener, table, table.check_headers, settings, context, budget))
         else:
             servers.append(
                 kind(
@@ -56,6 +59,7 @@ def listen():
                     CallGuard(ECHO, access, settings.max_streams),
                     settings,
                     tls and tls.grpc_credentials(server=True),
+                    budget,
                 )
             )
         await servers[-1].start()

@@ -95,6 +95,8 @@ def generate(gateway: Gateway, kind: type[_GenerateReply], exchange: Exchange, m
             OutputOptions(served.spec).require_json_forms(())
         reply = kind(exchange, served.spec, request.id, sender=exchange.sender)
         exchange.on_hangup = reply.cancel
+        if kind is EventStream:
+            exchange.expect_events()
         gateway.submit(served, request, reply, math.inf, Scope(bool(version)))
 
     exchange.decode(len(exchange.body), submit, _decode, gateway.resolve(model, version).spec, exchange.body)

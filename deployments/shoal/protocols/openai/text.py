@@ -102,13 +102,13 @@ async def _stream(
         exchange.stream(EVENTS, b"data: %b\n\n" % msgspec.json.encode(event))
 
     field = "delta" if isinstance(body, ChatBody) else ""
+    is_first = True
+    exchange.expect_events()
     try:
         async for text in pieces:
-            if text or choices[-1].reason or not exchange.streaming:
-                send(
-                    head
-                    | {"choices": [_entry(len(choices) - 1, choices[-1], field, text, role=not exchange.streaming)]}
-                )
+            if text or choices[-1].reason or is_first:
+                send(head | {"choices": [_entry(len(choices) - 1, choices[-1], field, text, role=is_first)]})
+                is_first = False
         if body.stream_options.include_usage:
             send(head | {"choices": [], "usage": _usage(choices)})
         exchange.stream(EVENTS, b"data: [DONE]\n\n")

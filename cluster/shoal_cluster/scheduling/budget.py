@@ -1,0 +1,150 @@
+"""The one budget for all that a router holds in memory for its clients, and the accounts that draw on it.
+
+Each model's waiting requests have an account, in whichever queue they wait. So have the unread replies, and the kept
+responses of keyed streams. An account has a limit of its own. When the budget is full, the largest account gives way.
+"""
+
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, Protocol, TypeAlias
+
+Evict: TypeAlias = Callable[[Any, float], object]
+"""Takes a waiting request and the time, and refuses the request."""
+
+
+class Charged(Protocol):
+    """What an account knows of a waiting request."""
+
+    level: int
+    size_bytes: int
+    sender: Hashable
+
+    @property
+    def is_evictable(self) -> bool: ...
+
+
+class MemoryBudget:
+    """Its limit is what one model's requests and the unread replies may take together."""
+
+    def __init__(self, model_bytes: int, reply_bytes: int = 0) -> None:
+        self.limit_bytes = model_bytes + reply_bytes
+        self.used_bytes = 0
+        self.on_excess: Callable[[], object] = lambda: None
+        """Must have `trim` called soon. What has been computed cannot be refused, so it may pass the limit."""
+        self.accounts: weakref.WeakKeyDictionary[Account, None] = weakref.WeakKeyDictionary()
+        self._model_bytes = model_bytes
+        self._models: weakref.WeakValueDictionary[str, RequestAccount] = weakref.WeakValueDictionary()
+        self.replies = Account(self, reply_bytes)
+
+    def for_model(self, model: str) -> "RequestAccount":
+        if (account := self._models.get(model)) is None:
+            account = self._models[model] = RequestAccount(self, self._model_bytes)
+        return account
+
+    def trim(self, now: float, wanted_bytes: int = 0, spared_bytes: int = 0) -> None:
+        """Frees `wanted_bytes` beyond any excess, but only from accounts that hold more than `spared_bytes`."""
+        while self.used_bytes + wanted_bytes > self.limit_bytes:
+            larger = [account for account in self.accounts if account.used_bytes > spared_bytes]
+            larger.sort(key=lambda account: -account.used_bytes)
+            if not any(account.shed(now) for account in larger):
+                return
+
+
+class Account:
+    """A part of the budget. This plain kind never gives way, so its holder must keep it within its limit."""
+
+    def __init__(self, budget: MemoryBudget, limit_bytes: int) -> None:
+        self.limit_bytes = limit_bytes
+        self.used_bytes = 0
+        self._budget = budget
+        budget.accounts[self] = None
+
+    def add(self, size_bytes: int) -> None:
+        """A negative size gives bytes back."""
+        budget = self._budget
+        self.used_bytes += size_bytes
+        budget.used_bytes += size_bytes
+        if budget.used_bytes > budget.limit_bytes and size_bytes > 0:
+            budget.on_excess()
+
+    def shed(self, now: float) -> bool:
+        """Frees something for the sake of other accounts, and says whether it could."""
+        return False
+
+
+class RequestAccount(Account):
+    """The waiting requests of one model, which are shared by priority and then fairly among connections."""
+
+    def __init__(self, budget: MemoryBudget, limit_bytes: int) -> None:
+        super().__init__(budget, limit_bytes)
+        self._by_level: dict[int, dict[Charged, Evict]] = {}
+        self._by_sender: dict[Hashable, int] = {}
+
+    def fits(self, size_bytes: int) -> bool:
+        """An empty account takes a request of any size."""
+        return not self.used_bytes or self._lacking_bytes(size_bytes) <= 0
+
+    def charge(self, entry: Charged, evict: Evict) -> None:
+        if (entries := self._by_level.get(entry.level)) is None:
+            entries = self._by_level[entry.level] = {}
+        entries[entry] = evict
+        self._by_sender[entry.sender] = self._by_sender.get(entry.sender, 0) + entry.size_bytes
+        self.used_bytes += entry.size_bytes
+        self._budget.used_bytes += entry.size_bytes
+
+    def release(self, entry: Charged) -> None:
+        del (entries := self._by_level[entry.level])[entry]
+        if not entries:
+            del self._by_level[entry.level]
+        if rest_bytes := self._by_sender.pop(entry.sender, 0) - entry.size_bytes:
+            self._by_sender[entry.sender] = rest_bytes
+        self.used_bytes -= entry.size_bytes
+        self._budget.used_bytes -= entry.size_bytes
+
+    def make_room(self, level: int, size_bytes: int, sender: Hashable, now: float) -> None:
+        """Evicts others so that one more request fits, if they are entitled to less."""
+        if self.used_bytes + size_bytes <= self.limit_bytes:
+            self._budget.trim(now, size_bytes, self.used_bytes + size_bytes)
+        if not self.fits(size_bytes):
+            for entry in self._to_evict(level, size_bytes, sender):
+                self._evict(entry, now)
+
+    def shed(self, now: float) -> bool:
+        for level in sorted(self._by_level, reverse=True):
+            greedy = max(self._by_sender, key=self._by_sender.__getitem__)
+            own = (entry for entry in self._newest_at(level) if entry.sender == greedy)
+            if entry := next(own, None) or next(self._newest_at(level), None):
+                self._evict(entry, now)
+                return True
+        return False
+
+    def _lacking_bytes(self, size_bytes: int) -> int:
+        budget = self._budget
+        return size_bytes + max(self.used_bytes - self.limit_bytes, budget.used_bytes - budget.limit_bytes)
+
+    def _newest_at(self, level: int) -> Iterator[Charged]:
+        return (entry for entry in reversed(self._by_level[level]) if entry.is_evictable)
+
+    def _to_evict(self, level: int, size_bytes: int, sender: Hashable) -> list[Charged]:
+        """Returns the requests whose bytes would make room for one more, or none if they would not.
+
+        They are less urgent, or equally urgent and from the sender that holds the most, if it keeps the larger share.
+        """
+        greedy = max(self._by_sender, key=self._by_sender.__getitem__)
+        excess_bytes = self._by_sender[greedy] - self._by_sender.get(sender, 0) - size_bytes
+        evicted, lacking_bytes = [], min(self._lacking_bytes(size_bytes), self.used_bytes)
+        for entry in (entry for each in sorted(self._by_level, reverse=True) for entry in self._newest_at(each)):
+            if entry.level < level or (entry.level == level and excess_bytes < entry.size_bytes):
+                break
+            if entry.level > level or entry.sender == greedy:
+                evicted.append(entry)
+                if entry.sender == greedy:
+                    excess_bytes -= entry.size_bytes
+                lacking_bytes -= entry.size_bytes
+                if lacking_bytes <= 0:
+                    return evicted
+        return []
+
+    def _evict(self, entry: Charged, now: float) -> None:
+        if evict := self._by_level.get(entry.level, {}).get(entry):  # It may have gone with an earlier step.
+            evict(entry, now)
