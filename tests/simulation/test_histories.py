@@ -331,6 +331,22 @@ def test_an_earlier_sequences_numbers_do_not_stand_in_for_a_missing_start(model,
         assert early.answer == s.say(model, 5, number=2, stream=1) == "FAILED_PRECONDITION no"
 
 
+@pytest.mark.parametrize("model", ["history", "ensemble"])
+def test_a_connection_whose_steps_fill_the_memory_keeps_no_other_out_and_skips_none_of_its_own(model):
+    with scripted("ensemble", is_cramped=True) as s:
+        for name in ("greedy", "light"):
+            s.say(model, 0, start=True, sequence_id=name)
+        s.delays["history"] = [2]
+        flood = [s.send(model, value, sequence_id="greedy", stream=1) for value in range(1, 10)]
+        s.wait(0.5)
+        light = s.send(model, 1, sequence_id="light")
+        light.reply.sender = "another connection"
+        s.wait(5)
+        assert light.answer == [0, 1]
+        served = [sent.answer for sent in flood if isinstance(sent.answer, list)]
+        assert 0 < len(served) < 5 and served == [list(range(last + 2)) for last in range(len(served))]
+
+
 @pytest.mark.parametrize("world", [{"mode": "none"}, {"has_snapshots": False, "max_log_bytes": 300}])
 def test_a_former_owner_of_a_sequence_that_has_no_log_cannot_answer(world):
     with scripted(**world) as s:

@@ -117,6 +117,23 @@ def test_a_new_instance_takes_from_those_that_wait():
         assert all(sent.results for sent in streams)
 
 
+@pytest.mark.parametrize("key", [0, "k"])
+def test_the_streams_that_wait_for_a_replaced_revision_go_to_its_successor(key):
+    with counting() as s:
+        running = [count(s, 400) for _ in range(4)]
+        s.wait(0.5)
+        free, cancelled = (s.send("counter", 5, key and key + name, sequence_id=0, id=name) for name in "fc")
+        pinned = count(s, 5, version="1")
+        s.wait(0.5)
+        s.world.deployments[0].load("counter", 2)
+        s.wait(0.05)
+        cancelled.cancel()
+        s.wait(2)
+        assert numbers(free) == [1, 2, 3, 4, 5] and free.results[0].version == 2 and not pinned.results
+        s.wait(25)
+        assert [sent.results[-1].version for sent in (*running, pinned)] == [1] * 5 and len(cancelled.results) < 5
+
+
 def test_a_busy_instance_tells_the_autoscaler():
     with counting() as s:
         for _ in range(4):

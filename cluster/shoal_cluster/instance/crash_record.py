@@ -1,6 +1,7 @@
 """A file in which an instance notes its running batch, so that the cause of its death can be told afterwards."""
 
 import contextlib
+import ctypes
 import faulthandler
 import mmap
 import os
@@ -27,7 +28,6 @@ _KEPT_S = 600
 _MAX_IDS = 16
 _MAX_ID_CHARACTERS = 40
 _MAX_STACK_BYTES = 4000
-_EXITED = b"exited"
 _SIGNALS = {
     "Segmentation fault": signal.SIGSEGV,
     "Aborted": signal.SIGABRT,
@@ -51,18 +51,20 @@ class CrashRecord:
         faulthandler.enable(self._file, all_threads=False)
         faulthandler.register(TIME_LIMIT_SIGNAL, self._file, all_threads=False, chain=True)
         os._exit = partial(self._exit, os.getpid(), os._exit)
+        libc = ctypes.CDLL(None)
+        libc.strdup.restype = ctypes.c_void_p  # The name must outlive Python.
+        libc["__cxa_atexit"](libc.unlink, ctypes.c_void_p(libc.strdup(bytes(_sign_of_life(os.getpid())))), None)
 
     def _exit(self, pid: int, end: Callable[[int], NoReturn], status: int) -> NoReturn:
-        """Nothing else would tell a model's own exit from a kill. A forked child shares the file."""
-        if os.getpid() == pid:
-            with contextlib.suppress(OSError):
-                self._file.write(_EXITED)
+        if os.getpid() == pid:  # A forked child inherits this function.
+            _sign_of_life(pid).unlink(missing_ok=True)
         end(status)
 
     def refresh(self) -> None:
         """Call it now and then, so that an earlier OOM kill on this node is not taken for this process's."""
         self._oom_kills = _oom_kills()
         os.utime(self._file.fileno())
+        _sign_of_life(os.getpid()).touch()
 
     def begin(self, requests: Sequence[Request]) -> None:
         data = b""
@@ -79,6 +81,7 @@ class CrashRecord:
 
     def remove(self) -> None:
         self._path.unlink(missing_ok=True)
+        _sign_of_life(os.getpid()).unlink(missing_ok=True)
 
 
 def take_record(pid: int) -> Death | None:
@@ -90,7 +93,9 @@ def take_record(pid: int) -> Death | None:
         ids = msgspec.msgpack.decode(data[_HEADER.size :][:length], type=list[str]) if length else []
     except (OSError, struct.error, msgspec.DecodeError):
         return None
-    if data[_PAGE_BYTES:] == _EXITED:
+    try:
+        _sign_of_life(pid).unlink()
+    except FileNotFoundError:
         return Death(requests, ids, "", False, False, "", exited=True)
     stack = data[_PAGE_BYTES:][:_MAX_STACK_BYTES].decode(errors="replace").strip()
     name = next(
@@ -101,7 +106,7 @@ def take_record(pid: int) -> Death | None:
 
 
 def _remove_unread_records() -> None:
-    for path in private_folder().glob("*-instance.crash"):
+    for path in private_folder().glob("*-instance.*"):
         with contextlib.suppress(OSError):
             if time.time() > path.stat().st_mtime + _KEPT_S and not psutil.pid_exists(int(path.name.partition("-")[0])):
                 path.unlink()
@@ -113,6 +118,11 @@ def _name_of(request: Request) -> int | str:
 
 def _path(pid: int) -> Path:
     return private_folder() / f"{pid}-instance.crash"
+
+
+def _sign_of_life(pid: int) -> Path:
+    """An exit removes this file, whether by Python or by native code. Nothing else would tell one from a kill."""
+    return private_folder() / f"{pid}-instance.alive"
 
 
 def _oom_kills() -> int:

@@ -98,11 +98,19 @@ class ModelPlan:
             served, batching = self._validate_on_retired(served, request, error)
         if is_split:
             batching = msgspec.structs.replace(batching, is_split=True)
+        elif served.spec.decoupled and (scope.pinned or scope.session):
+            batching = msgspec.structs.replace(batching, is_pinned=True)
         if served.info.dormant:
             served.wake()
         if request.callers:
             batching = served.avoid_callers(request, batching)
         return served, batching
+
+    def successor_of(self, old: ServedModel, is_pinned: bool) -> ServedModel | None:
+        """Returns the revision for a stream that still waits for one which has been replaced."""
+        new = self.versions.get(str(old.spec.version)) if is_pinned else self.find("")
+        new = self.by_weight(new, None) if new and not is_pinned else new
+        return new if new and new.spec.decoupled and not new.spec.stateful else None
 
     def _as_in_lot(self, served: ServedModel, lot: Lot, pin: int) -> ServedModel:
         first = self.revisions.get(lot.revision_of(served.spec.name, pin))

@@ -282,6 +282,9 @@ class Gateway:
             self._revisions[revision].journal_error = table.journal_error
         self._plans = make_plans(self._revisions.values())
         self._find_labels()
+        for old in self._revisions.values():
+            if old.spec.decoupled and not old.info.current:
+                old.hand_over(self.plan(old.spec.name).successor_of)
         if not self._pulse and any(plan.leads_to_sequences for plan in self._plans.values()):
             self._pulse = Ticker(self._vigil.advance)
             self._pulse.wake()

@@ -1,6 +1,7 @@
 """One revision of a model in one gateway."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Coroutine, Iterable
 from functools import cached_property, partial
@@ -221,6 +222,19 @@ class ServedModel:
             self._ticker.wake()
         return pending
 
+    def hand_over(self, successor_of: "Callable[[ServedModel, bool], ServedModel | None]") -> None:
+        """Passes on the streams that wait for a revision which has been replaced, as its own may never end."""
+        for pending in self.scheduler.unstarted():
+            if pending.phase is not Phase.QUEUED or pending.request.callers:
+                continue
+            request, successor = pending.request, successor_of(self, pending.is_pinned)
+            if successor and (batching := self._batching_at(successor, request)):
+                if pending.expires != math.inf:
+                    request.timeout_us = max(int((pending.expires - monotonic()) * 1e6), 1)
+                self.scheduler.let_go(pending)
+                batching = msgspec.structs.replace(batching, is_pinned=pending.is_pinned)
+                successor._take_over(request, batching, pending.reply, pending.deadline)
+
     def close(self, failure: Failure) -> None:
         self._refusal = failure
         if self._waking:
@@ -242,25 +256,38 @@ class ServedModel:
         self, request: Request, reply: Reply, deadline: float
     ) -> tuple[PendingRequest | None] | None:
         """Returns what the old version's `submit` returned, or None if that version cannot take the request."""
-        baseline = self.baseline
+        if self.baseline and (batching := self._batching_at(self.baseline, request)):
+            return (
+                self.baseline._take_over(request, msgspec.structs.replace(batching, is_split=True), reply, deadline),
+            )
+        return None
+
+    def _batching_at(self, other: "ServedModel", request: Request) -> BatchingInfo | None:
+        """Returns None if a request to this revision cannot run on another."""
         if (
-            not baseline
-            or request.sequence_id
-            or (request.is_repeatable and self._has_other_keys_than(baseline))
-            or (request.addressing and baseline.spec.signatures != self.spec.signatures)
+            request.sequence_id
+            or (request.is_repeatable and self._has_other_keys_than(other))
+            or (request.addressing and other.spec.signatures != self.spec.signatures)
         ):
             return None
-        if self.spec.seed_input not in baseline.spec.inputs:
-            request.inputs.pop(self.spec.seed_input, None)
+        inputs = dict(request.inputs)
+        if self.spec.seed_input not in other.spec.inputs:
+            inputs.pop(self.spec.seed_input, None)
         try:
-            batching = msgspec.structs.replace(baseline.validator.validate(request), is_split=True)
+            batching = other.validator.validate(msgspec.structs.replace(request, inputs=inputs))
         except InvalidRequest:
             return None
-        if baseline.info.dormant:
-            baseline.wake()
+        request.inputs = inputs
+        return batching
+
+    def _take_over(
+        self, request: Request, batching: BatchingInfo, reply: Reply, deadline: float
+    ) -> PendingRequest | None:
+        if self.info.dormant:
+            self.wake()
         if lot := reply.find_lot():
-            lot.serve(self.spec.name, 0, baseline.revision)
-        return (baseline.submit(request, batching, reply, deadline),)
+            lot.serve(self.spec.name, 0, self.revision)
+        return self.submit(request, batching, reply, deadline)
 
     def _has_other_keys_than(self, other: "ServedModel") -> bool:
         """Says whether a request could step a sequence twice if one of its attempts ran on each revision."""

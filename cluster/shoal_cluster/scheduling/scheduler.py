@@ -39,6 +39,7 @@ class PendingRequest(Entry, kw_only=True):
     streamed: Delivered | None = None
     """The responses that its sender has had."""
     is_stopping: bool = False
+    is_pinned: bool = False
     had_effects: bool = False
     """Whether a run that gave no answer may have advanced a sequence, so that no failure may say that it did not."""
     batch: "SentBatch | None" = None
@@ -120,7 +121,7 @@ class Scheduler(abc.ABC):
         pending = PendingRequest(
             batching.rows, layout, level, now, size_bytes, deadline, request=request, reply=reply, policies=policies
         )
-        pending.sender = reply.sender
+        pending.sender, pending.is_pinned = reply.sender, batching.is_pinned
         if batching.layout is None:
             pending.avoid = batching.avoid
             pending.isolate()
@@ -132,6 +133,14 @@ class Scheduler(abc.ABC):
 
     def cancel(self, pending: PendingRequest, now: float) -> None:
         self._withdraw(pending, None, now)
+
+    def unstarted(self) -> list[PendingRequest]:
+        """Returns the queued requests that have never run, most urgent first."""
+        return [p for p in self._queue.in_order() if not (p.crashes or p.streamed or p.had_effects)]
+
+    def let_go(self, pending: PendingRequest) -> None:
+        """Forgets a queued request without answering it."""
+        self._retire(pending)
 
     def advance(self, now: float) -> float:
         """Does whatever is due, and returns the time at which it must be called again."""

@@ -39,6 +39,8 @@ class BatchingInfo(msgspec.Struct, frozen=True, gc=False):
     """The instances that must not get it."""
     is_split: bool = False
     """Whether the server chose its version by weight, and so may choose another."""
+    is_pinned: bool = False
+    """Whether it is a stream that names its version, and so cannot wait for another instead."""
 
 
 class RequestValidator:

@@ -104,13 +104,15 @@ def test_after_a_kill_streams_move_to_the_peer_without_waiting_for_the_reload(se
     (tmp_path / "slow").unlink()
 
 
-def test_a_request_that_makes_its_model_exit_does_not_reach_the_peer_at_once(server, api, serve):
-    serve(streaming.TEXT + TWO, streaming.WORDS.replace("os.abort()", "os._exit(1)"))
+@pytest.mark.parametrize("leave", ["os._exit(1)", "__import__('ctypes').CDLL(None).exit(1)"], ids=["python", "native"])
+def test_a_request_that_makes_its_model_exit_does_not_reach_the_peer_at_once(server, api, serve, leave):
+    exits = server.log.count("it exited by itself")
+    serve(streaming.TEXT + TWO, streaming.WORDS.replace("os.abort()", leave))
     with ThreadPoolExecutor() as pool:
         poison = pool.submit(list, api.infer_async("m", text("crash")))
         while not poison.done():
             assert server.instances("m")
-    assert "crashed an instance" in str(poison.exception()) and "it exited by itself" in server.log
+    assert "crashed an instance" in str(poison.exception()) and server.log.count("it exited by itself") > exits
 
 
 def test_an_idle_generator_is_not_polled_and_its_client_gets_keep_alives(server, api, serve):
