@@ -12,6 +12,7 @@ from shoal_protos.model_config_pb2 import Input, ModelConfig, Output
 
 _TRIAL_ROWS = 5
 _TRIAL_SIZE = 64
+_TRIAL_TEXTS = (b"good", b"it is not bad", b"this is the first time that we have seen one, and it was good")
 _ROUNDING = {"FP16": 2**-8, "BF16": 2**-5}
 
 
@@ -36,16 +37,21 @@ def can_batch(inputs: FileTensors, outputs: FileTensors) -> bool:
 
 
 def keeps_rows_in_trial(
-    inputs: FileTensors, run: Callable[[dict[str, Array]], Iterable[Array]], *, if_unknown: bool = False
+    inputs: FileTensors,
+    run: Callable[[dict[str, Array]], Iterable[Array]],
+    *,
+    if_unknown: bool = False,
+    checks_indices: bool = True,
 ) -> bool:
     """Says whether each row of made-up batches gets the outputs that it gets in other company.
 
-    `if_unknown` is the answer for a model that takes none of those batches.
+    `if_unknown` is the answer for a model that takes none of those batches. `checks_indices` says that an index which
+    is out of range does no lasting harm.
     """
     random, has_run = np.random.default_rng(0), False
-    for scale, offset in ((0, 0), (1, 0), (100, 0), (10_000, 0), (1, -10_000), (1, 10_000)):
+    for scale, offset in ((0, 0), (1, 0), (10, 0), (100, 0), (10_000, 0), (1, -10_000), (1, 10_000)):
         try:
-            arrays = {name: _made_up(tensor, scale, offset, random) for name, tensor in inputs.items()}
+            arrays = {name: _made_up(tensor, scale, offset, random, checks_indices) for name, tensor in inputs.items()}
             whole = [np.array(output) for output in run({name: array.copy() for name, array in arrays.items()})]
         except Exception:  # The frameworks' exceptions have no common base class.
             continue
@@ -53,7 +59,7 @@ def keeps_rows_in_trial(
         if any(output.shape[:1] != (_TRIAL_ROWS,) for output in whole):
             return False
         # Extreme values would magnify the rounding that differs between batches.
-        for rows in (slice(0, 1), slice(1, None)) if scale in (1, 100) and not offset else ():
+        for rows in (slice(0, 1), slice(1, None)) if scale in (1, 10, 100) and not offset else ():
             try:
                 parts = run({name: array[rows].copy() for name, array in arrays.items()})
                 if not all(_is_alike(output[rows], part) for output, part in zip(whole, parts, strict=True)):
@@ -63,14 +69,26 @@ def keeps_rows_in_trial(
     return has_run or if_unknown
 
 
-def _made_up(tensor: TensorMetadata, scale: float, offset: float, random: np.random.Generator) -> Array:
+def _made_up(
+    tensor: TensorMetadata, scale: int, offset: int, random: np.random.Generator, checks_indices: bool
+) -> Array:
+    """At the scales 10 and 100, the first row has a narrower range and shorter texts than the others."""
     shape = (_TRIAL_ROWS, *(_TRIAL_SIZE if size == -1 else size for size in tensor.shape[1:]))
+    is_varied = scale in (10, 100)
     if tensor.datatype == "BYTES":
-        return random.choice(np.array([b"a", b"b"], object), shape)
+        texts: Array = random.choice(np.array(_TRIAL_TEXTS[1:] if is_varied else [b"a", b"b"], object), shape)
+        texts[:1] = _TRIAL_TEXTS[0] if is_varied else texts[:1]
+        return texts
     if tensor.datatype in FLOAT_TYPES:
         values: Array = offset + scale * random.normal(size=shape)
-    else:  # Larger numbers might be indices that are out of range.
+    elif not is_varied:
         values = random.integers(2, size=shape) if (scale, offset) == (1, 0) else np.full(shape, min(scale, 1))
+    elif tensor.datatype in ("UINT8", "INT8") or (checks_indices and tensor.datatype != "BOOL" and scale == 100):
+        values = random.integers(scale, size=shape)
+        values[:1] = random.integers(scale // 3, 2 * scale // 3, size=shape)[:1]
+    else:  # Larger numbers might be indices that are out of range.
+        values = random.integers(2, size=shape)
+        values[:1] = scale == 10
     return values.astype(DTYPES[tensor.datatype])
 
 

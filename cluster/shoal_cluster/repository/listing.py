@@ -1,6 +1,8 @@
 """Lists and reads the files of a repository, which is a local folder or an fsspec URL."""
 
+import functools
 import os
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ import msgspec
 from shoal_cluster.core.errors import ConfigError
 from shoal_cluster.repository.remote import is_in_a_bucket, open_location, stamp_of
 
+_SAMPLE_BYTES = 2**16
 _IGNORED_NAMES = {"__pycache__", "__MACOSX", ".DS_Store", ".git", ".ipynb_checkpoints", "Thumbs.db", "lost+found"}
 
 
@@ -21,7 +24,7 @@ class File(msgspec.Struct, frozen=True, array_like=True, order=True):
     """The path relative to the model's folder."""
     size: int
     stamp: str
-    """The modification time or the ETag."""
+    """The ETag, or the modification time with a checksum."""
 
     def is_in(self, folder: Path) -> bool:
         try:
@@ -98,7 +101,20 @@ def _folders(location: str) -> list[str]:
 
 def _local_file(folder: Path, path: str) -> File:
     status = (folder / path).stat()
-    return File(path, status.st_size, str(status.st_mtime_ns))
+    checksum = _checksum(folder / path, status.st_size, status.st_ctime_ns)
+    return File(path, status.st_size, f"{status.st_mtime_ns}.{checksum}")
+
+
+@functools.lru_cache(maxsize=2**16)
+def _checksum(path: Path, size_bytes: int, changed_ns: int) -> int:
+    """Covers both ends of a file. A reproducible build gives every file one time, and an edit may keep the size."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(_SAMPLE_BYTES)
+            file.seek(max(size_bytes - _SAMPLE_BYTES, len(start)))
+            return zlib.crc32(start + file.read(_SAMPLE_BYTES))
+    except PermissionError:  # The model may not need it.
+        return 0
 
 
 def _local_files(folder: Path) -> Iterator[File]:

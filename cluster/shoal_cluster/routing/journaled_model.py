@@ -223,7 +223,8 @@ def _way(served: ServedModel, scope: Scope) -> Way:
 
 
 def _identity(served: ServedModel, request: Request, scope: Scope) -> tuple[bytes, bytes]:
-    fingerprint = answers.fingerprint_of(request, scope.callable, scope.pin(served.spec.version))
+    whole = [scope.whole] if scope.whole else []
+    fingerprint = answers.fingerprint_of(request, scope.callable, scope.pin(served.spec.version), *whole)
     if request.request_id:
         return answers.key_of(request.request_id, request.key_origin), fingerprint
     return answers.STEP_KEY + stored.encode(request.number), fingerprint

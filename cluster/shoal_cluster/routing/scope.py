@@ -23,6 +23,8 @@ class Scope(msgspec.Struct, frozen=True):
     is_chosen: bool = False
     """Whether the protocol has already chosen its version by weight, because it builds the request for that."""
     lot: Lot | None = None
+    whole: bytes = b""
+    """A digest of the client's request, if this is one of several parts of it. A repeat must have the same."""
     waiting_since: float = math.inf
     """When it began to wait for the steps before it, if it has."""
 

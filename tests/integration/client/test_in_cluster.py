@@ -121,6 +121,20 @@ def test_predict_gives_a_driver_what_it_gives_over_grpc(server):
     assert server.predict("repeat", {"x": np.float32([[3]])})["y"].tolist() == [[0], [1], [2]]
 
 
+def test_a_class_may_use_a_package_without_an_init_file(started, tmp_path, monkeypatch):
+    (tmp_path / "bare").mkdir()
+    (tmp_path / "bare/factor.py").write_text("VALUE = 7")
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module("bare.factor")
+
+    class Bare(shoal.Model):
+        def infer(self, inputs):
+            return {"y": inputs["x"] * module.VALUE}
+
+    assert started.infer(started.load(Bare, **IO), {"x": ONE})["y"].item() == 7
+    started.unload("Bare")
+
+
 def test_a_class_keeps_the_modules_that_it_was_loaded_with(started, tmp_path, monkeypatch):
     def release(factor):
         (tmp_path / "kept/factor.py").write_text(f"VALUE = {factor}")

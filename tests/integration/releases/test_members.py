@@ -1,5 +1,6 @@
 """Releases of the models that an ensemble's steps name."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -34,6 +35,14 @@ def test_loading_an_ensemble_serves_the_code_that_its_members_have_now(server):
     assert "it is broken" in load().stderr and server.y("outermost") == 30
     for model in ("outermost", "middle", "innermost"):
         server.unload(model)
+
+
+def test_a_load_notices_an_edit_that_keeps_the_files_size_and_time(server):
+    for factor in (2, 3):
+        os.utime(write_model(server.repository, "timeless", XY, scaler(factor)) / "1/model.py", (1, 1))
+        server.load("timeless")
+        assert server.y("timeless") == factor
+    server.unload("timeless")
 
 
 @pytest.mark.parametrize("model", ["embedder", "around"])
@@ -85,7 +94,10 @@ def test_a_key_never_joins_the_stored_vectors_of_two_revisions(server, model, tm
         eventually((tmp_path / "waiting").exists)
         load(2)
         (tmp_path / "go").touch()
-        assert "changed in the middle" in str(spanning.exception())
+        assert spanning.result() == values("wait", "spanning") == {2}
+        for other in (["a"] * 2, ["a"] * 99 + ["b"], ["a"] * 102):
+            with pytest.raises(openai.BadRequestError, match="already used for a different request"):
+                client.embeddings.create(model=model, input=other, extra_headers={"Idempotency-Key": "whole"})
         assert (values("a", "whole"), values("a", "new")) == ({1}, {2})
     for name in ("gated_around", "gated"):
         server.unload(name)

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from shoal_cluster.backends.completion import TensorMetadata, keeps_rows_in_trial
 from tests.support.models import onnx_model, write_model
 from tests.support.specs import request_of, runner_of
 
@@ -43,6 +44,23 @@ def test_a_graph_whose_rows_depend_on_their_company_is_not_batched(tmp_path, gra
     assert not runner_of(
         write_model(tmp_path, "m", None, onnx_model(f"g (float[N,2] x) => {graph}"))
     ).spec.max_batch_size
+
+
+@pytest.mark.parametrize("kind", ["uint8", "int64"])
+@pytest.mark.parametrize("extreme", ["ReduceMax", "ReduceMin"])
+def test_a_graph_that_scales_integers_by_those_of_the_whole_batch_is_not_batched(tmp_path, kind, extreme):
+    body = f"{{ real = Cast<to=1>(x) extreme = {extreme}(real) y = Sub(real, extreme) }}"
+    model = onnx_model(f"g ({kind}[N,16] x) => (float[N,16] y) {body}")
+    assert not runner_of(write_model(tmp_path, "m", None, model)).spec.max_batch_size
+
+
+@pytest.mark.parametrize("pads", [False, True])
+def test_a_model_of_texts_is_not_batched_if_it_pads_them_to_the_longest(pads):
+    def mean_word_length(arrays):
+        words = [text.split() for text in arrays["x"].flat]
+        return [np.float32([sum(map(len, own)) / max(map(len, words if pads else [own])) for own in words])]
+
+    assert keeps_rows_in_trial({"x": TensorMetadata("BYTES", (-1, 1))}, mean_word_length) != pads
 
 
 @pytest.mark.parametrize("axis", [0, 1])

@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 import transformers
 
+from shoal.cli.main import main
 from shoal_cluster.backends.execution import BufferedExecution
 from shoal_cluster.backends.transformers.completion import Completion
 from shoal_cluster.core.errors import Code, ConfigError
@@ -179,6 +180,15 @@ def test_missing_weights_are_refused_and_the_older_format_is_read(tmp_path):
     torch.save(weights, tmp_path / "1/pytorch_model.bin")
     with pytest.raises(ConfigError, match=r"lack weights .* lm_head"):
         runner_of(tmp_path)
+
+
+@pytest.mark.parametrize("fields", [{"do_sample": True, "temperature": 0.0}, {"repetition_penalty": -1.0}])
+def test_a_generation_config_that_the_library_refuses_passes_neither_check_nor_a_load(tmp_path, fields):
+    path = write_decoder(tmp_path) / "1/generation_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+    with pytest.raises(ConfigError, match="strictly positive"):
+        runner_of(tmp_path)
+    assert main(["check", str(tmp_path)]) == 1
 
 
 CALL = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "add", "arguments": '{"a": 1}'}}]}

@@ -1,9 +1,14 @@
+import os
+import re
+
 import pytest
 
 from shoal.cli.main import main
 from shoal_cluster.config.document import Document
+from shoal_cluster.core.errors import ConfigError
 from tests.support.models import ROOT, XY, onnx_model, write_model
 from tests.support.pipelines import ensemble
+from tests.support.specs import runner_of
 
 CORPUS = ROOT.parent / "shared/corpus/configs"
 
@@ -73,7 +78,7 @@ def test_check_tells_pytorchs_files_apart_without_loading_them(tmp_path, capsys)
     folder.mkdir()
     for name, save, status in (
         ("model.pt", lambda path: torch.jit.save(torch.jit.script(layer), path), 0),
-        ("model.pt2", lambda path: torch.export.save(torch.export.export(layer, (torch.ones(2, 1),)), path), 0),
+        ("model.pt2", lambda path: torch.export.save(export(layer, 1), path), 0),
         ("model.pt", lambda path: torch.save(layer, path), 1),
         ("model.pt2", lambda path: path.write_text("a pointer of Git LFS"), 1),
     ):
@@ -81,6 +86,55 @@ def test_check_tells_pytorchs_files_apart_without_loading_them(tmp_path, capsys)
         assert main(["check", str(tmp_path)]) == status
         (folder / name).unlink()
     assert capsys.readouterr().out.count("; write it with torch.") == 2
+
+
+def export(layer, width, batches=True):
+    import torch
+
+    return torch.export.export(
+        layer, (torch.ones(2, width),), dynamic_shapes=({0: torch.export.Dim("n")},) * batches or None
+    )
+
+
+def test_a_pytorch_file_must_fit_the_inputs_of_its_config(tmp_path, capsys):
+    import torch
+
+    class Adder(torch.nn.Module):
+        def forward(self, first, second):
+            return first + second
+
+    (tmp_path / "config.pbtxt").write_text(XY.replace("dims: -1", "dims: 1"))
+    (folder := tmp_path / "1").mkdir()
+    for name, save, model, words in (
+        ("model.pt", torch.jit.save, torch.jit.script(Adder()), "do not fit forward(first, second)"),
+        (
+            "model.pt",
+            torch.jit.save,
+            torch.jit.trace(Adder(), (torch.ones(1),) * 2),
+            "do not fit forward(first, second)",
+        ),
+        ("model.pt2", torch.export.save, export(torch.nn.Linear(3, 1), 3), "exported with shape [-1,3]"),
+        ("model.pt2", torch.export.save, export(torch.nn.Linear(1, 1), 1, batches=False), "exported with shape [2,1]"),
+    ):
+        save(model, folder / name)
+        assert main(["check", str(tmp_path)]) == 1 and words in capsys.readouterr().out
+        with pytest.raises(ConfigError, match=re.escape(words)):
+            runner_of(tmp_path)
+        (folder / name).unlink()
+
+
+@pytest.mark.parametrize("kept_bytes", [None, 0, 20])
+def test_a_saved_model_needs_its_variables(tmp_path, capsys, kept_bytes):
+    import tensorflow as tf
+
+    module = tf.Module()
+    module.scale = tf.Variable(tf.ones([100]))
+    serve = tf.function(lambda x: {"y": x * module.scale}, input_signature=[tf.TensorSpec([None, 100], name="x")])
+    tf.saved_model.save(module, str(tmp_path / "1/model.savedmodel"), signatures=serve)
+    assert main(["check", str(tmp_path)]) == 0
+    for path in (tmp_path / "1/model.savedmodel/variables").glob("*" if kept_bytes is None else "*.data*"):
+        path.unlink() if kept_bytes is None else os.truncate(path, kept_bytes)
+    assert main(["check", str(tmp_path)]) == 1 and "variables cannot be read" in capsys.readouterr().out
 
 
 @pytest.mark.skipif(not CORPUS.exists(), reason="needs the corpus of real configs")

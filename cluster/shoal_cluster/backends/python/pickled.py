@@ -10,7 +10,8 @@ import pickle
 import site
 import sys
 import sysconfig
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from typing import NamedTuple
 
@@ -56,9 +57,14 @@ class _Finder(importlib.abc.MetaPathFinder):
     def __init__(self, sources: dict[str, _Source]) -> None:
         self._sources = sources
 
-    def find_spec(self, name: str, *_: object, **__: object) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
         if not (source := self._sources.get(name)):
-            return None
+            is_namespace = any(other.startswith(f"{name}.") for other in self._sources)
+            return (
+                ModuleSpec(name, None, is_package=True)
+                if is_namespace and not PathFinder.find_spec(name, path)
+                else None
+            )
         return importlib.util.spec_from_file_location(name, source.path, loader=_Loader(name, source))
 
 

@@ -10,5 +10,5 @@ REGISTRATION = BuiltInRegistration(
     package="torch",
     extra="torch",
     optimizations=("optimization.cuda.graphs",),
-    check=f"{__name__}.check:check_revision",
+    check=f"{__name__}.signature:check_revision",
 )

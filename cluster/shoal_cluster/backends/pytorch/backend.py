@@ -11,8 +11,8 @@ from shoal_cluster.backends.base import ArrayBackend, ModelContext, OwnState
 from shoal_cluster.backends.buckets import Buckets
 from shoal_cluster.backends.completion import complete_config, keeps_rows_in_trial
 from shoal_cluster.backends.device import Device, Gpu, Tensors
-from shoal_cluster.backends.pytorch.check import NEEDS_TENSORS
 from shoal_cluster.backends.pytorch.files import Exported, TorchScript
+from shoal_cluster.backends.pytorch.signature import NEEDS_TENSORS, input_names, require_shapes
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import ConfigError
 from shoal_cluster.core.request import Request
@@ -57,20 +57,16 @@ class TorchBackend(ArrayBackend):
         if not model.has_one_symbol or model.find_own_state() is OwnState.CERTAIN:  # A trial would change its buffers.
             return False
         model.bind(list(model.inputs), list(model.outputs))
-        return keeps_rows_in_trial(model.inputs, run, if_unknown=True)
+        # On a GPU, an index that is out of range ends all use of the device in this process.
+        return keeps_rows_in_trial(model.inputs, run, if_unknown=True, checks_indices=not isinstance(self._device, Gpu))
 
     def load(self, spec: ModelSpec) -> None:
         super().load(spec)
         if not spec.inputs or not spec.outputs:
             raise ConfigError(NEEDS_TENSORS)
-        batching = spec.config.sequence_batching
-        inputs = [
-            *spec.inputs,
-            *(name for entry in spec.config.batch_input for name in entry.target_name),
-            *(control.name for control in batching.control_input),
-            *(state.input_name for state in batching.state),
-        ]
-        self._model.bind(inputs, list(spec.outputs | spec.state_outputs))
+        self._model.bind(input_names(spec.config), list(spec.outputs | spec.state_outputs))
+        if isinstance(self._model, Exported):
+            require_shapes(spec.config, {name: tensor.shape for name, tensor in self._model.inputs.items()})
         self._run: Callable[[Tensors], Tensors] = self._model
         if spec.stateful:
             self.own_state = self._model.find_own_state()

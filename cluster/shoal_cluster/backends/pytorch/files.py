@@ -1,6 +1,5 @@
 """PyTorch's two kinds of model file, each as a function from named tensors to named tensors."""
 
-import re
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,7 +14,8 @@ from shoal_cluster.backends.base import OwnState
 from shoal_cluster.backends.completion import TensorMetadata
 from shoal_cluster.backends.device import Tensors
 from shoal_cluster.backends.pytorch import own_state
-from shoal_cluster.core.errors import ConfigError, ModelError
+from shoal_cluster.backends.pytorch.signature import arguments_for, positions_of
+from shoal_cluster.core.errors import ModelError
 
 _DATATYPES = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bfloat16": "BF16"}
 
@@ -34,8 +34,8 @@ class TorchScript:
         self._takes_dict = [str(parameter.type) for parameter in self._parameters] == ["Dict[str, Tensor]"]
         required = sum(not parameter.has_default_value() for parameter in self._parameters)
         names = [parameter.name for parameter in self._parameters]
-        self._arguments = {} if self._takes_dict else _arguments(inputs, names, required)
-        self._positions = _positions(outputs)
+        self._arguments = {} if self._takes_dict else arguments_for(inputs, names, required)
+        self._positions = positions_of(outputs)
 
     def __call__(self, inputs: Tensors) -> Tensors:
         if self._takes_dict:
@@ -70,9 +70,9 @@ class Exported:
         return own_state.of_exported(self._program)
 
     def bind(self, inputs: Sequence[str], outputs: Sequence[str]) -> None:
-        arguments = _arguments(inputs, list(self.inputs), len(self.inputs))
+        arguments = arguments_for(inputs, list(self.inputs), len(self.inputs))
         self._order = sorted(inputs, key=lambda name: list(self.inputs).index(arguments[name]))
-        self._positions = _positions(outputs)
+        self._positions = positions_of(outputs)
 
     def __call__(self, inputs: Tensors) -> Tensors:
         leaves = [inputs[name] for name in self._order]
@@ -82,25 +82,6 @@ class Exported:
         returned = pytree.tree_leaves(self._module(*arguments, **keywords))
         by_name = dict(zip(self.outputs, returned, strict=True))
         return _named(by_name if by_name.keys() >= self._positions.keys() else returned, self._positions)
-
-
-def _arguments(inputs: Sequence[str], parameters: Sequence[str], required: int) -> dict[str, str]:
-    """Maps each input to a parameter of `forward`, by name or else by position, as Triton does."""
-    by_name = set(inputs) <= set(parameters)
-    positions = {name: parameters.index(name) for name in inputs} if by_name else _positions(inputs)
-    taken = set(positions.values())
-    if len(taken) < len(inputs) or not set(range(required)) <= taken <= set(range(len(parameters))):
-        raise ConfigError(
-            f"the inputs {list(inputs)} do not fit forward({', '.join(parameters)}); "
-            "name them after its arguments, or end their names in __0, __1 and so on"
-        )
-    return {name: parameters[position] for name, position in positions.items()}
-
-
-def _positions(names: Sequence[str]) -> dict[str, int]:
-    """Returns each name's position, from a suffix such as __0 if all have one, or else from the config's order."""
-    suffixes = {name: int(match[1]) for name in names if (match := re.fullmatch(r".*__(\d+)", name))}
-    return suffixes if len(suffixes) == len(names) else {name: position for position, name in enumerate(names)}
 
 
 def _named(returned: Any, positions: Mapping[str, int]) -> Tensors:

@@ -57,4 +57,18 @@ def check_revision(revision: Revision) -> list[str]:
         if not tagged:
             raise ConfigError(f"the SavedModel has no graph with the tags {tags_of(context)}; correct TF_GRAPH_TAG")
         require_listed(kserve_signature(tagged[0].signature_def, context), config)
+        if any(node.op in ("VarHandleOp", "VariableV2") for node in tagged[0].graph_def.node):
+            _read_variables(folder)
     return []
+
+
+def _read_variables(folder: Path) -> None:
+    import tensorflow as tf
+
+    try:
+        reader = tf.train.load_checkpoint(str(folder / "variables/variables"))
+        for name, kind in reader.get_variable_to_dtype_map().items():
+            if kind.is_floating or kind.is_integer or kind == tf.string:
+                reader.get_tensor(name)
+    except (tf.errors.OpError, ValueError, IndexError, RuntimeError) as error:
+        raise ConfigError(f"its variables cannot be read; copy or export {folder} again: {error}") from None

@@ -13,7 +13,7 @@ from shoal_cluster.backends.base import Backend, ModelContext, NoGpu, OwnState
 from shoal_cluster.backends.python.backend import ModelBackend
 from shoal_cluster.backends.python.streaming import StreamingBackend
 from shoal_cluster.backends.transformers.encoders import Embedder, Reranker
-from shoal_cluster.backends.transformers.generation import TextGenerator, open_decoder
+from shoal_cluster.backends.transformers.generation import TextGenerator, adapt, open_decoder
 from shoal_cluster.backends.transformers.pretrained import Pretrained
 from shoal_cluster.backends.transformers.tasks import folder_of, require_outputs, task_of
 from shoal_cluster.core.errors import ConfigError
@@ -63,11 +63,12 @@ def open_backend(config: ModelConfig, context: ModelContext) -> Backend:
 
 
 def try_opening(config: ModelConfig, task: str, folder: Path, context: ModelContext) -> None:
-    """Raises what a load would. A decoder is not run, and keeps its files' type so that they are only mapped."""
+    """Raises what a load would. A decoder keeps its files' type, so that they are only mapped."""
     transformers.utils.logging.set_verbosity_error()
     if task == "generation":
         with _opening():
-            open_decoder(folder, "auto", is_trusted=False)
+            tokenizer, model = open_decoder(folder, "auto", is_trusted=False)
+            adapt(model, tokenizer, 0)
     else:
         _open_model(config, task, folder, context)
 

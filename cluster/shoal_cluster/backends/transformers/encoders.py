@@ -38,7 +38,10 @@ class _Encoder(Pretrained):
         super().__init__(folder, context)
         self._truncates = context.switch("truncate")
         self._model = self.library_class(
-            str(folder), device=self.device, trust_remote_code=self.is_trusted, model_kwargs={"dtype": self.dtype}
+            str(folder),
+            device=self.device,
+            trust_remote_code=self.is_trusted,
+            model_kwargs={"dtype": self.dtype, "ignore_mismatched_sizes": True},
         )
         if self.device == "cpu":
             self._model.float()  # The modules after the first load in the type of their own files.
@@ -47,14 +50,14 @@ class _Encoder(Pretrained):
             require_vocabulary(self._model.tokenizer)
 
     def _require_weights(self, run: Callable[[], Any]) -> None:
-        """The library fills missing weights with random numbers. That is harmless only if no output depends on them."""
+        """The library gives random numbers for missing and misshapen weights, so no output may depend on those."""
         parts = (part for part in self._model.modules() if isinstance(part, transformers.PreTrainedModel))
         weights = {name: weight for part in parts for name, weight in part.named_parameters()}
         missing = [name for name, weight in weights.items() if not getattr(weight, "_is_hf_initialized", False)]
         for name in missing:
             weights[name].data.fill_(math.nan)
         if missing and np.isnan(run()).any():
-            raise ConfigError(f"its files lack weights that it needs, such as {missing[0]}")
+            raise ConfigError(f"its files lack weights of the shapes that it needs, such as {missing[0]}")
 
     def _may_cut(self, inputs: dict[str, Array], row: int) -> bool:
         return bool(inputs["truncate"][row].item()) if "truncate" in inputs else self._truncates

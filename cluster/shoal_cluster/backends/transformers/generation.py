@@ -45,11 +45,24 @@ def open_decoder(folder: Path, dtype: Any, *, is_trusted: bool) -> tuple[Any, An
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=is_trusted)
     require_vocabulary(tokenizer)
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, trust_remote_code=is_trusted, output_loading_info=True
+        folder, dtype=dtype, trust_remote_code=is_trusted, output_loading_info=True, ignore_mismatched_sizes=True
     )
-    if missing := sorted(report["missing_keys"]):  # The library would fill them with random numbers.
-        raise ConfigError(f"its files lack weights that {type(model).__name__} needs, such as {missing[0]}")
+    # The library would fill these with random numbers.
+    if missing := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
+        raise ConfigError(
+            f"its files lack weights of the shapes that {type(model).__name__} needs, such as {missing[0]}"
+        )
     return tokenizer, model
+
+
+def adapt(model: Any, tokenizer: Any, max_tokens: int) -> Sampling:
+    """Prepares a decoder's generation config, and raises whatever the library would for a request under it."""
+    config = model.config.get_text_config(decoder=True)
+    limits = (getattr(config, name, None) for name in _CONTEXT_NAMES)
+    sampling = Sampling(model.generation_config, tokenizer, next(filter(None, limits), _DEFAULT_CONTEXT), max_tokens)
+    prompt = torch.ones((1, 1), dtype=torch.long, device=model.device)
+    model.generate(prompt, attention_mask=prompt, **sampling.options({"max_tokens": 1}, 1))
+    return sampling
 
 
 class TextGenerator(Pretrained, IterativeModel):
@@ -62,12 +75,9 @@ class TextGenerator(Pretrained, IterativeModel):
         torch.set_grad_enabled(False)
         self._name = context.name
         self._tokenizer, model = open_decoder(folder, self.dtype, is_trusted=self.is_trusted)
-        config = model.config.get_text_config(decoder=True)
-        limits = (getattr(config, name, None) for name in _CONTEXT_NAMES)
-        self._context = next(filter(None, limits), _DEFAULT_CONTEXT)
-        max_tokens = context.whole_number("max_tokens")
-        self._sampling = Sampling(model.generation_config, self._tokenizer, self._context, max_tokens)
-        self._decoder = choose_decoder(model.to(self.device), self._tokenizer, self._context)
+        self._sampling = adapt(model.to(self.device), self._tokenizer, context.whole_number("max_tokens"))
+        self._context = self._sampling.context
+        self._decoder = choose_decoder(model, self._tokenizer, self._context)
         if self._sampling.max_tokens:
             self.parameters = {"max_tokens": str(self._sampling.max_tokens)}
 

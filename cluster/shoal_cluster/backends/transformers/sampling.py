@@ -49,7 +49,7 @@ class Sampling:
     def __init__(self, config: Any, tokenizer: Any, context: int, max_tokens: int) -> None:
         self.max_tokens: int = max_tokens or config.max_new_tokens or 0
         """The limit for a request that gives none, if there is one."""
-        self._context = context
+        self.context = context
         self._max_length = min(config.max_length or context, context)
         self._samples = bool(config.do_sample)
         self._stop_strings = transformers.StoppingCriteriaList()
@@ -83,14 +83,14 @@ class Sampling:
         return options | self._choice(asked)
 
     def _max_new_tokens(self, asked: dict[str, Any], prompt_length: int) -> int:
-        if prompt_length >= self._context:
-            raise context_exceeded(self._context, f"the prompt has {prompt_length}; shorten it")
+        if prompt_length >= self.context:
+            raise context_exceeded(self.context, f"the prompt has {prompt_length}; shorten it")
         wanted: int = asked.get("max_tokens") or self.max_tokens or self._max_length - prompt_length
         if wanted <= 0:
             raise InvalidRequest(
                 f"the prompt fills the generation config's max_length of {self._max_length}; set max_tokens"
             )
-        return min(wanted, self._context - prompt_length)
+        return min(wanted, self.context - prompt_length)
 
     def _choice(self, asked: dict[str, Any]) -> dict[str, Any]:
         asks_to_sample = "temperature" in asked or asked.get("top_p", 1) < 1 or asked.get("top_k", 0) > 0

@@ -20,6 +20,7 @@ from shoal_cluster.core.tensors import Tensor
 from shoal_cluster.repository import hub
 from shoal_cluster.routing.gateway import Gateway
 from shoal_cluster.routing.scope import Scope
+from shoal_cluster.sequences.answers import digest_of
 
 _KINDS = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 _CONVERSATION = "shoal-conversation"
@@ -83,8 +84,14 @@ class ModelCall:
             template.doubt(-math.inf)  # Nothing ties it to its first attempt, so it may reach no sequence.
         self._template, self._served = template, gateway.by_weight(served, template.sequence_id or template.request_id)
         self.spec = self._served.spec
-        self.is_keyed = bool(template.request_id)
+        self._body = body
+        self._attempt = 0
         self.is_keyed_turn = bool(template.sequence_id and template.request_id)
+
+    def begin_again(self) -> bool:
+        """Gives the parts new keys, as the old ones would give their first answers. Returns False if that is unsafe."""
+        self._attempt += 1
+        return self._exchange.applied is Applied.NO
 
     def responses(
         self, inputs: dict[str, Tensor], outputs: list[str], part: int, parts: int, lot: Lot | None = None
@@ -92,10 +99,14 @@ class ModelCall:
         template = self._template
         request = msgspec.structs.replace(template, inputs=inputs, outputs=tuple(outputs))
         request.start, request.end = template.start and part == 0, template.end and part == parts - 1
-        if part:  # The first part keeps the client's key, so that another payload under that key is refused.
+        if self._attempt:
+            derive_key(request, self._name, template, part, self._attempt)
+        elif part:  # The first part keeps the client's key, so that another payload under that key is refused.
             derive_key(request, self._name, template, part)
+        is_first_of_many = parts > 1 and not part and request.request_id and not request.sequence_id
+        whole = digest_of(msgspec.structs.replace(self._body, priority=0)) if is_first_of_many else b""
         self._served = self._gateway.renewed(self._served)
-        scope = Scope(is_chosen=True, lot=None if request.sequence_id else lot)
+        scope = Scope(is_chosen=True, lot=None if request.sequence_id else lot, whole=whole)
         return self._gateway.responses(self._served, request, math.inf, scope, self._exchange)
 
 

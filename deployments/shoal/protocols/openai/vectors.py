@@ -133,8 +133,8 @@ async def _run(
         return response.outputs[floats[0]].to_array().reshape(len(pieces[0]), -1), total(response, "prompt_tokens")
 
     done = await _in_parts(run_part, len(starts))
-    if lot and lot.is_mixed and not call.is_keyed:  # A key would give each part its first answer again.
-        lot.is_mixed = False
+    if lot and lot.is_mixed and call.begin_again():
+        lot = Lot(lot.revisions)
         versions.clear()
         done = await _in_parts(run_part, len(starts))
     if len(versions) > 1 or (lot and lot.is_mixed):
