@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from shoal.protocols import large_fields
 from shoal.protocols.kserve import grpc_codec, http_codec
 from shoal.protocols.kserve.shared_memory import Regions
-from shoal.protocols.tf_serving import rest_api, rest_predict, rest_tensors, serving_api
+from shoal.protocols.tf_serving import rest_api, rest_tensors, serving_api
 from shoal.transports.http_routes import parse_json
 from shoal_cluster.backends.tensorflow.turns import TurnAssembler
 from shoal_cluster.config import signatures
@@ -94,8 +94,8 @@ def tf_rest(data):
     body = parse_json(data, rest_api._BODY)
     if "examples" in body:
         rest_tensors.example(body["examples"])
-    inputs = rest_predict.decode(body, signatures.find(SPEC, ""))
-    json.loads(rest_predict.encode(inputs, by_rows="instances" in body))
+    inputs = rest_api.decode_predict(body, signatures.find(SPEC, ""))
+    json.loads(rest_api.encode_predict(inputs, by_rows="instances" in body))
     check_validates_and_serializes(Request(inputs))
 
 

@@ -6,8 +6,7 @@ from types import SimpleNamespace
 
 import msgspec
 
-from shoal_cluster.backends.recovery_policy import recovery_policy
-from shoal_cluster.backends.stepping import ModelStepper
+from shoal_cluster.backends.stepping import ModelStepper, recovery_policy
 from shoal_cluster.controller.plan.subscribers import Subscribers
 from shoal_cluster.core.address import Address
 from shoal_cluster.core.errors import ShoalError

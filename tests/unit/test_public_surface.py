@@ -11,8 +11,8 @@ import pytest
 import shoal
 import shoal.app
 from shoal.cli.main import main
-from shoal.monitoring import machine
-from shoal.monitoring.exposition import Exposition
+from shoal.monitoring import metrics
+from shoal.monitoring.metrics import Exposition
 from shoal_cluster.config.options import ModelOptions
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.runtime import gpus
@@ -79,5 +79,5 @@ def test_a_command_takes_its_released_flags(command, flags, capsys):
 def test_a_gpu_has_its_released_metrics(monkeypatch):
     monkeypatch.setattr(gpus, "pynvml", mock.MagicMock(NVMLError=LookupError))
     monkeypatch.setattr(gpus, "_gpus", lambda: {"uuid": "handle"})
-    machine.describe_machine(page := Exposition())
+    metrics.describe_machine(page := Exposition())
     assert set(RELEASED["gpu_metrics"]) <= set(re.findall(r"# TYPE (\w+)", page.text()))

@@ -59,13 +59,14 @@ def keeps_rows_in_trial(
         if any(output.shape[:1] != (_TRIAL_ROWS,) for output in whole):
             return False
         # Extreme values would magnify the rounding that differs between batches.
-        for rows in (slice(0, 1), slice(1, None)) if scale in (1, 10, 100) and not offset else ():
-            try:
-                parts = run({name: array[rows].copy() for name, array in arrays.items()})
-                if not all(_is_alike(output[rows], part) for output, part in zip(whole, parts, strict=True)):
+        if scale in (1, 10, 100) and not offset:
+            for rows in (slice(0, 1), slice(1, None)):
+                try:
+                    parts = run({name: array[rows].copy() for name, array in arrays.items()})
+                    if not all(_is_alike(output[rows], part) for output, part in zip(whole, parts, strict=True)):
+                        return False
+                except Exception:
                     return False
-            except Exception:
-                return False
     return has_run or if_unknown
 
 

@@ -1,12 +1,15 @@
 """The connection between a running batch and whoever waits for its results."""
 
+import logging
 import threading
 
 from shoal_cluster.backends.calls import OutgoingCalls
+from shoal_cluster.core.errors import Code, InvalidRequest, ModelError
 from shoal_cluster.core.request import Failure, Request, Response, Result
 from shoal_cluster.core.tensors import Tensor
 
 _opening_calls = threading.Lock()
+_log = logging.getLogger(__name__)
 
 
 class Execution:
@@ -106,3 +109,13 @@ class BufferedExecution(InnerExecution):
         for _ in self._results:
             self._finals.acquire()
         return self._results
+
+
+def failure_of(model: str, error: BaseException) -> Failure:
+    """Also logs the traceback for the operator."""
+    if isinstance(error, InvalidRequest):
+        return Failure.of(error)
+    is_expected = isinstance(error, ModelError)
+    reason = str(error) if is_expected else f"{type(error).__name__}: {error}"
+    _log.error("model %r failed: %r", model, reason, exc_info=None if is_expected else error)
+    return Failure.from_text(Code.INTERNAL, f"Failed to process the request(s) for model {model!r}, message: {reason}")

@@ -8,8 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from shoal_cluster.backends.execution import Execution
-from shoal_cluster.backends.failures import failure_of
+from shoal_cluster.backends.execution import Execution, failure_of
 from shoal_cluster.backends.joining import join, split
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import Code, ModelError

@@ -2,17 +2,18 @@
 
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from operator import is_
 from time import perf_counter_ns
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 
-from shoal_cluster.backends import padding
-from shoal_cluster.backends.base import ArrayBackend, Backend
-from shoal_cluster.backends.execution import BufferedExecution, Execution, InnerExecution
-from shoal_cluster.backends.failures import failure_of
-from shoal_cluster.backends.prefetch import Prefetcher
+from shoal_cluster.backends.base import ArrayBackend, Backend, StagedBatch
+from shoal_cluster.backends.execution import BufferedExecution, Execution, InnerExecution, failure_of
 from shoal_cluster.config.spec import ModelSpec, TensorSpec
 from shoal_cluster.core.errors import Code, InvalidRequest
 from shoal_cluster.core.request import Failure, Request, Response, Result
@@ -20,6 +21,74 @@ from shoal_cluster.core.tensors import Tensor, carry_over, fits, show_shape
 from shoal_cluster.scheduling.validation import check_strings, is_checked_late
 
 _log = logging.getLogger(__name__)
+_BATCHES = 2  # These are the batch that is about to run and the one after it.
+
+
+class Prefetcher:
+    """A thread that stages the batch that is expected to run next.
+
+    If that batch is overtaken, merged with another or partly cancelled, the backend stages the real one itself.
+    """
+
+    def __init__(
+        self,
+        prepare: Callable[[Sequence[Request]], Sequence[Request]],
+        stage: Callable[[Sequence[Request]], dict[str, Any]],
+    ) -> None:
+        self._prepare = prepare
+        self._stage = stage
+        self._thread = ThreadPoolExecutor(1, "prefetch")
+        self._staged: deque[tuple[Sequence[Request], Future[StagedBatch]]] = deque(maxlen=_BATCHES)
+
+    def expect(self, requests: Sequence[Request]) -> None:
+        """Starts to stage the next batch. Call it whenever that batch may have changed."""
+        is_known = any(_same(expected, requests) for expected, _ in self._staged.copy())
+        if not is_known and not any(tensor.reference for request in requests for tensor in request.inputs.values()):
+            self._staged.append((requests, self._thread.submit(self._prefetch, requests)))
+
+    def take(self, requests: Sequence[Request]) -> StagedBatch | None:
+        for expected, staged in self._staged.copy():
+            if _same(expected, requests):
+                return None if staged.exception() else staged.result()
+        return None
+
+    def _prefetch(self, requests: Sequence[Request]) -> StagedBatch:
+        batch = StagedBatch(self._prepare(requests))
+        batch.inputs = self._stage(batch)
+        return batch
+
+
+def _same(first: Sequence[Request], second: Sequence[Request]) -> bool:
+    return len(first) == len(second) and all(map(is_, first, second))
+
+
+def _pad(spec: ModelSpec, requests: Sequence[Request]) -> Sequence[Request]:
+    """Returns copies padded to the longest request of the batch, which is cheaper than the bucket's full length."""
+    padded = [msgspec.structs.replace(request, inputs=dict(request.inputs)) for request in requests]
+    for name, value in spec.options.pad_inputs.items():
+        if name in padded[0].inputs:
+            axis = spec.inputs[name].length_axis
+            longest = max(request.inputs[name].shape[axis] for request in padded)
+            for request in padded:
+                if (tensor := request.inputs[name]).shape[axis] < longest:
+                    array = tensor.to_array()
+                    filling = (*array.shape[:axis], longest - array.shape[axis], *array.shape[axis + 1 :])
+                    request.inputs[name] = Tensor.from_array(
+                        np.concatenate([array, np.full(filling, value, array.dtype)], axis)
+                    )
+    return padded
+
+
+def _trim(spec: ModelSpec, original: Request, response: Response) -> None:
+    """Trims outputs to the original length of the first padded input."""
+    present = (name for name in spec.options.pad_inputs if name in original.inputs)
+    if (source := next(present, None)) is None:
+        return
+    length = original.inputs[source].shape[spec.inputs[source].length_axis]
+    for name in spec.options.trim_outputs:
+        axis, tensor = spec.outputs[name].length_axis, response.outputs.get(name)
+        if tensor and len(tensor.shape) > axis and tensor.shape[axis] > length:
+            response.outputs[name] = Tensor.from_array(tensor.to_array()[(slice(None),) * axis + (slice(length),)])
 
 
 class BatchResults(NamedTuple):
@@ -115,14 +184,14 @@ class Runner:
             outputs[name] = tensor
         response = Response(outputs, result.parameters, self.spec.version, None, result.final)
         if self.spec.options.trim_outputs and not request.addressing:
-            padding.trim(self.spec, request, response)
+            _trim(self.spec, request, response)
         if request.trace and response.final:
             request.trace.compute_ended, response.trace = time.time(), request.trace
         return response
 
     def _prepare(self, requests: Sequence[Request]) -> Sequence[Request]:
         if self.spec.options.pad_inputs and not requests[0].addressing:
-            requests = padding.pad(self.spec, requests)
+            requests = _pad(self.spec, requests)
         if self._reshaped and not requests[0].addressing:
             requests = list(map(self._reshape_inputs, requests))
         return requests

@@ -6,19 +6,57 @@ from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from shoal_cluster.backends.controls import Controls
+import numpy as np
+
+from shoal_cluster.backends.base import OwnState
 from shoal_cluster.backends.runner import Runner
 from shoal_cluster.backends.warmup import initial_states
-from shoal_cluster.core.errors import InvalidRequest
+from shoal_cluster.config.spec import ModelSpec, wire_type
+from shoal_cluster.core.errors import ConfigError, InvalidRequest
 from shoal_cluster.core.request import Failure, Request, Response, SequenceId
-from shoal_cluster.core.tensors import Tensor
+from shoal_cluster.core.tensors import DTYPES, Shape, Tensor, pack_strings
 from shoal_cluster.scheduling.validation import RequestValidator
 from shoal_cluster.sequences import stored
 from shoal_cluster.sequences.held import Pending
+from shoal_cluster.sequences.recovery import RecoveryPolicy
+from shoal_protos.model_config_pb2 import Control
 
 Tensors: TypeAlias = dict[str, Tensor]
 
 _log = logging.getLogger(__name__)
+
+
+class Controls:
+    """The control inputs that tell a model of a sequence's start, end, readiness and correlation ID."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        controls = [(entry.name, entry.control[0]) for entry in spec.config.sequence_batching.control_input]
+        self._shape = shape = (1, 1) if spec.max_batch_size else (1,)
+        self._ids = [(n, wire_type(c.data_type)) for n, c in controls if c.kind == Control.CONTROL_SEQUENCE_CORRID]
+        flags = {c.kind: (n, _false_true(c, shape)) for n, c in controls if c.kind != Control.CONTROL_SEQUENCE_CORRID}
+        kinds = (Control.CONTROL_SEQUENCE_START, Control.CONTROL_SEQUENCE_END, Control.CONTROL_SEQUENCE_READY)
+        self._flags = [(position, *flags[kind]) for position, kind in enumerate(kinds) if kind in flags]
+
+    def add(self, request: Request, *, ready: bool) -> None:
+        values = (request.start, request.end, ready)
+        for position, name, tensors in self._flags:
+            request.inputs[name] = tensors[values[position]]
+        for name, datatype in self._ids:
+            if isinstance(sequence_id := request.sequence_id, str):
+                data = pack_strings([sequence_id.encode()])
+            else:
+                data = sequence_id.to_bytes(8, "little")[: DTYPES[datatype].itemsize]
+            request.inputs[name] = Tensor(datatype, self._shape, data)
+
+
+def _false_true(control: Control, shape: Shape) -> list[Tensor]:
+    if control.int32_false_true:
+        values = np.array(control.int32_false_true, np.int32)
+    elif control.fp32_false_true:
+        values = np.array(control.fp32_false_true, np.float32)
+    else:
+        values = np.array(control.bool_false_true, np.bool_)
+    return [Tensor.from_array(np.full(shape, value)) for value in values]
 
 
 class BatchRow(NamedTuple):
@@ -124,3 +162,24 @@ class ModelStepper:
             filler = BatchRow(Request(inputs, like.request.outputs, sequence_id=type(like.request.sequence_id)()))
             self._controls.add(filler.request, ready=False)
         return [rows.get(slot, filler) for slot in range(max(rows) + 1)]
+
+
+def recovery_policy(runner: Runner) -> RecoveryPolicy:
+    """Raises ConfigError if the config asks for more than the model allows."""
+    options = runner.spec.options
+    visible = _has_visible_state(runner)
+    if options.recovery == "exact" and not visible:
+        raise ConfigError(
+            f"model {runner.spec.name!r}: shoal.recovery cannot be exact, because the model keeps its state to itself; "
+            "move all of it to the state tensors of sequence_batching, add snapshot and restore methods, or use replay"
+        )
+    mode = options.recovery or ("exact" if visible else "replay")
+    return RecoveryPolicy(mode, visible, options.max_replay_bytes)
+
+
+def _has_visible_state(runner: Runner) -> bool:
+    """A model that declares state is taken to have no other, unless its file shows otherwise."""
+    backend = runner.backend
+    if backend.own_state is OwnState.POSSIBLE:
+        return backend.can_snapshot or bool(runner.spec.state_outputs)
+    return backend.own_state is OwnState.NONE

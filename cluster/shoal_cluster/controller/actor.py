@@ -12,9 +12,9 @@ import ray
 from shoal_cluster.controller import uploads
 from shoal_cluster.controller.checkpoint import CheckpointStore, DeploymentSpec, SavedState, unpack_deployment
 from shoal_cluster.controller.clock import now
-from shoal_cluster.controller.gpu_nodes import GpuReader
 from shoal_cluster.controller.model_list import ModelList
 from shoal_cluster.controller.model_manager import ModelManager
+from shoal_cluster.controller.nodes import GpuReader
 from shoal_cluster.controller.periodic import repeat
 from shoal_cluster.controller.plan import views
 from shoal_cluster.controller.plan.metrics import EndpointMetrics, endpoint_metrics, gpu_nodes_to_read
@@ -90,8 +90,9 @@ class Controller:
         """Applies a deployment once, unless a later one has been applied. Returns the error of its start-up."""
         checkpoint = self._checkpoint
         is_newer = deployment.built_at > self._deployment.built_at and not self._refusal(deployment, application)
-        for name in self._state.models if is_newer and self._configuring.locked() else ():
-            self._planner.models.cancel_load(name, "a newer deployment has taken its place")
+        if is_newer and self._configuring.locked():
+            for name in self._state.models:
+                self._planner.models.cancel_load(name, "a newer deployment has taken its place")
         async with self._configuring:
             if refusal := self._refusal(deployment, application):
                 return refusal

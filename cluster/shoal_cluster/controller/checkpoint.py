@@ -14,7 +14,6 @@ from shoal_cluster.core.settings import Settings
 from shoal_cluster.core.tokens import Tokens
 from shoal_cluster.runtime import ray_internals
 from shoal_cluster.runtime.actors import kill_remaining_actors, on_the_head, ray_namespace
-from shoal_cluster.runtime.kv import KeyValueStore
 
 # Every release must use these two keys, or it would not notice the others.
 _CHECKPOINT_KEY = "controller"
@@ -83,7 +82,7 @@ class CheckpointStore:
 
     def __init__(self, server: str) -> None:
         self._server = server
-        self._store = KeyValueStore(server)
+        self._store = _KeyValueStore(server)
         self._saved = b""
 
     async def load(self) -> SavedState | None:
@@ -112,3 +111,23 @@ class CheckpointStore:
         for key in await self._store.keys(""):
             if key != keep:
                 await self._store.delete(key)
+
+
+class _KeyValueStore:
+    """One server's keys in Ray's key-value store. Its calls wait while the head is down."""
+
+    def __init__(self, server: str) -> None:
+        self._namespace = ray_namespace(server)
+
+    async def get(self, key: str) -> bytes | None:
+        return await asyncio.to_thread(ray_internals.kv_get, self._namespace, key)
+
+    async def put(self, key: str, value: bytes, *, overwrite: bool = True) -> bool:
+        """Returns whether the key is new."""
+        return await asyncio.to_thread(ray_internals.kv_put, self._namespace, key, value, overwrite)
+
+    async def keys(self, prefix: str) -> list[str]:
+        return await asyncio.to_thread(ray_internals.kv_keys, self._namespace, prefix)
+
+    async def delete(self, key: str) -> None:
+        await asyncio.to_thread(ray_internals.kv_delete, self._namespace, key)

@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import logging
+import uuid
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import ray
@@ -13,10 +14,9 @@ from ray.exceptions import ActorDiedError, RayError, RayTaskError
 
 from shoal_cluster.config.options import ModelOptions
 from shoal_cluster.controller.clock import now
-from shoal_cluster.controller.plan import faults, placement
+from shoal_cluster.controller.plan import instances, placement
 from shoal_cluster.controller.plan.planner import Planner
 from shoal_cluster.controller.plan.state import InstanceRecord, Lifecycle
-from shoal_cluster.controller.warm_pool import WarmPool
 from shoal_cluster.core.custom_metrics import MAX_SERIES, Series, total
 from shoal_cluster.core.formats import FORMAT_VERSION, FormatMismatch, pack, unpack
 from shoal_cluster.core.packed_settings import settings_to_fields
@@ -26,7 +26,7 @@ from shoal_cluster.instance.main_thread import with_main_thread
 from shoal_cluster.instance.spec import Health, InstanceArguments
 from shoal_cluster.repository.revision import Revision
 from shoal_cluster.routing.model_caller import ModelCaller
-from shoal_cluster.runtime.actors import find_actor, kill_actor, start_actor
+from shoal_cluster.runtime.actors import find_actor, kill_actor, list_actors, start_actor
 from shoal_cluster.runtime.probes import is_running, run_on
 from shoal_cluster.runtime.process import spawn
 from shoal_cluster.runtime.ray_internals import on_node
@@ -38,6 +38,66 @@ _UNRESPONSIVE_WHILE_STARTING_S = 5
 _UNLOAD_TIMEOUT_S = 10
 _METRICS_TIMEOUT_S = 0.5
 _log = logging.getLogger(__name__)
+_PREFIX = "warm/"
+_ASSIGN_TIMEOUT_S = 2
+_REFILL_AFTER_S = 0.5  # Starting the next process would slow down the model that is waking.
+
+
+class _Warm(NamedTuple):
+    """The actor of an instance that has no model yet."""
+
+    name: str
+    handle: Any
+
+
+class _WarmPool:
+    """Keeps a started process on each node while some model can sleep, so that waking it starts no Python."""
+
+    def __init__(self, server: str, controller: Any) -> None:
+        self._server, self._controller = server, controller
+        self._nodes: Collection[str] = ()
+        self._warm: dict[str, _Warm] = {}
+        self._starting: dict[str, asyncio.Task[None]] = {}
+
+    async def remove_others(self, assigned: Collection[str]) -> None:
+        """Stops the warm processes of an earlier controller."""
+        for name in await asyncio.to_thread(list_actors, self._server):
+            if name.startswith(_PREFIX) and name not in assigned:
+                await asyncio.to_thread(kill_actor, self._server, name)
+
+    def keep_on(self, nodes: Collection[str], delay_s: float = 0) -> None:
+        self._nodes = nodes
+        for node in self._warm.keys() - nodes:
+            ray.kill(self._warm.pop(node).handle)
+        for node in set(nodes) - self._warm.keys() - self._starting.keys():
+            self._starting[node] = spawn(self._start(node, delay_s))
+
+    async def assign(self, node: str, arguments: bytes) -> _Warm | None:
+        """Returns the process that has taken the arguments, if the node had one that answers."""
+        if (warm := self._warm.pop(node, None)) is None:
+            return None
+        self.keep_on(self._nodes, _REFILL_AFTER_S)
+        try:
+            await asyncio.wait_for(warm.handle.assign.remote(arguments), _ASSIGN_TIMEOUT_S)
+        except (RayError, TimeoutError):
+            ray.kill(warm.handle)
+            return None
+        return warm
+
+    async def _start(self, node: str, delay_s: float) -> None:
+        name = f"{_PREFIX}{uuid.uuid4().hex[:8]}"
+        options: dict[str, Any] = {"label_selector": {"ray.io/node-id": node}, "runtime_env": with_main_thread({})}
+        try:
+            await asyncio.sleep(delay_s)
+            with contextlib.suppress(RayError):
+                arguments = Instance, self._server, name, b"", self._controller, ModelCaller
+                handle = await asyncio.to_thread(start_actor, *arguments, **options)
+                await handle.assign.remote(b"")
+                self._warm[node] = _Warm(name, handle)
+        finally:
+            del self._starting[node]
+        if node in self._warm:
+            self.keep_on(self._nodes)
 
 
 @dataclass
@@ -65,7 +125,7 @@ class InstanceManager:
         self._changed = changed
         self._controller = ray.get_runtime_context().current_actor
         self._actors: dict[str, _Actor] = {}
-        self.warm = WarmPool(self._server, self._controller)
+        self.warm = _WarmPool(self._server, self._controller)
         self._past_metrics: dict[str, list[Series]] = {}
         """The counts of each model's former instances, without which its sums would fall."""
 
@@ -177,7 +237,7 @@ class InstanceManager:
         limit = planner.settings.max_execution_secs, "--max-execution-secs"
         if revision and (own_s := ModelOptions.of(revision.parsed_config()).max_execution_secs):
             limit = own_s, "shoal.max_execution_secs"
-        planner.instances.died(record.name, faults.explain(death, rays_cause, *limit), now())
+        planner.instances.died(record.name, instances.explain(death, rays_cause, *limit), now())
         self._changed()
 
     async def _keep_pinging(self, actor: _Actor) -> None:

@@ -211,10 +211,11 @@ class ModelManager:
             self._checkpoint.uploads.pop(name, None)
             await self._reconciler.propagate()
             await self._try_to_store_release(name)
-        for model in composing if dependents else ():
-            shared = any(model in version.composing_models for version in self._state.serving())
-            if self._state.models[model].implicit and not shared:
-                await self.unload(model, f"only ensemble {name!r} needed it", dependents=True)
+        if dependents:
+            for model in composing:
+                shared = any(model in version.composing_models for version in self._state.serving())
+                if self._state.models[model].implicit and not shared:
+                    await self.unload(model, f"only ensemble {name!r} needed it", dependents=True)
 
     async def roll_back(self, name: str, reason: str) -> None:
         """Withdraws a rollout's candidate, or else loads the previous revisions again."""
@@ -281,11 +282,13 @@ class ModelManager:
         """Scans the repositories once, and follows their changes."""
         changed, found = await self._watcher.changes(self.find)
         # An ensemble that failed may have been waiting for one of the changed models.
-        for name in {*changed, *self._failed_ensembles} if changed else ():
-            spawn(self.try_load(name, "the repository changed"))
-        for name in self._state.models.keys() - found if changed is not None else ():
-            if name not in (*self._list_being_loaded, *self._checkpoint.listed):  # A reload may have just added it.
-                await self.unload(name, "it was removed from the repository")
+        if changed:
+            for name in {*changed, *self._failed_ensembles}:
+                spawn(self.try_load(name, "the repository changed"))
+        if changed is not None:
+            for name in self._state.models.keys() - found:
+                if name not in (*self._list_being_loaded, *self._checkpoint.listed):  # A reload may have just added it.
+                    await self.unload(name, "it was removed from the repository")
 
     def read_chunk(self, revision_id: str, file: File, offset: int) -> bytes:
         if (revision := self._state.find_revision(revision_id)) is None:

@@ -7,10 +7,9 @@ from collections.abc import Callable
 
 from shoal_cluster.controller.checkpoint import CheckpointStore, SavedState
 from shoal_cluster.controller.clock import now
-from shoal_cluster.controller.gpu_nodes import GpuDemand
 from shoal_cluster.controller.instance_manager import InstanceManager
 from shoal_cluster.controller.journal import kill_frozen_journal, replace_journal, start_journal, stop_journal
-from shoal_cluster.controller.nodes import live_nodes
+from shoal_cluster.controller.nodes import GpuDemand, live_nodes
 from shoal_cluster.controller.periodic import Attempts, repeat
 from shoal_cluster.controller.plan.actions import Action, Verb
 from shoal_cluster.controller.plan.placement import Node

@@ -16,8 +16,7 @@ import ray
 
 from shoal_cluster.backends.base import ModelContext
 from shoal_cluster.backends.loading import load_backend, parameters_of
-from shoal_cluster.backends.recovery_policy import recovery_policy
-from shoal_cluster.backends.stepping import ModelStepper
+from shoal_cluster.backends.stepping import ModelStepper, recovery_policy
 from shoal_cluster.backends.triton_python import calls, metrics, utils
 from shoal_cluster.backends.warmup import warm_up
 from shoal_cluster.core.errors import ShoalError

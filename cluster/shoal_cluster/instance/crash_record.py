@@ -19,7 +19,7 @@ import psutil
 
 from shoal_cluster.core.request import KeyOrigin, Request
 from shoal_cluster.instance.spec import Death
-from shoal_cluster.instance.watchdog import TIME_LIMIT_SIGNAL
+from shoal_cluster.instance.thread import TIME_LIMIT_SIGNAL
 from shoal_cluster.runtime.actors import private_folder
 
 _HEADER = struct.Struct("<qIH")  # The node's count of OOM kills, the batch's size, and the length of its IDs.

@@ -210,6 +210,7 @@ class StatefulService:
             execution = StreamingSteps(self, rows, self._engine.outlets, outlets)
         outcome = self._run_model(rows, execution)
         is_shared = sum(row.pending is not None for row in rows) > 1
-        for index, failure in enumerate(outcome.results) if outcome.raised else ():
-            assert isinstance(failure, Failure)
-            (execution.spoil if is_shared else execution.emit)(index, failure)
+        if outcome.raised:
+            for index, failure in enumerate(outcome.results):
+                assert isinstance(failure, Failure)
+                (execution.spoil if is_shared else execution.emit)(index, failure)

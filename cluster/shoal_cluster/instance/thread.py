@@ -8,18 +8,22 @@ the next batch is staged.
 import asyncio
 import concurrent.futures
 import contextlib
+import ctypes
 import logging
 import os
 import selectors
+import signal
 import socket
+import struct
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from time import monotonic
 from typing import TypeVar
 
 from shoal_cluster.instance import main_thread
-from shoal_cluster.instance.watchdog import Watchdog
 
 T = TypeVar("T")
 
@@ -28,6 +32,31 @@ _CHECK_S = 0.025  # A job that is unexpectedly slow is noticed within two of the
 _IDLE_CHECKS = 8
 
 _log = logging.getLogger(__name__)
+TIME_LIMIT_SIGNAL = signal.SIGRTMAX - 1
+"""It has no meaning to other code, so SIGALRM and the interval timers are left to the model."""
+
+_SIGEV_THREAD_ID = 4
+_EVENT = struct.Struct("Piii44x")  # struct sigevent
+_TIMES = struct.Struct("llll")  # struct itimerspec
+
+
+class _Watchdog:
+    """Has the kernel end the process when a job takes too long, because a model that hangs may hold the GIL.
+
+    Its POSIX timer signals the thread that made it, so that the stack which is recorded is that thread's.
+    """
+
+    def __init__(self) -> None:
+        library = ctypes.PyDLL("librt.so.1", use_errno=True)
+        self._timer = ctypes.c_void_p()
+        self._set = partial(ctypes.PyDLL("librt.so.1").timer_settime, self._timer, 0)
+        self.arm = self.disarm = partial(self._set, _TIMES.pack(0, 0, 0, 0), None)
+        event = _EVENT.pack(0, TIME_LIMIT_SIGNAL, _SIGEV_THREAD_ID, threading.get_native_id())
+        if library.timer_create(time.CLOCK_MONOTONIC, event, ctypes.byref(self._timer)):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+    def set_limit(self, seconds: float) -> None:
+        self.arm = partial(self._set, _TIMES.pack(0, 0, int(seconds), int(seconds % 1 * 1e9)), None)
 
 
 class ModelThread:
@@ -101,7 +130,7 @@ class ModelThread:
     def _work(self) -> None:
         typical_s = 0.0
         try:
-            self._watchdog = Watchdog()
+            self._watchdog = _Watchdog()
             while True:
                 with self._reading:
                     self._waiting = True

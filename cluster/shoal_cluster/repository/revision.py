@@ -10,8 +10,8 @@ import msgspec
 
 from shoal_cluster.config import defaults, rules, support
 from shoal_cluster.config.backends import backend_names, find_backend
+from shoal_cluster.config.defaults import fill_instance_groups
 from shoal_cluster.config.document import Document, Problem
-from shoal_cluster.config.instance_groups import fill_instance_groups
 from shoal_cluster.config.options import TRAFFIC
 from shoal_cluster.config.registration import BuiltInRegistration
 from shoal_cluster.config.spec import Labels

@@ -2,9 +2,10 @@
 
 import contextlib
 import hashlib
+import itertools
 import math
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ import msgspec
 import numpy as np
 
 from shoal_cluster.config.ensemble import steps_of
-from shoal_cluster.config.spec import ModelSpec
+from shoal_cluster.config.spec import Labels, ModelSpec
 from shoal_cluster.core.errors import InvalidRequest
 from shoal_cluster.core.reply import Lot, Reply
 from shoal_cluster.core.request import KeyOrigin, Request
@@ -202,3 +203,32 @@ def _number_for(request: Request) -> int:
     if not request.request_id:
         return secrets.randbits(63) or 1
     return int.from_bytes(hashlib.sha256(repr((request.request_id, request.sequence_id)).encode()).digest()[:8]) >> 1
+
+
+def labels_of(served: ServedModel, answering: Mapping[str, Sequence[ServedModel]]) -> Labels:
+    """Returns the class labels of its outputs. An ensemble's output has those of the step that produces it.
+
+    `answering` has each model's revisions that a request may go to.
+    """
+
+    def of_revision(revision: ServedModel, output: str) -> list[str]:
+        if output in revision.info.labels or not revision.spec.is_ensemble:
+            return revision.info.labels.get(output, [])
+        for step in steps_of(revision.spec.config):
+            for own in (own for own, shared in step.outputs.items() if shared == output):
+                members = answering.get(step.model, ())
+                return _agreed(of_revision(m, own) for m in members if step.version in ("", str(m.spec.version)))
+        return []
+
+    rivals = dict.fromkeys([served, *answering.get(served.spec.name, ())])
+    found = {output: _agreed(of_revision(rival, output) for rival in rivals) for output in served.spec.outputs}
+    return {output: labels for output, labels in found.items() if labels}
+
+
+def _agreed(lists: Iterable[list[str]]) -> list[str]:
+    """In a rollout either revision may answer, so a class that they name differently gets no label."""
+    first, *others = list(lists) or [[]]
+    if all(other == first for other in others):
+        return first
+    names = ({name for name in row if name is not None} for row in itertools.zip_longest(first, *others))
+    return [own.pop() if len(own) == 1 else "" for own in names]

@@ -19,10 +19,9 @@ from shoal_cluster.core.reply import CallbackReply, Reply
 from shoal_cluster.core.request import NOT_CURRENT, VOID, Failure, KeyOrigin, Request, Response, Result
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.core.trace import Trace
-from shoal_cluster.routing.admission import NO_PLAN, Admitted, ModelPlan, make_plans
+from shoal_cluster.routing.admission import NO_PLAN, Admitted, ModelPlan, labels_of, make_plans
 from shoal_cluster.routing.cached_answers import CachedAnswers
 from shoal_cluster.routing.journaled import Journaled
-from shoal_cluster.routing.labels import labels_of
 from shoal_cluster.routing.scope import Asker, Scope
 from shoal_cluster.routing.served_model import ServedModel
 from shoal_cluster.runtime.actors import CONTROLLER, find_actor
@@ -32,8 +31,7 @@ from shoal_cluster.scheduling.budget import MemoryBudget
 from shoal_cluster.scheduling.queue import Entry
 from shoal_cluster.scheduling.routing_table import Report, RoutingTable
 from shoal_cluster.scheduling.statistics import Counts, Statistics
-from shoal_cluster.scheduling.turns import Turns
-from shoal_cluster.scheduling.vigil import Vigil
+from shoal_cluster.scheduling.turns import Turns, Vigil
 from shoal_cluster.sequences.answers import REPLANNED
 
 Export: TypeAlias = Callable[[Result], None]

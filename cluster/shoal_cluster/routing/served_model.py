@@ -12,11 +12,10 @@ import msgspec
 
 from shoal_cluster.config.ensemble import EnsembleStep, steps_of
 from shoal_cluster.core.address import Address
-from shoal_cluster.core.errors import Code, FailedPrecondition, InvalidRequest
+from shoal_cluster.core.errors import Applied, Code, FailedPrecondition, InvalidRequest
 from shoal_cluster.core.reply import Reply
-from shoal_cluster.core.request import Failure, Request
+from shoal_cluster.core.request import Failure, Request, Result
 from shoal_cluster.core.settings import Settings
-from shoal_cluster.routing.trial_reply import TrialReply
 from shoal_cluster.runtime.links.channel import Channel
 from shoal_cluster.runtime.links.link import LinkPool
 from shoal_cluster.runtime.probes import is_running
@@ -40,6 +39,35 @@ _DECODER = msgspec.msgpack.Decoder(Done | Part | Started | Waiting | Room | Usag
 _RUNNING = Phase.RUNNING
 _PROBE_EVERY_S = 2
 _STREAMS_AFTER_ALL = Failure(Code.UNAVAILABLE, "the model has turned out to stream, now that it is open; try again")
+
+
+class _TrialReply(Reply):
+    """Watches a request during a rollout, and has the old version serve it if the candidate fails.
+
+    A stream is judged by the time to its first response.
+    """
+
+    client: Reply
+    trial: Trial
+    outcomes: Outcomes
+    began: float
+    fall_back: Callable[[], object]
+    """Returns something true if the old version has taken the request."""
+    first_s: float = 0
+
+    def write(self, result: Result) -> None:
+        has_responded = bool(self.first_s)
+        self.first_s = self.first_s or monotonic() - self.began
+        if result.final:
+            self.outcomes.record(self.trial, result, self.first_s)
+        may_repeat = not has_responded and result.applied is Applied.NO
+        if not (isinstance(result, Failure) and result.is_fault and may_repeat and self.fall_back()):
+            self.client.send(result)
+
+    def abandon(self) -> None:
+        if not (self.done or self.first_s):
+            self.outcomes.record(self.trial, None, monotonic() - self.began)
+        self.cancel()
 
 
 class ServedModel:
@@ -247,7 +275,7 @@ class ServedModel:
         self, trial: Trial, request: Request, batching: BatchingInfo, reply: Reply, deadline: float
     ) -> PendingRequest | None:
         fall_back = partial(self._submit_to_baseline, request, reply, deadline)
-        watched = TrialReply(reply, trial, self._outcomes, monotonic(), fall_back, sender=reply.sender, outer=reply)
+        watched = _TrialReply(reply, trial, self._outcomes, monotonic(), fall_back, sender=reply.sender, outer=reply)
         reply.on_cancel, watched.on_started = watched.abandon, reply.on_started
         self._outcomes.begin(trial)
         return self.submit(request, msgspec.structs.replace(batching, is_split=False), watched, deadline)

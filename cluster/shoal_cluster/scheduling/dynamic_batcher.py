@@ -212,10 +212,11 @@ class DynamicBatcher(Scheduler):
         plenty = offers.plenty(self._policy)
         size = min(max(self._queue.rows, head.rows), plenty) if head else 0
         has_news = self._announcer.has_news(size, head, now)
-        for target in self.targets.values() if head or has_news else ():
-            if has_news if target.knows_backlog else head and target.room < plenty:
-                target.knows_backlog = bool(head)
-                target.send(offers.backlog_of(size, head, now))
+        if head or has_news:
+            for target in self.targets.values():
+                if has_news if target.knows_backlog else head and target.room < plenty:
+                    target.knows_backlog = bool(head)
+                    target.send(offers.backlog_of(size, head, now))
         return self._announcer.due
 
     def _carry_out_rulings(self, now: float) -> None:
@@ -227,9 +228,10 @@ class DynamicBatcher(Scheduler):
             if failure:
                 self._fail(pending, failure, now)
         self._release([pending for pending, failure, _ in rulings if not failure])
-        for other in [*self.suspects.waiting, *self._queue.in_order()] if rulings else ():
-            if other.phase is not Phase.DONE and self.denylist.has(other.request, other.size_bytes, now):
-                self._fail(other, self.denylist.refusal, now)
+        if rulings:
+            for other in [*self.suspects.waiting, *self._queue.in_order()]:
+                if other.phase is not Phase.DONE and self.denylist.has(other.request, other.size_bytes, now):
+                    self._fail(other, self.denylist.refusal, now)
 
     def _release(self, suspects: list[PendingRequest]) -> None:
         for pending in sorted(suspects, key=lambda pending: pending.arrived, reverse=True):

@@ -17,11 +17,31 @@ from shoal_cluster.scheduling.budget import RequestAccount
 from shoal_cluster.scheduling.gaps import Gaps, Place
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.queue import MEMORY_FULL, Entry, Phase, RequestQueue
-from shoal_cluster.scheduling.vigil import Vigil
 
 _OVERHEAD_BYTES = 2048
 _CAUSE_CHARACTERS = 300
 _NEARBY_STEPS = 64
+
+
+class Vigil:
+    """Notices that the process has been frozen for so long that its requests may have been repeated and forgotten."""
+
+    def __init__(self, limit_s: float, unread_s: float) -> None:
+        """A request that arrives within `unread_s` of the waking may have waited in a socket all along."""
+        self.limit_s = limit_s
+        self._unread_s = unread_s
+        self._seen = math.inf
+        self._trusted_from = -math.inf
+
+    def advance(self, now: float) -> float:
+        if now > self._seen + self.limit_s:
+            self._trusted_from = now + self._unread_s
+        self._seen = now
+        return now + self.limit_s / 4
+
+    def has_watched_since(self, arrived: float, now: float) -> bool:
+        self.advance(now)
+        return arrived >= self._trusted_from
 
 
 class _TurnReply(Reply, kw_only=True):
@@ -235,10 +255,11 @@ class Turns:
             return
         self.end(turn, None)
         turn.cancel()
-        for other in list(self._lines.get(turn.place.sequence_id, ())) if is_call else ():
-            if other.deserted and not other.done and other.sender == turn.sender:
-                self._abandon(other)
-                break
+        if is_call:
+            for other in list(self._lines.get(turn.place.sequence_id, ())):
+                if other.deserted and not other.done and other.sender == turn.sender:
+                    self._abandon(other)
+                    break
 
     def _followers(self, turn: _TurnReply) -> Iterator[_TurnReply]:
         """Yields the later steps of its stream, or for a call of its own the later calls of its connection."""

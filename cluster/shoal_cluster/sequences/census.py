@@ -86,9 +86,12 @@ class Janitor:
                 for revision in matching[-1:]:
                     report.in_use |= {revision, holder.instance}
                     sequences[revision] += count if holder.instance else 0
-        for key, info in table.revisions.items() if is_stale else ():
-            if info.stateful and any(other.current and other.model == info.model for other in table.revisions.values()):
-                report.in_use |= {key, *info.instances}
+        if is_stale:
+            for key, info in table.revisions.items():
+                if info.stateful and any(
+                    other.current and other.model == info.model for other in table.revisions.values()
+                ):
+                    report.in_use |= {key, *info.instances}
         report.sequences = dict(+sequences)
         return report
 

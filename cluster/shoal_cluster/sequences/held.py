@@ -134,8 +134,9 @@ class Held:
         self.starts_taken += pending.starts and not pending.logged
         self.started, pending.start_count = True, self.starts_taken
         self.started_steps.append(pending)
-        for overlapping in self.started_steps if len(self.started_steps) > 1 else ():
-            overlapping.replayable = False
+        if len(self.started_steps) > 1:
+            for overlapping in self.started_steps:
+                overlapping.replayable = False
 
     def count(self, pending: "Pending") -> int:
         """Notes that a step is being committed, and returns the number that the sequence has then reached."""

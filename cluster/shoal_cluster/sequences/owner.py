@@ -95,11 +95,12 @@ class SequenceOwner:
 
     def abandon(self, router: RouterLink, ticket: int | None, now: float) -> None:
         """Notes that nobody reads a decoupled step's responses, or with None those of any of the router's steps."""
-        for held in list(self._held.values()) if self._overlaps else ():
-            for pending in held.started_steps:
-                if pending.router is router and ticket in (None, pending.step.ticket):
-                    pending.abandoned = True
-                    self._consider(held, now)
+        if self._overlaps:
+            for held in list(self._held.values()):
+                for pending in held.started_steps:
+                    if pending.router is router and ticket in (None, pending.step.ticket):
+                        pending.abandoned = True
+                        self._consider(held, now)
 
     def ping(self, router: RouterLink) -> None:
         router.told_running = self._tickets_running(router)
@@ -163,10 +164,11 @@ class SequenceOwner:
 
     def job_done(self, now: float) -> None:
         running, self._running = self._running, []
-        for pending in running if self._overlaps else ():
-            if pending.router and pending in pending.held.started_steps:
-                pending.router.answer(Answer(pending.step.ticket, Outcome.STARTED, b"", pending.held.position))
-            self._consider(pending.held, now)
+        if self._overlaps:
+            for pending in running:
+                if pending.router and pending in pending.held.started_steps:
+                    pending.router.answer(Answer(pending.step.ticket, Outcome.STARTED, b"", pending.held.position))
+                self._consider(pending.held, now)
 
     def finished(self, pending: Pending, now: float) -> None:
         """Takes a step that the executor has concluded. A decoupled step may finish long after its job."""

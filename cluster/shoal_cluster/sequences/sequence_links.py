@@ -52,12 +52,14 @@ class SequenceLinks:
                 self._remove(pool.targets[name], now)
             if revision not in own:
                 del router.pools[revision]
-                for queue in list(pool.backlog.in_order()) if pool.backlog.rows else ():
-                    pool.backlog.remove(queue)
-                    queue.backlog = None
-                    router.look_up_again(queue, now)
-        for target in router.targets.values() if journal_moved else ():
-            self._greet(target)
+                if pool.backlog.rows:
+                    for queue in list(pool.backlog.in_order()):
+                        pool.backlog.remove(queue)
+                        queue.backlog = None
+                        router.look_up_again(queue, now)
+        if journal_moved:
+            for target in router.targets.values():
+                self._greet(target)
         router.reconsider(now)
 
     def connected(self, name: str, send: Send) -> None:
@@ -83,8 +85,9 @@ class SequenceLinks:
             elif call.crashes >= _MAX_CRASHES:
                 call.failure = call.failure or crashed(self._router.model)
         self._recall(calls, now)
-        for queue in list(target.queues) if target.pool.info.movable else ():
-            self._router.move(queue, now)
+        if target.pool.info.movable:
+            for queue in list(target.queues):
+                self._router.move(queue, now)
 
     def receive(self, name: str, message: Message, now: float) -> None:
         if (target := self._router.targets.get(name)) is None or not target.is_connected:

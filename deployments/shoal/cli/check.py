@@ -9,9 +9,9 @@ from pathlib import Path
 from shoal_cluster.backends.third_party import import_model_class
 from shoal_cluster.config import defaults, rules, support
 from shoal_cluster.config.backends import entry_point_problems, find_backend
+from shoal_cluster.config.defaults import fill_instance_groups
 from shoal_cluster.config.document import Document
 from shoal_cluster.config.ensemble import EnsembleStep, member_problems, steps_of
-from shoal_cluster.config.instance_groups import fill_instance_groups
 from shoal_cluster.config.registration import BuiltInRegistration
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.controller.plan.sleep import config_says_all

@@ -145,15 +145,16 @@ def translate(options: argparse.Namespace, given: Given) -> list[str]:
     """Adds to the given settings, and returns warnings. Raises ConfigError for a flag that cannot be ignored."""
     warnings, refusals = [], []
     for flag, values in vars(options).items():
-        for value in values or () if flag.startswith("--") else ():
-            if flag in _TRANSLATED:
-                warnings += [f"{flag}={value} has no effect: {why}" for why in _TRANSLATED[flag](given, value)]
-            elif flag in _WHY_IGNORED:
-                warnings.append(f"{flag} has no effect: {_WHY_IGNORED[flag]}")
-            elif flag in _ALWAYS_ON and value.lower() in _FALSE:
-                warnings.append(f"{flag}={value} has no effect: that is always on")
-            elif flag in _REMEDIES and value.lower() not in _FALSE:
-                refusals.append(f"{flag} is not supported; {_REMEDIES[flag]}")
+        if flag.startswith("--"):
+            for value in values or ():
+                if flag in _TRANSLATED:
+                    warnings += [f"{flag}={value} has no effect: {why}" for why in _TRANSLATED[flag](given, value)]
+                elif flag in _WHY_IGNORED:
+                    warnings.append(f"{flag} has no effect: {_WHY_IGNORED[flag]}")
+                elif flag in _ALWAYS_ON and value.lower() in _FALSE:
+                    warnings.append(f"{flag}={value} has no effect: that is always on")
+                elif flag in _REMEDIES and value.lower() not in _FALSE:
+                    refusals.append(f"{flag} is not supported; {_REMEDIES[flag]}")
     if refusals:
         raise ConfigError("\n".join(refusals))
     return list(dict.fromkeys([*warnings, *_keep_usable_tracing(given)]))

@@ -5,7 +5,7 @@ import itertools
 import json
 import math
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -15,17 +15,18 @@ from google.protobuf.message import Message
 from google.protobuf.struct_pb2 import Struct
 from google.protobuf.wrappers_pb2 import StringValue
 
-from shoal.client import split_predict
 from shoal.client.connection import Remote
 from shoal.protocols.kserve.grpc_codec import POLICY, set_parameters, values_of
-from shoal.protocols.metadata import MINTED_KEY
+from shoal.protocols.parameters import MINTED_KEY
 from shoal.transports.grpc_methods import APPLIED
+from shoal_cluster.backends.tensorflow import splitting
 from shoal_cluster.core import tensor_proto
 from shoal_cluster.core.errors import Applied, Code, OutcomeUnknown, ShoalError, Unsupported, error_for
 from shoal_cluster.core.request import Failure, Parameters, Request, Response, mint_request_id
 from shoal_cluster.core.tensors import Shape, Tensor
 from shoal_cluster.core.trace import Trace
 from shoal_protos import kserve_pb2 as kserve
+from shoal_protos import serving_pb2 as pb
 from shoal_protos import tensorflow_pb2 as tensorflow
 from shoal_protos.serving_pb2 import ModelSpec
 
@@ -54,6 +55,8 @@ _OPTIONS = [
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.min_reconnect_backoff_ms", 2000),  # Despite its name, this is the connect timeout.
 ]
+_PIECE_BYTES = 4_000_000
+_MAX_OUTPUT_BYTES = 2**40
 
 
 class RemoteConnection:
@@ -117,10 +120,10 @@ class RemoteConnection:
 
         async def run_stream(channel: Any) -> dict[str, Tensor]:
             stream = channel.stream_stream(_PREDICT_STREAMED)(
-                split_predict.messages(model_spec, inputs, outputs), metadata=attempts.metadata()
+                _split_messages(model_spec, inputs, outputs), metadata=attempts.metadata()
             )
             try:
-                return await asyncio.to_thread(split_predict.outputs_of, stream)
+                return await asyncio.to_thread(_outputs_of, stream)
             finally:
                 stream.cancel()
 
@@ -296,3 +299,27 @@ def _error(failure: grpc.RpcError, has_effect: bool) -> ShoalError:
     if has_effect and failure.code() in _LOST and not details.startswith(_NEVER_SENT):
         return Failure.unknown(f"the router did not answer ({details})").to_error()
     return error_for(code, details)
+
+
+def _split_messages(model_spec: pb.ModelSpec, inputs: Mapping[str, Tensor], outputs: Sequence[str]) -> Iterator[bytes]:
+    """Yields the messages of one split request. Each is encoded only when it is about to be sent."""
+    cuts = {alias: splitting.cut(tensor, _PIECE_BYTES) for alias, tensor in inputs.items()}
+    axes = {alias: axis for alias, (axis, _) in cuts.items() if axis is not None}
+    options = pb.StreamOptions(request_state=pb.StreamOptions.SPLIT, split_dimensions=axes)
+    yield pb.PredictRequest(
+        model_spec=model_spec, output_filter=outputs, predict_streamed_options=options
+    ).SerializeToString()
+    for alias, (_, pieces) in cuts.items():
+        for piece in pieces:
+            message = pb.PredictRequest(inputs={alias: tensor_proto.encode(piece)}, predict_streamed_options=options)
+            yield message.SerializeToString()
+    yield pb.PredictRequest(predict_streamed_options={"request_state": "END_SPLIT"}).SerializeToString()
+
+
+def _outputs_of(responses: Iterable[bytes]) -> dict[str, Tensor]:
+    joiner = splitting.Joiner()
+    for payload in responses:
+        for alias, proto in pb.PredictResponse.FromString(payload).outputs.items():
+            marked = (axis for axis, dim in enumerate(proto.tensor_shape.dim) if dim.name == splitting.SPLIT_AXIS)
+            joiner.add(alias, tensor_proto.decode(alias, proto, _MAX_OUTPUT_BYTES), next(marked, 0))
+    return joiner.outputs()

@@ -1,20 +1,83 @@
-"""The metrics port: Triton's metrics under Triton's names, and Shoal's own."""
+"""The metrics port: Triton's metrics under Triton's names, and Shoal's own.
+
+It writes Prometheus's text format itself. The client library would end every counter's name in _total,
+which Triton's lack.
+"""
 
 import bisect
+import itertools
+from collections.abc import Iterable, Mapping
 
-from shoal.monitoring.exposition import Exposition
-from shoal.monitoring.machine import describe_gpus, describe_machine
+import psutil
+
 from shoal.transports.access import Permission
 from shoal.transports.http import Exchange
 from shoal.transports.http_routes import Route
 from shoal_cluster.controller.client import ControllerClient
-from shoal_cluster.controller.plan.metrics import EndpointMetrics
+from shoal_cluster.controller.plan.metrics import EndpointMetrics, GpuReadings
+from shoal_cluster.runtime.gpus import read_gpus
 from shoal_cluster.runtime.process import spawn
 from shoal_cluster.scheduling.statistics import LATENCY_EDGES_S, REASONS, Counts
 
 _BATCH_EDGES = [2**power for power in range(11)]
 _TEXT = b"Content-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
 _NODE_ID_CHARACTERS = 8
+_GPU_GAUGES = {
+    "memory_total_bytes": ("nv_gpu_memory_total_bytes", "The GPU's memory"),
+    "memory_used_bytes": ("nv_gpu_memory_used_bytes", "The GPU's memory in use"),
+    "utilization": ("nv_gpu_utilization", "Busy share"),
+    "power_w": ("nv_gpu_power_usage", "Watts"),
+    "power_limit_w": ("nv_gpu_power_limit", "Watts"),
+}
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
+
+
+class Exposition:
+    """Collects samples by metric family, and renders them as one Prometheus page."""
+
+    def __init__(self) -> None:
+        self._families: dict[str, list[str]] = {}
+
+    def counter(self, name: str, meaning: str, labels: Mapping[str, object], value: float) -> None:
+        self._family(name, "counter", meaning).append(_sample(name, labels, value))
+
+    def gauge(self, name: str, meaning: str, labels: Mapping[str, object], value: float) -> None:
+        self._family(name, "gauge", meaning).append(_sample(name, labels, value))
+
+    def histogram(
+        self,
+        name: str,
+        meaning: str,
+        labels: Mapping[str, object],
+        edges: Iterable[float],
+        counts: list[int],
+        total: float,
+    ) -> None:
+        """Adds a histogram. `counts` has an entry for each bucket, and a last one for values above every edge."""
+        buckets = zip((*map(_number, edges), "+Inf"), itertools.accumulate(counts), strict=True)
+        lines = [_sample(f"{name}_bucket", {**labels, "le": edge}, count) for edge, count in buckets]
+        lines += [_sample(f"{name}_sum", labels, total), _sample(f"{name}_count", labels, sum(counts))]
+        self._family(name, "histogram", meaning).extend(lines)
+
+    def names(self) -> set[str]:
+        return set(self._families)
+
+    def text(self) -> str:
+        return "".join(f"{line}\n" for lines in self._families.values() for line in lines)
+
+    def _family(self, name: str, kind: str, meaning: str) -> list[str]:
+        escaped = meaning.replace("\\", r"\\").replace("\n", r"\n")
+        return self._families.setdefault(name, [f"# HELP {name} {escaped}", f"# TYPE {name} {kind}"])
+
+
+def _sample(name: str, labels: Mapping[str, object], value: float) -> str:
+    pairs = ",".join(f'{key}="{str(text).translate(_ESCAPES)}"' for key, text in labels.items())
+    return f"{name}{{{pairs}}} {_number(value)}" if pairs else f"{name} {_number(value)}"
+
+
+def _number(value: float) -> str:
+    """Triton writes 1.0 as 1, and a query names a bucket by that text."""
+    return str(value).removesuffix(".0")
 
 
 class Metrics:
@@ -65,7 +128,7 @@ def render(metrics: EndpointMetrics) -> str:
     if metrics.nodes:
         describe_machine(page)
     for node, gpus in metrics.gpus.items():
-        describe_gpus(page, gpus, {"node": node[:_NODE_ID_CHARACTERS]})
+        _describe_gpus(page, gpus, {"node": node[:_NODE_ID_CHARACTERS]})
     own = page.names()
     for series in (series for series in metrics.custom if series.name not in own):
         about = series.name, series.description, dict(series.labels)
@@ -112,3 +175,21 @@ def _as_shoal(page: Exposition, labels: dict[str, object], counts: Counts) -> No
     page.counter("shoal_replayed_retries_total", "Repeats that were given the first reply", labels, counts.replays)
     page.counter("shoal_failovers_total", "Sequences recovered after their instance was lost", labels, counts.failovers)
     page.counter("shoal_moved_sequences_total", "Sequences moved to another instance", labels, counts.moves)
+
+
+def describe_machine(page: Exposition) -> None:
+    memory = psutil.virtual_memory()
+    page.gauge("nv_cpu_utilization", "Busy share of this node's cores", {}, psutil.cpu_percent() / 100)
+    page.gauge("nv_cpu_memory_total_bytes", "This node's memory", {}, memory.total)
+    page.gauge("nv_cpu_memory_used_bytes", "This node's memory in use", {}, memory.total - memory.available)
+    _describe_gpus(page, read_gpus(), {})
+
+
+def _describe_gpus(page: Exposition, gpus: GpuReadings, node_labels: dict[str, object]) -> None:
+    for uuid, readings in gpus.items():
+        labels = {"gpu_uuid": uuid} | node_labels
+        for reading, (name, about) in _GPU_GAUGES.items():
+            if reading in readings:
+                page.gauge(name, about, labels, readings[reading])
+        if "energy_j" in readings:
+            page.counter("nv_energy_consumption", "Joules", labels, readings["energy_j"])

@@ -1,11 +1,18 @@
-"""Checks request parameters. The reserved ones set fields of the request, and the rest go to the model."""
+"""Applies parameters, HTTP headers and gRPC metadata to a request, in the same way for every protocol.
 
-from collections.abc import Mapping
-from typing import Any
+The reserved parameters set fields of the request, and the rest go to the model.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from time import monotonic
+from typing import Any, Protocol
 
 from shoal_cluster.core.errors import InvalidRequest, Unsupported
-from shoal_cluster.core.request import Request
+from shoal_cluster.core.header_filter import CREDENTIALS
+from shoal_cluster.core.request import KeyOrigin, Request
 from shoal_cluster.core.trace import Trace
+from shoal_cluster.routing.scope import Asker
 
 MAX_ID_BYTES = 128
 MAX_PARAMETERS = 1024
@@ -14,6 +21,14 @@ MAX_TENSORS = 16_384
 _INT64 = range(-(2**63), 2**63)
 _UINT64 = range(2**64)
 _READ_BY_CODECS = ("binary_data_output", "triton_enable_empty_final_response")
+MINTED_KEY = "shoal-minted-key"
+"""The key that Shoal's client makes up for a call of one request, and the milliseconds since any attempt in doubt.
+
+It serves only to derive the keys of any steps, so it costs a stateless request nothing.
+"""
+
+_MINTED = re.compile(r"([1-9][0-9]{0,18})(?: ([0-9]{1,12}))?")
+_TRACEPARENT_CHARACTERS = 55
 
 
 class WrongType(InvalidRequest):
@@ -124,3 +139,38 @@ def _request_id(value: object) -> int | str:
     digits = value.removeprefix("-")
     is_number = digits.isascii() and digits.isdigit() and str(int(value)) == value and int(value) in _INT64
     return int(value) if is_number else value
+
+
+class Origin(Asker, Protocol):
+    """The HTTP exchange or gRPC call on which a request arrived."""
+
+    @property
+    def deadline(self) -> float: ...
+
+    @property
+    def metadata(self) -> Callable[[str], str | None]: ...
+
+    @property
+    def forwarded(self) -> dict[str, str] | None:
+        """The headers that the server's pattern selects."""
+
+
+def apply_metadata(request: Request, origin: Origin, *, keyed: bool = True) -> None:
+    """Sets the key, trace parent and forwarded headers. A stream passes `keyed=False`: its requests share no key."""
+    if origin.forwarded:  # A header wins, because a proxy may have set it in order to be trusted.
+        request.parameters = (request.parameters or {}) | origin.forwarded
+        request.incidental = tuple(name for name in origin.forwarded if name.lower() not in CREDENTIALS)
+    if keyed and (key := origin.metadata("idempotency-key")):
+        apply_idempotency_key(request, key)
+    if (minted := origin.metadata(MINTED_KEY)) and not request.request_id:
+        _apply_minted_key(request, minted)
+    if (parent := origin.metadata("traceparent")) and parent.isascii():
+        request.traceparent = parent[:_TRACEPARENT_CHARACTERS]
+
+
+def _apply_minted_key(request: Request, header: str) -> None:
+    if not (match := _MINTED.fullmatch(header)):
+        raise InvalidRequest(f"the header {MINTED_KEY} is for Shoal's own client; send an Idempotency-Key")
+    request.request_id, request.key_origin = int(match[1]), KeyOrigin.MINTED
+    if match[2]:
+        request.doubt(monotonic() - int(match[2]) / 1e3)

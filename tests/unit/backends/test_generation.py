@@ -10,7 +10,7 @@ import transformers
 
 from shoal.cli.main import main
 from shoal_cluster.backends.execution import BufferedExecution
-from shoal_cluster.backends.transformers.completion import Completion
+from shoal_cluster.backends.transformers.generation import Completion
 from shoal_cluster.core.errors import Code, ConfigError
 from shoal_cluster.core.request import Failure
 from shoal_cluster.core.tensors import DTYPES

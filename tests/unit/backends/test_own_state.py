@@ -9,7 +9,7 @@ import tensorflow as tf
 import torch
 
 from shoal_cluster.backends.base import OwnState
-from shoal_cluster.backends.recovery_policy import recovery_policy
+from shoal_cluster.backends.stepping import recovery_policy
 from shoal_cluster.core.errors import ConfigError
 from tests.support.models import onnx_model, option, write_model
 from tests.support.specs import request_of, runner_of

@@ -1,4 +1,4 @@
-from shoal_cluster.backends.prefetch import Prefetcher
+from shoal_cluster.backends.runner import Prefetcher
 from shoal_cluster.core.request import Request
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from shoal_cluster.backends.recovery_policy import recovery_policy
+from shoal_cluster.backends.stepping import recovery_policy
 from shoal_cluster.core.errors import ConfigError
 from tests.support.models import option, write_model
 from tests.support.specs import runner_of

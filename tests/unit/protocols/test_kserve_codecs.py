@@ -11,8 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shoal.protocols.kserve import grpc_codec, http_codec
-from shoal.protocols.kserve.classification import classify
-from shoal.protocols.kserve.output_options import OutputOptions
+from shoal.protocols.kserve.output_options import OutputOptions, classify
 from shoal.protocols.kserve.shared_memory import Regions
 from shoal_cluster.core.errors import InvalidRequest, Unsupported
 from shoal_cluster.core.request import Request, Response

@@ -19,10 +19,10 @@ from shoal_cluster.core.formats import FORMAT_VERSION, FormatMismatch
 from shoal_cluster.core.request import Response
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.core.tensors import Tensor
-from shoal_cluster.runtime.links import handshake, link, listener, sockets
+from shoal_cluster.runtime.links import endpoint, handshake, link, sockets
 from shoal_cluster.runtime.links.channel import Receiver
+from shoal_cluster.runtime.links.endpoint import Listener, listen_on_port
 from shoal_cluster.runtime.links.frames import encode_frame, frame_of
-from shoal_cluster.runtime.links.listener import Listener, listen_on_port
 from shoal_cluster.runtime.links.sockets import SocketChannel
 from shoal_cluster.scheduling.messages import Part, Ping
 from tests.support.certificates import write_certificates
@@ -151,7 +151,7 @@ async def test_a_stranger_is_dropped_before_any_frame_is_read(either, data):
 
 @on_a_loop
 async def test_stalled_strangers_are_dropped_and_cannot_lock_a_caller_out(either, monkeypatch):
-    monkeypatch.setattr(listener, "MAX_HANDSHAKES", 4)
+    monkeypatch.setattr(endpoint, "MAX_HANDSHAKES", 4)
     monkeypatch.setattr(handshake, "TIMEOUT_S", 1000)
     actor = Actor()
     strangers = [await actor.stranger(b"SH") for _ in range(10)]

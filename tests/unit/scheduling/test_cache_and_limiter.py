@@ -6,8 +6,8 @@ from google.protobuf import text_format
 
 from shoal_cluster.core.errors import ConfigError
 from shoal_cluster.core.request import Response
+from shoal_cluster.routing.cached_answers import ResponseCache, cache_key
 from shoal_cluster.scheduling.rate_limiter import RateLimiter, claim_of
-from shoal_cluster.scheduling.response_cache import ResponseCache, cache_key
 from shoal_protos import model_config_pb2
 from tests.support.specs import request_of
 

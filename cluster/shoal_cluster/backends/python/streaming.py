@@ -7,8 +7,7 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Seque
 from functools import partial
 from typing import Any
 
-from shoal_cluster.backends.execution import Execution
-from shoal_cluster.backends.failures import failure_of
+from shoal_cluster.backends.execution import Execution, failure_of
 from shoal_cluster.backends.iterations import Iterations, Stream
 from shoal_cluster.backends.model import IterativeModel, Model
 from shoal_cluster.backends.python.backend import ModelBackend

@@ -10,7 +10,7 @@ import tensorflow as tf
 from shoal_cluster.backends.base import ArrayBackend, ModelContext, NoGpu, OwnState
 from shoal_cluster.backends.completion import TensorMetadata, can_batch, complete_config, keeps_rows_in_trial
 from shoal_cluster.backends.execution import Execution
-from shoal_cluster.backends.tensorflow import own_state
+from shoal_cluster.backends.tensorflow import graph
 from shoal_cluster.backends.tensorflow.graph import Graph, to_tensor
 from shoal_cluster.backends.tensorflow.header import folder_of, kserve_signature, require_listed, tags_of
 from shoal_cluster.backends.tensorflow.tasks import Tasks
@@ -54,7 +54,7 @@ class SavedModelBackend(ArrayBackend):
         self._kserve = kserve_signature(known, context)
         served = [self._kserve] if config.HasField("sequence_batching") else known.values()
         fetches = [i.name for s in served if s is not known.get(signatures.INITIALIZER) for i in s.outputs.values()]
-        self.own_state = own_state.of_fetches(self._graph.session.graph, loaded.graph_def, fetches)
+        self.own_state = graph.own_state_of(self._graph.session.graph, loaded.graph_def, fetches)
 
     def complete(self, config: ModelConfig, default_max_batch_size: int) -> None:
         if config.input and config.output:

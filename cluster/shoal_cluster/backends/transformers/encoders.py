@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,13 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from shoal_cluster.backends.base import ModelContext
 from shoal_cluster.backends.model import Outputs
-from shoal_cluster.backends.transformers.pretrained import Pretrained, require_vocabulary, tensor, texts
-from shoal_cluster.backends.transformers.ruler import Ruler
+from shoal_cluster.backends.transformers.pretrained import (
+    MAX_CHARACTERS_PER_TOKEN,
+    Pretrained,
+    require_vocabulary,
+    tensor,
+    texts,
+)
 from shoal_cluster.core.errors import ConfigError, InvalidRequest, context_exceeded
 from shoal_cluster.core.tensors import Array
 
@@ -27,6 +33,48 @@ _UNCUT = {"text": {"truncation": False, "verbose": False}}
 _NO_REAL_LIMIT = 2**20
 """A tokenizer that has no limit gives a huge number for it."""
 _REMEDY = "shorten it, or set truncate to true in the request or in the model's parameters"
+_SHORT_CHARACTERS = 4096
+_LEAST_READ_CHARACTERS = 2**18
+
+
+@dataclass
+class Measured:
+    """A text, or so much of it that the library keeps the same tokens, with its number of tokens."""
+
+    text: str
+    count: int
+    is_whole: bool = True
+
+    def __str__(self) -> str:
+        return str(self.count) if self.is_whole else f"more than {self.count}"
+
+
+class _Ruler:
+    """Measures texts against a model's limit. Tokenising all of a huge one would hold up the other requests."""
+
+    def __init__(self, count: Callable[[list[str]], list[int]], limit: float, keeps_end: bool) -> None:
+        self.limit = limit
+        self._count = count
+        self._keeps_end = keeps_end
+        self._max_characters = max(_LEAST_READ_CHARACTERS, MAX_CHARACTERS_PER_TOKEN * limit)
+
+    def measure(self, texts: list[str]) -> list[Measured | InvalidRequest]:
+        short = [text for text in dict.fromkeys(texts) if len(text) <= _SHORT_CHARACTERS]
+        found: dict[str, Measured | InvalidRequest] = {}
+        if short:
+            found |= {text: Measured(text, count) for text, count in zip(short, self._count(short), strict=True)}
+        found |= {text: self._measure_long(text) for text in dict.fromkeys(texts) if text not in found}
+        return [found[text] for text in texts]
+
+    def _measure_long(self, text: str) -> Measured | InvalidRequest:
+        size = _SHORT_CHARACTERS
+        while size < self._max_characters:
+            size = int(min(4 * size, self._max_characters))
+            part = text[-size:] if self._keeps_end else text[:size]
+            (count,) = self._count([part])
+            if size >= len(text) or count > 2 * self.limit:  # The cut can change the tokens that are near it.
+                return Measured(part, count, size >= len(text))
+        return InvalidRequest(f"a text has only {count} tokens in {size} characters, and goes on; remove its padding")
 
 
 class _Encoder(Pretrained):
@@ -69,8 +117,8 @@ class _Encoder(Pretrained):
             return list(features["attention_mask"].sum(1).tolist())
         return [self._model.preprocess([row], **options)["input_ids"].numel() for row in rows]
 
-    def _ruler(self, count: Callable[[list[str]], list[int]], limit: float) -> Ruler:
-        return Ruler(count, limit, getattr(self._model.tokenizer, "truncation_side", "right") == "left")
+    def _ruler(self, count: Callable[[list[str]], list[int]], limit: float) -> _Ruler:
+        return _Ruler(count, limit, getattr(self._model.tokenizer, "truncation_side", "right") == "left")
 
     def _prompt(self, *names: str) -> str:
         """Returns the first of these prompts that the model has, as the library picks it, or else the default."""
@@ -124,7 +172,7 @@ class Embedder(_Encoder):
                 vectors[list(accepted)] = self._encoders[_INPUT_TYPES[kind]](list(accepted.values()), **self._options)
         return {"embedding": vectors, "prompt_tokens": counts}
 
-    def _ruler_for(self, **options: Any) -> Ruler:
+    def _ruler_for(self, **options: Any) -> _Ruler:
         """The limit is found by trial, because queries and documents may have their own."""
         longest = self._model.max_seq_length or math.inf
         limit = self._count(["a " * 2 * int(longest)], **options)[0] if longest < _NO_REAL_LIMIT else math.inf

@@ -1,19 +1,21 @@
 """Text generation, one token for every open request in each step."""
 
+import json
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import numpy as np
 import torch
 import transformers
+from tokenizers.decoders import DecodeStream
 
 from shoal_cluster.backends.base import ModelContext
-from shoal_cluster.backends.failures import failure_of
+from shoal_cluster.backends.execution import failure_of
 from shoal_cluster.backends.iterations import Stream
 from shoal_cluster.backends.model import IterativeModel
-from shoal_cluster.backends.transformers import chat
-from shoal_cluster.backends.transformers.completion import Completion
 from shoal_cluster.backends.transformers.decoding import Generation
 from shoal_cluster.backends.transformers.pretrained import (
     MAX_CHARACTERS_PER_TOKEN,
@@ -28,6 +30,102 @@ from shoal_cluster.core.errors import ConfigError, InvalidRequest, context_excee
 
 _DEFAULT_CONTEXT = 2048
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "context_length")
+_Message = dict[str, Any]
+_MAX_STOPS = 64
+
+
+class Completion:
+    """The text is that of all the tokens, less the prompt's, because a token's text can depend on those before it."""
+
+    def __init__(self, tokenizer: Any, prompt: list[int], stops: list[str]) -> None:
+        if len(stops) > _MAX_STOPS:
+            raise InvalidRequest(f"stop has {len(stops)} strings; send at most {_MAX_STOPS}")
+        self.prompt_length = len(prompt)
+        self.tokens = list(prompt)
+        self.has_stopped = False
+        self._tokenizer = tokenizer
+        self._stops = list(filter(None, stops))
+        self._tail = ""
+        """As much of the text as a stop can reach back into."""
+        self._stream = DecodeStream(skip_special_tokens=True) if tokenizer.is_fast else None
+        self._fed = self._decoded = 0
+        """How many tokens the stream has had, and how many characters it has given."""
+        self._given = len(self._whole())
+        """How many characters of the whole are the prompt's or have been returned."""
+
+    def extend(self, tokens: list[int], *, is_last: bool) -> str:
+        """Returns the text that the tokens add, without a character that may need more of them."""
+        self.tokens += tokens
+        text = self._whole()[self._given :] if is_last else self._next_text()
+        self._given += len(text)
+        if self._stops:
+            recent = self._tail + text
+            self.has_stopped = any(stop in recent for stop in self._stops)
+            self._tail = recent[-max(map(len, self._stops)) :]
+        return text
+
+    def _next_text(self) -> str:
+        if self._stream is not None:
+            try:
+                piece: str = self._stream.step(self._tokenizer.backend_tokenizer, self.tokens[self._fed :]) or ""
+            except Exception:  # It gives up, with no class of its own, when a token changes the text before it.
+                self._stream = None
+            else:
+                skipped = self._given - self._decoded
+                self._fed = len(self.tokens)
+                self._decoded += len(piece)
+                return piece[skipped:]
+        return self._whole().rstrip("\ufffd")[self._given :]
+
+    def _whole(self) -> str:
+        text: str = self._tokenizer.decode(self.tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return text
+
+
+def _chat_prompt(tokenizer: Any, messages_json: str) -> str:
+    """Raises InvalidRequest if the template refuses a message, or would leave one out."""
+
+    def apply(chat: list[_Message]) -> str:
+        return str(tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False))
+
+    try:
+        has_developer = bool(re.search("""['"]developer['"]""", tokenizer.get_chat_template()))
+        messages = [_for_library(message, has_developer) for message in json.loads(messages_json)]
+        parts: list[str] = []
+        marked = [_marked(message, index, parts) for index, message in enumerate(messages)]
+        shown = set(re.findall(r"shoal(\d+)mark", apply(marked)))
+        if dropped := [part for number, part in enumerate(parts) if str(number) not in shown]:
+            raise InvalidRequest(f"the model's chat template would drop {dropped[0]}; remove it")
+        return apply(messages)
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError, jinja2.TemplateError) as error:
+        raise InvalidRequest(f"the model's chat template refuses these messages: {error!s:.300}") from None
+
+
+def _for_library(message: _Message, has_developer: bool) -> _Message:
+    if message["role"] == "developer" and not has_developer:
+        message["role"] = "system"
+    if not isinstance(content := message.get("content") or "", str):
+        content = "\n".join(part["text"] for part in content)
+    message["content"] = content
+    for call in message.get("tool_calls") or ():
+        if isinstance(arguments := call["function"].get("arguments"), str):  # Templates expect an object.
+            call["function"]["arguments"] = json.loads(arguments or "{}")
+    return message
+
+
+def _marked(message: _Message, index: int, parts: list[str]) -> _Message:
+    """Replaces each thing that the message says by a mark that can be found in the prompt, and adds it to `parts`."""
+
+    def mark(what: str) -> str:
+        parts.append(f"message {index}, with its {what}")
+        return f"shoal{len(parts) - 1}mark"
+
+    marked = dict(message)
+    if calls := message.get("tool_calls"):
+        marked["tool_calls"] = [call | {"function": call["function"] | {"name": mark("tool_calls")}} for call in calls]
+    if isinstance(content := message.get("content"), str) and content.strip():
+        marked["content"] = mark("content beside tool_calls" if calls else f"role {message['role']!r:.40}")
+    return marked
 
 
 @dataclass
@@ -124,7 +222,7 @@ class TextGenerator(Pretrained, IterativeModel):
         if len(text) > MAX_CHARACTERS_PER_TOKEN * self._context:
             raise context_exceeded(self._context, f"the prompt has {len(text)} characters; shorten it")
         if given == ["messages"]:
-            tokens = self._tokenizer(chat.render(self._tokenizer, text), add_special_tokens=False)["input_ids"]
+            tokens = self._tokenizer(_chat_prompt(self._tokenizer, text), add_special_tokens=False)["input_ids"]
         else:
             tokens = self._tokenizer(text)["input_ids"]
         if not tokens:

@@ -1,20 +1,83 @@
 """The tensors, responses and errors of Triton's Python API."""
 
+import ctypes
 import json
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from shoal_cluster.backends.triton_python import dlpack
 from shoal_cluster.config.spec import config_type
 from shoal_cluster.core import tensors
 from shoal_cluster.core.errors import Code
 from shoal_cluster.core.request import Failure, Parameters, Response, Result
-from shoal_cluster.core.tensors import Array
+from shoal_cluster.core.tensors import DTYPES, Array
 
 Text: TypeAlias = str | bytes
 _ARRAYS = (np.ndarray, np.generic)
+_CPU_DEVICE = (1, 0)
+"""DLPack's device type and ID for host memory."""
+
+_HOST_TYPES = (1, 3)  # The second is pinned memory.
+_UNSIGNED, _BFLOAT = 1, 4
+_pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class _Header(ctypes.Structure):
+    """The first fields of a DLTensor."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("rank", ctypes.c_int32),
+        ("type_code", ctypes.c_uint8),
+    )
+
+
+class _Capsule:
+    """A wrapper that gives a bare capsule the methods that numpy requires."""
+
+    def __init__(self, capsule: object) -> None:
+        self._capsule = capsule
+
+    def __dlpack__(self, **_: object) -> Any:
+        return self._capsule
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _CPU_DEVICE
+
+
+def _to_dlpack(array: Array) -> Any:
+    """This and `_from_dlpack` add what numpy cannot exchange by itself: bare capsules, and BF16."""
+    array = np.require(array, requirements="W")  # A capsule cannot say that it is read-only.
+    if array.dtype != DTYPES["BF16"]:
+        return array.__dlpack__()
+    _header_of(capsule := array.view(np.uint16).__dlpack__()).type_code = _BFLOAT
+    return capsule
+
+
+def _from_dlpack(source: Any) -> Any:
+    """Returns a numpy array for a tensor in host memory, and a PyTorch tensor for one on a GPU."""
+    if isinstance(source, np.ndarray):
+        return source
+    header = _header_of(capsule := source.__dlpack__() if hasattr(source, "__dlpack__") else source)
+    if header.device_type not in _HOST_TYPES:
+        import torch
+
+        tensor = torch.from_dlpack(capsule)
+        torch.cuda.synchronize(tensor.device)  # The model may be writing it on a stream of its own.
+        return tensor
+    if is_bfloat := header.type_code == _BFLOAT:
+        header.type_code = _UNSIGNED
+    array = np.from_dlpack(_Capsule(capsule))
+    return array.view(DTYPES["BF16"]) if is_bfloat else array
+
+
+def _header_of(capsule: object) -> _Header:
+    return _Header.from_address(_pointer_in(capsule, b"dltensor"))
 
 
 def as_str(text: Text) -> str:
@@ -68,7 +131,7 @@ class Tensor:
 
     @staticmethod
     def from_dlpack(name: Text, tensor: Any) -> "Tensor":
-        data = dlpack.take(tensor)
+        data = _from_dlpack(tensor)
         return Tensor(name, data) if isinstance(data, np.ndarray) else _GpuTensor(name, data)
 
     def name(self) -> str:
@@ -91,7 +154,7 @@ class Tensor:
     def to_dlpack(self) -> Any:
         if self._array.dtype.kind in "OSU":
             raise TritonModelException("DLPack does not have support for string tensors.")
-        return dlpack.export(self._array)
+        return _to_dlpack(self._array)
 
     def __dlpack__(self, **options: Any) -> Any:
         if options and self._array.dtype.kind in "biuf":
@@ -99,7 +162,7 @@ class Tensor:
         return self.to_dlpack()
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.CPU_DEVICE
+        return _CPU_DEVICE
 
 
 class _GpuTensor(Tensor):
@@ -114,7 +177,7 @@ class _GpuTensor(Tensor):
         raise TritonModelException("Tensor is stored in GPU and cannot be converted to NumPy.")
 
     def on_host(self) -> Array:
-        array: Array = dlpack.take(self._array.cpu())
+        array: Array = _from_dlpack(self._array.cpu())
         return array
 
     def is_cpu(self) -> bool:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import msgspec
 
-from shoal_cluster.backends.controls import Controls
 from shoal_cluster.backends.execution import BufferedExecution, Execution
 from shoal_cluster.backends.iterations import Iterations, Stream
+from shoal_cluster.backends.stepping import Controls
 from shoal_cluster.backends.triton_python.calls import RESCHEDULE, InferenceRequest
 from shoal_cluster.backends.triton_python.messages import InferenceResponse
 from shoal_cluster.backends.triton_python.parents import ParentBatch, open_batches, parent_batch

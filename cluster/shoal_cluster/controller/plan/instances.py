@@ -1,4 +1,4 @@
-"""Decides where instances start, and when they are replaced, drained and stopped."""
+"""Decides where instances start and when they are replaced, drained and stopped, and says why one died."""
 
 import uuid
 from collections import Counter
@@ -10,11 +10,12 @@ from shoal_cluster.controller.plan.placement import Node
 from shoal_cluster.controller.plan.reconcile import Backoff, ready_specs, reconcile
 from shoal_cluster.controller.plan.state import ClusterState, Fault, FaultHistory, InstanceRecord, Lifecycle
 from shoal_cluster.core.settings import Settings
-from shoal_cluster.instance.spec import Condition, Health, InstanceSpec
+from shoal_cluster.instance.spec import Condition, Death, Health, InstanceSpec
 
 OUTDATED = "the deployment's code or settings have changed"
 
 _SUSPECTED_S = 70  # Ray takes up to this long to declare a silent node dead.
+_RAYS_GUESS = "connection error code"  # Ray says this of any process that ended without telling it.
 
 
 class InstancePlanner:
@@ -281,3 +282,27 @@ class InstancePlanner:
 
 def _describe(spec: InstanceSpec) -> str:
     return f"instance {spec.name} of model {spec.model!r} version {spec.version}"
+
+
+def explain(death: Death | None, rays_cause: str, limit_s: float, limit_name: str) -> Fault:
+    """`death` is None if the node had no record or did not answer."""
+    if death is None:
+        return Fault(rays_cause)
+    by_model = True
+    if death.timed_out:
+        cause = f"it passed the time limit of {limit_s:g} s ({limit_name})"
+    elif death.signal:
+        cause = f"it crashed with {death.signal}"
+    elif death.out_of_memory:
+        cause = "the kernel killed it, as its node or container ran out of memory"
+    elif "low on memory" in rays_cause:
+        cause = "Ray killed it, as its node ran out of memory"
+    elif death.exited and _RAYS_GUESS in rays_cause:
+        cause = "it exited by itself"
+    else:
+        by_model = False
+        cause = "it got SIGKILL" if _RAYS_GUESS in rays_cause else rays_cause
+    if death.requests:
+        cause += f", while it ran {death.requests} request{'s' * (death.requests > 1)}"
+        cause += f" (IDs: {', '.join(map(repr, death.request_ids))})" if death.request_ids else ""
+    return Fault(cause, death.request_ids, death.requests > 0, by_model, death.stack)

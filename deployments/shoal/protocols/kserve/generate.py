@@ -7,8 +7,7 @@ import msgspec
 
 from shoal.protocols.kserve import elements
 from shoal.protocols.kserve.output_options import OutputOptions
-from shoal.protocols.metadata import apply_metadata
-from shoal.protocols.parameters import apply_parameters, text
+from shoal.protocols.parameters import apply_metadata, apply_parameters, text
 from shoal.transports.http import EVENTS, JSON, Exchange, applied_field, applied_header, status_of
 from shoal.transports.http_routes import parse_json
 from shoal_cluster.config.spec import ModelSpec, TensorSpec

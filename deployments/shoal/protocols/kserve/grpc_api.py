@@ -5,11 +5,11 @@ from functools import partial
 import msgspec
 
 from shoal.protocols.context import ApiContext
-from shoal.protocols.kserve import grpc_codec, management, settings_api
+from shoal.protocols.kserve import grpc_codec, management
 from shoal.protocols.kserve.grpc_stream import InferenceStream
 from shoal.protocols.kserve.output_options import OutputOptions
 from shoal.protocols.kserve.shared_memory import Region, Regions
-from shoal.protocols.metadata import apply_metadata
+from shoal.protocols.parameters import apply_metadata
 from shoal.transports.access import Permission
 from shoal.transports.api import Api
 from shoal.transports.grpc_methods import Call, Methods, Rpc, abort_with
@@ -33,8 +33,8 @@ class KServeGrpcApi(Api):
     def methods(self) -> Methods:
         anyone, admin = Permission.NONE, Permission.MANAGE
         stream = partial(InferenceStream, self._gateway, self._regions)
-        traces = partial(settings_api.trace_settings_by_grpc, self._controller)
-        logs = partial(settings_api.log_settings_by_grpc, self._controller)
+        traces = partial(management.trace_settings_by_grpc, self._controller)
+        logs = partial(management.log_settings_by_grpc, self._controller)
         return Methods.of(
             "inference.GRPCInferenceService",
             Rpc("ModelInfer", pb.InferRequest, pb.InferResponse, self._infer),

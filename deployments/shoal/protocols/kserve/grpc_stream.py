@@ -8,8 +8,7 @@ from google.protobuf.message import DecodeError
 from shoal.protocols.kserve import grpc_codec
 from shoal.protocols.kserve.output_options import OutputOptions
 from shoal.protocols.kserve.shared_memory import Regions
-from shoal.protocols.metadata import apply_metadata
-from shoal.protocols.parameters import apply_parameters
+from shoal.protocols.parameters import apply_metadata, apply_parameters
 from shoal.transports.grpc_methods import StreamCall, failure_of
 from shoal.transports.offload import helpers
 from shoal_cluster.core.errors import Applied, ShoalError

@@ -7,11 +7,11 @@ from typing import Any
 import msgspec
 
 from shoal.protocols.context import ApiContext
-from shoal.protocols.kserve import http_codec, management, settings_api
+from shoal.protocols.kserve import http_codec, management
 from shoal.protocols.kserve.generate import EventStream, OneResponse, generate
 from shoal.protocols.kserve.output_options import OutputOptions
 from shoal.protocols.kserve.shared_memory import Region, Regions
-from shoal.protocols.metadata import apply_metadata
+from shoal.protocols.parameters import apply_metadata
 from shoal.transports.access import Permission
 from shoal.transports.api import Api
 from shoal.transports.http import Encoded, Exchange
@@ -148,10 +148,10 @@ class KServeHttpApi(Api):
         await management.unload(self._controller, model, parse_json(body or b"{}", _REPOSITORY_BODY).parameters)
 
     async def _traces(self, body: bytes, model: str) -> object:
-        return await settings_api.trace_settings(self._controller, model, parse_json(body or b"{}", _CHANGES))
+        return await management.trace_settings(self._controller, model, parse_json(body or b"{}", _CHANGES))
 
     async def _logs(self, body: bytes) -> object:
-        return await settings_api.log_settings(self._controller, parse_json(body or b"{}", _CHANGES))
+        return await management.log_settings(self._controller, parse_json(body or b"{}", _CHANGES))
 
     async def _region_status(self, body: bytes, name: str) -> object:
         return self._regions.status(name)

@@ -1,18 +1,21 @@
-"""The options that a KServe request can give for its outputs."""
+"""The options that a KServe request can give for its outputs, such as Triton's classification."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
+import numpy as np
 
-from shoal.protocols.kserve.classification import classes_asked, classify
 from shoal.protocols.kserve.elements import require_json_form
 from shoal.protocols.kserve.shared_memory import Regions, RegionSlice
-from shoal.protocols.parameters import flag
+from shoal.protocols.parameters import count, flag
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import InvalidRequest
 from shoal_cluster.core.request import Parameters, Response
-from shoal_cluster.core.tensors import Tensor
+from shoal_cluster.core.tensors import Tensor, pack_strings
+
+_MAX_CLASSES = 1_000_000
 
 
 class OutputOptions(msgspec.Struct, gc=False):
@@ -32,7 +35,7 @@ class OutputOptions(msgspec.Struct, gc=False):
             self.binary[output] = flag("binary_data", parameters["binary_data"])
             if len(parameters) == 1:
                 return
-        if top := classes_asked(self.spec, output, parameters):
+        if top := _classes_asked(self.spec, output, parameters):
             self.classes[output] = top
         if target := regions.slice_for(output, parameters):
             if top:
@@ -62,3 +65,28 @@ class OutputOptions(msgspec.Struct, gc=False):
         if self.traced and response.trace:
             return (response.parameters or {}) | {"shoal.trace": msgspec.json.encode(response.trace).decode()}
         return response.parameters
+
+
+def _classes_asked(spec: ModelSpec, name: str, parameters: Mapping[str, Any]) -> int:
+    """Returns the number of classes that the client asked for in an output, or 0."""
+    top = count("classification", parameters.get("classification", 0))
+    if top and name in spec.outputs and (datatype := spec.outputs[name].datatype) in ("BOOL", "BYTES", "FP16", "BF16"):
+        raise InvalidRequest(f"output {name!r} is {datatype}, which cannot be classified; ask for it as it is")
+    return top
+
+
+def classify(spec: ModelSpec, name: str, tensor: Tensor, top: int) -> Tensor:
+    rows = tensor.shape[:1] if spec.max_batch_size else ()
+    classes = math.prod(tensor.shape[len(rows) :])
+    if classes > _MAX_CLASSES:
+        raise InvalidRequest(f"output {name!r} has {classes} classes; classification takes {_MAX_CLASSES}")
+    scores = tensor.to_array().reshape(math.prod(rows), classes)
+    is_float = scores.dtype.kind == "f"
+    # Inverting the bits reverses integers without overflow. A stable sort puts the lower index first in a tie.
+    best = np.argsort(-scores if is_float else ~scores, axis=1, kind="stable")[:, :top]
+    labels, entries = spec.labels.get(name, []), []
+    for row, indices in zip(scores, best, strict=True):
+        for index in indices:
+            label = f":{labels[index]}" if index < len(labels) and labels[index] else ""
+            entries.append(f"{row[index]:{'f' if is_float else 'd'}}:{index}{label}".encode())
+    return Tensor("BYTES", (*rows, best.shape[1]), pack_strings(entries))

@@ -9,8 +9,7 @@ import msgspec
 import numpy as np
 
 from shoal.protocols.kserve import elements
-from shoal.protocols.metadata import apply_metadata
-from shoal.protocols.parameters import apply_parameters
+from shoal.protocols.parameters import apply_metadata, apply_parameters
 from shoal.transports.http import Exchange
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import CONTEXT_EXCEEDED, Applied, InvalidRequest, NotFound

@@ -106,9 +106,10 @@ def _settings(spec: ModelSpec, body: CompletionBody | ChatBody, key: str | None)
     elif refused := [name for name, value in asked.items() if value != _NEUTRAL_SAMPLING.get(name)]:
         neutral = _NEUTRAL_SAMPLING.get(refused[0])
         raise no_such_input(spec, refused[0], "leave it out" if neutral is None else f"leave it out or send {neutral}")
-    for name in ("stop", "stop_words") if body.stops else ():
-        if name in spec.inputs and spec.inputs[name].datatype == "BYTES" and spec.inputs[name].shape[-1] == -1:
-            settings[name] = body.stops
+    if body.stops:
+        for name in ("stop", "stop_words"):
+            if name in spec.inputs and spec.inputs[name].datatype == "BYTES" and spec.inputs[name].shape[-1] == -1:
+                settings[name] = body.stops
     flags = {"stream": spec.decoupled, "exclude_input_in_output": True, "return_finish_reason": True}
     return settings | {name: [value] for name, value in flags.items() if name in spec.inputs}
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncGenerator
 
-from shoal.protocols.metadata import apply_metadata
+from shoal.protocols.parameters import apply_metadata
 from shoal.protocols.tf_serving.service import Service, scope_of
 from shoal.transports.grpc_methods import StreamCall, abort_with
 from shoal_cluster.backends.tensorflow import splitting

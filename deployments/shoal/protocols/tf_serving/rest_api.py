@@ -1,7 +1,7 @@
 """Serves TensorFlow Serving's REST API, under /v1/models."""
 
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from google.protobuf.message import Message
 from shoal.protocols.context import ApiContext
 from shoal.protocols.openai.calls import model_entry, served_name
 from shoal.protocols.parameters import text
-from shoal.protocols.tf_serving import rest_predict, rest_tensors
+from shoal.protocols.tf_serving import rest_tensors
 from shoal.protocols.tf_serving.service import Service, scope_of
 from shoal.transports.api import Api
 from shoal.transports.http import JSON, STATUSES, Encoded, Exchange
@@ -23,16 +23,61 @@ from shoal_cluster.backends.tensorflow.prediction import Prediction
 from shoal_cluster.backends.tensorflow.tasks import model_spec_of
 from shoal_cluster.config import signatures
 from shoal_cluster.config.spec import ModelSpec
+from shoal_cluster.core import tensor_proto
 from shoal_cluster.core.errors import Code, InvalidRequest
 from shoal_cluster.core.request import Failure
 from shoal_cluster.core.tensors import Tensor, size_of
 from shoal_cluster.runtime.process import spawn
 from shoal_protos import serving_pb2 as pb
+from shoal_protos.tensorflow_pb2 import Signature
 
 _MODEL = r"/v1/models/([^/:]+)(?:/versions/([0-9]{1,18})|/labels/([^/:]+))?"
 _BODY = msgspec.json.Decoder(dict[str, Any])
 # TensorFlow Serving answers UNKNOWN with 500, which also covers a step that may have been applied.
 _STATUSES = STATUSES | {Code.ALREADY_EXISTS: 409, Code.CANCELLED: 499, Code.UNKNOWN: 500, Code.DATA_LOSS: 500}
+
+
+def decode_predict(body: Mapping[str, Any], signature: Signature) -> dict[str, Tensor]:
+    if ("instances" in body) == ("inputs" in body):
+        raise InvalidRequest('the body needs either "instances" or "inputs"')
+    if not (aliases := sorted(signature.inputs)):
+        raise InvalidRequest("the signature has no inputs; call it over gRPC")
+    values = _from_rows(body["instances"], aliases) if "instances" in body else _by_alias(body["inputs"], aliases)
+    if missing := [alias for alias in aliases if alias not in values]:
+        raise InvalidRequest(f"input {missing[0]!r} is missing; send each of {aliases}")
+    return {a: rest_tensors.decode(a, tensor_proto.datatype_of(signature.inputs[a]), values[a]) for a in aliases}
+
+
+def encode_predict(outputs: Mapping[str, Tensor], *, by_rows: bool) -> bytes:
+    """A single output is written without its name."""
+    if by_rows and (len(sizes := {tensor.shape[:1] for tensor in outputs.values()}) != 1 or sizes == {()}):
+        raise InvalidRequest(
+            'the outputs do not all have the same number of rows; send "inputs" instead of "instances"'
+        )
+    named = {alias: rest_tensors.encode(alias, tensor) for alias, tensor in outputs.items()}
+    values = next(iter(named.values())) if len(named) == 1 else named
+    if by_rows and len(named) > 1:
+        values = [dict(zip(named, row, strict=True)) for row in zip(*named.values(), strict=True)]
+    return rest_tensors.dump({"predictions" if by_rows else "outputs": values})
+
+
+def _by_alias(value: Any, aliases: list[str]) -> Mapping[str, Any]:
+    if type(value) is dict and not (rest_tensors.is_base64(value) and aliases != ["b64"]):
+        return value
+    if len(aliases) > 1:
+        raise InvalidRequest(f"the signature has several inputs; send an object with the keys {aliases}")
+    return {aliases[0]: value}
+
+
+def _from_rows(instances: Any, aliases: list[str]) -> dict[str, list[Any]]:
+    if type(instances) is not list or not instances:
+        raise InvalidRequest('"instances" must be a list with at least one item')
+    if len(aliases) == 1 and dict not in set(map(type, instances)):
+        return {aliases[0]: instances}
+    rows, wanted = [_by_alias(instance, aliases) for instance in instances], set(aliases)
+    if any(row.keys() != wanted for row in rows):
+        raise InvalidRequest(f"every instance must have exactly the keys {aliases}")
+    return {alias: [row[alias] for row in rows] for alias in aliases}
 
 
 class TfServingRestApi(Api):
@@ -123,11 +168,11 @@ def _parse(data: bytes) -> tuple[dict[str, Any], str]:
 def _decode_prediction(spec: ModelSpec, data: bytes) -> tuple[Prediction, bool]:
     body, name = _parse(data)
     signature = signatures.find(spec, name)
-    return Prediction(spec, signature, rest_predict.decode(body, signature), ()), "instances" in body
+    return Prediction(spec, signature, decode_predict(body, signature), ()), "instances" in body
 
 
 def _encode_prediction(outputs: dict[str, Tensor], by_rows: bool, encoding: bytes) -> Encoded:
-    return compress(encoding, [rest_predict.encode(outputs, by_rows=by_rows)], JSON)
+    return compress(encoding, [encode_predict(outputs, by_rows=by_rows)], JSON)
 
 
 def _decode_examples(data: bytes) -> tuple[str, pb.Input]:
@@ -142,9 +187,10 @@ def _decode_examples(data: bytes) -> tuple[str, pb.Input]:
 
 def _encode_results(method: str, done: pb.TaskResult, encoding: bytes) -> Encoded:
     rows: list[Any] = _floats([row.value for row in done.regression_result.regressions])
-    for row in done.classification_result.classifications if method == signatures.CLASSIFY else ():
-        scores = _floats([entry.score for entry in row.classes])
-        rows.append([[entry.label, score] for entry, score in zip(row.classes, scores, strict=True)])
+    if method == signatures.CLASSIFY:
+        for row in done.classification_result.classifications:
+            scores = _floats([entry.score for entry in row.classes])
+            rows.append([[entry.label, score] for entry, score in zip(row.classes, scores, strict=True)])
     return compress(encoding, [rest_tensors.dump({"results": rows})], JSON)
 
 

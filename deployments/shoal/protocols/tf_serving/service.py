@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from shoal.protocols.metadata import Origin, apply_metadata
+from shoal.protocols.parameters import Origin, apply_metadata
 from shoal.transports.offload import helpers
 from shoal_cluster.backends.tensorflow.tasks import Tasks
 from shoal_cluster.controller.client import ControllerClient
