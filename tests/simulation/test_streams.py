@@ -134,6 +134,23 @@ def test_the_streams_that_wait_for_a_replaced_revision_go_to_its_successor(key):
         assert [sent.results[-1].version for sent in (*running, pinned)] == [1] * 5 and len(cancelled.results) < 5
 
 
+def test_a_stream_that_is_handed_over_keeps_its_timeout_and_its_cancellation():
+    with counting() as s:
+        running = [count(s, 100) for _ in range(4)]
+        s.wait(0.5)
+        for _ in range(4):
+            count(s, 400)
+        late, cancelled = count(s, 5, timeout_us=3_000_000), s.send("counter", 5, "k", sequence_id=0, id="cancelled")
+        s.wait(2)
+        s.world.deployments[0].load("counter", 2)
+        s.wait(0.5)
+        cancelled.cancel()
+        s.wait(0.7)
+        assert numbers(late) == ["Request timeout expired"]
+        s.wait(25)
+        assert running[0].results[-1].final and "cancelled" not in s.world.entered
+
+
 def test_a_busy_instance_tells_the_autoscaler():
     with counting() as s:
         for _ in range(4):

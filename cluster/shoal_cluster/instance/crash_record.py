@@ -93,16 +93,16 @@ def take_record(pid: int) -> Death | None:
         ids = msgspec.msgpack.decode(data[_HEADER.size :][:length], type=list[str]) if length else []
     except (OSError, struct.error, msgspec.DecodeError):
         return None
-    try:
-        _sign_of_life(pid).unlink()
-    except FileNotFoundError:
-        return Death(requests, ids, "", False, False, "", exited=True)
+    has_exited = not _sign_of_life(pid).exists()
+    _sign_of_life(pid).unlink(missing_ok=True)
     stack = data[_PAGE_BYTES:][:_MAX_STACK_BYTES].decode(errors="replace").strip()
     name = next(
         (number.name for text, number in _SIGNALS.items() if stack.startswith(f"Fatal Python error: {text}")), ""
     )
     frames = "\n".join(re.findall(r"(?m)^  File .*", stack))
-    return Death(requests, ids, name, bool(stack) and not name, not stack and _oom_kills() > oom_kills, frames)
+    return Death(
+        requests, ids, name, bool(stack) and not name, not stack and _oom_kills() > oom_kills, frames, has_exited
+    )
 
 
 def _remove_unread_records() -> None:

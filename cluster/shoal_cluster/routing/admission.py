@@ -110,7 +110,9 @@ class ModelPlan:
     def successor_of(self, old: ServedModel, is_pinned: bool) -> ServedModel | None:
         """Returns the revision for a stream that still waits for one which has been replaced."""
         new = self.versions.get(str(old.spec.version)) if is_pinned else self.find("")
-        new = self.by_weight(new, None) if new and not is_pinned else new
+        if new and not is_pinned:
+            new = self.by_weight(new, None)
+            new = new.baseline or new  # A candidate takes only requests that it can be judged by.
         return new if new and new.spec.decoupled and not new.spec.stateful else None
 
     def _as_in_lot(self, served: ServedModel, lot: Lot, pin: int) -> ServedModel:

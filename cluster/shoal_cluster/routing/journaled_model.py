@@ -176,7 +176,7 @@ class JournaledModel:
     def report(self, report: Report) -> dict[str, str]:
         """Adds what is in use to a report, and returns the links that have fallen back to Ray calls."""
         self._events.report(report, monotonic())
-        report.in_use.update(asking.revision for asking in self._held.values())
+        report.in_use.update(asking.revision for asking in self._held.values() if asking.phase is Phase.HELD)
         return self._links.fallbacks()
 
     def close(self, failure: Failure) -> None:

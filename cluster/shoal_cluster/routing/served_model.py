@@ -1,7 +1,6 @@
 """One revision of a model in one gateway."""
 
 import asyncio
-import math
 import time
 from collections.abc import Callable, Coroutine, Iterable
 from functools import cached_property, partial
@@ -241,9 +240,7 @@ class ServedModel:
             reply.send(_no_such_policy(self.info, policies))
             return None
         if pending := self.scheduler.submit(request, batching, reply, monotonic(), deadline):
-            reply.on_cancel = partial(self._cancel, pending)
-            if self.spec.decoupled and not self.spec.is_ensemble:
-                reply.ask_to_stop = partial(self._batcher.ask_to_stop, pending)
+            self._hold(pending)
         if pending and pending.phase is _RUNNING:
             self._ticker.wake_by(self._batcher.next_probe)
         else:
@@ -253,15 +250,12 @@ class ServedModel:
     def hand_over(self, successor_of: "Callable[[ServedModel, bool], ServedModel | None]") -> None:
         """Passes on the streams that wait for a revision which has been replaced, as its own may never end."""
         for pending in self.scheduler.unstarted():
-            if pending.phase is not Phase.QUEUED or pending.request.callers:
-                continue
-            request, successor = pending.request, successor_of(self, pending.is_pinned)
-            if successor and (batching := self._batching_at(successor, request)):
-                if pending.expires != math.inf:
-                    request.timeout_us = max(int((pending.expires - monotonic()) * 1e6), 1)
-                self.scheduler.let_go(pending)
-                batching = msgspec.structs.replace(batching, is_pinned=pending.is_pinned)
-                successor._take_over(request, batching, pending.reply, pending.deadline)
+            successor = None if pending.avoid or pending.policies else successor_of(self, pending.is_pinned)
+            if successor and (batching := self._batching_at(successor, pending.request)):
+                self.scheduler.pass_on(pending, successor.scheduler, batching)
+                successor._expect(pending.reply)
+                successor._hold(pending)
+                successor._ticker.wake()
 
     def close(self, failure: Failure) -> None:
         self._refusal = failure
@@ -285,9 +279,8 @@ class ServedModel:
     ) -> tuple[PendingRequest | None] | None:
         """Returns what the old version's `submit` returned, or None if that version cannot take the request."""
         if self.baseline and (batching := self._batching_at(self.baseline, request)):
-            return (
-                self.baseline._take_over(request, msgspec.structs.replace(batching, is_split=True), reply, deadline),
-            )
+            self.baseline._expect(reply)
+            return (self.baseline.submit(request, msgspec.structs.replace(batching, is_split=True), reply, deadline),)
         return None
 
     def _batching_at(self, other: "ServedModel", request: Request) -> BatchingInfo | None:
@@ -308,14 +301,17 @@ class ServedModel:
         request.inputs = inputs
         return batching
 
-    def _take_over(
-        self, request: Request, batching: BatchingInfo, reply: Reply, deadline: float
-    ) -> PendingRequest | None:
+    def _expect(self, reply: Reply) -> None:
+        """Prepares for a request that was meant for another revision."""
         if self.info.dormant:
             self.wake()
         if lot := reply.find_lot():
             lot.serve(self.spec.name, 0, self.revision)
-        return self.submit(request, batching, reply, deadline)
+
+    def _hold(self, pending: PendingRequest) -> None:
+        pending.reply.on_cancel = partial(self._cancel, pending)
+        if self.spec.decoupled and not self.spec.is_ensemble:
+            pending.reply.ask_to_stop = partial(self._batcher.ask_to_stop, pending)
 
     def _has_other_keys_than(self, other: "ServedModel") -> bool:
         """Says whether a request could step a sequence twice if one of its attempts ran on each revision."""

@@ -4,12 +4,17 @@ Each model's waiting requests have an account, in whichever queue they wait. So 
 responses of keyed streams. An account has a limit of its own. When the budget is full, the largest account gives way.
 """
 
+import itertools
+import operator
 import weakref
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
 Evict: TypeAlias = Callable[[Any, float], object]
 """Takes a waiting request and the time, and refuses the request."""
+
+_SIZE = operator.attrgetter("size_bytes")
 
 
 class Charged(Protocol):
@@ -72,32 +77,47 @@ class Account:
         return False
 
 
+@dataclass(slots=True)
+class _Holding:
+    """What one sender has waiting at one level, oldest first."""
+
+    entries: dict[Charged, Evict] = field(default_factory=dict)
+    size_bytes: int = 0
+
+    def newest(self) -> Iterator[Charged]:
+        return (entry for entry in reversed(self.entries) if entry.is_evictable)
+
+
 class RequestAccount(Account):
     """The waiting requests of one model, which are shared by priority and then fairly among connections."""
 
     def __init__(self, budget: MemoryBudget, limit_bytes: int) -> None:
         super().__init__(budget, limit_bytes)
-        self._by_level: dict[int, dict[Charged, Evict]] = {}
-        self._by_sender: dict[Hashable, int] = {}
+        self._by_level: dict[int, dict[Hashable, _Holding]] = {}
 
     def fits(self, size_bytes: int) -> bool:
         """An empty account takes a request of any size."""
         return not self.used_bytes or self._lacking_bytes(size_bytes) <= 0
 
     def charge(self, entry: Charged, evict: Evict) -> None:
-        if (entries := self._by_level.get(entry.level)) is None:
-            entries = self._by_level[entry.level] = {}
-        entries[entry] = evict
-        self._by_sender[entry.sender] = self._by_sender.get(entry.sender, 0) + entry.size_bytes
+        if (holdings := self._by_level.get(entry.level)) is None:
+            holdings = self._by_level[entry.level] = {}
+        if (holding := holdings.get(entry.sender)) is None:
+            holding = holdings[entry.sender] = _Holding()
+        holding.entries[entry] = evict
+        holding.size_bytes += entry.size_bytes
         self.used_bytes += entry.size_bytes
         self._budget.used_bytes += entry.size_bytes
 
     def release(self, entry: Charged) -> None:
-        del (entries := self._by_level[entry.level])[entry]
-        if not entries:
-            del self._by_level[entry.level]
-        if rest_bytes := self._by_sender.pop(entry.sender, 0) - entry.size_bytes:
-            self._by_sender[entry.sender] = rest_bytes
+        holdings = self._by_level[entry.level]
+        holding = holdings[entry.sender]
+        del holding.entries[entry]
+        holding.size_bytes -= entry.size_bytes
+        if not holding.entries:
+            del holdings[entry.sender]
+            if not holdings:
+                del self._by_level[entry.level]
         self.used_bytes -= entry.size_bytes
         self._budget.used_bytes -= entry.size_bytes
 
@@ -110,41 +130,42 @@ class RequestAccount(Account):
                 self._evict(entry, now)
 
     def shed(self, now: float) -> bool:
-        for level in sorted(self._by_level, reverse=True):
-            greedy = max(self._by_sender, key=self._by_sender.__getitem__)
-            own = (entry for entry in self._newest_at(level) if entry.sender == greedy)
-            if entry := next(own, None) or next(self._newest_at(level), None):
-                self._evict(entry, now)
-                return True
-        return False
+        if entry := next(self._less_urgent_than(-1), None):
+            self._evict(entry, now)
+        return entry is not None
 
     def _lacking_bytes(self, size_bytes: int) -> int:
         budget = self._budget
         return size_bytes + max(self.used_bytes - self.limit_bytes, budget.used_bytes - budget.limit_bytes)
 
-    def _newest_at(self, level: int) -> Iterator[Charged]:
-        return (entry for entry in reversed(self._by_level[level]) if entry.is_evictable)
+    def _less_urgent_than(self, level: int) -> Iterator[Charged]:
+        """Yields the least urgent first, and within a level those of the sender that holds the most."""
+        for other in sorted((other for other in self._by_level if other > level), reverse=True):
+            for holding in sorted(self._by_level[other].values(), key=_SIZE, reverse=True):
+                yield from holding.newest()
+
+    def _beyond_share(self, level: int, size_bytes: int, sender: Hashable) -> Iterator[Charged]:
+        """Yields requests of the sender that holds the most at a level, for as long as it keeps the larger share."""
+        if holdings := self._by_level.get(level):
+            greedy = max(holdings.values(), key=_SIZE)
+            excess_bytes = greedy.size_bytes - holdings.get(sender, _Holding()).size_bytes - size_bytes
+            for entry in greedy.newest():
+                excess_bytes -= entry.size_bytes
+                if excess_bytes < 0:
+                    return
+                yield entry
 
     def _to_evict(self, level: int, size_bytes: int, sender: Hashable) -> list[Charged]:
-        """Returns the requests whose bytes would make room for one more, or none if they would not.
-
-        They are less urgent, or equally urgent and from the sender that holds the most, if it keeps the larger share.
-        """
-        greedy = max(self._by_sender, key=self._by_sender.__getitem__)
-        excess_bytes = self._by_sender[greedy] - self._by_sender.get(sender, 0) - size_bytes
+        """Returns the requests whose bytes would make room for one more, or none if they would not."""
         evicted, lacking_bytes = [], min(self._lacking_bytes(size_bytes), self.used_bytes)
-        for entry in (entry for each in sorted(self._by_level, reverse=True) for entry in self._newest_at(each)):
-            if entry.level < level or (entry.level == level and excess_bytes < entry.size_bytes):
-                break
-            if entry.level > level or entry.sender == greedy:
-                evicted.append(entry)
-                if entry.sender == greedy:
-                    excess_bytes -= entry.size_bytes
-                lacking_bytes -= entry.size_bytes
-                if lacking_bytes <= 0:
-                    return evicted
+        for entry in itertools.chain(self._less_urgent_than(level), self._beyond_share(level, size_bytes, sender)):
+            evicted.append(entry)
+            lacking_bytes -= entry.size_bytes
+            if lacking_bytes <= 0:
+                return evicted
         return []
 
     def _evict(self, entry: Charged, now: float) -> None:
-        if evict := self._by_level.get(entry.level, {}).get(entry):  # It may have gone with an earlier step.
-            evict(entry, now)
+        holding = self._by_level.get(entry.level, {}).get(entry.sender)
+        if holding and entry in holding.entries:  # It may have gone with an earlier step.
+            holding.entries[entry](entry, now)

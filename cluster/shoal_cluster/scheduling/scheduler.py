@@ -46,6 +46,10 @@ class PendingRequest(Entry, kw_only=True):
     place: Reservation[tuple[Reply, Result]] | None = None
     """Its position among the replies, under `preserve_ordering`."""
 
+    @property
+    def is_evictable(self) -> bool:
+        return self.phase is Phase.QUEUED and not (self.crashes or self.streamed or self.had_effects)
+
     def isolate(self) -> None:
         """Makes it run in a batch of its own."""
         self.alone, self.layout = True, self
@@ -136,11 +140,16 @@ class Scheduler(abc.ABC):
 
     def unstarted(self) -> list[PendingRequest]:
         """Returns the queued requests that have never run, most urgent first."""
-        return [p for p in self._queue.in_order() if not (p.crashes or p.streamed or p.had_effects)]
+        return [p for p in self._queue.in_order() if p.is_evictable]
 
-    def let_go(self, pending: PendingRequest) -> None:
-        """Forgets a queued request without answering it."""
-        self._retire(pending)
+    def pass_on(self, pending: PendingRequest, other: "Scheduler", batching: BatchingInfo) -> None:
+        """Moves a queued request to another revision's queue, whatever that one's bounds, and keeps its timeout."""
+        self._queue.move(pending, _DONE)
+        self.unfinished -= 1
+        pending.rows, pending.level = batching.rows, other._policy.level_of(pending.request.priority)
+        pending.layout = pending if pending.alone else batching.layout
+        other.unfinished += 1
+        other._queue.move(pending, Phase.QUEUED)
 
     def advance(self, now: float) -> float:
         """Does whatever is due, and returns the time at which it must be called again."""

@@ -283,7 +283,9 @@ class NoteCheck:
         if result is False:
             self.start()
             return
-        if not refusal:
+        if self.reply.done and not refusal:
+            self.journal.call(Note(self.scope, note.data, note.expected))
+        elif not refusal:
             self.reply.on_final = partial(self._take_back_if_refused, note, self.reply.on_final)
         self.close(result if isinstance(result, Failure) else refusal)
 

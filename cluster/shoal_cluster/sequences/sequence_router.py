@@ -87,11 +87,11 @@ class SequenceRouter:
             step.key, step.fingerprint = ROUTER_KEY + self.name.encode() + number * call.pool.decoupled, number
         call.level, call.arrived = call.pool.policy.level_of(step.priority), now
         call.size_bytes, call.sender = len(step.request) + _STEP_OVERHEAD_BYTES, call.reply.sender
+        self._append(call, now)
         self._steps.make_room(call.level, call.size_bytes, call.sender, now)
         if call.reply.done:  # It was behind a step that was evicted.
-            return
-        self._append(call, now)
-        if refusal := self._steps.refusal(call.level, call.size_bytes):
+            self.fail(call, CANCELLED, now)
+        elif refusal := self._steps.refusal(call.level, call.size_bytes):
             self.fail(call, refusal, now)
         else:
             self._steps.put(call, timeout_s, Phase.HELD)

@@ -69,3 +69,9 @@ def test_a_keyed_stream_that_holds_the_most_gives_way_to_requests():
         transcripts.keep(transcript, Response({"y": Tensor("UINT8", (size_bytes,), bytes(size_bytes))}))
     assert Queue(budget, "m").offer(10) == 10
     assert (large.is_whole, small.is_whole) == (False, True)
+
+
+def test_a_hog_gives_way_at_its_own_level_even_if_a_more_urgent_connection_holds_more():
+    queue = Queue(MemoryBudget(10_000), "m")
+    assert queue.offer(6, sender="urgent", level=0) + queue.offer(10, sender="hog") == 10
+    assert queue.offer(5, sender="new") == 2

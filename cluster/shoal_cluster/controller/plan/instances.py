@@ -301,7 +301,7 @@ def explain(death: Death | None, rays_cause: str, limit_s: float, limit_name: st
         cause = "it exited by itself"
     else:
         by_model = False
-        cause = "it got SIGKILL" if _RAYS_GUESS in rays_cause else rays_cause
+        cause = "it got SIGKILL, or its native code called _exit" if _RAYS_GUESS in rays_cause else rays_cause
     if death.requests:
         cause += f", while it ran {death.requests} request{'s' * (death.requests > 1)}"
         cause += f" (IDs: {', '.join(map(repr, death.request_ids))})" if death.request_ids else ""
