@@ -219,12 +219,13 @@ def _way(served: ServedModel, scope: Scope) -> Way:
     members = None
     with contextlib.suppress(ShoalError):  # The step itself will say so.
         members = served.members()
-    return Way(scope.pin(served.spec.version), members)
+    return Way(scope.pin(served.spec.version), members, served.spec.version)
 
 
 def _identity(served: ServedModel, request: Request, scope: Scope) -> tuple[bytes, bytes]:
-    whole = [scope.whole] if scope.whole else []
-    fingerprint = answers.fingerprint_of(request, scope.callable, scope.pin(served.spec.version), *whole)
+    whole, pin = [scope.whole] if scope.whole else [], scope.pin(served.spec.version)
+    fingerprint = answers.fingerprint_of(request, scope.callable, pin, *whole)
     if request.request_id:
         return answers.key_of(request.request_id, request.key_origin), fingerprint
-    return answers.STEP_KEY + stored.encode(request.number), fingerprint
+    # One ID can have a sequence on each version, and each has its own numbers.
+    return answers.STEP_KEY + stored.encode((request.number, pin) if pin else request.number), fingerprint

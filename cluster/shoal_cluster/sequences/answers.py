@@ -103,8 +103,10 @@ def answer_to_repeat(
     receipt: Receipt | None, row: Row, key: bytes, fingerprint: bytes, *, starts: bool
 ) -> Sequence[Result] | None:
     """Returns what a step of the sequence in `row` gets as a repeat, or None if it is new."""
-    if receipt is None or not receipt.applied:
+    if receipt is None:
         return None
+    if not receipt.applied:  # It is the lease of an attempt on a stateless revision, and has a plan if that could call.
+        return [REPLANNED] if receipt.fingerprint[:DIGEST_BYTES] == fingerprint != receipt.fingerprint else None
     kind, is_same, is_stale = key[:1], receipt.fingerprint == fingerprint, receipt.step < row.start
     if receipt.fingerprint.startswith(OVERTAKEN):
         is_same = receipt.fingerprint == OVERTAKEN + fingerprint and not (kind == STEP_KEY and is_stale)

@@ -49,6 +49,8 @@ class StepCall(Entry, kw_only=True):
     sent: float = 0
     checked: float = 0
     """When its key was last known to be unused."""
+    sent_at_position: int = 0
+    """How far its sequence was known to have come when it was last sent."""
     started: bool = False
     overtaken: bool = False
     """Whether the calls behind it have gone ahead while it streamed, so that it could not run again in order."""

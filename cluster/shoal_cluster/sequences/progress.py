@@ -40,17 +40,22 @@ class Way(msgspec.Struct, array_like=True, frozen=True):
     """The version that it names, or 0."""
     members: dict[str, bool] | None = None
     """Whether each model among the pipeline's steps is stateful, if they are all served."""
+    version: int = 0
+    """The version that serves it."""
 
     def has_other_members_than(self, later: "Way") -> bool:
         """A member that has become stateless is no change, because its open sequences stay on its old revision."""
-        if later.pin not in (self.pin, 0) or self.members is None or later.members is None:
+        if later.pin not in (self.pin, self.version, 0) or self.members is None or later.members is None:
             return False
         before, after = self.stateful().members or {}, later.stateful().members or {}
         return not (after.keys() <= before.keys() <= later.members.keys())
 
     def stateful(self) -> "Way":
         """Returns the part of it that a note keeps."""
-        return Way(self.pin, self.members and {name: True for name, stateful in self.members.items() if stateful})
+        return self.with_members(self.members and {name: True for name, stateful in self.members.items() if stateful})
+
+    def with_members(self, members: dict[str, bool] | None) -> "Way":
+        return Way(self.pin, members, self.version)
 
 
 class Reached(msgspec.Struct, array_like=True):
@@ -135,12 +140,12 @@ class Progress:
         if not (reached or request.start) and request.number is None:
             # Its START had no key. Only with a note does the next such START change the salt.
             self._reached = _without_numbers(b"", b"", 0)
-            return self._change()
+            return self._change(way=self._way.stateful())
         is_repeat = found.receipt and found.receipt.applied
         if request.start and reached and reached.way.has_other_members_than(self._way) and not is_repeat:
             # A START that streams lets the next step in before it is noted.
             self._before_start = reached
-            return self._change(way=Way(reached.way.pin, self._way.stateful().members), ended=True)
+            return self._change(way=reached.way.with_members(self._way.stateful().members), ended=True)
         if request.start or request.number is None or not reached or self.refusal():
             return None
         is_first = not reached.next_ms or self._note == self._own_note
@@ -269,8 +274,11 @@ class NoteCheck:
         if request.start and (reached or self.way.stateful().members):
             reached = _without_numbers(found.note, reached.epoch if reached else b"", found.server_ms)
             reached.way = self.way.stateful()
+        elif not reached and self.way.stateful().members:  # Its START went to a member.
+            reached = _without_numbers(b"", b"", 0)
+            reached.way = self.way.stateful()
         elif reached and reached.way.has_other_members_than(self.way):
-            reached.way, refusal = Way(reached.way.pin, _LEFT), _OTHER_MEMBERS
+            reached.way, refusal = reached.way.with_members(_LEFT), _OTHER_MEMBERS
         elif reached and request.end and not reached.ended and self.way.pin in (reached.way.pin, 0):
             reached.ended = True
         else:
@@ -294,6 +302,13 @@ class NoteCheck:
             self.journal.call(Note(self.scope, note.data, note.expected))
         if then:
             then(result)
+
+
+def left_behind(scope: bytes, note: bytes) -> Note:
+    """Returns what keeps a pipeline's sequence from going on, once a stateful revision has begun another."""
+    reached = _decode(note)
+    reached.way = reached.way.with_members(_LEFT)
+    return Note(scope, note, encode(reached))
 
 
 def _without_numbers(earlier_note: bytes, salt: bytes, began_ms: int) -> Reached:

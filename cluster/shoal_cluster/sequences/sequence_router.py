@@ -26,6 +26,7 @@ from shoal_cluster.sequences.journal import Claim, End, Found, Holder, Lookup, R
 from shoal_cluster.sequences.journal_client import JournalClient, patience_s
 from shoal_cluster.sequences.messages import Placement, Step
 from shoal_cluster.sequences.pool import RECOVERED, OwnerLink, Pool, SequenceQueue, StepCall
+from shoal_cluster.sequences.progress import left_behind
 
 TIMED_OUT = Failure(Code.UNAVAILABLE, "Request timeout expired: timeout of the corresponding sequence")
 CANCELLED = Failure(Code.CANCELLED, "the request was cancelled")
@@ -35,6 +36,7 @@ GIVEN_UP = (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED, Code.CANCELLED)
 _BACKLOG_FULL = Failure(Code.UNAVAILABLE, "Exceeds maximum queue size; retry later or raise shoal.max_backlog")
 _RETIRED = Failure(Code.UNAVAILABLE, "that version of the model is not at ready state for new sequences")
 _UNVERIFIED = Failure(Code.UNAVAILABLE, "an earlier attempt is too old or has no key, so its outcome cannot be checked")
+_PASSED = Failure.unknown("its answer was lost, and another sequence has begun under its ID since")
 _STALLED = Failure(
     Code.UNAVAILABLE,
     "no slot is free, and this call may be keeping a slot's sequence from its next step; retry later, or add slots",
@@ -213,6 +215,7 @@ class SequenceRouter:
             else:
                 queue.asking = True
                 lookup = Lookup(queue.scope, call.step.key, True, queue.row.pin, queue.row.position)
+                lookup.note = call.step.start and not call.otherwise
                 self._journal.call(lookup, partial(self._found, queue, call))
 
     def finish(self, call: StepCall) -> Reply | None:
@@ -357,12 +360,17 @@ class SequenceRouter:
             is_marked = found.receipt and found.receipt.fingerprint.startswith(answers.OVERTAKEN)
             asks_owner = is_next or (is_marked and queue.owner and self._stays(queue.owner, call, now))
             receipt = None if asks_owner else found.receipt
-            if first := answers.answer_to_repeat(receipt, queue.row, step.key, step.fingerprint, starts=step.start):
+            # A START's ordinal is never above its position.
+            if step.again and not (step.start or queue.is_session) and 0 < call.sent_at_position < row.start:
+                self.fail(call, _PASSED, now, certain=True)
+            elif first := answers.answer_to_repeat(receipt, queue.row, step.key, step.fingerprint, starts=step.start):
                 self.deliver(call, first)
             elif call.reply and self._is_overdue(call, now):
                 self.fail(call, _UNVERIFIED, now)
             else:
                 call.checked = now
+                if found.note:
+                    self._journal.call(left_behind(queue.scope, found.note))
                 self._route(queue, call, now)
         self.consider(queue, now)
 
@@ -418,7 +426,8 @@ class SequenceRouter:
             self._seek_slot(queue, pool, call.level, now)
 
     def _refuse(self, call: StepCall, reason: str, now: float) -> None:
-        if call.otherwise and not call.step.again and (call.step.start or reason != "lost"):
+        has_called = call.follows_a_call and call.queue.row.calling_key == call.step.key
+        if call.otherwise and not (call.step.again or has_called) and (call.step.start or reason != "lost"):
             self.finish(call)
             call.otherwise()
             return
@@ -514,5 +523,5 @@ class SequenceRouter:
             target.expect_answer(now)
         call.target, call.sent, target.calls[step.ticket] = target, now, call
         if not step.again:
-            call.checked = now
+            call.checked, call.sent_at_position = now, call.queue.row.position
         target.outgoing().steps.append(step)
