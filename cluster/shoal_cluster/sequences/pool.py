@@ -18,6 +18,7 @@ from shoal_cluster.scheduling.routing_table import RevisionInfo
 from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.suspects import NOTICE_S
 from shoal_cluster.scheduling.traffic import Outcomes
+from shoal_cluster.sequences.answers import ROUTER_KEY
 from shoal_cluster.sequences.journal import Found, Holder, Row
 from shoal_cluster.sequences.messages import Calls, Slots, Step
 
@@ -69,6 +70,13 @@ class StepCall(Entry, kw_only=True):
     def has_own_row(self) -> bool:
         """A row of another pin stands in only until a START, at any router, opens the call's own."""
         return self.queue.is_session or self.queue.row.pin == self.pin
+
+    def may_belong_before(self, row: Row) -> bool:
+        """Says whether a receipt may be for this step in a sequence before the row's, or for that one's step."""
+        step = self.step
+        if not step.again or step.start or self.queue.is_session or step.key.startswith(ROUTER_KEY):
+            return False
+        return 0 < self.sent_at_position < row.start  # A START's ordinal is never above its position.
 
     def note_if_applied(self, found: Found | Failure, now: float) -> None:
         """Keeps a repeat from running, even if its key has gone when its turn comes."""

@@ -360,8 +360,7 @@ class SequenceRouter:
             is_marked = found.receipt and found.receipt.fingerprint.startswith(answers.OVERTAKEN)
             asks_owner = is_next or (is_marked and queue.owner and self._stays(queue.owner, call, now))
             receipt = None if asks_owner else found.receipt
-            # A START's ordinal is never above its position.
-            if step.again and not (step.start or queue.is_session) and 0 < call.sent_at_position < row.start:
+            if found.receipt and call.may_belong_before(row):
                 self.fail(call, _PASSED, now, certain=True)
             elif first := answers.answer_to_repeat(receipt, queue.row, step.key, step.fingerprint, starts=step.start):
                 self.deliver(call, first)
