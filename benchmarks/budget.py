@@ -14,8 +14,7 @@ from benchmarks.load import measure
 from benchmarks.rounds import Plan
 from benchmarks.workloads import WORKLOADS, repository_of
 
-_PARTS = ("Router's Python", "Router's grpcio threads", "Instance", "The rest")
-_GRPC_THREADS = ("event_engine", "lifeguard", "grpc")
+_PARTS = ("Router", "Instance", "The rest")
 
 
 def run(plan: Plan, models: tuple[str, ...] = ("tiny", "image")) -> None:
@@ -46,8 +45,6 @@ def _usage(server: servers.Server, roles: dict[int, str]) -> Counter[tuple[str, 
         for thread in Path(f"/proc/{process.pid}/task").glob("*"):
             with contextlib.suppress(OSError, psutil.Error):
                 status, part = (thread / "status").read_text(), roles.get(process.pid, "The rest")
-                if part == _PARTS[0] and status.split()[1].startswith(_GRPC_THREADS):
-                    part = _PARTS[1]
                 for name in (part, "all"):
                     used[name, "ns"] += int((thread / "schedstat").read_text().split()[0])
                     used[name, "wakes"] += int(re.findall(r"^voluntary_ctxt_switches:\s+(\d+)", status, re.M)[0])

@@ -102,7 +102,7 @@ settings: {name: shoal, model_repository: [], model_control_mode: none, load_mod
   router_placement: here, router_label: [], ready_delay_secs: 0,
   allow_http: true, http_address: 127.0.0.1, http_port: 8000, http_max_input_size: 67108864,
   allow_grpc: true, grpc_address: 127.0.0.1, grpc_port: 8001, grpc_max_input_size: 268435456,
-  grpc_max_connection_age_secs: 0, grpc_transport: queue, allow_metrics: true, metrics_address: 127.0.0.1,
+  grpc_max_connection_age_secs: 0, allow_metrics: true, metrics_address: 127.0.0.1,
   metrics_port: 8002, trace_config: [], log_format: default, log_verbose: 0, tls_cert: '', tls_key: '',
   tls_client_ca: '', token_file: '', admin_token_file: '', allow_file_upload: false, max_connections: 10000,
   max_streams: 10000, receive_timeout_secs: 60, allow_client_shm: false, max_queue_bytes: 536870912,
@@ -117,7 +117,6 @@ choices:
   local_link: [socket, ray]
   node_link: [socket, ray]
   router_placement: [here, spread, apart, each]
-  grpc_transport: [queue, aio]
   log_format: [default, ISO8601, json]
 
 # The flags that are not settings.

@@ -12,7 +12,6 @@ from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
 
 from shoal.router import SUCCESSOR_WAIT_S, Router
 from shoal.router_count import OnePerNode
-from shoal.transports.grpc_handover import longest_handover_s
 from shoal_cluster.controller.checkpoint import DeploymentSpec
 from shoal_cluster.core.host_policy import parse_selector
 from shoal_cluster.core.settings import Settings, Trait
@@ -25,7 +24,7 @@ __all__ = ["build"]
 
 _SHUTDOWN_MARGIN_S = 5
 _MAX_ROUTERS = 10_000
-# A bounded connection age lets a redeploy move gRPC clients to the new routers without failing a call.
+# A bounded connection age spreads gRPC clients over the routers that have come since they connected.
 _DEFAULT_ARGS = {"grpc_max_connection_age_secs": 10}
 
 
@@ -53,12 +52,11 @@ def make_deployment(settings: Settings) -> DeploymentSpec:
 def make_application(deployment: DeploymentSpec) -> serve.Application:
     settings = deployment.settings
     delay_s = settings.drain_delay_secs + (SUCCESSOR_WAIT_S if settings.router_placement == "each" else 0)
-    handover_s = delay_s + longest_handover_s(settings.grpc_max_connection_age_secs)
     router: Any = serve.deployment(
         name="Router",
         max_ongoing_requests=10_000,  # This limits only handle calls. Each model's queue has its own bounds.
         graceful_shutdown_wait_loop_s=0.1,
-        graceful_shutdown_timeout_s=handover_s + settings.exit_timeout_secs + _SHUTDOWN_MARGIN_S,
+        graceful_shutdown_timeout_s=delay_s + settings.exit_timeout_secs + _SHUTDOWN_MARGIN_S,
         logging_config={"log_level": "WARNING", "enable_access_log": False},
         **_placement_options(deployment),
     )(Router)

@@ -14,7 +14,7 @@ from tests.compat.environments import ENVIRONMENTS, check_extras
 SUITE = [
     "tests/compat/smoke.py",
     "tests/unit/runtime/test_ray_internals.py",
-    "tests/unit/transports/test_grpc_transports.py",
+    "tests/unit/transports/test_grpc_server.py",
 ]
 
 

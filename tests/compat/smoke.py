@@ -86,9 +86,8 @@ class TestShoalServe(Serving):
         with Served(ROOT / "configs/models") as served:
             yield served
 
-    def test_it_uses_the_completion_queue_and_the_socket_link(self, server):
+    def test_it_uses_the_socket_link(self, server):
         assert server.y("doubler", 21) == 42
-        assert "aio gRPC transport" not in server.log
         assert uses_socket_link(server)
 
     def test_the_embedded_ray_stays_on_loopback(self, server):
@@ -114,7 +113,7 @@ class TestShoalServe(Serving):
 
 
 class TestServeDeploy(Serving):
-    """Tests `serve deploy` on a cluster from `ray start`, with the Ray-call link and the `aio` transport."""
+    """Tests `serve deploy` on a cluster from `ray start`, with the Ray-call link."""
 
     @pytest.fixture(scope="class")
     @staticmethod
@@ -122,7 +121,7 @@ class TestServeDeploy(Serving):
         with Cluster() as cluster:
             cluster.start_head(dashboard=True)
             deployed = Deployed(cluster, (ROOT / "configs/serve.yaml").read_text())
-            deployed.args |= {"routers": 1, "local_link": "ray", "grpc_transport": "aio"}
+            deployed.args |= {"routers": 1, "local_link": "ray"}
             deployed.args |= {"cache_dir": str(cluster.folder / "cache"), "grpc_max_connection_age_secs": 1}
             deployed.deploy()
             deployed.reaches("RUNNING")

@@ -13,6 +13,7 @@ from shoal.protocols import large_fields
 from shoal.protocols.kserve import grpc_codec, http_codec
 from shoal.protocols.kserve.shared_memory import Regions
 from shoal.protocols.tf_serving import rest_api, rest_tensors, serving_api
+from shoal.transports import http2
 from shoal.transports.http_routes import parse_json
 from shoal_cluster.backends.tensorflow.turns import TurnAssembler
 from shoal_cluster.config import signatures
@@ -23,6 +24,7 @@ from shoal_cluster.runtime.links import frames
 from shoal_cluster.runtime.links.frames import FrameReader, FrameTooLarge
 from shoal_cluster.scheduling.validation import RequestValidator
 from shoal_protos import kserve_pb2, serving_pb2, tensorflow_pb2
+from tests.support.http2 import OPENING, Echoing, frame, frames_in
 from tests.support.specs import spec_of
 
 TYPES = {"f": "FP32", "h": "FP16", "i": "INT8", "u": "UINT64", "b": "BOOL", "s": "STRING"}
@@ -81,6 +83,19 @@ def link_frames(data):
         with contextlib.suppress(FrameTooLarge), mock.patch.object(frames, "MAX_FRAME_BYTES", MAX_BYTES):
             outcomes.append([list(map(bytes, frame)) for piece in pieces for frame in reader.feed(piece)])
     assert outcomes in ([], outcomes[:1] * 3)
+
+
+def http2_frames(data):
+    """A connection passes on the same requests wherever its bytes are cut, and closes each stream once."""
+    outcomes = []
+    for pieces in ([data], [data[: len(data) // 3], data[len(data) // 3 :]], [bytes([byte]) for byte in data]):
+        server = Echoing()
+        output = b"".join(map(server.feed, [OPENING, *pieces]))
+        outcomes.append((server.has_failed, [stream.fields for stream in server.opened]))
+        server.fail(http2.ErrorCode.NO_ERROR, "")
+        assert all(stream.closings == 1 for stream in server.opened)
+        assert sum(9 + len(payload) for *_, payload in frames_in(output)) == len(output)
+    assert outcomes == outcomes[:1] * 3
 
 
 def tensor_protos(data):
@@ -156,6 +171,16 @@ SEEDS = {
         * 2
     ],
     link_frames: [frames.frame_of(b"abc") + struct.pack("<QH2Q", 2, 2, 0, 3) + b"dexyz" + frames.frame_of(b"")],
+    http2_frames: [
+        frame(http2.HEADERS, 0x28, 1, b"\1" + bytes(5) + b"\x83\x86\x84\0")
+        + frame(http2.CONTINUATION, 4, 1, b"\x40\1x\1y")
+        + frame(http2.HEADERS, 4, 3, b"\x83\x86\x84\xbe")
+        + frame(http2.SETTINGS, 0, 0, b"\0\4\0\0\0\2")
+        + frame(http2.DATA, 9, 1, b"\2abc\0\0")
+        + frame(http2.WINDOW_UPDATE, 0, 1, b"\0\0\0\1")
+        + frame(http2.PING, 0, 0, bytes(8))
+        + frame(http2.RST_STREAM, 0, 3, bytes(4))
+    ],
     tensor_protos: [
         proto.SerializeToString()
         for proto in (_FLOATS, _STRINGS, _proto(19, (), half_val=[1]), _proto(8, (2,), scomplex_val=[1, 2]))

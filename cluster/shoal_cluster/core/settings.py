@@ -145,11 +145,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     grpc_max_input_size: Annotated[_Count, Meta(lt=2**31), _about("the largest message")] = 256 * _MIB
     grpc_header_forward_pattern: Annotated[str, _about("metadata that matches it becomes parameters")] = ""
     grpc_max_connection_age_secs: Annotated[
-        float, Meta(ge=0, le=1e6), _about("clients are asked to reconnect this often, so a redeploy fails no call")
+        float,
+        Meta(ge=0, le=1e6),
+        _about("clients are asked to reconnect this often, which spreads them over new routers"),
     ] = 0
-    grpc_transport: Annotated[
-        Literal["queue", "aio"], _about("grpcio's completion queue, or its slower public asyncio API")
-    ] = "queue"
     allow_metrics: Annotated[bool, _about("serve Prometheus metrics")] = True
     metrics_address: Annotated[str, _about("the address to listen on")] = "127.0.0.1"
     metrics_port: Annotated[_Port, _about("0 picks a free port for each router")] = 8002
@@ -169,7 +168,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     admin_token_file: Annotated[str, _about("tokens that may also manage the server; or set SHOAL_ADMIN_TOKEN")] = ""
     allow_file_upload: Annotated[bool, _about("let a load request bring the model's files, and so any code")] = False
 
-    max_connections: Annotated[_Count, _about("open HTTP connections of one router")] = 10_000
+    max_connections: Annotated[_Count, _about("open connections on each of a router's ports")] = 10_000
     max_streams: Annotated[_Count, _about("open gRPC streams of one router")] = 10_000
     receive_timeout_secs: Annotated[_Seconds, _about("how long a client may take to send one request")] = 60
     allow_client_shm: Annotated[bool, _about("let clients on a router's machine pass tensors in shared memory")] = False

@@ -66,7 +66,7 @@ class RemoteConnection:
         self._addresses = remote.addresses
         self._retry_for_s = remote.retry_for_s
         self._metadata = [("authorization", f"Bearer {remote.token}")] if remote.token else []
-        self._credentials = remote.tls and remote.tls.grpc_credentials(server=False)
+        self._credentials = remote.tls and remote.tls.grpc_credentials()
         self._channels: dict[tuple[int, ModuleType], Any] = {}
         self._current = 0
         self._decoupled: set[str] = set()

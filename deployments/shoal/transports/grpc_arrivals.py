@@ -1,116 +1,112 @@
-"""Bounds the memory of unary gRPC messages that are still arriving.
+"""Bounds the memory of the gRPC messages that are still arriving, by the windows that their calls are given.
 
-grpcio tells neither a message's size nor how much of it has come. So a connection may send only a few messages at a
-time, and the total is judged by how much the process has grown.
+A call holds what it has received and not yet handed on, and what its client may still send of the current message. A
+message that is larger than one window gets more only while half of the limit is free, or if it is the one favoured
+message, so that some message can always be finished. Past the whole limit, calls are refused.
 """
 
 import asyncio
-import itertools
-import math
-from collections import deque
-from collections.abc import Callable, Hashable
-from time import monotonic
+from collections import Counter
+from collections.abc import Hashable
 from typing import Protocol
-
-import psutil
 
 from shoal_cluster.core.errors import Code
 from shoal_cluster.core.request import Failure
-from shoal_cluster.runtime.process import return_freed_memory
 
-_READS_PER_CONNECTION = 4
-_CHECK_S = 0.01
-_OVERTAKE_AFTER_S = 0.2
-_CALM_S = 2
-_SPARED = 2
-_TOO_MUCH = "too much is arriving at once; retry, or raise --max-queue-bytes"
+_CHECK_S = 1
+_LEAST_PROGRESS_BYTES = 64 * 1024
+_TOO_MUCH = Failure(Code.UNAVAILABLE, "too much is arriving at once; retry, or raise --max-queue-bytes")
 
 
 class ArrivingCall(Protocol):
-    """A call whose message has not been read."""
+    """A call that holds a part of a message."""
 
-    @property
-    def sender(self) -> Hashable: ...
+    sender: Hashable
+    arrived_bytes: int
+    """How much of its current message has come."""
 
-    def abort(self, failure: Failure) -> None: ...
+    def refuse(self, failure: Failure) -> None: ...
+
+    def read_soon(self) -> None: ...
 
 
 class Arrivals:
-    """Decides when each call's message is read, and which calls are refused when memory runs short."""
+    """The arriving messages of one port."""
 
     def __init__(self, limit_bytes: int) -> None:
+        self.used_bytes = 0
         self._limit_bytes = limit_bytes
-        self._reading: dict[ArrivingCall, float] = {}
-        """When each read began, oldest first."""
-        self._reads: dict[Hashable, int] = {}
-        self._waiting: dict[Hashable, deque[tuple[ArrivingCall, Callable[[], None]]]] = {}
-        self._checking = False
-        self._checked_at = self._slow_at = -math.inf
-        self._baseline_bytes = 0
-        self._process = psutil.Process()
+        self._held: dict[Hashable, dict[ArrivingCall, int]] = {}
+        self._by_sender: Counter[Hashable] = Counter()
+        self._growing: dict[ArrivingCall, int] = {}
+        """The calls that have been given more than one window, and how much each had at the latest check."""
+        self._waiting: dict[ArrivingCall, None] = {}
+        self._favoured: ArrivingCall | None = None
+        self._is_checking = False
 
-    def admit(self, call: ArrivingCall, read: Callable[[], None]) -> None:
-        """Calls `read` now or later. `leave` is due once the message has come, or the call has ended."""
-        if (reads := self._reads.get(call.sender, 0)) < _READS_PER_CONNECTION:
-            self._reads[call.sender], self._reading[call] = reads + 1, monotonic()
-            read()
-        else:
-            self._waiting.setdefault(call.sender, deque()).append((call, read))
-        if not self._checking:
-            self._checking = True
-            asyncio.get_running_loop().call_later(_CHECK_S, self._keep_checking)
+    @property
+    def is_roomy(self) -> bool:
+        return self.used_bytes < self._limit_bytes // 8
+
+    def note(self, call: ArrivingCall, size_bytes: int) -> None:
+        """Records what a call holds now. That may have this or another call refused."""
+        held = self._held.setdefault(call.sender, {})
+        change = size_bytes - held.get(call, 0)
+        self.used_bytes += change
+        self._by_sender[call.sender] += change
+        held[call] = size_bytes
+        if not size_bytes:
+            del held[call]
+        if not held:
+            del self._held[call.sender], self._by_sender[call.sender]
+        while change > 0 and self._is_over_limit():
+            greedy = max(self._held, key=self._by_sender.__getitem__)
+            next(reversed(self._held[greedy])).refuse(_TOO_MUCH)
+
+    def may_grow(self, call: ArrivingCall, size_bytes: int) -> bool:
+        """Says whether a call may ask for so much more. If not, it is told when to try again."""
+        if self.used_bytes + size_bytes > self._limit_bytes // 2:
+            self._favoured = self._favoured or call
+            if self._favoured is not call:
+                self._growing.pop(call, None)
+                self._waiting[call] = None
+                self._check_soon()
+                return False
+        self._growing.setdefault(call, -_LEAST_PROGRESS_BYTES)
+        return True
 
     def leave(self, call: ArrivingCall) -> None:
-        sender = call.sender
-        if self._reading.pop(call, None) is None:
-            if waiting := self._waiting.pop(sender, None):
-                others = deque(entry for entry in waiting if entry[0] is not call)
-                self._waiting |= {sender: others} if others else {}
-            return
-        if reads := self._reads.pop(sender) - 1:
-            self._reads[sender] = reads
-        if reads < _READS_PER_CONNECTION and sender in self._waiting:
-            self._read_next(sender)
-        if monotonic() > self._checked_at + _CHECK_S:  # Copying large messages out can keep the timer waiting.
-            self._check()
+        """Hears that a large message has come, or never will."""
+        self._growing.pop(call, None)
+        self._waiting.pop(call, None)
+        if self._favoured is call:
+            self._favoured = None
+        self._wake_waiting()
 
-    def _read_next(self, sender: Hashable) -> None:
-        call, read = self._waiting[sender].popleft()
-        if not self._waiting[sender]:
-            del self._waiting[sender]
-        self._reads[sender], self._reading[call] = self._reads.get(sender, 0) + 1, monotonic()
-        read()
+    def _is_over_limit(self) -> bool:
+        """One message is allowed at any size."""
+        if self.used_bytes <= self._limit_bytes or (len(self._held) == 1 and len(*self._held.values()) == 1):
+            return False
+        favoured = self._favoured
+        favoured_bytes = self._held.get(favoured.sender, {}).get(favoured, 0) if favoured else 0
+        return self.used_bytes - favoured_bytes > self._limit_bytes
 
-    def _keep_checking(self) -> None:
-        self._check()
-        self._checking = bool(self._reading)
-        if self._checking:
-            asyncio.get_running_loop().call_later(_CHECK_S, self._keep_checking)
+    def _wake_waiting(self) -> None:
+        waiting, self._waiting = self._waiting, {}
+        for call in sorted(waiting, key=lambda call: self._by_sender[call.sender]):
+            call.read_soon()
 
-    def _check(self) -> None:
-        self._checked_at = now = monotonic()
-        slow = list(itertools.takewhile(lambda call: self._reading[call] < now - _CHECK_S, self._reading))
-        if not slow:
-            return
-        if now > self._slow_at + _CALM_S:
-            return_freed_memory()
-            self._baseline_bytes += self._grown_bytes()
-        self._slow_at, grown_bytes = now, self._grown_bytes()
-        if grown_bytes > self._limit_bytes and (len(slow) > _SPARED or self._waiting):
-            return_freed_memory()
-            if self._grown_bytes() > self._limit_bytes:
-                self._shed(slow[_SPARED:])
-        elif self._reading[slow[0]] < now - _OVERTAKE_AFTER_S and grown_bytes < self._limit_bytes // 4:
-            for sender in list(self._waiting):  # A proxy's connection may carry some clients that are only slow.
-                self._read_next(sender)
+    def _check_soon(self) -> None:
+        if not self._is_checking:
+            self._is_checking = True
+            asyncio.get_running_loop().call_later(_CHECK_S, self._refuse_stalled)
 
-    def _grown_bytes(self) -> int:
-        return int(self._process.memory_info().rss) - self._baseline_bytes
-
-    def _shed(self, slow: list[ArrivingCall]) -> None:
-        """Refuses slow messages, and the later half of the longest line of those that wait."""
-        waiting = [call for call, _ in max(self._waiting.values(), key=len, default=deque())]
-        self._checked_at = math.inf  # Each refusal comes back through `leave`.
-        for call in [*reversed(waiting[len(waiting) // 2 :]), *slow]:
-            call.abort(Failure(Code.UNAVAILABLE, _TOO_MUCH))
-        self._checked_at = monotonic()
+    def _refuse_stalled(self) -> None:
+        """While others wait for room, a call that does not use its own loses it."""
+        self._is_checking, before = False, self._growing
+        self._growing = {call: call.arrived_bytes for call in before}
+        if self._waiting:
+            for call, had_bytes in before.items():
+                if call.arrived_bytes < had_bytes + _LEAST_PROGRESS_BYTES:
+                    call.refuse(_TOO_MUCH)
+            self._wake_waiting()

@@ -1,22 +1,21 @@
 """HTTP/1.1 on httptools. To save a task and a future for each request, a handler is a plain function."""
 
 import asyncio
-import contextlib
 import socket
 import ssl
 from collections import deque
 from collections.abc import Callable
 from time import monotonic
-from typing import Any, cast
+from typing import cast
 
 import httptools
 
+from shoal.transports.acceptor import Acceptor
 from shoal.transports.http import STATUS_LINES, Exchange, Handler, Outgoing, too_large
 from shoal.transports.reply_budget import MIN_COUNTED_BYTES, ReplyBudget, Share
 from shoal_cluster.core.errors import ShoalError, Unavailable
 from shoal_cluster.core.header_filter import HeaderFilter
 from shoal_cluster.core.settings import Settings
-from shoal_cluster.runtime.process import spawn
 from shoal_cluster.scheduling.ordering import ReorderBuffer, Reservation
 
 _MAX_HEAD_BYTES = 64 * 1024
@@ -26,8 +25,8 @@ _STALLED_S = 1
 _GUESSED_REPLY_BYTES = 16 * 2**20
 
 
-class HttpServer:
-    """Accepts the connections on one HTTP port, and closes those that stall."""
+class HttpServer(Acceptor["AcceptedConnection"]):
+    """The HTTP server on one port."""
 
     def __init__(
         self,
@@ -38,52 +37,15 @@ class HttpServer:
         tls: ssl.SSLContext | None,
         budget: ReplyBudget,
     ) -> None:
+        super().__init__(listener, settings, tls, budget)
         self.handler = handler
         self.check_headers = check_headers
         """It is called before a large body is read, and may raise so that the body is not kept."""
-        self.settings = settings
         self.header_filter = HeaderFilter.of(settings.http_header_forward_pattern)
         self.max_body_bytes = settings.http_max_input_size
         self.arriving_bytes = 0
         """The total size of the request bodies that are still arriving."""
         self.uploads: dict[AcceptedConnection, int] = {}
-        self.budget = budget
-        self._tls: dict[str, Any] = {"ssl": tls, "ssl_handshake_timeout": settings.receive_timeout_secs} if tls else {}
-        self.connections: set[AcceptedConnection] = set()
-        self.draining = False
-        self.port: int = listener.getsockname()[1]
-        self._listener = listener
-
-    async def start(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._server = await self._loop.create_server(
-            lambda: AcceptedConnection(self), sock=self._listener.dup(), backlog=4096, **self._tls
-        )
-        self._close_stalled()
-
-    @property
-    def alive(self) -> bool:
-        return self.draining or self._server.is_serving()
-
-    async def drain(self, grace_s: float) -> None:
-        """Stops accepting, and answers what has been sent. Each reply tells its client to reconnect."""
-        began, self.draining = monotonic(), True
-        self._server.close()
-        # Closing resets the connections that the kernel has queued for this listener, so take them first.
-        queued = []
-        with self._listener, contextlib.suppress(OSError):
-            self._listener.setblocking(False)
-            while True:
-                queued.append(self._listener.accept()[0])
-        for connection in queued:
-            spawn(self._serve_accepted(connection))
-        while monotonic() < began + grace_s:
-            await asyncio.sleep(0.02)
-            # A connection that was in use a moment ago may have its next request on the way.
-            for idle in [c for c in self.connections if c.is_idle and monotonic() > c.active + _LAST_REQUEST_S]:
-                idle.transport.close()
-            if not self.connections:
-                break
 
     def note_upload(self, connection: "AcceptedConnection", size_bytes: int) -> None:
         """Records how much of a body has come. Past the limit, stalled uploads are refused, and then the largest."""
@@ -95,15 +57,8 @@ class HttpServer:
             max(self.uploads, key=lambda c: (c.active < stalled_at, self.uploads[c])).refuse_upload()
             self.note_upload(connection, self.uploads.get(connection, 0))
 
-    async def _serve_accepted(self, connection: socket.socket) -> None:
-        with contextlib.suppress(OSError):  # The TLS handshake may fail.
-            await self._loop.connect_accepted_socket(lambda: AcceptedConnection(self), connection, **self._tls)
-
-    def _close_stalled(self) -> None:
-        timeout_s = self.settings.receive_timeout_secs
-        for connection in list(self.connections):
-            connection.close_if_stalled(monotonic() - timeout_s)
-        self._loop.call_later(timeout_s / 4, self._close_stalled)
+    def _new_connection(self) -> "AcceptedConnection":
+        return AcceptedConnection(self)
 
 
 class AcceptedConnection(asyncio.Protocol):
@@ -148,6 +103,14 @@ class AcceptedConnection(asyncio.Protocol):
                 408, f"the request did not arrive within {seconds:g} s; raise --receive-timeout-secs"
             )
 
+    def wind_down(self) -> None:
+        """A connection that was in use a moment ago may have its next request on the way. Its reply will close it."""
+        if self.is_idle and monotonic() > self.active + _LAST_REQUEST_S:
+            self.transport.close()
+
+    def evict(self) -> None:
+        self.transport.close()
+
     def hold(self, place: Reservation[Outgoing], action: Callable[[], object]) -> None:
         """Calls `action` once the socket has room and nothing is buffered for the response at `place`."""
         if self._writable and not place.items:
@@ -171,14 +134,9 @@ class AcceptedConnection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        connections, limit = self._server.connections, self._server.settings.max_connections
-        if len(connections) >= limit:  # An idle connection is evicted, because its peer may have vanished.
-            if idlest := min((c for c in connections if c.is_idle), key=lambda c: c.active, default=None):
-                connections.remove(idlest)
-                idlest.transport.close()
-            else:
-                self._close_with_error(503, f"{limit} connections are busy; retry, or raise --max-connections")
-        connections.add(self)
+        if not self._server.admit(self):
+            limit = self._server.settings.max_connections
+            self._close_with_error(503, f"{limit} connections are busy; retry, or raise --max-connections")
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._server.connections.discard(self)

@@ -10,10 +10,8 @@ from pathlib import Path
 from shoal.transports import ports
 from shoal.transports.access import Access, Permission
 from shoal.transports.api import Api, merge_methods, merge_routes
-from shoal.transports.grpc_handover import hand_over
-from shoal.transports.grpc_methods import CallGuard, GrpcServer
 from shoal.transports.grpc_reflection import reflection_of
-from shoal.transports.grpc_server import make_grpc_server
+from shoal.transports.grpc_server import GrpcServer
 from shoal.transports.http_routes import Route, RouteTable
 from shoal.transports.http_server import HttpServer
 from shoal.transports.offload import helpers
@@ -71,14 +69,8 @@ class Listeners:
 
     async def drain(self) -> None:
         """Stops accepting connections, answers the accepted requests and releases the ports."""
-        await asyncio.gather(*map(self._drain, self._servers))
+        await asyncio.gather(*(server.drain(self._settings.exit_timeout_secs) for server in self._servers.values()))
         self._claims.release()
-
-    async def _drain(self, name: str) -> None:
-        server, max_age_s = self._servers[name], self._settings.grpc_max_connection_age_secs
-        if name == "grpc" and max_age_s:
-            await hand_over(server.port, max_age_s)
-        await server.drain(self._settings.exit_timeout_secs)
 
     def _warn_if_open(self, address: str, shown: str) -> None:
         is_local = all(ipaddress.ip_address(found[4][0]).is_loopback for found in socket.getaddrinfo(address or "0", 0))
@@ -86,28 +78,11 @@ class Listeners:
             _log.warning("anyone who can reach %s can use the models; set --token-file or SHOAL_TOKEN", shown)
 
     def _make_server(self, name: str, address: str, port: int) -> HttpServer | GrpcServer:
+        settings, listener = self._settings, ports.listen(address, port, shared=port != 0)
+        tls = self._tls.context(server=True) if self._tls and name != "metrics" else None
         if name == "grpc":
-            return self._grpc_server(address, port)
-        if name == "http":
-            return self._http_server(address, port, self._routes, self._tls)
-        return self._http_server(address, port, self._metrics_routes, None)
-
-    def _http_server(self, address: str, port: int, routes: list[Route], tls: Tls | None) -> HttpServer:
-        table = RouteTable(routes, self._settings.http_max_input_size, self._access)
-        context = tls.context(server=True) if tls else None
-        return HttpServer(
-            ports.listen(address, port, shared=port != 0),
-            table,
-            table.check_headers,
-            self._settings,
-            context,
-            self._budget,
-        )
-
-    def _grpc_server(self, address: str, port: int) -> GrpcServer:
-        methods = self._methods | reflection_of(self._methods)
-        credentials = self._tls.grpc_credentials(server=True) if self._tls else None
-        guard = CallGuard(methods, self._access, self._settings.max_streams)
-        return make_grpc_server(
-            ports.host_and_port(address, port), methods, guard, self._settings, credentials, self._budget
-        )
+            methods = self._methods | reflection_of(self._methods)
+            return GrpcServer(listener, methods, self._access, settings, tls, self._budget)
+        routes = self._routes if name == "http" else self._metrics_routes
+        table = RouteTable(routes, settings.http_max_input_size, self._access)
+        return HttpServer(listener, table, table.check_headers, settings, tls, self._budget)

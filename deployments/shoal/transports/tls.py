@@ -29,14 +29,13 @@ class Tls:
             context.verify_mode = ssl.CERT_REQUIRED
         return context
 
-    def grpc_credentials(self, *, server: bool) -> Any:
+    def grpc_credentials(self) -> Any:
+        """Returns them for grpcio's client."""
         import grpc
 
-        self.context(server=server)  # gRPC would not say what is wrong with the files.
+        self.context(server=False)  # gRPC would not say what is wrong with the files.
         paths = (self.certificate, self.key or self.certificate, self.authority)
         certificate, key, authority = (Path(path).read_bytes() if path else None for path in paths)
-        if server:
-            return grpc.ssl_server_credentials([(key, certificate)], authority, bool(authority))
         return grpc.ssl_channel_credentials(authority, key, certificate)
 
     @contextlib.contextmanager

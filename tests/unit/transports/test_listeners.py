@@ -1,78 +1,29 @@
 """Tests TLS and the limits on connections, on real sockets with handlers that only echo."""
 
-import asyncio
 import contextlib
 import gc
 import queue
 import socket
-import threading
 import time
-from types import SimpleNamespace
 
 import grpc
 import numpy as np
 import pytest
 import requests
-import uvloop
 
 import shoal
-from shoal.transports import ports
-from shoal.transports.access import Access
-from shoal.transports.grpc_aio import AioServer
-from shoal.transports.grpc_methods import CallGuard, Methods
-from shoal.transports.grpc_queue import QueueServer
+from shoal.transports.grpc_server import GrpcServer
 from shoal.transports.http import Exchange
-from shoal.transports.http_routes import Route, RouteTable
 from shoal.transports.http_server import HttpServer
-from shoal.transports.reply_budget import ReplyBudget
 from shoal.transports.tls import Tls
-from shoal_cluster.core.settings import Settings
 from shoal_cluster.core.tokens import Tokens, digest
-from shoal_cluster.scheduling.budget import MemoryBudget
 from tests.support.certificates import write_certificates
 from tests.support.waiting import eventually
 
-ECHO = Methods(
-    {"/test/Once": lambda call, payload: call.finish(payload)},
-    {"/test/Many": lambda call: SimpleNamespace(receive=call.send, half_close=call.finish)},
-)
-OPEN, LOCKED = Tokens(), Tokens(frozenset([digest("secret")]))
-GRPC = pytest.mark.parametrize("kind", [QueueServer, AioServer])
+LOCKED = Tokens(frozenset([digest("secret")]))
 
 
-@pytest.fixture(scope="module")
-def listen():
-    loop, servers = uvloop.new_event_loop(), []
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-
-    async def start(kind, tls, access, settings, handler):
-        budget = ReplyBudget(MemoryBudget(0, settings.max_reply_bytes).replies)
-        if kind is HttpServer:
-            listener, context = ports.listen("127.0.0.1", 0, shared=False), tls and tls.context(server=True)
-            table = RouteTable([Route("POST", "", handler or (lambda e: e.respond(200, [e.body])))], 2**30, access)
-            servers.append(HttpServer(listener, table, table.check_headers, settings, context, budget))
-        else:
-            servers.append(
-                kind(
-                    "127.0.0.1:0",
-                    ECHO,
-                    CallGuard(ECHO, access, settings.max_streams),
-                    settings,
-                    tls and tls.grpc_credentials(server=True),
-                    budget,
-                )
-            )
-        await servers[-1].start()
-        return servers[-1]
-
-    yield lambda kind, tls=None, tokens=OPEN, handler=None, **s: asyncio.run_coroutine_threadsafe(
-        start(kind, tls, Access(tokens), Settings(**s), handler), loop
-    ).result()
-    for server in servers:
-        asyncio.run_coroutine_threadsafe(server.drain(0), loop).result()
-
-
-@pytest.mark.parametrize("kind", [HttpServer, QueueServer, AioServer])
+@pytest.mark.parametrize("kind", [HttpServer, GrpcServer])
 @pytest.mark.parametrize(("mutual", "admitted"), [(False, ["", "client"]), (True, ["client"])])
 def test_tls_admits_only_the_right_clients(listen, tmp_path, kind, mutual, admitted):
     authority = str(write_certificates(tmp_path) / "ca.pem")
@@ -84,7 +35,7 @@ def test_tls_admits_only_the_right_clients(listen, tmp_path, kind, mutual, admit
             if kind is HttpServer:
                 url = f"{'http' if who == 'plain' else 'https'}://127.0.0.1:{port}"
                 return requests.post(url, b"hi", verify=authority, cert=own or None, timeout=30).content == b"hi"
-            credentials, address = Tls(own, "", authority).grpc_credentials(server=False), f"127.0.0.1:{port}"
+            credentials, address = Tls(own, "", authority).grpc_credentials(), f"127.0.0.1:{port}"
             with grpc.insecure_channel(address) if who == "plain" else grpc.secure_channel(address, credentials) as c:
                 return c.unary_unary("/test/Once")(b"hi", timeout=30) == b"hi"
 
@@ -109,17 +60,15 @@ def test_an_answered_exchange_is_freed_without_the_cycle_collector(listen):
         gc.enable()
 
 
-@GRPC
-def test_more_calls_at_once_than_one_turn_begins_are_all_answered(listen, kind):
+def test_more_calls_at_once_than_one_turn_reads_are_all_answered(listen):
     payloads = [b"%d" % number for number in range(500)]
-    with grpc.insecure_channel(f"127.0.0.1:{listen(kind).port}") as channel:
+    with grpc.insecure_channel(f"127.0.0.1:{listen(GrpcServer).port}") as channel:
         calls = [channel.unary_unary("/test/Once").future(payload, timeout=30) for payload in payloads]
         assert [call.result() for call in calls] == payloads
 
 
-@GRPC
-def test_streams_are_bounded(listen, kind):
-    with grpc.insecure_channel(f"127.0.0.1:{listen(kind, max_streams=1).port}") as channel:
+def test_streams_are_bounded(listen):
+    with grpc.insecure_channel(f"127.0.0.1:{listen(GrpcServer, max_streams=1).port}") as channel:
         many, outbox = channel.stream_stream("/test/Many"), queue.SimpleQueue()
         outbox.put(b"first")
         first = many(iter(outbox.get, None))
@@ -131,9 +80,8 @@ def test_streams_are_bounded(listen, kind):
         assert list(many(iter([b"third"]))) == [b"third"]
 
 
-@GRPC
-def test_a_call_whose_message_never_comes_is_ended(listen, kind):
-    with grpc.insecure_channel(f"127.0.0.1:{listen(kind, receive_timeout_secs=0.1).port}") as channel:
+def test_a_call_whose_message_never_comes_is_ended(listen):
+    with grpc.insecure_channel(f"127.0.0.1:{listen(GrpcServer, receive_timeout_secs=0.1).port}") as channel:
         outbox = queue.SimpleQueue()
         with pytest.raises(grpc.RpcError, match="--receive-timeout-secs"):
             channel.stream_unary("/test/Once")(iter(outbox.get, None))
@@ -204,7 +152,7 @@ def test_a_client_that_keeps_reading_is_not_taken_for_stalled(listen):
         assert not served.transport.is_closing()
 
 
-@pytest.mark.parametrize("kind", [HttpServer, QueueServer, AioServer])
+@pytest.mark.parametrize("kind", [HttpServer, GrpcServer])
 def test_a_caller_without_a_token_is_refused_before_it_has_sent_its_request(listen, kind):
     server, outbox = listen(kind, tokens=LOCKED), queue.SimpleQueue()
     if kind is HttpServer:
@@ -219,9 +167,8 @@ def test_a_caller_without_a_token_is_refused_before_it_has_sent_its_request(list
             outbox = queue.SimpleQueue()
 
 
-@GRPC
-def test_the_python_client_learns_why_a_stream_was_refused_while_it_was_still_writing(listen, kind):
-    with shoal.connect(f"127.0.0.1:{listen(kind).port}") as connection:
+def test_the_python_client_learns_why_a_stream_was_refused_while_it_was_still_writing(listen):
+    with shoal.connect(f"127.0.0.1:{listen(GrpcServer).port}") as connection:
         for _ in range(20):
             with pytest.raises(shoal.Unsupported):
                 connection.predict("m", {f"x{number}": np.ones(1) for number in range(50)})

@@ -26,14 +26,14 @@ QUEUES = """dynamic_batching {
 ONE_INSTANCE = "instance_group { count: 1 }"
 LINK_PORTS = range(21000, 21200)
 SETUPS = {
-    "socket-queue": ["--local-link=socket", "--node-link=socket", "--grpc-transport=queue"],
-    "ray-aio": ["--local-link=ray", "--node-link=ray", "--grpc-transport=aio"],
+    "socket": ["--local-link=socket", "--node-link=socket"],
+    "ray": ["--local-link=ray", "--node-link=ray"],
 }
 
 
-@pytest.fixture(scope="package", params=["socket-queue", pytest.param("ray-aio", marks=pytest.mark.long)])
+@pytest.fixture(scope="package", params=["socket", pytest.param("ray", marks=pytest.mark.long)])
 def server(request, tmp_path_factory):
-    """The two set-ups together cover both kinds of link and both gRPC transports."""
+    """The two set-ups together cover both kinds of link."""
     repository = tmp_path_factory.mktemp("models")
     tensors = "".join(
         f'input {{ name: "{name}" {kind} optional: true }} output {{ name: "out_{name}" {kind} }}\n'
