@@ -12,6 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from shoal.transports.access import Permission
 from shoal.transports.grpc_arrivals import Arrivals
 from shoal.transports.grpc_methods import APPLIED, Methods, StreamHandler, abort_with, failure_of, shorten
@@ -101,7 +103,7 @@ class CallHost(Protocol):
 
     def release(self, call: "ServedCall") -> None: ...
 
-    def flush(self) -> None: ...
+    def flush_soon(self) -> None: ...
 
     def read_soon(self, call: "ServedCall") -> None:
         """Has `received` called without data, in a later turn."""
@@ -123,7 +125,7 @@ class ServedCall(Http2Stream):
     _inflation: asyncio.Future[Any] | None = None
     _stream: StreamHandler | None = None
     _share: Share | None = None
-    _message: bytearray | None = None
+    _message: bytearray | memoryview | None = None
     _message_bytes = _deflated_bytes = _held_bytes = _unsent_bytes = _charged_bytes = 0
     _inbox: bytearray | None = None
     """What has arrived and cannot be read yet."""
@@ -149,7 +151,7 @@ class ServedCall(Http2Stream):
     def send(self, payload: bytes) -> None:
         if not self._is_ended:
             self._put(payload)
-            self._host.flush()
+            self._host.flush_soon()
 
     def finish(self, payload: bytes | None = None) -> None:
         if not self._is_ended:
@@ -203,6 +205,12 @@ class ServedCall(Http2Stream):
     def received(self, data: Buffer) -> None:
         if not self._wants_input:
             return
+        message, arrived_bytes = self._message, self.arrived_bytes + len(data)
+        is_allowed = arrived_bytes < self._message_bytes <= arrived_bytes + self.receive_window
+        if type(message) is memoryview and is_allowed and data and not (self._inbox or self.has_all):
+            message[self.arrived_bytes : arrived_bytes] = data  # Nothing else changes in the middle of a message.
+            self.arrived_bytes = arrived_bytes
+            return
         if inbox := self._inbox:
             inbox += data
             with memoryview(inbox) as view:
@@ -249,7 +257,10 @@ class ServedCall(Http2Stream):
         while at < end and self._may_read:
             if (message := self._message) is not None:
                 piece = data[at : at + self._message_bytes - self.arrived_bytes]
-                message[self.arrived_bytes : self.arrived_bytes + len(piece)] = piece
+                if isinstance(message, bytearray):
+                    message += piece
+                else:
+                    message[self.arrived_bytes : self.arrived_bytes + len(piece)] = piece
                 self.arrived_bytes += len(piece)
                 at += len(piece)
                 if self.arrived_bytes == self._message_bytes:
@@ -271,7 +282,10 @@ class ServedCall(Http2Stream):
                 at += size
                 self._take(bytes(data[at - size : at]))
             else:  # A larger one grows as it arrives, so that a size alone takes no memory.
-                self._message, self._message_bytes = bytearray(size if size <= WINDOW_BYTES else 0), size
+                self._message, self._message_bytes = (
+                    np.empty(size, np.uint8).data if size <= WINDOW_BYTES else bytearray(),
+                    size,
+                )
         return at
 
     def _after_reading(self) -> None:
@@ -395,7 +409,7 @@ class ServedCall(Http2Stream):
         self._let_go()
         if self.is_open:
             self._host.http2.end(self, block)
-            self._host.flush()
+            self._host.flush_soon()
 
     def _let_go(self) -> None:
         self._is_ended = True

@@ -75,7 +75,7 @@ class GrpcConnection(asyncio.BufferedProtocol):
         self._share = Share(self.budget, lambda reason: self.transport.abort())
         self._new_calls: list[ServedCall] = []
         self._unread_calls: dict[ServedCall, None] = {}
-        self._is_busy = self._has_turn = self._is_closing = self._is_leaving = False
+        self._is_busy = self._is_flushing_soon = self._has_turn = self._is_closing = self._is_leaving = False
         self._is_reading = True
         self._unsent_bytes = self._read_until_bytes = 0
         self._timer: asyncio.TimerHandle | None = None
@@ -170,15 +170,23 @@ class GrpcConnection(asyncio.BufferedProtocol):
         self._unread_calls[call] = None
         self._take_turn_soon()
 
+    def flush_soon(self) -> None:
+        """Joins the writes of one turn of the loop, unless no other call could add to them."""
+        if not self.http2.streams:
+            self.flush()
+        elif not (self._is_flushing_soon or self._is_busy):
+            self._is_flushing_soon = True
+            self._server.loop.call_soon(self.flush)
+
     def flush(self) -> None:
-        """Writes what has gathered. The event loop joins the writes of one turn."""
+        self._is_flushing_soon = False
         if self._is_busy:
             return
         http2, self._is_busy = self.http2, True
         try:
-            while (http2.pump() or http2.output) and not self.transport.is_closing():
+            while ((is_large := http2.pump()) or http2.output) and not self.transport.is_closing():
                 output, http2.output = http2.output, []
-                self.transport.writelines(output)
+                self.transport.writelines(output) if is_large else self.transport.write(b"".join(output))
         finally:
             self._is_busy = False
         if not http2.is_writable:

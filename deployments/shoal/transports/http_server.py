@@ -294,7 +294,12 @@ class AcceptedConnection(asyncio.Protocol):
         if status:
             fields = (STATUS_LINES[status], header_lines, size_bytes, b"close" if last else b"keep-alive")
             head = b"%b%bContent-Length: %d\r\nConnection: %b\r\n\r\n" % fields
-            self.transport.writelines([head] if exchange.method == b"HEAD" else [head, *body])
+            if exchange.method == b"HEAD":
+                self.transport.write(head)
+            elif size_bytes < MIN_COUNTED_BYTES:  # The loop writes one buffer with less ado.
+                self.transport.write(b"".join((head, *body)))
+            else:
+                self.transport.writelines([head, *body])
         else:
             self.transport.write(b"0\r\n\r\n")
         self.active = monotonic()
