@@ -51,7 +51,13 @@ def kserve_http(data):
 
 
 def kserve_grpc(data):
-    check_validates_and_serializes(grpc_codec.decode(SPEC, *grpc_codec.parse(data), NO_REGIONS)[0])
+    message, views = grpc_codec.parse(data)
+    request = grpc_codec.decode(SPEC, message, views, NO_REGIONS)[0]
+    if form := grpc_codec.form_of(data, message, request):
+        for other in (data, data[:-1] + b"\1", data[::-1], data.replace(b"\1", b"\2")):
+            if filled := form.fill(other):
+                assert filled == grpc_codec.decode(SPEC, *grpc_codec.parse(other), NO_REGIONS)[0]
+    check_validates_and_serializes(request)
 
 
 def check_parses_as_protobuf_does(kind, paths, data):

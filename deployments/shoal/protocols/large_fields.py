@@ -56,6 +56,11 @@ def serialize(message: Message, views: Views, paths: Paths) -> bytes:
     return b"".join(_rewrite(memoryview(payload), paths, lambda data: views.get(bytes(data), data), 0, len(payload)))
 
 
+def tag_of(field: int, size_bytes: int) -> bytes:
+    """Returns what stands before the data of a field of bytes."""
+    return _varint(field << 3 | _LENGTH_DELIMITED) + _varint(size_bytes)
+
+
 def _rewrite(
     message: memoryview, paths: Paths, replace: Callable[[memoryview], Buffer], min_bytes: int, max_fields: int
 ) -> list[Buffer]:

@@ -12,6 +12,7 @@ from shoal.transports.reply_budget import ReplyBudget
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.runtime.process import spawn
 
+_READ_BYTES = 256 * 1024
 _DRAIN_CHECK_S = 0.02
 
 
@@ -46,6 +47,8 @@ class Acceptor(abc.ABC, Generic[C]):
         self.settings = settings
         self.budget = budget
         self.connections: set[C] = set()
+        self.buffer = memoryview(bytearray(_READ_BYTES))
+        """Every connection reads into it, and has done with it before the next one reads."""
         self.draining = False
         self.port: int = listener.getsockname()[1]
         self._listener = listener

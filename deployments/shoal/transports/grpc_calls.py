@@ -50,7 +50,7 @@ _inflater = ThreadPoolExecutor(1, "inflate")
 class Head(NamedTuple):
     """What a request's headers say. The calls that send the same headers share one."""
 
-    headers: dict[bytes, bytes]
+    headers: dict[str, bytes]
     size_bytes: int
     forwarded: dict[str, str] | None
     handler: Any
@@ -64,22 +64,23 @@ class Head(NamedTuple):
 
 
 def read_head(methods: Methods, header_filter: HeaderFilter | None, fields: Fields) -> Head:
-    headers, size_bytes = dict(fields), sum(len(name) + len(value) + 32 for name, value in fields)
-    path, encoding = headers[b":path"].decode(errors="replace"), headers.get(b"grpc-encoding", b"identity")
+    headers = {name.decode(): value for name, value in fields}
+    size_bytes = sum(len(name) + len(value) + 32 for name, value in fields)
+    path, encoding = headers[":path"].decode(errors="replace"), headers.get("grpc-encoding", b"identity")
     handler = methods.unary.get(path) or methods.streaming.get(path)
-    timeout, refusal, forwarded = _TIMEOUT.fullmatch(headers.get(b"grpc-timeout", b"")), None, None
+    timeout, refusal, forwarded = _TIMEOUT.fullmatch(headers.get("grpc-timeout", b"")), None, None
     if size_bytes > MAX_FIELDS_BYTES:
         refusal = 200, Failure(Code.RESOURCE_EXHAUSTED, f"the metadata is larger than {MAX_FIELDS_BYTES} bytes")
         headers = {}
-    elif headers[b":method"] != b"POST":
+    elif headers[":method"] != b"POST":
         refusal = 405, Failure(Code.INTERNAL, "this port takes only gRPC, which uses POST")
-    elif not re.match(rb"application/grpc($|[+;])", headers.get(b"content-type", b"")):
+    elif not re.match(rb"application/grpc($|[+;])", headers.get("content-type", b"")):
         refusal = 415, Failure(Code.INTERNAL, "this port takes only gRPC, whose content-type is application/grpc")
     elif not handler:
         refusal = 200, Failure(Code.UNIMPLEMENTED, f"there is no method {path[:200]!r}")
     elif encoding not in _WINDOW_BITS:
         refusal = 200, Failure(Code.UNIMPLEMENTED, f"grpc-encoding {encoding[:40]!r} is unknown; use gzip or deflate")
-    elif b"grpc-timeout" in headers and not timeout:
+    elif "grpc-timeout" in headers and not timeout:
         refusal = 200, Failure(Code.INTERNAL, "grpc-timeout is not a number with a unit")
     elif header_filter:
         texts = ((name.decode(), value.decode(errors="replace")) for name, value in fields)
@@ -145,7 +146,7 @@ class ServedCall(Http2Stream):
         return self._share
 
     def metadata(self, key: str) -> str | None:
-        value = self.head.headers.get(key.encode())
+        value = self.head.headers.get(key)
         return value.decode(errors="surrogateescape") if value else None
 
     def send(self, payload: bytes) -> None:

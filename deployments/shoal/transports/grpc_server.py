@@ -22,7 +22,6 @@ from shoal_cluster.core.request import Failure
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.core.tensors import Buffer
 
-_READ_BYTES = 256 * 1024
 _UNARY_CALLS = 10_000  # One connection may have so many beside `--max-streams`. Its client holds back any more.
 _UNREAD_CONTROL_BYTES = 64 * 1024
 _FAREWELL_S = 5
@@ -48,8 +47,6 @@ class GrpcServer(Acceptor["GrpcConnection"]):
         self.access = access
         self.read_head = partial(read_head, methods, HeaderFilter.of(settings.grpc_header_forward_pattern))
         self.arrivals = Arrivals(settings.max_queue_bytes)
-        self.buffer = memoryview(bytearray(_READ_BYTES))
-        """Every connection reads into it, and has done with it before the next one reads."""
         self.streams: dict[bool, set[ServedCall]] = {False: set(), True: set()}
         """Those that need no token, such as health watchers, count apart so that they cannot crowd out the others."""
 
@@ -111,7 +108,7 @@ class GrpcConnection(asyncio.BufferedProtocol):
         self.active = monotonic()
         if self._has_turn:  # TLS may deliver more after a pause.
             self.http2.work_left = 0
-        elif nbytes < _READ_BYTES:  # After a full read, the loop reads again before it turns to others.
+        elif nbytes < len(self._server.buffer):  # After a full read, the loop reads again before it turns to others.
             self.http2.work_left = WORK_PER_TURN
         self._work(self._server.buffer[:nbytes])
 

@@ -29,8 +29,8 @@ MAX_BLOCK_BYTES = 32 * 1024
 """The limit for an encoded block of headers, and for any frame but DATA."""
 MAX_FIELDS_BYTES = 16 * 1024
 """The limit for a request's headers, as HPACK counts them. Four times as much ends the connection."""
-WORK_PER_TURN = 256
-"""It counts frames, and the streams may count their own work."""
+WORK_PER_TURN = 64
+"""It counts frames, and the streams may count their own work. After so many, a model can work while more are read."""
 MAX_CREDIT = 10_000
 
 DATA, HEADERS, PRIORITY, RST_STREAM, SETTINGS, PUSH_PROMISE, PING, GOAWAY, WINDOW_UPDATE, CONTINUATION = range(10)

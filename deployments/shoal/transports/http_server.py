@@ -16,6 +16,7 @@ from shoal.transports.reply_budget import MIN_COUNTED_BYTES, ReplyBudget, Share
 from shoal_cluster.core.errors import ShoalError, Unavailable
 from shoal_cluster.core.header_filter import HeaderFilter
 from shoal_cluster.core.settings import Settings
+from shoal_cluster.core.tensors import Buffer
 from shoal_cluster.scheduling.ordering import ReorderBuffer, Reservation
 
 _MAX_HEAD_BYTES = 64 * 1024
@@ -61,7 +62,7 @@ class HttpServer(Acceptor["AcceptedConnection"]):
         return AcceptedConnection(self)
 
 
-class AcceptedConnection(asyncio.Protocol):
+class AcceptedConnection(asyncio.BufferedProtocol):
     """One client's HTTP connection, which parses its requests and writes their responses in order."""
 
     def __init__(self, server: HttpServer) -> None:
@@ -161,13 +162,19 @@ class AcceptedConnection(asyncio.Protocol):
         self._throttle()
         self._release_held()
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._server.buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._parse(self._server.buffer[:nbytes])
+
+    def _parse(self, data: Buffer) -> None:
         self.active = monotonic()
         progress = self._receiving and (self._exchange, self._size, self._began)
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
-            self._decline_upgrade(data[upgrade.args[0] :])
+            self._decline_upgrade(bytes(data[upgrade.args[0] :]))
         except httptools.HttpParserError as error:
             self._close_with_error(400, f"this is not valid HTTP/1.1: {error}; gRPC has a port of its own")
         else:
@@ -272,7 +279,7 @@ class AcceptedConnection(asyncio.Protocol):
             return
         lines = b"".join(b"%b: %b\r\n" % header for header in headers.items())
         self._parser = httptools.HttpRequestParser(self)
-        self.data_received(b"%b %b HTTP/1.1\r\n%b\r\n%b" % (method, self._target, lines, rest))
+        self._parse(b"%b %b HTTP/1.1\r\n%b\r\n%b" % (method, self._target, lines, rest))
 
     def _close_with_error(self, status: int, message: str) -> None:
         exchange = self._exchange or Exchange(self, b"", b"", {})

@@ -180,3 +180,22 @@ def test_any_damaged_message_is_accepted_or_refused_cleanly(datatype, raw, at, d
         )
         RequestValidator(spec).validate(request)
         must_travel(request)
+
+
+@pytest.mark.parametrize("size", [3, 40_000])
+def test_a_form_fits_only_requests_that_differ_from_its_own_in_their_data(size):
+    def payload(value, name="x", **fields):
+        inputs = [{"name": each, "datatype": "INT8", "shape": [1, size]} for each in (name, "z")]
+        raw = [bytes([value]) * size, bytes(size)]
+        return pb.InferRequest(model_name="m", inputs=inputs, raw_input_contents=raw, **fields).SerializeToString()
+
+    def parsed(data):
+        message, views = grpc_codec.parse(data)
+        return message, grpc_codec.decode(spec_for("INT8"), message, views, NO_REGIONS)[0]
+
+    form = grpc_codec.form_of(payload(1), *parsed(payload(1)))
+    assert form.fill(payload(2)) == form.fill(memoryview(payload(2))) == parsed(payload(2))[1] != parsed(payload(1))[1]
+    assert form.fill(payload(1, "y")) is None
+    late_name = payload(1) + pb.InferRequest(model_name="n").SerializeToString()
+    for odd in (payload(1, id="a"), payload(1, parameters={"priority": {"int64_param": 1}}), late_name):
+        assert grpc_codec.form_of(odd, *parsed(odd)) is None

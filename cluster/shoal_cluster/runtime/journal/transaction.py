@@ -102,6 +102,7 @@ class Transaction:
             run(f"UPDATE sequences SET due = expires WHERE {due} AND reason = ''", at)
             run(f"DELETE FROM keys WHERE {due} AND NOT {_IS_KEPT}", at)
             run(f"UPDATE keys SET due = ?2 + ?3, counted = 0 WHERE {due}", (*at, batch.window_ms))
+        self._most_log_bytes = self._log_bytes()
 
     def apply(self) -> Results:
         batch, space = self._batch, self._space
@@ -294,6 +295,10 @@ class Transaction:
 
     def _make_room(self, size: int, own_log: int) -> bool:
         """Drops logs that are larger than `own_log`, the largest first, until `size` more bytes fit."""
+        # The logs of a batch's steps nearly always fit, which a bound shows without a query for each.
+        self._most_log_bytes += size
+        if self._most_log_bytes <= self._space.max_log_bytes and size <= self._free_bytes:
+            return True
         while True:
             logs = self._log_bytes()
             lacking = max(logs + size - self._space.max_log_bytes, size - self._free_bytes)

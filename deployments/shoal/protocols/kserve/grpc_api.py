@@ -21,6 +21,9 @@ from shoal_cluster.routing.scope import Scope
 from shoal_cluster.runtime.process import spawn
 from shoal_protos import kserve_pb2 as pb
 
+_MISSES_PER_FORM = 16
+_MAX_FORMS = 1024
+
 
 class KServeGrpcApi(Api):
     """The gRPC methods of KServe v2 and of Triton's extensions."""
@@ -29,6 +32,9 @@ class KServeGrpcApi(Api):
         self._gateway = context.gateway
         self._controller = context.controller
         self._regions = Regions.of(context.gateway.settings, context.folder)
+        self._forms: dict[int, grpc_codec.Form] = {}
+        """By the size of their requests."""
+        self._misses = 0
 
     def methods(self) -> Methods:
         anyone, admin = Permission.NONE, Permission.MANAGE
@@ -69,18 +75,27 @@ class KServeGrpcApi(Api):
             abort_with(call, error)
 
     def _infer(self, call: Call, payload: bytes, *, simplified: bool = False) -> None:
-        if len(payload) >= HEAVY_BYTES and not simplified and grpc_codec.is_heavy(payload):
+        if (form := self._forms.get(len(payload))) and (request := form.fill(payload)):
+            served, version = self._gateway.resolve(form.model, form.version), form.version
+            options = OutputOptions(served.spec)
+        elif len(payload) >= HEAVY_BYTES and not simplified and grpc_codec.is_heavy(payload):
             call.on_cancel = spawn(self._simplify_and_infer(call, payload)).cancel
             return
-        message, views = grpc_codec.parse(payload)
-        served = self._gateway.resolve(message.model_name, message.model_version)
+        else:
+            message, views = grpc_codec.parse(payload)
+            served, version = self._gateway.resolve(message.model_name, message.model_version), message.model_version
+            request, options = grpc_codec.decode(served.spec, message, views, self._regions)
+            self._misses += 1
+            # Making a form costs more than parsing, so requests that all differ must not each make one.
+            if self._misses % _MISSES_PER_FORM == 0 and (form := grpc_codec.form_of(payload, message, request)):
+                if len(self._forms) == _MAX_FORMS:
+                    self._forms.clear()
+                self._forms[len(payload)] = form
         require_one_response(served.spec, "ModelInfer RPC")
-        request, options = grpc_codec.decode(served.spec, message, views, self._regions)
         apply_metadata(request, call)
         reply = _InferReply(call, options, sender=call.sender)
         call.on_cancel = reply.cancel
-        scope = Scope(bool(message.model_version))
-        self._gateway.submit(served, request, reply, call.deadline, scope)
+        self._gateway.submit(served, request, reply, call.deadline, Scope(bool(version)))
 
     async def _live(self, request: pb.Empty) -> pb.Liveness:
         return pb.Liveness(live=True)

@@ -1,7 +1,9 @@
 """Decodes inference requests from protobuf messages, and encodes their responses."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+from google.protobuf.message import DecodeError
 
 from shoal.protocols import large_fields
 from shoal.protocols.kserve import elements
@@ -13,7 +15,7 @@ from shoal.transports.offload import HEAVY_BYTES
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import InvalidRequest
 from shoal_cluster.core.request import Parameters, Request, Response
-from shoal_cluster.core.tensors import Buffer, Tensor, element_count
+from shoal_cluster.core.tensors import LARGE_BYTES, Buffer, Shape, Tensor, element_count
 from shoal_protos import kserve_pb2 as pb
 
 POLICY = "shoal.host_policy"
@@ -36,7 +38,52 @@ _CONTENTS = {
     "FP64": "fp64_contents",
     "BYTES": "bytes_contents",
 }
+_MAX_FORM_BYTES = 4096
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
+
+
+class Form(NamedTuple):
+    """A plain request without its data. Clients send the same few again and again, so parsing each once is enough."""
+
+    model: str
+    version: str
+    outputs: tuple[str, ...]
+    inputs: list[tuple[str, str, Shape, int, bytes, int]]
+    """Each has its name, datatype and shape, where the bytes before its data begin, those bytes, and its size."""
+
+    def fill(self, payload: Buffer) -> Request | None:
+        """Returns None if a payload of the same size differs in more than its data."""
+        inputs, view = {}, memoryview(payload)
+        for name, datatype, shape, at, before, size in self.inputs:
+            start = at + len(before)
+            if bytes(payload[at:start]) != before:
+                return None
+            inputs[name] = Tensor(datatype, shape, (payload if size < LARGE_BYTES else view)[start : start + size])
+        return Request(inputs, self.outputs)
+
+
+def form_of(payload: Buffer, message: pb.InferRequest, request: Request) -> Form | None:
+    """Returns None for a request that has an ID or parameters, or does not end with the raw data of all its inputs."""
+    if message.id or message.parameters or not 0 < len(request.inputs) == len(message.raw_input_contents):
+        return None
+    if any(entry.parameters for entry in message.inputs) or any(entry.parameters for entry in message.outputs):
+        return None
+    tensors = list(request.inputs.values())
+    tags = [large_fields.tag_of(pb.InferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER, len(t.data)) for t in tensors]
+    head_bytes = len(payload) - sum(map(len, tags)) - sum(len(tensor.data) for tensor in tensors)
+    if not 0 < head_bytes <= _MAX_FORM_BYTES:
+        return None
+    head = bytes(payload[:head_bytes])
+    try:
+        if pb.InferRequest.FromString(head).raw_input_contents:
+            return None
+    except DecodeError:
+        return None
+    form, at = Form(message.model_name, message.model_version, request.outputs, []), 0
+    for name, tensor, before in zip(request.inputs, tensors, [head + tags[0], *tags[1:]], strict=True):
+        form.inputs.append((name, tensor.datatype, tensor.shape, at, before, len(tensor.data)))
+        at += len(before) + len(tensor.data)
+    return form if form.fill(payload) else None
 
 
 def parse(payload: bytes) -> tuple[pb.InferRequest, Views]:
