@@ -5,9 +5,12 @@ import importlib
 import shutil
 import sys
 
+from benchmarks import manual
 from benchmarks.rounds import Plan
 
 SECTIONS = {
+    "machine": ("manual", "machine"),
+    "triton": ("compare", "headline"),
     "tiny": ("compare", "against_triton", "tiny"),
     "routers": ("compare", "with_two_routers"),
     "image": ("compare", "against_triton", "image"),
@@ -29,6 +32,7 @@ SECTIONS = {
     "budget": ("budget", "run"),
     "overload": ("overload", "run"),
     "greedy": ("containment", "memory"),
+    "floods": ("floods", "run"),
     "stalls": ("containment", "stalls"),
     "poison": ("containment", "poison"),
     "embeddings": ("text", "embeddings"),
@@ -46,14 +50,23 @@ parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc_
 parser.add_argument("sections", nargs="*", help=f"{', '.join(SECTIONS)}; all but the last by default")
 parser.add_argument("--rounds", type=int, default=7)
 parser.add_argument("--seconds", type=int, default=2)
-options = parser.parse_args()
-if unknown := set(options.sections) - SECTIONS.keys():
-    parser.error(f"there is no section {unknown.pop()!r}")
+parser.add_argument("--write", action="store_true", help="measure what the manual shows, and write it there")
+
+
+def run(arguments: list[str]) -> None:
+    options = parser.parse_args(arguments)
+    if unknown := set(options.sections) - SECTIONS.keys():
+        parser.error(f"there is no section {unknown.pop()!r}")
+    if options.write:
+        manual.rewrite(run)
+        return
+    for section in options.sections or list(SECTIONS)[:-1]:
+        module, function, *rest = SECTIONS[section]
+        if len(options.sections) != 1:
+            print(f"\n## {section}\n", flush=True)
+        getattr(importlib.import_module(f"benchmarks.{module}"), function)(Plan(options.rounds, options.seconds), *rest)
+
+
 if not shutil.which("h2load"):
     sys.exit("h2load is missing; on Debian, install nghttp2-client")
-for section in options.sections or list(SECTIONS)[:-1]:
-    module, function, *arguments = SECTIONS[section]
-    print(f"\n## {section}\n", flush=True)
-    getattr(importlib.import_module(f"benchmarks.{module}"), function)(
-        Plan(options.rounds, options.seconds), *arguments
-    )
+run(sys.argv[1:])

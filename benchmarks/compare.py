@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks import servers
 from benchmarks.load import Measurement, measure, measure_varied
-from benchmarks.rounds import HEADER, Plan
+from benchmarks.rounds import HEADER, Plan, median, spread_of_ratios
 from benchmarks.workloads import WORKLOADS, embed, repository_of
 from examples.embed import load_tokenizer, token_ids
 from shoal.cli.load_test import inference_request
@@ -21,6 +21,28 @@ CASES = {
     "image": [("HTTP binary", 8), ("gRPC", 8)],
     "minilm": [("HTTP binary", 32), ("gRPC", 32)],
 }
+
+
+def headline(plan: Plan) -> None:
+    """Prints one row for each workload, in which pairs are Shoal's figure and Triton's."""
+    print("| Model, protocol, clients | Shoal ÷ Triton | Requests a second | p50 ms | p99 ms | CPU µs |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for model in CASES:
+        with repository_of(model) as folder, servers.shoal(folder) as shoal, servers.triton(folder) as triton:
+            for case, load in loads_of(model).items():
+                ours, theirs = plan.interleave({s.name: partial(load, s) for s in (shoal, triton)}).values()
+                forms = {"per_second": ",.0f", "p50_ms": ".2f", "p99_ms": ".2f", "cpu_us": ",.0f"}
+                pairs = (f"{median(ours, name):{form}}; {median(theirs, name):{form}}" for name, form in forms.items())
+                print(f"| {case} | {spread_of_ratios(ours, theirs)} | {' | '.join(pairs)} |", flush=True)
+
+
+def loads_of(model: str) -> dict[str, Callable[[servers.Server, float], Measurement]]:
+    def load(protocol: str, clients: int, server: servers.Server, seconds: float) -> Measurement:
+        return measure(server, workload, protocol, clients, seconds)
+
+    workload = WORKLOADS[model]()
+    loads = {f"`{model}`, {protocol.split()[0]}, {n}": partial(load, protocol, n) for protocol, n in CASES[model]}
+    return loads | dict([sentences_load()]) if model == "minilm" else loads
 
 
 def against_triton(plan: Plan, *models: str) -> None:

@@ -30,7 +30,7 @@ _POISON_EVERY_S = 10
 
 
 @contextlib.contextmanager
-def _serve(write: Callable[[str], None]) -> Iterator[Router]:
+def serve(write: Callable[[str], None]) -> Iterator[Router]:
     with tempfile.TemporaryDirectory() as repository:
         write(repository)
         with servers.shoal(Path(repository)) as server:
@@ -69,12 +69,12 @@ def memory(plan: Plan) -> None:
             ),
         }
         for name, (bound, run) in cases.items():
-            with _serve(hostile.write_roomy_models) as router:
+            with serve(hostile.write_roomy_models) as router:
                 pid = router.status()["routers"][0]["pid"]
-                before = _status_bytes(pid, "VmRSS")
+                before = status_bytes(pid, "VmRSS")
                 with _capped(pid, before + bound + SLACK):
                     outcome = run(router)
-                grown = _status_bytes(pid, "VmHWM") - before
+                grown = status_bytes(pid, "VmHWM") - before
                 assert grown <= bound + SLACK and router.y("echo", 3) == 3, f"{name}: {grown // MIB} MiB"
                 print(f"| {name} | {(bound + SLACK) // MIB:,} | {grown // MIB:,} | {outcome} |", flush=True)
 
@@ -85,7 +85,7 @@ def _capped(pid: int, cap_bytes: int) -> Iterator[None]:
 
     def watch() -> None:
         while not done.wait(0.01):
-            if _status_bytes(pid, "VmHWM") > cap_bytes:
+            if status_bytes(pid, "VmHWM") > cap_bytes:
                 psutil.Process(pid).kill()
                 return
 
@@ -97,7 +97,7 @@ def _capped(pid: int, cap_bytes: int) -> Iterator[None]:
         done.set()
 
 
-def _status_bytes(pid: int, field: str) -> int:
+def status_bytes(pid: int, field: str) -> int:
     return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024
 
 
@@ -119,7 +119,7 @@ def stalls(plan: Plan) -> None:
         hostile.write_fragile(repository, instances=1)
 
     context = multiprocessing.get_context("fork")
-    with _serve(write) as router:
+    with serve(write) as router:
         stop, longest = context.Event(), context.Value("d")
         (prober := context.Process(target=_probe, args=(router.http, stop, longest))).start()
         heavy, waits, cpu = hostile.heavy_requests(router), {}, {}
@@ -149,7 +149,7 @@ def poison(plan: Plan) -> None:
     """Sends a new poison payload every ten seconds to a model with two instances, beside four healthy clients."""
     print("| Poison | Sent | Healthy requests | Failed | Not ready | Longest wait, s |\n|---|--:|--:|--:|--:|--:|")
     for name, kind in (("SIGSEGV", hostile.SEGFAULT), ("A hang, with a limit of 3 s", hostile.HANG)):
-        with _serve(hostile.write_fragile) as router, Traffic(partial(_healthy, router)) as traffic:
+        with serve(hostile.write_fragile) as router, Traffic(partial(_healthy, router)) as traffic:
             for number in range(plan.rounds):
                 due = time.monotonic() + _POISON_EVERY_S
                 assert not router.ask("fragile", kind, number=number).ok

@@ -10,7 +10,7 @@ from benchmarks.rounds import Plan, median
 from benchmarks.workloads import repository_of, tiny
 
 _CLIENTS = (1, 4, 16, 64, 256)
-_PICTURE = peers.ROOT / "docs/latency.png"
+_PICTURE = peers.PEERS / "latency.png"
 
 
 def run(plan: Plan) -> None:

@@ -161,7 +161,7 @@ def kill_to_answer(plan: Plan) -> None:
                 if (total := step(client, "m", 1, 1, end=True).as_numpy("y").item()) != 101:
                     raise RuntimeError(f"the sum is {total} after a kill")
                 seconds.append(time.monotonic() - began)
-    print(f"Kill to next answer: {statistics.median(seconds):.3f} s ({min(seconds):.3f}-{max(seconds):.3f})")
+    print(f"That takes **{statistics.median(seconds):.3f} s** ({min(seconds):.3f}-{max(seconds):.3f}).")
 
 
 def measure_engine(engine: JournalEngine, seconds: float) -> Measurement:

@@ -9,10 +9,9 @@ from pathlib import Path
 import psutil
 
 from benchmarks import servers
-from benchmarks.compare import CASES, sentences_load
-from benchmarks.load import measure
+from benchmarks.compare import CASES, loads_of
 from benchmarks.rounds import Plan, spread_of_ratios
-from benchmarks.workloads import WORKLOADS, repository_of
+from benchmarks.workloads import repository_of
 from tests.support.cluster import Cluster
 
 
@@ -34,7 +33,7 @@ def shoal_on(cluster: Cluster, repository: Path, place: str, *flags: str) -> Ite
 
 def run(plan: Plan) -> None:
     print("| Case | Second node ÷ same node | Second node ÷ Triton | Same node ÷ Triton |\n|---|--:|--:|--:|")
-    for model, cases in CASES.items():
+    for model in CASES:
         with (
             repository_of(model) as repository,
             two_nodes() as cluster,
@@ -42,15 +41,7 @@ def run(plan: Plan) -> None:
             shoal_on(cluster, repository, "near") as near,
             servers.triton(repository) as triton,
         ):
-            loads = {
-                f"`{model}`, {protocol.split()[0]}, {clients}": partial(_measure, WORKLOADS[model](), protocol, clients)
-                for protocol, clients in cases
-            }
-            for case, load in (loads | dict([sentences_load()]) if model == "minilm" else loads).items():
+            for case, load in loads_of(model).items():
                 runs = plan.interleave({server.name: partial(load, server) for server in (far, near, triton)})
                 pairs = (("far", "near"), ("far", "Triton"), ("near", "Triton"))
                 print(f"| {case} | {' | '.join(spread_of_ratios(runs[a], runs[b]) for a, b in pairs)} |", flush=True)
-
-
-def _measure(workload, protocol, clients, server, seconds):
-    return measure(server, workload, protocol, clients, seconds)

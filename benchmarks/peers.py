@@ -54,14 +54,25 @@ def perf_analyzer() -> list[str]:
     return [f"{system}/ld-linux-x86-64.so.2", "--library-path", path, str(program)]
 
 
-def prometheus() -> Path:
-    """Returns the folder of Debian's prometheus and promtool, which are only unpacked so that no service starts."""
-    if not (PEERS / "prometheus").exists():
+def from_debian(package: str) -> Path:
+    """Returns the folder into which a package has been unpacked. It is not installed, so no service starts."""
+    if not (PEERS / package).exists():
         with tempfile.TemporaryDirectory() as folder:
-            subprocess.run(["apt-get", "download", "--quiet", "prometheus"], cwd=folder, check=True)
+            subprocess.run(["apt-get", "download", "--quiet", package], cwd=folder, check=True)
             PEERS.mkdir(exist_ok=True)
-            _run("dpkg-deb", "--extract", *Path(folder).glob("*.deb"), PEERS / "prometheus")
-    return PEERS / "prometheus/usr/bin"
+            _run("dpkg-deb", "--extract", *Path(folder).glob("*.deb"), PEERS / package)
+    return PEERS / package
+
+
+def prometheus() -> Path:
+    return from_debian("prometheus") / "usr/bin"
+
+
+def grpc_js() -> Path:
+    """Returns a folder from which Node can load its gRPC client."""
+    if not (PEERS / "grpc-js/node_modules/@grpc").exists():
+        _run("npm", "install", "--silent", "--no-audit", "--prefix", PEERS / "grpc-js", "@grpc/grpc-js@1")
+    return PEERS / "grpc-js"
 
 
 def from_conda_forge(name: str, *packages: str) -> Path:

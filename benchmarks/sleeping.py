@@ -30,8 +30,8 @@ def run(plan: Plan) -> None:
         ratios = [first[0] / second[0] for first, second in rounds]
         for name, runs in zip((f"{_MODELS} models", "1 model"), zip(*rounds, strict=True), strict=True):
             seconds, mib = map(statistics.median, zip(*runs, strict=True))
-            print(f"{name}: ready in {seconds:.1f} s, {mib:,.0f} MiB")
-        print(f"Ratio of the times: {statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})")
+            print(f"- With {name}, the server is ready in {seconds:.1f} s and takes {mib:,.0f} MiB.")
+        print(f"- The ratio of those times is {statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f}).")
         with servers.shoal(Path(many)) as server:
             _wake(Router(server.http, server.grpc))
             for clients, pause_s in _CLIENTS.items():
@@ -57,7 +57,9 @@ def _wake(router: Router) -> None:
     for number in range(_MODELS - 7, _MODELS):
         time.sleep(_SETTLE_S)
         times.append(_timed(router, number))
-    print(f"Waking: {statistics.median(times):.2f} s ({min(times):.2f}-{max(times):.2f})")
+    print(
+        f"- Waking a model into a warm process takes {statistics.median(times):.2f} s ({min(times):.2f}-{max(times):.2f})."
+    )
 
 
 def _zipf(server: servers.Server, clients: int, pause_s: float) -> None:
@@ -72,5 +74,7 @@ def _zipf(server: servers.Server, clients: int, pause_s: float) -> None:
             time.sleep(5)
             peak = max(peak, server.pss_mib())
     p50, p90, p99 = np.percentile([seconds for _, seconds in traffic.answers], [50, 90, 99])
-    print(f"Zipf x{clients}: {len(traffic.answers)} requests, {len(traffic.errors)} failed, at most {peak:,.0f} MiB")
-    print(f"  p50 {p50:.3f} s, p90 {p90:.2f} s, p99 {p99:.2f} s")
+    print(
+        f"- With {clients} at once picking by Zipf's law, {len(traffic.errors)} of {len(traffic.answers)} requests fail. "
+        f"p50 is {p50:.2f} s, p90 {p90:.2f} s and p99 {p99:.2f} s, and the server takes up to {peak:,.0f} MiB."
+    )

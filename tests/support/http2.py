@@ -36,7 +36,24 @@ def frames_in(data):
         data = data[end:]
 
 
+def update(stream, increment):
+    return frame(http2.WINDOW_UPDATE, 0, stream, increment.to_bytes(4))
+
+
 OPENING = http2.PREFACE + frame(http2.SETTINGS)
+FLOODS = {
+    "resets": lambda n, block: frame(http2.HEADERS, END_HEADERS, n, block) + frame(http2.RST_STREAM, 0, n, bytes(4)),
+    "provoked resets": lambda n, block: frame(http2.HEADERS, END_HEADERS, n, block) + update(n, 0),
+    "malformed requests": lambda n, block: frame(http2.HEADERS, END_HEADERS, n, b"\x83"),
+    "pings": lambda n, block: frame(http2.PING, payload=bytes(8)),
+    "settings": lambda n, block: frame(http2.SETTINGS),
+    "empty data": lambda n, block: frame(http2.DATA, 0, 1),
+    "empty continuations": lambda n, block: headers(3, flags=0) if n == 3 else frame(http2.CONTINUATION, 0, 3),
+    "priorities": lambda n, block: frame(http2.PRIORITY, 0, n, bytes(5)),
+    "window updates": lambda n, block: update(0, 1),
+    "unknown frames": lambda n, block: frame(0x77),
+}
+"""What each kind of flood sends for a stream's number and a block of headers. Stream 1 is open."""
 
 
 class Echo(Http2Stream):

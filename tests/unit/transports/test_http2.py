@@ -27,6 +27,7 @@ from tests.support.http2 import (
     ACK,
     END_HEADERS,
     END_STREAM,
+    FLOODS,
     OPENING,
     PADDED,
     REQUEST,
@@ -35,6 +36,7 @@ from tests.support.http2 import (
     frame,
     frames_in,
     headers,
+    update,
 )
 
 
@@ -155,10 +157,6 @@ def setting(name, value):
     return frame(SETTINGS, payload=struct.pack(">HI", name, value))
 
 
-def update(stream, increment):
-    return frame(WINDOW_UPDATE, 0, stream, increment.to_bytes(4))
-
-
 def errors_in(output):
     """Returns the code of each reset and GOAWAY by its stream, or 0 for the connection."""
     ends = [found for found in frames_in(output) if found[0] in (RST_STREAM, GOAWAY)]
@@ -262,24 +260,12 @@ def test_streams_beyond_the_limit_are_refused_until_one_closes():
     assert errors_in(output) == {5: "REFUSED_STREAM"} and list(server.streams) == [3, 7]
 
 
-FLOODS = {
-    "resets": lambda n: frame(HEADERS, END_HEADERS, n, BLOCK) + frame(RST_STREAM, 0, n, bytes(4)),
-    "provoked resets": lambda n: frame(HEADERS, END_HEADERS, n, BLOCK) + update(n, 0),
-    "malformed requests": lambda n: frame(HEADERS, END_HEADERS, n, b"\x83"),
-    "pings": lambda n: frame(PING, payload=bytes(8)),
-    "settings": lambda n: frame(SETTINGS),
-    "empty data": lambda n: frame(DATA, 0, 1),
-    "empty continuations": lambda n: headers(3, flags=0) if n == 3 else frame(CONTINUATION, 0, 3),
-    "priorities": lambda n: frame(PRIORITY, 0, n, bytes(5)),
-    "window updates": lambda n: update(0, 1),
-    "unknown frames": lambda n: frame(0x77),
-}
 BLOCK = block_of(REQUEST)
 
 
 @pytest.mark.parametrize("kind", FLOODS)
 def test_a_flood_is_handled_a_turn_at_a_time_and_soon_ends_its_connection(kind):
-    server, flood = Echoing(), b"".join(FLOODS[kind](n) for n in range(3, 2 * http2.MAX_CREDIT + 100, 2))
+    server, flood = Echoing(), b"".join(FLOODS[kind](n, BLOCK) for n in range(3, 2 * http2.MAX_CREDIT + 100, 2))
     server.receive(OPENING + headers(1) + flood, 1.0)
     assert not server.has_failed and len(server.output) <= http2.WORK_PER_TURN + 4
     assert errors_in(server.feed(b""))[0] == "ENHANCE_YOUR_CALM"
