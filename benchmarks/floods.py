@@ -82,7 +82,5 @@ def run(plan: Plan) -> None:
             stop.set()
             prober.join()
         grown = status_bytes(pid, "VmHWM") - before
-        print(
-            f"\nAt its peak, the router had grown by {grown // MIB:,} MiB, where the formula allows {(QUEUE + SLACK) // MIB:,}."
-        )
+        print(f"\nThe router grew by up to {grown // MIB:,} MiB, and the formula allows {(QUEUE + SLACK) // MIB:,}.")
         assert grown <= QUEUE + SLACK

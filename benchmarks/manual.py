@@ -1,4 +1,4 @@
-"""Rewrites the figures of the manual and the README. Each stands between a comment that names its section and an end."""
+"""Rewrites the figures of the manual and the README, each of which follows a comment that names its section."""
 
 import contextlib
 import functools

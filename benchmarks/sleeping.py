@@ -57,9 +57,7 @@ def _wake(router: Router) -> None:
     for number in range(_MODELS - 7, _MODELS):
         time.sleep(_SETTLE_S)
         times.append(_timed(router, number))
-    print(
-        f"- Waking a model into a warm process takes {statistics.median(times):.2f} s ({min(times):.2f}-{max(times):.2f})."
-    )
+    print(f"- A wake in a warm process takes {statistics.median(times):.2f} s ({min(times):.2f}-{max(times):.2f}).")
 
 
 def _zipf(server: servers.Server, clients: int, pause_s: float) -> None:
@@ -75,6 +73,6 @@ def _zipf(server: servers.Server, clients: int, pause_s: float) -> None:
             peak = max(peak, server.pss_mib())
     p50, p90, p99 = np.percentile([seconds for _, seconds in traffic.answers], [50, 90, 99])
     print(
-        f"- With {clients} at once picking by Zipf's law, {len(traffic.errors)} of {len(traffic.answers)} requests fail. "
+        f"- Picked by Zipf's law, {clients} at once, {len(traffic.errors)} of {len(traffic.answers)} requests fail. "
         f"p50 is {p50:.2f} s, p90 {p90:.2f} s and p99 {p99:.2f} s, and the server takes up to {peak:,.0f} MiB."
     )

@@ -22,7 +22,8 @@ const options = { "grpc.max_receive_message_length": -1, "grpc.default_compressi
 const client = new grpc.Client(address, grpc.credentials.createInsecure(), options);
 const same = (data) => data, service = "/inference.GRPCInferenceService/";
 const unary = (request) => new Promise((done) => client.makeUnaryRequest(service + "ModelInfer", same, same, request,
-  { deadline: Date.now() + 60000 }, (error, reply) => done(error ? [error.code, error.details] : reply.toString("hex"))));
+  { deadline: Date.now() + 60000 },
+  (error, reply) => done(error ? [error.code, error.details] : reply.toString("hex"))));
 (async () => {
   const stream = client.makeBidiStreamRequest(service + "ModelStreamInfer", same, same), streamed = [];
   requests.forEach((request) => stream.write(request));
