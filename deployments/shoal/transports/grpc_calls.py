@@ -20,7 +20,7 @@ from shoal.transports.grpc_methods import APPLIED, Methods, StreamHandler, abort
 from shoal.transports.http2 import MAX_FIELDS_BYTES, WINDOW_BYTES, Fields, Http2Connection, Http2Stream, encode_fields
 from shoal.transports.offload import HEAVY_BYTES
 from shoal.transports.reply_budget import ReplyBudget, Share
-from shoal_cluster.core.errors import Applied, Code, InvalidRequest, TooLarge
+from shoal_cluster.core.errors import Applied, Code, InvalidRequest, ShoalError, TooLarge
 from shoal_cluster.core.header_filter import HeaderFilter
 from shoal_cluster.core.request import Failure
 from shoal_cluster.core.settings import Settings
@@ -120,14 +120,15 @@ class ServedCall(Http2Stream):
     arrived_bytes = 0
     awaited_since: float | None = None
     """Since when a message has been due from the client."""
-    _is_ended = _is_paused = _has_headers = _is_compressed = False
+    _is_ended = _has_delivered = _is_paused = _has_headers = _is_compressed = False
     _wants_input = True
     _timer: asyncio.TimerHandle | None = None
-    _inflation: asyncio.Future[Any] | None = None
+    _deflated: list[bytes] | None = None
+    """It holds the message that waits for the thread, and is emptied if the call ends first."""
     _stream: StreamHandler | None = None
     _share: Share | None = None
     _message: bytearray | memoryview | None = None
-    _message_bytes = _deflated_bytes = _held_bytes = _unsent_bytes = _charged_bytes = 0
+    _message_bytes = _held_bytes = _unsent_bytes = _charged_bytes = 0
     _inbox: bytearray | None = None
     """What has arrived and cannot be read yet."""
 
@@ -162,14 +163,16 @@ class ServedCall(Http2Stream):
 
     def abort(self, failure: Failure, status: int = 200) -> None:
         if not self._is_ended:
+            failure = Failure(failure.code, shorten(failure.message).strip(), failure.applied)
             self._end(_status_block(failure, 0 if self._has_headers else status))
 
     def refuse(self, failure: Failure) -> None:
         """Ends it from outside its handler, which is told as of a cancellation."""
-        on_cancel = self.on_cancel
-        self.abort(failure.marked(Applied.UNKNOWN) if self._stream and failure.code is Code.UNAVAILABLE else failure)
-        if on_cancel:
-            on_cancel()
+        if self._has_delivered and failure.code is Code.UNAVAILABLE:
+            failure = failure.marked(Applied.UNKNOWN)
+        elif self._has_delivered:
+            failure = Failure(failure.code, failure.message, Applied.UNKNOWN)
+        self._fail(failure)
 
     def when_writable(self, action: Callable[[], object]) -> None:
         if self._charged_bytes > _MAX_UNSENT_BYTES:
@@ -249,7 +252,7 @@ class ServedCall(Http2Stream):
 
     @property
     def _may_read(self) -> bool:
-        is_held = self._is_paused or self._deflated_bytes or self._charged_bytes > _MAX_UNSENT_BYTES
+        is_held = self._is_paused or self._deflated or self._charged_bytes > _MAX_UNSENT_BYTES
         return self._wants_input and not is_held
 
     def _read(self, data: Buffer) -> int:
@@ -257,13 +260,7 @@ class ServedCall(Http2Stream):
         at, end, http2 = 0, len(data), self._host.http2
         while at < end and self._may_read:
             if (message := self._message) is not None:
-                piece = data[at : at + self._message_bytes - self.arrived_bytes]
-                if isinstance(message, bytearray):
-                    message += piece
-                else:
-                    message[self.arrived_bytes : self.arrived_bytes + len(piece)] = piece
-                self.arrived_bytes += len(piece)
-                at += len(piece)
+                at += self._gather(message, data[at : at + self._message_bytes - self.arrived_bytes])
                 if self.arrived_bytes == self._message_bytes:
                     self._forget_message()
                     self._take(message)
@@ -289,6 +286,15 @@ class ServedCall(Http2Stream):
                 )
         return at
 
+    def _gather(self, message: bytearray | memoryview, piece: Buffer) -> int:
+        """No variable of `_read` may hold the piece. A traceback would keep it, and the inbox could not shrink."""
+        if isinstance(message, bytearray):
+            message += piece
+        else:
+            message[self.arrived_bytes : self.arrived_bytes + len(piece)] = piece
+        self.arrived_bytes += len(piece)
+        return len(piece)
+
     def _after_reading(self) -> None:
         inbox, message, may_read = self._inbox, self._message, self._may_read
         missing_bytes = self._message_bytes - self.arrived_bytes
@@ -301,14 +307,16 @@ class ServedCall(Http2Stream):
             self.awaited_since = self.awaited_since or monotonic()
         if may_read and not self.has_all:
             self._ask_for_more(missing_bytes)
+        elif self._message_bytes > WINDOW_BYTES:
+            self._host.arrivals.leave(self)
         self.note_held()
 
     def note_held(self) -> None:
-        held_bytes = len(self._inbox or b"") + self._deflated_bytes
+        held_bytes = len(self._inbox or b"") + sum(map(len, self._deflated or ()))
         if self._message is not None:
             allowed_bytes = min(self._message_bytes, self.arrived_bytes + self.receive_window)
             held_bytes += max(len(self._message), allowed_bytes)
-        if self._wants_input and not self._stream:
+        if not (self._stream or self._is_ended) and (self._wants_input or self.head.size_bytes > _CALL_BYTES):
             held_bytes += _CALL_BYTES + self.head.size_bytes
         if held_bytes != self._held_bytes:
             self._held_bytes = held_bytes
@@ -320,6 +328,8 @@ class ServedCall(Http2Stream):
             more_bytes = min(missing_bytes, _STEP_BYTES) - window
             if window < _STEP_BYTES // 2 and arrivals.may_grow(self, more_bytes):
                 self._host.http2.ask_for(self, more_bytes)
+            elif not window:  # It is the server that its client waits for.
+                self.awaited_since = None
         elif self._stream or window < missing_bytes:
             ahead_bytes = _AHEAD_BYTES if self._stream and arrivals.is_roomy else WINDOW_BYTES
             if window - missing_bytes - len(self._inbox or b"") < ahead_bytes // 4:
@@ -335,18 +345,16 @@ class ServedCall(Http2Stream):
             try:
                 self._stream.half_close()
             except Exception as error:
-                self.refuse(failure_of(error))
+                self._fail(failure_of(error).in_place_of(self.applied))
         else:
             self.abort(Failure(Code.INVALID_ARGUMENT, "the call carried no message"))
 
     def _take(self, payload: Any) -> None:
         self._host.http2.work_left -= 1
+        if self._is_compressed and (payload := self._inflate_if_small(payload)) is None:
+            return
+        self._has_delivered = True
         try:
-            if self._is_compressed:
-                self._host.http2.work_left -= 16
-                payload = self._inflate_if_small(payload)
-            if payload is None:
-                return
             if self._stream:
                 self.awaited_since = None
                 self._stream.receive(payload)
@@ -354,24 +362,35 @@ class ServedCall(Http2Stream):
                 self._stop_reading()
                 self.head.handler(self, payload)
         except Exception as error:
-            self.refuse(failure_of(error).in_place_of(self.applied))
+            self._fail(failure_of(error).in_place_of(self.applied))
+
+    def _fail(self, failure: Failure) -> None:
+        on_cancel = self.on_cancel
+        self.abort(failure)
+        if on_cancel:
+            on_cancel()
 
     def _inflate_if_small(self, payload: bytes) -> bytes | None:
         """A large message goes to a thread, as zlib releases the GIL. One at a time bounds their memory."""
-        settings = self._host.settings
-        inflate = functools.partial(_inflate, payload, self.head.window_bits, settings)
-        if len(payload) <= HEAVY_BYTES and (small := inflate(HEAVY_BYTES)) is not None:
-            return small
-        self._deflated_bytes = len(payload)
-        self._inflation = asyncio.get_running_loop().run_in_executor(_inflater, inflate, settings.grpc_max_input_size)
-        self._inflation.add_done_callback(self._inflated)
+        settings, self._deflated = self._host.settings, [payload]
+        inflate = functools.partial(_inflate, self._deflated, self.head.window_bits, settings)
+        self._host.http2.work_left -= 16
+        try:
+            if len(payload) <= HEAVY_BYTES and (small := inflate(HEAVY_BYTES)) is not None:
+                self._deflated = None
+                return small
+        except ShoalError as error:
+            self.refuse(Failure.of(error))
+            return None
+        inflation = asyncio.get_running_loop().run_in_executor(_inflater, inflate, settings.grpc_max_input_size)
+        inflation.add_done_callback(self._inflated)
         return None
 
     def _inflated(self, inflation: asyncio.Future[Any]) -> None:
-        self._inflation, self._deflated_bytes, self._is_compressed = None, 0, False
-        if inflation.cancelled() or not self._wants_input:
+        error, self._deflated, self._is_compressed = inflation.exception(), None, False
+        if not self._wants_input:
             return
-        if isinstance(error := inflation.exception(), Exception):
+        if isinstance(error, Exception):
             self.refuse(Failure.of(error))
         else:
             self._take(inflation.result())
@@ -393,7 +412,8 @@ class ServedCall(Http2Stream):
 
     def _charge_outbox(self, change_bytes: int) -> None:
         self._unsent_bytes += change_bytes
-        before, self._charged_bytes = self._charged_bytes, self._unsent_bytes + _PIECE_BYTES * len(self.outbox or ())
+        besides_bytes = _PIECE_BYTES * len(self.outbox) + _CALL_BYTES + self.head.size_bytes if self.outbox else 0
+        before, self._charged_bytes = self._charged_bytes, self._unsent_bytes + besides_bytes
         if self._charged_bytes > before:
             self.share.hold(self._charged_bytes - before)
         else:
@@ -415,16 +435,16 @@ class ServedCall(Http2Stream):
     def _let_go(self) -> None:
         self._is_ended = True
         self.on_cancel = self.on_writable = self._stream = None
-        if self._wants_input:
+        if self._wants_input or self._held_bytes:
             self._stop_reading()
 
     def _stop_reading(self) -> None:
-        self._wants_input, self._inbox, self.awaited_since, self._deflated_bytes = False, None, None, 0
-        if self._inflation:
-            self._inflation.cancel()
+        self._wants_input, self._inbox, self.awaited_since = False, None, None
+        if self._deflated:
+            self._deflated[0] = b""
         if self._message is not None:
             self._forget_message()
-        if self._held_bytes:
+        if self._held_bytes or self.head.size_bytes > _CALL_BYTES:
             self.note_held()
 
     def _forget_message(self) -> None:
@@ -433,10 +453,13 @@ class ServedCall(Http2Stream):
         self._message, self._message_bytes, self.arrived_bytes = None, 0, 0
 
 
+@functools.lru_cache(256)
 def _status_block(failure: Failure, status: int) -> bytes:
     """Encodes an error's trailers, which begin with the headers unless `status` is 0."""
-    text = shorten(failure.message).strip()
-    fields = [(b"grpc-status", b"%d" % failure.code), (b"grpc-message", urllib.parse.quote(text, _UNESCAPED).encode())]
+    fields = [
+        (b"grpc-status", b"%d" % failure.code),
+        (b"grpc-message", urllib.parse.quote(failure.message, _UNESCAPED).encode()),
+    ]
     fields.append((APPLIED.encode(), str(failure.applied).encode()))
     if not status:
         return encode_fields(fields)[1:]
@@ -452,11 +475,11 @@ def _too_large(size: object, settings: Settings) -> TooLarge:
     )
 
 
-def _inflate(payload: bytes, window_bits: int, settings: Settings, limit_bytes: int) -> bytes | None:
+def _inflate(held: list[bytes], window_bits: int, settings: Settings, limit_bytes: int) -> bytes | None:
     """Returns None if the message is larger than a `limit_bytes` that is below the server's own limit."""
     inflater = zlib.decompressobj(window_bits)
     try:
-        data = inflater.decompress(payload, min(limit_bytes, settings.grpc_max_input_size) + 1)
+        data = inflater.decompress(held[0], min(limit_bytes, settings.grpc_max_input_size) + 1)
     except zlib.error as error:
         raise InvalidRequest(f"the message cannot be decompressed: {error}") from None
     if len(data) > settings.grpc_max_input_size:

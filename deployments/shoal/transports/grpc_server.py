@@ -1,9 +1,11 @@
 """Serves gRPC on the router's event loop, where each socket has an `Http2Connection` and takes its turn."""
 
 import asyncio
+import fcntl
 import random
 import socket
 import ssl
+import termios
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
@@ -25,7 +27,7 @@ from shoal_cluster.core.tensors import Buffer
 _UNARY_CALLS = 10_000  # One connection may have so many beside `--max-streams`. Its client holds back any more.
 _UNREAD_CONTROL_BYTES = 64 * 1024
 _FAREWELL_S = 5
-_LINGER_S = 1  # Closing a socket while data still arrives can destroy what its client has not read.
+_LINGER_S = 1
 
 
 class GrpcServer(Acceptor["GrpcConnection"]):
@@ -239,8 +241,16 @@ class GrpcConnection(asyncio.BufferedProtocol):
             (transport.resume_reading if wanted else transport.pause_reading)()
 
     def _close(self) -> None:
-        self.transport.close()
-        self._set_timer(self.settings.receive_timeout_secs, self.transport.abort)
+        """Waits for the client's kernel to have everything, as a late frame from it would destroy the rest."""
+        if self.transport.is_closing():
+            return
+        unacknowledged = fcntl.ioctl(self.transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4))
+        is_delivered = self.http2.has_failed or not (any(unacknowledged) or self.transport.get_write_buffer_size())
+        if is_delivered or monotonic() > self.active + self.settings.receive_timeout_secs:
+            self.transport.close()
+            self._set_timer(_LINGER_S, self.transport.abort)
+        else:
+            self._set_timer(_LINGER_S, self._close)
 
     def _set_timer(self, delay_s: float, action: Callable[[], object]) -> None:
         if self._timer:

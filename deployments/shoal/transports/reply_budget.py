@@ -24,9 +24,12 @@ class ReplyBudget:
             share.drop("its replies were left unread; read them as they come, or raise --receive-timeout-secs")
 
     def make_room(self) -> None:
-        while self.account.used_bytes > self.account.limit_bytes:
-            victim = min(self.holders, key=lambda share: (share.stalled_since, -share.unread_bytes))
-            victim.drop("too many replies are unread; read them as they come, or raise --max-reply-bytes")
+        """Frees a little more than it must, so that the next reply need not sort the holders again."""
+        account = self.account
+        if account.used_bytes > account.limit_bytes:
+            for victim in sorted(self.holders, key=lambda share: (share.stalled_since, -share.unread_bytes)):
+                if account.used_bytes > account.limit_bytes * 15 // 16:
+                    victim.drop("too many replies are unread; read them as they come, or raise --max-reply-bytes")
 
 
 class Share:

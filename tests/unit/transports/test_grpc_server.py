@@ -8,6 +8,7 @@ import itertools
 import os
 import queue
 import socket
+import struct
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +20,7 @@ import pytest
 
 from shoal.transports.grpc_calls import ServedCall
 from shoal.transports.grpc_server import GrpcServer
-from shoal.transports.http2 import DATA, GOAWAY, HEADERS, PING, RST_STREAM, WINDOW_BYTES, WINDOW_UPDATE
+from shoal.transports.http2 import DATA, GOAWAY, HEADERS, PING, RST_STREAM, SETTINGS, WINDOW_BYTES, WINDOW_UPDATE
 from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.request import Failure
 from tests.support.http2 import END_STREAM, OPENING, REQUEST, frame, frames_in, headers, message
@@ -322,3 +323,83 @@ def test_an_answered_call_is_freed_without_the_cycle_collector(listen):
             assert sum(type(found) is ServedCall for found in gc.get_objects()) <= 1
         finally:
             gc.enable()
+
+
+def keep_streams(calls, receive=lambda payload: None):
+    return lambda call: calls.append(call) or SimpleNamespace(receive=receive, half_close=call.finish)
+
+
+def on_loop(server, action):
+    async def run():
+        action()
+
+    asyncio.run_coroutine_threadsafe(run(), server.loop).result(30)
+
+
+def initial_window(size_bytes):
+    return frame(SETTINGS, payload=struct.pack(">HI", 4, size_bytes))
+
+
+@pytest.mark.parametrize(
+    ("tail", "flags"),
+    [(b"\0\0", 0), (b"\0" + (2000).to_bytes(4), 0), (b"\0\0", END_STREAM), (message(b"no", compressed=True), 0)],
+    ids=["stalled", "too large", "cut", "not gzip"],
+)
+def test_a_stream_that_fails_after_a_message_does_not_say_that_nothing_was_applied(listen, tail, flags):
+    seen = []
+    streaming = keep_streams([], seen.append)
+    server = listen(GrpcServer, receive_timeout_secs=0.3, grpc_max_input_size=1000, streaming=streaming)
+    opening = headers(1, [*MANY, ("grpc-encoding", "gzip")])
+    with Raw(server, opening + frame(DATA, flags, 1, message(b"step") + tail)) as client:
+        assert client.trailers(1)["shoal-applied"] == "unknown" and seen == [b"step"]
+
+
+def test_a_handler_may_keep_a_traceback_while_its_stream_is_read_on(listen):
+    calls, kept, whole = [], [], message(bytes(100))
+
+    def receive(payload):
+        try:
+            raise ValueError
+        except ValueError as error:
+            kept.append(error)
+
+    server = listen(GrpcServer, streaming=keep_streams(calls, receive))
+    with Raw(server, headers(1, MANY) + frame(DATA, 0, 1, whole[:50])) as client:
+        eventually(lambda: calls and calls[0].arrived_bytes)
+        on_loop(server, lambda: calls[0].set_reading(False))
+        client.send(frame(DATA, END_STREAM, 1, whole[50:]))
+        eventually(lambda: calls[0].has_all)
+        on_loop(server, lambda: calls[0].set_reading(True))
+        assert client.trailers(1)["grpc-status"] == "0" and len(kept) == 1
+
+
+def test_a_stream_that_the_server_paused_is_not_taken_for_stalled(listen):
+    calls = []
+    server = listen(GrpcServer, streaming=keep_streams(calls), max_queue_bytes=24 * MIB)
+    with Raw(server, headers(1, MANY) + frame(DATA, 0, 1, b"\0" + (13 * MIB).to_bytes(4))) as client:
+        client.wait_for(WINDOW_UPDATE, 1)
+        on_loop(server, lambda: calls[0].set_reading(False))
+        client.send(frame(DATA, 0, 1, bytes(MIB)) * 4)
+        with channel_to(server) as channel:
+            assert len(channel.unary_unary("/test/Once")(bytes(3 * MIB), 30)) == 3 * MIB
+        assert calls[0].is_open
+
+
+def test_the_headers_of_calls_whose_small_replies_are_unread_are_counted(listen):
+    server = listen(GrpcServer, max_reply_bytes=MIB)
+    with Raw(server, initial_window(0)) as client:
+        for number in range(1, 200, 2):
+            client.send(headers(number, changed(large="x" * 15_000)) + frame(DATA, END_STREAM, number, message(b"")))
+        assert "--max-reply-bytes" in client.trailers(1)["grpc-message"]
+
+
+def test_a_slow_reader_gets_all_of_a_reply_from_a_connection_that_was_sent_away(listen):
+    server = listen(GrpcServer, grpc_max_connection_age_secs=0.1, handler=lambda call, _: call.finish(bytes(MIB)))
+    windows = initial_window(4 * MIB) + frame(WINDOW_UPDATE, payload=(4 * MIB).to_bytes(4))
+    with Raw(server, windows + headers(1) + frame(DATA, END_STREAM, 1, message(b""))) as client:
+        read_bytes = 0
+        while read_bytes < MIB:
+            read_bytes += len(client.wait_for(DATA, 1))
+            client.send(frame(WINDOW_UPDATE, payload=(1).to_bytes(4)))
+            time.sleep(0.05)  # The slowness is the input: it outlasts the time that a finished connection lingers.
+        assert client.trailers(1)["grpc-status"] == "0"
