@@ -393,7 +393,8 @@ def test_the_headers_of_calls_whose_small_replies_are_unread_are_counted(listen)
         assert "--max-reply-bytes" in client.trailers(1)["grpc-message"]
 
 
-def test_a_slow_reader_gets_all_of_a_reply_from_a_connection_that_was_sent_away(listen):
+def test_a_slow_reader_gets_all_of_a_reply_from_a_connection_that_was_sent_away(listen, monkeypatch):
+    monkeypatch.setattr("shoal.transports.grpc_server._FAREWELL_S", 0.1)
     server = listen(GrpcServer, grpc_max_connection_age_secs=0.1, handler=lambda call, _: call.finish(bytes(MIB)))
     windows = initial_window(4 * MIB) + frame(WINDOW_UPDATE, payload=(4 * MIB).to_bytes(4))
     with Raw(server, windows + headers(1) + frame(DATA, END_STREAM, 1, message(b""))) as client:
