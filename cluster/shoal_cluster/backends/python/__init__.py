@@ -7,5 +7,5 @@ REGISTRATION = BuiltInRegistration(
     implementation=f"{__name__}.importing:open_backend",
     files={"model.py": ""},
     parameters=None,
-    check=f"{__name__}.check:check_revision",
+    check=f"{__name__}.outline:check_revision",
 )
