@@ -60,6 +60,7 @@ class StatefulService:
         self.executor = Executor(stepper, recovery)
         self.has_hidden_state = engine.backend.can_snapshot or not recovery.visible
         self._routers: dict[Channel, RouterLink] = {}
+        self._room = engine.room if engine.spec.decoupled else None
         engine.on_room = self._room_changed
         engine.holds_up_others = lambda: self._owner.has_work
         self._serial = 0
@@ -97,6 +98,8 @@ class StatefulService:
     def _room_changed(self) -> None:
         with self._lock:
             self._take_turn_soon()
+            if self._owner.routers.waiting:
+                self._wake_by(monotonic())
 
     def _take_turn_soon(self) -> None:
         if not self._has_turn and self._owner.has_work:
@@ -116,7 +119,7 @@ class StatefulService:
     def _event(self) -> Iterator[float]:
         with self._lock:
             yield (now := monotonic())
-            self._wake_by(self._owner.advance(now))
+            self._wake_by(self._owner.advance(now, self._room))
             self._take_turn_soon()
 
     def _wake_by(self, due: float) -> None:
@@ -160,7 +163,7 @@ class StatefulService:
 
     def _take_turn(self) -> None:
         with self._lock:
-            job = self._owner.take(began := monotonic(), self._engine.room if self._engine.spec.decoupled else None)
+            job = self._owner.take(began := monotonic(), self._room)
             if not isinstance(job, Job):
                 self._has_turn = False
                 self._wake_by(job)

@@ -13,6 +13,9 @@ from shoal_cluster.scheduling.routing_table import JournalInfo
 from shoal_cluster.sequences.answers import STEP_KEY
 from shoal_cluster.sequences.journal import Claim
 
+RECOVERED = 0
+"""The backlog level of a sequence that has lost its slot. It comes before every priority."""
+
 
 class Hello(Message, tag=20):
     """A router's first message on a channel. It is repeated when the journal moves."""

@@ -22,7 +22,7 @@ from shoal_cluster.sequences.executor import Job
 from shoal_cluster.sequences.held import Held, Pending
 from shoal_cluster.sequences.journal import Claimed, End, Found, Lookup, Operation, Receipt, Row, Write
 from shoal_cluster.sequences.journal_client import Done, JournalClient
-from shoal_cluster.sequences.messages import Answer, Calls, Outcome, Placement, Running, Step
+from shoal_cluster.sequences.messages import RECOVERED, Answer, Calls, Outcome, Placement, Running, Step
 from shoal_cluster.sequences.recovery import RecoveryPolicy
 from shoal_cluster.sequences.routers import RouterLink, Routers
 from shoal_cluster.sequences.stored import encode_results
@@ -113,7 +113,7 @@ class SequenceOwner:
             del self._expiring[held]
             self._idle.set(held, now + wait_s)
 
-    def advance(self, now: float) -> float:
+    def advance(self, now: float, room: Callable[[int], int] | None = None) -> float:
         """Does whatever is due, sends what has gathered, and returns when to call it again."""
         for held in self._idle.pop_due(now):
             self._idle_too_long(held, now)
@@ -125,7 +125,7 @@ class SequenceOwner:
                 if not held.calls and not held.steps and not held.started_steps and now > held.written + _AUDIT_S:
                     self._audit(held)
         wake = min(self._journal.advance(now), self._check_for_stall(now))
-        wake = min(wake, self.routers.flush(len(self._held), self._slots - len(self._held), self._stalled, now))
+        wake = min(wake, self.routers.flush(len(self._held), self._free_slots(room, now), self._stalled, now))
         return min(wake, self._idle.earliest(), self._retries.earliest())
 
     @property
@@ -204,6 +204,19 @@ class SequenceOwner:
             self._drop(held, reason, now)
         endings, self._endings = self._endings, []
         return Job(endings, [])
+
+    def _free_slots(self, room: Callable[[int], int] | None, now: float) -> int:
+        """A new sequence stays at its router while it could not stream here, so that any instance can take it."""
+        free = self._slots - len(self._held)
+        if not room or self._overlaps:
+            return free
+        first = self.routers.first_in_line(now)
+        level = first.backlog.level if first else self._policy.default_level
+        if first and level == RECOVERED:
+            return free
+        waiting = self._ready.most_urgent() if self._ready.rows else None
+        is_next = first and waiting and first.urgency < self._policy.urgency(waiting.level, waiting.arrived)
+        return min(free, max(room(level) - len(self._waiting), 1 if is_next else 0))
 
     def _place(self, placement: Placement, router: RouterLink) -> Held:
         slot = heapq.heappop(self._freed_slots) if self._freed_slots else len(self._held)

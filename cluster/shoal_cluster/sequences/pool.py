@@ -22,9 +22,6 @@ from shoal_cluster.sequences.answers import ROUTER_KEY
 from shoal_cluster.sequences.journal import Found, Holder, Row
 from shoal_cluster.sequences.messages import Calls, Slots, Step
 
-RECOVERED = 0
-"""The backlog level of a sequence that has lost its slot. It comes before every priority."""
-
 
 class StepCall(Entry, kw_only=True):
     """One entry of a sequence's queue: a client's step, a gap where one was dropped, or a move to another instance."""

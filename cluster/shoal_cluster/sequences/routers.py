@@ -56,6 +56,9 @@ class Routers:
     def all(self) -> list[RouterLink]:
         return list(self._latest.values())
 
+    def first_in_line(self, now: float) -> RouterLink | None:
+        return next(iter(offers.in_line(self._latest.values(), now)), None)
+
     def flush(self, used: int, free: int, stalled: bool, now: float) -> float:
         """Sends each router its answers, and the slots if they have changed. Returns when to call it again."""
         line = offers.in_line(self._latest.values(), now)

@@ -24,8 +24,8 @@ from shoal_cluster.sequences import answers
 from shoal_cluster.sequences.answers import ROUTER_KEY
 from shoal_cluster.sequences.journal import Claim, End, Found, Holder, Lookup, Row
 from shoal_cluster.sequences.journal_client import JournalClient, patience_s
-from shoal_cluster.sequences.messages import Placement, Step
-from shoal_cluster.sequences.pool import RECOVERED, OwnerLink, Pool, SequenceQueue, StepCall
+from shoal_cluster.sequences.messages import RECOVERED, Placement, Step
+from shoal_cluster.sequences.pool import OwnerLink, Pool, SequenceQueue, StepCall
 from shoal_cluster.sequences.progress import left_behind
 
 TIMED_OUT = Failure(Code.UNAVAILABLE, "Request timeout expired: timeout of the corresponding sequence")

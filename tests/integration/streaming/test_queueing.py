@@ -139,3 +139,20 @@ def test_a_slow_reader_does_not_hold_the_models_thread(server, api, serve):
     ) as slow:
         assert len(list(api.infer_async("m", {"x": np.float32([[1]])}))) == 1
         assert slow.content.count(b"data: ") == 24 and b"error" not in slow.content
+
+
+def test_a_new_sequence_waits_for_whichever_instance_has_room_first(server, api, serve, tmp_path):
+    sequences = "sequence_batching { oldest { max_candidate_sequences: 16 } max_sequence_idle_microseconds: 60000000 }"
+    config = streaming.TEXT.partition("dynamic_batching")[0] + sequences + TWO + option("shoal.max_open_streams", 1)
+    serve(config, streaming.ASYNC_WORDS)
+
+    def start(number, prompt):
+        return words(api.infer_async("m", text(prompt), correlation_id=number, start=True, end=True))
+
+    long, short = (start(number, f"pid wait:{tmp_path}/{number}") for number in (1, 2))
+    pids = [next(long), next(short)]
+    later = [start(number, "pid") for number in range(3, 9)]
+    (tmp_path / "2").touch()
+    assert [list(turn) for turn in later] == [[pids[1]]] * 6 and pids[0] != pids[1]
+    (tmp_path / "1").touch()
+    assert list(long) == list(short) == []

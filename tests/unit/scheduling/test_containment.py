@@ -186,6 +186,8 @@ def test_a_stream_that_keeps_crashing_is_found_while_an_idle_one_and_a_lively_on
         cluster.admit()
         cluster.respond("l" * ("l" in cluster.open), times=30)
     assert (deaths, list(cluster.errors()), set(cluster.open)) == (4, ["P"], set("il"))
+    cluster.queue("Q", **POISON)
+    assert "an identical request" in cluster.errors()["Q"]
 
 
 def test_suspects_do_not_starve_behind_work_that_came_after_their_turn():
