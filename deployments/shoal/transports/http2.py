@@ -30,7 +30,8 @@ MAX_BLOCK_BYTES = 32 * 1024
 MAX_FIELDS_BYTES = 16 * 1024
 """The limit for a request's headers, as HPACK counts them. Four times as much ends the connection."""
 WORK_PER_TURN = 64
-"""It counts frames, and the streams may count their own work. After so many, a model can work while more are read."""
+"""It counts frames, their size and the streams' own work. After so much, a model can work while more is read."""
+_BYTES_PER_WORK = 16 * 1024
 MAX_CREDIT = 10_000
 
 DATA, HEADERS, PRIORITY, RST_STREAM, SETTINGS, PUSH_PROMISE, PING, GOAWAY, WINDOW_UPDATE, CONTINUATION = range(10)
@@ -239,8 +240,9 @@ class Http2Connection(Generic[H]):
             self.has_failed = True
             self.refuse_new_streams(code, reason)
             self._unread, self._block = b"", None
-            while self.streams:
-                self._close(next(reversed(self.streams.values())))
+            for stream in list(self.streams.values()):
+                if stream.is_open:  # The end of one may have ended another.
+                    self._close(stream)
 
     def _read_preface(self, view: memoryview) -> int:
         if not PREFACE.startswith(view[: len(PREFACE)]):
@@ -298,6 +300,7 @@ class Http2Connection(Generic[H]):
     def _read_data(self, view: memoryview, at: int) -> int:
         data = view[at : at + self._data_bytes]
         self._data_bytes -= len(data)
+        self.work_left -= len(data) // _BYTES_PER_WORK
         at += len(data)
         if (stream := self._data_stream) and stream.is_open:
             stream.receive_window -= len(data)
