@@ -310,7 +310,10 @@ def test_no_call_fails_when_its_connection_is_sent_away(listen, how):
 
 
 def test_an_answered_call_is_freed_without_the_cycle_collector(listen):
+    own = set()  # Earlier tests in this process may still hold theirs.
+
     def answer(call, payload):
+        own.add(id(call))
         call.on_cancel = lambda: call
         call.finish(payload)
 
@@ -320,7 +323,7 @@ def test_an_answered_call_is_freed_without_the_cycle_collector(listen):
         try:
             for size in [1, 100_000] * 10:
                 assert len(channel.unary_unary("/test/Once")(bytes(size), 30)) == size
-            assert sum(type(found) is ServedCall for found in gc.get_objects()) <= 1
+            assert sum(type(found) is ServedCall and id(found) in own for found in gc.get_objects()) <= 1
         finally:
             gc.enable()
 

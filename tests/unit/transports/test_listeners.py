@@ -44,8 +44,10 @@ def test_tls_admits_only_the_right_clients(listen, tmp_path, kind, mutual, admit
 
 def test_an_answered_exchange_is_freed_without_the_cycle_collector(listen):
     """A cycle would keep each request's body until the next collection, and make collections frequent."""
+    own = set()  # Earlier tests in this process may still hold theirs.
 
     def answer(exchange):
+        own.add(id(exchange))
         exchange.on_hangup = lambda: exchange
         exchange.respond(200, [b"hi"])
 
@@ -55,7 +57,7 @@ def test_an_answered_exchange_is_freed_without_the_cycle_collector(listen):
     try:
         with requests.Session() as session:
             assert [session.post(url, timeout=30).content for _ in range(20)] == [b"hi"] * 20
-            assert sum(type(found) is Exchange for found in gc.get_objects()) <= 1
+            assert sum(type(found) is Exchange and id(found) in own for found in gc.get_objects()) <= 1
     finally:
         gc.enable()
 
