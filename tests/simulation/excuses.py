@@ -104,6 +104,8 @@ def _causes(client, attempt, failure):
             "in an earlier sequence",
             lambda: client.key_prefix != client.name or client.has_heir or "rollback" in kinds(ever),
         ),
+        # A journal that has lost a START's key takes the client's own duplicate for the next sequence.
+        ("another sequence has begun", lambda: "rollback" in kinds(ever)),
         ("already applied", lambda: world.padding_bytes or is_old() or "rollback" in kinds(ever)),
         ("too many request_ids", lambda: world.padding_bytes),
         ("raise --max-queue-bytes", lambda: world.is_cramped),

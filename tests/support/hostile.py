@@ -98,10 +98,10 @@ def _head(model, length):
 
 
 @contextlib.contextmanager
-def unread_stream(router, count, reply_bytes, busy_s=0):
+def unread_stream(router, count, reply_bytes, busy_s=0, options=()):
     """Sends tiny requests on one gRPC stream. Yields its responses, which wait until someone reads them."""
     first, later = (raw_message("bulky", np.float32([[reply_bytes, seconds]])) for seconds in (busy_s, 0))
-    with channel_to(router) as channel:
+    with channel_to(router, *options) as channel:
         responses = channel.stream_stream(_STREAM)(iter([first, *[later] * (count - 1)]))
         yield responses  # A call that nothing refers to is cancelled.
 

@@ -55,12 +55,12 @@ class StatefulService:
         self._loop = asyncio.get_running_loop()
         self._lock = threading.RLock()
         self._journal = JournalConnection(settings, lambda model: self._event(), thread)
-        self._owner = SequenceOwner(engine.spec, recovery, settings, self._journal.client(engine.spec.name))
+        room = engine.room if engine.spec.decoupled else None
+        self._owner = SequenceOwner(engine.spec, recovery, settings, self._journal.client(engine.spec.name), room)
         health.is_needed = self._has_much_to_lose
         self.executor = Executor(stepper, recovery)
         self.has_hidden_state = engine.backend.can_snapshot or not recovery.visible
         self._routers: dict[Channel, RouterLink] = {}
-        self._room = engine.room if engine.spec.decoupled else None
         engine.on_room = self._room_changed
         engine.holds_up_others = lambda: self._owner.has_work
         self._serial = 0
@@ -119,7 +119,7 @@ class StatefulService:
     def _event(self) -> Iterator[float]:
         with self._lock:
             yield (now := monotonic())
-            self._wake_by(self._owner.advance(now, self._room))
+            self._wake_by(self._owner.advance(now))
             self._take_turn_soon()
 
     def _wake_by(self, due: float) -> None:
@@ -163,7 +163,7 @@ class StatefulService:
 
     def _take_turn(self) -> None:
         with self._lock:
-            job = self._owner.take(began := monotonic(), self._room)
+            job = self._owner.take(began := monotonic())
             if not isinstance(job, Job):
                 self._has_turn = False
                 self._wake_by(job)

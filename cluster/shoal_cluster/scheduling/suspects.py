@@ -220,8 +220,8 @@ class Suspects:
         if was_killed and pending.streamed and loss.ran_s >= _SEASONED_S:
             return Ruling(pending)  # It may be a stream that has had nothing new to say.
         is_unlucky = was_killed and bool(pending.streamed)  # A kill may come at any time in a long replay.
-        is_guilty = loss.stood_out or (loss.alone and not is_unlucky)
-        pending.lone_crashes += is_guilty
+        if loss.stood_out or (loss.alone and not is_unlucky):
+            pending.lone_crashes += 1
         if loss.alone and loss.ran_s >= self._time_limit_s and not pending.streamed:  # A stream's is for each step.
             return Ruling(pending, overran(self._model, self._time_limit_s), is_to_blame=True)
         if pending.lone_crashes >= MAX_LONE_CRASHES:

@@ -41,12 +41,21 @@ class SequenceOwner:
     Every change to a sequence is followed by `_consider`, which starts whatever the sequence needs next.
     """
 
-    def __init__(self, spec: ModelSpec, recovery: RecoveryPolicy, settings: Settings, journal: JournalClient) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        recovery: RecoveryPolicy,
+        settings: Settings,
+        journal: JournalClient,
+        room: Callable[[int], int] | None = None,
+    ) -> None:
+        """`room` says how many more streams a decoupled model can take at a priority level."""
         batching = spec.config.sequence_batching
         self._spec = spec
         self._settings = settings
         self._journal = journal
         self._overlaps = spec.overlaps_steps and not recovery.visible
+        self._room = None if self._overlaps else room
         self._idle_s = batching.max_sequence_idle_microseconds / 1e6
         self._slots = batching.oldest.max_candidate_sequences or max(spec.max_batch_size, 1)
         self._freed_slots: list[int] = []
@@ -113,7 +122,7 @@ class SequenceOwner:
             del self._expiring[held]
             self._idle.set(held, now + wait_s)
 
-    def advance(self, now: float, room: Callable[[int], int] | None = None) -> float:
+    def advance(self, now: float) -> float:
         """Does whatever is due, sends what has gathered, and returns when to call it again."""
         for held in self._idle.pop_due(now):
             self._idle_too_long(held, now)
@@ -125,7 +134,7 @@ class SequenceOwner:
                 if not held.calls and not held.steps and not held.started_steps and now > held.written + _AUDIT_S:
                     self._audit(held)
         wake = min(self._journal.advance(now), self._check_for_stall(now))
-        wake = min(wake, self.routers.flush(len(self._held), self._free_slots(room, now), self._stalled, now))
+        wake = min(wake, self.routers.flush(len(self._held), self._free_slots(now), self._stalled, now))
         return min(wake, self._idle.earliest(), self._retries.earliest())
 
     @property
@@ -137,18 +146,15 @@ class SequenceOwner:
         """Whether it holds a sequence whose latest step was served, and which might not survive a failover."""
         return any(not (held.is_failing or (self._visible and held.log.recoverable)) for held in self._held.values())
 
-    def take(self, now: float, room: Callable[[int], int] | None = None) -> Job | float:
-        """Starts the model's next turn, or returns when there will be one. Call `job_done` after it.
-
-        `room` says how many more streams the model can take at a priority level.
-        """
+    def take(self, now: float) -> Job | float:
+        """Starts the model's next turn, or returns when there will be one. Call `job_done` after it."""
         batch: Candidate[Pending] | float = math.inf
         if self._suspects and (replay := next(iter(self._suspects)).offered):
             batch = Candidate([replay], 1, full=True)
         elif self._ready.rows and not self._suspects:
             batch = next_batch(self._ready, self._ready.most_urgent(), now)
-            if room and isinstance(batch, Candidate) and not self._overlaps:
-                batch = within(batch, room) or math.inf
+            if self._room and isinstance(batch, Candidate):
+                batch = within(batch, self._room) or math.inf
         if not isinstance(batch, Candidate) and not self._endings:
             return batch
         job = Job(self._endings, batch.entries if isinstance(batch, Candidate) else [])
@@ -205,10 +211,10 @@ class SequenceOwner:
         endings, self._endings = self._endings, []
         return Job(endings, [])
 
-    def _free_slots(self, room: Callable[[int], int] | None, now: float) -> int:
+    def _free_slots(self, now: float) -> int:
         """A new sequence stays at its router while it could not stream here, so that any instance can take it."""
         free = self._slots - len(self._held)
-        if not room or self._overlaps:
+        if not self._room:
             return free
         first = self.routers.first_in_line(now)
         level = first.backlog.level if first else self._policy.default_level
@@ -216,7 +222,7 @@ class SequenceOwner:
             return free
         waiting = self._ready.most_urgent() if self._ready.rows else None
         is_next = first and waiting and first.urgency < self._policy.urgency(waiting.level, waiting.arrived)
-        return min(free, max(room(level) - len(self._waiting), 1 if is_next else 0))
+        return min(free, max(self._room(level) - len(self._waiting), 1 if is_next else 0))
 
     def _place(self, placement: Placement, router: RouterLink) -> Held:
         slot = heapq.heappop(self._freed_slots) if self._freed_slots else len(self._held)

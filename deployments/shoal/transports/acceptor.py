@@ -105,5 +105,5 @@ class Acceptor(abc.ABC, Generic[C]):
         timeout_s = self.settings.receive_timeout_secs
         for connection in list(self.connections):
             connection.close_if_stalled(monotonic() - timeout_s)
-        self.budget.drop_stalled(monotonic() - timeout_s)
+        self.budget.drop_stalled(monotonic(), timeout_s)
         self.loop.call_later(timeout_s / 4, self._close_stalled)

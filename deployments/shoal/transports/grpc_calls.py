@@ -412,6 +412,8 @@ class ServedCall(Http2Stream):
 
     def _charge_outbox(self, change_bytes: int) -> None:
         self._unsent_bytes += change_bytes
+        if self.head.is_stream:  # A library asks for more only when its reader has used up much of the window.
+            self.share.buffered_bytes = self._host.http2.peer_window
         besides_bytes = _PIECE_BYTES * len(self.outbox) + _CALL_BYTES + self.head.size_bytes if self.outbox else 0
         before, self._charged_bytes = self._charged_bytes, self._unsent_bytes + besides_bytes
         if self._charged_bytes > before:

@@ -137,7 +137,9 @@ class Http2Connection(Generic[H]):
         """The stream, the flags and the bytes of the headers that wait for a CONTINUATION."""
         self._data_stream: Http2Stream | None = None
         self._data_bytes = self._padding_bytes = self._data_flags = self._received_bytes = 0
-        self._send_window = self._peer_window = _FIRST_WINDOW_BYTES
+        self._send_window = _FIRST_WINDOW_BYTES
+        self.peer_window = _FIRST_WINDOW_BYTES
+        """What may be sent on a new stream before the client asks for more."""
         self._frame_bytes = _FIRST_FRAME_BYTES
         self._ready: dict[Http2Stream, None] = {}
         """The streams that have data and a window of their own, in the order of their turns."""
@@ -354,7 +356,7 @@ class Http2Connection(Generic[H]):
             self._refuse(number, ErrorCode.REFUSED_STREAM)
             return
         stream = self.streams[number] = self._new_stream(head)
-        stream.id, stream.send_window, stream.opened_at = number, self._peer_window, self._now
+        stream.id, stream.send_window, stream.opened_at = number, self.peer_window, self._now
         stream.has_all = bool(flags & _END_STREAM)
         self._credit += 4
         stream.opened()
@@ -410,7 +412,7 @@ class Http2Connection(Generic[H]):
         if len(payload) % 6 or (flags & _ACK and payload):
             raise Violation(ErrorCode.FRAME_SIZE_ERROR, f"settings cannot have {len(payload)} bytes")
         self._spend(10 + len(payload) // 6)
-        window = self._peer_window
+        window = self.peer_window
         for name, value in struct.iter_unpack(">HI", payload):
             if name == _INITIAL_WINDOW:
                 window = _within_limit(value)
@@ -418,8 +420,8 @@ class Http2Connection(Generic[H]):
                 self._frame_bytes = min(value, _PUMP_BYTES)
             elif name == _MAX_FRAME or (name == _ENABLE_PUSH and value > 1):
                 raise Violation(ErrorCode.PROTOCOL_ERROR, f"setting {name} cannot be {value}")
-        if change := window - self._peer_window:
-            self._peer_window = window
+        if change := window - self.peer_window:
+            self.peer_window = window
             self.work_left -= len(self.streams) // 16
             for stream in self.streams.values():
                 stream.send_window = _within_limit(stream.send_window + change)

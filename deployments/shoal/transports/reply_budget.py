@@ -10,6 +10,7 @@ MIN_COUNTED_BYTES = 4096
 """A reply below this size costs no more than its request did, so HTTP does not count it."""
 
 _SHARES = 8
+_READ_PER_TIMEOUT_BYTES = 128 * 1024
 
 
 class ReplyBudget:
@@ -19,9 +20,16 @@ class ReplyBudget:
         self.account = account
         self.holders: set[Share] = set()
 
-    def drop_stalled(self, since: float) -> None:
-        for share in [share for share in self.holders if share.stalled_since < since]:
-            share.drop("its replies were left unread; read them as they come, or raise --receive-timeout-secs")
+    @property
+    def is_roomy(self) -> bool:
+        return self.account.used_bytes <= self.account.limit_bytes // 2
+
+    def drop_stalled(self, now: float, timeout_s: float) -> None:
+        """While memory is plentiful, a client also gets time to read what it may have buffered."""
+        for share in list(self.holders):
+            timeouts = max(share.buffered_bytes / _READ_PER_TIMEOUT_BYTES, 1) if self.is_roomy else 1
+            if now > share.stalled_since + timeouts * timeout_s:
+                share.drop("its replies were left unread; read them as they come, or raise --receive-timeout-secs")
 
     def make_room(self) -> None:
         """Frees a little more than it must, so that the next reply need not sort the holders again."""
@@ -35,7 +43,7 @@ class ReplyBudget:
 class Share:
     """What one connection or stream holds of the budget."""
 
-    __slots__ = ("_budget", "_on_drop", "expected_bytes", "stalled_since", "unread_bytes")
+    __slots__ = ("_budget", "_on_drop", "buffered_bytes", "expected_bytes", "stalled_since", "unread_bytes")
 
     def __init__(self, budget: ReplyBudget, on_drop: Callable[[str], object], expected_bytes: int = 0) -> None:
         self._budget = budget
@@ -43,16 +51,18 @@ class Share:
         self.expected_bytes = expected_bytes
         """The size of its latest reply, and until there is one a guess."""
         self.unread_bytes = 0
+        self.buffered_bytes = 0
+        """How much its client may read before it shows any progress."""
         self.stalled_since = math.inf
         """When its client last took something, if a write is waiting for the client."""
 
     def has_room(self, computing: int) -> bool:
         """Says whether one more request may start beside `computing` others."""
-        account = self._budget.account
+        budget = self._budget
         if not computing and not self.unread_bytes:
             return True
         needed_bytes = self.unread_bytes + (computing + 1) * self.expected_bytes
-        return needed_bytes <= account.limit_bytes // _SHARES and account.used_bytes <= account.limit_bytes // 2
+        return needed_bytes <= budget.account.limit_bytes // _SHARES and budget.is_roomy
 
     def hold(self, size_bytes: int) -> None:
         """Counts a reply, which may be of any size. This or any other client may be dropped first."""

@@ -36,7 +36,9 @@ def test_a_stream_that_is_read_late_is_slowed_and_loses_nothing(server):
 
 def test_clients_that_never_read_are_dropped_and_one_that_reads_is_served(server):
     before = answered(server)
-    with hostile.unread_stream(server, 6000, MIB) as responses, hostile.unread_pipelines(server, 8, 8 * MIB) as sockets:
+    small_window = [("grpc.http2.lookahead_bytes", 2**16), ("grpc.http2.bdp_probe", 0)]
+    stream = hostile.unread_stream(server, 6000, MIB, options=small_window)
+    with stream as responses, hostile.unread_pipelines(server, 8, 8 * MIB) as sockets:
         with server.http_client() as client:
             assert infer(client, "bulky", {"x": np.float32([[8 * MIB, 0]])}).as_numpy("y").nbytes == 8 * MIB
         wait_until_dropped(server, sockets)

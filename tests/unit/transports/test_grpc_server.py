@@ -60,6 +60,10 @@ class Raw(contextlib.closing):
         return dict(hpack.Decoder().decode(self.wait_for(HEADERS, stream, END_STREAM)))
 
 
+def answer_with(payload):
+    return lambda call: SimpleNamespace(receive=lambda _: call.send(payload))
+
+
 def begin(stream, size_bytes, sent_bytes=0):
     return headers(stream) + frame(DATA, 0, stream, b"\0" + size_bytes.to_bytes(4) + bytes(sent_bytes))
 
@@ -228,6 +232,26 @@ def test_a_message_that_stops_and_a_reply_that_is_not_read_end_their_calls(liste
         client.send(headers(3, fields) + frame(DATA, 0, 3, message(bytes(200_000))))
         assert "left unread" in client.trailers(3)["grpc-message"]
         eventually(lambda: not server.budget.account.used_bytes)
+
+
+@pytest.mark.parametrize(("others_bytes", "patience_s"), [(0, 32 * 60), (40 * MIB, 60)], ids=["roomy", "scarce"])
+def test_a_stream_gets_time_to_read_its_window_unless_memory_is_scarce(listen, others_bytes, patience_s):
+    server = listen(GrpcServer, max_reply_bytes=64 * MIB, streaming=answer_with(bytes(5 * MIB)))
+    server.budget.account.add(others_bytes)
+
+    def holders_after(seconds):
+        async def check():
+            (share,) = server.budget.holders
+            server.budget.drop_stalled(share.stalled_since + seconds, 60)
+            return len(server.budget.holders)
+
+        return asyncio.run_coroutine_threadsafe(check(), server.loop).result()
+
+    window = frame(SETTINGS, 0, 0, struct.pack(">HI", 4, 4 * MIB))
+    with Raw(server, window + headers(1, MANY) + frame(DATA, 0, 1, message(b""))) as client:
+        client.wait_for(DATA, 1)
+        assert [holders_after(patience_s - 1), holders_after(patience_s + 1)] == [1, 0]
+        assert "left unread" in client.trailers(1)["grpc-message"]
 
 
 @pytest.mark.parametrize("data", [b"\0\0", headers(1, flags=0)], ids=["frame", "headers"])
