@@ -15,7 +15,7 @@ from tests.simulation.test_late_and_forked import OVERLAPPING
 
 
 @contextlib.contextmanager
-def serving(*known, **configs):
+def serving(*known, world=None, **configs):
     """A model of `configs` is a history, an echo or an ensemble, as each revision's config says."""
     others = processes.model_for
 
@@ -26,7 +26,7 @@ def serving(*known, **configs):
     with (
         mock.patch.dict(CONFIGS, configs),
         mock.patch.object(processes, "model_for", model_for),
-        scripted(*known, *configs) as s,
+        scripted(*known, *configs, **world or {}) as s,
     ):
         yield s
 

@@ -9,8 +9,8 @@ from tests.simulation import models
 from tests.simulation.models import _CONFIGS as CONFIGS
 from tests.simulation.models import _ensemble as ensemble
 from tests.simulation.scripted import scripted
-from tests.simulation.test_histories import TO_LOG
-from tests.simulation.test_revisions import release, serving, undo
+from tests.simulation.test_histories import TO_LOG, refusing
+from tests.simulation.test_revisions import release, serving, side_by_side, undo
 
 
 def test_two_versions_under_one_id_have_numbers_of_their_own():
@@ -85,3 +85,67 @@ def test_a_change_of_members_is_noticed_however_the_sequence_began(how, keys):
         assert s.say("m", 5, version=version) == [1, 5]
         in_place(s, ensemble("echo"), "m.1b")
         assert s.say("m", 2, keys[1], version=version) == "INVALID_ARGUMENT no"
+
+
+def cut_from_owner(s, seconds):
+    s.world.clock.cut_until[frozenset((s.routers[0], s.owner("history")))] = s.world.clock.now + seconds
+
+
+@pytest.mark.parametrize("numbers", [(None, None), (1, 2)])
+def test_a_step_without_a_version_goes_to_the_sequence_that_started_last(numbers):
+    with scripted() as s:
+        s.world.deployments[0].load("history", 2, on_trial=True)
+        s.wait(2)
+        for value, version in ((1, "1"), (7, "2"), (4, "1")):
+            s.say("history", value, start=True, version=version, number=numbers[0])
+        assert s.say("history", 5, number=numbers[1]) == [4, 5]
+
+
+@pytest.mark.parametrize("keys", [(0, 0, 0, 0), "abcd"])
+@pytest.mark.parametrize("model", ["history", "ensemble"])
+def test_a_step_that_is_held_up_on_its_way_to_its_instance_does_not_enter_the_next_sequence(model, keys):
+    with scripted("ensemble") as s:
+        s.say(model, 1, keys[0], start=True)
+        cut_from_owner(s, 10)
+        sent = s.send(model, 2, keys[1])
+        s.wait(1)
+        assert s.say(model, 7, keys[2], start=True, router=1, wait_s=20) == [7]
+        assert sent.answer in ([1, 2], "UNKNOWN unknown") and s.say(model, 8, keys[3], router=1) == [7, 8]
+
+
+def test_a_step_of_a_lost_sequence_does_not_enter_the_next_when_its_router_wakes():
+    with scripted(has_snapshots=False, noisy=True) as s:
+        s.say("history", 1, "a", start=True, number=1)
+        cut_from_owner(s, 100)
+        sent = s.send("history", 2, "b", number=2)
+        s.wait(0.5)
+        s.routers[0].paused_until = s.world.clock.now + 20
+        s.kill(s.owner("history"))
+        s.wait(5)
+        assert s.say("history", 2, "b", number=2, router=1, wait_s=5) == "INVALID_ARGUMENT no"
+        s.say("history", 7, "c", start=True, number=1, router=1, wait_s=20)
+        assert [sent.answer, s.say("history", 8, "d", router=1)] == ["UNKNOWN unknown", [7, 8]]
+
+
+@pytest.mark.parametrize("key", [0, "b"])
+@pytest.mark.parametrize("streaming", ["decoupled", "iterative"])
+def test_a_streamed_step_whose_answer_was_lost_is_neither_denied_nor_applied_in_the_next_sequence(streaming, key):
+    with scripted(streaming=streaming) as s:
+        for value, number in ((0, 1), (0, 2), (1, 1)):
+            s.say("history", value, start=number == 1, number=number)
+        sent = s.send("history", 2, key, number=2)
+        s.wait(0.0031)
+        cut_from_owner(s, 10)
+        s.wait(1)
+        assert s.say("history", 2, key, number=2, router=1, wait_s=0.5) == [1, 2]
+        s.say("history", 7, start=True, number=1, router=1, wait_s=20)
+        assert [sent.answer, s.say("history", 8, router=1)] == ["UNKNOWN unknown", [7, 8]]
+
+
+@pytest.mark.parametrize("keys", [(0, 0, 0), "abc"])
+def test_a_numbered_step_does_not_pass_a_start_that_was_applied_in_part(keys):
+    with serving(other=CONFIGS["history"], m=side_by_side("other", "history")) as s:
+        s.say("m", 1, keys[0], start=True, number=1)
+        with refusing("history"):
+            assert s.say("m", 7, keys[1], start=True, number=1) == "UNKNOWN unknown"
+        assert s.say("m", 8, keys[2], number=2) == "FAILED_PRECONDITION no"

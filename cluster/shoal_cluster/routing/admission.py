@@ -6,7 +6,7 @@ import itertools
 import math
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import msgspec
@@ -22,6 +22,7 @@ from shoal_cluster.routing.scope import Scope
 from shoal_cluster.routing.served_model import ServedModel
 from shoal_cluster.scheduling import traffic
 from shoal_cluster.scheduling.validation import BatchingInfo
+from shoal_cluster.sequences.ways import Reach
 
 
 class Admitted(NamedTuple):
@@ -57,6 +58,8 @@ class ModelPlan:
     """Whether it is stateful, can call others, or is an ensemble with such a step."""
     keeps_order: bool
     """Whether its current revisions are all stateful, and so order steps themselves."""
+    members: dict[ServedModel, dict[str, Reach]] = field(default_factory=dict)
+    """For each revision, the models of its steps that may lead to sequences. One that can call others is its own."""
 
     @property
     def retired(self) -> list[ServedModel]:
@@ -144,7 +147,28 @@ def make_plans(revisions: Iterable[ServedModel]) -> dict[str, ModelPlan]:
     by_model: dict[str, list[ServedModel]] = {}
     for served in ordered:
         by_model.setdefault(served.spec.name, []).append(served)
-    return {model: _plan_of(own, model in leading) for model, own in by_model.items()}
+    plans = {model: _plan_of(own, model in leading) for model, own in by_model.items()}
+    for served in ordered:
+        _members_of(served, plans)
+    return plans
+
+
+def _members_of(served: ServedModel, plans: Mapping[str, ModelPlan]) -> dict[str, Reach]:
+    known = plans[served.spec.name].members
+    if served not in known:
+        members = known[served] = {"": Reach.POSSIBLE} if served.spec.may_call else {}
+        for step in steps_of(served.spec.config):
+            if reach := _reach_of(plans.get(step.model, NO_PLAN), step.version, plans):
+                members[f"{step.model}/{step.version}"] = reach
+    return known[served]
+
+
+def _reach_of(plan: ModelPlan, version: str, plans: Mapping[str, ModelPlan]) -> Reach:
+    current = [served for name, served in plan.versions.items() if version in ("", name)]
+    if any(served.spec.stateful for served in current):
+        return Reach.CERTAIN
+    reaches = [reach for served in current for reach in _members_of(served, plans).values()]
+    return max([*reaches, Reach.UNKNOWN if plan.retired or not current else Reach.NONE])
 
 
 def _plan_of(revisions: list[ServedModel], leads_to_sequences: bool) -> ModelPlan:

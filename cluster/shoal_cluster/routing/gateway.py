@@ -349,10 +349,6 @@ class _Members:
     def reaches_sequences(self, step: EnsembleStep) -> bool:
         return self.could_step(step) and self._gateway.reaches_sequences(step.model)
 
-    def under(self, step: EnsembleStep) -> dict[str, bool]:
-        served = self._gateway.resolve(step.model, step.version)
-        return {f"{step.model}/{step.version}": served.spec.stateful} | served.members()
-
     def submit_step(self, step: EnsembleStep, request: Request, reply: Reply, deadline: float) -> None:
         if self.could_step(step) and not reply.is_current(monotonic()):
             raise NOT_CURRENT.to_error()

@@ -86,17 +86,18 @@ class Journaled:
         if is_numbered and not (plan.leads_to_sequences or request.is_repeatable):
             # It may repeat a step of a revision that has gone.
             raise InvalidRequest(f"model {served.spec.name!r} leads to no sequence, so leave out sequence_step")
-        if request.sequence_id and self.table.journal and not admitted.is_counted and self._may_have_note(admitted):
-            self[served.spec.name].check_note(admitted, partial(_later, self._run, admitted))
+        if request.sequence_id and self.table.journal and self._may_be_astray(admitted):
+            self[served.spec.name].check_way(admitted, partial(_later, self._run))
         else:
             self._run(admitted)
 
-    def _may_have_note(self, admitted: Admitted) -> bool:
-        """Any model may have been an ensemble with stateful members when the sequence began."""
+    def _may_be_astray(self, admitted: Admitted) -> bool:
+        """Any model may have been stateful, or a pipeline, when the sequence began."""
         spec = admitted.served.spec
-        if admitted.scope.in_ensemble:  # The ensemble's own note covers the changes that it could see.
+        if admitted.scope.in_ensemble:  # The ensemble's own check covers the changes that it could see.
             return spec.is_ensemble or spec.name in self.table.replanned
-        return spec.is_ensemble or admitted.plan.leads_to_sequences or not self.table.journal_error
+        # A request that is a whole sequence can have missed nothing, so it need not fail with the journal.
+        return not (admitted.request.start and admitted.request.end and self.table.journal_error)
 
     def _run(self, admitted: Admitted) -> None:
         served, request, batching, reply, deadline, _, _ = admitted

@@ -1,7 +1,6 @@
 """One model's sequences and keyed requests in one gateway."""
 
 import asyncio
-import contextlib
 import itertools
 import math
 from collections.abc import Callable
@@ -11,7 +10,6 @@ from typing import Any, cast
 
 import msgspec
 
-from shoal_cluster.core.errors import ShoalError
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, Request
 from shoal_cluster.routing.admission import Admitted
@@ -32,10 +30,11 @@ from shoal_cluster.sequences.journal_client import JournalClient
 from shoal_cluster.sequences.keyed import KeyedRequest, KeyedRun, doubt_from
 from shoal_cluster.sequences.messages import Answers, Running, Step
 from shoal_cluster.sequences.pool import StepCall
-from shoal_cluster.sequences.progress import NoteCheck, Progress, Way
+from shoal_cluster.sequences.progress import Progress
 from shoal_cluster.sequences.sequence_links import SequenceLinks
 from shoal_cluster.sequences.sequence_router import CANCELLED, SequenceRouter
 from shoal_cluster.sequences.transcripts import Transcripts
+from shoal_cluster.sequences.ways import Way, WayCheck
 
 _DECODER = msgspec.msgpack.Decoder(Answers | Running | Part | Usage | Ping)
 
@@ -82,7 +81,7 @@ class JournaledModel:
             pause=lambda name, paused: not self.router.targets[name].calls,
         )
         self._timers: Timers[KeyedRequest] = Timers()
-        self._held: dict[KeyedRequest | NoteCheck, _Asking] = {}
+        self._held: dict[KeyedRequest | WayCheck, _Asking] = {}
         """The requests that are not finished. They count as waiting here only until they run."""
         self._asking: RequestQueue[_Asking] = RequestQueue(BatchPolicy(), account, _Asking.evict)
         self._numbers = itertools.count()
@@ -115,7 +114,7 @@ class JournaledModel:
     def run_once(self, admitted: Admitted) -> None:
         """Runs a stateless request unless the journal has an answer under its key or its number."""
         served, request, batching, reply, deadline, scope, plan = admitted
-        leads_to_sequences = plan.leads_to_sequences
+        leads_to_sequences, pin = plan.leads_to_sequences, scope.pin(served.spec.version)
         within = answers.scope_of(request.sequence_id, scope.session)
         lease = Keep(within, *_identity(served, request, scope), f"{self.router.name}.{next(self._numbers)}", b"", 0)
         window_s, arrived = self._settings.retry_window_secs, min(scope.waiting_since, monotonic())
@@ -129,7 +128,7 @@ class JournaledModel:
             submit=submit,
             has_effects=lambda: served.has_effects,
             may_call=leads_to_sequences,
-            progress=Progress(request, lease, window_s, _way(served, scope), arrived) if admitted.is_counted else None,
+            progress=Progress(request, lease, window_s, pin, arrived) if admitted.is_counted else None,
             plan=served.plan if leads_to_sequences else b"",
             trusted_s=window_s / 2,
             clock=monotonic,
@@ -153,11 +152,20 @@ class JournaledModel:
         within = answers.scope_of(request.sequence_id, scope.session)
         self._journal.call(Lookup(within, answers.key_of(request.request_id), touch=False), found)
 
-    def check_note(self, admitted: Admitted, then: Callable[[], None]) -> None:
-        """Takes a pipeline's step that is not counted, and calls `then` once the note of its ID allows it to run."""
-        served, request, _, reply, _, scope, _ = admitted
-        within = answers.scope_of(request.sequence_id, scope.session)
-        check = NoteCheck(self._journal, within, request, _way(served, scope), reply, then, self._finished)
+    def check_way(self, admitted: Admitted, then: Callable[[Admitted], None]) -> None:
+        """Takes a request to a stateless revision, and calls `then` unless its sequence began another way."""
+        served, request, _, reply, _, scope, plan = admitted
+        check = WayCheck(
+            self._journal,
+            served.spec.name,
+            answers.scope_of(request.sequence_id, scope.session),
+            request,
+            Way(scope.pin(served.spec.version), served.spec.version, plan.members.get(served, {})),
+            admitted.is_counted,
+            reply,
+            run=lambda own: then(admitted._replace(reply=own)),
+            finished=self._finished,
+        )
         self._hold(check, admitted)
         check.start()
 
@@ -191,7 +199,7 @@ class JournaledModel:
         self.router.give_up(call, CANCELLED, monotonic())
         self.ticker.wake()
 
-    def _hold(self, held: KeyedRequest | NoteCheck, admitted: Admitted) -> None:
+    def _hold(self, held: KeyedRequest | WayCheck, admitted: Admitted) -> None:
         """Raises Unavailable if there is no room for it."""
         served, reply = admitted.served, admitted.reply
         asking = _Asking(revision=served.revision, close=held.close)
@@ -204,7 +212,7 @@ class JournaledModel:
         self._held[held] = asking
         self._asking.put(asking, 0, Phase.HELD)
 
-    def _finished(self, held: KeyedRequest | NoteCheck) -> None:
+    def _finished(self, held: KeyedRequest | WayCheck) -> None:
         if asking := self._held.pop(held, None):
             self._asking.move(asking, Phase.DONE)
 
@@ -213,13 +221,6 @@ class JournaledModel:
             keyed.on_timer(now)
         wake = min(self._events.advance(now), self._timers.earliest())
         return min(wake, self._journal.advance(now))
-
-
-def _way(served: ServedModel, scope: Scope) -> Way:
-    members = None
-    with contextlib.suppress(ShoalError):  # The step itself will say so.
-        members = served.members()
-    return Way(scope.pin(served.spec.version), members, served.spec.version)
 
 
 def _identity(served: ServedModel, request: Request, scope: Scope) -> tuple[bytes, bytes]:

@@ -155,10 +155,6 @@ class ServedModel:
         """A digest of what the keys of its calls depend on, besides the request."""
         return digest_of([step.model for step in self._steps])
 
-    def members(self) -> dict[str, bool]:
-        """Says whether each model among its steps is stateful. Raises ShoalError if one is not served."""
-        return {name: stateful for step in self._steps for name, stateful in self._members.under(step).items()}
-
     @cached_property
     def _steps(self) -> list[EnsembleStep]:
         return steps_of(self.spec.config)

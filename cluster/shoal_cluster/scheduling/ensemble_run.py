@@ -37,9 +37,6 @@ class Members(Protocol):
     def reaches_sequences(self, step: EnsembleStep) -> bool:
         """Says whether the step's model is stateful, or is known to lead to a model that is."""
 
-    def under(self, step: EnsembleStep) -> dict[str, bool]:
-        """Says whether its model, and each among that one's steps, is stateful. Raises ShoalError for an absent one."""
-
     def submit_step(self, step: EnsembleStep, request: Request, reply: Reply, deadline: float) -> None:
         """Raises ShoalError if the request is wrong."""
 

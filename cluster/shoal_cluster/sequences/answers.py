@@ -62,6 +62,7 @@ _EXPLANATIONS = {
     "cancelled": "one of its steps was cancelled or timed out",
     "refused": "one of its steps was refused",  # Only format 1 has this reason.
     "restarted": "a new START has replaced it",
+    "superseded": "a new START has gone to a revision that is not stateful",
     "unloaded": "its model was unloaded",
     "lost": "sequence lost: its state did not survive a crash",
 }

@@ -51,6 +51,9 @@ class Held:
     """How many STARTs it has given the model. A decoupled model may finish steps in any order, even across them."""
     starts_committed: int = 0
     """How many of those have been committed, or have had one of their later steps committed."""
+    began_at: float = -math.inf
+    """When its latest START was committed here."""
+    began_by: RouterLink | None = None
     is_failing: bool = False
     """Whether the model has failed its latest step."""
     strikes: int = 0
@@ -119,6 +122,10 @@ class Held:
         is_number = step.key.startswith(STEP_KEY)
         return next((other for other in same if not is_number or other.start_count == self.starts_taken), None)
 
+    def may_precede_start(self, pending: "Pending") -> bool:
+        """Says whether a step may have been on its way since before a START that came through another router."""
+        return pending.sent < self.began_at and pending.router is not self.began_by and not pending.step.start
+
     def would_overtake(self, step: Step) -> bool:
         """Says whether another step than this one has called a sequence, and was then cut short."""
         if not self.calling_since or self.started_steps:
@@ -154,6 +161,8 @@ class Pending(Entry, kw_only=True):
     step: Step
     router: RouterLink | None = None
     """Whom to answer. It is None for a replay, and once the step has been answered."""
+    sent: float = math.inf
+    """The earliest time at which its router can have sent it."""
     logged: Logged | None = None
     """The record that it replays."""
     starts: bool = False

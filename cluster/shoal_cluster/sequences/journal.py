@@ -20,12 +20,14 @@ KEY_BYTES = 512
 KEPT_STEPS = 64
 """The keys of this many of an open sequence's latest steps outlast the retry window."""
 MAX_TOMBSTONES = 20_000
-MAX_NOTES = 100_000
+MAX_NOTES = 200_000
 MAX_CALLABLES = 1024
 MAX_TICK_MS = 3000
 """A longer pause between two batches counts as downtime."""
 MAX_BATCH_BYTES = 500 * 2**20
 """The most that the records and answers of one batch may have. Redis takes no argument above 512 MiB."""
+SUPERSEDED = "superseded"
+"""The reason of a row whose ID has had a START on a stateless revision, from which its age counts."""
 TOO_LARGE = b"\xc1"
 """It stands for a record or an answer that was left out of its batch. No msgpack starts with this byte."""
 
@@ -74,6 +76,16 @@ class Row(msgspec.Struct, array_like=True, gc=False):
     """How long ago, by the server's clock, a step that has not been committed first called another sequence."""
     calling_key: bytes = b""
     calling_fingerprint: bytes = b""
+    start_position: int = 0
+    """The position at which it was opened, or last had a START."""
+    age_ms: int = 0
+    """How long ago that was, by the wall's clock. No two rows of a scope have the same, unless both are migrated."""
+
+
+def latest_of(rows: list[Row], pin: int) -> Row:
+    """Returns the open row of a pin, or else the row that began last."""
+    own = (row for row in rows if row.pin == pin and not row.reason)
+    return next(own, None) or min(rows, key=lambda row: (row.age_ms, -row.start_position), default=Row(pin))
 
 
 class Receipt(msgspec.Struct, array_like=True, tag=40, gc=False):
@@ -230,6 +242,9 @@ class Note(Message, tag=53):
     scope: bytes
     expected: bytes
     data: bytes
+
+    def undone(self) -> "Note":
+        return Note(self.scope, self.data, self.expected)
 
 
 class Census(Message, tag=49):

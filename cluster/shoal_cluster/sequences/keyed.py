@@ -242,6 +242,8 @@ class KeyedRequest:
             self._finish([refusal])
         elif isinstance(result, Receipt) and self._runs_again(result) and self._had_other_plan(result):
             self._finish([answers.REPLANNED])
+        elif result is True and progress and not reply.is_current(now):
+            self.close(NOT_CURRENT)  # A run would fail in the same way, and be noted as applied in part.
         elif result is True or self._runs_again(result):
             self._timers.set(self, now + _RENEW_S)
             trusted_until = self._asked_at + self._run.trusted_s

@@ -93,7 +93,7 @@ class SequenceOwner:
             if late or (step.placement and len(self._held) >= self._slots):
                 router.answer(Answer(step.ticket, Outcome.RETRY))
             elif held := self._place(step.placement, router) if step.placement else self._held.get(step.token):
-                self._accept(held, step, router, now)
+                self._accept(held, step, router, calls.sent, now)
             else:
                 router.answer(Answer(step.ticket, Outcome.NOT_OWNER))
         for ticket in calls.withdrawn:
@@ -267,9 +267,9 @@ class SequenceOwner:
             self._strike(following, following.strikes + 1)
             self._consider(following, now)
 
-    def _accept(self, held: Held, step: Step, router: RouterLink, now: float) -> None:
+    def _accept(self, held: Held, step: Step, router: RouterLink, sent: float, now: float) -> None:
         level = self._policy.level_of(step.priority)
-        pending = Pending(1, (step.unchecked, step.layout), level, now, held=held, step=step, router=router)
+        pending = Pending(1, (step.unchecked, step.layout), level, now, held=held, step=step, router=router, sent=sent)
         held.steps.append(pending)
         self._waiting[router, step.ticket] = pending
         held.router, held.idle_confirmed, held.quiet_since = router, False, math.inf
@@ -330,6 +330,8 @@ class SequenceOwner:
         step = pending.step
         if pending.logged:
             self._offer(held, pending)
+        elif held.may_precede_start(pending):
+            self._dismiss(pending, Outcome.RETRY)  # Its router knows when it arrived.
         elif first := held.started_as(step):
             first.repeats += (held.steps.popleft(),)
             del self._waiting[pending.router, step.ticket]  # type: ignore[arg-type]
@@ -458,6 +460,8 @@ class SequenceOwner:
     def _committed(self, pending: Pending, accepted: bool, now: float) -> None:
         held, keys = pending.held, pending.held.keys
         if accepted:
+            if pending.step.start:
+                held.began_at, held.began_by = now, pending.router
             keys[pending.step.key] = now
             keys.move_to_end(pending.step.key)
             while len(keys) > held.kept_keys and next(iter(keys.values())) < now - self._settings.retry_window_secs:

@@ -18,9 +18,10 @@ from shoal_cluster.scheduling.routing_table import RevisionInfo
 from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.suspects import NOTICE_S
 from shoal_cluster.scheduling.traffic import Outcomes
-from shoal_cluster.sequences.answers import ROUTER_KEY
-from shoal_cluster.sequences.journal import Found, Holder, Row
+from shoal_cluster.sequences.journal import Found, Holder, Row, latest_of
 from shoal_cluster.sequences.messages import Calls, Slots, Step
+
+_CLOCK_ERROR_S = 0.005
 
 
 class StepCall(Entry, kw_only=True):
@@ -49,6 +50,8 @@ class StepCall(Entry, kw_only=True):
     """When its key was last known to be unused."""
     sent_at_position: int = 0
     """How far its sequence was known to have come when it was last sent."""
+    due_since: float = 0
+    """When it arrived, or a START ahead of it was answered. A sequence that began later is not its own."""
     started: bool = False
     overtaken: bool = False
     """Whether the calls behind it have gone ahead while it streamed, so that it could not run again in order."""
@@ -68,12 +71,15 @@ class StepCall(Entry, kw_only=True):
         """A row of another pin stands in only until a START, at any router, opens the call's own."""
         return self.queue.is_session or self.queue.row.pin == self.pin
 
-    def may_belong_before(self, row: Row) -> bool:
-        """Says whether a receipt may be for this step in a sequence before the row's, or for that one's step."""
-        step = self.step
-        if not step.again or step.start or self.queue.is_session or step.key.startswith(ROUTER_KEY):
+    def belongs_before(self, row: Row, asked: float, now: float) -> bool:
+        """Says whether the row's sequence began too late to be this step's. It was read between `asked` and `now`."""
+        if self.step.start or self.queue.is_session or not (self.reply or self.gap):
             return False
-        return 0 < self.sent_at_position < row.start  # A START's ordinal is never above its position.
+        if self.sent_at_position >= row.start_position or row.age_ms / 1e3 < -_CLOCK_ERROR_S:
+            return False
+        # A step that may have been applied is given up even if the two times cannot be told apart.
+        read_at = now + _CLOCK_ERROR_S if self.step.again and self.sent_at_position else asked - _CLOCK_ERROR_S
+        return read_at - row.age_ms / 1e3 > self.due_since
 
     def note_if_applied(self, found: Found | Failure, now: float) -> None:
         """Keeps a repeat from running, even if its key has gone when its turn comes."""
@@ -88,7 +94,7 @@ class StepCall(Entry, kw_only=True):
             return own
         if self.pin or self.step.start:
             return others.get(self.pin or (self.pool.info.version if self.pool else 0), own)
-        return max(rows, key=lambda row: row.start or row.position, default=own)
+        return latest_of(rows, 0)
 
 
 class SequenceQueue(Entry, kw_only=True):

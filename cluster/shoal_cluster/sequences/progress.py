@@ -4,58 +4,20 @@ The journal keeps a note of how far each correlation ID has come, which is writt
 A step holds the correlation ID's turn, which is a lease, from before it reads the note until it has written it.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
-
 import msgspec
 
 from shoal_cluster.core.errors import Applied, Code
-from shoal_cluster.core.reply import Reply
-from shoal_cluster.core.request import Failure, KeyOrigin, Request, Result
+from shoal_cluster.core.request import Failure, KeyOrigin, Request
 from shoal_cluster.sequences import answers
 from shoal_cluster.sequences.answers import STEP_KEY
-from shoal_cluster.sequences.journal import Found, Keep, Lookup, Note
-from shoal_cluster.sequences.journal_client import JournalClient
+from shoal_cluster.sequences.journal import Found, Keep, Note
 from shoal_cluster.sequences.stored import encode
 
 _UNCOUNTED = -1
-_LEFT = {"": True}
-"""No pipeline has these members, so a sequence that is noted with them stays refused if a release is undone."""
 _NOT_BEGUN = Failure(Code.OUT_OF_RANGE, "no sequence with numbered steps is open under this ID; send its START first")
 _OTHER_PIN = Failure(Code.OUT_OF_RANGE, "a numbered step of a pipeline must name the same version as the latest START")
-_OTHER_MEMBERS = Failure(
-    Code.INVALID_ARGUMENT,
-    "the pipeline's stateful models have changed since this sequence began, so the step must specify the START flag",
-    needs_start=True,
-)
 _OWED = Failure(Code.FAILED_PRECONDITION, "an earlier step was applied in part; send it again first, or a START")
 _BEGUN = Failure(Code.ALREADY_EXISTS, "this request_id began the sequence that is open; a new one needs a new key")
-
-
-class Way(msgspec.Struct, array_like=True, frozen=True):
-    """What decides the sequences that a pipeline's step reaches, besides its correlation ID."""
-
-    pin: int = 0
-    """The version that it names, or 0."""
-    members: dict[str, bool] | None = None
-    """Whether each model among the pipeline's steps is stateful, if they are all served."""
-    version: int = 0
-    """The version that serves it."""
-
-    def has_other_members_than(self, later: "Way") -> bool:
-        """A member that has become stateless is no change, because its open sequences stay on its old revision."""
-        if later.pin not in (self.pin, self.version, 0) or self.members is None or later.members is None:
-            return False
-        before, after = self.stateful().members or {}, later.stateful().members or {}
-        return not (after.keys() <= before.keys() <= later.members.keys())
-
-    def stateful(self) -> "Way":
-        """Returns the part of it that a note keeps."""
-        return self.with_members(self.members and {name: True for name, stateful in self.members.items() if stateful})
-
-    def with_members(self, members: dict[str, bool] | None) -> "Way":
-        return Way(self.pin, members, self.version)
 
 
 class Reached(msgspec.Struct, array_like=True):
@@ -79,8 +41,8 @@ class Reached(msgspec.Struct, array_like=True):
     """When a run of the next number began that may have had effects. It outlasts that step's lease."""
     has_keyless: bool = False
     """Whether a step has taken its key from `epoch`."""
-    way: Way = Way()
-    """Its START's. The steps that name another version may be another sequence's."""
+    pin: int = 0
+    """The version that its START named. The steps that name another may be another sequence's."""
     attempts: int = 0
     """It rises with each, so that only the latest can withdraw `next_ms`."""
     salt: bytes = b""
@@ -93,8 +55,8 @@ _decode = msgspec.msgpack.Decoder(Reached).decode
 class Progress:
     """One step's place among those of its correlation ID."""
 
-    def __init__(self, request: Request, lease: Keep, window_s: float, way: Way, arrived: float) -> None:
-        self._way = way
+    def __init__(self, request: Request, lease: Keep, window_s: float, pin: int, arrived: float) -> None:
+        self._pin = pin
         self.turn = msgspec.structs.replace(lease, key=STEP_KEY, fingerprint=b"")
         self.follows_an_attempt = False
         """Whether it has the next number, at which another attempt has begun."""
@@ -109,7 +71,6 @@ class Progress:
         self._epoch = self._salt = b""
         self._own_note: bytes | None = None
         """The note as it last wrote it, if no other attempt at its number had begun."""
-        self._before_start: Reached | None = None
         self._offset_ms = 0.0
         """How far the journal's clock is ahead of this process's."""
 
@@ -120,7 +81,7 @@ class Progress:
         self._offset_ms = found.now_ms - now * 1e3
         reached = self._reached = _decode(found.note) if found.note else None
         self._epoch, self._salt = (reached.epoch, reached.salt) if reached else (b"", b"")
-        is_open = reached and not reached.ended and not reached.way.has_other_members_than(self._way)
+        is_open = reached and not reached.ended
         arrived_ms = self._arrived * 1e3 + self._offset_ms
         is_repeatable = reached and is_open and self._is_keyless and arrived_ms < reached.started_ms + self._window_ms
         self._repeats_start = bool(reached and is_repeatable and reached.start == self._start)
@@ -140,12 +101,7 @@ class Progress:
         if not (reached or request.start) and request.number is None:
             # Its START had no key. Only with a note does the next such START change the salt.
             self._reached = _without_numbers(b"", b"", 0)
-            return self._change(way=self._way.stateful())
-        is_repeat = found.receipt and found.receipt.applied
-        if request.start and reached and reached.way.has_other_members_than(self._way) and not is_repeat:
-            # A START that streams lets the next step in before it is noted.
-            self._before_start = reached
-            return self._change(way=reached.way.with_members(self._way.stateful().members), ended=True)
+            return self._change(pin=self._pin)
         if request.start or request.number is None or not reached or self.refusal():
             return None
         is_first = not reached.next_ms or self._note == self._own_note
@@ -174,13 +130,12 @@ class Progress:
             return _BEGUN if is_late else None
         if reached and not reached.ended and reached.key == self._digest:
             return answers.EVICTED
-        if reached and reached.way.has_other_members_than(self._way):
-            return _OTHER_MEMBERS
+        owed = _OWED if reached and reached.owed not in (b"", self._digest) else None
         if number is None:
-            return _OWED if reached and reached.owed not in (b"", self._digest) else None
+            return owed
         if reached is None or (reached.ended and number > reached.number):
             return _NOT_BEGUN
-        return answers.out_of_turn(number, reached.number) if reached.way.pin == self._way.pin else _OTHER_PIN
+        return (answers.out_of_turn(number, reached.number) or owed) if reached.pin == self._pin else _OTHER_PIN
 
     def note(self, leased_ms: int, now: float) -> Note | None:
         """Returns what to write together with the step's answer."""
@@ -191,8 +146,9 @@ class Progress:
                 self._epoch, self._start if self._is_keyless else key, leased_ms, number, request.end, key
             )
             reached.started_ms = int(now * 1e3 + self._offset_ms)
-            reached.way, reached.salt = self._way.stateful(), self._salt
-        elif reached and reached.number != _UNCOUNTED and reached.way.pin == self._way.pin:
+            reached.pin = self._pin
+            reached.salt = self._salt
+        elif reached and reached.number != _UNCOUNTED and reached.pin == self._pin:
             reached = msgspec.structs.replace(reached, number=reached.number + 1, ended=request.end, key=key, owed=b"")
             reached.next_ms = reached.attempts = 0
         elif reached and reached.owed == key:
@@ -218,8 +174,6 @@ class Progress:
 
     def note_of_withdrawal(self) -> Note | None:
         """Returns what to write if the attempt has had no effect."""
-        if before := self._before_start:
-            return self._change(way=before.way, ended=before.ended)
         return self._change(next_ms=0) if self._own_note else None
 
     def _change(self, **fields: object) -> Note | None:
@@ -238,77 +192,17 @@ class Progress:
         return answers.digest_of(self._lease.key, self._lease.fingerprint)
 
 
-@dataclass(eq=False)
-class NoteCheck:
-    """Holds a step that is not counted, until the note has taken it and shows that it goes the way of its START.
-
-    So no stateful model gets a step after one that a release has led past it.
-    """
-
-    journal: JournalClient
-    scope: bytes
-    request: Request
-    way: Way
-    reply: Reply
-    run: Callable[[], None]
-    finished: "Callable[[NoteCheck], object]"
-
-    def start(self) -> None:
-        request = self.request
-        key = answers.key_of(request.request_id, request.key_origin) if request.start and request.is_repeatable else b""
-        self.journal.call(Lookup(self.scope, key, touch=False, note=True), self._found)
-
-    def close(self, failure: Failure | None) -> None:
-        self.finished(self)
-        if failure:
-            self.reply.send(failure)
-        elif not self.reply.done:
-            self.run()
-
-    def _found(self, found: Found | Failure, now: float) -> None:
-        if isinstance(found, Failure) or self.reply.done or (found.receipt and found.receipt.applied):
-            self.close(found if isinstance(found, Failure) else None)
-            return
-        request, refusal = self.request, None
-        reached = _decode(found.note) if found.note else None
-        if request.start and (reached or self.way.stateful().members):
-            reached = _without_numbers(found.note, reached.epoch if reached else b"", found.server_ms)
-            reached.way = self.way.stateful()
-        elif not reached and self.way.stateful().members:  # Its START went to a member.
-            reached = _without_numbers(b"", b"", 0)
-            reached.way = self.way.stateful()
-        elif reached and reached.way.has_other_members_than(self.way):
-            reached.way, refusal = reached.way.with_members(_LEFT), _OTHER_MEMBERS
-        elif reached and request.end and not reached.ended and self.way.pin in (reached.way.pin, 0):
-            reached.ended = True
-        else:
-            self.close(None)
-            return
-        note = Note(self.scope, found.note, encode(reached))
-        self.journal.call(note, partial(self._noted, note, refusal))
-
-    def _noted(self, note: Note, refusal: Failure | None, result: Failure | bool, now: float) -> None:
-        if result is False:
-            self.start()
-            return
-        if self.reply.done and not refusal:
-            self.journal.call(Note(self.scope, note.data, note.expected))
-        elif not refusal:
-            self.reply.on_final = partial(self._take_back_if_refused, note, self.reply.on_final)
-        self.close(result if isinstance(result, Failure) else refusal)
-
-    def _take_back_if_refused(self, note: Note, then: Callable[[Result], object] | None, result: Result) -> None:
-        if isinstance(result, Failure) and result.applied is Applied.NO:
-            self.journal.call(Note(self.scope, note.data, note.expected))
-        if then:
-            then(result)
-
-
-def left_behind(scope: bytes, note: bytes) -> Note:
-    """Returns what keeps a pipeline's sequence from going on, once a stateful revision has begun another."""
-    reached = _decode(note)
-    reached.way = reached.way.with_members(_LEFT)
-    return Note(scope, note, encode(reached))
+def note_of_uncounted(request: Request, scope: bytes, pin: int, found: Found) -> Note | None:
+    """Returns what to write before a step that is not counted. Its START or END closes the counted sequence."""
+    reached = _decode(found.note) if found.note else None
+    if reached and request.start:
+        reached = _without_numbers(found.note, reached.epoch, found.server_ms)
+        reached.pin = pin
+    elif reached and request.end and not reached.ended and pin in (reached.pin, 0):
+        reached.ended = True
+    else:
+        return None
+    return Note(scope, found.note, encode(reached))
 
 
 def _without_numbers(earlier_note: bytes, salt: bytes, began_ms: int) -> Reached:

@@ -26,7 +26,6 @@ from shoal_cluster.sequences.journal import Claim, End, Found, Holder, Lookup, R
 from shoal_cluster.sequences.journal_client import JournalClient, patience_s
 from shoal_cluster.sequences.messages import RECOVERED, Placement, Step
 from shoal_cluster.sequences.pool import OwnerLink, Pool, SequenceQueue, StepCall
-from shoal_cluster.sequences.progress import left_behind
 
 TIMED_OUT = Failure(Code.UNAVAILABLE, "Request timeout expired: timeout of the corresponding sequence")
 CANCELLED = Failure(Code.CANCELLED, "the request was cancelled")
@@ -36,7 +35,7 @@ GIVEN_UP = (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED, Code.CANCELLED)
 _BACKLOG_FULL = Failure(Code.UNAVAILABLE, "Exceeds maximum queue size; retry later or raise shoal.max_backlog")
 _RETIRED = Failure(Code.UNAVAILABLE, "that version of the model is not at ready state for new sequences")
 _UNVERIFIED = Failure(Code.UNAVAILABLE, "an earlier attempt is too old or has no key, so its outcome cannot be checked")
-_PASSED = Failure.unknown("its answer was lost, and another sequence has begun under its ID since")
+_PASSED = Failure(Code.FAILED_PRECONDITION, "another sequence has begun under its ID since the step arrived")
 _STALLED = Failure(
     Code.UNAVAILABLE,
     "no slot is free, and this call may be keeping a slot's sequence from its next step; retry later, or add slots",
@@ -87,7 +86,8 @@ class SequenceRouter:
             number = next(self._numbers).to_bytes(8)
             # A decoupled model may have several of a router's steps open, so each needs a key of its own.
             step.key, step.fingerprint = ROUTER_KEY + self.name.encode() + number * call.pool.decoupled, number
-        call.level, call.arrived = call.pool.policy.level_of(step.priority), now
+        call.level = call.pool.policy.level_of(step.priority)
+        call.arrived = call.due_since = now
         call.size_bytes, call.sender = len(step.request) + _STEP_OVERHEAD_BYTES, call.reply.sender
         self._append(call, now)
         self._steps.make_room(call.level, call.size_bytes, call.sender, now)
@@ -215,19 +215,21 @@ class SequenceRouter:
             else:
                 queue.asking = True
                 lookup = Lookup(queue.scope, call.step.key, True, queue.row.pin, queue.row.position)
-                lookup.note = call.step.start and not call.otherwise
-                self._journal.call(lookup, partial(self._found, queue, call))
+                self._journal.call(lookup, partial(self._found, queue, call, now))
 
-    def finish(self, call: StepCall) -> Reply | None:
+    def finish(self, call: StepCall, now: float) -> Reply | None:
         """Takes a call out of its queue, and returns whom to answer."""
+        if call.step.start:
+            for later in itertools.islice(call.queue.calls, call.queue.calls.index(call), None):
+                later.due_since = now
         call.queue.calls.remove(call)
         self._steps.move(call, Phase.DONE)
         reply, call.reply = call.reply, None
         return reply
 
-    def deliver(self, call: StepCall, results: Sequence[Result]) -> None:
+    def deliver(self, call: StepCall, results: Sequence[Result], now: float) -> None:
         """Gives a repeat its first answer, less the responses that it has had already."""
-        if reply := self.finish(call):
+        if reply := self.finish(call, now):
             assert call.pool
             call.pool.counts.replays += 1
             for result in results:
@@ -247,12 +249,13 @@ class SequenceRouter:
             self._leave_backlog(queue)
             self._blocked.pop(queue, None)
         position, gap = queue.calls.index(call), self._gap_after(call, failure, certain)
-        if not (reply := self.finish(call)):
+        if not (reply := self.finish(call, now)):
             return
         previous = queue.calls[position - 1] if position else None
         if gap and not (previous and previous.gap and not previous.step.again):
             marker = Step(b"", step.key, step.fingerprint, step.start, again=step.again)
             queue.calls.insert(position, StepCall(step=marker, queue=queue, pool=call.pool, pin=call.pin, gap=gap))
+            queue.calls[position].due_since = call.due_since
         if gap and failure is CANCELLED:
             behind = (later for later in itertools.islice(queue.calls, position, None) if not later.gap)
             for later in itertools.takewhile(lambda later: not later.step.start, behind):
@@ -341,7 +344,7 @@ class SequenceRouter:
             return False
         return not ((owner.silent or owner.pool.info.draining) and self.should_leave(owner, call, now))
 
-    def _found(self, queue: SequenceQueue, call: StepCall, found: Found | Failure, now: float) -> None:
+    def _found(self, queue: SequenceQueue, call: StepCall, asked: float, found: Found | Failure, now: float) -> None:
         queue.asking = False
         if isinstance(found, Failure):
             for waiting in [c for c in queue.calls if not c.target and not c.gap]:
@@ -360,16 +363,16 @@ class SequenceRouter:
             is_marked = found.receipt and found.receipt.fingerprint.startswith(answers.OVERTAKEN)
             asks_owner = is_next or (is_marked and queue.owner and self._stays(queue.owner, call, now))
             receipt = None if asks_owner else found.receipt
-            if found.receipt and call.may_belong_before(row):
-                self.fail(call, _PASSED, now, certain=True)
+            has_own_start = any(other.start for other in running)
+            if (found.receipt or not row.reason) and not has_own_start and call.belongs_before(row, asked, now):
+                self.fail(call, _PASSED.marked(Applied.UNKNOWN) if step.again else _PASSED, now, certain=True)
+                queue.row_for = None  # So may the calls behind it.
             elif first := answers.answer_to_repeat(receipt, queue.row, step.key, step.fingerprint, starts=step.start):
-                self.deliver(call, first)
+                self.deliver(call, first, now)
             elif call.reply and self._is_overdue(call, now):
                 self.fail(call, _UNVERIFIED, now)
             else:
                 call.checked = now
-                if found.note:
-                    self._journal.call(left_behind(queue.scope, found.note))
                 self._route(queue, call, now)
         self.consider(queue, now)
 
@@ -383,7 +386,7 @@ class SequenceRouter:
         if call.gap and (call.step.start or not row.reason):
             self._end(queue, call.gap, partial(self.finish, call))
         elif not call.reply and (row.reason or not is_ours or (owner and self._stays(owner, call, now))):
-            self.finish(call)
+            self.finish(call, now)
         elif row.reason:
             self._start(queue, call, now)
         elif owner and self._stays(owner, call, now):
@@ -426,8 +429,8 @@ class SequenceRouter:
 
     def _refuse(self, call: StepCall, reason: str, now: float) -> None:
         has_called = call.follows_a_call and call.queue.row.calling_key == call.step.key
-        if call.otherwise and not (call.step.again or has_called) and (call.step.start or reason != "lost"):
-            self.finish(call)
+        if call.otherwise and not (call.step.again or has_called):
+            self.finish(call, now)
             call.otherwise()
             return
         queue = call.queue
@@ -456,16 +459,16 @@ class SequenceRouter:
         self._blocked[queue] = None
         self._next_reconsider = min(self._next_reconsider, now + _RECONSIDER_S)
 
-    def _end(self, queue: SequenceQueue, reason: str, then: Callable[[], object] = lambda: None) -> None:
+    def _end(self, queue: SequenceQueue, reason: str, then: Callable[[float], object] = lambda now: None) -> None:
         def ended(result: bool | Failure, now: float) -> None:
             if isinstance(result, Failure):
-                self._found(queue, queue.calls[0] if queue.calls else call, result, now)
+                self._found(queue, queue.calls[0] if queue.calls else call, now, result, now)
                 return
             queue.asking = False
             if result:
                 self._tell_owner(row, reason)
                 self.adopt(queue, Row(row.pin, row.token, position=row.position + 1), 0)
-                then()
+                then(now)
             self.look_up_again(queue, now)
 
         row, call, queue.asking = queue.row, queue.calls[0], True

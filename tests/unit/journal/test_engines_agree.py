@@ -30,7 +30,7 @@ def random_operation(rng, rows):
         (6, j.Lookup(scope, key, flip() < 0.5, pin, position, handle, flip() < 0.5)),
         (3, j.Claim(scope, pin, token, position, fresh, *owner)),
         (9, j.Write(scope, pin, token, position, *step, *receipt, "ended" * (flip() < 0.05), *progress)),
-        (0.5, j.End(scope, pin, token, position, "cancelled")),
+        (0.5, j.End(scope, pin, token, position, rng.choice(("cancelled", j.SUPERSEDED)))),
         (4, j.Keep(scope, key, fingerprint, rng.choice("xy"), answer * (flip() < 0.4), rng.choice((0, 1500)))),
         (2, j.SetCallable(scope, handle, answer[: rng.randrange(3)])),
         (2, j.Note(scope, *rng.choices((b"", b"x", b"y"), k=2))),

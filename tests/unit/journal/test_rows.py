@@ -16,7 +16,8 @@ def test_a_name_that_was_never_used_has_nothing(journal):
 
 def test_the_first_of_two_claims_on_a_new_name_wins(journal):
     won, lost = journal.batch(OPEN, replace(OPEN, token="b"))
-    assert won == j.Claimed(j.Row(0, "a", HOLDER, won.row.position, False, True, "", TTL_MS, won.row.position), [], [])
+    at = won.row.position
+    assert won == j.Claimed(j.Row(0, "a", HOLDER, at, False, True, "", TTL_MS, at, start_position=at), [], [])
     assert lost is False and journal.row() == won.row
 
 
@@ -35,8 +36,22 @@ def test_a_takeover_gets_the_records_since_the_last_truncation_and_the_keys(jour
     last = journal.write(b"3")
     claimed = journal.claim("b", holder="elsewhere")
     position = last.position + 1
-    assert claimed.row == j.Row(0, "b", "elsewhere", position, True, True, "", TTL_MS, position, position - 3)
+    counts = {"steps": position, "start": position - 3, "start_position": position - 3}
+    assert claimed.row == j.Row(0, "b", "elsewhere", position, True, True, "", TTL_MS, **counts)
     assert (claimed.records, sorted(claimed.keys)) == ([b"\0checkpoint\xff", b"step"], [b"1", b"2", b"3"])
+
+
+def test_a_row_is_dated_by_its_latest_start_and_no_two_versions_by_the_same_time(journal):
+    for pin in (1, 2):
+        journal.claim(f"token {pin}", pin=pin)
+        journal.write(pin=pin)
+    journal.write(pin=1, starts=True)
+    assert j.latest_of(journal.do(j.Lookup(b"s")).rows, 0).pin == 1
+    journal.run_for(5000)
+    start = journal.write(pin=2, starts=True)
+    journal.run_for(700)
+    journal.write(pin=2)
+    assert (journal.row(pin=2).age_ms, journal.row(pin=2).start_position) == (700, start.position + 1)
 
 
 def test_a_row_says_when_it_can_no_longer_be_recovered(journal):

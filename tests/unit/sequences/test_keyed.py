@@ -14,7 +14,7 @@ from shoal_cluster.scheduling.timers import Timers
 from shoal_cluster.sequences.answers import DERIVED_KEY, STEP_KEY
 from shoal_cluster.sequences.journal import KEY_BYTES, Keep
 from shoal_cluster.sequences.keyed import KeyedRequest, KeyedRun
-from shoal_cluster.sequences.progress import Progress, Way
+from shoal_cluster.sequences.progress import Progress
 from shoal_cluster.sequences.transcripts import Transcripts
 from tests.unit.sequences.harness import Cluster, Process, Sent, response_of
 
@@ -41,9 +41,7 @@ class Router(Process):
         sent, lease = Sent(), Keep(b"", key, payload, f"{self.name}.{next(self.numbers)}", b"", 0)
         sent.run, sent.pending = None, SimpleNamespace(phase=Phase.RUNNING, had_effects=False)
         sent.request, settings = Request({}, **fields), self.cluster.settings
-        progress = (
-            Progress(sent.request, lease, settings.retry_window_secs, Way(), 0) if sent.request.sequence_id else None
-        )
+        progress = Progress(sent.request, lease, settings.retry_window_secs, 0, 0) if sent.request.sequence_id else None
         limits = self.transcripts, 30, lambda: self.cluster.now
         run = KeyedRun(sent.request, submit, lambda: has_effects, True, progress, self.counts, *limits)
         keyed = KeyedRequest(self.journal, self.timers, lease, run, sent.reply, id)

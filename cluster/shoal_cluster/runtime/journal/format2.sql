@@ -15,6 +15,8 @@ ALTER TABLE sequences ADD COLUMN ends INTEGER NOT NULL DEFAULT 0;  -- How far En
 ALTER TABLE sequences ADD COLUMN log INTEGER NOT NULL DEFAULT 0;  -- The size of its records.
 ALTER TABLE sequences ADD COLUMN log_id INTEGER NOT NULL DEFAULT 0;  -- The `log` of its records.
 ALTER TABLE sequences ADD COLUMN dropped INTEGER NOT NULL DEFAULT 0;  -- Whether its records were deleted for room.
+ALTER TABLE sequences ADD COLUMN began INTEGER NOT NULL DEFAULT 0;  -- The wall's time at its opening or its START.
+ALTER TABLE sequences ADD COLUMN start_position INTEGER NOT NULL DEFAULT 0;
 
 -- The clock of each server's name. It dates `calling` and the first lease of a key.
 CREATE TABLE servers (name TEXT PRIMARY KEY, now INTEGER NOT NULL, wall INTEGER NOT NULL) WITHOUT ROWID;
@@ -52,6 +54,7 @@ CREATE TRIGGER sequence_ended_or_reopened AFTER UPDATE OF reason ON sequences BE
 END;
 
 UPDATE sequences SET number = steps - started + 1 WHERE started;
+UPDATE sequences SET start_position = CASE WHEN started THEN started ELSE position END;
 UPDATE sequences SET log_id = id, log = (SELECT total(length(data)) FROM records WHERE records.log = sequences.id);
 
 -- In format 1, the key "n" + KEY said that the request KEY had called a sequence. A stateless request that did so from

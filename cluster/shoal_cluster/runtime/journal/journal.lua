@@ -146,11 +146,20 @@ local function finish(scope, pin, row, reason)
   return row
 end
 
-local function blank()
-  return {
+local function begin(scope, pin, row)
+  row.start_position, row.began = row.position, wall
+  local fields = call('HGETALL', prefix .. 's:' .. scope)
+  for index = 1, #fields, 2 do
+    if fields[index] ~= pin then row.began = math.max(row.began, unpack(fields[index + 1]).began + 1) end
+  end
+  return row
+end
+
+local function blank(scope, pin)
+  return begin(scope, pin, {
     token = '', holder = '', position = first_position, steps = 0, started = 0, recoverable = true, ttl = 0,
     number = 0, strikes = 0, ends = 0, log = 0,
-  }
+  })
 end
 
 local function current(scope, pin, position)
@@ -165,6 +174,7 @@ local function describe(pin, row)
   return {
     pin, row.token, row.holder, row.position, bit(row.recoverable and not row.dropped), row.reason, remaining,
     row.steps, row.started, row.number, row.strikes, since and server_now - since, key, fingerprint,
+    row.start_position, wall - row.began,
   }
 end
 
@@ -219,6 +229,7 @@ local function migrate()
       local row, size = load(scope, pin), 0
       row.number = row.started > 0 and row.steps - row.started + 1 or 0
       row.strikes, row.ends, row.log = 0, 0, 0
+      row.began, row.start_position = 0, row.started > 0 and row.started or row.position
       for _, record in ipairs(call('LRANGE', prefix .. 'r:' .. id, 0, -1)) do size = size + #record end
       resize(pack(name, scope, pin), row, size)
       free = free + size  -- The server has counted it already.
@@ -338,7 +349,7 @@ operations['43'] = function()  -- Claim
     if (row and row.token or '') ~= expected or is_open == fresh then return 0 end
     if seen_generation >= 0 and seen_generation ~= generation then return 0 end
     if max_sessions > 0 and model.sessions >= max_sessions then return 0 end
-    row = row or blank()
+    row = row or blank(scope, pin)
     if fresh then
       row.position = math.max(row.position + 1, first_position)
       local may_be_repeat = row.ends > 0 or row.calling
@@ -346,6 +357,7 @@ operations['43'] = function()  -- Claim
       if not stays_calling then row.calling = nil end
       row.reason, row.started, row.recoverable, row.session = '', 0, true, max_sessions > 0
       row.number, row.strikes, row.ends, row.dropped = 0, 0, 0, nil
+      begin(scope, pin, row)
       call('ZREM', ENDED, id)
     else
       count(row, -1)
@@ -363,12 +375,12 @@ operations['45'] = function()  -- Write
   local is_step, starts, truncate, record = flag(), flag(), flag(), text()
   local key, fingerprint, answer, counted, reason = text(), text(), text(), flag(), text()
   local step_number, strikes, calls, kept = number(), number(), flag(), flag()
-  local row = current(scope, pin, position) or finish(scope, pin, blank(), 'lost')
+  local row = current(scope, pin, position) or finish(scope, pin, blank(scope, pin), 'lost')
   if row.token ~= token or row.reason ~= '' or row.position ~= position then
     return bit(row.token == token and row.position - row.ends == position + 1)
   end
   row.position, row.steps, row.recoverable, row.expires = position + 1, row.steps + bit(is_step), recoverable, now + row.ttl
-  if starts then row.started = row.steps end
+  if starts then begin(scope, pin, row).started = row.steps end
   row.strikes = strikes
   if is_step then
     row.number, row.calling = step_number, nil
@@ -394,8 +406,9 @@ operations['46'] = function()  -- End
     if not row or row.ends == 0 or row.token ~= token then return 0 end
     return bit(row.position == position + 1 or (token == '' and position == 0))  -- It is a resend.
   end
-  row = row or blank()
+  row = row or blank(scope, pin)
   row.position, row.ends = row.position + 1, row.ends + 1
+  if reason == 'superseded' then begin(scope, pin, row) end
   finish(scope, pin, row, reason)
   return 1
 end

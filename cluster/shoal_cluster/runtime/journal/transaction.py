@@ -17,6 +17,9 @@ _PUT_KEY = f"""INSERT INTO keys VALUES ({", ".join("?" * 13)}) ON CONFLICT (mode
 # It starts at the wall's time, so that the leases of format 1, which have no date, count as old.
 _TICK_SERVER = f"""INSERT INTO servers VALUES (?1, ?2, ?2) ON CONFLICT (name) DO UPDATE
     SET now = now + min(max(?2 - wall, 0), {j.MAX_TICK_MS}), wall = ?2"""
+_BEGIN = """UPDATE sequences SET start_position = position, began = max(?2, (
+    SELECT coalesce(max(began) + 1, 0) FROM sequences other
+    WHERE other.model = sequences.model AND other.scope = sequences.scope AND other.id != ?1)) WHERE id = ?1"""
 _OF_SERVER = "name >= ?1 || '/' AND name < ?1 || '0'"
 
 
@@ -66,6 +69,8 @@ class _Stored(NamedTuple):
     log: int
     log_id: int
     dropped: int
+    began: int
+    start_position: int
 
 
 _ROW = f"SELECT {', '.join(_Stored._fields)} FROM sequences"
@@ -81,6 +86,7 @@ class Transaction:
         self._space = space
         self._free_bytes = space.free_bytes
         self._server = batch.model.partition("/")[0]
+        self._wall = wall
         self._first_position = wall * 10  # No sequence is written ten times in a millisecond.
         run("INSERT OR IGNORE INTO models (name, wall) VALUES (?, ?)", (batch.model, wall))
         clocks = "SELECT id, now, wall, behind FROM models WHERE name = ?"
@@ -175,6 +181,7 @@ class Transaction:
                 if row.calling is not None and not op.stays_calling:
                     self._set_calling(row, None)
                 run(f"UPDATE sequences SET {changes} WHERE id = ?3", (position, op.max_sessions > 0, row.id, steps))
+                run(_BEGIN, (row.id, self._wall))
             changes = "token = ?1, holder = ?2, ttl = ?3, expires = ?4, due = ?4"
             run(f"UPDATE sequences SET {changes} WHERE id = ?5", (op.token, op.holder, op.ttl_ms, expires, row.id))
             row = self._read(row.id)
@@ -200,6 +207,8 @@ class Transaction:
             "number = ?, strikes = ?, log = ?, dropped = ? WHERE id = ?",
             (step, started, op.recoverable, now, number, op.strikes, log or 0, log is None, row.id),
         )
+        if op.starts:
+            run(_BEGIN, (row.id, self._wall))
         if op.key and not op.calls:
             expires, receipt = now + self._batch.window_ms, (op.counted, op.fingerprint, 1, self._fitting(op.answer))
             run(_PUT_KEY, (self._model, op.scope, op.key, row.id * op.kept, step, "", 0, expires, expires, *receipt))
@@ -215,6 +224,8 @@ class Transaction:
             return row.position == op.position + 1 or not (op.token or op.position)  # It is a resend.
         row = row or self._insert(op.scope, op.pin, op.reason)
         self._run("UPDATE sequences SET position = position + 1, ends = ends + 1 WHERE id = ?", (row.id,))
+        if op.reason == j.SUPERSEDED:
+            self._run(_BEGIN, (row.id, self._wall))
         self._end(row, op.reason)
         return True
 
@@ -340,8 +351,10 @@ class Transaction:
 
     def _insert(self, scope: bytes, pin: int, reason: str) -> _Stored:
         values = (self._model, scope, pin, self._first_position, reason, self._now)
-        blank = "NULL, ?, ?, ?, '', '', ?, 0, 0, 1, ?, 0, 0, 0, ?, 0, 0, NULL, x'', x'', 0, 0, 0, 0"
-        return self._read(self._run(f"INSERT INTO sequences VALUES ({blank})", values).lastrowid or 0)
+        blank = "NULL, ?, ?, ?, '', '', ?, 0, 0, 1, ?, 0, 0, 0, ?, 0, 0, NULL, x'', x'', 0, 0, 0, 0, 0, 0"
+        row_id = self._run(f"INSERT INTO sequences VALUES ({blank})", values).lastrowid or 0
+        self._run(_BEGIN, (row_id, self._wall))
+        return self._read(row_id)
 
     def _read(self, row_id: int) -> _Stored:
         return _Stored._make(self._run(f"{_ROW} WHERE id = ?", (row_id,)).fetchone())
@@ -370,7 +383,8 @@ class Transaction:
         calling_ms = None if row.calling is None else self._server_now - row.calling
         calling = (calling_ms, row.calling_key, row.calling_fingerprint)
         progress = (row.steps, row.started, row.number, row.strikes)
-        return j.Row(row.pin, row.token, row.holder, row.position, *state, *progress, *calling)
+        began = (row.start_position, self._wall - row.began)
+        return j.Row(row.pin, row.token, row.holder, row.position, *state, *progress, *calling, *began)
 
 
 _APPLY: dict[type, Callable[[Transaction, Any], j.Result]] = {
