@@ -149,3 +149,15 @@ def test_a_numbered_step_does_not_pass_a_start_that_was_applied_in_part(keys):
         with refusing("history"):
             assert s.say("m", 7, keys[1], start=True, number=1) == "UNKNOWN unknown"
         assert s.say("m", 8, keys[2], number=2) == "FAILED_PRECONDITION no"
+
+
+@pytest.mark.parametrize("keys", [(0, 0), "ab"])
+def test_a_client_that_hangs_up_on_its_first_turn_goes_on_through_another_router(keys):
+    with scripted(streaming="iterative") as s:
+        s.delays["history"] = [0.05, 0.5]
+        first = s.send("history", 1, keys[0], start=True)
+        while not first.results:
+            s.wait(0.01)
+        first.cancel()
+        s.wait(0.05)
+        assert s.say("history", 2, keys[1], router=1, wait_s=3) == [1, 2]

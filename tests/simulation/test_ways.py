@@ -9,10 +9,20 @@ from tests.simulation import models
 from tests.simulation.models import _CONFIGS as CONFIGS
 from tests.simulation.models import _ensemble as ensemble
 from tests.simulation.processes import Deployment, Instance
-from tests.simulation.test_revisions import release, serving, side_by_side, undo
+from tests.simulation.test_revisions import on_the_candidate, release, serving, side_by_side, undo
 from tests.simulation.test_shared_ids import in_place
 
 with_and_without_keys = pytest.mark.parametrize("keys", [(0, 0, 0, 0), "abcd"])
+
+
+def call(s, model, value, key=0, *, start=False):
+    """Sends a step whose parameters tell a calling model to pass it on under the same ID."""
+    return s.say(model, value, key, start=start, parameters={"sequence_id": "s", "start": start})
+
+
+def on_the_baseline(s):
+    gateway = s.routers[0].gateway
+    return next(name for name in "abcdefghijkl" if gateway.by_weight(gateway.resolve("m"), name).spec.version == 1)
 
 
 @with_and_without_keys
@@ -78,22 +88,102 @@ def test_a_sequence_that_has_expired_does_not_go_on_with_the_stateless_successor
 
 @with_and_without_keys
 def test_a_step_is_refused_once_a_member_that_calls_has_left(keys):
-    def step(value, key, start=False):
-        return s.say("m", value, key, start=start, parameters={"sequence_id": "s", "start": start})
-
     with serving("caller", "python_echo", m=ensemble("python_echo", "caller")) as s:
-        step(1, keys[0], start=True)
+        call(s, "m", 1, keys[0], start=True)
         release(s, ensemble("python_echo"))
-        assert step(2, keys[1]) == "INVALID_ARGUMENT no"
+        assert call(s, "m", 2, keys[1]) == "INVALID_ARGUMENT no"
         undo(s, ensemble("python_echo", "caller"))
-        assert step(2, keys[1]) == [1, 2]
+        assert call(s, "m", 2, keys[1]) == [1, 2]
 
 
-def test_a_sequence_goes_on_when_stateless_members_come_and_go():
-    with serving("python_echo", m=ensemble("echo", "history")) as s:
+@with_and_without_keys
+def test_a_member_that_calls_does_not_come_back_to_the_sequence_before(keys):
+    with serving("caller", "python_echo", m=ensemble("python_echo", "caller")) as s:
+        call(s, "m", 1, keys[0], start=True)
+        release(s, ensemble("python_echo"))
+        assert call(s, "m", 7, keys[1], start=True) == [7]
+        undo(s, ensemble("python_echo", "caller"))
+        assert call(s, "m", 8, keys[2]) == "INVALID_ARGUMENT no"
+
+
+@with_and_without_keys
+def test_a_step_that_a_nested_pipeline_refuses_is_not_said_to_be_applied(keys):
+    members = {"other": CONFIGS["history"], "m": ensemble("python_echo", "caller")}
+    with serving("caller", "python_echo", outside=side_by_side("other", "m"), **members) as s:
+        call(s, "outside", 1, keys[0], start=True)
+        release(s, ensemble("python_echo"))
+        s.wait(10)
+        assert call(s, "outside", 2, keys[1]) == "UNKNOWN unknown"
+
+
+def test_a_member_on_trial_counts_as_the_version_that_the_id_goes_to():
+    with serving(m=CONFIGS["python_echo"], outside=ensemble("m", "history")) as s:
+        for name in "abcdefghijkl":
+            s.say("outside", 1, start=True, sequence_id=name, wait_s=0.3)
+        release(s, CONFIGS["echo"], on_trial=True)
+        got = [s.say("outside", 2, sequence_id=name) for name in (on_the_candidate(s), on_the_baseline(s))]
+        assert got == ["INVALID_ARGUMENT no", [1, 2]]
+
+
+def test_a_sequence_goes_on_when_plain_members_come_and_a_python_one_has_another_version():
+    def naming(version, *others):
+        return ensemble("python_echo", *others, "history").replace("version: -1", f"version: {version}", 1)
+
+    with serving("python_echo", m=naming(1)) as s:
         s.say("m", 1, start=True)
-        release(s, ensemble("python_echo", "history"))
+        s.world.deployments[0].load("python_echo", 2, on_trial=True)
+        release(s, naming(2, "echo"))
         assert s.say("m", 2) == [1, 2]
+
+
+@pytest.mark.parametrize("new", [ensemble("echo"), CONFIGS["echo"]], ids=["ensemble", "plain"])
+def test_a_start_that_is_repeated_while_it_runs_does_not_hide_a_release(new):
+    with serving(m=ensemble("history")) as s:
+        s.delays["history"] = [4]
+        s.send("m", 1, "a", start=True)
+        s.wait(0.5)
+        release(s, new)
+        got = [s.say("m", 1, "a", start=True, router=1, wait_s=4) for _ in range(2)]
+        assert got == ["UNKNOWN unknown", [1]] and s.say("m", 2, "b", router=1) == "INVALID_ARGUMENT no"
+
+
+@pytest.mark.parametrize("old", [CONFIGS["history"], ensemble("other")], ids=["stateful", "ensemble"])
+@pytest.mark.parametrize("version", ["", "1"])
+def test_a_step_without_a_version_follows_a_later_start_that_names_a_pipeline(old, version):
+    with serving(m=old, other=CONFIGS["history"]) as s:
+        s.say("m", 1, start=True, version=version)
+        s.say("m", 2, end=not version, version=version)
+        release(s, ensemble("history"))
+        assert [s.say("m", 7, start=True, version="2"), s.say("m", 8)] == [[7], [7, 8]]
+
+
+def test_a_sequence_that_has_ended_does_not_vouch_for_a_later_one():
+    with serving("python_echo", m=ensemble("python_echo")) as s:
+        s.say("m", 1, start=True)
+        release(s, ensemble("python_echo", "history"), on_trial=True)
+        s.say("m", 7, start=True, version="2")
+        s.world.deployments[0].end_rollout("m", 2, False)
+        s.wait(2)
+        assert s.say("m", 8) == "INVALID_ARGUMENT no"
+
+
+@pytest.mark.parametrize("old", [ensemble("echo"), CONFIGS["echo"]], ids=["ensemble", "plain"])
+def test_a_stateful_member_that_is_added_does_not_get_the_steps_of_an_earlier_start(old):
+    with serving(m=old) as s:
+        s.say("history", 1, start=True)
+        s.say("m", 7, start=True)
+        release(s, ensemble("echo", "history"))
+        assert [s.say("m", 8), s.say("history", 2)] == ["INVALID_ARGUMENT no", [1, 2]]
+
+
+def test_steps_may_be_sent_right_behind_a_start_that_takes_over_an_id():
+    with serving(m=CONFIGS["history"]) as s:
+        s.say("m", 1, start=True, end=True)
+        release(s, CONFIGS["echo"])
+        s.wait(100)
+        sent = [s.send("m", value, start=value == 7, stream=1) for value in (7, 8, 9)]
+        s.wait(2)
+        assert [each.answer for each in sent] == [[7], [8], [9]]
 
 
 @with_and_without_keys
@@ -111,8 +201,7 @@ def test_each_version_of_a_pipeline_is_held_to_its_own_start(keys):
 def test_a_named_version_and_the_default_one_have_their_own_members():
     with serving(m=ensemble("history"), other=CONFIGS["history"]) as s:
         release(s, ensemble("other"), on_trial=True)
-        gateway = s.routers[0].gateway
-        name = next(name for name in "abcdefghijkl" if gateway.by_weight(gateway.resolve("m"), name).spec.version == 1)
+        name = on_the_baseline(s)
         s.say("m", 1, start=True, sequence_id=name)
         s.say("m", 7, start=True, version="2", sequence_id=name)
         assert [s.say("m", 2, sequence_id=name), s.say("m", 8, version="2", sequence_id=name)] == [[1, 2], [7, 8]]

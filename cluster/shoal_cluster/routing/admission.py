@@ -5,8 +5,8 @@ import hashlib
 import itertools
 import math
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import msgspec
@@ -16,7 +16,7 @@ from shoal_cluster.config.ensemble import steps_of
 from shoal_cluster.config.spec import Labels, ModelSpec
 from shoal_cluster.core.errors import InvalidRequest
 from shoal_cluster.core.reply import Lot, Reply
-from shoal_cluster.core.request import KeyOrigin, Request
+from shoal_cluster.core.request import KeyOrigin, Request, SequenceId
 from shoal_cluster.core.tensors import DTYPES, Tensor
 from shoal_cluster.routing.scope import Scope
 from shoal_cluster.routing.served_model import ServedModel
@@ -58,8 +58,6 @@ class ModelPlan:
     """Whether it is stateful, can call others, or is an ensemble with such a step."""
     keeps_order: bool
     """Whether its current revisions are all stateful, and so order steps themselves."""
-    members: dict[ServedModel, dict[str, Reach]] = field(default_factory=dict)
-    """For each revision, the models of its steps that may lead to sequences. One that can call others is its own."""
 
     @property
     def retired(self) -> list[ServedModel]:
@@ -147,28 +145,24 @@ def make_plans(revisions: Iterable[ServedModel]) -> dict[str, ModelPlan]:
     by_model: dict[str, list[ServedModel]] = {}
     for served in ordered:
         by_model.setdefault(served.spec.name, []).append(served)
-    plans = {model: _plan_of(own, model in leading) for model, own in by_model.items()}
-    for served in ordered:
-        _members_of(served, plans)
-    return plans
+    return {model: _plan_of(own, model in leading) for model, own in by_model.items()}
 
 
-def _members_of(served: ServedModel, plans: Mapping[str, ModelPlan]) -> dict[str, Reach]:
-    known = plans[served.spec.name].members
-    if served not in known:
-        members = known[served] = {"": Reach.POSSIBLE} if served.spec.may_call else {}
-        for step in steps_of(served.spec.config):
-            if reach := _reach_of(plans.get(step.model, NO_PLAN), step.version, plans):
-                members[f"{step.model}/{step.version}"] = reach
-    return known[served]
-
-
-def _reach_of(plan: ModelPlan, version: str, plans: Mapping[str, ModelPlan]) -> Reach:
-    current = [served for name, served in plan.versions.items() if version in ("", name)]
-    if any(served.spec.stateful for served in current):
-        return Reach.CERTAIN
-    reaches = [reach for served in current for reach in _members_of(served, plans).values()]
-    return max([*reaches, Reach.UNKNOWN if plan.retired or not current else Reach.NONE])
+def members_of(served: ServedModel, sequence_id: SequenceId, plan_of: Callable[[str], ModelPlan]) -> dict[str, Reach]:
+    """Returns the models of a revision's steps that may lead to sequences. One that can call others is its own."""
+    members = {"": Reach.POSSIBLE} if served.spec.may_call else {}
+    for step in served.steps:
+        plan, reach = plan_of(step.model), Reach.UNKNOWN
+        if member := plan.find(step.version):
+            member = member if step.version else plan.by_weight(member, sequence_id)
+            inner = members_of(member, sequence_id, plan_of).values()
+            reach = max([*inner, Reach.UNKNOWN if plan.stateful else Reach.NONE])
+            reach = Reach.CERTAIN if member.spec.stateful and member.info.current else reach
+        if reach:
+            members[step.model] = max(reach, members.get(step.model, reach))
+        if step.version and reach >= Reach.UNKNOWN:  # Each version has sequences of its own.
+            members[f"{step.model}/{step.version}"] = reach
+    return members
 
 
 def _plan_of(revisions: list[ServedModel], leads_to_sequences: bool) -> ModelPlan:

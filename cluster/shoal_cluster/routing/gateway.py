@@ -67,7 +67,7 @@ class Gateway:
         self.subscription = Subscription(role, find_controller, self._apply, self._report)
         need_journal = partial(self.subscription.call, "need_journal")
         self.journaled = Journaled(
-            self.subscription.name, settings, self.budget, self.statistics, need_journal, is_driver=is_driver
+            self.subscription.name, settings, self.budget, self.statistics, need_journal, self.plan, is_driver=is_driver
         )
 
     async def catch_up(self) -> None:

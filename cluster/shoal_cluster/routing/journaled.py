@@ -9,7 +9,7 @@ from typing import Any
 from shoal_cluster.core.errors import InvalidRequest, ShoalError
 from shoal_cluster.core.request import VOID, Failure, Request
 from shoal_cluster.core.settings import Settings
-from shoal_cluster.routing.admission import Admitted
+from shoal_cluster.routing.admission import Admitted, ModelPlan, members_of
 from shoal_cluster.routing.journaled_model import JournaledModel
 from shoal_cluster.routing.scope import Scope
 from shoal_cluster.runtime.journal.connection import JournalConnection
@@ -32,6 +32,7 @@ class Journaled:
         budget: MemoryBudget,
         statistics: Statistics,
         need_journal: Callable[[], Coroutine[Any, Any, object]],
+        plan_of: Callable[[str], ModelPlan],
         *,
         is_driver: bool,
     ) -> None:
@@ -42,6 +43,7 @@ class Journaled:
         self._is_driver = is_driver
         self.table = RoutingTable()
         self._need_journal = need_journal
+        self._plan_of = plan_of
         self._asking: asyncio.Task[object] | None = None
         self._models: dict[str, JournaledModel] = {}
         self._transcripts = Transcripts(budget, settings.retry_bytes)
@@ -87,7 +89,8 @@ class Journaled:
             # It may repeat a step of a revision that has gone.
             raise InvalidRequest(f"model {served.spec.name!r} leads to no sequence, so leave out sequence_step")
         if request.sequence_id and self.table.journal and self._may_be_astray(admitted):
-            self[served.spec.name].check_way(admitted, partial(_later, self._run))
+            members = members_of(served, request.sequence_id, self._plan_of)
+            self[served.spec.name].check_way(admitted, members, partial(_later, self._run))
         else:
             self._run(admitted)
 

@@ -34,7 +34,7 @@ from shoal_cluster.sequences.progress import Progress
 from shoal_cluster.sequences.sequence_links import SequenceLinks
 from shoal_cluster.sequences.sequence_router import CANCELLED, SequenceRouter
 from shoal_cluster.sequences.transcripts import Transcripts
-from shoal_cluster.sequences.ways import Way, WayCheck
+from shoal_cluster.sequences.ways import Reach, Way, WayCheck
 
 _DECODER = msgspec.msgpack.Decoder(Answers | Running | Part | Usage | Ping)
 
@@ -84,6 +84,7 @@ class JournaledModel:
         self._held: dict[KeyedRequest | WayCheck, _Asking] = {}
         """The requests that are not finished. They count as waiting here only until they run."""
         self._asking: RequestQueue[_Asking] = RequestQueue(BatchPolicy(), account, _Asking.evict)
+        self._starting: dict[bytes, WayCheck] = {}
         self._numbers = itertools.count()
 
     def update(self, table: RoutingTable) -> None:
@@ -152,22 +153,31 @@ class JournaledModel:
         within = answers.scope_of(request.sequence_id, scope.session)
         self._journal.call(Lookup(within, answers.key_of(request.request_id), touch=False), found)
 
-    def check_way(self, admitted: Admitted, then: Callable[[Admitted], None]) -> None:
+    def check_way(self, admitted: Admitted, members: dict[str, Reach], then: Callable[[Admitted], None]) -> None:
         """Takes a request to a stateless revision, and calls `then` unless its sequence began another way."""
-        served, request, _, reply, _, scope, plan = admitted
+        served, request, _, reply, _, scope, _ = admitted
         check = WayCheck(
             self._journal,
             served.spec.name,
             answers.scope_of(request.sequence_id, scope.session),
             request,
-            Way(scope.pin(served.spec.version), served.spec.version, plan.members.get(served, {})),
+            Way(scope.pin(served.spec.version), served.spec.version, members),
             admitted.is_counted,
             reply,
             run=lambda own: then(admitted._replace(reply=own)),
             finished=self._finished,
         )
         self._hold(check, admitted)
-        check.start()
+        self._check_in_order(check)
+
+    def _check_in_order(self, check: WayCheck) -> None:
+        """A step that was sent right behind its START must find what that has noted."""
+        if ahead := self._starting.get(check.scope):
+            ahead.followers.append(partial(self._check_in_order, check))
+        elif check in self._held:
+            if check.request.start:
+                self._starting[check.scope] = check
+            check.start()
 
     @property
     def is_crowded(self) -> bool:
@@ -215,6 +225,8 @@ class JournaledModel:
     def _finished(self, held: KeyedRequest | WayCheck) -> None:
         if asking := self._held.pop(held, None):
             self._asking.move(asking, Phase.DONE)
+        if isinstance(held, WayCheck) and self._starting.get(held.scope) is held:
+            del self._starting[held.scope]
 
     def _advance(self, now: float) -> float:
         for keyed in self._timers.pop_due(now):

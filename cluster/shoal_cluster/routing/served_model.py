@@ -117,7 +117,7 @@ class ServedModel:
     @property
     def ready(self) -> bool:
         if self.spec.is_ensemble:
-            return all(map(self._members.is_ready, self._steps))
+            return all(map(self._members.is_ready, self.steps))
         if self.spec.stateful and self.journal_error:
             return False
         if self.info.dormant:
@@ -141,22 +141,22 @@ class ServedModel:
     def has_effects(self) -> bool:
         """Whether a request that it has been sent may have reached a sequence."""
         if self.spec.is_ensemble:
-            return any(map(self._members.has_effects, self._steps))
+            return any(map(self._members.has_effects, self.steps))
         return self.spec.stateful or self._batcher.makes_calls
 
     @property
     def reaches_sequences(self) -> bool:
         if self.spec.is_ensemble:
-            return any(map(self._members.reaches_sequences, self._steps))
+            return any(map(self._members.reaches_sequences, self.steps))
         return self.spec.stateful or self._batcher.calls_sequences
 
     @cached_property
     def plan(self) -> bytes:
         """A digest of what the keys of its calls depend on, besides the request."""
-        return digest_of([step.model for step in self._steps])
+        return digest_of([step.model for step in self.steps])
 
     @cached_property
-    def _steps(self) -> list[EnsembleStep]:
+    def steps(self) -> list[EnsembleStep]:
         return steps_of(self.spec.config)
 
     def level_of(self, request: Request) -> int:
@@ -311,7 +311,7 @@ class ServedModel:
 
     def _has_other_keys_than(self, other: "ServedModel") -> bool:
         """Says whether a request could step a sequence twice if one of its attempts ran on each revision."""
-        steps = [*self._steps, *other._steps]
+        steps = [*self.steps, *other.steps]
         return self.plan != other.plan and any(map(self._members.could_step, steps))
 
     def _cancel(self, pending: PendingRequest) -> None:

@@ -21,8 +21,9 @@ class Effects:
         """Takes a call's final result."""
         self.stepped |= result.applied is Applied.YES
         self.doubted |= result.applied is Applied.UNKNOWN
-        self.needs_start |= isinstance(result, Failure) and result.needs_start
-        self.missed |= was_step and isinstance(result, Failure) and result.applied is Applied.NO
+        if isinstance(result, Failure):
+            self.needs_start |= result.needs_start
+            self.missed |= (was_step or result.needs_start) and result.applied is Applied.NO
 
     @property
     def applied(self) -> Applied:

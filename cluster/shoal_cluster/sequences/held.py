@@ -52,7 +52,7 @@ class Held:
     starts_committed: int = 0
     """How many of those have been committed, or have had one of their later steps committed."""
     began_at: float = -math.inf
-    """When its latest START was committed here."""
+    """When its latest START took effect here."""
     began_by: RouterLink | None = None
     is_failing: bool = False
     """Whether the model has failed its latest step."""

@@ -461,7 +461,9 @@ class SequenceOwner:
         held, keys = pending.held, pending.held.keys
         if accepted:
             if pending.step.start:
-                held.began_at, held.began_by = now, pending.router
+                # A client may act on a stream's first response, which comes before the commit.
+                held.began_at = pending.arrived if self._spec.decoupled else now
+                held.began_by = pending.router
             keys[pending.step.key] = now
             keys.move_to_end(pending.step.key)
             while len(keys) > held.kept_keys and next(iter(keys.values())) < now - self._settings.retry_window_secs:

@@ -192,7 +192,7 @@ class Progress:
         return answers.digest_of(self._lease.key, self._lease.fingerprint)
 
 
-def note_of_uncounted(request: Request, scope: bytes, pin: int, found: Found) -> Note | None:
+def notes_of_uncounted(request: Request, scope: bytes, pin: int, found: Found) -> list[Note]:
     """Returns what to write before a step that is not counted. Its START or END closes the counted sequence."""
     reached = _decode(found.note) if found.note else None
     if reached and request.start:
@@ -201,8 +201,8 @@ def note_of_uncounted(request: Request, scope: bytes, pin: int, found: Found) ->
     elif reached and request.end and not reached.ended and pin in (reached.pin, 0):
         reached.ended = True
     else:
-        return None
-    return Note(scope, found.note, encode(reached))
+        return []
+    return [Note(scope, found.note, encode(reached))]
 
 
 def _without_numbers(earlier_note: bytes, salt: bytes, began_ms: int) -> Reached:

@@ -6,7 +6,7 @@ a stateful revision, or if its pipeline now leads to other sequences than its ST
 
 import enum
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import msgspec
@@ -30,6 +30,7 @@ _STATEFUL_ELSEWHERE = Failure(
     Code.FAILED_PRECONDITION,
     "the sequence runs on a stateful revision that is not loaded on this server, or that the step's tensors do not "
     "fit; load that revision, correct the step, or start again",
+    needs_start=True,
 )
 
 
@@ -40,7 +41,7 @@ class Reach(enum.IntEnum):
     POSSIBLE = 1
     """It can call other models."""
     UNKNOWN = 2
-    """It is not loaded, or only its replaced revisions are stateful."""
+    """It is not loaded, or only its other revisions are stateful."""
     CERTAIN = 3
 
 
@@ -53,19 +54,18 @@ class Way(msgspec.Struct, array_like=True, frozen=True):
     """The version that serves it."""
     members: dict[str, Reach]
     """The models of its steps that may lead to sequences. A nested ensemble checks its own."""
+    has_ended: bool = False
 
     def leads_elsewhere_than(self, start: "Way") -> bool:
-        """A new member that can only call others is no change, as a sequence would refuse it without a START."""
-        for name in start.members.keys() | self.members.keys():
-            before, after = start.members.get(name, Reach.NONE), self.members.get(name, Reach.NONE)
-            if Reach.UNKNOWN not in (before, after) and (after < before or before < after == Reach.CERTAIN):
-                return True
-        return False
+        pairs = ((start.members.get(name), self.members.get(name)) for name in start.members | self.members)
+        return any(before != after and Reach.UNKNOWN not in (before, after) for before, after in pairs)
 
     def start_among(self, starts: "list[Way]") -> "Way | None":
-        """Returns the way of the START that named the same version, or else of the latest that could be its own."""
-        own = [way for way in starts if way.pin == self.pin] or [way for way in starts if self.pin in (0, way.version)]
-        return own[-1] if own else None
+        """Returns the way of its START. A step that names no version belongs to the open one, or else to the latest."""
+        own = next((way for way in starts if way.pin == self.pin), None)
+        if own and (self.pin or (not own.has_ended and Reach.CERTAIN in own.members.values())):
+            return own
+        return next((way for way in reversed(starts) if self.pin in (0, way.version)), None)
 
     def row_among(self, rows: list[Row]) -> Row | None:
         """Returns the row that its sequence has had on a stateful revision, unless a START has superseded that."""
@@ -90,6 +90,8 @@ class WayCheck:
     reply: Reply
     run: Callable[[Reply], None]
     finished: "Callable[[WayCheck], object]"
+    followers: list[Callable[[], None]] = field(default_factory=list)
+    """What waits for it to be noted, if it is a START."""
     _has_replaced: bool = False
     """Whether it has taken the ID from a sequence that went another way."""
 
@@ -105,6 +107,9 @@ class WayCheck:
             self._answer(failure)
         elif not self.reply.done:
             self.run(self._stand_in() if self._has_replaced else self.reply)
+        followers, self.followers = self.followers, []
+        for follower in followers:
+            follower()
 
     def _found(self, first: list[Found], noted: Found | Failure, now: float) -> None:
         if isinstance(noted, Failure):
@@ -119,19 +124,14 @@ class WayCheck:
         is_astray = bool(row or (start and way.leads_elsewhere_than(start)))
         if is_astray and not request.start:
             self.close(self._refusal(row))
-            return
-        self._has_replaced |= is_astray
-        changes: list[End | Note] = []
-        if row:
-            own = next((other for other in found.rows if other.pin == way.pin), Row(way.pin))
-            changes.append(End(self.scope, own.pin, own.token, own.position, SUPERSEDED))
-        if self._is_worth_noting(starts, start):
-            starts = [*(other for other in starts if other.pin != way.pin), way][-_MAX_WAYS:]
-            changes.append(Note(_PREFIX + self.scope, noted.note, encode(starts)))
-        count = None
-        if is_astray or not self.is_counted:
-            count = progress.note_of_uncounted(request, self.scope, way.pin, found)
-        self._apply([*changes, count] if count else changes, None if self._has_replaced else count)
+        elif is_astray and found.receipt:  # An earlier attempt may yet answer it, and has gone the other way.
+            self.close(answers.REPLANNED)
+        else:
+            self._has_replaced |= is_astray
+            changes = [*self._superseding(found.rows, row), *self._noting(noted.note, starts, start)]
+            if is_astray or not self.is_counted:
+                changes += progress.notes_of_uncounted(request, self.scope, way.pin, found)
+            self._apply(changes)
 
     def _refusal(self, row: Row | None) -> Failure:
         if not row:
@@ -140,14 +140,26 @@ class WayCheck:
             answers.no_sequence(self.model, self.request.sequence_id, row.reason) if row.reason else _STATEFUL_ELSEWHERE
         )
 
-    def _is_worth_noting(self, starts: list[Way], start: Way | None) -> bool:
-        members = self.way.members
-        if not self.request.start:  # Its START may have gone straight to a member.
-            return not start and Reach.CERTAIN in members.values()
-        return starts[-1] != self.way if starts else bool(members and not self.request.end)
+    def _superseding(self, rows: list[Row], replaced: Row | None) -> list[End | Note]:
+        """A START leaves a row that is later than the stateful revisions' rows, so that its steps pass those."""
+        pin = self.way.pin
+        if not (self.request.start and rows and (replaced or latest_of(rows, pin).reason != SUPERSEDED)):
+            return []
+        self._has_replaced = True
+        own = next((row for row in rows if row.pin == pin), Row(pin))
+        return [End(self.scope, pin, own.token, own.position, SUPERSEDED)]
 
-    def _apply(self, changes: list[End | Note], count: Note | None) -> None:
-        """`count` is the change that is taken back if the request is not applied."""
+    def _noting(self, note: bytes, starts: list[Way], start: Way | None) -> list[Note]:
+        request, ways = self.request, starts
+        went_to_member = not start and Reach.CERTAIN in self.way.members.values()
+        if (request.start or went_to_member) and (starts or not request.end):
+            own = msgspec.structs.replace(self.way, has_ended=request.end)
+            ways = [*(way for way in starts if way.pin != own.pin), own][-_MAX_WAYS:]
+        elif request.end:
+            ways = [msgspec.structs.replace(way, has_ended=True) if way is start else way for way in starts]
+        return [Note(_PREFIX + self.scope, note, encode(ways))] if ways != starts else []
+
+    def _apply(self, changes: list[End | Note]) -> None:
         results: list[Failure | bool] = []
 
         def applied(result: Failure | bool, now: float) -> None:
@@ -157,10 +169,8 @@ class WayCheck:
             if False in results:  # Another request has come between.
                 self.start()
                 return
-            if count and self.reply.done:
-                self.journal.call(count.undone())
-            elif count:
-                self.reply.on_final = partial(self._undo_if_refused, count, self.reply.on_final)
+            undoing = [change.undone() for change in changes if isinstance(change, Note) and not self._has_replaced]
+            self.reply.on_final = partial(self._undo_if_refused, undoing, self.reply.on_final)
             self.close(result if isinstance(result, Failure) else None)
 
         for change in changes:
@@ -168,9 +178,10 @@ class WayCheck:
         if not changes:
             self.close(None)
 
-    def _undo_if_refused(self, count: Note, then: Callable[[Result], object] | None, result: Result) -> None:
+    def _undo_if_refused(self, undoing: list[Note], then: Callable[[Result], object] | None, result: Result) -> None:
         if isinstance(result, Failure) and result.applied is Applied.NO:
-            self.journal.call(count.undone())
+            for note in undoing:
+                self.journal.call(note)
         if then:
             then(result)
 
