@@ -161,3 +161,25 @@ def test_a_client_that_hangs_up_on_its_first_turn_goes_on_through_another_router
         first.cancel()
         s.wait(0.05)
         assert s.say("history", 2, keys[1], router=1, wait_s=3) == [1, 2]
+
+
+def test_a_number_without_a_version_does_not_get_another_versions_answer():
+    with scripted() as s:
+        s.world.deployments[0].load("history", 2, on_trial=True)
+        s.wait(2)
+        s.say("history", 1, start=True, version="1", number=1)
+        for value, version in ((7, "2"), (4, "1")):
+            s.say("history", value, start=True, version=version, number=1)
+            assert s.say("history", 5, number=2) == [value, 5]
+
+
+def test_a_step_behind_a_start_whose_answer_is_held_up_does_not_enter_the_next_sequence():
+    with scripted() as s:
+        s.delays["history"] = [0.3]
+        s.send("history", 1, start=True, stream=1)
+        behind = s.send("history", 2, stream=1)
+        s.wait(0.1)
+        cut_from_owner(s, 1.5)
+        s.wait(0.5)
+        s.say("history", 7, start=True, router=1, wait_s=5)
+        assert [behind.answer, s.say("history", 8, router=1)] == ["FAILED_PRECONDITION no", [7, 8]]

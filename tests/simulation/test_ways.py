@@ -9,6 +9,7 @@ from tests.simulation import models
 from tests.simulation.models import _CONFIGS as CONFIGS
 from tests.simulation.models import _ensemble as ensemble
 from tests.simulation.processes import Deployment, Instance
+from tests.simulation.test_histories import refusing
 from tests.simulation.test_revisions import on_the_candidate, release, serving, side_by_side, undo
 from tests.simulation.test_shared_ids import in_place
 
@@ -26,12 +27,12 @@ def on_the_baseline(s):
 
 
 @with_and_without_keys
-@pytest.mark.parametrize(("model", "refusal"), [("m", "FAILED_PRECONDITION no"), ("outside", "INVALID_ARGUMENT no")])
-def test_a_router_that_has_not_heard_that_a_model_is_stateful_answers_no_step(model, refusal, keys):
+@pytest.mark.parametrize("model", ["m", "outside"])
+def test_a_router_that_has_not_heard_that_a_model_is_stateful_answers_no_step(model, keys):
     with serving(m=CONFIGS["echo"], outside=ensemble("m")) as s, mock.patch.object(s.routers[1], "follow"):
         release(s, CONFIGS["history"])
         assert s.say(model, 1, keys[0], start=True, wait_s=0.3) == [1]
-        assert s.say(model, 2, keys[1], router=1, wait_s=0.3) == refusal
+        assert s.say(model, 2, keys[1], router=1, wait_s=0.3) == "FAILED_PRECONDITION no"
         assert s.say(model, 2, keys[1]) == [1, 2]
 
 
@@ -234,3 +235,60 @@ def test_a_step_is_not_let_through_because_the_journal_has_an_error():
         journaled = s.routers[0].gateway.journaled
         journaled.table = msgspec.structs.replace(journaled.table, journal_error="is full")
         assert s.say("m", 2, wait_s=0.5) == "INVALID_ARGUMENT no"
+
+
+def test_the_numbers_of_a_pipeline_do_not_get_the_answers_of_its_stateful_predecessor():
+    def run(first):
+        return [s.say("m", first if n == 1 else n, start=n == 1, end=n == 3, number=n) for n in (1, 2, 3)]
+
+    with serving(m=CONFIGS["history"]) as s:
+        s.say("m", 1, start=True, sequence_id="keeps it loaded")
+        run(1)
+        release(s, ensemble("history"))
+        assert run(7) == [[7], [7, 2], [7, 2, 3]]
+
+
+@with_and_without_keys
+def test_a_pipeline_does_not_say_no_to_a_start_that_has_replaced_a_members_sequence(keys):
+    with serving(m=CONFIGS["history"], outside=ensemble("m", "echo")) as s:
+        s.say("outside", 1, keys[0], start=True)
+        release(s, CONFIGS["echo"])
+        with refusing("echo"):
+            assert s.say("outside", 7, keys[1], start=True) == "UNKNOWN unknown"
+
+
+def test_a_keyed_step_is_repeated_through_a_pipeline_beside_its_stateful_predecessor():
+    with serving("python_echo", m=CONFIGS["history"], outside=ensemble("m", "history")) as s:
+        s.say("m", 1, start=True, sequence_id="keeps it loaded")
+        release(s, ensemble("python_echo"))
+        s.say("outside", 1, "a", start=True)
+        with refusing("history"):
+            assert s.say("outside", 2, "b") == "UNAVAILABLE no"
+        assert s.say("outside", 2, "b", router=1) == [1, 2]
+
+
+def test_a_member_that_has_become_another_kind_is_noticed_at_any_later_time():
+    with serving("caller", m=ensemble("caller"), outside=ensemble("m")) as s:
+        call(s, "outside", 1, start=True)
+        release(s, CONFIGS["python_echo"])
+        s.wait(70)
+        s.world.deployments[0].publish()
+        assert call(s, "outside", 2) == "INVALID_ARGUMENT no"
+
+
+def test_an_id_whose_starts_go_to_a_member_is_free_again_after_its_end():
+    with serving("python_echo", m=ensemble("history")) as s:
+        s.say("history", 1, start=True)
+        s.say("m", 2)
+        s.say("m", 3, end=True)
+        release(s, ensemble("python_echo", "history"))
+        assert [s.say("history", 7, start=True), s.say("m", 8)] == [[7], [7, 8]]
+
+
+def test_a_start_on_a_stateless_version_leaves_the_sequence_that_names_a_stateful_one():
+    with serving(m=CONFIGS["history"]) as s:
+        release(s, CONFIGS["echo"], on_trial=True)
+        own = {"sequence_id": on_the_candidate(s)}
+        s.say("m", 1, start=True, version="1", **own)
+        s.say("m", 7, start=True, **own)
+        assert [s.say("m", 8, **own), s.say("m", 2, version="1", **own)] == [[8], [1, 2]]

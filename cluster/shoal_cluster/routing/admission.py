@@ -16,13 +16,12 @@ from shoal_cluster.config.ensemble import steps_of
 from shoal_cluster.config.spec import Labels, ModelSpec
 from shoal_cluster.core.errors import InvalidRequest
 from shoal_cluster.core.reply import Lot, Reply
-from shoal_cluster.core.request import KeyOrigin, Request, SequenceId
+from shoal_cluster.core.request import KeyOrigin, Request
 from shoal_cluster.core.tensors import DTYPES, Tensor
 from shoal_cluster.routing.scope import Scope
 from shoal_cluster.routing.served_model import ServedModel
 from shoal_cluster.scheduling import traffic
 from shoal_cluster.scheduling.validation import BatchingInfo
-from shoal_cluster.sequences.ways import Reach
 
 
 class Admitted(NamedTuple):
@@ -148,20 +147,15 @@ def make_plans(revisions: Iterable[ServedModel]) -> dict[str, ModelPlan]:
     return {model: _plan_of(own, model in leading) for model, own in by_model.items()}
 
 
-def members_of(served: ServedModel, sequence_id: SequenceId, plan_of: Callable[[str], ModelPlan]) -> dict[str, Reach]:
-    """Returns the models of a revision's steps that may lead to sequences. One that can call others is its own."""
-    members = {"": Reach.POSSIBLE} if served.spec.may_call else {}
+def members_of(served: ServedModel, plan_of: Callable[[str], ModelPlan]) -> dict[str, bool]:
+    """Says whether each model of a revision's steps may lead to a sequence. One that can call others is its own."""
+    members = {"": True} if served.spec.may_call else {}
     for step in served.steps:
-        plan, reach = plan_of(step.model), Reach.UNKNOWN
-        if member := plan.find(step.version):
-            member = member if step.version else plan.by_weight(member, sequence_id)
-            inner = members_of(member, sequence_id, plan_of).values()
-            reach = max([*inner, Reach.UNKNOWN if plan.stateful else Reach.NONE])
-            reach = Reach.CERTAIN if member.spec.stateful and member.info.current else reach
-        if reach:
-            members[step.model] = max(reach, members.get(step.model, reach))
-        if step.version and reach >= Reach.UNKNOWN:  # Each version has sequences of its own.
-            members[f"{step.model}/{step.version}"] = reach
+        plan = plan_of(step.model)
+        members[step.model] = plan.leads_to_sequences or not plan.versions
+        # Each version has sequences of its own. What a Python model calls is up to its code, in any version.
+        is_python = plan.versions and not plan.stateful and all(s.spec.may_call for s in plan.versions.values())
+        members[f"{step.model}/{step.version}"] = members[step.model] and not is_python
     return members
 
 

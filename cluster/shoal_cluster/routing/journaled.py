@@ -88,19 +88,13 @@ class Journaled:
         if is_numbered and not (plan.leads_to_sequences or request.is_repeatable):
             # It may repeat a step of a revision that has gone.
             raise InvalidRequest(f"model {served.spec.name!r} leads to no sequence, so leave out sequence_step")
-        if request.sequence_id and self.table.journal and self._may_be_astray(admitted):
-            members = members_of(served, request.sequence_id, self._plan_of)
+        # A request that is a whole sequence can have missed nothing, so it need neither start nor wait for a journal.
+        is_exempt = request.start and request.end and (self.table.journal_error or not self.table.journal)
+        if request.sequence_id and not is_exempt:  # Any model may have been of another kind at its START.
+            members = members_of(served, self._plan_of)
             self[served.spec.name].check_way(admitted, members, partial(_later, self._run))
         else:
             self._run(admitted)
-
-    def _may_be_astray(self, admitted: Admitted) -> bool:
-        """Any model may have been stateful, or a pipeline, when the sequence began."""
-        spec = admitted.served.spec
-        if admitted.scope.in_ensemble:  # The ensemble's own check covers the changes that it could see.
-            return spec.is_ensemble or spec.name in self.table.replanned
-        # A request that is a whole sequence can have missed nothing, so it need not fail with the journal.
-        return not (admitted.request.start and admitted.request.end and self.table.journal_error)
 
     def _run(self, admitted: Admitted) -> None:
         served, request, batching, reply, deadline, _, _ = admitted

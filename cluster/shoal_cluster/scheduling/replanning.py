@@ -16,7 +16,7 @@ _Plan = tuple[str, ...]
 
 
 class Planned(msgspec.Struct):
-    """The steps of a model's current revisions. A stateful one, current or not, is its own only step."""
+    """The steps of a model's current revisions. A model that is no ensemble has none."""
 
     plans: list[_Plan]
     changed_at: float | None = None
@@ -25,8 +25,8 @@ class Planned(msgspec.Struct):
 def replanned(known: dict[str, Planned], revisions: Iterable[RevisionInfo], now: float, window_s: float) -> list[str]:
     """Brings `known` up to date, and returns the models that have had several plans within the window."""
     found: dict[str, set[_Plan]] = {model: set() for model in known}
-    for info in (info for info in revisions if info.current or info.stateful):
-        found.setdefault(info.model, set()).add((info.model,) if info.stateful else _plan_of(info.config))
+    for info in (info for info in revisions if info.current):
+        found.setdefault(info.model, set()).add(_plan_of(info.config))
     for model, plans in found.items():
         planned = known.setdefault(model, Planned(sorted(plans)))
         if planned.plans != sorted(plans):

@@ -115,7 +115,8 @@ def answer_to_repeat(
     if kind == STEP_KEY:
         # Each sequence uses the same numbers, so a START is a repeat only while the sequence that it began is open.
         is_opening = not row.reason and not row.started
-        if is_stale or is_opening or (starts and (row.reason or not is_same)):
+        is_another_versions = receipt.step > row.steps > 0
+        if is_stale or is_opening or is_another_versions or (starts and (row.reason or not is_same)):
             return None
     elif kind == CLIENT_KEY and is_stale and is_same:
         return [REUSED]

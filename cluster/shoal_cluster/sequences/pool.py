@@ -48,10 +48,8 @@ class StepCall(Entry, kw_only=True):
     sent: float = 0
     checked: float = 0
     """When its key was last known to be unused."""
-    sent_at_position: int = 0
-    """How far its sequence was known to have come when it was last sent."""
-    due_since: float = 0
-    """When it arrived, or a START ahead of it was answered. A sequence that began later is not its own."""
+    known_position: int = 0
+    """How far its sequence was known to have come when it was last sent, or its START was answered."""
     started: bool = False
     overtaken: bool = False
     """Whether the calls behind it have gone ahead while it streamed, so that it could not run again in order."""
@@ -75,11 +73,11 @@ class StepCall(Entry, kw_only=True):
         """Says whether the row's sequence began too late to be this step's. It was read between `asked` and `now`."""
         if self.step.start or self.queue.is_session or not (self.reply or self.gap):
             return False
-        if self.sent_at_position >= row.start_position or row.age_ms / 1e3 < -_CLOCK_ERROR_S:
+        if self.known_position >= row.start_position or row.age_ms / 1e3 < -_CLOCK_ERROR_S:
             return False
         # A step that may have been applied is given up even if the two times cannot be told apart.
-        read_at = now + _CLOCK_ERROR_S if self.step.again and self.sent_at_position else asked - _CLOCK_ERROR_S
-        return read_at - row.age_ms / 1e3 > self.due_since
+        read_at = now + _CLOCK_ERROR_S if self.step.again and self.known_position else asked - _CLOCK_ERROR_S
+        return read_at - row.age_ms / 1e3 > self.arrived
 
     def note_if_applied(self, found: Found | Failure, now: float) -> None:
         """Keeps a repeat from running, even if its key has gone when its turn comes."""
@@ -91,6 +89,8 @@ class StepCall(Entry, kw_only=True):
         own = next((row for row in rows if row.pin == self.pin), None) or Row(self.pin)
         others = {Holder.parse(row.holder).version: row for row in rows if not row.reason}
         if not own.reason:
+            return own
+        if self.step.start and self.otherwise and not self.pin:
             return own
         if self.pin or self.step.start:
             return others.get(self.pin or (self.pool.info.version if self.pool else 0), own)

@@ -207,7 +207,7 @@ class SequenceLinks:
                 if call.responses and call.responses.admit(result) is CUT_SHORT:
                     self._cut_short(call, CUT_SHORT.marked(Applied.YES), now)
                     continue
-                reply = router.finish(self._detach(call), now)
+                reply = router.finish(self._detach(call))
                 if trial := target.pool.info.trial:
                     target.pool.outcomes.begin(trial)
                     target.pool.outcomes.record(trial, result, 0 if call.responses else now - call.arrived)
@@ -249,14 +249,14 @@ class SequenceLinks:
     def _not_applied(self, call: StepCall, answer: Answer, now: float) -> None:
         router, outcome = self._router, answer.outcome
         if outcome is Outcome.REPEATED:
-            router.deliver(call, decode_results(answer.data), now)
+            router.deliver(call, decode_results(answer.data))
         elif outcome is Outcome.REFUSED:
             failure = answer.failure or call.failure
             call.step.again |= bool(failure and failure.code is Code.UNKNOWN and failure.applied is Applied.UNKNOWN)
             if isinstance(failure, Failure):
                 router.fail(call, failure, now, certain=failure.code not in (*GIVEN_UP, Code.UNKNOWN))
             else:
-                router.finish(call, now)  # It was a move.
+                router.finish(call)  # It was a move.
         else:
             if outcome in (Outcome.NOT_OWNER, Outcome.FENCED):
                 call.queue.disowned = call.step.token

@@ -22,7 +22,7 @@ from shoal_cluster.scheduling.queue import DEADLINE_PASSED, MEMORY_FULL, Phase, 
 from shoal_cluster.scheduling.routing_table import RoutingTable
 from shoal_cluster.sequences import answers
 from shoal_cluster.sequences.answers import ROUTER_KEY
-from shoal_cluster.sequences.journal import Claim, End, Found, Holder, Lookup, Row
+from shoal_cluster.sequences.journal import SUPERSEDED, Claim, End, Found, Holder, Lookup, Row
 from shoal_cluster.sequences.journal_client import JournalClient, patience_s
 from shoal_cluster.sequences.messages import RECOVERED, Placement, Step
 from shoal_cluster.sequences.pool import OwnerLink, Pool, SequenceQueue, StepCall
@@ -87,7 +87,7 @@ class SequenceRouter:
             # A decoupled model may have several of a router's steps open, so each needs a key of its own.
             step.key, step.fingerprint = ROUTER_KEY + self.name.encode() + number * call.pool.decoupled, number
         call.level = call.pool.policy.level_of(step.priority)
-        call.arrived = call.due_since = now
+        call.arrived = now
         call.size_bytes, call.sender = len(step.request) + _STEP_OVERHEAD_BYTES, call.reply.sender
         self._append(call, now)
         self._steps.make_room(call.level, call.size_bytes, call.sender, now)
@@ -217,19 +217,19 @@ class SequenceRouter:
                 lookup = Lookup(queue.scope, call.step.key, True, queue.row.pin, queue.row.position)
                 self._journal.call(lookup, partial(self._found, queue, call, now))
 
-    def finish(self, call: StepCall, now: float) -> Reply | None:
+    def finish(self, call: StepCall) -> Reply | None:
         """Takes a call out of its queue, and returns whom to answer."""
         if call.step.start:
             for later in itertools.islice(call.queue.calls, call.queue.calls.index(call), None):
-                later.due_since = now
+                later.known_position = call.queue.row.position
         call.queue.calls.remove(call)
         self._steps.move(call, Phase.DONE)
         reply, call.reply = call.reply, None
         return reply
 
-    def deliver(self, call: StepCall, results: Sequence[Result], now: float) -> None:
+    def deliver(self, call: StepCall, results: Sequence[Result]) -> None:
         """Gives a repeat its first answer, less the responses that it has had already."""
-        if reply := self.finish(call, now):
+        if reply := self.finish(call):
             assert call.pool
             call.pool.counts.replays += 1
             for result in results:
@@ -249,13 +249,14 @@ class SequenceRouter:
             self._leave_backlog(queue)
             self._blocked.pop(queue, None)
         position, gap = queue.calls.index(call), self._gap_after(call, failure, certain)
-        if not (reply := self.finish(call, now)):
+        if not (reply := self.finish(call)):
             return
         previous = queue.calls[position - 1] if position else None
         if gap and not (previous and previous.gap and not previous.step.again):
             marker = Step(b"", step.key, step.fingerprint, step.start, again=step.again)
             queue.calls.insert(position, StepCall(step=marker, queue=queue, pool=call.pool, pin=call.pin, gap=gap))
-            queue.calls[position].due_since = call.due_since
+            queue.calls[position].arrived = call.arrived
+            queue.calls[position].known_position = call.known_position
         if gap and failure is CANCELLED:
             behind = (later for later in itertools.islice(queue.calls, position, None) if not later.gap)
             for later in itertools.takewhile(lambda later: not later.step.start, behind):
@@ -364,11 +365,14 @@ class SequenceRouter:
             asks_owner = is_next or (is_marked and queue.owner and self._stays(queue.owner, call, now))
             receipt = None if asks_owner else found.receipt
             has_own_start = any(other.start for other in running)
-            if (found.receipt or not row.reason) and not has_own_start and call.belongs_before(row, asked, now):
+            if call.otherwise and row.reason in (SUPERSEDED, "unknown") and not call.sent:
+                self.finish(call)  # Any receipt is a stateless revision's, or an earlier sequence's.
+                call.otherwise()
+            elif (found.receipt or not row.reason) and not has_own_start and call.belongs_before(row, asked, now):
                 self.fail(call, _PASSED.marked(Applied.UNKNOWN) if step.again else _PASSED, now, certain=True)
                 queue.row_for = None  # So may the calls behind it.
             elif first := answers.answer_to_repeat(receipt, queue.row, step.key, step.fingerprint, starts=step.start):
-                self.deliver(call, first, now)
+                self.deliver(call, first)
             elif call.reply and self._is_overdue(call, now):
                 self.fail(call, _UNVERIFIED, now)
             else:
@@ -386,7 +390,7 @@ class SequenceRouter:
         if call.gap and (call.step.start or not row.reason):
             self._end(queue, call.gap, partial(self.finish, call))
         elif not call.reply and (row.reason or not is_ours or (owner and self._stays(owner, call, now))):
-            self.finish(call, now)
+            self.finish(call)
         elif row.reason:
             self._start(queue, call, now)
         elif owner and self._stays(owner, call, now):
@@ -430,7 +434,7 @@ class SequenceRouter:
     def _refuse(self, call: StepCall, reason: str, now: float) -> None:
         has_called = call.follows_a_call and call.queue.row.calling_key == call.step.key
         if call.otherwise and not (call.step.again or has_called):
-            self.finish(call, now)
+            self.finish(call)
             call.otherwise()
             return
         queue = call.queue
@@ -459,7 +463,7 @@ class SequenceRouter:
         self._blocked[queue] = None
         self._next_reconsider = min(self._next_reconsider, now + _RECONSIDER_S)
 
-    def _end(self, queue: SequenceQueue, reason: str, then: Callable[[float], object] = lambda now: None) -> None:
+    def _end(self, queue: SequenceQueue, reason: str, then: Callable[[], object] = lambda: None) -> None:
         def ended(result: bool | Failure, now: float) -> None:
             if isinstance(result, Failure):
                 self._found(queue, queue.calls[0] if queue.calls else call, now, result, now)
@@ -468,7 +472,7 @@ class SequenceRouter:
             if result:
                 self._tell_owner(row, reason)
                 self.adopt(queue, Row(row.pin, row.token, position=row.position + 1), 0)
-                then(now)
+                then()
             self.look_up_again(queue, now)
 
         row, call, queue.asking = queue.row, queue.calls[0], True
@@ -525,5 +529,5 @@ class SequenceRouter:
             target.expect_answer(now)
         call.target, call.sent, target.calls[step.ticket] = target, now, call
         if not step.again:
-            call.checked, call.sent_at_position = now, call.queue.row.position
+            call.checked, call.known_position = now, call.queue.row.position
         target.outgoing().steps.append(step)

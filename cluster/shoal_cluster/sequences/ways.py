@@ -4,7 +4,6 @@ A request with a correlation ID is checked before a stateless revision serves it
 a stateful revision, or if its pipeline now leads to other sequences than its START did, as the journal has noted.
 """
 
-import enum
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,7 +12,7 @@ import msgspec
 
 from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.reply import CallbackReply, Reply
-from shoal_cluster.core.request import Failure, Request, Result
+from shoal_cluster.core.request import Failure, Request, Response, Result
 from shoal_cluster.sequences import answers, progress
 from shoal_cluster.sequences.journal import SUPERSEDED, End, Found, Holder, Lookup, Note, Row, latest_of
 from shoal_cluster.sequences.journal_client import JournalClient
@@ -34,17 +33,6 @@ _STATEFUL_ELSEWHERE = Failure(
 )
 
 
-class Reach(enum.IntEnum):
-    """Says whether a model leads to a sequence. An ensemble has the highest of its members'."""
-
-    NONE = 0
-    POSSIBLE = 1
-    """It can call other models."""
-    UNKNOWN = 2
-    """It is not loaded, or only its other revisions are stateful."""
-    CERTAIN = 3
-
-
 class Way(msgspec.Struct, array_like=True, frozen=True):
     """What decides the sequences that a step reaches, besides its correlation ID. The journal stores it."""
 
@@ -52,18 +40,19 @@ class Way(msgspec.Struct, array_like=True, frozen=True):
     """The version that the step names, or 0."""
     version: int
     """The version that serves it."""
-    members: dict[str, Reach]
-    """The models of its steps that may lead to sequences. A nested ensemble checks its own."""
-    has_ended: bool = False
+    members: dict[str, bool]
+    """Whether each model of its steps may lead to a sequence. Each of them checks its own changes."""
+    is_stateful: bool
+    """Whether one of them is known to."""
 
     def leads_elsewhere_than(self, start: "Way") -> bool:
-        pairs = ((start.members.get(name), self.members.get(name)) for name in start.members | self.members)
-        return any(before != after and Reach.UNKNOWN not in (before, after) for before, after in pairs)
+        both = start.members | self.members
+        return any(both[name] for name in start.members.keys() ^ self.members.keys())
 
     def start_among(self, starts: "list[Way]") -> "Way | None":
-        """Returns the way of its START. A step that names no version belongs to the open one, or else to the latest."""
+        """Returns the way of its START. A step that names no version belongs to its own, or else to the latest."""
         own = next((way for way in starts if way.pin == self.pin), None)
-        if own and (self.pin or (not own.has_ended and Reach.CERTAIN in own.members.values())):
+        if own and (self.pin or own.is_stateful):
             return own
         return next((way for way in reversed(starts) if self.pin in (0, way.version)), None)
 
@@ -94,6 +83,9 @@ class WayCheck:
     """What waits for it to be noted, if it is a START."""
     _has_replaced: bool = False
     """Whether it has taken the ID from a sequence that went another way."""
+    _closing: list[Note] = field(default_factory=list)
+    _undoing: list[Note] = field(default_factory=list)
+    """These two are written if it is applied, and if it is not."""
 
     def start(self) -> None:
         request, found = self.request, []
@@ -106,7 +98,7 @@ class WayCheck:
         if failure:
             self._answer(failure)
         elif not self.reply.done:
-            self.run(self._stand_in() if self._has_replaced else self.reply)
+            self.run(self._stand_in() if self._has_replaced or self._closing or self._undoing else self.reply)
         followers, self.followers = self.followers, []
         for follower in followers:
             follower()
@@ -150,14 +142,16 @@ class WayCheck:
         return [End(self.scope, pin, own.token, own.position, SUPERSEDED)]
 
     def _noting(self, note: bytes, starts: list[Way], start: Way | None) -> list[Note]:
-        request, ways = self.request, starts
-        went_to_member = not start and Reach.CERTAIN in self.way.members.values()
-        if (request.start or went_to_member) and (starts or not request.end):
-            own = msgspec.structs.replace(self.way, has_ended=request.end)
-            ways = [*(way for way in starts if way.pin != own.pin), own][-_MAX_WAYS:]
-        elif request.end:
-            ways = [msgspec.structs.replace(way, has_ended=True) if way is start else way for way in starts]
-        return [Note(_PREFIX + self.scope, note, encode(ways))] if ways != starts else []
+        """Returns the change that a START makes. That of an END waits until it has been applied."""
+        request, way, scope = self.request, self.way, _PREFIX + self.scope
+        others = [other for other in starts if other.pin != (way if request.start else start or way).pin]
+        if request.end:
+            self._closing = [Note(scope, note, encode(others) if others else b"")] if others != starts else []
+            return []
+        went_to_member = not start and way.is_stateful
+        if (request.start or went_to_member) and starts[-1:] != [way]:
+            return [Note(scope, note, encode([*others, way][-_MAX_WAYS:]))]
+        return []
 
     def _apply(self, changes: list[End | Note]) -> None:
         results: list[Failure | bool] = []
@@ -169,21 +163,14 @@ class WayCheck:
             if False in results:  # Another request has come between.
                 self.start()
                 return
-            undoing = [change.undone() for change in changes if isinstance(change, Note) and not self._has_replaced]
-            self.reply.on_final = partial(self._undo_if_refused, undoing, self.reply.on_final)
+            if not self._has_replaced:  # A first note stays, as a repeat may have relied on it.
+                self._undoing = [change.undone() for change in changes if isinstance(change, Note) and change.expected]
             self.close(result if isinstance(result, Failure) else None)
 
         for change in changes:
             self.journal.call(change, applied)
         if not changes:
             self.close(None)
-
-    def _undo_if_refused(self, undoing: list[Note], then: Callable[[Result], object] | None, result: Result) -> None:
-        if isinstance(result, Failure) and result.applied is Applied.NO:
-            for note in undoing:
-                self.journal.call(note)
-        if then:
-            then(result)
 
     def _stand_in(self) -> Reply:
         reply = self.reply
@@ -192,7 +179,15 @@ class WayCheck:
         return own
 
     def _answer(self, result: Result) -> None:
-        """A client that was told `no` could go on with the sequence that has been replaced."""
-        if self._has_replaced and isinstance(result, Failure) and result.applied is Applied.NO:
+        if isinstance(result, Failure):
+            notes = {Applied.YES: self._closing, Applied.NO: self._undoing}.get(result.applied, [])
+        else:
+            notes = self._closing if result.final else []
+        for note in notes:
+            self.journal.call(note)
+        # A client that was told `no`, here or by a pipeline around it, could go on with the replaced sequence.
+        if self._has_replaced and isinstance(result, Response):
+            result.stepped = True
+        elif self._has_replaced and isinstance(result, Failure) and result.applied is Applied.NO:
             result = result.marked(Applied.UNKNOWN)
         self.reply.send(result)
