@@ -183,3 +183,38 @@ def test_a_step_behind_a_start_whose_answer_is_held_up_does_not_enter_the_next_s
         s.wait(0.5)
         s.say("history", 7, start=True, router=1, wait_s=5)
         assert [behind.answer, s.say("history", 8, router=1)] == ["FAILED_PRECONDITION no", [7, 8]]
+
+
+def beside_a_pinned_sequence(s, key=0):
+    """Starts a sequence without a version and then one on the other version. Returns the first's owner, and that."""
+    s.world.deployments[0].load("history", 2, on_trial=True)
+    s.wait(2)
+    gateway = s.routers[0].gateway
+    other = str(3 - gateway.by_weight(gateway.resolve("history"), "s").spec.version)
+    s.say("history", 1, key, start=True, number=1)
+    owner = s.owner("history")
+    s.say("history", 7, start=True, number=1, version=other)
+    return owner, other
+
+
+@pytest.mark.parametrize("keys", [(0, 0), "ab"])
+def test_the_repeat_of_an_end_does_not_enter_another_versions_sequence(keys):
+    with scripted() as s:
+        _, other = beside_a_pinned_sequence(s, keys[0])
+        assert [s.say("history", 2, keys[1], number=2, end=True) for _ in range(2)] == [[1, 2]] * 2
+        assert s.say("history", 8, number=2, version=other) == [7, 8]
+
+
+def test_the_step_of_a_lost_sequence_does_not_enter_another_versions_sequence():
+    with scripted(has_snapshots=False, noisy=True) as s:
+        owner, _ = beside_a_pinned_sequence(s)
+        s.kill(owner)
+        assert s.say("history", 2, "b", wait_s=10) == "INVALID_ARGUMENT no"
+
+
+def test_a_step_that_names_a_version_sees_that_its_unnamed_sequence_has_expired():
+    with scripted(idle_s=1) as s:
+        s.say("history", 1, start=True, number=1, wait_s=0.3)
+        s.say("history", 2, number=2, version="1", end=True, wait_s=0.3)
+        s.say("history", 7, start=True, number=1, wait_s=4)
+        assert s.say("history", 2, number=2, version="1", end=True) == "INVALID_ARGUMENT no"

@@ -126,14 +126,11 @@ def test_a_member_on_trial_counts_as_the_version_that_the_id_goes_to():
         assert got == ["INVALID_ARGUMENT no", [1, 2]]
 
 
-def test_a_sequence_goes_on_when_plain_members_come_and_a_python_one_has_another_version():
-    def naming(version, *others):
-        return ensemble("python_echo", *others, "history").replace("version: -1", f"version: {version}", 1)
-
-    with serving("python_echo", m=naming(1)) as s:
+def test_a_sequence_goes_on_when_plain_members_come_and_a_python_one_is_released():
+    with serving("python_echo", m=ensemble("python_echo", "history")) as s:
         s.say("m", 1, start=True)
-        s.world.deployments[0].load("python_echo", 2, on_trial=True)
-        release(s, naming(2, "echo"))
+        s.world.deployments[0].load("python_echo", 2)
+        release(s, ensemble("python_echo", "echo", "history"))
         assert s.say("m", 2) == [1, 2]
 
 
@@ -161,6 +158,7 @@ def test_a_step_without_a_version_follows_a_later_start_that_names_a_pipeline(ol
 def test_a_sequence_that_has_ended_does_not_vouch_for_a_later_one():
     with serving("python_echo", m=ensemble("python_echo")) as s:
         s.say("m", 1, start=True)
+        s.say("m", 2, end=True)
         release(s, ensemble("python_echo", "history"), on_trial=True)
         s.say("m", 7, start=True, version="2")
         s.world.deployments[0].end_rollout("m", 2, False)
@@ -292,3 +290,58 @@ def test_a_start_on_a_stateless_version_leaves_the_sequence_that_names_a_statefu
         s.say("m", 1, start=True, version="1", **own)
         s.say("m", 7, start=True, **own)
         assert [s.say("m", 8, **own), s.say("m", 2, version="1", **own)] == [[8], [1, 2]]
+
+
+def test_a_stateful_revision_that_is_back_does_not_answer_a_pipelines_numbers():
+    with serving(m=CONFIGS["history"]) as s:
+        s.say("m", 1, start=True, number=1)
+        s.say("m", 2, end=True, number=2)
+        release(s, ensemble("history"))
+        s.say("m", 7, start=True, number=1)
+        undo(s, CONFIGS["history"])
+        assert s.say("m", 2, end=True, number=2) == "INVALID_ARGUMENT no"
+
+
+def test_an_end_that_is_noted_late_leaves_the_next_starts_note():
+    with serving(m=ensemble("history")) as s:
+        s.say("m", 1, start=True)
+        s.delays["history"] = [0.5]
+        s.send("m", 2, end=True)
+        s.wait(0.2)
+        s.world.clock.cut_until[frozenset((s.routers[0], *s.world.living("journal")))] = s.world.clock.now + 1.5
+        s.wait(0.5)
+        s.say("m", 7, start=True, router=1)
+        release(s, CONFIGS["echo"])
+        assert s.say("m", 8, router=1) == "INVALID_ARGUMENT no"
+
+
+def test_a_sequence_whose_start_went_past_a_caller_is_noted_at_its_first_call():
+    with serving("caller", m=ensemble("caller")) as s:
+        s.say("history", 1, start=True)
+        assert call(s, "m", 2) == [1, 2]
+        release(s, ensemble("echo"))
+        assert call(s, "m", 3) == "INVALID_ARGUMENT no"
+
+
+def test_a_pipeline_does_not_say_no_while_a_member_that_has_replaced_a_sequence_runs():
+    with serving(m=ensemble("history"), outside=side_by_side("echo", "m")) as s:
+        s.say("outside", 1, start=True)
+        release(s, CONFIGS["echo"])
+        s.delays["m"] = [1]
+        assert s.say("outside", models.REJECTED, start=True) == "UNKNOWN unknown"
+
+
+def test_a_step_is_refused_whose_output_no_longer_needs_the_stateful_member():
+    with serving(m=side_by_side("echo", "history")) as s:
+        s.say("m", 1, start=True, outputs=("y",))
+        release(s, side_by_side("history", "echo"))
+        assert s.say("m", 2, outputs=("y",)) == "INVALID_ARGUMENT no"
+
+
+def test_a_late_repeat_of_a_numbered_end_does_not_run_on_a_plain_successor():
+    with serving(m=ensemble("history")) as s:
+        s.say("m", 1, "a", start=True, number=1)
+        s.say("m", 2, "b", end=True, number=2)
+        release(s, CONFIGS["echo"])
+        s.wait(70)
+        assert s.say("m", 2, "b", end=True, number=2) == "INVALID_ARGUMENT no"

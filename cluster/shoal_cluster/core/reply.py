@@ -78,6 +78,11 @@ class Reply(msgspec.Struct, kw_only=True, eq=False):
         """Says that a cancelled request may yet reach a sequence. Returns what to call once it no longer can."""
         return self.outer.linger() if self.outer else lambda: None
 
+    def note_effect(self) -> None:
+        """Tells the pipelines around its request that it has changed a sequence, whatever its result will be."""
+        if self.outer:
+            self.outer.note_effect()
+
     def is_current(self, now: float) -> bool:
         """Says whether the request may still reach a sequence, which it may not if it could have run elsewhere."""
         return (self.is_fresh is None or self.is_fresh(now)) and (self.outer is None or self.outer.is_current(now))

@@ -22,6 +22,7 @@ from shoal_cluster.routing.scope import Scope
 from shoal_cluster.routing.served_model import ServedModel
 from shoal_cluster.scheduling import traffic
 from shoal_cluster.scheduling.validation import BatchingInfo
+from shoal_cluster.sequences.ways import Leads
 
 
 class Admitted(NamedTuple):
@@ -147,15 +148,14 @@ def make_plans(revisions: Iterable[ServedModel]) -> dict[str, ModelPlan]:
     return {model: _plan_of(own, model in leading) for model, own in by_model.items()}
 
 
-def members_of(served: ServedModel, plan_of: Callable[[str], ModelPlan]) -> dict[str, bool]:
-    """Says whether each model of a revision's steps may lead to a sequence. One that can call others is its own."""
-    members = {"": True} if served.spec.may_call else {}
-    for step in served.steps:
-        plan = plan_of(step.model)
-        members[step.model] = plan.leads_to_sequences or not plan.versions
-        # Each version has sequences of its own. What a Python model calls is up to its code, in any version.
-        is_python = plan.versions and not plan.stateful and all(s.spec.may_call for s in plan.versions.values())
-        members[f"{step.model}/{step.version}"] = members[step.model] and not is_python
+def members_of(served: ServedModel, plan_of: Callable[[str], ModelPlan]) -> dict[str, Leads]:
+    """Returns the members that each output needs, and under "" all. A model that can call others is its own."""
+    members: dict[str, Leads] = {"": {"": True} if served.spec.may_call else {}}
+    for output, steps in served.steps_by_output.items():
+        for step in steps:
+            plan = plan_of(step.model)
+            name = f"{step.model}/{step.version}"
+            members[""][name] = members.setdefault(output, {})[name] = plan.leads_to_sequences or not plan.versions
     return members
 
 

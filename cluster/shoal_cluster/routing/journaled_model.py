@@ -34,7 +34,7 @@ from shoal_cluster.sequences.progress import Progress
 from shoal_cluster.sequences.sequence_links import SequenceLinks
 from shoal_cluster.sequences.sequence_router import CANCELLED, SequenceRouter
 from shoal_cluster.sequences.transcripts import Transcripts
-from shoal_cluster.sequences.ways import Way, WayCheck
+from shoal_cluster.sequences.ways import Leads, Way, WayCheck
 
 _DECODER = msgspec.msgpack.Decoder(Answers | Running | Part | Usage | Ping)
 
@@ -153,7 +153,7 @@ class JournaledModel:
         within = answers.scope_of(request.sequence_id, scope.session)
         self._journal.call(Lookup(within, answers.key_of(request.request_id), touch=False), found)
 
-    def check_way(self, admitted: Admitted, members: dict[str, bool], then: Callable[[Admitted], None]) -> None:
+    def check_way(self, admitted: Admitted, members: dict[str, Leads], then: Callable[[Admitted], None]) -> None:
         """Takes a request to a stateless revision, and calls `then` unless its sequence began another way."""
         served, request, _, reply, _, scope, _ = admitted
         check = WayCheck(
@@ -161,7 +161,7 @@ class JournaledModel:
             served.spec.name,
             answers.scope_of(request.sequence_id, scope.session),
             request,
-            Way(scope.pin(served.spec.version), served.spec.version, members, served.reaches_sequences),
+            Way(scope.pin(served.spec.version), served.spec.version, members),
             admitted.is_counted,
             reply,
             run=lambda own: then(admitted._replace(reply=own)),

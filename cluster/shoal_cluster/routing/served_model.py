@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from shoal_cluster.config.ensemble import EnsembleStep, steps_of
+from shoal_cluster.config.ensemble import EnsembleStep, steps_of, upstream_steps
 from shoal_cluster.core.address import Address
 from shoal_cluster.core.errors import Applied, Code, FailedPrecondition, InvalidRequest
 from shoal_cluster.core.reply import Reply
@@ -158,6 +158,10 @@ class ServedModel:
     @cached_property
     def steps(self) -> list[EnsembleStep]:
         return steps_of(self.spec.config)
+
+    @cached_property
+    def steps_by_output(self) -> dict[str, list[EnsembleStep]]:
+        return {output: upstream_steps(self.steps, [output]) for output in self.spec.outputs} if self.steps else {}
 
     def level_of(self, request: Request) -> int:
         return self._policy.level_of(request.priority)

@@ -118,6 +118,10 @@ class _StepReply(Reply):
     def is_current(self, now: float) -> bool:
         return not self.branch.run.is_void and super().is_current(now)
 
+    def note_effect(self) -> None:
+        self.branch.run.effects.doubted = True
+        super().note_effect()
+
     def write(self, result: Result) -> None:
         self.branch.receive(self, result)
 

@@ -10,7 +10,7 @@ import msgspec
 
 from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.request import Failure, KeyOrigin, Request, RequestId, Result, SequenceId
-from shoal_cluster.sequences.journal import Receipt, Row
+from shoal_cluster.sequences.journal import SUPERSEDED, Receipt, Row
 from shoal_cluster.sequences.stored import decode_results, encode, stored_by_policy, stored_tensors
 
 CLIENT_KEY, STEP_KEY, DERIVED_KEY, ROUTER_KEY = b"c", b"s", b"d", b"r"
@@ -115,8 +115,8 @@ def answer_to_repeat(
     if kind == STEP_KEY:
         # Each sequence uses the same numbers, so a START is a repeat only while the sequence that it began is open.
         is_opening = not row.reason and not row.started
-        is_another_versions = receipt.step > row.steps > 0
-        if is_stale or is_opening or is_another_versions or (starts and (row.reason or not is_same)):
+        is_another_sequences = receipt.step > row.steps > 0 or row.reason == SUPERSEDED
+        if is_stale or is_opening or is_another_sequences or (starts and (row.reason or not is_same)):
             return None
     elif kind == CLIENT_KEY and is_stale and is_same:
         return [REUSED]

@@ -80,12 +80,18 @@ class Row(msgspec.Struct, array_like=True, gc=False):
     """The position at which it was opened, or last had a START."""
     age_ms: int = 0
     """How long ago that was, by the wall's clock. No two rows of a scope have the same, unless both are migrated."""
+    ended_ms: int = 0
+    """How long ago it ended."""
 
 
-def latest_of(rows: list[Row], pin: int) -> Row:
-    """Returns the open row of a pin, or else the row that began last."""
-    own = (row for row in rows if row.pin == pin and not row.reason)
-    return next(own, None) or min(rows, key=lambda row: (row.age_ms, -row.start_position), default=Row(pin))
+def row_of_step(rows: list[Row], pin: int) -> Row:
+    """Returns the row of a step that is no START: its pin's, unless another has begun since that one ended."""
+    own = next((row for row in rows if row.pin == pin), None)
+    others = [row for row in rows if row is not own and pin in (0, Holder.parse(row.holder).version)]
+    latest = min(others, key=lambda row: (row.age_ms, -row.start_position), default=None)
+    if not own or not latest:
+        return own or latest or Row(pin)
+    return latest if own.reason and latest.age_ms <= own.ended_ms else own
 
 
 class Receipt(msgspec.Struct, array_like=True, tag=40, gc=False):

@@ -18,7 +18,7 @@ from shoal_cluster.scheduling.routing_table import RevisionInfo
 from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.suspects import NOTICE_S
 from shoal_cluster.scheduling.traffic import Outcomes
-from shoal_cluster.sequences.journal import Found, Holder, Row, latest_of
+from shoal_cluster.sequences.journal import Found, Holder, Row, row_of_step
 from shoal_cluster.sequences.messages import Calls, Slots, Step
 
 _CLOCK_ERROR_S = 0.005
@@ -85,16 +85,14 @@ class StepCall(Entry, kw_only=True):
             self.step.again, self.checked = True, -math.inf
 
     def row_among(self, rows: list[Row]) -> Row:
-        """A step that names no version goes to the open sequence whose START named none, or else to the latest."""
+        """A START takes the place of an open sequence on its version, whatever that one's START named."""
+        if not self.step.start:
+            return row_of_step(rows, self.pin)
         own = next((row for row in rows if row.pin == self.pin), None) or Row(self.pin)
-        others = {Holder.parse(row.holder).version: row for row in rows if not row.reason}
-        if not own.reason:
+        if not own.reason or (self.otherwise and not self.pin):
             return own
-        if self.step.start and self.otherwise and not self.pin:
-            return own
-        if self.pin or self.step.start:
-            return others.get(self.pin or (self.pool.info.version if self.pool else 0), own)
-        return latest_of(rows, 0)
+        version = self.pin or (self.pool.info.version if self.pool else 0)
+        return next((row for row in rows if not row.reason and Holder.parse(row.holder).version == version), own)
 
 
 class SequenceQueue(Entry, kw_only=True):

@@ -192,6 +192,11 @@ class Progress:
         return answers.digest_of(self._lease.key, self._lease.fingerprint)
 
 
+def is_counting(note: bytes) -> bool:
+    """Says whether the latest START under a note's ID began a count."""
+    return bool(note) and _decode(note).number != _UNCOUNTED
+
+
 def notes_of_uncounted(request: Request, scope: bytes, pin: int, found: Found) -> list[Note]:
     """Returns what to write before a step that is not counted. Its START or END closes the counted sequence."""
     reached = _decode(found.note) if found.note else None

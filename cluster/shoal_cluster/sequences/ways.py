@@ -1,12 +1,14 @@
 """Keeps a release from leading a step past the state that its sequence has.
 
 A request with a correlation ID is checked before a stateless revision serves it. It is refused if its sequence began on
-a stateful revision, or if its pipeline now leads to other sequences than its START did, as the journal has noted.
+a stateful revision, or if its pipeline now leads to other sequences than its START did. The journal has a note of each
+START's way until its END, and each member of an ensemble has notes of its own.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TypeAlias
 
 import msgspec
 
@@ -14,9 +16,12 @@ from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.reply import CallbackReply, Reply
 from shoal_cluster.core.request import Failure, Request, Response, Result
 from shoal_cluster.sequences import answers, progress
-from shoal_cluster.sequences.journal import SUPERSEDED, End, Found, Holder, Lookup, Note, Row, latest_of
+from shoal_cluster.sequences.journal import SUPERSEDED, End, Found, Lookup, Note, Row, row_of_step
 from shoal_cluster.sequences.journal_client import JournalClient
 from shoal_cluster.sequences.stored import encode
+
+Leads: TypeAlias = dict[str, bool]
+"""Whether each of some models may lead to a sequence."""
 
 _PREFIX = b"\xc1"  # No msgpack starts with it, so this note's name is no correlation ID's.
 _MAX_WAYS = 16
@@ -40,26 +45,19 @@ class Way(msgspec.Struct, array_like=True, frozen=True):
     """The version that the step names, or 0."""
     version: int
     """The version that serves it."""
-    members: dict[str, bool]
-    """Whether each model of its steps may lead to a sequence. Each of them checks its own changes."""
-    is_stateful: bool
-    """Whether one of them is known to."""
+    members: dict[str, Leads]
+    """The models that each output needs, and under "" all of them."""
+    noted_ms: int = 0
+    """It keeps a late END from deleting the note of the next START."""
 
     def leads_elsewhere_than(self, start: "Way") -> bool:
-        both = start.members | self.members
-        return any(both[name] for name in start.members.keys() ^ self.members.keys())
+        pairs = ((start.members[output], self.members[output]) for output in start.members.keys() & self.members.keys())
+        return any((before | after)[name] for before, after in pairs for name in before.keys() ^ after.keys())
 
     def start_among(self, starts: "list[Way]") -> "Way | None":
-        """Returns the way of its START. A step that names no version belongs to its own, or else to the latest."""
-        own = next((way for way in starts if way.pin == self.pin), None)
-        if own and (self.pin or own.is_stateful):
-            return own
-        return next((way for way in reversed(starts) if self.pin in (0, way.version)), None)
-
-    def row_among(self, rows: list[Row]) -> Row | None:
-        """Returns the row that its sequence has had on a stateful revision, unless a START has superseded that."""
-        row = latest_of([row for row in rows if self.pin in (0, row.pin, Holder.parse(row.holder).version)], self.pin)
-        return None if row.reason == SUPERSEDED or not row.position else row
+        """Returns the way of the START that named the same version, or else of the latest that could be its own."""
+        own = [way for way in starts if way.pin == self.pin] or [way for way in starts if self.pin in (0, way.version)]
+        return own[-1] if own else None
 
 
 _decode = msgspec.msgpack.Decoder(list[Way]).decode
@@ -83,9 +81,10 @@ class WayCheck:
     """What waits for it to be noted, if it is a START."""
     _has_replaced: bool = False
     """Whether it has taken the ID from a sequence that went another way."""
-    _closing: list[Note] = field(default_factory=list)
-    _undoing: list[Note] = field(default_factory=list)
-    """These two are written if it is applied, and if it is not."""
+    _if_ended: list[Note] = field(default_factory=list)
+    _if_stepped: list[Note] = field(default_factory=list)
+    _if_refused: list[Note] = field(default_factory=list)
+    """These three are written before its result is passed on."""
 
     def start(self) -> None:
         request, found = self.request, []
@@ -95,10 +94,11 @@ class WayCheck:
 
     def close(self, failure: Failure | None) -> None:
         self.finished(self)
+        is_watched = self._has_replaced or self._if_ended or self._if_stepped or self._if_refused
         if failure:
             self._answer(failure)
         elif not self.reply.done:
-            self.run(self._stand_in() if self._has_replaced or self._closing or self._undoing else self.reply)
+            self.run(self._stand_in() if is_watched else self.reply)
         followers, self.followers = self.followers, []
         for follower in followers:
             follower()
@@ -107,50 +107,60 @@ class WayCheck:
         if isinstance(noted, Failure):
             self.close(noted)
             return
-        found, request, way = first[0], self.request, self.way
+        found = first[0]
         if self.reply.done or (found.receipt and found.receipt.applied):  # A repeat gets its first answer.
             self.close(None)
             return
         starts = _decode(noted.note) if noted.note else []
-        start, row = way.start_among(starts), way.row_among(found.rows)
-        is_astray = bool(row or (start and way.leads_elsewhere_than(start)))
-        if is_astray and not request.start:
-            self.close(self._refusal(row))
-        elif is_astray and found.receipt:  # An earlier attempt may yet answer it, and has gone the other way.
+        start = self.way.start_among(starts)
+        refusal = self._refusal(found, start)
+        if refusal and not self.request.start:
+            self.close(refusal)
+        elif refusal and found.receipt:  # An earlier attempt may yet answer it, and has gone the other way.
             self.close(answers.REPLANNED)
         else:
-            self._has_replaced |= is_astray
-            changes = [*self._superseding(found.rows, row), *self._noting(noted.note, starts, start)]
-            if is_astray or not self.is_counted:
-                changes += progress.notes_of_uncounted(request, self.scope, way.pin, found)
+            changes = [*self._superseding(found.rows), *self._noting(noted, starts, start)]
+            if refusal or not self.is_counted:
+                changes += progress.notes_of_uncounted(self.request, self.scope, self.way.pin, found)
+            if refusal or any(isinstance(change, End) for change in changes):
+                self._has_replaced = True
+                self.reply.note_effect()
             self._apply(changes)
 
-    def _refusal(self, row: Row | None) -> Failure:
-        if not row:
-            return _OTHER_MEMBERS
-        return (
-            answers.no_sequence(self.model, self.request.sequence_id, row.reason) if row.reason else _STATEFUL_ELSEWHERE
+    def _refusal(self, found: Found, start: Way | None) -> Failure | None:
+        """Says why the ID's sequence cannot go on this way, if it cannot."""
+        rows, pin = found.rows, self.way.pin
+        if start and start.pin == pin:
+            rows = [row for row in rows if row.pin == pin or not row.reason]
+        if not (row := row_of_step(rows, pin)).reason:
+            return _STATEFUL_ELSEWHERE
+        if row.position and row.reason != SUPERSEDED:
+            return answers.no_sequence(self.model, self.request.sequence_id, row.reason)
+        has_lost_its_count = (
+            self.request.number is not None and not self.is_counted and progress.is_counting(found.note)
         )
+        return _OTHER_MEMBERS if has_lost_its_count or (start and self.way.leads_elsewhere_than(start)) else None
 
-    def _superseding(self, rows: list[Row], replaced: Row | None) -> list[End | Note]:
+    def _superseding(self, rows: list[Row]) -> list[End | Note]:
         """A START leaves a row that is later than the stateful revisions' rows, so that its steps pass those."""
         pin = self.way.pin
-        if not (self.request.start and rows and (replaced or latest_of(rows, pin).reason != SUPERSEDED)):
+        reasons = {row_of_step(rows, each).reason for each in (0, pin)}
+        if not (self.request.start and rows) or reasons == {SUPERSEDED}:
             return []
-        self._has_replaced = True
         own = next((row for row in rows if row.pin == pin), Row(pin))
         return [End(self.scope, pin, own.token, own.position, SUPERSEDED)]
 
-    def _noting(self, note: bytes, starts: list[Way], start: Way | None) -> list[Note]:
-        """Returns the change that a START makes. That of an END waits until it has been applied."""
-        request, way, scope = self.request, self.way, _PREFIX + self.scope
+    def _noting(self, noted: Found, starts: list[Way], start: Way | None) -> list[Note]:
+        """Returns the change that a START makes. Those of other steps wait for their results."""
+        request, way = self.request, msgspec.structs.replace(self.way, noted_ms=noted.server_ms)
         others = [other for other in starts if other.pin != (way if request.start else start or way).pin]
+        note = partial(Note, _PREFIX + self.scope, noted.note)
         if request.end:
-            self._closing = [Note(scope, note, encode(others) if others else b"")] if others != starts else []
-            return []
-        went_to_member = not start and way.is_stateful
-        if (request.start or went_to_member) and starts[-1:] != [way]:
-            return [Note(scope, note, encode([*others, way][-_MAX_WAYS:]))]
+            self._if_ended = [note(encode(others) if others else b"")] if others != starts else []
+        elif request.start:
+            return [note(encode([*others, way][-_MAX_WAYS:]))]
+        elif not start and any(way.members[""].values()):  # Its START may have gone straight to a member.
+            self._if_stepped = [note(encode([*others, way][-_MAX_WAYS:]))]
         return []
 
     def _apply(self, changes: list[End | Note]) -> None:
@@ -163,8 +173,8 @@ class WayCheck:
             if False in results:  # Another request has come between.
                 self.start()
                 return
-            if not self._has_replaced:  # A first note stays, as a repeat may have relied on it.
-                self._undoing = [change.undone() for change in changes if isinstance(change, Note) and change.expected]
+            if not self._has_replaced:
+                self._if_refused = [change.undone() for change in changes if isinstance(change, Note)]
             self.close(result if isinstance(result, Failure) else None)
 
         for change in changes:
@@ -179,15 +189,20 @@ class WayCheck:
         return own
 
     def _answer(self, result: Result) -> None:
-        if isinstance(result, Failure):
-            notes = {Applied.YES: self._closing, Applied.NO: self._undoing}.get(result.applied, [])
-        else:
-            notes = self._closing if result.final else []
-        for note in notes:
-            self.journal.call(note)
-        # A client that was told `no`, here or by a pipeline around it, could go on with the replaced sequence.
+        is_refused = isinstance(result, Failure) and result.applied is Applied.NO
+        if is_refused:
+            self._write(self._if_refused)
+        if result.applied is not Applied.NO:
+            self._write(self._if_stepped)
+        if result.applied is Applied.YES or (isinstance(result, Response) and result.final):
+            self._write(self._if_ended)
+        # A client that was told `no`, here or by a calling model, could go on with the replaced sequence.
         if self._has_replaced and isinstance(result, Response):
             result.stepped = True
-        elif self._has_replaced and isinstance(result, Failure) and result.applied is Applied.NO:
+        elif self._has_replaced and is_refused and isinstance(result, Failure):
             result = result.marked(Applied.UNKNOWN)
         self.reply.send(result)
+
+    def _write(self, notes: list[Note]) -> None:
+        while notes:
+            self.journal.call(notes.pop())

@@ -46,7 +46,7 @@ def test_a_row_is_dated_by_its_latest_start_and_no_two_versions_by_the_same_time
         journal.claim(f"token {pin}", pin=pin)
         journal.write(pin=pin)
     journal.write(pin=1, starts=True)
-    assert j.latest_of(journal.do(j.Lookup(b"s")).rows, 0).pin == 1
+    assert j.row_of_step(journal.do(j.Lookup(b"s")).rows, 0).pin == 1
     journal.run_for(5000)
     start = journal.write(pin=2, starts=True)
     journal.run_for(700)

@@ -69,6 +69,7 @@ class _Stored(NamedTuple):
     log: int
     log_id: int
     dropped: int
+    due: int
     began: int
     start_position: int
 
@@ -346,7 +347,7 @@ class Transaction:
         row = _Stored._make(fields) if fields else None
         if row and not row.reason and row.position < position:
             self._end(row, "lost")
-            return row._replace(reason="lost")
+            return row._replace(reason="lost", due=self._now)
         return row
 
     def _insert(self, scope: bytes, pin: int, reason: str) -> _Stored:
@@ -383,7 +384,7 @@ class Transaction:
         calling_ms = None if row.calling is None else self._server_now - row.calling
         calling = (calling_ms, row.calling_key, row.calling_fingerprint)
         progress = (row.steps, row.started, row.number, row.strikes)
-        began = (row.start_position, self._wall - row.began)
+        began = (row.start_position, self._wall - row.began, self._now - row.due if row.reason else 0)
         return j.Row(row.pin, row.token, row.holder, row.position, *state, *progress, *calling, *began)
 
 
