@@ -9,7 +9,7 @@ from tests.simulation import models
 from tests.simulation.models import _CONFIGS as CONFIGS
 from tests.simulation.models import _ensemble as ensemble
 from tests.simulation.processes import Deployment, Instance
-from tests.simulation.test_histories import refusing
+from tests.simulation.test_histories import TO_LOG, refusing
 from tests.simulation.test_revisions import on_the_candidate, release, serving, side_by_side, undo
 from tests.simulation.test_shared_ids import in_place
 
@@ -345,3 +345,74 @@ def test_a_late_repeat_of_a_numbered_end_does_not_run_on_a_plain_successor():
         release(s, CONFIGS["echo"])
         s.wait(70)
         assert s.say("m", 2, "b", end=True, number=2) == "INVALID_ARGUMENT no"
+
+
+@with_and_without_keys
+def test_a_stream_keeps_the_gap_of_a_step_that_a_plain_successor_has_refused(keys):
+    with serving(m=ensemble("history")) as s:
+        s.say("m", 1, keys[0], start=True, stream=1)
+        release(s, CONFIGS["echo"])
+        s.wait(4)
+        assert s.say("m", 2, keys[1], stream=1) == "INVALID_ARGUMENT no"
+        undo(s, ensemble("history"))
+        assert s.say("m", 3, keys[2], stream=1) in ("INVALID_ARGUMENT no", "FAILED_PRECONDITION no")
+
+
+def test_an_end_that_is_cut_short_does_not_run_again_on_a_members_plain_successor():
+    with serving("python_echo", m=ensemble("history"), outside=ensemble("m", "python_echo")) as s:
+        s.say("outside", 1, start=True, number=1)
+        s.delays["python_echo"] = [2]
+        s.send("outside", 2, number=2, end=True)
+        s.wait(1)
+        s.kill(s.routers[0])
+        release(s, CONFIGS["echo"])
+        s.wait(70)
+        assert s.say("outside", 2, number=2, end=True, router=1, wait_s=6) == "INVALID_ARGUMENT no"
+
+
+def test_a_start_with_only_a_number_is_not_applied_again_through_other_members():
+    with serving("caller", "python_echo", m=ensemble("caller")) as s:
+        s.say("history", 1, start=True, sequence_id="log")
+        s.say("m", 2, start=True, number=1, **TO_LOG)
+        release(s, ensemble("python_echo", "caller"))
+        assert s.say("m", 2, start=True, number=1, **TO_LOG) == "UNKNOWN unknown"
+        assert s.say("history", 9, sequence_id="log") == [1, 2, 9]
+
+
+def test_a_member_that_became_stateful_under_the_start_is_missed_when_it_leaves():
+    with serving(m=CONFIGS["echo"], outside=ensemble("echo", "m")) as s:
+        s.delays["echo"] = [1]
+        s.send("outside", 1, start=True)
+        s.wait(0.3)
+        release(s, CONFIGS["history"])
+        assert s.say("outside", 2) == [1, 2]
+        CONFIGS["outside"] = ensemble("echo")
+        s.world.deployments[0].load("outside", 2)
+        s.wait(2)
+        assert s.say("outside", 3) == "INVALID_ARGUMENT no"
+
+
+def test_a_start_ends_the_sequence_that_names_its_version():
+    with serving(m=CONFIGS["history"]) as s:
+        s.say("m", 1, start=True, version="1")
+        in_place(s, ensemble("history"), "m.1b")
+        assert [s.say("m", 7, start=True), s.say("m", 8, version="1")] == [[7], "INVALID_ARGUMENT no"]
+
+
+def test_a_numbered_sequence_goes_on_when_its_models_stateful_predecessor_has_gone():
+    with serving(m=CONFIGS["history"]) as s:
+        s.say("m", 1, start=True, sequence_id="keeps it loaded")
+        release(s, CONFIGS["echo"])
+        s.say("m", 1, "a", start=True, number=1)
+        s.say("m", 2, end=True, sequence_id="keeps it loaded", wait_s=15)
+        assert not s.routers[0].gateway.plan("m").stateful and s.say("m", 2, "b", number=2) == [2]
+
+
+def test_a_step_that_was_refused_during_a_release_runs_under_its_key_once_that_is_undone():
+    with serving(m=ensemble("history"), outside=ensemble("m")) as s:
+        s.say("outside", 1, "a", start=True)
+        release(s, CONFIGS["echo"])
+        s.wait(4)
+        assert s.say("outside", 2, "b") == "INVALID_ARGUMENT no"
+        undo(s, ensemble("history"))
+        assert s.say("outside", 2, "b") == [1, 2]

@@ -125,12 +125,14 @@ class Gateway:
         Raises ShoalError if the request is wrong. Otherwise `reply` gets the results, perhaps before this returns.
         """
         plan = self._plans.get(served.spec.name, NO_PLAN)
-        if request.key_origin is KeyOrigin.MINTED and plan.leads_to_sequences:
+        if request.key_origin is KeyOrigin.MINTED:
             # It is a pipeline's call without a lease, which would tell it of other runs.
-            reply.is_fresh = partial(self._vigil.has_watched_since, monotonic())
+            if plan.leads_to_sequences:
+                reply.is_fresh = partial(self._vigil.has_watched_since, monotonic())
             if request.doubted_since is not None and served.spec.name in self.subscription.routing_table.replanned:
                 raise REPLANNED.to_error()
-        if request.sequence_id and plan.leads_to_sequences and not scope.in_ensemble:
+        # A stream keeps its gaps on any model, because the next release of that may lead to a sequence.
+        if request.sequence_id and (plan.leads_to_sequences or scope.stream is not None) and not scope.in_ensemble:
             self._submit_in_turn(served, request, reply, deadline, scope)
         else:
             self._admit(plan, served, request, reply, deadline, scope)
@@ -159,9 +161,8 @@ class Gateway:
     def step_missed(self, model: str, version: str, request: Request, stream: Hashable, failure: Failure) -> None:
         """Keeps a stream's later steps from running without one that its protocol or `submit` has refused."""
         # A model that is not loaded may yet lead to a sequence that is open.
-        plan = self.plan(model)
-        may_load = not plan.versions and len(model) <= _MAX_NAME and len(self._turns) < _MAX_TURNS
-        if request.sequence_id and (plan.leads_to_sequences or model in self._turns or may_load):
+        may_load = len(model) <= _MAX_NAME and len(self._turns) < _MAX_TURNS
+        if request.sequence_id and (model in self._plans or model in self._turns or may_load):
             self._turns_of(model).missed(request, version[:_MAX_NAME], stream, failure)
 
     def stream_ended(self, stream: Hashable) -> None:

@@ -78,7 +78,8 @@ class Journaled:
                     if request.barred:
                         reply.send(VOID)
                     else:
-                        self[old.spec.name].step(step, otherwise=partial(_later, self._submit_stateless, admitted))
+                        otherwise = partial(_later, self._submit_stateless, admitted)
+                        self[old.spec.name].step(step, otherwise, served.spec.version)
                     return
         self._submit_stateless(admitted)
 

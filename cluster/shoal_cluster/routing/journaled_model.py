@@ -92,8 +92,8 @@ class JournaledModel:
         self._links.update({n: a for pool in self.router.pools.values() for n, a in pool.info.instances.items()})
         self.ticker.wake()
 
-    def step(self, admitted: Admitted, otherwise: Callable[[], None] | None = None) -> None:
-        """Sends one step of a sequence. `otherwise` serves the request if it belongs to none."""
+    def step(self, admitted: Admitted, otherwise: Callable[[], None] | None = None, version: int = 0) -> None:
+        """Sends one step of a sequence. `otherwise` serves the request on `version` if it belongs to none."""
         served, request, batching, reply, deadline, scope, _ = admitted
         now = monotonic()
         request.deadline = None if deadline == math.inf else deadline - now
@@ -107,6 +107,7 @@ class JournaledModel:
             step.again, call.checked = True, request.doubted_since
         step.request = stored.encode_request(request)
         call.pin = scope.pin(served.spec.version)
+        call.version = version or served.spec.version
         call.deadline, call.otherwise = deadline, otherwise
         reply.on_cancel = partial(self._cancel_step, call)
         self.router.submit(call, request.timeout_us / 1e6, now)
@@ -156,13 +157,16 @@ class JournaledModel:
     def check_way(self, admitted: Admitted, members: dict[str, Leads], then: Callable[[Admitted], None]) -> None:
         """Takes a request to a stateless revision, and calls `then` unless its sequence began another way."""
         served, request, _, reply, _, scope, _ = admitted
+        has_only_a_number = request.start and request.number is not None and not request.request_id
+        identity = _identity(served, request, scope)[1] if has_only_a_number else b""
         check = WayCheck(
             self._journal,
             served.spec.name,
             answers.scope_of(request.sequence_id, scope.session),
             request,
-            Way(scope.pin(served.spec.version), served.spec.version, members),
+            Way(scope.pin(served.spec.version), served.spec.version, members, identity),
             admitted.is_counted,
+            self._settings.retry_window_secs,
             reply,
             run=lambda own: then(admitted._replace(reply=own)),
             finished=self._finished,

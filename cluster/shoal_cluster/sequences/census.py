@@ -27,18 +27,16 @@ class Janitor:
         self.crowded = False
         """Whether the journal was nearly full at the last census."""
 
-    def take_census(self, table: RoutingTable, names: Iterable[str]) -> list[str]:
-        """Returns the names, out of those in the journal, of the unloaded models that have nothing left in it."""
-        empty, rows, crowded = [], {}, False
+    def take_census(self, table: RoutingTable, names: Iterable[str]) -> None:
+        """An unloaded model keeps its tombstones and notes, by which the steps to its next revision are judged."""
+        empty, rows, crowded = set(), {}, False
         current = {info.model for info in table.revisions.values() if info.current}
         unloaded = {entry.name for entry in table.index if entry.reason == "unloaded"} - current
         # A model that is not served here is left alone, so its clock stands still until some server has it again.
         routable = {info.model for info in table.revisions.values()}
         for name, model in self._own(names).items():
-            if (
-                model in unloaded and model not in routable and name in self._empty
-            ):  # Another census would count as a use.
-                empty.append(name)
+            if name in self._empty and model in unloaded and model not in routable:
+                empty.add(name)  # Another census would count as a use.
             elif model in routable or model in unloaded:
                 results = self._run(name, Census(self._info.deployment if model in unloaded else ""))
                 (population,) = results.results
@@ -47,11 +45,10 @@ class Janitor:
                 if not name.endswith(RELEASE):
                     rows[model] = population.rows
                 if model in unloaded and not population.rows and not population.has_keys:
-                    empty.append(name)
+                    empty.add(name)
         self._rows = rows
-        self._empty = set(empty)
+        self._empty = empty
         self.crowded = crowded
-        return empty
 
     def read_releases(self, names: Iterable[str], models: Collection[str] | None) -> dict[str, bytes]:
         """Reading a note counts as a use of it."""

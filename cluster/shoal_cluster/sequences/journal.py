@@ -81,7 +81,7 @@ class Row(msgspec.Struct, array_like=True, gc=False):
     age_ms: int = 0
     """How long ago that was, by the wall's clock. No two rows of a scope have the same, unless both are migrated."""
     ended_ms: int = 0
-    """How long ago it ended."""
+    """How long ago it ended, by the same clock."""
 
 
 def row_of_step(rows: list[Row], pin: int) -> Row:
@@ -91,7 +91,7 @@ def row_of_step(rows: list[Row], pin: int) -> Row:
     latest = min(others, key=lambda row: (row.age_ms, -row.start_position), default=None)
     if not own or not latest:
         return own or latest or Row(pin)
-    return latest if own.reason and latest.age_ms <= own.ended_ms else own
+    return latest if own.reason and latest.age_ms <= min(own.ended_ms, own.age_ms) else own
 
 
 class Receipt(msgspec.Struct, array_like=True, tag=40, gc=False):

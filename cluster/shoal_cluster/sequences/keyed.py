@@ -360,7 +360,7 @@ class KeyedRequest:
         """Says whether a model that has nothing to do with sequences has run a client's request, and failed it."""
         is_plain = not (self._run.progress or self._lease.key.startswith(DERIVED_KEY) or self._run.has_effects())
         was_refused = failure.code in (*NOT_RUN, Code.FAILED_PRECONDITION) or failure.applied is Applied.UNKNOWN
-        return is_plain and not (was_refused or self._delivered or self._is_doubted)
+        return is_plain and not (was_refused or failure.needs_start or self._delivered or self._is_doubted)
 
     def _stop(self) -> None:
         self._settled = True

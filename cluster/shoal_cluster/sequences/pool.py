@@ -33,6 +33,8 @@ class StepCall(Entry, kw_only=True):
     """The revision that validated the step, and that a new sequence will run on."""
     pin: int = 0
     """The version that the client named, or 0."""
+    version: int = 0
+    """The version that a START will run on."""
     reply: Reply | None = None
     repeatable: bool = False
     """Whether its key is, or derives from, one that the client chose, or it has a number."""
@@ -89,10 +91,8 @@ class StepCall(Entry, kw_only=True):
         if not self.step.start:
             return row_of_step(rows, self.pin)
         own = next((row for row in rows if row.pin == self.pin), None) or Row(self.pin)
-        if not own.reason or (self.otherwise and not self.pin):
-            return own
-        version = self.pin or (self.pool.info.version if self.pool else 0)
-        return next((row for row in rows if not row.reason and Holder.parse(row.holder).version == version), own)
+        on_version = (row for row in rows if not row.reason and Holder.parse(row.holder).version == self.version)
+        return next(on_version, own) if own.reason else own
 
 
 class SequenceQueue(Entry, kw_only=True):

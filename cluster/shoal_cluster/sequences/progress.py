@@ -192,9 +192,9 @@ class Progress:
         return answers.digest_of(self._lease.key, self._lease.fingerprint)
 
 
-def is_counting(note: bytes) -> bool:
-    """Says whether the latest START under a note's ID began a count."""
-    return bool(note) and _decode(note).number != _UNCOUNTED
+def has_counted(note: bytes, number: int | None) -> bool:
+    """Says whether the latest sequence under a note's ID has had a step with this number."""
+    return bool(note) and number is not None and number <= _decode(note).number
 
 
 def notes_of_uncounted(request: Request, scope: bytes, pin: int, found: Found) -> list[Note]:

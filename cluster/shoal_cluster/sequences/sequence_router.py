@@ -254,9 +254,9 @@ class SequenceRouter:
         previous = queue.calls[position - 1] if position else None
         if gap and not (previous and previous.gap and not previous.step.again):
             marker = Step(b"", step.key, step.fingerprint, step.start, again=step.again)
-            queue.calls.insert(position, StepCall(step=marker, queue=queue, pool=call.pool, pin=call.pin, gap=gap))
-            queue.calls[position].arrived = call.arrived
-            queue.calls[position].known_position = call.known_position
+            own = StepCall(step=marker, queue=queue, pool=call.pool, pin=call.pin, version=call.version, gap=gap)
+            own.arrived, own.known_position = call.arrived, call.known_position
+            queue.calls.insert(position, own)
         if gap and failure is CANCELLED:
             behind = (later for later in itertools.islice(queue.calls, position, None) if not later.gap)
             for later in itertools.takewhile(lambda later: not later.step.start, behind):

@@ -2,7 +2,7 @@
 
 A request with a correlation ID is checked before a stateless revision serves it. It is refused if its sequence began on
 a stateful revision, or if its pipeline now leads to other sequences than its START did. The journal has a note of each
-START's way until its END, and each member of an ensemble has notes of its own.
+START's way, and each member of an ensemble has notes of its own.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ import msgspec
 
 from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.reply import CallbackReply, Reply
-from shoal_cluster.core.request import Failure, Request, Response, Result
+from shoal_cluster.core.request import Failure, KeyOrigin, Request, Response, Result
 from shoal_cluster.sequences import answers, progress
 from shoal_cluster.sequences.journal import SUPERSEDED, End, Found, Lookup, Note, Row, row_of_step
 from shoal_cluster.sequences.journal_client import JournalClient
@@ -47,8 +47,12 @@ class Way(msgspec.Struct, array_like=True, frozen=True):
     """The version that serves it."""
     members: dict[str, Leads]
     """The models that each output needs, and under "" all of them."""
+    identity: bytes = b""
+    """The fingerprint of a START whose number is its only key."""
     noted_ms: int = 0
-    """It keeps a late END from deleting the note of the next START."""
+    """It also keeps a late END from closing the note of the next START."""
+    has_ended: bool = False
+    """From then on it binds only the steps that are run again."""
 
     def leads_elsewhere_than(self, start: "Way") -> bool:
         pairs = ((start.members[output], self.members[output]) for output in start.members.keys() & self.members.keys())
@@ -74,6 +78,7 @@ class WayCheck:
     way: Way
     is_counted: bool
     """Whether a `Progress` will count it."""
+    window_s: float
     reply: Reply
     run: Callable[[Reply], None]
     finished: "Callable[[WayCheck], object]"
@@ -108,15 +113,17 @@ class WayCheck:
             self.close(noted)
             return
         found = first[0]
-        if self.reply.done or (found.receipt and found.receipt.applied):  # A repeat gets its first answer.
+        # A client's repeat gets its first answer. A pipeline's may run again, if that has been evicted.
+        if self.reply.done or (found.receipt and found.receipt.applied and self.request.key_origin is KeyOrigin.CLIENT):
             self.close(None)
             return
         starts = _decode(noted.note) if noted.note else []
-        start = self.way.start_among(starts)
+        is_rerun = self.request.doubted_since is not None or bool(found.receipt)
+        start = self.way.start_among([way for way in starts if is_rerun or not way.has_ended])
         refusal = self._refusal(found, start)
         if refusal and not self.request.start:
             self.close(refusal)
-        elif refusal and found.receipt:  # An earlier attempt may yet answer it, and has gone the other way.
+        elif refusal and (found.receipt or self._repeats(start, found)):  # An earlier attempt has gone the other way.
             self.close(answers.REPLANNED)
         else:
             changes = [*self._superseding(found.rows), *self._noting(noted, starts, start)]
@@ -127,19 +134,21 @@ class WayCheck:
                 self.reply.note_effect()
             self._apply(changes)
 
+    def _repeats(self, start: Way | None, found: Found) -> bool:
+        is_equal = start and start.identity and start.identity == self.way.identity
+        return bool(start and is_equal and found.server_ms < start.noted_ms + self.window_s * 1e3)
+
     def _refusal(self, found: Found, start: Way | None) -> Failure | None:
         """Says why the ID's sequence cannot go on this way, if it cannot."""
         rows, pin = found.rows, self.way.pin
         if start and start.pin == pin:
-            rows = [row for row in rows if row.pin == pin or not row.reason]
+            rows = [row for row in rows if row.pin == pin or row.reason != "ended"]
         if not (row := row_of_step(rows, pin)).reason:
             return _STATEFUL_ELSEWHERE
         if row.position and row.reason != SUPERSEDED:
             return answers.no_sequence(self.model, self.request.sequence_id, row.reason)
-        has_lost_its_count = (
-            self.request.number is not None and not self.is_counted and progress.is_counting(found.note)
-        )
-        return _OTHER_MEMBERS if has_lost_its_count or (start and self.way.leads_elsewhere_than(start)) else None
+        is_late_repeat = not self.is_counted and progress.has_counted(found.note, self.request.number)
+        return _OTHER_MEMBERS if is_late_repeat or (start and self.way.leads_elsewhere_than(start)) else None
 
     def _superseding(self, rows: list[Row]) -> list[End | Note]:
         """A START leaves a row that is later than the stateful revisions' rows, so that its steps pass those."""
@@ -153,14 +162,25 @@ class WayCheck:
     def _noting(self, noted: Found, starts: list[Way], start: Way | None) -> list[Note]:
         """Returns the change that a START makes. Those of other steps wait for their results."""
         request, way = self.request, msgspec.structs.replace(self.way, noted_ms=noted.server_ms)
-        others = [other for other in starts if other.pin != (way if request.start else start or way).pin]
-        note = partial(Note, _PREFIX + self.scope, noted.note)
-        if request.end:
-            self._if_ended = [note(encode(others) if others else b"")] if others != starts else []
-        elif request.start:
-            return [note(encode([*others, way][-_MAX_WAYS:]))]
-        elif not start and any(way.members[""].values()):  # Its START may have gone straight to a member.
-            self._if_stepped = [note(encode([*others, way][-_MAX_WAYS:]))]
+
+        def note(new: Way) -> list[Note]:
+            if start and not request.start:
+                ways = [new if other is start else other for other in starts]
+            else:
+                ways = [*(other for other in starts if other.pin != new.pin), new]
+            return [Note(_PREFIX + self.scope, noted.note, encode(ways[-_MAX_WAYS:]))]
+
+        if request.start and not request.end:
+            return note(way)
+        # A request that is a whole sequence leaves no note of its own, as a generator makes an ID for each.
+        if request.end and (start or (not request.start and any(way.members[""].values()))):
+            self._if_ended = note(msgspec.structs.replace(way if request.start else start or way, has_ended=True))
+        elif not (start or request.start) and any(
+            way.members[""].values()
+        ):  # Its START may have gone straight to a member.
+            self._if_stepped = note(way)
+        elif start and start.members != way.members:  # A member may have become stateful under its START.
+            self._if_stepped = note(msgspec.structs.replace(start, members=way.members))
         return []
 
     def _apply(self, changes: list[End | Note]) -> None:

@@ -348,3 +348,12 @@ def test_ordinals_go_on_after_an_end_unless_another_version_has_passed_them(jour
     journal.write(pin=1)
     journal.run_for(100)
     assert journal.claim("d").row.steps > journal.row(pin=1).steps
+
+
+def test_an_outage_does_not_change_which_row_a_step_belongs_to(journal):
+    journal.claim("a")
+    journal.end("ended")
+    journal.run_for(100)
+    journal.claim("b", pin=1)
+    journal.wall_ms += 20_000
+    assert j.row_of_step(journal.do(j.Lookup(b"s")).rows, 0).pin == 1

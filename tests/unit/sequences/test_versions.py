@@ -108,17 +108,14 @@ def test_a_census_that_failed_keeps_every_stateful_revision():
     assert (report_of(cluster).in_use, report_of(cluster, is_stale=True).in_use) == (set(), {"r1", "A"})
 
 
-def test_unloading_a_model_ends_its_sequences_and_frees_its_part_of_the_journal_after_the_window():
+def test_unloading_a_model_ends_its_sequences_and_its_next_revision_says_so():
     cluster = Cluster(retry_window_secs=20)
     cluster.step(1, "[a", "k")
     instance = cluster["A"]
     instance.executor.prepare(instance.owner.close("unloaded", cluster.now))
     cluster.update()
     cluster.table = replace(cluster.table, index=[IndexEntry("m", "1", "UNAVAILABLE", "unloaded")])
-    cluster.at(19)
-    assert cluster.janitor.take_census(cluster.table, ["n/m"]) == []
-    cluster.at(20)
-    assert cluster.janitor.take_census(cluster.table, ["n/m", "other/m"]) == ["n/m"]
+    cluster.at(30)
     cluster.update("B")
     assert "its model was unloaded" in cluster.say(1, "b") and instance.endings == [(1, "unloaded")]
 

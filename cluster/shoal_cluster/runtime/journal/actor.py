@@ -133,9 +133,7 @@ class Journal(Endpoint):
                 if name.startswith(_TEMPORARY) and idle_ms > _ABANDONED_MS:
                     self._engine.delete(name)
             # A census advances the models' clocks, and the server's start-up counts as downtime.
-            for name in self._janitor.take_census(table, models if table.opened else ()):
-                if self._is_temporary:  # Otherwise another server may be about to write to it.
-                    self._engine.delete(name)
+            self._janitor.take_census(table, models if table.opened else ())
             about["bytes"], about["survives"] = self._engine.describe()
             trouble = ""
         except JournalError as error:

@@ -16,6 +16,7 @@ ALTER TABLE sequences ADD COLUMN log INTEGER NOT NULL DEFAULT 0;  -- The size of
 ALTER TABLE sequences ADD COLUMN log_id INTEGER NOT NULL DEFAULT 0;  -- The `log` of its records.
 ALTER TABLE sequences ADD COLUMN dropped INTEGER NOT NULL DEFAULT 0;  -- Whether its records were deleted for room.
 ALTER TABLE sequences ADD COLUMN began INTEGER NOT NULL DEFAULT 0;  -- The wall's time at its opening or its START.
+ALTER TABLE sequences ADD COLUMN ended INTEGER NOT NULL DEFAULT 0;  -- The wall's time at its end.
 ALTER TABLE sequences ADD COLUMN start_position INTEGER NOT NULL DEFAULT 0;
 
 -- The clock of each server's name. It dates `calling` and the first lease of a key.
@@ -49,7 +50,8 @@ END;
 DROP TRIGGER sequence_ended_or_reopened;
 CREATE TRIGGER sequence_ended_or_reopened AFTER UPDATE OF reason ON sequences BEGIN
     UPDATE models SET tombstones = tombstones + (new.reason != '') - (old.reason != '') WHERE id = new.model;
-    UPDATE sequences SET log = 0, log_id = random() WHERE id = new.id;
+    UPDATE sequences SET log = 0, log_id = random(), ended = (SELECT wall FROM models WHERE id = new.model)
+    WHERE id = new.id;
     DELETE FROM callables WHERE sequence = new.id;
 END;
 

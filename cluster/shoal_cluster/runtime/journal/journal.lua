@@ -140,7 +140,7 @@ local function finish(scope, pin, row, reason)
     call('DEL', prefix .. 'c:' .. id)
     discard(pack(name, scope, pin), row)
   end
-  row.reason, row.ended = reason, now
+  row.reason, row.ended = reason, wall
   call('ZADD', ENDED, now, id)
   save(scope, pin, row)
   return row
@@ -174,7 +174,7 @@ local function describe(pin, row)
   return {
     pin, row.token, row.holder, row.position, bit(row.recoverable and not row.dropped), row.reason, remaining,
     row.steps, row.started, row.number, row.strikes, since and server_now - since, key, fingerprint,
-    row.start_position, wall - row.began, row.reason == '' and 0 or now - row.ended,
+    row.start_position, wall - row.began, row.reason == '' and 0 or wall - row.ended,
   }
 end
 
@@ -229,7 +229,7 @@ local function migrate()
       local row, size = load(scope, pin), 0
       row.number = row.started > 0 and row.steps - row.started + 1 or 0
       row.strikes, row.ends, row.log = 0, 0, 0
-      row.ended = tonumber(call('ZSCORE', ENDED, id))
+      row.ended = 0
       row.began, row.start_position = 0, row.started > 0 and row.started or row.position
       for _, record in ipairs(call('LRANGE', prefix .. 'r:' .. id, 0, -1)) do size = size + #record end
       resize(pack(name, scope, pin), row, size)

@@ -69,7 +69,7 @@ class _Stored(NamedTuple):
     log: int
     log_id: int
     dropped: int
-    due: int
+    ended: int
     began: int
     start_position: int
 
@@ -347,12 +347,12 @@ class Transaction:
         row = _Stored._make(fields) if fields else None
         if row and not row.reason and row.position < position:
             self._end(row, "lost")
-            return row._replace(reason="lost", due=self._now)
+            return row._replace(reason="lost", ended=self._wall)
         return row
 
     def _insert(self, scope: bytes, pin: int, reason: str) -> _Stored:
-        values = (self._model, scope, pin, self._first_position, reason, self._now)
-        blank = "NULL, ?, ?, ?, '', '', ?, 0, 0, 1, ?, 0, 0, 0, ?, 0, 0, NULL, x'', x'', 0, 0, 0, 0, 0, 0"
+        values = (self._model, scope, pin, self._first_position, reason, self._now, self._wall)
+        blank = "NULL, ?, ?, ?, '', '', ?, 0, 0, 1, ?, 0, 0, 0, ?, 0, 0, NULL, x'', x'', 0, 0, 0, 0, 0, ?, 0"
         row_id = self._run(f"INSERT INTO sequences VALUES ({blank})", values).lastrowid or 0
         self._run(_BEGIN, (row_id, self._wall))
         return self._read(row_id)
@@ -384,7 +384,7 @@ class Transaction:
         calling_ms = None if row.calling is None else self._server_now - row.calling
         calling = (calling_ms, row.calling_key, row.calling_fingerprint)
         progress = (row.steps, row.started, row.number, row.strikes)
-        began = (row.start_position, self._wall - row.began, self._now - row.due if row.reason else 0)
+        began = (row.start_position, self._wall - row.began, self._wall - row.ended if row.reason else 0)
         return j.Row(row.pin, row.token, row.holder, row.position, *state, *progress, *calling, *began)
 
 
