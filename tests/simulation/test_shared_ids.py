@@ -218,3 +218,14 @@ def test_a_step_that_names_a_version_sees_that_its_unnamed_sequence_has_expired(
         s.say("history", 2, number=2, version="1", end=True, wait_s=0.3)
         s.say("history", 7, start=True, number=1, wait_s=4)
         assert s.say("history", 2, number=2, version="1", end=True) == "INVALID_ARGUMENT no"
+
+
+def test_the_steps_of_two_versions_may_be_sent_on_one_stream_without_waiting():
+    with scripted() as s:
+        s.world.deployments[0].load("history", 2, on_trial=True)
+        s.wait(2)
+        s.say("history", 9, start=True, version="2")
+        steps = ((1, "1"), (7, "2"), (2, "1"), (8, "2"))
+        sent = [s.send("history", value, start=value in (1, 7), version=version, stream=1) for value, version in steps]
+        s.wait(3)
+        assert [each.answer for each in sent] == [[1], [7], [1, 2], [7, 8]]

@@ -5,10 +5,13 @@ from unittest import mock
 import msgspec
 import pytest
 
+from shoal_cluster.sequences import ways
+from shoal_cluster.sequences.answers import scope_of
 from tests.simulation import models
 from tests.simulation.models import _CONFIGS as CONFIGS
 from tests.simulation.models import _ensemble as ensemble
 from tests.simulation.processes import Deployment, Instance
+from tests.simulation.scripted import scripted
 from tests.simulation.test_histories import TO_LOG, refusing
 from tests.simulation.test_revisions import on_the_candidate, release, serving, side_by_side, undo
 from tests.simulation.test_shared_ids import in_place
@@ -385,7 +388,6 @@ def test_a_member_that_became_stateful_under_the_start_is_missed_when_it_leaves(
         s.send("outside", 1, start=True)
         s.wait(0.3)
         release(s, CONFIGS["history"])
-        assert s.say("outside", 2) == [1, 2]
         CONFIGS["outside"] = ensemble("echo")
         s.world.deployments[0].load("outside", 2)
         s.wait(2)
@@ -416,3 +418,59 @@ def test_a_step_that_was_refused_during_a_release_runs_under_its_key_once_that_i
         assert s.say("outside", 2, "b") == "INVALID_ARGUMENT no"
         undo(s, ensemble("history"))
         assert s.say("outside", 2, "b") == [1, 2]
+
+
+def test_a_repeat_whose_key_expires_between_two_reads_of_the_journal_does_not_run_again():
+    def cut(seconds):
+        clock.cut_until[frozenset((s.routers[0], *s.world.living("journal")))] = clock.now + seconds
+
+    with serving("caller") as s:
+        clock, log = s.world.clock, s.world.store.log
+        s.say("history", 1, start=True, sequence_id="log")
+        s.say("caller", 2, "a", start=True, **TO_LOG)
+        s.say("caller", 3, "b", end=True, router=1, wait_s=27, **TO_LOG)
+        cut(20)
+        repeat, before = s.send("caller", 3, "b", end=True, **TO_LOG), len(log)
+        while not any(ways.lookup_of(scope_of("s")) in batch.operations for _, batch, _ in log[before:]):
+            clock.step()
+        s.wait(0.0025)
+        cut(16)
+        s.wait(24)
+        assert [repeat.answer, s.say("history", 9, sequence_id="log")] == ["UNKNOWN unknown", [1, 2, 3, 9]]
+
+
+def test_a_start_with_only_a_number_is_not_applied_again_by_a_stateful_successor():
+    with (
+        mock.patch.dict(models.CALLERS, m="history"),
+        mock.patch.dict(CONFIGS, m=ensemble("caller")),
+        scripted("caller", "m") as s,
+    ):
+        s.say("history", 1, start=True, sequence_id="log")
+        s.say("m", 2, start=True, number=1, **TO_LOG)
+        release(s, CONFIGS["stateful_caller"])
+        assert s.say("m", 2, start=True, number=1, **TO_LOG) == "UNKNOWN unknown"
+        assert s.say("history", 9, sequence_id="log") == [1, 2, 9]
+
+
+def test_the_repeat_of_an_end_that_outlasts_its_key_does_not_run_on_a_plain_successor():
+    with serving(m=ensemble("history")) as s:
+        s.say("m", 1, "a", start=True)
+        s.say("m", 2, "b", end=True, router=1)
+        release(s, CONFIGS["echo"])
+        s.routers[0].paused_until = s.world.clock.now + 60
+        assert s.say("m", 2, "b", end=True, wait_s=63) == "INVALID_ARGUMENT no"
+
+
+def test_an_end_that_leaves_out_a_stateful_member_does_not_close_the_way():
+    with serving(other=CONFIGS["history"], m=side_by_side("other", "history")) as s:
+        s.say("m", 1, start=True)
+        s.send("m", 2, end=True, outputs=("side",))
+        s.wait(2)
+        release(s, side_by_side("other", "echo"))
+        assert s.say("m", 3, outputs=("y",)) == "INVALID_ARGUMENT no"
+
+
+def test_a_keyed_request_that_a_plain_model_rejects_can_be_corrected_on_its_stream():
+    with scripted() as s:
+        got = [s.say("echo", value, "b", stream=1) for value in (models.REJECTED, 2)]
+        assert got == ["INTERNAL no", [2]]

@@ -92,7 +92,7 @@ class Journaled:
         # A request that is a whole sequence can have missed nothing, so it need neither start nor wait for a journal.
         is_exempt = request.start and request.end and (self.table.journal_error or not self.table.journal)
         if request.sequence_id and not is_exempt:  # Any model may have been of another kind at its START.
-            members = members_of(served, self._plan_of)
+            members = partial(members_of, served, self._plan_of)
             self[served.spec.name].check_way(admitted, members, partial(_later, self._run))
         else:
             self._run(admitted)

@@ -154,7 +154,9 @@ class JournaledModel:
         within = answers.scope_of(request.sequence_id, scope.session)
         self._journal.call(Lookup(within, answers.key_of(request.request_id), touch=False), found)
 
-    def check_way(self, admitted: Admitted, members: dict[str, Leads], then: Callable[[Admitted], None]) -> None:
+    def check_way(
+        self, admitted: Admitted, members: Callable[[], dict[str, Leads]], then: Callable[[Admitted], None]
+    ) -> None:
         """Takes a request to a stateless revision, and calls `then` unless its sequence began another way."""
         served, request, _, reply, _, scope, _ = admitted
         has_only_a_number = request.start and request.number is not None and not request.request_id
@@ -164,7 +166,8 @@ class JournaledModel:
             served.spec.name,
             answers.scope_of(request.sequence_id, scope.session),
             request,
-            Way(scope.pin(served.spec.version), served.spec.version, members, identity),
+            Way(scope.pin(served.spec.version), served.spec.version, members(), identity),
+            members,
             admitted.is_counted,
             self._settings.retry_window_secs,
             reply,

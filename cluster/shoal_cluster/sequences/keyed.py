@@ -16,7 +16,7 @@ from shoal_cluster.scheduling.scheduler import PendingRequest
 from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.timers import Timers
 from shoal_cluster.sequences import answers, stored
-from shoal_cluster.sequences.answers import DERIVED_KEY, DIGEST_BYTES
+from shoal_cluster.sequences.answers import CLIENT_KEY, DERIVED_KEY, DIGEST_BYTES
 from shoal_cluster.sequences.journal import TOO_LARGE, Found, Keep, Lookup, Note, Receipt
 from shoal_cluster.sequences.journal_client import Done, JournalClient
 from shoal_cluster.sequences.progress import Progress
@@ -26,6 +26,7 @@ _LEASE_MS = 3000
 _RENEW_S = 1
 _FIRST_POLL_S = 0.01
 _LONGEST_POLL_S = 0.25
+_FORGOTTEN = Failure.unknown("its key had an answer when it arrived, and has expired while it waited")
 _ABANDONED = Failure(Code.CANCELLED, "its client has left, and other streams need its room")
 
 
@@ -209,7 +210,7 @@ class KeyedRequest:
         if isinstance(found, Failure):
             self._finish([found])
         elif isinstance(self._turn, Receipt | Failure):
-            if self._lease.key.startswith(answers.CLIENT_KEY):
+            if self._lease.key.startswith(CLIENT_KEY):
                 doubt_from(found, self._run.request, now)
             self._poll(now)
         else:
@@ -242,6 +243,8 @@ class KeyedRequest:
             self._finish([refusal])
         elif isinstance(result, Receipt) and self._runs_again(result) and self._had_other_plan(result):
             self._finish([answers.REPLANNED])
+        elif result is True and self._lease.key.startswith(CLIENT_KEY) and self._run.request.doubted_since == -math.inf:
+            self.close(_FORGOTTEN)
         elif result is True and progress and not reply.is_current(now):
             self.close(NOT_CURRENT)  # A run would fail in the same way, and be noted as applied in part.
         elif result is True or self._runs_again(result):
@@ -359,8 +362,10 @@ class KeyedRequest:
     def _is_its_answer(self, failure: Failure) -> bool:
         """Says whether a model that has nothing to do with sequences has run a client's request, and failed it."""
         is_plain = not (self._run.progress or self._lease.key.startswith(DERIVED_KEY) or self._run.has_effects())
+        request = self._run.request
+        is_step = request.sequence_id and not (request.start and request.end)  # Its stream waits for it to run.
         was_refused = failure.code in (*NOT_RUN, Code.FAILED_PRECONDITION) or failure.applied is Applied.UNKNOWN
-        return is_plain and not (was_refused or failure.needs_start or self._delivered or self._is_doubted)
+        return is_plain and not (was_refused or is_step or failure.needs_start or self._delivered or self._is_doubted)
 
     def _stop(self) -> None:
         self._settled = True

@@ -18,6 +18,7 @@ from shoal_cluster.scheduling.routing_table import RevisionInfo
 from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.suspects import NOTICE_S
 from shoal_cluster.scheduling.traffic import Outcomes
+from shoal_cluster.sequences import ways
 from shoal_cluster.sequences.journal import Found, Holder, Row, row_of_step
 from shoal_cluster.sequences.messages import Calls, Slots, Step
 
@@ -61,6 +62,8 @@ class StepCall(Entry, kw_only=True):
     moves: int = 0
     follows_a_call: bool = False
     """Whether an earlier attempt at this START may have called another sequence."""
+    has_begun_elsewhere: bool = False
+    """Whether a stateless revision may have had this START, under other keys."""
 
     @property
     def is_evictable(self) -> bool:
@@ -85,6 +88,9 @@ class StepCall(Entry, kw_only=True):
         """Keeps a repeat from running, even if its key has gone when its turn comes."""
         if isinstance(found, Found) and found.receipt and found.receipt.applied and not self.target:
             self.step.again, self.checked = True, -math.inf
+
+    def note_if_begun(self, window_s: float, noted: Found | Failure, now: float) -> None:
+        self.has_begun_elsewhere = isinstance(noted, Found) and ways.has_begun(noted, self.step.fingerprint, window_s)
 
     def row_among(self, rows: list[Row]) -> Row:
         """A START takes the place of an open sequence on its version, whatever that one's START named."""

@@ -20,7 +20,7 @@ from shoal_cluster.scheduling.messages import Drop
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.queue import DEADLINE_PASSED, MEMORY_FULL, Phase, RequestQueue
 from shoal_cluster.scheduling.routing_table import RoutingTable
-from shoal_cluster.sequences import answers
+from shoal_cluster.sequences import answers, ways
 from shoal_cluster.sequences.answers import ROUTER_KEY
 from shoal_cluster.sequences.journal import SUPERSEDED, Claim, End, Found, Holder, Lookup, Row
 from shoal_cluster.sequences.journal_client import JournalClient, patience_s
@@ -214,6 +214,9 @@ class SequenceRouter:
                 self._send(call, owner, queue.row.token, now)
             else:
                 queue.asking = True
+                if call.step.start and call.step.key.startswith(answers.STEP_KEY) and not call.otherwise:
+                    window_s = self.settings.retry_window_secs
+                    self._journal.call(ways.lookup_of(queue.scope), partial(call.note_if_begun, window_s))
                 lookup = Lookup(queue.scope, call.step.key, True, queue.row.pin, queue.row.position)
                 self._journal.call(lookup, partial(self._found, queue, call, now))
 
@@ -221,7 +224,8 @@ class SequenceRouter:
         """Takes a call out of its queue, and returns whom to answer."""
         if call.step.start:
             for later in itertools.islice(call.queue.calls, call.queue.calls.index(call), None):
-                later.known_position = call.queue.row.position
+                if later.pin == call.pin or not (later.pin and call.pin):
+                    later.known_position = call.queue.row.position
         call.queue.calls.remove(call)
         self._steps.move(call, Phase.DONE)
         reply, call.reply = call.reply, None
@@ -424,6 +428,8 @@ class SequenceRouter:
             self._refuse(call, queue.row.reason, now)
         elif pool is None or pool not in self.pools.values() or (call.pin and not pool.info.current):
             self.fail(call, _RETIRED, now)
+        elif call.has_begun_elsewhere:
+            self.fail(call, answers.REPLANNED, now)
         elif self._journal.crowded:
             self.fail(call, answers.JOURNAL_CROWDED, now)
         elif not pool.least_loaded() and pool.backlog_is_full():

@@ -18,6 +18,7 @@ from shoal_cluster.core.request import Failure, KeyOrigin, Request, Response, Re
 from shoal_cluster.sequences import answers, progress
 from shoal_cluster.sequences.journal import SUPERSEDED, End, Found, Lookup, Note, Row, row_of_step
 from shoal_cluster.sequences.journal_client import JournalClient
+from shoal_cluster.sequences.keyed import doubt_from
 from shoal_cluster.sequences.stored import encode
 
 Leads: TypeAlias = dict[str, bool]
@@ -63,8 +64,27 @@ class Way(msgspec.Struct, array_like=True, frozen=True):
         own = [way for way in starts if way.pin == self.pin] or [way for way in starts if self.pin in (0, way.version)]
         return own[-1] if own else None
 
+    def is_whole_for(self, outputs: tuple[str, ...]) -> bool:
+        """Says whether a request for these outputs reaches every member that may lead to a sequence."""
+        needed = {name for output in outputs or ("",) for name in self.members.get(output, self.members[""])}
+        return all(name in needed for name, leads in self.members[""].items() if leads)
+
 
 _decode = msgspec.msgpack.Decoder(list[Way]).decode
+
+
+def lookup_of(scope: bytes) -> Lookup:
+    return Lookup(_PREFIX + scope, touch=False, note=True)
+
+
+def has_begun(noted: Found, identity: bytes, window_s: float) -> bool:
+    """Says whether a stateless revision has lately taken an equal START whose number was its only key."""
+    recent = (way for way in _starts_in(noted) if noted.server_ms < way.noted_ms + window_s * 1e3)
+    return bool(identity) and any(way.identity == identity and not way.has_ended for way in recent)
+
+
+def _starts_in(noted: Found) -> list[Way]:
+    return _decode(noted.note) if noted.note else []
 
 
 @dataclass(eq=False)
@@ -76,6 +96,7 @@ class WayCheck:
     scope: bytes
     request: Request
     way: Way
+    members_now: Callable[[], dict[str, Leads]]
     is_counted: bool
     """Whether a `Progress` will count it."""
     window_s: float
@@ -90,16 +111,17 @@ class WayCheck:
     _if_stepped: list[Note] = field(default_factory=list)
     _if_refused: list[Note] = field(default_factory=list)
     """These three are written before its result is passed on."""
+    _if_started: Callable[[], list[Note]] | None = None
 
     def start(self) -> None:
         request, found = self.request, []
         key = answers.key_of(request.request_id, request.key_origin) if request.is_repeatable else b""
         self.journal.call(Lookup(self.scope, key, touch=False, note=True), lambda result, now: found.append(result))
-        self.journal.call(Lookup(_PREFIX + self.scope, touch=False, note=True), partial(self._found, found))
+        self.journal.call(lookup_of(self.scope), partial(self._found, found))
 
     def close(self, failure: Failure | None) -> None:
         self.finished(self)
-        is_watched = self._has_replaced or self._if_ended or self._if_stepped or self._if_refused
+        is_watched = self._has_replaced or self._if_ended or self._if_stepped or self._if_refused or self._if_started
         if failure:
             self._answer(failure)
         elif not self.reply.done:
@@ -112,18 +134,21 @@ class WayCheck:
         if isinstance(noted, Failure):
             self.close(noted)
             return
-        found = first[0]
+        found, request, starts = first[0], self.request, _starts_in(noted)
+        has_own_key = request.is_repeatable and request.key_origin is KeyOrigin.CLIENT
+        if has_own_key:  # The key may expire before it is read again.
+            doubt_from(found, request, now)
         # A client's repeat gets its first answer. A pipeline's may run again, if that has been evicted.
-        if self.reply.done or (found.receipt and found.receipt.applied and self.request.key_origin is KeyOrigin.CLIENT):
+        if self.reply.done or (has_own_key and found.receipt and found.receipt.applied):
             self.close(None)
             return
-        starts = _decode(noted.note) if noted.note else []
-        is_rerun = self.request.doubted_since is not None or bool(found.receipt)
-        start = self.way.start_among([way for way in starts if is_rerun or not way.has_ended])
+        is_late_end = request.end and request.is_repeatable and not request.start
+        may_be_rerun = request.doubted_since is not None or found.receipt or is_late_end
+        start = self.way.start_among([way for way in starts if may_be_rerun or not way.has_ended])
         refusal = self._refusal(found, start)
-        if refusal and not self.request.start:
+        if refusal and not request.start:
             self.close(refusal)
-        elif refusal and (found.receipt or self._repeats(start, found)):  # An earlier attempt has gone the other way.
+        elif refusal and self._may_repeat_a_start(found, noted):  # An earlier attempt has gone the other way.
             self.close(answers.REPLANNED)
         else:
             changes = [*self._superseding(found.rows), *self._noting(noted, starts, start)]
@@ -134,9 +159,11 @@ class WayCheck:
                 self.reply.note_effect()
             self._apply(changes)
 
-    def _repeats(self, start: Way | None, found: Found) -> bool:
-        is_equal = start and start.identity and start.identity == self.way.identity
-        return bool(start and is_equal and found.server_ms < start.noted_ms + self.window_s * 1e3)
+    def _may_repeat_a_start(self, found: Found, noted: Found) -> bool:
+        row = row_of_step(found.rows, self.way.pin)
+        is_recent = row.reason in ("", "lost") and row.age_ms < self.window_s * 1e3
+        is_equal = self.way.identity and (is_recent or has_begun(noted, self.way.identity, self.window_s))
+        return bool(found.receipt or is_equal)
 
     def _refusal(self, found: Found, start: Way | None) -> Failure | None:
         """Says why the ID's sequence cannot go on this way, if it cannot."""
@@ -171,17 +198,24 @@ class WayCheck:
             return [Note(_PREFIX + self.scope, noted.note, encode(ways[-_MAX_WAYS:]))]
 
         if request.start and not request.end:
-            return note(way)
+            (first,) = note(way)
+            self._if_started = lambda: [Note(first.scope, first.data, new.data) for new in note(self._risen(way))]
+            return [first]
         # A request that is a whole sequence leaves no note of its own, as a generator makes an ID for each.
-        if request.end and (start or (not request.start and any(way.members[""].values()))):
+        is_closing = request.end and way.is_whole_for(request.outputs)
+        if is_closing and (start or (not request.start and any(way.members[""].values()))):
             self._if_ended = note(msgspec.structs.replace(way if request.start else start or way, has_ended=True))
         elif not (start or request.start) and any(
             way.members[""].values()
         ):  # Its START may have gone straight to a member.
             self._if_stepped = note(way)
-        elif start and start.members != way.members:  # A member may have become stateful under its START.
-            self._if_stepped = note(msgspec.structs.replace(start, members=way.members))
         return []
+
+    def _risen(self, way: Way) -> Way:
+        """A member may have become stateful while the START was on its way to it."""
+        now = self.members_now()[""]
+        members = {output: {m: was or now[m] for m, was in leads.items()} for output, leads in way.members.items()}
+        return msgspec.structs.replace(way, members=members)
 
     def _apply(self, changes: list[End | Note]) -> None:
         results: list[Failure | bool] = []
@@ -214,6 +248,8 @@ class WayCheck:
             self._write(self._if_refused)
         if result.applied is not Applied.NO:
             self._write(self._if_stepped)
+            if result.final and self._if_started:
+                self._write([note for note in self._if_started() if note.data != note.expected])
         if result.applied is Applied.YES or (isinstance(result, Response) and result.final):
             self._write(self._if_ended)
         # A client that was told `no`, here or by a calling model, could go on with the replaced sequence.
