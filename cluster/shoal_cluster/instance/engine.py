@@ -50,7 +50,7 @@ class Engine(Runner):
         """Hears, on any thread, that `room` may have changed."""
         self.holds_up_others: Callable[[], bool] = lambda: False
         """Says whether work waits for the model's thread."""
-        self._is_stepping = self._is_watching_unread = False
+        self._is_stepping = self._is_watching_unread = self._is_noting = False
         self._usage = Usage()
         self._reported = monotonic()
 
@@ -72,7 +72,14 @@ class Engine(Runner):
         self._end()
         if self.backend.iterations:
             self._step_soon()
+        elif self.backend.iterations is None and self.outlets.rows:
+            self._note_streams()
         return outcome
+
+    def stream_ended(self) -> None:
+        if self.backend.iterations is None and not self._is_noting:
+            self._is_noting = True
+            self._thread.submit(self._note_streams)
 
     def wake(self) -> None:
         """Has the open streams look again at whether they are cancelled or paused."""
@@ -97,6 +104,11 @@ class Engine(Runner):
 
     def off_the_clock(self) -> contextlib.AbstractContextManager[None]:
         return self._thread.off_the_clock()
+
+    def _note_streams(self) -> None:
+        """Streams that run on the model's own threads may crash it between batches."""
+        self._is_noting = False
+        self._record.begin(self.outlets.requests())
 
     def _watch_unread(self) -> None:
         self._is_watching_unread = False

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
 from shoal_cluster.core.errors import Code
-from shoal_cluster.core.request import Failure, Response, Result
+from shoal_cluster.core.request import Failure, Request, Response, Result
 from shoal_cluster.runtime.links.channel import Channel
 from shoal_cluster.scheduling.messages import Credit, Drop, Part
 
@@ -48,6 +48,7 @@ class Outlet:
     """Whether nobody reads its responses."""
     outlasts_reader: bool
     """Whether it takes up room even then, as a step of a sequence does."""
+    request: Request | None = None
     cancelled: bool = False
     """Whether its reader has said so, rather than lost its link."""
     asked_to_stop: bool = False
@@ -70,6 +71,8 @@ class OutletHost(Protocol):
     holds_up_others: Callable[[], bool]
 
     def wake(self) -> None: ...
+
+    def stream_ended(self) -> None: ...
 
     def before_part(self, channel: Channel) -> None: ...
 
@@ -108,8 +111,21 @@ class Outlets:
     def rows_of_others_than(self, channel: Channel) -> int:
         return self.rows - self._rows_by_channel[channel]
 
-    def open(self, reader: Reader, level: int, rows: int, *, is_dropped: bool = False, is_step: bool = False) -> Outlet:
-        outlet = Outlet(reader, level, rows, unread=is_dropped or reader.channel is None, outlasts_reader=is_step)
+    def requests(self) -> list[Request]:
+        with self._changed:
+            return [outlet.request for outlet in self._open.values() if outlet.request]
+
+    def open(
+        self,
+        reader: Reader,
+        request: Request,
+        level: int,
+        rows: int,
+        *,
+        is_dropped: bool = False,
+        is_step: bool = False,
+    ) -> Outlet:
+        outlet = Outlet(reader, level, rows, is_dropped or reader.channel is None, is_step, request)
         with self._changed:
             if reader.channel:
                 self._open[reader] = outlet
@@ -142,9 +158,10 @@ class Outlets:
 
     def end(self, outlet: Outlet) -> None:
         with self._changing(outlet, wakes=False):
-            outlet.ended = True
+            outlet.ended, outlet.request = True, None
             self._open.pop(outlet.reader, None)
             self._move_to_thread(outlet, 0)
+        self._host.stream_ended()
 
     def receive(self, channel: Channel, message: Drop | Credit) -> None:
         if outlet := self._open.get(Reader(channel, message.batch, message.index)):

@@ -207,9 +207,11 @@ class StatefulService:
         with self._lock:
             channels = {router: channel for channel, router in self._routers.items()}
             outlets = []
-            for _, step, _ in rows:
+            for request, step, _ in rows:
                 reader = Reader(channels.get(step.router), step.step.ticket) if step and step.router else Reader(None)
-                outlets.append(self._engine.outlets.open(reader, step.level if step else 0, 1, is_step=bool(step)))
+                outlets.append(
+                    self._engine.outlets.open(reader, request, step.level if step else 0, 1, is_step=bool(step))
+                )
             execution = StreamingSteps(self, rows, self._engine.outlets, outlets)
         outcome = self._run_model(rows, execution)
         is_shared = sum(row.pending is not None for row in rows) > 1

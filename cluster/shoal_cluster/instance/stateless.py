@@ -287,7 +287,9 @@ class StatelessService:
             for (staged, index), request in zip(members, requests, strict=True):
                 reader, level = Reader(staged.sender, staged.run.batch, index), self._policy.level_of(request.priority)
                 is_dropped = index in staged.dropped
-                outlets.append(self._engine.outlets.open(reader, level, spec.rows_in(request), is_dropped=is_dropped))
+                outlets.append(
+                    self._engine.outlets.open(reader, request, level, spec.rows_in(request), is_dropped=is_dropped)
+                )
         return outlets
 
 

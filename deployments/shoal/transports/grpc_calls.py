@@ -33,6 +33,7 @@ _CALL_BYTES = 2048
 _COPIED_BYTES = 8192
 _STEP_BYTES = 16 * 2**20  # A window of this size carries 800 MB/s over a link with 20 ms of delay.
 _AHEAD_BYTES = 4 * 2**20
+_QUIET_S = 2
 _LATE_S = 0.01  # A queue's own refusal comes first, as it can say that the request has not run.
 _PREFIX = struct.Struct(">BI")
 _TIMEOUT = re.compile(rb"(\d{1,8})([HMSmun])")
@@ -44,6 +45,7 @@ _CONTENT_TYPE = (b"content-type", b"application/grpc")
 _HEADERS = encode_fields([(b":status", b"200"), _CONTENT_TYPE])
 _OK = encode_fields([(b"grpc-status", b"0")])[1:]  # Only the first block needs to give the table's size.
 _PAST_DEADLINE = Failure(Code.DEADLINE_EXCEEDED, "Deadline Exceeded", Applied.UNKNOWN)
+_STOPPING = Failure(Code.UNAVAILABLE, "Server is stopping; open another stream")
 _inflater = ThreadPoolExecutor(1, "inflate")
 
 
@@ -116,6 +118,8 @@ class ServedCall(Http2Stream):
     applied = Applied.NO
     on_cancel: Callable[[], object] | None = None
     on_writable: Callable[[], object] | None = None
+    is_between_requests = False
+    _quiet_since: float | None = None
     deadline = math.inf
     arrived_bytes = 0
     awaited_since: float | None = None
@@ -173,6 +177,15 @@ class ServedCall(Http2Stream):
         elif self._has_delivered:
             failure = Failure(failure.code, failure.message, Applied.UNKNOWN)
         self._fail(failure)
+
+    def end_if_quiet(self, now: float) -> None:
+        """Is called again and again in a drain, which a stream that its client merely keeps open must not hold up."""
+        if not self.is_between_requests or self.awaited_since or self._inbox or self._deflated:
+            self._quiet_since = None
+        elif self._quiet_since is None:
+            self._quiet_since = now
+        elif now > self._quiet_since + _QUIET_S:
+            self._fail(_STOPPING)
 
     def when_writable(self, action: Callable[[], object]) -> None:
         if self._charged_bytes > _MAX_UNSENT_BYTES:
@@ -356,7 +369,7 @@ class ServedCall(Http2Stream):
         self._has_delivered = True
         try:
             if self._stream:
-                self.awaited_since = None
+                self.awaited_since = self._quiet_since = None
                 self._stream.receive(payload)
             else:
                 self._stop_reading()

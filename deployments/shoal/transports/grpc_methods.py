@@ -47,6 +47,8 @@ class StreamCall(Call, Protocol):
 
     on_writable: Callable[[], object] | None
     """It is called whenever the client has taken something that had to wait."""
+    is_between_requests: bool
+    """Its handler sets it while it owes no answer. A drain ends a call that stays so."""
 
     @property
     def share(self) -> Share: ...

@@ -146,6 +146,9 @@ class GrpcConnection(asyncio.BufferedProtocol):
             self.http2.go_away()
             self._set_timer(_FAREWELL_S, self.evict)
             self.flush()
+        if self._server.draining:
+            for call in cast(list[ServedCall], list(self.http2.streams.values())):
+                call.end_if_quiet(monotonic())
 
     def evict(self) -> None:
         self.http2.refuse_new_streams()

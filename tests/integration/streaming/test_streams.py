@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import uuid
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -58,7 +59,7 @@ def test_a_turn_that_meets_a_stop_can_be_repeated(client):
         assert list(say(client, "chat", "a b" + " c" * 500, stop="b", extra_headers=headers)) == ["a"]
 
 
-def test_a_stream_that_crashes_its_instance_fails_alone(client, tmp_path):
+def test_a_stream_that_crashes_its_instance_fails_alone(server, client, tmp_path):
     innocent = say(client, "async_words", f"a wait:{tmp_path}/go b")
     assert next(innocent) == "a"
     poison = say(client, "async_words", "a crash")
@@ -67,6 +68,7 @@ def test_a_stream_that_crashes_its_instance_fails_alone(client, tmp_path):
         wait([failing], timeout=8)
         (tmp_path / "go").touch()
         assert list(innocent) == ["b"] and isinstance(failing.exception(), openai.APIError)
+    eventually(lambda: re.search(r"async_words.* died: .*while it ran \d request", server.log))
 
 
 def test_requests_join_and_leave_between_steps_by_priority(api):

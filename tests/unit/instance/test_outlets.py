@@ -5,7 +5,7 @@ import threading
 import numpy as np
 import pytest
 
-from shoal_cluster.core.request import Response
+from shoal_cluster.core.request import Request, Response
 from shoal_cluster.core.tensors import Tensor
 from shoal_cluster.instance import outlets as module
 from shoal_cluster.instance.outlets import Outlets, Reader
@@ -21,11 +21,11 @@ class Host:
     def __init__(self, model_thread=None):
         self.outlets, self.parts, self.writes = Outlets(self), [], 0
         self.is_on_model_thread = lambda: threading.current_thread() is model_thread
-        self.wake = self.on_room = self.holds_up_others = lambda: None
+        self.wake = self.on_room = self.stream_ended = self.holds_up_others = lambda: None
         self.before_part, self.off_the_clock = id, contextlib.nullcontext
 
     def open(self, index, level=0, rows=1):
-        return self.outlets.open(Reader(self, 0, index), level, rows)
+        return self.outlets.open(Reader(self, 0, index), Request({}), level, rows)
 
     def send(self, part, more=False):
         self.parts.append(part)
@@ -91,7 +91,7 @@ def test_a_paused_stream_gives_up_its_row_and_one_without_a_reader_its_place():
 
 def test_a_step_that_is_replayed_takes_up_room_without_a_reader():
     outlets = Host().outlets
-    replay = outlets.open(Reader(None), 0, 1, is_step=True)
+    replay = outlets.open(Reader(None), Request({}), 0, 1, is_step=True)
     assert outlets.rows == outlets.flowing_rows(0) == 1
     outlets.send(replay, Response({}))
     assert outlets.rows == 0

@@ -431,3 +431,22 @@ def test_a_slow_reader_gets_all_of_a_reply_from_a_connection_that_was_sent_away(
             client.send(frame(WINDOW_UPDATE, payload=(1).to_bytes(4)))
             time.sleep(0.05)  # The slowness is the input: it outlasts the time that a finished connection lingers.
         assert client.trailers(1)["grpc-status"] == "0"
+
+
+def test_a_drain_ends_a_stream_that_is_between_requests_and_waits_for_one_that_owes_an_answer(listen):
+    calls = []
+
+    def open_stream(call):
+        call.is_between_requests = not calls
+        calls.append(call)
+        return SimpleNamespace(receive=call.send)
+
+    server = listen(GrpcServer, streaming=open_stream)
+    with Raw(server, headers(1, MANY) + headers(3, MANY)) as client:
+        client.wait_for(HEADERS, 3)
+        drained = asyncio.run_coroutine_threadsafe(server.drain(60), server.loop)
+        idle = client.trailers(1)
+        assert (idle["grpc-status"], idle["shoal-applied"]) == ("14", "no") and calls[1].is_open
+        server.loop.call_soon_threadsafe(calls[1].finish, b"")
+        assert client.trailers(3)["grpc-status"] == "0"
+    drained.result(30)

@@ -56,6 +56,7 @@ class InferenceStream:
         self._half_closed = self._paused = False
         call.on_cancel = self._cancel_all
         call.on_writable = self._throttle
+        call.is_between_requests = True
 
     def receive(self, payload: bytes) -> None:
         self._open.add(reply := _StreamReply(self, sender=self._call.sender))
@@ -150,6 +151,7 @@ class InferenceStream:
         self._throttle()
 
     def _throttle(self) -> None:
+        self._call.is_between_requests = not self._open
         has_room = max(len(self._open), len(self._replies)) < MAX_UNANSWERED and not self._decoding
         if self._paused == (has_room and self._call.share.has_room(self._computing)):
             self._paused = not self._paused
