@@ -229,3 +229,14 @@ def test_the_steps_of_two_versions_may_be_sent_on_one_stream_without_waiting():
         sent = [s.send("history", value, start=value in (1, 7), version=version, stream=1) for value, version in steps]
         s.wait(3)
         assert [each.answer for each in sent] == [[1], [7], [1, 2], [7, 8]]
+
+
+def test_a_number_is_no_repeat_in_a_sequence_that_has_not_reached_it():
+    with scripted() as s:
+        s.world.deployments[0].load("history", 2, on_trial=True)
+        s.wait(2)
+        s.send("history", 1, start=True, number=1, version="1")
+        s.say("history", 7, start=True, number=1, version="2", router=1)
+        other = "1" if s.say("history", 5, number=2) == [7, 5] else "2"
+        s.say("history", 4, start=True, number=1, version=other)
+        assert s.say("history", 5, number=2) == [4, 5]

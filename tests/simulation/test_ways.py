@@ -158,7 +158,8 @@ def test_a_step_without_a_version_follows_a_later_start_that_names_a_pipeline(ol
         assert [s.say("m", 7, start=True, version="2"), s.say("m", 8)] == [[7], [7, 8]]
 
 
-def test_a_sequence_that_has_ended_does_not_vouch_for_a_later_one():
+@pytest.mark.parametrize("last", [{}, {"key": "b", "end": True}])
+def test_a_sequence_that_has_ended_does_not_vouch_for_a_later_one(last):
     with serving("python_echo", m=ensemble("python_echo")) as s:
         s.say("m", 1, start=True)
         s.say("m", 2, end=True)
@@ -166,7 +167,7 @@ def test_a_sequence_that_has_ended_does_not_vouch_for_a_later_one():
         s.say("m", 7, start=True, version="2")
         s.world.deployments[0].end_rollout("m", 2, False)
         s.wait(2)
-        assert s.say("m", 8) == "INVALID_ARGUMENT no"
+        assert s.say("m", 8, **last) == "INVALID_ARGUMENT no"
 
 
 @pytest.mark.parametrize("old", [ensemble("echo"), CONFIGS["echo"]], ids=["ensemble", "plain"])
@@ -474,3 +475,38 @@ def test_a_keyed_request_that_a_plain_model_rejects_can_be_corrected_on_its_stre
     with scripted() as s:
         got = [s.say("echo", value, "b", stream=1) for value in (models.REJECTED, 2)]
         assert got == ["INTERNAL no", [2]]
+
+
+@pytest.mark.parametrize("key", [0, "b"])
+def test_the_late_repeat_of_an_end_on_a_stateful_version_does_not_enter_a_pipelines_sequence(key):
+    with serving(m=ensemble("history")) as s:
+        release(s, CONFIGS["history"], on_trial=True)
+        own = {"sequence_id": on_the_baseline(s)}
+        s.say("m", 1, start=True, number=1, **own)
+        s.say("m", 7, start=True, number=1, version="2", **own)
+        assert s.say("m", 8, key, end=True, number=2, wait_s=65, **own) == [7, 8]
+        assert s.say("m", 8, key, end=True, number=2, **own) == "INVALID_ARGUMENT no"
+
+
+def test_a_start_replaces_the_way_that_named_its_version():
+    with serving(m=ensemble("echo")) as s:
+        s.say("m", 1, start=True, version="1")
+        in_place(s, ensemble("echo", "history"), "m.1b")
+        assert [s.say("m", 7, start=True), s.say("m", 8, version="1")] == [[7], [7, 8]]
+        in_place(s, ensemble("echo"), "m.1c")
+        assert s.say("m", 9, version="1") == "INVALID_ARGUMENT no"
+
+
+def test_a_start_from_a_shared_batch_replaces_no_way():
+    with serving(m=ensemble("history")) as s:
+        s.say("m", 1, start=True)
+        release(s, CONFIGS["echo"])
+        barred = s.send("m", 7, start=True, barred=True)
+        assert s.say("m", 2) == "INVALID_ARGUMENT no" and barred.results[-1].voids
+
+
+def test_a_step_that_names_a_version_is_not_given_to_an_older_one_that_its_tensors_fit():
+    with serving(m=CONFIGS["history"]) as s:
+        s.say("m", 1, start=True)
+        release(s, CONFIGS["history"] + ' input {{ name: "z" data_type: TYPE_FP32 dims: -1 }}')
+        assert [s.say("m", 8, version="2"), s.say("m", 2)] == ["INVALID_ARGUMENT no", [1, 2]]

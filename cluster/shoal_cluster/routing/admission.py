@@ -97,7 +97,7 @@ class ModelPlan:
         try:
             batching = served.validator.validate(request)
         except InvalidRequest as error:
-            served, batching = self._validate_on_retired(served, request, error)
+            served, batching = self._validate_on_retired(served, request, scope, error)
         if is_split:
             batching = msgspec.structs.replace(batching, is_split=True)
         elif served.spec.decoupled and (scope.pinned or scope.session):
@@ -124,11 +124,11 @@ class ModelPlan:
         return served
 
     def _validate_on_retired(
-        self, served: ServedModel, request: Request, error: InvalidRequest
+        self, served: ServedModel, request: Request, scope: Scope, error: InvalidRequest
     ) -> tuple[ServedModel, BatchingInfo]:
         """A step that the current revision refuses may belong to a sequence on an earlier one, with other tensors."""
         if request.sequence_id and not request.start:
-            for retired in self.retired:
+            for retired in (old for old in self.retired if not scope.pinned or old.spec.version == served.spec.version):
                 with contextlib.suppress(InvalidRequest):
                     return retired, retired.validator.validate(request)
         served.counts.record_failure(error.code)

@@ -41,7 +41,9 @@ JOURNAL_CROWDED = Failure(
 TOO_MANY_KEYS = Failure(
     Code.UNAVAILABLE, "too many request_ids are remembered; raise --retry-bytes or lower --retry-window-secs"
 )
-REPLANNED = Failure.unknown("an earlier attempt had other steps or another sequence, so only a START can go on")
+REPLANNED = Failure.unknown(
+    "an earlier attempt had other steps or another sequence, so only a START with a new key can go on"
+)
 _CUT_SHORT = Failure(
     Code.UNKNOWN,
     "the step may or may not have been applied in full: it began, and a later step was committed before it, so it "
@@ -101,7 +103,7 @@ def first_answer(receipt: Receipt, fingerprint: bytes) -> Sequence[Result]:
 
 
 def answer_to_repeat(
-    receipt: Receipt | None, row: Row, key: bytes, fingerprint: bytes, *, starts: bool
+    receipt: Receipt | None, row: Row, key: bytes, fingerprint: bytes, *, starts: bool, number: int | None = None
 ) -> Sequence[Result] | None:
     """Returns what a step of the sequence in `row` gets as a repeat, or None if it is new."""
     if receipt is None:
@@ -115,7 +117,7 @@ def answer_to_repeat(
     if kind == STEP_KEY:
         # Each sequence uses the same numbers, so a START is a repeat only while the sequence that it began is open.
         is_opening = not row.reason and not row.started
-        is_another_sequences = receipt.step > row.steps > 0 or row.reason == SUPERSEDED
+        is_another_sequences = receipt.step > row.steps > 0 or (number or 0) > row.number or row.reason == SUPERSEDED
         if is_stale or is_opening or is_another_sequences or (starts and (row.reason or not is_same)):
             return None
     elif kind == CLIENT_KEY and is_stale and is_same:

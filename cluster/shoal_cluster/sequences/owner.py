@@ -398,7 +398,9 @@ class SequenceOwner:
         is_ending = any(other.step.end for other in held.started_steps)
         if held.started_as(step) or step.follows(start=held.starts_taken > held.starts_committed, end=is_ending):
             return False
-        first = answers.answer_to_repeat(receipt, row, step.key, step.fingerprint, starts=step.start)
+        first = answers.answer_to_repeat(
+            receipt, row, step.key, step.fingerprint, starts=step.start, number=step.number
+        )
         if first and isinstance(first[-1], Failure) and first[-1].applied is not Applied.YES:
             self._refuse(pending, first[-1])
         elif first:

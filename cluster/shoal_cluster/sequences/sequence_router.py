@@ -225,7 +225,7 @@ class SequenceRouter:
         if call.step.start:
             for later in itertools.islice(call.queue.calls, call.queue.calls.index(call), None):
                 if later.pin == call.pin or not (later.pin and call.pin):
-                    later.known_position = call.queue.row.position
+                    later.known_position = max(later.known_position, call.queue.row.position)
         call.queue.calls.remove(call)
         self._steps.move(call, Phase.DONE)
         reply, call.reply = call.reply, None
@@ -368,6 +368,9 @@ class SequenceRouter:
             is_marked = found.receipt and found.receipt.fingerprint.startswith(answers.OVERTAKEN)
             asks_owner = is_next or (is_marked and queue.owner and self._stays(queue.owner, call, now))
             receipt = None if asks_owner else found.receipt
+            first = answers.answer_to_repeat(
+                receipt, row, step.key, step.fingerprint, starts=step.start, number=step.number
+            )
             has_own_start = any(other.start for other in running)
             if call.otherwise and row.reason in (SUPERSEDED, "unknown") and not call.sent:
                 self.finish(call)  # Any receipt is a stateless revision's, or an earlier sequence's.
@@ -375,7 +378,7 @@ class SequenceRouter:
             elif (found.receipt or not row.reason) and not has_own_start and call.belongs_before(row, asked, now):
                 self.fail(call, _PASSED.marked(Applied.UNKNOWN) if step.again else _PASSED, now, certain=True)
                 queue.row_for = None  # So may the calls behind it.
-            elif first := answers.answer_to_repeat(receipt, queue.row, step.key, step.fingerprint, starts=step.start):
+            elif first:
                 self.deliver(call, first)
             elif call.reply and self._is_overdue(call, now):
                 self.fail(call, _UNVERIFIED, now)

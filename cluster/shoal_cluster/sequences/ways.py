@@ -14,7 +14,7 @@ import msgspec
 
 from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.reply import CallbackReply, Reply
-from shoal_cluster.core.request import Failure, KeyOrigin, Request, Response, Result
+from shoal_cluster.core.request import VOID, Failure, KeyOrigin, Request, Response, Result
 from shoal_cluster.sequences import answers, progress
 from shoal_cluster.sequences.journal import SUPERSEDED, End, Found, Lookup, Note, Row, row_of_step
 from shoal_cluster.sequences.journal_client import JournalClient
@@ -60,9 +60,9 @@ class Way(msgspec.Struct, array_like=True, frozen=True):
         return any((before | after)[name] for before, after in pairs for name in before.keys() ^ after.keys())
 
     def start_among(self, starts: "list[Way]") -> "Way | None":
-        """Returns the way of the START that named the same version, or else of the latest that could be its own."""
-        own = [way for way in starts if way.pin == self.pin] or [way for way in starts if self.pin in (0, way.version)]
-        return own[-1] if own else None
+        """Returns the open way whose START named the same version, or else the latest that could be its own."""
+        own = (way for way in starts if way.pin == self.pin and not way.has_ended)
+        return next(own, None) or next((way for way in reversed(starts) if self.pin in (0, way.pin, way.version)), None)
 
     def is_whole_for(self, outputs: tuple[str, ...]) -> bool:
         """Says whether a request for these outputs reaches every member that may lead to a sequence."""
@@ -142,7 +142,7 @@ class WayCheck:
         if self.reply.done or (has_own_key and found.receipt and found.receipt.applied):
             self.close(None)
             return
-        is_late_end = request.end and request.is_repeatable and not request.start
+        is_late_end = request.end and not request.start and (request.is_repeatable or request.number is not None)
         may_be_rerun = request.doubted_since is not None or found.receipt or is_late_end
         start = self.way.start_among([way for way in starts if may_be_rerun or not way.has_ended])
         refusal = self._refusal(found, start)
@@ -151,10 +151,14 @@ class WayCheck:
         elif refusal and self._may_repeat_a_start(found, noted):  # An earlier attempt has gone the other way.
             self.close(answers.REPLANNED)
         else:
-            changes = [*self._superseding(found.rows), *self._noting(noted, starts, start)]
+            endings = self._superseding(found.rows)
+            if request.barred and (refusal or endings):
+                self.close(VOID)
+                return
+            changes = [*endings, *self._noting(noted, starts, start)]
             if refusal or not self.is_counted:
                 changes += progress.notes_of_uncounted(self.request, self.scope, self.way.pin, found)
-            if refusal or any(isinstance(change, End) for change in changes):
+            if refusal or endings:
                 self._has_replaced = True
                 self.reply.note_effect()
             self._apply(changes)
@@ -167,10 +171,7 @@ class WayCheck:
 
     def _refusal(self, found: Found, start: Way | None) -> Failure | None:
         """Says why the ID's sequence cannot go on this way, if it cannot."""
-        rows, pin = found.rows, self.way.pin
-        if start and start.pin == pin:
-            rows = [row for row in rows if row.pin == pin or row.reason != "ended"]
-        if not (row := row_of_step(rows, pin)).reason:
+        if not (row := row_of_step(found.rows, self.way.pin)).reason:
             return _STATEFUL_ELSEWHERE
         if row.position and row.reason != SUPERSEDED:
             return answers.no_sequence(self.model, self.request.sequence_id, row.reason)
@@ -194,10 +195,12 @@ class WayCheck:
             if start and not request.start:
                 ways = [new if other is start else other for other in starts]
             else:
-                ways = [*(other for other in starts if other.pin != new.pin), new]
+                ways = [*(other for other in starts if other.pin != new.pin and other.version != new.version), new]
             return [Note(_PREFIX + self.scope, noted.note, encode(ways[-_MAX_WAYS:]))]
 
         if request.start and not request.end:
+            if start and way.identity and way.identity == start.identity and not way.leads_elsewhere_than(start):
+                way = msgspec.structs.replace(way, members=start.members)  # It may get the first one's answer.
             (first,) = note(way)
             self._if_started = lambda: [Note(first.scope, first.data, new.data) for new in note(self._risen(way))]
             return [first]
@@ -214,7 +217,9 @@ class WayCheck:
     def _risen(self, way: Way) -> Way:
         """A member may have become stateful while the START was on its way to it."""
         now = self.members_now()[""]
-        members = {output: {m: was or now[m] for m, was in leads.items()} for output, leads in way.members.items()}
+        members = {
+            output: {m: was or now.get(m, False) for m, was in leads.items()} for output, leads in way.members.items()
+        }
         return msgspec.structs.replace(way, members=members)
 
     def _apply(self, changes: list[End | Note]) -> None:
