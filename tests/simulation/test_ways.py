@@ -5,6 +5,7 @@ from unittest import mock
 import msgspec
 import pytest
 
+from shoal_cluster.core.request import Request
 from shoal_cluster.sequences import ways
 from shoal_cluster.sequences.answers import scope_of
 from tests.simulation import models
@@ -510,3 +511,61 @@ def test_a_step_that_names_a_version_is_not_given_to_an_older_one_that_its_tenso
         s.say("m", 1, start=True)
         release(s, CONFIGS["history"] + ' input {{ name: "z" data_type: TYPE_FP32 dims: -1 }}')
         assert [s.say("m", 8, version="2"), s.say("m", 2)] == ["INVALID_ARGUMENT no", [1, 2]]
+
+
+def test_a_repeat_that_a_pause_and_then_a_cut_hold_up_does_not_run_again():
+    with scripted() as s:
+        clock = s.world.clock
+        s.say("history", 1, "a", start=True, router=1)
+        s.say("history", 2, "b", end=True, router=1)
+        s.say("history", 7, "c", start=True, router=1, wait_s=23)
+        s.routers[0].paused_until = clock.now + 20
+        clock.cut_until[frozenset((s.routers[0], *s.world.living("journal")))] = clock.now + 36
+        assert s.say("history", 1, "a", start=True, wait_s=40) == "UNKNOWN unknown"
+        assert s.say("history", 8, "d", router=1) == [7, 8]
+
+
+@pytest.mark.parametrize("router", [0, 1])
+def test_a_pipeline_that_fails_before_a_calling_member_says_unknown_at_any_router(router):
+    run = models.Echo.run
+
+    def fail_step_2(echo, requests, execution):
+        if models.values_in(requests[0].inputs["x"])[-2] == 2:
+            echo.fail(requests, "it is rejected")
+        return run(echo, requests, execution)
+
+    def log_a_step(caller, batch, request):
+        return caller.call(batch, Request({"x": models.tensor_of([5])}, sequence_id="log"))
+
+    with (
+        mock.patch.object(models.Echo, "run", fail_step_2),
+        mock.patch.object(models.Caller, "serve", log_a_step),
+        serving("caller", m=ensemble("history", "echo", "caller")) as s,
+    ):
+        s.say("history", 0, start=True, sequence_id="log")
+        assert s.say("m", 1, "a", start=True) == [0, 5]
+        assert s.say("m", 2, "b", router=router) == "UNKNOWN unknown"
+
+
+def test_a_repeat_does_not_run_again_once_a_member_has_become_decoupled():
+    decoupled = " model_transaction_policy {{ decoupled: true }}"
+    with serving(x=CONFIGS["echo"], m=ensemble("x", "history", "echo")) as s:
+        s.say("m", 1, "a", start=True)
+        s.delays["echo"] = [3]
+        s.send("m", 2, "b")
+        s.wait(1)
+        s.kill(s.routers[0])
+        CONFIGS["x"] += decoupled
+        s.world.deployments[0].load("x", 2)
+        release(s, ensemble("x", "history", "echo") + decoupled)
+        assert s.say("m", 2, "b", router=1, wait_s=9) == "UNKNOWN unknown"
+        assert s.say("history", 9, router=1) == [1, 2, 9]
+
+
+def test_a_start_on_a_stateful_revision_replaces_the_way_before_it():
+    with serving(m=ensemble("history"), other=CONFIGS["history"]) as s:
+        s.say("m", 1, start=True)
+        release(s, CONFIGS["history"])
+        s.say("m", 5, start=True, end=True)
+        undo(s, ensemble("other"))
+        assert [s.say("m", 7, start=True, version="3"), s.say("m", 8)] == [[7], [7, 8]]

@@ -131,11 +131,20 @@ class Gateway:
                 reply.is_fresh = partial(self._vigil.has_watched_since, monotonic())
             if request.doubted_since is not None and served.spec.name in self.subscription.routing_table.replanned:
                 raise REPLANNED.to_error()
+        elif (
+            plan.leads_to_sequences and request.key_origin is KeyOrigin.CLIENT and (request.request_id or request.start)
+        ):
+            self._doubt_if_unread(request)
         # A stream keeps its gaps on any model, because the next release of that may lead to a sequence.
         if request.sequence_id and (plan.leads_to_sequences or scope.stream is not None) and not scope.in_ensemble:
             self._submit_in_turn(served, request, reply, deadline, scope)
         else:
             self._admit(plan, served, request, reply, deadline, scope)
+
+    def _doubt_if_unread(self, request: Request) -> None:
+        """A repeat has only half the window, which a pause and later waits may use up together."""
+        if (request.request_id or request.number is not None) and (since := self._vigil.unread_since(monotonic())):
+            request.doubt(since - self.settings.retry_window_secs / 4)
 
     def _submit_in_turn(
         self, served: ServedModel, request: Request, reply: Reply, deadline: float, scope: Scope
@@ -349,6 +358,10 @@ class _Members:
 
     def reaches_sequences(self, step: EnsembleStep) -> bool:
         return self.could_step(step) and self._gateway.reaches_sequences(step.model)
+
+    def may_reach_sequences(self, step: EnsembleStep) -> bool:
+        current = self._gateway.plan(step.model).versions.values()
+        return self.reaches_sequences(step) or (self.could_step(step) and any(served.is_untried for served in current))
 
     def submit_step(self, step: EnsembleStep, request: Request, reply: Reply, deadline: float) -> None:
         if self.could_step(step) and not reply.is_current(monotonic()):

@@ -11,7 +11,7 @@ from typing import Any, cast
 import msgspec
 
 from shoal_cluster.core.reply import Reply
-from shoal_cluster.core.request import Failure, Request
+from shoal_cluster.core.request import Failure, KeyOrigin, Request
 from shoal_cluster.routing.admission import Admitted
 from shoal_cluster.routing.scope import Scope
 from shoal_cluster.routing.served_model import ServedModel
@@ -108,7 +108,8 @@ class JournaledModel:
         step.request = stored.encode_request(request)
         call.pin = scope.pin(served.spec.version)
         call.version = version or served.spec.version
-        call.deadline, call.otherwise = deadline, otherwise
+        call.deadline = deadline
+        call.otherwise = partial(_hand_over, request, otherwise) if otherwise else None
         reply.on_cancel = partial(self._cancel_step, call)
         self.router.submit(call, request.timeout_us / 1e6, now)
         self.ticker.wake()
@@ -240,6 +241,12 @@ class JournaledModel:
             keyed.on_timer(now)
         wake = min(self._events.advance(now), self._timers.earliest())
         return min(wake, self._journal.advance(now))
+
+
+def _hand_over(request: Request, serve: Callable[[], None], found: Found | None, now: float) -> None:
+    if found and request.is_repeatable and request.key_origin is KeyOrigin.CLIENT:  # The key may expire meanwhile.
+        doubt_from(found, request, now)
+    serve()
 
 
 def _identity(served: ServedModel, request: Request, scope: Scope) -> tuple[bytes, bytes]:

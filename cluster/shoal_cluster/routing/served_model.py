@@ -1,6 +1,7 @@
 """One revision of a model in one gateway."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable, Coroutine, Iterable
 from functools import cached_property, partial
@@ -11,7 +12,7 @@ import msgspec
 
 from shoal_cluster.config.ensemble import EnsembleStep, steps_of, upstream_steps
 from shoal_cluster.core.address import Address
-from shoal_cluster.core.errors import Applied, Code, FailedPrecondition, InvalidRequest
+from shoal_cluster.core.errors import Applied, Code, FailedPrecondition, InvalidRequest, ShoalError
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, Request, Result
 from shoal_cluster.core.settings import Settings
@@ -150,10 +151,18 @@ class ServedModel:
             return any(map(self._members.reaches_sequences, self.steps))
         return self.spec.stateful or self._batcher.calls_sequences
 
-    @cached_property
+    @property
+    def is_untried(self) -> bool:
+        """Whether it has a calling model that this gateway has had no answer from."""
+        if self.spec.is_ensemble:
+            return any(map(self._members.may_reach_sequences, self.steps))
+        return self.spec.may_call and not self._batcher.has_answered
+
+    @property
     def plan(self) -> bytes:
-        """A digest of what the keys of its calls depend on, besides the request."""
-        return digest_of([step.model for step in self.steps])
+        """A digest of what the keys of its calls depend on: its steps, and which of them are decoupled."""
+        forks = [step.position for step in self.steps if self.spec.decoupled and self._is_decoupled(step)]
+        return digest_of([step.model for step in self.steps], *forks)
 
     @cached_property
     def steps(self) -> list[EnsembleStep]:
@@ -312,6 +321,11 @@ class ServedModel:
         pending.reply.on_cancel = partial(self._cancel, pending)
         if self.spec.decoupled and not self.spec.is_ensemble:
             pending.reply.ask_to_stop = partial(self._batcher.ask_to_stop, pending)
+
+    def _is_decoupled(self, step: EnsembleStep) -> bool:
+        with contextlib.suppress(ShoalError):  # The step itself will say that its model is not served.
+            return self._members.spec_of(step).decoupled
+        return False
 
     def _has_other_keys_than(self, other: "ServedModel") -> bool:
         """Says whether a request could step a sequence twice if one of its attempts ran on each revision."""

@@ -78,6 +78,8 @@ class DynamicBatcher(Scheduler):
         """Whether it has made a call that could reach a sequence. An instance says so before the first."""
         self.calls_sequences = False
         """Whether one did, after which its requests run singly."""
+        self.has_answered = False
+        """Whether a model that can call others has given a response."""
         self._announcer = offers.Announcer()
         self.targets = Targets()
         self.suspects = Suspects(model, time_limit_s)
@@ -445,6 +447,7 @@ class DynamicBatcher(Scheduler):
             return None  # The instance was told to drop it, so the result may be an error that follows from that.
         if isinstance(result, Response) or not result.voids:
             self.calls_sequences |= result.applied is Applied.YES
+            self.has_answered |= isinstance(result, Response)
             return result
         self.calls_sequences = True
         if pending.request.barred and batch.may_call and not batch.joined:

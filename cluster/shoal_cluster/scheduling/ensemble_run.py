@@ -37,6 +37,9 @@ class Members(Protocol):
     def reaches_sequences(self, step: EnsembleStep) -> bool:
         """Says whether the step's model is stateful, or is known to lead to a model that is."""
 
+    def may_reach_sequences(self, step: EnsembleStep) -> bool:
+        """Says whether it does, or could and has not yet been seen to answer without."""
+
     def submit_step(self, step: EnsembleStep, request: Request, reply: Reply, deadline: float) -> None:
         """Raises ShoalError if the request is wrong."""
 
@@ -91,7 +94,7 @@ class EnsembleRun:
         if self.ended:
             return
         unrun = (step for each in (branch, *self.held, *(call.branch for call in self.calls)) for step in each.todo)
-        self.effects.missed |= failure.code in NOT_RUN or any(map(self.members.reaches_sequences, unrun))
+        self.effects.missed |= failure.code in NOT_RUN or any(map(self.members.may_reach_sequences, unrun))
         self.failure = self.failure or failure
         # Once one sequence may have had the step, so must any that a member has yet to be seen to call.
         awaited = [call for call in self.calls if self.applied and self.members.could_step(call.step)]

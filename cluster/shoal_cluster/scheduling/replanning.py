@@ -40,4 +40,6 @@ def replanned(known: dict[str, Planned], revisions: Iterable[RevisionInfo], now:
 
 @functools.lru_cache(maxsize=4096)
 def _plan_of(config: bytes) -> _Plan:
-    return tuple(step.model for step in steps_of(ModelConfig.FromString(config)))
+    parsed = ModelConfig.FromString(config)
+    models = tuple(step.model for step in steps_of(parsed))
+    return (*models, "") if models and parsed.model_transaction_policy.decoupled else models  # Its steps fork.

@@ -32,12 +32,21 @@ class Vigil:
         self._unread_s = unread_s
         self._seen = math.inf
         self._trusted_from = -math.inf
+        self._pause = math.inf, -math.inf
+        """When the latest pause may have begun, and until when a request may have waited through it."""
 
     def advance(self, now: float) -> float:
         if now > self._seen + self.limit_s:
             self._trusted_from = now + self._unread_s
+        if now > self._seen + self.limit_s / 3:
+            self._pause = self._seen, now + self._unread_s
         self._seen = now
         return now + self.limit_s / 4
+
+    def unread_since(self, now: float) -> float | None:
+        """Returns since when a request that is read now may have waited, if the process has just been paused."""
+        self.advance(now)
+        return self._pause[0] if now < self._pause[1] else None
 
     def has_watched_since(self, arrived: float, now: float) -> bool:
         self.advance(now)

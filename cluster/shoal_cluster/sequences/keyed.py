@@ -26,7 +26,7 @@ _LEASE_MS = 3000
 _RENEW_S = 1
 _FIRST_POLL_S = 0.01
 _LONGEST_POLL_S = 0.25
-_FORGOTTEN = Failure.unknown("its key had an answer when it arrived, and has expired while it waited")
+_FORGOTTEN = Failure.unknown("its key has expired while it waited, so its outcome cannot be checked")
 _ABANDONED = Failure(Code.CANCELLED, "its client has left, and other streams need its room")
 
 

@@ -39,8 +39,8 @@ class StepCall(Entry, kw_only=True):
     reply: Reply | None = None
     repeatable: bool = False
     """Whether its key is, or derives from, one that the client chose, or it has a number."""
-    otherwise: Callable[[], None] | None = None
-    """Serves the request in another way if it turns out to belong to no sequence."""
+    otherwise: Callable[[Found | None, float], None] | None = None
+    """Serves the request in another way if it turns out to belong to no sequence. It takes the latest lookup."""
     gap: str = ""
     """The reason for which the sequence ends here, unless the step turns out to have been applied."""
     follows_cancelled: bool = False

@@ -333,7 +333,12 @@ class SequenceRouter:
         """Says whether the key of a step that may have been applied could have expired since it was last looked up."""
         if call.reply and not call.reply.is_current(now):
             return True
-        return call.step.again and now > call.checked + self.settings.retry_window_secs * _TRUSTED_PART
+        step, window_s = call.step, self.settings.retry_window_secs
+        if step.again:
+            return now > call.checked + window_s * _TRUSTED_PART
+        # An instance has turned it back unread. If it is a client's repeat, that has used up to half the window.
+        may_be_repeat = call.repeatable and (step.start or step.number is None)
+        return bool(call.sent and may_be_repeat) and now > call.checked + window_s / 2
 
     def _unblock_callers(self, pool: Pool, now: float) -> None:
         for queue in list(pool.backlog.in_order()):
@@ -374,7 +379,7 @@ class SequenceRouter:
             has_own_start = any(other.start for other in running)
             if call.otherwise and row.reason in (SUPERSEDED, "unknown") and not call.sent:
                 self.finish(call)  # Any receipt is a stateless revision's, or an earlier sequence's.
-                call.otherwise()
+                call.otherwise(found, now)
             elif (found.receipt or not row.reason) and not has_own_start and call.belongs_before(row, asked, now):
                 self.fail(call, _PASSED.marked(Applied.UNKNOWN) if step.again else _PASSED, now, certain=True)
                 queue.row_for = None  # So may the calls behind it.
@@ -444,7 +449,7 @@ class SequenceRouter:
         has_called = call.follows_a_call and call.queue.row.calling_key == call.step.key
         if call.otherwise and not (call.step.again or has_called):
             self.finish(call)
-            call.otherwise()
+            call.otherwise(None, now)
             return
         queue = call.queue
         failure = (

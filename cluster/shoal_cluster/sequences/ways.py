@@ -51,7 +51,7 @@ class Way(msgspec.Struct, array_like=True, frozen=True):
     identity: bytes = b""
     """The fingerprint of a START whose number is its only key."""
     noted_ms: int = 0
-    """It also keeps a late END from closing the note of the next START."""
+    """When it began, or ended. It also keeps a late END from closing the note of the next START."""
     has_ended: bool = False
     """From then on it binds only the steps that are run again."""
 
@@ -62,7 +62,8 @@ class Way(msgspec.Struct, array_like=True, frozen=True):
     def start_among(self, starts: "list[Way]") -> "Way | None":
         """Returns the open way whose START named the same version, or else the latest that could be its own."""
         own = (way for way in starts if way.pin == self.pin and not way.has_ended)
-        return next(own, None) or next((way for way in reversed(starts) if self.pin in (0, way.pin, way.version)), None)
+        others = (way for way in reversed(starts) if self.pin in (0, way.pin, way.version))
+        return next(own, None) or max(others, key=lambda way: way.noted_ms, default=None)
 
     def is_whole_for(self, outputs: tuple[str, ...]) -> bool:
         """Says whether a request for these outputs reaches every member that may lead to a sequence."""
@@ -134,7 +135,9 @@ class WayCheck:
         if isinstance(noted, Failure):
             self.close(noted)
             return
-        found, request, starts = first[0], self.request, _starts_in(noted)
+        found, request = first[0], self.request
+        stateful_pins = {row.pin for row in found.rows if row.reason != SUPERSEDED}  # Their STARTs have come later.
+        starts = [way for way in _starts_in(noted) if way.pin not in stateful_pins]
         has_own_key = request.is_repeatable and request.key_origin is KeyOrigin.CLIENT
         if has_own_key:  # The key may expire before it is read again.
             doubt_from(found, request, now)
@@ -165,7 +168,7 @@ class WayCheck:
 
     def _may_repeat_a_start(self, found: Found, noted: Found) -> bool:
         row = row_of_step(found.rows, self.way.pin)
-        is_recent = row.reason in ("", "lost") and row.age_ms < self.window_s * 1e3
+        is_recent = row.pin == self.way.pin and row.reason in ("", "lost") and row.age_ms < self.window_s * 1e3
         is_equal = self.way.identity and (is_recent or has_begun(noted, self.way.identity, self.window_s))
         return bool(found.receipt or is_equal)
 
@@ -207,7 +210,9 @@ class WayCheck:
         # A request that is a whole sequence leaves no note of its own, as a generator makes an ID for each.
         is_closing = request.end and way.is_whole_for(request.outputs)
         if is_closing and (start or (not request.start and any(way.members[""].values()))):
-            self._if_ended = note(msgspec.structs.replace(way if request.start else start or way, has_ended=True))
+            self._if_ended = note(
+                msgspec.structs.replace(way if request.start else start or way, noted_ms=way.noted_ms, has_ended=True)
+            )
         elif not (start or request.start) and any(
             way.members[""].values()
         ):  # Its START may have gone straight to a member.

@@ -50,7 +50,7 @@ class FailingGateway(Gateway):
     def could_step(self, step):
         return False
 
-    has_effects = reaches_sequences = could_step
+    has_effects = reaches_sequences = may_reach_sequences = could_step
 
     def submit_step(self, step, request, reply, deadline):
         self.submit(self.resolve(step.model), request, reply, deadline, None)

@@ -35,7 +35,7 @@ class Pipeline:
     def could_step(self, step):
         return self.members[step.model].stateful
 
-    has_effects = reaches_sequences = could_step
+    has_effects = reaches_sequences = may_reach_sequences = could_step
 
     def submit_step(self, step, request, reply, deadline):
         self.calls[request.id] = step.model, request, reply

@@ -23,7 +23,7 @@ class Members:
     def could_step(self, step):
         return False
 
-    has_effects = reaches_sequences = could_step
+    has_effects = reaches_sequences = may_reach_sequences = could_step
 
     def submit_step(self, step, request, reply, deadline):
         self.calls.append((request, reply, deadline))

@@ -74,7 +74,7 @@ def test_a_stateless_version_takes_no_step_of_an_open_sequence_but_all_other_req
     cluster.step(1, "[a")
     cluster.update("A", "B", stateless=True)
     for sequence_id, value in ((1, "b"), (2, "[x"), (2, "y"), (1, "c]"), (1, "d")):
-        step = cluster.step(sequence_id, value, otherwise=lambda value=value: stateless.append(value))
+        step = cluster.step(sequence_id, value, otherwise=lambda *_, value=value: stateless.append(value))
         assert step.text == {"b": "ab", "c]": "abc"}.get(value)
     assert stateless == ["[x", "y", "d"]
 
