@@ -93,6 +93,10 @@ class Request(msgspec.Struct, array_like=True, omit_defaults=True, tag=6, gc=Fal
         """Whether its key is, or derives from, one that the client chose."""
         return bool(self.request_id) and self.key_origin is not KeyOrigin.MINTED
 
+    @property
+    def has_client_key(self) -> bool:
+        return bool(self.request_id) and self.key_origin is KeyOrigin.CLIENT
+
     def ensure_key(self) -> None:
         if not self.request_id:
             self.request_id, self.key_origin = mint_request_id(), KeyOrigin.MINTED

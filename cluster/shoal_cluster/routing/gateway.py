@@ -131,9 +131,7 @@ class Gateway:
                 reply.is_fresh = partial(self._vigil.has_watched_since, monotonic())
             if request.doubted_since is not None and served.spec.name in self.subscription.routing_table.replanned:
                 raise REPLANNED.to_error()
-        elif (
-            plan.leads_to_sequences and request.key_origin is KeyOrigin.CLIENT and (request.request_id or request.start)
-        ):
+        elif plan.leads_to_sequences and (request.has_client_key or (request.start and request.number is not None)):
             self._doubt_if_unread(request)
         # A stream keeps its gaps on any model, because the next release of that may lead to a sequence.
         if request.sequence_id and (plan.leads_to_sequences or scope.stream is not None) and not scope.in_ensemble:
@@ -143,7 +141,7 @@ class Gateway:
 
     def _doubt_if_unread(self, request: Request) -> None:
         """A repeat has only half the window, which a pause and later waits may use up together."""
-        if (request.request_id or request.number is not None) and (since := self._vigil.unread_since(monotonic())):
+        if (since := self._vigil.unread_since(monotonic())) is not None:
             request.doubt(since - self.settings.retry_window_secs / 4)
 
     def _submit_in_turn(
@@ -161,8 +159,9 @@ class Gateway:
         now = monotonic()
         waiting = Entry(1, None, served.level_of(request), now, 0, deadline)
         turns, keeps_order = self._turns_of(served.spec.name), self.plan(served.spec.name).keeps_order
-        has_key = request.request_id and request.key_origin is KeyOrigin.CLIENT
-        read_key = partial(self.journaled.doubt_if_known, served.spec.name, request, scope) if has_key else None
+        read_key = None
+        if request.has_client_key:
+            read_key = partial(self.journaled.doubt_if_known, served.spec.name, request, scope)
         turns.submit(
             request, reply, version, scope.stream, start, waiting, now, keeps_order=keeps_order, read_key=read_key
         )

@@ -11,7 +11,7 @@ from typing import Any, cast
 import msgspec
 
 from shoal_cluster.core.reply import Reply
-from shoal_cluster.core.request import Failure, KeyOrigin, Request
+from shoal_cluster.core.request import Failure, Request
 from shoal_cluster.routing.admission import Admitted
 from shoal_cluster.routing.scope import Scope
 from shoal_cluster.routing.served_model import ServedModel
@@ -34,7 +34,8 @@ from shoal_cluster.sequences.progress import Progress
 from shoal_cluster.sequences.sequence_links import SequenceLinks
 from shoal_cluster.sequences.sequence_router import CANCELLED, SequenceRouter
 from shoal_cluster.sequences.transcripts import Transcripts
-from shoal_cluster.sequences.ways import Leads, Way, WayCheck
+from shoal_cluster.sequences.way_check import WayCheck
+from shoal_cluster.sequences.ways import Leads, Way
 
 _DECODER = msgspec.msgpack.Decoder(Answers | Running | Part | Usage | Ping)
 
@@ -244,7 +245,7 @@ class JournaledModel:
 
 
 def _hand_over(request: Request, serve: Callable[[], None], found: Found | None, now: float) -> None:
-    if found and request.is_repeatable and request.key_origin is KeyOrigin.CLIENT:  # The key may expire meanwhile.
+    if found and request.has_client_key:  # The key may expire meanwhile.
         doubt_from(found, request, now)
     serve()
 

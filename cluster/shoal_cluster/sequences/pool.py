@@ -18,9 +18,9 @@ from shoal_cluster.scheduling.routing_table import RevisionInfo
 from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.suspects import NOTICE_S
 from shoal_cluster.scheduling.traffic import Outcomes
-from shoal_cluster.sequences import ways
 from shoal_cluster.sequences.journal import Found, Holder, Row, row_of_step
 from shoal_cluster.sequences.messages import Calls, Slots, Step
+from shoal_cluster.sequences.ways import Ways
 
 _CLOCK_ERROR_S = 0.005
 
@@ -90,7 +90,8 @@ class StepCall(Entry, kw_only=True):
             self.step.again, self.checked = True, -math.inf
 
     def note_if_begun(self, window_s: float, noted: Found | Failure, now: float) -> None:
-        self.has_begun_elsewhere = isinstance(noted, Found) and ways.has_begun(noted, self.step.fingerprint, window_s)
+        if isinstance(noted, Found):
+            self.has_begun_elsewhere = Ways.read(self.queue.scope, noted, []).has_begun(self.step.fingerprint, window_s)
 
     def row_among(self, rows: list[Row]) -> Row:
         """A START takes the place of an open sequence on its version, whatever that one's START named."""
