@@ -82,10 +82,10 @@ def raw_message(model, array):
     return pb.InferRequest(model_name=model, inputs=[tensor], raw_input_contents=[array.tobytes()]).SerializeToString()
 
 
-def channel_to(router):
+def channel_to(router, *options):
     """Returns a channel with a connection of its own."""
-    options = [("grpc.use_local_subchannel_pool", 1), ("grpc.max_receive_message_length", -1)]
-    return grpc.insecure_channel(router.grpc, options)
+    own = [("grpc.use_local_subchannel_pool", 1), ("grpc.max_receive_message_length", -1)]
+    return grpc.insecure_channel(router.grpc, [*own, *options])
 
 
 def _connect(router):
