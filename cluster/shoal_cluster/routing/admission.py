@@ -16,7 +16,7 @@ from shoal_cluster.config.ensemble import steps_of
 from shoal_cluster.config.spec import Labels, ModelSpec
 from shoal_cluster.core.errors import InvalidRequest
 from shoal_cluster.core.reply import Lot, Reply
-from shoal_cluster.core.request import KeyOrigin, Request
+from shoal_cluster.core.request import Request
 from shoal_cluster.core.tensors import DTYPES, Tensor
 from shoal_cluster.routing.scope import Scope
 from shoal_cluster.routing.served_model import ServedModel
@@ -40,7 +40,7 @@ class Admitted(NamedTuple):
     def is_counted(self) -> bool:
         """Whether it is a pipeline's step with a client's key, or with a number in place of one."""
         request = self.request
-        has_identity = request.key_origin is KeyOrigin.CLIENT if request.request_id else request.number is not None
+        has_identity = request.has_client_key if request.request_id else request.number is not None
         return bool(has_identity and request.sequence_id and self.plan.leads_to_sequences)
 
 

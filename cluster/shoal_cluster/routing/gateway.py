@@ -187,6 +187,7 @@ class Gateway:
 
     def _turns_of(self, model: str) -> Turns:
         if (turns := self._turns.get(model)) is None:
+            self._keep_vigil()
             ticker = Ticker(lambda now: self._turns[model].advance(now))
             turns = self._turns[model] = Turns(model, self.budget.for_model(model), ticker.wake, self._vigil)
         return turns
@@ -292,7 +293,12 @@ class Gateway:
         for old in self._revisions.values():
             if old.spec.decoupled and not old.info.current:
                 old.hand_over(self.plan(old.spec.name).successor_of)
-        if not self._pulse and any(plan.leads_to_sequences for plan in self._plans.values()):
+        if any(plan.leads_to_sequences for plan in self._plans.values()):
+            self._keep_vigil()
+
+    def _keep_vigil(self) -> None:
+        """Without its pulse, the vigil would take a quiet time for a pause."""
+        if not self._pulse:
             self._pulse = Ticker(self._vigil.advance)
             self._pulse.wake()
 
