@@ -8,6 +8,8 @@ import pytest
 
 from shoal_cluster.core.errors import Code
 from shoal_cluster.core.request import Failure, Request
+from shoal_cluster.sequences import ways
+from shoal_cluster.sequences.answers import scope_of
 from shoal_cluster.sequences.journal import Batch, Census, Keep
 from tests.simulation import models, processes
 from tests.simulation.scripted import scripted
@@ -318,3 +320,87 @@ def test_a_numbered_start_that_is_repeated_in_time_is_no_new_one_after_a_wait(ro
         s.wait(1)
         assert s.say("caller", 2, start=True, number=1, router=router, wait_s=25, **TO_LOG) == "ALREADY_EXISTS yes"
         assert s.say("caller", 4, number=3, **TO_LOG) == [1, 2, 3, 4]
+
+
+def test_a_repeat_whose_key_expires_between_two_reads_of_the_journal_does_not_run_again():
+    def cut(seconds):
+        clock.cut_until[frozenset((s.routers[0], *s.world.living("journal")))] = clock.now + seconds
+
+    with serving("caller") as s:
+        clock, log = s.world.clock, s.world.store.log
+        s.say("history", 1, start=True, sequence_id="log")
+        s.say("caller", 2, "a", start=True, **TO_LOG)
+        s.say("caller", 3, "b", end=True, router=1, wait_s=27, **TO_LOG)
+        cut(20)
+        repeat, before = s.send("caller", 3, "b", end=True, **TO_LOG), len(log)
+        while not any(ways.lookup_of(scope_of("s")) in batch.operations for _, batch, _ in log[before:]):
+            clock.step()
+        s.wait(0.0025)
+        cut(16)
+        s.wait(24)
+        assert [repeat.answer, s.say("history", 9, sequence_id="log")] == ["UNKNOWN unknown", [1, 2, 3, 9]]
+
+
+def test_a_keyed_request_that_a_plain_model_rejects_can_be_corrected_on_its_stream():
+    with scripted() as s:
+        got = [s.say("echo", value, "b", stream=1) for value in (models.REJECTED, 2)]
+        assert got == ["INTERNAL no", [2]]
+
+
+def test_a_repeat_that_a_pause_and_then_a_cut_hold_up_does_not_run_again():
+    with scripted() as s:
+        clock = s.world.clock
+        s.say("history", 1, "a", start=True, router=1)
+        s.say("history", 2, "b", end=True, router=1)
+        s.say("history", 7, "c", start=True, router=1, wait_s=23)
+        s.routers[0].paused_until = clock.now + 20
+        clock.cut_until[frozenset((s.routers[0], *s.world.living("journal")))] = clock.now + 36
+        assert s.say("history", 1, "a", start=True, wait_s=40) == "UNKNOWN unknown"
+        assert s.say("history", 8, "d", router=1) == [7, 8]
+
+
+@pytest.mark.parametrize("router", [0, 1])
+def test_a_pipeline_that_fails_before_a_calling_member_says_unknown_at_any_router(router):
+    run = models.Echo.run
+
+    def fail_step_2(echo, requests, execution):
+        if models.values_in(requests[0].inputs["x"])[-2] == 2:
+            echo.fail(requests, "it is rejected")
+        return run(echo, requests, execution)
+
+    def log_a_step(caller, batch, request):
+        return caller.call(batch, Request({"x": models.tensor_of([5])}, sequence_id="log"))
+
+    with (
+        mock.patch.object(models.Echo, "run", fail_step_2),
+        mock.patch.object(models.Caller, "serve", log_a_step),
+        serving("caller", m=ensemble("history", "echo", "caller")) as s,
+    ):
+        s.say("history", 0, start=True, sequence_id="log")
+        assert s.say("m", 1, "a", start=True) == [0, 5]
+        assert s.say("m", 2, "b", router=router) == "UNKNOWN unknown"
+
+
+def test_a_repeat_does_not_run_again_once_a_member_has_become_decoupled():
+    decoupled = " model_transaction_policy {{ decoupled: true }}"
+    with serving(x=CONFIGS["echo"], m=ensemble("x", "history", "echo")) as s:
+        s.say("m", 1, "a", start=True)
+        s.delays["echo"] = [3]
+        s.send("m", 2, "b")
+        s.wait(1)
+        s.kill(s.routers[0])
+        CONFIGS["x"] += decoupled
+        s.world.deployments[0].load("x", 2)
+        release(s, ensemble("x", "history", "echo") + decoupled)
+        assert s.say("m", 2, "b", router=1, wait_s=9) == "UNKNOWN unknown"
+        assert s.say("history", 9, router=1) == [1, 2, 9]
+
+
+def test_a_pipeline_whose_sequence_has_ended_asks_for_no_next_number():
+    with serving(m=ensemble("history")) as s:
+        s.say("m", 1, start=True, number=1)
+        s.say("m", 2, end=True, number=2)
+        s.wait(100)
+        late = s.send("m", 2, end=True, number=2)
+        s.wait(2)
+        assert "send its START first" in late.results[-1].message

@@ -5,9 +5,7 @@ from unittest import mock
 import msgspec
 import pytest
 
-from shoal_cluster.core.request import Request
-from shoal_cluster.sequences import ways
-from shoal_cluster.sequences.answers import scope_of
+from shoal_cluster.sequences import journal
 from tests.simulation import models
 from tests.simulation.models import _CONFIGS as CONFIGS
 from tests.simulation.models import _ensemble as ensemble
@@ -422,25 +420,6 @@ def test_a_step_that_was_refused_during_a_release_runs_under_its_key_once_that_i
         assert s.say("outside", 2, "b") == [1, 2]
 
 
-def test_a_repeat_whose_key_expires_between_two_reads_of_the_journal_does_not_run_again():
-    def cut(seconds):
-        clock.cut_until[frozenset((s.routers[0], *s.world.living("journal")))] = clock.now + seconds
-
-    with serving("caller") as s:
-        clock, log = s.world.clock, s.world.store.log
-        s.say("history", 1, start=True, sequence_id="log")
-        s.say("caller", 2, "a", start=True, **TO_LOG)
-        s.say("caller", 3, "b", end=True, router=1, wait_s=27, **TO_LOG)
-        cut(20)
-        repeat, before = s.send("caller", 3, "b", end=True, **TO_LOG), len(log)
-        while not any(ways.lookup_of(scope_of("s")) in batch.operations for _, batch, _ in log[before:]):
-            clock.step()
-        s.wait(0.0025)
-        cut(16)
-        s.wait(24)
-        assert [repeat.answer, s.say("history", 9, sequence_id="log")] == ["UNKNOWN unknown", [1, 2, 3, 9]]
-
-
 def test_a_start_with_only_a_number_is_not_applied_again_by_a_stateful_successor():
     with (
         mock.patch.dict(models.CALLERS, m="history"),
@@ -470,12 +449,6 @@ def test_an_end_that_leaves_out_a_stateful_member_does_not_close_the_way():
         s.wait(2)
         release(s, side_by_side("other", "echo"))
         assert s.say("m", 3, outputs=("y",)) == "INVALID_ARGUMENT no"
-
-
-def test_a_keyed_request_that_a_plain_model_rejects_can_be_corrected_on_its_stream():
-    with scripted() as s:
-        got = [s.say("echo", value, "b", stream=1) for value in (models.REJECTED, 2)]
-        assert got == ["INTERNAL no", [2]]
 
 
 @pytest.mark.parametrize("key", [0, "b"])
@@ -513,55 +486,6 @@ def test_a_step_that_names_a_version_is_not_given_to_an_older_one_that_its_tenso
         assert [s.say("m", 8, version="2"), s.say("m", 2)] == ["INVALID_ARGUMENT no", [1, 2]]
 
 
-def test_a_repeat_that_a_pause_and_then_a_cut_hold_up_does_not_run_again():
-    with scripted() as s:
-        clock = s.world.clock
-        s.say("history", 1, "a", start=True, router=1)
-        s.say("history", 2, "b", end=True, router=1)
-        s.say("history", 7, "c", start=True, router=1, wait_s=23)
-        s.routers[0].paused_until = clock.now + 20
-        clock.cut_until[frozenset((s.routers[0], *s.world.living("journal")))] = clock.now + 36
-        assert s.say("history", 1, "a", start=True, wait_s=40) == "UNKNOWN unknown"
-        assert s.say("history", 8, "d", router=1) == [7, 8]
-
-
-@pytest.mark.parametrize("router", [0, 1])
-def test_a_pipeline_that_fails_before_a_calling_member_says_unknown_at_any_router(router):
-    run = models.Echo.run
-
-    def fail_step_2(echo, requests, execution):
-        if models.values_in(requests[0].inputs["x"])[-2] == 2:
-            echo.fail(requests, "it is rejected")
-        return run(echo, requests, execution)
-
-    def log_a_step(caller, batch, request):
-        return caller.call(batch, Request({"x": models.tensor_of([5])}, sequence_id="log"))
-
-    with (
-        mock.patch.object(models.Echo, "run", fail_step_2),
-        mock.patch.object(models.Caller, "serve", log_a_step),
-        serving("caller", m=ensemble("history", "echo", "caller")) as s,
-    ):
-        s.say("history", 0, start=True, sequence_id="log")
-        assert s.say("m", 1, "a", start=True) == [0, 5]
-        assert s.say("m", 2, "b", router=router) == "UNKNOWN unknown"
-
-
-def test_a_repeat_does_not_run_again_once_a_member_has_become_decoupled():
-    decoupled = " model_transaction_policy {{ decoupled: true }}"
-    with serving(x=CONFIGS["echo"], m=ensemble("x", "history", "echo")) as s:
-        s.say("m", 1, "a", start=True)
-        s.delays["echo"] = [3]
-        s.send("m", 2, "b")
-        s.wait(1)
-        s.kill(s.routers[0])
-        CONFIGS["x"] += decoupled
-        s.world.deployments[0].load("x", 2)
-        release(s, ensemble("x", "history", "echo") + decoupled)
-        assert s.say("m", 2, "b", router=1, wait_s=9) == "UNKNOWN unknown"
-        assert s.say("history", 9, router=1) == [1, 2, 9]
-
-
 def test_a_start_on_a_stateful_revision_replaces_the_way_before_it():
     with serving(m=ensemble("history"), other=CONFIGS["history"]) as s:
         s.say("m", 1, start=True)
@@ -569,3 +493,14 @@ def test_a_start_on_a_stateful_revision_replaces_the_way_before_it():
         s.say("m", 5, start=True, end=True)
         undo(s, ensemble("other"))
         assert [s.say("m", 7, start=True, version="3"), s.say("m", 8)] == [[7], [7, 8]]
+
+
+def test_a_sequence_that_goes_on_keeps_its_way_among_newer_ones(monkeypatch):
+    monkeypatch.setattr(journal, "MAX_NOTES", 3)
+    with serving(m=ensemble("history")) as s:
+        s.say("m", 0, start=True)
+        for step, other in enumerate("abcd", 1):
+            s.say("m", 9, start=True, sequence_id=other)
+            assert s.say("m", step) == list(range(step + 1))
+        release(s, ensemble("echo"))
+        assert s.say("m", 5) == "INVALID_ARGUMENT no"

@@ -1,11 +1,13 @@
 """Chooses a request's revision, completes the request and validates it, from each routing table's plan."""
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import math
+import operator
 import secrets
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,6 +23,7 @@ from shoal_cluster.core.tensors import DTYPES, Tensor
 from shoal_cluster.routing.scope import Scope
 from shoal_cluster.routing.served_model import ServedModel
 from shoal_cluster.scheduling import traffic
+from shoal_cluster.scheduling.effects import Reach
 from shoal_cluster.scheduling.validation import BatchingInfo
 from shoal_cluster.sequences.ways import Leads
 
@@ -58,6 +61,11 @@ class ModelPlan:
     """Whether it is stateful, can call others, or is an ensemble with such a step."""
     keeps_order: bool
     """Whether its current revisions are all stateful, and so order steps themselves."""
+
+    @property
+    def reach(self) -> Reach:
+        reaches = (served.reach for served in self.revisions.values() if self.leads_to_sequences)
+        return functools.reduce(operator.or_, reaches, Reach.NONE)
 
     @property
     def retired(self) -> list[ServedModel]:
@@ -139,24 +147,26 @@ NO_PLAN = ModelPlan({}, {}, {}, [], leads_to_sequences=False, keeps_order=True)
 
 
 def make_plans(revisions: Iterable[ServedModel]) -> dict[str, ModelPlan]:
-    """Also gives each candidate of a rollout its baseline."""
+    """Also gives each revision its `leads`, and each candidate of a rollout its baseline."""
     ordered = sorted(revisions, key=lambda served: (served.is_candidate, -served.spec.version, served.revision))
     leading = _leading_to_sequences([served.spec for served in ordered])
     by_model: dict[str, list[ServedModel]] = {}
     for served in ordered:
         by_model.setdefault(served.spec.name, []).append(served)
-    return {model: _plan_of(own, model in leading) for model, own in by_model.items()}
+    plans = {model: _plan_of(own, model in leading) for model, own in by_model.items()}
+    for served in ordered:
+        served.leads = _leads_of(served, plans)
+    return plans
 
 
-def members_of(served: ServedModel, plan_of: Callable[[str], ModelPlan]) -> dict[str, Leads]:
-    """Returns the members that each output needs, and under "" all. A model that can call others is its own."""
-    members: dict[str, Leads] = {"": {"": True} if served.spec.may_call else {}}
+def _leads_of(served: ServedModel, plans: dict[str, ModelPlan]) -> dict[str, Leads]:
+    leads: dict[str, Leads] = {"": {"": True} if served.spec.may_call else {}}
     for output, steps in served.steps_by_output.items():
         for step in steps:
-            plan = plan_of(step.model)
+            plan = plans.get(step.model, NO_PLAN)
             name = f"{step.model}/{step.version}"
-            members[""][name] = members.setdefault(output, {})[name] = plan.leads_to_sequences or not plan.versions
-    return members
+            leads[""][name] = leads.setdefault(output, {})[name] = plan.leads_to_sequences or not plan.versions
+    return leads
 
 
 def _plan_of(revisions: list[ServedModel], leads_to_sequences: bool) -> ModelPlan:

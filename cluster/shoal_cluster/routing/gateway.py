@@ -28,6 +28,7 @@ from shoal_cluster.runtime.actors import CONTROLLER, find_actor
 from shoal_cluster.runtime.subscription import Subscription
 from shoal_cluster.runtime.ticker import Ticker
 from shoal_cluster.scheduling.budget import MemoryBudget
+from shoal_cluster.scheduling.effects import Reach
 from shoal_cluster.scheduling.queue import Entry
 from shoal_cluster.scheduling.routing_table import Report, RoutingTable
 from shoal_cluster.scheduling.statistics import Counts, Statistics
@@ -67,7 +68,7 @@ class Gateway:
         self.subscription = Subscription(role, find_controller, self._apply, self._report)
         need_journal = partial(self.subscription.call, "need_journal")
         self.journaled = Journaled(
-            self.subscription.name, settings, self.budget, self.statistics, need_journal, self.plan, is_driver=is_driver
+            self.subscription.name, settings, self.budget, self.statistics, need_journal, is_driver=is_driver
         )
 
     async def catch_up(self) -> None:
@@ -176,14 +177,6 @@ class Gateway:
     def stream_ended(self, stream: Hashable) -> None:
         for turns in self._turns.values():
             turns.gaps.forget(stream)
-
-    def has_effects(self, model: str) -> bool:
-        """Says whether a request that this gateway has sent to a model may have reached a sequence."""
-        return any(served.has_effects for served in self.plan(model).revisions.values())
-
-    def reaches_sequences(self, model: str) -> bool:
-        """Says whether a model is known to have reached a sequence, or to be going to."""
-        return any(served.reaches_sequences for served in self.plan(model).revisions.values())
 
     def _turns_of(self, model: str) -> Turns:
         if (turns := self._turns.get(model)) is None:
@@ -358,15 +351,8 @@ class _Members:
     def could_step(self, step: EnsembleStep) -> bool:
         return self._gateway.plan(step.model).leads_to_sequences
 
-    def has_effects(self, step: EnsembleStep) -> bool:
-        return self.could_step(step) and self._gateway.has_effects(step.model)
-
-    def reaches_sequences(self, step: EnsembleStep) -> bool:
-        return self.could_step(step) and self._gateway.reaches_sequences(step.model)
-
-    def may_reach_sequences(self, step: EnsembleStep) -> bool:
-        current = self._gateway.plan(step.model).versions.values()
-        return self.reaches_sequences(step) or (self.could_step(step) and any(served.is_untried for served in current))
+    def reach_of(self, step: EnsembleStep) -> Reach:
+        return self._gateway.plan(step.model).reach
 
     def submit_step(self, step: EnsembleStep, request: Request, reply: Reply, deadline: float) -> None:
         if self.could_step(step) and not reply.is_current(monotonic()):

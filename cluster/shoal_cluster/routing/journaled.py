@@ -9,7 +9,7 @@ from typing import Any
 from shoal_cluster.core.errors import InvalidRequest, ShoalError
 from shoal_cluster.core.request import VOID, Failure, Request
 from shoal_cluster.core.settings import Settings
-from shoal_cluster.routing.admission import Admitted, ModelPlan, members_of
+from shoal_cluster.routing.admission import Admitted
 from shoal_cluster.routing.journaled_model import JournaledModel
 from shoal_cluster.routing.scope import Scope
 from shoal_cluster.runtime.journal.connection import JournalConnection
@@ -32,7 +32,6 @@ class Journaled:
         budget: MemoryBudget,
         statistics: Statistics,
         need_journal: Callable[[], Coroutine[Any, Any, object]],
-        plan_of: Callable[[str], ModelPlan],
         *,
         is_driver: bool,
     ) -> None:
@@ -43,7 +42,6 @@ class Journaled:
         self._is_driver = is_driver
         self.table = RoutingTable()
         self._need_journal = need_journal
-        self._plan_of = plan_of
         self._asking: asyncio.Task[object] | None = None
         self._models: dict[str, JournaledModel] = {}
         self._transcripts = Transcripts(budget, settings.retry_bytes)
@@ -92,8 +90,7 @@ class Journaled:
         # A request that is a whole sequence can have missed nothing, so it need neither start nor wait for a journal.
         is_exempt = request.start and request.end and (self.table.journal_error or not self.table.journal)
         if request.sequence_id and not is_exempt:  # Any model may have been of another kind at its START.
-            members = partial(members_of, served, self._plan_of)
-            self[served.spec.name].check_way(admitted, members, partial(_later, self._run))
+            self[served.spec.name].check_way(admitted, partial(_later, self._run))
         else:
             self._run(admitted)
 

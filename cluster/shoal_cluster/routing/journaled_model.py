@@ -18,6 +18,7 @@ from shoal_cluster.routing.served_model import ServedModel
 from shoal_cluster.runtime.links.link import LinkPool
 from shoal_cluster.runtime.ticker import Ticker
 from shoal_cluster.scheduling.budget import RequestAccount
+from shoal_cluster.scheduling.effects import Reach
 from shoal_cluster.scheduling.messages import Layout, Part, Ping, Usage
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.queue import MEMORY_FULL, Entry, Phase, RequestQueue
@@ -35,7 +36,7 @@ from shoal_cluster.sequences.sequence_links import SequenceLinks
 from shoal_cluster.sequences.sequence_router import CANCELLED, SequenceRouter
 from shoal_cluster.sequences.transcripts import Transcripts
 from shoal_cluster.sequences.way_check import WayCheck
-from shoal_cluster.sequences.ways import Leads, Way
+from shoal_cluster.sequences.ways import Way
 
 _DECODER = msgspec.msgpack.Decoder(Answers | Running | Part | Usage | Ping)
 
@@ -130,7 +131,7 @@ class JournaledModel:
         run = KeyedRun(
             request,
             submit=submit,
-            has_effects=lambda: served.has_effects,
+            has_effects=lambda: Reach.CALLS in served.reach,
             may_call=leads_to_sequences,
             progress=Progress(request, lease, window_s, pin, arrived) if admitted.is_counted else None,
             plan=served.plan if leads_to_sequences else b"",
@@ -156,9 +157,7 @@ class JournaledModel:
         within = answers.scope_of(request.sequence_id, scope.session)
         self._journal.call(Lookup(within, answers.key_of(request.request_id), touch=False), found)
 
-    def check_way(
-        self, admitted: Admitted, members: Callable[[], dict[str, Leads]], then: Callable[[Admitted], None]
-    ) -> None:
+    def check_way(self, admitted: Admitted, then: Callable[[Admitted], None]) -> None:
         """Takes a request to a stateless revision, and calls `then` unless its sequence began another way."""
         served, request, _, reply, _, scope, _ = admitted
         has_only_a_number = request.start and request.number is not None and not request.request_id
@@ -168,8 +167,8 @@ class JournaledModel:
             served.spec.name,
             answers.scope_of(request.sequence_id, scope.session),
             request,
-            Way(scope.pin(served.spec.version), served.spec.version, members(), identity),
-            members,
+            Way(scope.pin(served.spec.version), served.spec.version, served.leads, identity),
+            lambda: served.leads,
             admitted.is_counted,
             self._settings.retry_window_secs,
             reply,

@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import operator
 import time
 from collections.abc import Callable, Coroutine, Iterable
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from time import monotonic
 from typing import Any
 
@@ -23,6 +24,7 @@ from shoal_cluster.runtime.process import spawn
 from shoal_cluster.runtime.ticker import Ticker
 from shoal_cluster.scheduling.budget import RequestAccount
 from shoal_cluster.scheduling.dynamic_batcher import DynamicBatcher
+from shoal_cluster.scheduling.effects import Reach
 from shoal_cluster.scheduling.ensemble_run import Members
 from shoal_cluster.scheduling.ensemble_scheduler import EnsembleScheduler
 from shoal_cluster.scheduling.messages import Done, Message, Part, Ping, Pong, Room, Started, Usage, Waiting
@@ -34,6 +36,7 @@ from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.traffic import Outcomes, Trial
 from shoal_cluster.scheduling.validation import BatchingInfo, RequestValidator
 from shoal_cluster.sequences.answers import digest_of
+from shoal_cluster.sequences.ways import Leads
 
 _DECODER = msgspec.msgpack.Decoder(Done | Part | Started | Waiting | Room | Usage | Pong | Ping)
 _RUNNING = Phase.RUNNING
@@ -112,6 +115,8 @@ class ServedModel:
         self._waking: asyncio.Task[object] | None = None
         self.baseline: ServedModel | None = None
         """During its rollout, the revision that serves what it fails."""
+        self.leads: dict[str, Leads] = {}
+        """The members that each output needs, and under "" all of them. A model that can call others is its own."""
         self._wake, self._settings = wake, settings
         self.update(info)
 
@@ -139,24 +144,17 @@ class ServedModel:
         return bool(self.info.trial and self.info.trial.is_candidate)
 
     @property
-    def has_effects(self) -> bool:
-        """Whether a request that it has been sent may have reached a sequence."""
-        if self.spec.is_ensemble:
-            return any(map(self._members.has_effects, self.steps))
-        return self.spec.stateful or self._batcher.makes_calls
-
-    @property
-    def reaches_sequences(self) -> bool:
-        if self.spec.is_ensemble:
-            return any(map(self._members.reaches_sequences, self.steps))
-        return self.spec.stateful or self._batcher.calls_sequences
-
-    @property
-    def is_untried(self) -> bool:
-        """Whether it has a calling model that this gateway has had no answer from."""
-        if self.spec.is_ensemble:
-            return any(map(self._members.may_reach_sequences, self.steps))
-        return self.spec.may_call and not self._batcher.has_answered
+    def reach(self) -> Reach:
+        if self.spec.stateful:
+            return Reach.CALLS | Reach.STEPS
+        reach = reduce(operator.or_, map(self._members.reach_of, self.steps), Reach.NONE)
+        if self._batcher.makes_calls:
+            reach |= Reach.CALLS
+        if self._batcher.calls_sequences:
+            reach |= Reach.STEPS
+        if self.spec.may_call and not self._batcher.has_answered:
+            reach |= Reach.UNTRIED
+        return reach if self.info.current else reach & ~Reach.UNTRIED
 
     @property
     def plan(self) -> bytes:

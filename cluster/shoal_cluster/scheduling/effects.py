@@ -1,9 +1,22 @@
 """Works out what a request has done to sequences from what became of its calls, in an ensemble or in a model."""
 
+import enum
 from dataclasses import dataclass
 
 from shoal_cluster.core.errors import Applied
 from shoal_cluster.core.request import Failure, Result
+
+
+class Reach(enum.Flag):
+    """What a gateway has seen of a model's way to sequences. An ensemble has that of all its members."""
+
+    NONE = 0
+    CALLS = enum.auto()
+    """A request that it has been sent may have reached a sequence."""
+    STEPS = enum.auto()
+    """It is stateful, or has called a sequence."""
+    UNTRIED = enum.auto()
+    """It could call one, and has not answered yet."""
 
 
 @dataclass(slots=True)

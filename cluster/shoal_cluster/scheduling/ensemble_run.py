@@ -16,7 +16,7 @@ from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import NOT_RUN, Failure, Parameters, Request, Response, Result, derive_key
 from shoal_cluster.core.tensors import Shape, Tensor, fits
 from shoal_cluster.core.trace import Trace
-from shoal_cluster.scheduling.effects import Effects
+from shoal_cluster.scheduling.effects import Effects, Reach
 from shoal_cluster.scheduling.ordering import ReorderBuffer, Reservation
 
 
@@ -31,14 +31,7 @@ class Members(Protocol):
     def could_step(self, step: EnsembleStep) -> bool:
         """Says whether the step's model is of a kind that could reach a sequence."""
 
-    def has_effects(self, step: EnsembleStep) -> bool:
-        """Says whether a request that the step's model has been sent may have reached a sequence."""
-
-    def reaches_sequences(self, step: EnsembleStep) -> bool:
-        """Says whether the step's model is stateful, or is known to lead to a model that is."""
-
-    def may_reach_sequences(self, step: EnsembleStep) -> bool:
-        """Says whether it does, or could and has not yet been seen to answer without."""
+    def reach_of(self, step: EnsembleStep) -> Reach: ...
 
     def submit_step(self, step: EnsembleStep, request: Request, reply: Reply, deadline: float) -> None:
         """Raises ShoalError if the request is wrong."""
@@ -81,7 +74,7 @@ class EnsembleRun:
     @property
     def applied(self) -> Applied:
         """What it will have done to sequences if it stops now."""
-        is_open = not self.request.barred and any(self.members.has_effects(call.step) for call in self.calls)
+        is_open = not self.request.barred and any(Reach.CALLS in self.members.reach_of(c.step) for c in self.calls)
         return Applied.UNKNOWN if is_open else self.effects.applied
 
     def cancel(self) -> None:
@@ -94,7 +87,8 @@ class EnsembleRun:
         if self.ended:
             return
         unrun = (step for each in (branch, *self.held, *(call.branch for call in self.calls)) for step in each.todo)
-        self.effects.missed |= failure.code in NOT_RUN or any(map(self.members.may_reach_sequences, unrun))
+        could_have_stepped = any(self.members.reach_of(step) & (Reach.STEPS | Reach.UNTRIED) for step in unrun)
+        self.effects.missed |= failure.code in NOT_RUN or could_have_stepped
         self.failure = self.failure or failure
         # Once one sequence may have had the step, so must any that a member has yet to be seen to call.
         awaited = [call for call in self.calls if self.applied and self.members.could_step(call.step)]
@@ -178,7 +172,8 @@ class _Branch:
         run = self.run
         if result.final:
             run.calls.pop(call, None)
-            run.effects.add(result, was_step=isinstance(result, Failure) and run.members.reaches_sequences(call.step))
+            was_step = isinstance(result, Failure) and Reach.STEPS in run.members.reach_of(call.step)
+            run.effects.add(result, was_step=was_step)
         if isinstance(result, Failure):
             run.fail(result, self)
             return

@@ -133,7 +133,7 @@ class Progress:
         owed = _OWED if reached and reached.owed not in (b"", self._digest) else None
         if number is None:
             return owed
-        if reached is None or (reached.ended and number > reached.number):
+        if reached is None or reached.ended:
             return _NOT_BEGUN
         return (answers.out_of_turn(number, reached.number) or owed) if reached.pin == self._pin else _OTHER_PIN
 

@@ -144,6 +144,8 @@ class WayCheck:
         is_closing = request.end and way.is_whole_for(request.outputs)
         if start and is_closing:
             self._if_ended = [ways.adding(replace(way, has_ended=True)) if request.start else ways.ending(start)]
+        elif start and way.may_step:
+            self.journal.call(ways.renewal())
         elif not (start or request.start) and way.may_step:  # Its START may have gone straight to a member.
             self._if_stepped = [ways.adding(replace(way, has_ended=is_closing))]
         return []

@@ -98,5 +98,9 @@ class Ways:
         ended = replace(start, noted_ms=self.noted.server_ms, has_ended=True)
         return self._note([ended if way is start else way for way in self.starts])
 
+    def renewal(self) -> Note:
+        """The journal forgets the notes that were written longest ago."""
+        return Note(_PREFIX + self.scope, self.noted.note, self.noted.note)
+
     def _note(self, starts: list[Way]) -> Note:
         return Note(_PREFIX + self.scope, self.noted.note, encode(starts))

@@ -12,6 +12,7 @@ from shoal_cluster.core.request import Response
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.core.tokens import Tokens
 from shoal_cluster.routing.gateway import Gateway
+from shoal_cluster.scheduling.effects import Reach
 from shoal_cluster.scheduling.ensemble_run import EnsembleRun
 from tests.support.specs import spec_of
 
@@ -50,7 +51,8 @@ class FailingGateway(Gateway):
     def could_step(self, step):
         return False
 
-    has_effects = reaches_sequences = may_reach_sequences = could_step
+    def reach_of(self, step):
+        return Reach.CALLS | Reach.STEPS if self.could_step(step) else Reach.NONE
 
     def submit_step(self, step, request, reply, deadline):
         self.submit(self.resolve(step.model), request, reply, deadline, None)

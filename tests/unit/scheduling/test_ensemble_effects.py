@@ -5,6 +5,7 @@ import pytest
 from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.reply import CallbackReply
 from shoal_cluster.core.request import Failure, Response
+from shoal_cluster.scheduling.effects import Reach
 from shoal_cluster.scheduling.ensemble_scheduler import EnsembleScheduler
 from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.validation import RequestValidator
@@ -35,7 +36,8 @@ class Pipeline:
     def could_step(self, step):
         return self.members[step.model].stateful
 
-    has_effects = reaches_sequences = may_reach_sequences = could_step
+    def reach_of(self, step):
+        return Reach.CALLS | Reach.STEPS if self.could_step(step) else Reach.NONE
 
     def submit_step(self, step, request, reply, deadline):
         self.calls[request.id] = step.model, request, reply

@@ -4,6 +4,7 @@ import pytest
 from shoal_cluster.config.ensemble import member_problems, steps_of
 from shoal_cluster.core.errors import ConfigError
 from shoal_cluster.core.request import Response
+from shoal_cluster.scheduling.effects import Reach
 from shoal_cluster.scheduling.ensemble_run import EnsembleRun
 from tests.support.models import XY, write_model
 from tests.support.pipelines import DECOUPLED, ensemble
@@ -23,7 +24,8 @@ class Members:
     def could_step(self, step):
         return False
 
-    has_effects = reaches_sequences = may_reach_sequences = could_step
+    def reach_of(self, step):
+        return Reach.CALLS | Reach.STEPS if self.could_step(step) else Reach.NONE
 
     def submit_step(self, step, request, reply, deadline):
         self.calls.append((request, reply, deadline))
