@@ -73,7 +73,7 @@ class Script:
 
     def owner(self, model):
         (instance,) = (
-            p for p in self.world.clock.processes.values() if p.alive and p.kind == model and p.service._owner._held
+            p for p in self.world.clock.processes.values() if p.alive and p.kind == model and p.service._owner._slots
         )
         return instance
 

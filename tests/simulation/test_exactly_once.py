@@ -9,6 +9,7 @@ from shoal_cluster.runtime.journal import transaction
 from shoal_cluster.scheduling.gaps import Gaps
 from shoal_cluster.scheduling.turns import Turns
 from shoal_cluster.sequences import answers, executor
+from shoal_cluster.sequences.expiry import Expiry
 from shoal_cluster.sequences.journal import Write
 from shoal_cluster.sequences.keyed import KeyedRequest
 from shoal_cluster.sequences.messages import Outcome
@@ -84,7 +85,7 @@ def go_on_after_a_dropped_step(patch):
 
 
 def never_expire_a_sequence(patch):
-    patch.setattr(SequenceOwner, "_idle_too_long", lambda *arguments: None)
+    patch.setattr(Expiry, "start", lambda *arguments: None)
     return EXACT
 
 

@@ -205,7 +205,7 @@ class World:
                 yield f"{process} has not given back its memory"
             if isinstance(process, Instance) and process.spec.stateful:
                 owner = process.service._owner
-                if owner._held or owner._waiting or process.model.memory:
+                if owner._slots or owner._waiting or process.model.memory:
                     yield f"{process} has a sequence"
 
     def _inject_fault(self):

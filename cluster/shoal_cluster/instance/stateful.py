@@ -141,7 +141,7 @@ class StatefulService:
             elif isinstance(message, Ping):
                 self._owner.ping(self._routers[channel])
             elif isinstance(message, Pong):
-                self._owner.pong(self._routers[channel], now)
+                self._owner.expiry.pong(self._routers[channel], now)
             else:
                 if isinstance(message, Drop):
                     self._owner.abandon(self._routers[channel], message.batch, now)

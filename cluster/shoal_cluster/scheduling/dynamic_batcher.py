@@ -435,7 +435,7 @@ class DynamicBatcher(Scheduler):
         elif not admitted:
             self.suspects.still_running(batch, now)
         else:
-            pending.crashes = pending.lone_crashes = 0
+            pending.acquit()
             self.suspects.end_probation(batch)
             if pending.is_stopping:  # It may be running again, at an instance that has not been told.
                 self.ask_to_stop(pending)

@@ -12,11 +12,12 @@ from dataclasses import dataclass
 from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import NOT_RUN, Failure, Request, Result
+from shoal_cluster.scheduling.blame import Blamable
 from shoal_cluster.scheduling.budget import RequestAccount
 from shoal_cluster.scheduling.delivered import Delivered
 from shoal_cluster.scheduling.ordering import ReorderBuffer, Reservation
 from shoal_cluster.scheduling.policy import BatchPolicy
-from shoal_cluster.scheduling.queue import MEMORY_FULL, Entry, Phase, RequestQueue
+from shoal_cluster.scheduling.queue import MEMORY_FULL, Phase, RequestQueue
 from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.validation import BatchingInfo
 
@@ -24,7 +25,7 @@ _DONE = Phase.DONE
 _RELEASED = Request({})
 
 
-class PendingRequest(Entry, kw_only=True):
+class PendingRequest(Blamable, kw_only=True):
     """A request from the moment that a scheduler accepts it until its final result."""
 
     request: Request
@@ -32,10 +33,6 @@ class PendingRequest(Entry, kw_only=True):
     policies: frozenset[str] | None = None
     """The host policies whose instances can run it, or None for all."""
     avoid: frozenset[str] | None = None
-    crashes: int = 0
-    """How many instances were lost while they ran it, since it last gave a new response."""
-    lone_crashes: int = 0
-    """How many instances died while it was the only likely cause."""
     streamed: Delivered | None = None
     """The responses that its sender has had."""
     is_stopping: bool = False

@@ -13,15 +13,13 @@ import msgspec
 
 from shoal_cluster.core.errors import Code
 from shoal_cluster.core.request import Failure, Request
+from shoal_cluster.scheduling.blame import NOTICE_S
 from shoal_cluster.scheduling.messages import Cleared
 from shoal_cluster.scheduling.queue import Phase
 from shoal_cluster.scheduling.routing_table import RevisionInfo
 from shoal_cluster.scheduling.scheduler import PendingRequest, SentBatch
 from shoal_cluster.scheduling.targets import Target
 
-MAX_LONE_CRASHES = 2
-NOTICE_S = 2
-"""How long the controller gets to report a death, before a router goes on without it."""
 REFUSED_FOR_S = 300
 
 _MAX_INTERRUPTIONS = 5
@@ -29,21 +27,6 @@ _SEASONED_S = 10
 _QUIET_S = 0.25
 _MAX_REFUSED = 256
 _SIZE_BYTES = 8
-
-
-def crashed(model: str) -> Failure:
-    return Failure(
-        Code.INTERNAL,
-        f"this request crashed an instance of model {model!r} twice while it ran alone; the server's log has the cause",
-    )
-
-
-def overran(model: str, limit_s: float) -> Failure:
-    return Failure(
-        Code.INTERNAL,
-        f"this request passed the time limit of model {model!r}, {limit_s:g} s, while it ran alone; if it needs "
-        "longer, raise shoal.max_execution_secs or --max-execution-secs",
-    )
 
 
 def interrupted(model: str, times: int) -> Failure:
@@ -221,11 +204,9 @@ class Suspects:
             return Ruling(pending)  # It may be a stream that has had nothing new to say.
         is_unlucky = was_killed and bool(pending.streamed)  # A kill may come at any time in a long replay.
         if loss.stood_out or (loss.alone and not is_unlucky):
-            pending.lone_crashes += 1
-        if loss.alone and loss.ran_s >= self._time_limit_s and not pending.streamed:  # A stream's is for each step.
-            return Ruling(pending, overran(self._model, self._time_limit_s), is_to_blame=True)
-        if pending.lone_crashes >= MAX_LONE_CRASHES:
-            return Ruling(pending, crashed(self._model), is_to_blame=True)
+            ran_s = loss.ran_s if loss.alone and not pending.streamed else 0  # A stream's limit is for each step.
+            if failure := pending.blame(self._model, ran_s, self._time_limit_s):
+                return Ruling(pending, failure, is_to_blame=True)
         return Ruling(pending) if was_killed and pending.crashes == 1 else None
 
     def next_ruling(self) -> float:

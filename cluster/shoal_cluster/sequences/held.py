@@ -69,7 +69,6 @@ class Held:
     """The keys that the journal may have for it, and when each was written."""
     kept_keys: int = KEPT_STEPS
     """How many of those are remembered beyond the retry window."""
-    idle_confirmed: bool = False
     gone: str = ""
     """Why the instance no longer holds it."""
 

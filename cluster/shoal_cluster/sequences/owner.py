@@ -1,6 +1,5 @@
 """An instance's side of sequences: it claims them, orders and batches their steps, and commits before it answers."""
 
-import heapq
 import math
 from collections.abc import Callable
 from functools import partial
@@ -12,26 +11,24 @@ from shoal_cluster.core.errors import Applied
 from shoal_cluster.core.request import Failure
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.scheduling.batching import Candidate, next_batch, within
-from shoal_cluster.scheduling.messages import Ping
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.queue import PriorityQueue
 from shoal_cluster.scheduling.timers import Timers
 from shoal_cluster.sequences import answers
 from shoal_cluster.sequences.answers import CLIENT_KEY, ROUTER_KEY, STEP_KEY
 from shoal_cluster.sequences.executor import Job
+from shoal_cluster.sequences.expiry import Expiry
 from shoal_cluster.sequences.held import Held, Pending
 from shoal_cluster.sequences.journal import Claimed, End, Found, Lookup, Operation, Receipt, Row, Write
 from shoal_cluster.sequences.journal_client import Done, JournalClient
-from shoal_cluster.sequences.messages import RECOVERED, Answer, Calls, Outcome, Placement, Running, Step
+from shoal_cluster.sequences.messages import Answer, Calls, Outcome, Placement, Running, Step
 from shoal_cluster.sequences.recovery import RecoveryPolicy
 from shoal_cluster.sequences.routers import RouterLink, Routers
+from shoal_cluster.sequences.slots import SlotTable
 from shoal_cluster.sequences.stored import encode_results
 
 _RETRY_S = 0.5
 _AUDIT_S = 2
-_PROMPT_S = 0.25
-_CONFIRM_S = 0.05
-_STALL_S = 1
 _END_WAIT_S = 1
 
 
@@ -56,43 +53,40 @@ class SequenceOwner:
         self._journal = journal
         self._overlaps = spec.overlaps_steps and not recovery.visible
         self._room = None if self._overlaps else room
-        self._idle_s = batching.max_sequence_idle_microseconds / 1e6
-        self._slots = batching.oldest.max_candidate_sequences or max(spec.max_batch_size, 1)
-        self._freed_slots: list[int] = []
+        idle_s = batching.max_sequence_idle_microseconds / 1e6
+        size = batching.oldest.max_candidate_sequences or max(spec.max_batch_size, 1)
+        self.routers = Routers()
+        self.expiry = Expiry(idle_s, settings)
+        self._slots = SlotTable(size, idle_s, self.routers, self._room)
         self._visible = recovery.visible
         self._policy = BatchPolicy.of(spec)
         self._ready: PriorityQueue[Pending] = PriorityQueue(self._policy)
-        self._held: dict[str, Held] = {}
         self._by_scope: dict[bytes, Held] = {}
         self._waiting: dict[tuple[RouterLink, int], Pending] = {}
         self._endings: list[Held] = []
         self._running: list[Pending] = []
-        self._idle: Timers[Held] = Timers()
-        self._expiring: dict[Held, None] = {}
         self._retries: Timers[Callable[[float], None]] = Timers()
         self._next_audit = 0.0
         self._suspects: dict[Held, None] = {}
         """The sequences whose replay may have killed an instance. Nothing runs beside the first."""
-        self._stalled, self._next_stall_check = False, 0.0
         self._ends_wait = True
         """It is False while the model seems never to finish the steps that an END has passed."""
         self.calls_sequences = False
         """Whether the model has reached a sequence, after which its steps run singly."""
-        self.routers = Routers()
 
     def receive(self, router: RouterLink, calls: Calls, now: float) -> None:
         if not router.is_open:
             return
         for token, reason in calls.gone:
-            if held := self._held.get(token):
+            if held := self._slots.get(token):
                 self._drop(held, reason, now)
         # A step that was delayed in transit could be a repeat whose key has since expired.
         late = now > calls.sent + self._settings.retry_window_secs / 4
         for step in calls.steps:
             router.placements += step.placement is not None
-            if late or (step.placement and len(self._held) >= self._slots):
+            if late or (step.placement and self._slots.is_full):
                 router.answer(Answer(step.ticket, Outcome.RETRY))
-            elif held := self._place(step.placement, router) if step.placement else self._held.get(step.token):
+            elif held := self._place(step.placement, router) if step.placement else self._slots.get(step.token):
                 self._accept(held, step, router, calls.sent, now)
             else:
                 router.answer(Answer(step.ticket, Outcome.NOT_OWNER))
@@ -105,7 +99,7 @@ class SequenceOwner:
     def abandon(self, router: RouterLink, ticket: int | None, now: float) -> None:
         """Notes that nobody reads a decoupled step's responses, or with None those of any of the router's steps."""
         if self._overlaps:
-            for held in list(self._held.values()):
+            for held in list(self._slots.values()):
                 for pending in held.started_steps:
                     if pending.router is router and ticket in (None, pending.step.ticket):
                         pending.abandoned = True
@@ -115,27 +109,22 @@ class SequenceOwner:
         router.told_running = self._tickets_running(router)
         router.send(Running(router.told_running))
 
-    def pong(self, router: RouterLink, now: float) -> None:
-        """A router that was slow to answer may have been paused, so its clients get their idle time again."""
-        wait_s, router.pinged = _CONFIRM_S if now < router.pinged + _PROMPT_S else self._idle_s, math.inf
-        for held in [held for held in self._expiring if held.router is router]:
-            del self._expiring[held]
-            self._idle.set(held, now + wait_s)
-
     def advance(self, now: float) -> float:
         """Does whatever is due, sends what has gathered, and returns when to call it again."""
-        for held in self._idle.pop_due(now):
-            self._idle_too_long(held, now)
+        for held in self.expiry.due(now):
+            if held.is_session:  # Calls that never reach this instance keep a session alive too.
+                self._audit(held)
+            else:
+                self._end(held, "expired")
         for retry in self._retries.pop_due(now):
             retry(now)
-        if self.routers.waiting and len(self._held) >= self._slots and now >= self._next_audit:
+        if self.routers.waiting and self._slots.is_full and now >= self._next_audit:
             self._next_audit = now + _AUDIT_S  # Another deployment may have taken some of these sequences.
-            for held in self._held.values():
+            for held in self._slots.values():
                 if not held.calls and not held.steps and not held.started_steps and now > held.written + _AUDIT_S:
                     self._audit(held)
-        wake = min(self._journal.advance(now), self._check_for_stall(now))
-        wake = min(wake, self.routers.flush(len(self._held), self._free_slots(now), self._stalled, now))
-        return min(wake, self._idle.earliest(), self._retries.earliest())
+        wake = min(self._journal.advance(now), self._slots.offer(self._ready, len(self._waiting), now))
+        return min(wake, self.expiry.next_due(), self._retries.earliest())
 
     @property
     def has_work(self) -> bool:
@@ -144,7 +133,7 @@ class SequenceOwner:
     @property
     def has_much_to_lose(self) -> bool:
         """Whether it holds a sequence whose latest step was served, and which might not survive a failover."""
-        return any(not (held.is_failing or (self._visible and held.log.recoverable)) for held in self._held.values())
+        return any(not (held.is_failing or (self._visible and held.log.recoverable)) for held in self._slots.values())
 
     def take(self, now: float) -> Job | float:
         """Starts the model's next turn, or returns when there will be one. Call `job_done` after it."""
@@ -206,28 +195,13 @@ class SequenceOwner:
     def close(self, reason: str, now: float) -> Job:
         """Gives up every sequence without ending it in the journal, and returns the job that tells the model."""
         self._suspects.clear()
-        for held in list(self._held.values()):
+        for held in list(self._slots.values()):
             self._drop(held, reason, now)
         endings, self._endings = self._endings, []
         return Job(endings, [])
 
-    def _free_slots(self, now: float) -> int:
-        """A new sequence stays at its router while it could not stream here, so that any instance can take it."""
-        free = self._slots - len(self._held)
-        if not self._room:
-            return free
-        first = self.routers.first_in_line(now)
-        level = first.backlog.level if first else self._policy.default_level
-        if first and level == RECOVERED:
-            return free
-        waiting = self._ready.most_urgent() if self._ready.rows else None
-        is_next = first and waiting and first.urgency < self._policy.urgency(waiting.level, waiting.arrived)
-        return min(free, max(self._room(level) - len(self._waiting), 1 if is_next else 0))
-
     def _place(self, placement: Placement, router: RouterLink) -> Held:
-        slot = heapq.heappop(self._freed_slots) if self._freed_slots else len(self._held)
-        held = Held(placement.claim, placement.sequence_id, placement.is_session, slot, router)
-        self._held[held.claim.token] = held
+        held = self._slots.place(placement, router)
         self._call(held, held.claim, partial(self._claimed, held, placement.was_taken))
         return held
 
@@ -272,9 +246,8 @@ class SequenceOwner:
         pending = Pending(1, (step.unchecked, step.layout), level, now, held=held, step=step, router=router, sent=sent)
         held.steps.append(pending)
         self._waiting[router, step.ticket] = pending
-        held.router, held.idle_confirmed, held.quiet_since = router, False, math.inf
-        self._idle.clear(held)
-        self._expiring.pop(held, None)
+        held.router, held.quiet_since = router, math.inf
+        self.expiry.stop(held)
         if len(held.steps) > 1 or held.started_steps:
             self._answer_if_repeated(pending)
         self._consider(held, now)
@@ -306,11 +279,8 @@ class SequenceOwner:
             else:
                 if not held.started and not held.is_session:
                     self._end(held, "unknown")  # Its START was a repeat, or was withdrawn.
-                elif held not in self._expiring and all(pending.abandoned for pending in held.started_steps):
-                    # An abandoned step gets time to finish, but the model may be waiting for one that will never come.
-                    grace_s = self._settings.instance_wait_secs if held.started_steps else 0
-                    idle_s = self._settings.session_idle_secs if held.is_session else self._idle_s
-                    self._idle.set(held, now + grace_s + idle_s)
+                elif all(pending.abandoned for pending in held.started_steps):
+                    self.expiry.start(held, now)
                 return
 
     def _end_has_waited(self, held: Held, now: float) -> None:
@@ -543,34 +513,6 @@ class SequenceOwner:
         held.calls += 1
         self._retries.set(retry, now + _RETRY_S)
 
-    def _idle_too_long(self, held: Held, now: float) -> None:
-        router = held.router
-        if held.calls:
-            return
-        if held.is_session:  # Calls that never reach this instance keep a session alive too.
-            self._audit(held)
-        elif held.idle_confirmed or (router.hello.is_driver and not router.is_open):
-            self._expiring.pop(held, None)
-            self._end(held, "expired")
-        else:
-            # The client may be idle only because its router is down, so the router is asked first.
-            held.idle_confirmed, self._expiring[held] = True, None
-            self._idle.set(held, now + self._settings.instance_wait_secs)
-            if router.is_open and router.pinged == math.inf:
-                router.pinged = now
-                router.send(Ping())
-
-    def _check_for_stall(self, now: float) -> float:
-        """A calling model that waits for a slot may be holding up the next step of a sequence that has one."""
-        if not self.routers.waiting:
-            self._stalled = False
-            return math.inf
-        if now >= self._next_stall_check:
-            patience_s = min(_STALL_S, self._idle_s / 2)
-            self._stalled = any(not held.steps and now >= held.quiet_since + patience_s for held in self._held.values())
-            self._next_stall_check = now + patience_s / 4
-        return self._next_stall_check
-
     def _audit(self, held: Held) -> None:
         """Frees a sequence's slot if the journal says that it has ended or moved. It leaves the idle clock alone."""
 
@@ -582,7 +524,7 @@ class SequenceOwner:
                 ours = row and row.token == held.claim.token and row.reason not in ("unknown", "")
                 self._drop(held, row.reason if row and ours else "moved", now)
             elif held.is_session and not held.steps and not held.started_steps:
-                self._idle.set(held, now + max(row.remaining_ms / 1e3 if row else 0, _RETRY_S))
+                self.expiry.extend(held, now + max(row.remaining_ms / 1e3 if row else 0, _RETRY_S))
 
         position = held.position
         self._journal.call(Lookup(held.claim.scope, touch=False), answered)
@@ -592,12 +534,10 @@ class SequenceOwner:
         if held.gone:
             return
         held.gone = reason
-        del self._held[held.claim.token]
+        self._slots.release(held)
         if self._by_scope.get(held.claim.scope) is held:
             del self._by_scope[held.claim.scope]
-        heapq.heappush(self._freed_slots, held.slot)
-        self._idle.clear(held)
-        self._expiring.pop(held, None)
+        self.expiry.stop(held)
         self._endings.append(held)
         for pending in held.started_steps:
             if reason != "ended":

@@ -9,6 +9,7 @@ import msgspec
 
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, SequenceId
+from shoal_cluster.scheduling.blame import NOTICE_S, Blamable
 from shoal_cluster.scheduling.delivered import Delivered
 from shoal_cluster.scheduling.instance_link import InstanceLink
 from shoal_cluster.scheduling.offers import Announcer, backlog_of
@@ -16,7 +17,6 @@ from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.queue import Entry, PriorityQueue
 from shoal_cluster.scheduling.routing_table import RevisionInfo
 from shoal_cluster.scheduling.statistics import Counts
-from shoal_cluster.scheduling.suspects import NOTICE_S
 from shoal_cluster.scheduling.traffic import Outcomes
 from shoal_cluster.sequences.journal import Found, Holder, Row, row_of_step
 from shoal_cluster.sequences.messages import Calls, Slots, Step
@@ -25,7 +25,7 @@ from shoal_cluster.sequences.ways import Ways
 _CLOCK_ERROR_S = 0.005
 
 
-class StepCall(Entry, kw_only=True):
+class StepCall(Blamable, kw_only=True):
     """One entry of a sequence's queue: a client's step, a gap where one was dropped, or a move to another instance."""
 
     step: Step
@@ -58,7 +58,6 @@ class StepCall(Entry, kw_only=True):
     """Whether the calls behind it have gone ahead while it streamed, so that it could not run again in order."""
     responses: Delivered | None = None
     """The responses that the client has had."""
-    crashes: int = 0
     moves: int = 0
     follows_a_call: bool = False
     """Whether an earlier attempt at this START may have called another sequence."""

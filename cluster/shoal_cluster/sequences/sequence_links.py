@@ -11,7 +11,6 @@ from shoal_cluster.scheduling.instance_link import TRANSIT_S
 from shoal_cluster.scheduling.messages import Message, Part, Ping, Pong, Timing, Usage
 from shoal_cluster.scheduling.routing_table import Report, RoutingTable
 from shoal_cluster.scheduling.statistics import Counts
-from shoal_cluster.scheduling.suspects import crashed, overran
 from shoal_cluster.sequences.journal import Row
 from shoal_cluster.sequences.journal_client import Send
 from shoal_cluster.sequences.messages import Answer, Answers, Hello, Outcome, Running, Slots
@@ -19,7 +18,6 @@ from shoal_cluster.sequences.pool import OwnerLink, Pool, StepCall
 from shoal_cluster.sequences.sequence_router import GIVEN_UP, SequenceRouter
 from shoal_cluster.sequences.stored import decode_results
 
-_MAX_CRASHES = 3
 _CLAIM_HELD = (Outcome.APPLIED, Outcome.STARTED)
 _SILENT = Failure(Code.UNAVAILABLE, "the request timed out while its instance did not answer")
 
@@ -80,10 +78,8 @@ class SequenceLinks:
             ran_alone = call.step.alone and call.step.ticket in (target.running or ())
             call.crashes += ran_alone or not call.step.alone
             call.step.alone = True
-            if ran_alone and now >= target.running_since + limit_s:
-                call.failure = call.failure or overran(self._router.model, limit_s)
-            elif call.crashes >= _MAX_CRASHES:
-                call.failure = call.failure or crashed(self._router.model)
+            if ran_alone:
+                call.failure = call.failure or call.blame(self._router.model, now - target.running_since, limit_s)
         self._recall(calls, now)
         if target.pool.info.movable:
             for queue in list(target.queues):
@@ -283,7 +279,8 @@ class SequenceLinks:
                 self._cut_short(call, CUT_SHORT, now)
             elif admitted:
                 if call.crashes:  # A new response clears it of suspicion.
-                    call.crashes, call.step.alone = 0, False
+                    call.acquit()
+                    call.step.alone = False
                 call.reply.send(result)
 
     def _cut_short(self, call: StepCall, failure: Failure, now: float) -> None:

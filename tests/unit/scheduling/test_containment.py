@@ -6,9 +6,10 @@ import pytest
 from shoal_cluster.core.errors import Code
 from shoal_cluster.core.reply import CallbackReply
 from shoal_cluster.core.request import Failure, Response
+from shoal_cluster.scheduling.blame import NOTICE_S
 from shoal_cluster.scheduling.messages import Done, Part, Room, Started, Timing
 from shoal_cluster.scheduling.routing_table import RevisionInfo
-from shoal_cluster.scheduling.suspects import NOTICE_S, REFUSED_FOR_S
+from shoal_cluster.scheduling.suspects import REFUSED_FOR_S
 from shoal_cluster.scheduling.validation import RequestValidator
 from tests.support.specs import request_of
 from tests.unit.scheduling.test_dynamic_batcher import DECOUPLED, Bench, busy

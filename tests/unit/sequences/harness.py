@@ -113,7 +113,7 @@ class Instance(Process):
         elif isinstance(message, Ping):
             self.owner.ping(self.routers[name])
         elif isinstance(message, Pong):
-            self.owner.pong(self.routers[name], now)
+            self.owner.expiry.pong(self.routers[name], now)
 
     def advance(self, now):
         wake = self.owner.advance(now)
