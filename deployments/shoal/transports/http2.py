@@ -72,7 +72,17 @@ class Malformed(Exception):
 class Http2Stream:
     """One request and its response. A subclass takes the events."""
 
-    __slots__ = ("has_all", "id", "is_open", "opened_at", "outbox", "receive_window", "send_window", "trailers")
+    __slots__ = (
+        "due_bytes",
+        "has_all",
+        "id",
+        "is_open",
+        "opened_at",
+        "outbox",
+        "receive_window",
+        "send_window",
+        "trailers",
+    )
 
     def __init__(self) -> None:
         self.id = self.send_window = 0
@@ -80,6 +90,8 @@ class Http2Stream:
         self.is_open = True
         self.has_all = False
         """Whether the client has ended its request."""
+        self.due_bytes: int | None = None
+        """What is left of its content-length, if it has one."""
         self.receive_window = WINDOW_BYTES
         self.outbox: deque[Buffer] | None = None
         """The data that waits for a window, or for the socket."""
@@ -132,7 +144,7 @@ class Http2Connection(Generic[H]):
         """The last stream that is served, once the client has been told."""
         self._is_leaving = False
         self._decoder = hpack.Decoder(4 * MAX_FIELDS_BYTES)
-        self._cache: dict[bytes, H] = {}
+        self._cache: dict[bytes, tuple[H, int | None]] = {}
         self._block: tuple[int, int, bytearray] | None = None
         """The stream, the flags and the bytes of the headers that wait for a CONTINUATION."""
         self._data_stream: Http2Stream | None = None
@@ -286,6 +298,8 @@ class Http2Connection(Generic[H]):
             self._padding_bytes, self._data_bytes, at = view[at], size - view[at] - 1, at + 1
         if stream and (stream.has_all or size > stream.receive_window):
             self._reset(stream, ErrorCode.STREAM_CLOSED if stream.has_all else ErrorCode.FLOW_CONTROL_ERROR)
+        elif stream and stream.due_bytes is not None and not _fits(stream, self._data_bytes, flags):
+            self._reset(stream, ErrorCode.PROTOCOL_ERROR)
         elif stream and self._data_bytes:
             self._credit += 2  # A client may ping once for each, to measure the link.
         elif self._data_bytes < 256 and not (stream and flags & _END_STREAM):
@@ -348,7 +362,9 @@ class Http2Connection(Generic[H]):
             return
         self._last_id = number
         try:
-            head = self._cache.get(block) or self._interpret_block(block)
+            head, due_bytes = self._cache.get(block) or self._interpret_block(block)
+            if due_bytes and flags & _END_STREAM:
+                raise Malformed
         except Malformed:
             self._refuse(number, ErrorCode.PROTOCOL_ERROR)
             return
@@ -357,7 +373,7 @@ class Http2Connection(Generic[H]):
             return
         stream = self.streams[number] = self._new_stream(head)
         stream.id, stream.send_window, stream.opened_at = number, self.peer_window, self._now
-        stream.has_all = bool(flags & _END_STREAM)
+        stream.has_all, stream.due_bytes = bool(flags & _END_STREAM), due_bytes
         self._credit += 4
         stream.opened()
         if stream.has_all and stream.is_open:
@@ -369,16 +385,16 @@ class Http2Connection(Generic[H]):
             if is_request:
                 raise Violation(ErrorCode.PROTOCOL_ERROR, "a new stream needs a higher number than the last")
             self._spend(1)
-        elif stream.has_all or is_request or not flags & _END_STREAM:
+        elif stream.has_all or stream.due_bytes or is_request or not flags & _END_STREAM:
             self._reset(stream, ErrorCode.STREAM_CLOSED if stream.has_all else ErrorCode.PROTOCOL_ERROR)
         else:
             stream.has_all = True
             stream.received(b"")
 
-    def _interpret_block(self, block: bytes) -> H:
+    def _interpret_block(self, block: bytes) -> tuple[H, int | None]:
         fields, has_changed_table = self._decode(block)
         _require_valid(fields)
-        head = self._interpret(fields)
+        head = self._interpret(fields), _content_length(fields)
         if len(block) <= _CACHED_BLOCK_BYTES and not has_changed_table:
             if len(self._cache) == _CACHED_BLOCKS:
                 del self._cache[next(iter(self._cache))]
@@ -532,6 +548,20 @@ def _require_valid(fields: Fields) -> None:
             raise Malformed
     if (b":path", b"") in fields or _FORBIDDEN.search(b"".join(value for _, value in fields)):
         raise Malformed
+
+
+def _content_length(fields: Fields) -> int | None:
+    if not (values := {value for name, value in fields if name == b"content-length"}):
+        return None
+    if len(values) > 1 or not re.fullmatch(rb"[0-9]{1,18}", value := values.pop()):
+        raise Malformed
+    return int(value)
+
+
+def _fits(stream: Http2Stream, size_bytes: int, flags: int) -> bool:
+    """Counts a DATA frame toward its stream's content-length, and says whether they still agree."""
+    stream.due_bytes = (stream.due_bytes or 0) - size_bytes
+    return stream.due_bytes == 0 or (stream.due_bytes > 0 and not flags & _END_STREAM)
 
 
 def _require_no_stream(number: int) -> None:

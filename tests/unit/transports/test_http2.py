@@ -232,13 +232,20 @@ MALFORMED = [
     [*REQUEST[:2], (":path", "")],
     *([*REQUEST, field] for field in [("Upper", "x"), ("a b", "x"), ("", "x"), ("x", "a\nb"), ("x", "\0")]),
     *([*REQUEST, field] for field in [("connection", "close"), ("te", "gzip"), (":path", "/again")]),
+    [*REQUEST, ("content-length", "-1")],
+    [*REQUEST, ("content-length", "1"), ("content-length", "2")],
 ]
+OF_TWO_BYTES = [*REQUEST, ("content-length", "2")]
 
 
 @pytest.mark.parametrize(
     ("code", "data"),
     [
         *(("PROTOCOL_ERROR", headers(1, fields)) for fields in MALFORMED),
+        ("PROTOCOL_ERROR", headers(1, OF_TWO_BYTES, END_HEADERS | END_STREAM)),
+        ("PROTOCOL_ERROR", headers(1, OF_TWO_BYTES) + frame(DATA, END_STREAM, 1, b"x")),
+        ("PROTOCOL_ERROR", headers(1, OF_TWO_BYTES) + frame(DATA, 0, 1, b"xyz")),
+        ("PROTOCOL_ERROR", headers(1, OF_TWO_BYTES) + headers(1, [("x", "y")], END_HEADERS | END_STREAM)),
         ("PROTOCOL_ERROR", headers(1) + update(1, 0)),
         ("PROTOCOL_ERROR", headers(1) + headers(1, [("x", "y")])),
         ("FLOW_CONTROL_ERROR", headers(1) + update(1, 2**31 - 1)),
@@ -250,7 +257,7 @@ MALFORMED = [
 def test_a_bad_stream_harms_no_other(code, data):
     server = Echoing()
     late = frame(DATA, 0, 1, b"late") + update(1, 1) + frame(RST_STREAM, 0, 1, bytes(4)) + frame(0x77, 0, 9, b"?")
-    output = server.feed(OPENING + data + late + headers(3) + frame(DATA, END_STREAM, 3, b"hi"))
+    output = server.feed(OPENING + data + late + headers(3, OF_TWO_BYTES) + frame(DATA, END_STREAM, 3, b"hi"))
     assert errors_in(output) == {1: code} and (DATA, 0, 3, b"hi") in frames_in(output)
 
 
