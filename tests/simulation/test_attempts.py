@@ -14,7 +14,7 @@ from shoal_cluster.sequences.journal import Batch, Census, Keep
 from tests.simulation import models, processes
 from tests.simulation.scripted import scripted
 from tests.simulation.test_histories import TO_LOG, refusing
-from tests.simulation.test_revisions import CONFIGS, ensemble, release, serving
+from tests.simulation.test_revisions import CONFIGS, ensemble, release, serving, side_by_side
 
 
 @contextlib.contextmanager
@@ -404,3 +404,19 @@ def test_a_pipeline_whose_sequence_has_ended_asks_for_no_next_number():
         late = s.send("m", 2, end=True, number=2)
         s.wait(2)
         assert "send its START first" in late.results[-1].message
+
+
+@pytest.mark.parametrize("other_key", [0, "c"])
+@pytest.mark.parametrize("start", [False, True])
+def test_a_pipelines_step_that_was_cut_short_is_not_completed_after_another(start, other_key):
+    members = {"other": CONFIGS["history"], "slow": ensemble("echo", "history"), "m": side_by_side("other", "slow")}
+    with serving(**members) as s:
+        if not start:
+            s.say("m", 1, "a", start=True)
+        s.delays["echo"] = [1]
+        s.send("m", 2, "b", start=start)
+        s.wait(0.5)
+        s.kill(s.routers[0])
+        s.wait(4)
+        s.say("m", 3, other_key, start=start, router=1)
+        assert s.say("m", 2, "b", start=start, router=1) == "UNKNOWN unknown"

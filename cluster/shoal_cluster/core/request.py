@@ -176,6 +176,8 @@ class Failure(msgspec.Struct, array_like=True, tag=1, frozen=True, gc=False):
     """Whether a barred call has tried to reach a sequence, so that the batch that made it must run again singly."""
     needs_start: bool = False
     """Whether a sequence that the request leads to is not open."""
+    diverged: bool = False
+    """Whether an earlier run has made another call in its place, so that the keys of later calls may not match."""
     final: ClassVar[bool] = True
 
     @classmethod

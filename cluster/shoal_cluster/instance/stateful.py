@@ -90,10 +90,13 @@ class StatefulService:
 
     def confirm(self, pending: Pending) -> bool:
         answer: concurrent.futures.Future[bool] = concurrent.futures.Future()
-        with self._event() as now:
-            self._owner.before_calling(pending, answer.set_result, now)
+        self.ask_to_confirm(pending, answer.set_result)
         self._thread.read_meanwhile()
         return answer.result()
+
+    def ask_to_confirm(self, pending: Pending, done: Callable[[bool], None]) -> None:
+        with self._event() as now:
+            self._owner.before_calling(pending, done, now)
 
     def _room_changed(self) -> None:
         with self._lock:

@@ -226,13 +226,24 @@ class StatelessService:
                 valid_until = self._confirmed.get(channel, -math.inf) + self._confirm_every_s
                 if monotonic() < valid_until:
                     return -math.inf if is_cancelled() else valid_until
-                if channel not in self._pings:
-                    self._pings[channel] = monotonic(), concurrent.futures.Future()
-                    channel.send(Ping())
-                answer = self._pings[channel][1]
+                answer = self._ping(channel)
             self._thread.read_meanwhile()
             answer.result()
         return valid_until
+
+    def _renew(self, channel: Channel) -> float:
+        """Returns until when the open calls of a request that its router has not dropped may reach sequences."""
+        with self._lock:
+            confirmed = self._confirmed.get(channel, -math.inf)
+            if channel.is_open and monotonic() > confirmed + self._confirm_every_s / 4:
+                self._ping(channel)
+        return confirmed + 2 * self._confirm_every_s
+
+    def _ping(self, channel: Channel) -> concurrent.futures.Future[None]:
+        if channel not in self._pings:
+            self._pings[channel] = monotonic(), concurrent.futures.Future()
+            channel.send(Ping())
+        return self._pings[channel][1]
 
     def _run_next(self) -> None:
         with self._lock:
@@ -259,7 +270,7 @@ class StatelessService:
                 else:
                     members.append((staged, index))
                     requests.append(request)
-        execution = _StagedExecution(members, self._confirm)
+        execution = _StagedExecution(members, self._confirm, self._renew)
         if self._offers:
             execution.stream_through(self._engine.outlets, self._open_outlets(members, requests))
             self._offers.update()
@@ -301,8 +312,14 @@ class _StagedExecution(Execution):
     """One for each request, if the model is decoupled."""
     _valid_until = -math.inf
 
-    def __init__(self, members: Members, confirm: Callable[[Channel, Callable[[], bool], float], float]) -> None:
+    def __init__(
+        self,
+        members: Members,
+        confirm: Callable[[Channel, Callable[[], bool], float], float],
+        renew: Callable[[Channel], float],
+    ) -> None:
         self._members = members
+        self._renew = renew
         self._confirm = confirm
 
     def stream_through(self, sender: Outlets, outlets: list[Outlet]) -> None:
@@ -331,7 +348,11 @@ class _StagedExecution(Execution):
         staged, position = self._members[0]
         request = staged.run.requests[position]
         is_own = len(self._members) == 1 and staged.run.may_call and isinstance(request, Request)
-        return OutgoingCalls(cast(Request, request) if is_own else None, self._is_wanted)
+        return OutgoingCalls(cast(Request, request) if is_own else None, self._is_wanted, self._wanted_until)
+
+    def _wanted_until(self) -> float:
+        until = self._renew(self._members[0][0].sender)  # A `Drop` comes before any later `Pong`, so this is first.
+        return -math.inf if self.is_cancelled(0) else until
 
     def _is_wanted(self) -> bool:
         self._valid_until = self._confirm(self._members[0][0].sender, lambda: self.is_cancelled(0), self._valid_until)

@@ -36,6 +36,8 @@ class StepHost(Protocol):
     def confirm(self, pending: Pending) -> bool:
         """Blocks until the journal has said whether the step may call a sequence."""
 
+    def ask_to_confirm(self, pending: Pending, done: Callable[[bool], None]) -> None: ...
+
     def run_singly(self) -> None: ...
 
 
@@ -46,7 +48,7 @@ class StepExecution(Execution):
         self._host = host
         self._rows = rows
         self._steps = [(row.request, row.pending) for row in rows if row.pending]
-        self._confirmed_until = -math.inf
+        self._confirmed_at = self._asked_at = -math.inf
         self.is_alone = self._steps[0][1].alone
 
     def is_filler(self, index: int) -> bool:
@@ -85,12 +87,25 @@ class StepExecution(Execution):
             request.key_origin = KeyOrigin.DERIVED if place else KeyOrigin.MINTED
         # A repeat is answered from this step's own key. Those of its calls must not outlast its sequence.
         request.doubted_since, request.is_visitor = pending.doubted_since, True
-        return OutgoingCalls(request, self._is_owner)
+        return OutgoingCalls(request, self._is_owner, self._owned_until)
 
     def _is_owner(self) -> bool:
-        if (now := monotonic()) >= self._confirmed_until and self._host.confirm(self._steps[0][1]):
-            self._confirmed_until = now + self._host.settings.retry_window_secs / 4
-        return now < self._confirmed_until
+        now, every_s = monotonic(), self._host.settings.retry_window_secs / 4
+        if now >= self._confirmed_at + every_s:
+            self._asked_at = now
+            self._confirmed(now, self._host.confirm(self._steps[0][1]))
+        return now < self._confirmed_at + every_s
+
+    def _owned_until(self) -> float:
+        window_s = self._host.settings.retry_window_secs
+        if (now := monotonic()) > self._asked_at + window_s / 16:
+            self._asked_at = now
+            self._host.ask_to_confirm(self._steps[0][1], partial(self._confirmed, now))
+        return self._confirmed_at + window_s / 2
+
+    def _confirmed(self, asked_at: float, is_owner: bool) -> None:
+        if is_owner:
+            self._confirmed_at = max(self._confirmed_at, asked_at)
 
 
 class StreamingSteps(StepExecution):

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
+from shoal_cluster.backends.calls import refused_call
 from shoal_cluster.config.ensemble import EnsembleStep
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import Applied, Code, InvalidRequest, NotFound, ShoalError, Unavailable, Unsupported
@@ -32,8 +33,10 @@ from shoal_cluster.scheduling.effects import Reach
 from shoal_cluster.scheduling.queue import Entry
 from shoal_cluster.scheduling.routing_table import Report, RoutingTable
 from shoal_cluster.scheduling.statistics import Counts, Statistics
-from shoal_cluster.scheduling.turns import Turns, Vigil
+from shoal_cluster.scheduling.turns import Turns
+from shoal_cluster.scheduling.vigil import Vigil
 from shoal_cluster.sequences.answers import REPLANNED
+from shoal_cluster.sequences.tether import Tether
 
 Export: TypeAlias = Callable[[Result], None]
 Sample: TypeAlias = Callable[[str, Request], Export | None]
@@ -125,6 +128,9 @@ class Gateway:
 
         Raises ShoalError if the request is wrong. Otherwise `reply` gets the results, perhaps before this returns.
         """
+        if scope.tether:
+            self._submit_tethered(scope.tether, served, request, reply, deadline, scope)
+            return
         plan = self._plans.get(served.spec.name, NO_PLAN)
         if request.key_origin is KeyOrigin.MINTED:
             # It is a pipeline's call without a lease, which would tell it of other runs.
@@ -139,6 +145,30 @@ class Gateway:
             self._submit_in_turn(served, request, reply, deadline, scope)
         else:
             self._admit(plan, served, request, reply, deadline, scope)
+
+    def _submit_tethered(
+        self, tether: Tether, served: ServedModel, request: Request, reply: Reply, deadline: float, scope: Scope
+    ) -> None:
+        model, scope = served.spec.name, msgspec.structs.replace(scope, tether=None)
+        reply.outer = Reply(is_fresh=tether.holds)
+        self._vigil.watch(reply, monotonic())
+        # Without a journal, no earlier run can have stored a refusal.
+        if not (tether.passed or (request.doubted_since is not None and self.journaled.table.journal)):
+            self.submit(served, request, reply, deadline, scope)
+            return
+
+        def settled(failure: Failure | None) -> None:
+            if failure:
+                reply.send(failure)
+            elif not reply.done:
+                try:
+                    self.submit(self.renewed(served), request, reply, deadline, scope)
+                except ShoalError as error:
+                    reply.send(refused_call(model, Failure.of(error)))
+
+        journal = self.journaled[model].journal
+        reply.on_final = partial(tether.ended, journal, request)
+        tether.settle(journal, request, settled)
 
     def _doubt_if_unread(self, request: Request) -> None:
         """A repeat has only half the window, which a pause and later waits may use up together."""
@@ -193,7 +223,7 @@ class Gateway:
         export = self.sample(served.spec.name, request) if self.sample and not scope.in_ensemble else None
         if trace := request.trace:
             trace.model, trace.version, trace.queued = served.spec.name, served.spec.version, time.time()
-            reply.on_final = partial(_finish_trace, trace, export)
+            reply.on_final = partial(_finish_trace, trace, export, reply.on_final)
         if request.barred and served.spec.stateful:
             reply.send(VOID)
         elif request.sequence_id or request.is_repeatable:
@@ -292,7 +322,7 @@ class Gateway:
     def _keep_vigil(self) -> None:
         """Without its pulse, the vigil would take a quiet time for a pause."""
         if not self._pulse:
-            self._pulse = Ticker(self._vigil.advance)
+            self._pulse = Ticker(self._vigil.pulse)
             self._pulse.wake()
 
     def _find_labels(self) -> None:
@@ -369,9 +399,11 @@ def _applied_after(before: Applied, result: Result) -> Applied:
     return max(before, result.applied)
 
 
-def _finish_trace(trace: Trace, export: Export | None, result: Result) -> None:
+def _finish_trace(trace: Trace, export: Export | None, then: Callable[[Result], object] | None, result: Result) -> None:
     if isinstance(result, Response):
         result.trace = result.trace or trace
         result.trace.finished = time.time()
     if export:
         export(result)
+    if then:
+        then(result)

@@ -68,7 +68,7 @@ class JournaledModel:
     ) -> None:
         self.router = router
         self._events = events
-        self._journal = journal
+        self.journal = journal
         self._transcripts = transcripts
         self._settings = settings = router.settings
         self.ticker = Ticker(self._advance)
@@ -142,7 +142,7 @@ class JournaledModel:
             counts=served.counts,
             transcripts=self._transcripts,
         )
-        keyed = KeyedRequest(self._journal, self._timers, lease, run, reply, self._finished)
+        keyed = KeyedRequest(self.journal, self._timers, lease, run, reply, self._finished)
         self._hold(keyed, admitted)
         reply.on_cancel = keyed.cancel
         keyed.start(monotonic())
@@ -155,7 +155,7 @@ class JournaledModel:
                 doubt_from(result, request, now)
 
         within = answers.scope_of(request.sequence_id, scope.session)
-        self._journal.call(Lookup(within, answers.key_of(request.request_id), touch=False), found)
+        self.journal.call(Lookup(within, answers.key_of(request.request_id), touch=False), found)
 
     def check_way(self, admitted: Admitted, then: Callable[[Admitted], None]) -> None:
         """Takes a request to a stateless revision, and calls `then` unless its sequence began another way."""
@@ -163,7 +163,7 @@ class JournaledModel:
         has_only_a_number = request.start and request.number is not None and not request.request_id
         identity = _identity(served, request, scope)[1] if has_only_a_number else b""
         check = WayCheck(
-            self._journal,
+            self.journal,
             served.spec.name,
             answers.scope_of(request.sequence_id, scope.session),
             request,
@@ -189,12 +189,12 @@ class JournaledModel:
 
     @property
     def is_crowded(self) -> bool:
-        return self._journal.crowded
+        return self.journal.crowded
 
     async def ask(self, operation: Operation) -> Any:
         """Returns an operation's result. Raises Unavailable if the journal cannot be used."""
         results: asyncio.Queue[Any] = asyncio.Queue()
-        self._journal.call(operation, lambda result, now: results.put_nowait(result))
+        self.journal.call(operation, lambda result, now: results.put_nowait(result))
         if isinstance(result := await results.get(), Failure):
             raise result.to_error()
         return result
@@ -240,7 +240,7 @@ class JournaledModel:
         for keyed in self._timers.pop_due(now):
             keyed.on_timer(now)
         wake = min(self._events.advance(now), self._timers.earliest())
-        return min(wake, self._journal.advance(now))
+        return min(wake, self.journal.advance(now))
 
 
 def _hand_over(request: Request, serve: Callable[[], None], found: Found | None, now: float) -> None:

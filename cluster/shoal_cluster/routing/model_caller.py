@@ -13,6 +13,7 @@ from shoal_cluster.core.settings import Settings
 from shoal_cluster.routing.gateway import Gateway, open_gateway
 from shoal_cluster.routing.scope import Scope
 from shoal_cluster.routing.served_model import ServedModel
+from shoal_cluster.sequences.tether import Tether
 
 T = TypeVar("T")
 
@@ -27,11 +28,14 @@ class ModelCaller:
         self._opening = asyncio.Lock()
         self._gateway: Gateway | None = None  # Most models call no other, so it is opened by the first call.
 
-    def submit(self, model: str, version: str, request: Request, reply: Reply, deadline: float) -> None:
+    def submit(
+        self, model: str, version: str, request: Request, reply: Reply, deadline: float, tether: Tether | None
+    ) -> None:
         inner = CallbackReply(partial(self._pass_on, reply), sender=reply.sender)
         reply.on_cancel = partial(self._loop.call_soon_threadsafe, inner.cancel)
         reply.ask_to_stop = partial(self._loop.call_soon_threadsafe, _stop, inner)
-        asyncio.run_coroutine_threadsafe(self._call(model, version, request, inner, deadline), self._loop)
+        scope = Scope(bool(version), tether=tether)
+        asyncio.run_coroutine_threadsafe(self._call(model, version, request, inner, deadline, scope), self._loop)
 
     def manage(self, method: str, *arguments: object) -> None:
         self._wait_for(lambda gateway: gateway.subscription.call(method, *arguments))
@@ -73,7 +77,9 @@ class ModelCaller:
                 "the controller cannot confirm that the called model is unchanged"
             ).to_error() from None
 
-    async def _call(self, model: str, version: str, request: Request, reply: Reply, deadline: float) -> None:
+    async def _call(
+        self, model: str, version: str, request: Request, reply: Reply, deadline: float, scope: Scope
+    ) -> None:
         try:
             gateway = await self._open()
             is_rerun = request.doubted_since is not None and request.key_origin is KeyOrigin.MINTED
@@ -86,7 +92,7 @@ class ModelCaller:
             ):
                 request.callers = (*request.callers, self.instance)
             if not reply.done:
-                gateway.submit(served, request, reply, deadline, Scope(bool(version)))
+                gateway.submit(served, request, reply, deadline, scope)
         except ShoalError as error:
             reply.send(refused_call(model, Failure.of(error)))
         except Exception as error:  # The model's thread waits for an answer, whatever went wrong.

@@ -8,6 +8,7 @@ import msgspec
 
 from shoal_cluster.core.errors import Applied
 from shoal_cluster.core.reply import Lot
+from shoal_cluster.sequences.tether import Tether
 
 
 class Scope(msgspec.Struct, frozen=True):
@@ -27,6 +28,8 @@ class Scope(msgspec.Struct, frozen=True):
     """A digest of the client's request, if this is one of several parts of it. A repeat must have the same."""
     waiting_since: float = math.inf
     """When it began to wait for the steps before it, if it has."""
+    tether: Tether | None = None
+    """It is set for a model's call that may reach a sequence."""
 
     def pin(self, version: int) -> int:
         """Returns the version if the request has named it, or else 0."""

@@ -263,7 +263,7 @@ class DynamicBatcher(Scheduler):
             # Every router picks the same instance, so that their suspects cannot kill several at once.
             target = max(usable, key=lambda t: t.name)
             self._send(self.suspects.begin_probation(pending, target), target, now)
-        return math.inf
+        return now if pending.phase is Phase.DONE else math.inf
 
     def _dispatch_queued(self, now: float) -> float:
         queue, wake = self._queue, math.inf
@@ -332,12 +332,16 @@ class DynamicBatcher(Scheduler):
         first = batch.requests[0]
         batch.id, batch.instance, batch.sent = next(self._batch_ids), target.name, now
         batch.started, batch.began = not target.batches, now
+        if self.may_call and len(batch.requests) == 1 and (batch.started or batch.rerun or self.calls_sequences):
+            if self.makes_calls and not first.reply.is_current(now):  # The instance may trust an earlier `Pong`.
+                self.suspects.end_probation(batch)
+                self._fail(first, NOT_CURRENT, now)
+                return
+            batch.may_call = True
+            first.request.ensure_key()
         if batch.started:
             target.expect_answer(now)
         phase = Phase.RUNNING if batch.started else Phase.HELD
-        if self.may_call and len(batch.requests) == 1 and (batch.started or batch.rerun or self.calls_sequences):
-            batch.may_call = True
-            first.request.ensure_key()
         requests: list[Request | Failure] = []
         for pending in batch.requests:
             request, pending.batch = pending.request, batch

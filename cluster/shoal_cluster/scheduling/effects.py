@@ -3,6 +3,8 @@
 import enum
 from dataclasses import dataclass
 
+import msgspec
+
 from shoal_cluster.core.errors import Applied
 from shoal_cluster.core.request import Failure, Result
 
@@ -29,6 +31,7 @@ class Effects:
     """Whether one that should have has not."""
     doubted: bool = False
     needs_start: bool = False
+    diverged: bool = False
 
     def add(self, result: Result, *, was_step: bool) -> None:
         """Takes a call's final result."""
@@ -36,7 +39,12 @@ class Effects:
         self.doubted |= result.applied is Applied.UNKNOWN
         if isinstance(result, Failure):
             self.needs_start |= result.needs_start
+            self.diverged |= result.diverged
             self.missed |= (was_step or result.needs_start) and result.applied is Applied.NO
+
+    def explain(self, failure: Failure, applied: Applied) -> Failure:
+        """Returns the request's own failure, with what its caller must know of these calls."""
+        return msgspec.structs.replace(failure.marked(applied), needs_start=self.needs_start, diverged=self.diverged)
 
     @property
     def applied(self) -> Applied:

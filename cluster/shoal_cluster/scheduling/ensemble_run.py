@@ -94,7 +94,7 @@ class EnsembleRun:
         awaited = [call for call in self.calls if self.applied and self.members.could_step(call.step)]
         if awaited and not (self.request.barred or any(call.member.decoupled for call in awaited)):
             return
-        failure = msgspec.structs.replace(self.failure.marked(self.applied), needs_start=self.effects.needs_start)
+        failure = self.effects.explain(self.failure, self.applied)
         self.cancel()
         self.emit(msgspec.structs.replace(failure, message=f"in ensemble {self.spec.name!r}, {failure.message}"))
 

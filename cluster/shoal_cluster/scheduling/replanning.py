@@ -16,7 +16,7 @@ _Plan = tuple[str, ...]
 
 
 class Planned(msgspec.Struct):
-    """The steps of a model's current revisions. A model that is no ensemble has none."""
+    """The steps of a model's current revisions. They are the members, and then the positions of the decoupled ones."""
 
     plans: list[_Plan]
     changed_at: float | None = None
@@ -25,8 +25,11 @@ class Planned(msgspec.Struct):
 def replanned(known: dict[str, Planned], revisions: Iterable[RevisionInfo], now: float, window_s: float) -> list[str]:
     """Brings `known` up to date, and returns the models that have had several plans within the window."""
     found: dict[str, set[_Plan]] = {model: set() for model in known}
-    for info in (info for info in revisions if info.current):
-        found.setdefault(info.model, set()).add(_plan_of(info.config))
+    current = [(info.model, *_outline_of(info.config)) for info in revisions if info.current]
+    decoupled = {model for model, _, is_decoupled in current if is_decoupled}
+    for model, members, is_decoupled in current:
+        forks = [f"/{position}" for position, member in enumerate(members) if is_decoupled and member in decoupled]
+        found.setdefault(model, set()).add((*members, *forks))
     for model, plans in found.items():
         planned = known.setdefault(model, Planned(sorted(plans)))
         if planned.plans != sorted(plans):
@@ -39,7 +42,7 @@ def replanned(known: dict[str, Planned], revisions: Iterable[RevisionInfo], now:
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan_of(config: bytes) -> _Plan:
+def _outline_of(config: bytes) -> tuple[tuple[str, ...], bool]:
+    """Returns the models of its steps, and whether it is decoupled."""
     parsed = ModelConfig.FromString(config)
-    models = tuple(step.model for step in steps_of(parsed))
-    return (*models, "") if models and parsed.model_transaction_policy.decoupled else models  # Its steps fork.
+    return tuple(step.model for step in steps_of(parsed)), parsed.model_transaction_policy.decoupled

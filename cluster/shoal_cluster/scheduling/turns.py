@@ -17,40 +17,11 @@ from shoal_cluster.scheduling.budget import RequestAccount
 from shoal_cluster.scheduling.gaps import Gaps, Place
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.queue import MEMORY_FULL, Entry, Phase, RequestQueue
+from shoal_cluster.scheduling.vigil import Vigil
 
 _OVERHEAD_BYTES = 2048
 _CAUSE_CHARACTERS = 300
 _NEARBY_STEPS = 64
-
-
-class Vigil:
-    """Notices that the process has been frozen for so long that its requests may have been repeated and forgotten."""
-
-    def __init__(self, limit_s: float, unread_s: float) -> None:
-        """A request that arrives within `unread_s` of the waking may have waited in a socket all along."""
-        self.limit_s = limit_s
-        self._unread_s = unread_s
-        self._seen = math.inf
-        self._trusted_from = -math.inf
-        self._pause = math.inf, -math.inf
-        """When the latest pause may have begun, and until when a request may have waited through it."""
-
-    def advance(self, now: float) -> float:
-        if now > self._seen + self.limit_s:
-            self._trusted_from = now + self._unread_s
-        if now > self._seen + self.limit_s / 3:
-            self._pause = self._seen, now + self._unread_s
-        self._seen = now
-        return now + self.limit_s / 4
-
-    def unread_since(self, now: float) -> float | None:
-        """Returns since when a request that is read now may have waited, if the process has just been paused."""
-        self.advance(now)
-        return self._pause[0] if now < self._pause[1] else None
-
-    def has_watched_since(self, arrived: float, now: float) -> bool:
-        self.advance(now)
-        return arrived >= self._trusted_from
 
 
 class _TurnReply(Reply, kw_only=True):

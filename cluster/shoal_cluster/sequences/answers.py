@@ -44,7 +44,7 @@ TOO_MANY_KEYS = Failure(
 REPLANNED = Failure.unknown(
     "an earlier attempt had other steps or another sequence, so only a START with a new key can go on"
 )
-_CUT_SHORT = Failure(
+WAS_OVERTAKEN = Failure(
     Code.UNKNOWN,
     "the step may or may not have been applied in full: it began, and a later step was committed before it, so it "
     "cannot be repeated",
@@ -54,6 +54,7 @@ _OTHER_CALL = Failure(
     Code.INVALID_ARGUMENT,
     "an earlier run of this request applied the step with other inputs; make the same calls for the same request",
     Applied.YES,
+    diverged=True,
 )
 
 _EXPLANATIONS = {
@@ -113,7 +114,7 @@ def answer_to_repeat(
     kind, is_same, is_stale = key[:1], receipt.fingerprint == fingerprint, receipt.step < row.start
     if receipt.fingerprint.startswith(OVERTAKEN):
         is_same = receipt.fingerprint == OVERTAKEN + fingerprint and not (kind == STEP_KEY and is_stale)
-        return [_CUT_SHORT] if is_same or kind in (CLIENT_KEY, DERIVED_KEY) else None
+        return [WAS_OVERTAKEN] if is_same or kind in (CLIENT_KEY, DERIVED_KEY) else None
     if kind == STEP_KEY:
         # Each sequence uses the same numbers, so a START is a repeat only while the sequence that it began is open.
         is_opening = not row.reason and not row.started

@@ -47,6 +47,8 @@ class Reached(msgspec.Struct, array_like=True):
     """It rises with each, so that only the latest can withdraw `next_ms`."""
     salt: bytes = b""
     """The `salt` of its steps. The first sequence under an ID has none, like all those of format 1."""
+    latest_ms: int = 0
+    """When its latest step after the START first began."""
 
 
 _decode = msgspec.msgpack.Decoder(Reached).decode
@@ -65,7 +67,7 @@ class Progress:
         self._is_keyless = lease.key.startswith(STEP_KEY)
         self._window_ms = window_s * 1e3
         self._arrived = arrived
-        self._repeats_start = False
+        self._repeats_start = self._was_overtaken = False
         self._note = b""
         self._reached: Reached | None = None
         self._epoch = self._salt = b""
@@ -81,6 +83,8 @@ class Progress:
         self._offset_ms = found.now_ms - now * 1e3
         reached = self._reached = _decode(found.note) if found.note else None
         self._epoch, self._salt = (reached.epoch, reached.salt) if reached else (b"", b"")
+        cut_short = found.receipt if found.receipt and not (found.receipt.applied or self._is_keyless) else None
+        self._was_overtaken = bool(reached and cut_short and not request.start and cut_short.step < reached.latest_ms)
         is_open = reached and not reached.ended
         arrived_ms = self._arrived * 1e3 + self._offset_ms
         is_repeatable = reached and is_open and self._is_keyless and arrived_ms < reached.started_ms + self._window_ms
@@ -98,10 +102,14 @@ class Progress:
     def note_of_attempt(self, found: Found, now: float) -> Note | None:
         """Returns what to write before a step runs, so that a repeat of its number can tell at any time that it has."""
         request, reached = self._request, self._reached
-        if not (reached or request.start) and request.number is None:
-            # Its START had no key. Only with a note does the next such START change the salt.
-            self._reached = _without_numbers(b"", b"", 0)
+        if request.start and not (reached or self._is_keyless):
+            # If it is cut short, a START without a key must find a note, and change the salt.
+            self._reached = Reached(b"", b"", 0, _UNCOUNTED, True)
             return self._change(pin=self._pin)
+        if not ((reached and reached.epoch) or request.start) and request.number is None:
+            # Its START had no key. Only with a note does the next such START change the salt.
+            self._reached = reached or Reached(b"", b"", 0, _UNCOUNTED, True)
+            return self._change(epoch=answers.digest_of(b""), pin=self._pin)
         if request.start or request.number is None or not reached or self.refusal():
             return None
         is_first = not reached.next_ms or self._note == self._own_note
@@ -130,6 +138,8 @@ class Progress:
             return _BEGUN if is_late else None
         if reached and not reached.ended and reached.key == self._digest:
             return answers.EVICTED
+        if self._was_overtaken:
+            return answers.WAS_OVERTAKEN
         owed = _OWED if reached and reached.owed not in (b"", self._digest) else None
         if number is None:
             return owed
@@ -153,13 +163,15 @@ class Progress:
             reached.next_ms = reached.attempts = 0
         elif reached and reached.owed == key:
             reached = msgspec.structs.replace(reached, owed=b"")
+        if reached and not request.start:
+            reached = msgspec.structs.replace(reached, latest_ms=max(reached.latest_ms, leased_ms))
         return Note(self._lease.scope, self._note, encode(reached)) if reached else None
 
     def is_still_due(self, found: Found) -> bool:
         """Takes a note that a failed run has changed meanwhile, and says whether this step must be added to it."""
         before, self._note = self._reached, found.note
         self._reached = after = _decode(found.note) if found.note else None
-        if not before and after and after.number == _UNCOUNTED and not after.began_ms:
+        if not (before and before.epoch) and after and after.number == _UNCOUNTED and not after.began_ms:
             return self._request.start  # The step behind a START that streams has found no note.
         return bool(
             before and after and (before.epoch, before.number, before.key) == (after.epoch, after.number, after.key)
@@ -205,6 +217,8 @@ def notes_of_uncounted(request: Request, scope: bytes, pin: int, found: Found) -
         reached.pin = pin
     elif reached and request.end and not reached.ended and pin in (reached.pin, 0):
         reached.ended = True
+    elif reached and not reached.ended:
+        reached.latest_ms = found.server_ms
     else:
         return []
     return [Note(scope, found.note, encode(reached))]

@@ -52,6 +52,27 @@ LATE = """
             path.touch()
             sender.send(flags=FINAL)
 """
+ON_DEMAND = """
+    import os
+    from pathlib import Path
+    import triton_python_backend_utils as pb
+
+    class TritonPythonModel:
+        '''Starts its sequence only when it is told that it must, and then dies once.'''
+
+        def execute(self, requests):
+            for flags in (0, 1):
+                response = pb.InferenceRequest(
+                    model_name="digits", inputs=requests[0].inputs(), requested_output_names=["y"],
+                    correlation_id=90, flags=flags,
+                ).exec()
+                if not (response.has_error() and "START" in response.error().message()):
+                    break
+            if not (died := Path(requests[0].request_id())).exists():
+                died.touch()
+                os._exit(1)
+            return [response]
+"""
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +91,7 @@ def server(tmp_path_factory):
     )
     write_model(repository, "pairs", IO + TWO + PAIRS, FORWARDER)
     write_model(repository, "slots", IO + sequences(STATE % "", "direct {}"), FORWARDER)
+    write_model(repository, "on_demand", IO, ON_DEMAND)
     write_model(repository, "double", XY, scaler(2))
     for name, config in {
         "ordered": ensemble("probe x>same", "digits same>y", tensors=IO),
@@ -106,6 +128,11 @@ def test_a_caller_that_fails_after_its_call_runs_again_without_repeating_it(serv
                 (tmp_path / "fate").write_text(fate)
             answers += threads.map(call, (1, 2), (x, x))
     assert answers == [1, 1, 12, 12, 123, 123] and (tmp_path / "fate.1").exists()
+
+
+def test_a_call_that_was_refused_in_the_first_run_is_not_applied_in_the_second(client, tmp_path):
+    answer = infer(client, "on_demand", {"x": ONE * 5}, request_id=str(tmp_path / "died"))
+    assert [answer.as_numpy("y").item(), total(client, "digits", 90, 6)] == [5, 56] and (tmp_path / "died").exists()
 
 
 def test_a_step_in_the_second_slot_calls_a_sequence_once(client, tmp_path):

@@ -1,5 +1,6 @@
 """The calls that a Triton Python model makes to other models."""
 
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -65,6 +66,20 @@ def test_an_error_says_what_the_calls_did_whatever_words_the_model_gives_it(resu
             outgoing.end(call, result)
     failure = outgoing.judge(Failure(Code.UNAVAILABLE, "oops"))
     assert failure.applied is applied and (failure.code is Code.UNAVAILABLE) is (applied is Applied.NO)
+
+
+def test_a_call_may_end_while_the_next_waits_for_its_confirmation():
+    def confirm():
+        if first.request_id:
+            (ending := threading.Thread(target=outgoing.end, args=(first, Response({})), daemon=True)).start()
+            ending.join(10)
+            return not ending.is_alive()
+        return True
+
+    outgoing, first, second = OutgoingCalls(Request({}, request_id=1), confirm), Request({}), Request({})
+    outgoing.begin("parent", "a", first)
+    outgoing.begin("parent", "a", second)
+    assert outgoing.tether_of(second) and not outgoing.tether_of(first)
 
 
 def test_a_run_that_is_no_longer_wanted_may_not_call():

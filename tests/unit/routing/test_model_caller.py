@@ -15,7 +15,7 @@ def result_of(request):
     async def call():
         results = queue.SimpleQueue()
         model_caller.ModelCaller(Settings(instance_wait_secs=1)).submit(
-            "m", "", request, CallbackReply(results.put), math.inf
+            "m", "", request, CallbackReply(results.put), math.inf, None
         )
         return await asyncio.to_thread(results.get, timeout=30)
 

@@ -10,7 +10,8 @@ from shoal_cluster.core.errors import Code, InvalidRequest
 from shoal_cluster.core.reply import CallbackReply
 from shoal_cluster.core.request import Failure, Request, Response
 from shoal_cluster.scheduling.queue import TIMED_OUT, Entry
-from shoal_cluster.scheduling.turns import Turns, Vigil
+from shoal_cluster.scheduling.turns import Turns
+from shoal_cluster.scheduling.vigil import Vigil
 from tests.support.specs import account_of
 
 STEPS = "AbcdEfg"

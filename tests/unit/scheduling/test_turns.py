@@ -7,7 +7,7 @@ from shoal_cluster.core.reply import CallbackReply
 from shoal_cluster.core.request import Failure, Request, Response
 from shoal_cluster.scheduling import gaps, turns
 from shoal_cluster.scheduling.queue import Entry
-from shoal_cluster.scheduling.turns import Vigil
+from shoal_cluster.scheduling.vigil import Vigil
 from tests.support.specs import account_of
 
 REFUSED = Failure(Code.UNAVAILABLE, "full")

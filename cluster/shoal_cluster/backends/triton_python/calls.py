@@ -29,6 +29,7 @@ from shoal_cluster.core import tensors
 from shoal_cluster.core.errors import Code, ShoalError
 from shoal_cluster.core.reply import CallbackReply, Reply
 from shoal_cluster.core.request import Failure, Parameters, Request, Response, Result, SequenceId
+from shoal_cluster.sequences.tether import Tether
 
 RELEASE_ALL, RESCHEDULE = 1, 2
 _MAX_KEPT_BYTES = 64 * 2**20
@@ -49,7 +50,9 @@ class Caller(Protocol):
     def leads_to_sequences(self, model: str) -> bool:
         """Says whether a request to the model could reach a sequence."""
 
-    def submit(self, model: str, version: str, request: Request, reply: Reply, deadline: float) -> None:
+    def submit(
+        self, model: str, version: str, request: Request, reply: Reply, deadline: float, tether: Tether | None
+    ) -> None:
         """Sends a request, whose results go to `reply`. Any thread may call it."""
 
     async def close(self) -> None: ...
@@ -116,7 +119,9 @@ class ResponseIterator:
         else:
             self._reply.on_final = partial(_end_call, owners, request)
             self._reply.sender = id(owners[0]) if owners else None
-            caller.submit(model, version, request, self._reply, deadline)
+            caller.submit(
+                model, version, request, self._reply, deadline, owners[0].tether_of(request) if owners else None
+            )
 
     async def first_arrival(self) -> None:
         await asyncio.wrap_future(self._first)

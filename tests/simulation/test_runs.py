@@ -1,0 +1,157 @@
+"""Histories in which one run of a calling model could add to what another run of the same request has done."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+
+from shoal_cluster.core.errors import Code
+from shoal_cluster.core.request import Failure, Request
+from tests.simulation import models, processes
+from tests.simulation.test_histories import TO_LOG
+from tests.simulation.test_revisions import ensemble, serving, side_by_side
+
+with_and_without_a_key = pytest.mark.parametrize("key", [0, "k"])
+
+
+def to_log(caller, batch, value, **fields):
+    return caller.call(batch, Request({"x": models.tensor_of([value])}, sequence_id="log", **fields))
+
+
+def log_of(s):
+    return s.say("history", 99, sequence_id="log", router=1)[:-1]
+
+
+def running(s, model="caller"):
+    (instance,) = (p for p in s.world.living(model) if p.service._stage.running)
+    return instance
+
+
+def isolate(s, process, seconds):
+    clock = s.world.clock
+    clock.cut_until |= {frozenset((process, other)): clock.now + seconds for other in clock.processes.values()}
+
+
+@contextlib.contextmanager
+def refusing_calls(*verdicts):
+    """Refuses a model's first calls, or lets them through, as each verdict says."""
+    submit, verdicts = processes.Member.submit, list(verdicts)
+
+    def refuse_or_submit(member, model, request, reply, scope):
+        if verdicts and verdicts.pop(0):
+            reply.send(Failure(Code.UNAVAILABLE, "the queue is full"))
+        else:
+            submit(member, model, request, reply, scope)
+
+    with mock.patch.object(processes.Member, "submit", refuse_or_submit):
+        yield
+
+
+def start_on_demand(caller, batch, request):
+    result = to_log(caller, batch, 5)
+    if isinstance(result, Failure) and "must specify the START" in result.message:
+        result = to_log(caller, batch, 5, start=True)
+    return result
+
+
+@pytest.mark.parametrize("model", ["caller", "m"])
+@pytest.mark.parametrize("is_cut_off", [False, True])
+def test_what_waits_in_a_stalled_router_does_not_run_after_its_repeat(model, is_cut_off):
+    with serving("caller", m=ensemble("caller").replace("max_inflight_requests: 2", "")) as s:
+        s.say("history", 0, start=True, sequence_id="log")
+        for value in range(6):
+            s.send(model, 0, "a", start=True, sequence_id=value + 1, **TO_LOG)
+        s.wait(3)
+        s.delays["caller"] = [0.5, 0.5]
+        for router, wait_s in enumerate([0.3, 80]):
+            for value in range(1, 7):
+                s.send(model, value, "b", sequence_id=value, router=router, **TO_LOG)
+            s.wait(wait_s)
+            if not router:
+                s.routers[0].paused_until = 0 if is_cut_off else s.world.clock.now + 75
+                isolate(s, s.routers[0], 75 * is_cut_off)
+                s.wait(4)
+        assert sorted(filter(None, log_of(s))) == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize("position", range(3))
+def test_a_member_does_not_step_once_its_ensemble_has_said_no(position):
+    with serving("caller", m=side_by_side("caller", "echo")) as s:
+        s.say("history", 0, start=True, sequence_id="log")
+        s.delays["caller"] = [0.5, 0.5]
+        values = [11, 12]
+        values.insert(position, models.REJECTED)
+        sent = [s.send("m", value, value, sequence_id=0, **TO_LOG) for value in values]
+        s.wait(6)
+        assert sent[position].answer == "INTERNAL no" and sorted(log_of(s)) == [0, 11, 12]
+
+
+@with_and_without_a_key
+@pytest.mark.parametrize("model", ["caller", "stateful_caller"])
+def test_a_model_that_starts_its_sequence_on_demand_steps_once_through_a_kill(model, key):
+    with mock.patch.object(models.Caller, "serve", start_on_demand), serving(model) as s:
+        s.delays[model] = [0.01, 1]
+        sent = s.send(model, 5, key, start=True)
+        s.wait(0.7)
+        s.kill(running(s) if model == "caller" else s.owner(model))
+        s.wait(10)
+        assert sent.answer == log_of(s) == [5]
+
+
+@pytest.mark.parametrize(("values", "expected"), [([1, 2], [0, 2]), ([1, 2, 1], [0, 2, 1]), ([1, 1, 2], [0, 1, 2])])
+def test_a_refused_call_that_a_run_has_gone_past_is_refused_in_the_next_run_too(values, expected):
+    def go_on_regardless(caller, batch, request):
+        return [to_log(caller, batch, value) for value in values][-1]
+
+    with mock.patch.object(models.Caller, "serve", go_on_regardless), refusing_calls(True), serving("caller") as s:
+        s.say("history", 0, start=True, sequence_id="log")
+        s.delays["caller"] = [0.01, 1]
+        s.send("caller", 5, "k")
+        s.wait(0.7)
+        s.kill(running(s))
+        s.wait(10)
+        assert log_of(s) == expected
+
+
+def test_a_refusal_is_not_kept_if_the_call_after_it_is_refused_too():
+    with mock.patch.object(models.Caller, "serve", start_on_demand), serving("caller") as s:
+        for name in range(1, 17):
+            s.say("history", 0, start=True, sequence_id=name, wait_s=0.3)
+        assert s.say("caller", 5, "k", timeout_us=200_000) == "INTERNAL no"
+        s.say("history", 0, end=True, sequence_id=1)
+        s.say("history", 0, start=True, sequence_id="log")
+        s.delays["caller"] = [0.01, 1]
+        sent = s.send("caller", 5, "k")
+        s.wait(0.7)
+        s.kill(running(s))
+        s.wait(10)
+        assert sent.answer == log_of(s) == [0, 5]
+
+
+@with_and_without_a_key
+def test_the_open_call_of_an_instance_that_was_cut_off_does_not_land_after_its_key_has_expired(key):
+    with (
+        mock.patch.dict(models.CALLERS, caller="m"),
+        mock.patch.object(models.Caller, "serve", lambda caller, batch, request: to_log(caller, batch, 5)),
+        serving("caller", m=ensemble("echo", "history")) as s,
+    ):
+        s.say("history", 0, start=True, sequence_id="log")
+        s.delays |= {"caller": [0.5], "echo": [1]}
+        sent = s.send("caller", 5, key, sequence_id=0)
+        s.wait(1)
+        isolate(s, running(s), 75)
+        s.wait(90)
+        assert sent.answer == log_of(s) == [0, 5]
+
+
+@with_and_without_a_key
+@pytest.mark.parametrize("model", ["caller", "stateful_caller"])
+def test_a_call_may_take_longer_than_the_retry_window_to_reach_its_sequence(model, key):
+    with (
+        mock.patch.dict(models.CALLERS, {model: "m"}),
+        mock.patch.object(models.Caller, "serve", lambda caller, batch, request: to_log(caller, batch, 5)),
+        serving(model, m=ensemble("echo", "history")) as s,
+    ):
+        s.say("history", 0, start=True, sequence_id="log")
+        s.delays["echo"] = [100]
+        assert s.say(model, 5, key, start=True, wait_s=105) == log_of(s) == [0, 5]
