@@ -407,12 +407,12 @@ def test_a_pipeline_whose_sequence_has_ended_asks_for_no_next_number():
 
 
 @pytest.mark.parametrize("other_key", [0, "c"])
-@pytest.mark.parametrize("start", [False, True])
-def test_a_pipelines_step_that_was_cut_short_is_not_completed_after_another(start, other_key):
+@pytest.mark.parametrize(("start", "first_key"), [(False, "a"), (False, 0), (True, 0)])
+def test_a_pipelines_step_that_was_cut_short_is_not_completed_after_another(start, first_key, other_key):
     members = {"other": CONFIGS["history"], "slow": ensemble("echo", "history"), "m": side_by_side("other", "slow")}
     with serving(**members) as s:
         if not start:
-            s.say("m", 1, "a", start=True)
+            s.say("m", 1, first_key, start=True)
         s.delays["echo"] = [1]
         s.send("m", 2, "b", start=start)
         s.wait(0.5)

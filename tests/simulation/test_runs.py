@@ -9,7 +9,7 @@ from shoal_cluster.core.errors import Code
 from shoal_cluster.core.request import Failure, Request
 from tests.simulation import models, processes
 from tests.simulation.test_histories import TO_LOG
-from tests.simulation.test_revisions import ensemble, serving, side_by_side
+from tests.simulation.test_revisions import ensemble, release, serving, side_by_side
 
 with_and_without_a_key = pytest.mark.parametrize("key", [0, "k"])
 
@@ -155,3 +155,121 @@ def test_a_call_may_take_longer_than_the_retry_window_to_reach_its_sequence(mode
         s.say("history", 0, start=True, sequence_id="log")
         s.delays["echo"] = [100]
         assert s.say(model, 5, key, start=True, wait_s=105) == log_of(s) == [0, 5]
+
+
+def call_to(caller, batch, target, value, **fields):
+    models.CALLERS[caller.spec.name] = target
+    return caller.call(batch, Request({"x": models.tensor_of([value])}, **fields))
+
+
+def start_through_an_ensemble(caller, batch, request):
+    if isinstance(result := call_to(caller, batch, "history", 5, sequence_id="new"), Failure):
+        result = call_to(caller, batch, "m", 5, sequence_id="new", start=True)
+    return result
+
+
+def go_on_without_an_id(caller, batch, request, serve=models.Caller.serve):
+    if caller.spec.name == "caller":
+        return serve(caller, batch, request)
+    return [call_to(caller, batch, "caller", value, **TO_LOG) for value in (1, 2)][-1]
+
+
+def go_on_past_a_model_that_hides_a_refusal(caller, batch, request):
+    if caller.spec.name == "caller":
+        to_log(caller, batch, 1)
+        return caller.response([0])
+    call_to(caller, batch, "caller", 1)
+    return call_to(caller, batch, "history", 2, sequence_id="log")
+
+
+def resend_in_rounds(caller, batch, request):
+    todo = [1, 2, 3]
+    while todo:
+        results = {value: call_to(caller, batch, "history", value, sequence_id=value, start=True) for value in todo}
+        todo = [value for value in todo if isinstance(results[value], Failure)]
+    return call_to(caller, batch, "history", 4, sequence_id=3)
+
+
+@with_and_without_a_key
+@pytest.mark.parametrize(
+    ("serve", "refusals", "sequence", "expected"),
+    [
+        (start_through_an_ensemble, [], "new", [5]),
+        (go_on_without_an_id, [True], "log", [0, 2]),
+        (go_on_past_a_model_that_hides_a_refusal, [False, True], "log", [0, 2]),
+        (resend_in_rounds, [True] * 3, 3, [3, 4]),
+    ],
+)
+def test_a_refusal_is_kept_whatever_call_goes_past_it(serve, refusals, sequence, expected, key):
+    with (
+        mock.patch.dict(models.CALLERS),
+        mock.patch.object(models.Caller, "serve", serve),
+        refusing_calls(*refusals),
+        serving("outer", "caller", m=ensemble("echo", "history")) as s,
+    ):
+        s.say("history", 0, start=True, sequence_id="log")
+        s.delays["outer"] = [0.01, 30]
+        sent = s.send("outer", 5, key, sequence_id=0)
+        s.wait(2)
+        s.kill(running(s, "outer"))
+        s.wait(15)
+        assert sent.answer == s.say("history", 99, sequence_id=sequence)[:-1] == expected
+
+
+@with_and_without_a_key
+@pytest.mark.parametrize("model", ["caller", "stateful_caller"])
+def test_a_second_run_does_not_go_past_a_call_that_the_first_may_yet_make(model, key):
+    with (
+        mock.patch.dict(models.CALLERS, {model: "m"}),
+        mock.patch.object(models.Caller, "serve", start_on_demand),
+        serving(model, m=ensemble("echo", "history")) as s,
+    ):
+        s.delays["echo"] = [0.5]
+        sent = s.send(model, 5, key, start=True)
+        s.wait(0.4)
+        (running(s) if model == "caller" else s.owner(model)).paused_until = s.world.clock.now + 8
+        s.wait(20)
+        assert [sent.answer, s.say("history", 9, sequence_id="log")] == ["UNKNOWN unknown", "INVALID_ARGUMENT no"]
+
+
+def test_a_late_first_run_does_not_step_under_the_keys_of_a_later_release():
+    with (
+        mock.patch.dict(models.CALLERS, caller="m"),
+        mock.patch.object(models.Caller, "serve", lambda caller, batch, request: to_log(caller, batch, 5)),
+        serving("caller", m=ensemble("history")) as s,
+    ):
+        s.say("m", 0, start=True, sequence_id="log")
+        s.delays["caller"] = [0.4] * 4 + [0.01] * 4
+        for name in range(1, 5):  # Each instance then trusts its router for a while.
+            s.send("caller", 0, sequence_id=name)
+            s.wait(0.15)
+        s.wait(3)
+        s.delays["caller"] = [8]
+        s.send("caller", 5, sequence_id=0)
+        s.wait(0.5)
+        s.world.clock.cut_until[frozenset((running(s), s.routers[0]))] = s.world.clock.now + 12
+        s.wait(4.5)
+        release(s, ensemble("echo", "history"))
+        s.wait(15)
+        assert log_of(s) == [0] + [5] * 5
+
+
+@with_and_without_a_key
+def test_the_late_result_of_a_shared_batch_does_not_deny_a_later_runs_step(key):
+    def serve(caller, batch, request):
+        if models.values_in(request.inputs["x"]) == [0]:
+            return caller.response([0])
+        if isinstance(result := call_to(caller, batch, "echo", 5, timeout_us=1_000_000), Failure):
+            return result
+        result = call_to(caller, batch, "history", 5, sequence_id="log")
+        caller.instance.thread.sleep(0 if isinstance(result, Failure) else 3)
+        return result
+
+    with mock.patch.dict(models.CALLERS), mock.patch.object(models.Caller, "serve", serve), serving("caller") as s:
+        s.say("history", 0, start=True, sequence_id="log")
+        sent = s.send("caller", 5, key, sequence_id=0)
+        s.send("caller", 0, key and "j", sequence_id=0)
+        s.wait(0.06)
+        running(s).paused_until = s.world.clock.now + 5
+        s.wait(15)
+        assert sent.answer == log_of(s) == [0, 5]

@@ -152,8 +152,10 @@ class Gateway:
         model, scope = served.spec.name, msgspec.structs.replace(scope, tether=None)
         reply.outer = Reply(is_fresh=tether.holds)
         self._vigil.watch(reply, monotonic())
-        # Without a journal, no earlier run can have stored a refusal.
-        if not (tether.passed or (request.doubted_since is not None and self.journaled.table.journal)):
+        table = self.subscription.routing_table
+        # After a release, a first run that is late could derive other keys than the run that has replaced it.
+        may_meet_other_runs = tether.passed or request.doubted_since is not None or model in table.replanned
+        if not (may_meet_other_runs and table.journal):  # Without a journal there is no sequence.
             self.submit(served, request, reply, deadline, scope)
             return
 
@@ -166,8 +168,8 @@ class Gateway:
                 except ShoalError as error:
                     reply.send(refused_call(model, Failure.of(error)))
 
-        journal = self.journaled[model].journal
-        reply.on_final = partial(tether.ended, journal, request)
+        journal = self.journaled[tether.model].journal
+        reply.on_final = partial(tether.ended, journal)
         tether.settle(journal, request, settled)
 
     def _doubt_if_unread(self, request: Request) -> None:

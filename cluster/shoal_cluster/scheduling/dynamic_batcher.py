@@ -341,7 +341,7 @@ class DynamicBatcher(Scheduler):
             first.request.ensure_key()
         if batch.started:
             target.expect_answer(now)
-        phase = Phase.RUNNING if batch.started else Phase.HELD
+        phase = Phase.RUNNING if batch.started or (batch.may_call and self.makes_calls) else Phase.HELD
         requests: list[Request | Failure] = []
         for pending in batch.requests:
             request, pending.batch = pending.request, batch
@@ -447,8 +447,9 @@ class DynamicBatcher(Scheduler):
 
     def _screen(self, pending: PendingRequest, batch: SentBatch, result: Result) -> Result | None:
         """Learns whether the model calls sequences. Returns None for a result that is void or no longer wanted."""
-        if batch.may_call and pending.batch is not batch:
-            return None  # The instance was told to drop it, so the result may be an error that follows from that.
+        has_run_alone = batch.may_call or pending.had_effects or (pending.batch and pending.batch.may_call)
+        if has_run_alone and pending.batch is not batch:
+            return None  # It says nothing of the other run's calls, and may be an error that follows from a `Drop`.
         if isinstance(result, Response) or not result.voids:
             self.calls_sequences |= result.applied is Applied.YES
             self.has_answered |= isinstance(result, Response)

@@ -101,7 +101,7 @@ class EnsembleRun:
     def _deliver(self, response: Response) -> None:
         if not self.ended:
             self.ended, response.stepped = response.final, self.applied is not Applied.NO
-            response.called = self.called
+            response.called, response.missed = self.called, self.effects.missed_below
             self.emit(response)
 
 

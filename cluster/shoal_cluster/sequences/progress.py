@@ -57,7 +57,13 @@ _decode = msgspec.msgpack.Decoder(Reached).decode
 class Progress:
     """One step's place among those of its correlation ID."""
 
-    def __init__(self, request: Request, lease: Keep, window_s: float, pin: int, arrived: float) -> None:
+    def __init__(
+        self, request: Request, lease: Keep, window_s: float, pin: int, arrived: float, *, overlaps: bool = False
+    ) -> None:
+        """`overlaps` says that the next step may begin before this one ends, once this has reached every sequence."""
+        self._overlaps = overlaps
+        self._latest_before: int | None = None
+        """The note's `latest_ms`, if it has raised that."""
         self._pin = pin
         self.turn = msgspec.structs.replace(lease, key=STEP_KEY, fingerprint=b"")
         self.follows_an_attempt = False
@@ -106,12 +112,10 @@ class Progress:
             # If it is cut short, a START without a key must find a note, and change the salt.
             self._reached = Reached(b"", b"", 0, _UNCOUNTED, True)
             return self._change(pin=self._pin)
-        if not ((reached and reached.epoch) or request.start) and request.number is None:
-            # Its START had no key. Only with a note does the next such START change the salt.
-            self._reached = reached or Reached(b"", b"", 0, _UNCOUNTED, True)
-            return self._change(epoch=answers.digest_of(b""), pin=self._pin)
-        if request.start or request.number is None or not reached or self.refusal():
+        if request.start or self.refusal():
             return None
+        if request.number is None or not reached:
+            return self._note_of_keyed_attempt(found)
         is_first = not reached.next_ms or self._note == self._own_note
         if not is_first:
             request.doubt(now - (found.server_ms - reached.next_ms) / 1e3)
@@ -122,6 +126,15 @@ class Progress:
         )
         self._own_note, self.follows_an_attempt = self._note if is_first else None, not is_first
         return note
+
+    def _note_of_keyed_attempt(self, found: Found) -> Note | None:
+        reached = self._reached = self._reached or Reached(b"", b"", 0, _UNCOUNTED, True)
+        changes: dict[str, object] = {}
+        if not reached.epoch:  # Its START had no key. Only with an epoch does the next such START change the salt.
+            changes = {"epoch": answers.digest_of(b""), "pin": self._pin}
+        if not (found.receipt or self._overlaps):
+            self._latest_before, changes["latest_ms"] = reached.latest_ms, found.server_ms
+        return self._change(**changes) if changes else None
 
     def is_stale(self, leased_ms: int) -> bool:
         """Says whether a key that was first leased at this time belongs to an earlier sequence."""
@@ -186,6 +199,8 @@ class Progress:
 
     def note_of_withdrawal(self) -> Note | None:
         """Returns what to write if the attempt has had no effect."""
+        if self._latest_before is not None:
+            return self._change(latest_ms=self._latest_before)
         return self._change(next_ms=0) if self._own_note else None
 
     def _change(self, **fields: object) -> Note | None:
@@ -217,7 +232,7 @@ def notes_of_uncounted(request: Request, scope: bytes, pin: int, found: Found) -
         reached.pin = pin
     elif reached and request.end and not reached.ended and pin in (reached.pin, 0):
         reached.ended = True
-    elif reached and not reached.ended:
+    elif reached and (not reached.ended or reached.number == _UNCOUNTED):
         reached.latest_ms = found.server_ms
     else:
         return []

@@ -425,7 +425,9 @@ class SequenceRouter:
         elif pool := self.pool_for(holder.revision):
             self._seek_slot(queue, pool, RECOVERED if row.started else call.level, now)
         else:
-            self.fail(call, answers.not_loaded(self.model, holder.version), now, certain=True)
+            failure = answers.not_loaded(self.model, holder.version)
+            has_called = row.calling_ms is not None and row.calling_key == call.step.key
+            self.fail(call, failure.marked(Applied.UNKNOWN) if has_called else failure, now, certain=True)
 
     def _grace_s(self, owner: OwnerLink) -> float:
         return 0 if owner.connection and owner.pool.info.movable else _RECONNECT_S
