@@ -107,6 +107,18 @@ def test_an_urgent_stream_takes_the_row_of_a_less_urgent_one():
         assert [numbers(sent) for sent in usual] == [list(range(1, 41))] * 6
 
 
+@pytest.mark.parametrize(("aging_ms", "has_ended"), [(60_000, False), (1000, True)])
+def test_an_open_stream_ages_past_more_urgent_ones(aging_ms, has_ended):
+    aging = f' parameters {{{{ key: "shoal.priority_aging_ms" value {{{{ string_value: "{aging_ms}" }}}} }}}} '
+    with counting(_QUEUE + aging) as s:
+        usual = count(s, 60)
+        s.wait(1.5)
+        for _ in range(8):
+            count(s, 1000, priority=1)
+        s.wait(10)
+        assert usual.results[-1].final is has_ended
+
+
 def test_a_new_instance_takes_from_those_that_wait():
     with counting() as s:
         streams = [count(s, 200) for _ in range(6)]

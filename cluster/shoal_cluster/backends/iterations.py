@@ -1,11 +1,11 @@
 """The requests that a model advances step by step, which join and leave its batch between steps."""
 
-import itertools
 import logging
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from time import monotonic
 from typing import Any
 
 from shoal_cluster.backends.execution import Execution, failure_of
@@ -93,11 +93,12 @@ class Iterations:
         self._step = step
         self._leave = leave
         self._policy = BatchPolicy.of(spec)
-        self._levels: dict[int, dict[Stream, None]] = {}
+        self._urgency: dict[Stream, tuple[float, bool, float]] = {}
+        """The open streams, most urgent first."""
         self._entered: set[Stream] = set()
 
     def __bool__(self) -> bool:
-        return bool(self._levels)
+        return bool(self._urgency)
 
     def add(self, requests: Sequence[Request], execution: Execution) -> list[None]:
         for index, request in enumerate(requests):
@@ -105,13 +106,14 @@ class Iterations:
             if execution.is_filler(index):
                 stream.finish()
             else:
-                self._levels.setdefault(self._policy.level_of(request.priority), {})[stream] = None
+                self._urgency[stream] = self._policy.urgency(self._policy.level_of(request.priority), monotonic())
+        self._urgency = dict(sorted(self._urgency.items(), key=operator.itemgetter(1)))
         return [None] * len(requests)
 
     def next_batch(self) -> list[Stream]:
         """Drops the streams that have ended, and passes over those whose readers are behind."""
         batch, rows = [], 0
-        for stream in list(itertools.chain.from_iterable(self._levels[level] for level in sorted(self._levels))):
+        for stream in list(self._urgency):
             if stream.done or stream.is_cancelled:
                 self._remove(stream)
             elif rows < self.max_rows and stream.execution.has_room(stream.index):
@@ -154,10 +156,7 @@ class Iterations:
     def _remove(self, stream: Stream) -> None:
         if stream not in self._entered:
             stream.give_up(stream.execution.refuse, _CANCELLED)
-        level = self._policy.level_of(stream.request.priority)
-        del self._levels[level][stream]
-        if not self._levels[level]:
-            del self._levels[level]
+        del self._urgency[stream]
         try:
             if stream in self._entered:
                 self._entered.remove(stream)

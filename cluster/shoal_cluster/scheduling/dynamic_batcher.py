@@ -205,12 +205,7 @@ class DynamicBatcher(Scheduler):
 
     def _announce_backlog(self, now: float) -> float:
         """Tells the instances that are short of room what waits for it."""
-        head = (
-            next(iter(self.suspects.waiting), None)
-            if self.suspects.may_run and not self.suspects.on_probation
-            else None
-        )
-        head = head or (self._queue.most_urgent() if self._queue.rows else None)
+        head = self.suspects.next_to_run or (self._queue.most_urgent() if self._queue.rows else None)
         plenty = offers.plenty(self._policy)
         size = min(max(self._queue.rows, head.rows), plenty) if head else 0
         has_news = self._announcer.has_news(size, head, now)
@@ -289,44 +284,54 @@ class DynamicBatcher(Scheduler):
 
     def _place(self, head: PendingRequest, now: float) -> float | None:
         """Sends a batch or fails `head`. If it can do neither, it returns the time at which to try again."""
-        queue = self._queue
         if not (usable := self.targets.shortlist(head)):
-            # A silent instance may only be running a model that holds the GIL, so it is worth waiting for.
-            if self.targets.any_staying(head.policies):
-                return math.inf
-            if now < (limit := max(head.arrived, self._lost_instance_at) + self._instance_wait_s):
-                return limit
-            self._fail(head, no_instance(self._model), now)
-            return None
-        if self._policy.streams and not (usable := [target for target in usable if target.free_rows() >= head.rows]):
+            return self._wait_for_instance(head, now)
+        if self._policy.streams:
+            usable = [target for target in usable if target.free_rows() >= head.rows]
+        if not (usable and self._could_take(usable, head)):
             return math.inf
-        # Forming a batch walks the queue, so first check that some instance could take one.
-        idle, may_be_full = usable[0].is_free, queue.rows >= self._policy.full_rows
-        never_staged = head.alone or self.calls_sequences
-        if never_staged:
-            idle = not usable[0].batches
-        if not idle and (never_staged or not any(target.can_stage(head.level, may_be_full) for target in usable)):
-            return math.inf
-        singly = self._one_by_one or self.calls_sequences
-        candidate = Candidate([head], head.rows, True) if singly else batching.next_batch(queue, head, now)
+        if self._runs_singly:
+            candidate: Candidate[PendingRequest] | float = Candidate([head], head.rows, full=True)
+        else:
+            candidate = batching.next_batch(self._queue, head, now)
         if not isinstance(candidate, Candidate):
             return candidate
         first = candidate.entries[0]
         takers = [t for t in usable if t.suits(first) and (t.is_free or t.can_stage(first.level, candidate.full))]
-        if not takers:
+        if not takers or not (batch := self._fit_to(target := targets.best(takers, now), candidate, now)):
             return math.inf
-        target = targets.best(takers, now)
-        # Under overload the oldest requests are about to time out, and a batch of them would be empty by its turn.
-        may_wait = (target.batches or target.shared) and not singly
-        if may_wait and batching.any_time_out(queue, candidate, now + target.round_trip_s):
-            if len(target.batches) == 1 and not target.shared:
-                return math.inf  # No other router can take the instance's next turn, so waiting here costs nothing.
-            candidate = batching.without_timeouts(queue, candidate, now + target.round_trip_s)
-        fitting = batching.within(candidate, lambda level: target.free_rows()) if self._policy.streams else candidate
-        if not fitting:
-            return math.inf
-        self._send(SentBatch(fitting.entries, fitting.rows, fitting.entries[0].level), target, now)
+        self._send(SentBatch(batch.entries, batch.rows, batch.entries[0].level), target, now)
         return None
+
+    @property
+    def _runs_singly(self) -> bool:
+        return self._one_by_one or self.calls_sequences
+
+    def _wait_for_instance(self, head: PendingRequest, now: float) -> float | None:
+        # A silent instance may only be running a model that holds the GIL, so it is worth waiting for.
+        if self.targets.any_staying(head.policies):
+            return math.inf
+        if now < (limit := max(head.arrived, self._lost_instance_at) + self._instance_wait_s):
+            return limit
+        self._fail(head, no_instance(self._model), now)
+        return None
+
+    def _could_take(self, usable: list[Target], head: PendingRequest) -> bool:
+        """It comes before forming a batch, which walks the queue."""
+        if head.alone or self.calls_sequences:  # Such a request is never staged.
+            return not usable[0].batches
+        may_be_full = self._queue.rows >= self._policy.full_rows
+        return usable[0].is_free or any(target.can_stage(head.level, may_be_full) for target in usable)
+
+    def _fit_to(self, target: Target, batch: Candidate[PendingRequest], now: float) -> Candidate[PendingRequest] | None:
+        """Returns what to send an instance in place of a batch, if anything."""
+        # Under overload the oldest requests are about to time out, and a batch of them would be empty by its turn.
+        may_wait, its_turn = (target.batches or target.shared) and not self._runs_singly, now + target.round_trip_s
+        if may_wait and batching.any_time_out(self._queue, batch, its_turn):
+            if len(target.batches) == 1 and not target.shared:
+                return None  # No other router can take the instance's next turn, so waiting here costs nothing.
+            batch = batching.without_timeouts(self._queue, batch, its_turn)
+        return batching.within(batch, lambda level: target.free_rows()) if self._policy.streams else batch
 
     def _send(self, batch: SentBatch, target: Target, now: float) -> None:
         first = batch.requests[0]
@@ -356,7 +361,7 @@ class DynamicBatcher(Scheduler):
         target.batches[batch.id] = batch
         self.targets.regroup(target)
         self.next_probe = min(self.next_probe, now + PING_AFTER_S)
-        singly = first.alone or batch.rerun or self._one_by_one or self.calls_sequences
+        singly = first.alone or batch.rerun or self._runs_singly
         joinable = self._policy.max_rows and not (singly or first.policies)
         layout = cast(Layout, first.layout) if joinable else None
         waited_s = now - first.arrived

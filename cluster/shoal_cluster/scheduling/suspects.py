@@ -1,7 +1,14 @@
 """The rules for requests that were running when their instance died, any of which may be what killed it.
 
-After a kill from outside, they run again at once. Otherwise they wait until the model has all its instances again, so
-that they cannot kill one after the other, and then run one at a time. A new response clears a stream.
+| The request | What happens |
+|---|---|
+| It met its first death, which was a kill from outside. | It runs again at once, like any other. |
+| It met a crash, or a second death. | It waits for all the model's instances, and then runs alone, on probation. |
+| It is a stream that has met one crash. | It waits in the same way, and then resumes together with the others. |
+| It was the only likely cause. | `Blamable.blame` counts that, and may fail it. |
+| It has met five deaths. | It fails, but is not to blame. |
+
+A new response clears a stream.
 """
 
 import hashlib
@@ -132,7 +139,8 @@ class Suspects:
             alone = running == [batch] and len(batch.requests) == 1 and batch.started and not is_joined
             for pending in reversed(batch.live()):
                 if batch in running or pending.crashes:
-                    pending.crashes += batch is tried or not stands_out
+                    if batch is tried or not stands_out:
+                        pending.crashes += 1
                     self.waiting[pending] = _Loss(
                         target.name, now, now - batch.began, alone, stands_out and batch is tried
                     )
@@ -219,9 +227,10 @@ class Suspects:
         return [pending for pending in taken if pending.phase is not Phase.DONE]
 
     @property
-    def may_run(self) -> bool:
-        """Whether `held_until` has last found that time to have come."""
-        return self._free_since != math.inf
+    def next_to_run(self) -> PendingRequest | None:
+        """The suspect whose turn it is, if `held_until` has last found their time to have come."""
+        is_due = self._free_since != math.inf and not self.on_probation
+        return next(iter(self.waiting), None) if is_due else None
 
     def held_until(self, connected: int, now: float) -> float:
         """Returns the time from which suspects may run. Once that has come, it stays the same."""
