@@ -8,7 +8,7 @@ import numpy as np
 from shoal_cluster.backends.base import Backend, ModelContext, OwnState
 from shoal_cluster.backends.iterations import Iterations
 from shoal_cluster.backends.triton_python.parents import ParentBatch
-from shoal_cluster.core.errors import Code, ModelError, ShoalError
+from shoal_cluster.core.errors import Code, ModelError, Unavailable
 from shoal_cluster.core.reply import CallbackReply
 from shoal_cluster.core.request import Failure, Request, Response
 from shoal_cluster.core.tensors import Tensor
@@ -188,7 +188,7 @@ class Caller(Model):
         batch.propagate_to(call, self.instance.name)
         try:
             (calls,) = batch.begin_call(target, call)
-        except ShoalError as error:
+        except Unavailable as error:
             return Failure(Code.INTERNAL, str(error))
         self.instance.call_soon(
             self.instance.submit, target, call, CallbackReply(answer.set_result), Scope(tether=calls.tether_of(call))

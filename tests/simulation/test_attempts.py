@@ -420,3 +420,16 @@ def test_a_pipelines_step_that_was_cut_short_is_not_completed_after_another(star
         s.wait(4)
         s.say("m", 3, other_key, start=start, router=1)
         assert s.say("m", 2, "b", start=start, router=1) == "UNKNOWN unknown"
+
+
+def test_a_start_that_was_cut_short_is_not_completed_after_a_later_step():
+    members = {"other": CONFIGS["history"], "slow": ensemble("echo", "history"), "m": side_by_side("other", "slow")}
+    with serving(**members) as s:
+        s.say("m", 1, "a", start=True)
+        s.delays["echo"] = [1]
+        s.send("m", 2, "b", start=True)
+        s.wait(0.5)
+        s.kill(s.routers[0])
+        s.wait(4)
+        s.say("m", 3, "c", router=1)
+        assert s.say("m", 2, "b", start=True, router=1) == "UNKNOWN unknown"

@@ -88,18 +88,18 @@ def test_a_member_does_not_step_once_its_ensemble_has_said_no(position):
 
 @with_and_without_a_key
 @pytest.mark.parametrize("model", ["caller", "stateful_caller"])
-def test_a_model_that_starts_its_sequence_on_demand_steps_once_through_a_kill(model, key):
+def test_a_model_that_starts_its_sequence_on_demand_does_not_step_twice_through_a_kill(model, key):
     with mock.patch.object(models.Caller, "serve", start_on_demand), serving(model) as s:
         s.delays[model] = [0.01, 1]
         sent = s.send(model, 5, key, start=True)
         s.wait(0.7)
         s.kill(running(s) if model == "caller" else s.owner(model))
         s.wait(10)
-        assert sent.answer == log_of(s) == [5]
+        assert [sent.answer, log_of(s)] == ["UNKNOWN unknown", [5]]
 
 
 @pytest.mark.parametrize(("values", "expected"), [([1, 2], [0, 2]), ([1, 2, 1], [0, 2, 1]), ([1, 1, 2], [0, 1, 2])])
-def test_a_refused_call_that_a_run_has_gone_past_is_refused_in_the_next_run_too(values, expected):
+def test_a_refused_call_that_a_run_has_gone_past_is_not_made_by_the_next_run(values, expected):
     def go_on_regardless(caller, batch, request):
         return [to_log(caller, batch, value) for value in values][-1]
 
@@ -113,15 +113,17 @@ def test_a_refused_call_that_a_run_has_gone_past_is_refused_in_the_next_run_too(
         assert log_of(s) == expected
 
 
-def test_a_refusal_is_not_kept_if_the_call_after_it_is_refused_too():
-    with mock.patch.object(models.Caller, "serve", start_on_demand), serving("caller") as s:
-        for name in range(1, 17):
-            s.say("history", 0, start=True, sequence_id=name, wait_s=0.3)
-        assert s.say("caller", 5, "k", timeout_us=200_000) == "INTERNAL no"
-        s.say("history", 0, end=True, sequence_id=1)
+@with_and_without_a_key
+@pytest.mark.parametrize("refusals", [[True, True], [False, True, True]])
+def test_a_call_that_is_sent_again_at_once_survives_a_kill(refusals, key):
+    def insist(caller, batch, request):
+        results = (to_log(caller, batch, 5) for _ in range(3))
+        return next(result for result in results if not isinstance(result, Failure))
+
+    with mock.patch.object(models.Caller, "serve", insist), refusing_calls(*refusals), serving("caller") as s:
         s.say("history", 0, start=True, sequence_id="log")
         s.delays["caller"] = [0.01, 1]
-        sent = s.send("caller", 5, "k")
+        sent = s.send("caller", 5, key)
         s.wait(0.7)
         s.kill(running(s))
         s.wait(10)
@@ -184,7 +186,7 @@ def go_on_past_a_model_that_hides_a_refusal(caller, batch, request):
 
 def resend_in_rounds(caller, batch, request):
     todo = [1, 2, 3]
-    while todo:
+    for _ in range(2):
         results = {value: call_to(caller, batch, "history", value, sequence_id=value, start=True) for value in todo}
         todo = [value for value in todo if isinstance(results[value], Failure)]
     return call_to(caller, batch, "history", 4, sequence_id=3)
@@ -200,7 +202,9 @@ def resend_in_rounds(caller, batch, request):
         (resend_in_rounds, [True] * 3, 3, [3, 4]),
     ],
 )
-def test_a_refusal_is_kept_whatever_call_goes_past_it(serve, refusals, sequence, expected, key):
+def test_a_request_that_has_gone_on_after_a_failed_call_adds_nothing_when_it_runs_again(
+    serve, refusals, sequence, expected, key
+):
     with (
         mock.patch.dict(models.CALLERS),
         mock.patch.object(models.Caller, "serve", serve),
@@ -213,7 +217,7 @@ def test_a_refusal_is_kept_whatever_call_goes_past_it(serve, refusals, sequence,
         s.wait(2)
         s.kill(running(s, "outer"))
         s.wait(15)
-        assert sent.answer == s.say("history", 99, sequence_id=sequence)[:-1] == expected
+        assert [sent.answer, s.say("history", 99, sequence_id=sequence)[:-1]] == ["UNKNOWN unknown", expected]
 
 
 @with_and_without_a_key

@@ -152,8 +152,8 @@ class Response(msgspec.Struct, array_like=True, omit_defaults=True, tag=0, gc=Fa
     """Whether a model called another for it. No cache may keep it, because nothing says which revision answered."""
     origin: dict[str, str] | None = None
     """The revisions that gave it, if it is stored as a part of a larger answer."""
-    missed: bool = False
-    """Whether the model has answered without a call that may have been a step, and was refused."""
+    hides_failure: bool = False
+    """Whether a model has given it although one of its calls had failed."""
 
     @property
     def applied(self) -> Applied:
@@ -178,10 +178,6 @@ class Failure(msgspec.Struct, array_like=True, tag=1, frozen=True, gc=False):
     """Whether a barred call has tried to reach a sequence, so that the batch that made it must run again singly."""
     needs_start: bool = False
     """Whether a sequence that the request leads to is not open."""
-    missed: bool = False
-    """Whether one of its calls that may have been a step was refused."""
-    diverged: bool = False
-    """Whether an earlier run has made another call in its place, so that the keys of later calls may not match."""
     final: ClassVar[bool] = True
 
     @classmethod

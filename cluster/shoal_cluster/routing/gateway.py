@@ -154,12 +154,12 @@ class Gateway:
         self._vigil.watch(reply, monotonic())
         table = self.subscription.routing_table
         # After a release, a first run that is late could derive other keys than the run that has replaced it.
-        may_meet_other_runs = tether.passed or request.doubted_since is not None or model in table.replanned
+        may_meet_other_runs = tether.has_strayed or not tether.is_first_run or model in table.replanned
         if not (may_meet_other_runs and table.journal):  # Without a journal there is no sequence.
             self.submit(served, request, reply, deadline, scope)
             return
 
-        def settled(failure: Failure | None) -> None:
+        def checked(failure: Failure | None) -> None:
             if failure:
                 reply.send(failure)
             elif not reply.done:
@@ -168,9 +168,7 @@ class Gateway:
                 except ShoalError as error:
                     reply.send(refused_call(model, Failure.of(error)))
 
-        journal = self.journaled[tether.model].journal
-        reply.on_final = partial(tether.ended, journal)
-        tether.settle(journal, request, settled)
+        tether.check(self.journaled[tether.model].journal, checked)
 
     def _doubt_if_unread(self, request: Request) -> None:
         """A repeat has only half the window, which a pause and later waits may use up together."""
@@ -225,7 +223,7 @@ class Gateway:
         export = self.sample(served.spec.name, request) if self.sample and not scope.in_ensemble else None
         if trace := request.trace:
             trace.model, trace.version, trace.queued = served.spec.name, served.spec.version, time.time()
-            reply.on_final = partial(_finish_trace, trace, export, reply.on_final)
+            reply.on_final = partial(_finish_trace, trace, export)
         if request.barred and served.spec.stateful:
             reply.send(VOID)
         elif request.sequence_id or request.is_repeatable:
@@ -401,11 +399,9 @@ def _applied_after(before: Applied, result: Result) -> Applied:
     return max(before, result.applied)
 
 
-def _finish_trace(trace: Trace, export: Export | None, then: Callable[[Result], object] | None, result: Result) -> None:
+def _finish_trace(trace: Trace, export: Export | None, result: Result) -> None:
     if isinstance(result, Response):
         result.trace = result.trace or trace
         result.trace.finished = time.time()
     if export:
         export(result)
-    if then:
-        then(result)

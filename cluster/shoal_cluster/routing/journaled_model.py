@@ -133,9 +133,7 @@ class JournaledModel:
             submit=submit,
             has_effects=lambda: Reach.CALLS in served.reach,
             may_call=leads_to_sequences,
-            progress=Progress(request, lease, window_s, pin, arrived, overlaps=served.spec.decoupled)
-            if admitted.is_counted
-            else None,
+            progress=Progress(request, lease, window_s, pin, arrived) if admitted.is_counted else None,
             plan=served.plan if leads_to_sequences else b"",
             trusted_s=window_s / 2,
             clock=monotonic,

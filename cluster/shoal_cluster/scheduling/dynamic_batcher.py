@@ -463,6 +463,8 @@ class DynamicBatcher(Scheduler):
         if pending.request.barred and batch.may_call and not batch.joined:
             return result  # The shared batch is its caller's.
         if pending.batch is batch:
+            if not batch.joined:  # It may have stepped before it made the call that was barred.
+                self._doubt(pending)
             self._drop(pending)
             self._requeue(pending)
         return None

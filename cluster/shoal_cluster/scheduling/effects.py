@@ -31,26 +31,18 @@ class Effects:
     """Whether one that should have has not."""
     doubted: bool = False
     needs_start: bool = False
-    diverged: bool = False
-    missed_below: bool = False
-    """Whether one has missed a step of its own."""
 
     def add(self, result: Result, *, was_step: bool) -> None:
         """Takes a call's final result."""
         self.stepped |= result.applied is Applied.YES
         self.doubted |= result.applied is Applied.UNKNOWN
-        self.missed_below |= result.missed
         if isinstance(result, Failure):
             self.needs_start |= result.needs_start
-            self.diverged |= result.diverged
             self.missed |= (was_step or result.needs_start) and result.applied is Applied.NO
 
     def explain(self, failure: Failure, applied: Applied) -> Failure:
         """Returns the request's own failure, with what its caller must know of these calls."""
-        missed = self.missed or self.missed_below
-        return msgspec.structs.replace(
-            failure.marked(applied), needs_start=self.needs_start, missed=missed, diverged=self.diverged
-        )
+        return msgspec.structs.replace(failure.marked(applied), needs_start=self.needs_start)
 
     @property
     def applied(self) -> Applied:

@@ -57,6 +57,7 @@ class EnsembleRun:
     """Whether it has said what it applied, so that a member that runs on must not reach a sequence."""
     called: bool = False
     """Whether any member has called another model."""
+    hides_failure: bool = False
     calls: "dict[_StepReply, None]" = field(default_factory=dict)
     """The replies of the steps that are running."""
     failure: Failure | None = None
@@ -101,7 +102,7 @@ class EnsembleRun:
     def _deliver(self, response: Response) -> None:
         if not self.ended:
             self.ended, response.stepped = response.final, self.applied is not Applied.NO
-            response.called, response.missed = self.called, self.effects.missed_below
+            response.called, response.hides_failure = self.called, self.hides_failure
             self.emit(response)
 
 
@@ -181,6 +182,7 @@ class _Branch:
             run.fail(run.failure, self)
             return
         run.called |= result.called
+        run.hides_failure |= result.hides_failure
         if run.request.trace and result.trace and result.final:
             run.request.trace.children.append(result.trace)
         values = {shared: result.outputs.get(own) for own, shared in call.step.outputs.items()}

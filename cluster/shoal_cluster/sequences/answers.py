@@ -54,7 +54,6 @@ _OTHER_CALL = Failure(
     Code.INVALID_ARGUMENT,
     "an earlier run of this request applied the step with other inputs; make the same calls for the same request",
     Applied.YES,
-    diverged=True,
 )
 
 _EXPLANATIONS = {

@@ -289,6 +289,8 @@ class KeyedRequest:
         return receipt.fingerprint[DIGEST_BYTES:] not in (b"", self._plan) and bool(self._plan)
 
     def _let_next_in(self) -> None:
+        if self._run.progress:
+            self._write(self._run.progress.note_of_passage())
         self._ask_for_turn(0)
         if self._running:
             self._running.turn_until = math.inf

@@ -371,7 +371,7 @@ class SequenceOwner:
         first = answers.answer_to_repeat(
             receipt, row, step.key, step.fingerprint, starts=step.start, number=step.number
         )
-        if first and isinstance(first[-1], Failure) and (first[-1].applied is not Applied.YES or first[-1].diverged):
+        if first and isinstance(first[-1], Failure) and first[-1].applied is not Applied.YES:
             self._refuse(pending, first[-1])
         elif first:
             self._dismiss(pending, Outcome.REPEATED, encode_results(first))

@@ -47,8 +47,10 @@ class Reached(msgspec.Struct, array_like=True):
     """It rises with each, so that only the latest can withdraw `next_ms`."""
     salt: bytes = b""
     """The `salt` of its steps. The first sequence under an ID has none, like all those of format 1."""
-    latest_ms: int = 0
-    """When its latest step after the START first began."""
+    running: bytes = b""
+    """The digest of a step without a number that has begun, and may not have reached every sequence yet."""
+    overtaken_ms: int = 0
+    """When another step last began meanwhile. No step from before then can be completed."""
 
 
 _decode = msgspec.msgpack.Decoder(Reached).decode
@@ -57,13 +59,9 @@ _decode = msgspec.msgpack.Decoder(Reached).decode
 class Progress:
     """One step's place among those of its correlation ID."""
 
-    def __init__(
-        self, request: Request, lease: Keep, window_s: float, pin: int, arrived: float, *, overlaps: bool = False
-    ) -> None:
-        """`overlaps` says that the next step may begin before this one ends, once this has reached every sequence."""
-        self._overlaps = overlaps
-        self._latest_before: int | None = None
-        """The note's `latest_ms`, if it has raised that."""
+    def __init__(self, request: Request, lease: Keep, window_s: float, pin: int, arrived: float) -> None:
+        self._undo: dict[str, object] = {}
+        """The fields of the note as they were before its attempt."""
         self._pin = pin
         self.turn = msgspec.structs.replace(lease, key=STEP_KEY, fingerprint=b"")
         self.follows_an_attempt = False
@@ -90,7 +88,7 @@ class Progress:
         reached = self._reached = _decode(found.note) if found.note else None
         self._epoch, self._salt = (reached.epoch, reached.salt) if reached else (b"", b"")
         cut_short = found.receipt if found.receipt and not (found.receipt.applied or self._is_keyless) else None
-        self._was_overtaken = bool(reached and cut_short and not request.start and cut_short.step < reached.latest_ms)
+        self._was_overtaken = bool(reached and cut_short and cut_short.step < reached.overtaken_ms)
         is_open = reached and not reached.ended
         arrived_ms = self._arrived * 1e3 + self._offset_ms
         is_repeatable = reached and is_open and self._is_keyless and arrived_ms < reached.started_ms + self._window_ms
@@ -108,13 +106,9 @@ class Progress:
     def note_of_attempt(self, found: Found, now: float) -> Note | None:
         """Returns what to write before a step runs, so that a repeat of its number can tell at any time that it has."""
         request, reached = self._request, self._reached
-        if request.start and not (reached or self._is_keyless):
-            # If it is cut short, a START without a key must find a note, and change the salt.
-            self._reached = Reached(b"", b"", 0, _UNCOUNTED, True)
-            return self._change(pin=self._pin)
-        if request.start or self.refusal():
+        if self.refusal() or (request.start and self._is_keyless):
             return None
-        if request.number is None or not reached:
+        if request.start or request.number is None or not reached:
             return self._note_of_keyed_attempt(found)
         is_first = not reached.next_ms or self._note == self._own_note
         if not is_first:
@@ -128,13 +122,21 @@ class Progress:
         return note
 
     def _note_of_keyed_attempt(self, found: Found) -> Note | None:
-        reached = self._reached = self._reached or Reached(b"", b"", 0, _UNCOUNTED, True)
+        """It makes a note if there is none, so that a START without a key finds one, and changes the salt."""
+        reached = self._reached = self._reached or Reached(b"", b"", 0, _UNCOUNTED, True, pin=self._pin)
         changes: dict[str, object] = {}
-        if not reached.epoch:  # Its START had no key. Only with an epoch does the next such START change the salt.
+        if not (reached.epoch or self._request.start):  # Only with an epoch does the next keyed START change it.
             changes = {"epoch": answers.digest_of(b""), "pin": self._pin}
-        if not (found.receipt or self._overlaps):
-            self._latest_before, changes["latest_ms"] = reached.latest_ms, found.server_ms
+        if not found.receipt:
+            self._undo = {"running": reached.running, "overtaken_ms": reached.overtaken_ms}
+            changes["running"] = self._digest
+            if reached.running not in (b"", self._digest):
+                changes["overtaken_ms"] = found.server_ms
         return self._change(**changes) if changes else None
+
+    def note_of_passage(self) -> Note | None:
+        """Returns what to write before the next step is let in."""
+        return self._change(running=b"") if self._reached and self._reached.running == self._digest else None
 
     def is_stale(self, leased_ms: int) -> bool:
         """Says whether a key that was first leased at this time belongs to an earlier sequence."""
@@ -143,6 +145,8 @@ class Progress:
     def refusal(self) -> Failure | None:
         """Says why a step that is not a repeat must not run."""
         number, reached = self._request.number, self._reached
+        if self._was_overtaken:
+            return answers.WAS_OVERTAKEN
         if self._repeats_start:
             return answers.EVICTED
         if self._request.start:
@@ -151,8 +155,6 @@ class Progress:
             return _BEGUN if is_late else None
         if reached and not reached.ended and reached.key == self._digest:
             return answers.EVICTED
-        if self._was_overtaken:
-            return answers.WAS_OVERTAKEN
         owed = _OWED if reached and reached.owed not in (b"", self._digest) else None
         if number is None:
             return owed
@@ -176,8 +178,8 @@ class Progress:
             reached.next_ms = reached.attempts = 0
         elif reached and reached.owed == key:
             reached = msgspec.structs.replace(reached, owed=b"")
-        if reached and not request.start:
-            reached = msgspec.structs.replace(reached, latest_ms=max(reached.latest_ms, leased_ms))
+        if reached and reached.running == key:
+            reached = msgspec.structs.replace(reached, running=b"")
         return Note(self._lease.scope, self._note, encode(reached)) if reached else None
 
     def is_still_due(self, found: Found) -> bool:
@@ -199,8 +201,8 @@ class Progress:
 
     def note_of_withdrawal(self) -> Note | None:
         """Returns what to write if the attempt has had no effect."""
-        if self._latest_before is not None:
-            return self._change(latest_ms=self._latest_before)
+        if self._undo:
+            return self._change(**self._undo)
         return self._change(next_ms=0) if self._own_note else None
 
     def _change(self, **fields: object) -> Note | None:
@@ -230,10 +232,10 @@ def notes_of_uncounted(request: Request, scope: bytes, pin: int, found: Found) -
     if reached and request.start:
         reached = _without_numbers(found.note, reached.epoch, found.server_ms)
         reached.pin = pin
-    elif reached and request.end and not reached.ended and pin in (reached.pin, 0):
-        reached.ended = True
-    elif reached and (not reached.ended or reached.number == _UNCOUNTED):
-        reached.latest_ms = found.server_ms
+    elif reached and (reached.running or (request.end and not reached.ended)):
+        reached.ended |= request.end and pin in (reached.pin, 0)
+        if reached.running:
+            reached.running, reached.overtaken_ms = b"", found.server_ms
     else:
         return []
     return [Note(scope, found.note, encode(reached))]

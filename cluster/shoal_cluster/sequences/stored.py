@@ -61,6 +61,7 @@ class _Response(msgspec.Struct, array_like=True, tag=0, gc=False):
     unused: None
     stepped: bool = False
     origin: dict[str, str] | None = None
+    hides_failure: bool = False
 
 
 class _Failure(msgspec.Struct, array_like=True, omit_defaults=True, tag=1, gc=False):
@@ -201,6 +202,7 @@ def _stored_response(response: Response) -> _Response:
         None,
         response.stepped,
         response.origin,
+        response.hides_failure,
     )
 
 
@@ -215,4 +217,5 @@ def _response(stored: _Response) -> Response:
         None,
         stored.stepped,
         origin=stored.origin,
+        hides_failure=stored.hides_failure,
     )

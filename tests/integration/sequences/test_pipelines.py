@@ -131,8 +131,8 @@ def test_a_caller_that_fails_after_its_call_runs_again_without_repeating_it(serv
 
 
 def test_a_call_that_was_refused_in_the_first_run_is_not_applied_in_the_second(client, tmp_path):
-    answer = infer(client, "on_demand", {"x": ONE * 5}, request_id=str(tmp_path / "died"))
-    assert [answer.as_numpy("y").item(), total(client, "digits", 90, 6)] == [5, 56] and (tmp_path / "died").exists()
+    error = error_of(infer, client, "on_demand", {"x": ONE * 5}, request_id=str(tmp_path / "died"))
+    assert "cannot be checked" in str(error) and total(client, "digits", 90, 6) == 56
 
 
 def test_a_step_in_the_second_slot_calls_a_sequence_once(client, tmp_path):

@@ -33,7 +33,7 @@ class ParentBatch:
         self._turn = turn
 
     def begin_call(self, target: str, call: Request) -> list[OutgoingCalls]:
-        """Returns whom to tell of the call's result. Raises ShoalError if it must not be made."""
+        """Returns whom to tell of the call's result. Raises Unavailable if it must not be made."""
         call.barred |= len(self._executions) > 1
         owners = [execution.open_calls() for execution in self._executions]
         if len(owners) == 1:
