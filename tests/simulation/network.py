@@ -63,7 +63,7 @@ class Clock:
     def installed(self):
         """Replaces the clocks, event loops, sockets and random keys under the real services."""
         users = "instance.stateful instance.stateless instance.step_execution routing.journaled_model"
-        users += " backends.iterations instance.engine routing.gateway"
+        users += " backends.calls backends.iterations instance.engine routing.gateway"
         users += " routing.served_model runtime.journal.connection runtime.ticker"
         futures = SimpleNamespace(futures=SimpleNamespace(Future=lambda: Future(self.process.thread)))
         fakes = {f"{user}.monotonic": lambda: self.now + self.process.skew_s for user in users.split()} | {

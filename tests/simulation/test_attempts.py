@@ -14,6 +14,7 @@ from shoal_cluster.sequences.journal import Batch, Census, Keep
 from tests.simulation import models, processes
 from tests.simulation.scripted import scripted
 from tests.simulation.test_histories import TO_LOG, refusing
+from tests.simulation.test_late_and_forked import OVERLAPPING
 from tests.simulation.test_revisions import CONFIGS, ensemble, release, serving, side_by_side
 
 
@@ -419,7 +420,7 @@ def test_a_pipelines_step_that_was_cut_short_is_not_completed_after_another(star
         s.kill(s.routers[0])
         s.wait(4)
         s.say("m", 3, other_key, start=start, router=1)
-        assert s.say("m", 2, "b", start=start, router=1) == "UNKNOWN unknown"
+        assert [s.say("m", 2, "b", start=start, router=1) for _ in range(2)] == ["UNKNOWN unknown"] * 2
 
 
 def test_a_start_that_was_cut_short_is_not_completed_after_a_later_step():
@@ -433,3 +434,33 @@ def test_a_start_that_was_cut_short_is_not_completed_after_a_later_step():
         s.wait(4)
         s.say("m", 3, "c", router=1)
         assert s.say("m", 2, "b", start=True, router=1) == "UNKNOWN unknown"
+
+
+@pytest.mark.parametrize("model", ["history", "ensemble"])
+def test_a_step_whose_number_is_taken_holds_back_the_later_ones_of_its_stream(model):
+    def send(value, number, **fields):
+        return s.send(model, value, stream="g", number=number, **fields)
+
+    with scripted("ensemble") as s:
+        s.delays["history"] = [0.3]
+        send(1, 1, start=True), send(12, 2), send(13, 3, end=True, timeout_us=100_000)
+        second = [send(1, 1, start=True), send(22, 2), send(23, 3, end=True)]
+        s.wait(5)
+        assert [sent.answer for sent in second] == [[1], "INVALID_ARGUMENT no", "FAILED_PRECONDITION no"]
+
+
+def test_a_start_is_counted_although_an_earlier_step_is_counted_while_it_runs():
+    def answer_late(history, requests, execution):
+        for index, result in enumerate(history.advance(requests)):
+            history.instance.call_later(0.5, execution.emit, index, result)
+        return [None] * len(requests)
+
+    pipeline = ensemble("history") + " model_transaction_policy {{ decoupled: true }}"
+    with mock.patch.object(models.History, "run", answer_late), serving(world=OVERLAPPING, m=pipeline) as s:
+        s.send("m", 11, "a", start=True, stream="g")
+        s.wait(2)
+        s.send("m", 12, "b", stream="g")
+        sent = [s.send("m", 20 + number, number=number, start=number == 1, stream="g") for number in (1, 2, 3)]
+        s.wait(8)
+        last = next(result for result in sent[-1].results if result.outputs)
+        assert models.values_in(last.outputs["y"])[::2] == [21, 22, 23]

@@ -8,8 +8,8 @@ import pytest
 from shoal_cluster.core.errors import Code
 from shoal_cluster.core.request import Failure, Request
 from tests.simulation import models, processes
-from tests.simulation.test_histories import TO_LOG
-from tests.simulation.test_revisions import ensemble, release, serving, side_by_side
+from tests.simulation.test_histories import TO_LOG, refusing
+from tests.simulation.test_revisions import CONFIGS, ensemble, release, serving, side_by_side
 
 with_and_without_a_key = pytest.mark.parametrize("key", [0, "k"])
 
@@ -277,3 +277,43 @@ def test_the_late_result_of_a_shared_batch_does_not_deny_a_later_runs_step(key):
         running(s).paused_until = s.world.clock.now + 5
         s.wait(15)
         assert sent.answer == log_of(s) == [0, 5]
+
+
+@with_and_without_a_key
+def test_a_call_that_is_sent_again_after_an_unknown_outcome_is_applied_once(key):
+    def insist(caller, batch, request):
+        with refusing("echo"):
+            assert to_log(caller, batch, 5).code is Code.INTERNAL
+        return to_log(caller, batch, 5)
+
+    with (
+        mock.patch.dict(models.CALLERS, caller="m"),
+        mock.patch.object(models.Caller, "serve", insist),
+        serving(
+            "caller", first=CONFIGS["history"], slow=ensemble("echo", "history"), m=side_by_side("first", "slow")
+        ) as s,
+    ):
+        for model in ("first", "history"):
+            s.say(model, 0, start=True, sequence_id="log")
+        assert s.say("caller", 5, key) == log_of(s) == [0, 5]
+        assert s.say("first", 9, sequence_id="log") == [0, 5, 9]
+
+
+@with_and_without_a_key
+def test_a_second_run_does_not_answer_without_a_step_that_the_first_may_yet_take(key):
+    def ignore_failure(caller, batch, request):
+        to_log(caller, batch, 5)
+        return caller.response([0])
+
+    with (
+        mock.patch.object(models.Caller, "serve", ignore_failure),
+        serving("caller") as s,
+    ):
+        s.say("history", 0, start=True, sequence_id="log")
+        s.delays["caller"] = [0.01, 1]
+        sent = s.send("caller", 5, key)
+        s.wait(0.7)
+        s.kill(running(s))
+        with refusing_calls(*[True] * 3):
+            s.wait(10)
+        assert sent.answer == "UNKNOWN unknown"

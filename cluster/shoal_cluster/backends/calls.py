@@ -8,6 +8,7 @@ import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable
+from time import monotonic
 
 import msgspec
 
@@ -17,6 +18,9 @@ from shoal_cluster.scheduling.effects import Effects
 from shoal_cluster.sequences.tether import Tether
 
 _UNWANTED = "the request that makes this call was cancelled, or has been given to another instance"
+_INCOMPLETE = Failure.unknown(
+    "the request has run twice, and has answered after a failed call, so it cannot be checked"
+)
 
 
 def refused_call(model: str, failure: Failure) -> Failure:
@@ -51,7 +55,10 @@ class OutgoingCalls:
         self._latest: tuple[Request, tuple[object, ...]] | None = None
         """The call that began last, with all that its repeat has in common with it."""
         self._may_repeat = False
-        """Whether that one has failed without an effect."""
+        """Whether that one has failed, and is not known to have been applied."""
+        self._first_sent = 0.0
+        self._is_doubted = False
+        """Whether it may have been applied, when it was first sent or since."""
 
     def begin(self, model: str, target: str, call: Request, turn: int | None = None) -> None:
         """Gives a call its key, or bars it. Raises Unavailable if it must not be made.
@@ -74,6 +81,8 @@ class OutgoingCalls:
         with self._lock:
             count = self._count((turn, target, call.sequence_id), call)
             derive_key(call, model, owner, target, call.sequence_id, count)
+            if self._is_doubted:
+                call.doubt(self._first_sent)
             if not call.barred:
                 derive_key(runs := Request({}), model, parent, "runs")
                 is_first, has_strayed = parent.doubted_since is None, self._failures > 0
@@ -85,13 +94,13 @@ class OutgoingCalls:
 
     def end(self, call: Request, result: Result) -> None:
         """Takes the final result of a call that has begun."""
-        has_failed = isinstance(result, Failure)
         self.is_void |= isinstance(result, Failure) and result.voids
         with self._lock:
             if isinstance(result, Failure) or result.hides_failure:
                 self._failures += 1
-            if self._latest and self._latest[0] is call:
-                self._may_repeat = has_failed and result.applied is Applied.NO
+            if isinstance(result, Failure) and self._latest and self._latest[0] is call:
+                self._may_repeat = result.applied is not Applied.YES
+                self._is_doubted |= result.applied is Applied.UNKNOWN
             if self._open.pop(id(call), None):
                 was_refused = isinstance(result, Failure) and result.code in NOT_RUN
                 self.effects.add(result, was_step=bool(call.sequence_id) or was_refused)
@@ -100,22 +109,32 @@ class OutgoingCalls:
     def applied(self) -> Applied:
         return Applied.UNKNOWN if self._open else self.effects.applied
 
+    def hidden_failure(self) -> Failure | None:
+        """Returns what replaces a later run's answer if it lacks a step, because an earlier run may yet take that."""
+        is_later_run = self.parent and self.parent.doubted_since is not None
+        return (
+            _INCOMPLETE if is_later_run and self._failures and (self.effects.missed or self.effects.doubted) else None
+        )
+
     def judge(self, result: Result) -> Result:
         """Returns a result of the batch with what it must say of its calls."""
         if self.is_void:
             return VOID
         if isinstance(result, Failure):
             return self.effects.explain(result, self.applied)
+        if result.final and (failure := self.hidden_failure()):
+            return failure
         result.stepped = self.applied is not Applied.NO
         result.called, result.hides_failure = True, self._failures > 0
         return result
 
     def _count(self, kind: Hashable, call: Request) -> int:
-        """A call that was not applied keeps its count if it is sent again at once, as if it had only taken longer."""
+        """A failed call keeps its count if it is sent again at once, as if it had only taken longer."""
         payload = kind, dict(call.inputs), call.outputs, call.parameters, call.start, call.end
         if self._may_repeat and self._latest and self._latest[1] == payload:
             self._failures -= 1
         else:
             self._counts[kind] += 1
+            self._first_sent, self._is_doubted = monotonic(), False
         self._latest, self._may_repeat = (call, payload), False
         return self._counts[kind]

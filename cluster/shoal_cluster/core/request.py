@@ -231,6 +231,9 @@ VOID = Failure(
     "from execute or in a copy of its contextvars",
     voids=True,
 )
+OTHER_PAYLOAD = Failure(
+    Code.INVALID_ARGUMENT, "this request_id or sequence_step was already used for a different request; use a new one"
+)
 NOT_CURRENT = Failure.unknown("its router could not confirm for too long that no other had taken it over")
 
 

@@ -20,7 +20,7 @@ from shoal_cluster.core.errors import (
     TooLarge,
     Unavailable,
 )
-from shoal_cluster.core.request import Failure, Request, RequestId, SequenceId
+from shoal_cluster.core.request import OTHER_PAYLOAD, Failure, Request, RequestId, SequenceId
 from shoal_cluster.core.tensors import Tensor, size_of
 from shoal_cluster.routing.gateway import Gateway
 from shoal_cluster.routing.journaled_model import JournaledModel
@@ -99,7 +99,7 @@ class SessionRouter:
             first = await journal.ask(Keep(_scope(session), key, fingerprint, "router", stored.encode(handle), 0))
             if isinstance(first, Receipt):
                 if first.fingerprint != fingerprint or not first.answer:
-                    raise (answers.EVICTED if first.fingerprint == fingerprint else answers.OTHER_PAYLOAD).to_error()
+                    raise (answers.EVICTED if first.fingerprint == fingerprint else OTHER_PAYLOAD).to_error()
                 handle = msgspec.msgpack.decode(first.answer, type=int)
         if not await journal.ask(SetCallable(_scope(session), handle, names)):
             await self._find(session)

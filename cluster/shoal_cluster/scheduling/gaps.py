@@ -30,6 +30,8 @@ class Place(NamedTuple):
     is_numbered: bool
     is_again: bool = False
     """Whether it is a START that its stream has sent before, which leaves the steps behind it in their sequence."""
+    is_taken: bool = False
+    """Whether another step has had its number, so that the next number may be due although this one is missing."""
 
     @property
     def lane(self) -> Lane:
@@ -47,7 +49,7 @@ class Place(NamedTuple):
     @property
     def is_counted(self) -> bool:
         """Whether the numbers of later steps keep them from running without it. They do not show a missing START."""
-        return self.is_numbered and not self.starts
+        return self.is_numbered and not (self.starts or self.is_taken)
 
 
 class Gaps:
@@ -95,7 +97,7 @@ class Gaps:
         if not (gaps := self._gaps.get(place.lane, {}).get(place.stream)):
             return None
         first, refusal = next(iter(gaps.values()))
-        is_due = place.is_keyed and first.identity == place.identity
+        is_due = (place.is_keyed or first.is_taken) and first.identity == place.identity
         if place.begins:
             self._fill(place.lane, place.stream)
         elif place.identity in gaps and place.starts and gaps[place.identity][0].begins:

@@ -11,7 +11,7 @@ from functools import partial
 
 from shoal_cluster.core.errors import Applied, Code, ShoalError
 from shoal_cluster.core.reply import Reply
-from shoal_cluster.core.request import NOT_RUN, Failure, Request, Response, Result, SequenceId
+from shoal_cluster.core.request import NOT_RUN, OTHER_PAYLOAD, Failure, Request, Response, Result, SequenceId
 from shoal_cluster.core.tensors import size_of
 from shoal_cluster.scheduling.budget import RequestAccount
 from shoal_cluster.scheduling.gaps import Gaps, Place
@@ -196,6 +196,8 @@ class Turns:
             self._note_applied(turn.place)
             turn.client.send(result)
             return
+        if result == OTHER_PAYLOAD:
+            turn.place = turn.place._replace(is_taken=True)
         refusal = self._behind(turn.place, result)
         is_given_up = turn.deserted or (result and result.code is Code.DEADLINE_EXCEEDED)
         if is_given_up and turn.place.stream is None and turn.place.identity is not None:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import msgspec
 
 from shoal_cluster.core.errors import Applied, Code
-from shoal_cluster.core.request import Failure, KeyOrigin, Request, RequestId, Result, SequenceId
+from shoal_cluster.core.request import OTHER_PAYLOAD, Failure, KeyOrigin, Request, RequestId, Result, SequenceId
 from shoal_cluster.sequences.journal import SUPERSEDED, Receipt, Row
 from shoal_cluster.sequences.stored import decode_results, encode, stored_by_policy, stored_tensors
 
@@ -23,9 +23,6 @@ DIGEST_BYTES = 16
 OVERTAKEN = b"overtaken"
 """It precedes the fingerprint in the receipt of a step that has had effects, and that another was committed before."""
 
-OTHER_PAYLOAD = Failure(
-    Code.INVALID_ARGUMENT, "this request_id or sequence_step was already used for a different request; use a new one"
-)
 EVICTED = Failure(
     Code.ALREADY_EXISTS,
     "this request_id was already applied, but its reply has expired; raise --retry-bytes",

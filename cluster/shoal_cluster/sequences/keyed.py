@@ -9,7 +9,7 @@ import msgspec
 
 from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.reply import CallbackReply, Reply
-from shoal_cluster.core.request import NOT_CURRENT, NOT_RUN, Failure, Request, Response, Result
+from shoal_cluster.core.request import NOT_CURRENT, NOT_RUN, OTHER_PAYLOAD, Failure, Request, Response, Result
 from shoal_cluster.scheduling.delivered import Delivered, send_rest
 from shoal_cluster.scheduling.queue import Phase
 from shoal_cluster.scheduling.scheduler import PendingRequest
@@ -237,14 +237,16 @@ class KeyedRequest:
         if self._settled:
             return
         if result is True and progress and (refusal := progress.refusal() if self._turn else answers.TOO_MANY_KEYS):
-            self._was_leased &= refusal.applied is Applied.NO
+            self._was_leased &= refusal.applied is not Applied.YES
             self._stop()
             self._ask(b"", int(self._was_leased))
             self._finish([refusal])
         elif isinstance(result, Receipt) and self._runs_again(result) and self._had_other_plan(result):
             self._finish([answers.REPLANNED])
         elif result is True and self._lease.key.startswith(CLIENT_KEY) and self._run.request.doubted_since == -math.inf:
-            self.close(_FORGOTTEN)
+            self._stop()
+            self._ask(stored.encode_results([_FORGOTTEN]), 0)  # A new lease would make the next repeat seem early.
+            self._finish([_FORGOTTEN])
         elif result is True and progress and not reply.is_current(now):
             self.close(NOT_CURRENT)  # A run would fail in the same way, and be noted as applied in part.
         elif result is True or self._runs_again(result):
@@ -261,7 +263,7 @@ class KeyedRequest:
         elif result.applied and not result.fingerprint:  # The migration from format 1 leaves such a key.
             self._finish([Failure.unknown("the batch that it was part of called a sequence, and then did not finish")])
         elif result.fingerprint[:DIGEST_BYTES] != self._lease.fingerprint:
-            self._finish([answers.OTHER_PAYLOAD])
+            self._finish([OTHER_PAYLOAD])
         elif result.leased:
             self._poll(now)
         elif not result.applied and result.fingerprint[DIGEST_BYTES:]:

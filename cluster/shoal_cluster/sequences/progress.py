@@ -44,7 +44,7 @@ class Reached(msgspec.Struct, array_like=True):
     pin: int = 0
     """The version that its START named. The steps that name another may be another sequence's."""
     attempts: int = 0
-    """It rises with each, so that only the latest can withdraw `next_ms`."""
+    """It rises with each, so that only the latest can withdraw what it has noted."""
     salt: bytes = b""
     """The `salt` of its steps. The first sequence under an ID has none, like all those of format 1."""
     running: bytes = b""
@@ -127,10 +127,11 @@ class Progress:
         changes: dict[str, object] = {}
         if not (reached.epoch or self._request.start):  # Only with an epoch does the next keyed START change it.
             changes = {"epoch": answers.digest_of(b""), "pin": self._pin}
-        if not found.receipt:
+        is_other_running = reached.running not in (b"", self._digest)
+        if not (found.receipt and (found.receipt.applied or is_other_running)):
             self._undo = {"running": reached.running, "overtaken_ms": reached.overtaken_ms}
-            changes["running"] = self._digest
-            if reached.running not in (b"", self._digest):
+            changes |= {"running": self._digest, "attempts": reached.attempts + 1}
+            if is_other_running:
                 changes["overtaken_ms"] = found.server_ms
         return self._change(**changes) if changes else None
 
@@ -183,14 +184,16 @@ class Progress:
         return Note(self._lease.scope, self._note, encode(reached)) if reached else None
 
     def is_still_due(self, found: Found) -> bool:
-        """Takes a note that a failed run has changed meanwhile, and says whether this step must be added to it."""
+        """Takes a note that another run has changed meanwhile, and says whether this step must be added to it."""
         before, self._note = self._reached, found.note
         self._reached = after = _decode(found.note) if found.note else None
         if not (before and before.epoch) and after and after.number == _UNCOUNTED and not after.began_ms:
             return self._request.start  # The step behind a START that streams has found no note.
-        return bool(
-            before and after and (before.epoch, before.number, before.key) == (after.epoch, after.number, after.key)
-        )
+        if not (before and after and before.epoch == after.epoch):
+            return False
+        if self._request.start or self._request.number is None:  # An earlier step may have been counted meanwhile.
+            return after.key != self._digest
+        return (before.number, before.key) == (after.number, after.key)
 
     def note_of_failure(self, failure: Failure, *, has_effects: bool) -> Note | None:
         """Returns what to write for a step that has no answer."""
