@@ -202,13 +202,22 @@ class Future:
     def set_result(self, result):
         assert not self._results, "a future was set twice"
         self._results.append(result)
+        self._wake()
+
+    def _wake(self):
         if self._awaited:
+            self._awaited = False
             self._thread.process.call_soon(self._thread.resume)
 
-    def result(self):
+    def result(self, timeout=None):
         if not self._results:
             self._awaited = True
+            timer = timeout and self._thread.process.call_later(timeout, self._wake)
             self._thread.block()
+            if timer:
+                timer.cancel()
+        if not self._results:
+            raise TimeoutError
         return self._results[0]
 
 

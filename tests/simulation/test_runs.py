@@ -317,3 +317,36 @@ def test_a_second_run_does_not_answer_without_a_step_that_the_first_may_yet_take
         with refusing_calls(*[True] * 3):
             s.wait(10)
         assert sent.answer == "UNKNOWN unknown"
+
+
+def test_an_ensemble_that_has_gone_past_a_hidden_refusal_keeps_its_caller_to_one_run():
+    def serve(caller, batch, request):
+        if caller.spec.name == "outer":
+            return call_to(caller, batch, "m", 2, sequence_id="log")
+        call_to(caller, batch, "history", 1, sequence_id="log")
+        return caller.response([2])
+
+    with (
+        mock.patch.dict(models.CALLERS),
+        mock.patch.object(models.Caller, "serve", serve),
+        refusing_calls(False, True),
+        serving("outer", "caller", m=ensemble("caller", "history")) as s,
+    ):
+        s.say("history", 0, start=True, sequence_id="log")
+        s.delays["outer"] = [0.01, 30]
+        sent = s.send("outer", 5, sequence_id=0)
+        s.wait(2)
+        s.kill(running(s, "outer"))
+        s.wait(15)
+        assert [sent.answer, log_of(s)] == ["UNKNOWN unknown", [0, 2]]
+
+
+def test_a_paused_router_does_not_keep_a_calling_instance_from_the_others():
+    with serving("caller") as s:
+        s.say("history", 0, start=True, sequence_id="log")
+        s.delays["caller"] = [0.5] * 2
+        for name in (1, 2):
+            s.send("caller", name, sequence_id=0, **TO_LOG)
+            s.wait(0.1)
+        s.routers[0].paused_until = s.world.clock.now + 100
+        assert s.say("caller", 3, sequence_id=0, router=1, wait_s=25, **TO_LOG) == [0, 3]

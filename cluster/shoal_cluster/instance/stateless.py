@@ -228,7 +228,10 @@ class StatelessService:
                     return -math.inf if is_cancelled() else valid_until
                 answer = self._ping(channel)
             self._thread.read_meanwhile()
-            answer.result()
+            try:
+                answer.result(self._confirm_every_s)
+            except TimeoutError:  # A router that is paused must not keep the instance from the others.
+                break
         return valid_until
 
     def _renew(self, channel: Channel) -> float:

@@ -36,7 +36,7 @@ from shoal_cluster.scheduling.statistics import Counts, Statistics
 from shoal_cluster.scheduling.turns import Turns
 from shoal_cluster.scheduling.vigil import Vigil
 from shoal_cluster.sequences.answers import REPLANNED
-from shoal_cluster.sequences.tether import Tether
+from shoal_cluster.sequences.tether import Tether, TetheredRun
 
 Export: TypeAlias = Callable[[Result], None]
 Sample: TypeAlias = Callable[[str, Request], Export | None]
@@ -150,12 +150,12 @@ class Gateway:
         self, tether: Tether, served: ServedModel, request: Request, reply: Reply, deadline: float, scope: Scope
     ) -> None:
         model, scope = served.spec.name, msgspec.structs.replace(scope, tether=None)
-        reply.outer = Reply(is_fresh=tether.holds)
+        run = reply.outer = TetheredRun(tether=tether, find_journal=partial(self.journaled.client_of, tether.model))
         self._vigil.watch(reply, monotonic())
         table = self.subscription.routing_table
         # After a release, a first run that is late could derive other keys than the run that has replaced it.
         may_meet_other_runs = tether.has_strayed or not tether.is_first_run or model in table.replanned
-        if not (may_meet_other_runs and table.journal):  # Without a journal there is no sequence.
+        if not (may_meet_other_runs and table.journal):
             self.submit(served, request, reply, deadline, scope)
             return
 
@@ -168,7 +168,7 @@ class Gateway:
                 except ShoalError as error:
                     reply.send(refused_call(model, Failure.of(error)))
 
-        tether.check(self.journaled[tether.model].journal, checked)
+        run.check(checked)
 
     def _doubt_if_unread(self, request: Request) -> None:
         """A repeat has only half the window, which a pause and later waits may use up together."""

@@ -17,6 +17,7 @@ from shoal_cluster.runtime.process import spawn
 from shoal_cluster.scheduling.budget import MemoryBudget
 from shoal_cluster.scheduling.routing_table import Report, RoutingTable
 from shoal_cluster.scheduling.statistics import Statistics
+from shoal_cluster.sequences.journal_client import JournalClient
 from shoal_cluster.sequences.sequence_links import SequenceLinks
 from shoal_cluster.sequences.sequence_router import SequenceRouter
 from shoal_cluster.sequences.transcripts import Transcripts
@@ -100,6 +101,10 @@ class Journaled:
             self[served.spec.name].run_once(admitted)
         else:
             served.submit(request, batching, reply, deadline)
+
+    def client_of(self, model: str) -> JournalClient | None:
+        """Returns None if the server has no journal, and does not start one."""
+        return self[model].journal if self.table.journal else None
 
     def doubt_if_known(self, model: str, request: Request, scope: Scope) -> None:
         self[model].doubt_if_known(request, scope)

@@ -8,6 +8,7 @@ run that strays, or later runs that do not. One key in the journal decides which
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, KeyOrigin, RequestId
 from shoal_cluster.sequences import answers
 from shoal_cluster.sequences.journal import Keep, Receipt
@@ -53,3 +54,24 @@ class Tether:
         side, key = "first" if self.is_first_run else "later", answers.key_of(self.key, KeyOrigin.DERIVED)
         lease_ms = int(self.has_strayed or not self.is_first_run)  # With 0, it only looks for the other side's.
         journal.call(Keep(answers.scope_of(0), key, side.encode(), side, b"", lease_ms), answered)
+
+
+class TetheredRun(Reply, kw_only=True):
+    """Stands for the run behind a call, as the outer reply of that call."""
+
+    tether: Tether
+    find_journal: Callable[[], JournalClient | None]
+    """Returns None if the server has no journal, and so no sequence."""
+
+    def is_current(self, now: float) -> bool:
+        return self.tether.holds(now)
+
+    def stray(self, then: Callable[[Failure | None], object]) -> None:
+        self.tether.has_strayed = True
+        self.check(then)
+
+    def check(self, then: Callable[[Failure | None], object]) -> None:
+        if journal := self.find_journal():
+            self.tether.check(journal, then)
+        else:
+            then(None)
