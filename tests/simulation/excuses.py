@@ -79,6 +79,11 @@ def _causes(client, attempt, failure):
             client.key_prefix != client.name and now > world.settings.retry_window_secs
         )
 
+    def was_taken_over():
+        """While its router was cut off, an attempt through another has had the correlation ID's turn."""
+        cuts = [fault for fault in lately if fault.kind in ("isolate", "cut") and attempt.router in fault.victims]
+        return cuts and any(other.router is not attempt.router and other.sent > attempt.sent for other in others)
+
     def breaks():
         return len([fault for fault in ever if fault.kind in ("kill", "sever", "rollback")])
 
@@ -126,7 +131,7 @@ def _causes(client, attempt, failure):
         ),
         ("the journal of sequences", lambda: lately),
         ("no live instance", lambda: lately),
-        ("its router could not confirm", lambda: "pause" in kinds(lately)),
+        ("its router could not confirm", lambda: "pause" in kinds(lately) or was_taken_over()),
         ("Server is stopping", lambda: "stop" in kinds(ever)),
         ("has been given to another instance", lambda: ever),
         ("and then its instance died", lambda: breaks()),

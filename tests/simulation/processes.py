@@ -21,6 +21,7 @@ from shoal_cluster.runtime.links.channel import Receiver
 from shoal_cluster.scheduling.replanning import replanned
 from shoal_cluster.scheduling.routing_table import JOURNAL, JournalInfo, RevisionInfo, RoutingTable, SyncRequest
 from shoal_cluster.scheduling.traffic import Trial
+from shoal_cluster.sequences.answers import STEP_KEY
 from shoal_cluster.sequences.census import Janitor
 from shoal_cluster.sequences.journal import Batch, Claim, End, Found, Lookup, Results
 from tests.simulation.models import Caller, model_for
@@ -53,8 +54,14 @@ class Store:
         for now, batch, _ in kept:
             self.execute(batch, now)
         self.lose_open_rows()
+        self.forget_numbers()
         self.generation += 1
         return undone
+
+    def forget_numbers(self):
+        """They are renamed, because the engine keeps count of its keys."""
+        if database := self.engine._database:
+            database.execute("UPDATE keys SET key = randomblob(16) WHERE substr(key, 1, 1) = ?", (STEP_KEY,))
 
     def lose_open_rows(self):
         batches = [batch for _, batch, _ in self.log]

@@ -184,6 +184,15 @@ def test_a_restart_that_may_have_lost_writes_ends_every_sequence_and_session(dri
         assert journal.receipt(b"key").answer == b"to key" and remedy in journal.engine.describe()[1]
 
 
+def test_a_loss_leaves_no_reply_under_a_number_because_a_later_start_may_be_missing(drive, tmp_path):
+    with Valkey(tmp_path, *SYNCED, "--appendfsync", "everysec") as server:
+        (journal := drive(server.url)).claim("a")
+        journal.write(b"s\x02")
+        assert journal.receipt(b"s\x02").applied
+        restart(server, journal)
+        assert journal.receipt(b"s\x02") is None
+
+
 def test_a_claim_from_before_a_loss_does_not_reopen_a_row_that_was_lost_whole(drive, tmp_path):
     with Valkey(tmp_path, *SYNCED, "--appendfsync", "everysec") as server:
         before = (journal := drive(server.url)).do(j.Lookup(b"s")).generation

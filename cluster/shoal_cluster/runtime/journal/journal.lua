@@ -27,7 +27,7 @@ local OPEN, ENDED, HOLDERS, DUE = prefix .. 'open', prefix .. 'ended', prefix ..
 local NOTES, NOTED = prefix .. 'notes', prefix .. 'noted'
 local namespace = name:match('^[^/]*')
 local LOGS = 'shoal:logs:' .. namespace
-local TOO_LARGE, DERIVED_KEY = '\193', 'd'
+local TOO_LARGE, DERIVED_KEY, STEP_KEY = '\193', 'd', 's'
 
 if wall == 0 then
   local time = call('TIME')
@@ -265,6 +265,14 @@ local function age_derived_keys(by)
   model.evicted = model.evicted - by
 end
 
+-- A START may have been lost, and its steps would then get the replies of the same numbers in the sequence before.
+local function forget_numbers()
+  for _, id in ipairs(call('ZRANGE', DUE, 0, -1)) do
+    local scope, key = unpack(id)
+    if key:sub(1, 1) == STEP_KEY then put_key(scope, key, load_key(scope, key), false) end
+  end
+end
+
 local function sweep()
   local behind = server_now - now
   if behind > (model.behind or behind) then age_derived_keys(behind - model.behind) end
@@ -272,6 +280,7 @@ local function sweep()
   if model.generation ~= generation then  -- The server has restarted, and may have lost writes.
     model.generation = generation
     end_all(call('ZRANGE', OPEN, 0, -1), function() return 'lost' end)
+    forget_numbers()
   end
   end_all(call('ZRANGEBYSCORE', OPEN, '-inf', now), function(row) return row.expires <= now and 'expired' end)
   for _, id in ipairs(call('ZRANGEBYSCORE', DUE, '-inf', now)) do
