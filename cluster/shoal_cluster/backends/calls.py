@@ -15,7 +15,7 @@ import msgspec
 from shoal_cluster.core.errors import Applied, Unavailable
 from shoal_cluster.core.request import NOT_RUN, VOID, Failure, Request, Result, derive_key
 from shoal_cluster.scheduling.effects import Effects
-from shoal_cluster.sequences.tether import Tether
+from shoal_cluster.sequences.tether import Tether, key_of_runs
 
 _UNWANTED = "the request that makes this call was cancelled, or has been given to another instance"
 _INCOMPLETE = Failure.unknown(
@@ -84,9 +84,9 @@ class OutgoingCalls:
             if self._is_doubted:
                 call.doubt(self._first_sent)
             if not call.barred:
-                derive_key(runs := Request({}), model, parent, "runs")
+                runs = key_of_runs(model, parent)
                 is_first, has_strayed = parent.doubted_since is None, self._failures > 0
-                self._open[id(call)] = Tether(model, runs.request_id, is_first, has_strayed, self._renew, until)
+                self._open[id(call)] = Tether(model, runs, is_first, has_strayed, self._renew, until)
 
     def tether_of(self, call: Request) -> Tether | None:
         """Only an open call that has a key, and may reach a sequence, has one."""

@@ -178,6 +178,8 @@ class Failure(msgspec.Struct, array_like=True, tag=1, frozen=True, gc=False):
     """Whether a barred call has tried to reach a sequence, so that the batch that made it must run again singly."""
     needs_start: bool = False
     """Whether a sequence that the request leads to is not open."""
+    missed: bool = False
+    """Whether it has left a sequence without its step."""
     final: ClassVar[bool] = True
 
     @classmethod

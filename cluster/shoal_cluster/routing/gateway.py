@@ -382,7 +382,8 @@ class _Members:
         return self._gateway.plan(step.model).leads_to_sequences
 
     def reach_of(self, step: EnsembleStep) -> Reach:
-        return self._gateway.plan(step.model).reach
+        plan = self._gateway.plan(step.model)
+        return plan.reach if plan.versions else plan.reach | Reach.UNTRIED  # It may have sequences, and come back.
 
     def submit_step(self, step: EnsembleStep, request: Request, reply: Reply, deadline: float) -> None:
         if self.could_step(step) and not reply.is_current(monotonic()):

@@ -38,11 +38,11 @@ class Effects:
         self.doubted |= result.applied is Applied.UNKNOWN
         if isinstance(result, Failure):
             self.needs_start |= result.needs_start
-            self.missed |= (was_step or result.needs_start) and result.applied is Applied.NO
+            self.missed |= (was_step or result.needs_start or result.missed) and result.applied is Applied.NO
 
     def explain(self, failure: Failure, applied: Applied) -> Failure:
         """Returns the request's own failure, with what its caller must know of these calls."""
-        return msgspec.structs.replace(failure.marked(applied), needs_start=self.needs_start)
+        return msgspec.structs.replace(failure.marked(applied), needs_start=self.needs_start, missed=self.missed)
 
     @property
     def applied(self) -> Applied:

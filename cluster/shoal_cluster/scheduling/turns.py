@@ -9,6 +9,8 @@ import math
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 
+import msgspec
+
 from shoal_cluster.core.errors import Applied, Code, ShoalError
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import NOT_RUN, OTHER_PAYLOAD, Failure, Request, Response, Result, SequenceId
@@ -210,7 +212,7 @@ class Turns:
             self._close(turn)
         followers = self._withdraw_followers(turn, refusal)
         if result and result.applied is Applied.NO and result.is_fault and result.code not in NOT_RUN:
-            turn.client.send(Failure(result.code, f"{result.message}; the step was not applied"))
+            turn.client.send(msgspec.structs.replace(result, message=f"{result.message}; the step was not applied"))
         elif result:
             turn.client.send(result)
         if result is None and turn.place.identity is None:  # Triton cancels the steps that wait behind a cancelled one.

@@ -20,6 +20,7 @@ from shoal_cluster.sequences.answers import CLIENT_KEY, DERIVED_KEY, DIGEST_BYTE
 from shoal_cluster.sequences.journal import TOO_LARGE, Found, Keep, Lookup, Note, Receipt
 from shoal_cluster.sequences.journal_client import Done, JournalClient
 from shoal_cluster.sequences.progress import Progress
+from shoal_cluster.sequences.tether import Tether, key_of_runs
 from shoal_cluster.sequences.transcripts import Transcript, Transcripts
 
 _LEASE_MS = 3000
@@ -57,6 +58,7 @@ class KeyedRun:
     """Says whether streams may be waiting for room at its model."""
     plan: bytes = b""
     """Tells pipelines apart whose calls have different keys. The journal keeps it after the fingerprint."""
+    model: str = ""
 
 
 class _Leased(CallbackReply, kw_only=True):
@@ -300,9 +302,19 @@ class KeyedRequest:
             self._reply.on_started()
 
     def _ran(self, result: Result) -> None:
-        progress = self._run.progress
+        request = self._run.request
         if isinstance(result, Response) and not result.final:
             self._pass_on(result)
+        elif isinstance(result, Response) and result.hides_failure and request.doubted_since is None:
+            # To answer after a failed call is to stray, as a later run might make that call.
+            tether = Tether(self._run.model, key_of_runs(self._run.model, request), True, has_strayed=True)
+            tether.check(self._journal, lambda failure: self._conclude(failure or result))
+        else:
+            self._conclude(result)
+
+    def _conclude(self, result: Result) -> None:
+        progress = self._run.progress
+        if self._settled:
             return
         if isinstance(result, Response) and (lot := self._reply.find_lot()):
             result.origin = lot.origin()

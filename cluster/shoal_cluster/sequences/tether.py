@@ -5,11 +5,12 @@ A call may reach a sequence only while its run keeps being confirmed. And a run 
 run that strays, or later runs that do not. One key in the journal decides which.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from shoal_cluster.core.reply import Reply
-from shoal_cluster.core.request import Failure, KeyOrigin, RequestId
+from shoal_cluster.core.request import Failure, KeyOrigin, Request, RequestId, derive_key
 from shoal_cluster.sequences import answers
 from shoal_cluster.sequences.journal import Keep, Receipt
 from shoal_cluster.sequences.journal_client import JournalClient
@@ -17,6 +18,11 @@ from shoal_cluster.sequences.journal_client import JournalClient
 _STRAYED = Failure.unknown(
     "the request has run twice, and has gone on after a failed call, so its calls cannot be checked"
 )
+
+
+def key_of_runs(model: str, request: Request) -> RequestId:
+    derive_key(runs := Request({}), model, request, "runs")
+    return runs.request_id
 
 
 @dataclass(slots=True, eq=False)
@@ -29,9 +35,9 @@ class Tether:
     """It is the same for all the runs of a request."""
     is_first_run: bool
     has_strayed: bool
-    renew: Callable[[], float]
+    renew: Callable[[], float] = lambda: math.inf
     """Returns until when the run is known to be wanted, and asks for more time if that is due. It does not block."""
-    until: float
+    until: float = math.inf
 
     def holds(self, now: float) -> bool:
         """Call it several times in each half of the retry window. Once it has said no, it always does."""
