@@ -39,7 +39,7 @@ _COUNTER = """
 """
 
 
-def _compare(plan: Plan, case: str, first: Callable[[], float], second: Callable[[], float]) -> None:
+def compare(plan: Plan, case: str, first: Callable[[], float], second: Callable[[], float]) -> None:
     _, *rounds = [(first(), second()) for _ in range(plan.rounds + 1)]
     ratios, medians = [a / b for a, b in rounds], map(statistics.median, zip(*rounds, strict=True))
     spread = f"**{statistics.median(ratios):.2f}** ({min(ratios):.2f}-{max(ratios):.2f})"
@@ -58,7 +58,7 @@ def _rate(seconds: float, work: Callable[[], int], clients: int = 1) -> float:
 
 
 @contextlib.contextmanager
-def _serve(model: str) -> Iterator[Callable[..., contextlib.AbstractContextManager[http.client.HTTPResponse]]]:
+def serve(model: str) -> Iterator[Callable[..., contextlib.AbstractContextManager[http.client.HTTPResponse]]]:
     """Yields a function that posts. OpenAI's client would take a large share of the cores that the model needs."""
     idle: queue.SimpleQueue[http.client.HTTPConnection] = queue.SimpleQueue()
 
@@ -92,9 +92,9 @@ def embeddings(plan: Plan) -> None:
 
     best = max((4, 8, 16, 32, 64), key=lambda size: max(bare(size), bare(size)))
     print(HEADER)
-    with _serve(EMBEDDER) as post:
+    with serve(EMBEDDER) as post:
         case = f"Sentences/s with 32 clients ÷ the library at its best batch, {best}"
-        _compare(plan, case, partial(_rate, plan.seconds, served, 32), partial(bare, best))
+        compare(plan, case, partial(_rate, plan.seconds, served, 32), partial(bare, best))
 
 
 def generation(plan: Plan) -> None:
@@ -127,11 +127,11 @@ def generation(plan: Plan) -> None:
 
     texts = itertools.cycle(SENTENCES)
     print(HEADER)
-    with _serve(GENERATOR) as post:
+    with serve(GENERATOR) as post:
         rate = partial(_rate, plan.seconds, tokens)
-        _compare(plan, "Tokens/s with 8 chats ÷ with one", partial(rate, 8), rate)
+        compare(plan, "Tokens/s with 8 chats ÷ with one", partial(rate, 8), rate)
         case = "Milliseconds to the first token ÷ the library's"
-        _compare(plan, case, partial(median_ms, first_served), partial(median_ms, first_bare))
+        compare(plan, case, partial(median_ms, first_served), partial(median_ms, first_bare))
 
 
 def streams(plan: Plan) -> None:
@@ -149,6 +149,4 @@ def streams(plan: Plan) -> None:
         write_model(folder, "counter", 'backend: "python" instance_group { kind: KIND_CPU }' + XY + DECOUPLED, _COUNTER)
         with servers.shoal(Path(folder)) as ours, servers.triton(Path(folder)) as theirs:
             print(HEADER)
-            _compare(
-                plan, "A trivial stream's responses/s ÷ Triton's", *(partial(responses, s) for s in (ours, theirs))
-            )
+            compare(plan, "A trivial stream's responses/s ÷ Triton's", *(partial(responses, s) for s in (ours, theirs)))

@@ -8,6 +8,10 @@ python:
   Server.infer: "self, model, inputs, *, version=None, **options"
   Server.infer_async: "self, model, inputs, *, version=None, **options"
   Server.predict: "self, model, inputs, *, version=None, signature='', outputs=()"
+  Server.map: "self, model, rows, *, version=None, priority=2147483647, outputs=(), return_errors=False, wait_s=600,
+    progress=True"
+  Server.map_dataset: "self, model, dataset, *, inputs=None, version=None, priority=2147483647, outputs=(),
+    error_column='', wait_s=600"
   Server.create_request: "self, model, version=None, **options"
   Server.create_session: "self, model, version=None"
   Server.load: "self, model, *, name='', inputs=None, outputs=None, max_batch_size=64, config=''"
@@ -67,6 +71,8 @@ python:
   ShoalError.buffers:
   ShoalError.retryable:
   ShoalError.applied:
+  ShoalError.retry_after_s:
+  LOWEST_PRIORITY:
   Applied.NO:
   Applied.YES:
   Applied.UNKNOWN:
@@ -85,7 +91,7 @@ fields:
 # With the number of each one's gRPC status.
 errors: {ShoalError: 2, Cancelled: 1, InvalidRequest: 3, ConfigError: 3, DeadlineExceeded: 4, NotFound: 5,
   AlreadyExists: 6, Forbidden: 7, TooLarge: 8, FailedPrecondition: 9, Aborted: 10, Unsupported: 12, ModelError: 13,
-  Unavailable: 14, Unauthenticated: 16, OutcomeUnknown: 2}
+  Unavailable: 14, Unauthenticated: 16, OutcomeUnknown: 2, OverLimit: 8}
 
 # The `args` of shoal.app:build and the keywords of shoal.serve, with their defaults.
 # With dashes, each but `host_policies` is also a flag of `shoal serve`.
@@ -109,7 +115,7 @@ settings: {name: shoal, model_repository: [], model_control_mode: none, load_mod
   max_stream_bytes: 1073741824, stream_idle_secs: 60, drain_delay_secs: 0, exit_timeout_secs: 30,
   load_timeout_secs: 3600, max_reply_bytes: 536870912, id: shoal, response_cache_byte_size: 0, rate_limit: 'off',
   rate_limit_resource: [], http_header_forward_pattern: '', grpc_header_forward_pattern: '', log_info: true,
-  model: [], rollback_bytes: 1073741824, install_requirements: false,
+  model: [], rollback_bytes: 1073741824, install_requirements: false, tenant_file: '',
   log_warning: true, log_error: true}
 
 choices:
@@ -138,7 +144,7 @@ host_policy: {numa-node: 0, cpu-cores: 0-1, labels: {a: b}, accelerator-type: L4
 
 # The `shoal.` parameters of a config, with their defaults.
 parameters: {priority_aging_ms: null, check_outputs: true, max_execution_secs: null, max_consecutive_failures: 10,
-  max_open_streams: 4096,
+  max_open_streams: 4096, max_priority_wait_ms: 50,
   min_instances: null, max_instances: null, target_queue_ms: 100, scale_down_delay_secs: 60, runtime_env: {},
   pad_inputs: {}, trim_outputs: [], pad_buckets: [16, 32, 64, 128, 256, 512],
   default_priority_level: 100, max_backlog: 10000, recovery: null, max_replay_bytes: 67108864, traffic: {},
@@ -221,7 +227,7 @@ rpcs:
   grpc.health.v1.Health: [Check, Watch]
   grpc.reflection.v1.ServerReflection: [ServerReflectionInfo]
   grpc.reflection.v1alpha.ServerReflection: [ServerReflectionInfo]
-  shoal.Operations: [Status, Traffic, Rollback]
+  shoal.Operations: [Status, Capacity, Traffic, Rollback]
 
 metrics: [nv_inference_request_success, nv_inference_request_failure, nv_inference_count, nv_inference_exec_count,
   nv_inference_request_duration_us, nv_inference_queue_duration_us, nv_inference_compute_input_duration_us,
@@ -231,6 +237,8 @@ metrics: [nv_inference_request_success, nv_inference_request_failure, nv_inferen
   shoal_instance_restarts_total, shoal_replayed_retries_total, shoal_failovers_total, shoal_moved_sequences_total,
   shoal_controller_up, shoal_journal_up, shoal_journal_bytes, nv_cache_num_hits_per_model, nv_cache_num_misses_per_model,
   nv_cache_hit_duration_per_model, nv_cache_miss_duration_per_model]
+tenant_metrics: [shoal_tenant_requests_total, shoal_tenant_busy_seconds_total, shoal_tenant_tokens_total]
+tenant_status: [name, model, successes, failures, limited, busy_ns, prompt_tokens, completion_tokens]
 gpu_metrics: [nv_gpu_memory_total_bytes, nv_gpu_memory_used_bytes, nv_gpu_utilization, nv_gpu_power_usage,
   nv_gpu_power_limit, nv_energy_consumption]
 
@@ -240,6 +248,7 @@ status:
   latency_edges_s: []
   time: []
   silent_routers: []
+  tenants: []
   host_policies: []
   controller: [node, pid]
   models: [name, version, state, reason, queued, sequences, successes, failures, latencies, recoveries, share,

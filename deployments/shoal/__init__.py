@@ -34,11 +34,13 @@ if TYPE_CHECKING:
     from shoal_cluster.core.errors import ModelError as ModelError
     from shoal_cluster.core.errors import NotFound as NotFound
     from shoal_cluster.core.errors import OutcomeUnknown as OutcomeUnknown
+    from shoal_cluster.core.errors import OverLimit as OverLimit
     from shoal_cluster.core.errors import ShoalError as ShoalError
     from shoal_cluster.core.errors import TooLarge as TooLarge
     from shoal_cluster.core.errors import Unauthenticated as Unauthenticated
     from shoal_cluster.core.errors import Unavailable as Unavailable
     from shoal_cluster.core.errors import Unsupported as Unsupported
+    from shoal_cluster.core.tenants import LOWEST_PRIORITY as LOWEST_PRIORITY
     from shoal_cluster.core.trace import Trace as Trace
 
 _EXPORTS = {
@@ -54,9 +56,10 @@ _EXPORTS = {
     "shoal_cluster.backends.third_party": "BackendModel",
     "shoal_cluster.config.registration": "BackendRegistration",
     "shoal_cluster.core.errors": "Aborted AlreadyExists Applied Cancelled ConfigError DeadlineExceeded "
-    "FailedPrecondition Forbidden InvalidRequest ModelError NotFound OutcomeUnknown ShoalError TooLarge "
+    "FailedPrecondition Forbidden InvalidRequest ModelError NotFound OutcomeUnknown OverLimit ShoalError TooLarge "
     "Unauthenticated Unavailable Unsupported",
     "shoal_cluster.config.signatures": "Signature parse_example",
+    "shoal_cluster.core.tenants": "LOWEST_PRIORITY",
     "shoal_cluster.core.trace": "Trace",
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names.split()}

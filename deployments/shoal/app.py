@@ -15,6 +15,7 @@ from shoal.router_count import OnePerNode
 from shoal_cluster.controller.checkpoint import DeploymentSpec
 from shoal_cluster.core.host_policy import parse_selector
 from shoal_cluster.core.settings import Settings, Trait
+from shoal_cluster.core.tenant_file import read_tenants
 from shoal_cluster.core.tokens import Tokens
 from shoal_cluster.repository.listing import absolute
 from shoal_cluster.runtime import ray_internals
@@ -44,9 +45,10 @@ def make_deployment(settings: Settings) -> DeploymentSpec:
         settings, model_repository=list(map(absolute, settings.model_repository)), model=models, **paths
     )
     tokens = Tokens.read(settings.token_file, settings.admin_token_file)
+    tenants = read_tenants(settings.tenant_file)
     if not ray.is_initialized():
-        return DeploymentSpec(settings, time.time(), "", on_head=True, tokens=tokens)
-    return DeploymentSpec(settings, time.time(), ray.get_runtime_context().get_node_id(), is_on_head(), tokens)
+        return DeploymentSpec(settings, time.time(), "", on_head=True, tokens=tokens, tenants=tenants)
+    return DeploymentSpec(settings, time.time(), ray.get_runtime_context().get_node_id(), is_on_head(), tokens, tenants)
 
 
 def make_application(deployment: DeploymentSpec) -> serve.Application:

@@ -57,6 +57,7 @@ class Router:
         tokens = await with_node_tokens(deployment.tokens)
         await replace_outdated_controller(deployment, application)
         self._gateway = Gateway(deployment.settings, "router", lambda: start_controller(deployment))
+        self._gateway.admit_tenants(deployment.tenants)
         self._listeners = _make_listeners(self._gateway, tokens)
         self._tracer, self._may_stop = _start_tracer(self._gateway), True
         await self._gateway.subscription.call("configure", deployment, application)
@@ -121,7 +122,7 @@ class Router:
 def _make_listeners(gateway: Gateway, tokens: Tokens) -> Listeners:
     host = f"{ray.get_runtime_context().get_session_name()}-{ray.util.get_node_ip_address()}"
     folder = private_folder() / f"{host}-{gateway.settings.name}"
-    access, controller = Access(tokens), ControllerClient(gateway)
+    access, controller = Access(tokens, gateway.gates), ControllerClient(gateway)
     apis = [*make_apis(ApiContext(gateway, controller, access, folder)), StatusPage()]
     apis.append(Description(apis))
     return Listeners(gateway.settings, access, folder, apis, Metrics(controller).routes(), gateway.budget.replies)

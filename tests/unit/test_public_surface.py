@@ -48,7 +48,7 @@ def test_a_class_has_its_released_fields_in_order(name, fields):
 def test_an_error_has_its_released_code(name, code):
     error = getattr(shoal, name)("text")
     assert isinstance(error, shoal.ShoalError) and name in shoal.__all__
-    assert (error.code, error.retryable) == (code, name == "Unavailable")
+    assert (error.code, error.retryable) == (code, name in ("Unavailable", "OverLimit"))
 
 
 def test_every_public_name_is_listed():

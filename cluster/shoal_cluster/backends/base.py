@@ -99,6 +99,8 @@ class Backend(abc.ABC):
     """Whether `run` only opens streams, so that it gains nothing from larger batches."""
     answers_late = False
     """Whether a model that is not decoupled may emit a result instead of returning it."""
+    tells_requests_apart = False
+    """Whether the model sees which rows of a batch are one request's, so that dividing a request could matter."""
     own_state = OwnState.POSSIBLE
     """A backend that can tell from the model's file has set it once a model with sequences is loaded."""
     can_snapshot = False

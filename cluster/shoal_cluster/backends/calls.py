@@ -69,7 +69,7 @@ class OutgoingCalls:
         call.barred |= parent is None or parent.barred or self.is_void
         if parent is None:
             return
-        call.incidental = parent.incidental
+        call.incidental, call.tenant = parent.incidental, parent.tenant
         # The event loop brings the confirmation, and takes the lock when another call ends.
         if not (call.barred or self._confirm()):
             with self._lock:

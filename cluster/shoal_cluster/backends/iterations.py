@@ -1,9 +1,11 @@
 """The requests that a model advances step by step, which join and leave its batch between steps."""
 
+import itertools
 import logging
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -13,8 +15,10 @@ from shoal_cluster.backends.joining import join, split
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import Code, ModelError
 from shoal_cluster.core.request import Failure, Request, Response, Result
+from shoal_cluster.core.tenants import Tenant
 from shoal_cluster.core.tensors import Array
 from shoal_cluster.scheduling.failed_batches import failed_with_others
+from shoal_cluster.scheduling.pace import NEGLIGIBLE_S, Pace
 from shoal_cluster.scheduling.policy import BatchPolicy
 
 _CANCELLED = Failure(Code.CANCELLED, "the request was cancelled before the model had seen it")
@@ -31,6 +35,7 @@ class Stream:
         self._spec = spec
         self.parameters = dict(request.parameters or {})
         self.sequence_id = request.sequence_id
+        self.level = 0
         self.state: Any = None
         """Whatever the model wants to keep from one step to the next."""
         self.done = False
@@ -96,6 +101,13 @@ class Iterations:
         self._urgency: dict[Stream, tuple[float, bool, float]] = {}
         """The open streams, most urgent first."""
         self._entered: set[Stream] = set()
+        self.pace = Pace(self._policy)
+        self._turns: dict[Stream, int] = {}
+        """The number of each stream's latest step, where streams of several parties are stepped singly."""
+        self._numbers = itertools.count(1)
+        self._is_contested = False
+        """Whether several parties have come since it was last idle."""
+        self._spare_s = 0.0
 
     def __bool__(self) -> bool:
         return bool(self._urgency)
@@ -106,7 +118,9 @@ class Iterations:
             if execution.is_filler(index):
                 stream.finish()
             else:
-                self._urgency[stream] = self._policy.urgency(self._policy.level_of(request.priority), monotonic())
+                stream.level = self._policy.level_of(request.priority)
+                self._urgency[stream] = self._policy.urgency(stream.level, monotonic())
+                self.pace.note(stream.level, request.tenant, monotonic())
         self._urgency = dict(sorted(self._urgency.items(), key=operator.itemgetter(1)))
         return [None] * len(requests)
 
@@ -123,33 +137,69 @@ class Iterations:
         return batch
 
     def run(self, batch: list[Stream], call: Callable[[Callable[[], object]], object] = operator.call) -> int:
-        """Gives each stream a step, with each call of the model made by `call`. Returns the number of steps.
+        """Gives the streams a step, with each call of the model made by `call`. Returns the number of steps.
 
-        It never raises. An error's message may quote an input, so it goes only to a stream that ran alone.
+        Those that hold up more urgent ones get only the model's bound of time in one round. It never raises.
         """
+        self._is_contested = self._is_contested or self.pace.is_contested(monotonic())
+        self._spare_s, steps = self._policy.max_wait_s, 0
         for stream in batch:
-            if stream not in self._entered:
-                try:
-                    call(partial(self._enter, stream))
-                    self._entered.add(stream)
-                except BaseException as error:
-                    stream.emit(failure_of(self._spec.name, error))
-        groups = self._groups([stream for stream in batch if not stream.done])
-        for group in groups:
-            try:
-                call(partial(self._step, group))
-            except BaseException as error:
-                failure = failure_of(self._spec.name, error)
-                if len(group) == 1:
-                    group[0].emit(failure)
-                    continue
-                for stream in group:
-                    stream.give_up(stream.execution.spoil, failed_with_others(self._spec.name))
-        return len(groups)
+            if stream not in self._entered and self._has_time(stream):
+                self._call(call, partial(self._begin, stream), [stream])
+        self._spare_s = max(self._spare_s, NEGLIGIBLE_S)
+        for group in self._groups([stream for stream in batch if stream in self._entered and not stream.done]):
+            self._call(call, partial(self._step, group), group)
+            steps += 1
+        return steps
 
-    def _groups(self, batch: list[Stream]) -> list[list[Stream]]:
+    def _begin(self, stream: Stream) -> None:
+        self._enter(stream)
+        self._entered.add(stream)
+
+    def _call(
+        self, call: Callable[[Callable[[], object]], object], work: Callable[[], object], group: list[Stream]
+    ) -> None:
+        """An error's message may quote an input, so it goes only to a stream that ran alone."""
+        began = monotonic()
+        try:
+            call(work)
+        except BaseException as error:
+            failure = failure_of(self._spec.name, error)
+            for stream in group:
+                if len(group) == 1:
+                    stream.emit(failure)
+                else:
+                    stream.give_up(stream.execution.spoil, failed_with_others(self._spec.name))
+        if self._is_contested:
+            seconds = monotonic() - began
+            for stream in group:
+                self.pace.charge((stream.level, stream.request.tenant), seconds / len(group))
+            if all(self.pace.is_behind(stream.level, began) for stream in group):
+                self._spare_s -= seconds
+
+    def _has_time(self, stream: Stream) -> bool:
+        return self._spare_s > 0 or not self.pace.is_behind(stream.level, monotonic())
+
+    def _in_turns(self, batch: list[Stream]) -> Iterator[list[Stream]]:
+        """Gives each level as many steps as it has streams, each to the tenant that is due."""
+        for level, streams in itertools.groupby(batch, lambda stream: stream.level):
+            lines: dict[Tenant | None, deque[Stream]] = {}
+            for stream in (own := sorted(streams, key=lambda stream: self._turns.get(stream, 0))):
+                lines.setdefault(stream.request.tenant, deque()).append(stream)
+            for _ in own:
+                if not (lines and self._has_time(own[0])):
+                    break
+                tenant = min(lines, key=partial(self.pace.shares.due, level))
+                yield [stream := lines[tenant].popleft()]
+                self._turns[stream] = next(self._numbers)
+                if not (stream.done or stream.is_cancelled) and stream.execution.has_room(stream.index):
+                    lines[tenant].append(stream)
+                elif not lines[tenant]:
+                    del lines[tenant]
+
+    def _groups(self, batch: list[Stream]) -> Iterable[list[Stream]]:
         if self.max_rows == math.inf:
-            return [[stream] for stream in batch]
+            return self._in_turns(batch) if self._is_contested else [[stream] for stream in batch]
         shared = [stream for stream in batch if not stream.execution.is_alone]
         return [[stream] for stream in batch if stream.execution.is_alone] + ([shared] if shared else [])
 
@@ -157,6 +207,8 @@ class Iterations:
         if stream not in self._entered:
             stream.give_up(stream.execution.refuse, _CANCELLED)
         del self._urgency[stream]
+        self._turns.pop(stream, None)
+        self._is_contested &= bool(self._urgency)
         try:
             if stream in self._entered:
                 self._entered.remove(stream)

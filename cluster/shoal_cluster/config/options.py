@@ -21,6 +21,7 @@ class ModelOptions(msgspec.Struct, frozen=True):
     """The values of a config's `shoal.` parameters."""
 
     priority_aging_ms: _Duration | None = None
+    max_priority_wait_ms: _Duration = 50
     check_outputs: bool = True
     max_execution_secs: _Duration | None = None
     max_consecutive_failures: _Count = 10

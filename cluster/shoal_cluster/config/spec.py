@@ -46,6 +46,19 @@ class TensorSpec:
         return cls(wire_type(tensor.data_type), (*rows, *tensor.dims), (*rows, *inner), optional)
 
 
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    """What a batch job must know of a model."""
+
+    max_batch_size: int
+    instances: int
+    """For an ensemble, it is the most that a member has."""
+    is_plain: bool
+    """Whether it is stateless and gives one response."""
+    inputs: dict[str, TensorSpec]
+    outputs: dict[str, TensorSpec]
+
+
 class ModelSpec:
     """One version of a model, as its completed config describes it."""
 
@@ -84,6 +97,7 @@ class ModelSpec:
         controls = (control for entry in config.sequence_batching.control_input for control in entry.control)
         declared = [control.data_type for control in controls if control.kind == Control.CONTROL_SEQUENCE_CORRID]
         self.sequence_id_type = None if not declared else str if declared == [TYPE_STRING] else int
+        self.sequence_id_bits = 32 if any("32" in wire_type(data_type) for data_type in declared) else 64
         self.options = ModelOptions.of(config)
         self.checks_outputs = self.options.check_outputs
         self.is_cached = config.response_cache.enable and not (self.stateful or self.decoupled)

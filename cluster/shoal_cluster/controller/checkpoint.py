@@ -11,6 +11,7 @@ from shoal_cluster.controller.plan.state import ClusterState
 from shoal_cluster.core.formats import FormatMismatch, pack, unpack
 from shoal_cluster.core.packed_settings import settings_from_fields, settings_to_fields
 from shoal_cluster.core.settings import Settings
+from shoal_cluster.core.tenant_file import TenantRules
 from shoal_cluster.core.tokens import Tokens
 from shoal_cluster.runtime import ray_internals
 from shoal_cluster.runtime.actors import kill_remaining_actors, on_the_head, ray_namespace
@@ -30,6 +31,7 @@ class DeploymentSpec(msgspec.Struct, frozen=True):
     """The node on which it was built, and so on which its local paths are sure to exist."""
     on_head: bool
     tokens: Tokens = Tokens()
+    tenants: list[TenantRules] = []
 
     def where_built(self) -> dict[str, Any]:
         """Returns actor options for that node, or for any other once it is gone."""

@@ -91,7 +91,9 @@ class Reconciler:
         self._reported.fire()
         if not self._table_for(request) and request.refresh_number == subscribers.refresh_number:
             await self._news.wait(request.wait_s)
-        return SyncResponse(self._table_for(request), subscribers.refresh_number)
+        return SyncResponse(
+            self._table_for(request), subscribers.refresh_number, subscribers.demand_besides(request.subscriber)
+        )
 
     def leave(self, request: SyncRequest) -> None:
         self.planner.subscribers.heard(request, now())

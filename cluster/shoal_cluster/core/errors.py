@@ -46,6 +46,8 @@ class ShoalError(Exception):
     applied: Applied = Applied.NO
     retryable: ClassVar[bool] = False
     """Whether the request took no effect and may succeed if it is sent again unchanged."""
+    retry_after_s: float = 0
+    """How long to wait before sending the request again, if the server has said."""
     buffers: Mapping[str, object] = MappingProxyType({})
     """The buffers that the request's allocator had already handed out, by output name."""
 
@@ -84,6 +86,12 @@ class TooLarge(ShoalError):
     """The request exceeds one of the server's limits."""
 
     code = Code.RESOURCE_EXHAUSTED
+
+
+class OverLimit(TooLarge):
+    """The caller's tenant is at one of its limits. `retry_after_s` says when to try again."""
+
+    retryable = True
 
 
 class FailedPrecondition(ShoalError):
@@ -172,10 +180,11 @@ _BY_CODE: dict[Code, type[ShoalError]] = {
 }
 
 
-def error_for(code: Code, message: str, applied: Applied = Applied.NO) -> ShoalError:
+def error_for(code: Code, message: str, applied: Applied = Applied.NO, retry_after_s: float = 0) -> ShoalError:
     """Returns an error with the given code, of the class that stands for that code if there is one."""
     is_the_models_own = code is Code.UNKNOWN and applied is not Applied.UNKNOWN
     kind = _BY_CODE.get(Code.FAILED_PRECONDITION if code is Code.OUT_OF_RANGE else code, ShoalError)
-    error = (ModelError if is_the_models_own else kind)(message)
+    error = (ModelError if is_the_models_own else OverLimit if retry_after_s else kind)(message)
     error.code, error.applied = code, applied
+    error.retry_after_s = retry_after_s
     return error

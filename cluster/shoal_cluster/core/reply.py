@@ -71,6 +71,9 @@ class Reply(msgspec.Struct, kw_only=True, eq=False):
     is_fresh: Callable[[float], bool] | None = None
     """Says whether the process has been awake since the request came."""
 
+    meter: Callable[[Result], Result] | None = None
+    """Counts each result for the request's tenant, and returns what is to be written."""
+
     def find_lot(self) -> Lot | None:
         return self.outer.find_lot() if self.outer else self.lot
 
@@ -108,7 +111,7 @@ class Reply(msgspec.Struct, kw_only=True, eq=False):
                 self.on_final = None
                 _call_safely(on_final, result)
         try:
-            self.write(result)
+            self.write(self.meter(result) if self.meter else result)
         except Exception as error:
             failure = Failure.of(error)
             if not isinstance(result, Failure):

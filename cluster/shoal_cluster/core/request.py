@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeAlias
 import msgspec
 
 from shoal_cluster.core.errors import Applied, Code, InvalidRequest, ShoalError, error_for
+from shoal_cluster.core.tenants import Tenant
 from shoal_cluster.core.tensors import Tensor
 from shoal_cluster.core.trace import Trace
 
@@ -87,6 +88,9 @@ class Request(msgspec.Struct, array_like=True, omit_defaults=True, tag=6, gc=Fal
     """Whether it comes from another correlation ID or sequence, so that its own must not keep its key for long."""
     salt: bytes = b""
     """It tells the keys of its calls from those of an earlier sequence that had the same ID and key."""
+    tenant: Tenant | None = None
+    may_split: bool = False
+    """Whether its sender wants it run in parts, and not refused, if it has more rows than a batch."""
 
     @property
     def is_repeatable(self) -> bool:
@@ -180,13 +184,16 @@ class Failure(msgspec.Struct, array_like=True, tag=1, frozen=True, gc=False):
     """Whether a sequence that the request leads to is not open."""
     missed: bool = False
     """Whether it has left a sequence without its step."""
+    retry_after_s: float = 0
+    """It is set if the request's tenant is over a limit."""
     final: ClassVar[bool] = True
 
     @classmethod
     def of(cls, error: Exception) -> "Failure":
         """Converts an error. One that Shoal did not raise on purpose is logged, and hidden from the client."""
         if isinstance(error, ShoalError):
-            return cls.from_text(error.code, str(error), error.applied)
+            failure = cls.from_text(error.code, str(error), error.applied)
+            return msgspec.structs.replace(failure, retry_after_s=error.retry_after_s)
         _log.error("a request failed", exc_info=error)
         return cls(Code.INTERNAL, "internal error; the server's log has the cause")
 
@@ -194,6 +201,11 @@ class Failure(msgspec.Struct, array_like=True, tag=1, frozen=True, gc=False):
     def from_text(cls, code: Code, text: str, applied: Applied = Applied.NO) -> "Failure":
         """Makes a failure from outside text, escaping the lone surrogates that no protocol can encode."""
         return cls(code, text.encode(errors="backslashreplace").decode(), applied)
+
+    @classmethod
+    def over_limit(cls, tenant: Tenant, limit: str, retry_after_s: float) -> "Failure":
+        text = f"tenant {tenant.name!r} is at its limit of {limit}; retry in {retry_after_s:.3g} s"
+        return cls(Code.RESOURCE_EXHAUSTED, text, retry_after_s=retry_after_s)
 
     @classmethod
     def unknown(cls, cause: str) -> "Failure":
@@ -222,7 +234,7 @@ class Failure(msgspec.Struct, array_like=True, tag=1, frozen=True, gc=False):
         return self.code in (Code.INTERNAL, Code.UNKNOWN, Code.UNAVAILABLE)
 
     def to_error(self) -> ShoalError:
-        return error_for(self.code, self.message, self.applied)
+        return error_for(self.code, self.message, self.applied, self.retry_after_s)
 
 
 Result: TypeAlias = Response | Failure
@@ -250,7 +262,8 @@ def derive_key(child: Request, model: str, parent: Request, *position: int | str
     """
     if parent.request_id:
         scope = msgspec.msgpack.encode((model, parent.session, parent.sequence_id, parent.request_id, position))
-        child.request_id = hashlib.sha256(scope + parent.salt).hexdigest()[:32]
+        owner = msgspec.msgpack.encode(parent.tenant.name) if parent.tenant else b""
+        child.request_id = hashlib.sha256(owner + scope + parent.salt).hexdigest()[:32]
         child.key_origin = max(parent.key_origin, KeyOrigin.DERIVED)
         child.doubted_since = parent.doubted_since
         child.is_visitor = parent.is_visitor or child.sequence_id != parent.sequence_id

@@ -166,6 +166,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     tls_client_ca: Annotated[str, _about("clients must show a certificate that this authority signed", Trait.PATH)] = ""
     token_file: Annotated[str, _about("bearer tokens, one a line; or set SHOAL_TOKEN")] = ""
     admin_token_file: Annotated[str, _about("tokens that may also manage the server; or set SHOAL_ADMIN_TOKEN")] = ""
+    tenant_file: Annotated[str, _about("YAML that gives each tenant its tokens, its weight and its limits")] = ""
     allow_file_upload: Annotated[bool, _about("let a load request bring the model's files, and so any code")] = False
 
     max_connections: Annotated[_Count, _about("open connections on each of a router's ports")] = 10_000

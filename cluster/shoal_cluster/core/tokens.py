@@ -34,12 +34,16 @@ def digest(token: str) -> bytes:
     return hashlib.sha256(token.encode(errors="surrogateescape")).digest()
 
 
-def read_tokens(path: str, variable: str, environment: Mapping[str, str] = os.environ) -> list[str]:
-    """Returns one token for each line of the file, or of the variable if no file is named."""
+def read_text(path: str) -> str:
     try:
-        text = Path(path).expanduser().read_text("utf-8-sig") if path else environment.get(variable)
+        return Path(path).expanduser().read_text("utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise ConfigError(f"cannot read {path} as UTF-8: {getattr(error, 'strerror', 'save it as that')}") from None
+
+
+def read_tokens(path: str, variable: str, environment: Mapping[str, str] = os.environ) -> list[str]:
+    """Returns one token for each line of the file, or of the variable if no file is named."""
+    text = read_text(path) if path else environment.get(variable)
     lines = [line.strip() for line in (text or "").splitlines()]
     tokens = [line for line in lines if line and not line.startswith("#")]
     if text is not None and not tokens:  # An empty secret must not leave the server open.

@@ -97,6 +97,8 @@ class Engine(Runner):
             # A model that computes on its own threads is as busy as it is full.
             share = self.outlets.rows / self.spec.options.max_open_streams
             usage.busy_ns = max(usage.busy_ns, int(min(share, 1) * min(elapsed_s, _UNREAD_CHECK_S) * 1e9))
+            if self.backend.iterations is not None:
+                usage.costs = self.backend.iterations.pace.take_costs()
             channel.send(usage, more=True)
 
     def is_on_model_thread(self) -> bool:

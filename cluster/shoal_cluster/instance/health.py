@@ -52,7 +52,7 @@ class HealthCheck:
             failed = f"its last {self._failures} batches failed"
             if self.peer_served:
                 return f"{failed}, and another instance served what it could not"
-            if self._sample and isinstance(self._runner.run([_decode(self._sample)], _NoEffects()).results[0], Failure):
+            if self._sample and isinstance(self._runner.run([_decode(self._sample)], NoEffects()).results[0], Failure):
                 return f"{failed}, and so did a request that it had served before"
             if self._raised and not self._sample and not self.is_needed():
                 return failed
@@ -63,7 +63,7 @@ class HealthCheck:
             return f"its model's readiness check raised {error!r}"
 
 
-class _NoEffects(Execution):
+class NoEffects(Execution):
     """The execution of a request that no client has sent, which therefore must not advance a sequence."""
 
     def _new_calls(self) -> OutgoingCalls:

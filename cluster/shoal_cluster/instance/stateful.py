@@ -23,7 +23,7 @@ from shoal_cluster.instance.thread import ModelThread
 from shoal_cluster.runtime.journal.connection import JournalConnection
 from shoal_cluster.runtime.links.channel import Channel, Receiver
 from shoal_cluster.runtime.ticker import Ticker
-from shoal_cluster.scheduling.messages import Credit, Drop, Ping, Pong, Timing
+from shoal_cluster.scheduling.messages import Credit, Drop, Ping, Pong, Timing, Usage
 from shoal_cluster.sequences.executor import Executor, Job
 from shoal_cluster.sequences.held import Pending
 from shoal_cluster.sequences.messages import Calls, Hello
@@ -180,6 +180,8 @@ class StatefulService:
                     self._owner.finished(pending, now)
             self._owner.job_done(now)
             self._has_turn = False
+            if self._routers and (costs := self._owner.pace.take_costs()):
+                next(reversed(self._routers)).send(Usage(costs=costs))
 
     def _run(self, job: Job, began: float) -> set[Pending]:
         """Returns the steps that finish with their last response, rather than with the job."""

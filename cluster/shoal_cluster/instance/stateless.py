@@ -5,9 +5,8 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from time import monotonic
-from typing import TypeAlias, cast
+from typing import TypeAlias
 
 import msgspec
 
@@ -19,9 +18,10 @@ from shoal_cluster.core.settings import Settings
 from shoal_cluster.instance.engine import Engine
 from shoal_cluster.instance.health import HealthCheck
 from shoal_cluster.instance.outlets import Outlet, Outlets, Reader
+from shoal_cluster.instance.room_offers import RoomOffers
+from shoal_cluster.instance.slicing import Member, Slicer
 from shoal_cluster.instance.thread import ModelThread
 from shoal_cluster.runtime.links.channel import Channel, Receiver
-from shoal_cluster.scheduling import offers
 from shoal_cluster.scheduling.messages import (
     Backlog,
     Cleared,
@@ -31,108 +31,20 @@ from shoal_cluster.scheduling.messages import (
     Part,
     Ping,
     Pong,
-    Room,
     Run,
     Started,
     Timing,
+    Usage,
     Waiting,
 )
+from shoal_cluster.scheduling.pace import NEGLIGIBLE_S, Pace
 from shoal_cluster.scheduling.policy import BatchPolicy
+from shoal_cluster.scheduling.queue import TOO_LATE
 from shoal_cluster.scheduling.stage import Stage, Staged
 
 _DECODER = msgspec.msgpack.Decoder(Run | Drop | Credit | Backlog | Cleared | Ping | Pong)
 _SHARED_FOR_S = 1
-
-
-Members: TypeAlias = list[tuple[Staged[Channel], int]]
-_LEAST_URGENT = 2**64
-_PROBATION_S = 60
-
-
-@dataclass(slots=True, eq=False)
-class _Offeree(offers.Bidder):
-    """One connection from a router."""
-
-    told: Room | None = None
-
-
-class _RoomOffers:
-    """Tells routers how many streams they may send, and returns any beyond that. Any thread may call it."""
-
-    def __init__(self, engine: Engine, thread: ModelThread) -> None:
-        self._engine = engine
-        self._thread = thread
-        self._policy = BatchPolicy.of(engine.spec)
-        self._plenty = offers.plenty(self._policy)
-        self._lock = threading.Lock()
-        self._routers: dict[Channel, _Offeree] = {}
-        self._probation: tuple[Channel | None, float] = None, 0
-        """Whose suspect is running, and until when that is believed."""
-        self._is_timing = False
-        engine.on_room = self.update
-
-    def note(self, channel: Channel, backlog: Backlog) -> None:
-        with self._lock:
-            self._routers.setdefault(channel, _Offeree()).note(backlog, self._policy, monotonic())
-        self.update()
-
-    def forget(self, channel: Channel) -> None:
-        with self._lock:
-            self._routers.pop(channel, None)
-        self.end_probation(channel)
-        self.update()
-
-    def end_probation(self, channel: Channel) -> None:
-        with self._lock:
-            if self._probation[0] is channel:
-                self._probation = None, 0
-
-    def _begin_probation(self, channel: Channel) -> bool:
-        """Two routers' suspects would each be blamed for the other's crash."""
-        with self._lock:
-            holder, until = self._probation
-            if holder is not channel and monotonic() < until:
-                return False
-            self._probation = channel, monotonic() + _PROBATION_S
-            return True
-
-    def admit(self, batches: list[Staged[Channel]]) -> list[Staged[Channel]]:
-        """Returns the batches that fit, and gives the rest back, as when two routers have taken the same room."""
-        admitted, rows = [], 0
-        for staged in batches:
-            run = staged.run
-            with self._lock:
-                if staged.sender.is_open:
-                    self._routers.setdefault(staged.sender, _Offeree())
-            fits = rows + run.rows <= self._engine.room(run.level, run.rows if len(run.requests) == 1 else 0)
-            if fits and (not run.on_probation or self._begin_probation(staged.sender)):
-                admitted.append(staged)
-                rows += run.rows
-            else:
-                self.update()
-                staged.sender.send(Done(run.batch, [None] * len(run.requests), Timing(), returned=True))
-        return admitted
-
-    def update(self) -> None:
-        with self._lock:
-            line = offers.in_line(self._routers.values(), now := monotonic())
-            for channel, router in self._routers.items():
-                waits = router in line
-                free = self._engine.room(router.backlog.level if waits else _LEAST_URGENT, router.backlog.rows)
-                # The first in line takes its part at once, because streams join only between steps.
-                rows = offers.offer(router, line, free, math.ceil(free / max(len(line), 1)))
-                rows = min(rows, max(self._plenty, router.backlog.rows))
-                is_shared = bool(self._engine.outlets.rows_of_others_than(channel))
-                if (room := Room(rows, self._engine.backend.opens_streams_at_once, is_shared)) != router.told:
-                    router.told = room
-                    channel.send(room)
-            if line and len(self._routers) > 1 and not self._is_timing:
-                self._is_timing = True
-                self._thread.submit_later(min(router.backlog_ends for router in line) - now, self._backlog_may_end)
-
-    def _backlog_may_end(self) -> None:
-        self._is_timing = False
-        self.update()
+_Results: TypeAlias = dict[Staged[Channel], list[Result | None]]
 
 
 class StatelessService:
@@ -144,8 +56,10 @@ class StatelessService:
         self._thread = thread
         self._lock = threading.Lock()
         self._policy = BatchPolicy.of(engine.spec)
-        self._stage: Stage[Channel] = Stage(self._policy)
-        self._offers = _RoomOffers(engine, thread) if engine.spec.decoupled else None
+        self._pace = Pace(self._policy)
+        self._slicer = Slicer(engine, self._pace)
+        self._stage: Stage[Channel] = Stage(self._policy, self._pace.shares)
+        self._offers = RoomOffers(engine, thread) if engine.spec.decoupled else None
         engine.holds_up_others = lambda: bool(self._stage)
         self._confirm_every_s = settings.retry_window_secs / 4
         self._confirmed: dict[Channel, float] = {}
@@ -182,13 +96,19 @@ class StatelessService:
 
     def _accept(self, channel: Channel, run: Run) -> None:
         now, epoch_s = monotonic(), time.time()
+        parties = set()
         for request in run.requests:
             if isinstance(request, Request):
                 request.arrive(now, epoch_s)
+                parties.add((request.priority, request.tenant))
         if self._last_sender not in (channel, None):
             self._shared_until = now + _SHARED_FOR_S
         self._last_sender = channel
         with self._lock:
+            for priority, tenant in parties:
+                self._pace.note(self._policy.level_of(priority), tenant, now)
+            if run.urgency:
+                self._pace.hear(*run.urgency, now)
             self._stage.add(channel, run, now)
             if self._stage.running:
                 self._attend_to_waiting()
@@ -258,47 +178,126 @@ class StatelessService:
         if self._offers and not (batches := self._offers.admit(batches)):
             self._stage.running = []
             return
-        began, members, requests = monotonic(), [], []
-        results: dict[Staged[Channel], list[Result | None]] = {}
-        for staged in batches:
-            self._health.peer_served = staged.run.peer_served
-            if staged.run.staged or len(batches) > 1:
-                staged.sender.send(Started(staged.run.batch, len(batches) > 1))
-            own = results[staged] = [None] * len(staged.run.requests)
+        began = monotonic()
+        results: _Results = {staged: [None] * len(staged.run.requests) for staged in batches}
+        members = self._members_of(results, began)
+        is_contested = self._pace.is_contested(began) or any(staged.has_begun for staged in batches)
+        if is_contested and members and not self._engine.backend.opens_streams_at_once:
+            members = self._slice(members, results, began)
+        self._announce(results, len(results) > 1 or (is_contested and any(member.is_piece for member in members)))
+        outcome = self._run(members, results, is_contested)
+        self._answer(results, members, outcome, began, is_contested)
+
+    def _members_of(self, results: _Results, now: float) -> list[Member]:
+        """Returns the requests that can run, and gives the others their failures."""
+        members = []
+        for staged, own in results.items():
             for index in staged.wanted():
                 if isinstance(request := staged.run.requests[index], Failure):
                     own[index] = request
-                elif failure := self._engine.fetch_inputs(request):
-                    own[index] = failure
-                else:
-                    members.append((staged, index))
-                    requests.append(request)
+                    continue
+                member = Member(staged, index, request)
+                if not staged.has_begun:
+                    own[index] = self._engine.fetch_inputs(request)
+                if request.deadline is not None and not own[index] and self._is_too_late(member, request.deadline, now):
+                    own[index] = TOO_LATE
+                if not own[index]:
+                    members.append(member)
+        return members
+
+    def _is_too_late(self, member: Member, deadline: float, now: float) -> bool:
+        """A stream's first response may come long before its batch returns."""
+        return not self._offers and self._pace.cannot_finish(self._slicer.work_of(member).size, deadline, now)
+
+    def _slice(self, members: list[Member], results: _Results, now: float) -> list[Member]:
+        """Returns what runs now, and takes the batches that have no part in that out of `results`."""
+        members.sort(key=lambda member: self._stage.rank_of(member.staged, member.request))
+        chosen = self._slicer.cut(members, now)
+        passed_over = {member.staged for member in members} - {member.staged for member in chosen}
+        for staged in [staged for staged, own in results.items() if staged in passed_over and not any(own)]:
+            if self._put_back(staged):
+                del results[staged]
+        return chosen
+
+    def _put_back(self, staged: Staged[Channel]) -> bool:
+        """Has the rest of a batch wait for a later slice. Returns False if nobody wants any more of it."""
+        with self._lock:
+            self._stage.running.remove(staged)
+            rest = ((index, staged.run.requests[index]) for index in staged.wanted())
+            work = [self._slicer.work_of(Member(staged, i, each)) for i, each in rest if isinstance(each, Request)]
+            if work:
+                staged.run.level = min(each.level for each in work)
+                staged.run.rows = sum(each.rows for each in work)
+                self._stage.put_back(staged)
+                self._attend_to_waiting()
+                self._thread.submit(self._run_next)
+        return bool(work)
+
+    def _announce(self, results: _Results, is_joined: bool) -> None:
+        for staged in results:
+            self._health.peer_served = staged.run.peer_served
+            if (staged.run.staged and not staged.has_begun) or (is_joined and not staged.is_joined):
+                staged.is_joined |= is_joined
+                staged.sender.send(Started(staged.run.batch, staged.is_joined))
+            staged.has_begun = True
+
+    def _run(self, members: list[Member], results: _Results, is_contested: bool) -> BatchResults:
+        """Runs the model, and adds to `results`."""
+        if not members:
+            return BatchResults([], False, 0, 0, 0)
         execution = _StagedExecution(members, self._confirm, self._renew)
         if self._offers:
-            execution.stream_through(self._engine.outlets, self._open_outlets(members, requests))
+            execution.stream_through(self._engine.outlets, self._open_outlets(members))
             self._offers.update()
-        outcome = self._health.run(requests, execution) if members else BatchResults([], False, 0, 0, 0)
-        self._stage.running = []
+        outcome = self._health.run([member.request for member in members], execution)
         if outcome.raised:
             for outlet in execution.outlets:
                 self._engine.outlets.end(outlet)
         calls = execution.calls
-        for (staged, index), result in zip(members, outcome.results, strict=True):
-            results[staged][index] = calls.judge(result) if calls and result else result
-        raised = outcome.raised and not (calls and calls.is_void)
-        is_whole = len(batches) == 1 and len(requests) == len(batches[0].run.requests)
-        rows = batches[0].run.rows if is_whole else sum(map(self._engine.spec.rows_in, requests))
+        for member, returned in zip(members, outcome.results, strict=True):
+            result = calls.judge(returned) if calls and returned else returned
+            results[member.staged][member.position] = self._slicer.collect(member, result) if is_contested else result
+        if not is_contested and outcome.infer_ns < NEGLIGIBLE_S * 1e9:
+            self._pace.record_quick(monotonic())
+        elif not outcome.raised:
+            self._pace.record(list(map(self._slicer.work_of, members)), outcome.infer_ns / 1e9, monotonic())
+        return outcome._replace(raised=False) if calls and calls.is_void else outcome
+
+    def _answer(
+        self, results: _Results, members: list[Member], outcome: BatchResults, began: float, is_contested: bool
+    ) -> None:
+        first = next(iter(results))
+        is_whole = len(results) == 1 and len(members) == len(first.run.requests) and not is_contested
+        rows = first.run.rows if is_whole else sum(self._engine.spec.rows_in(member.request) for member in members)
         for staged, own in results.items():
             timing = Timing(
                 rows, int((began - staged.received) * 1e9), outcome.input_ns, outcome.infer_ns, outcome.output_ns
             )
-            staged.sender.send(Done(staged.run.batch, own, timing, raised, began < self._shared_until))
+            done = Done(staged.run.batch, own, timing, outcome.raised, began < self._shared_until)
             rows = 0
+            if is_contested:
+                self._send_slice(staged, done)
+            else:
+                staged.sender.send(done)
+        self._stage.running = []
 
-    def _open_outlets(self, members: Members, requests: list[Request]) -> list[Outlet]:
+    def _send_slice(self, staged: Staged[Channel], done: Done) -> None:
+        """After a slice that has raised, the router runs all the rest of the batch again."""
+        now = monotonic()
+        staged.finished |= {index for index, result in enumerate(done.results) if result}
+        done.more = not done.raised and bool(staged.wanted())
+        done.keeps_apart = self._pace.is_slicing(now) or not self._policy.max_rows
+        done.urgency = self._pace.urgency.news(now)
+        if costs := self._pace.take_costs():
+            staged.sender.send(Usage(costs=costs), more=True)
+        staged.sender.send(done)
+        if done.more and not self._put_back(staged):  # The rest has just been dropped.
+            staged.sender.send(Done(done.batch, [None] * len(done.results), Timing()))
+
+    def _open_outlets(self, members: list[Member]) -> list[Outlet]:
         outlets, spec = [], self._engine.spec
         with self._lock:  # A `Drop` is either in the stage by now, or finds its outlet.
-            for (staged, index), request in zip(members, requests, strict=True):
+            for staged, index, request, _ in members:
                 reader, level = Reader(staged.sender, staged.run.batch, index), self._policy.level_of(request.priority)
                 is_dropped = index in staged.dropped
                 outlets.append(
@@ -317,7 +316,7 @@ class _StagedExecution(Execution):
 
     def __init__(
         self,
-        members: Members,
+        members: list[Member],
         confirm: Callable[[Channel, Callable[[], bool], float], float],
         renew: Callable[[Channel], float],
     ) -> None:
@@ -332,8 +331,8 @@ class _StagedExecution(Execution):
     def is_cancelled(self, index: int) -> bool:
         if self.outlets:
             return self.outlets[index].unread or self.outlets[index].asked_to_stop
-        staged, position = self._members[index]
-        return position in staged.dropped
+        member = self._members[index]
+        return member.position in member.staged.dropped
 
     def has_room(self, index: int) -> bool:
         return not self.outlets or self.outlets[index].has_room
@@ -343,15 +342,13 @@ class _StagedExecution(Execution):
             result = self.calls.judge(result)
         if self.outlets:
             self._sender.send(self.outlets[index], result)
-        else:
-            staged, position = self._members[index]
-            staged.sender.send(Part(staged.run.batch, result, position, False))
+        elif not (member := self._members[index]).is_piece:  # A request whose piece answers late runs again whole.
+            member.staged.sender.send(Part(member.staged.run.batch, result, member.position, False))
 
     def _new_calls(self) -> OutgoingCalls:
-        staged, position = self._members[0]
-        request = staged.run.requests[position]
-        is_own = len(self._members) == 1 and staged.run.may_call and isinstance(request, Request)
-        return OutgoingCalls(cast(Request, request) if is_own else None, self._is_wanted, self._wanted_until)
+        staged, _, request, _ = self._members[0]
+        is_own = len(self._members) == 1 and staged.run.may_call and not staged.is_joined
+        return OutgoingCalls(request if is_own else None, self._is_wanted, self._wanted_until)
 
     def _wanted_until(self) -> float:
         until = self._renew(self._members[0][0].sender)  # A `Drop` comes before any later `Pong`, so this is first.

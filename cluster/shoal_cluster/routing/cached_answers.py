@@ -16,6 +16,7 @@ import msgspec
 from shoal_cluster.config.ensemble import EnsembleStep, steps_of
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Request, Response, Result
+from shoal_cluster.core.tenants import name_of
 from shoal_cluster.core.tensors import Tensor, size_of
 from shoal_cluster.routing.served_model import ServedModel
 from shoal_cluster.scheduling.messages import Timing
@@ -28,7 +29,14 @@ def cache_key(revisions: str, request: Request) -> bytes | None:
     """Returns None for a request whose response must not be shared. Triton's key ignores shapes and parameters."""
     if request.by_policy or request.trace or any(tensor.reference for tensor in request.inputs.values()):
         return None
-    facts = (revisions, request.inputs, request.outputs, request.parameters, request.addressing)
+    facts = (
+        revisions,
+        request.inputs,
+        request.outputs,
+        request.parameters,
+        request.addressing,
+        name_of(request.tenant),
+    )
     return hashlib.sha256(msgspec.msgpack.encode(facts, order="deterministic")).digest()
 
 

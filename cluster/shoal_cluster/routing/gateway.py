@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable, Hashable
+from collections.abc import AsyncGenerator, Callable, Hashable, Iterable
 from functools import partial
 from time import monotonic
 from typing import Any, TypeAlias
@@ -13,18 +13,21 @@ import msgspec
 
 from shoal_cluster.backends.calls import refused_call
 from shoal_cluster.config.ensemble import EnsembleStep
-from shoal_cluster.config.spec import ModelSpec
+from shoal_cluster.config.spec import Capacity, ModelSpec
 from shoal_cluster.core.errors import Applied, Code, InvalidRequest, NotFound, ShoalError, Unavailable, Unsupported
 from shoal_cluster.core.logs import apply_log_settings
 from shoal_cluster.core.reply import CallbackReply, Reply
 from shoal_cluster.core.request import NOT_CURRENT, VOID, Failure, KeyOrigin, Request, Response, Result
 from shoal_cluster.core.settings import Settings
+from shoal_cluster.core.tenant_file import TenantRules
+from shoal_cluster.core.tenants import name_of
 from shoal_cluster.core.trace import Trace
 from shoal_cluster.routing.admission import NO_PLAN, Admitted, ModelPlan, labels_of, make_plans
 from shoal_cluster.routing.cached_answers import CachedAnswers
 from shoal_cluster.routing.journaled import Journaled
 from shoal_cluster.routing.scope import Asker, Scope
 from shoal_cluster.routing.served_model import ServedModel
+from shoal_cluster.routing.tenancy import Meter, TenantGate, demand_of
 from shoal_cluster.runtime.actors import CONTROLLER, find_actor
 from shoal_cluster.runtime.subscription import Subscription
 from shoal_cluster.runtime.ticker import Ticker
@@ -65,7 +68,9 @@ class Gateway:
         self._cache = CachedAnswers(size, self.resolve) if (size := settings.response_cache_byte_size) else None
         self._revisions: dict[str, ServedModel] = {}
         self._plans: dict[str, ModelPlan] = {}
-        self._turns: dict[str, Turns] = {}
+        self._turns: dict[tuple[str, str], Turns] = {}
+        """By model and by tenant, as each tenant has correlation IDs of its own."""
+        self.gates: list[TenantGate] = []
         self._vigil = Vigil(settings.retry_window_secs / 2, _UNREAD_S if role == "router" else 0)
         self._pulse: Ticker | None = None
         self.subscription = Subscription(role, find_controller, self._apply, self._report)
@@ -73,6 +78,9 @@ class Gateway:
         self.journaled = Journaled(
             self.subscription.name, settings, self.budget, self.statistics, need_journal, is_driver=is_driver
         )
+
+    def admit_tenants(self, tenants: Iterable[TenantRules]) -> None:
+        self.gates = [TenantGate(rules, lambda: self.subscription.demand_elsewhere) for rules in tenants]
 
     async def catch_up(self) -> None:
         """Returns when the routing table reflects every load that has returned."""
@@ -128,6 +136,8 @@ class Gateway:
 
         Raises ShoalError if the request is wrong. Otherwise `reply` gets the results, perhaps before this returns.
         """
+        if request.tenant and request.tenant.priority:
+            request.priority = served.limited_priority(request.priority, request.tenant.priority)
         if scope.tether:
             self._submit_tethered(scope.tether, served, request, reply, deadline, scope)
             return
@@ -189,7 +199,7 @@ class Gateway:
 
         now = monotonic()
         waiting = Entry(1, None, served.level_of(request), now, 0, deadline)
-        turns, keeps_order = self._turns_of(served.spec.name), self.plan(served.spec.name).keeps_order
+        turns, keeps_order = self._turns_of(served.spec.name, request), self.plan(served.spec.name).keeps_order
         read_key = None
         if request.has_client_key:
             read_key = partial(self.journaled.doubt_if_known, served.spec.name, request, scope)
@@ -201,25 +211,34 @@ class Gateway:
         """Keeps a stream's later steps from running without one that its protocol or `submit` has refused."""
         # A model that is not loaded may yet lead to a sequence that is open.
         may_load = len(model) <= _MAX_NAME and len(self._turns) < _MAX_TURNS
-        if request.sequence_id and (model in self._plans or model in self._turns or may_load):
-            self._turns_of(model).missed(request, version[:_MAX_NAME], stream, failure)
+        if request.sequence_id and (
+            model in self._plans or (model, name_of(request.tenant)) in self._turns or may_load
+        ):
+            self._turns_of(model, request).missed(request, version[:_MAX_NAME], stream, failure)
 
     def stream_ended(self, stream: Hashable) -> None:
         for turns in self._turns.values():
             turns.gaps.forget(stream)
 
-    def _turns_of(self, model: str) -> Turns:
-        if (turns := self._turns.get(model)) is None:
+    def _turns_of(self, model: str, request: Request) -> Turns:
+        if (turns := self._turns.get(key := (model, name_of(request.tenant)))) is None:
             self._keep_vigil()
-            ticker = Ticker(lambda now: self._turns[model].advance(now))
-            turns = self._turns[model] = Turns(model, self.budget.for_model(model), ticker.wake, self._vigil)
+            ticker = Ticker(lambda now: self._turns[key].advance(now))
+            turns = self._turns[key] = Turns(model, self.budget.for_model(model), ticker.wake, self._vigil)
         return turns
 
     def _admit(
         self, plan: ModelPlan, served: ServedModel, request: Request, reply: Reply, deadline: float, scope: Scope
     ) -> None:
         """Gives a request to whatever serves its kind: the journal's users, the cache or the revision's scheduler."""
-        served, batching = plan.admit(served, request, scope)
+        try:
+            served, batching = plan.admit(served, request, scope)
+        except ShoalError:
+            if request.tenant:
+                served.counts.of_tenant(request.tenant.name).failures += 1
+            raise
+        if request.tenant:
+            reply.meter = Meter(served.counts.of_tenant(request.tenant.name), served.spec, request)
         export = self.sample(served.spec.name, request) if self.sample and not scope.in_ensemble else None
         if trace := request.trace:
             trace.model, trace.version, trace.queued = served.spec.name, served.spec.version, time.time()
@@ -265,6 +284,17 @@ class Gateway:
         require_one_response(served.spec)
         (response,) = [response async for response in self.responses(served, request, deadline, scope, asker)]
         return response
+
+    def capacity_of(self, model: str, version: str) -> Capacity:
+        spec = (served := self.resolve(model, version)).spec
+        members = (self.capacity_of(step.model, step.version).instances for step in served.steps)
+        return Capacity(
+            spec.max_batch_size,
+            max([1, len(served.info.instances.keys() - served.info.draining), *members]),
+            not (spec.stateful or spec.decoupled),
+            spec.inputs,
+            spec.outputs,
+        )
 
     def models(self) -> list[str]:
         return sorted(model for model, plan in self._plans.items() if plan.versions)
@@ -336,11 +366,12 @@ class Gateway:
     def _report(self) -> Report:
         fallbacks: dict[str, str] = {}
         report = Report(statistics=self.statistics, about={"ray_fallbacks": fallbacks})
+        report.demand = demand_of(self.gates, monotonic())
         for served in self._revisions.values():
             fallbacks |= served.links.fallbacks()
             served.report(report)
         self.journaled.report(report)
-        for model, turns in self._turns.items():
+        for (model, _), turns in self._turns.items():
             if turns.depths and self.plan(model).versions:
                 revision = self.resolve(model).revision
                 report.queues[revision] = dict(Counter(report.queues.get(revision)) + Counter(turns.depths))

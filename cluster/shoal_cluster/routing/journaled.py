@@ -18,6 +18,7 @@ from shoal_cluster.scheduling.budget import MemoryBudget
 from shoal_cluster.scheduling.routing_table import Report, RoutingTable
 from shoal_cluster.scheduling.statistics import Statistics
 from shoal_cluster.sequences.journal_client import JournalClient
+from shoal_cluster.sequences.quota import Quota
 from shoal_cluster.sequences.sequence_links import SequenceLinks
 from shoal_cluster.sequences.sequence_router import SequenceRouter
 from shoal_cluster.sequences.transcripts import Transcripts
@@ -46,12 +47,14 @@ class Journaled:
         self._asking: asyncio.Task[object] | None = None
         self._models: dict[str, JournaledModel] = {}
         self._transcripts = Transcripts(budget, settings.retry_bytes)
+        self.quota = Quota(lambda: [journaled.journal for journaled in self._models.values()])
         self._connection = JournalConnection(settings, self._event)
 
     def __getitem__(self, model: str) -> JournaledModel:
         if (journaled := self._models.get(model)) is None:
             journal, account = self._connection.client(model), self._budget.for_model(model)
             router = SequenceRouter(model, self._name, self._settings, journal, account)
+            router.quota = self.quota
             events = SequenceLinks(router, self._statistics.setdefault(model, {}), is_driver=self._is_driver)
             journaled = self._models[model] = JournaledModel(router, events, journal, account, self._transcripts)
             journaled.update(self.table)

@@ -101,13 +101,14 @@ class JournaledModel:
         request.deadline = None if deadline == math.inf else deadline - now
         step = Step(b"", b"", b"", request.start, request.end, request.priority, cast(Layout, batching.layout))
         step.number, step.blocks, step.is_visitor = request.number, bool(request.callers), request.is_visitor
+        step.tenant = request.tenant
         call = self.router.new_call(step, request.sequence_id, scope.session, self.router.pools[served.revision], reply)
         call.repeatable = request.is_repeatable or request.number is not None
         if request.request_id or request.number is not None:
             step.key, step.fingerprint = _identity(served, request, scope)
         if request.doubted_since is not None:
             step.again, call.checked = True, request.doubted_since
-        step.request = stored.encode_request(request)
+        step.request = stored.encode_request(_as_model_sees(served, request) if request.tenant else request)
         call.pin = scope.pin(served.spec.version)
         call.version = version or served.spec.version
         call.deadline = deadline
@@ -120,7 +121,7 @@ class JournaledModel:
         """Runs a stateless request unless the journal has an answer under its key or its number."""
         served, request, batching, reply, deadline, scope, plan = admitted
         leads_to_sequences, pin = plan.leads_to_sequences, scope.pin(served.spec.version)
-        within = answers.scope_of(request.sequence_id, scope.session)
+        within = _scope_of(request, scope)
         lease = Keep(within, *_identity(served, request, scope), f"{self.router.name}.{next(self._numbers)}", b"", 0)
         window_s, arrived = self._settings.retry_window_secs, min(scope.waiting_since, monotonic())
 
@@ -155,8 +156,7 @@ class JournaledModel:
             if isinstance(result, Found):
                 doubt_from(result, request, now)
 
-        within = answers.scope_of(request.sequence_id, scope.session)
-        self.journal.call(Lookup(within, answers.key_of(request.request_id), touch=False), found)
+        self.journal.call(Lookup(_scope_of(request, scope), answers.key_of(request.request_id), touch=False), found)
 
     def check_way(self, admitted: Admitted, then: Callable[[Admitted], None]) -> None:
         """Takes a request to a stateless revision, and calls `then` unless its sequence began another way."""
@@ -166,7 +166,7 @@ class JournaledModel:
         check = WayCheck(
             self.journal,
             served.spec.name,
-            answers.scope_of(request.sequence_id, scope.session),
+            _scope_of(request, scope),
             request,
             Way(scope.pin(served.spec.version), served.spec.version, served.leads, identity),
             lambda: served.leads,
@@ -223,8 +223,8 @@ class JournaledModel:
         served, reply = admitted.served, admitted.reply
         asking = _Asking(revision=served.revision, close=held.close)
         asking.level, asking.sender = served.level_of(admitted.request), reply.sender
-        asking.size_bytes = admitted.batching.size_bytes
-        self._asking.make_room(asking.level, asking.size_bytes, asking.sender, monotonic())
+        asking.size_bytes, asking.tenant = admitted.batching.size_bytes, admitted.request.tenant
+        self._asking.make_room(asking, monotonic())
         if reply.done or self._asking.refusal(asking.level, asking.size_bytes):
             served.counts.record_failure(MEMORY_FULL.code)
             raise MEMORY_FULL.to_error()
@@ -248,6 +248,15 @@ def _hand_over(request: Request, serve: Callable[[], None], found: Found | None,
     if found and request.has_client_key:  # The key may expire meanwhile.
         doubt_from(found, request, now)
     serve()
+
+
+def _scope_of(request: Request, scope: Scope) -> bytes:
+    return answers.scope_of(request.sequence_id, scope.session, request.tenant)
+
+
+def _as_model_sees(served: ServedModel, request: Request) -> Request:
+    known_as = answers.id_for_model(request.sequence_id, request.tenant, served.spec.sequence_id_bits)
+    return msgspec.structs.replace(request, sequence_id=known_as)
 
 
 def _identity(served: ServedModel, request: Request, scope: Scope) -> tuple[bytes, bytes]:

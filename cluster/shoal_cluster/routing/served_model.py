@@ -16,7 +16,9 @@ from shoal_cluster.core.address import Address
 from shoal_cluster.core.errors import Applied, Code, FailedPrecondition, InvalidRequest, ShoalError
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, Request, Result
+from shoal_cluster.core.rows import RowCursor
 from shoal_cluster.core.settings import Settings
+from shoal_cluster.routing.large_requests import LargeRequest
 from shoal_cluster.runtime.links.channel import Channel
 from shoal_cluster.runtime.links.link import LinkPool
 from shoal_cluster.runtime.probes import is_running
@@ -29,7 +31,7 @@ from shoal_cluster.scheduling.ensemble_run import Members
 from shoal_cluster.scheduling.ensemble_scheduler import EnsembleScheduler
 from shoal_cluster.scheduling.messages import Done, Message, Part, Ping, Pong, Room, Started, Usage, Waiting
 from shoal_cluster.scheduling.policy import BatchPolicy
-from shoal_cluster.scheduling.queue import Phase
+from shoal_cluster.scheduling.queue import Phase, RequestQueue
 from shoal_cluster.scheduling.routing_table import Report, RevisionInfo
 from shoal_cluster.scheduling.scheduler import PendingRequest, Scheduler
 from shoal_cluster.scheduling.statistics import Counts
@@ -41,6 +43,8 @@ from shoal_cluster.sequences.ways import Leads
 _DECODER = msgspec.msgpack.Decoder(Done | Part | Started | Waiting | Room | Usage | Pong | Ping)
 _RUNNING = Phase.RUNNING
 _PROBE_EVERY_S = 2
+_PARTS_PER_INSTANCE = 2
+_GUESSED_INSTANCES = 2
 _STREAMS_AFTER_ALL = Failure(Code.UNAVAILABLE, "the model has turned out to stream, now that it is open; try again")
 
 
@@ -111,6 +115,8 @@ class ServedModel:
             self.scheduler = EnsembleScheduler(self.spec, members, counts, account, self._run_ended)
         self._ticker = Ticker(self.scheduler.advance)
         self.links = LinkPool(_DECODER, settings, self._opened, self._received, self._closed, pause=self._pause)
+        self._large: RequestQueue[LargeRequest] = RequestQueue(BatchPolicy(), account, lambda large, now: None)
+        """It only charges them to the memory budget."""
         self._outcomes = Outcomes()
         self._waking: asyncio.Task[object] | None = None
         self.baseline: ServedModel | None = None
@@ -173,6 +179,9 @@ class ServedModel:
     def level_of(self, request: Request) -> int:
         return self._policy.level_of(request.priority)
 
+    def limited_priority(self, priority: int, most_urgent: int) -> int:
+        return self._policy.limited(priority, most_urgent)
+
     def report(self, report: Report) -> None:
         now = monotonic()
         if self.info.trial and not self.spec.stateful:
@@ -226,7 +235,7 @@ class ServedModel:
         return self.info.restarting or bool(self.info.instances.keys() - self.info.draining - set(names))
 
     def submit(self, request: Request, batching: BatchingInfo, reply: Reply, deadline: float) -> PendingRequest | None:
-        """Queues a validated request. Returns None if it was refused, in which case `reply` has the reason."""
+        """Queues a validated request. Returns None if it runs in parts, or was refused and `reply` has the reason."""
         policies = batching.policies
         if self._refusal:  # The request may have waited for the journal meanwhile.
             reply.send(self._refusal)
@@ -239,6 +248,9 @@ class ServedModel:
             return again[0]  # It was withdrawn while the request waited for the journal.
         if batching.is_split and self.info.trial:
             return self._submit_on_trial(self.info.trial, request, batching, reply, deadline)
+        if batching.is_large:
+            self._submit_in_parts(request, batching, reply, deadline)
+            return None
         if (
             policies
             and not (self.spec.is_ensemble or self.info.dormant)
@@ -271,6 +283,36 @@ class ServedModel:
         self.scheduler.close(failure, monotonic())
         self.links.update({})
         self._ticker.stop()
+
+    def _submit_in_parts(self, request: Request, batching: BatchingInfo, reply: Reply, deadline: float) -> None:
+        def submit(part: Request, own: Reply) -> None:
+            charged = msgspec.structs.replace(self.validator.validate(part), size_bytes=0)  # They are the whole's.
+            self.submit(part, charged, own, deadline)
+
+        request.ensure_key()
+        large = LargeRequest(
+            level=self.level_of(request),
+            size_bytes=batching.size_bytes,
+            sender=reply.sender,
+            tenant=request.tenant,
+            model=self.spec.name,
+            request=request,
+            reply=reply,
+            part_rows=self.spec.max_batch_size,
+            submit=submit,
+            at_once=lambda: _PARTS_PER_INSTANCE * (len(self.info.instances) or _GUESSED_INSTANCES),
+            reach=lambda: self.reach,
+            finished=partial(self._large.move, phase=Phase.DONE),
+            cursor=RowCursor(request.inputs),
+        )
+        self._large.make_room(large, monotonic())
+        if refusal := self._large.refusal(large.level, large.size_bytes):
+            self.counts.record_failure(refusal.code)
+            reply.send(refusal)
+            return
+        reply.on_cancel = large.cancel
+        self._large.put(large, 0, Phase.HELD)
+        large.advance()
 
     def _submit_on_trial(
         self, trial: Trial, request: Request, batching: BatchingInfo, reply: Reply, deadline: float

@@ -1,11 +1,13 @@
 """Sessions and callables at a router. Their records are in the journal."""
 
+import asyncio
 import base64
 import contextlib
 import hashlib
 import math
 import secrets
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from time import monotonic
 
 import msgspec
 
@@ -21,13 +23,16 @@ from shoal_cluster.core.errors import (
     Unavailable,
 )
 from shoal_cluster.core.request import OTHER_PAYLOAD, Failure, Request, RequestId, SequenceId
+from shoal_cluster.core.tenants import Tenant, name_of
 from shoal_cluster.core.tensors import Tensor, size_of
 from shoal_cluster.routing.gateway import Gateway
 from shoal_cluster.routing.journaled_model import JournaledModel
 from shoal_cluster.routing.scope import Scope
 from shoal_cluster.routing.served_model import ServedModel
+from shoal_cluster.routing.tenancy import TenantGate
 from shoal_cluster.sequences import answers, stored
 from shoal_cluster.sequences.journal import MAX_CALLABLES, Claim, End, Found, Holder, Keep, Lookup, Receipt, SetCallable
+from shoal_cluster.sequences.quota import Opening
 
 _decode_callable = msgspec.msgpack.Decoder(tuple[tuple[str, ...], tuple[str, ...]]).decode
 _SECRET_BYTES = 16
@@ -40,10 +45,15 @@ def new_handle(owner: str) -> str:
     return base64.urlsafe_b64encode(secrets.token_bytes(_SECRET_BYTES) + owner.encode()).decode()
 
 
+def bound_to(tenant: Tenant | None, handle: str) -> str:
+    """Returns the name under which a client's handle is looked up, so that it means nothing to another tenant."""
+    return handle.partition(" ")[0] + (f" {tenant.name}" if tenant else "")
+
+
 def owner_of(handle: str) -> str:
     """Returns the name of the model or actor in a handle, or an empty string if the handle is malformed."""
     try:
-        return base64.urlsafe_b64decode(handle)[_SECRET_BYTES:].decode()
+        return base64.urlsafe_b64decode(bound_to(None, handle))[_SECRET_BYTES:].decode()
     except ValueError:
         return ""
 
@@ -61,7 +71,8 @@ class SessionRouter:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
 
-    async def open(self, model: str, version: str = "") -> str:
+    async def open(self, model: str, version: str = "", tenant: Tenant | None = None) -> str:
+        """Returns a handle. The other methods take that as `bound_to` gives it."""
         served, settings = self._gateway.resolve(model, version), self._gateway.settings
         served = served if version else self._gateway.by_weight(served)
         journal, handle = self._gateway.journaled[model], new_handle(model)
@@ -70,11 +81,27 @@ class SessionRouter:
             await journal.ask(Lookup(b"", touch=False))
         if journal.is_crowded:
             raise answers.JOURNAL_CROWDED.to_error()
-        holder = str(Holder(info.deployment, served.info.content, served.spec.version))
+        holder = str(Holder(info.deployment, served.info.content, served.spec.version, "", name_of(tenant)))
         ttl_ms, limit = math.ceil(settings.session_idle_secs * 1e3), settings.max_sessions
-        if not await journal.ask(Claim(_scope(handle), 0, "", 0, True, "0.session", holder, ttl_ms, limit)):
-            raise Unavailable(f"the model has {limit} sessions; close some or raise --max-sessions")
+        claim = Claim(_scope(bound_to(tenant, handle)), 0, "", 0, True, "0.session", holder, ttl_ms, limit)
+        async with self._within_quota(tenant, journal, claim.scope):
+            if not await journal.ask(claim):
+                raise Unavailable(f"the model has {limit} sessions; close some or raise --max-sessions")
         return handle
+
+    @contextlib.asynccontextmanager
+    async def _within_quota(self, tenant: Tenant | None, journal: JournaledModel, scope: bytes) -> AsyncIterator[None]:
+        if not (tenant and tenant.max_sequences):
+            yield
+            return
+        quota, decision = self._gateway.journaled.quota, asyncio.get_running_loop().create_future()
+        quota.ask(opening := Opening(tenant, journal.journal, scope, lambda refusal, now: decision.set_result(refusal)))
+        try:
+            if refusal := await asyncio.shield(decision):
+                raise refusal.to_error()
+            yield
+        finally:
+            decision.add_done_callback(lambda _: quota.release(opening))
 
     async def close(self, session: str) -> None:
         while True:  # A step may move the session on between the two operations.
@@ -110,7 +137,9 @@ class SessionRouter:
         journal, _ = await self._find(session)
         await journal.ask(SetCallable(_scope(session), handle, b""))
 
-    async def run(self, session: str, handle: int, feeds: Sequence[Tensor], request_id: RequestId) -> list[Tensor]:
+    async def run(
+        self, session: str, handle: int, feeds: Sequence[Tensor], request_id: RequestId, gate: TenantGate | None = None
+    ) -> list[Tensor]:
         _, found = await self._find(session, handle)
         if not found.callable:
             raise InvalidRequest(f"this session has no callable {handle}; it was released, or belongs to another")
@@ -119,6 +148,7 @@ class SessionRouter:
             raise InvalidRequest(f"the callable takes {len(feed)} feeds, {list(feed)}, not {len(feeds)}")
         request = Request(dict(zip(feed, feeds, strict=True)), tuple(dict.fromkeys(fetch)))
         request.request_id, request.session = request_id, _scope(session).hex()
+        request.tenant = gate.admit(served, monotonic()) if gate else None
         if served.spec.stateful:
             request.sequence_id = _sequence_id(served, session)
         caller = _Caller()

@@ -67,6 +67,7 @@ class Subscription:
         self._report = report
         self._numbers = itertools.count(time.time_ns())  # They go on rising if a process restarts under its name.
         self.routing_table = RoutingTable()
+        self.demand_elsewhere: dict[str, int] = {}
         self._task = spawn(self._follow())
 
     @property
@@ -120,7 +121,7 @@ class Subscription:
             wait_s = _HEARTBEAT_S if idle else _REPORT_EVERY_S
             request = SyncRequest(self.name, report, next(self._numbers), refresh_number, wait_s)
             if response := await self._sync(request, sent if idle else None):
-                refresh_number = response.refresh_number
+                refresh_number, self.demand_elsewhere = response.refresh_number, response.demand_elsewhere
                 if response.routing_table:
                     self.routing_table = response.routing_table
                     self._apply(response.routing_table)

@@ -54,6 +54,13 @@ def within(candidate: Candidate[T], room: Callable[[int], float]) -> Candidate[T
     return candidate
 
 
+def of_one_party(candidate: Candidate[T]) -> Candidate[T]:
+    """Returns the part of a batch that has the level and the tenant of its first entry."""
+    first = candidate.entries[0]
+    entries = [entry for entry in candidate.entries if entry.level == first.level and entry.tenant == first.tenant]
+    return Candidate(entries, sum(entry.rows for entry in entries), candidate.full)
+
+
 def any_time_out(queue: RequestQueue[T], candidate: Candidate[T], by: float) -> bool:
     return queue.next_timeout() < by and not all(queue.survives(entry, by) for entry in candidate.entries)
 

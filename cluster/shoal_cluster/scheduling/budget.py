@@ -5,16 +5,16 @@ responses of keyed streams. An account has a limit of its own. When the budget i
 """
 
 import itertools
-import operator
 import weakref
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
+from shoal_cluster.core.tenants import Tenant, weight_of
+
 Evict: TypeAlias = Callable[[Any, float], object]
 """Takes a waiting request and the time, and refuses the request."""
-
-_SIZE = operator.attrgetter("size_bytes")
 
 
 class Charged(Protocol):
@@ -23,6 +23,7 @@ class Charged(Protocol):
     level: int
     size_bytes: int
     sender: Hashable
+    tenant: Tenant | None
 
     @property
     def is_evictable(self) -> bool: ...
@@ -81,6 +82,7 @@ class Account:
 class _Holding:
     """What one sender has waiting at one level, oldest first."""
 
+    tenant: Tenant | None
     entries: dict[Charged, Evict] = field(default_factory=dict)
     size_bytes: int = 0
 
@@ -89,7 +91,7 @@ class _Holding:
 
 
 class RequestAccount(Account):
-    """The waiting requests of one model, which are shared by priority and then fairly among connections."""
+    """The waiting requests of one model, which are shared by priority, by tenants' weights, and among connections."""
 
     def __init__(self, budget: MemoryBudget, limit_bytes: int) -> None:
         super().__init__(budget, limit_bytes)
@@ -97,13 +99,13 @@ class RequestAccount(Account):
 
     def fits(self, size_bytes: int) -> bool:
         """An empty account takes a request of any size."""
-        return not self.used_bytes or self._lacking_bytes(size_bytes) <= 0
+        return not (self.used_bytes and size_bytes) or self._lacking_bytes(size_bytes) <= 0
 
     def charge(self, entry: Charged, evict: Evict) -> None:
         if (holdings := self._by_level.get(entry.level)) is None:
             holdings = self._by_level[entry.level] = {}
-        if (holding := holdings.get(entry.sender)) is None:
-            holding = holdings[entry.sender] = _Holding()
+        if (holding := holdings.get(key := _holder_of(entry))) is None:
+            holding = holdings[key] = _Holding(entry.tenant)
         holding.entries[entry] = evict
         holding.size_bytes += entry.size_bytes
         self.used_bytes += entry.size_bytes
@@ -111,22 +113,22 @@ class RequestAccount(Account):
 
     def release(self, entry: Charged) -> None:
         holdings = self._by_level[entry.level]
-        holding = holdings[entry.sender]
+        holding = holdings[key := _holder_of(entry)]
         del holding.entries[entry]
         holding.size_bytes -= entry.size_bytes
         if not holding.entries:
-            del holdings[entry.sender]
+            del holdings[key]
             if not holdings:
                 del self._by_level[entry.level]
         self.used_bytes -= entry.size_bytes
         self._budget.used_bytes -= entry.size_bytes
 
-    def make_room(self, level: int, size_bytes: int, sender: Hashable, now: float) -> None:
+    def make_room(self, wanted: Charged, now: float) -> None:
         """Evicts others so that one more request fits, if they are entitled to less."""
-        if self.used_bytes + size_bytes <= self.limit_bytes:
-            self._budget.trim(now, size_bytes, self.used_bytes + size_bytes)
-        if not self.fits(size_bytes):
-            for entry in self._to_evict(level, size_bytes, sender):
+        if self.used_bytes + wanted.size_bytes <= self.limit_bytes:
+            self._budget.trim(now, wanted.size_bytes, self.used_bytes + wanted.size_bytes)
+        if not self.fits(wanted.size_bytes):
+            for entry in self._to_evict(wanted):
                 self._evict(entry, now)
 
     def shed(self, now: float) -> bool:
@@ -139,26 +141,44 @@ class RequestAccount(Account):
         return size_bytes + max(self.used_bytes - self.limit_bytes, budget.used_bytes - budget.limit_bytes)
 
     def _less_urgent_than(self, level: int) -> Iterator[Charged]:
-        """Yields the least urgent first, and within a level those of the sender that holds the most."""
+        """Yields the least urgent first, and within a level those of whoever holds the most."""
         for other in sorted((other for other in self._by_level if other > level), reverse=True):
-            for holding in sorted(self._by_level[other].values(), key=_SIZE, reverse=True):
+            for holding in self._greediest_first(other):
                 yield from holding.newest()
 
-    def _beyond_share(self, level: int, size_bytes: int, sender: Hashable) -> Iterator[Charged]:
-        """Yields requests of the sender that holds the most at a level, for as long as it keeps the larger share."""
-        if holdings := self._by_level.get(level):
-            greedy = max(holdings.values(), key=_SIZE)
-            excess_bytes = greedy.size_bytes - holdings.get(sender, _Holding()).size_bytes - size_bytes
-            for entry in greedy.newest():
-                excess_bytes -= entry.size_bytes
-                if excess_bytes < 0:
-                    return
-                yield entry
+    def _held_by_tenants(self, level: int) -> Counter[Tenant | None]:
+        held: Counter[Tenant | None] = Counter()
+        for holding in self._by_level.get(level, {}).values():
+            held[holding.tenant] += holding.size_bytes
+        return held
 
-    def _to_evict(self, level: int, size_bytes: int, sender: Hashable) -> list[Charged]:
+    def _greediest_first(self, level: int) -> list[_Holding]:
+        held, holdings = self._held_by_tenants(level), self._by_level.get(level, {}).values()
+        return sorted(holdings, key=lambda h: (held[h.tenant] / weight_of(h.tenant), h.size_bytes), reverse=True)
+
+    def _beyond_share(self, wanted: Charged) -> Iterator[Charged]:
+        """Yields requests of the tenant, or else of the sender, that holds the most, while that stays so."""
+        if not (holdings := self._greediest_first(wanted.level)):
+            return
+        greedy = holdings[0]
+        if greedy.tenant == wanted.tenant:
+            own = self._by_level[wanted.level].get(_holder_of(wanted), _Holding(None))
+            excess_bytes: float = greedy.size_bytes - own.size_bytes - wanted.size_bytes
+            entries = greedy.newest()
+        else:
+            held, ratio = self._held_by_tenants(wanted.level), weight_of(greedy.tenant) / weight_of(wanted.tenant)
+            excess_bytes = held[greedy.tenant] - ratio * (held[wanted.tenant] + wanted.size_bytes)
+            entries = itertools.chain.from_iterable(h.newest() for h in holdings if h.tenant == greedy.tenant)
+        for entry in entries:
+            excess_bytes -= entry.size_bytes
+            if excess_bytes < 0:
+                return
+            yield entry
+
+    def _to_evict(self, wanted: Charged) -> list[Charged]:
         """Returns the requests whose bytes would make room for one more, or none if they would not."""
-        evicted, lacking_bytes = [], min(self._lacking_bytes(size_bytes), self.used_bytes)
-        for entry in itertools.chain(self._less_urgent_than(level), self._beyond_share(level, size_bytes, sender)):
+        evicted, lacking_bytes = [], min(self._lacking_bytes(wanted.size_bytes), self.used_bytes)
+        for entry in itertools.chain(self._less_urgent_than(wanted.level), self._beyond_share(wanted)):
             evicted.append(entry)
             lacking_bytes -= entry.size_bytes
             if lacking_bytes <= 0:
@@ -166,6 +186,11 @@ class RequestAccount(Account):
         return []
 
     def _evict(self, entry: Charged, now: float) -> None:
-        holding = self._by_level.get(entry.level, {}).get(entry.sender)
+        holding = self._by_level.get(entry.level, {}).get(_holder_of(entry))
         if holding and entry in holding.entries:  # It may have gone with an earlier step.
             holding.entries[entry](entry, now)
+
+
+def _holder_of(entry: Charged) -> Hashable:
+    """A proxy's connection may bring the requests of several tenants."""
+    return (entry.tenant, entry.sender) if entry.tenant else entry.sender

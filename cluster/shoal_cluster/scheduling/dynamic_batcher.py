@@ -34,8 +34,9 @@ from shoal_cluster.scheduling.messages import (
     Usage,
     Waiting,
 )
+from shoal_cluster.scheduling.pace import Urgency
 from shoal_cluster.scheduling.policy import BatchPolicy
-from shoal_cluster.scheduling.queue import Phase
+from shoal_cluster.scheduling.queue import TOO_LATE, Phase
 from shoal_cluster.scheduling.scheduler import PendingRequest, Scheduler, SentBatch
 from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.suspects import Denylist, Suspects
@@ -81,6 +82,7 @@ class DynamicBatcher(Scheduler):
         self.has_answered = False
         """Whether a model that can call others has given a response."""
         self._announcer = offers.Announcer()
+        self._urgency = Urgency()
         self.targets = Targets()
         self.suspects = Suspects(model, time_limit_s)
         self.denylist = Denylist(model)
@@ -135,7 +137,9 @@ class DynamicBatcher(Scheduler):
         target = self.targets[name]
         if target.heard(now):
             self.targets.regroup(target)
-        if isinstance(message, Done):
+        if isinstance(message, Done) and message.more:
+            self._take_slice(target, target.batches[message.batch], message, now)
+        elif isinstance(message, Done):
             batch = target.batches.pop(message.batch)
             self.targets.regroup(target)
             batch.end()
@@ -149,6 +153,8 @@ class DynamicBatcher(Scheduler):
             self.targets.regroup(target)
         elif isinstance(message, Usage):
             self._counts.record_usage(message)
+            for tenant, (seconds, rows) in message.costs.items():
+                self._queue.shares.learn(tenant, seconds, rows)
         elif isinstance(message, Ping):
             self.makes_calls = True
             for pending in [p for batch in target.work() if batch.may_call for p in batch.live()]:
@@ -297,7 +303,7 @@ class DynamicBatcher(Scheduler):
         if not isinstance(candidate, Candidate):
             return candidate
         first = candidate.entries[0]
-        takers = [t for t in usable if t.suits(first) and (t.is_free or t.can_stage(first.level, candidate.full))]
+        takers = [t for t in usable if t.suits(first) and (t.is_free or t.can_stage(first, candidate.full))]
         if not takers or not (batch := self._fit_to(target := targets.best(takers, now), candidate, now)):
             return math.inf
         self._send(SentBatch(batch.entries, batch.rows, batch.entries[0].level), target, now)
@@ -321,7 +327,7 @@ class DynamicBatcher(Scheduler):
         if head.alone or self.calls_sequences:  # Such a request is never staged.
             return not usable[0].batches
         may_be_full = self._queue.rows >= self._policy.full_rows
-        return usable[0].is_free or any(target.can_stage(head.level, may_be_full) for target in usable)
+        return usable[0].is_free or any(target.can_stage(head, may_be_full) for target in usable)
 
     def _fit_to(self, target: Target, batch: Candidate[PendingRequest], now: float) -> Candidate[PendingRequest] | None:
         """Returns what to send an instance in place of a batch, if anything."""
@@ -331,6 +337,8 @@ class DynamicBatcher(Scheduler):
             if len(target.batches) == 1 and not target.shared:
                 return None  # No other router can take the instance's next turn, so waiting here costs nothing.
             batch = batching.without_timeouts(self._queue, batch, its_turn)
+        if target.keeps_apart:  # What came along would stay at the instance, beyond the queue's bounds.
+            batch = batching.of_one_party(batch)
         return batching.within(batch, lambda level: target.free_rows()) if self._policy.streams else batch
 
     def _send(self, batch: SentBatch, target: Target, now: float) -> None:
@@ -368,10 +376,11 @@ class DynamicBatcher(Scheduler):
         run = Run(batch.id, requests, batch.rows, layout, batch.level, waited_s, not batch.started, batch.may_call)
         run.peer_served = target.peer_served
         run.on_probation = batch is self.suspects.on_probation
+        run.urgency = self._urgency.news(now)
         target.send(run)
 
     def _complete(self, target: Target, batch: SentBatch, done: Done, now: float) -> None:
-        target.shared = done.shared
+        self._note_traffic(target, done, now)
         target.record_round_trip(now - batch.sent, now)
         if done.returned:
             self._take_back(batch, now)
@@ -382,14 +391,29 @@ class DynamicBatcher(Scheduler):
         else:
             self.suspects.end_probation(batch)
         if self.may_call:
-            done.results = [
-                result and self._screen(pending, batch, result)
-                for pending, result in zip(batch.requests, done.results, strict=True)
-            ]
+            self._screen_all(batch, done)
         if (done.raised or type(done.results[0]) is Failure) and failed_batches.has_failed(done):
             self._run_again(target, batch, done, now)
         elif target.failures or batch.failed_on:
             self._note_success(target, batch, done)
+        self._deliver(target, batch, done, now)
+
+    def _take_slice(self, target: Target, batch: SentBatch, done: Done, now: float) -> None:
+        """Answers the requests that a slice has finished. The batch stays at its instance."""
+        self._note_traffic(target, done, now)
+        if self.may_call:
+            self._screen_all(batch, done)
+        left = (pending for pending, result in zip(batch.requests, done.results, strict=True) if not result)
+        batch.level = min((pending.level for pending in left if pending.batch is batch), default=batch.level)
+        batch.began = now
+        self._deliver(target, batch, done, now)
+
+    def _note_traffic(self, target: Target, done: Done, now: float) -> None:
+        target.shared, target.keeps_apart = done.shared, done.keeps_apart
+        if done.urgency:
+            self._urgency.note(*done.urgency, now)
+
+    def _deliver(self, target: Target, batch: SentBatch, done: Done, now: float) -> None:
         answered, latencies_s, rows = [], [], 0
         for pending, result in zip(batch.requests, done.results, strict=True):
             if result is not None and pending.phase is not Phase.DONE:
@@ -401,10 +425,11 @@ class DynamicBatcher(Scheduler):
                     latencies_s.append(now - pending.arrived)
                     rows += pending.rows
                 else:
-                    self._counts.record_failure(Code.INTERNAL, now - pending.arrived)
+                    code = result.code if result == TOO_LATE else Code.INTERNAL
+                    self._counts.record_failure(code, now - pending.arrived)
         if latencies_s or (done.timing.rows and None in done.results):
             self._counts.record_successes(latencies_s, rows, now - batch.sent, done.timing)
-        if len(answered) < len(batch.requests) and batch.live():
+        if len(answered) < len(batch.requests) and not done.more and batch.live():
             target.streams[batch.id] = batch
         self._lone = len(batch.requests) == 1 and not self.unfinished
         if self._queue.rows:
@@ -449,6 +474,10 @@ class DynamicBatcher(Scheduler):
             if pending.is_stopping:  # It may be running again, at an instance that has not been told.
                 self.ask_to_stop(pending)
             pending.reply.send(result)
+
+    def _screen_all(self, batch: SentBatch, done: Done) -> None:
+        pairs = zip(batch.requests, done.results, strict=True)
+        done.results = [result and self._screen(pending, batch, result) for pending, result in pairs]
 
     def _screen(self, pending: PendingRequest, batch: SentBatch, result: Result) -> Result | None:
         """Learns whether the model calls sequences. Returns None for a result that is void or no longer wanted."""

@@ -5,6 +5,7 @@ and priority can still order them. Otherwise they would pile up as intermediate 
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
 
@@ -15,12 +16,15 @@ from shoal_cluster.core.request import Failure, Result
 from shoal_cluster.scheduling.budget import RequestAccount
 from shoal_cluster.scheduling.ensemble_run import EnsembleRun, Members
 from shoal_cluster.scheduling.messages import Timing
+from shoal_cluster.scheduling.pace import Party
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.queue import Phase
 from shoal_cluster.scheduling.scheduler import PendingRequest, Scheduler
 from shoal_cluster.scheduling.statistics import Counts
 
 DEFAULT_IN_FLIGHT = 256
+_SPARE_PLACES = 64
+_MAX_IN_FLIGHT = 1024
 
 
 class EnsembleScheduler(Scheduler):
@@ -44,29 +48,49 @@ class EnsembleScheduler(Scheduler):
         self._runs: dict[PendingRequest, EnsembleRun] = {}
         self._counted: set[PendingRequest] = set()
         """The runs that count toward the limit."""
+        self._by_party: Counter[Party] = Counter()
 
     def _dispatch(self, now: float) -> float:
-        while self._queue.rows and len(self._counted) < self._limit:
-            self._queue.move(pending := self._queue.most_urgent(), Phase.RUNNING)
+        while pending := self._next_to_start():
+            self._queue.move(pending, Phase.RUNNING)
             emit, stepped = partial(self._relay, pending), partial(self._stepped, pending)
             run = EnsembleRun(self._spec, self._steps, self._members, pending.request, emit, pending.deadline, stepped)
             self._runs[pending], run.reply = run, pending.reply
             self._counted.add(pending)
+            self._by_party[pending.level, pending.tenant] += 1
             run.start()
         return math.inf
+
+    def _next_to_start(self) -> PendingRequest | None:
+        """The default limit has spare places, so that bulk work cannot keep other parties from the members' queues."""
+        if not self._queue.rows:
+            return None
+        if len(self._counted) < self._limit:
+            return self._queue.most_urgent()
+        if self._spec.config.ensemble_scheduling.max_inflight_requests or len(self._counted) >= _MAX_IN_FLIGHT:
+            return None
+        least_urgent = max(level for level, _ in self._by_party)
+        firsts = (first for first in self._queue.firsts() if first.level <= least_urgent)
+        return next((first for first in firsts if self._by_party[first.level, first.tenant] < _SPARE_PLACES), None)
+
+    def _uncount(self, pending: PendingRequest) -> None:
+        if pending in self._counted:
+            self._counted.remove(pending)
+            if others := self._by_party.pop(party := (pending.level, pending.tenant)) - 1:
+                self._by_party[party] = others
 
     def _dispatched(self) -> Iterable[PendingRequest]:
         return list(self._runs)
 
     def _stop(self, pending: PendingRequest) -> None:
-        self._counted.discard(pending)
+        self._uncount(pending)
         if run := self._runs.pop(pending, None):
             pending.had_effects = not run.ended and run.applied is not Applied.NO
             run.cancel()
 
     def _stepped(self, pending: PendingRequest, lets_next_in: bool) -> None:
         """A step may wait for a slot, or for the next step, so it must keep neither of them from the ensemble."""
-        self._counted.discard(pending)
+        self._uncount(pending)
         if lets_next_in and pending.reply.on_started:
             pending.reply.on_started()
         self._on_progress()

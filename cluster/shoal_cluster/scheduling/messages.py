@@ -38,6 +38,8 @@ class Run(Message, tag=10):
     """Whether another instance has served a request that this one has failed since its last success."""
     on_probation: bool = False
     """Whether it is a suspect. An instance takes the stream of one only while it has no other router's."""
+    urgency: tuple[int, int] | None = None
+    """The most urgent level that any instance has seen lately, and for how many more seconds that counts."""
 
 
 class Cleared(Message, tag=26):
@@ -111,13 +113,15 @@ class Room(Message, tag=24):
 
 
 class Usage(Message, tag=25):
-    """Says what an instance's streams have cost since it last told any router."""
+    """Says what an instance's streams, and its tenants' work, have cost since it last told any router."""
 
     busy_ns: int = 0
     rounds: int = 0
     """How often it has stepped them all."""
     waited_ns: int = 0
     """How long a stream has waited for the others' steps in those rounds."""
+    costs: dict[str, tuple[float, int]] = msgspec.field(default_factory=dict)
+    """The seconds and the rows of each tenant's work."""
 
 
 class Timing(msgspec.Struct, array_like=True, gc=False):
@@ -132,17 +136,22 @@ class Timing(msgspec.Struct, array_like=True, gc=False):
 
 
 class Done(Message, tag=18):
-    """Carries the results of a batch."""
+    """Carries the results of a batch, or of one slice of it."""
 
     batch: int
     results: list[Response | Failure | None]
-    """None stands for a request that was dropped, or whose responses are sent as parts."""
+    """None stands for a request that was dropped, ends in another slice, or whose responses are sent as parts."""
     timing: Timing
     raised: bool = False
     shared: bool = False
     """Whether other routers have been using the instance too."""
     returned: bool = False
     """Whether it has not run, as there was no room for its streams after all."""
+    more: bool = False
+    """Whether further slices will follow."""
+    keeps_apart: bool = False
+    """Whether the instance runs different levels and tenants apart, so that a batch should have only one."""
+    urgency: tuple[int, int] | None = None
 
 
 _PAYLOAD_FIELD = 2  # In `Run`, `Part` and `Done`, the requests or results follow the tag and the batch's number.

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 from shoal_cluster.config.spec import ModelSpec
+from shoal_cluster.core.tenants import LOWEST_PRIORITY
 from shoal_protos.model_config_pb2 import QueuePolicy
 
 _ANY_LEVEL = 2**64
@@ -50,6 +51,8 @@ class BatchPolicy:
     preserve_ordering: bool = False
     streams: bool = False
     """Whether a request stays open after its batch, and so needs room at its instance."""
+    max_wait_s: float = math.inf
+    """How long less urgent work may keep an instance from more urgent work."""
 
     @classmethod
     def of(cls, spec: ModelSpec) -> "BatchPolicy":
@@ -61,7 +64,8 @@ class BatchPolicy:
             policy = cls(levels=_ANY_LEVEL, default_level=spec.options.default_priority_level)
         else:
             policy = cls()
-        return replace(policy, aging_s=(spec.options.priority_aging_ms or 0) / 1e3, streams=spec.decoupled)
+        aging_s, max_wait_s = (spec.options.priority_aging_ms or 0) / 1e3, spec.options.max_priority_wait_ms / 1e3
+        return replace(policy, aging_s=aging_s, streams=spec.decoupled, max_wait_s=max_wait_s)
 
     @property
     def full_rows(self) -> int:
@@ -69,7 +73,14 @@ class BatchPolicy:
         return max(self.preferred, default=self.max_rows)
 
     def level_of(self, priority: int) -> int:
-        return priority if 0 < priority <= self.levels else self.default_level
+        if 0 < priority <= self.levels:
+            return priority
+        return self.levels + 1 if priority == LOWEST_PRIORITY else self.default_level
+
+    def limited(self, priority: int, most_urgent: int) -> int:
+        """Returns a priority whose level is no more urgent than that of `most_urgent`, or than the config's last."""
+        limit = most_urgent if most_urgent == LOWEST_PRIORITY else min(most_urgent, self.levels)
+        return limit if limit and self.level_of(priority) < self.level_of(limit) else priority
 
     def for_level(self, level: int) -> LevelPolicy:
         return self.level_policies.get(level, self.default_policy)

@@ -1,6 +1,7 @@
 """The queue under the dynamic, sequence and ensemble schedulers.
 
-`PriorityQueue` has the rules for priority and ageing. `RequestQueue` adds those for bounds, timeouts and cancellation.
+`PriorityQueue` has the rules for priority, ageing and tenants' turns. `RequestQueue` adds those for bounds, timeouts
+and cancellation.
 """
 
 import enum
@@ -14,12 +15,17 @@ import msgspec
 
 from shoal_cluster.core.errors import Code
 from shoal_cluster.core.request import Failure
+from shoal_cluster.core.tenants import Tenant, weight_of
 from shoal_cluster.scheduling.budget import RequestAccount
 from shoal_cluster.scheduling.policy import BatchPolicy
+from shoal_cluster.scheduling.shares import FairLine, Shares
 from shoal_cluster.scheduling.timers import Timers
 
 TIMED_OUT = Failure(Code.UNAVAILABLE, "Request timeout expired")
 DEADLINE_PASSED = Failure(Code.DEADLINE_EXCEEDED, "the deadline passed before the request could start")
+TOO_LATE = Failure(
+    Code.DEADLINE_EXCEEDED, "the request was not run, as the model takes longer than its deadline allows"
+)
 LEVEL_FULL = Failure(Code.UNAVAILABLE, "Exceeds maximum queue size; retry later or raise max_queue_size")
 MEMORY_FULL = Failure(Code.UNAVAILABLE, "Exceeds maximum queue size; retry later or raise --max-queue-bytes")
 SHED = (TIMED_OUT, LEVEL_FULL, MEMORY_FULL)
@@ -59,6 +65,7 @@ class Entry(msgspec.Struct, eq=False):
     """Whether it must run in a batch of its own."""
     phase: Phase = Phase.DONE
     sender: Hashable = None
+    tenant: Tenant | None = None
 
     @property
     def is_evictable(self) -> bool:
@@ -67,20 +74,24 @@ class Entry(msgspec.Struct, eq=False):
 
 
 T = TypeVar("T", bound=Entry)
-_ByRank: TypeAlias = dict[int, OrderedDict[T, None]]
-"""Entries in order of arrival for each rank, which is twice the level, plus one for a delayed entry."""
+_ByRank: TypeAlias = dict[int, OrderedDict[T, None] | FairLine[T]]
+"""The line of each rank, which is twice the level, plus one for a delayed entry."""
 
 
 class PriorityQueue(Generic[T]):
     """Keeps entries in order of urgency, both overall and within each layout."""
 
-    def __init__(self, policy: BatchPolicy) -> None:
+    def __init__(self, policy: BatchPolicy, shares: Shares | None = None) -> None:
         self.policy = policy
+        self.shares = shares or Shares()
+        self._has_tenants = False
         self.rows = 0
         self._all: _ByRank[T] = {}
         self._by_layout: dict[Hashable, _ByRank[T]] = {}
 
     def add(self, entry: T, *, front: bool = False) -> None:
+        if entry.tenant and not self._has_tenants:
+            self._make_fair()
         rank = 2 * entry.level + entry.delayed
         same_layout = self._by_layout.get(entry.layout)
         if same_layout is None:
@@ -88,7 +99,7 @@ class PriorityQueue(Generic[T]):
         for ranks in (self._all, same_layout):
             entries = ranks.get(rank)
             if entries is None:
-                entries = ranks[rank] = OrderedDict()
+                entries = ranks[rank] = FairLine(self.shares, entry.level) if self._has_tenants else OrderedDict()
             entries[entry] = None
             if front:
                 entries.move_to_end(entry, last=False)
@@ -123,6 +134,22 @@ class PriorityQueue(Generic[T]):
         """Returns the most urgent entry of each layout, most urgent first."""
         return sorted((next(iter(self._in_order(ranks))) for ranks in self._by_layout.values()), key=self._urgency)
 
+    def firsts(self) -> list[T]:
+        """Returns the first entry of each tenant at each level, most urgent first."""
+        lines = self._lines(self._all.values())
+        return sorted((next(iter(line)) for line in lines), key=self._urgency)
+
+    def _lines(self, ranks: Iterable[OrderedDict[T, None] | FairLine[T]]) -> Iterator[OrderedDict[T, None]]:
+        for line in ranks:
+            yield from line.by_tenant.values() if isinstance(line, FairLine) else [line]
+
+    def _make_fair(self) -> None:
+        """Plain lines are quicker, and serve until the first tenant's request comes."""
+        self._has_tenants, entries = True, list(self.in_order())
+        self.rows, self._all, self._by_layout = 0, {}, {}
+        for entry in entries:
+            self.add(entry)
+
     def _in_order(self, ranks: _ByRank[T]) -> Iterable[T]:
         if len(ranks) == 1:
             return next(iter(ranks.values()))
@@ -140,7 +167,7 @@ class RequestQueue(PriorityQueue[T]):
     """
 
     def __init__(self, policy: BatchPolicy, account: RequestAccount, evict: Callable[[T, float], object]) -> None:
-        """`evict` must refuse a request with MEMORY_FULL. Any queue that shares the account may have it called."""
+        """`evict` must refuse a request as the queue is full. Any queue that shares the account may have it called."""
         super().__init__(policy)
         self.account = account
         self._evict = evict
@@ -154,10 +181,12 @@ class RequestQueue(PriorityQueue[T]):
             return LEVEL_FULL
         return None if self.account.fits(size_bytes) else MEMORY_FULL
 
-    def make_room(self, level: int, size_bytes: int, sender: Hashable, now: float) -> None:
-        """Evicts requests that are entitled to less, if only memory keeps one more out."""
-        if self.refusal(level, size_bytes) is MEMORY_FULL:
-            self.account.make_room(level, size_bytes, sender, now)
+    def make_room(self, entry: Entry, now: float) -> None:
+        """Evicts requests that are entitled to less than one that does not fit."""
+        if self.refusal(entry.level, entry.size_bytes) is LEVEL_FULL and (other := self._furthest_over_share(entry)):
+            self._evict(other, now)
+        if self.refusal(entry.level, entry.size_bytes) is MEMORY_FULL:
+            self.account.make_room(entry, now)
 
     def put(self, entry: T, timeout_s: float, phase: Phase = Phase.QUEUED) -> None:
         """Takes a request for which there is no `refusal`. `timeout_s` is the sender's own, or 0."""
@@ -171,6 +200,8 @@ class RequestQueue(PriorityQueue[T]):
             return
         if before is _QUEUED:
             self.remove(entry)
+            if self._has_tenants and phase is not Phase.DONE:
+                self.shares.charge(entry.level, entry.tenant, entry.rows * self.shares.row_seconds(entry.tenant))
         if phase is _QUEUED:
             self.add(entry, front=front)
         if before > _HELD:
@@ -201,6 +232,17 @@ class RequestQueue(PriorityQueue[T]):
         """Says whether a request may still be waiting at a given time."""
         delays = self.policy.for_level(entry.level).delay_on_timeout
         return entry.deadline >= until and (entry.expires >= until or delays)
+
+    def _furthest_over_share(self, entry: Entry) -> T | None:
+        """Returns the newest request of the tenant that has the most at a level, if `entry`'s would have less."""
+        line = self._all.get(2 * entry.level)
+        if not isinstance(line, FairLine):
+            return None
+        tenant, entries = max(line.by_tenant.items(), key=lambda item: len(item[1]) / weight_of(item[0]))
+        own = len(line.by_tenant.get(entry.tenant, ())) + 1
+        if len(entries) / weight_of(tenant) <= own / weight_of(entry.tenant):
+            return None
+        return next((other for other in reversed(entries) if other.is_evictable), None)
 
     def _delay(self, entry: T) -> None:
         """Puts a request behind the unexpired ones of its level. A request that is held keeps its place."""

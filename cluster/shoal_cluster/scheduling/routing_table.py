@@ -122,6 +122,8 @@ class Report(msgspec.Struct):
     running_s: dict[str, int] = {}
     """For how many whole seconds each instance has been on its batch, if for any."""
     trials: dict[str, Outcomes] = {}
+    demand: dict[str, int] = {}
+    """The requests that each tenant with a limit on its rate has sent it in a second."""
 
 
 class SyncRequest(msgspec.Struct, frozen=True):
@@ -143,3 +145,5 @@ class SyncResponse(msgspec.Struct, frozen=True):
     routing_table: RoutingTable | None
     """It is None if the subscriber already has the latest."""
     refresh_number: int
+    demand_elsewhere: dict[str, int] = {}
+    """The sum of the other subscribers' `demand`."""

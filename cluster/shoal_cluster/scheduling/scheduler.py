@@ -17,7 +17,7 @@ from shoal_cluster.scheduling.budget import RequestAccount
 from shoal_cluster.scheduling.delivered import Delivered
 from shoal_cluster.scheduling.ordering import ReorderBuffer, Reservation
 from shoal_cluster.scheduling.policy import BatchPolicy
-from shoal_cluster.scheduling.queue import MEMORY_FULL, Phase, RequestQueue
+from shoal_cluster.scheduling.queue import LEVEL_FULL, MEMORY_FULL, Phase, RequestQueue
 from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.validation import BatchingInfo
 
@@ -85,6 +85,12 @@ class SentBatch:
         if on_done:
             on_done()
 
+    def yields_to(self, pending: PendingRequest) -> bool:
+        """Says whether an instance that keeps parties apart could run a request before the rest of this batch."""
+        if pending.level != self.level:
+            return pending.level < self.level
+        return any(other.tenant != pending.tenant for other in self.live())
+
     def has_answered(self) -> bool:
         """Says whether each of its requests has given a response."""
         return all(pending.streamed for pending in self.live())
@@ -114,15 +120,16 @@ class Scheduler(abc.ABC):
     ) -> PendingRequest | None:
         """Takes a request, after which `advance` is due. If the queue is full, it sends a refusal and returns None."""
         level, size_bytes, policies = self._policy.level_of(request.priority), batching.size_bytes, batching.policies
-        if self._queue.refusal(level, size_bytes) and (refusal := self._make_room(level, size_bytes, reply, now)):
-            self._counts.record_failure(refusal.code)
-            reply.send(refusal)
-            return None
         layout = (batching.layout, policies) if policies else batching.layout
         pending = PendingRequest(
             batching.rows, layout, level, now, size_bytes, deadline, request=request, reply=reply, policies=policies
         )
         pending.sender, pending.is_pinned = reply.sender, batching.is_pinned
+        pending.tenant = request.tenant
+        if self._queue.refusal(level, size_bytes) and (refusal := self._make_room(pending, now)):
+            self._counts.record_failure(refusal.code)
+            reply.send(refusal)
+            return None
         if batching.layout is None:
             pending.avoid = batching.avoid
             pending.isolate()
@@ -175,15 +182,16 @@ class Scheduler(abc.ABC):
     def _enqueue(self, pending: PendingRequest, now: float) -> None:
         self._queue.put(pending, pending.request.timeout_us / 1e6)
 
-    def _make_room(self, level: int, size_bytes: int, reply: Reply, now: float) -> Failure | None:
+    def _make_room(self, pending: PendingRequest, now: float) -> Failure | None:
         """Starts or evicts other requests so that one more fits. Returns the refusal if it still does not."""
         self._dispatch(now)
-        self._queue.make_room(level, size_bytes, reply.sender, now)
+        self._queue.make_room(pending, now)
         # It may have been a step behind one that was evicted.
-        return MEMORY_FULL if reply.done else self._queue.refusal(level, size_bytes)
+        return MEMORY_FULL if pending.reply.done else self._queue.refusal(pending.level, pending.size_bytes)
 
     def _evict(self, pending: PendingRequest, now: float) -> None:
-        self._fail(pending, MEMORY_FULL, now)
+        is_level_full = self._queue.refusal(pending.level, 0) is LEVEL_FULL
+        self._fail(pending, LEVEL_FULL if is_level_full and pending.tenant else MEMORY_FULL, now)
 
     def _withdraw(self, pending: PendingRequest, failure: Failure | None, now: float) -> None:
         self._stop(pending)

@@ -28,6 +28,22 @@ class BatchCounts(msgspec.Struct):
     output_ns: int = 0
 
 
+class TenantCounts(msgspec.Struct):
+    """What one tenant has had of one version of a model."""
+
+    successes: int = 0
+    failures: int = 0
+    limited: int = 0
+    """The requests that were refused because it was over a limit. They are not among the failures."""
+    busy_ns: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+    def add(self, other: "TenantCounts") -> None:
+        for name in self.__struct_fields__:
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+
+
 class Counts(msgspec.Struct):
     """The statistics of one version of a model. Durations are sums over requests."""
 
@@ -56,6 +72,10 @@ class Counts(msgspec.Struct):
     failures_by_reason: dict[str, int] = {}
     latencies: list[int] = msgspec.field(default_factory=lambda: [0] * (len(LATENCY_EDGES_S) + 1))
     """A histogram of successful requests, with a bucket for each of `LATENCY_EDGES_S` and one for all slower ones."""
+    tenants: dict[str, TenantCounts] = {}
+
+    def of_tenant(self, name: str) -> TenantCounts:
+        return self.tenants.setdefault(name, TenantCounts())
 
     def record_failure(self, code: Code, seconds: float = 0) -> None:
         reason = _REASONS.get(code, OTHER)
@@ -82,6 +102,9 @@ class Counts(msgspec.Struct):
         self.stream_busy_ns += usage.busy_ns
         self.stream_rounds += usage.rounds
         self.stream_wait_ns += usage.waited_ns
+        for name, (seconds, _) in usage.costs.items():
+            if name:
+                self.of_tenant(name).busy_ns += int(seconds * 1e9)
 
     def add(self, other: "Counts") -> None:
         for name in _SUMMED:
@@ -92,6 +115,8 @@ class Counts(msgspec.Struct):
             self.failures_by_reason[reason] = self.failures_by_reason.get(reason, 0) + count
         for rows, batches in other.batches.items():
             self._add_batches(rows, batches)
+        for name, counts in other.tenants.items():
+            self.of_tenant(name).add(counts)
 
     @property
     def executions(self) -> int:

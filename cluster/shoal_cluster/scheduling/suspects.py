@@ -32,7 +32,7 @@ REFUSED_FOR_S = 300
 _MAX_INTERRUPTIONS = 5
 _SEASONED_S = 10
 _QUIET_S = 0.25
-_MAX_REFUSED = 256
+MAX_REFUSED = 256
 _SIZE_BYTES = 8
 
 
@@ -60,7 +60,7 @@ class Denylist:
 
     def add(self, request: Request, size_bytes: int, now: float) -> None:
         self._own[_digest(request, size_bytes)] = now + REFUSED_FOR_S
-        self._own = dict(list(self._own.items())[-_MAX_REFUSED:])
+        self._own = dict(list(self._own.items())[-MAX_REFUSED:])
         self.sizes.add(size_bytes)
 
     def own(self, now: float) -> list[bytes]:

@@ -30,6 +30,8 @@ class Target(InstanceLink):
     """Whether its link is waiting for a moment without work, in order to change channels."""
     shared: bool = False
     """Whether other routers have been sending it batches too."""
+    keeps_apart: bool = False
+    """Whether it runs different levels and tenants apart, and so must have some of each to choose from."""
     failures: int = 0
     """How many of its batches in a row have failed."""
     peer_served: bool = False
@@ -68,15 +70,20 @@ class Target(InstanceLink):
         self.round_trip_s = (self.round_trip_s + seconds) / 2 if recent else seconds
         self.answered_at = now
 
-    def can_stage(self, level: int, full: bool) -> bool:
+    def can_stage(self, first: PendingRequest, full: bool) -> bool:
         """Says whether a batch gains by waiting at this busy instance rather than in the router's queue."""
         if self.has_suspect:
             return False
-        unstarted = [batch.level for batch in self.batches.values() if not batch.started]
-        if unstarted:
-            return level < min(unstarted) and len(unstarted) < _MAX_UNSTARTED
-        # A batch that is not full grows by waiting in the router, unless another router would take its turn.
-        return full or self.shared or all(level < batch.level for batch in self.batches.values())
+        if unstarted := [batch for batch in self.batches.values() if not batch.started]:
+            if all(first.level < batch.level for batch in unstarted):
+                return len(unstarted) < _MAX_UNSTARTED
+            # The last place is kept for a more urgent batch.
+            has_place = self.keeps_apart and len(unstarted) < _MAX_UNSTARTED - 1
+            return has_place and all(batch.yields_to(first) for batch in unstarted)
+        # A batch that is not full grows by waiting in the router, unless other work would take its turn.
+        if full or self.shared or all(first.level < batch.level for batch in self.batches.values()):
+            return True
+        return self.keeps_apart and any(batch.yields_to(first) for batch in self.batches.values())
 
 
 class Targets(dict[str, Target]):

@@ -123,9 +123,10 @@ class Turns:
         While the step waits, `read_key` is called so often that no use of its key can come and expire unseen.
         """
         self.vigil.advance(now)
-        size_bytes = size_of(request.inputs) + _OVERHEAD_BYTES
+        waiting.size_bytes = size_of(request.inputs) + _OVERHEAD_BYTES
+        waiting.sender, waiting.tenant = reply.sender, request.tenant
         if request.sequence_id in self._lines and not keeps_order:  # An eviction may leave a gap before it.
-            self._queue.make_room(waiting.level, size_bytes, reply.sender, now)
+            self._queue.make_room(waiting, now)
         if refusal := self.gaps.admit(place := self.gaps.place_of(request, version, stream)):
             self.gaps.add(place, refusal)
             reply.send(refusal)
@@ -138,7 +139,7 @@ class Turns:
         if not turn.is_in_order and len(line) > 1:
             waiter = _Waiter(turn=turn, request=request, start=start, read_key=read_key)
             waiter.level, waiter.arrived, waiter.deadline = waiting.level, waiting.arrived, waiting.deadline
-            waiter.size_bytes, waiter.sender = size_bytes, reply.sender
+            waiter.size_bytes, waiter.sender, waiter.tenant = waiting.size_bytes, waiting.sender, waiting.tenant
             self._wait(waiter)
             return
         try:

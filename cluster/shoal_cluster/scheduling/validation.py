@@ -41,6 +41,8 @@ class BatchingInfo(msgspec.Struct, frozen=True, gc=False):
     """Whether the server chose its version by weight, and so may choose another."""
     is_pinned: bool = False
     """Whether it is a stream that names its version, and so cannot wait for another instead."""
+    is_large: bool = False
+    """Whether it has more rows than a batch, and runs in parts."""
 
 
 class RequestValidator:
@@ -60,6 +62,8 @@ class RequestValidator:
             return _graph_batching_info(self._spec, request)
         if request.by_policy:
             return self._validate_policy_inputs(request, request.by_policy)
+        if request.may_split and _runs_in_parts(self._spec, request):  # Each part's content is checked in its turn.
+            return msgspec.structs.replace(_check_metadata(self._spec, request, math.inf), is_large=True)
         inputs = request.inputs
         metadata = (
             request.outputs,
@@ -68,7 +72,7 @@ class RequestValidator:
         if (batching := self._passed.get(metadata)) is None:
             if len(self._passed) >= _MAX_CACHED:
                 self._passed.clear()
-            batching = self._passed[metadata] = _check_metadata(self._spec, request)
+            batching = self._passed[metadata] = _check_metadata(self._spec, request, self._spec.max_batch_size)
         if self._spec.stateful:
             _check_step(self._spec, request, batching.rows)
         for name in self._checked_by_content:
@@ -106,7 +110,13 @@ def _graph_batching_info(spec: ModelSpec, request: Request) -> BatchingInfo:
     return BatchingInfo(max(rows), (*feeds, None, *request.outputs), size_bytes)
 
 
-def _check_metadata(spec: ModelSpec, request: Request) -> BatchingInfo:
+def _runs_in_parts(spec: ModelSpec, request: Request) -> bool:
+    if spec.stateful or spec.decoupled or request.sequence_id or any(t.reference for t in request.inputs.values()):
+        return False
+    return 0 < spec.max_batch_size < spec.rows_in(request)
+
+
+def _check_metadata(spec: ModelSpec, request: Request, max_rows: float) -> BatchingInfo:
     inputs = request.inputs
     if inputs.keys() != spec.inputs.keys():
         _check_names(spec, request)
@@ -125,7 +135,7 @@ def _check_metadata(spec: ModelSpec, request: Request) -> BatchingInfo:
         size_bytes += len(tensor.data)
         layout.append(_shape_in_batch(spec, name, tensor.shape))
         if spec.max_batch_size and tensor.shape[0] != rows:
-            rows = _check_rows(spec, name, tensor.shape[0], rows)
+            rows = _check_rows(spec, name, tensor.shape[0], rows, max_rows)
     for name in request.outputs:
         if name not in spec.outputs:
             raise InvalidRequest(
@@ -200,13 +210,13 @@ def _mismatch(spec: ModelSpec, name: str, tensor: Tensor, wanted: TensorSpec) ->
     )
 
 
-def _check_rows(spec: ModelSpec, name: str, rows: int, earlier: int | None) -> int:
+def _check_rows(spec: ModelSpec, name: str, rows: int, earlier: int | None, max_rows: float) -> int:
     if earlier is not None:
         raise InvalidRequest(
             f"input {name!r} batch size does not match other inputs for {spec.name!r}: "
             f"it has {rows} rows and they have {earlier}; give every input the same first size"
         )
-    if not 1 <= rows <= spec.max_batch_size:
+    if not 1 <= rows <= max_rows:
         raise InvalidRequest(
             f"inference request batch-size must be <= {spec.max_batch_size} for {spec.name!r}, and at least 1, "
             f"but input {name!r} has {rows} rows; split the request or raise max_batch_size"

@@ -10,6 +10,7 @@ import msgspec
 
 from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.request import OTHER_PAYLOAD, Failure, KeyOrigin, Request, RequestId, Result, SequenceId
+from shoal_cluster.core.tenants import Tenant
 from shoal_cluster.sequences.journal import SUPERSEDED, Receipt, Row
 from shoal_cluster.sequences.stored import decode_results, encode, stored_by_policy, stored_tensors
 
@@ -47,6 +48,7 @@ WAS_OVERTAKEN = Failure(
     "cannot be repeated",
     Applied.UNKNOWN,
 )
+ID_CLASH = Failure(Code.UNAVAILABLE, "the model would take this sequence for another tenant's; use another ID")
 _OTHER_CALL = Failure(
     Code.INVALID_ARGUMENT,
     "an earlier run of this request applied the step with other inputs; make the same calls for the same request",
@@ -70,9 +72,19 @@ _EXPLANATIONS = {
 _encode_sorted = msgspec.msgpack.Encoder(order="sorted").encode
 
 
-def scope_of(sequence_id: SequenceId, session: str = "") -> bytes:
+def scope_of(sequence_id: SequenceId, session: str = "", tenant: Tenant | None = None) -> bytes:
     """Returns the name under which a correlation ID or a session has its rows and keys."""
-    return hashlib.sha256(session.encode()).digest() if session else encode(sequence_id)  # A handle is a secret.
+    if session:  # A handle is a secret, and is bound to its tenant already.
+        return hashlib.sha256(session.encode()).digest()
+    return encode((tenant.name, sequence_id) if tenant else sequence_id)
+
+
+def id_for_model(sequence_id: SequenceId, tenant: Tenant | None, bits: int) -> SequenceId:
+    """A model may keep its state by correlation ID, so two tenants' equal IDs must look different to it."""
+    if not tenant:
+        return sequence_id
+    digest = digest_of(tenant.name, sequence_id)
+    return digest.hex() if isinstance(sequence_id, str) else int.from_bytes(digest) % (2 ** (bits - 1) - 1) + 1
 
 
 def key_of(request_id: RequestId, origin: KeyOrigin = KeyOrigin.CLIENT) -> bytes:

@@ -40,14 +40,17 @@ class Holder(NamedTuple):
     """The digest of the revision's content, which is the same on every cluster."""
     version: int
     instance: str = ""
+    tenant: str = ""
 
     @classmethod
     def parse(cls, text: str) -> "Holder":
         deployment, revision, version, instance = text.split("/", 3) if text else ("", "", "0", "")
-        return cls(deployment, revision, int(version), instance)
+        version, _, tenant = version.partition("@")
+        return cls(deployment, revision, int(version), instance, tenant)
 
     def __str__(self) -> str:
-        return "/".join(map(str, self))
+        tenant = self.tenant and f"@{self.tenant}"
+        return f"{self.deployment}/{self.revision}/{self.version}{tenant}/{self.instance}"
 
 
 class Row(msgspec.Struct, array_like=True, gc=False):

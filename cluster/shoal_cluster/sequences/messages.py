@@ -8,6 +8,7 @@ import enum
 import msgspec
 
 from shoal_cluster.core.request import Failure, SequenceId
+from shoal_cluster.core.tenants import Tenant
 from shoal_cluster.scheduling.messages import Backlog, Layout, Message, Timing
 from shoal_cluster.scheduling.routing_table import JournalInfo
 from shoal_cluster.sequences.answers import STEP_KEY
@@ -64,6 +65,7 @@ class Step(msgspec.Struct, array_like=True, gc=False):
     blocks: bool = False
     """Whether the instance of a calling model can run nothing until it has been answered."""
     is_visitor: bool = False
+    tenant: Tenant | None = None
 
     def follows(self, *, start: bool, end: bool) -> bool:
         """Says whether its receipt would be an earlier sequence's, after a START or an END that is still streaming."""

@@ -11,6 +11,8 @@ from shoal_cluster.core.errors import Applied
 from shoal_cluster.core.request import Failure
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.scheduling.batching import Candidate, next_batch, within
+from shoal_cluster.scheduling.costs import ROW_BYTES
+from shoal_cluster.scheduling.pace import Pace, Work
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.queue import PriorityQueue
 from shoal_cluster.scheduling.timers import Timers
@@ -60,7 +62,9 @@ class SequenceOwner:
         self._slots = SlotTable(size, idle_s, self.routers, self._room)
         self._visible = recovery.visible
         self._policy = BatchPolicy.of(spec)
-        self._ready: PriorityQueue[Pending] = PriorityQueue(self._policy)
+        self.pace = Pace(self._policy)
+        self._ready: PriorityQueue[Pending] = PriorityQueue(self._policy, self.pace.shares)
+        self._job_began = 0.0
         self._by_scope: dict[bytes, Held] = {}
         self._waiting: dict[tuple[RouterLink, int], Pending] = {}
         self._endings: list[Held] = []
@@ -86,6 +90,8 @@ class SequenceOwner:
             router.placements += step.placement is not None
             if late or (step.placement and self._slots.is_full):
                 router.answer(Answer(step.ticket, Outcome.RETRY))
+            elif step.placement and self._slots.has_namesake(step.placement, self._spec.sequence_id_bits):
+                router.answer(Answer(step.ticket, Outcome.REFUSED, failure=answers.ID_CLASH))
             elif held := self._place(step.placement, router) if step.placement else self._slots.get(step.token):
                 self._accept(held, step, router, calls.sent, now)
             else:
@@ -144,10 +150,13 @@ class SequenceOwner:
             batch = next_batch(self._ready, self._ready.most_urgent(), now)
             if self._room and isinstance(batch, Candidate):
                 batch = within(batch, self._room) or math.inf
+            elif isinstance(batch, Candidate) and self.pace.is_contested(now):
+                del batch.entries[len(self.pace.cut(list(map(_work_of, batch.entries)), now)) :]
         if not isinstance(batch, Candidate) and not self._endings:
             return batch
         job = Job(self._endings, batch.entries if isinstance(batch, Candidate) else [])
         self._endings, self._running = [], job.steps
+        self._job_began = now
         for pending in job.steps:
             self._unqueue(pending)
             pending.held.begin(pending)
@@ -159,6 +168,8 @@ class SequenceOwner:
 
     def job_done(self, now: float) -> None:
         running, self._running = self._running, []
+        if running and self.pace.is_contested(now):
+            self.pace.record(list(map(_work_of, running)), now - self._job_began, now)
         if self._overlaps:
             for pending in running:
                 if pending.router and pending in pending.held.started_steps:
@@ -244,6 +255,8 @@ class SequenceOwner:
     def _accept(self, held: Held, step: Step, router: RouterLink, sent: float, now: float) -> None:
         level = self._policy.level_of(step.priority)
         pending = Pending(1, (step.unchecked, step.layout), level, now, held=held, step=step, router=router, sent=sent)
+        pending.tenant = step.tenant
+        self.pace.note(level, step.tenant, now)
         held.steps.append(pending)
         self._waiting[router, step.ticket] = pending
         held.router, held.quiet_since = router, math.inf
@@ -599,6 +612,10 @@ class SequenceOwner:
 
 def _current_row(held: Held, found: Found) -> Row | None:
     return next((row for row in found.rows if row.token == held.claim.token and not row.reason), None)
+
+
+def _work_of(pending: Pending) -> Work:
+    return Work(pending.level, pending.tenant, 1, len(pending.step.request) + ROW_BYTES)
 
 
 def _is_counted(step: Step) -> bool:

@@ -17,9 +17,11 @@ from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.queue import Entry, PriorityQueue
 from shoal_cluster.scheduling.routing_table import RevisionInfo
 from shoal_cluster.scheduling.statistics import Counts
+from shoal_cluster.scheduling.suspects import MAX_REFUSED, REFUSED_FOR_S
 from shoal_cluster.scheduling.traffic import Outcomes
 from shoal_cluster.sequences.journal import Found, Holder, Row, row_of_step
 from shoal_cluster.sequences.messages import Calls, Slots, Step
+from shoal_cluster.sequences.quota import Opening
 from shoal_cluster.sequences.ways import Ways
 
 _CLOCK_ERROR_S = 0.005
@@ -63,10 +65,16 @@ class StepCall(Blamable, kw_only=True):
     """Whether an earlier attempt at this START may have called another sequence."""
     has_begun_elsewhere: bool = False
     """Whether a stateless revision may have had this START, under other keys."""
+    opening: Opening | None = None
+    """It is set once its tenant's limit has let its sequence in."""
 
     @property
     def is_evictable(self) -> bool:
         return not (self.target or self.step.again)
+
+    @property
+    def identity(self) -> tuple[bytes, bytes, bytes]:
+        return self.queue.scope, self.step.key, self.step.fingerprint
 
     @property
     def has_own_row(self) -> bool:
@@ -186,6 +194,7 @@ class Pool:
         self.info = info
         self.counts = counts
         self.decoupled = spec.decoupled
+        self.sequence_id_bits = spec.sequence_id_bits
         self.outcomes = Outcomes()
         self.time_limit_s = spec.options.max_execution_secs
         self.policy = BatchPolicy.of(spec)
@@ -195,6 +204,8 @@ class Pool:
         self.unflushed: dict[OwnerLink, Calls] = {}
         self._max_backlog = spec.options.max_backlog
         self._announcer = Announcer()
+        self._blamed: dict[tuple[bytes, bytes, bytes], tuple[Failure, float]] = {}
+        """The steps that have killed instances, each with its failure and the time until which a repeat gets that."""
 
     def least_loaded(self) -> OwnerLink | None:
         """Returns the available instance with the fewest sequences, which spreads them evenly."""
@@ -209,6 +220,18 @@ class Pool:
         if any(t.connection and not t.is_up and now < t.down_since + NOTICE_S for t in self.targets.values()):
             return True
         return self.info.restarting and (self.info.crashed or self.info.is_investigating or call.crashes > 1)
+
+    def remember_if_blamed(self, call: StepCall, now: float) -> None:
+        if call.failure and call.repeatable:
+            self._blamed[call.identity] = call.failure, now + REFUSED_FOR_S
+            self._blamed = dict(list(self._blamed.items())[-MAX_REFUSED:])
+
+    def spare_instances_from(self, call: StepCall, now: float) -> None:
+        """Keeps the repeat of such a step from running. Its owner still says whether it has been applied."""
+        failure, until = self._blamed.get(call.identity, (None, 0)) if self._blamed else (None, 0)
+        if failure and now < until:
+            call.failure, call.checked = failure, now
+            call.step.request, call.step.again = b"", True
 
     @property
     def is_stalled(self) -> bool:

@@ -67,7 +67,10 @@ class SequenceLinks:
             self._greet(target)
 
     def disconnected(self, name: str, now: float) -> None:
-        """Sends the instance's steps again, each alone, because any of them may be what killed it."""
+        """Sends the instance's steps again, each alone, because any of them may be what killed it.
+
+        Streams that have met only one crash resume together, as one that is alone stays so until it ends.
+        """
         if (target := self._router.targets.get(name)) is None or not target.is_connected:
             return
         target.disconnect()
@@ -77,9 +80,10 @@ class SequenceLinks:
         for call in calls:
             ran_alone = call.step.alone and call.step.ticket in (target.running or ())
             call.crashes += ran_alone or not call.step.alone
-            call.step.alone = True
-            if ran_alone:
-                call.failure = call.failure or call.blame(self._router.model, now - target.running_since, limit_s)
+            call.step.alone |= call.crashes > 1 or not target.pool.decoupled
+            if ran_alone and not call.failure:
+                call.failure = call.blame(self._router.model, now - target.running_since, limit_s)
+                target.pool.remember_if_blamed(call, now)
         self._recall(calls, now)
         if target.pool.info.movable:
             for queue in list(target.queues):

@@ -12,6 +12,7 @@ from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, Response, Result, SequenceId
 from shoal_cluster.core.settings import Settings
+from shoal_cluster.core.tenants import Tenant, name_of
 from shoal_cluster.scheduling.budget import RequestAccount
 from shoal_cluster.scheduling.delivered import CUT_SHORT, send_rest
 from shoal_cluster.scheduling.dynamic_batcher import no_instance
@@ -26,6 +27,7 @@ from shoal_cluster.sequences.journal import SUPERSEDED, Claim, End, Found, Holde
 from shoal_cluster.sequences.journal_client import JournalClient, patience_s
 from shoal_cluster.sequences.messages import RECOVERED, Placement, Step
 from shoal_cluster.sequences.pool import OwnerLink, Pool, SequenceQueue, StepCall
+from shoal_cluster.sequences.quota import Opening, Quota
 
 TIMED_OUT = Failure(Code.UNAVAILABLE, "Request timeout expired: timeout of the corresponding sequence")
 CANCELLED = Failure(Code.CANCELLED, "the request was cancelled")
@@ -72,6 +74,8 @@ class SequenceRouter:
         self._changed: dict[SequenceQueue, None] = {}
         """The queues from which a step was dropped. Those behind it may be dropped too before any is sent."""
         self._journal = journal
+        self.quota = Quota(lambda: [journal])
+        """A gateway replaces it by the one that its models share."""
         self._numbers = itertools.count(1)
         # This queue enforces only the memory limit and the timeouts.
         self._steps: RequestQueue[StepCall] = RequestQueue(BatchPolicy(), account, self._evict)
@@ -89,8 +93,10 @@ class SequenceRouter:
         call.level = call.pool.policy.level_of(step.priority)
         call.arrived = now
         call.size_bytes, call.sender = len(step.request) + _STEP_OVERHEAD_BYTES, call.reply.sender
+        call.tenant = step.tenant
+        call.pool.spare_instances_from(call, now)
         self._append(call, now)
-        self._steps.make_room(call.level, call.size_bytes, call.sender, now)
+        self._steps.make_room(call, now)
         if call.reply.done:  # It was behind a step that was evicted.
             self.fail(call, CANCELLED, now)
         elif refusal := self._steps.refusal(call.level, call.size_bytes):
@@ -101,9 +107,10 @@ class SequenceRouter:
         self.consider(queue, now)
 
     def new_call(self, step: Step, sequence_id: SequenceId, session: str, pool: Pool, reply: Reply) -> StepCall:
-        scope = answers.scope_of(sequence_id, session)
+        scope = answers.scope_of(sequence_id, session, step.tenant)
         queue = self.queues.get(scope) or self._cached.get(scope)
         queue = queue or SequenceQueue(scope=scope, sequence_id=sequence_id, is_session=bool(session))
+        queue.tenant = step.tenant or queue.tenant
         return StepCall(step=step, queue=queue, pool=pool, reply=reply)
 
     def give_up(self, call: StepCall, failure: Failure, now: float) -> None:
@@ -226,6 +233,8 @@ class SequenceRouter:
             for later in itertools.islice(call.queue.calls, call.queue.calls.index(call), None):
                 if later.pin == call.pin or not (later.pin and call.pin):
                     later.known_position = max(later.known_position, call.queue.row.position)
+        if call.opening:
+            self.quota.release(call.opening)
         call.queue.calls.remove(call)
         self._steps.move(call, Phase.DONE)
         reply, call.reply = call.reply, None
@@ -444,8 +453,26 @@ class SequenceRouter:
             self.fail(call, answers.JOURNAL_CROWDED, now)
         elif not pool.least_loaded() and pool.backlog_is_full():
             self.fail(call, _BACKLOG_FULL, now)
+        elif call.tenant and call.tenant.max_sequences and not (call.opening or call.step.end):
+            self._ask_quota(call, call.tenant)
         else:
             self._seek_slot(queue, pool, call.level, now)
+
+    def _ask_quota(self, call: StepCall, tenant: Tenant) -> None:
+        def decided(refusal: Failure | None, now: float) -> None:
+            queue.asking = False
+            if refusal:
+                self.fail(call, refusal, now)
+            elif call in queue.calls:
+                call.opening = opening
+            else:
+                self.quota.release(opening)
+            self.look_up_again(queue, now)
+            self._journal.wake()  # The last answer may have come from another model's journal.
+
+        queue = call.queue
+        queue.asking = True
+        self.quota.ask(opening := Opening(tenant, self._journal, queue.scope, decided))
 
     def _refuse(self, call: StepCall, reason: str, now: float) -> None:
         has_called = call.follows_a_call and call.queue.row.calling_key == call.step.key
@@ -524,7 +551,9 @@ class SequenceRouter:
             self.look_up_again(queue, now)
             return
         token = f"{self.table.serial}.{self.name}.{next(self._numbers)}"
-        holder = str(Holder(self.table.journal.deployment, info.content, info.version, target.name))
+        holder = str(
+            Holder(self.table.journal.deployment, info.content, info.version, target.name, name_of(queue.tenant))
+        )
         # The owner applies the idle limit. The row's own limit matters only once the owner is gone.
         idle_s = target.pool.idle_s + 2 * settings.instance_wait_secs + 2 * _RENEW_S
         ttl_ms = math.ceil((settings.session_idle_secs if queue.is_session else idle_s) * 1e3)
@@ -533,7 +562,8 @@ class SequenceRouter:
         target.placements += 1
         is_foreign = Holder.parse(row.holder).deployment != self.table.journal.deployment
         was_taken = is_foreign or bool(queue.owner and queue.owner.is_up)
-        self._send(call, target, token, now, Placement(claim, queue.sequence_id, queue.is_session, was_taken))
+        known_as = answers.id_for_model(queue.sequence_id, queue.tenant, target.pool.sequence_id_bits)
+        self._send(call, target, token, now, Placement(claim, known_as, queue.is_session, was_taken))
 
     def _send(
         self, call: StepCall, target: OwnerLink, token: str, now: float, placement: Placement | None = None

@@ -4,8 +4,10 @@ import heapq
 import math
 from collections.abc import Callable
 
+from shoal_cluster.core.request import SequenceId
 from shoal_cluster.scheduling.queue import PriorityQueue
 from shoal_cluster.sequences.held import Held, Pending
+from shoal_cluster.sequences.journal import Holder
 from shoal_cluster.sequences.messages import RECOVERED, Placement
 from shoal_cluster.sequences.routers import RouterLink, Routers
 
@@ -22,7 +24,7 @@ class SlotTable(dict[str, Held]):
         self._room = room
         self._patience_s = min(_STALL_S, idle_s / 2)
         self._freed: list[int] = []
-        self._is_stalled = False
+        self._is_stalled = self._has_tenants = False
         self._next_stall_check = 0.0
 
     @property
@@ -35,6 +37,16 @@ class SlotTable(dict[str, Held]):
         held = Held(placement.claim, placement.sequence_id, placement.is_session, slot, router)
         self[held.claim.token] = held
         return held
+
+    def has_namesake(self, placement: Placement, bits: int) -> bool:
+        """Says whether the model would take a sequence for one of another tenant's, or a tenant's for another."""
+        tenant = Holder.parse(placement.claim.holder).tenant
+        self._has_tenants |= bool(tenant)
+        if not self._has_tenants:
+            return False
+        wanted, others = _as_seen(placement.sequence_id, bits), self.values()
+        namesakes = (held.claim for held in others if _as_seen(held.sequence_id, bits) == wanted)
+        return any(c.scope != placement.claim.scope and (tenant or Holder.parse(c.holder).tenant) for c in namesakes)
 
     def release(self, held: Held) -> None:
         del self[held.claim.token]
@@ -71,3 +83,7 @@ class SlotTable(dict[str, Held]):
             self._is_stalled = any(now >= held.quiet_since + self._patience_s for held in quiet)
             self._next_stall_check = now + self._patience_s / 4
         return self._next_stall_check
+
+
+def _as_seen(sequence_id: SequenceId, bits: int) -> SequenceId:
+    return sequence_id if isinstance(sequence_id, str) else sequence_id & ((1 << bits) - 1)

@@ -11,6 +11,7 @@ import msgspec
 
 from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.request import ENCODING_ERRORS, Addressing, Failure, KeyOrigin, Request, Response, Result
+from shoal_cluster.core.tenants import Tenant
 from shoal_cluster.core.tensors import Buffer, Tensor
 from shoal_cluster.core.trace import Trace
 from shoal_cluster.scheduling.messages import wrong_type
@@ -48,6 +49,7 @@ class _Request(msgspec.Struct, array_like=True, tag=6, gc=False):
     session: str
     callers: tuple[str, ...] = ()
     incidental: tuple[str, ...] = ()
+    tenant: tuple[str, float, int, int] | None = None
 
 
 class _Response(msgspec.Struct, array_like=True, tag=0, gc=False):
@@ -117,6 +119,7 @@ def encode_request(request: Request) -> bytes:
             request.session,
             request.callers,
             request.incidental,
+            (t.name, t.weight, t.priority, t.max_sequences) if (t := request.tenant) else None,
         )
     )
 
@@ -140,6 +143,7 @@ def decode_request(data: bytes) -> Request:
         session=stored.session,
         callers=stored.callers,
         incidental=stored.incidental,
+        tenant=Tenant(*stored.tenant) if stored.tenant else None,
     )
     if stored.addressing or stored.key_origin:
         request.addressing, request.key_origin = Addressing(stored.addressing), KeyOrigin(stored.key_origin)

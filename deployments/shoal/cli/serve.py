@@ -100,7 +100,10 @@ def _example(address: str, status: Any) -> str:
         for tensor in inputs:
             tensor["data"] = [_EXAMPLE_VALUES.get(tensor["datatype"], 1)] * math.prod(tensor["shape"])
         body: dict[str, object] = {"inputs": inputs}
-        if "sequence_batching" in RouterClient(f"http://{address}").call("GET", f"{path}/config"):
+        config = RouterClient(f"http://{address}").call("GET", f"{path}/config")
+        if config.get("model_transaction_policy", {}).get("decoupled"):
+            continue
+        if "sequence_batching" in config:
             body["parameters"] = {"sequence_id": 1, "sequence_start": True, "sequence_end": True}
         return shlex.join(["curl", f"{address}{path}/infer", "-d", json.dumps(body, separators=(",", ":"))])
     return shlex.join(["curl", "-X", "POST", f"{address}/v2/repository/index"])

@@ -79,6 +79,16 @@ def show_status(status: Any) -> None:
             if (fault := i["last_fault"])
         ),
     )
+    show(
+        ("TENANT", "MODEL", "SERVED", "FAILED", "LIMITED", "BUSY", "PROMPT TOKENS", "COMPLETION TOKENS"),
+        (
+            (
+                *(t["name"], t["model"], t["successes"], t["failures"], t["limited"]),
+                *(f"{t['busy_ns'] / 1e9:.1f} s", t["prompt_tokens"], t["completion_tokens"]),
+            )
+            for t in status["tenants"]
+        ),
+    )
     journal = status["journal"]
     processes = list(status["routers"])
     if journal and journal["pid"]:

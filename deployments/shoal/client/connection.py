@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 from shoal.transports.tls import Tls
+from shoal_cluster.config.spec import Capacity
 from shoal_cluster.core.errors import OutcomeUnknown
 from shoal_cluster.core.request import Request, Response
 from shoal_cluster.core.tensors import Shape, Tensor
@@ -44,6 +45,8 @@ class Connection(Protocol):
 
     async def datatypes(self, model: str, version: str) -> dict[str, str]:
         """Returns the datatype of each of the model's inputs."""
+
+    async def capacity(self, model: str, version: str) -> Capacity: ...
 
     async def refer_to(self, reference: Any, datatype: str, shape: Shape | None) -> Tensor: ...
 

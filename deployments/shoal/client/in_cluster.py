@@ -13,6 +13,7 @@ from shoal_cluster.backends.python.pickled import WithSources
 from shoal_cluster.backends.tensorflow.prediction import Prediction
 from shoal_cluster.backends.tensorflow.splitting import Joiner
 from shoal_cluster.config import signatures
+from shoal_cluster.config.spec import Capacity
 from shoal_cluster.controller.client import ControllerClient, read_settings
 from shoal_cluster.core.errors import FailedPrecondition, NotFound, ShoalError
 from shoal_cluster.core.request import Request, Response, mint_request_id
@@ -66,6 +67,9 @@ class ClusterConnection:
             name: wanted.datatype
             for name, wanted in (await self._gateway()).resolve(model, version).spec.inputs.items()
         }
+
+    async def capacity(self, model: str, version: str) -> Capacity:
+        return (await self._gateway()).capacity_of(model, version)
 
     async def refer_to(self, reference: Any, datatype: str, shape: Shape | None) -> Tensor:
         return await object_refs.refer_to(reference, datatype, shape)

@@ -17,12 +17,13 @@ from google.protobuf.wrappers_pb2 import StringValue
 
 from shoal.client.connection import Remote
 from shoal.protocols.kserve.grpc_codec import POLICY, set_parameters, values_of
-from shoal.protocols.parameters import MINTED_KEY
-from shoal.transports.grpc_methods import APPLIED
+from shoal.protocols.parameters import MINTED_KEY, SPLIT_ROWS
+from shoal.transports.grpc_methods import APPLIED, RETRY_AFTER
 from shoal_cluster.backends.tensorflow import splitting
+from shoal_cluster.config.spec import Capacity
 from shoal_cluster.core import tensor_proto
 from shoal_cluster.core.errors import Applied, Code, OutcomeUnknown, ShoalError, Unsupported, error_for
-from shoal_cluster.core.request import Failure, Parameters, Request, Response, mint_request_id
+from shoal_cluster.core.request import Failure, KeyOrigin, Parameters, Request, RequestId, Response, mint_request_id
 from shoal_cluster.core.tensors import Shape, Tensor
 from shoal_cluster.core.trace import Trace
 from shoal_protos import kserve_pb2 as kserve
@@ -78,7 +79,8 @@ class RemoteConnection:
         release_inputs()
         idempotent = request.request_id or request.number is not None or not request.sequence_id
         retry_for_s = min(self._retry_for_s, request.timeout_us / 1e6 or self._retry_for_s) if idempotent else 0
-        attempts = _Attempts(self._metadata, mints=not (request.request_id or request.sequence_id))
+        metadata = [*self._metadata, (SPLIT_ROWS, "true")] if request.may_split else self._metadata
+        attempts = _Attempts(metadata, _minted_key_of(request), request.doubted_since)
         if model not in self._decoupled:
             try:
                 reply = await self._with_retries(
@@ -116,7 +118,7 @@ class RemoteConnection:
     async def predict(
         self, model_spec: ModelSpec, inputs: dict[str, Tensor], outputs: Sequence[str]
     ) -> dict[str, Tensor]:
-        attempts = _Attempts(self._metadata, mints=True)
+        attempts = _Attempts(self._metadata, mint_request_id())
 
         async def run_stream(channel: Any) -> dict[str, Tensor]:
             stream = channel.stream_stream(_PREDICT_STREAMED)(
@@ -134,6 +136,12 @@ class RemoteConnection:
         asked = kserve.ModelRef(name=model, version=version)
         metadata = await self._call(f"{_KSERVE}ModelMetadata", asked, kserve.ModelMetadata)
         return {tensor.name: tensor.datatype for tensor in metadata.inputs}
+
+    async def capacity(self, model: str, version: str) -> Capacity:
+        answer = await self._call(
+            "/shoal.Operations/Capacity", kserve.ModelRef(name=model, version=version), StringValue
+        )
+        return msgspec.json.decode(answer.value, type=Capacity)
 
     async def refer_to(self, reference: Any, datatype: str, shape: Shape | None) -> Tensor:
         raise Unsupported("an ObjectRef means nothing over gRPC; use shoal.connect() from inside the Ray cluster")
@@ -244,10 +252,10 @@ class RemoteConnection:
 class _Attempts:
     """The metadata of a request's attempts. One without a key gets a minted one, as its model may call a sequence."""
 
-    def __init__(self, metadata: list[tuple[str, str]], *, mints: bool) -> None:
+    def __init__(self, metadata: list[tuple[str, str]], key: RequestId, doubted_since: float | None = None) -> None:
         self._metadata = metadata
-        self._key = mint_request_id() if mints else 0
-        self.doubted_since = math.inf
+        self._key = key
+        self.doubted_since = math.inf if doubted_since is None else doubted_since
         """When the first attempt was sent that may have had an effect."""
 
     def metadata(self) -> list[tuple[str, str]]:
@@ -255,6 +263,12 @@ class _Attempts:
             return self._metadata
         age = "" if self.doubted_since == math.inf else f" {(time.monotonic() - self.doubted_since) * 1e3:.0f}"
         return [*self._metadata, (MINTED_KEY, f"{self._key}{age}")]
+
+
+def _minted_key_of(request: Request) -> RequestId:
+    if request.key_origin is KeyOrigin.MINTED:
+        return request.request_id
+    return 0 if request.request_id or request.sequence_id else mint_request_id()
 
 
 def _encode(model: str, version: str, request: Request) -> bytes:
@@ -270,7 +284,7 @@ def _encode(model: str, version: str, request: Request) -> bytes:
     reserved: Parameters = {
         "priority": request.priority,
         "timeout": request.timeout_us,
-        "request_id": request.request_id,
+        "request_id": request.request_id if request.has_client_key else 0,
         "sequence_id": request.sequence_id,
         "sequence_start": request.start,
         "sequence_end": request.end,
@@ -294,8 +308,9 @@ def _decode(message: kserve.InferResponse) -> Response:
 
 def _error(failure: grpc.RpcError, has_effect: bool) -> ShoalError:
     code, details = Code(failure.code().value[0]), failure.details()
-    if applied := dict(list(failure.trailing_metadata() or ())).get(APPLIED):
-        return error_for(code, details, Applied[applied.upper()])
+    trailers = dict(list(failure.trailing_metadata() or ()))
+    if applied := trailers.get(APPLIED):
+        return error_for(code, details, Applied[applied.upper()], int(trailers.get(RETRY_AFTER, 0)) / 1e3)
     if has_effect and failure.code() in _LOST and not details.startswith(_NEVER_SENT):
         return Failure.unknown(f"the router did not answer ({details})").to_error()
     return error_for(code, details)

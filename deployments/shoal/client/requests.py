@@ -108,7 +108,7 @@ class Request:
     correlation_id: int | str = 0
     flags: SequenceFlags = SequenceFlags.NONE
     priority: int = 0
-    """1 is the most urgent, and 0 the model's default."""
+    """1 is the most urgent, 0 the model's default, and `LOWEST_PRIORITY` that of batch jobs."""
     timeout_s: float = 0
     """The request may wait this long in a queue. 0 means no limit."""
     parameters: Mapping[str, bool | int | float | str] = field(default_factory=dict)
@@ -199,6 +199,7 @@ class Request:
                 by_policy.setdefault(policy, {})[name] = await entry.to_tensor(self._connection, self.model, version)
             request.inputs = by_policy.pop("", {})
             request.by_policy = by_policy or None
+            request.may_split = any(tensor.shape[:1] > (1,) for tensor in request.inputs.values())
             while True:
                 sent = msgspec.structs.replace(request, inputs=dict(request.inputs))  # A gateway changes its request.
                 try:

@@ -1,24 +1,32 @@
 """A running server, as a Python object."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self, TypeAlias, Unpack
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, Unpack
 
 import numpy as np
 import numpy.typing as npt
 from google.protobuf import text_format
+from tqdm import tqdm
 
 from shoal.client.connection import Connection, wait
+from shoal.client.jobs import Answer, BatchJob
 from shoal.client.requests import Request, RequestOptions, SequenceFlags
 from shoal.client.responses import ResponseFuture
 from shoal.client.sessions import Session
 from shoal_cluster.backends.model import Model
 from shoal_cluster.config.document import Document
 from shoal_cluster.config.spec import config_type
-from shoal_cluster.core.errors import ConfigError
+from shoal_cluster.core.errors import ConfigError, ShoalError
+from shoal_cluster.core.tenants import LOWEST_PRIORITY
 from shoal_cluster.core.tensors import DTYPES, Array, datatype_of, is_untyped, to_tensor
 from shoal_protos.model_config_pb2 import ModelConfig
 from shoal_protos.serving_pb2 import ModelSpec
+
+if TYPE_CHECKING:
+    import ray.data
 
 Tensors: TypeAlias = Mapping[str, tuple[npt.DTypeLike, Sequence[int]]]
 """Maps each tensor to its type, as numpy or KServe names it, and its dims without the batch dimension."""
@@ -43,6 +51,46 @@ class Server:
         self, model: str, inputs: Mapping[str, Any], *, version: int | None = None, **options: Unpack[RequestOptions]
     ) -> ResponseFuture:
         return self._request(model, inputs, version, options).infer_async()
+
+    def map(
+        self,
+        model: str,
+        rows: Iterable[Any],
+        *,
+        version: int | None = None,
+        priority: int = LOWEST_PRIORITY,
+        outputs: Sequence[str] = (),
+        return_errors: bool = False,
+        wait_s: float = 600,
+        progress: bool = True,
+    ) -> Iterator[Answer]:
+        """Yields the outputs for each row, in order. A row maps each input to a value without the batch dimension.
+
+        A bad row raises its error or, with `return_errors`, yields it. It waits up to `wait_s` for a restart.
+        """
+        job = self._job(model, version, priority, outputs, wait_s)
+        return _reported(job, rows, return_errors=return_errors, progress=progress)
+
+    def map_dataset(
+        self,
+        model: str,
+        dataset: "ray.data.Dataset",
+        *,
+        inputs: Mapping[str, str] | None = None,
+        version: int | None = None,
+        priority: int = LOWEST_PRIORITY,
+        outputs: Sequence[str] = (),
+        error_column: str = "",
+        wait_s: float = 600,
+    ) -> "ray.data.Dataset":
+        """Adds a column for each output to a dataset of Ray Data. `inputs` names the column of each input.
+
+        A bad row fails the job or, with `error_column`, gets its message there and nulls for outputs.
+        """
+        from shoal.client.datasets import map_dataset
+
+        make_job = partial(self._job, model, version, priority, outputs, wait_s, batches_per_instance=1)
+        return map_dataset(dataset, make_job, inputs, error_column)
 
     def predict(
         self,
@@ -139,11 +187,31 @@ class Server:
     def __reduce__(self) -> tuple[Callable[[], "Server"], tuple[()]]:
         return self._reconnect, ()
 
+    def _job(
+        self, model: str, version: int | None, priority: int, outputs: Sequence[str], wait_s: float, **more: int
+    ) -> BatchJob:
+        return BatchJob(
+            self._connection, model, "" if version is None else str(version), priority, outputs, wait_s, **more
+        )
+
     def _request(self, model: str, inputs: Mapping[str, Any], version: int | None, options: RequestOptions) -> Request:
         request = self.create_request(model, version, **options)
         for name, data in inputs.items():
             request.add_input(name, data)
         return request
+
+
+def _reported(job: BatchJob, rows: Iterable[Any], *, return_errors: bool, progress: bool) -> Iterator[Answer]:
+    with (
+        tqdm(desc=job.model, total=operator.length_hint(rows) or None, unit="row", disable=not progress) as bar,
+        contextlib.closing(job.run(rows)) as answers,
+    ):
+        for index, answer in enumerate(answers):
+            if isinstance(answer, ShoalError) and not return_errors:
+                answer.args = (f"row {index}: {answer}",)
+                raise answer
+            bar.update()
+            yield answer
 
 
 def _config_text(model: str, inputs: Tensors, outputs: Tensors, max_batch_size: int, user_text: str) -> str:

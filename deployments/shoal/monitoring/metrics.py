@@ -17,7 +17,7 @@ from shoal_cluster.controller.client import ControllerClient
 from shoal_cluster.controller.plan.metrics import EndpointMetrics, GpuReadings
 from shoal_cluster.runtime.gpus import read_gpus
 from shoal_cluster.runtime.process import spawn
-from shoal_cluster.scheduling.statistics import LATENCY_EDGES_S, REASONS, Counts
+from shoal_cluster.scheduling.statistics import LATENCY_EDGES_S, REASONS, Counts, TenantCounts
 
 _BATCH_EDGES = [2**power for power in range(11)]
 _TEXT = b"Content-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
@@ -106,6 +106,8 @@ def render(metrics: EndpointMetrics) -> str:
                 queued = on_node.queued.get((model, version)) or {0: 0}
                 _as_triton(page, labels, counts, sum(queued.values()))
                 _as_shoal(page, labels, counts)
+                for tenant, own in counts.tenants.items():
+                    _describe_tenant(page, labels | {"tenant": tenant}, own)
                 if metrics.controller_up:  # Only the journal knows this figure.
                     sequences = on_node.sequences.get((model, version), 0)
                     page.gauge("shoal_open_sequences", "Open sequences", labels, sequences)
@@ -129,8 +131,8 @@ def render(metrics: EndpointMetrics) -> str:
         describe_machine(page)
     for node, gpus in metrics.gpus.items():
         _describe_gpus(page, gpus, {"node": node[:_NODE_ID_CHARACTERS]})
-    own = page.names()
-    for series in (series for series in metrics.custom if series.name not in own):
+    taken = page.names()
+    for series in (series for series in metrics.custom if series.name not in taken):
         about = series.name, series.description, dict(series.labels)
         if series.kind == "histogram":
             page.histogram(*about, series.edges, series.counts, series.value)
@@ -175,6 +177,14 @@ def _as_shoal(page: Exposition, labels: dict[str, object], counts: Counts) -> No
     page.counter("shoal_replayed_retries_total", "Repeats that were given the first reply", labels, counts.replays)
     page.counter("shoal_failovers_total", "Sequences recovered after their instance was lost", labels, counts.failovers)
     page.counter("shoal_moved_sequences_total", "Sequences moved to another instance", labels, counts.moves)
+
+
+def _describe_tenant(page: Exposition, labels: dict[str, object], counts: TenantCounts) -> None:
+    for outcome, count in (("success", counts.successes), ("failure", counts.failures), ("limited", counts.limited)):
+        page.counter("shoal_tenant_requests_total", "A tenant's requests", labels | {"outcome": outcome}, count)
+    page.counter("shoal_tenant_busy_seconds_total", "The model's time that it has had", labels, counts.busy_ns / 1e9)
+    for kind, count in (("prompt", counts.prompt_tokens), ("completion", counts.completion_tokens)):
+        page.counter("shoal_tenant_tokens_total", "The tokens of its requests", labels | {"kind": kind}, count)
 
 
 def describe_machine(page: Exposition) -> None:

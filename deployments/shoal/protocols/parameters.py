@@ -13,6 +13,8 @@ from shoal_cluster.core.header_filter import CREDENTIALS
 from shoal_cluster.core.request import KeyOrigin, Request
 from shoal_cluster.core.trace import Trace
 from shoal_cluster.routing.scope import Asker
+from shoal_cluster.routing.served_model import ServedModel
+from shoal_cluster.routing.tenancy import TenantGate
 
 MAX_ID_BYTES = 128
 MAX_PARAMETERS = 1024
@@ -26,6 +28,8 @@ MINTED_KEY = "shoal-minted-key"
 
 It serves only to derive the keys of any steps, so it costs a stateless request nothing.
 """
+
+SPLIT_ROWS = "shoal-split-rows"
 
 _MINTED = re.compile(r"([1-9][0-9]{0,18})(?: ([0-9]{1,12}))?")
 _TRACEPARENT_CHARACTERS = 55
@@ -154,9 +158,17 @@ class Origin(Asker, Protocol):
     def forwarded(self) -> dict[str, str] | None:
         """The headers that the server's pattern selects."""
 
+    @property
+    def gate(self) -> TenantGate | None: ...
 
-def apply_metadata(request: Request, origin: Origin, *, keyed: bool = True) -> None:
-    """Sets the key, trace parent and forwarded headers. A stream passes `keyed=False`: its requests share no key."""
+
+def apply_metadata(request: Request, origin: Origin, served: ServedModel, *, keyed: bool = True) -> None:
+    """Sets the tenant, key, trace parent and forwarded headers. Call it once for each request of a client.
+
+    A stream passes `keyed=False`, as its requests share no key.
+    """
+    if origin.gate:
+        request.tenant = origin.gate.admit(served, monotonic())
     if origin.forwarded:  # A header wins, because a proxy may have set it in order to be trusted.
         request.parameters = (request.parameters or {}) | origin.forwarded
         request.incidental = tuple(name for name in origin.forwarded if name.lower() not in CREDENTIALS)
@@ -164,6 +176,7 @@ def apply_metadata(request: Request, origin: Origin, *, keyed: bool = True) -> N
         apply_idempotency_key(request, key)
     if (minted := origin.metadata(MINTED_KEY)) and not request.request_id:
         _apply_minted_key(request, minted)
+    request.may_split = origin.metadata(SPLIT_ROWS) == "true"
     if (parent := origin.metadata("traceparent")) and parent.isascii():
         request.traceparent = parent[:_TRACEPARENT_CHARACTERS]
 

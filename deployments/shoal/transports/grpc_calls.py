@@ -12,11 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
 from typing import Any, NamedTuple, Protocol
 
+import msgspec
 import numpy as np
 
 from shoal.transports.access import Permission
 from shoal.transports.grpc_arrivals import Arrivals
-from shoal.transports.grpc_methods import APPLIED, Methods, StreamHandler, abort_with, failure_of, shorten
+from shoal.transports.grpc_methods import APPLIED, RETRY_AFTER, Methods, StreamHandler, abort_with, failure_of, shorten
 from shoal.transports.http2 import MAX_FIELDS_BYTES, WINDOW_BYTES, Fields, Http2Connection, Http2Stream, encode_fields
 from shoal.transports.offload import HEAVY_BYTES
 from shoal.transports.reply_budget import ReplyBudget, Share
@@ -25,6 +26,7 @@ from shoal_cluster.core.header_filter import HeaderFilter
 from shoal_cluster.core.request import Failure
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.core.tensors import Buffer
+from shoal_cluster.routing.tenancy import TenantGate
 
 _MAX_UNSENT_BYTES = 4 * 2**20
 _GUESSED_REPLY_BYTES = 256 * 1024
@@ -122,6 +124,7 @@ class ServedCall(Http2Stream):
     _quiet_since: float | None = None
     deadline = math.inf
     arrived_bytes = 0
+    gate: TenantGate | None = None
     awaited_since: float | None = None
     """Since when a message has been due from the client."""
     _is_ended = _has_delivered = _is_paused = _has_headers = _is_compressed = False
@@ -167,7 +170,7 @@ class ServedCall(Http2Stream):
 
     def abort(self, failure: Failure, status: int = 200) -> None:
         if not self._is_ended:
-            failure = Failure(failure.code, shorten(failure.message).strip(), failure.applied)
+            failure = msgspec.structs.replace(failure, message=shorten(failure.message).strip())
             self._end(_status_block(failure, 0 if self._has_headers else status))
 
     def refuse(self, failure: Failure) -> None:
@@ -476,6 +479,8 @@ def _status_block(failure: Failure, status: int) -> bytes:
         (b"grpc-message", urllib.parse.quote(failure.message, _UNESCAPED).encode()),
     ]
     fields.append((APPLIED.encode(), str(failure.applied).encode()))
+    if failure.retry_after_s:
+        fields.append((RETRY_AFTER.encode(), b"%d" % math.ceil(failure.retry_after_s * 1e3)))
     if not status:
         return encode_fields(fields)[1:]
     return encode_fields(

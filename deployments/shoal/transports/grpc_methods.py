@@ -10,6 +10,7 @@ from shoal.transports.access import Permission
 from shoal.transports.reply_budget import Share
 from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.request import Failure
+from shoal_cluster.routing.tenancy import TenantGate
 from shoal_cluster.runtime.process import spawn
 
 M = TypeVar("M", bound=Message)
@@ -17,6 +18,7 @@ M = TypeVar("M", bound=Message)
 MAX_DETAILS_BYTES = 2000  # Clients drop a status whose percent-encoded text passes 8 KiB.
 APPLIED = "shoal-applied"
 """The trailer of each error. A broken connection has none, though it is UNAVAILABLE as a refusal is."""
+RETRY_AFTER = "grpc-retry-pushback-ms"
 
 
 class Call(Protocol):
@@ -27,6 +29,7 @@ class Call(Protocol):
 
     on_cancel: Callable[[], object] | None
     forwarded: dict[str, str] | None
+    gate: TenantGate | None
     applied: Applied
     """What its request has done to sequences, which any error must say from then on."""
 

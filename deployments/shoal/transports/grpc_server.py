@@ -157,7 +157,7 @@ class GrpcConnection(asyncio.BufferedProtocol):
     def admit(self, call: ServedCall) -> None:
         server, permission = self._server, call.head.permission
         if permission > server.access.anonymous:
-            server.access.require(permission, call.metadata("authorization"))
+            call.gate = server.access.require(permission, call.metadata("authorization"))
         if not call.head.is_stream:
             self._new_calls.append(call)
         elif len(streams := server.streams[permission is Permission.NONE]) < self.settings.max_streams:

@@ -13,6 +13,7 @@ from shoal.transports.reply_budget import MIN_COUNTED_BYTES, Share
 from shoal_cluster.core.errors import Applied, Code, InvalidRequest
 from shoal_cluster.core.request import Failure
 from shoal_cluster.core.tensors import Buffer
+from shoal_cluster.routing.tenancy import TenantGate
 from shoal_cluster.runtime.process import spawn
 from shoal_cluster.scheduling.ordering import ReorderBuffer, Reservation
 
@@ -74,6 +75,7 @@ class Exchange:
         "body",
         "error_body",
         "forwarded",
+        "gate",
         "headers",
         "keep_alive",
         "method",
@@ -93,6 +95,7 @@ class Exchange:
         """The names are in lower case."""
         self.sender = id(connection)
         self.forwarded: dict[str, str] | None = None
+        self.gate: TenantGate | None = None
         self.body = b""
         self.applied = Applied.NO
         """What the request has done to sequences, which any error must say from then on."""
@@ -198,6 +201,8 @@ class Exchange:
 
     def fail(self, failure: Failure, statuses: Mapping[Code, int] = STATUSES, header_lines: bytes = b"") -> None:
         failure = failure.in_place_of(self.applied)
+        if wait_s := failure.retry_after_s:  # OpenAI's clients prefer the second.
+            header_lines += b"Retry-After: %d\r\nRetry-After-Ms: %d\r\n" % (math.ceil(wait_s), math.ceil(wait_s * 1e3))
         self.refuse(status_of(failure, statuses), failure.message, applied_header(failure) + header_lines)
 
     def refuse(self, status: int, message: str, header_lines: bytes = b"") -> None:

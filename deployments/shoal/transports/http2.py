@@ -279,7 +279,8 @@ class Http2Connection(Generic[H]):
                     break
                 at = self._read_data(view, self._begin_data(view, at + 9, size, flags, number))
             elif size > MAX_BLOCK_BYTES or size != _FIXED_SIZES.get(kind, size):
-                raise Violation(ErrorCode.FRAME_SIZE_ERROR, f"a frame of type {kind} cannot have {size} bytes")
+                what = "a call's metadata" if kind == HEADERS else f"a frame of type {kind}"
+                raise Violation(ErrorCode.FRAME_SIZE_ERROR, f"{what} cannot have {size} bytes")
             elif end - at - 9 < size:
                 break
             else:

@@ -72,7 +72,7 @@ class RouteTable:
         find = self._find_cached if len(exchange.target) < _CACHED_TARGET_BYTES else self._find
         handler, groups, permission, exchange.error_body = find(exchange.method, exchange.target)
         if permission > self._access.anonymous:
-            self._access.require(permission, exchange.metadata("authorization"))
+            exchange.gate = self._access.require(permission, exchange.metadata("authorization"))
         elif permission is Permission.MANAGE and b"origin" in exchange.headers:
             # Browsers add this header, and any web page can make a browser post to this port.
             raise Forbidden("a web page cannot manage a server that has no admin token")

@@ -60,7 +60,7 @@ def test_a_stored_sequence_goes_on(stored, tmp_path, kind):
     counts = row.start + len(requests) - 1, row.start, len(requests)
     wanted = j.Row(0, f"1.router.{kind}", row.holder, row.position, True, True, "", TTL_MS, *counts)
     assert row == msgspec.structs.replace(wanted, start_position=row.start, age_ms=row.age_ms)
-    assert j.Holder.parse(row.holder) == ("deployment", sequence.content, 1, "instance")
+    assert j.Holder.parse(row.holder) == ("deployment", sequence.content, 1, "instance", "")
     claimed = stored.claim("new", scope)
     assert sorted(claimed.keys) == sorted(identity_of(request)[1] for request in requests)
     records = list(map(decode_record, claimed.records))

@@ -17,7 +17,7 @@ class Queue:
         """Returns how many it has taken."""
         taken = 0
         for _ in range(count):
-            self.queue.make_room(level, size_bytes, sender, 0)
+            self.queue.make_room(Entry(level=level, size_bytes=size_bytes, sender=sender), 0)
             if not self.queue.refusal(level, size_bytes):
                 self.queue.put(Entry(level=level, size_bytes=size_bytes, sender=sender), 0)
                 taken += 1

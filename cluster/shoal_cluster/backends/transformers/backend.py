@@ -16,7 +16,9 @@ from shoal_cluster.backends.transformers.encoders import Embedder, Reranker
 from shoal_cluster.backends.transformers.generation import TextGenerator, adapt, open_decoder
 from shoal_cluster.backends.transformers.pretrained import Pretrained
 from shoal_cluster.backends.transformers.tasks import folder_of, require_outputs, task_of
+from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import ConfigError
+from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_protos.model_config_pb2 import ModelConfig
 
 _MODELS: dict[str, type[Pretrained]] = {"embedding": Embedder, "reranking": Reranker, "generation": TextGenerator}
@@ -50,6 +52,11 @@ class _PretrainedBackend(ModelBackend):
 
 class _GeneratingBackend(_PretrainedBackend, StreamingBackend):
     """The same for a model that streams."""
+
+    def load(self, spec: ModelSpec) -> None:
+        super().load(spec)
+        assert isinstance(self._pretrained, TextGenerator)
+        self._pretrained.max_wait_s = BatchPolicy.of(spec).max_wait_s
 
 
 def open_backend(config: ModelConfig, context: ModelContext) -> Backend:

@@ -38,7 +38,7 @@ class BatchedDecoder(Decoder):
         self._cache: Any = None
         self._mask: Any = None
 
-    def start(self, generation: Generation) -> None:
+    def _begin(self, generation: Generation) -> None:
         chooser = generation.call(self._model, custom_generate=_Chooser)
         chooser.random.manual_seed(generation.seed)
         cache = transformers.DynamicCache()  # Without the config, sliding layers keep every position as the others do.
@@ -46,6 +46,7 @@ class BatchedDecoder(Decoder):
         self._apart[generation] = [(layer.keys, layer.values) for layer in cache.layers]
         self._choosers[generation] = chooser
         chooser.extend(generation, logits)
+        generation.is_read = True
 
     def step(self, generations: Sequence[Generation]) -> None:
         if list(generations) != self._rows:
@@ -60,7 +61,8 @@ class BatchedDecoder(Decoder):
             self._choosers[generation].extend(generation, logits)
 
     def remove(self, generation: Generation) -> None:
-        del self._choosers[generation]
+        super().remove(generation)
+        self._choosers.pop(generation, None)
         if generation in self._rows:
             self._take_apart()
         self._apart.pop(generation, None)

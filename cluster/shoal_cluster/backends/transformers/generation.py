@@ -1,9 +1,11 @@
 """Text generation, one token for every open request in each step."""
 
 import json
+import math
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 import jinja2
@@ -167,6 +169,8 @@ class TextGenerator(Pretrained, IterativeModel):
     """Continues a prompt or a chat."""
 
     batch_size = 16
+    max_wait_s = math.inf
+    """How long it reads prompts between two steps. Its backend sets it."""
 
     def __init__(self, folder: Path, context: ModelContext) -> None:
         super().__init__(folder, context)
@@ -203,13 +207,22 @@ class TextGenerator(Pretrained, IterativeModel):
         generation = Generation(torch.tensor([prompt], device=self.device), options, int(asked.get("seed", 0)))
         completion = Completion(self._tokenizer, prompt, texts(inputs["stop"]) if "stop" in inputs else [])
         stream.state = _Progress(generation, completion, "stream" not in inputs or inputs["stream"].item())
-        self._decoder.start(generation)
-        self._send(stream)
 
     def step(self, streams: list[Stream]) -> None:
-        self._decoder.step([stream.state.generation for stream in streams])
-        for stream in streams:
+        """Gives a token to each stream that has begun, and then reads prompts for a while, the shortest first."""
+        began = monotonic()
+        if answering := [stream for stream in streams if stream.state.generation.is_read]:
+            self._decoder.step([stream.state.generation for stream in answering])
+            for stream in answering:
+                self._send(stream)
+        # A slow step would otherwise leave the prompts little of the time.
+        until = monotonic() + max(self.max_wait_s, monotonic() - began)
+        reading = [stream for stream in streams if not (stream.done or stream.state.generation.is_read)]
+        for stream in sorted(reading, key=lambda stream: (stream.level, stream.state.completion.prompt_length)):
+            self._decoder.read(stream.state.generation, until)
             self._send(stream)
+            if monotonic() >= until:
+                break
 
     def leave(self, stream: Stream) -> None:
         self._decoder.remove(stream.state.generation)

@@ -1,6 +1,7 @@
 """Chooses a model's decoder, by comparing each with the library's `generate` when the model loads."""
 
 import logging
+import math
 import random
 from typing import Any
 
@@ -14,6 +15,7 @@ from shoal_cluster.core.errors import ConfigError
 
 _PROMPT_LENGTHS = (9, 2, 19)
 _STEPS = 4
+_PAUSES = 12
 _TOLERANCES = {4: 2e-4, 2: 0.05}
 """By the bytes of a float: the norm of the logits' error, as a share of their spread."""
 _log = logging.getLogger(__name__)
@@ -83,13 +85,18 @@ def _difference(decoder: Decoder, model: Any, texts: list[list[int]], expected: 
 
 
 def _run_staggered(decoder: Decoder, waiting: list[Generation]) -> None:
-    """One request joins before each step, so they also leave at different times."""
+    """One prompt is read at a time, so requests leave at different times. Steps come between the layers of a read."""
     running: list[Generation] = []
     while waiting or running:
-        if waiting:
-            running.append(waiting.pop(0))
-            decoder.start(running[-1])
-        decoder.step(running)
+        for _ in range(_PAUSES):
+            if waiting and not (waiting[0].is_read or waiting[0].error):
+                decoder.read(waiting[0], 0)
+        if running:
+            decoder.step(running)
+        if waiting and not (waiting[0].is_read or waiting[0].error):
+            decoder.read(waiting[0], math.inf)
+        running += waiting[:1]
+        del waiting[:1]
         for generation in list(running):
             if generation.error:
                 raise generation.error

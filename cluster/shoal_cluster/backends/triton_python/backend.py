@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 class TritonPythonBackend(Backend):
     """The backend that runs a `TritonPythonModel`."""
 
-    answers_late = True
+    answers_late = tells_requests_apart = True
 
     def __init__(self, config: ModelConfig, context: ModelContext, model_class: Any) -> None:
         super().__init__(config, context)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from shoal_cluster.backends.calls import OutgoingCalls
 from shoal_cluster.backends.execution import Execution, InnerExecution
 from shoal_cluster.core.request import Failure, Request, Result
+from shoal_cluster.core.tenants import LOWEST_PRIORITY
 from shoal_cluster.core.trace import Trace
 
 
@@ -43,7 +44,12 @@ class ParentBatch:
     def propagate_to(self, child: Request, instance: str) -> float:
         """Gives the child the batch's most urgent priority and longest timeout, and returns the latest deadline."""
         requests = self.requests
-        child.priority = min((request.priority for request in requests if request.priority), default=0)
+        priorities = {request.priority for request in requests}
+        if 0 in priorities:  # A model's default is more urgent than a batch job.
+            priorities.discard(LOWEST_PRIORITY)
+        child.priority = min(filter(None, priorities), default=0)
+        if len(tenants := {request.tenant for request in requests}) == 1:
+            (child.tenant,) = tenants
         if requests and all(request.timeout_us for request in requests):
             child.timeout_us = child.timeout_us or max(request.timeout_us for request in requests)
         own = [instance] if self._blocks else []

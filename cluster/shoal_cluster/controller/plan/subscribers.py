@@ -1,6 +1,7 @@
 """Keeps the reports of the routers, the drivers and the journal, which follow the routing table."""
 
 import functools
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -105,6 +106,13 @@ class Subscribers:
 
     def reports(self) -> list[Report]:
         return [subscriber.request.report for subscriber in self._known.values() if subscriber.present]
+
+    def demand_besides(self, name: str) -> dict[str, int]:
+        demand: Counter[str] = Counter()
+        for other, subscriber in self._known.items():
+            if other != name and subscriber.present:
+                demand.update(subscriber.request.report.demand)
+        return dict(demand)
 
     def silent_routers(self, now: float) -> list[dict[str, Any]]:
         """Returns the routers that have lately stopped reporting without saying goodbye."""

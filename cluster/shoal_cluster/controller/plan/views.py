@@ -14,7 +14,7 @@ from shoal_cluster.controller.plan.state import ClusterState, InstanceRecord, Li
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.instance.spec import InstanceSpec
 from shoal_cluster.scheduling.routing_table import IndexEntry, Report, RevisionInfo
-from shoal_cluster.scheduling.statistics import LATENCY_EDGES_S, Counts, Statistics
+from shoal_cluster.scheduling.statistics import LATENCY_EDGES_S, Counts, Statistics, TenantCounts
 from shoal_protos.model_config_pb2 import ModelConfig
 
 
@@ -95,6 +95,7 @@ def status(
     return {
         "name": settings.name,
         "models": models,
+        "tenants": _tenants(statistics),
         "latency_edges_s": LATENCY_EDGES_S,
         "instances": [_describe(instance, state, reports) for instance in sorted(state.instances.values(), key=_order)],
         "events": msgspec.to_builtins(state.events),
@@ -106,6 +107,18 @@ def status(
         ],
         "host_policies": msgspec.to_builtins(settings.host_policies),
     }
+
+
+def _tenants(statistics: Statistics) -> list[dict[str, Any]]:
+    """Returns an entry for each tenant and each model that it has used."""
+    totals: dict[tuple[str, str], TenantCounts] = {}
+    for model, versions in statistics.items():
+        for counts in versions.values():
+            for name, own in counts.tenants.items():
+                totals.setdefault((name, model), TenantCounts()).add(own)
+    return [
+        {"name": name, "model": model} | msgspec.structs.asdict(totals[name, model]) for name, model in sorted(totals)
+    ]
 
 
 def journal_status(state: ClusterState, reports: Sequence[Report]) -> dict[str, Any] | None:

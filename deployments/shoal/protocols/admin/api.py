@@ -15,13 +15,15 @@ from shoal.protocols.context import ApiContext
 from shoal.transports import http_routes
 from shoal.transports.access import Permission
 from shoal.transports.api import Api
-from shoal.transports.grpc_methods import Methods, Rpc, StreamCall
+from shoal.transports.grpc_methods import Call, Methods, Rpc, StreamCall, bytes_handler
 from shoal.transports.http import Exchange
 from shoal.transports.http_routes import Route, json_handler
 from shoal_cluster.core.errors import Forbidden, NotFound
 from shoal_cluster.routing.gateway import Gateway
+from shoal_cluster.routing.tenancy import TenantGate
 from shoal_cluster.runtime.process import spawn
 from shoal_protos.health_pb2 import CheckRequest, CheckResponse
+from shoal_protos.kserve_pb2 import ModelRef
 
 _SERVICES = ("", "inference.GRPCInferenceService")
 _WATCH_EVERY_S = 0.25
@@ -37,10 +39,9 @@ class AdminApi(Api):
 
     def routes(self) -> list[Route]:
         model, admin = "/shoal/models/([^/]+)", Permission.MANAGE
-        status = json_handler(lambda body: self._controller.status())
         return [
             Route.get("/-/healthz", "Succeeds while the router takes traffic", self._healthz, Permission.NONE),
-            Route.get("/shoal/status", "Describes the whole cluster", status),
+            Route.get("/shoal/status", "Describes the whole cluster", self._status_over_http),
             Route.post("/shoal/stop", "Stops the server", self._stop, admin),
             Route.post(f"{model}/traffic", "Splits requests among versions", json_handler(self._split), admin),
             Route.post(f"{model}/rollback", "Returns to the previous revision", json_handler(self._roll_back), admin),
@@ -55,7 +56,8 @@ class AdminApi(Api):
         )
         return health | Methods.of(
             "shoal.Operations",
-            Rpc.of("Status", Empty, StringValue, self._status),
+            Rpc("Status", Empty, StringValue, bytes_handler(self._status_over_grpc)),
+            Rpc.of("Capacity", ModelRef, StringValue, self._capacity),
             Rpc.of("Traffic", Struct, Empty, self._split_over_grpc, Permission.MANAGE),
             Rpc.of("Rollback", StringValue, Empty, self._roll_back_over_grpc, Permission.MANAGE),
         )
@@ -85,8 +87,21 @@ class AdminApi(Api):
         await self._controller.roll_back(request.value)
         return Empty()
 
-    async def _status(self, request: Empty) -> StringValue:
-        return StringValue(value=json.dumps(await self._controller.status()))
+    async def _status(self, gate: TenantGate | None) -> object:
+        """A tenant sees only its own counts."""
+        status = await self._controller.status()
+        if gate:
+            status["tenants"] = [entry for entry in status["tenants"] if entry["name"] == gate.rules.tenant.name]
+        return status
+
+    def _status_over_http(self, exchange: Exchange) -> None:
+        json_handler(lambda body: self._status(exchange.gate))(exchange)
+
+    async def _status_over_grpc(self, call: Call, payload: bytes) -> bytes:
+        return StringValue(value=json.dumps(await self._status(call.gate))).SerializeToString()
+
+    async def _capacity(self, request: ModelRef) -> StringValue:
+        return StringValue(value=msgspec.json.encode(self._gateway.capacity_of(request.name, request.version)).decode())
 
     async def _check(self, request: CheckRequest) -> CheckResponse:
         if request.service not in _SERVICES:

@@ -89,7 +89,7 @@ def generate(gateway: Gateway, kind: type[_GenerateReply], exchange: Exchange, m
         stream = served.spec.inputs.get("stream")
         if kind is OneResponse and stream and stream.optional and stream.datatype == "BOOL":
             request.inputs.setdefault("stream", _tensor("stream", stream, False))
-        apply_metadata(request, exchange)
+        apply_metadata(request, exchange, served)
         if request.sequence_id:
             OutputOptions(served.spec).require_json_forms(())
         reply = kind(exchange, served.spec, request.id, sender=exchange.sender)

@@ -92,7 +92,7 @@ class KServeGrpcApi(Api):
                     self._forms.clear()
                 self._forms[len(payload)] = form
         require_one_response(served.spec, "ModelInfer RPC")
-        apply_metadata(request, call)
+        apply_metadata(request, call, served)
         reply = _InferReply(call, options, sender=call.sender)
         call.on_cancel = reply.cancel
         self._gateway.submit(served, request, reply, call.deadline, Scope(bool(version)))

@@ -83,7 +83,7 @@ class InferenceStream:
             reply.id = message.id
             served = self._gateway.resolve(message.model_name, message.model_version)
             request, reply.options = grpc_codec.decode(served.spec, message, views, self._regions)
-            apply_metadata(request, self._call, keyed=False)
+            apply_metadata(request, self._call, served, keyed=False)
             if not served.spec.decoupled:
                 reply.place, reply.counted = self._replies.reserve(), not request.sequence_id
                 self._computing += reply.counted
@@ -98,7 +98,9 @@ class InferenceStream:
         failure = failure_of(error)
         with contextlib.suppress(DecodeError):
             message = grpc_codec.parse(payload)[0]
-            self._gateway.step_missed(message.model_name, message.model_version, _step_in(message), self, failure)
+            step = _step_in(message)
+            step.tenant = self._call.gate.rules.tenant if self._call.gate else None
+            self._gateway.step_missed(message.model_name, message.model_version, step, self, failure)
         reply.place = reply.place or self._replies.reserve()
         self._end(reply, self._error(reply, failure, admitted=False))
 

@@ -110,7 +110,7 @@ class KServeHttpApi(Api):
         self, exchange: Exchange, served: ServedModel, version: str, decoded: tuple[Request, OutputOptions]
     ) -> None:
         request, options = decoded
-        apply_metadata(request, exchange)
+        apply_metadata(request, exchange, served)
         if request.sequence_id:
             options.require_json_forms(request.outputs)
         reply = _InferReply(exchange, options, sender=exchange.sender)

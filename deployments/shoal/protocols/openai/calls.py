@@ -78,7 +78,7 @@ class ModelCall:
         self._name = served_name(gateway, body.model)
         served, template = gateway.resolve(self._name), Request({})
         apply_parameters(template, {"priority": body.priority} | _conversation(exchange, served.spec))
-        apply_metadata(template, exchange)
+        apply_metadata(template, exchange, served)
         if _is_retry(exchange) and not template.request_id:
             template.doubt(-math.inf)  # Nothing ties it to its first attempt, so it may reach no sequence.
         self._template, self._served = template, gateway.by_weight(served, template.sequence_id or template.request_id)

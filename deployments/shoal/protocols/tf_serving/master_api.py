@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Awaitable, Callable
+from time import monotonic
 from typing import Any
 
 from google.protobuf.message import Message
@@ -13,7 +14,7 @@ from shoal.transports.grpc_methods import Call, Methods, Rpc, bytes_handler, sho
 from shoal_cluster.core import tensor_proto
 from shoal_cluster.core.errors import Aborted, InvalidRequest, ShoalError, Unavailable, Unsupported
 from shoal_cluster.routing.graph_sessions import GraphSessionRouter, is_graph_session
-from shoal_cluster.routing.sessions import SessionRouter
+from shoal_cluster.routing.sessions import SessionRouter, bound_to
 from shoal_protos import tensorflow_pb2 as pb
 
 
@@ -21,7 +22,7 @@ class TfMasterApi(Api):
     """The gRPC methods for TensorFlow's sessions and callables."""
 
     def __init__(self, context: ApiContext) -> None:
-        gateway = context.gateway
+        gateway = self._gateway = context.gateway
         self._access = context.access
         self._sessions = SessionRouter(gateway)
         self._graphs = GraphSessionRouter(gateway.settings)
@@ -49,7 +50,7 @@ class TfMasterApi(Api):
         kind: Any,
         response: type[Message],
         on_graph: str,
-        on_model: Callable[[Any], Awaitable[Message]],
+        on_model: Callable[[Call, Any], Awaitable[Message]],
     ) -> Rpc:
         """Declares a method that calls the graph session's method `on_graph`, or `on_model` for a served model."""
 
@@ -59,7 +60,8 @@ class TfMasterApi(Api):
                 if is_graph_session(request.session_handle):
                     self._access.require(Permission.MANAGE, call.metadata("authorization"))
                     return await self._graphs.call(request.session_handle, on_graph, request)
-                return (await on_model(request)).SerializeToString()
+                request.session_handle = _bound(call, request.session_handle)
+                return (await on_model(call, request)).SerializeToString()
             except ShoalError as error:
                 return _error_response(request, error)
 
@@ -71,7 +73,9 @@ class TfMasterApi(Api):
             self._access.require(Permission.MANAGE, call.metadata("authorization"))
             handle = await self._graphs.open(request)
         elif match := re.fullmatch(r"model:([^/]+)(?:/([^/]+))?", request.target):
-            handle = await self._sessions.open(*match.groups(""))
+            model, version = match.groups("")
+            tenant = call.gate.admit(self._gateway.resolve(model, version), monotonic()) if call.gate else None
+            handle = await self._sessions.open(model, version, tenant)
         else:
             raise InvalidRequest("write the target of a session on a served model as model:NAME[/VERSION]")
         return pb.CreateSessionResponse(session_handle=handle).SerializeToString()
@@ -81,14 +85,14 @@ class TfMasterApi(Api):
             self._access.require(Permission.MANAGE, call.metadata("authorization"))
             await self._graphs.close(handle)
         else:
-            await self._sessions.close(handle)
+            await self._sessions.close(_bound(call, handle))
         return b""
 
-    async def _only_for_graphs(self, request: pb.SessionRef) -> pb.Nothing:
+    async def _only_for_graphs(self, call: Call, request: pb.SessionRef) -> pb.Nothing:
         await self._sessions.require(request.session_handle)
         raise Unsupported("a session on a served model has no graph; use MakeCallable and RunCallable")
 
-    async def _make_callable(self, request: pb.MakeCallableRequest) -> pb.MakeCallableResponse:
+    async def _make_callable(self, call: Call, request: pb.MakeCallableRequest) -> pb.MakeCallableResponse:
         options = request.options
         if options.target:
             raise InvalidRequest("a model has no operations to run as targets; name only feeds and fetches")
@@ -97,15 +101,19 @@ class TfMasterApi(Api):
         )
         return pb.MakeCallableResponse(handle=handle)
 
-    async def _run_callable(self, request: pb.RunCallableRequest) -> pb.RunCallableResponse:
+    async def _run_callable(self, call: Call, request: pb.RunCallableRequest) -> pb.RunCallableResponse:
         named = ((f"feed {index}", feed) for index, feed in enumerate(request.feed))
         feeds = list(tensor_proto.decode_all(named, self._max_bytes))
-        fetched = await self._sessions.run(request.session_handle, request.handle, feeds, request.request_id)
+        fetched = await self._sessions.run(request.session_handle, request.handle, feeds, request.request_id, call.gate)
         return pb.RunCallableResponse(fetch=map(tensor_proto.encode, fetched))
 
-    async def _release_callable(self, request: pb.ReleaseCallableRequest) -> pb.Nothing:
+    async def _release_callable(self, call: Call, request: pb.ReleaseCallableRequest) -> pb.Nothing:
         await self._sessions.release_callable(request.session_handle, request.handle)
         return pb.Nothing()
+
+
+def _bound(call: Call, handle: str) -> str:
+    return bound_to(call.gate.rules.tenant if call.gate else None, handle)
 
 
 def _error_response(request: Message, error: ShoalError) -> bytes:

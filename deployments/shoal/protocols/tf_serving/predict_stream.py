@@ -133,7 +133,7 @@ class PredictStream:
         spec = self._served.spec
         served = self._service.resolve(model_spec_of(spec))  # The same version may have been loaded anew.
         prediction = request.assemble(spec)
-        apply_metadata(prediction.request, self._call, keyed=False)
+        apply_metadata(prediction.request, self._call, served, keyed=False)
         responses = self._service.gateway.responses(
             served, prediction.request, self._call.deadline, self._scope, self._call
         )

@@ -42,7 +42,7 @@ class Service:
         return served if scope_of(model_spec).pinned else self.gateway.by_weight(served, key)
 
     async def run(self, served: ServedModel, model_spec: pb.ModelSpec, request: Request, origin: Origin) -> Response:
-        apply_metadata(request, origin)
+        apply_metadata(request, origin, served)
         return await self.gateway.infer(served, request, origin.deadline, scope_of(model_spec), origin)
 
     async def run_tasks(self, tasks: Sequence[pb.Task], examples: pb.Input, origin: Origin) -> list[pb.TaskResult]:

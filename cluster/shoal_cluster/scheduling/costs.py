@@ -1,0 +1,86 @@
+"""Learns how long a model takes for a batch of a given size.
+
+It keeps one point for each power of two, and draws straight lines between them. Beyond its points it is hopeful, so
+that an untried size gets tried. Points expire, so one slow run rules out no size for good.
+"""
+
+import itertools
+from dataclasses import dataclass
+
+ROW_BYTES = 64
+"""A batch's size is the bytes of its inputs, and this much more for each row."""
+
+_LIFETIME_S = 60
+_NEW_PART = 0.3
+_RUNS_FOR_CERTAINTY = 3
+
+
+@dataclass(slots=True)
+class _Point:
+    """The recent batches whose sizes have the same number of bits."""
+
+    size: float
+    seconds: float
+    least_s: float
+    at: float
+    runs: int = 1
+
+
+class Costs:
+    """The times of one model's batches. Without any point, every size takes no time and no size fits a time."""
+
+    def __init__(self) -> None:
+        self._points: dict[int, _Point] = {}
+        """They are in order of size."""
+
+    def __bool__(self) -> bool:
+        return bool(self._points)
+
+    def knows(self, size: float) -> bool:
+        return _bits(size) in self._points
+
+    def record(self, size: float, seconds: float, now: float) -> None:
+        if point := self._points.get(_bits(size)):
+            point.size += _NEW_PART * (size - point.size)
+            point.seconds += _NEW_PART * (seconds - point.seconds)
+            point.least_s = min(point.least_s, seconds)
+            point.at = now
+            point.runs += 1
+        else:
+            self._points[_bits(size)] = _Point(size, seconds, seconds, now)
+            self._points = dict(sorted(self._points.items()))
+
+    def expire(self, now: float) -> None:
+        self._points = {bits: point for bits, point in self._points.items() if now < point.at + _LIFETIME_S}
+
+    def seconds(self, size: float) -> float:
+        line = self._line()
+        for (small, quick), (large, slow) in itertools.pairwise(line):
+            if size <= large:
+                return quick + (slow - quick) * (size - small) / (large - small)
+        largest, seconds = line[-1]
+        if not largest:
+            return 0
+        return seconds * (size / largest if self.knows(size) else max(size / largest / 2, 1))
+
+    def size_within(self, seconds: float) -> float:
+        line = self._line()
+        for (small, quick), (large, slow) in itertools.pairwise(line):
+            if seconds < slow:
+                return small + (large - small) * (seconds - quick) / (slow - quick)
+        largest, taken_s = line[-1]
+        return largest * max(seconds / max(taken_s, 1e-9), 2)
+
+    def least_seconds(self, size: float) -> float:
+        """Returns a time that no batch of this size or more has beaten, or 0 if too few have run."""
+        known = [b for b, point in self._points.items() if b <= _bits(size) and point.runs >= _RUNS_FOR_CERTAINTY]
+        if not known:
+            return 0
+        return min(p.least_s * min(size / p.size, 1) for bits, p in self._points.items() if bits >= known[-1])
+
+    def _line(self) -> list[tuple[float, float]]:
+        return [(0, 0), *((point.size, point.seconds) for point in self._points.values())]
+
+
+def _bits(size: float) -> int:
+    return int(size).bit_length()
