@@ -65,7 +65,7 @@ _PAID_BY_THE_ROW = """
 
     class Sleeper(shoal.Model):
         def infer(self, inputs):
-            time.sleep(inputs["x"].sum() / 1e3)
+            time.sleep(inputs["x"].sum().item() / 1e3)
             return {"y": inputs["x"]}
 """
 
@@ -208,7 +208,7 @@ def dataset(plan: Plan) -> None:
     ports = {"http_port": 0, "grpc_port": 0, "metrics_port": 0}
     with shoal.serve(model=[EMBEDDER], log_info=False, **ports) as server:
         ray.data.DataContext.get_current().enable_progress_bars = False
-        rows = itertools.islice(itertools.cycle(SENTENCES), 4096 * plan.seconds)
+        rows = itertools.islice(itertools.cycle(SENTENCES), 2048 * plan.seconds)
         texts = ray.data.from_items([{"text_input": text} for text in rows], override_num_blocks=8).materialize()
         print(HEADER)
         compare(plan, "Sentences/s through Shoal ÷ the library in `map_batches`", through_shoal, direct)

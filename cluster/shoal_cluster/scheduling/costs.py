@@ -33,8 +33,8 @@ class Costs:
         self._points: dict[int, _Point] = {}
         """They are in order of size."""
 
-    def __bool__(self) -> bool:
-        return bool(self._points)
+    def __len__(self) -> int:
+        return len(self._points)
 
     def knows(self, size: float) -> bool:
         return _bits(size) in self._points
@@ -70,6 +70,16 @@ class Costs:
                 return small + (large - small) * (seconds - quick) / (slow - quick)
         largest, taken_s = line[-1]
         return largest * max(seconds / max(taken_s, 1e-9), 2)
+
+    def fixed_seconds(self) -> float:
+        """Returns the most that the part of a batch's time can be which does not grow with its size."""
+        if len(line := self._line()[1:]) < 2:
+            return line[0][1] if line else 0
+        (small, quick), (large, slow) = line[0], line[-1]
+        return min(max(quick - small * (slow - quick) / (large - small), 0), self.quickest_seconds())
+
+    def quickest_seconds(self) -> float:
+        return min((point.seconds for point in self._points.values()), default=0)
 
     def least_seconds(self, size: float) -> float:
         """Returns a time that no batch of this size or more has beaten, or 0 if too few have run."""

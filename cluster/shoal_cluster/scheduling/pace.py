@@ -26,7 +26,8 @@ _COMES_BACK_S = 0.05  # A client that sends one request after another is back th
 _MAX_PARTIES = 1024
 _BEYOND_LEAST = 1.25
 _RIDING_FACTOR = 1.1
-_WASTE_FACTOR = 1.15
+_OVERHEAD_S = 0.0003  # This is roughly what a slice costs the server itself.
+_WASTED_SHARE = 0.125
 
 
 class Work(NamedTuple):
@@ -65,7 +66,7 @@ class Urgency:
 
     def news(self, now: float) -> tuple[int, int] | None:
         """The time that is left is rounded down, so that news which goes round dies out."""
-        return (self.level, int(self.until - now)) if now < self.until else None
+        return (self.level, math.ceil(self.until - now) - 1) if now < self.until else None
 
 
 class Pace:
@@ -115,9 +116,11 @@ class Pace:
 
     def cut(self, batch: Sequence[Work], now: float) -> list[int]:
         """Takes a batch in the order of entitlement. Returns how many rows of each of its first requests run now."""
+        self._overall.expire(now)
         lead = batch[0]
         costs, level = self._costs_of(lead.party, now), lead.level
-        room = min(self._room_by_priority(lead, costs, now), self._room_by_share(batch, costs, now))
+        own = sum(work.size for work in batch if work.party == lead.party)
+        room = min(self._room_by_priority(lead, own, now), self._room_by_share(batch, own, now))
         counts: list[int] = []
         size = 0.0
         for work in batch:
@@ -152,7 +155,7 @@ class Pace:
         self._overall.record(size, seconds, now)
         for party, part in parts.items():
             own = self._costs[party] = self._costs.pop(party, Costs())
-            if len(sizes) == 1 or not own.knows(size):  # Another party's rows may cost more or less than its own.
+            if len(sizes) == 1:  # Another party's rows may cost more or less than its own.
                 own.record(size, seconds, now)
             self._served[party] = now
             self.charge(party, seconds * part / sum(parts.values()), rows[party])
@@ -175,29 +178,43 @@ class Pace:
     def _costs_of(self, party: Party, now: float) -> Costs:
         if own := self._costs.get(party):
             own.expire(now)
-        if not own:
-            self._overall.expire(now)
         return own or self._overall
 
-    def _room_by_priority(self, lead: Work, costs: Costs, now: float) -> float:
+    def _size_within(self, seconds: float, lead: Work, own: float, now: float) -> float:
+        """Beyond the size of the lead's `own` party, a batch has others' rows."""
+        room = self._costs_of(lead.party, now).size_within(seconds)
+        return room if room < own else max(own, self._overall.size_within(seconds))
+
+    def _room_by_priority(self, lead: Work, own: float, now: float) -> float:
         if not self.is_behind(lead.level, now):
             return math.inf
-        return costs.size_within(max(self._policy.max_wait_s, _BEYOND_LEAST * costs.seconds(lead.least.size)))
+        least_s = self._costs_of(lead.party, now).seconds(lead.least.size)
+        return self._size_within(max(self._policy.max_wait_s, _BEYOND_LEAST * least_s), lead, own, now)
 
-    def _room_by_share(self, batch: Sequence[Work], costs: Costs, now: float) -> float:
+    def _room_by_share(self, batch: Sequence[Work], own: float, now: float) -> float:
+        """A turn lasts for the bound, or for a least piece if its tenant only fills in for one that is due."""
         lead, due = batch[0], self.shares.due
-        peers = [work for work in batch if work.level == lead.level]
         served = {tenant: at for (level, tenant), at in self._served.items() if level == lead.level}
-        rivals = {tenant for tenant, at in served.items() if now < at + LATELY_S} | {work.tenant for work in peers}
-        if not (rivals := rivals - {lead.tenant}):
+        rivals = {tenant for tenant, at in served.items() if now < at + LATELY_S}
+        if not (rivals := (rivals | {work.tenant for work in batch if work.level == lead.level}) - {lead.tenant}):
             return math.inf
+        costs, least = self._costs_of(lead.party, now), lead.least.size
+        if trial := self._trial_size(costs, least, own):
+            return trial
+        worthwhile_s = (min(costs.fixed_seconds(), self._overall.quickest_seconds()) + _OVERHEAD_S) / _WASTED_SHARE
+        if costs.seconds(own) < worthwhile_s:
+            return self._size_within(worthwhile_s, lead, own, now)
         expected = (tenant for tenant in rivals if now < served.get(tenant, -math.inf) + _COMES_BACK_S)
         only_fills_in = any(due(lead.level, tenant) < due(*lead.party) for tenant in expected)
-        own, whole = sum(work.size for work in peers if work.tenant == lead.tenant), sum(work.size for work in peers)
-        room = max(lead.least.size, 0 if only_fills_in else min(own, costs.size_within(self._policy.max_wait_s)))
-        while room < whole and not _is_worth_slicing(costs, room, whole):
-            room *= 2
-        return room if room < whole else math.inf
+        return min(own, costs.size_within(max(worthwhile_s, 0 if only_fills_in else self._policy.max_wait_s)))
+
+    def _trial_size(self, costs: Costs, least: float, own: float) -> float:
+        """Only a party's own batches, of two sizes, show how much of their time is fixed. Returns 0 if it is known."""
+        if own == least:
+            return 0 if self._overall.knows(least) else least
+        if costs is self._overall or not costs.knows(least):
+            return least
+        return min(own, 4 * least) if len(costs) == 1 and own >= 2 * least else 0
 
     def _as_preferred(self, batch: Sequence[Work], counts: list[int]) -> list[int]:
         """Shortens a slice to the largest preferred size within it, if its requests allow that."""
@@ -216,8 +233,3 @@ class Pace:
             return sizes
         alone = {party: self._costs_of(party, now).seconds(size) for party, size in sizes.items()}
         return alone if all(alone.values()) and sum(alone.values()) <= _BEYOND_LEAST * seconds else sizes
-
-
-def _is_worth_slicing(costs: Costs, part: float, whole: float) -> bool:
-    part_s, whole_s = costs.seconds(part), costs.seconds(whole)
-    return whole_s - part_s > NEGLIGIBLE_S and part_s * whole / part <= _WASTE_FACTOR * whole_s

@@ -26,3 +26,9 @@ def test_a_ragged_onnx_model_scatters_one_shared_batch(tmp_path):
         "[[16.0]] 1 batch of 3",
         "[[25.0, 36.0]] 2 batch of 3",
     ]
+
+
+@pytest.mark.long
+def test_twenty_thousand_texts_are_scored_through_a_kill(tmp_path):
+    output = run("score_parquet.py", tmp_path)
+    assert "Killed process" in output and "Each of 20000 rows came out once, and 1 had an error" in output

@@ -1,6 +1,7 @@
 """Tiny decoders of many families, through the real backend, against their library's `generate`."""
 
 import json
+import math
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import transformers
 
 from shoal.cli.main import main
 from shoal_cluster.backends.execution import BufferedExecution
+from shoal_cluster.backends.transformers import generation
 from shoal_cluster.backends.transformers.generation import Completion
 from shoal_cluster.core.errors import Code, ConfigError
 from shoal_cluster.core.request import Failure
@@ -246,3 +248,26 @@ def test_decoding_a_token_does_not_read_all_the_text_again(monkeypatch):
     monkeypatch.setattr(type(tokenizer), "decode", None)
     assert [completion.extend([token], is_last=False) for token in (6, 7, 7)] == [" a", " b", " b"]
     assert completion.has_stopped
+
+
+@both_decoders
+def test_a_prompt_is_read_between_the_steps_of_another_stream_and_gives_the_same_text(tmp_path, monkeypatch, family):
+    runner = runner_of(write_decoder(tmp_path, family, min_new_tokens=5))
+    asked = [{"text_input": prompt, "max_tokens": 12, "temperature": 1, "seed": 7} for prompt in PROMPTS[:2]]
+    expected = [text_of(answers(runner, each)[0]) for each in asked]
+    monkeypatch.setattr(generation, "monotonic", lambda: 0)  # Each read then stops after one layer.
+    iterations, model = runner.backend.iterations, runner.backend.make_model()
+    chat, prompt = BufferedExecution(1), BufferedExecution(1)
+    for inputs, execution in zip(asked, (chat, prompt), strict=True):
+        arrays = {
+            name: np.array([[value]], DTYPES[runner.spec.inputs[name].datatype]) for name, value in inputs.items()
+        }
+        runner.run([request_of(arrays)], execution)
+        model.max_wait_s = math.inf if execution is chat else 0
+        iterations.run(iterations.next_batch())
+    for _ in range(5):
+        iterations.run(iterations.next_batch())
+    assert len(chat._results[0]) > 4 and not prompt._results[0]
+    while iterations:
+        iterations.run(iterations.next_batch())
+    assert [text_of(execution.wait()[0]) for execution in (chat, prompt)] == expected

@@ -256,3 +256,13 @@ def test_a_router_with_an_old_table_does_not_take_a_sequence_from_an_instance_th
     cluster["B"].connect(behind)
     cluster.settle()
     assert step.text == "xy"
+
+
+def test_the_repeat_of_a_step_that_has_killed_three_instances_kills_no_more():
+    cluster = Cluster()
+    cluster.step(1, "[a")
+    poison = cluster.step(1, "!", key="k")
+    for name in "BCD":
+        cluster.update(name)
+    assert "crashed an instance" in poison.text
+    assert [cluster.say(1, "!", key="k"), cluster.say(1, "b")] == [poison.text, "ab"]
