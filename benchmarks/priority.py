@@ -27,12 +27,10 @@ from tests.support.models import XY, write_model
 
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ROWS = 64
-_BULK_CLIENTS = 3
+_BULK_CLIENTS = 2
 _URGENT_EVERY_S = 0.2
 _PROMPT_TOKENS = 1350
-_LATENCIES = (
-    "| Server | Alone, ms | Beside bulk work: p50 | p99 | Bulk rows/s | ÷ its rate alone |\n|---|--:|--:|--:|--:|--:|"
-)
+_LATENCIES = "| Server | Alone, ms | Beside bulk work: p50 | p99 | Bulk rows/s |\n|---|--:|--:|--:|--:|"
 _ONE_AT_A_TIME = """
     import os
     import numpy as np, onnxruntime
@@ -100,24 +98,20 @@ def _latencies_ms(send: Callable[[], object], seconds: float) -> list[float]:
     return latencies
 
 
-def _beside_bulk(plan: Plan, name: str, urgent: Callable[[], object], bulk: Callable[[], object]) -> None:
-    """The bulk work runs alone first, because a model goes on slicing it for a minute after the last urgent request."""
-
-    def rate(ends: list[float]) -> float:
-        return _ROWS * (len(ends) - 1) / (ends[-1] - ends[0])
-
-    seconds = plan.rounds * plan.seconds
+def _round(
+    bulk: Callable[[], object], urgent: Callable[[], object] | None, seconds: float
+) -> tuple[float, list[float]]:
+    """Returns the bulk work's rows a second, and the latencies of the urgent requests that were sent beside it."""
+    began = time.monotonic()
     with _repeating(bulk, _BULK_CLIENTS) as ends:
-        time.sleep(seconds)
-    undisturbed, alone = rate(ends[1:]), statistics.median(_latencies_ms(urgent, plan.seconds))
-    with _repeating(bulk, _BULK_CLIENTS) as ends:
-        time.sleep(1)
-        p50, p99 = np.percentile(_latencies_ms(urgent, 2 * seconds), [50, 99])
-        disturbed = rate(list(ends))
-    print(
-        f"| {name} | {alone:.0f} | **{p50:,.0f}** | {p99:,.0f} | {disturbed:.0f} | {disturbed / undisturbed:.2f} |",
-        flush=True,
-    )
+        latencies = _latencies_ms(urgent or (lambda: None), seconds)
+    return _ROWS * len(ends) / (ends[-1] - began), latencies
+
+
+def _show_latencies(name: str, alone: list[float], rounds: list[tuple[float, list[float]]]) -> None:
+    p50, p99 = np.percentile([latency for _, latencies in rounds for latency in latencies], [50, 99])
+    rate = statistics.median(rate for rate, _ in rounds)
+    print(f"| {name} | {statistics.median(alone):.0f} | **{p50:,.0f}** | {p99:,.0f} | {rate:.0f} |", flush=True)
 
 
 def against_peers(plan: Plan) -> None:
@@ -126,12 +120,16 @@ def against_peers(plan: Plan) -> None:
             client.infer("minilm", inputs_for(tritonclient.http, {"input_ids": ids}), priority=priority)
 
     sentence, passages = workloads.minilm().inputs["input_ids"], np.tile(np.arange(2000, 2256), (_ROWS, 1))
-    print(_LATENCIES)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         shutil.copy(workloads.minilm_file(), write_model(folder, "minilm", _LEVELS, _ONE_AT_A_TIME) / "1/minilm.onnx")
-        for start in (servers.shoal, servers.triton, partial(servers.ray_serve, optimised=True)):
-            with start(Path(folder)) as server:
-                _beside_bulk(plan, server.name, partial(send, server, sentence, 1), partial(send, server, passages, 3))
+        starts = (servers.shoal, servers.triton, partial(servers.ray_serve, optimised=True))
+        running = [stack.enter_context(start(Path(folder))) for start in starts]
+        work = [(partial(send, server, passages, 3), partial(send, server, sentence, 1)) for server in running]
+        alone = [_latencies_ms(urgent, plan.seconds) for _, urgent in work]
+        rounds = [[_round(*each, 3 * plan.seconds) for each in work] for _ in range(plan.rounds)]
+    print(_LATENCIES)
+    for server, own, beside in zip(running, alone, zip(*rounds, strict=True), strict=True):
+        _show_latencies(server.name, own, list(beside))
 
 
 def _passages(count: int) -> list[str]:
@@ -139,13 +137,24 @@ def _passages(count: int) -> list[str]:
 
 
 def hub_model(plan: Plan) -> None:
-    def embed(texts: list[str], priority: int) -> None:
+    """The bulk work runs alone on a second server, as slices go on for a minute after the last urgent request."""
+
+    def embed(post: Callable[..., contextlib.AbstractContextManager], texts: list[str], priority: int) -> None:
         with post("embeddings", input=texts, priority=priority, truncate=True, encoding_format="base64"):
             pass
 
-    print(_LATENCIES)
-    with serve(EMBEDDER) as post:
-        _beside_bulk(plan, "Shoal", partial(embed, SENTENCES[:1], 1), partial(embed, _passages(_ROWS), 3))
+    def beside_urgent() -> float:
+        rounds.append(_round(partial(embed, shared, passages, 3), urgent, seconds))
+        return rounds[-1][0]
+
+    passages, seconds, rounds = _passages(_ROWS), 4 * plan.seconds, []
+    with serve(EMBEDDER) as shared, serve(EMBEDDER) as undisturbed:
+        alone = _latencies_ms(urgent := partial(embed, shared, SENTENCES[:1], 1), plan.seconds)
+        print(HEADER)
+        by_itself = partial(_round, partial(embed, undisturbed, passages, 3), None, seconds)
+        compare(plan, "Bulk rows/s beside urgent requests ÷ alone", beside_urgent, lambda: by_itself()[0])
+    print(f"\n{_LATENCIES}")
+    _show_latencies("Shoal", alone, rounds)
 
 
 def long_prompt(plan: Plan) -> None:

@@ -54,6 +54,15 @@ def within(candidate: Candidate[T], room: Callable[[int], float]) -> Candidate[T
     return candidate
 
 
+def batch_of_next_tenant(queue: PriorityQueue[T], head: T) -> Candidate[T] | None:
+    if not (entries := queue.next_tenant_after(head)):
+        return None
+    if not queue.policy.max_rows:
+        return Candidate([first := next(iter(entries))], first.rows, full=True)
+    batch = _gather(queue.policy, entries, math.inf)
+    return batch if isinstance(batch, Candidate) else None
+
+
 def of_one_party(candidate: Candidate[T]) -> Candidate[T]:
     """Returns the part of a batch that has the level and the tenant of its first entry."""
     first = candidate.entries[0]

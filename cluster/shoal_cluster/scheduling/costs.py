@@ -5,6 +5,7 @@ that an untried size gets tried. Points expire, so one slow run rules out no siz
 """
 
 import itertools
+import math
 from dataclasses import dataclass
 
 ROW_BYTES = 64
@@ -12,6 +13,7 @@ ROW_BYTES = 64
 
 _LIFETIME_S = 60
 _NEW_PART = 0.3
+_CHANGE_FACTOR = 2
 _RUNS_FOR_CERTAINTY = 3
 
 
@@ -24,6 +26,7 @@ class _Point:
     least_s: float
     at: float
     runs: int = 1
+    was_odd: bool = False
 
 
 class Costs:
@@ -41,6 +44,11 @@ class Costs:
 
     def record(self, size: float, seconds: float, now: float) -> None:
         if point := self._points.get(_bits(size)):
+            is_odd = not 1 / _CHANGE_FACTOR < seconds / (point.seconds or math.inf) < _CHANGE_FACTOR
+            if is_odd and point.was_odd:  # The work has changed, and the other points say nothing of it.
+                self._points = {_bits(size): point}
+                point.seconds = seconds
+            point.was_odd = is_odd
             point.size += _NEW_PART * (size - point.size)
             point.seconds += _NEW_PART * (seconds - point.seconds)
             point.least_s = min(point.least_s, seconds)
@@ -79,7 +87,7 @@ class Costs:
         return min(max(quick - small * (slow - quick) / (large - small), 0), self.quickest_seconds())
 
     def quickest_seconds(self) -> float:
-        return min((point.seconds for point in self._points.values()), default=0)
+        return min((point.least_s for point in self._points.values()), default=0)
 
     def least_seconds(self, size: float) -> float:
         """Returns a time that no batch of this size or more has beaten, or 0 if too few have run."""

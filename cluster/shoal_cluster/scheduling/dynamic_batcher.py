@@ -277,9 +277,20 @@ class DynamicBatcher(Scheduler):
                     wake = min(wake, retry_at)
                     if (retry_at := self._place(other, now)) is None:
                         break
-            if retry_at is not None:
+            if retry_at is not None and not (self._queue.has_tenants and self._stage_next_tenant(head, now)):
                 return min(wake, retry_at)
         return math.inf
+
+    def _stage_next_tenant(self, head: PendingRequest, now: float) -> bool:
+        """An instance that keeps tenants apart knows best who is due, but can choose only among what it has."""
+        usable = [target for target in self.targets.shortlist(head) if target.keeps_apart and target.batches]
+        if not usable or self._runs_singly or self._policy.streams or head.phase is not Phase.QUEUED:
+            return False
+        if not (batch := batching.batch_of_next_tenant(self._queue, head)):
+            return False
+        if takers := [target for target in usable if target.can_stage(batch.entries[0], batch.full)]:
+            self._send(SentBatch(batch.entries, batch.rows, head.level), targets.best(takers, now), now)
+        return bool(takers)
 
     def _send_again(self, members: list[PendingRequest], target: Target, now: float, failed_on: str = "") -> None:
         for pending in members:

@@ -65,8 +65,8 @@ class Urgency:
             self.until = max(self.until, now + for_s)
 
     def news(self, now: float) -> tuple[int, int] | None:
-        """The time that is left is rounded down, so that news which goes round dies out."""
-        return (self.level, math.ceil(self.until - now) - 1) if now < self.until else None
+        """The time that is left is understated, so that news which goes round dies out."""
+        return (self.level, int(self.until - now) - 1) if now + 1 < self.until else None
 
 
 class Pace:
@@ -206,7 +206,9 @@ class Pace:
             return self._size_within(worthwhile_s, lead, own, now)
         expected = (tenant for tenant in rivals if now < served.get(tenant, -math.inf) + _COMES_BACK_S)
         only_fills_in = any(due(lead.level, tenant) < due(*lead.party) for tenant in expected)
-        return min(own, costs.size_within(max(worthwhile_s, 0 if only_fills_in else self._policy.max_wait_s)))
+        # With half left waiting, clients that send one request after another are back before their tenant's turn ends.
+        turn = 0 if only_fills_in else min(own / 2, costs.size_within(self._policy.max_wait_s))
+        return min(own, max(turn, costs.size_within(worthwhile_s)))
 
     def _trial_size(self, costs: Costs, least: float, own: float) -> float:
         """Only a party's own batches, of two sizes, show how much of their time is fixed. Returns 0 if it is known."""

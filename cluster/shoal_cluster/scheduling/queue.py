@@ -84,13 +84,13 @@ class PriorityQueue(Generic[T]):
     def __init__(self, policy: BatchPolicy, shares: Shares | None = None) -> None:
         self.policy = policy
         self.shares = shares or Shares()
-        self._has_tenants = False
+        self.has_tenants = False
         self.rows = 0
         self._all: _ByRank[T] = {}
         self._by_layout: dict[Hashable, _ByRank[T]] = {}
 
     def add(self, entry: T, *, front: bool = False) -> None:
-        if entry.tenant and not self._has_tenants:
+        if entry.tenant and not self.has_tenants:
             self._make_fair()
         rank = 2 * entry.level + entry.delayed
         same_layout = self._by_layout.get(entry.layout)
@@ -99,7 +99,7 @@ class PriorityQueue(Generic[T]):
         for ranks in (self._all, same_layout):
             entries = ranks.get(rank)
             if entries is None:
-                entries = ranks[rank] = FairLine(self.shares, entry.level) if self._has_tenants else OrderedDict()
+                entries = ranks[rank] = FairLine(self.shares, entry.level) if self.has_tenants else OrderedDict()
             entries[entry] = None
             if front:
                 entries.move_to_end(entry, last=False)
@@ -139,13 +139,21 @@ class PriorityQueue(Generic[T]):
         lines = self._lines(self._all.values())
         return sorted((next(iter(line)) for line in lines), key=self._urgency)
 
+    def next_tenant_after(self, head: T) -> Iterable[T]:
+        """Returns the entries, of the head's level and layout, of the other tenant that is due first."""
+        line = self._by_layout[head.layout][2 * head.level + head.delayed]
+        if not isinstance(line, FairLine) or len(line.by_tenant) == 1:
+            return ()
+        others = (tenant for tenant in line.by_tenant if tenant != head.tenant)
+        return line.by_tenant[min(others, key=lambda tenant: self.shares.due(head.level, tenant))]
+
     def _lines(self, ranks: Iterable[OrderedDict[T, None] | FairLine[T]]) -> Iterator[OrderedDict[T, None]]:
         for line in ranks:
             yield from line.by_tenant.values() if isinstance(line, FairLine) else [line]
 
     def _make_fair(self) -> None:
         """Plain lines are quicker, and serve until the first tenant's request comes."""
-        self._has_tenants, entries = True, list(self.in_order())
+        self.has_tenants, entries = True, list(self.in_order())
         self.rows, self._all, self._by_layout = 0, {}, {}
         for entry in entries:
             self.add(entry)
@@ -200,7 +208,7 @@ class RequestQueue(PriorityQueue[T]):
             return
         if before is _QUEUED:
             self.remove(entry)
-            if self._has_tenants and phase is not Phase.DONE:
+            if self.has_tenants and phase is not Phase.DONE:
                 self.shares.charge(entry.level, entry.tenant, entry.rows * self.shares.row_seconds(entry.tenant))
         if phase is _QUEUED:
             self.add(entry, front=front)

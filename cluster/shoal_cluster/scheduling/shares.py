@@ -15,7 +15,7 @@ from shoal_cluster.core.tenants import Tenant, name_of, weight_of
 
 _MAX_OWED_S = 1
 _MAX_LEVELS = 64
-_REMEMBERED_ROWS = 256
+_REMEMBERED_ROWS = 32
 _GUESSED_ROW_S = 0.001
 
 

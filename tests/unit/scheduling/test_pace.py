@@ -1,5 +1,6 @@
 """How much an instance runs at once, on a fake clock and with models whose times are formulas."""
 
+import itertools
 from collections import Counter
 
 import pytest
@@ -89,9 +90,10 @@ def test_one_slow_run_does_not_keep_slices_small_for_good():
     assert rows == [4]
 
 
-@pytest.mark.parametrize("factors", [{}, {LIGHT: 10}, {HEAVY: 10}])
-def test_tenants_get_time_by_weight_whatever_their_rows_cost(factors):
+@pytest.mark.parametrize(("earlier", "factors"), list(itertools.product([{}, {LIGHT: 10}, {HEAVY: 10}], repeat=2)))
+def test_tenants_get_time_by_weight_whatever_their_rows_cost(earlier, factors):
     instance = Instance(row_s=0.004)
+    instance.factors = earlier
     for turn in range(2000):
         order = sorted([HEAVY, LIGHT], key=lambda tenant: instance.pace.shares.due(1, tenant))
         instance.run(*(work(1, 1, tenant) for tenant in order for _ in range(8)))
@@ -136,7 +138,7 @@ def test_news_of_urgent_traffic_dies_out_although_it_goes_round():
     first.note(1, 60, now)
     while news := first.news(now):
         now += 0.3
-        assert now < 62
+        assert now < 60
         second.note(*news, now)
         first, second = second, first
 

@@ -14,6 +14,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from shoal_cluster.backends.base import ModelContext
 from shoal_cluster.backends.model import Outputs
+from shoal_cluster.backends.transformers.packed import pack_weights
 from shoal_cluster.backends.transformers.pretrained import (
     MAX_CHARACTERS_PER_TOKEN,
     Pretrained,
@@ -34,6 +35,7 @@ _NO_REAL_LIMIT = 2**20
 """A tokenizer that has no limit gives a huge number for it."""
 _REMEDY = "shorten it, or set truncate to true in the request or in the model's parameters"
 _SHORT_CHARACTERS = 4096
+_PROBE_TEXTS = ["a", "The texts of a trial differ in length, so that one of them is padded."]
 _LEAST_READ_CHARACTERS = 2**18
 
 
@@ -141,6 +143,7 @@ class Embedder(_Encoder):
             "document": self._ruler_for(prompt=self._prompt("document", "passage", "corpus"), task="document"),
         }
         self._require_weights(lambda: [encode("a", **self._options) for encode in self._encoders.values()])
+        pack_weights(model, partial(model.encode, _PROBE_TEXTS, **self._options))
         self.size = model.encode(["a"], **self._options).shape[1]
 
     def tensors(self) -> str:
@@ -189,6 +192,7 @@ class Reranker(_Encoder):
         if self._model.num_labels != 1:
             raise ConfigError(f"it gives {self._model.num_labels} scores for a document; a reranker gives one")
         self._require_weights(lambda: self._model.predict([("a", "a")], **self._options))
+        pack_weights(self._model, partial(self._model.predict, [_PROBE_TEXTS, _PROBE_TEXTS[::-1]], **self._options))
         self._tokenize = partial(self._model.tokenizer, add_special_tokens=False, verbose=False)
         self._texts = self._ruler(
             lambda rows: list(map(len, self._tokenize(rows)["input_ids"])), self._model.max_seq_length
