@@ -25,6 +25,7 @@ _SLICING_FOR_S = 2
 _COMES_BACK_S = 0.05  # A client that sends one request after another is back this soon after an answer.
 _MAX_PARTIES = 1024
 _BEYOND_LEAST = 1.25
+_ROUNDING_FACTOR = 1.15  # A slice is rounded down to whole rows, and should still take about the bound.
 _RIDING_FACTOR = 1.1
 _OVERHEAD_S = 0.0003  # This is roughly what a slice costs the server itself.
 _WASTED_SHARE = 0.125
@@ -189,7 +190,8 @@ class Pace:
         if not self.is_behind(lead.level, now):
             return math.inf
         least_s = self._costs_of(lead.party, now).seconds(lead.least.size)
-        return self._size_within(max(self._policy.max_wait_s, _BEYOND_LEAST * least_s), lead, own, now)
+        limit_s = max(_ROUNDING_FACTOR * self._policy.max_wait_s, _BEYOND_LEAST * least_s)
+        return self._size_within(limit_s, lead, own, now)
 
     def _room_by_share(self, batch: Sequence[Work], own: float, now: float) -> float:
         """A turn lasts for the bound, or for a least piece if its tenant only fills in for one that is due."""

@@ -49,7 +49,7 @@ def test_one_priority_runs_whole_batches_until_a_more_urgent_one_is_seen_and_a_m
     assert instance.run(work(64)) == [64]
 
 
-@pytest.mark.parametrize(("row", "rows"), [(ROW // 4, 19), (ROW, 4), (20 * ROW, 1)])
+@pytest.mark.parametrize(("row", "rows"), [(ROW // 4, 22), (ROW, 5), (20 * ROW, 1)])
 def test_a_slice_has_as_many_rows_as_fit_the_bound_and_at_least_one(row, rows):
     instance = Instance()
     instance.run(work(1, level=1))
@@ -87,7 +87,7 @@ def test_one_slow_run_does_not_keep_slices_small_for_good():
         instance.now += 40
         instance.run(work(1, level=1))
         rows = instance.settle(work(64))
-    assert rows == [4]
+    assert rows == [5]
 
 
 @pytest.mark.parametrize(("earlier", "factors"), list(itertools.product([{}, {LIGHT: 10}, {HEAVY: 10}], repeat=2)))
