@@ -124,3 +124,19 @@ def test_an_equal_start_begins_anew_once_a_sequence_two_calls_away_has_expired()
 
         assert [step(1), step(2, wait_s=5), step(3)] == [[1], [1, 2], "INTERNAL no"]
         assert [step(1), step(2), step(3)] == [[1], [1, 2], [1, 2, 3]]
+
+
+def test_an_answer_that_the_journal_cannot_confirm_does_not_deny_its_step():
+    def serve(caller, batch, request):
+        result = to_log(caller, batch, 5)
+        to_log(caller, batch, 6)
+        return result
+
+    with refusing_calls(False, True), calling(serve, "caller") as s:
+        s.say("history", 0, start=True, sequence_id="log")
+        s.delays["caller"] = [0.01, 0.5]
+        sent = s.send("caller", 5, "k", sequence_id=0)
+        s.wait(0.4)
+        s.world.store.full_until = s.world.clock.now + 2
+        s.wait(4)
+        assert [sent.answer, log_of(s)] == ["UNKNOWN unknown", [0, 5]]

@@ -35,6 +35,15 @@ class RowCursor:
         return Tensor(tensor.datatype, shape, rest[:size])
 
 
+def join_rows(pieces: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    """Returns a copy of the pieces, one after the other."""
+    joined = {}
+    for name, first in pieces[0].items():
+        shape = sum(piece[name].shape[0] for piece in pieces), *first.shape[1:]
+        joined[name] = Tensor(first.datatype, shape, b"".join(piece[name].data for piece in pieces))
+    return joined
+
+
 def join_responses(pieces: Sequence[tuple[int, Response]]) -> Response | None:
     """Takes the rows and the response of each piece. Returns None if those are not the rows of one response."""
     first = pieces[0][1]
@@ -43,14 +52,10 @@ def join_responses(pieces: Sequence[tuple[int, Response]]) -> Response | None:
         found = {name: (tensor.datatype, *tensor.shape) for name, tensor in response.outputs.items()}
         if found != wanted or response.parameters != first.parameters:
             return None
-    responses, total = [response for _, response in pieces], sum(rows for rows, _ in pieces)
-    outputs = {
-        name: Tensor(tensor.datatype, (total, *tensor.shape[1:]), b"".join(r.outputs[name].data for r in responses))
-        for name, tensor in first.outputs.items()
-    }
+    responses = [response for _, response in pieces]
     return msgspec.structs.replace(
         first,
-        outputs=outputs,
+        outputs=join_rows([response.outputs for response in responses]),
         stepped=any(response.stepped for response in responses),
         called=any(response.called for response in responses),
         hides_failure=any(response.hides_failure for response in responses),

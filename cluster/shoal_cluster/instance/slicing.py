@@ -7,7 +7,7 @@ import msgspec
 
 from shoal_cluster.backends.runner import Runner
 from shoal_cluster.core.request import Failure, Request, Response, Result
-from shoal_cluster.core.rows import RowCursor, join_responses
+from shoal_cluster.core.rows import RowCursor, join_responses, join_rows
 from shoal_cluster.core.tensors import Tensor, size_of
 from shoal_cluster.core.witness import are_alike, summary_of
 from shoal_cluster.instance.health import NoEffects
@@ -48,6 +48,7 @@ class Slicer:
         self._pace = pace
         self._policy = BatchPolicy.of(spec)
         self._is_tried = not runner.backend.tells_requests_apart
+        self._has_passed_equal_rows = False
         has_plain_rows = not (spec.decoupled or spec.ragged or spec.config.batch_input or spec.scattered)
         self._divides = has_plain_rows and (self._is_tried or spec.max_batch_size >= _TRIAL_ROWS)
 
@@ -77,7 +78,9 @@ class Slicer:
             assert staged.division
             division = staged.division[position]
             if result:  # The model may reuse its arrays for the next slice.
-                result.outputs = {n: Tensor(t.datatype, t.shape, bytes(t.data)) for n, t in result.outputs.items()}
+                result.outputs = {
+                    name: Tensor(t.datatype, t.shape, bytes(t.data)) for name, t in result.outputs.items()
+                }
                 division.pieces.append((self._spec.rows_in(request), result))
                 if division.cursor.remaining and join_responses([division.pieces[0], division.pieces[-1]]):
                     return None
@@ -101,11 +104,22 @@ class Slicer:
         return Member(staged, position, msgspec.structs.replace(request, inputs=division.cursor.take(rows)), True)
 
     def _try_dividing(self, request: Request) -> bool:
-        """Runs two rows, in one batch, both as one request and as two. Equal rows would hide a model that sorts."""
+        """Runs two of a request's rows together and apart. They differ if any do, as a model may sort them."""
         cursor = RowCursor(request.inputs)
-        pieces = [RowCursor(request.inputs).take(2), cursor.take(1), cursor.take(1)]
-        copies = ({n: Tensor(t.datatype, t.shape, bytes(t.data)) for n, t in piece.items()} for piece in pieces)
-        trials = [msgspec.structs.replace(request, inputs=inputs, trace=None) for inputs in copies]
+        first = second = cursor.take(1)
+        while cursor.remaining and second == first:
+            second = cursor.take(1)
+        if first == second and self._has_passed_equal_rows:
+            return True
+        if not all(self._is_alike_apart(request, *pair) for pair in ([first, second], [second, first])):
+            return False
+        self._is_tried, self._has_passed_equal_rows = first != second, True
+        return True
+
+    def _is_alike_apart(self, request: Request, *rows: dict[str, Tensor]) -> bool:
+        """All are in one batch, so that nothing differs but which request a row belongs to."""
+        pieces = [join_rows(rows), *(join_rows([row]) for row in rows)]
+        trials = [msgspec.structs.replace(request, inputs=inputs, trace=None) for inputs in pieces]
         results = self._runner.run(trials, _Trial()).results
         if any(isinstance(result, Failure) for result in results):
             return False
@@ -113,7 +127,6 @@ class Slicer:
         joined = join_responses([(1, each) for each in responses[1:]]) if len(responses) == len(trials) else None
         if not (joined and _are_alike(responses[0], joined)):
             self._stop_dividing()
-        self._is_tried = pieces[1] != pieces[2]
         return self._divides
 
     def _stop_dividing(self) -> None:

@@ -135,7 +135,7 @@ class JournaledModel:
             has_effects=lambda: Reach.CALLS in served.reach,
             may_call=leads_to_sequences,
             progress=Progress(request, lease, window_s, pin, arrived) if admitted.is_counted else None,
-            plan=served.plan if leads_to_sequences else b"",
+            plan=served.plan_for(batching) if leads_to_sequences else b"",
             model=served.spec.name,
             trusted_s=window_s / 2,
             clock=monotonic,

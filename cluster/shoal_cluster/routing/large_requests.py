@@ -8,10 +8,11 @@ from functools import partial
 
 import msgspec
 
-from shoal_cluster.core.errors import Applied, Code, InvalidRequest
+from shoal_cluster.core.errors import Code, InvalidRequest
 from shoal_cluster.core.reply import CallbackReply, Reply
 from shoal_cluster.core.request import Failure, Request, Response, Result, derive_key
 from shoal_cluster.core.rows import RowCursor, join_responses
+from shoal_cluster.core.tensors import Tensor
 from shoal_cluster.scheduling.effects import Effects, Reach
 from shoal_cluster.scheduling.queue import Entry
 
@@ -31,51 +32,65 @@ class LargeRequest(Entry, kw_only=True):
     cursor: RowCursor
     effects: Effects = msgspec.field(default_factory=Effects)
     running: dict[int, Reply] = msgspec.field(default_factory=dict)
+    unanswered: dict[int, dict[str, Tensor]] = msgspec.field(default_factory=dict)
+    """The inputs of each part that has been taken from the cursor and has no answer."""
     answers: dict[int, tuple[int, Response]] = msgspec.field(default_factory=dict)
     hides_failure: bool = False
+    is_serial: bool = False
+    """Whether a part may reach a sequence. Parts that run at once are barred, so that its steps come in order."""
 
     def advance(self) -> None:
-        """Parts that could reach a sequence run one at a time, so that they step it in order."""
-        while (
-            self.cursor.remaining
-            and not self.reply.done
-            and len(self.running) < (1 if self.reach() else self.at_once())
-        ):
-            if self.hides_failure and Reach.STEPS in self.reach():
+        while not self.reply.done and (self.cursor.remaining or len(self.unanswered) > len(self.running)):
+            self.is_serial |= bool(self.reach() & ~Reach.UNTRIED)
+            is_alone = self.is_serial or Reach.UNTRIED in self.reach()
+            if len(self.running) >= (1 if is_alone else self.at_once()):
+                return
+            if is_alone and self.hides_failure:
                 self._fail(Failure.unknown("the model went on after a failed call, so the later rows were not run"))
                 return
-            index, rows = len(self.running) + len(self.answers), min(self.part_rows, self.cursor.remaining)
-            reply = CallbackReply(partial(self._receive, index, rows), sender=self.reply.sender, outer=self.reply)
-            self.running[index] = reply
             try:
-                self.submit(self._part(index, rows), reply)
+                self._send(self._next_index(), is_barred=not is_alone)
             except InvalidRequest as error:
-                reply.send(Failure.of(error))
-            except ValueError as error:
-                reply.send(Failure(Code.INVALID_ARGUMENT, f"an input's strings are malformed: {error}"))
+                self._fail(Failure.of(error))
 
     def cancel(self) -> None:
         while self.running:
             self.running.popitem()[1].cancel()
         self.finished(self)
 
-    def _part(self, index: int, rows: int) -> Request:
-        """The first keeps the key, so that a repeat under another `max_batch_size` cannot step a sequence anew."""
-        part = msgspec.structs.replace(self.request, inputs=self.cursor.take(rows), may_split=False)
+    def _next_index(self) -> int:
+        if waiting := self.unanswered.keys() - self.running.keys():
+            return min(waiting)
+        index = len(self.unanswered) + len(self.answers)
+        try:
+            self.unanswered[index] = self.cursor.take(min(self.part_rows, self.cursor.remaining))
+        except ValueError as error:
+            raise InvalidRequest(f"an input's strings are malformed: {error}") from None
+        return index
+
+    def _send(self, index: int, *, is_barred: bool) -> None:
+        part = msgspec.structs.replace(self.request, inputs=dict(self.unanswered[index]), may_split=False)
+        part.barred |= is_barred
         if index:
             part.trace = None
             derive_key(part, self.model, self.request, "rows", index)
-        return part
+        receive = partial(self._receive, index, is_barred)
+        self.running[index] = CallbackReply(receive, sender=self.reply.sender, outer=self.reply)
+        self.submit(part, self.running[index])
 
-    def _receive(self, index: int, rows: int, result: Result) -> None:
+    def _receive(self, index: int, was_barred: bool, result: Result) -> None:
         del self.running[index]
+        if was_barred and isinstance(result, Failure) and result.voids:
+            self.is_serial = True
+            self.advance()
+            return
         self.effects.add(result, was_step=True)
         if isinstance(result, Failure):
             self._fail(result)
             return
-        self.answers[index] = rows, result
+        self.answers[index] = next(iter(self.unanswered.pop(index).values())).shape[0], result
         self.hides_failure |= result.hides_failure
-        if self.running or self.cursor.remaining:
+        if self.unanswered or self.cursor.remaining:
             self.advance()
         elif whole := join_responses([answer for _, answer in sorted(self.answers.items())]):
             self.finished(self)
@@ -85,8 +100,7 @@ class LargeRequest(Entry, kw_only=True):
             self._fail(Failure(Code.INVALID_ARGUMENT, f"{problem}; send at most {self.part_rows} rows"))
 
     def _fail(self, failure: Failure) -> None:
-        self.effects.missed |= bool(self.cursor.remaining)
-        is_open = self.running and Reach.CALLS in self.reach()
-        applied = Applied.UNKNOWN if is_open else self.effects.applied
+        self.effects.missed |= bool(self.cursor.remaining or len(self.unanswered) > 1)
+        applied = self.effects.applied
         self.cancel()
         self.reply.send(self.effects.explain(failure, applied) if applied else failure)

@@ -168,6 +168,10 @@ class ServedModel:
         forks = [step.position for step in self.steps if self.spec.decoupled and self._is_decoupled(step)]
         return digest_of([step.model for step in self.steps], *forks)
 
+    def plan_for(self, batching: BatchingInfo) -> bytes:
+        """The keys of a large request's calls also depend on where its parts begin."""
+        return digest_of(self.plan, self.spec.max_batch_size) if batching.is_large else self.plan
+
     @cached_property
     def steps(self) -> list[EnsembleStep]:
         return steps_of(self.spec.config)
@@ -336,7 +340,7 @@ class ServedModel:
         """Returns None if a request to this revision cannot run on another."""
         if (
             request.sequence_id
-            or (request.is_repeatable and self._has_other_keys_than(other))
+            or (request.is_repeatable and self._has_other_keys_than(other, request))
             or (request.addressing and other.spec.signatures != self.spec.signatures)
         ):
             return None
@@ -367,10 +371,13 @@ class ServedModel:
             return self._members.spec_of(step).decoupled
         return False
 
-    def _has_other_keys_than(self, other: "ServedModel") -> bool:
+    def _has_other_keys_than(self, other: "ServedModel", request: Request) -> bool:
         """Says whether a request could step a sequence twice if one of its attempts ran on each revision."""
         steps = [*self.steps, *other.steps]
-        return self.plan != other.plan and any(map(self._members.could_step, steps))
+        could_step, sizes = any(map(self._members.could_step, steps)), {s.spec.max_batch_size for s in (self, other)}
+        if len(sizes) > 1 and self.spec.rows_in(request) > min(sizes):
+            return could_step or self.spec.may_call or other.spec.may_call
+        return self.plan != other.plan and could_step
 
     def _cancel(self, pending: PendingRequest) -> None:
         self.scheduler.cancel(pending, monotonic())

@@ -43,6 +43,9 @@ def replanned(known: dict[str, Planned], revisions: Iterable[RevisionInfo], now:
 
 @functools.lru_cache(maxsize=4096)
 def _outline_of(config: bytes) -> tuple[tuple[str, ...], bool]:
-    """Returns the models of its steps, and whether it is decoupled."""
+    """Returns the models of its steps and, if it can call any, its batch size. It also says whether it is decoupled."""
     parsed = ModelConfig.FromString(config)
-    return tuple(step.model for step in steps_of(parsed)), parsed.model_transaction_policy.decoupled
+    members = tuple(step.model for step in steps_of(parsed))
+    if members or parsed.backend == "python":  # It decides where the parts of a large request begin.
+        members += (f"/{parsed.max_batch_size} rows",)
+    return members, parsed.model_transaction_policy.decoupled

@@ -108,6 +108,8 @@ class KeyedRequest:
         """Whether one is known to have."""
         self._poll_s = _FIRST_POLL_S
         self._settled = False
+        self._is_claiming = False
+        """Whether it has run, and waits to hear that no other run has."""
         self._wants_turn = False
         self._turn: Receipt | Failure | bool = True
         """The answer to its latest request for the turn."""
@@ -174,6 +176,7 @@ class KeyedRequest:
         if self._settled:  # It has run, and its answer is being stored.
             failure, self._after_count = failure.marked(Applied.UNKNOWN), None
         else:
+            failure = failure.marked(Applied.UNKNOWN) if self._is_claiming else failure
             self._stop()
             if self._has_asked:
                 has_lapsed = self._run.may_call and self._run.clock() > self._held_until
@@ -308,7 +311,8 @@ class KeyedRequest:
         elif isinstance(result, Response) and result.hides_failure and request.doubted_since is None:
             # To answer after a failed call is to stray, as a later run might make that call.
             tether = Tether(self._run.model, key_of_runs(self._run.model, request), True, has_strayed=True)
-            tether.check(self._journal, lambda failure: self._conclude(failure or result))
+            self._is_claiming = True
+            tether.check(self._journal, lambda no: self._conclude(no.marked(Applied.UNKNOWN) if no else result))
         else:
             self._conclude(result)
 

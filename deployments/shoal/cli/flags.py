@@ -72,6 +72,8 @@ def settings_from(options: argparse.Namespace, **defaults: object) -> Settings:
     for name, variable in zip(("token_file", "admin_token_file"), VARIABLES, strict=True):
         if given.get(name) == "" and variable not in os.environ:  # An unset shell variable must not open the server.
             raise ConfigError(f"--{name.replace('_', '-')} is empty; name a file, or leave the flag out")
+    if given.get("tenant_file") == "":
+        raise ConfigError("--tenant-file is empty; name a file, or leave the flag out")
     policies = read_policies(options.host_policy_file, options.host_policy)
     return Settings.from_mapping(defaults | given | {"host_policies": policies})
 

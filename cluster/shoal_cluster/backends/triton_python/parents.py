@@ -3,6 +3,7 @@
 import contextvars
 import math
 from collections.abc import Sequence
+from typing import ClassVar
 
 from shoal_cluster.backends.calls import OutgoingCalls
 from shoal_cluster.backends.execution import Execution, InnerExecution
@@ -13,6 +14,8 @@ from shoal_cluster.core.trace import Trace
 
 class ParentBatch:
     """The requests that one call of `execute` has been given."""
+
+    has_seen_tenants: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -32,6 +35,7 @@ class ParentBatch:
         self._executions = executions
         self._blocks = blocks
         self._turn = turn
+        ParentBatch.has_seen_tenants |= any(request.tenant for request in requests)
 
     def begin_call(self, target: str, call: Request) -> list[OutgoingCalls]:
         """Returns whom to tell of the call's result. Raises Unavailable if it must not be made."""
@@ -73,6 +77,9 @@ def begin_call(target: str, call: Request) -> list[OutgoingCalls]:
     """A call from a thread that the model started belongs to the only open batch that could have made it."""
     if batch := parent_batch.get():
         return batch.begin_call(target, call)
+    if ParentBatch.has_seen_tenants:  # Its request may have ended, and the open batch may be another tenant's.
+        call.barred = True
+        return []
     candidates = list(open_batches)
     if len(candidates) > 1 and call.sequence_id:
         matching = [b for b in candidates if any(request.sequence_id == call.sequence_id for request in b.requests)]
