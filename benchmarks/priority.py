@@ -165,7 +165,7 @@ def long_prompt(plan: Plan) -> None:
 
     def read_prompt() -> float:
         began = time.monotonic()
-        with post("completions", prompt=prompt, max_tokens=1):
+        with post("completions", prompt=prompt, max_tokens=4, temperature=0):
             return time.monotonic() - began
 
     def pause_and_reading() -> tuple[float, float]:

@@ -75,7 +75,7 @@ class Reply(msgspec.Struct, kw_only=True, eq=False):
     """Counts each result for the request's tenant, and returns what is to be written."""
 
     def find_lot(self) -> Lot | None:
-        return self.outer.find_lot() if self.outer else self.lot
+        return (self.outer and self.outer.find_lot()) or self.lot
 
     def linger(self) -> Callable[[], object]:
         """Says that a cancelled request may yet reach a sequence. Returns what to call once it no longer can."""

@@ -207,7 +207,7 @@ class StatelessService:
 
     def _is_too_late(self, member: Member, deadline: float, now: float) -> bool:
         """A stream's first response may come long before its batch returns."""
-        return not self._offers and self._pace.cannot_finish(self._slicer.work_of(member).size, deadline, now)
+        return not self._offers and self._pace.cannot_finish(self._slicer.work_of(member), deadline, now)
 
     def _slice(self, members: list[Member], results: _Results, now: float) -> list[Member]:
         """Returns what runs now, and takes the batches that have no part in that out of `results`."""

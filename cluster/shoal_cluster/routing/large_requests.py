@@ -9,7 +9,7 @@ from functools import partial
 import msgspec
 
 from shoal_cluster.core.errors import Code, InvalidRequest
-from shoal_cluster.core.reply import CallbackReply, Reply
+from shoal_cluster.core.reply import CallbackReply, Lot, Reply
 from shoal_cluster.core.request import Failure, Request, Response, Result, derive_key
 from shoal_cluster.core.rows import RowCursor, join_responses
 from shoal_cluster.core.tensors import Tensor
@@ -35,6 +35,8 @@ class LargeRequest(Entry, kw_only=True):
     unanswered: dict[int, dict[str, Tensor]] = msgspec.field(default_factory=dict)
     """The inputs of each part that has been taken from the cursor and has no answer."""
     answers: dict[int, tuple[int, Response]] = msgspec.field(default_factory=dict)
+    lot: Lot = msgspec.field(default_factory=Lot)
+    """It keeps each step of an ensemble to one revision."""
     hides_failure: bool = False
     is_serial: bool = False
     """Whether a part may reach a sequence. Parts that run at once are barred, so that its steps come in order."""
@@ -75,7 +77,7 @@ class LargeRequest(Entry, kw_only=True):
             part.trace = None
             derive_key(part, self.model, self.request, "rows", index)
         receive = partial(self._receive, index, is_barred)
-        self.running[index] = CallbackReply(receive, sender=self.reply.sender, outer=self.reply)
+        self.running[index] = CallbackReply(receive, sender=self.reply.sender, outer=self.reply, lot=self.lot)
         self.submit(part, self.running[index])
 
     def _receive(self, index: int, was_barred: bool, result: Result) -> None:
@@ -92,6 +94,9 @@ class LargeRequest(Entry, kw_only=True):
         self.hides_failure |= result.hides_failure
         if self.unanswered or self.cursor.remaining:
             self.advance()
+        elif self.lot.is_mixed:
+            problem = f"a step of model {self.model!r} changed in the middle of this request"
+            self._fail(Failure(Code.UNAVAILABLE, f"{problem}; send it again, with a new key if it has one"))
         elif whole := join_responses([answer for _, answer in sorted(self.answers.items())]):
             self.finished(self)
             self.reply.send(whole)

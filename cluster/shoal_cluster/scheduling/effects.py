@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from shoal_cluster.core.errors import Applied
+from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.request import Failure, Result
 
 
@@ -31,6 +31,7 @@ class Effects:
     """Whether one that should have has not."""
     doubted: bool = False
     needs_start: bool = False
+    retry_after_s: float = 0
 
     def add(self, result: Result, *, was_step: bool) -> None:
         """Takes a call's final result."""
@@ -38,10 +39,13 @@ class Effects:
         self.doubted |= result.applied is Applied.UNKNOWN
         if isinstance(result, Failure):
             self.needs_start |= result.needs_start
+            self.retry_after_s = max(self.retry_after_s, result.retry_after_s)
             self.missed |= (was_step or result.needs_start or result.missed) and result.applied is Applied.NO
 
     def explain(self, failure: Failure, applied: Applied) -> Failure:
         """Returns the request's own failure, with what its caller must know of these calls."""
+        if failure.code is Code.RESOURCE_EXHAUSTED and not applied:  # A model can pass on only a code and a text.
+            failure = msgspec.structs.replace(failure, retry_after_s=self.retry_after_s)
         return msgspec.structs.replace(failure.marked(applied), needs_start=self.needs_start, missed=self.missed)
 
     @property

@@ -24,6 +24,8 @@ NEGLIGIBLE_S = 0.002
 _SLICING_FOR_S = 2
 _COMES_BACK_S = 0.05  # A client that sends one request after another is back this soon after an answer.
 _MAX_PARTIES = 1024
+_MIN_REFUSING_S = 1
+_REFUSING_FACTOR = 10
 _BEYOND_LEAST = 1.25
 _ROUNDING_FACTOR = 1.15  # A slice is rounded down to whole rows, and should still take about the bound.
 _RIDING_FACTOR = 1.1
@@ -82,6 +84,7 @@ class Pace:
         self._served: dict[Party, float] = {}
         self._latest: Party | None = None
         self._contested_until = self._slicing_until = self._quick_until = -math.inf
+        self._refusing_since: float | None = None
         self._has_tenants = False
         self._unreported: TenantCosts = {}
 
@@ -109,11 +112,19 @@ class Pace:
     def is_behind(self, level: int, now: float) -> bool:
         return level > self.urgency.level and now < self.urgency.until
 
-    def cannot_finish(self, size: float, by: float, now: float) -> bool:
-        if now < self._quick_until:
+    def cannot_finish(self, work: Work, by: float, now: float) -> bool:
+        """A tenant is judged by its own runs. A refusal teaches nothing, so one request runs after a while of them."""
+        costs = self._costs.get(work.party, Costs()) if work.tenant else self._overall
+        costs.expire(now)
+        least_s = costs.least_seconds(work.size)
+        if now < self._quick_until or not least_s or now + least_s <= by:
             return False
-        self._overall.expire(now)
-        return (least_s := self._overall.least_seconds(size)) > 0 and now + least_s > by
+        if self._refusing_since is None or now > self._refusing_since + LATELY_S:
+            self._refusing_since = now
+        if now < self._refusing_since + max(_MIN_REFUSING_S, _REFUSING_FACTOR * least_s):
+            return True
+        self._refusing_since = None
+        return False
 
     def cut(self, batch: Sequence[Work], now: float) -> list[int]:
         """Takes a batch in the order of entitlement. Returns how many rows of each of its first requests run now."""

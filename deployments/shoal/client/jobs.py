@@ -28,11 +28,13 @@ from shoal_cluster.core.errors import (
     ShoalError,
 )
 from shoal_cluster.core.request import Request
+from shoal_cluster.core.rows import join_rows
 from shoal_cluster.core.tensors import Array, Tensor, to_tensor
 
 T = TypeVar("T")
 Answer: TypeAlias = dict[str, Array] | ShoalError
 """One row's outputs, or why it has none."""
+_Row: TypeAlias = dict[str, Tensor] | InvalidRequest
 _Chunk: TypeAlias = concurrent.futures.Future[list[Answer]]
 
 _FIRST_BACKOFF_S = 0.05
@@ -83,7 +85,7 @@ class BatchJob:
 
     def run(self, rows: Iterable[Any]) -> Generator[Answer, None, None]:
         """Yields an answer for each row, in order, or raises an error that is no row's own."""
-        source, chunks = iter(rows), deque[_Chunk]()
+        source, chunks = map(self._tensors_of, rows), deque[_Chunk]()
         try:
             while batch := list(itertools.islice(source, self.batch_rows)):
                 chunks.append(start(self._answers(batch)))
@@ -112,10 +114,10 @@ class BatchJob:
         with contextlib.suppress(ShoalError):  # The rows themselves wait for the model, or report it.
             self.capacity = await self.connection.capacity(self.model, self.version)
 
-    async def _answers(self, rows: list[Any]) -> list[Answer]:
+    async def _answers(self, rows: list[_Row]) -> list[Answer]:
         """Halves a batch that fails, until each bad row is alone."""
         try:
-            request = Request(self._inputs(rows), tuple(self.outputs), priority=self.priority, may_split=True)
+            request = Request(_joined(rows), tuple(self.outputs), priority=self.priority, may_split=True)
             request.ensure_key()
             return self._by_row(await self._patiently(partial(self._infer, request)), len(rows))
         except ShoalError as error:
@@ -153,13 +155,13 @@ class BatchJob:
                 await asyncio.sleep(error.retry_after_s or backoff_s)
             backoff_s = min(2 * backoff_s, _MAX_BACKOFF_S)
 
-    def _inputs(self, rows: list[Any]) -> dict[str, Tensor]:
-        """Raises InvalidRequest if the rows cannot be one batch."""
-        named = list(map(self._named, rows))
-        if any(row.keys() != named[0].keys() for row in named):
-            raise InvalidRequest("the rows have different inputs")
-        self.require_known("input", named[0], self.capacity.inputs)
-        return {name: self._column(name, [row[name] for row in named]) for name in named[0]}
+    def _tensors_of(self, row: Any) -> _Row:
+        """Copies the row at once, as its iterable may reuse it."""
+        try:
+            self.require_known("input", named := self._named(row), self.capacity.inputs)
+            return {name: self._tensor_of(name, value) for name, value in named.items()}
+        except InvalidRequest as error:
+            return error
 
     def _named(self, row: Any) -> Mapping[str, Any]:
         if isinstance(row, Mapping):
@@ -168,10 +170,10 @@ class BatchJob:
             raise InvalidRequest(f"model {self.model!r} takes {names}; make each row a dict with those keys")
         return {names[0]: row}
 
-    def _column(self, name: str, values: list[Any]) -> Tensor:
+    def _tensor_of(self, name: str, value: Any) -> Tensor:
         """A plain string or number may stand for an array of one."""
         wanted = self.capacity.inputs[name]
-        tensor = to_tensor(name, values, wanted.datatype)
+        tensor = to_tensor(name, [value], wanted.datatype)
         shape = tensor.shape if self.capacity.max_batch_size else tensor.shape[1:]
         return tensor.with_shape(shape + (1,) * (len(wanted.shape) - len(shape)))
 
@@ -182,3 +184,13 @@ class BatchJob:
         if odd := [name for name, array in arrays.items() if array.shape[:1] != (rows,)]:
             raise ModelError(f"output {odd[0]!r} of model {self.model!r} does not have a row for each row of input")
         return [{name: array[row] for name, array in arrays.items()} for row in range(rows)]
+
+
+def _joined(rows: list[_Row]) -> dict[str, Tensor]:
+    """Raises InvalidRequest if the rows cannot be one batch."""
+    valid = [row for row in rows if not isinstance(row, InvalidRequest)]
+    if len(valid) < len(rows):
+        raise next(row for row in rows if isinstance(row, InvalidRequest))
+    if len({frozenset((name, t.datatype, t.shape) for name, t in row.items()) for row in valid}) > 1:
+        raise InvalidRequest("the rows differ in their inputs")
+    return join_rows(valid) if len(valid) > 1 else valid[0]

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support import stateful
-from tests.support.models import XY, write_model
+from tests.support.models import XY, option, scaler, write_model
 from tests.support.serving import Served
 
 LEVELS = "dynamic_batching { priority_levels: 3 default_priority_level: 2 }"
@@ -86,6 +86,10 @@ def server(tmp_path_factory):
     write_model(models, "adder", XY + "dynamic_batching {}", ADDER)
     write_model(models, "sum", stateful.IO + stateful.sequences(stateful.CONTROLS), stateful.PRIVATE)
     write_model(models, "piped_rows", XY.replace("8", "64") + ensemble_of("rows"))
+    both = XY + "version_policy { all {} }" + option("shoal.traffic", "{1: 1, 2: 1}")
+    for version in (1, 2):
+        write_model(models, "either", both, scaler(version), version)
+    write_model(models, "piped_either", XY + ensemble_of("either"))
     write_model(models, "piped_sum", stateful.IO + ensemble_of("sum"))
     for name in ("alice", "bob", "slow", "few", "humble", "admin"):
         (secrets / name).write_text(name)

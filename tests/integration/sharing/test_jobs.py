@@ -44,6 +44,18 @@ def test_with_a_key_the_whole_is_applied_once_and_its_parts_in_order(server, api
     assert api.infer("sum", column([0]), correlation_id=77, end=True)["y"].item() == 20
 
 
+def test_one_version_of_an_ensembles_step_runs_all_the_parts(api):
+    assert all(len(np.unique(api.infer("piped_either", column([1] * 64))["y"])) == 1 for _ in range(6))
+
+
+def test_a_map_takes_each_row_as_it_was_when_it_was_yielded(api):
+    def reusing(buffer):
+        for buffer[0] in range(6):
+            yield buffer
+
+    assert [each["y"][0] for each in api.map("rows", reusing(np.zeros(1, np.float32)))] == list(range(6))
+
+
 def test_outputs_that_cannot_be_joined_are_an_error(api):
     with pytest.raises(shoal.InvalidRequest, match="cannot be joined; send at most 64 rows"):
         api.infer("longest", column([1] * 64 + [2]), priority=1)

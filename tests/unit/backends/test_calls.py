@@ -104,3 +104,10 @@ def test_a_call_from_a_models_own_thread_belongs_to_the_only_request_that_can_ha
     for batch in opened:
         batch.finished([0])
     assert ("barred" if call.barred else "keyed" if call.request_id else "free") == outcome
+
+
+def test_a_model_that_passes_on_a_tenants_refusal_passes_on_its_time_to_retry():
+    calls, call = OutgoingCalls(Request({}, request_id="k")), Request({}, sequence_id=1)
+    calls.begin("m", "log", call)
+    calls.end(call, Failure(Code.RESOURCE_EXHAUSTED, "at its limit", retry_after_s=1))
+    assert calls.judge(Failure(Code.RESOURCE_EXHAUSTED, "at its limit")).retry_after_s == 1

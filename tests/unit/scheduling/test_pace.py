@@ -122,7 +122,7 @@ def test_a_deadline_is_out_of_reach_only_if_the_model_has_never_been_that_quick(
     instance = Instance()
 
     def is_refused(rows, seconds):
-        return instance.pace.cannot_finish(rows * ROW, instance.now + seconds, instance.now)
+        return instance.pace.cannot_finish(work(rows), instance.now + seconds, instance.now)
 
     instance.run(work(32))
     assert not is_refused(32, 0.01)
@@ -131,6 +131,17 @@ def test_a_deadline_is_out_of_reach_only_if_the_model_has_never_been_that_quick(
     instance.row_s = 0.001
     instance.run(work(32))
     assert not is_refused(32, 0.1)
+
+
+def test_refusals_for_a_deadline_do_not_last_and_follow_from_no_other_tenants_runs():
+    instance = Instance(row_s=0.3)
+    instance.settle(work(1, tenant=HEAVY))
+
+    def is_refused(tenant, after_s):
+        return instance.pace.cannot_finish(work(1, tenant=tenant), instance.now + after_s + 0.2, instance.now + after_s)
+
+    assert not is_refused(LIGHT, 0)
+    assert [is_refused(HEAVY, seconds) for seconds in (0, 2, 4, 5)] == [True, True, False, True]
 
 
 def test_news_of_urgent_traffic_dies_out_although_it_goes_round():

@@ -215,10 +215,12 @@ class TextGenerator(Pretrained, IterativeModel):
             self._decoder.step([stream.state.generation for stream in answering])
             for stream in answering:
                 self._send(stream)
-        # A slow step would otherwise leave the prompts little of the time.
-        until = monotonic() + max(self.max_wait_s, monotonic() - began)
         reading = [stream for stream in streams if not (stream.done or stream.state.generation.is_read)]
-        for stream in sorted(reading, key=lambda stream: (stream.level, stream.state.completion.prompt_length)):
+        reading.sort(key=lambda stream: (stream.level, stream.state.completion.prompt_length))
+        # A slow step would leave the prompts little of the time, which is right only if they are less urgent.
+        is_equal = reading and all(reading[0].level <= stream.level for stream in answering)
+        until = monotonic() + max(self.max_wait_s, monotonic() - began if is_equal else 0)
+        for stream in reading:
             self._decoder.read(stream.state.generation, until)
             self._send(stream)
             if monotonic() >= until:
