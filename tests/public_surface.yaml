@@ -248,7 +248,6 @@ status:
   latency_edges_s: []
   time: []
   silent_routers: []
-  tenants: []
   host_policies: []
   controller: [node, pid]
   models: [name, version, state, reason, queued, sequences, successes, failures, latencies, recoveries, share,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -10,8 +11,10 @@ from shoal_cluster.core.errors import Forbidden
 from shoal_cluster.core.request import Failure, Request, Result
 from shoal_cluster.core.tenant_file import TenantRules
 from shoal_cluster.core.tenants import Tenant
-from shoal_cluster.routing.served_model import ServedModel
 from shoal_cluster.scheduling.statistics import TenantCounts
+
+if TYPE_CHECKING:  # It needs Ray, which a client does not.
+    from shoal_cluster.routing.served_model import ServedModel
 
 _TOKEN_OUTPUTS = ("prompt_tokens", "completion_tokens")
 
@@ -27,7 +30,7 @@ class TenantGate:
         self._second = 0
         self._asked = self._asked_before = 0
 
-    def admit(self, served: ServedModel, now: float) -> Tenant:
+    def admit(self, served: "ServedModel", now: float) -> Tenant:
         """Takes one request of a client. Raises Forbidden or OverLimit."""
         rules, model = self.rules, served.spec.name
         if rules.models is not None and model not in rules.models:

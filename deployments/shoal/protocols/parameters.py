@@ -6,15 +6,17 @@ The reserved parameters set fields of the request, and the rest go to the model.
 import re
 from collections.abc import Callable, Mapping
 from time import monotonic
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from shoal_cluster.core.errors import InvalidRequest, Unsupported
 from shoal_cluster.core.header_filter import CREDENTIALS
 from shoal_cluster.core.request import KeyOrigin, Request
 from shoal_cluster.core.trace import Trace
 from shoal_cluster.routing.scope import Asker
-from shoal_cluster.routing.served_model import ServedModel
 from shoal_cluster.routing.tenancy import TenantGate
+
+if TYPE_CHECKING:  # It needs Ray, which a client does not.
+    from shoal_cluster.routing.served_model import ServedModel
 
 MAX_ID_BYTES = 128
 MAX_PARAMETERS = 1024
@@ -162,7 +164,7 @@ class Origin(Asker, Protocol):
     def gate(self) -> TenantGate | None: ...
 
 
-def apply_metadata(request: Request, origin: Origin, served: ServedModel, *, keyed: bool = True) -> None:
+def apply_metadata(request: Request, origin: Origin, served: "ServedModel", *, keyed: bool = True) -> None:
     """Sets the tenant, key, trace parent and forwarded headers. Call it once for each request of a client.
 
     A stream passes `keyed=False`, as its requests share no key.

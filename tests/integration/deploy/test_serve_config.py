@@ -60,7 +60,8 @@ def test_deploy_redeploy_and_upgrade_under_load_call_by_handle_and_delete(cluste
         server.reaches("RUNNING")
         traffic.flows()
     assert not traffic.errors and all(answer == 2 * number for number, answer in traffic.answers)
-    assert server.status()["instances"] == before["instances"]
+    after = server.status()["instances"]
+    assert [i | {"running_s": 0} for i in after] == [i | {"running_s": 0} for i in before["instances"]]
     assert server.statistics("doubler")["inference_count"] == len(traffic.answers) + 1
 
     def processes():
