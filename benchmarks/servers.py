@@ -107,6 +107,10 @@ def _start(
                     raise RuntimeError(f"{name} did not start:\n{log.read()}")
                 time.sleep(0.1)
             yield Server(name, f"127.0.0.1:{http}", f"127.0.0.1:{grpc}", psutil.Process(process.pid))
+        except Exception as error:
+            log.seek(0)
+            error.add_note(f"{name}, on {http} and {grpc}, has exit code {process.poll()}:\n{log.read()[-2000:]}")
+            raise
         finally:
             process.terminate()
             process.wait()
