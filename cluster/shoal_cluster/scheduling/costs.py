@@ -14,6 +14,7 @@ ROW_BYTES = 64
 _LIFETIME_S = 60
 _NEW_PART = 0.3
 _CHANGE_FACTOR = 2
+_FLAT_FACTOR = 1.5
 _RUNS_FOR_CERTAINTY = 3
 
 
@@ -88,6 +89,13 @@ class Costs:
 
     def quickest_seconds(self) -> float:
         return min((point.least_s for point in self._points.values()), default=0)
+
+    def is_flat(self) -> bool:
+        """Says whether batches of several sizes have all taken about as long."""
+        return len(self._points) > 1 and self.slowest_seconds() < _FLAT_FACTOR * self.quickest_seconds()
+
+    def slowest_seconds(self) -> float:
+        return max((point.seconds for point in self._points.values()), default=0)
 
     def least_seconds(self, size: float) -> float:
         """Returns a time that no batch of this size or more has beaten, or 0 if too few have run."""

@@ -107,7 +107,8 @@ class Pace:
         return now < self._contested_until
 
     def is_slicing(self, now: float) -> bool:
-        return now < self._slicing_until
+        """The few slices that show a model's time to be fixed do not count."""
+        return now < self._slicing_until and not self._overall.is_flat()
 
     def is_behind(self, level: int, now: float) -> bool:
         return level > self.urgency.level and now < self.urgency.until
@@ -138,7 +139,7 @@ class Pace:
         for work in batch:
             if work.level > level:  # Less urgent work comes along only as far as that costs next to nothing.
                 level, allowed_s = work.level, costs.seconds(size) * _RIDING_FACTOR + NEGLIGIBLE_S
-                room = min(room, self._costs_of(work.party, now).size_within(allowed_s))
+                room = min(room, self._room_for_riders(work, allowed_s, now))
             fitting = int(max(min((room - size) * work.rows / work.size + 1e-6, work.rows), 0))
             rows = fitting if work.is_divisible or fitting == work.rows else 0
             if not (rows := rows or (0 if counts else work.least.rows)):
@@ -196,6 +197,12 @@ class Pace:
         """Beyond the size of the lead's `own` party, a batch has others' rows."""
         room = self._costs_of(lead.party, now).size_within(seconds)
         return room if room < own else max(own, self._overall.size_within(seconds))
+
+    def _room_for_riders(self, first: Work, seconds: float, now: float) -> float:
+        """A party that nearly always rides along has had few batches of its own, so shared ones must tell the rest."""
+        costs = self._costs_of(first.party, now)
+        room = costs.size_within(seconds)
+        return max(room, self._overall.size_within(seconds)) if costs.slowest_seconds() <= seconds else room
 
     def _room_by_priority(self, lead: Work, own: float, now: float) -> float:
         if not self.is_behind(lead.level, now):

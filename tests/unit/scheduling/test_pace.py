@@ -72,6 +72,20 @@ def test_a_model_whose_time_hardly_depends_on_its_rows_keeps_its_batches(fixed_s
     assert instance.settle(work(32, 1, HEAVY), work(32, 1, LIGHT)) == [32, 32]
 
 
+@pytest.mark.parametrize(("row_s", "is_slicing"), [(0, False), (0.01, True)])
+def test_routers_keep_levels_apart_only_for_a_model_that_gains_by_it(row_s, is_slicing):
+    instance = Instance(0.02, row_s)
+    instance.run(work(8))
+    assert instance.run(work(1, level=1), work(7)) != [1, 7]
+    assert instance.pace.is_slicing(instance.now) == is_slicing
+
+
+def test_less_urgent_rows_fill_the_batches_of_a_fixed_cost_although_they_have_hardly_run_alone():
+    instance = Instance(0.02, 0)
+    instance.run(work(1))
+    assert instance.settle(work(1, level=1), work(63)) == [1, 63]
+
+
 def test_a_slice_has_a_preferred_size_if_one_fits():
     instance = Instance(row_s=0.004, preferred=frozenset([4, 8, 32]))
     instance.run(work(1, level=1))
