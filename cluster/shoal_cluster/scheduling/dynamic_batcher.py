@@ -34,7 +34,7 @@ from shoal_cluster.scheduling.messages import (
     Usage,
     Waiting,
 )
-from shoal_cluster.scheduling.pace import Urgency
+from shoal_cluster.scheduling.pace import LATELY_S, Urgency
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_cluster.scheduling.queue import TOO_LATE, Phase
 from shoal_cluster.scheduling.scheduler import PendingRequest, Scheduler, SentBatch
@@ -387,7 +387,9 @@ class DynamicBatcher(Scheduler):
         run = Run(batch.id, requests, batch.rows, layout, batch.level, waited_s, not batch.started, batch.may_call)
         run.peer_served = target.peer_served
         run.on_probation = batch is self.suspects.on_probation
-        run.urgency = self._urgency.news(now)
+        self._urgency.note(batch.level, LATELY_S, now)
+        if self._urgency.level < batch.level:
+            run.urgency = self._urgency.news(now)
         target.send(run)
 
     def _complete(self, target: Target, batch: SentBatch, done: Done, now: float) -> None:

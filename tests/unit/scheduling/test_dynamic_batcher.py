@@ -437,3 +437,10 @@ def test_batches_that_are_read_together_keep_their_routers_order_and_the_loser_i
     assert stage.take()[0].run.batch == 2
     assert [staged.run.batch for staged in stage.unannounced()] == [0]
     assert [stage.take()[0].run.batch for _ in range(2)] == [0, 1]
+
+
+def test_an_instance_hears_of_the_urgent_requests_that_went_to_another():
+    bench = Bench(LEVELS, instances="ab")
+    bench.send("U", priority=1)
+    bench.send("x", priority=3)
+    assert [[run.urgency for run in bench.inbox[name]] for name in "ab"] == [[None], [(1, 59)]]
