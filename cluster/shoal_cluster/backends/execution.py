@@ -6,7 +6,7 @@ import threading
 from shoal_cluster.backends.calls import OutgoingCalls
 from shoal_cluster.core.errors import Code, InvalidRequest, ModelError
 from shoal_cluster.core.request import Failure, Request, Response, Result
-from shoal_cluster.core.tensors import Tensor
+from shoal_cluster.core.tensors import copies_of
 
 _opening_calls = threading.Lock()
 _log = logging.getLogger(__name__)
@@ -99,7 +99,7 @@ class BufferedExecution(InnerExecution):
 
     def emit(self, index: int, result: Result) -> None:
         if isinstance(result, Response):  # The model may reuse its arrays for the next response.
-            result.outputs = {name: Tensor(t.datatype, t.shape, bytes(t.data)) for name, t in result.outputs.items()}
+            result.outputs = copies_of(result.outputs)
         self._results[index].append(result)
         if result.final:
             self._finals.release()

@@ -139,6 +139,11 @@ def size_of(tensors: Mapping[str, Tensor]) -> int:
     return sum(len(tensor.data) for tensor in tensors.values())
 
 
+def copies_of(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns tensors that share no memory with a model's arrays or with a batch."""
+    return {name: Tensor(tensor.datatype, tensor.shape, bytes(tensor.data)) for name, tensor in tensors.items()}
+
+
 def datatype_of(dtype: np.dtype[Any]) -> str:
     if name := _DATATYPES.get(dtype):
         return name

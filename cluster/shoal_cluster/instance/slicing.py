@@ -8,7 +8,7 @@ import msgspec
 from shoal_cluster.backends.runner import Runner
 from shoal_cluster.core.request import Failure, Request, Response, Result
 from shoal_cluster.core.rows import RowCursor, join_responses, join_rows
-from shoal_cluster.core.tensors import Tensor, size_of
+from shoal_cluster.core.tensors import Tensor, copies_of, size_of
 from shoal_cluster.core.witness import are_alike, summary_of
 from shoal_cluster.instance.health import NoEffects
 from shoal_cluster.scheduling.costs import ROW_BYTES
@@ -78,9 +78,7 @@ class Slicer:
             assert staged.division
             division = staged.division[position]
             if result:  # The model may reuse its arrays for the next slice.
-                result.outputs = {
-                    name: Tensor(t.datatype, t.shape, bytes(t.data)) for name, t in result.outputs.items()
-                }
+                result.outputs = copies_of(result.outputs)
                 division.pieces.append((self._spec.rows_in(request), result))
                 if division.cursor.remaining and join_responses([division.pieces[0], division.pieces[-1]]):
                     return None

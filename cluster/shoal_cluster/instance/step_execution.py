@@ -12,7 +12,7 @@ from shoal_cluster.backends.stepping import BatchRow
 from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.request import Failure, KeyOrigin, Response, Result
 from shoal_cluster.core.settings import Settings
-from shoal_cluster.core.tensors import Tensor
+from shoal_cluster.core.tensors import copies_of
 from shoal_cluster.instance.outlets import Outlet, Outlets, size_of
 from shoal_cluster.sequences.answers import EVICTED, ROUTER_KEY, STEP_KEY, digest_of
 from shoal_cluster.sequences.executor import Executor
@@ -149,7 +149,7 @@ class StreamingSteps(StepExecution):
         if isinstance(result, Response):
             self._host.take_state(row, result)
             # The model may reuse its arrays for the next response.
-            result.outputs = {name: Tensor(t.datatype, t.shape, bytes(t.data)) for name, t in result.outputs.items()}
+            result.outputs = copies_of(result.outputs)
         self._room_bytes[index] -= size_of(result)
         if self._room_bytes[index] < 0:
             self._cuts.setdefault(index, EVICTED)

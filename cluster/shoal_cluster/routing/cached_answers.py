@@ -17,7 +17,7 @@ from shoal_cluster.config.ensemble import EnsembleStep, steps_of
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Request, Response, Result
 from shoal_cluster.core.tenants import name_of
-from shoal_cluster.core.tensors import Tensor, size_of
+from shoal_cluster.core.tensors import copies_of, size_of
 from shoal_cluster.routing.served_model import ServedModel
 from shoal_cluster.scheduling.messages import Timing
 from shoal_cluster.scheduling.routing_table import RoutingTable
@@ -62,7 +62,7 @@ class ResponseCache:
         while self._room_bytes < 0:
             self._room_bytes += self._entries.popitem(last=False)[1][1]
         # A view would keep its whole batch alive.
-        outputs = {name: Tensor(t.datatype, t.shape, bytes(t.data)) for name, t in response.outputs.items()}
+        outputs = copies_of(response.outputs)
         self._entries[key] = Response(outputs, response.parameters, response.version), size_bytes
 
 

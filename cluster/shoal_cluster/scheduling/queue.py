@@ -136,7 +136,9 @@ class PriorityQueue(Generic[T]):
 
     def firsts(self) -> list[T]:
         """Returns the first entry of each tenant at each level, most urgent first."""
-        lines = self._lines(self._all.values())
+        lines: list[OrderedDict[T, None]] = []
+        for line in self._all.values():
+            lines += line.by_tenant.values() if isinstance(line, FairLine) else [line]
         return sorted((next(iter(line)) for line in lines), key=self._urgency)
 
     def next_tenant_after(self, head: T) -> Iterable[T]:
@@ -146,10 +148,6 @@ class PriorityQueue(Generic[T]):
             return ()
         others = (tenant for tenant in line.by_tenant if tenant != head.tenant)
         return line.by_tenant[min(others, key=lambda tenant: self.shares.due(head.level, tenant))]
-
-    def _lines(self, ranks: Iterable[OrderedDict[T, None] | FairLine[T]]) -> Iterator[OrderedDict[T, None]]:
-        for line in ranks:
-            yield from line.by_tenant.values() if isinstance(line, FairLine) else [line]
 
     def _make_fair(self) -> None:
         """Plain lines are quicker, and serve until the first tenant's request comes."""

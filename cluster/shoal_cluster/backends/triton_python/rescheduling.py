@@ -15,7 +15,7 @@ from shoal_cluster.backends.triton_python.sender import InferenceResponseSender
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import ModelError
 from shoal_cluster.core.request import Request, Result
-from shoal_cluster.core.tensors import Tensor
+from shoal_cluster.core.tensors import copies_of
 
 NOT_ITERATIVE = (
     "Request is released with TRITONSERVER_REQUEST_RELEASE_RESCHEDULE, while the model is not configured to handle "
@@ -77,7 +77,7 @@ class Rescheduler:
         """Only the first step has START. A request that is a sequence of its own never has END, as in Triton."""
         sent, progress = stream.request, stream.state
         starts, progress.steps = sent.start and not progress.steps, progress.steps + 1
-        inputs = {name: Tensor(t.datatype, t.shape, bytes(t.data)) for name, t in sent.inputs.items()}
+        inputs = copies_of(sent.inputs)
         request = msgspec.structs.replace(sent, inputs=inputs, start=starts, end=sent.end and not sent.start)
         self._controls.add(request, ready=True)
         call = InferenceRequest.received(request, list(self._spec.outputs), stream.execution, stream.index)
