@@ -43,6 +43,10 @@ class Costs:
     def knows(self, size: float) -> bool:
         return _bits(size) in self._points
 
+    def is_sure_of(self, size: float) -> bool:
+        """A model's first runs may be slow for reasons that pass."""
+        return self.knows(size) and self._points[_bits(size)].runs >= _RUNS_FOR_CERTAINTY
+
     def record(self, size: float, seconds: float, now: float) -> None:
         if point := self._points.get(_bits(size)):
             is_odd = not 1 / _CHANGE_FACTOR < seconds / (point.seconds or math.inf) < _CHANGE_FACTOR

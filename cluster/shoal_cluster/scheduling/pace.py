@@ -233,8 +233,8 @@ class Pace:
     def _trial_size(self, costs: Costs, least: float, own: float) -> float:
         """Only a party's own batches, of two sizes, show how much of their time is fixed. Returns 0 if it is known."""
         if own == least:
-            return 0 if self._overall.knows(least) else least
-        if costs is self._overall or not costs.knows(least):
+            return 0 if self._overall.is_sure_of(least) else least
+        if costs is self._overall or not costs.is_sure_of(least):
             return least
         return min(own, 4 * least) if len(costs) == 1 and own >= 2 * least else 0
 

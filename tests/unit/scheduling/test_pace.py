@@ -118,6 +118,14 @@ def test_tenants_get_time_by_weight_whatever_their_rows_cost(earlier, factors):
     assert instance.busy_s[HEAVY] / instance.busy_s[LIGHT] == pytest.approx(3, rel=0.05)
 
 
+def test_a_slow_first_run_does_not_pass_for_a_fixed_cost_that_tenants_must_share():
+    instance = Instance(fixed_s=0.5)
+    for tenant in (HEAVY, LIGHT):
+        instance.run(work(1, 1, tenant))
+    instance.fixed_s = 0.001
+    assert len(instance.settle(*(work(1, 1, tenant) for tenant in (HEAVY, LIGHT) for _ in range(8)))) <= 8
+
+
 def test_many_small_tenants_share_the_batches_of_a_model_with_a_fixed_cost():
     instance, tenants = Instance(fixed_s=0.04, row_s=0.001), [Tenant(str(number)) for number in range(64)]
     sizes = [sum(instance.run(*(work(1, 1, t) for t in tenants[turn:] + tenants[:turn]))) for turn in range(64)]
