@@ -57,6 +57,7 @@ _CONFIGS = {
 @functools.cache
 def spec_for(model, version, mode, max_log_bytes, **options):
     recovery = option("shoal.max_replay_bytes", max_log_bytes) + (option("shoal.recovery", mode) if mode else "")
+    recovery += option("shoal.target_queue_ms", 1)  # Sequences then keep moving to instances that have fewer.
     spec = spec_of(f"{_TENSORS} {_CONFIGS[model].format(**options)} {recovery}", version)
     spec.name = spec.config.name = model
     return spec

@@ -5,6 +5,7 @@ from unittest import mock
 import msgspec
 import pytest
 
+from shoal_cluster.core.request import KeyOrigin
 from shoal_cluster.sequences import journal
 from tests.simulation import models
 from tests.simulation.models import _CONFIGS as CONFIGS
@@ -504,3 +505,17 @@ def test_a_sequence_that_goes_on_keeps_its_way_among_newer_ones(monkeypatch):
             assert s.say("m", step) == list(range(step + 1))
         release(s, ensemble("echo"))
         assert s.say("m", 5) == "INVALID_ARGUMENT no"
+
+
+def test_a_minted_rerun_that_waits_for_its_turn_through_a_release_is_not_applied_again():
+    with serving(m=ensemble("history", "echo")) as s:
+        minted = {"key_origin": KeyOrigin.MINTED}
+        for number, key in enumerate("abc"):
+            s.say("m", number, key, start=not number, **minted)
+        s.delays["echo"] = [8]
+        reruns = [s.send("m", n, key, doubted_since=s.world.clock.now, **minted) for n, key in ((1, "b"), (2, "c"))]
+        s.wait(0.5)
+        release(s, ensemble("echo", "history", "echo"))
+        s.wait(10)
+        assert [sent.answer for sent in reruns] == [[0, 1], "UNKNOWN unknown"]
+        assert s.say("history", 3) == [0, 1, 2, 3]

@@ -146,8 +146,6 @@ class Gateway:
             # It is a pipeline's call without a lease, which would tell it of other runs.
             if plan.leads_to_sequences:
                 reply.is_fresh = partial(self._vigil.has_watched_since, monotonic())
-            if request.doubted_since is not None and served.spec.name in self.subscription.routing_table.replanned:
-                raise REPLANNED.to_error()
         elif plan.leads_to_sequences and (request.has_client_key or (request.start and request.number is not None)):
             self._doubt_if_unread(request)
         # A stream keeps its gaps on any model, because the next release of that may lead to a sequence.
@@ -231,6 +229,9 @@ class Gateway:
         self, plan: ModelPlan, served: ServedModel, request: Request, reply: Reply, deadline: float, scope: Scope
     ) -> None:
         """Gives a request to whatever serves its kind: the journal's users, the cache or the revision's scheduler."""
+        is_minted_rerun = request.doubted_since is not None and request.key_origin is KeyOrigin.MINTED
+        if is_minted_rerun and served.spec.name in self.subscription.routing_table.replanned:
+            raise REPLANNED.to_error()
         try:
             served, batching = plan.admit(served, request, scope)
         except ShoalError:

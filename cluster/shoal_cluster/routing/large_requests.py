@@ -96,7 +96,8 @@ class LargeRequest(Entry, kw_only=True):
             self.advance()
         elif self.lot.is_mixed:
             problem = f"a step of model {self.model!r} changed in the middle of this request"
-            self._fail(Failure(Code.UNAVAILABLE, f"{problem}; send it again, with a new key if it has one"))
+            remedy = "" if self.effects.applied else "; send it again, with a new key if it has one"
+            self._fail(Failure(Code.UNAVAILABLE, problem + remedy))
         elif whole := join_responses([answer for _, answer in sorted(self.answers.items())]):
             self.finished(self)
             self.reply.send(whole)

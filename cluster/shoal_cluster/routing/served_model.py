@@ -338,9 +338,10 @@ class ServedModel:
 
     def _batching_at(self, other: "ServedModel", request: Request) -> BatchingInfo | None:
         """Returns None if a request to this revision cannot run on another."""
+        may_have_run = request.is_repeatable or request.doubted_since is not None
         if (
             request.sequence_id
-            or (request.is_repeatable and self._has_other_keys_than(other, request))
+            or (may_have_run and self._has_other_keys_than(other, request))
             or (request.addressing and other.spec.signatures != self.spec.signatures)
         ):
             return None

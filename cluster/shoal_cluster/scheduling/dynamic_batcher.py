@@ -17,7 +17,7 @@ from shoal_cluster.scheduling import batching, failed_batches, offers, targets
 from shoal_cluster.scheduling.batching import Candidate
 from shoal_cluster.scheduling.budget import RequestAccount
 from shoal_cluster.scheduling.delivered import Delivered
-from shoal_cluster.scheduling.failed_batches import FAILING_AFTER
+from shoal_cluster.scheduling.failed_batches import FailedBatches, Rerun
 from shoal_cluster.scheduling.instance_link import PING_AFTER_S, TRANSIT_S
 from shoal_cluster.scheduling.messages import (
     Done,
@@ -71,8 +71,6 @@ class DynamicBatcher(Scheduler):
         """Whether the latest batch was a single request, with nothing waiting behind it."""
         self._burst_ends = math.inf
         self.next_probe = math.inf
-        self._one_by_one = False
-        """Whether every instance keeps raising, so that a batch would only have to be taken apart again."""
         self.may_call = False
         """Whether the model is of a kind that can call others."""
         self.makes_calls = False
@@ -81,9 +79,9 @@ class DynamicBatcher(Scheduler):
         """Whether one did, after which its requests run singly."""
         self.has_answered = False
         """Whether a model that can call others has given a response."""
-        self._announcer = offers.Announcer()
         self._urgency = Urgency()
         self.targets = Targets()
+        self._failures = FailedBatches(self.targets)
         self.suspects = Suspects(model, time_limit_s)
         self.denylist = Denylist(model)
         self.on_silent: Callable[[str], object] = lambda name: None
@@ -210,17 +208,8 @@ class DynamicBatcher(Scheduler):
         return min(wake, self._announce_backlog(now)) if self._policy.streams else wake
 
     def _announce_backlog(self, now: float) -> float:
-        """Tells the instances that are short of room what waits for it."""
         head = self.suspects.next_to_run or (self._queue.most_urgent() if self._queue.rows else None)
-        plenty = offers.plenty(self._policy)
-        size = min(max(self._queue.rows, head.rows), plenty) if head else 0
-        has_news = self._announcer.has_news(size, head, now)
-        if head or has_news:
-            for target in self.targets.values():
-                if has_news if target.knows_backlog else head and target.room < plenty:
-                    target.knows_backlog = bool(head)
-                    target.send(offers.backlog_of(size, head, now))
-        return self._announcer.due
+        return self.targets.announce(head, self._queue.rows, offers.plenty(self._policy), now)
 
     def _carry_out_rulings(self, now: float) -> None:
         rulings = self.suspects.judge(now)
@@ -259,10 +248,7 @@ class DynamicBatcher(Scheduler):
             return self.suspects.probation_ends if pending else math.inf
         if self._queue.rows and self._queue.most_urgent().arrived <= since and not pending.streamed:
             return math.inf
-        staying = (t for t in self.targets.values() if t.suits(pending) and not (t.draining or t.silent))
-        if usable := [target for target in staying if pending.rows <= target.room]:
-            # Every router picks the same instance, so that their suspects cannot kill several at once.
-            target = max(usable, key=lambda t: t.name)
+        if target := self.targets.host_for_suspect(pending):
             self._send(self.suspects.begin_probation(pending, target), target, now)
         return now if pending.phase is Phase.DONE else math.inf
 
@@ -292,13 +278,6 @@ class DynamicBatcher(Scheduler):
             self._send(SentBatch(batch.entries, batch.rows, head.level), targets.best(takers, now), now)
         return bool(takers)
 
-    def _send_again(self, members: list[PendingRequest], target: Target, now: float, failed_on: str = "") -> None:
-        for pending in members:
-            pending.expires = math.inf
-        self._send(
-            SentBatch(members, sum(pending.rows for pending in members), members[0].level, True, failed_on), target, now
-        )
-
     def _place(self, head: PendingRequest, now: float) -> float | None:
         """Sends a batch or fails `head`. If it can do neither, it returns the time at which to try again."""
         if not (usable := self.targets.shortlist(head)):
@@ -322,7 +301,7 @@ class DynamicBatcher(Scheduler):
 
     @property
     def _runs_singly(self) -> bool:
-        return self._one_by_one or self.calls_sequences
+        return self._failures.one_by_one or self.calls_sequences
 
     def _wait_for_instance(self, head: PendingRequest, now: float) -> float | None:
         # A silent instance may only be running a model that holds the GIL, so it is worth waiting for.
@@ -408,7 +387,7 @@ class DynamicBatcher(Scheduler):
         if (done.raised or type(done.results[0]) is Failure) and failed_batches.has_failed(done):
             self._run_again(target, batch, done, now)
         elif target.failures or batch.failed_on:
-            self._note_success(target, batch, done)
+            self._failures.note_success(target, batch, done)
         self._deliver(target, batch, done, now)
 
     def _take_slice(self, target: Target, batch: SentBatch, done: Done, now: float) -> None:
@@ -517,33 +496,25 @@ class DynamicBatcher(Scheduler):
             pending.had_effects = True
             pending.request.doubt(batch.sent)
 
-    def _note_success(self, target: Target, batch: SentBatch, done: Done) -> None:
-        target.failures, target.peer_served, self._one_by_one = 0, False, False
-        if (failed := self.targets.get(batch.failed_on)) and failed.failures:
-            failed.peer_served |= any(isinstance(result, Response) for result in done.results)
-
     def _run_again(self, failed: Target, batch: SentBatch, done: Done, now: float) -> None:
         """Sends on what may be innocent in a failed batch, and takes those requests' results out of `done`."""
-        failed.failures += 1
-        live, shared = batch.live(), done.raised and (len(batch.requests) > 1 or batch.joined)
-        usable = self.targets.shortlist(live[0]) if live else []
-        sound = [target for target in usable if target.failures < FAILING_AFTER]
-        peers = [target for target in sound if target is not failed]
-        self._one_by_one = done.raised and bool(usable) and not sound
-        again = [pending for pending in live if not pending.streamed]
-        failures = [result for result in done.results if isinstance(result, Failure)]
-        if again and shared:
-            for part in failed_batches.parts_of(again, failing=not sound):
-                self._send_again(part, targets.best(peers or [failed], now), now)
-        elif again and peers and not batch.failed_on and any(failure.is_fault for failure in failures):
-            if failures[0].applied is not Applied.NO:
-                self._doubt(again[0])
-            self._send_again(again, targets.best(peers, now), now, failed.name)
+        for rerun in self._failures.reruns(failed, batch, done):
+            self._send_again(rerun, now)
         for index, pending in enumerate(batch.requests):
             if pending.batch is not batch:
                 done.results[index] = None
-            elif shared:
+            elif failed_batches.was_shared(batch, done):
                 done.results[index] = failed_batches.failed_with_others(self._model)
+
+    def _send_again(self, rerun: Rerun, now: float) -> None:
+        first = rerun.requests[0]
+        if rerun.may_have_stepped:
+            self._doubt(first)
+        for pending in rerun.requests:
+            pending.expires = math.inf
+        rows = sum(pending.rows for pending in rerun.requests)
+        batch = SentBatch(rerun.requests, rows, first.level, rerun=True, failed_on=rerun.failed_on)
+        self._send(batch, targets.best(rerun.candidates, now), now)
 
     def _probe(self, now: float) -> None:
         """Pings busy instances that have gone quiet, and takes the waiting batches from those that do not answer."""

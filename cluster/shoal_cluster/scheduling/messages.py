@@ -97,9 +97,11 @@ class Backlog(Message, tag=19):
 
     size: int = 0
     level: int = 0
-    """This and the rest describe the most urgent."""
+    """This and the next two describe the most urgent."""
     waited_s: float = 0
     rows: int = 1
+    last_level: int = 0
+    """The level of the least urgent sequence."""
 
 
 class Room(Message, tag=24):

@@ -120,6 +120,11 @@ class PriorityQueue(Generic[T]):
     def most_urgent(self) -> T:
         return next(iter(self._in_order(self._all)))
 
+    def least_urgent(self) -> T:
+        """Returns the newest entry of the last level. Among tenants, it is that of the one furthest over its share."""
+        line = self._all[max(self._all)]
+        return next(reversed(line.longest()[1] if isinstance(line, FairLine) else line))
+
     def in_order(self) -> Iterable[T]:
         return self._in_order(self._all)
 
@@ -244,7 +249,7 @@ class RequestQueue(PriorityQueue[T]):
         line = self._all.get(2 * entry.level)
         if not isinstance(line, FairLine):
             return None
-        tenant, entries = max(line.by_tenant.items(), key=lambda item: len(item[1]) / weight_of(item[0]))
+        tenant, entries = line.longest()
         own = len(line.by_tenant.get(entry.tenant, ())) + 1
         if len(entries) / weight_of(tenant) <= own / weight_of(entry.tenant):
             return None

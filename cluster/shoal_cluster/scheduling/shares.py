@@ -92,6 +92,10 @@ class FairLine(Generic[T]):
     def move_to_end(self, entry: T, last: bool) -> None:
         self.by_tenant[entry.tenant].move_to_end(entry, last)
 
+    def longest(self) -> tuple[Tenant | None, OrderedDict[T, None]]:
+        """Returns the tenant that has the most entries for its weight, and those entries."""
+        return max(self.by_tenant.items(), key=lambda item: len(item[1]) / weight_of(item[0]))
+
     def __iter__(self) -> Iterator[T]:
         if len(self.by_tenant) == 1:
             return iter(*self.by_tenant.values())

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from shoal_cluster.scheduling.instance_link import InstanceLink
+from shoal_cluster.scheduling.offers import Announcer, backlog_of
 from shoal_cluster.scheduling.scheduler import PendingRequest, SentBatch
 
 _MAX_UNSTARTED = 3
@@ -98,6 +99,7 @@ class Targets(dict[str, Target]):
         """How many instances are not draining, under the same keys."""
         self.busy: dict[Target, None] = {}
         """The instances that have batches, usable or not."""
+        self._announcer = Announcer()
 
     def add(self, target: Target) -> None:
         self[target.name] = target
@@ -147,6 +149,22 @@ class Targets(dict[str, Target]):
             known = [self._by_load[policy] for policy in sorted(policies) if policy in self._by_load]
             groups = itertools.chain.from_iterable(zip(*known, strict=True))
         return list(itertools.islice(itertools.chain.from_iterable(groups), _SHORTLIST))
+
+    def host_for_suspect(self, pending: PendingRequest) -> Target | None:
+        """Every router picks the same instance, so that their suspects cannot kill several at once."""
+        staying = (t for t in self.values() if t.suits(pending) and not (t.draining or t.silent))
+        return max((t for t in staying if pending.rows <= t.room), key=lambda t: t.name, default=None)
+
+    def announce(self, head: PendingRequest | None, rows: int, plenty: int, now: float) -> float:
+        """Tells the instances that are short of room what waits for it. Returns when to repeat that."""
+        size = min(max(rows, head.rows), plenty) if head else 0
+        has_news = self._announcer.has_news(size, head, now)
+        if head or has_news:
+            for target in self.values():
+                if has_news if target.knows_backlog else head and target.room < plenty:
+                    target.knows_backlog = bool(head)
+                    target.send(backlog_of(size, head, now))
+        return self._announcer.due
 
     def any_staying(self, policies: frozenset[str] | None) -> bool:
         """Says whether any instance under one of the host policies is connected and not draining."""

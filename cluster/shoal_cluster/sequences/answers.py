@@ -36,6 +36,11 @@ REUSED = Failure(
 JOURNAL_CROWDED = Failure(
     Code.UNAVAILABLE, "the journal is nearly full, so no sequence can start; retry later or raise --journal-bytes"
 )
+KEYS_LOST = Failure(
+    Code.UNAVAILABLE,
+    "the journal may have lost writes within the retry window, so this START cannot be told from a late repeat; "
+    "retry later, or number the steps with sequence_step",
+)
 TOO_MANY_KEYS = Failure(
     Code.UNAVAILABLE, "too many request_ids are remembered; raise --retry-bytes or lower --retry-window-secs"
 )

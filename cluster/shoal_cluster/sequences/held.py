@@ -64,6 +64,8 @@ class Held:
     """The key and the fingerprint of that step."""
     quiet_since: float = math.inf
     """When its latest step ended, if that came from a calling model."""
+    claimed_at: float = 0
+    """From then on `keys` has been complete."""
     written: float = 0
     keys: OrderedDict[bytes, float] = field(default_factory=OrderedDict)
     """The keys that the journal may have for it, and when each was written."""
@@ -81,7 +83,7 @@ class Held:
         """Takes what the journal has, and queues the steps to replay. Returns whether that is all that is needed."""
         row = claimed.row
         self.position, self.started, self.written = row.position, row.started, now
-        self.ordinal, self.number = row.steps, row.number
+        self.ordinal, self.number, self.claimed_at = row.steps, row.number, now
         if row.calling_ms is not None:
             self.calling_since = now - row.calling_ms / 1e3
             self.calling_step = row.calling_key, row.calling_fingerprint
@@ -124,6 +126,11 @@ class Held:
     def may_precede_start(self, pending: "Pending") -> bool:
         """Says whether a step may have been on its way since before a START that came through another router."""
         return pending.sent < self.began_at and pending.router is not self.began_by and not pending.step.start
+
+    def may_have_forgotten(self, pending: "Pending", trusted_s: float, now: float) -> bool:
+        """Says whether a step's key may have expired since its router sent it, which allowed `trusted_s` for that."""
+        limit, step = pending.sent + trusted_s, pending.step
+        return now > limit and (pending.was_known or step.key in self.keys or (step.again and self.claimed_at > limit))
 
     def would_overtake(self, step: Step) -> bool:
         """Says whether another step than this one has called a sequence, and was then cut short."""
@@ -170,6 +177,8 @@ class Pending(Entry, kw_only=True):
     number: int = 0
     doubted_since: float | None = None
     """When an earlier run first called another sequence."""
+    was_known: bool = False
+    """Whether its sequence had its key when it arrived."""
     looked_up: bool = False
     fenced: bool = False
     abandoned: bool = False

@@ -136,6 +136,8 @@ class Found(Message, tag=42):
     server_ms: int = 0
     generation: int = 0
     """It changes whenever the store may have lost writes, which a SQLite file does not."""
+    may_lack_keys: bool = False
+    """Whether that happened within the retry window, so that a repeat may seem new."""
 
 
 class Claim(Message, tag=43):
@@ -245,7 +247,8 @@ class SetCallable(Message, tag=48):
 class Note(Message, tag=53):
     """Replaces a scope's note if that is still `expected`. Its result says whether the note now is `data`.
 
-    An absent note is empty. Notes do not expire, but beyond MAX_NOTES the least recently written are deleted.
+    An absent note is empty. Notes do not expire, but beyond MAX_NOTES the least recently written are deleted. One
+    that was written within the retry window stays, because a repeat derives its keys from it.
     """
 
     scope: bytes

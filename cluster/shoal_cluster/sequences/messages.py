@@ -126,6 +126,8 @@ class Slots(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """How many of this router's placements on this connection these figures allow for."""
     stalled: bool = False
     """Whether a slot's sequence has gone quiet whose steps come from a calling model."""
+    last_level_elsewhere: int = 0
+    """The level of the least urgent sequence in the other routers' backlogs."""
 
 
 class Answers(Message, tag=22):

@@ -53,6 +53,8 @@ class SequenceOwner:
         self._spec = spec
         self._settings = settings
         self._journal = journal
+        self._trusted_s = settings.retry_window_secs / 4
+        """How long a step may take from its router until its key is read."""
         self._overlaps = spec.overlaps_steps and not recovery.visible
         self._room = None if self._overlaps else room
         idle_s = batching.max_sequence_idle_microseconds / 1e6
@@ -85,7 +87,7 @@ class SequenceOwner:
             if held := self._slots.get(token):
                 self._drop(held, reason, now)
         # A step that was delayed in transit could be a repeat whose key has since expired.
-        late = now > calls.sent + self._settings.retry_window_secs / 4
+        late = now > calls.sent + self._trusted_s
         for step in calls.steps:
             router.placements += step.placement is not None
             if late or (step.placement and self._slots.is_full):
@@ -255,7 +257,7 @@ class SequenceOwner:
     def _accept(self, held: Held, step: Step, router: RouterLink, sent: float, now: float) -> None:
         level = self._policy.level_of(step.priority)
         pending = Pending(1, (step.unchecked, step.layout), level, now, held=held, step=step, router=router, sent=sent)
-        pending.tenant = step.tenant
+        pending.tenant, pending.was_known = step.tenant, step.key in held.keys
         self.pace.note(level, step.tenant, now)
         held.steps.append(pending)
         self._waiting[router, step.ticket] = pending
@@ -273,7 +275,7 @@ class SequenceOwner:
             if isinstance(result, Found) and pending in held.steps and (row := _current_row(held, result)):
                 self._answer_repeat(pending, result.receipt, row)
 
-        if step.key and self._may_be_known(held, step):
+        if step.key and self._may_be_known(pending):
             self._call(held, Lookup(held.claim.scope, step.key), found)
 
     def _consider(self, held: Held, now: float) -> None:
@@ -318,7 +320,7 @@ class SequenceOwner:
         elif first := held.started_as(step):
             first.repeats += (held.steps.popleft(),)
             del self._waiting[pending.router, step.ticket]  # type: ignore[arg-type]
-        elif step.key and not pending.looked_up and self._may_be_known(held, step):
+        elif step.key and not pending.looked_up and self._may_be_known(pending):
             self._call(held, Lookup(held.claim.scope, step.key), partial(self._looked_up, pending))
         elif not step.request and step.key and held.calling_since:
             self._refuse(pending, Failure.unknown("the step called another sequence, and then its instance died"))
@@ -357,11 +359,12 @@ class SequenceOwner:
             return None
         return answers.out_of_turn(step.number, held.latest_number)
 
-    def _may_be_known(self, held: Held, step: Step) -> bool:
+    def _may_be_known(self, pending: Pending) -> bool:
+        held, step = pending.held, pending.step
         if step.again or step.key.startswith(ROUTER_KEY):
             return step.again
         # A step may seem out of turn only because the sequence has moved on elsewhere.
-        return step.key in held.keys or self._journal.full or bool(self._out_of_turn(held, step))
+        return pending.was_known or step.key in held.keys or self._journal.full or bool(self._out_of_turn(held, step))
 
     def _looked_up(self, pending: Pending, found: Found | Failure, now: float) -> None:
         held, step = pending.held, pending.step
@@ -369,6 +372,8 @@ class SequenceOwner:
             self._refuse_waiting(held, found)
         elif not (row := _current_row(held, found)):
             self._drop(held, "moved", now)
+        elif pending.router and not found.receipt and held.may_have_forgotten(pending, self._trusted_s, now):
+            self._dismiss(pending, Outcome.RETRY)  # Its router knows how old an earlier attempt can be.
         elif pending.router:
             pending.looked_up = True
             is_repeat = self._answer_repeat(pending, found.receipt, row)

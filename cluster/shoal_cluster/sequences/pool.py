@@ -25,6 +25,8 @@ from shoal_cluster.sequences.quota import Opening
 from shoal_cluster.sequences.ways import Ways
 
 _CLOCK_ERROR_S = 0.005
+_CROWDED_S = 2
+_BETWEEN_MOVES_S = 0.1  # An instance counts a sequence until it hears that it has moved.
 
 
 class StepCall(Blamable, kw_only=True):
@@ -80,6 +82,12 @@ class StepCall(Blamable, kw_only=True):
     def has_own_row(self) -> bool:
         """A row of another pin stands in only until a START, at any router, opens the call's own."""
         return self.queue.is_session or self.queue.row.pin == self.pin
+
+    @property
+    def could_reset_unnoticed(self) -> bool:
+        """Whether it is a START that a client may have sent twice, and whose later steps would not show that."""
+        step = self.step
+        return bool(self.reply) and step.start and not step.end and self.repeatable and step.number is None
 
     def belongs_before(self, row: Row, asked: float, now: float) -> bool:
         """Says whether the row's sequence began too late to be this step's. It was read between `asked` and `now`."""
@@ -156,6 +164,8 @@ class OwnerLink(InstanceLink):
     answered_at: float = 0
     queues: dict[SequenceQueue, None] = field(default_factory=dict)
     outbox: Calls | None = None
+    crowded_until: float = 0
+    """Until when its steps are taken to wait longer than the autoscaler's target."""
 
     @property
     def is_up(self) -> bool:
@@ -170,6 +180,10 @@ class OwnerLink(InstanceLink):
         return self.placements - self.slots.placements
 
     @property
+    def sequences(self) -> int:
+        return self.slots.used + self.unconfirmed
+
+    @property
     def free_slots(self) -> int:
         usable = self.is_up and not self.silent and not self.is_draining
         return max(self.slots.offered - self.unconfirmed, 0) if usable else 0
@@ -179,6 +193,10 @@ class OwnerLink(InstanceLink):
         if call.started or call.responses:
             return True
         return not self.pool.decoupled if self.running is None else call.step.ticket in self.running
+
+    def note_wait(self, seconds: float, now: float) -> None:
+        if seconds > self.pool.target_wait_s:
+            self.crowded_until = now + seconds + _CROWDED_S
 
     def outgoing(self) -> Calls:
         if self.outbox is None:
@@ -199,6 +217,8 @@ class Pool:
         self.time_limit_s = spec.options.max_execution_secs
         self.policy = BatchPolicy.of(spec)
         self.idle_s = spec.config.sequence_batching.max_sequence_idle_microseconds / 1e6
+        self.target_wait_s = spec.options.target_queue_ms / 1e3
+        self.moved_at = -math.inf
         self.targets: dict[str, OwnerLink] = {}
         self.backlog: PriorityQueue[SequenceQueue] = PriorityQueue(self.policy)
         self.unflushed: dict[OwnerLink, Calls] = {}
@@ -210,7 +230,14 @@ class Pool:
     def least_loaded(self) -> OwnerLink | None:
         """Returns the available instance with the fewest sequences, which spreads them evenly."""
         available = (target for target in self.targets.values() if target.free_slots)
-        return min(available, key=lambda target: target.slots.used + target.unconfirmed, default=None)
+        return min(available, key=lambda target: target.sequences, default=None)
+
+    def would_balance(self, owner: OwnerLink, now: float) -> bool:
+        """Says whether an instance should give a sequence to one that has fewer, as a new one has."""
+        if not (self.info.movable and self.info.current) or now < self.moved_at + _BETWEEN_MOVES_S:
+            return False
+        other = self.least_loaded()
+        return other is not None and owner.sequences > other.sequences + 1
 
     def holds_back(self, call: StepCall, now: float) -> bool:
         """Says whether a step that may have killed an instance must wait for that one's replacement.
@@ -237,9 +264,18 @@ class Pool:
     def is_stalled(self) -> bool:
         return any(target.is_up and target.slots.stalled for target in self.targets.values())
 
-    def backlog_is_full(self) -> bool:
-        elsewhere = max((t.slots.waiting_elsewhere for t in self.targets.values() if t.is_up), default=0)
+    def backlog_is_full(self, level: int) -> bool:
+        """Less urgent sequences at other routers cannot be displaced from here, so they keep nothing out."""
+        heard = (target.slots for target in self.targets.values() if target.is_up)
+        elsewhere = max((slots.waiting_elsewhere for slots in heard if slots.last_level_elsewhere <= level), default=0)
         return self.backlog.rows + elsewhere >= self._max_backlog
+
+    def start_behind(self, level: int) -> StepCall | None:
+        """Returns the START that a full backlog gives up for one of a given level."""
+        if not self.backlog.rows or (last := self.backlog.least_urgent()).level <= level:
+            return None
+        call = last.head()
+        return call if call and call.step.start and call.is_evictable else None
 
     def flush(self, now: float) -> float:
         """Sends what has gathered, and tells every instance of a change in the backlog. Returns when to repeat that."""
@@ -248,6 +284,8 @@ class Pool:
             for target in self.targets.values():
                 target.outgoing()
         backlog = backlog_of(self.backlog.rows, head, now)
+        if head:
+            backlog.last_level = self.backlog.least_urgent().level
         while self.unflushed:
             target, calls = self.unflushed.popitem()
             target.outbox, calls.backlog, calls.sent = None, backlog, now + target.clock_ahead_s

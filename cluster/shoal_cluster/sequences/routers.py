@@ -65,7 +65,8 @@ class Routers:
         self.waiting = sum(router.backlog.size for router in line)
         for router in self._latest.values():
             elsewhere = offers.waiting_elsewhere(router, line)
-            slots = Slots(offers.offer(router, line, free), used, elsewhere, router.placements, stalled)
+            last_level = max(other.backlog.last_level for other in line if other is not router) if elsewhere else 0
+            slots = Slots(offers.offer(router, line, free), used, elsewhere, router.placements, stalled, last_level)
             claimed = self.claimed if router.backlog.size else []
             if router.groups or claimed or slots != router.told:
                 router.send(Answers(router.groups, slots, claimed, now))

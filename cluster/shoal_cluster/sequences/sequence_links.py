@@ -14,7 +14,7 @@ from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.sequences.journal import Row
 from shoal_cluster.sequences.journal_client import Send
 from shoal_cluster.sequences.messages import Answer, Answers, Hello, Outcome, Running, Slots
-from shoal_cluster.sequences.pool import OwnerLink, Pool, StepCall
+from shoal_cluster.sequences.pool import OwnerLink, Pool, SequenceQueue, StepCall
 from shoal_cluster.sequences.sequence_router import GIVEN_UP, SequenceRouter
 from shoal_cluster.sequences.stored import decode_results
 
@@ -106,6 +106,7 @@ class SequenceLinks:
             self._relay(target, message, now)
         elif isinstance(message, Usage):
             target.pool.counts.record_usage(message)
+            target.note_wait(message.waited_ns / 1e9 / max(message.rounds, 1), now)
         elif isinstance(message, Running):
             if message.tickets != target.running:
                 target.running, target.running_since = message.tickets, now - TRANSIT_S
@@ -197,6 +198,8 @@ class SequenceLinks:
         latencies_s, away_s, calls = [], 0.0, []
         if timing and target.running is not None and not any(call.step.alone for call in target.calls.values()):
             target.running = None
+        if timing:
+            target.note_wait(timing.waited_ns / 1e9, now)
         for answer in group:
             if (call := target.calls.get(answer.ticket)) is None:
                 continue
@@ -239,7 +242,7 @@ class SequenceLinks:
             claim, call.step.placement = placement.claim, None
             if not claim.fresh and queue.row.started and call.target:
                 call.target.pool.counts.moves += 1
-                call.target.pool.counts.failovers += not (queue.owner and queue.owner.is_draining)
+                call.target.pool.counts.failovers += not _has_given_up(queue)
             row = Row(claim.pin, claim.token, claim.holder, answer.position, reason="")
             self._router.adopt(queue, row, call.pin)
         elif call.step.token == queue.row.token and answer.position > queue.row.position:
@@ -293,6 +296,12 @@ class SequenceLinks:
             call.step.key = b""
         self._router.fail(self._detach(call), failure, now, certain=True)
         self._router.look_up_again(call.queue, now)
+
+
+def _has_given_up(queue: SequenceQueue) -> bool:
+    """Says whether a sequence's last owner lets it go while it is in good health, as in a drain."""
+    owner = queue.owner
+    return owner is not None and (owner.is_draining or (owner.is_up and not owner.silent))
 
 
 def _expect_a_rerun(call: StepCall) -> None:

@@ -361,7 +361,14 @@ class SequenceRouter:
         is_elsewhere = owner.pool is not call.pool or owner.is_draining or call.otherwise or not call.has_own_row
         if call.step.start and call.pool and is_elsewhere:
             return False
+        if now < owner.crowded_until and self._can_be_handed_on(call) and owner.pool.would_balance(owner, now):
+            return False
         return not ((owner.silent or owner.pool.info.draining) and self.should_leave(owner, call, now))
+
+    def _can_be_handed_on(self, call: StepCall) -> bool:
+        """A sequence moves only with a new step, when its client has no other running that the move would cut short."""
+        step = call.step
+        return bool(call.reply) and call.queue.row.recoverable and not (step.again or step.end or call.sent)
 
     def _found(self, queue: SequenceQueue, call: StepCall, asked: float, found: Found | Failure, now: float) -> None:
         queue.asking = False
@@ -394,6 +401,8 @@ class SequenceRouter:
                 queue.row_for = None  # So may the calls behind it.
             elif first:
                 self.deliver(call, first)
+            elif found.may_lack_keys and call.could_reset_unnoticed:
+                self.fail(call, answers.KEYS_LOST, now)
             elif call.reply and self._is_overdue(call, now):
                 self.fail(call, _UNVERIFIED, now)
             else:
@@ -451,12 +460,19 @@ class SequenceRouter:
             self.fail(call, answers.REPLANNED, now)
         elif self._journal.crowded:
             self.fail(call, answers.JOURNAL_CROWDED, now)
-        elif not pool.least_loaded() and pool.backlog_is_full():
+        elif not pool.least_loaded() and not self._make_room_in_backlog(pool, call.level, now):
             self.fail(call, _BACKLOG_FULL, now)
         elif call.tenant and call.tenant.max_sequences and not (call.opening or call.step.end):
             self._ask_quota(call, call.tenant)
         else:
             self._seek_slot(queue, pool, call.level, now)
+
+    def _make_room_in_backlog(self, pool: Pool, level: int, now: float) -> bool:
+        if not pool.backlog_is_full(level):
+            return True
+        if displaced := pool.start_behind(level):
+            self.give_up(displaced, _BACKLOG_FULL, now)
+        return bool(displaced)
 
     def _ask_quota(self, call: StepCall, tenant: Tenant) -> None:
         def decided(refusal: Failure | None, now: float) -> None:
@@ -560,6 +576,8 @@ class SequenceRouter:
         claim = Claim(queue.scope, row.pin, row.token, row.position, bool(row.reason), token, holder, ttl_ms)
         claim.generation, claim.stays_calling = queue.generation, call.follows_a_call
         target.placements += 1
+        if queue.owner:
+            target.pool.moved_at = now
         is_foreign = Holder.parse(row.holder).deployment != self.table.journal.deployment
         was_taken = is_foreign or bool(queue.owner and queue.owner.is_up)
         known_as = answers.id_for_model(queue.sequence_id, queue.tenant, target.pool.sequence_id_bits)

@@ -4,6 +4,7 @@ from shoal_cluster.controller.plan.actions import Verb
 from shoal_cluster.controller.plan.state import Lifecycle
 from shoal_cluster.instance.spec import Condition
 from shoal_cluster.scheduling.messages import Timing
+from shoal_cluster.scheduling.routing_table import JournalInfo
 from shoal_cluster.scheduling.statistics import Counts
 from tests.support.models import option
 from tests.unit.controller.conftest import node
@@ -175,6 +176,18 @@ def test_autoscaling_adds_an_instance_and_removes_it_and_then_needs_no_timer(wor
     assert [world.step(2), world.step(2)] == [[], [Verb.SCALE, Verb.DRAIN]]
     world.settle()
     assert len(world.state.instances) == 1 and world.planner.settled
+
+
+@pytest.mark.parametrize("is_spread", [False, True])
+def test_steps_that_wait_add_no_instance_while_one_holds_no_sequence(world, is_spread):
+    world.state.journal = JournalInfo("deployment", "namespace", None)
+    serve(world, "sequence_batching {} instance_group { count: 2 }" + option("shoal.max_instances", 4))
+    world.report.in_use = set(list(world.state.instances)[: 1 + is_spread])
+    counts = Counts()
+    counts.record_successes([1] * 10, 10, away_s=0, timing=Timing(10))
+    world.report.statistics = {"m": {1: counts}}
+    world.step()
+    assert (Verb.SCALE in world.step(2)) == is_spread
 
 
 def test_the_first_request_after_a_long_rest_does_not_scale_the_model(world):

@@ -185,6 +185,8 @@ def test_only_the_most_recently_written_notes_are_kept(journal, monkeypatch):
     monkeypatch.setattr(j, "MAX_NOTES", 2)
     for note in ((b"1", b"", b"a"), (b"2", b"", b"b"), (b"1", b"a", b"c"), (b"3", b"", b"d")):
         journal.do(j.Note(*note))
+    assert journal.do(j.Lookup(b"2", note=True)).note == b"b"  # A repeat may still need it.
+    journal.run_for(WINDOW_MS + 1)
     assert [journal.do(j.Lookup(scope, note=True)).note for scope in (b"1", b"2", b"3")] == [b"c", b"", b"d"]
 
 

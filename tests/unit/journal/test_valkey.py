@@ -9,6 +9,7 @@ from shoal_cluster.sequences import journal as j
 from tests.support.certificates import write_certificates
 from tests.support.valkey import Valkey
 from tests.support.waiting import eventually
+from tests.unit.journal.driver import WINDOW_MS
 
 SYNCED = ("--appendonly", "yes", "--appendfsync", "always")
 
@@ -200,6 +201,18 @@ def test_a_claim_from_before_a_loss_does_not_reopen_a_row_that_was_lost_whole(dr
         after = journal.do(j.Lookup(b"s")).generation
         stale, fresh = (j.Claim(b"s", 0, "", 0, True, "a", "h", 1000, generation=seen) for seen in (before, after))
         assert journal.do(stale) is False and journal.do(fresh).row.token == "a"
+
+
+@pytest.mark.parametrize("flags", [(*SYNCED, "--appendfsync", "everysec"), ("--appendonly", "no", "--save", "")])
+def test_for_one_retry_window_after_a_loss_a_lookup_says_that_keys_may_be_missing(drive, tmp_path, flags):
+    with Valkey(tmp_path, *flags) as server:
+        journal = drive(server.url)
+        assert not journal.do(j.Lookup(b"s")).may_lack_keys
+        restart(server, journal)
+        journal.wall_ms = journal.do(j.Lookup(b"s")).generation * 1000 + WINDOW_MS
+        assert journal.do(j.Lookup(b"s")).may_lack_keys
+        journal.wall_ms += 1000
+        assert not journal.do(j.Lookup(b"s")).may_lack_keys
 
 
 def test_what_counts_is_how_the_run_that_ended_synced_its_log(drive, tmp_path):

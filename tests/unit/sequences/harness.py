@@ -126,7 +126,8 @@ class Instance(Process):
         hangs = [p for p in self.job.steps if p.step.request == b"!" or (p.logged and p.step.request == b"@")]
         if self.job.steps and (self.busy or hangs):
             return wake
-        job, self.job, timing = self.job, None, Timing(len(self.job.steps))
+        waited_s = max((now - pending.arrived for pending in self.job.steps if not pending.logged), default=0)
+        job, self.job, timing = self.job, None, Timing(len(self.job.steps), int(waited_s * 1e9))
         is_spoiled = len(job.steps) > 1 and any(pending.step.request == b"?" for pending in job.steps)
         for pending in job.steps:
             if is_spoiled:
@@ -230,6 +231,7 @@ class Cluster:
         sent, router = Sent(), self[router].router
         step = Step(value.encode(), b"", b"", "[" in value, "]" in value, priority)
         step.number, step.blocks = fields.pop("number", None), fields.pop("blocks", False)
+        step.is_visitor, step.again = fields.pop("is_visitor", False), fields.pop("again", False)
         if key or step.number is not None:
             step.key = answers.key_of(key) if key else answers.STEP_KEY + bytes([step.number])
             step.fingerprint = answers.digest_of(value)

@@ -3,7 +3,7 @@
 import pytest
 
 from shoal_cluster.core.errors import Code
-from shoal_cluster.sequences.journal import KEPT_STEPS, KEY_BYTES
+from shoal_cluster.sequences.journal import KEPT_STEPS, KEY_BYTES, Found
 from tests.unit.sequences.harness import EXACT, NONE, REPLAY, Cluster
 
 
@@ -138,3 +138,37 @@ def test_a_step_that_was_not_written_is_applied_once_when_its_link_breaks():
     cluster["A"].connect(cluster["x"])
     cluster.at(1)
     assert (step.text, cluster.say(1, "c")) == ("ab", "abc")
+
+
+def test_while_the_journal_may_lack_keys_only_a_start_that_cannot_be_an_unnoticed_repeat_runs(monkeypatch):
+    cluster = Cluster(slots=4)
+    cluster.step(1, "[a", "known")
+    execute = cluster.engine.execute
+
+    def after_a_loss(batch):
+        results = execute(batch)
+        for found in results.results:
+            if isinstance(found, Found):
+                found.may_lack_keys = True
+        return results
+
+    monkeypatch.setattr(cluster.engine, "execute", after_a_loss)
+    assert "may have lost writes" in cluster.say(2, "[a", "unknown")
+    assert cluster.say(1, "[a", "known", router="y") == "a"
+    assert [cluster.say(3, "[b"), cluster.say(4, "[c", "k", number=1), cluster.say(5, "[d]", "k")] == ["b", "c", "d"]
+
+
+@pytest.mark.parametrize(("repeated_at", "cut_s", "is_answered"), [(33, 20, True), (33, 28, False), (44, 17, False)])
+def test_a_repeat_whose_key_expires_while_its_owner_looks_it_up_does_not_run(repeated_at, cut_s, is_answered):
+    cluster = Cluster(idle_s=600)
+    cluster.step(7, "[a", router="y")
+    assert cluster.say(7, "b", "k", is_visitor=True) == "ab"
+    cluster.at(repeated_at)
+    journal = cluster["A"].journal
+    journal.connected(None)
+    repeat = cluster.step(7, "b", "k", router="y", is_visitor=True, again=True)
+    cluster.at(repeated_at + cut_s)
+    journal.connected(lambda batch: cluster.batches.append((cluster["A"], batch)))
+    cluster.settle()
+    assert repeat.text == "ab" if is_answered else repeat.code is Code.UNKNOWN
+    assert cluster.say(7, "c") == "abc"

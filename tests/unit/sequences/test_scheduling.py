@@ -5,7 +5,7 @@ import pytest
 from shoal_cluster.core.errors import Code
 from shoal_cluster.scheduling.routing_table import Report
 from tests.support.models import option
-from tests.unit.sequences.harness import Cluster
+from tests.unit.sequences.harness import EXACT, REPLAY, Cluster
 
 
 def test_steps_run_in_order_one_to_a_batch_and_sequences_batch_together():
@@ -65,6 +65,51 @@ def test_a_start_takes_any_free_slot_then_the_bounded_backlog_by_priority_whatev
     assert (patient.text, urgent.text) == (None, "u")
     cluster.step(1, "]")
     assert patient.text == "p"
+
+
+@pytest.mark.parametrize("routers", ["xxx", "xyx", "yyx"])
+def test_a_backlog_that_is_full_of_less_urgent_sequences_takes_an_urgent_one(routers):
+    cluster = Cluster(slots=1, extra=option("shoal.max_backlog", 2))
+    cluster.step(1, "[a")
+    older, newer = cluster.step(2, "[o", router=routers[0]), cluster.step(3, "[n", router=routers[1])
+    behind = cluster.step(3, "b", router=routers[1])
+    urgent = cluster.step(4, "[u", priority=1, router=routers[2])
+    cluster.step(1, "]")
+    assert (older.text, urgent.text) == (None, "u")
+    if routers == "xxx":
+        assert "shoal.max_backlog" in newer.text and "START" in behind.text
+
+
+def test_urgent_sequences_alone_do_not_pass_the_bound_of_the_backlog():
+    cluster = Cluster(slots=1, extra=option("shoal.max_backlog", 2))
+    cluster.step(1, "[a")
+    cluster.step(2, "[a", router="y")
+    urgent = [cluster.step(sequence_id, "[u", priority=1) for sequence_id in (3, 4, 5)]
+    assert [bool(sent.results) for sent in urgent] == [False, False, True]
+
+
+def take_turns(cluster, sequence_ids, rounds, wait_s):
+    """Has each sequence take steps that wait at their instances, and returns the last answers."""
+    for _ in range(rounds):
+        cluster.set(cluster.instances, busy=True)
+        steps = [cluster.step(sequence_id, "b") for sequence_id in sequence_ids]
+        cluster.at(cluster.now + wait_s)
+        cluster.set(cluster.instances, busy=False)
+    return [step.text for step in steps]
+
+
+@pytest.mark.parametrize(
+    ("recovery", "wait_s", "spread"), [(EXACT, 0.2, [3, 3]), (EXACT, 0.05, [6, 0]), (REPLAY, 0.2, [6, 0])]
+)
+def test_a_new_instance_takes_sequences_whose_steps_wait_if_their_state_is_visible(recovery, wait_s, spread):
+    cluster = Cluster(slots=8, recovery=recovery)
+    for sequence_id in range(1, 7):
+        cluster.step(sequence_id, "[a")
+    cluster.update("AB")
+    assert take_turns(cluster, range(1, 7), 9, wait_s) == ["a" + "b" * 9] * 6
+    assert [cluster["x"].router.targets[name].sequences for name in "AB"] == spread
+    counts = cluster["x"].counts[1]
+    assert (counts.moves, counts.failovers) == (spread[1], 0)
 
 
 def test_equally_urgent_sequences_get_a_slot_in_the_order_of_their_arrival_whatever_their_routers():

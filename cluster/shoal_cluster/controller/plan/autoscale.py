@@ -36,8 +36,13 @@ class Autoscaler:
         self._last: _Sample | None = None
         self._spare_since = math.inf
 
-    def wanted(self, counts: Counts, waiting: int, instances: int, ready: int, now: float) -> int:
-        """The count grows while requests wait longer than the target, and shrinks once one fewer has long sufficed."""
+    def wanted(
+        self, counts: Counts, waiting: int, instances: int, ready: int, now: float, *, has_vacant: bool = False
+    ) -> int:
+        """The count grows while requests wait longer than the target, and shrinks once one fewer has long sufficed.
+
+        With `has_vacant`, an instance holds no sequence, so the steps that wait could not use another either.
+        """
         last, sample = self._last, _Sample.of(counts, now)
         if last and now < last.at + _WINDOW_S:
             return instances
@@ -52,7 +57,7 @@ class Autoscaler:
         if excess > 1:
             self._spare_since = math.inf
             # Counting from the ready ones keeps the growth from compounding while new ones load.
-            return max(instances, min(math.ceil(ready * excess), 2 * ready))
+            return instances if has_vacant else max(instances, min(math.ceil(ready * excess), 2 * ready))
         if (sample.busy_s - last.busy_s) / elapsed_s > (instances - 1) * _COMFORTABLE_LOAD:
             self._spare_since = math.inf
             return instances

@@ -139,6 +139,8 @@ class Planner:
             return False
         statistics, reports = self.subscribers.statistics(), self.subscribers.reports()
         ready, may_change = ready_specs(self.state.instances.values()), False
+        in_use = {name for report in reports for name in report.in_use}
+        occupied = {instance.spec for instance in self.state.instances.values() if instance.name in in_use}
         for version in autoscaled:
             revision, count = version.revision, len(version.instances)
             scaler = known.get(revision.id) or Autoscaler(ModelOptions.of(revision.parsed_config()))
@@ -146,7 +148,9 @@ class Planner:
             counts = statistics.get(revision.model, {}).get(revision.version, Counts())
             waiting = sum(sum(report.queues.get(revision.id, {}).values()) for report in reports)
             may_change |= waiting > 0 or version.scale != version.min_scale
-            if change := scaler.wanted(counts, waiting, count, len(ready.intersection(version.instances)), now) - count:
+            usable = ready.intersection(version.instances)
+            has_vacant = version.stateful and not usable <= occupied
+            if change := scaler.wanted(counts, waiting, count, len(usable), now, has_vacant=has_vacant) - count:
                 scaled = expand(revision, self.settings.host_policies, nodes, max(version.scale + change, 1))
                 if scaled != version:
                     reason = "requests wait longer than the target" if change > 0 else "fewer would have been enough"

@@ -5,7 +5,7 @@
 -- shoal:logged proves the second. It is written to the log alone, so that no snapshot and no replica has it. A rewrite
 -- of the log leaves it out too, which is why this script runs every second or two.
 
-local format, run, synced, former_primary = unpack(ARGV)
+local format, run, synced, former_primary, run_seen_before = unpack(ARGV)
 local fields = redis.call('HMGET', 'shoal:journal', 'format', 'run', 'synced', 'former_primary')
 local old_format, old_run, was_synced, old_former_primary = unpack(fields)
 if old_format and old_format ~= format and old_format ~= '1' then return tonumber(old_format) or -1 end
@@ -14,8 +14,10 @@ local replayed = redis.call('GET', 'shoal:logged') == old_run
 redis.call('DEL', 'shoal:logged')  -- A full server refuses only a script's first write, and no deletion.
 local restarted = old_run and old_run ~= run
 local promoted = former_primary ~= '' and former_primary ~= (old_former_primary or former_primary)
-if promoted or (restarted and not (was_synced == '1' and replayed)) then
-  -- The time keeps a generation from being used again after its own record was lost.
+-- Only a process that knew the last run can tell an emptied server from a new one.
+local was_emptied = not old_run and run_seen_before ~= ''
+if promoted or was_emptied or (restarted and not (was_synced == '1' and replayed)) then
+  -- A generation is the second at which it began, so that none is used again after its own record was lost.
   local raised = redis.call('HINCRBY', 'shoal:journal', 'generation', 1)
   redis.call('HSET', 'shoal:journal', 'generation', math.max(raised, tonumber(redis.call('TIME')[1])))
 end

@@ -5,7 +5,7 @@
 --   s:SCOPE     the rows of a scope, by pin             holders       how many open rows each holder has
 --   r:ROW       a row's records                         c:ROW         a session's callables
 --   k:SCOPE     the receipts of a scope, by key         due           every key, by when to check it
---   notes       its notes, by scope                     noted         their scopes, in the order of writing
+--   notes       its notes, by scope                     noted         their scopes, by the microsecond of writing
 -- The models of one server's name share shoal:logs:NAME, their rows by the size of their records, and a field of
 -- shoal:logs, which is the sum of those sizes. A field of shoal:clocks has the server's clock.
 -- Nothing has a Redis expiry, because time must stand still while the server is down.
@@ -36,6 +36,7 @@ end
 -- A full server refuses only a script's first write, and no deletion. This script keeps within the limit by itself.
 call('DEL', 'shoal:nothing')
 local generation = tonumber(call('HGET', 'shoal:journal', 'generation')) or 0
+local may_lack_keys = generation > 0 and wall < (generation + 1) * 1000 + window
 local last = tonumber(call('HGET', 'shoal:models', name)) or wall
 call('HSET', 'shoal:models', name, wall)
 local stored = call('GET', prefix .. 'model')
@@ -318,7 +319,13 @@ local function evict()
     local scope, pin = unpack(call('ZPOPMIN', ENDED)[1])
     call('HDEL', prefix .. 's:' .. scope, pin)
   end
-  for _ = MAX_NOTES + 1, call('ZCARD', NOTED) do call('HDEL', NOTES, call('ZPOPMIN', NOTED)[1]) end
+  local surplus = call('ZCARD', NOTED) - MAX_NOTES
+  if surplus > 0 then
+    for _, scope in ipairs(call('ZRANGEBYSCORE', NOTED, '-inf', (wall - window) * 1000 - 1, 'LIMIT', 0, surplus)) do
+      call('HDEL', NOTES, scope)
+      call('ZREM', NOTED, scope)
+    end
+  end
 end
 
 -- Receipts that another version's sequence wrote since must stay below the new START.
@@ -346,7 +353,8 @@ operations['41'] = function()  -- Lookup
   end
   local receipt = key ~= '' and live(scope, load_key(scope, key))
   local callable = handle ~= '0' and call('HGET', prefix .. 'c:' .. pack(scope, '0'), handle)
-  return {rows, receipt and describe_key(receipt) or {}, callable or '', note or '', now, server_now, generation}
+  receipt = receipt and describe_key(receipt) or {}
+  return {rows, receipt, callable or '', note or '', now, server_now, generation, bit(may_lack_keys)}
 end
 
 operations['43'] = function()  -- Claim
@@ -460,9 +468,10 @@ operations['53'] = function()  -- Note
     call('HDEL', NOTES, scope)
     call('ZREM', NOTED, scope)
   else
-    model.noted = (model.noted or 0) + 1
+    call('ZREM', NOTED, scope)
+    local latest = tonumber(call('ZRANGE', NOTED, -1, -1, 'WITHSCORES')[2]) or 0
     call('HSET', NOTES, scope, data)
-    call('ZADD', NOTED, model.noted, scope)
+    call('ZADD', NOTED, math.max(latest + 1, wall * 1000), scope)
   end
   return 1
 end

@@ -59,6 +59,7 @@ class ValkeyEngine:
         self._wall = wall
         self._max_log_bytes = max_log_bytes
         self._connection: Any = None
+        self._run_id = ""
         self._broken_sends: list[int] = []
         """The payloads of the last two large batches, if both broke their connections."""
 
@@ -159,8 +160,9 @@ class ValkeyEngine:
         """Ends the open sequences if writes may have been lost. Returns what the journal survives."""
         remedy = self._why_not_synced(info)
         former_primary = info.get("master_replid2", "").strip("0")
-        facts = (j.JOURNAL_FORMAT, info.get("run_id", ""), int(not remedy), former_primary)
+        facts = (j.JOURNAL_FORMAT, info.get("run_id", ""), int(not remedy), former_primary, self._run_id)
         require_format(self._ask("EVAL", _ADOPT, 0, *facts), self.location)
+        self._run_id = info.get("run_id", "")
         return _SURVIVES + remedy if remedy else _SURVIVES_IF_SYNCED
 
     def _why_not_synced(self, info: dict[str, str]) -> str:
@@ -218,7 +220,9 @@ def _result(operation: j.Operation, reply: Any) -> j.Result:
         return bool(reply)
     if isinstance(operation, j.Lookup):
         rows = sorted(map(_row, reply[0]), key=lambda row: row.pin)
-        return j.Found(rows, _receipt(reply[1]) if reply[1] else None, *reply[2:])
+        found = j.Found(rows, _receipt(reply[1]) if reply[1] else None, *reply[2:-1])
+        found.may_lack_keys = bool(reply[-1])
+        return found
     if isinstance(operation, j.Claim):
         return j.Claimed(_row(reply[0]), reply[1], reply[2])
     if isinstance(operation, j.Census):
