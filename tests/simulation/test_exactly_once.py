@@ -10,7 +10,7 @@ from shoal_cluster.scheduling.gaps import Gaps
 from shoal_cluster.scheduling.turns import Turns
 from shoal_cluster.sequences import answers, executor
 from shoal_cluster.sequences.expiry import Expiry
-from shoal_cluster.sequences.journal import Write
+from shoal_cluster.sequences.journal import Claimed, Write
 from shoal_cluster.sequences.keyed import KeyedRequest
 from shoal_cluster.sequences.messages import Outcome
 from shoal_cluster.sequences.owner import SequenceOwner
@@ -63,10 +63,20 @@ def overlook_a_rollback(patch):
 
 def run_a_resend_without_looking_up_its_key(patch):
     may_be_known = SequenceOwner._may_be_known
-    patch.setattr(
-        SequenceOwner, "_may_be_known", lambda self, held, step: not step.again and may_be_known(self, held, step)
-    )
+    patch.setattr(SequenceOwner, "_may_be_known", lambda self, one: not one.step.again and may_be_known(self, one))
     return EXACT | {"fault_kinds": ["sever"]}
+
+
+def run_a_step_that_was_taken_back_before_its_claim(patch):
+    claimed = SequenceOwner._claimed
+
+    def unwary(self, held, was_taken, result, now):
+        if isinstance(result, Claimed):
+            held.claim.position = result.row.position
+        claimed(self, held, was_taken, result, now)
+
+    patch.setattr(SequenceOwner, "_claimed", unwary)
+    return EXACT | {"fault_kinds": ["pause"], "slots": 8, "shared": False}
 
 
 def trust_a_replay(patch):
@@ -158,6 +168,7 @@ def answer_with_an_earlier_sequences_receipt(patch):
         (let_a_former_owner_write, "committed twice|was lost|another answer"),
         (overlook_a_rollback, "has the steps"),
         (run_a_resend_without_looking_up_its_key, "has the steps"),
+        (run_a_step_that_was_taken_back_before_its_claim, "has the steps|committed twice"),
         (trust_a_replay, "was lost"),
         (call_an_unknown_outcome_unavailable, "has the steps|its answer said that it was not"),
         (go_on_after_a_dropped_step, "has the steps"),

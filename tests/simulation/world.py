@@ -65,6 +65,8 @@ class World:
         self.padding_bytes = random.choice([0] * 9 + [8000])
         self.instance_wait_s = random.choice([2, 5, 30])
         self.shared, self.fault_kinds = random.random() < 0.15, FAULTS + ["rollback"] * 2 * (random.random() < 0.3)
+        if seed % 3 == 2:  # Some histories need several faults of one kind, and a free slot at each instance.
+            self.fault_kinds, self.slots = random.sample(self.fault_kinds, 2), random.choice([self.slots, 8])
         self.is_cramped = seed % 10 == 7
         vars(self).update(fixed)
         retry_bytes = 40_000 if self.padding_bytes else 2**28  # That is room for a few replies, and for most keys.
@@ -221,6 +223,11 @@ class World:
             self._kill(victim)
         elif fault == "pause":
             victim.paused_until = max(victim.paused_until, until)
+            if isinstance(victim, Instance) and random.random() < 0.5:  # Its work then moves to one that wakes later.
+                record.until = until + random.random() * 6
+                for peer in (p for p in living if p.kind == victim.kind and p is not victim):
+                    peer.paused_until = max(peer.paused_until, record.until)
+                    record.victims.append(peer)
         elif fault in ("isolate", "cut"):
             for other in living if fault == "isolate" else random.sample(living, len(living) // 3):
                 clock.cut_until[frozenset((victim, other))] = until

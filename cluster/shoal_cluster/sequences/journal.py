@@ -248,7 +248,7 @@ class Note(Message, tag=53):
     """Replaces a scope's note if that is still `expected`. Its result says whether the note now is `data`.
 
     An absent note is empty. Notes do not expire, but beyond MAX_NOTES the least recently written are deleted. One
-    that was written within the retry window stays, because a repeat derives its keys from it.
+    whose scope has a key stays, because it keeps a later sequence from deriving that key again.
     """
 
     scope: bytes

@@ -223,6 +223,8 @@ class SequenceOwner:
             self._refuse_waiting(held, result if isinstance(result, Failure) else None)
             self._drop(held, "moved", now)
             return
+        if not held.claim.fresh and result.row.position != held.claim.position:
+            self._refuse_waiting(held, None)  # Its router may have taken the step back, and had it applied elsewhere.
         # The model knows a sequence only by its correlation ID, so it cannot have two under one.
         if earlier := self._by_scope.get(held.claim.scope):
             self._journal.call(self._ending(earlier, "restarted"))

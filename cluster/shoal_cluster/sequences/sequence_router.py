@@ -217,7 +217,7 @@ class SequenceRouter:
                     streaming.overtaken = True
             owner = queue.owner
             is_known = queue.row_for == call.pin and call.has_own_row and not self._is_overdue(call, now)
-            if is_known and owner and call.reply and self._stays(owner, call, now):
+            if is_known and owner and call.reply and not call.could_reset_unnoticed and self._stays(owner, call, now):
                 self._send(call, owner, queue.row.token, now)
             else:
                 queue.asking = True

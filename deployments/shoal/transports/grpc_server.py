@@ -24,6 +24,7 @@ from shoal_cluster.core.request import Failure
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.core.tensors import Buffer
 
+_UNCOUNTED_CALLS = 256  # Their messages are likely to be in what has been read and waits for the next turn.
 _UNARY_CALLS = 10_000  # One connection may have so many beside `--max-streams`. Its client holds back any more.
 _UNREAD_CONTROL_BYTES = 64 * 1024
 _FAREWELL_S = 5
@@ -206,10 +207,11 @@ class GrpcConnection(asyncio.BufferedProtocol):
                 http2.work_left -= 1
                 call.received(b"")
             http2.receive(data, self.active)
-            for call in self._new_calls:
-                if call.awaited_since:
-                    call.note_held()
-            self._new_calls.clear()
+            if http2.work_left > 0 or len(self._new_calls) > _UNCOUNTED_CALLS:
+                for call in self._new_calls:
+                    if call.awaited_since:
+                        call.note_held()
+                self._new_calls.clear()
         finally:
             self._is_busy = False
         if http2.work_left <= 0:

@@ -185,9 +185,18 @@ def test_only_the_most_recently_written_notes_are_kept(journal, monkeypatch):
     monkeypatch.setattr(j, "MAX_NOTES", 2)
     for note in ((b"1", b"", b"a"), (b"2", b"", b"b"), (b"1", b"a", b"c"), (b"3", b"", b"d")):
         journal.do(j.Note(*note))
-    assert journal.do(j.Lookup(b"2", note=True)).note == b"b"  # A repeat may still need it.
-    journal.run_for(WINDOW_MS + 1)
     assert [journal.do(j.Lookup(scope, note=True)).note for scope in (b"1", b"2", b"3")] == [b"c", b"", b"d"]
+
+
+def test_a_note_is_kept_as_long_as_its_scope_has_a_key(journal, monkeypatch):
+    monkeypatch.setattr(j, "MAX_NOTES", 1)
+    journal.batch(j.Note(b"s", b"", b"a"), j.Keep(b"s", b"k", b"f", "x", b"answer", 0))
+    journal.wall_ms += 100 * WINDOW_MS  # The key outlasts an outage.
+    journal.do(j.Note(b"1", b"", b"b"))
+    assert journal.do(j.Lookup(b"s", note=True)).note == b"a"
+    journal.run_for(WINDOW_MS)
+    journal.do(j.Note(b"2", b"", b"c"))
+    assert journal.do(j.Lookup(b"s", note=True)).note == b""
 
 
 def test_ending_an_unknown_name_leaves_a_tombstone_that_a_new_sequence_replaces(journal):

@@ -266,3 +266,19 @@ def test_the_repeat_of_a_step_that_has_killed_three_instances_kills_no_more():
         cluster.update(name)
     assert "crashed an instance" in poison.text
     assert [cluster.say(1, "!", key="k"), cluster.say(1, "b")] == [poison.text, "ab"]
+
+
+@pytest.mark.parametrize("key", ["", "k"])
+def test_an_instance_that_claims_a_sequence_late_does_not_run_the_step_that_was_taken_back(key):
+    cluster = Cluster(idle_s=600)
+    cluster.step(1, "[a")
+    cluster.update("AB")
+    cluster.set("AB", paused=True)
+    step = cluster.step(1, "b", key)
+    cluster.at(3.5)
+    assert cluster["x"].router.targets["B"].calls
+    cluster.set("A", paused=False)
+    cluster.at(10)
+    assert (step.text, cluster.say(1, "c")) == ("ab", "abc")
+    cluster.set("B", paused=False)
+    assert cluster.say(1, "d") == "abcd"

@@ -154,6 +154,7 @@ def test_while_the_journal_may_lack_keys_only_a_start_that_cannot_be_an_unnotice
 
     monkeypatch.setattr(cluster.engine, "execute", after_a_loss)
     assert "may have lost writes" in cluster.say(2, "[a", "unknown")
+    assert "may have lost writes" in cluster.say(1, "[a", "unknown")
     assert cluster.say(1, "[a", "known", router="y") == "a"
     assert [cluster.say(3, "[b"), cluster.say(4, "[c", "k", number=1), cluster.say(5, "[d]", "k")] == ["b", "c", "d"]
 

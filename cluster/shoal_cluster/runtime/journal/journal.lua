@@ -5,7 +5,7 @@
 --   s:SCOPE     the rows of a scope, by pin             holders       how many open rows each holder has
 --   r:ROW       a row's records                         c:ROW         a session's callables
 --   k:SCOPE     the receipts of a scope, by key         due           every key, by when to check it
---   notes       its notes, by scope                     noted         their scopes, by the microsecond of writing
+--   notes       its notes, by scope                     noted         their scopes, in the order of writing
 -- The models of one server's name share shoal:logs:NAME, their rows by the size of their records, and a field of
 -- shoal:logs, which is the sum of those sizes. A field of shoal:clocks has the server's clock.
 -- Nothing has a Redis expiry, because time must stand still while the server is down.
@@ -295,7 +295,12 @@ local function sweep()
   end
 end
 
-local function evict()
+local function renew_note(scope)
+  model.noted = (model.noted or 0) + 1
+  call('ZADD', NOTED, model.noted, scope)
+end
+
+local function evict(evictions)
   local rank
   -- Answers give way early, so that they neither crowd the server nor cost a sequence its log.
   local excess = math.min(2 * margin - free, model.bytes - math.floor(margin / 4))
@@ -319,12 +324,9 @@ local function evict()
     local scope, pin = unpack(call('ZPOPMIN', ENDED)[1])
     call('HDEL', prefix .. 's:' .. scope, pin)
   end
-  local surplus = call('ZCARD', NOTED) - MAX_NOTES
-  if surplus > 0 then
-    for _, scope in ipairs(call('ZRANGEBYSCORE', NOTED, '-inf', (wall - window) * 1000 - 1, 'LIMIT', 0, surplus)) do
-      call('HDEL', NOTES, scope)
-      call('ZREM', NOTED, scope)
-    end
+  for _ = 1, math.min(call('ZCARD', NOTED) - MAX_NOTES, evictions) do
+    local scope = call('ZPOPMIN', NOTED)[1]
+    if call('EXISTS', prefix .. 'k:' .. scope) == 1 then renew_note(scope) else call('HDEL', NOTES, scope) end
   end
 end
 
@@ -468,10 +470,8 @@ operations['53'] = function()  -- Note
     call('HDEL', NOTES, scope)
     call('ZREM', NOTED, scope)
   else
-    call('ZREM', NOTED, scope)
-    local latest = tonumber(call('ZRANGE', NOTED, -1, -1, 'WITHSCORES')[2]) or 0
     call('HSET', NOTES, scope, data)
-    call('ZADD', NOTED, math.max(latest + 1, wall * 1000), scope)
+    renew_note(scope)
   end
   return 1
 end
@@ -506,7 +506,7 @@ else
     results[#results + 1] = operations[text()]()
   end
   make_room(0, 0)
-  evict()
+  evict(2 * #results)
   call('SET', prefix .. 'model', pack(model))
 end
 return {bit((model.keys + 1) * KEY_BYTES > max_bytes), bit(free < margin or logs > 0.9 * max_logs), results}

@@ -20,8 +20,6 @@ _TICK_SERVER = f"""INSERT INTO servers VALUES (?1, ?2, ?2) ON CONFLICT (name) DO
 _BEGIN = """UPDATE sequences SET start_position = position, began = max(?2, (
     SELECT coalesce(max(began) + 1, 0) FROM sequences other
     WHERE other.model = sequences.model AND other.scope = sequences.scope AND other.id != ?1)) WHERE id = ?1"""
-# A note's ID is the microsecond of its writing, or the next that is free.
-_ADD_NOTE = "INSERT INTO notes VALUES (max((SELECT coalesce(max(id), 0) + 1 FROM notes), ?), ?, ?, ?)"
 _OF_SERVER = "name >= ?1 || '/' AND name < ?1 || '0'"
 
 
@@ -145,10 +143,16 @@ class Transaction:
             run(f"DELETE FROM sequences WHERE id IN ({oldest})", (model, surplus))
             run("UPDATE models SET tombstones = ? WHERE id = ?", (j.MAX_TOMBSTONES, model))
         if (surplus := notes - j.MAX_NOTES) > 0:
-            oldest = "SELECT id FROM notes WHERE model = ? AND id < ? ORDER BY id LIMIT ?"
-            window_began_us = (self._wall - self._batch.window_ms) * 1000
-            run(f"DELETE FROM notes WHERE id IN ({oldest})", (model, window_began_us, surplus))
+            self._evict_notes(min(surplus, 2 * len(self._batch.operations)))
         return bool((keys + 1) * KEY_BYTES > limit)
+
+    def _evict_notes(self, count: int) -> None:
+        """Deletes so many of the oldest notes, but renews those whose scopes have keys."""
+        oldest = "SELECT scope, data FROM notes WHERE model = ? ORDER BY id LIMIT ?"
+        any_key = "SELECT 1 FROM keys WHERE model = ? AND scope = ? LIMIT 1"
+        for scope, data in self._run(oldest, (self._model, count)).fetchall():
+            is_needed = self._run(any_key, (self._model, scope)).fetchone()
+            self.note(j.Note(scope, data, data if is_needed else b""))
 
     def lookup(self, op: j.Lookup) -> j.Found:
         run, scope = self._run, (self._model, op.scope)
@@ -266,7 +270,7 @@ class Transaction:
             return old == op.data
         self._run("DELETE FROM notes WHERE model = ? AND scope = ?", (self._model, op.scope))
         if op.data:
-            self._run(_ADD_NOTE, (self._wall * 1000, self._model, op.scope, op.data))
+            self._run("INSERT INTO notes VALUES (NULL, ?, ?, ?)", (self._model, op.scope, op.data))
         return True
 
     def census(self, op: j.Census) -> j.Population:

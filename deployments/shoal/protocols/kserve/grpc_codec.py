@@ -1,5 +1,6 @@
 """Decodes inference requests from protobuf messages, and encodes their responses."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -22,8 +23,6 @@ POLICY = "shoal.host_policy"
 """The parameter that marks an input as the buffer for the instances under one host policy."""
 
 RAW_INPUTS = {pb.InferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER: None}
-_RAW_OUTPUTS = {pb.InferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER: None}
-_STREAMED_OUTPUTS = {pb.StreamResponse.INFER_RESPONSE_FIELD_NUMBER: _RAW_OUTPUTS}
 _CONTENTS = {
     "BOOL": "bool_contents",
     "INT8": "int_contents",
@@ -164,27 +163,42 @@ def decode(spec: ModelSpec, message: pb.InferRequest, views: Views, regions: Reg
 
 
 def encode(response: Response, options: OutputOptions) -> bytes:
-    message = pb.InferResponse()
-    return large_fields.serialize(message, _fill(message, response, options), _RAW_OUTPUTS)
+    return b"".join(_pieces(response, options, None))
 
 
 def encode_for_stream(response: Response, options: OutputOptions) -> bytes:
-    message = pb.StreamResponse()
-    message.infer_response.parameters["triton_final_response"].bool_param = response.final
-    return large_fields.serialize(message, _fill(message.infer_response, response, options), _STREAMED_OUTPUTS)
+    pieces = _pieces(response, options, response.final)
+    tag = large_fields.tag_of(pb.StreamResponse.INFER_RESPONSE_FIELD_NUMBER, sum(map(len, pieces)))
+    return b"".join([tag, *pieces])
 
 
-def _fill(message: pb.InferResponse, response: Response, options: OutputOptions) -> Views:
-    views: Views = {}
-    message.model_name, message.model_version, message.id = options.spec.name, str(response.version), options.id
-    add, raw = message.outputs.add, message.raw_output_contents
+def _pieces(response: Response, options: OutputOptions, final: bool | None) -> list[Buffer]:
+    """Serialized messages merge when they are joined. So what repeats is serialized once, and data is copied once."""
+    pieces: list[Buffer] = [_model_fields(options.spec.name, response.version, final)]
     for name, produced in response.outputs.items():
         tensor = options.prepare(name, produced)
-        add(name=name, datatype=tensor.datatype, shape=tensor.shape)
-        raw.append(large_fields.placeholder(tensor.data, views))
-    if parameters := options.parameters_of(response):
-        set_parameters(message, parameters)
-    return views
+        pieces += _output_fields(name, tensor.datatype, tensor.shape, len(tensor.data)), tensor.data
+    if (parameters := options.parameters_of(response)) or options.id:
+        message = pb.InferResponse(id=options.id)
+        set_parameters(message, parameters or {})
+        pieces.append(message.SerializeToString())
+    return pieces
+
+
+@functools.lru_cache(1024)
+def _model_fields(model: str, version: int, final: bool | None) -> bytes:
+    message = pb.InferResponse(model_name=model, model_version=str(version))
+    if final is not None:
+        set_parameters(message, {"triton_final_response": final})
+    return message.SerializeToString()
+
+
+@functools.lru_cache(4096)
+def _output_fields(name: str, datatype: str, shape: Shape, size_bytes: int) -> bytes:
+    """Returns all that stands before an output's raw data."""
+    message = pb.InferResponse(outputs=[pb.Tensor(name=name, datatype=datatype, shape=shape)])
+    tag = large_fields.tag_of(pb.InferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER, size_bytes)
+    return message.SerializeToString() + tag
 
 
 def set_parameters(message: pb.InferRequest | pb.InferResponse, parameters: Parameters) -> None:
