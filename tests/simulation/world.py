@@ -213,6 +213,8 @@ class World:
     def _inject_fault(self):
         clock, random = self.clock, self.clock.random
         living = [process for process in clock.processes.values() if process.alive]
+        if not living:
+            return
         victim = random.choice(living + [p for p in living if p.kind in ("history", self.route)])
         fault, until = random.choice(self.fault_kinds), clock.now + random.random() * random.choice([1, 6, 6, 12])
         clock.log("FAULT", fault, victim, f"until {until:.3f}")

@@ -222,6 +222,8 @@ class Pool:
         self.targets: dict[str, OwnerLink] = {}
         self.backlog: PriorityQueue[SequenceQueue] = PriorityQueue(self.policy)
         self.unflushed: dict[OwnerLink, Calls] = {}
+        # A replay takes time, and loses the sequence of a model that is not deterministic.
+        self._moves_freely = info.movable and spec.options.recovery != "replay"
         self._max_backlog = spec.options.max_backlog
         self._announcer = Announcer()
         self._blamed: dict[tuple[bytes, bytes, bytes], tuple[Failure, float]] = {}
@@ -234,7 +236,7 @@ class Pool:
 
     def would_balance(self, owner: OwnerLink, now: float) -> bool:
         """Says whether an instance should give a sequence to one that has fewer, as a new one has."""
-        if not (self.info.movable and self.info.current) or now < self.moved_at + _BETWEEN_MOVES_S:
+        if not (self._moves_freely and self.info.current) or now < self.moved_at + _BETWEEN_MOVES_S:
             return False
         other = self.least_loaded()
         return other is not None and owner.sequences > other.sequences + 1

@@ -400,7 +400,8 @@ class SequenceRouter:
                 self.fail(call, _PASSED.marked(Applied.UNKNOWN) if step.again else _PASSED, now, certain=True)
                 queue.row_for = None  # So may the calls behind it.
             elif first:
-                self.deliver(call, first)
+                was_cut_short = is_marked and call.failure is CUT_SHORT
+                self.deliver(call, [CUT_SHORT.marked(Applied.UNKNOWN)] if was_cut_short else first)
             elif found.may_lack_keys and call.could_reset_unnoticed:
                 self.fail(call, answers.KEYS_LOST, now)
             elif call.reply and self._is_overdue(call, now):

@@ -4,6 +4,7 @@ import pytest
 
 from shoal_cluster.core.errors import Code
 from shoal_cluster.scheduling.routing_table import Report
+from shoal_cluster.sequences.recovery import RecoveryPolicy
 from tests.support.models import option
 from tests.unit.sequences.harness import EXACT, REPLAY, Cluster
 
@@ -99,10 +100,16 @@ def take_turns(cluster, sequence_ids, rounds, wait_s):
 
 
 @pytest.mark.parametrize(
-    ("recovery", "wait_s", "spread"), [(EXACT, 0.2, [3, 3]), (EXACT, 0.05, [6, 0]), (REPLAY, 0.2, [6, 0])]
+    ("recovery", "mode", "wait_s", "spread"),
+    [
+        (EXACT, "exact", 0.2, [3, 3]),
+        (EXACT, "exact", 0.05, [6, 0]),
+        (REPLAY, "replay", 0.2, [6, 0]),
+        (RecoveryPolicy("replay", True, 2**20), "replay", 0.2, [6, 0]),
+    ],
 )
-def test_a_new_instance_takes_sequences_whose_steps_wait_if_their_state_is_visible(recovery, wait_s, spread):
-    cluster = Cluster(slots=8, recovery=recovery)
+def test_a_new_instance_takes_sequences_whose_steps_wait_if_that_needs_no_replay(recovery, mode, wait_s, spread):
+    cluster = Cluster(slots=8, recovery=recovery, extra=option("shoal.recovery", mode))
     for sequence_id in range(1, 7):
         cluster.step(sequence_id, "[a")
     cluster.update("AB")
