@@ -55,6 +55,7 @@ class StepCall(Blamable, kw_only=True):
     sent: float = 0
     checked: float = 0
     """When its key was last known to be unused."""
+    was_looked_up: bool = False
     known_position: int = 0
     """How far its sequence was known to have come when it was last sent, or its START was answered."""
     started: bool = False
@@ -98,6 +99,10 @@ class StepCall(Blamable, kw_only=True):
         # A step that may have been applied is given up even if the two times cannot be told apart.
         read_at = now + _CLOCK_ERROR_S if self.step.again and self.known_position else asked - _CLOCK_ERROR_S
         return read_at - row.age_ms / 1e3 > self.arrived
+
+    def note_unused(self, asked: float) -> None:
+        """A lookup is as old as its question, because its answer may have been held up."""
+        self.checked, self.was_looked_up = max(self.checked, asked), True
 
     def note_if_applied(self, found: Found | Failure, now: float) -> None:
         """Keeps a repeat from running, even if its key has gone when its turn comes."""

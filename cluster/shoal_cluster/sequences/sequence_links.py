@@ -101,7 +101,7 @@ class SequenceLinks:
                 self._take(target, group, timing, now)
             for scope in message.claimed:
                 if (queue := self._router.queues.get(scope)) and queue.backlog:
-                    self._router.recheck(queue)
+                    self._router.recheck(queue, now)
         elif isinstance(message, Part):
             self._relay(target, message, now)
         elif isinstance(message, Usage):

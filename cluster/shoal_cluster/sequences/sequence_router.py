@@ -147,7 +147,7 @@ class SequenceRouter:
             self._next_renewal = now + self._renew_s if self.queues else math.inf
             for queue in list(self.queues.values()):
                 if queue.calls and queue.calls[0].arrived < now - self._renew_s / 2:
-                    self.recheck(queue)
+                    self.recheck(queue, now)
                     for call in queue.calls:
                         self._read_key_while_waiting(call)
         if now >= self._next_reconsider:
@@ -190,17 +190,18 @@ class SequenceRouter:
         queue.row_for = None
         self.consider(queue, now)
 
-    def recheck(self, queue: SequenceQueue) -> None:
+    def recheck(self, queue: SequenceQueue, asked: float) -> None:
         """Keeps the row of a waiting step from expiring, and notices if another router has placed its sequence."""
 
         def found(result: Found | Failure, now: float) -> None:
-            if isinstance(result, Found) and queue.backlog and queue.head() is call and call:
-                row = call.row_among(result.rows)
-                if (result.receipt and result.receipt.applied) or (row.token, row.reason) != known:
-                    self._leave_backlog(queue)
-                    self.look_up_again(queue, now)
-                else:
-                    call.checked = now
+            if not (isinstance(result, Found) and call and queue.head() is call):
+                return
+            row, is_applied = call.row_among(result.rows), result.receipt and result.receipt.applied
+            if queue.backlog and (is_applied or (row.token, row.reason) != known):
+                self._leave_backlog(queue)
+                self.look_up_again(queue, now)
+            elif is_repeatable and not (is_applied or self._is_overdue(call, now)):
+                call.note_unused(asked)
 
         call, known = queue.head(), (queue.row.token, queue.row.reason)
         is_repeatable = call and (call.step.again or not call.step.key.startswith(ROUTER_KEY))
@@ -343,11 +344,11 @@ class SequenceRouter:
         if call.reply and not call.reply.is_current(now):
             return True
         step, window_s = call.step, self.settings.retry_window_secs
-        if step.again:
-            return now > call.checked + window_s * _TRUSTED_PART
-        # An instance has turned it back unread. If it is a client's repeat, that has used up to half the window.
+        # A client's repeat has used up to half the window, which counts until its key has been looked up.
         may_be_repeat = call.repeatable and (step.start or step.number is None)
-        return bool(call.sent and may_be_repeat) and now > call.checked + window_s / 2
+        if may_be_repeat and call.sent and not (step.again and call.was_looked_up):
+            return now > call.checked + window_s / 2
+        return step.again and now > call.checked + window_s * _TRUSTED_PART
 
     def _unblock_callers(self, pool: Pool, now: float) -> None:
         for queue in list(pool.backlog.in_order()):
@@ -407,7 +408,7 @@ class SequenceRouter:
             elif call.reply and self._is_overdue(call, now):
                 self.fail(call, _UNVERIFIED, now)
             else:
-                call.checked = now
+                call.note_unused(asked)
                 self._route(queue, call, now)
         self.consider(queue, now)
 
@@ -594,5 +595,7 @@ class SequenceRouter:
             target.expect_answer(now)
         call.target, call.sent, target.calls[step.ticket] = target, now, call
         if not step.again:
-            call.checked, call.known_position = now, call.queue.row.position
+            call.known_position = call.queue.row.position
+            if not (call.repeatable and call.was_looked_up):
+                call.checked = now
         target.outgoing().steps.append(step)

@@ -29,7 +29,7 @@ MAX_BLOCK_BYTES = 32 * 1024
 """The limit for an encoded block of headers, and for any frame but DATA."""
 MAX_FIELDS_BYTES = 16 * 1024
 """The limit for a request's headers, as HPACK counts them. Four times as much ends the connection."""
-WORK_PER_TURN = 64
+WORK_PER_TURN = 128
 """It counts frames, their size and the streams' own work. After so much, a model can work while more is read."""
 _BYTES_PER_WORK = 16 * 1024
 MAX_CREDIT = 10_000

@@ -173,3 +173,41 @@ def test_a_repeat_whose_key_expires_while_its_owner_looks_it_up_does_not_run(rep
     cluster.settle()
     assert repeat.text == "ab" if is_answered else repeat.code is Code.UNKNOWN
     assert cluster.say(7, "c") == "abc"
+
+
+@pytest.mark.parametrize(("is_repeat", "answer"), [(True, "cannot be checked"), (False, "c")])
+def test_a_keyed_step_runs_after_a_long_silence_only_if_its_key_was_seen_to_be_unused(is_repeat, answer):
+    cluster = Cluster(idle_s=600)
+    cluster.step(1, "[a")
+    cluster.step(1, "c" if is_repeat else "b", "k" if is_repeat else "other")
+    for number in range(64):
+        cluster.step(1, ".", f"k{number}")
+    cluster.at(20)
+    cluster.set("A", paused=True)
+    step = cluster.step(1, "c", "k")
+    cluster.at(62)
+    cluster.update("B")
+    assert answer in step.text and cluster.say(1, "d").count("c") == 1
+
+
+def test_a_lookup_whose_answer_was_held_up_does_not_vouch_for_the_time_in_between():
+    cluster = Cluster(idle_s=600)
+    cluster.step(1, "[a")
+    cluster.set("A", busy=True)
+    end, router = cluster.step(1, "b]"), cluster["x"]
+    cluster.journal_answers = False
+    router.links.disconnected("A", cluster.now)
+    cluster["A"].connect(router)
+    cluster.settle()
+    router.paused = cluster.journal_answers = True
+    cluster.settle()
+    cluster.set("A", busy=False)
+    cluster.at(25)
+    cluster.set("A", paused=True)
+    cluster.set("x", paused=False)
+    cluster.set("x", paused=True)
+    cluster.at(41)
+    cluster.set("A", paused=False)
+    cluster.at(65)
+    cluster.set("x", paused=False)
+    assert end.code is Code.UNKNOWN
