@@ -336,3 +336,57 @@ def test_a_numbered_step_that_a_neighbour_spoils_after_its_call_does_not_call_ag
             s.send("stateful_caller", models.POISON, sequence_id=name)
         s.wait(10)
         assert sent.answer == [5] and s.say("history", 9, sequence_id="log") == [1, 5, 9]
+
+
+def cut_off(s, router, seconds):
+    for other in s.world.clock.processes.values():
+        s.world.clock.cut_until[frozenset((router, other))] = s.world.clock.now + seconds
+
+
+def fill_slots(s, count):
+    for sequence_id in range(1, count + 1):
+        s.say("history", 7, start=True, sequence_id=sequence_id, wait_s=0.2, router=1)
+
+
+def test_a_start_in_the_backlog_of_a_router_that_is_cut_off_does_not_reset_a_later_sequence():
+    with scripted() as s:
+        fill_slots(s, 16)
+        held = s.send("history", 1, "a", start=True)
+        s.wait(1)
+        cut_off(s, s.routers[0], 90)
+        s.say("history", 7, end=True, sequence_id=1, router=1)
+        assert s.say("history", 1, "a", start=True, router=1, wait_s=5) == [1]
+        s.say("history", 2, "b", end=True, router=1)
+        s.say("history", 10, "c", start=True, router=1)
+        s.wait(90)
+        assert (held.answer, s.say("history", 11, "d", router=1)) == ("UNAVAILABLE no", [10, 11])
+
+
+@pytest.mark.parametrize("model", ["history", "ensemble"])
+def test_a_step_that_waits_behind_another_in_a_router_that_is_cut_off_is_not_applied_again(model):
+    with scripted(*{model} - {"history"}) as s:
+        s.say(model, 1, "k1", start=True)
+        fill_slots(s, 15)
+        s.delays["history"] = [0.3]
+        for number in (2, 3):
+            s.send(model, number, f"k{number}", stream="stream")
+        s.wait(0.2)
+        cut_off(s, s.routers[0], 90)
+        s.wait(3)
+        for number in range(2, 72):
+            s.say(model, number, f"k{number}", router=1, wait_s=5 if number == 2 else 0.4)
+        s.wait(90)
+        assert s.say(model, 72, "k72", router=1) == list(range(1, 73))
+
+
+def test_a_step_that_its_owner_may_still_commit_behind_a_streaming_start_is_not_called_unapplied():
+    with scripted(streaming="decoupled", has_snapshots=False) as s:
+        s.delays["history"] = [3]
+        s.send("history", 1, "a", start=True, router=1)
+        s.wait(0.5)
+        step = s.send("history", 2, "b")
+        s.wait(0.2)
+        for end in [end for end in s.routers[0].ends if end.peer.process is s.owner("history")]:
+            end.sever()
+        s.wait(6)
+        assert (step.answer, s.say("history", 3, "c", router=1)) == ("UNKNOWN unknown", [1, 2, 3])

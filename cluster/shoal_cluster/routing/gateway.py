@@ -200,7 +200,7 @@ class Gateway:
         turns, keeps_order = self._turns_of(served.spec.name, request), self.plan(served.spec.name).keeps_order
         read_key = None
         if request.has_client_key:
-            read_key = partial(self.journaled.doubt_if_known, served.spec.name, request, scope)
+            read_key = partial(self.journaled[served.spec.name].doubt_if_known, request, scope)
         turns.submit(
             request, reply, version, scope.stream, start, waiting, now, keeps_order=keeps_order, read_key=read_key
         )

@@ -7,11 +7,10 @@ from functools import partial
 from typing import Any
 
 from shoal_cluster.core.errors import InvalidRequest, ShoalError
-from shoal_cluster.core.request import VOID, Failure, Request
+from shoal_cluster.core.request import VOID, Failure
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.routing.admission import Admitted
 from shoal_cluster.routing.journaled_model import JournaledModel
-from shoal_cluster.routing.scope import Scope
 from shoal_cluster.runtime.journal.connection import JournalConnection
 from shoal_cluster.runtime.process import spawn
 from shoal_cluster.scheduling.budget import MemoryBudget
@@ -108,9 +107,6 @@ class Journaled:
     def client_of(self, model: str) -> JournalClient | None:
         """Returns None if the server has no journal, and does not start one."""
         return self[model].journal if self.table.journal else None
-
-    def doubt_if_known(self, model: str, request: Request, scope: Scope) -> None:
-        self[model].doubt_if_known(request, scope)
 
     def update(self, table: RoutingTable) -> None:
         self.table = table

@@ -149,12 +149,17 @@ class JournaledModel:
         reply.on_cancel = keyed.cancel
         keyed.start(monotonic())
 
-    def doubt_if_known(self, request: Request, scope: Scope) -> None:
-        """Reads the key of a step that must wait for its turn, because it may have expired by then."""
+    def doubt_if_known(self, request: Request, scope: Scope, refuse: Callable[[Failure], bool]) -> None:
+        """Reads the key of a step that must wait for its turn, because it may have expired by then.
+
+        If the key cannot be read, `refuse` is called, and says whether the step was still waiting.
+        """
 
         def found(result: Found | Failure, now: float) -> None:
             if isinstance(result, Found):
                 doubt_from(result, request, now)
+            elif not refuse(result):
+                request.doubt(-math.inf)
 
         self.journal.call(Lookup(_scope_of(request, scope), answers.key_of(request.request_id), touch=False), found)
 

@@ -8,6 +8,7 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
+from typing import TypeAlias
 
 import msgspec
 
@@ -24,6 +25,7 @@ from shoal_cluster.scheduling.vigil import Vigil
 _OVERHEAD_BYTES = 2048
 _CAUSE_CHARACTERS = 300
 _NEARBY_STEPS = 64
+_ReadKey: TypeAlias = Callable[[Callable[[Failure], bool]], None]
 
 
 class _TurnReply(Reply, kw_only=True):
@@ -73,7 +75,7 @@ class _Waiter(Entry, kw_only=True):
     turn: _TurnReply
     request: Request
     start: Callable[[Reply], None]
-    read_key: Callable[[], None] | None
+    read_key: _ReadKey | None
 
     @property
     def is_evictable(self) -> bool:
@@ -81,6 +83,12 @@ class _Waiter(Entry, kw_only=True):
 
     def evict(self, now: float) -> None:
         self.turn.send(MEMORY_FULL)
+
+    def refuse(self, failure: Failure) -> bool:
+        """Fails the step if it is still waiting, and says whether it was."""
+        if is_waiting := self.turn.waiter is self:
+            self.turn.send(failure)
+        return is_waiting
 
 
 class Turns:
@@ -114,7 +122,7 @@ class Turns:
         now: float,
         *,
         keeps_order: bool = False,
-        read_key: Callable[[], None] | None = None,
+        read_key: _ReadKey | None = None,
     ) -> None:
         """Calls `start` when the step's turn has come. If that is now, it may raise.
 
@@ -232,7 +240,7 @@ class Turns:
 
     def _read_key(self, waiter: _Waiter, now: float) -> None:
         if waiter.read_key:
-            waiter.read_key()
+            waiter.read_key(waiter.refuse)
             self._next_reading = min(self._next_reading, now + self.vigil.limit_s / 2)
 
     def _abandon(self, turn: _TurnReply) -> None:

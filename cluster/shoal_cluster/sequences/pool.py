@@ -104,9 +104,9 @@ class StepCall(Blamable, kw_only=True):
         """A lookup is as old as its question, because its answer may have been held up."""
         self.checked, self.was_looked_up = max(self.checked, asked), True
 
-    def note_if_applied(self, found: Found | Failure, now: float) -> None:
+    def note_if_applied(self, found: Found) -> None:
         """Keeps a repeat from running, even if its key has gone when its turn comes."""
-        if isinstance(found, Found) and found.receipt and found.receipt.applied and not self.target:
+        if found.receipt and found.receipt.applied and not self.target:
             self.step.again, self.checked = True, -math.inf
 
     def note_if_begun(self, window_s: float, noted: Found | Failure, now: float) -> None:

@@ -194,7 +194,9 @@ class SequenceRouter:
         """Keeps the row of a waiting step from expiring, and notices if another router has placed its sequence."""
 
         def found(result: Found | Failure, now: float) -> None:
-            if not (isinstance(result, Found) and call and queue.head() is call):
+            if isinstance(result, Failure) and call:
+                self._fail_unread(call, result, now)
+            if isinstance(result, Failure) or not call or queue.head() is not call:
                 return
             row, is_applied = call.row_among(result.rows), result.receipt and result.receipt.applied
             if queue.backlog and (is_applied or (row.token, row.reason) != known):
@@ -311,9 +313,22 @@ class SequenceRouter:
 
     def _read_key_while_waiting(self, call: StepCall) -> None:
         """The key of a repeat may have expired when its turn comes."""
+
+        def found(result: Found | Failure, now: float) -> None:
+            if isinstance(result, Failure):
+                self._fail_unread(call, result, now)
+            else:
+                call.note_if_applied(result)
+
         is_waiting = call.reply and not call.target and call is not call.queue.head()
         if is_waiting and call.step.key.startswith(answers.CLIENT_KEY):
-            self._journal.call(Lookup(call.queue.scope, call.step.key, touch=False), call.note_if_applied)
+            self._journal.call(Lookup(call.queue.scope, call.step.key, touch=False), found)
+
+    def _fail_unread(self, call: StepCall, failure: Failure, now: float) -> None:
+        """While the journal does not answer, another attempt at a waiting step could be applied and forgotten."""
+        if call.repeatable and call.reply and not call.target:
+            self.fail(call, failure, now)
+            self.consider(call.queue, now)
 
     def _append(self, call: StepCall, now: float) -> None:
         queue = self.queues[call.queue.scope] = call.queue
@@ -430,7 +445,7 @@ class SequenceRouter:
         elif call.step.start:
             self._end(queue, "restarted")
         elif not row.started and not queue.is_session:
-            self.fail(call, answers.no_sequence(self.model, queue.sequence_id, "unknown"), now, certain=True)
+            self.fail(call, answers.no_sequence(self.model, queue.sequence_id, "unknown"), now)
         elif is_ours and not owner and int(row.token.partition(".")[0]) > self.table.serial:
             self._block(queue, call, now)  # Its owner may be an instance that this router has not heard of yet.
         elif owner and not owner.is_up and not (row.recoverable and now >= owner.down_since + self._grace_s(owner)):
