@@ -16,7 +16,7 @@ from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import Code, ModelError
 from shoal_cluster.core.request import Failure, Request, Response, Result
 from shoal_cluster.core.tenants import Tenant
-from shoal_cluster.core.tensors import Array
+from shoal_cluster.core.tensors import Array, copies_of
 from shoal_cluster.scheduling.failed_batches import failed_with_others
 from shoal_cluster.scheduling.pace import NEGLIGIBLE_S, Pace
 from shoal_cluster.scheduling.policy import BatchPolicy
@@ -39,6 +39,9 @@ class Stream:
         self.state: Any = None
         """Whatever the model wants to keep from one step to the next."""
         self.done = False
+        self.holds_final = False
+        """Whether its final result waits until the model has let go of it."""
+        self._final: Result | None = None
         self._inputs: dict[str, Array] | None = None
 
     @property
@@ -65,9 +68,22 @@ class Stream:
         self.emit(Failure.from_text(Code.INVALID_ARGUMENT, message))
 
     def emit(self, result: Result) -> None:
-        if not self.done:
-            self.done = result.final
+        if self.done:
+            return
+        self.done = result.final
+        if not (result.final and self.holds_final):
             self.execution.emit(self.index, result)
+            return
+        if isinstance(result, Response):  # The model may reuse its arrays meanwhile.
+            result.outputs = copies_of(result.outputs)
+        self._final = result
+
+    def release(self) -> None:
+        """Sends the final result, if it has been held back or there is none."""
+        final, self._final, self.holds_final = self._final, None, False
+        if final:
+            self.execution.emit(self.index, final)
+        self.finish()
 
     def give_up(self, end: Callable[[int, Failure], None], failure: Failure) -> None:
         """Ends the request with its execution's `refuse` or `spoil`."""
@@ -118,6 +134,8 @@ class Iterations:
             if execution.is_filler(index):
                 stream.finish()
             else:
+                # A sequence's state is saved with the final result, and the model may store it as late as `leave`.
+                stream.holds_final = self._spec.stateful and not self._spec.iterative
                 stream.level = self._policy.level_of(request.priority)
                 self._urgency[stream] = self._policy.urgency(stream.level, monotonic())
                 self.pace.note(stream.level, request.tenant, monotonic())
@@ -150,6 +168,9 @@ class Iterations:
         for group in self._groups([stream for stream in batch if stream in self._entered and not stream.done]):
             self._call(call, partial(self._step, group), group)
             steps += 1
+        for stream in batch:
+            if stream.done and stream.holds_final:
+                self._remove(stream)
         return steps
 
     def _begin(self, stream: Stream) -> None:
@@ -215,4 +236,4 @@ class Iterations:
                 self._leave(stream)
         except BaseException:
             _log.exception("model %r failed as a stream left it", self._spec.name)
-        stream.finish()
+        stream.release()

@@ -126,6 +126,8 @@ def answer_to_repeat(
         return [REPLANNED] if receipt.fingerprint[:DIGEST_BYTES] == fingerprint != receipt.fingerprint else None
     kind, is_same, is_stale = key[:1], receipt.fingerprint == fingerprint, receipt.step < row.start
     if receipt.fingerprint.startswith(OVERTAKEN):
+        if starts and not row.reason:  # A START is marked just before the step that overtakes it opens the sequence.
+            is_stale = receipt.step < row.start - 1
         is_same = receipt.fingerprint == OVERTAKEN + fingerprint and not (kind == STEP_KEY and is_stale)
         return [WAS_OVERTAKEN] if is_same or kind in (CLIENT_KEY, DERIVED_KEY) else None
     if kind == STEP_KEY:

@@ -331,7 +331,8 @@ class SequenceOwner:
         elif not (held.started or step.start or held.is_session):
             self._refuse(pending, answers.no_sequence(self._spec.name, held.sequence_id, "unknown"))
         elif refusal := self._out_of_turn(held, step):
-            self._refuse(pending, refusal)
+            has_called = held.calling_since and (step.again or step.key == held.calling_step[0])
+            self._refuse(pending, refusal.marked(Applied.UNKNOWN) if has_called else refusal)
         elif held.would_overtake(step):
             # The next step takes away the record of that one's calls, so no repeat could be checked.
             self._mark_overtaken(held, *held.calling_step, now).is_step = True
@@ -410,9 +411,11 @@ class SequenceOwner:
                 self._clear_of_suspicion(held, now)
         else:
             starts = pending.start_count > held.starts_committed
-            for other in (other.step for other in held.started_steps if other is not pending):
-                if (step.end or (starts and other.start)) and not other.key.startswith(STEP_KEY):
-                    self._mark_overtaken(held, other.key, other.fingerprint, now)
+            for other in (other for other in held.started_steps if other is not pending):
+                is_own_start = starts and other.step.start and other.start_count == pending.start_count
+                is_passed = step.end or (starts and other.step.start)
+                if is_own_start or (is_passed and not other.step.key.startswith(STEP_KEY)):
+                    self._mark_overtaken(held, other.step.key, other.step.fingerprint, now)
             write = self._blank_write(held)
             write.is_step, write.starts, write.reason = True, starts, "ended" if step.end else ""
             write.recoverable, write.record = pending.recoverable, pending.record
@@ -434,6 +437,8 @@ class SequenceOwner:
             write.is_step, write.number = True, held.number
             held.writes.append((write, lambda accepted, now: held.finished.appendleft(pending) if accepted else None))
         else:
+            if pending.failure and pending.was_followed:
+                pending.failure = pending.failure.marked(Applied.UNKNOWN)
             self._conclude(pending, Outcome.VOID if pending.void else Outcome.REFUSED, now)
             if pending.tainted:
                 self._restore(held, now)
