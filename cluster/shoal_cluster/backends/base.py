@@ -14,6 +14,7 @@ from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import ConfigError, ModelError
 from shoal_cluster.core.request import Request, Response, Result, SequenceId
 from shoal_cluster.core.tensors import Array
+from shoal_cluster.repository.cache import ModelCache
 from shoal_protos.model_config_pb2 import ModelConfig
 
 
@@ -33,6 +34,8 @@ class ModelContext:
     device_id: int = 0
     threads: int = 1
     """How many cores the instance may keep busy."""
+    cache: ModelCache | None = None
+    """Where a built-in backend may keep what it derives from the model's files."""
 
     def whole_number(self, parameter: str) -> int:
         """Returns one of `parameters` as an integer, or 0 if it is absent. Raises ConfigError if it is not a number."""

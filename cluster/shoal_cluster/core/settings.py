@@ -16,6 +16,7 @@ from shoal_cluster.core.live_settings import LiveSettings, LogFormat, LogSetting
 
 _MIB = 2**20
 JOURNAL_BYTES = 8192 * _MIB
+Precision = Literal["fp32", "bf16", "int8"]
 _Port = Annotated[int, Meta(ge=0, le=65535)]
 _Count = Annotated[int, Meta(ge=1)]
 _Seconds = Annotated[float, Meta(gt=0, le=1e9)]
@@ -45,7 +46,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     id: Annotated[str, _about("the name in the server's metadata")] = "shoal"
 
     model_repository: Annotated[list[str], _about("a folder or a URL such as s3://bucket/models")] = []
-    model: Annotated[list[str], _about("ORG/NAME on the Hugging Face hub, or a folder with such a model")] = []
+    model: Annotated[
+        list[str], _about("ORG/NAME on the Hugging Face hub, a folder with such a model, or a .gguf file")
+    ] = []
+    model_instances: Annotated[_Count, _about("how many instances each --model gets")] = 1
+    model_precision: Annotated[Precision, _about("in which each --model that is an encoder computes")] = "fp32"
     model_control_mode: Annotated[
         Literal["none", "poll", "explicit"], _about("load everything once, follow changes, or load on request")
     ] = "none"

@@ -178,6 +178,7 @@ class Instance(Endpoint):
             kind=spec.kind,
             device_id=0 if spec.policy.gpus else spec.device_id,  # Ray hides the GPUs that are not ours.
             threads=threads,
+            cache=cache,
         )
         if environment := context.parameters.get(packed_environment.PARAMETER):
             packed_environment.activate(environment, folder, private_folder() / "environments")

@@ -1,4 +1,4 @@
-"""A node's copies of model folders.
+"""A node's copies of model folders, and of what backends derive from them.
 
 A copy appears by one rename, so it is either complete or absent. A process that uses a copy holds a shared lock on
 its folder, which keeps it from being pruned. A crash releases the lock.
@@ -61,25 +61,31 @@ class ModelCache:
         read = _download if is_url(revision.location) else _chunks
         return self._copy(revision, small, lambda file: read(revision, file), lambda *_: None)
 
-    def _copy(self, revision: Revision, files: list[File], read: Reader, progress: Progress) -> CachedModel:
-        digest = hashlib.sha256(msgspec.json.encode((revision.location, files))).hexdigest()[:16]
+    def derived(self, key: object, write: Callable[[Path], None], name: str = "derived") -> CachedModel:
+        """Returns the folder that is kept under a key. `write` fills it if there is none, for one process at a time."""
+        digest = hashlib.sha256(msgspec.json.encode(key)).hexdigest()[:16]
         entry = self._root / digest
         self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
         with locks.exclusive(self._root):
             entry.mkdir(exist_ok=True)
-            copy = CachedModel(entry / "whole" / revision.model, locks.share(entry))
+            copy = CachedModel(entry / "whole" / name, locks.share(entry))
             entry.touch()
         try:
             (entry / "writer").touch()
             with locks.exclusive(entry / "writer"):
                 if not copy.folder.exists():
-                    _write(entry / "partial" / revision.model, revision, files, read, progress)
+                    (entry / "partial" / name).mkdir(parents=True, exist_ok=True)
+                    write(entry / "partial" / name)
                     (entry / "partial").rename(entry / "whole")
                     self._prune()
         except BaseException:
             copy.release()
             raise
         return copy
+
+    def _copy(self, revision: Revision, files: list[File], read: Reader, progress: Progress) -> CachedModel:
+        write = functools.partial(_write, revision=revision, files=files, read=read, progress=progress)
+        return self.derived((revision.location, files), write, revision.model)
 
     def _prune(self) -> None:
         with locks.exclusive(self._root):

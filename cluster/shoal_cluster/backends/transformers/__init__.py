@@ -1,12 +1,14 @@
-"""The backend for embedding, reranking and text-generation models of the Hugging Face hub."""
+"""The backend for the models of the Hugging Face hub."""
 
 from shoal_cluster.config.registration import BuiltInRegistration
+
+_OF_PIPELINES = ("top_k", "aggregation_strategy", "max_pixels", "max_seconds")
 
 REGISTRATION = BuiltInRegistration(
     name="transformers",
     implementation=f"{__name__}.backend:open_backend",
     files={"config.json": ""},
-    parameters=("model", "task", "trust_remote_code", "truncate", "max_tokens"),
+    parameters=("model", "task", "trust_remote_code", "truncate", "max_tokens", "precision", "runs_on", *_OF_PIPELINES),
     package="sentence_transformers",
     extra="transformers",
     needs_naming=True,

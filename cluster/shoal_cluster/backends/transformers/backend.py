@@ -15,7 +15,7 @@ from shoal_cluster.backends.python.streaming import StreamingBackend
 from shoal_cluster.backends.transformers.encoders import Embedder, Reranker
 from shoal_cluster.backends.transformers.generation import TextGenerator, adapt, open_decoder
 from shoal_cluster.backends.transformers.pretrained import Pretrained
-from shoal_cluster.backends.transformers.tasks import folder_of, require_outputs, task_of
+from shoal_cluster.backends.transformers.tasks import folder_of, precision_of, require_outputs, task_of
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import ConfigError
 from shoal_cluster.scheduling.policy import BatchPolicy
@@ -23,6 +23,7 @@ from shoal_protos.model_config_pb2 import ModelConfig
 
 _MODELS: dict[str, type[Pretrained]] = {"embedding": Embedder, "reranking": Reranker, "generation": TextGenerator}
 _BATCHING = "dynamic_batching { priority_levels: 3 default_priority_level: 2 }"
+_log = logging.getLogger(__name__)
 
 
 class _PretrainedBackend(ModelBackend):
@@ -66,6 +67,10 @@ def open_backend(config: ModelConfig, context: ModelContext) -> Backend:
     folder = folder_of(context)
     task = task_of(folder, context)
     model = _open_model(config, task, folder, context)
+    if runtime := model.speed_up(folder, context):
+        model.parameters = {**model.parameters, "runs_on": runtime}
+    if precision_of(context) != "fp32" and (context.kind == "GPU" or not runtime):
+        _log.warning("model %r ignores its precision, which is for encoders on the CPU", context.name)
     return (_GeneratingBackend if task == "generation" else _PretrainedBackend)(config, context, model)
 
 

@@ -13,6 +13,7 @@ from shoal_cluster.backends.transformers.tasks import (
     folder_of,
     is_trusted,
     named_task,
+    precision_of,
     read_json,
     require_outputs,
     task_of,
@@ -27,6 +28,7 @@ def check_revision(revision: Revision) -> list[str]:
     context = context_for_check(revision)
     with revision.document.blamed():
         named_task(context)
+        precision_of(context)
         context.switch("truncate")
         context.whole_number("max_tokens")
         source = context.parameters.get("model", "").strip()

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,69 +13,24 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from shoal_cluster.backends.base import ModelContext
 from shoal_cluster.backends.model import Outputs
-from shoal_cluster.backends.transformers.packed import pack_weights
+from shoal_cluster.backends.transformers.passes import can_be_divided, run_in_passes
 from shoal_cluster.backends.transformers.pretrained import (
-    MAX_CHARACTERS_PER_TOKEN,
     Pretrained,
     require_vocabulary,
+    require_weights,
     tensor,
     texts,
 )
+from shoal_cluster.backends.transformers.ruler import NO_REAL_LIMIT, REMEDY, SHORT_CHARACTERS, Ruler
+from shoal_cluster.backends.transformers.runtimes import choose_runtime, probe_texts
 from shoal_cluster.core.errors import ConfigError, InvalidRequest, context_exceeded
 from shoal_cluster.core.tensors import Array
 
-# The library sorts a batch by length and runs it in parts. On a CPU, padding costs more than small parts do.
-_ROWS_PER_PASS = {"cpu": 16, "cuda": 64}
 _SHARED = tensor("input", "truncate", "BOOL", optional=True) + tensor("output", "prompt_tokens", "INT32")
 _INPUT_TYPES = {"": "", "query": "query", "search_query": "query"}
 _INPUT_TYPES |= dict.fromkeys(["document", "passage", "search_document"], "document")
 _UNCUT = {"text": {"truncation": False, "verbose": False}}
-_NO_REAL_LIMIT = 2**20
-"""A tokenizer that has no limit gives a huge number for it."""
-_REMEDY = "shorten it, or set truncate to true in the request or in the model's parameters"
-_SHORT_CHARACTERS = 4096
-_PROBE_TEXTS = ["a", "The texts of a trial differ in length, so that one of them is padded."]
-_LEAST_READ_CHARACTERS = 2**18
-
-
-@dataclass
-class Measured:
-    """A text, or so much of it that the library keeps the same tokens, with its number of tokens."""
-
-    text: str
-    count: int
-    is_whole: bool = True
-
-    def __str__(self) -> str:
-        return str(self.count) if self.is_whole else f"more than {self.count}"
-
-
-class _Ruler:
-    """Measures texts against a model's limit. Tokenising all of a huge one would hold up the other requests."""
-
-    def __init__(self, count: Callable[[list[str]], list[int]], limit: float, keeps_end: bool) -> None:
-        self.limit = limit
-        self._count = count
-        self._keeps_end = keeps_end
-        self._max_characters = max(_LEAST_READ_CHARACTERS, MAX_CHARACTERS_PER_TOKEN * limit)
-
-    def measure(self, texts: list[str]) -> list[Measured | InvalidRequest]:
-        short = [text for text in dict.fromkeys(texts) if len(text) <= _SHORT_CHARACTERS]
-        found: dict[str, Measured | InvalidRequest] = {}
-        if short:
-            found |= {text: Measured(text, count) for text, count in zip(short, self._count(short), strict=True)}
-        found |= {text: self._measure_long(text) for text in dict.fromkeys(texts) if text not in found}
-        return [found[text] for text in texts]
-
-    def _measure_long(self, text: str) -> Measured | InvalidRequest:
-        size = _SHORT_CHARACTERS
-        while size < self._max_characters:
-            size = int(min(4 * size, self._max_characters))
-            part = text[-size:] if self._keeps_end else text[:size]
-            (count,) = self._count([part])
-            if size >= len(text) or count > 2 * self.limit:  # The cut can change the tokens that are near it.
-                return Measured(part, count, size >= len(text))
-        return InvalidRequest(f"a text has only {count} tokens in {size} characters, and goes on; remove its padding")
+_QUIET = {"batch_size": 16, "show_progress_bar": False}
 
 
 class _Encoder(Pretrained):
@@ -86,7 +40,6 @@ class _Encoder(Pretrained):
 
     def __init__(self, folder: Path, context: ModelContext) -> None:
         super().__init__(folder, context)
-        self._truncates = context.switch("truncate")
         self._model = self.library_class(
             str(folder),
             device=self.device,
@@ -95,32 +48,21 @@ class _Encoder(Pretrained):
         )
         if self.device == "cpu":
             self._model.float()  # The modules after the first load in the type of their own files.
-        self._options = {"batch_size": _ROWS_PER_PASS[self._model.device.type], "show_progress_bar": False}
+        self._model.eval()
         if isinstance(self._model.tokenizer, transformers.PreTrainedTokenizerBase):
             require_vocabulary(self._model.tokenizer)
 
-    def _require_weights(self, run: Callable[[], Any]) -> None:
-        """The library gives random numbers for missing and misshapen weights, so no output may depend on those."""
-        parts = (part for part in self._model.modules() if isinstance(part, transformers.PreTrainedModel))
-        weights = {name: weight for part in parts for name, weight in part.named_parameters()}
-        missing = [name for name, weight in weights.items() if not getattr(weight, "_is_hf_initialized", False)]
-        for name in missing:
-            weights[name].data.fill_(math.nan)
-        if missing and np.isnan(run()).any():
-            raise ConfigError(f"its files lack weights of the shapes that it needs, such as {missing[0]}")
-
-    def _may_cut(self, inputs: dict[str, Array], row: int) -> bool:
-        return bool(inputs["truncate"][row].item()) if "truncate" in inputs else self._truncates
-
     def _count(self, rows: list[Any], **options: Any) -> list[int]:
         """Returns the number of tokens that the library makes of each text or pair."""
-        features = self._model.preprocess(rows, **options)
+        return self._counts_in(self._model.preprocess(rows, **options), rows, **options)
+
+    def _counts_in(self, features: dict[str, Any], rows: list[Any], **options: Any) -> list[int]:
         if "attention_mask" in features:
             return list(features["attention_mask"].sum(1).tolist())
         return [self._model.preprocess([row], **options)["input_ids"].numel() for row in rows]
 
-    def _ruler(self, count: Callable[[list[str]], list[int]], limit: float) -> _Ruler:
-        return _Ruler(count, limit, getattr(self._model.tokenizer, "truncation_side", "right") == "left")
+    def _ruler(self, count: Callable[[list[str]], list[int]], limit: float) -> Ruler:
+        return Ruler(count, limit, getattr(self._model.tokenizer, "truncation_side", "right") == "left")
 
     def _prompt(self, *names: str) -> str:
         """Returns the first of these prompts that the model has, as the library picks it, or else the default."""
@@ -137,14 +79,22 @@ class Embedder(_Encoder):
         super().__init__(folder, context)
         model = self._model
         self._encoders = {"": model.encode, "query": model.encode_query, "document": model.encode_document}
-        self._rulers = {
-            "": self._ruler_for(prompt=self._prompt()),
-            "query": self._ruler_for(prompt=self._prompt("query"), task="query"),
-            "document": self._ruler_for(prompt=self._prompt("document", "passage", "corpus"), task="document"),
+        self._options: dict[str, dict[str, Any]] = {
+            "": {"prompt": self._prompt()},
+            "query": {"prompt": self._prompt("query"), "task": "query"},
+            "document": {"prompt": self._prompt("document", "passage", "corpus"), "task": "document"},
         }
-        self._require_weights(lambda: [encode("a", **self._options) for encode in self._encoders.values()])
-        pack_weights(model, partial(model.encode, _PROBE_TEXTS, **self._options))
-        self.size = model.encode(["a"], **self._options).shape[1]
+        self._rulers = {kind: self._ruler_for(**options) for kind, options in self._options.items()}
+        require_weights(model, lambda: [encode("a", **_QUIET) for encode in self._encoders.values()])
+        self.size = model.encode(["a"], **_QUIET).shape[1]
+
+    def speed_up(self, folder: Path, context: ModelContext) -> str:
+        def probe() -> Array:
+            *short, (longest,) = probe_texts(max(ruler.limit for ruler in self._rulers.values()))
+            vectors = [encode(batch, **_QUIET) for encode in self._encoders.values() for batch in short]
+            return np.concatenate([*vectors, self._encoders["document"]([longest], **_QUIET)])
+
+        return choose_runtime(self._model, probe, folder, context)
 
     def tensors(self) -> str:
         inputs = tensor("input", "text_input", "STRING") + tensor("input", "input_type", "STRING", optional=True)
@@ -161,24 +111,41 @@ class Embedder(_Encoder):
                 for row in rows:
                     self.refuse(row, f"input_type is {kind!r:.40}; use query or document")
                 continue
-            ruler, accepted = self._rulers[_INPUT_TYPES[kind]], {}
-            for row, measured in zip(rows, ruler.measure([sentences[row] for row in rows]), strict=True):
-                if isinstance(measured, InvalidRequest):
-                    self.refuse(row, str(measured))
-                elif measured.count > ruler.limit and not self._may_cut(inputs, row):
-                    problem = f"the text that begins {sentences[row][:40]!r} has {measured}; {_REMEDY}"
-                    self.refuse(row, str(context_exceeded(int(ruler.limit), problem)))
-                else:
-                    accepted[row] = measured.text
-                    counts[row] = min(measured.count, ruler.limit)
+            accepted, features, own_counts = self._tokenize(_INPUT_TYPES[kind], {r: sentences[r] for r in rows}, inputs)
             if accepted:
-                vectors[list(accepted)] = self._encoders[_INPUT_TYPES[kind]](list(accepted.values()), **self._options)
+                vectors[list(accepted)] = self._encode(_INPUT_TYPES[kind], list(accepted.values()), features)
+                counts[list(accepted), 0] = own_counts
         return {"embedding": vectors, "prompt_tokens": counts}
 
-    def _ruler_for(self, **options: Any) -> _Ruler:
+    def _tokenize(
+        self, kind: str, by_row: dict[int, str], inputs: dict[str, Array]
+    ) -> tuple[dict[int, str], dict[str, Any], list[int]]:
+        """Returns the texts that fit, with their features and numbers of tokens. It refuses the others.
+
+        A text is measured apart only if it is huge, or if it has filled the limit and must not be cut.
+        """
+        ruler, options = self._rulers[kind], self._options[kind]
+        self.keep_fitting(by_row, [row for row, text in by_row.items() if len(text) > SHORT_CHARACTERS], ruler, inputs)
+        while rows := list(by_row.values()):
+            counts = self._counts_in(features := self._model.preprocess(rows, **options), rows, **options)
+            full = (row for row, count in zip(by_row, counts, strict=True) if count >= ruler.limit)
+            self.keep_fitting(by_row, [row for row in full if not self.may_cut(inputs, row)], ruler, inputs)
+            if len(by_row) == len(rows):
+                return by_row, features, counts
+        return {}, {}, []
+
+    @torch.inference_mode()  # type: ignore[untyped-decorator]
+    def _encode(self, kind: str, rows: list[str], features: dict[str, Any]) -> Any:
+        if not can_be_divided(features):
+            return self._encoders[kind](rows, **_QUIET)
+        model, task = self._model, {"task": kind} if kind else {}
+        vectors = run_in_passes(lambda part: model(part, **task)["sentence_embedding"], features, model.device)
+        return vectors[:, : model.truncate_dim].numpy()
+
+    def _ruler_for(self, **options: Any) -> Ruler:
         """The limit is found by trial, because queries and documents may have their own."""
         longest = self._model.max_seq_length or math.inf
-        limit = self._count(["a " * 2 * int(longest)], **options)[0] if longest < _NO_REAL_LIMIT else math.inf
+        limit = self._count(["a " * 2 * int(longest)], **options)[0] if longest < NO_REAL_LIMIT else math.inf
         return self._ruler(partial(self._count, **options, processing_kwargs=_UNCUT), limit)
 
 
@@ -191,8 +158,7 @@ class Reranker(_Encoder):
         super().__init__(folder, context)
         if self._model.num_labels != 1:
             raise ConfigError(f"it gives {self._model.num_labels} scores for a document; a reranker gives one")
-        self._require_weights(lambda: self._model.predict([("a", "a")], **self._options))
-        pack_weights(self._model, partial(self._model.predict, [_PROBE_TEXTS, _PROBE_TEXTS[::-1]], **self._options))
+        require_weights(self._model, lambda: self._model.predict([("a", "a")], **_QUIET))
         self._tokenize = partial(self._model.tokenizer, add_special_tokens=False, verbose=False)
         self._texts = self._ruler(
             lambda rows: list(map(len, self._tokenize(rows)["input_ids"])), self._model.max_seq_length
@@ -200,15 +166,49 @@ class Reranker(_Encoder):
         self._room = self._texts.limit - self._count([("a", "a")], prompt=self._prompt())[0] + 2
         """The tokens that the query and the document share."""
 
+    def speed_up(self, folder: Path, context: ModelContext) -> str:
+        def probe() -> Array:
+            batches = ([("a query", text) for text in batch] for batch in probe_texts(self._texts.limit))
+            return np.concatenate([self._model.predict(batch, **_QUIET) for batch in batches])
+
+        return choose_runtime(self._model, probe, folder, context)
+
     def tensors(self) -> str:
         inputs = tensor("input", "query", "STRING") + tensor("input", "document", "STRING")
         inputs += tensor("input", "max_tokens_per_doc", "INT32", optional=True)
         return inputs + tensor("output", "score", "FP32") + tensor("output", "relevance_score", "FP32") + _SHARED
 
     def infer(self, inputs: dict[str, Array]) -> Outputs:
+        pairs = dict(enumerate(zip(texts(inputs["query"]), texts(inputs["document"]), strict=True)))
+        logits, counts = torch.zeros(len(pairs)), np.zeros((len(pairs), 1), np.int32)
+        features = self._features_if_short(list(pairs.values()), inputs)
+        if not features and (pairs := self._fitted(inputs)):
+            features = self._model.preprocess(list(pairs.values()), prompt=self._prompt())
+        if rows := list(pairs.values()):
+            logits[list(pairs)] = self._score(rows, features)
+            counts[list(pairs), 0] = self._counts_in(features, rows, prompt=self._prompt())
+        scores = {"score": self._model.activation_fn(logits[:, None]), "relevance_score": logits[:, None].sigmoid()}
+        return {name: values.numpy() for name, values in scores.items()} | {"prompt_tokens": counts}
+
+    def _features_if_short(self, pairs: list[tuple[str, str]], inputs: dict[str, Array]) -> dict[str, Any]:
+        """Returns nothing if a pair may have to be cut or refused, which takes measuring its texts."""
+        if any(len(text) > SHORT_CHARACTERS for pair in pairs for text in pair):
+            return {}
+        features: dict[str, Any] = self._model.preprocess(pairs, prompt=self._prompt())
+        most = inputs["max_tokens_per_doc"].min() if "max_tokens_per_doc" in inputs else math.inf
+        longest = max(self._counts_in(features, pairs, prompt=self._prompt()))
+        return features if longest < min(self._texts.limit, most) else {}
+
+    @torch.inference_mode()  # type: ignore[untyped-decorator]
+    def _score(self, pairs: list[tuple[str, str]], features: dict[str, Any]) -> Any:
+        model = self._model
+        if can_be_divided(features):
+            return run_in_passes(lambda part: model(part)["scores"].flatten(), features, model.device)
+        return model.predict(pairs, activation_fn=torch.nn.Identity(), convert_to_tensor=True, **_QUIET).cpu()
+
+    def _fitted(self, inputs: dict[str, Array]) -> dict[int, tuple[str, str]]:
+        """Returns the pairs that fit, by their rows, and refuses the others."""
         queries, documents = (self._texts.measure(texts(inputs[name])) for name in ("query", "document"))
-        logits = torch.zeros(len(queries))
-        counts = np.zeros((len(queries), 1), np.int32)
         pairs = {}
         for row, (query, document) in enumerate(zip(queries, documents, strict=True)):
             most = inputs["max_tokens_per_doc"][row].item() if "max_tokens_per_doc" in inputs else math.inf
@@ -216,17 +216,12 @@ class Reranker(_Encoder):
                 self.refuse(row, str(query if isinstance(query, InvalidRequest) else document))
             elif most < 1:
                 self.refuse(row, f"max_tokens_per_doc is {most}; use 1 or more")
-            elif self._cuts_query(query.count, min(document.count, most)) and not self._may_cut(inputs, row):
-                problem = f"the query has {query}, which leaves a document too few; {_REMEDY}"
+            elif self._cuts_query(query.count, min(document.count, most)) and not self.may_cut(inputs, row):
+                problem = f"the query has {query}, which leaves a document too few; {REMEDY}"
                 self.refuse(row, str(context_exceeded(int(self._texts.limit), problem)))
             else:
                 pairs[row] = query.text, self._first(most, document.text) if document.count > most else document.text
-                counts[row] = self._texts.limit - max(self._room - query.count - min(document.count, most), 0)
-        if pairs:
-            options = self._options | {"activation_fn": torch.nn.Identity(), "convert_to_tensor": True}
-            logits[list(pairs)] = self._model.predict(list(pairs.values()), **options).cpu()
-        scores = {"score": self._model.activation_fn(logits[:, None]), "relevance_score": logits[:, None].sigmoid()}
-        return {name: values.numpy() for name, values in scores.items()} | {"prompt_tokens": counts}
+        return pairs
 
     def _cuts_query(self, query: int, document: float) -> bool:
         """The library takes tokens from the longer of the two until they fit."""

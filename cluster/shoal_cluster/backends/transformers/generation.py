@@ -20,13 +20,13 @@ from shoal_cluster.backends.iterations import Stream
 from shoal_cluster.backends.model import IterativeModel
 from shoal_cluster.backends.transformers.decoding import Generation
 from shoal_cluster.backends.transformers.pretrained import (
-    MAX_CHARACTERS_PER_TOKEN,
     Pretrained,
     require_vocabulary,
     tensor,
     texts,
 )
 from shoal_cluster.backends.transformers.probe import choose_decoder
+from shoal_cluster.backends.transformers.ruler import MAX_CHARACTERS_PER_TOKEN
 from shoal_cluster.backends.transformers.sampling import SETTINGS, Sampling, refuse_settings_among
 from shoal_cluster.core.errors import ConfigError, InvalidRequest, context_exceeded
 

@@ -1,4 +1,4 @@
-"""Speeds up an encoder on the CPU, by keeping its weights in the order in which oneDNN's kernels read them.
+"""Speeds up an encoder that stays on PyTorch, by keeping its weights in the order in which oneDNN's kernels read them.
 
 PyTorch's own kernels reorder a weight in every call, which a batch of one or two rows cannot spread.
 """

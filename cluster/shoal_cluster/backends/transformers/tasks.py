@@ -5,12 +5,13 @@ import math
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 
 from shoal_cluster.backends.base import ModelContext
 from shoal_cluster.core.errors import ConfigError
+from shoal_cluster.core.settings import Precision
 from shoal_cluster.repository import hub
 from shoal_protos.model_config_pb2 import ModelConfig
 
@@ -30,6 +31,12 @@ _LFS_POINTER = b"version https://git-lfs"
 
 def is_trusted(parameters: Mapping[str, str]) -> bool:
     return parameters.get("trust_remote_code", "").strip().lower() == "true"
+
+
+def precision_of(context: ModelContext) -> str:
+    if (precision := context.parameters.get("precision", "fp32").strip().lower()) not in get_args(Precision):
+        raise ConfigError(f"parameter 'precision' is {precision!r}; use one of {', '.join(get_args(Precision))}")
+    return precision
 
 
 def folder_of(context: ModelContext) -> Path:
