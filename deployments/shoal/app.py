@@ -1,6 +1,5 @@
 """The Serve application: `import_path: shoal.app:build`, with the settings as its `args`."""
 
-import os
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -17,6 +16,7 @@ from shoal_cluster.core.host_policy import parse_selector
 from shoal_cluster.core.settings import Settings, Trait
 from shoal_cluster.core.tenant_file import read_tenants
 from shoal_cluster.core.tokens import Tokens
+from shoal_cluster.repository import hub
 from shoal_cluster.repository.listing import absolute
 from shoal_cluster.runtime import ray_internals
 from shoal_cluster.runtime.actors import is_on_head
@@ -40,7 +40,7 @@ def make_deployment(settings: Settings) -> DeploymentSpec:
     paths = {name: absolute(path) for name in Settings.having(Trait.PATH) if (path := getattr(settings, name))}
     if settings.journal and not settings.journal_is_url:
         paths["journal"] = absolute(settings.journal)
-    models = [absolute(source) if os.path.isdir(os.path.expanduser(source)) else source for source in settings.model]
+    models = [absolute(source) if hub.is_local(source) else source for source in settings.model]
     settings = msgspec.structs.replace(
         settings, model_repository=list(map(absolute, settings.model_repository)), model=models, **paths
     )

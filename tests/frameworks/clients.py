@@ -7,6 +7,7 @@ import langchain_openai
 import litellm
 import numpy as np
 import openai
+import pydantic
 import pytest
 import requests
 from llama_index.core.llms import ChatMessage
@@ -124,3 +125,13 @@ def test_litellm_embeds_and_reranks(vectors, best):
 def test_litellm_recognises_a_text_that_is_too_long():
     with pytest.raises(litellm.ContextWindowExceededError, match="truncate"):
         litellm.embedding(model=f"openai/{EMBEDDER}", input=["word " * 300], **OTHERS)
+
+
+@pytest.mark.parametrize("method", ["json_schema", "json_mode"])
+def test_langchain_gets_structured_output(method):
+    class Capital(pydantic.BaseModel):
+        city: str = pydantic.Field("", max_length=20)
+
+    chat = langchain_openai.ChatOpenAI(model=CHATTER, temperature=0, max_tokens=200, **LANGCHAIN)
+    question = f'{QUESTION} Answer in JSON, as {{"city": "NAME"}}.'
+    assert isinstance(chat.with_structured_output(Capital, method=method).invoke(question), Capital)

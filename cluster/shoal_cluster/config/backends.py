@@ -27,6 +27,18 @@ class ModelFormat(NamedTuple):
     backend: str
     platform: str
     filename: str
+    """It may be a pattern, such as `*.gguf`."""
+
+    def is_among(self, names: Iterable[str]) -> bool:
+        return any(is_named(name, self.filename) for name in names)
+
+
+def is_named(path: str, name: str) -> bool:
+    """A name's only wildcard is one `*` for the start of its last part."""
+    start, star, end = name.partition("*")
+    if not star:
+        return path == name
+    return path.startswith(start) and path.endswith(end) and "/" not in path[len(start) :]
 
 
 # Triton searches a version folder in this order. A backend that is not listed comes after those that are.

@@ -34,9 +34,9 @@ def _first_match(config: ModelConfig, version_files: Collection[str], formats: l
     if config.backend or config.platform:
         named = [f for f in formats if config.platform and f.platform == config.platform]
         named = named or [f for f in formats if f.backend == config.backend]
-        return min(named, key=lambda f: f.filename not in version_files, default=None)
+        return min(named, key=lambda f: not f.is_among(version_files), default=None)
     present = [config.default_model_filename] if config.default_model_filename else version_files
-    return next((f for f in formats if f.filename in present), None)
+    return next((f for f in formats if f.is_among(present)), None)
 
 
 def fill_scheduler(config: ModelConfig) -> None:

@@ -63,9 +63,7 @@ class ModelManager:
     async def find(self) -> Found:
         """Returns the locations of every model that could be loaded."""
         found = await asyncio.to_thread(find_models, self.settings.model_repository)
-        for name, folders in hub.write_configs(
-            self.settings.model, private_folder() / f"hub-{self.settings.name}"
-        ).items():
+        for name, folders in hub.write_configs(self.settings, private_folder() / f"hub-{self.settings.name}").items():
             found[name] = found.get(name, []) + folders
         found |= {name: [ListedModel.FromString(entry).base_path] for name, entry in self._checkpoint.listed.items()}
         return found | {name: [folder] for name, folder in self._checkpoint.uploads.items()}

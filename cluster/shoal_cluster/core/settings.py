@@ -144,6 +144,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     http_port: Annotated[_Port, _about("0 picks a free port for each router")] = 8000
     http_max_input_size: Annotated[_Count, _about("the largest body, after decompression")] = 64 * _MIB
     http_header_forward_pattern: Annotated[str, _about("headers that match it become parameters of the request")] = ""
+    cors_origin: Annotated[
+        list[str], _about("such as https://app.example.com, whose web pages may call inference; * allows every page")
+    ] = []
     allow_grpc: Annotated[bool, _about("serve gRPC")] = True
     grpc_address: Annotated[str, _about("the address to listen on")] = "127.0.0.1"
     grpc_port: Annotated[_Port, _about("0 picks a free port for each router")] = 8001
@@ -218,6 +221,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             )
         if settings.router_label_selector() and settings.router_placement == "here":
             raise ConfigError("--router-label needs --router-placement=each, apart or spread")
+        for origin in settings.cors_origin:
+            if not re.fullmatch(r"\*|[a-z][a-z+.-]*://[\w.:\[\]-]+/?", origin, re.ASCII | re.IGNORECASE):
+                raise ConfigError(f"--cors-origin is {origin!r}; write SCHEME://HOST or SCHEME://HOST:PORT, or *")
         settings.live_settings()
         settings.link_port_range()
         settings.rate_limit_counts()

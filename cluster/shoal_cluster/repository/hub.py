@@ -1,33 +1,47 @@
-"""Models that `--model` names: `ORG/NAME` or `ORG/NAME@REVISION` on the Hugging Face hub, or a local folder."""
+"""Models that `--model` names: `ORG/NAME[@REVISION]` on the Hugging Face hub, a local folder or a GGUF file."""
 
-from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
 from google.protobuf import text_format
 
 from shoal_cluster.core.errors import ConfigError
+from shoal_cluster.core.settings import Settings
 from shoal_protos.model_config_pb2 import ModelConfig
 
-_WANTED = ["*.json", "*.txt", "*.model", "*.jinja", "*.safetensors"]
+_GGUF = ".gguf"
+_WANTED = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.safetensors"]
 _OLDER_WEIGHTS = "pytorch_model*.bin"
 """The libraries read these without running their code. They are fetched for a folder that has no safetensors."""
 _OTHER_FORMATS = ["onnx/*", "openvino/*", "coreml/*", "original/*", "consolidated*"]
 
 
 def name_of(source: str) -> str:
-    return Path(source if Path(source).is_absolute() else source.partition("@")[0]).name
+    name = Path(source if Path(source).is_absolute() else source.partition("@")[0]).name
+    return name.removesuffix(_GGUF)
 
 
-def write_configs(sources: Iterable[str], repository: Path) -> dict[str, list[str]]:
+def is_local(source: str) -> bool:
+    return source.endswith(_GGUF) or Path(source).expanduser().is_dir()
+
+
+def config_of(source: str, settings: Settings) -> ModelConfig:
+    config = ModelConfig(backend="llama_cpp" if source.endswith(_GGUF) else "transformers")
+    config.parameters["model"].string_value = source
+    if settings.model_precision != "fp32" and config.backend == "transformers":
+        config.parameters["precision"].string_value = settings.model_precision
+    if settings.model_instances > 1:
+        config.instance_group.add(count=settings.model_instances)
+    return config
+
+
+def write_configs(settings: Settings, repository: Path) -> dict[str, list[str]]:
     """Gives each model a folder with a config, and returns the folders by name."""
     found: dict[str, list[str]] = {}
-    for source in dict.fromkeys(sources):
+    for source in dict.fromkeys(settings.model):
         if (name := name_of(source)) in found:
             raise ConfigError(f"--model names two models that would both be served as {name!r}; leave one out")
-        config = ModelConfig(backend="transformers")
-        config.parameters["model"].string_value = source
-        path, text = repository / name / "config.pbtxt", text_format.MessageToString(config)
+        path, text = repository / name / "config.pbtxt", text_format.MessageToString(config_of(source, settings))
         if not path.exists() or path.read_text() != text:  # A newer file would look like a change in poll mode.
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text)

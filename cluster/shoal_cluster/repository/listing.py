@@ -118,6 +118,9 @@ def _checksum(path: Path, size_bytes: int, changed_ns: int) -> int:
 
 
 def _local_files(folder: Path) -> Iterator[File]:
+    if folder.is_file():  # A model may be one file.
+        yield _local_file(folder.parent, folder.name)
+        return
     # fsspec does not follow links to folders, and people link their version folders.
     for parent, folders, names in os.walk(folder, onerror=_raise_unless_gone, followlinks=True):
         folders[:] = [name for name in folders if not _is_ignored(name)]

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from shoal_cluster.config import defaults, rules, support
-from shoal_cluster.config.backends import backend_names, find_backend
+from shoal_cluster.config.backends import backend_names, find_backend, is_named
 from shoal_cluster.config.defaults import fill_instance_groups
 from shoal_cluster.config.document import Document, Problem
 from shoal_cluster.config.options import TRAFFIC
@@ -154,7 +154,8 @@ def _typical_files(config: ModelConfig, name: str, paths: set[str], folders: lis
     for entries in listings:
         trial = ModelConfig.FromString(config.SerializeToString())
         defaults.fill_identity(trial, name, entries)
-        if posixpath.normpath(trial.default_model_filename).split("/")[0] in entries:
+        top = posixpath.normpath(trial.default_model_filename).split("/")[0]
+        if any(is_named(entry, top) for entry in entries):
             return entries
     return listings[0] if listings else set()
 
@@ -239,7 +240,7 @@ def _incomplete_versions(config: ModelConfig, paths: set[str], folders: dict[int
 def _missing_file(written: str, field: tuple[str | int, ...], paths: set[str]) -> Iterator[Problem]:
     """Only listed files pass, so no name in a config can reach outside the model's folder."""
     path = posixpath.normpath(written)
-    if path not in paths and not any(other.startswith(f"{path}/") for other in paths):
+    if not any(is_named(other, path) or other.startswith(f"{path}/") for other in paths):
         yield Problem(field, f"{written!r} is not in the model's folder; add it or correct the name")
 
 

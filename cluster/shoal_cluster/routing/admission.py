@@ -110,6 +110,8 @@ class ModelPlan:
             batching = msgspec.structs.replace(batching, is_split=True)
         elif served.spec.decoupled and (scope.pinned or scope.session):
             batching = msgspec.structs.replace(batching, is_pinned=True)
+        if scope.affinity:
+            batching = msgspec.structs.replace(batching, affinity=scope.affinity)
         if served.info.dormant:
             served.wake()
         if request.callers:

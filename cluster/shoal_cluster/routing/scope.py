@@ -31,6 +31,9 @@ class Scope(msgspec.Struct, frozen=True):
     tether: Tether | None = None
     """It is set for a model's call that may reach a sequence."""
 
+    affinity: int = 0
+    """A number that requests share which begin alike, so that an instance may have cached their beginning."""
+
     def pin(self, version: int) -> int:
         """Returns the version if the request has named it, or else 0."""
         return version if self.pinned else 0

@@ -178,6 +178,7 @@ class DynamicBatcher(Scheduler):
         lone = self._lone and self.unfinished == 1 and not self._policy.max_delay_s and now < pending.deadline
         if (
             lone
+            and not pending.affinity
             and (usable := self.targets.shortlist(pending))
             and not usable[0].batches
             and pending.rows <= usable[0].room
@@ -294,7 +295,10 @@ class DynamicBatcher(Scheduler):
             return candidate
         first = candidate.entries[0]
         takers = [t for t in usable if t.suits(first) and (t.is_free or t.can_stage(first, candidate.full))]
-        if not takers or not (batch := self._fit_to(target := targets.best(takers, now), candidate, now)):
+        if not takers:
+            return math.inf
+        target = self.targets.with_affinity(first, takers) if first.affinity else targets.best(takers, now)
+        if not (batch := self._fit_to(target, candidate, now)):
             return math.inf
         self._send(SentBatch(batch.entries, batch.rows, batch.entries[0].level), target, now)
         return None

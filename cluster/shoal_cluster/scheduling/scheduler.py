@@ -37,6 +37,7 @@ class PendingRequest(Blamable, kw_only=True):
     """The responses that its sender has had."""
     is_stopping: bool = False
     is_pinned: bool = False
+    affinity: int = 0
     had_effects: bool = False
     """Whether a run that gave no answer may have advanced a sequence, so that no failure may say that it did not."""
     batch: "SentBatch | None" = None
@@ -125,7 +126,7 @@ class Scheduler(abc.ABC):
             batching.rows, layout, level, now, size_bytes, deadline, request=request, reply=reply, policies=policies
         )
         pending.sender, pending.is_pinned = reply.sender, batching.is_pinned
-        pending.tenant = request.tenant
+        pending.tenant, pending.affinity = request.tenant, batching.affinity
         if self._queue.refusal(level, size_bytes) and (refusal := self._make_room(pending, now)):
             self._counts.record_failure(refusal.code)
             reply.send(refusal)

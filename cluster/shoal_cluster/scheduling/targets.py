@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import zlib
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from shoal_cluster.scheduling.scheduler import PendingRequest, SentBatch
 
 _MAX_UNSTARTED = 3
 _SHORTLIST = 8
+_MAX_AFFINITIES = 65_536
 _SLOW_FACTOR = 2
 _SLOW_MARGIN_S = 0.002
 _ROUND_TRIP_LIFETIME_S = 2
@@ -52,6 +54,10 @@ class Target(InstanceLink):
 
     def work(self) -> list[SentBatch]:
         return [*self.streams.values(), *self.batches.values()]
+
+    @property
+    def open_requests(self) -> int:
+        return len(self.batches) + len(self.streams)
 
     def free_rows(self) -> float:
         return self.room - sum(batch.rows for batch in self.batches.values())
@@ -100,6 +106,7 @@ class Targets(dict[str, Target]):
         self.busy: dict[Target, None] = {}
         """The instances that have batches, usable or not."""
         self._announcer = Announcer()
+        self._affinities: OrderedDict[int, str] = OrderedDict()
 
     def add(self, target: Target) -> None:
         self[target.name] = target
@@ -149,6 +156,23 @@ class Targets(dict[str, Target]):
             known = [self._by_load[policy] for policy in sorted(policies) if policy in self._by_load]
             groups = itertools.chain.from_iterable(zip(*known, strict=True))
         return list(itertools.islice(itertools.chain.from_iterable(groups), _SHORTLIST))
+
+    def with_affinity(self, pending: PendingRequest, takers: list[Target]) -> Target:
+        """Prefers the instance that has had requests which begin alike, unless it is full or far busier than others.
+
+        For a beginning that is new here, a hash makes routers choose alike among the least busy.
+        """
+        least = min(target.open_requests for target in takers)
+        known = self.get(self._affinities.pop(pending.affinity, ""))
+        is_usable = known and known in self._by_load[None][known.load] and known.suits(pending)
+        has_room = known and known.is_free and known.free_rows() >= pending.rows
+        if not (known and is_usable and has_room and known.open_requests <= max(least + 2, 1.25 * least)):
+            idlest = (target for target in takers if target.open_requests == least)
+            known = max(idlest, key=lambda target: hash((zlib.crc32(target.name.encode()), pending.affinity)))
+        self._affinities[pending.affinity] = known.name
+        if len(self._affinities) > _MAX_AFFINITIES:
+            self._affinities.popitem(last=False)
+        return known
 
     def host_for_suspect(self, pending: PendingRequest) -> Target | None:
         """Every router picks the same instance, so that their suspects cannot kill several at once."""

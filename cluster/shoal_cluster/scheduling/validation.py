@@ -41,6 +41,7 @@ class BatchingInfo(msgspec.Struct, frozen=True, gc=False):
     """Whether the server chose its version by weight, and so may choose another."""
     is_pinned: bool = False
     """Whether it is a stream that names its version, and so cannot wait for another instead."""
+    affinity: int = 0
     is_large: bool = False
     """Whether it has more rows than a batch, and runs in parts."""
 

@@ -40,7 +40,7 @@ def run(options: argparse.Namespace) -> int:
         print("Starting Shoal...", file=sys.stderr)
     with contextlib.ExitStack() as cleanup, contextlib.suppress(KeyboardInterrupt):
         for source in () if options.address else settings.model:
-            if not os.path.isdir(os.path.expanduser(source)):
+            if not hub.is_local(source):
                 hub.fetch(source)  # Here the progress bar has a terminal.
         if options.address:
             _join(options.address)

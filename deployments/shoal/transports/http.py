@@ -73,6 +73,7 @@ class Exchange:
         "_was_quiet",
         "applied",
         "body",
+        "cors_lines",
         "error_body",
         "forwarded",
         "gate",
@@ -96,7 +97,7 @@ class Exchange:
         self.sender = id(connection)
         self.forwarded: dict[str, str] | None = None
         self.gate: TenantGate | None = None
-        self.body = b""
+        self.body = self.cors_lines = b""
         self.applied = Applied.NO
         """What the request has done to sequences, which any error must say from then on."""
         self.error_body: ErrorBody | None = None
@@ -160,7 +161,9 @@ class Exchange:
             share.expected_bytes = size_bytes = sum(map(len, body))
             if size_bytes >= MIN_COUNTED_BYTES:
                 share.hold(size_bytes)
-            self._connection.replies.settle(self._place, (status, header_lines, body, size_bytes, self))
+            self._connection.replies.settle(
+                self._place, (status, header_lines + self.cors_lines, body, size_bytes, self)
+            )
 
     def expect_events(self) -> None:
         """Has keep-alives sent even if the first event is long in coming. Call it before `stream`."""
@@ -174,7 +177,7 @@ class Exchange:
         if not self.streaming:
             self.streaming = True
             self._timer.cancel()
-            head = b"%b%bTransfer-Encoding: chunked\r\n\r\n" % (STATUS_LINES[200], header_lines)
+            head = b"%b%bTransfer-Encoding: chunked\r\n\r\n" % (STATUS_LINES[200], header_lines + self.cors_lines)
             self._connection.share.hold(len(head))
             self._connection.replies.add(self._place, head)
             self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_S, self._send_keep_alives)

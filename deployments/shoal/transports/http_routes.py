@@ -13,6 +13,7 @@ from urllib.parse import unquote
 import msgspec
 
 from shoal.transports.access import Access, Permission
+from shoal.transports.cors import Origins, answer_preflight
 from shoal.transports.http import Encoded, ErrorBody, Exchange, too_large
 from shoal.transports.offload import HEAVY_BYTES
 from shoal_cluster.core.errors import Forbidden, InvalidRequest, Unsupported
@@ -44,6 +45,11 @@ class Route(NamedTuple):
     body: type | None = None
     """The type of its JSON body, for the API's description."""
     summary: str = ""
+    for_pages: bool = False
+    """Whether the pages of `--cors-origin` may call it, as it runs a model or says how to."""
+
+    def open_to_pages(self) -> Self:
+        return self._replace(for_pages=True)
 
     @classmethod
     def get(
@@ -58,10 +64,16 @@ class Route(NamedTuple):
         return cls("POST", pattern, handler, permission, summary=summary)
 
 
+_REFUSAL = Route("", "", Exchange.refuse, Permission.NONE)
+
+
 class RouteTable:
     """The handler of an HTTP port, which authorizes each request and passes it to its route."""
 
-    def __init__(self, routes: Iterable[Route], max_body_bytes: int, access: Access) -> None:
+    def __init__(
+        self, routes: Iterable[Route], max_body_bytes: int, access: Access, origins: Iterable[str] = ()
+    ) -> None:
+        self._origins = Origins(origins)
         ordered = sorted(routes, key=lambda route: route.fallback)
         self._routes = [(route.method.encode(), re.compile(route.pattern), route) for route in ordered]
         self._access = access
@@ -70,7 +82,11 @@ class RouteTable:
 
     def __call__(self, exchange: Exchange) -> None:
         find = self._find_cached if len(exchange.target) < _CACHED_TARGET_BYTES else self._find
-        handler, groups, permission, exchange.error_body = find(exchange.method, exchange.target)
+        if b"origin" in exchange.headers and self._allow_page(exchange) and exchange.method == b"OPTIONS":
+            answer_preflight(exchange)
+            return
+        route, groups = find(exchange.method, exchange.target)
+        handler, permission, exchange.error_body = route.handler, route.permission, route.error_body
         if permission > self._access.anonymous:
             exchange.gate = self._access.require(permission, exchange.metadata("authorization"))
         elif permission is Permission.MANAGE and b"origin" in exchange.headers:
@@ -97,12 +113,21 @@ class RouteTable:
     def check_headers(self, exchange: Exchange) -> None:
         """Authorizes a large request before its body is read. No route that is open to everyone takes one."""
         find = self._find_cached if len(exchange.target) < _CACHED_TARGET_BYTES else self._find
-        *_, permission, exchange.error_body = find(exchange.method, exchange.target)
-        self._access.require(max(permission, Permission.USE), exchange.metadata("authorization"))
+        route, _ = find(exchange.method, exchange.target)
+        exchange.error_body = route.error_body
+        if b"origin" in exchange.headers:
+            self._allow_page(exchange)
+        self._access.require(max(route.permission, Permission.USE), exchange.metadata("authorization"))
 
-    def _find(
-        self, method: bytes, target: bytes
-    ) -> tuple[Callable[..., object], Sequence[object], Permission, ErrorBody | None]:
+    def _allow_page(self, exchange: Exchange) -> bool:
+        """A browser first asks with OPTIONS, and without the page's token, whether it may send the request."""
+        method = exchange.method
+        if method == b"OPTIONS":
+            method = exchange.headers.get(b"access-control-request-method", b"")
+        return self._find(method, exchange.target)[0].for_pages and self._origins.allow(exchange)
+
+    def _find(self, method: bytes, target: bytes) -> tuple[Route, Sequence[object]]:
+        """Returns the route, and the arguments that its handler gets after the exchange."""
         text = target.decode(errors="replace")
         path = re.sub(r"^https?://[^/]*|[?#].*", "", text).rstrip("/")
         other_method: Route | None = None
@@ -111,16 +136,11 @@ class RouteTable:
                 if route.fallback and other_method and other_method.api != route.api:
                     continue
                 if wanted == method or (wanted, method) == (b"GET", b"HEAD"):
-                    return (
-                        route.handler,
-                        [unquote(group) for group in match.groups("")],
-                        route.permission,
-                        route.error_body,
-                    )
+                    return route, [unquote(group) for group in match.groups("")]
                 other_method = route
         if other_method:
-            return Exchange.refuse, (405, f"use {other_method.method} for {path[:200]!r}"), Permission.NONE, None
-        return Exchange.refuse, (404, f"there is nothing at {path[:200] or '/'!r}"), Permission.NONE, None
+            return _REFUSAL, (405, f"use {other_method.method} for {path[:200]!r}")
+        return _REFUSAL, (404, f"there is nothing at {path[:200] or '/'!r}")
 
 
 def json_handler(method: Callable[..., Awaitable[object]]) -> Callable[..., object]:

@@ -84,5 +84,5 @@ class Listeners:
             methods = self._methods | reflection_of(self._methods)
             return GrpcServer(listener, methods, self._access, settings, tls, self._budget)
         routes = self._routes if name == "http" else self._metrics_routes
-        table = RouteTable(routes, settings.http_max_input_size, self._access)
+        table = RouteTable(routes, settings.http_max_input_size, self._access, settings.cors_origin)
         return HttpServer(listener, table, table.check_headers, settings, tls, self._budget)

@@ -6,10 +6,12 @@ import re
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 import cohere
 import numpy as np
 import openai
+import pydantic
 import pytest
 from scipy.special import expit
 
@@ -187,3 +189,20 @@ def test_a_repositorys_code_is_not_run_unasked(tmp_path):
     with pytest.raises(ConfigError, match="set the parameter trust_remote_code"):
         runner_of(tmp_path / "m")
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_chat_keeps_to_its_response_format(client):
+    class Capital(pydantic.BaseModel):
+        city: str = pydantic.Field(max_length=12)
+        size: Literal["small", "large"]
+
+    options = {"model": CHATTER, "messages": [{"role": "user", "content": "What is the capital of France?"}]}
+    parsed = client.chat.completions.parse(**options, response_format=Capital, temperature=0.7, seed=1).choices[0]
+    assert isinstance(parsed.message.parsed, Capital) and parsed.finish_reason == "stop"
+    chunks = client.chat.completions.create(
+        **options, response_format={"type": "json_object"}, max_tokens=2, stream=True
+    )
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks).startswith("{")
+    for bad in ({"type": "yaml"}, {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "tree"}}}):
+        with pytest.raises(openai.BadRequestError, match="response_format"):
+            client.chat.completions.create(**options, response_format=bad)

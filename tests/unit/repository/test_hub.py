@@ -1,6 +1,7 @@
 import pytest
 
 from shoal_cluster.core.errors import ConfigError
+from shoal_cluster.core.settings import Settings
 from shoal_cluster.repository import hub
 
 
@@ -11,4 +12,4 @@ def test_a_model_is_served_under_its_last_name(source):
 
 def test_two_models_of_one_name_are_refused(tmp_path):
     with pytest.raises(ConfigError, match="both be served as 'name'"):
-        hub.write_configs(["a/name", "b/name"], tmp_path)
+        hub.write_configs(Settings(model=["a/name", "b/name"]), tmp_path)

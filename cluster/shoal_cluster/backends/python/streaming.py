@@ -37,7 +37,7 @@ class StreamingBackend(ModelBackend):
     """The backend of a `shoal.Model` that sends several responses to a request."""
 
     streams = opens_streams_at_once = True
-    _generators: "_AsyncGenerators | None" = None
+    _generators: "AsyncGenerators | None" = None
 
     def complete(self, config: ModelConfig, default_max_batch_size: int) -> None:
         config.model_transaction_policy.decoupled = True
@@ -54,7 +54,7 @@ class StreamingBackend(ModelBackend):
         elif not inspect.isasyncgenfunction(_generator_in(model.infer)):
             self.iterations = Iterations(spec, self._start, _advance, lambda stream: stream.state.close())
         else:
-            self._generators = _AsyncGenerators(spec.name, model.infer, self._async.loop)
+            self._generators = AsyncGenerators(spec.name, lambda stream: model.infer(stream.inputs), self._async.loop)
 
     def run(self, requests: Sequence[Request], execution: Execution) -> Sequence[Result | None]:
         if self.iterations is not None:
@@ -85,10 +85,10 @@ class StreamingBackend(ModelBackend):
             yield returned
 
 
-class _AsyncGenerators:
-    """The open streams of a model whose `infer` is an async generator. They run together on the model's event loop."""
+class AsyncGenerators:
+    """The open streams of a model that has an async generator for each. They run together on the model's event loop."""
 
-    def __init__(self, model: str, infer: Callable[..., Any], loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, model: str, infer: Callable[[Stream], Any], loop: asyncio.AbstractEventLoop) -> None:
         self._model = model
         self._infer = infer
         self._loop = loop
@@ -124,7 +124,7 @@ class _AsyncGenerators:
 
     async def _relay(self, stream: Stream, has_room: asyncio.Event) -> None:
         try:
-            async with contextlib.aclosing(self._infer(stream.inputs)) as generator:
+            async with contextlib.aclosing(self._infer(stream)) as generator:
                 async for outputs in generator:
                     stream.send(outputs)
                     await asyncio.sleep(0)  # A generator that never awaits would keep the others waiting.

@@ -14,14 +14,22 @@ from shoal_cluster.backends.python.backend import ModelBackend
 from shoal_cluster.backends.python.streaming import StreamingBackend
 from shoal_cluster.backends.transformers.encoders import Embedder, Reranker
 from shoal_cluster.backends.transformers.generation import TextGenerator, adapt, open_decoder
+from shoal_cluster.backends.transformers.pipelines import ImageClassifier, TextClassifier, TokenClassifier, Transcriber
 from shoal_cluster.backends.transformers.pretrained import Pretrained
 from shoal_cluster.backends.transformers.tasks import folder_of, precision_of, require_outputs, task_of
+from shoal_cluster.backends.transformers.text_to_text import TextToText
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import ConfigError
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_protos.model_config_pb2 import ModelConfig
 
-_MODELS: dict[str, type[Pretrained]] = {"embedding": Embedder, "reranking": Reranker, "generation": TextGenerator}
+_MODELS: dict[str, type[Pretrained]] = {
+    "embedding": Embedder,
+    "reranking": Reranker,
+    "generation": TextGenerator,
+    "text2text-generation": TextToText,
+    **{kind.task: kind for kind in (TextClassifier, TokenClassifier, ImageClassifier, Transcriber)},
+}
 _BATCHING = "dynamic_batching { priority_levels: 3 default_priority_level: 2 }"
 _log = logging.getLogger(__name__)
 
@@ -88,7 +96,8 @@ def try_opening(config: ModelConfig, task: str, folder: Path, context: ModelCont
 def _open_model(config: ModelConfig, task: str, folder: Path, context: ModelContext) -> Pretrained:
     with _opening():
         model = _MODELS[task](folder, context)
-    require_outputs(config, task, model.size if isinstance(model, Embedder) else None)
+    own = text_format.Parse(model.tensors(), ModelConfig())
+    require_outputs(config, {tensor.name: tensor.dims[0] for tensor in own.output})
     return model
 
 

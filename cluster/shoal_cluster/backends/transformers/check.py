@@ -9,6 +9,7 @@ import psutil
 from shoal_cluster.backends.base import ModelContext
 from shoal_cluster.backends.loading import context_for_check
 from shoal_cluster.backends.transformers.tasks import (
+    TASKS,
     WEIGHTS,
     folder_of,
     is_trusted,
@@ -35,7 +36,8 @@ def check_revision(revision: Revision) -> list[str]:
         if not (source.startswith(("/", ".", "~")) if source else not is_url(revision.location)):
             return []
         task = task_of(folder := folder_of(context), context)
-        require_outputs(config := revision.parsed_config(), task, _stated_width(folder))
+        sizes = TASKS[task] | ({"embedding": _stated_width(folder)} if task == "embedding" else {})
+        require_outputs(config := revision.parsed_config(), sizes)
         if reason := _why_not_opened(folder, context):
             return [revision.document.describe(Problem((), f"its weights are not checked, because {reason}"))]
         from shoal_cluster.backends.transformers.backend import try_opening  # It takes seconds.

@@ -18,6 +18,7 @@ from shoal_cluster.backends.base import ModelContext
 from shoal_cluster.backends.execution import failure_of
 from shoal_cluster.backends.iterations import Stream
 from shoal_cluster.backends.model import IterativeModel
+from shoal_cluster.backends.transformers.constraints import Grammars
 from shoal_cluster.backends.transformers.decoding import Generation
 from shoal_cluster.backends.transformers.pretrained import (
     Pretrained,
@@ -27,7 +28,7 @@ from shoal_cluster.backends.transformers.pretrained import (
 )
 from shoal_cluster.backends.transformers.probe import choose_decoder
 from shoal_cluster.backends.transformers.ruler import MAX_CHARACTERS_PER_TOKEN
-from shoal_cluster.backends.transformers.sampling import SETTINGS, Sampling, refuse_settings_among
+from shoal_cluster.backends.transformers.sampling import SETTINGS, Sampling, refuse_settings_among, settings_in
 from shoal_cluster.core.errors import ConfigError, InvalidRequest, context_exceeded
 
 _DEFAULT_CONTEXT = 2048
@@ -178,6 +179,7 @@ class TextGenerator(Pretrained, IterativeModel):
         self._name = context.name
         self._tokenizer, model = open_decoder(folder, self.dtype, is_trusted=self.is_trusted)
         self._sampling = adapt(model.to(self.device), self._tokenizer, context.whole_number("max_tokens"))
+        self._grammars = Grammars(self._tokenizer, model)
         self._context = self._sampling.context
         self._decoder = choose_decoder(model, self._tokenizer, self._context)
         if self._sampling.max_tokens:
@@ -187,6 +189,8 @@ class TextGenerator(Pretrained, IterativeModel):
         inputs = {"text_input": "STRING"}
         if self._tokenizer.chat_template:
             inputs["messages"] = "STRING"
+        if self._grammars.is_possible:
+            inputs["response_format"] = "STRING"
         inputs |= {name: datatype for name, (datatype, _, _) in SETTINGS.items()} | {"stream": "BOOL"}
         outputs = {"text_output": "STRING", "finish_reason": "STRING"}
         outputs |= {"prompt_tokens": "INT32", "completion_tokens": "INT32"}
@@ -202,8 +206,11 @@ class TextGenerator(Pretrained, IterativeModel):
         inputs = stream.inputs
         refuse_settings_among(stream.parameters)
         prompt = self._prompt(inputs)
-        asked = {name: _number(array) for name, array in inputs.items() if name in SETTINGS}
+        asked = settings_in(inputs)
         options = self._sampling.options(asked, len(prompt))
+        for response_format in texts(inputs["response_format"]) if "response_format" in inputs else ():
+            if constraint := self._grammars.constraint(response_format, len(prompt)):
+                options.setdefault("logits_processor", transformers.LogitsProcessorList()).append(constraint)
         generation = Generation(torch.tensor([prompt], device=self.device), options, int(asked.get("seed", 0)))
         completion = Completion(self._tokenizer, prompt, texts(inputs["stop"]) if "stop" in inputs else [])
         stream.state = _Progress(generation, completion, "stream" not in inputs or inputs["stream"].item())
@@ -267,9 +274,3 @@ class TextGenerator(Pretrained, IterativeModel):
             outputs["finish_reason"] = np.array([["stop" if has_ended else "length"]], object)
         progress.unsent.clear()
         stream.send(outputs, final=is_last)
-
-
-def _number(array: Any) -> int | float:
-    """A float has the value that its sender wrote: 0.01 in 32 bits is slightly less than 0.01."""
-    (value,) = array.flat
-    return float(str(value)) if array.dtype.kind == "f" else int(value)

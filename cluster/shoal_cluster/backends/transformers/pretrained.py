@@ -42,15 +42,22 @@ class Pretrained(Model):
     def may_cut(self, inputs: dict[str, Array], row: int) -> bool:
         return bool(inputs["truncate"][row].item()) if "truncate" in inputs else self._truncates
 
-    def keep_fitting(self, by_row: dict[int, str], rows: list[int], ruler: Ruler, inputs: dict[str, Array]) -> None:
-        """Measures the texts of some rows. It shortens a huge one, and refuses and removes one that does not fit."""
-        may_cut = [self.may_cut(inputs, row) for row in rows]
+    def keep_fitting(
+        self, by_row: dict[int, str], rows: list[int], ruler: Ruler, inputs: dict[str, Array]
+    ) -> list[int]:
+        """Measures the texts of some rows, and returns the numbers of tokens of those that it keeps.
+
+        It shortens a huge one, and refuses and removes one that does not fit.
+        """
+        may_cut, counts = [self.may_cut(inputs, row) for row in rows], []
         for row, fitted in zip(rows, ruler.fit([by_row[row] for row in rows], may_cut), strict=True):
             if isinstance(fitted, InvalidRequest):
                 self.refuse(row, str(fitted))
                 del by_row[row]
             else:
                 by_row[row] = fitted.text
+                counts.append(int(min(fitted.count, ruler.limit)))
+        return counts
 
 
 def require_weights(model: Any, run: Callable[[], Any] | None = None) -> None:
@@ -72,6 +79,9 @@ def require_vocabulary(tokenizer: Any) -> None:
 
 def tensor(kind: str, name: str, datatype: str, size: int = 1, *, optional: bool = False) -> str:
     return f'{kind} {{ name: "{name}" data_type: TYPE_{datatype} dims: {size} {"optional: true" * optional} }}\n'
+
+
+TEXT_INPUTS = tensor("input", "text_input", "STRING") + tensor("input", "truncate", "BOOL", optional=True)
 
 
 def texts(strings: Array) -> list[str]:

@@ -1,7 +1,9 @@
 """Measures texts against a model's limit of tokens."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from shoal_cluster.core.errors import InvalidRequest, context_exceeded
 
@@ -61,3 +63,19 @@ class Ruler:
             if size >= len(text) or count > 2 * self.limit:  # The cut can change the tokens that are near it.
                 return Measured(part, count, size >= len(text))
         return InvalidRequest(f"a text has only {count} tokens in {size} characters, and goes on; remove its padding")
+
+
+def ruler_of(tokenizer: Any, network: Any) -> Ruler:
+    """Also has the tokenizer cut at the network's limit, if it states none of its own."""
+    if tokenizer.model_max_length >= NO_REAL_LIMIT and (
+        positions := getattr(network.config, "max_position_embeddings", 0)
+    ):
+        # RoBERTa's positions begin after that of the padding token.
+        first = getattr(getattr(network.base_model, "embeddings", None), "padding_idx", -1) + 1
+        tokenizer.model_max_length = positions - first
+    limit = tokenizer.model_max_length if tokenizer.model_max_length < NO_REAL_LIMIT else math.inf
+    return Ruler(
+        lambda rows: list(map(len, tokenizer(rows, verbose=False)["input_ids"])),
+        limit,
+        tokenizer.truncation_side == "left",
+    )

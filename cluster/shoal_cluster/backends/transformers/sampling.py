@@ -1,7 +1,7 @@
 """Turns a request's settings into arguments for the library's `generate`, which fills in the rest."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -32,10 +32,21 @@ _NOT_FOR_A_SERVER = (
 _OTHER_SETTINGS = {*vars(transformers.GenerationConfig()), "sampling_parameters", "min_tokens", "ignore_eos"}
 
 
+def settings_in(inputs: Mapping[str, Any]) -> dict[str, int | float]:
+    """Returns the settings among one row's inputs."""
+    return {name: _number(array) for name, array in inputs.items() if name in SETTINGS}
+
+
+def _number(array: Any) -> int | float:
+    """A float has the value that its sender wrote: 0.01 in 32 bits is slightly less than 0.01."""
+    (value,) = array.flat
+    return float(str(value)) if array.dtype.kind == "f" else int(value)
+
+
 def refuse_settings_among(parameters: Iterable[str]) -> None:
     """A request's other parameters may be meant for another step of an ensemble."""
     for name in parameters:
-        if name in SETTINGS or name == "stop":
+        if name in SETTINGS or name in ("stop", "response_format"):
             raise InvalidRequest(
                 f"send {name!r} as an input and not as a parameter; an ensemble must pass that input on"
             )

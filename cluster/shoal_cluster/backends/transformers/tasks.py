@@ -15,12 +15,25 @@ from shoal_cluster.core.settings import Precision
 from shoal_cluster.repository import hub
 from shoal_protos.model_config_pb2 import ModelConfig
 
-TASKS = {
-    "embedding": ("embedding", "prompt_tokens"),
-    "reranking": ("score", "relevance_score", "prompt_tokens"),
-    "generation": ("text_output", "finish_reason", "prompt_tokens", "completion_tokens"),
+_GENERATED = dict.fromkeys(["text_output", "finish_reason", "prompt_tokens", "completion_tokens"], 1)
+TASKS: dict[str, dict[str, int | None]] = {
+    "embedding": {"embedding": None, "prompt_tokens": 1},
+    "reranking": {"score": 1, "relevance_score": 1, "prompt_tokens": 1},
+    "generation": {**_GENERATED},
+    "text2text-generation": {**_GENERATED},
+    "text-classification": {"label": None, "score": None},
+    "token-classification": {"entities": 1},
+    "image-classification": {"label": None, "score": None},
+    "automatic-speech-recognition": {"text_output": 1, "duration": 1, "segments": 1},
 }
-"""The outputs of each task."""
+"""The outputs of each task, with their sizes where every model has the same."""
+_BY_HEAD = {
+    "ForSequenceClassification": "text-classification",
+    "ForTokenClassification": "token-classification",
+    "ForImageClassification": "image-classification",
+    "ForImageClassificationWithTeacher": "image-classification",
+    "ForCTC": "automatic-speech-recognition",
+}
 _BY_MODEL_TYPE = {"SentenceTransformer": "embedding", "CrossEncoder": "reranking"}
 _DECODERS = ("ForCausalLM", "LMHeadModel")
 WEIGHTS = ("*.safetensors", "*.bin")
@@ -47,6 +60,12 @@ def folder_of(context: ModelContext) -> Path:
 def task_of(folder: Path, context: ModelContext) -> str:
     """Raises ConfigError for a model that the libraries would open but run wrongly."""
     _require_files(folder)
+    if (task := _task_in(folder, context)) != "image-classification":
+        _require_tokenizer(folder)
+    return task
+
+
+def _task_in(folder: Path, context: ModelContext) -> str:
     config = read_json(folder / "config.json")
     architecture: str = (config.get("architectures") or ["Model"])[0]
     model_type = read_json(folder / "config_sentence_transformers.json").get("model_type")
@@ -69,6 +88,13 @@ def task_of(folder: Path, context: ModelContext) -> str:
         return "embedding"
     if architecture.endswith(_DECODERS):
         return "generation"
+    if by_head := next((task for head, task in _BY_HEAD.items() if architecture.endswith(head)), ""):
+        return by_head
+    if architecture.endswith("ForConditionalGeneration") and config.get("is_encoder_decoder"):
+        takes_sound = "sampling_rate" in read_json(folder / "preprocessor_config.json") or "num_mel_bins" in config
+        return "automatic-speech-recognition" if takes_sound else "text2text-generation"
+    if architecture in ("MarianMTModel", "EncoderDecoderModel"):
+        return "text2text-generation"
     if architecture.endswith(("Model", "ForMaskedLM")):
         return "embedding"
     raise ConfigError(
@@ -76,13 +102,12 @@ def task_of(folder: Path, context: ModelContext) -> str:
     )
 
 
-def require_outputs(config: ModelConfig, task: str, width: int | None) -> None:
-    """`width` is that of an embedding, if it is known."""
+def require_outputs(config: ModelConfig, sizes: Mapping[str, int | None]) -> None:
+    """`sizes` has the model's outputs, each with its number of values if that is known."""
     for tensor in config.output:
-        if tensor.name not in TASKS[task]:
-            raise ConfigError(f"it has no output {tensor.name!r}; use {', '.join(TASKS[task])}")
-        size = width if tensor.name == "embedding" else 1
-        if size and math.prod(tensor.dims) not in (-1, size):
+        if tensor.name not in sizes:
+            raise ConfigError(f"it has no output {tensor.name!r}; use {', '.join(sizes)}")
+        if (size := sizes[tensor.name]) and math.prod(tensor.dims) not in (-1, size):
             raise ConfigError(f"its output {tensor.name!r} has {size} values; correct the dims")
 
 
@@ -103,18 +128,20 @@ def _require_files(folder: Path) -> None:
         raise ConfigError("its folder has no weights; save both the model and its tokenizer there")
     if all(map(_is_lfs_pointer, weights)):
         raise ConfigError(f"{weights[0].name} is only a Git LFS pointer; run git lfs pull")
-    tokenizer = read_json(folder / "tokenizer_config.json")
-    needs_vocabulary = "auto_map" not in tokenizer and not str(tokenizer.get("tokenizer_class")).startswith(
-        _BYTE_TOKENIZERS
-    )
-    if needs_vocabulary and not any(path for pattern in _VOCABULARIES for path in folder.rglob(pattern)):
-        raise ConfigError("its folder has no tokenizer with a vocabulary; save both the model and its tokenizer there")
     for module in read_json(folder / "modules.json", list[dict[str, Any]]):
         config = Path(module.get("path", ""), "config.json")
         if module.get("type", "").endswith(("Pooling", "Dense")) and not (folder / config).exists():
             raise ConfigError(f"its folder lacks {config}, which modules.json calls for; copy the whole model")
     if read_json(folder / "generation_config.json").get("token_healing"):
         raise ConfigError("token_healing changes the prompt, which a stream cannot; remove it from the config")
+
+
+def _require_tokenizer(folder: Path) -> None:
+    tokenizer = read_json(folder / "tokenizer_config.json")
+    is_bytewise = str(tokenizer.get("tokenizer_class")).startswith(_BYTE_TOKENIZERS)
+    has_vocabulary = any(path for pattern in _VOCABULARIES for path in folder.rglob(pattern))
+    if not (has_vocabulary or is_bytewise or "auto_map" in tokenizer):
+        raise ConfigError("its folder has no tokenizer with a vocabulary; save both the model and its tokenizer there")
 
 
 def named_task(context: ModelContext) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from shoal.protocols.kserve import elements
+from shoal.protocols.kserve import elements, uploads
 from shoal.protocols.kserve.output_options import OutputOptions
 from shoal.protocols.parameters import apply_metadata, apply_parameters, text
 from shoal.transports.http import EVENTS, JSON, Exchange, applied_field, applied_header, status_of
@@ -98,7 +98,11 @@ def generate(gateway: Gateway, kind: type[_GenerateReply], exchange: Exchange, m
             exchange.expect_events()
         gateway.submit(served, request, reply, math.inf, Scope(bool(version)))
 
-    exchange.decode(len(exchange.body), submit, _decode, gateway.resolve(model, version).spec, exchange.body)
+    spec, body = gateway.resolve(model, version).spec, exchange.body
+    if uploads.is_upload(exchange):
+        exchange.decode(len(body), submit, uploads.decode, spec, body, exchange.headers.get(b"content-type", b""))
+    else:
+        exchange.decode(len(body), submit, _decode, spec, body)
 
 
 def _decode(spec: ModelSpec, data: bytes) -> Request:

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from shoal.protocols.context import ApiContext
-from shoal.protocols.kserve import http_codec, management
+from shoal.protocols.kserve import http_codec, management, uploads
 from shoal.protocols.kserve.generate import EventStream, OneResponse, generate
 from shoal.protocols.kserve.output_options import OutputOptions
 from shoal.protocols.kserve.shared_memory import Region, Regions
@@ -18,6 +18,7 @@ from shoal.transports.http import Encoded, Exchange
 from shoal.transports.http_routes import Route, accepted_encoding, compress, json_handler, parse_json
 from shoal.transports.offload import HEAVY_BYTES, helpers
 from shoal_cluster.config.document import config_to_json, to_json
+from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import Code
 from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import Failure, Request, Response, Result
@@ -63,21 +64,24 @@ class KServeHttpApi(Api):
             "/v2(?:/models/([^/]+))?/trace/setting",
         )
         once, in_events = (partial(generate, self._gateway, kind) for kind in (OneResponse, EventStream))
-        return [
-            post(f"{_MODEL}/infer", "Runs a model on tensors, in KServe's format", self._infer),
+        inference = [
+            post(f"{_MODEL}/infer", "Runs a model on tensors, in KServe's format, or on files", self._infer),
+            post(f"{_MODEL}/generate", "Runs a model on a flat JSON object, or on files", once),
+            post(f"{_MODEL}/generate_stream", "Streams a model's responses as events", in_events),
             get("/v2/health/live", "Succeeds while the router runs", _succeed, anyone),
             get("/v2/health/ready", "Succeeds while the server is ready", self._ready, anyone),
-            get("/v2", "Describes the server", json_handler(self._server_metadata)),
-            get("/v2/models/stats", "Gives the counts and times of all requests", json_handler(self._statistics)),
             get(_MODEL, "Describes a model", json_handler(self._metadata)),
             get(f"{_MODEL}/ready", "Succeeds while a model is ready", self._model_ready),
+        ]
+        return [
+            get("/v2/models/stats", "Gives the counts and times of all requests", json_handler(self._statistics)),
+            *map(Route.open_to_pages, inference),
+            get("/v2", "Describes the server", json_handler(self._server_metadata)),
             get(f"{_MODEL}/config", "Gives a model's completed config", json_handler(self._config)),
             get(f"{_MODEL}/stats", "Gives the counts and times of a model's requests", json_handler(self._statistics)),
             post(f"{repository}/index", "Lists the models in the repositories", json_handler(self._index)),
             post(f"{repository}/models/([^/]+)/load", "Loads or reloads a model", json_handler(self._load), admin),
             post(f"{repository}/models/([^/]+)/unload", "Unloads a model", json_handler(self._unload), admin),
-            post(f"{_MODEL}/generate", "Runs a model on a flat JSON object", once),
-            post(f"{_MODEL}/generate_stream", "Streams a model's responses as events", in_events),
             get(f"{regions}{_REGION}/status", "Lists shared memory", json_handler(self._region_status), admin),
             post(f"{regions}/region/([^/]+)/register", "Registers shared memory", json_handler(self._register), admin),
             post(f"{regions}{_REGION}/unregister", "Forgets shared memory", json_handler(self._unregister), admin),
@@ -95,16 +99,23 @@ class KServeHttpApi(Api):
         served, body = self._gateway.resolve(model, version), exchange.body
         require_one_response(served.spec, "HTTP end point")
         header_length = exchange.headers.get(b"inference-header-content-length")
-        if len(body) < HEAVY_BYTES or http_codec.json_length(header_length, len(body)) < HEAVY_BYTES:
+        is_upload = uploads.is_upload(exchange)
+        if not is_upload and (
+            len(body) < HEAVY_BYTES or http_codec.json_length(header_length, len(body)) < HEAVY_BYTES
+        ):
             self._submit(exchange, served, version, http_codec.decode(served.spec, body, header_length, self._regions))
             return
 
         def submit(decoded: tuple[Request, OutputOptions]) -> None:
-            self._submit(
-                exchange, self._gateway.resolve(model, version), version, decoded
-            )  # It may have been replaced.
+            latest = self._gateway.resolve(model, version)  # It may have been replaced.
+            self._submit(exchange, latest, version, decoded)
 
-        exchange.decode(len(body), submit, http_codec.decode, served.spec, body, header_length, self._regions)
+        if is_upload:
+            exchange.decode(
+                len(body), submit, _decode_upload, served.spec, body, exchange.headers.get(b"content-type", b"")
+            )
+        else:
+            exchange.decode(len(body), submit, http_codec.decode, served.spec, body, header_length, self._regions)
 
     def _submit(
         self, exchange: Exchange, served: ServedModel, version: str, decoded: tuple[Request, OutputOptions]
@@ -183,6 +194,11 @@ class _InferReply(Reply):
             exchange.respond_with(work_bytes, _encode, result, options, encoding)
         else:
             exchange.respond(200, *http_codec.encode(result, options))
+
+
+def _decode_upload(spec: ModelSpec, body: bytes, content_type: bytes) -> tuple[Request, OutputOptions]:
+    request = uploads.decode(spec, body, content_type)
+    return request, OutputOptions(spec, request.id)
 
 
 def _encode(response: Response, options: OutputOptions, encoding: bytes) -> Encoded:

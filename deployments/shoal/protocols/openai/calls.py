@@ -93,7 +93,13 @@ class ModelCall:
         return self._exchange.applied is Applied.NO
 
     def responses(
-        self, inputs: dict[str, Tensor], outputs: list[str], part: int, parts: int, lot: Lot | None = None
+        self,
+        inputs: dict[str, Tensor],
+        outputs: list[str],
+        part: int,
+        parts: int,
+        lot: Lot | None = None,
+        affinity: int = 0,
     ) -> AsyncGenerator[Response, None]:
         template = self._template
         request = msgspec.structs.replace(template, inputs=inputs, outputs=tuple(outputs))
@@ -105,7 +111,7 @@ class ModelCall:
         is_first_of_many = parts > 1 and not part and request.request_id and not request.sequence_id
         whole = digest_of(msgspec.structs.replace(self._body, priority=0)) if is_first_of_many else b""
         self._served = self._gateway.renewed(self._served)
-        scope = Scope(is_chosen=True, lot=None if request.sequence_id else lot, whole=whole)
+        scope = Scope(is_chosen=True, lot=None if request.sequence_id else lot, whole=whole, affinity=affinity)
         return self._gateway.responses(self._served, request, math.inf, scope, self._exchange)
 
 

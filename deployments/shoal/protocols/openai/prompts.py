@@ -41,6 +41,7 @@ class GenerationBody(Body, kw_only=True):
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     repetition_penalty: float | None = None
+    response_format: dict[str, Any] | None = None
     neutral: ClassVar[Mapping[str, Sequence[object]]] = {
         **dict.fromkeys(["n", "best_of"], (1,)),
         **dict.fromkeys(["echo", "logprobs"], (False,)),
@@ -48,7 +49,6 @@ class GenerationBody(Body, kw_only=True):
         **dict.fromkeys(["tool_choice", "function_call"], ("none", "auto")),
         "logit_bias": [{}],
         "modalities": [["text"]],
-        "response_format": [{"type": "text"}],
         "suffix": [""],
         "top_logprobs": [0],
         "verbosity": ["medium"],
@@ -106,6 +106,10 @@ def _settings(spec: ModelSpec, body: CompletionBody | ChatBody, key: str | None)
     elif refused := [name for name, value in asked.items() if value != _NEUTRAL_SAMPLING.get(name)]:
         neutral = _NEUTRAL_SAMPLING.get(refused[0])
         raise no_such_input(spec, refused[0], "leave it out" if neutral is None else f"leave it out or send {neutral}")
+    if body.response_format not in (None, {"type": "text"}):
+        if "response_format" not in spec.inputs:
+            raise no_such_input(spec, "response_format")
+        settings["response_format"] = [json.dumps(body.response_format)]
     if body.stops:
         for name in ("stop", "stop_words"):
             if name in spec.inputs and spec.inputs[name].datatype == "BYTES" and spec.inputs[name].shape[-1] == -1:

@@ -4,7 +4,7 @@ import codecs
 import contextlib
 import time
 import uuid
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
 
 import msgspec
@@ -51,15 +51,39 @@ class Choice:
         return text[:safe]
 
 
+def head_of(model: str, *, is_chat: bool, is_streamed: bool) -> dict[str, Any]:
+    """Returns the fields that an answer and each of its events begin with."""
+    kind = "text_completion" if not is_chat else "chat.completion.chunk" if is_streamed else "chat.completion"
+    name = f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}"
+    return {"id": name, "object": kind, "created": int(time.time()), "model": model}
+
+
+async def send_events(exchange: Exchange, events: AsyncIterator[object]) -> None:
+    """An error comes as an event too, unless nothing has been sent yet."""
+
+    def send(event: object) -> None:
+        exchange.stream(EVENTS, b"data: %b\n\n" % msgspec.json.encode(event))
+
+    exchange.expect_events()
+    try:
+        async for event in events:
+            send(event)
+        exchange.stream(EVENTS, b"data: [DONE]\n\n")
+    except Exception as error:
+        if not exchange.streaming:
+            raise
+        failure = Failure.of(error).in_place_of(exchange.applied)
+        send(error_body(status_of(failure), failure.message) | applied_field(failure))
+    exchange.stream(EVENTS, None)
+
+
 async def generate(call: ModelCall, exchange: Exchange, body: CompletionBody | ChatBody) -> None:
     is_chat = isinstance(body, ChatBody)
-    kind = "text_completion" if not is_chat else "chat.completion.chunk" if body.stream else "chat.completion"
-    name = f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}"
-    head = {"id": name, "object": kind, "created": int(time.time()), "model": body.model}
+    head = head_of(body.model, is_chat=is_chat, is_streamed=body.stream)
     choices: list[Choice] = []
     async with contextlib.aclosing(_pieces(call, exchange, body, choices)) as pieces:
         if body.stream:
-            await _stream(exchange, body, head, pieces, choices)
+            await send_events(exchange, _events(body, head, pieces, choices))
             return
         texts: dict[int, list[str]] = {}
         room = _MAX_WHOLE_CHARACTERS
@@ -91,33 +115,17 @@ async def _pieces(
                 (response := await anext(responses)).acknowledge()
 
 
-async def _stream(
-    exchange: Exchange,
-    body: CompletionBody | ChatBody,
-    head: dict[str, Any],
-    pieces: AsyncGenerator[str, None],
-    choices: list[Choice],
-) -> None:
-    def send(event: object) -> None:
-        exchange.stream(EVENTS, b"data: %b\n\n" % msgspec.json.encode(event))
-
+async def _events(
+    body: CompletionBody | ChatBody, head: dict[str, Any], pieces: AsyncIterator[str], choices: list[Choice]
+) -> AsyncIterator[object]:
     field = "delta" if isinstance(body, ChatBody) else ""
     is_first = True
-    exchange.expect_events()
-    try:
-        async for text in pieces:
-            if text or choices[-1].reason or is_first:
-                send(head | {"choices": [_entry(len(choices) - 1, choices[-1], field, text, role=is_first)]})
-                is_first = False
-        if body.stream_options.include_usage:
-            send(head | {"choices": [], "usage": _usage(choices)})
-        exchange.stream(EVENTS, b"data: [DONE]\n\n")
-    except Exception as error:
-        if not exchange.streaming:
-            raise
-        failure = Failure.of(error).in_place_of(exchange.applied)
-        send(error_body(status_of(failure), failure.message) | applied_field(failure))
-    exchange.stream(EVENTS, None)
+    async for text in pieces:
+        if text or choices[-1].reason or is_first:
+            yield head | {"choices": [_entry(len(choices) - 1, choices[-1], field, text, role=is_first)]}
+            is_first = False
+    if body.stream_options.include_usage:
+        yield head | {"choices": [], "usage": _usage(choices)}
 
 
 def _entry(index: int, choice: Choice, field: str, text: str, *, role: bool) -> dict[str, object]:

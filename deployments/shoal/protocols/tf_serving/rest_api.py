@@ -88,7 +88,7 @@ class TfServingRestApi(Api):
         self._service = Service(context.gateway, context.controller)
 
     def routes(self) -> list[Route]:
-        return [
+        routes = [
             Route.post(f"{_MODEL}:predict", "Runs a model, in TensorFlow Serving's format", _handler(self._predict)),
             Route.post(f"{_MODEL}:classify", "Classifies examples", _handler(partial(self._task, signatures.CLASSIFY))),
             Route.post(f"{_MODEL}:regress", "Scores examples", _handler(partial(self._task, signatures.REGRESS))),
@@ -97,6 +97,7 @@ class TfServingRestApi(Api):
             Route.get("/v1/models", "Lists the models", _handler(self._list)),
             *(Route(method, "/v1/models/.*", _malformed, fallback=True) for method in ("GET", "POST")),
         ]
+        return list(map(Route.open_to_pages, routes))
 
     async def _predict(self, exchange: Exchange, model_spec: pb.ModelSpec, body: bytes) -> Encoded:
         served = self._service.choose(model_spec, exchange)
