@@ -39,6 +39,15 @@ def mosec() -> str:
     return str(PEERS / "mosec/bin/python")
 
 
+def infinity() -> str:
+    """Returns the program of Infinity 0.0.78, whose ONNX engine needs these older libraries."""
+    if not (PEERS / "infinity/bin/infinity_emb").exists():
+        wanted = ["infinity-emb[torch,server]==0.0.78", "optimum[onnxruntime]==1.24.0", "transformers<4.49"]
+        _run(sys.executable, "-m", "venv", PEERS / "infinity")
+        _run(PEERS / "infinity/bin/pip", "install", "--quiet", "--no-compile", "torch==2.13.0", *wanted)
+    return str(PEERS / "infinity/bin/infinity_emb")
+
+
 def perf_analyzer() -> list[str]:
     """Returns the command of perf_analyzer 2.60. If glibc is too old for it, micromamba installs a newer one."""
     program, libraries = PEERS / "perf_analyzer/perf_analyzer/bin/perf_analyzer", PEERS / "glibc"

@@ -21,7 +21,7 @@ import tritonclient.http
 import shoal
 from benchmarks import servers, workloads
 from benchmarks.rounds import Plan
-from benchmarks.text import EMBEDDER, HEADER, SENTENCES, compare, serve
+from benchmarks.text import EMBEDDER, HEADER, SENTENCES, compare, passages, serve
 from tests.support.clients import inputs_for
 from tests.support.models import XY, write_model
 
@@ -132,10 +132,6 @@ def against_peers(plan: Plan) -> None:
         _show_latencies(server.name, own, list(beside))
 
 
-def _passages(count: int) -> list[str]:
-    return [" ".join(itertools.islice(itertools.cycle(SENTENCES), first, first + 16)) for first in range(count)]
-
-
 def hub_model(plan: Plan) -> None:
     """The bulk work runs alone on a second server, as slices go on for a minute after the last urgent request."""
 
@@ -144,14 +140,14 @@ def hub_model(plan: Plan) -> None:
             pass
 
     def beside_urgent() -> float:
-        rounds.append(_round(partial(embed, shared, passages, 3), urgent, seconds))
+        rounds.append(_round(partial(embed, shared, long_texts, 3), urgent, seconds))
         return rounds[-1][0]
 
-    passages, seconds, rounds = _passages(_ROWS), 4 * plan.seconds, []
+    long_texts, seconds, rounds = passages(_ROWS), 4 * plan.seconds, []
     with serve(EMBEDDER) as shared, serve(EMBEDDER) as undisturbed:
         alone = _latencies_ms(urgent := partial(embed, shared, SENTENCES[:1], 1), plan.seconds)
         print(HEADER)
-        by_itself = partial(_round, partial(embed, undisturbed, passages, 3), None, seconds)
+        by_itself = partial(_round, partial(embed, undisturbed, long_texts, 3), None, seconds)
         compare(plan, "Bulk rows/s beside urgent requests ÷ alone", beside_urgent, lambda: by_itself()[0])
     print(f"\n{_LATENCIES}")
     _show_latencies("Shoal", alone, rounds)
@@ -161,7 +157,7 @@ def long_prompt(plan: Plan) -> None:
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(CHAT)
-    prompt = tokenizer.decode(tokenizer(" ".join(_passages(16)))["input_ids"][:_PROMPT_TOKENS])
+    prompt = tokenizer.decode(tokenizer(" ".join(passages(16)))["input_ids"][:_PROMPT_TOKENS])
 
     def read_prompt() -> float:
         began = time.monotonic()

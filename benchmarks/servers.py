@@ -85,20 +85,43 @@ def ray_serve(repository: Path, *, optimised: bool) -> contextlib.AbstractContex
     return _start(f"Ray Serve, {'optimised' if optimised else 'default'}", command, environment, repository)
 
 
-@contextlib.contextmanager
+def infinity(folder: Path) -> contextlib.AbstractContextManager[Server]:
+    """`folder` has the model as ONNX, and its tokenizer."""
+    command = [peers.infinity(), "v2", f"--model-id={folder}", "--engine=optimum", "--onnx-disable-optimize"]
+    command += [
+        "--pooling-method=mean",
+        "--no-bettertransformer",
+        "--device=cpu",
+        "--url-prefix=/v1",
+        "--log-level=warning",
+    ]
+    listen = ["--host=127.0.0.1", f"--port={(port := free_port())}"]
+    return _run("Infinity", [*command, *listen], os.environ | {"DO_NOT_TRACK": "1"}, port, 0, "/health")
+
+
+def llama_server(*command: object) -> contextlib.AbstractContextManager[Server]:
+    listen = ["--host", "127.0.0.1", "--port", port := free_port()]
+    return _run("llama-server", list(map(str, [*command, *listen])), None, port, 0, "/health")
+
+
 def _start(
     name: str,
     command: list[str],
     environment: Mapping[str, str] | None,
     repository: Path,
     ready: str = "/v2/health/ready",
-) -> Iterator[Server]:
+) -> contextlib.AbstractContextManager[Server]:
     http, grpc = free_port(), free_port()
     listen = ["--http-address=127.0.0.1", f"--http-port={http}", "--grpc-address=127.0.0.1", f"--grpc-port={grpc}"]
+    return _run(name, [*command, *listen, f"--model-repository={repository}"], environment, http, grpc, ready)
+
+
+@contextlib.contextmanager
+def _run(
+    name: str, command: list[str], environment: Mapping[str, str] | None, http: int, grpc: int, ready: str
+) -> Iterator[Server]:
     with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen(
-            [*command, *listen, f"--model-repository={repository}"], env=environment, stdout=log, stderr=log
-        )
+        process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
         try:
             deadline = time.monotonic() + _START_S
             while not _is_ready(f"http://127.0.0.1:{http}{ready}"):

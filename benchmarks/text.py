@@ -5,6 +5,7 @@ import http.client
 import itertools
 import json
 import queue
+import select
 import statistics
 import tempfile
 import time
@@ -24,6 +25,7 @@ from tests.support.pipelines import DECOUPLED
 EMBEDDER, GENERATOR = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"
 SENTENCES = (Path(__file__).parent / "sentences.txt").read_text().splitlines()
 HEADER = "| Case | Ratio (min-max) | First | Second |\n|---|--:|--:|--:|"
+Post = Callable[..., contextlib.AbstractContextManager[http.client.HTTPResponse]]
 _TOKENS = 48
 _COUNTER = """
     import numpy as np
@@ -46,7 +48,7 @@ def compare(plan: Plan, case: str, first: Callable[[], float], second: Callable[
     print(f"| {case} | {spread} | {' | '.join(f'{median:,.1f}' for median in medians)} |", flush=True)
 
 
-def _rate(seconds: float, work: Callable[[], int], clients: int = 1) -> float:
+def rate_of(seconds: float, work: Callable[[], int], clients: int = 1) -> float:
     """Returns the units of work in a second, where `work` says how many it did."""
 
     def client(number: int) -> int:
@@ -57,44 +59,37 @@ def _rate(seconds: float, work: Callable[[], int], clients: int = 1) -> float:
         return sum(pool.map(client, range(clients))) / (time.monotonic() - began)
 
 
-@contextlib.contextmanager
-def serve(model: str) -> Iterator[Callable[..., contextlib.AbstractContextManager[http.client.HTTPResponse]]]:
-    """Yields a function that posts. OpenAI's client would take a large share of the cores that the model needs."""
+def poster(server: servers.Server, model: str) -> Post:
+    """Returns a function that posts. OpenAI's client would take a large share of the cores that the model needs."""
     idle: queue.SimpleQueue[http.client.HTTPConnection] = queue.SimpleQueue()
 
     @contextlib.contextmanager
     def post(path: str, **body: object) -> Iterator[http.client.HTTPResponse]:
         connection = idle.get()
-        connection.request("POST", f"/v1/{path}", json.dumps({"model": model} | body).encode())
+        if connection.sock and select.select([connection.sock], [], [], 0)[0]:  # The server has closed it meanwhile.
+            connection.close()
+        data = json.dumps({"model": model} | body).encode()
+        connection.request("POST", f"/v1/{path}", data, {"Content-Type": "application/json"})
         response = connection.getresponse()
         assert response.status == 200, response.read()
         yield response
         response.read()
         idle.put(connection)
 
-    with tempfile.TemporaryDirectory() as empty, servers.shoal(Path(empty), f"--model={model}") as server:
-        for _ in range(32):
-            idle.put(http.client.HTTPConnection(server.http))
-        yield post
+    for _ in range(32):
+        idle.put(http.client.HTTPConnection(server.http))
+    return post
 
 
-def embeddings(plan: Plan) -> None:
-    from sentence_transformers import SentenceTransformer
+@contextlib.contextmanager
+def serve(model: str, *flags: str) -> Iterator[Post]:
+    with tempfile.TemporaryDirectory() as empty, servers.shoal(Path(empty), f"--model={model}", *flags) as server:
+        yield poster(server, model)
 
-    library, texts = SentenceTransformer(EMBEDDER), itertools.cycle(SENTENCES)
 
-    def bare(size: int) -> float:
-        return _rate(plan.seconds, lambda: len(library.encode(list(itertools.islice(texts, size)), batch_size=size)))
-
-    def served() -> int:
-        with post("embeddings", input=next(texts), encoding_format="base64"):
-            return 1
-
-    best = max((4, 8, 16, 32, 64), key=lambda size: max(bare(size), bare(size)))
-    print(HEADER)
-    with serve(EMBEDDER) as post:
-        case = f"Sentences/s with 32 clients ÷ the library at its best batch, {best}"
-        compare(plan, case, partial(_rate, plan.seconds, served, 32), partial(bare, best))
+def passages(count: int) -> list[str]:
+    """Returns texts that each pass MiniLM's 256 tokens, or nearly."""
+    return [" ".join(itertools.islice(itertools.cycle(SENTENCES), first, first + 16)) for first in range(count)]
 
 
 def generation(plan: Plan) -> None:
@@ -128,7 +123,7 @@ def generation(plan: Plan) -> None:
     texts = itertools.cycle(SENTENCES)
     print(HEADER)
     with serve(GENERATOR) as post:
-        rate = partial(_rate, plan.seconds, tokens)
+        rate = partial(rate_of, plan.seconds, tokens)
         compare(plan, "Tokens/s with 8 chats ÷ with one", partial(rate, 8), rate)
         case = "Milliseconds to the first token ÷ the library's"
         compare(plan, case, partial(median_ms, first_served), partial(median_ms, first_bare))
@@ -143,7 +138,7 @@ def streams(plan: Plan) -> None:
         with tritonclient.grpc.InferenceServerClient(server.grpc) as client:
             results: queue.SimpleQueue[object] = queue.SimpleQueue()
             client.start_stream(lambda result, error: results.put(result))
-            return _rate(plan.seconds, stream)
+            return rate_of(plan.seconds, stream)
 
     with tempfile.TemporaryDirectory() as folder:
         write_model(folder, "counter", 'backend: "python" instance_group { kind: KIND_CPU }' + XY + DECOUPLED, _COUNTER)

@@ -107,6 +107,7 @@ settings: {name: shoal, model_repository: [], model_control_mode: none, load_mod
   retry_window_secs: 60, retry_bytes: 268435456, session_idle_secs: 600, max_sessions: 10000, routers: 1,
   router_placement: here, router_label: [], ready_delay_secs: 0,
   allow_http: true, http_address: 127.0.0.1, http_port: 8000, http_max_input_size: 67108864,
+  cors_origin: [], model_instances: 1, model_precision: fp32,
   allow_grpc: true, grpc_address: 127.0.0.1, grpc_port: 8001, grpc_max_input_size: 268435456,
   grpc_max_connection_age_secs: 0, allow_metrics: true, metrics_address: 127.0.0.1,
   metrics_port: 8002, trace_config: [], log_format: default, log_verbose: 0, tls_cert: '', tls_key: '',
@@ -119,6 +120,7 @@ settings: {name: shoal, model_repository: [], model_control_mode: none, load_mod
   log_warning: true, log_error: true}
 
 choices:
+  model_precision: [fp32, bf16, int8]
   model_control_mode: [none, poll, explicit]
   local_link: [socket, ray]
   node_link: [socket, ray]
@@ -205,6 +207,7 @@ routes:
     - /v2/systemsharedmemory/region/r/unregister
     - /v2/cudasharedmemory/unregister
     - /v1/embeddings
+    - /v1/audio/transcriptions
     - /v1/completions
     - /v1/chat/completions
     - /v1/rerank

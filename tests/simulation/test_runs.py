@@ -8,6 +8,8 @@ import pytest
 from shoal_cluster.core.errors import Code
 from shoal_cluster.core.request import Failure, Request
 from tests.simulation import models, processes
+from tests.simulation.models import Caller
+from tests.simulation.scripted import scripted
 from tests.simulation.test_histories import TO_LOG, refusing
 from tests.simulation.test_revisions import CONFIGS, ensemble, release, serving, side_by_side
 
@@ -350,3 +352,21 @@ def test_a_paused_router_does_not_keep_a_calling_instance_from_the_others():
             s.wait(0.1)
         s.routers[0].paused_until = s.world.clock.now + 100
         assert s.say("caller", 3, sequence_id=0, router=1, wait_s=25, **TO_LOG) == [0, 3]
+
+
+@pytest.mark.parametrize("slow_s", [0.5, 3])
+def test_a_paused_routers_failure_is_not_stored_over_a_run_that_has_stepped(slow_s):
+    serve, is_broken = Caller.serve, [True]
+
+    def flaky(caller, batch, request):
+        return Failure(Code.INTERNAL, "not now") if is_broken else serve(caller, batch, request)
+
+    with mock.patch.object(Caller, "serve", flaky), scripted("caller") as s:
+        s.say("history", 1, start=True, sequence_id="log")
+        s.delays["caller"] = [0.01, 0.01, 0.3, 0.01, 0.01, slow_s]
+        s.send("caller", 3, "k", sequence_id=0, **TO_LOG)
+        s.wait(0.25)
+        s.routers[0].paused_until = s.world.clock.now + 4.4
+        s.wait(4)
+        is_broken.clear()
+        assert s.say("caller", 3, "k", router=1, sequence_id=0, wait_s=6, **TO_LOG) == [1, 3]

@@ -519,3 +519,16 @@ def test_a_minted_rerun_that_waits_for_its_turn_through_a_release_is_not_applied
         s.wait(10)
         assert [sent.answer for sent in reruns] == [[0, 1], "UNKNOWN unknown"]
         assert s.say("history", 3) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("model", ["m", "outside"])
+def test_a_step_that_could_read_only_one_response_does_not_reach_a_revision_that_streams(model):
+    streams, plain = (CONFIGS["history"].replace("{decoupled}", flag) for flag in ("true", "false"))
+    with serving(m=streams, outside=ensemble("m") + " model_transaction_policy {{ decoupled: true }}") as s:
+        s.send(model, 1, start=True)
+        s.wait(2)
+        release(s, plain)
+        assert s.say(model, 2) == "FAILED_PRECONDITION no"
+        streamed = s.send("m", 2, stream="stream")
+        s.wait(2)
+        assert models.values_in(streamed.results[0].outputs["y"])[::2] == [1, 2]

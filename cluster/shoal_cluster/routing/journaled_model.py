@@ -112,6 +112,7 @@ class JournaledModel:
         call.pin = scope.pin(served.spec.version)
         call.version = version or served.spec.version
         call.deadline = deadline
+        call.takes_one_response = not served.spec.decoupled and (scope.stream is None or scope.in_ensemble)
         call.otherwise = partial(_hand_over, request, otherwise) if otherwise else None
         reply.on_cancel = partial(self._cancel_step, call)
         self.router.submit(call, request.timeout_us / 1e6, now)

@@ -234,6 +234,8 @@ class Keep(Message, tag=47):
     """An answer is accepted even under another's lease, and the first one stands."""
     lease_ms: int
     """While the lease lasts, its holder may replace the answer."""
+    needs_lease: bool = False
+    """Whether it changes nothing once another has had the key. That always holds for a release."""
 
 
 class SetCallable(Message, tag=48):

@@ -179,14 +179,20 @@ class KeyedRequest:
             failure = failure.marked(Applied.UNKNOWN) if self._is_claiming else failure
             self._stop()
             if self._has_asked:
-                has_lapsed = self._run.may_call and self._run.clock() > self._held_until
-                self._ask(b"", int(self._was_leased or has_lapsed or failure.applied is not Applied.NO))
+                self._ask(b"", int(self._was_leased or self._has_lapsed() or failure.applied is not Applied.NO))
         self._finish([failure])
 
-    def _ask(self, answer: bytes, lease_ms: int, done: Done = lambda result, now: None) -> None:
+    def _ask(
+        self, answer: bytes, lease_ms: int, done: Done = lambda result, now: None, *, needs_lease: bool = False
+    ) -> None:
         fingerprint = self._lease.fingerprint + self._plan
         keep = msgspec.structs.replace(self._lease, fingerprint=fingerprint, answer=answer, lease_ms=lease_ms)
+        keep.needs_lease = needs_lease
         self._journal.call(keep, done)
+
+    def _has_lapsed(self) -> bool:
+        """Says whether another run may have had the key meanwhile, and reached a sequence."""
+        return self._run.may_call and self._run.clock() > self._held_until
 
     def _ask_for_turn(self, lease_ms: int) -> None:
         """Takes or renews the turn of a step's correlation ID, or with 0 gives it up."""
@@ -334,7 +340,8 @@ class KeyedRequest:
             return
         self._stop()
         self._count_step()
-        self._ask(answer, 0, partial(self._stored, answer, result))
+        denies_effects = self._run.may_call and result.applied is Applied.NO and isinstance(result, Failure)
+        self._ask(answer, 0, partial(self._stored, answer, result), needs_lease=denies_effects)
         self._ask_for_turn(0)
 
     def _count_step(self) -> None:
@@ -385,7 +392,8 @@ class KeyedRequest:
         request = self._run.request
         is_step = request.sequence_id and not (request.start and request.end)  # Its stream waits for it to run.
         was_refused = failure.code in (*NOT_RUN, Code.FAILED_PRECONDITION) or failure.applied is Applied.UNKNOWN
-        return is_plain and not (was_refused or is_step or failure.needs_start or self._delivered or self._is_doubted)
+        is_doubted = self._is_doubted or self._has_lapsed()
+        return is_plain and not (was_refused or is_step or failure.needs_start or self._delivered or is_doubted)
 
     def _stop(self) -> None:
         self._settled = True

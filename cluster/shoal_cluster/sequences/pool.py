@@ -43,6 +43,8 @@ class StepCall(Blamable, kw_only=True):
     reply: Reply | None = None
     repeatable: bool = False
     """Whether its key is, or derives from, one that the client chose, or it has a number."""
+    takes_one_response: bool = False
+    """Whether its sender has found a revision that does not stream, and could not read a stream."""
     otherwise: Callable[[Found | None, float], None] | None = None
     """Serves the request in another way if it turns out to belong to no sequence. It takes the latest lookup."""
     gap: str = ""

@@ -38,6 +38,11 @@ _BACKLOG_FULL = Failure(Code.UNAVAILABLE, "Exceeds maximum queue size; retry lat
 _RETIRED = Failure(Code.UNAVAILABLE, "that version of the model is not at ready state for new sequences")
 _UNVERIFIED = Failure(Code.UNAVAILABLE, "an earlier attempt is too old or has no key, so its outcome cannot be checked")
 _PASSED = Failure(Code.FAILED_PRECONDITION, "another sequence has begun under its ID since the step arrived")
+_STREAMS = Failure(
+    Code.FAILED_PRECONDITION,
+    "the sequence runs on a revision that streams, unlike the current one; use a gRPC stream, or start again",
+    needs_start=True,
+)
 _STALLED = Failure(
     Code.UNAVAILABLE,
     "no slot is free, and this call may be keeping a slot's sequence from its next step; retry later, or add slots",
@@ -220,7 +225,8 @@ class SequenceRouter:
                     streaming.overtaken = True
             owner = queue.owner
             is_known = queue.row_for == call.pin and call.has_own_row and not self._is_overdue(call, now)
-            if is_known and owner and call.reply and not call.could_reset_unnoticed and self._stays(owner, call, now):
+            is_known = is_known and not (call.could_reset_unnoticed or self._would_stream(call))
+            if is_known and owner and call.reply and self._stays(owner, call, now):
                 self._send(call, owner, queue.row.token, now)
             else:
                 queue.asking = True
@@ -248,6 +254,8 @@ class SequenceRouter:
         if reply := self.finish(call):
             assert call.pool
             call.pool.counts.replays += 1
+            if call.takes_one_response and len(results) > 1:
+                results = [_STREAMS.marked(Applied.YES)]
             for result in results:
                 if isinstance(result, Response):
                     result.stepped = True
@@ -440,6 +448,8 @@ class SequenceRouter:
             self.finish(call)
         elif row.reason:
             self._start(queue, call, now)
+        elif self._would_stream(call):
+            self.fail(call, _STREAMS, now)
         elif owner and self._stays(owner, call, now):
             self._send(call, owner, row.token, now)
         elif call.step.start:
@@ -463,6 +473,14 @@ class SequenceRouter:
             failure = answers.not_loaded(self.model, holder.version)
             has_called = row.calling_ms is not None and row.calling_key == call.step.key
             self.fail(call, failure.marked(Applied.UNKNOWN) if has_called else failure, now, certain=True)
+
+    def _would_stream(self, call: StepCall) -> bool:
+        """Says whether a step's sender would take the first of several responses for its answer."""
+        if not call.takes_one_response or call.step.start or len(self.pools) == 1:
+            return False
+        owner = call.queue.owner
+        pool = owner.pool if owner else self.pool_for(Holder.parse(call.queue.row.holder).revision)
+        return bool(pool and pool.decoupled)
 
     def _grace_s(self, owner: OwnerLink) -> float:
         return 0 if owner.connection and owner.pool.info.movable else _RECONNECT_S

@@ -199,6 +199,13 @@ def test_a_note_is_kept_as_long_as_its_scope_has_a_key(journal, monkeypatch):
     assert journal.do(j.Lookup(b"s", note=True)).note == b""
 
 
+@pytest.mark.parametrize("late", [j.Keep(b"s", b"k", b"f", "x", b"", 0), j.Keep(b"s", b"k", b"f", "x", b"no", 0, True)])
+def test_a_late_release_or_denial_leaves_a_lease_that_another_has_had(journal, late):
+    journal.do(j.Keep(b"s", b"k", b"f", "y", b"", 1))
+    journal.run_for(1000)
+    assert journal.do(late) == journal.receipt(b"k") and not journal.receipt(b"k").applied
+
+
 def test_ending_an_unknown_name_leaves_a_tombstone_that_a_new_sequence_replaces(journal):
     assert journal.batch(*[j.End(b"s", 0, "", 0, "cancelled")] * 2) == [True, True]
     assert journal.row().reason == "cancelled"

@@ -435,10 +435,11 @@ end
 
 operations['47'] = function()  -- Keep
   local scope, key, fingerprint, holder, answer, lease = text(), text(), text(), text(), text(), number()
+  local needs_lease = flag() or (answer == '' and lease == 0)
   local stored_key = load_key(scope, key)
   local old = live(scope, stored_key)
   if old and old.holder ~= holder then
-    if old.fingerprint ~= fingerprint or old.applied or (old.lease > now and answer == '') then
+    if old.fingerprint ~= fingerprint or old.applied or needs_lease or (old.lease > now and answer == '') then
       return describe_key(old)
     end
   elseif not old and answer == '' and lease > 0 and ((model.keys + 1) * KEY_BYTES > max_bytes or free < 0) then

@@ -240,7 +240,8 @@ class Transaction:
     def keep(self, op: j.Keep) -> j.Receipt | bool:
         (old, holder), now, key = self._receipt(op.scope, op.key), self._now, (self._model, op.scope, op.key)
         if old and holder != op.holder:
-            if old.fingerprint != op.fingerprint or old.applied or (old.leased and not op.answer):
+            needs_lease = op.needs_lease or not (op.answer or op.lease_ms)
+            if old.fingerprint != op.fingerprint or old.applied or needs_lease or (old.leased and not op.answer):
                 return old
         elif not old and not op.answer and op.lease_ms:
             keys = self._run("SELECT keys FROM models WHERE id = ?", (self._model,)).fetchone()[0]
