@@ -140,3 +140,21 @@ def test_an_answer_that_the_journal_cannot_confirm_does_not_deny_its_step():
         s.world.store.full_until = s.world.clock.now + 2
         s.wait(4)
         assert [sent.answer, log_of(s)] == ["UNKNOWN unknown", [0, 5]]
+
+
+@pytest.mark.parametrize("key", [0, "k"])
+def test_a_second_run_that_skips_its_step_because_a_helper_has_failed_gives_no_answer(key):
+    def serve(caller, batch, request):
+        if isinstance(call_to(caller, batch, "echo", 5, barred=True), Failure):
+            return caller.response([201])
+        return call_to(caller, batch, "history", 5, sequence_id="log")
+
+    with calling(serve, "caller") as s:
+        s.say("history", 0, start=True, sequence_id="log")
+        s.delays["caller"] = [0.01, 2]
+        sent = s.send("caller", 5, key, sequence_id=0)
+        s.wait(1.2)
+        s.kill(running(s, "caller"))
+        with refusing_calls(True):
+            s.wait(10)
+        assert sent.answer == "UNKNOWN unknown"

@@ -95,15 +95,14 @@ def test_what_an_iterative_model_stores_as_a_turn_leaves_survives_a_kill():
         assert s.say("m", 3, wait_s=7) == [1, 2, 3]
 
 
-def test_the_calls_of_numbered_steps_have_the_same_keys_whether_or_not_the_steps_overlap():
+def test_steps_that_overlap_and_call_do_not_run_again():
     with overlapping(20, 30) as s:
         s.say("m", 1, start=True, number=1, stream="stream")
-        for number in (2, 3):
-            s.send("m", 10 * number, number=number, stream="stream")
+        steps = [s.send("m", 10 * number, number=number, stream="stream") for number in (2, 3)]
         s.wait(1)
         s.kill(s.owner("m"))
         s.wait(10)
-        assert log_of(s) == [20, 30]
+        assert [step.answer for step in steps] == ["UNKNOWN unknown"] * 2 and log_of(s) == [20, 30]
 
 
 @pytest.mark.parametrize("router", [0, 1])

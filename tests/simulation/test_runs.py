@@ -370,3 +370,24 @@ def test_a_paused_routers_failure_is_not_stored_over_a_run_that_has_stepped(slow
         s.wait(4)
         is_broken.clear()
         assert s.say("caller", 3, "k", router=1, sequence_id=0, wait_s=6, **TO_LOG) == [1, 3]
+
+
+def test_a_numbered_step_whose_note_was_refused_notes_its_attempt_before_it_runs():
+    with scripted("caller") as s:
+        clock, log = s.world.clock, s.world.store.log
+        s.say("history", 1, start=True, sequence_id="log")
+        s.say("caller", 2, start=True, number=1, router=1, **TO_LOG)
+        s.send("caller", 3, number=2, timeout_us=50_000, **TO_LOG)
+        s.wait(0.02)
+        s.routers[0].paused_until = clock.now + 5
+        s.wait(4.9)
+        s.delays["caller"], before = [0.01, 3], len(log)
+        s.send("caller", 3, number=2, router=1, **TO_LOG)
+        while not any(getattr(op, "key", b"") == b"s" for _, batch, _ in log[before:] for op in batch.operations):
+            clock.step()
+        s.routers[1].paused_until = clock.now + 0.3
+        s.wait(1.5)
+        s.kill(s.routers[1])
+        s.wait(70)
+        assert s.say("caller", 3, number=2, wait_s=5, **TO_LOG) == "UNKNOWN unknown"
+        assert s.say("history", 9, sequence_id="log") == [1, 2, 3, 9]

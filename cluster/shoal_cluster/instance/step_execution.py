@@ -83,7 +83,7 @@ class StepExecution(Execution):
             return OutgoingCalls(None)
         if not request.request_id:
             step = pending.step
-            place = [pending.ordinal] if step.key.startswith(STEP_KEY) else []  # Numbers begin again at a START.
+            place = [pending.held.ordinal] if step.key.startswith(STEP_KEY) else []  # Numbers begin again at a START.
             request.request_id = digest_of(step.key, step.fingerprint, *place).hex()
             request.key_origin = KeyOrigin.DERIVED if place else KeyOrigin.MINTED
         # A repeat is answered from this step's own key. Those of its calls must not outlast its sequence.

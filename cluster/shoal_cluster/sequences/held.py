@@ -146,7 +146,6 @@ class Held:
         pending.number, pending.doubted_since = first if pending.starts else self.latest_number + 1, self.calling_since
         self.starts_taken += pending.starts and not pending.logged
         self.started, pending.start_count = True, self.starts_taken
-        pending.ordinal = self.ordinal + len(self.started_steps)
         for earlier in self.started_steps:
             earlier.was_followed = True
             earlier.replayable = pending.replayable = False
@@ -176,8 +175,6 @@ class Pending(Entry, kw_only=True):
     start_count: int = 0
     """Its sequence's `starts_taken` when it began."""
     number: int = 0
-    ordinal: int = 0
-    """How many steps come before it, whether or not they have been committed."""
     was_followed: bool = False
     """Whether a later step has begun, whose answer may count on it."""
     doubted_since: float | None = None

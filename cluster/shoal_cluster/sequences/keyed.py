@@ -110,6 +110,8 @@ class KeyedRequest:
         self._settled = False
         self._is_claiming = False
         """Whether it has run, and waits to hear that no other run has."""
+        self._is_noted = True
+        """It is False if the journal has refused the note of its attempt."""
         self._wants_turn = False
         self._turn: Receipt | Failure | bool = True
         """The answer to its latest request for the turn."""
@@ -227,8 +229,13 @@ class KeyedRequest:
         else:
             self._run.progress.read(found, now)
             self._plan = self._plan and self._run.plan + self._run.request.salt
-            self._write(self._run.progress.note_of_attempt(found, now))
+            self._is_noted = True
+            if note := self._run.progress.note_of_attempt(found, now):
+                self._journal.call(note, self._attempt_noted)
             self._take_lease()
+
+    def _attempt_noted(self, result: Failure | bool, now: float) -> None:
+        self._is_noted = result is True
 
     def _take_lease(self) -> None:
         self._has_asked, self._held_until = True, self._asked_at + _LEASE_MS / 1e3
@@ -247,7 +254,9 @@ class KeyedRequest:
         progress, reply = self._run.progress, self._reply
         if self._settled:
             return
-        if result is True and progress and (refusal := progress.refusal() if self._turn else answers.TOO_MANY_KEYS):
+        if not self._is_noted and (result is True or self._runs_again(result)):
+            self._poll(now)  # Another attempt has changed the note since it was read.
+        elif result is True and progress and (refusal := progress.refusal() if self._turn else answers.TOO_MANY_KEYS):
             self._was_leased &= refusal.applied is not Applied.YES
             self._stop()
             self._ask(b"", int(self._was_leased))

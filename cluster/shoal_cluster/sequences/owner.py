@@ -197,6 +197,8 @@ class SequenceOwner:
         if pending not in held.started_steps:
             done(False)
             return
+        if len(held.started_steps) > 1:  # The row can record the calls of only one step.
+            held.log.recoverable = False
         write = self._blank_write(held)
         if not held.calling_since:
             held.calling_since, held.calling_step = now, (pending.step.key, pending.step.fingerprint)

@@ -472,7 +472,7 @@ class SequenceRouter:
         else:
             failure = answers.not_loaded(self.model, holder.version)
             has_called = row.calling_ms is not None and row.calling_key == call.step.key
-            self.fail(call, failure.marked(Applied.UNKNOWN) if has_called else failure, now, certain=True)
+            self.fail(call, failure.marked(Applied.UNKNOWN) if has_called else failure, now)
 
     def _would_stream(self, call: StepCall) -> bool:
         """Says whether a step's sender would take the first of several responses for its answer."""

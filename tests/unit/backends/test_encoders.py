@@ -112,7 +112,7 @@ def test_a_sparse_encoder_is_refused_by_name(tmp_path):
         ("BertModel", ("task", "generation"), "cannot generate"),
         ("BertForMaskedLM", ("task", "generation"), "cannot generate"),
         ("BertModel", ("truncate", "sometimes"), "write true or false"),
-        ("BertForTokenClassification", ("task", ""), "cannot serve a BertForTokenClassification"),
+        ("BertForQuestionAnswering", ("task", ""), "cannot serve a BertForQuestionAnswering"),
     ],
 )
 def test_check_refuses_what_a_load_refuses(tmp_path, capsys, head, parameter, words):
