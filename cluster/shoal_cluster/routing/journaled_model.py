@@ -107,7 +107,7 @@ class JournaledModel:
         if request.request_id or request.number is not None:
             step.key, step.fingerprint = _identity(served, request, scope)
         if request.doubted_since is not None:
-            step.again, call.checked = True, request.doubted_since
+            step.again, call.checked, call.is_dated = True, request.doubted_since, True
         step.request = stored.encode_request(_as_model_sees(served, request) if request.tenant else request)
         call.pin = scope.pin(served.spec.version)
         call.version = version or served.spec.version

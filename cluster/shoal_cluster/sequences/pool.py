@@ -57,7 +57,8 @@ class StepCall(Blamable, kw_only=True):
     sent: float = 0
     checked: float = 0
     """When its key was last known to be unused."""
-    was_looked_up: bool = False
+    is_dated: bool = False
+    """Whether `checked` comes from the journal, and not only from when the step was sent."""
     known_position: int = 0
     """How far its sequence was known to have come when it was last sent, or its START was answered."""
     started: bool = False
@@ -104,7 +105,7 @@ class StepCall(Blamable, kw_only=True):
 
     def note_unused(self, asked: float) -> None:
         """A lookup is as old as its question, because its answer may have been held up."""
-        self.checked, self.was_looked_up = max(self.checked, asked), True
+        self.checked, self.is_dated = max(self.checked, asked), True
 
     def note_if_applied(self, found: Found) -> None:
         """Keeps a repeat from running, even if its key has gone when its turn comes."""

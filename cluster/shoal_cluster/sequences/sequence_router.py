@@ -369,7 +369,7 @@ class SequenceRouter:
         step, window_s = call.step, self.settings.retry_window_secs
         # A client's repeat has used up to half the window, which counts until its key has been looked up.
         may_be_repeat = call.repeatable and (step.start or step.number is None)
-        if may_be_repeat and call.sent and not (step.again and call.was_looked_up):
+        if may_be_repeat and call.sent and not (step.again and call.is_dated):
             return now > call.checked + window_s / 2
         return step.again and now > call.checked + window_s * _TRUSTED_PART
 
@@ -629,6 +629,6 @@ class SequenceRouter:
         call.target, call.sent, target.calls[step.ticket] = target, now, call
         if not step.again:
             call.known_position = call.queue.row.position
-            if not (call.repeatable and call.was_looked_up):
+            if not (call.repeatable and call.is_dated):
                 call.checked = now
         target.outgoing().steps.append(step)
