@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 
+from shoal_cluster.core.errors import Code
 from shoal_cluster.core.request import Failure
 from shoal_cluster.sequences.journal import Batch, Keep
 from tests.simulation import models
@@ -140,6 +141,27 @@ def test_an_answer_that_the_journal_cannot_confirm_does_not_deny_its_step():
         s.world.store.full_until = s.world.clock.now + 2
         s.wait(4)
         assert [sent.answer, log_of(s)] == ["UNKNOWN unknown", [0, 5]]
+
+
+def test_a_second_run_that_skips_its_step_because_an_ensembles_last_part_has_failed_gives_no_answer():
+    def serve(caller, batch, request):
+        if isinstance(call_to(caller, batch, "postprocessed", 5, sequence_id="other"), Failure):
+            return caller.response([201])
+        return call_to(caller, batch, "history", 5, sequence_id="log")
+
+    def fail(model, requests, execution):
+        return [Failure(Code.INTERNAL, "out of memory")] * len(requests)
+
+    with calling(serve, "caller", "postprocessed") as s:
+        for sequence in ("log", "other"):
+            s.say("history", 0, start=True, sequence_id=sequence)
+        s.delays["caller"] = [0.01, 2]
+        sent = s.send("caller", 5, 0, sequence_id=0)
+        s.wait(1.2)
+        s.kill(running(s, "caller"))
+        with mock.patch.object(models.Echo, "run", fail):
+            s.wait(10)
+        assert sent.answer == "UNKNOWN unknown"
 
 
 @pytest.mark.parametrize("key", [0, "k"])

@@ -11,6 +11,7 @@ from shoal_cluster.core.request import Failure, Request
 from tests.simulation import models, processes
 from tests.simulation.models import Caller, Model, tensor_of, values_in
 from tests.simulation.scripted import scripted
+from tests.simulation.test_runs import call_to
 
 DECOUPLED = " model_transaction_policy {{ decoupled: true }}"
 CALLS_NOBODY = 90
@@ -38,6 +39,28 @@ class Overlapping(Caller):
             else:
                 execution.emit(index, result)
         return [None] * len(requests)
+
+
+class AskingFirst(Overlapping):
+    """Its step 3 computes until its slow step 2 has answered. Step 30 calls a stateless model before it calls `log`."""
+
+    def run(self, requests, execution):
+        (value,), now = values_in(requests[0].inputs["x"]), self.world.clock.now
+        if value == 2:
+            self.answers_at = now + 5
+        elif value == 3:
+            self.instance.thread.sleep(self.answers_at - now + 1e-6)
+        return super().run(requests, execution)
+
+    def call(self, batch, request):
+        if values_in(request.inputs["x"]) == [30]:
+            call_to(self, batch, "echo", 5, barred=True)
+            models.CALLERS["m"] = "history"
+            self.instance.thread.sleep(0.5)
+        return super().call(batch, request)
+
+    def compute(self):
+        """It takes no time, so that a step begins while the one before is being committed."""
 
 
 class SavingAsItLeaves(Model):
@@ -77,9 +100,9 @@ def serving(kind, config, **world):
 
 
 @contextlib.contextmanager
-def overlapping(*slow):
+def overlapping(*slow, kind=Overlapping):
     config = models._PYTHON + models._SEQUENCES
-    with mock.patch.object(Overlapping, "slow", set(slow)), serving(Overlapping, config, has_snapshots=False) as s:
+    with mock.patch.object(Overlapping, "slow", set(slow)), serving(kind, config, has_snapshots=False) as s:
         s.say("history", 0, sequence_id="log", start=True, router=1)
         yield s
 
@@ -93,6 +116,20 @@ def test_what_an_iterative_model_stores_as_a_turn_leaves_survives_a_kill():
         assert [s.say("m", 1, start=True), s.say("m", 2)] == [[1], [1, 2]]
         s.kill(s.owner("m"))
         assert s.say("m", 3, wait_s=7) == [1, 2, 3]
+
+
+def test_a_step_that_began_before_the_last_commit_does_not_call_again_under_another_key():
+    with overlapping(2, 30, kind=AskingFirst) as s:
+        s.say("m", 1, start=True, number=1, stream="stream")
+        s.send("m", 2, number=2, stream="stream")
+        s.wait(1)
+        s.send("m", 3, start=True, sequence_id="other")
+        s.wait(1)
+        last = s.send("m", 30, number=3, stream="stream")
+        s.wait(5)
+        s.kill(s.owner("m"))
+        s.wait(10)
+        assert log_of(s) == [30] and last.answer == "UNKNOWN unknown"
 
 
 def test_steps_that_overlap_and_call_do_not_run_again():

@@ -52,8 +52,6 @@ class OutgoingCalls:
         """The calls that may reach a sequence, by their identities."""
         self._failures = 0
         """How many calls have failed, and have not been sent again in their own place."""
-        self._applied_failures = 0
-        """How many of those were applied all the same, so that any run gets the same result."""
         self._latest: tuple[Request, tuple[object, ...]] | None = None
         """The call that began last, with all that its repeat has in common with it."""
         self._may_repeat = False
@@ -100,7 +98,6 @@ class OutgoingCalls:
         with self._lock:
             if isinstance(result, Failure) or result.hides_failure:
                 self._failures += 1
-                self._applied_failures += not isinstance(result, Failure) or result.applied is Applied.YES
             if isinstance(result, Failure) and self._latest and self._latest[0] is call:
                 self._may_repeat = result.applied is not Applied.YES
                 self._is_doubted |= result.applied is Applied.UNKNOWN
@@ -113,11 +110,10 @@ class OutgoingCalls:
         return Applied.UNKNOWN if self._open else self.effects.applied
 
     def hidden_failure(self) -> Failure | None:
-        """Returns what replaces a later run's answer if it lacks a step, because an earlier run may yet take that."""
+        """Returns what replaces a later run's answer if it may lack a step that an earlier run takes."""
         is_later_run = self.parent and self.parent.doubted_since is not None
         # Even a failed call to a stateless model may have kept this run from a step that the earlier one took.
-        lacks_step = self._failures > self._applied_failures or self.effects.missed or self.effects.doubted
-        return _INCOMPLETE if is_later_run and self._failures and lacks_step else None
+        return _INCOMPLETE if is_later_run and self._failures else None
 
     def judge(self, result: Result) -> Result:
         """Returns a result of the batch with what it must say of its calls."""

@@ -147,7 +147,7 @@ class Held:
         self.starts_taken += pending.starts and not pending.logged
         self.started, pending.start_count = True, self.starts_taken
         for earlier in self.started_steps:
-            earlier.was_followed = True
+            earlier.was_followed = pending.follows_open_step = True
             earlier.replayable = pending.replayable = False
         self.started_steps.append(pending)
 
@@ -177,6 +177,8 @@ class Pending(Entry, kw_only=True):
     number: int = 0
     was_followed: bool = False
     """Whether a later step has begun, whose answer may count on it."""
+    follows_open_step: bool = False
+    """Whether it began before an earlier step was committed."""
     doubted_since: float | None = None
     """When an earlier run first called another sequence."""
     was_known: bool = False

@@ -197,7 +197,8 @@ class SequenceOwner:
         if pending not in held.started_steps:
             done(False)
             return
-        if len(held.started_steps) > 1:  # The row can record the calls of only one step.
+        # The row can record the calls of only one step, and their keys depend on how many steps it has.
+        if pending.follows_open_step or pending.was_followed:
             held.log.recoverable = False
         write = self._blank_write(held)
         if not held.calling_since:
@@ -420,7 +421,7 @@ class SequenceOwner:
                     self._mark_overtaken(held, other.step.key, other.step.fingerprint, now)
             write = self._blank_write(held)
             write.is_step, write.starts, write.reason = True, starts, "ended" if step.end else ""
-            write.recoverable, write.record = pending.recoverable, pending.record
+            write.recoverable, write.record = pending.recoverable and held.log.recoverable, pending.record
             write.truncate = pending.truncate or starts
             if pending.start_count >= held.starts_committed or not step.key.startswith(STEP_KEY):
                 write.key, write.fingerprint, write.answer = step.key, step.fingerprint, pending.answer

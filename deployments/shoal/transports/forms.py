@@ -41,8 +41,8 @@ def read_form(body: bytes, content_type: bytes) -> UploadedForm:
                 form.files.append(part.file_object.getvalue())
             elif len(value := part.value or b"") > _MAX_FIELD_BYTES:
                 raise InvalidRequest(f"a field of the form has over {_MAX_FIELD_BYTES} bytes; send it as a file")
-            else:
-                form.fields[(part.field_name or b"").decode()] = value.decode()
+            elif form.fields.setdefault(name := (part.field_name or b"").decode(), value.decode()) != value.decode():
+                raise InvalidRequest(f"the form has several values for {name[:40]!r}; send one")
     except (FormParserError, UnicodeError) as error:
         raise InvalidRequest(f"the form cannot be read: {error!s:.200}") from None
     if not ended:

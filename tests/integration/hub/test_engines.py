@@ -2,16 +2,19 @@
 
 import json
 import os
+import queue
 import shutil
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import openai
 import psutil
 import pydantic
 import pytest
+import tritonclient.grpc as triton
 
 from tests.support.engines import llama_server, path_with_llama_server, smollm_gguf
 from tests.support.models import option
@@ -41,6 +44,7 @@ def server(tmp_path_factory):
     one_thread = option("arguments", "--threads 1")
     (root / "models/pair/config.pbtxt").write_text("instance_group { count: 2 }" + one_thread)
     narrow = option("shoal.max_open_streams", 1) + option("context_size", 2048) + one_thread
+    narrow += option("shoal.max_execution_secs", 10)
     (root / "models/narrow/config.pbtxt").write_text(narrow)
     (root / "models/from_triton/config.pbtxt").write_text(
         'backend: "vllm" instance_group { count: 1 kind: KIND_MODEL }'
@@ -94,9 +98,43 @@ def test_a_bad_request_gets_its_reason_and_no_link_is_fetched(client):
     with pytest.raises(openai.BadRequestError) as refusal:
         client.completions.create(model="narrow", prompt="word " * 3000)
     assert refusal.value.code == "context_length_exceeded"
-    linked = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "http://127.0.0.1:9/a.png"}}]}]
-    with pytest.raises(openai.BadRequestError, match="data: URL"):
-        client.chat.completions.create(model="narrow", messages=linked)
+    for kind, key in (("image_url", "url"), ("input_audio", "data")):
+        linked = [{"role": "user", "content": [{"type": kind, kind: {key: "http://127.0.0.1:9/a"}}]}]
+        with pytest.raises(openai.BadRequestError, match="data: URL"):
+            client.chat.completions.create(model="narrow", messages=linked)
+
+
+def test_choices_are_made_in_one_slot_as_they_would_be_alone(client):
+    options = {"model": "narrow", "max_tokens": 6, "temperature": 1, "extra_body": {"cache_prompt": False}}
+    prompts = ["Once upon a time", "The sea"]
+    alone = [client.completions.create(**options, prompt=prompt, seed=seed) for prompt in prompts for seed in (7, 8)]
+    expected = [answer.choices[0].text for answer in alone]
+    whole = client.completions.create(**options, prompt=prompts, n=2, seed=7)
+    assert [(choice.index, choice.text) for choice in whole.choices] == list(enumerate(expected))
+    assert whole.usage.prompt_tokens == sum(answer.usage.prompt_tokens for answer in alone[::2])
+    usage, streamed = {"include_usage": True}, [""] * 4
+    *chunks, last = client.completions.create(**options, prompt=prompts, n=2, seed=7, stream=True, stream_options=usage)
+    for chunk in chunks:
+        streamed[chunk.choices[0].index] += chunk.choices[0].text
+    assert streamed == expected and last.usage == whole.usage
+
+
+@pytest.mark.parametrize("field", [{"n": 129}, {"n": 0}, {"n_cmpl": 2}, {"logprobs": 49152}, {"n_probs": 21}], ids=str)
+def test_a_request_without_bounds_is_refused(server, field):
+    response = server.post("/v1/completions", {"model": "narrow", "prompt": "a"} | field)
+    assert response.status_code == 400 and next(iter(field)) in response.json()["error"]["message"]
+
+
+def test_a_seed_among_the_parameters_is_the_engines(server):
+    def text(seed):
+        prompt = triton.InferInput("text_input", [1], "BYTES").set_data_from_numpy(np.array(["The"], object))
+        answers = queue.SimpleQueue()
+        with triton.InferenceServerClient(server.grpc) as client:
+            client.start_stream(lambda result, error: answers.put(result or error))
+            client.async_stream_infer("narrow", [prompt], parameters={"seed": seed, "cache_prompt": False})
+            return answers.get(timeout=60).as_numpy("text_output").item()
+
+    assert text(42) == text(42) != text(43)
 
 
 def test_what_passes_the_engines_slots_waits_in_the_router_by_priority(server, client):
@@ -139,6 +177,15 @@ def test_a_stream_goes_on_through_a_kill_and_no_engine_is_left(server, client, v
     eventually(lambda: len(engines_of(server, "pair")) == 2)
 
 
+def test_an_engine_that_hangs_is_killed_and_replaced(server, client):
+    (engine,) = engines_of(server, "narrow")
+    engine.send_signal(signal.SIGSTOP)
+    with pytest.raises(openai.InternalServerError, match="passed the time limit"):
+        client.completions.create(model="narrow", **ENDLESS, max_tokens=4)
+    assert client.completions.create(model="narrow", **ENDLESS, max_tokens=4).usage.completion_tokens == 4
+    assert not alive([engine])
+
+
 def test_tritons_vllm_model_starts_vllm_serve_and_answers_tritons_requests(server):
     arguments, opted_out = json.loads((server.repository.parent / "record").read_text())
     assert arguments[:4] == ["serve", "org/name", "--gpu-memory-utilization=0.5", "--enforce-eager"]
@@ -157,3 +204,8 @@ def test_an_unloaded_model_leaves_no_engine(server):
     (engine,) = engines_of(server, "from_triton")
     server.unload("from_triton")
     eventually(lambda: not alive([engine]))
+
+
+def test_generate_refuses_the_inputs_of_tritons_that_are_not_served(server):
+    response = server.post("/v2/models/narrow/generate", {"text_input": "a", "return_logprobs": True})
+    assert response.status_code == 400 and "'return_logprobs' is not supported" in response.text

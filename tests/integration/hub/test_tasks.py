@@ -150,6 +150,7 @@ def test_t5_gives_the_librarys_text_in_a_batch_and_with_a_seed(server, client):
     assert [answer.choices[0].finish_reason for answer in answers] == ["stop", "stop", "length"]
     sampled = post(server, T5, json={"text_input": "Write a poem.", "max_tokens": 9, "temperature": 1, "seed": 3})
     assert sampled.json()["text_output"] == library("Write a poem.", max_new_tokens=9, do_sample=True)
+    assert "num_beams" in post(server, T5, json={"text_input": "Write a poem.", "num_beams": 4}).json()["error"]
 
 
 @speaks
@@ -167,6 +168,8 @@ def test_transcriptions_are_the_pipelines_and_a_bad_file_fails_alone(server, cli
     library = pipeline("automatic-speech-recognition", WHISPER)
     assert answers == [library(samples, language="en")["text"].strip() for samples, _ in sounds]
     assert "how are you" in answers[0].lower() and "cannot be decoded" in junk and "cannot be decoded" in linked
+    with pytest.raises(openai.BadRequestError, match="several values"):
+        client.audio.transcriptions.create(model=WHISPER, file=b"a", timestamp_granularities=["word", "segment"])
     assert post(server, WHISPER, data=sounds[0][1], headers={"Content-Type": "audio/wav"}).json()["duration"] > 1
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncoder
 from sentence_transformers.sentence_transformer import modules
 
@@ -208,3 +209,25 @@ def test_check_and_a_load_both_refuse_an_output_that_contradicts_the_model(tmp_p
         assert main(["check", str(tmp_path)]) == 1 and words in capsys.readouterr().out
     opened(tmp_path, output("embedding", width))
     assert main(["check", str(tmp_path)]) == 0
+
+
+def test_a_classifier_that_has_no_mask_for_padding_gives_a_text_the_same_score_in_any_batch(tmp_path):
+    folder = write_encoder(tmp_path / "1")
+    config = transformers.FNetConfig(vocab_size=16, hidden_size=16, num_hidden_layers=1, pad_token_id=0)
+    transformers.FNetForSequenceClassification(config).save_pretrained(folder)
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps(json.loads((folder / "tokenizer_config.json").read_text()) | {"model_input_names": ["input_ids"]})
+    )
+    runner = opened(tmp_path)
+    (alone,), (beside, _) = (
+        run(runner, {"text_input": "a"}),
+        run(runner, {"text_input": "a"}, {"text_input": "b " * 25}),
+    )
+    assert beside["score"] == pytest.approx(alone["score"], abs=1e-6)
+
+
+def test_a_model_that_states_no_limit_of_tokens_gets_one(tmp_path):
+    config = transformers.T5Config(vocab_size=384, d_model=8, d_ff=8, num_layers=1, decoder_start_token_id=0)
+    transformers.T5ForConditionalGeneration(config).save_pretrained(tmp_path / "1")
+    transformers.ByT5Tokenizer().save_pretrained(tmp_path / "1")
+    assert "1024 tokens" in run(opened(tmp_path), {"text_input": "a" * 30_000})[0]

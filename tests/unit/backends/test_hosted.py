@@ -4,7 +4,9 @@ import pytest
 
 from shoal_cluster.backends.base import ModelContext
 from shoal_cluster.backends.hosted.child import visible_gpus
+from shoal_cluster.backends.llama_cpp.backend import LlamaCppBackend
 from shoal_cluster.core.errors import ConfigError
+from shoal_protos.model_config_pb2 import ModelConfig
 from tests.support.specs import revisions_of, runner_of
 
 
@@ -43,6 +45,16 @@ def test_a_missing_program_is_named_with_the_way_to_get_it(tmp_path, monkeypatch
 def test_a_load_that_fails_says_why(tmp_path, failing_engine, files, problem):
     with pytest.raises(ConfigError, match=problem):
         runner_of(model_with(tmp_path, **files))
+
+
+@pytest.mark.parametrize(("is_shared", "cached"), [("false", [True, True, False, False]), ("true", [True] * 4)])
+def test_no_tenant_hits_anothers_prompts_in_llama_cpps_cache(tmp_path, failing_engine, is_shared, cached):
+    parameters = {"model": str(model_with(tmp_path, a=b"GGUF") / "1/a.gguf"), "share_prompts": is_shared}
+    backend = LlamaCppBackend(ModelConfig(), ModelContext(parameters=parameters))
+    bodies = [{"cache_prompt": True} for _ in cached]
+    for body, tenant in zip(bodies, ["acme", "acme", "", "acme"], strict=True):
+        backend.translate(body, tenant)
+    assert [body["cache_prompt"] for body in bodies] == cached
 
 
 @pytest.mark.parametrize(("kind", "own", "seen"), [("CPU", "2,5", ""), ("GPU", "2,5", "5"), ("GPU", "", "1")])

@@ -1,6 +1,7 @@
 """Sound files as people save them."""
 
 import io
+import wave
 
 import av
 import numpy as np
@@ -31,6 +32,19 @@ def test_a_sound_is_resampled_and_its_channels_are_averaged(kind):
     samples = decode_sound(recorded(*kind), 16_000, 10)
     assert len(samples) == pytest.approx(16_000, rel=0.05) and samples.std() == pytest.approx(0.4 / 2**0.5, rel=0.1)
     assert np.abs(np.fft.rfft(samples[:15_000])).argmax() * 16 / 15 == pytest.approx(440, abs=2)
+
+
+def test_a_title_in_another_encoding_is_no_fault():
+    sound = recorded("wav", "pcm_s16le")
+    assert b"Lavf" in sound and len(decode_sound(sound.replace(b"Lavf", "Café".encode("cp1252")), 16_000, 2)) == 16_000
+
+
+def test_a_tiny_rate_is_refused_before_it_is_resampled():
+    with wave.open(file := io.BytesIO(), "wb") as sound:
+        sound.setparams((1, 2, 3, 0, "NONE", ""))
+        sound.writeframes(bytes(200))
+    with pytest.raises(InvalidRequest, match="3 Hz"):
+        decode_sound(file.getvalue(), 16_000, 600)
 
 
 def test_a_sound_that_is_too_long_or_names_other_files_is_refused(tmp_path):

@@ -5,6 +5,7 @@ import contextlib
 import os
 import time
 from collections.abc import AsyncGenerator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from shoal_cluster.backends.base import Backend, ModelContext, OwnState
 from shoal_cluster.backends.coroutines import ModelLoop
 from shoal_cluster.backends.execution import Execution
 from shoal_cluster.backends.hosted.child import Child, visible_gpus
+from shoal_cluster.backends.hosted.choices import ask_in_turn
 from shoal_cluster.backends.hosted.client import EngineClient
 from shoal_cluster.backends.hosted.prompts import FLAGS, Prompt, json_object
 from shoal_cluster.backends.iterations import Stream
@@ -36,7 +38,7 @@ _OUTPUTS |= {"prompt_tokens": "INT32", "completion_tokens": "INT32"}
 _PRIORITIES = "dynamic_batching { priority_levels: 3 default_priority_level: 2 }"
 _SLOTS = "shoal.max_open_streams"
 _COMPLETION_TOKENS = 16
-_UNHEALTHY_AFTER_S = 30
+_MAX_LOGPROBS = 20
 
 
 class HostedBackend(Backend):
@@ -84,7 +86,7 @@ class HostedBackend(Backend):
         folder = self.context.directory
         self._child = Child(lambda socket: self.command(socket, slots), self.environment(), folder)
         self._client: EngineClient = self._async.call(self._connect)
-        while self._client.healthy_at < 0:
+        while not self._client.has_started:
             if self._child.has_ended:
                 self.close()
                 raise ConfigError(f"its engine ended while it started: {self._child.last_words()}")
@@ -100,15 +102,13 @@ class HostedBackend(Backend):
     def readers_changed(self) -> None:
         self._generators.wake()
 
-    def is_healthy(self) -> bool:
-        return time.monotonic() < self._client.healthy_at + _UNHEALTHY_AFTER_S
-
     def close(self) -> None:
         self._child.stop()
         self._async.call(self._client.close)
 
     async def _connect(self) -> EngineClient:
-        return EngineClient(self._child.socket, self._spec.options.max_execution_secs or Settings().max_execution_secs)
+        silence_s = self._spec.options.max_execution_secs or Settings().max_execution_secs
+        return EngineClient(self._child.socket, silence_s, self._child.kill)
 
     async def _responses(self, stream: Stream) -> AsyncGenerator[Outputs, None]:
         inputs, prompt = stream.inputs, None
@@ -117,20 +117,23 @@ class HostedBackend(Backend):
         if ("text_input" in inputs) == ("openai_request" in inputs):
             raise InvalidRequest("send either text_input or openai_request")
         if "text_input" in inputs:
-            incidental = stream.request.incidental
+            incidental = set(stream.request.incidental) - {"seed"}  # That is the input, which the router has added.
             prompt = Prompt(
                 inputs, {name: value for name, value in stream.parameters.items() if name not in incidental}
             )
         body = prompt.body if prompt else json_object("openai_request", inputs["openai_request"])
+        ask = partial(self._client.ask, "/v1/chat/completions" if "messages" in body else "/v1/completions")
         counts = _Counts()
-        async with contextlib.aclosing(counts.of(self._client.ask(*self._prepared(body, stream)))) as events:
+        async with contextlib.aclosing(counts.of(ask_in_turn(ask, self._prepared(body, stream)))) as events:
             wanted = "prompt_tokens" in stream.request.outputs or "completion_tokens" in stream.request.outputs
             async for outputs in prompt.responses(events) if prompt else _passed_on(events):
                 yield {**outputs, **counts.outputs()} if wanted else outputs
 
-    def _prepared(self, body: dict[str, Any], stream: Stream) -> tuple[str, dict[str, Any]]:
-        """Returns the path and the body for the engine."""
+    def _prepared(self, body: dict[str, Any], stream: Stream) -> dict[str, Any]:
         _refuse_links(body.get("messages"))
+        for name in ("logprobs", "top_logprobs", "prompt_logprobs", "n_probs"):
+            if isinstance(count := body.get(name), int | float) and not 0 <= count <= _MAX_LOGPROBS:
+                raise InvalidRequest(f"{name} must be from 0 to {_MAX_LOGPROBS}")
         body = {name: value for name, value in body.items() if value is not None} | {"model": self._spec.name}
         if "seed" in stream.inputs:
             body.setdefault("seed", stream.inputs["seed"].item())
@@ -139,7 +142,7 @@ class HostedBackend(Backend):
         if "messages" not in body:
             body.setdefault("max_tokens", _COMPLETION_TOKENS)
         self.translate(body, name_of(stream.request.tenant))
-        return "/v1/chat/completions" if "messages" in body else "/v1/completions", body
+        return body
 
 
 class _Counts:
@@ -178,5 +181,6 @@ def _refuse_links(messages: Any) -> None:
         for part in (part for part in parts if isinstance(part, dict)) if isinstance(parts, list) else ():
             for name, value in part.items():
                 link = value.get("url") if isinstance(value, dict) else value if name.endswith("url") else None
-                if link is not None and not str(link).startswith("data:"):
+                data = str(value.get("data")) if isinstance(value, dict) else ""
+                if (link is not None and not str(link).startswith("data:")) or data.startswith(("http", "file:")):
                     raise InvalidRequest("the content of the 'messages' cannot link to a file; send it as a data: URL")

@@ -72,6 +72,11 @@ class Child:
         """Ends this process as the engine ends, so that its requests are resumed and blamed like any model's."""
         threading.Thread(target=self._follow, name="engine-watch", daemon=True).start()
 
+    def kill(self, reason: str) -> None:
+        """Ends an engine that hangs, and with it the instance. A drain would wait for its requests."""
+        print(f"killing the engine: {reason}", file=sys.stderr, flush=True)
+        self._process.kill()
+
     def stop(self) -> None:
         self._is_stopping = True
         with contextlib.suppress(ProcessLookupError):

@@ -17,13 +17,18 @@ FLAGS = (
     "return_num_input_tokens",
     "return_num_output_tokens",
 )
+_UNSUPPORTED = {"image", "return_logprobs", "return_cumulative_logprob"}
+"""They are inputs of Triton's, which `generate` would pass on as parameters."""
+_MAX_CONTAINERS = 2**17  # All of an instance's streams wait while one request is parsed.
 _JSON_PARAMETERS = ("stop", "stop_token_ids", "logit_bias", "response_format")
 """A request's parameters are numbers and strings, so these come as JSON."""
 
 
 def json_object(name: str, array: Array) -> dict[str, Any]:
+    if (text := array.item()).count(b"[") + text.count(b"{") > _MAX_CONTAINERS:
+        raise InvalidRequest(f"the input {name!r} has over {_MAX_CONTAINERS} brackets that open lists and objects")
     try:
-        value = json.loads(array.item())
+        value = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InvalidRequest(f"the input {name!r} is not JSON: {error}") from None
     if not isinstance(value, dict):
@@ -35,6 +40,8 @@ class Prompt:
     """One request with `text_input`. Its settings are in `sampling_parameters`, or else in its own parameters."""
 
     def __init__(self, inputs: Mapping[str, Array], parameters: Mapping[str, Any]) -> None:
+        if asked := [name for name in parameters if name in _UNSUPPORTED and parameters[name]]:
+            raise InvalidRequest(f"the input {asked[0]!r} is not supported; use OpenAI's routes for it")
         self._flags = {name: inputs[name].item() for name in FLAGS if name in inputs}
         try:
             self._text: str = inputs["text_input"].item().decode()

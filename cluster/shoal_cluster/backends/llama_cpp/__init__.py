@@ -6,6 +6,6 @@ REGISTRATION = BuiltInRegistration(
     name="llama_cpp",
     implementation=f"{__name__}.backend:LlamaCppBackend",
     files={"*.gguf": ""},
-    parameters=("model", "context_size", "arguments"),
+    parameters=("model", "context_size", "arguments", "share_prompts"),
     source_parameter="model",
 )

@@ -27,6 +27,9 @@ class LlamaCppBackend(HostedBackend):
         self._files = _files_of(config, context)
         self._program = find_program("llama-server", _REMEDY)
         self._context_tokens = context.whole_number("context_size") or _CONTEXT_TOKENS
+        self._shares_prompts = context.switch("share_prompts")
+        self._first_tenant: str | None = None
+        self._has_other_tenants = False
         try:
             self._arguments = shlex.split(context.parameters.get("arguments", ""))
         except ValueError as error:
@@ -43,6 +46,11 @@ class LlamaCppBackend(HostedBackend):
 
     def translate(self, body: dict[str, Any], tenant: str) -> None:
         body.pop("id_slot", None)  # A request that waited for one slot would leave another empty.
+        # The engine has one cache of prefixes, and its hits would let a tenant guess another's prompt token by token.
+        self._first_tenant = tenant if self._first_tenant is None else self._first_tenant
+        self._has_other_tenants |= tenant != self._first_tenant
+        if self._has_other_tenants and not self._shares_prompts:
+            body["cache_prompt"] = False
         if "repetition_penalty" in body:
             body["repeat_penalty"] = body.pop("repetition_penalty")
 

@@ -2,7 +2,8 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -10,16 +11,20 @@ import transformers
 from google.protobuf import text_format
 
 from shoal_cluster.backends.base import Backend, ModelContext, NoGpu, OwnState
+from shoal_cluster.backends.execution import Execution
 from shoal_cluster.backends.python.backend import ModelBackend
 from shoal_cluster.backends.python.streaming import StreamingBackend
 from shoal_cluster.backends.transformers.encoders import Embedder, Reranker
 from shoal_cluster.backends.transformers.generation import TextGenerator, adapt, open_decoder
 from shoal_cluster.backends.transformers.pipelines import ImageClassifier, TextClassifier, TokenClassifier, Transcriber
 from shoal_cluster.backends.transformers.pretrained import Pretrained
+from shoal_cluster.backends.transformers.sampling import refuse_settings_among
 from shoal_cluster.backends.transformers.tasks import folder_of, precision_of, require_outputs, task_of
 from shoal_cluster.backends.transformers.text_to_text import TextToText
 from shoal_cluster.config.spec import ModelSpec
-from shoal_cluster.core.errors import ConfigError
+from shoal_cluster.core.errors import ConfigError, InvalidRequest
+from shoal_cluster.core.request import Failure, Request, Result
+from shoal_cluster.repository.listing import list_files
 from shoal_cluster.scheduling.policy import BatchPolicy
 from shoal_protos.model_config_pb2 import ModelConfig
 
@@ -68,18 +73,36 @@ class _GeneratingBackend(_PretrainedBackend, StreamingBackend):
         self._pretrained.max_wait_s = BatchPolicy.of(spec).max_wait_s
 
 
+class _TextToTextBackend(_PretrainedBackend):
+    """The same for a model that has settings, and would not see those among a request's parameters."""
+
+    def run(self, requests: Sequence[Request], execution: Execution) -> Sequence[Result | None]:
+        results = list(super().run(requests, execution))
+        for index, request in enumerate(requests):
+            try:
+                refuse_settings_among(request.parameters or ())
+            except InvalidRequest as error:
+                results[index] = Failure.of(error)
+        return results
+
+
+_BACKENDS = {"generation": _GeneratingBackend, "text2text-generation": _TextToTextBackend}
+
+
 def open_backend(config: ModelConfig, context: ModelContext) -> Backend:
     if context.kind == "GPU" and not torch.cuda.is_available():
         raise NoGpu("this build of PyTorch cannot use the GPU; install one with CUDA")
     torch.set_num_threads(context.threads)
     folder = folder_of(context)
     task = task_of(folder, context)
+    files = list_files(str(folder))
     model = _open_model(config, task, folder, context)
-    if runtime := model.speed_up(folder, context):
+    # What is converted is cached under the files' identity, which is that of other weights if they have just changed.
+    if runtime := model.speed_up(folder, context if list_files(str(folder)) == files else replace(context, cache=None)):
         model.parameters = {**model.parameters, "runs_on": runtime}
     if precision_of(context) != "fp32" and (context.kind == "GPU" or not runtime):
         _log.warning("model %r ignores its precision, which is for encoders on the CPU", context.name)
-    return (_GeneratingBackend if task == "generation" else _PretrainedBackend)(config, context, model)
+    return _BACKENDS.get(task, _PretrainedBackend)(config, context, model)
 
 
 def try_opening(config: ModelConfig, task: str, folder: Path, context: ModelContext) -> None:

@@ -64,7 +64,7 @@ class Converted:
         is_int8 = precision == "int8"
         if context.cache:
             versions = [metadata.version(name) for name in ("openvino", "torch", "transformers")]
-            key = identity, versions, list(example.tensors), repr(example.options), is_int8
+            key = identity, versions, type(network).__name__, [*example.tensors], repr(example.options), is_int8
             self._files = context.cache.derived(key, lambda folder: _save(self._convert(network, is_int8), folder))
             model = core.read_model(self._files.folder / "model.xml")
         else:

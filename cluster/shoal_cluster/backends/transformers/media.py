@@ -13,6 +13,7 @@ from shoal_cluster.core.tensors import Array
 # Other formats run a program, as EPS does, or name further files and URLs, as playlists do.
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _SOUND_FORMATS = ("wav", "flac", "mp3", "ogg", "mp4", "webm", "aac", "aiff", "mpeg")
+_LEAST_RATE = 1000  # A frame is resampled whole, so a few bytes at a tiny rate would become gigabytes.
 _MAX_ASPECT = 200  # A model scales the shorter side up, and the longer one with it.
 
 
@@ -43,9 +44,11 @@ def decode_sound(data: bytes, rate: int, max_seconds: int) -> Array:
     pieces, room = [], max_seconds * rate
     options = {"format_whitelist": ",".join(_SOUND_FORMATS), "protocol_whitelist": "none"}
     try:
-        with av.open(io.BytesIO(data), container_options=options) as container:
+        with av.open(io.BytesIO(data), container_options=options, metadata_errors="ignore") as container:
             resampler = av.AudioResampler("fltp", rate=rate)
             for frame in _frames_of(container):
+                if frame and frame.sample_rate < _LEAST_RATE:
+                    raise InvalidRequest(f"the sound has a rate of {frame.sample_rate} Hz; send at least {_LEAST_RATE}")
                 for piece in resampler.resample(frame):
                     if (room := room - piece.samples) < 0:
                         raise InvalidRequest(f"the sound is longer than {max_seconds} s; cut it, or raise max_seconds")

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 import transformers
 from PIL import Image
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
@@ -71,6 +72,7 @@ class _OfText(_Pipelined):
         super().__init__(folder, context)
         self._ruler = ruler_of(self._pipeline.tokenizer, self._pipeline.model)
         self._options: dict[str, Any] = {}
+        self._can_pad = self._ignores_padding()
 
     def speed_up(self, folder: Path, context: ModelContext) -> str:
         def probe() -> list[float]:
@@ -88,11 +90,22 @@ class _OfText(_Pipelined):
             yield from zip(own, self._run([by_row[row] for row in own]), strict=True)
 
     def _run(self, batch: list[str]) -> Any:
-        tokenizer, config = self._pipeline.tokenizer, self._pipeline.model.config
-        # Padding on the left moves a text's positions, and a decoder finds its last token by the config's padding.
-        can_pad = tokenizer.padding_side == "right" and tokenizer.pad_token_id is not None
-        can_pad = can_pad and tokenizer.pad_token_id == getattr(config, "pad_token_id", None)
-        return self._pipeline(batch, batch_size=len(batch) if can_pad else 1, **self._options)
+        return self._pipeline(batch, batch_size=len(batch) if self._can_pad else 1, **self._options)
+
+    def _ignores_padding(self) -> bool:
+        """Padding on the left moves a text's positions, and some networks, such as FNet, have no mask for it."""
+        tokenizer, model = self._pipeline.tokenizer, self._pipeline.model
+        # A decoder finds its last token by the config's padding.
+        if tokenizer.pad_token_id is None or tokenizer.pad_token_id != getattr(model.config, "pad_token_id", None):
+            return False
+        batch = probe_texts(self._ruler.limit)[0]
+        with torch.no_grad():
+            alone, padded = (
+                model(**tokenizer(rows, padding=True, truncation=True, return_tensors="pt").to(model.device)).logits[0]
+                for rows in (batch[:1], batch)
+            )
+        tolerance = 1e-4 if alone.dtype == torch.float32 else 2e-2
+        return bool((alone - padded[: len(alone)]).abs().max() <= tolerance * alone.abs().max())
 
 
 class _Classifier(_Pipelined):

@@ -1,6 +1,5 @@
 """Measures texts against a model's limit of tokens."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +13,7 @@ NO_REAL_LIMIT = 2**20
 """A tokenizer that has no limit gives a huge number for it."""
 REMEDY = "shorten it, or set truncate to true in the request or in the model's parameters"
 _LEAST_READ_CHARACTERS = 2**18
+_DEFAULT_LIMIT = 1024  # Attention's memory grows with the square of the length.
 
 
 @dataclass
@@ -67,15 +67,13 @@ class Ruler:
 
 def ruler_of(tokenizer: Any, network: Any) -> Ruler:
     """Also has the tokenizer cut at the network's limit, if it states none of its own."""
-    if tokenizer.model_max_length >= NO_REAL_LIMIT and (
-        positions := getattr(network.config, "max_position_embeddings", 0)
-    ):
+    if tokenizer.model_max_length >= NO_REAL_LIMIT:
+        positions = getattr(network.config, "max_position_embeddings", None) or 0
         # RoBERTa's positions begin after that of the padding token.
         first = getattr(getattr(network.base_model, "embeddings", None), "padding_idx", -1) + 1
-        tokenizer.model_max_length = positions - first
-    limit = tokenizer.model_max_length if tokenizer.model_max_length < NO_REAL_LIMIT else math.inf
+        tokenizer.model_max_length = positions - first if positions > 0 else _DEFAULT_LIMIT
     return Ruler(
         lambda rows: list(map(len, tokenizer(rows, verbose=False)["input_ids"])),
-        limit,
+        tokenizer.model_max_length,
         tokenizer.truncation_side == "left",
     )

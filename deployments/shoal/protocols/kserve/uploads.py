@@ -35,12 +35,12 @@ def is_upload(exchange: Exchange) -> bool:
 def decode(spec: ModelSpec, body: bytes, content_type: bytes) -> Request:
     """A form's other fields are the model's other inputs, or else the request's parameters."""
     form = read_form(body, content_type) if content_type.lower().startswith(MULTIPART) else UploadedForm([body])
+    if not form.files:
+        raise InvalidRequest("the form has no file; in curl, write -F file=@NAME")
     names = [name for name, t in spec.inputs.items() if t.datatype == "BYTES" and name not in form.fields]
     names = [name for name in names if not spec.inputs[name].optional] or names
     if len(names) != 1:
         raise InvalidRequest(f"a file needs a model with one input of bytes, and {spec.name!r} has {len(names)}")
-    if not form.files:
-        raise InvalidRequest("the form has no file; in curl, write -F file=@NAME")
     rows = len(form.files)
     request = Request({names[0]: Tensor("BYTES", _shape(spec, names[0], rows), pack_strings(form.files))})
     request.id = text("id", form.fields.pop("id", ""))

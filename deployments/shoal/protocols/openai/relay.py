@@ -33,8 +33,10 @@ def takes_whole_requests(spec: ModelSpec) -> bool:
 
 def read(fields: dict[str, Any], *, is_chat: bool) -> RelayedBody:
     own, other = ("messages", "prompt") if is_chat else ("prompt", "messages")
-    if not fields.get(own) or other in fields:
-        raise InvalidRequest(f"the request needs {own!r}, and cannot have {other!r}")
+    if other in fields:
+        raise InvalidRequest(f"this route takes {own!r}, and not {other!r}")
+    if not fields.get(own):
+        raise InvalidRequest(f"the request needs {own!r}")
     known = {name: value for name in ("model", "stream", "stream_options") if (value := fields.get(name))}
     try:
         body = msgspec.convert(known, RelayedBody)

@@ -1,7 +1,7 @@
 """Serves TensorFlow Serving's REST API, under /v1/models."""
 
 import json
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -117,7 +117,9 @@ class TfServingRestApi(Api):
 
     async def _status(self, exchange: Exchange, model_spec: pb.ModelSpec, body: bytes) -> Encoded:
         name, model_spec.name = model_spec.name, served_name(self._gateway, model_spec.name)
-        status = _to_dict(await self._service.status(model_spec))
+        response = await self._service.status(model_spec)
+        _hide_reasons(exchange, response.model_version_status)
+        status = _to_dict(response)
         return _as_json(exchange, status if scope_of(model_spec).pinned else status | model_entry(name))
 
     async def _metadata(self, exchange: Exchange, model_spec: pb.ModelSpec, body: bytes) -> Encoded:
@@ -127,10 +129,17 @@ class TfServingRestApi(Api):
 
     async def _list(self, exchange: Exchange, model_spec: pb.ModelSpec, body: bytes) -> Encoded:
         statuses = (await self._service.statuses()).items()
+        _hide_reasons(exchange, (status for _, own in statuses for status in own))
         models = [{"name": name, "model_version_status": list(map(_to_dict, own))} for name, own in statuses]
         # OpenAI's clients ask for the same path, and read the other two keys.
         loaded = list(map(model_entry, self._gateway.models()))
         return _as_json(exchange, {"models": models, "object": "list", "data": loaded})
+
+
+def _hide_reasons(exchange: Exchange, statuses: Iterable[pb.VersionStatus]) -> None:
+    """The reason for a failed load may quote the server's paths and logs, which are not for another origin's page."""
+    for version in statuses if exchange.cors_lines else ():
+        version.status.error_message = ""
 
 
 def _handler(method: Callable[[Exchange, pb.ModelSpec, bytes], Awaitable[Encoded]]) -> Callable[..., None]:
