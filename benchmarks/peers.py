@@ -43,6 +43,7 @@ def infinity() -> str:
     """Returns the program of Infinity 0.0.78, whose ONNX engine needs these older libraries."""
     if not (PEERS / "infinity/bin/infinity_emb").exists():
         wanted = ["infinity-emb[torch,server]==0.0.78", "optimum[onnxruntime]==1.24.0", "transformers<4.49"]
+        wanted.append("pyarrow<21")  # Later ones refuse the NumPy that Infinity asks for.
         _run(sys.executable, "-m", "venv", PEERS / "infinity")
         _run(PEERS / "infinity/bin/pip", "install", "--quiet", "--no-compile", "torch==2.13.0", *wanted)
     return str(PEERS / "infinity/bin/infinity_emb")

@@ -121,9 +121,11 @@ def test_what_an_iterative_model_stores_as_a_turn_leaves_survives_a_kill():
 def test_a_step_that_began_before_the_last_commit_does_not_call_again_under_another_key():
     with overlapping(2, 30, kind=AskingFirst) as s:
         s.say("m", 1, start=True, number=1, stream="stream")
+        s.kill(*(instance for instance in s.world.living("m") if not instance.service._owner._slots))
+        s.say("m", 1, start=True, sequence_id="other", wait_s=0.3)
         s.send("m", 2, number=2, stream="stream")
         s.wait(1)
-        s.send("m", 3, start=True, sequence_id="other")
+        s.send("m", 3, sequence_id="other")
         s.wait(1)
         last = s.send("m", 30, number=3, stream="stream")
         s.wait(5)

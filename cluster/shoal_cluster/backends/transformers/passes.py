@@ -1,19 +1,25 @@
 """Runs a batch that has been tokenised once, in passes of rows of like length."""
 
+import bisect
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-# On a CPU, padding and the cache misses of a large pass cost more than small passes do.
-_TOKENS_PER_PASS = {"cpu": 384, "cuda": 16_384}
+_TOKENS_PER_PASS = {"cpu": 1536, "cuda": 16_384}
+_PADDING_PER_PASS = {"cpu": 64, "cuda": 16_384}
+"""So many tokens of padding cost about as much as another pass."""
 
 
 def passes_of(counts: Sequence[int], device: Any) -> Iterator[list[int]]:
     """Yields the indices of the rows of each pass, from their numbers of tokens."""
     rows = sorted(range(len(counts)), key=counts.__getitem__, reverse=True)
     while rows:
-        size = max(_TOKENS_PER_PASS[device.type] // max(counts[rows[0]], 1), 1)
+        longest = counts[rows[0]]
+        fitting = rows[: max(_TOKENS_PER_PASS[device.type] // max(longest, 1), 1)]
+        paddings = list(itertools.accumulate(longest - counts[row] for row in fitting))
+        size = bisect.bisect(paddings, _PADDING_PER_PASS[device.type])
         yield rows[:size]
         del rows[:size]
 
