@@ -152,7 +152,7 @@ def test_a_second_run_that_skips_its_step_because_an_ensembles_last_part_has_fai
     def fail(model, requests, execution):
         return [Failure(Code.INTERNAL, "out of memory")] * len(requests)
 
-    with calling(serve, "caller", "postprocessed") as s:
+    with calling(serve, "caller", "postprocessed", "python_echo") as s:
         for sequence in ("log", "other"):
             s.say("history", 0, start=True, sequence_id=sequence)
         s.delays["caller"] = [0.01, 2]

@@ -44,12 +44,14 @@ class Overlapping(Caller):
 class AskingFirst(Overlapping):
     """Its step 3 computes until its slow step 2 has answered. Step 30 calls a stateless model before it calls `log`."""
 
+    answers_at = 0
+
     def run(self, requests, execution):
         (value,), now = values_in(requests[0].inputs["x"]), self.world.clock.now
         if value == 2:
             self.answers_at = now + 5
         elif value == 3:
-            self.instance.thread.sleep(self.answers_at - now + 1e-6)
+            self.instance.thread.sleep(max(self.answers_at - now, 0) + 1e-6)
         return super().run(requests, execution)
 
     def call(self, batch, request):
