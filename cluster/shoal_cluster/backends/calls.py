@@ -12,7 +12,7 @@ from time import monotonic
 
 import msgspec
 
-from shoal_cluster.core.errors import Applied, Unavailable
+from shoal_cluster.core.errors import Applied, Code, Unavailable
 from shoal_cluster.core.request import NOT_RUN, VOID, Failure, Request, Result, derive_key
 from shoal_cluster.scheduling.effects import Effects
 from shoal_cluster.sequences.tether import Tether, key_of_runs
@@ -26,6 +26,11 @@ _INCOMPLETE = Failure.unknown(
 def refused_call(model: str, failure: Failure) -> Failure:
     """Models match on these words of Triton's, which it uses for a call that it could not submit."""
     return msgspec.structs.replace(failure, message=f"Model {model} - Error when running inference: {failure.message}")
+
+
+def _is_stored_error(failure: Failure) -> bool:
+    """With ALREADY_EXISTS, an earlier run may have got an answer that is no longer stored."""
+    return failure.applied is Applied.YES and failure.code != Code.ALREADY_EXISTS
 
 
 class OutgoingCalls:
@@ -52,6 +57,8 @@ class OutgoingCalls:
         """The calls that may reach a sequence, by their identities."""
         self._failures = 0
         """How many calls have failed, and have not been sent again in their own place."""
+        self._applied_failures = 0
+        """How many of those were applied all the same, so that any run gets the same result."""
         self._latest: tuple[Request, tuple[object, ...]] | None = None
         """The call that began last, with all that its repeat has in common with it."""
         self._may_repeat = False
@@ -98,6 +105,7 @@ class OutgoingCalls:
         with self._lock:
             if isinstance(result, Failure) or result.hides_failure:
                 self._failures += 1
+                self._applied_failures += not isinstance(result, Failure) or _is_stored_error(result)
             if isinstance(result, Failure) and self._latest and self._latest[0] is call:
                 self._may_repeat = result.applied is not Applied.YES
                 self._is_doubted |= result.applied is Applied.UNKNOWN
@@ -110,10 +118,11 @@ class OutgoingCalls:
         return Applied.UNKNOWN if self._open else self.effects.applied
 
     def hidden_failure(self) -> Failure | None:
-        """Returns what replaces a later run's answer if it may lack a step that an earlier run takes."""
+        """Returns what replaces a later run's answer if it lacks a step, because an earlier run may yet take that."""
         is_later_run = self.parent and self.parent.doubted_since is not None
         # Even a failed call to a stateless model may have kept this run from a step that the earlier one took.
-        return _INCOMPLETE if is_later_run and self._failures else None
+        lacks_step = self._failures > self._applied_failures or self.effects.missed or self.effects.doubted
+        return _INCOMPLETE if is_later_run and self._failures and lacks_step else None
 
     def judge(self, result: Result) -> Result:
         """Returns a result of the batch with what it must say of its calls."""

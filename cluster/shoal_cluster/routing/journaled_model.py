@@ -155,11 +155,13 @@ class JournaledModel:
 
         If the key cannot be read, `refuse` is called, and says whether the step was still waiting.
         """
+        # A repeat comes within half the window, so its key outlasts a wait of a quarter.
+        lasts_until = monotonic() + self._settings.retry_window_secs / 4
 
         def found(result: Found | Failure, now: float) -> None:
             if isinstance(result, Found):
                 doubt_from(result, request, now)
-            elif not refuse(result):
+            elif not refuse(result) and now > lasts_until:
                 request.doubt(-math.inf)
 
         self.journal.call(Lookup(_scope_of(request, scope), answers.key_of(request.request_id), touch=False), found)

@@ -297,9 +297,11 @@ class KeyedRequest:
             self._finish([answers.REUSED])
         else:
             self._run.counts.replays += 1
-            if progress and progress.follows_an_attempt:  # That one has its answer, but has not been counted yet.
+            results = answers.first_answer(result, self._lease.fingerprint)
+            is_unknown = isinstance(last := results[-1], Failure) and last.applied is Applied.UNKNOWN
+            if progress and progress.follows_an_attempt and not is_unknown:  # It has run, but has not been counted yet.
                 self._count_step()
-            self._finish(answers.first_answer(result, self._lease.fingerprint), is_stored=True)
+            self._finish(results, is_stored=True)
 
     def _runs_again(self, result: object) -> bool:
         """Says whether it is part of a pipeline that has no use for its receipt. Each sequence knows its own steps."""
