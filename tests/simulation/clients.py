@@ -182,9 +182,9 @@ class Driving(Retrying):
         self.is_keyed = self.random.random() < 0.5
 
     def request(self, step):
-        return Request(
-            {"x": tensor_of([0])}, parameters={"pause_s": self.pause_s}, request_id=self.name * self.is_keyed
-        )
+        """The name keeps the clients' payloads apart, as a router refuses all copies of one that it blames."""
+        parameters = {"pause_s": self.pause_s, "driver": self.name}
+        return Request({"x": tensor_of([0])}, parameters=parameters, request_id=self.name * self.is_keyed)
 
     def due(self, unapplied):
         last = self.attempts[-1] if self.attempts else None

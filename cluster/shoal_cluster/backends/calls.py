@@ -18,9 +18,7 @@ from shoal_cluster.scheduling.effects import Effects
 from shoal_cluster.sequences.tether import Tether, key_of_runs
 
 _UNWANTED = "the request that makes this call was cancelled, or has been given to another instance"
-_INCOMPLETE = Failure.unknown(
-    "the request has run twice, and has answered after a failed call, so it cannot be checked"
-)
+_INCOMPLETE = "the request has run twice, and has answered after a failed call, so it cannot be checked"
 
 
 def refused_call(model: str, failure: Failure) -> Failure:
@@ -59,6 +57,8 @@ class OutgoingCalls:
         """How many calls have failed, and have not been sent again in their own place."""
         self._applied_failures = 0
         """How many of those were applied all the same, so that any run gets the same result."""
+        self._cause = ""
+        """The error of the latest call that another run may not get."""
         self._latest: tuple[Request, tuple[object, ...]] | None = None
         """The call that began last, with all that its repeat has in common with it."""
         self._may_repeat = False
@@ -82,6 +82,7 @@ class OutgoingCalls:
             with self._lock:
                 self.effects.missed = True
                 self._failures += 1
+                self._cause = _UNWANTED
             raise Unavailable(_UNWANTED)
         until = -math.inf if call.barred else self._renew()
         owner = parent if turn is None else msgspec.structs.replace(parent, request_id=f"{parent.request_id}/{turn}")
@@ -105,7 +106,10 @@ class OutgoingCalls:
         with self._lock:
             if isinstance(result, Failure) or result.hides_failure:
                 self._failures += 1
-                self._applied_failures += not isinstance(result, Failure) or _is_stored_error(result)
+                if isinstance(result, Failure) and not _is_stored_error(result):
+                    self._cause = result.message
+                else:
+                    self._applied_failures += 1
             if isinstance(result, Failure) and self._latest and self._latest[0] is call:
                 self._may_repeat = result.applied is not Applied.YES
                 self._is_doubted |= result.applied is Applied.UNKNOWN
@@ -122,7 +126,9 @@ class OutgoingCalls:
         is_later_run = self.parent and self.parent.doubted_since is not None
         # Even a failed call to a stateless model may have kept this run from a step that the earlier one took.
         lacks_step = self._failures > self._applied_failures or self.effects.missed or self.effects.doubted
-        return _INCOMPLETE if is_later_run and self._failures and lacks_step else None
+        if is_later_run and self._failures and lacks_step:
+            return Failure.unknown(f"{_INCOMPLETE} ({self._cause})" if self._cause else _INCOMPLETE)
+        return None
 
     def judge(self, result: Result) -> Result:
         """Returns a result of the batch with what it must say of its calls."""
