@@ -464,3 +464,31 @@ def test_a_start_is_counted_although_an_earlier_step_is_counted_while_it_runs():
         s.wait(8)
         last = next(result for result in sent[-1].results if result.outputs)
         assert models.values_in(last.outputs["y"])[::2] == [21, 22, 23]
+
+
+def test_a_repeat_whose_key_could_not_be_read_does_not_take_its_turn():
+    with scripted("caller") as s:
+        clock, router = s.world.clock, s.routers[0]
+        link = frozenset((router, *s.world.living("journal")))
+        s.say("history", 0, start=True, sequence_id="log")
+        s.say("caller", 1, "a", start=True, **TO_LOG)
+        for value, key in ((2, "b"), (3, "c")):
+            s.say("caller", value, key, wait_s=0.5, **TO_LOG)
+        s.wait(27)
+        clock.cut_until[link] = clock.now + 8
+        s.world.store.full_until = clock.now + 8.1
+        ahead = s.send("caller", 3, "c", stream="other", **TO_LOG)
+        s.wait(0.1)
+        again = s.send("caller", 2, "b", **TO_LOG)
+        s.wait(1)
+        unanswered = router.gateway.journaled["caller"].journal._unanswered
+        readings = set(unanswered)
+        while clock.now < clock.cut_until[link]:
+            clock.step()
+        ahead.cancel()
+        while readings & set(unanswered):
+            clock.step()
+        clock.cut_until[link] = clock.now + 27
+        s.wait(40)
+        assert again.answer == "UNAVAILABLE no"
+        assert s.say("history", 4, sequence_id="log") == [0, 1, 2, 3, 4]

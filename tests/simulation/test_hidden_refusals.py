@@ -6,7 +6,9 @@ from unittest import mock
 import pytest
 
 from shoal_cluster.core.errors import Code
-from shoal_cluster.core.request import Failure
+from shoal_cluster.core.reply import CallbackReply
+from shoal_cluster.core.request import Failure, Request
+from shoal_cluster.routing.scope import Scope
 from shoal_cluster.sequences.journal import Batch, Keep
 from tests.simulation import models
 from tests.simulation.test_revisions import CONFIGS, ensemble, serving
@@ -143,8 +145,10 @@ def test_an_answer_that_the_journal_cannot_confirm_does_not_deny_its_step():
         assert [sent.answer, log_of(s)] == ["UNKNOWN unknown", [0, 5]]
 
 
-def test_a_second_run_that_skips_its_step_because_an_ensembles_last_part_has_failed_gives_no_answer():
+@pytest.mark.parametrize("blocks", [True, False])
+def test_a_second_run_that_skips_its_step_because_an_ensembles_last_part_has_failed_gives_no_answer(blocks):
     def serve(caller, batch, request):
+        batch._blocks = blocks
         if isinstance(call_to(caller, batch, "postprocessed", 5, sequence_id="other"), Failure):
             return caller.response([201])
         return call_to(caller, batch, "history", 5, sequence_id="log")
@@ -180,3 +184,54 @@ def test_a_second_run_that_skips_its_step_because_a_helper_has_failed_gives_no_a
         with refusing_calls(True):
             s.wait(10)
         assert sent.answer == "UNKNOWN unknown"
+
+
+def answer_of_a_second_run(serve, before_it):
+    with calling(serve, "caller", "outer") as s:
+        for sequence in ("log", "other"):
+            s.say("history", 0, start=True, sequence_id=sequence)
+        s.delays["outer"] = [0.01, 2]
+        sent = s.send("outer", 5, sequence_id=0)
+        s.wait(1.2)
+        s.kill(running(s, "outer"))
+        before_it()
+        s.wait(10)
+        return [sent.answer, log_of(s)]
+
+
+def test_a_second_run_that_skips_its_step_because_a_caller_has_failed_after_its_own_gives_no_answer():
+    broken = []
+
+    def serve(caller, batch, request):
+        if caller.spec.name == "caller":
+            result = call_to(caller, batch, "history", 5, sequence_id="other")
+            return Failure(Code.INTERNAL, "out of memory") if broken else result
+        if isinstance(call_to(caller, batch, "caller", 5), Failure):
+            return caller.response([201])
+        return call_to(caller, batch, "history", 5, sequence_id="log")
+
+    assert answer_of_a_second_run(serve, lambda: broken.append(True)) == ["UNKNOWN unknown", [0, 5]]
+
+
+def test_a_second_run_gives_no_answer_if_a_helper_has_hidden_a_failure_in_a_shared_batch():
+    broken = []
+
+    def help_out(caller, batch, request):
+        if models.values_in(request.inputs["x"]) == [0]:
+            return caller.response([0])
+        with refusing_calls(bool(broken)):
+            result = call_to(caller, batch, "echo", 5, barred=True)
+        return caller.response([201]) if isinstance(result, Failure) else result
+
+    def serve(caller, batch, request):
+        if caller.spec.name == "caller":
+            return help_out(caller, batch, request)
+        if broken:
+            mate = Request({"x": models.tensor_of([0])})
+            caller.instance.call_soon(caller.instance.submit, "caller", mate, CallbackReply(lambda _: None), Scope())
+        result = call_to(caller, batch, "caller", 5)
+        if isinstance(result, Failure) or models.values_in(result.outputs["y"]) == [201]:
+            return caller.response([201])
+        return call_to(caller, batch, "history", 5, sequence_id="log")
+
+    assert answer_of_a_second_run(serve, lambda: broken.append(True)) == ["UNKNOWN unknown", [0, 5]]

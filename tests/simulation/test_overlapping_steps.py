@@ -11,7 +11,7 @@ from shoal_cluster.core.request import Failure, Request
 from tests.simulation import models, processes
 from tests.simulation.models import Caller, Model, tensor_of, values_in
 from tests.simulation.scripted import scripted
-from tests.simulation.test_runs import call_to
+from tests.simulation.test_runs import call_to, refusing_calls
 
 DECOUPLED = " model_transaction_policy {{ decoupled: true }}"
 CALLS_NOBODY = 90
@@ -176,3 +176,29 @@ def test_a_step_that_has_called_is_not_called_unapplied_when_the_one_before_it_i
         s.kill(s.owner("m"), s.routers[0])
         s.wait(10)
         assert (calling.answer, log_of(s)) == ("UNKNOWN unknown", [30])
+
+
+@pytest.mark.parametrize("identity", [lambda n: {"number": n}, lambda n: {"key": f"k{n}"}, lambda n: {}])
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_a_step_that_has_called_behind_an_open_start_is_neither_doubled_nor_denied(identity, is_refused):
+    with overlapping(10, 20) as s:
+        s.send("m", 10, start=True, stream="stream", **identity(1))
+        behind = s.send("m", 20, stream="stream", **identity(2))
+        s.wait(1)
+        s.kill(s.owner("m"))
+        with refusing_calls(False, is_refused):
+            s.wait(10)
+        assert [behind.answer, log_of(s)] == ["UNKNOWN unknown", [10, 20]]
+
+
+def test_a_start_that_has_called_behind_an_open_step_is_not_doubled():
+    with overlapping(2, 30) as s:
+        s.say("m", 1, start=True, number=1, stream="stream")
+        s.say("m", 3, number=2, stream="stream")
+        s.send("m", 2, number=3, stream="stream")
+        s.wait(2)
+        start = s.send("m", 30, start=True, number=1, stream="stream")
+        s.wait(4)
+        s.kill(s.owner("m"))
+        s.wait(10)
+        assert [start.answer, log_of(s)] == ["UNKNOWN unknown", [30]]

@@ -12,7 +12,7 @@ from time import monotonic
 
 import msgspec
 
-from shoal_cluster.core.errors import Applied, Code, Unavailable
+from shoal_cluster.core.errors import Applied, Unavailable
 from shoal_cluster.core.request import NOT_RUN, VOID, Failure, Request, Result, derive_key
 from shoal_cluster.scheduling.effects import Effects
 from shoal_cluster.sequences.tether import Tether, key_of_runs
@@ -24,11 +24,6 @@ _INCOMPLETE = "the request has run twice, and has answered after a failed call, 
 def refused_call(model: str, failure: Failure) -> Failure:
     """Models match on these words of Triton's, which it uses for a call that it could not submit."""
     return msgspec.structs.replace(failure, message=f"Model {model} - Error when running inference: {failure.message}")
-
-
-def _is_stored_error(failure: Failure) -> bool:
-    """With ALREADY_EXISTS, an earlier run may have got an answer that is no longer stored."""
-    return failure.applied is Applied.YES and failure.code != Code.ALREADY_EXISTS
 
 
 class OutgoingCalls:
@@ -55,10 +50,8 @@ class OutgoingCalls:
         """The calls that may reach a sequence, by their identities."""
         self._failures = 0
         """How many calls have failed, and have not been sent again in their own place."""
-        self._applied_failures = 0
-        """How many of those were applied all the same, so that any run gets the same result."""
         self._cause = ""
-        """The error of the latest call that another run may not get."""
+        """What the latest of those failed with."""
         self._latest: tuple[Request, tuple[object, ...]] | None = None
         """The call that began last, with all that its repeat has in common with it."""
         self._may_repeat = False
@@ -106,10 +99,7 @@ class OutgoingCalls:
         with self._lock:
             if isinstance(result, Failure) or result.hides_failure:
                 self._failures += 1
-                if isinstance(result, Failure) and not _is_stored_error(result):
-                    self._cause = result.message
-                else:
-                    self._applied_failures += 1
+                self._cause = result.message if isinstance(result, Failure) else "it went on after a failed call"
             if isinstance(result, Failure) and self._latest and self._latest[0] is call:
                 self._may_repeat = result.applied is not Applied.YES
                 self._is_doubted |= result.applied is Applied.UNKNOWN
@@ -121,22 +111,20 @@ class OutgoingCalls:
     def applied(self) -> Applied:
         return Applied.UNKNOWN if self._open else self.effects.applied
 
-    def hidden_failure(self) -> Failure | None:
-        """Returns what replaces a later run's answer if it lacks a step, because an earlier run may yet take that."""
-        is_later_run = self.parent and self.parent.doubted_since is not None
-        # Even a failed call to a stateless model may have kept this run from a step that the earlier one took.
-        lacks_step = self._failures > self._applied_failures or self.effects.missed or self.effects.doubted
-        if is_later_run and self._failures and lacks_step:
-            return Failure.unknown(f"{_INCOMPLETE} ({self._cause})" if self._cause else _INCOMPLETE)
-        return None
+    def hidden_failure(self, *, is_later_run: bool) -> Failure | None:
+        """Returns what replaces a later run's response if any call has failed, even one to a stateless model.
 
-    def judge(self, result: Result) -> Result:
-        """Returns a result of the batch with what it must say of its calls."""
+        An earlier run may have got past that call, and taken steps that the response lacks.
+        """
+        return Failure.unknown(f"{_INCOMPLETE} ({self._cause})") if is_later_run and self._failures else None
+
+    def judge(self, request: Request, result: Result) -> Result:
+        """Returns a result of one of the batch's requests, with what it must say of the calls."""
         if self.is_void:
             return VOID
         if isinstance(result, Failure):
             return self.effects.explain(result, self.applied)
-        if result.final and (failure := self.hidden_failure()):
+        if result.final and (failure := self.hidden_failure(is_later_run=request.doubted_since is not None)):
             return failure
         result.stepped = self.applied is not Applied.NO
         result.called, result.hides_failure = True, self._failures > 0

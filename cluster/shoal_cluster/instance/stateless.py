@@ -255,7 +255,7 @@ class StatelessService:
                 self._engine.outlets.end(outlet)
         calls = execution.calls
         for member, returned in zip(members, outcome.results, strict=True):
-            result = calls.judge(returned) if calls and returned else returned
+            result = calls.judge(member.request, returned) if calls and returned else returned
             results[member.staged][member.position] = self._slicer.collect(member, result) if is_contested else result
         if not is_contested and outcome.infer_ns < NEGLIGIBLE_S * 1e9:
             self._pace.record_quick(monotonic())
@@ -339,7 +339,7 @@ class _StagedExecution(Execution):
 
     def emit(self, index: int, result: Result) -> None:
         if self.calls:
-            result = self.calls.judge(result)
+            result = self.calls.judge(self._members[index].request, result)
         if self.outlets:
             self._sender.send(self.outlets[index], result)
         elif not (member := self._members[index]).is_piece:  # A request whose piece answers late runs again whole.

@@ -69,9 +69,10 @@ class StepExecution(Execution):
                 self._host.run_singly()
             spoiled |= calls.is_void
             pending.replayable &= calls.applied is Applied.NO and not calls.effects.missed
-            if isinstance(result, Failure) and (calls.effects.missed or calls.applied is Applied.UNKNOWN):
+            if isinstance(result, Response):
+                failure = calls.hidden_failure(is_later_run=pending.doubted_since is not None)
+            elif calls.effects.missed or calls.applied is Applied.UNKNOWN:
                 failure = result.marked(Applied.UNKNOWN if pending.doubted_since else calls.applied)
-            failure = failure or calls.hidden_failure()
         if spoiled or failure:
             self._host.executor.discard(pending, None if spoiled else failure, tainted=tainted)
         return bool(spoiled or failure)

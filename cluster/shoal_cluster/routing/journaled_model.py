@@ -150,19 +150,13 @@ class JournaledModel:
         reply.on_cancel = keyed.cancel
         keyed.start(monotonic())
 
-    def doubt_if_known(self, request: Request, scope: Scope, refuse: Callable[[Failure], bool]) -> None:
-        """Reads the key of a step that must wait for its turn, because it may have expired by then.
-
-        If the key cannot be read, `refuse` is called, and says whether the step was still waiting.
-        """
-        # A repeat comes within half the window, so its key outlasts a wait of a quarter.
-        lasts_until = monotonic() + self._settings.retry_window_secs / 4
+    def doubt_if_known(self, request: Request, scope: Scope, done: Callable[[Failure | None], None]) -> None:
+        """Reads the key of a step that must wait for its turn, because it may have expired by then."""
 
         def found(result: Found | Failure, now: float) -> None:
             if isinstance(result, Found):
                 doubt_from(result, request, now)
-            elif not refuse(result) and now > lasts_until:
-                request.doubt(-math.inf)
+            done(result if isinstance(result, Failure) else None)
 
         self.journal.call(Lookup(_scope_of(request, scope), answers.key_of(request.request_id), touch=False), found)
 

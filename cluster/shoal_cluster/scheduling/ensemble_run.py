@@ -94,9 +94,6 @@ class EnsembleRun:
         unrun = (step for each in branches for step in each.todo)
         could_have_stepped = any(self.members.reach_of(step) & (Reach.STEPS | Reach.UNTRIED) for step in unrun)
         self.effects.missed |= failure.code in NOT_RUN or could_have_stepped
-        # An earlier run may have got past a failure that is not stored, and its caller may have taken further steps.
-        is_later_call = bool(self.request.callers) and self.request.doubted_since is not None
-        self.effects.missed |= is_later_call and failure.applied is not Applied.YES
         self.failure = self.failure or failure
         # Once one sequence may have had the step, so must any that a member has yet to be seen to call.
         awaited = [call for call in self.calls if self.applied and self.members.could_step(call.step)]

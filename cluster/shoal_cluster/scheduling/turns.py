@@ -25,7 +25,7 @@ from shoal_cluster.scheduling.vigil import Vigil
 _OVERHEAD_BYTES = 2048
 _CAUSE_CHARACTERS = 300
 _NEARBY_STEPS = 64
-_ReadKey: TypeAlias = Callable[[Callable[[Failure], bool]], None]
+_ReadKey: TypeAlias = Callable[[Callable[[Failure | None], None]], None]
 
 
 class _TurnReply(Reply, kw_only=True):
@@ -76,6 +76,8 @@ class _Waiter(Entry, kw_only=True):
     request: Request
     start: Callable[[Reply], None]
     read_key: _ReadKey | None
+    readings: int = 0
+    """How many calls of `read_key` have not been answered."""
 
     @property
     def is_evictable(self) -> bool:
@@ -83,12 +85,6 @@ class _Waiter(Entry, kw_only=True):
 
     def evict(self, now: float) -> None:
         self.turn.send(MEMORY_FULL)
-
-    def refuse(self, failure: Failure) -> bool:
-        """Fails the step if it is still waiting, and says whether it was."""
-        if is_waiting := self.turn.waiter is self:
-            self.turn.send(failure)
-        return is_waiting
 
 
 class Turns:
@@ -128,7 +124,8 @@ class Turns:
 
         `version` is the one that the step names, if any.
         `waiting` has the level, arrival and deadline for a wait here. With `keeps_order`, the model orders steps.
-        While the step waits, `read_key` is called so often that no use of its key can come and expire unseen.
+        While the step waits, `read_key` is called so often that no use of its key can come and expire unseen. The
+        step starts only once those calls are answered, and fails if one does.
         """
         self.vigil.advance(now)
         waiting.size_bytes = size_of(request.inputs) + _OVERHEAD_BYTES
@@ -186,7 +183,7 @@ class Turns:
             waiter.turn.send(failure)
         due, self._due = self._due, []
         for turn in due:
-            if waiter_due := self._stop_waiting(turn):
+            if turn.waiter and not turn.waiter.readings and (waiter_due := self._stop_waiting(turn)):
                 if waiter_due.expires != math.inf:
                     waiter_due.request.timeout_us = max(int((waiter_due.expires - now) * 1e6), 1)
                 try:
@@ -240,8 +237,18 @@ class Turns:
 
     def _read_key(self, waiter: _Waiter, now: float) -> None:
         if waiter.read_key:
-            waiter.read_key(waiter.refuse)
+            waiter.readings += 1
+            waiter.read_key(partial(self._key_read, waiter))
             self._next_reading = min(self._next_reading, now + self.vigil.limit_s / 2)
+
+    def _key_read(self, waiter: _Waiter, failure: Failure | None) -> None:
+        turn = waiter.turn
+        waiter.readings -= 1
+        if turn.waiter and failure:
+            turn.send(failure)
+        elif turn.waiter and next(iter(self._lines[turn.place.sequence_id])) is turn:
+            self._due.append(turn)
+            self._wake()
 
     def _abandon(self, turn: _TurnReply) -> None:
         """A call that its client gave up may have been repeated elsewhere, so its next steps are not refused for it."""

@@ -110,6 +110,10 @@ class Held:
         return True
 
     @property
+    def is_idle(self) -> bool:
+        return not (self.calls or self.steps or self.started_steps)
+
+    @property
     def latest_number(self) -> int:
         """The `sequence_step` of the latest step that the model has been given."""
         if not self.started_steps:

@@ -66,6 +66,8 @@ class Step(msgspec.Struct, array_like=True, gc=False):
     """Whether the instance of a calling model can run nothing until it has been answered."""
     is_visitor: bool = False
     tenant: Tenant | None = None
+    hands_on: bool = False
+    """Whether the owner should let the sequence go to another instance, unless it is busy with a step of it."""
 
     def follows(self, *, start: bool, end: bool) -> bool:
         """Says whether its receipt would be an earlier sequence's, after a START or an END that is still streaming."""

@@ -90,6 +90,8 @@ class SequenceOwner:
         late = now > calls.sent + self._trusted_s
         for step in calls.steps:
             router.placements += step.placement is not None
+            if step.hands_on and (held := self._slots.get(step.token)) and held.is_idle:
+                self._drop(held, "moved", now)
             if late or (step.placement and self._slots.is_full):
                 router.answer(Answer(step.ticket, Outcome.RETRY))
             elif step.placement and self._slots.has_namesake(step.placement, self._spec.sequence_id_bits):
@@ -129,7 +131,7 @@ class SequenceOwner:
         if self.routers.waiting and self._slots.is_full and now >= self._next_audit:
             self._next_audit = now + _AUDIT_S  # Another deployment may have taken some of these sequences.
             for held in self._slots.values():
-                if not held.calls and not held.steps and not held.started_steps and now > held.written + _AUDIT_S:
+                if held.is_idle and now > held.written + _AUDIT_S:
                     self._audit(held)
         wake = min(self._journal.advance(now), self._slots.offer(self._ready, len(self._waiting), now))
         return min(wake, self.expiry.next_due(), self._retries.earliest())
@@ -200,6 +202,8 @@ class SequenceOwner:
         # The row can record the calls of only one step, and their keys depend on how many steps it has.
         if pending.follows_open_step or pending.was_followed:
             held.log.recoverable = False
+            for start in (other.step for other in held.started_steps if other.step.start):  # It needs no recovery.
+                self._mark_overtaken(held, start.key, start.fingerprint, now)
         write = self._blank_write(held)
         if not held.calling_since:
             held.calling_since, held.calling_step = now, (pending.step.key, pending.step.fingerprint)

@@ -226,7 +226,7 @@ class SequenceRouter:
             owner = queue.owner
             is_known = queue.row_for == call.pin and call.has_own_row and not self._is_overdue(call, now)
             is_known = is_known and not (call.could_reset_unnoticed or self._would_stream(call))
-            if is_known and owner and call.reply and self._stays(owner, call, now):
+            if is_known and owner and call.reply and self._stays(owner, call, now) and not _hands_on(owner, call, now):
                 self._send(call, owner, queue.row.token, now)
             else:
                 queue.asking = True
@@ -385,14 +385,7 @@ class SequenceRouter:
         is_elsewhere = owner.pool is not call.pool or owner.is_draining or call.otherwise or not call.has_own_row
         if call.step.start and call.pool and is_elsewhere:
             return False
-        if now < owner.crowded_until and self._can_be_handed_on(call) and owner.pool.would_balance(owner, now):
-            return False
         return not ((owner.silent or owner.pool.info.draining) and self.should_leave(owner, call, now))
-
-    def _can_be_handed_on(self, call: StepCall) -> bool:
-        """A sequence moves only with a new step, when its client has no other running that the move would cut short."""
-        step = call.step
-        return bool(call.reply) and call.queue.row.recoverable and not (step.again or step.end or call.sent)
 
     def _found(self, queue: SequenceQueue, call: StepCall, asked: float, found: Found | Failure, now: float) -> None:
         queue.asking = False
@@ -623,6 +616,9 @@ class SequenceRouter:
     ) -> None:
         step = call.step
         step.ticket, step.token, step.placement = next(self._numbers), token, placement
+        step.hands_on = not placement and _hands_on(target, call, now)
+        if step.hands_on:
+            target.pool.moved_at = now
         step.unchecked = call.pool is not target.pool
         if not target.calls:
             target.expect_answer(now)
@@ -632,3 +628,10 @@ class SequenceRouter:
             if not (call.repeatable and call.is_dated):
                 call.checked = now
         target.outgoing().steps.append(step)
+
+
+def _hands_on(owner: OwnerLink, call: StepCall, now: float) -> bool:
+    """Says whether to ask a crowded owner for the sequence. Only the owner knows if a copy of the step is running."""
+    if now >= owner.crowded_until or not call.reply or call.sent or call.step.again or call.step.end:
+        return False
+    return call.queue.row.recoverable and owner.pool.would_balance(owner, now)

@@ -39,9 +39,9 @@ def test_each_call_has_its_own_key_which_does_not_depend_on_the_order_of_calls_t
 def test_a_shared_batch_is_void_once_a_call_has_reached_a_sequence():
     outgoing = OutgoingCalls(None)
     outgoing.begin("parent", "a", call := Request({}))
-    assert call.barred and not outgoing.judge(Response({})).stepped
+    assert call.barred and not outgoing.judge(Request({}), Response({})).stepped
     outgoing.end(call, VOID)
-    assert outgoing.judge(Response({})) is VOID
+    assert outgoing.judge(Request({}), Response({})) is VOID
 
 
 APPLIED, REFUSED = Response({}, stepped=True), Failure(Code.UNAVAILABLE, "full")
@@ -64,7 +64,7 @@ def test_an_error_says_what_the_calls_did_whatever_words_the_model_gives_it(resu
         outgoing.begin("parent", "a", call := Request({}, sequence_id=1))
         if result:
             outgoing.end(call, result)
-    failure = outgoing.judge(Failure(Code.UNAVAILABLE, "oops"))
+    failure = outgoing.judge(Request({}), Failure(Code.UNAVAILABLE, "oops"))
     assert failure.applied is applied and (failure.code is Code.UNAVAILABLE) is (applied is Applied.NO)
 
 
@@ -110,4 +110,4 @@ def test_a_model_that_passes_on_a_tenants_refusal_passes_on_its_time_to_retry():
     calls, call = OutgoingCalls(Request({}, request_id="k")), Request({}, sequence_id=1)
     calls.begin("m", "log", call)
     calls.end(call, Failure(Code.RESOURCE_EXHAUSTED, "at its limit", retry_after_s=1))
-    assert calls.judge(Failure(Code.RESOURCE_EXHAUSTED, "at its limit")).retry_after_s == 1
+    assert calls.judge(call, Failure(Code.RESOURCE_EXHAUSTED, "at its limit")).retry_after_s == 1
