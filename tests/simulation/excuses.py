@@ -17,13 +17,25 @@ FINAL = (
 )
 """The errors after which a client gives up."""
 
+_LATER_RUN = "the request has run twice, so it cannot be checked after this failure: "
+"""The failure that follows these words needs an excuse of its own."""
+
 _AFTERMATH_S = 8
 """This is how long the processes may take to notice a fault, and to replace its victim."""
 
 
 def excuse_for(client, attempt, failure):
     """The first words that the message has decide, and an error that has none of them has no excuse."""
-    return next((cause() for words, cause in _causes(client, attempt, failure) if words in failure.message), False)
+    _, has_run_twice, cause = failure.message.rpartition(_LATER_RUN)
+    if has_run_twice and not _may_have_run_twice(client):
+        return False
+    return next((excuse() for words, excuse in _causes(client, attempt, failure) if words in cause), False)
+
+
+def _may_have_run_twice(client):
+    """An earlier run must have been cut short: by a fault, a cancellation or a failure of unknown outcome."""
+    is_cut_short = any(a.cancelled or a.timeout_s or a.applied is Applied.UNKNOWN for a in client.attempts)
+    return client.model != "history" and (client.world.faults_of(client) or is_cut_short)
 
 
 def _causes(client, attempt, failure):

@@ -116,8 +116,8 @@ def test_a_refused_call_that_a_run_has_gone_past_is_not_made_by_the_next_run(val
 
 
 @with_and_without_a_key
-@pytest.mark.parametrize("refusals", [[True, True], [False, True, True]])
-def test_a_call_that_is_sent_again_at_once_survives_a_kill(refusals, key):
+@pytest.mark.parametrize(("refusals", "answer"), [([True, True], [0, 5]), ([False, True, True], "UNKNOWN unknown")])
+def test_a_call_that_is_sent_again_at_once_is_applied_once_across_a_kill(refusals, answer, key):
     def insist(caller, batch, request):
         results = (to_log(caller, batch, 5) for _ in range(3))
         return next(result for result in results if not isinstance(result, Failure))
@@ -129,7 +129,7 @@ def test_a_call_that_is_sent_again_at_once_survives_a_kill(refusals, key):
         s.wait(0.7)
         s.kill(running(s))
         s.wait(10)
-        assert sent.answer == log_of(s) == [0, 5]
+        assert [sent.answer, log_of(s)] == [answer, [0, 5]]
 
 
 @with_and_without_a_key

@@ -2,6 +2,9 @@
 
 Its key derives from that request's, so a second run repeats no step. A call from a shared batch is barred. If it
 reaches a sequence, at any depth, it is refused there and the batch is void.
+
+A later run counts only if nothing in it fails. Otherwise an earlier run may have taken steps that it lacks, or may
+still take them.
 """
 
 import math
@@ -18,12 +21,15 @@ from shoal_cluster.scheduling.effects import Effects
 from shoal_cluster.sequences.tether import Tether, key_of_runs
 
 _UNWANTED = "the request that makes this call was cancelled, or has been given to another instance"
-_INCOMPLETE = "the request has run twice, and has answered after a failed call, so it cannot be checked"
 
 
 def refused_call(model: str, failure: Failure) -> Failure:
     """Models match on these words of Triton's, which it uses for a call that it could not submit."""
     return msgspec.structs.replace(failure, message=f"Model {model} - Error when running inference: {failure.message}")
+
+
+def failed_later_run(cause: str) -> Failure:
+    return Failure.unknown(f"the request has run twice, so it cannot be checked after this failure: {cause}")
 
 
 class OutgoingCalls:
@@ -48,10 +54,12 @@ class OutgoingCalls:
         self._counts: Counter[Hashable] = Counter()
         self._open: dict[int, Tether] = {}
         """The calls that may reach a sequence, by their identities."""
+        self._later_run: Tether | None = None
+        """The tether of a later run's barred calls. Its first call must find out whether the first run has strayed."""
         self._failures = 0
         """How many calls have failed, and have not been sent again in their own place."""
-        self._cause = ""
-        """What the latest of those failed with."""
+        self._cause: str | None = None
+        """The latest failure of any call."""
         self._latest: tuple[Request, tuple[object, ...]] | None = None
         """The call that began last, with all that its repeat has in common with it."""
         self._may_repeat = False
@@ -84,14 +92,16 @@ class OutgoingCalls:
             derive_key(call, model, owner, target, call.sequence_id, count)
             if self._is_doubted:
                 call.doubt(self._first_sent)
+            is_first = parent.doubted_since is None
             if not call.barred:
                 runs = key_of_runs(model, parent)
-                is_first, has_strayed = parent.doubted_since is None, self._failures > 0
-                self._open[id(call)] = Tether(model, runs, is_first, has_strayed, self._renew, until)
+                self._open[id(call)] = Tether(model, runs, is_first, self._failures > 0, self._renew, until)
+            elif not (is_first or parent.barred):
+                self._later_run = Tether(model, key_of_runs(model, parent), is_first_run=False, has_strayed=False)
 
     def tether_of(self, call: Request) -> Tether | None:
-        """Only an open call that has a key, and may reach a sequence, has one."""
-        return self._open.get(id(call)) if call.request_id else None
+        """A first run's call has one only if it is open, has a key, and may reach a sequence."""
+        return self._open.get(id(call), self._later_run) if call.request_id else None
 
     def end(self, call: Request, result: Result) -> None:
         """Takes the final result of a call that has begun."""
@@ -99,7 +109,9 @@ class OutgoingCalls:
         with self._lock:
             if isinstance(result, Failure) or result.hides_failure:
                 self._failures += 1
-                self._cause = result.message if isinstance(result, Failure) else "it went on after a failed call"
+                self._cause = (
+                    result.message if isinstance(result, Failure) else "a model that it called has gone on after one"
+                )
             if isinstance(result, Failure) and self._latest and self._latest[0] is call:
                 self._may_repeat = result.applied is not Applied.YES
                 self._is_doubted |= result.applied is Applied.UNKNOWN
@@ -111,20 +123,19 @@ class OutgoingCalls:
     def applied(self) -> Applied:
         return Applied.UNKNOWN if self._open else self.effects.applied
 
-    def hidden_failure(self, *, is_later_run: bool) -> Failure | None:
-        """Returns what replaces a later run's response if any call has failed, even one to a stateless model.
-
-        An earlier run may have got past that call, and taken steps that the response lacks.
-        """
-        return Failure.unknown(f"{_INCOMPLETE} ({self._cause})") if is_later_run and self._failures else None
+    def hidden_failure(self) -> Failure | None:
+        """Returns what replaces a later run's response if any call has failed, even one to a stateless model."""
+        return failed_later_run(self._cause) if self._cause is not None else None
 
     def judge(self, request: Request, result: Result) -> Result:
         """Returns a result of one of the batch's requests, with what it must say of the calls."""
         if self.is_void:
             return VOID
+        is_later_run = request.doubted_since is not None
         if isinstance(result, Failure):
-            return self.effects.explain(result, self.applied)
-        if result.final and (failure := self.hidden_failure(is_later_run=request.doubted_since is not None)):
+            is_unsettled = is_later_run and self.applied is Applied.YES
+            return failed_later_run(result.message) if is_unsettled else self.effects.explain(result, self.applied)
+        if is_later_run and result.final and (failure := self.hidden_failure()):
             return failure
         result.stepped = self.applied is not Applied.NO
         result.called, result.hides_failure = True, self._failures > 0

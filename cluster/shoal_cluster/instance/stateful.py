@@ -54,7 +54,7 @@ class StatefulService:
         self._thread = thread
         self._loop = asyncio.get_running_loop()
         self._lock = threading.RLock()
-        self._journal = JournalConnection(settings, lambda model: self._event(), thread)
+        self._journal = JournalConnection(settings, lambda model: self._event(), thread, is_owners=True)
         room = engine.room if engine.spec.decoupled else None
         self._owner = SequenceOwner(engine.spec, recovery, settings, self._journal.client(engine.spec.name), room)
         health.is_needed = self._has_much_to_lose

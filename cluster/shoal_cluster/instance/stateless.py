@@ -321,6 +321,7 @@ class _StagedExecution(Execution):
         renew: Callable[[Channel], float],
     ) -> None:
         self._members = members
+        self.is_alone = len(members) == 1 and members[0].request.doubted_since is not None
         self._renew = renew
         self._confirm = confirm
 

@@ -6,7 +6,7 @@ from functools import partial
 from time import monotonic
 from typing import Protocol
 
-from shoal_cluster.backends.calls import OutgoingCalls
+from shoal_cluster.backends.calls import OutgoingCalls, failed_later_run
 from shoal_cluster.backends.execution import Execution
 from shoal_cluster.backends.stepping import BatchRow
 from shoal_cluster.core.errors import Applied, Code
@@ -63,16 +63,18 @@ class StepExecution(Execution):
 
     def _discards(self, pending: Pending, result: Result, spoiled: bool, tainted: bool) -> bool:
         """A step commits nothing if another may have spoiled it, or if it fails for want of a step that it called."""
-        failure = None
+        failure, is_later_run = None, pending.doubted_since is not None and not pending.logged
         if calls := self.calls:
             if calls.is_void or calls.effects.stepped:
                 self._host.run_singly()
             spoiled |= calls.is_void
             pending.replayable &= calls.applied is Applied.NO and not calls.effects.missed
             if isinstance(result, Response):
-                failure = calls.hidden_failure(is_later_run=pending.doubted_since is not None)
+                failure = calls.hidden_failure() if is_later_run else None
             elif calls.effects.missed or calls.applied is Applied.UNKNOWN:
-                failure = result.marked(Applied.UNKNOWN if pending.doubted_since else calls.applied)
+                failure = result.marked(Applied.UNKNOWN if is_later_run else calls.applied)
+        if is_later_run and isinstance(result, Failure):
+            failure = failure or failed_later_run(result.message)
         if spoiled or failure:
             self._host.executor.discard(pending, None if spoiled else failure, tainted=tainted)
         return bool(spoiled or failure)

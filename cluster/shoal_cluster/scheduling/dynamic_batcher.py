@@ -175,6 +175,8 @@ class DynamicBatcher(Scheduler):
             self._queue.put(pending, 0, Phase.RUNNING)
             self._fail(pending, self.denylist.refusal, now)
             return
+        if self.may_call and pending.request.doubted_since is not None and not pending.request.barred:
+            pending.isolate()  # A later run's calls must be its own, or they could not be checked.
         lone = self._lone and self.unfinished == 1 and not self._policy.max_delay_s and now < pending.deadline
         if (
             lone
@@ -499,6 +501,7 @@ class DynamicBatcher(Scheduler):
         if (batch := pending.batch) and batch.may_call and self.makes_calls and not pending.request.barred:
             pending.had_effects = True
             pending.request.doubt(batch.sent)
+            pending.isolate()
 
     def _run_again(self, failed: Target, batch: SentBatch, done: Done, now: float) -> None:
         """Sends on what may be innocent in a failed batch, and takes those requests' results out of `done`."""

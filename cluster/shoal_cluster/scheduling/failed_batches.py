@@ -51,7 +51,9 @@ class FailedBatches:
         if was_shared(batch, done):
             return [Rerun(part, peers or [failed]) for part in _parts_of(again, failing=not sound)]
         failures = [result for result in done.results if isinstance(result, Failure)]
-        if peers and not batch.failed_on and any(failure.is_fault for failure in failures):
+        # One that has stepped a sequence keeps its error, because a second run's would be UNKNOWN.
+        may_repeat = any(failure.is_fault and failure.applied is not Applied.YES for failure in failures)
+        if peers and may_repeat and not batch.failed_on:
             return [Rerun(again, peers, failed.name, failures[0].applied is not Applied.NO)]
         return []
 

@@ -37,6 +37,10 @@ def doubt_from(found: Found, request: Request, now: float) -> None:
         request.doubt(-math.inf if receipt.applied else now - (found.server_ms - receipt.step) / 1e3)
 
 
+def _falls_short(result: Result) -> bool:
+    return result.hides_failure if isinstance(result, Response) else result.applied is Applied.YES
+
+
 @dataclass(slots=True)
 class KeyedRun:
     """A keyed request, and how to run it."""
@@ -325,8 +329,8 @@ class KeyedRequest:
         request = self._run.request
         if isinstance(result, Response) and not result.final:
             self._pass_on(result)
-        elif isinstance(result, Response) and result.hides_failure and request.doubted_since is None:
-            # To answer after a failed call is to stray, as a later run might make that call.
+        elif request.doubted_since is None and _falls_short(result):
+            # To end in this way is to stray, as a later run might take the steps that this one has left out.
             tether = Tether(self._run.model, key_of_runs(self._run.model, request), True, has_strayed=True)
             self._is_claiming = True
             tether.check(self._journal, lambda no: self._conclude(no.marked(Applied.UNKNOWN) if no else result))

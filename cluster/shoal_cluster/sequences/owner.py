@@ -359,7 +359,7 @@ class SequenceOwner:
         return write
 
     def _offer(self, held: Held, pending: Pending) -> None:
-        if pending.step.alone or (self.calls_sequences and not pending.logged):
+        if pending.step.alone or ((self.calls_sequences or held.calling_since) and not pending.logged):
             pending.alone, pending.layout = True, held.claim.token
         held.offered = pending
         self._ready.add(pending)

@@ -36,11 +36,12 @@ def slow_link(port, bytes_per_s):
         yield listener.getsockname()[1]
 
 
-def ask(url, *operations, **settings):
+def ask(url, *operations, is_owners=False, **settings):
     """Returns the result of each operation, which is sent once the one before has been answered."""
 
     async def run():
-        connection, results = JournalConnection(Settings(**settings), lambda model: contextlib.nullcontext()), []
+        results = []
+        connection = JournalConnection(Settings(**settings), lambda _: contextlib.nullcontext(), is_owners=is_owners)
         connection.update(JournalInfo("d", "n", None, url))
         client = connection.client("m")
         for number, operation in enumerate(operations):
@@ -58,8 +59,16 @@ def test_a_large_record_arrives_over_a_slow_link_although_it_outlasts_every_time
     valkey.claim("a")
     write = valkey.step(record=bytes(24 * 2**20))
     with slow_link(shared_server.port, 8 * 2**20) as port:
-        assert ask(f"redis://127.0.0.1:{port}?socket_timeout=1", write, instance_wait_secs=2) == [True]
+        assert ask(f"redis://127.0.0.1:{port}?socket_timeout=1", write, is_owners=True, instance_wait_secs=2) == [True]
     assert valkey.claim("b").records == [write.record]
+
+
+def test_a_router_waits_no_longer_because_a_large_batch_is_moving(valkey, shared_server):
+    valkey.claim("a")
+    with slow_link(shared_server.port, 8 * 2**20) as port:
+        url = f"redis://127.0.0.1:{port}?socket_timeout=1"
+        (failure,) = ask(url, valkey.step(record=bytes(24 * 2**20)), instance_wait_secs=1)
+    assert "cannot be reached" in failure.message
 
 
 @pytest.mark.parametrize("where", ["_result", "j.trimmed"])

@@ -39,7 +39,11 @@ class JournalConnection:
         settings: Settings,
         event: Callable[[str], contextlib.AbstractContextManager[object]],
         poller: Poller | None = None,
+        *,
+        is_owners: bool = False,
     ) -> None:
+        """Only an owner waits for as long as a large batch moves. A key that a router reads could expire meanwhile."""
+        self._is_owners = is_owners
         self._settings = settings
         self._event = event
         self._info: JournalInfo | None = None
@@ -89,8 +93,9 @@ class JournalConnection:
         self._clients[model].trouble = trouble
 
     def _progressed(self, now: float) -> None:
-        for client in list(self._clients.values()):
-            client.progressed_at = now
+        if self._is_owners:
+            for client in list(self._clients.values()):
+                client.progressed_at = now
 
 
 class _ValkeyThread:

@@ -1,0 +1,106 @@
+"""Histories in which one run of a calling model fails, or takes another path, while another has stepped or still can."""
+
+import pytest
+
+from shoal_cluster.core.errors import Code
+from shoal_cluster.core.request import Failure
+from tests.simulation import models
+from tests.simulation.test_hidden_refusals import calling, with_a_key_or_a_number
+from tests.simulation.test_runs import call_to, log_of, refusing_calls, running, with_and_without_a_key
+
+
+def value_of(request):
+    return models.values_in(request.inputs["x"])[0]
+
+
+@pytest.mark.parametrize("identity", [lambda n: {"key": f"k{n}"}, lambda n: {"number": n}, lambda n: {}])
+@pytest.mark.parametrize("fails_by_itself", [False, True])
+def test_a_steps_second_run_that_fails_is_not_committed_while_the_first_can_still_call(identity, fails_by_itself):
+    broken = []
+
+    def serve(caller, batch, request):
+        if broken and fails_by_itself:
+            return Failure(Code.INTERNAL, "out of memory")
+        with refusing_calls(bool(broken)):
+            result = call_to(caller, batch, "echo", 5, barred=True)
+        return result if broken else call_to(caller, batch, "m", value_of(request), sequence_id="log")
+
+    with calling(serve, "stateful_caller", m=models._ensemble("echo", "history")) as s:
+        s.say("history", 0, start=True, sequence_id="log")
+        s.say("stateful_caller", 1, start=True, **identity(1))
+        s.delays["echo"] = [0.01, 0.5]
+        sent = s.send("stateful_caller", 2, **identity(2))
+        s.wait(0.5)
+        s.owner("stateful_caller").paused_until = s.world.clock.now + 9
+        broken.append(True)
+        s.wait(6)
+        assert sent.answer == "UNKNOWN unknown"
+
+
+def between_two_steps(*runs):
+    """Each run of the value 2 pauses between its steps for the given time, and may then fail."""
+    runs = list(runs)
+
+    def serve(caller, batch, request):
+        value = value_of(request)
+        pause_s, fails = runs.pop(0) if value == 2 else (0, False)
+        call_to(caller, batch, "history", value, sequence_id="other")
+        caller.instance.thread.sleep(pause_s)
+        if fails:
+            return Failure(Code.INTERNAL, "out of memory")
+        return call_to(caller, batch, "history", value, sequence_id="log")
+
+    return calling(serve, "caller")
+
+
+def begin(s, identity):
+    for name in ("log", "other"):
+        s.say("history", 0, start=True, sequence_id=name)
+    s.say("caller", 1, start=True, **identity(1))
+    sent = s.send("caller", 2, **identity(2))
+    s.wait(0.8)
+    return sent
+
+
+@with_a_key_or_a_number
+def test_a_second_runs_error_does_not_stand_while_the_first_can_still_step(identity):
+    with between_two_steps((9, False), (0, True), (0, True)) as s:
+        begin(s, identity)
+        s.routers[0].paused_until = s.world.clock.now + 20
+        assert s.say("caller", 2, router=1, wait_s=12, **identity(2)) == "UNKNOWN unknown"
+
+
+@with_a_key_or_a_number
+def test_a_first_runs_error_does_not_stand_while_a_second_can_still_step(identity):
+    with between_two_steps((1, True), (9, False)) as s:
+        first = begin(s, identity)
+        s.routers[0].paused_until = s.world.clock.now + 4.6
+        s.send("caller", 2, router=1, **identity(2))
+        s.wait(4.4)
+        s.routers[1].paused_until = s.world.clock.now + 25
+        s.wait(1)
+        assert first.answer == "UNKNOWN unknown"
+
+
+@with_a_key_or_a_number
+def test_the_error_of_an_only_run_stands(identity):
+    with between_two_steps((0, True)) as s:
+        assert begin(s, identity).answer == s.say("caller", 2, router=1, **identity(2)) == "INTERNAL yes"
+
+
+@with_and_without_a_key
+@pytest.mark.parametrize("model", ["caller", "stateful_caller"])
+def test_a_second_run_that_needs_no_fallback_does_not_hide_that_the_first_has_stepped_in_one(model, key):
+    def serve(caller, batch, request):
+        if isinstance(call_to(caller, batch, "echo", 5, barred=True), Failure):
+            return call_to(caller, batch, "history", 5, sequence_id="log")
+        return caller.response([1])
+
+    with calling(serve, model) as s, refusing_calls(True):
+        s.say("history", 0, start=True, sequence_id="log")
+        s.delays[model] = [0.01, 2]
+        sent = s.send(model, 5, key, start=True)
+        s.wait(1.2)
+        s.kill(running(s) if model == "caller" else s.owner(model))
+        s.wait(10)
+        assert [sent.answer, log_of(s)] == ["UNKNOWN unknown", [0, 5]]
