@@ -1,4 +1,4 @@
-"""Histories in which one run of a calling model fails, or takes another path, while another has stepped or still can."""
+"""Histories in which one run of a calling model fails or takes another path, and another has stepped or still can."""
 
 import pytest
 
