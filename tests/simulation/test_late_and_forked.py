@@ -44,7 +44,7 @@ def test_an_attempt_that_had_no_effect_does_not_hide_a_later_one_that_had():
         s.say("history", 1, start=True, sequence_id="log")
         s.say("m", 2, "a", start=True, number=1, **TO_LOG)
         s.send("m", 3, number=2, timeout_us=50_000, **TO_LOG)
-        s.wait(0.02)
+        s.wait(0.04)
         s.world.clock.cut_until[frozenset((s.routers[0], *s.world.living("journal")))] = s.world.clock.now + 10
         s.wait(4)
         s.delays["caller"] = [0.01, 1]

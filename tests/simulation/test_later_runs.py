@@ -6,6 +6,8 @@ from shoal_cluster.core.errors import Code
 from shoal_cluster.core.request import Failure
 from tests.simulation import models
 from tests.simulation.test_hidden_refusals import calling, with_a_key_or_a_number
+from tests.simulation.test_histories import TO_LOG
+from tests.simulation.test_revisions import CONFIGS, ensemble, serving
 from tests.simulation.test_runs import call_to, log_of, refusing_calls, running, with_and_without_a_key
 
 
@@ -90,7 +92,8 @@ def test_the_error_of_an_only_run_stands(identity):
 
 @with_and_without_a_key
 @pytest.mark.parametrize("model", ["caller", "stateful_caller"])
-def test_a_second_run_that_needs_no_fallback_does_not_hide_that_the_first_has_stepped_in_one(model, key):
+@pytest.mark.parametrize("after_s", [1, 70])
+def test_a_second_run_that_needs_no_fallback_does_not_hide_that_the_first_has_stepped_in_one(after_s, model, key):
     def serve(caller, batch, request):
         if isinstance(call_to(caller, batch, "echo", 5, barred=True), Failure):
             return call_to(caller, batch, "history", 5, sequence_id="log")
@@ -98,9 +101,70 @@ def test_a_second_run_that_needs_no_fallback_does_not_hide_that_the_first_has_st
 
     with calling(serve, model) as s, refusing_calls(True):
         s.say("history", 0, start=True, sequence_id="log")
-        s.delays[model] = [0.01, 2]
+        s.delays[model] = [0.01, after_s + 1]
         sent = s.send(model, 5, key, start=True)
-        s.wait(1.2)
+        s.wait(after_s)
         s.kill(running(s) if model == "caller" else s.owner(model))
         s.wait(10)
         assert [sent.answer, log_of(s)] == ["UNKNOWN unknown", [0, 5]]
+
+
+@with_a_key_or_a_number
+def test_a_slow_run_does_not_take_back_a_lease_that_another_has_used(identity):
+    with serving("caller") as s:
+        clock, fields = s.world.clock, identity(2)
+        s.say("history", 0, start=True, sequence_id="log")
+        s.say("caller", 1, start=True, **identity(1), **TO_LOG)
+        s.delays["caller"] = [70, 0.01, 2]
+        first = s.send("caller", 5, **fields, **TO_LOG)
+        s.wait(0.5)
+        clock.cut_until[frozenset((s.routers[0], *s.world.living("journal")))] = clock.now + 12
+        s.wait(3.5)
+        s.send("caller", 5, router=1, **fields, **TO_LOG)
+        s.wait(1.5)
+        s.kill(s.routers[1])
+        s.wait(12)
+        first.cancel()
+        s.say("caller", 5, wait_s=70, **fields, **TO_LOG)
+        assert s.say("history", 6, sequence_id="log") == [0, 1, 5, 6]
+
+
+def behind_a_sequence(*runs):
+    """An ensemble whose second member pauses in each run of the value 2, and may then fail before it steps."""
+    runs = list(runs)
+
+    def serve(caller, batch, request):
+        value = models.values_in(request.inputs["x"])[-2:][0]
+        pause_s, fails = runs.pop(0) if value == 2 else (0, False)
+        caller.instance.thread.sleep(pause_s)
+        return (
+            Failure(Code.NOT_FOUND, "not now") if fails else call_to(caller, batch, "history", value, sequence_id="log")
+        )
+
+    return calling(serve, "caller", first=CONFIGS["history"], m=ensemble("first", "caller"))
+
+
+@with_a_key_or_a_number
+def test_the_error_of_an_ensembles_second_run_does_not_stand_while_the_first_can_still_step(identity):
+    with behind_a_sequence((10, False), (0, True), (0, True)) as s:
+        s.say("history", 0, start=True, sequence_id="log")
+        s.say("m", 1, start=True, **identity(1))
+        s.send("m", 2, **identity(2))
+        s.wait(0.8)
+        s.routers[0].paused_until = s.world.clock.now + 20
+        assert s.say("m", 2, router=1, wait_s=6, **identity(2)) == "UNKNOWN unknown"
+
+
+@with_a_key_or_a_number
+def test_the_error_of_an_ensembles_first_run_does_not_stand_while_a_second_can_still_step(identity):
+    with behind_a_sequence((1, True), (9, False)) as s:
+        s.say("history", 0, start=True, sequence_id="log")
+        s.say("m", 1, start=True, router=1, **identity(1))
+        first = s.send("m", 2, **identity(2))
+        s.wait(0.8)
+        s.routers[0].paused_until = s.world.clock.now + 4.6
+        s.send("m", 2, router=1, **identity(2))
+        s.wait(4.4)
+        s.routers[1].paused_until = s.world.clock.now + 25
+        s.wait(1)
+        assert first.answer == "UNKNOWN unknown"

@@ -18,7 +18,7 @@ import msgspec
 from shoal_cluster.core.errors import Applied, Unavailable
 from shoal_cluster.core.request import NOT_RUN, VOID, Failure, Request, Result, derive_key
 from shoal_cluster.scheduling.effects import Effects
-from shoal_cluster.sequences.tether import Tether, key_of_runs
+from shoal_cluster.sequences.tether import Tether, failed_later_run, key_of_runs
 
 _UNWANTED = "the request that makes this call was cancelled, or has been given to another instance"
 
@@ -26,10 +26,6 @@ _UNWANTED = "the request that makes this call was cancelled, or has been given t
 def refused_call(model: str, failure: Failure) -> Failure:
     """Models match on these words of Triton's, which it uses for a call that it could not submit."""
     return msgspec.structs.replace(failure, message=f"Model {model} - Error when running inference: {failure.message}")
-
-
-def failed_later_run(cause: str) -> Failure:
-    return Failure.unknown(f"the request has run twice, so it cannot be checked after this failure: {cause}")
 
 
 class OutgoingCalls:

@@ -6,7 +6,7 @@ from functools import partial
 from time import monotonic
 from typing import Protocol
 
-from shoal_cluster.backends.calls import OutgoingCalls, failed_later_run
+from shoal_cluster.backends.calls import OutgoingCalls
 from shoal_cluster.backends.execution import Execution
 from shoal_cluster.backends.stepping import BatchRow
 from shoal_cluster.core.errors import Applied, Code
@@ -17,6 +17,7 @@ from shoal_cluster.instance.outlets import Outlet, Outlets, size_of
 from shoal_cluster.sequences.answers import EVICTED, ROUTER_KEY, STEP_KEY, digest_of
 from shoal_cluster.sequences.executor import Executor
 from shoal_cluster.sequences.held import Pending
+from shoal_cluster.sequences.tether import failed_later_run
 
 _STOPPED = Failure(Code.CANCELLED, "this step was cancelled while it ran, so its responses are not all there")
 
@@ -170,7 +171,8 @@ class StreamingSteps(StepExecution):
         self._end(index, lambda pending: self._host.executor.discard(pending, None, tainted=True))
 
     def _conclude_stream(self, index: int, results: list[Result], pending: Pending) -> None:
-        if not self._discards(pending, results[-1], spoiled=False, tainted=True):
+        is_cut_later_run = self._cuts.get(index) is _STOPPED and pending.doubted_since is not None
+        if not self._discards(pending, _STOPPED if is_cut_later_run else results[-1], spoiled=False, tainted=True):
             self._host.executor.conclude(pending, results, monotonic() - self._began, self._cuts.get(index))
 
     def _end(self, index: int, conclude: Callable[[Pending], None]) -> None:

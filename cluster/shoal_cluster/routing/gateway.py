@@ -14,7 +14,15 @@ import msgspec
 from shoal_cluster.backends.calls import refused_call
 from shoal_cluster.config.ensemble import EnsembleStep
 from shoal_cluster.config.spec import Capacity, ModelSpec
-from shoal_cluster.core.errors import Applied, Code, InvalidRequest, NotFound, ShoalError, Unavailable, Unsupported
+from shoal_cluster.core.errors import (
+    Applied,
+    Code,
+    InvalidRequest,
+    NotFound,
+    ShoalError,
+    Unavailable,
+    Unsupported,
+)
 from shoal_cluster.core.logs import apply_log_settings
 from shoal_cluster.core.reply import CallbackReply, Reply
 from shoal_cluster.core.request import NOT_CURRENT, VOID, Failure, KeyOrigin, Request, Response, Result
@@ -38,7 +46,7 @@ from shoal_cluster.scheduling.routing_table import Report, RoutingTable
 from shoal_cluster.scheduling.statistics import Counts, Statistics
 from shoal_cluster.scheduling.turns import Turns
 from shoal_cluster.scheduling.vigil import Vigil
-from shoal_cluster.sequences.answers import REPLANNED
+from shoal_cluster.sequences.answers import REPLANNED, TRUSTED_PART, UNVERIFIED
 from shoal_cluster.sequences.tether import Tether, TetheredRun
 
 Export: TypeAlias = Callable[[Result], None]
@@ -176,7 +184,11 @@ class Gateway:
                 except ShoalError as error:
                     reply.send(refused_call(model, Failure.of(error)))
 
-        run.check(checked)
+        too_old = monotonic() - self.settings.retry_window_secs * TRUSTED_PART
+        if not tether.is_first_run and request.doubted_since is not None and request.doubted_since < too_old:
+            reply.send(UNVERIFIED.marked(Applied.UNKNOWN))  # The first run's mark may have expired.
+        else:
+            run.check(checked)
 
     def _doubt_if_unread(self, request: Request) -> None:
         """A repeat has only half the window, which a pause and later waits may use up together."""

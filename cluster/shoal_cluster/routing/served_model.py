@@ -308,6 +308,7 @@ class ServedModel:
             reach=lambda: self.reach,
             finished=partial(self._large.move, phase=Phase.DONE),
             cursor=RowCursor(request.inputs),
+            is_serial=request.doubted_since is not None,  # A later run's calls are checked only if they are not barred.
         )
         self._large.make_room(large, monotonic())
         if refusal := self._large.refusal(large.level, large.size_bytes):

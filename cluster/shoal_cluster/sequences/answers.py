@@ -20,6 +20,9 @@ CLIENT_KEY, STEP_KEY, DERIVED_KEY, ROUTER_KEY = b"c", b"s", b"d", b"r"
 A router uses one key for all its steps of a sequence, and numbers the steps in their fingerprints.
 """
 
+TRUSTED_PART = 0.75
+"""For this part of the retry window, a missing key shows that it was never used. A step may take the rest to arrive."""
+
 DIGEST_BYTES = 16
 OVERTAKEN = b"overtaken"
 """It precedes the fingerprint in the receipt of a step that has had effects, and that another was committed before."""
@@ -44,6 +47,7 @@ KEYS_LOST = Failure(
 TOO_MANY_KEYS = Failure(
     Code.UNAVAILABLE, "too many request_ids are remembered; raise --retry-bytes or lower --retry-window-secs"
 )
+UNVERIFIED = Failure(Code.UNAVAILABLE, "an earlier attempt is too old or has no key, so its outcome cannot be checked")
 REPLANNED = Failure.unknown(
     "an earlier attempt had other steps or another sequence, so only a START with a new key can go on"
 )

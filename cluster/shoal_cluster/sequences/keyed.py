@@ -20,7 +20,7 @@ from shoal_cluster.sequences.answers import CLIENT_KEY, DERIVED_KEY, DIGEST_BYTE
 from shoal_cluster.sequences.journal import TOO_LARGE, Found, Keep, Lookup, Note, Receipt
 from shoal_cluster.sequences.journal_client import Done, JournalClient
 from shoal_cluster.sequences.progress import Progress
-from shoal_cluster.sequences.tether import Tether, key_of_runs
+from shoal_cluster.sequences.tether import Tether, failed_later_run, key_of_runs
 from shoal_cluster.sequences.transcripts import Transcript, Transcripts
 
 _LEASE_MS = 3000
@@ -159,7 +159,7 @@ class KeyedRequest:
             return
         self._renewed_at = now
         self._timers.set(self, now + _RENEW_S)
-        self._ask(b"", _LEASE_MS, renewed)
+        self._ask(b"", _LEASE_MS, renewed, needs_lease=self._run.may_call)  # Another run may have stepped meanwhile.
         if self._wants_turn:
             if now < running.turn_until and not isinstance(self._turn, Receipt):
                 running.turn_until = now + _LEASE_MS / 1e3
@@ -329,7 +329,11 @@ class KeyedRequest:
         request = self._run.request
         if isinstance(result, Response) and not result.final:
             self._pass_on(result)
-        elif request.doubted_since is None and _falls_short(result):
+        elif not _falls_short(result):
+            self._conclude(result)
+        elif isinstance(result, Failure) and (request.doubted_since is not None or self._has_lapsed()):
+            self._conclude(failed_later_run(result.message))
+        elif request.doubted_since is None:
             # To end in this way is to stray, as a later run might take the steps that this one has left out.
             tether = Tether(self._run.model, key_of_runs(self._run.model, request), True, has_strayed=True)
             self._is_claiming = True

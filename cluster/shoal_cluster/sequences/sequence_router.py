@@ -36,7 +36,6 @@ GIVEN_UP = (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED, Code.CANCELLED)
 
 _BACKLOG_FULL = Failure(Code.UNAVAILABLE, "Exceeds maximum queue size; retry later or raise shoal.max_backlog")
 _RETIRED = Failure(Code.UNAVAILABLE, "that version of the model is not at ready state for new sequences")
-_UNVERIFIED = Failure(Code.UNAVAILABLE, "an earlier attempt is too old or has no key, so its outcome cannot be checked")
 _PASSED = Failure(Code.FAILED_PRECONDITION, "another sequence has begun under its ID since the step arrived")
 _STREAMS = Failure(
     Code.FAILED_PRECONDITION,
@@ -52,7 +51,6 @@ _STEP_OVERHEAD_BYTES = 2048
 _RECONSIDER_S = 0.25
 _RECONNECT_S = 2
 _RENEW_S = 10
-_TRUSTED_PART = 0.75  # A step may take the rest of the retry window to reach its instance.
 
 
 class SequenceRouter:
@@ -371,7 +369,7 @@ class SequenceRouter:
         may_be_repeat = call.repeatable and (step.start or step.number is None)
         if may_be_repeat and call.sent and not (step.again and call.is_dated):
             return now > call.checked + window_s / 2
-        return step.again and now > call.checked + window_s * _TRUSTED_PART
+        return step.again and now > call.checked + window_s * answers.TRUSTED_PART
 
     def _unblock_callers(self, pool: Pool, now: float) -> None:
         for queue in list(pool.backlog.in_order()):
@@ -422,7 +420,7 @@ class SequenceRouter:
             elif found.may_lack_keys and call.could_reset_unnoticed:
                 self.fail(call, answers.KEYS_LOST, now)
             elif call.reply and self._is_overdue(call, now):
-                self.fail(call, _UNVERIFIED, now)
+                self.fail(call, answers.UNVERIFIED, now)
             else:
                 call.note_unused(asked)
                 self._route(queue, call, now)

@@ -15,9 +15,14 @@ from shoal_cluster.sequences import answers
 from shoal_cluster.sequences.journal import Keep, Receipt
 from shoal_cluster.sequences.journal_client import JournalClient
 
+_LATER_RUN = "the request has run twice, so it cannot be checked after this failure: "
 _STRAYED = Failure.unknown(
     "the request has run twice, and has gone on after a failed call, so its calls cannot be checked"
 )
+
+
+def failed_later_run(cause: str) -> Failure:
+    return Failure.unknown(_LATER_RUN + cause)
 
 
 def key_of_runs(model: str, request: Request) -> RequestId:

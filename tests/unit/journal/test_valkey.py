@@ -305,3 +305,17 @@ def test_without_appendonly_a_restart_loses_a_sequence_and_gives_it_to_no_former
         assert "set appendonly to yes" in journal.engine.describe()[1]
         journal.claim("c")
         assert drive(server.url).row().reason == ""  # A later connection finds no new restart.
+
+
+def test_an_emptied_server_is_found_out_although_a_new_process_has_reached_it_first(drive, tmp_path):
+    with Valkey(tmp_path) as server:
+        journals = [drive(server.url) for _ in range(2)]
+        assert [journal.do(j.Lookup(b"s")).generation for journal in journals] == [0, 0]
+        server.kill()
+        server.start()
+        lookups = [eventually(lambda: drive(server.url).do(j.Lookup(b"s")))]
+        for journal in journals:
+            journal.engine.close()
+            lookups.append(journal.do(j.Lookup(b"s")))
+        new, first, second = lookups
+        assert new.generation < first.generation == second.generation

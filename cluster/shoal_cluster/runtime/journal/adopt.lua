@@ -6,20 +6,22 @@
 -- of the log leaves it out too, which is why this script runs every second or two.
 
 local format, run, synced, former_primary, run_seen_before = unpack(ARGV)
-local fields = redis.call('HMGET', 'shoal:journal', 'format', 'run', 'synced', 'former_primary')
-local old_format, old_run, was_synced, old_former_primary = unpack(fields)
+local fields = redis.call('HMGET', 'shoal:journal', 'format', 'run', 'synced', 'former_primary', 'taken_for_new')
+local old_format, old_run, was_synced, old_former_primary, taken_for_new = unpack(fields)
 if old_format and old_format ~= format and old_format ~= '1' then return tonumber(old_format) or -1 end
 
 local replayed = redis.call('GET', 'shoal:logged') == old_run
 redis.call('DEL', 'shoal:logged')  -- A full server refuses only a script's first write, and no deletion.
 local restarted = old_run and old_run ~= run
 local promoted = former_primary ~= '' and former_primary ~= (old_former_primary or former_primary)
--- Only a process that knew the last run can tell an emptied server from a new one.
-local was_emptied = not old_run and run_seen_before ~= ''
+-- Only a process that knew the last run can tell an emptied server from a new one, and it may not be the first here.
+local was_emptied = run_seen_before ~= '' and (not old_run or (taken_for_new == run and run_seen_before ~= run))
+if not (old_run or was_emptied) then redis.call('HSET', 'shoal:journal', 'taken_for_new', run) end
 if promoted or was_emptied or (restarted and not (was_synced == '1' and replayed)) then
   -- A generation is the second at which it began, so that none is used again after its own record was lost.
   local raised = redis.call('HINCRBY', 'shoal:journal', 'generation', 1)
   redis.call('HSET', 'shoal:journal', 'generation', math.max(raised, tonumber(redis.call('TIME')[1])))
+  redis.call('HDEL', 'shoal:journal', 'taken_for_new')
 end
 redis.call('HSET', 'shoal:journal', 'format', format, 'run', run, 'synced', synced, 'former_primary', former_primary)
 redis.set_repl(redis.REPL_AOF)
