@@ -1,9 +1,12 @@
 """Histories in which one run of a calling model fails or takes another path, and another has stepped or still can."""
 
+from unittest import mock
+
 import pytest
 
 from shoal_cluster.core.errors import Code
 from shoal_cluster.core.request import Failure
+from shoal_cluster.sequences.tether import Tether
 from tests.simulation import models
 from tests.simulation.test_hidden_refusals import calling, with_a_key_or_a_number
 from tests.simulation.test_histories import TO_LOG
@@ -13,6 +16,16 @@ from tests.simulation.test_runs import call_to, log_of, refusing_calls, running,
 
 def value_of(request):
     return models.values_in(request.inputs["x"])[0]
+
+
+def cut_from_the_journal(s, process, seconds):
+    s.world.clock.cut_until[frozenset((process, *s.world.living("journal")))] = s.world.clock.now + seconds
+
+
+def step_as_a_fallback(caller, batch, request):
+    if value_of(request) == 5 and isinstance(call_to(caller, batch, "echo", 5, barred=True), Failure):
+        return call_to(caller, batch, "history", 5, sequence_id="log")
+    return caller.response([1])
 
 
 @pytest.mark.parametrize("identity", [lambda n: {"key": f"k{n}"}, lambda n: {"number": n}, lambda n: {}])
@@ -94,12 +107,7 @@ def test_the_error_of_an_only_run_stands(identity):
 @pytest.mark.parametrize("model", ["caller", "stateful_caller"])
 @pytest.mark.parametrize("after_s", [1, 70])
 def test_a_second_run_that_needs_no_fallback_does_not_hide_that_the_first_has_stepped_in_one(after_s, model, key):
-    def serve(caller, batch, request):
-        if isinstance(call_to(caller, batch, "echo", 5, barred=True), Failure):
-            return call_to(caller, batch, "history", 5, sequence_id="log")
-        return caller.response([1])
-
-    with calling(serve, model) as s, refusing_calls(True):
+    with calling(step_as_a_fallback, model) as s, refusing_calls(True):
         s.say("history", 0, start=True, sequence_id="log")
         s.delays[model] = [0.01, after_s + 1]
         sent = s.send(model, 5, key, start=True)
@@ -112,13 +120,13 @@ def test_a_second_run_that_needs_no_fallback_does_not_hide_that_the_first_has_st
 @with_a_key_or_a_number
 def test_a_slow_run_does_not_take_back_a_lease_that_another_has_used(identity):
     with serving("caller") as s:
-        clock, fields = s.world.clock, identity(2)
+        fields = identity(2)
         s.say("history", 0, start=True, sequence_id="log")
         s.say("caller", 1, start=True, **identity(1), **TO_LOG)
         s.delays["caller"] = [70, 0.01, 2]
         first = s.send("caller", 5, **fields, **TO_LOG)
         s.wait(0.5)
-        clock.cut_until[frozenset((s.routers[0], *s.world.living("journal")))] = clock.now + 12
+        cut_from_the_journal(s, s.routers[0], 12)
         s.wait(3.5)
         s.send("caller", 5, router=1, **fields, **TO_LOG)
         s.wait(1.5)
@@ -168,3 +176,92 @@ def test_the_error_of_an_ensembles_first_run_does_not_stand_while_a_second_can_s
         s.routers[1].paused_until = s.world.clock.now + 25
         s.wait(1)
         assert first.answer == "UNKNOWN unknown"
+
+
+@with_a_key_or_a_number
+def test_an_ensembles_error_does_not_stand_if_a_second_run_begins_while_that_is_being_checked(identity):
+    check = Tether.check
+
+    def cut_and_check(tether, journal, then):
+        if tether.model == "m" and tether.is_first_run:
+            cut_from_the_journal(s, s.routers[0], 5)
+        check(tether, journal, then)
+
+    with behind_a_sequence((1, True), (9, False)) as s, mock.patch.object(Tether, "check", cut_and_check):
+        s.say("history", 0, start=True, sequence_id="log")
+        s.say("m", 1, start=True, router=1, **identity(1))
+        first = s.send("m", 2, **identity(2))
+        s.wait(4.8)
+        s.send("m", 2, router=1, **identity(2))
+        s.wait(3)
+        assert first.answer == "UNKNOWN unknown"
+
+
+@with_a_key_or_a_number
+def test_an_attempt_that_has_stepped_and_then_lost_its_lease_does_not_deny_that(identity):
+    with serving(slow=CONFIGS["echo"], m=ensemble("echo", "history", "slow")) as s:
+        deployment = s.world.deployments[0]
+        s.say("m", 1, start=True, **identity(1))
+        s.delays["slow"] = [20]
+        first = s.send("m", 2, **identity(2))
+        s.wait(0.8)
+        cut_from_the_journal(s, s.routers[0], 8)
+        deployment.keep_only("echo", 9)
+        deployment.publish()
+        s.wait(4)
+        s.say("m", 2, router=1, wait_s=25, **identity(2))
+        assert [first.answer, s.say("history", 3)] == ["UNKNOWN unknown", [1, 2, 3]]
+
+
+def test_a_second_run_that_waits_at_a_busy_instance_is_checked_too():
+    with calling(step_as_a_fallback, "caller") as s, refusing_calls(True):
+        s.say("history", 0, start=True, sequence_id="log")
+        s.delays["caller"] = [0.01, 2]
+        s.send("caller", 5, "k", sequence_id=0)
+        s.wait(1)
+        s.kill(s.routers[0])
+        s.wait(5)
+        s.delays["caller"] = [1, 1]
+        for pause_s in (0.2, 0.2, 0.01):
+            s.send("caller", 7, sequence_id=0, router=1)
+            s.wait(pause_s)
+        assert s.say("caller", 5, "k", sequence_id=0, router=1, wait_s=5) == "UNKNOWN unknown"
+
+
+@pytest.mark.parametrize("model", ["caller", "stateful_caller"])
+def test_the_first_runs_mark_cannot_expire_while_a_second_run_asks_for_it(model):
+    runs = []
+
+    def serve(caller, batch, request):
+        if len(runs) == 1:
+            cut_from_the_journal(s, caller.instance, 24)
+        runs.append(request)
+        return step_as_a_fallback(caller, batch, request)
+
+    with calling(serve, model) as s, refusing_calls(True):
+        s.say("history", 0, start=True, sequence_id="log")
+        s.delays[model] = [0.01, 50]
+        sent = s.send(model, 5, start=True)
+        s.wait(40)
+        s.kill(running(s) if model == "caller" else s.owner(model))
+        s.wait(40)
+        assert sent.answer == "UNKNOWN unknown"
+
+
+@pytest.mark.parametrize(("is_in_replay", "answer"), [(False, "INVALID_ARGUMENT no"), (True, [1, 2, 3])])
+def test_a_refused_call_does_not_change_a_replayed_state(is_in_replay, answer):
+    def keep_what_is_approved(caller, batch, request):
+        kept = caller.memory[request.sequence_id] = [] if request.start else caller.memory[request.sequence_id]
+        if request.end:
+            return caller.response(kept)
+        if not isinstance(call_to(caller, batch, "echo", 5, barred=True), Failure):
+            kept += [value_of(request), 0]
+        return caller.response([0])
+
+    with calling(keep_what_is_approved, "stateful_caller", world={"has_snapshots": False}) as s:
+        with refusing_calls(False, not is_in_replay):
+            for number in (1, 2, 3):
+                s.say("stateful_caller", number, start=number == 1, number=number)
+        with refusing_calls(False, is_in_replay):
+            s.kill(s.owner("stateful_caller"))
+            assert s.say("stateful_caller", 4, end=True, number=4, wait_s=10) == answer

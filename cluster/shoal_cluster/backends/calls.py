@@ -15,12 +15,13 @@ from time import monotonic
 
 import msgspec
 
-from shoal_cluster.core.errors import Applied, Unavailable
+from shoal_cluster.core.errors import Applied, Code, Unavailable
 from shoal_cluster.core.request import NOT_RUN, VOID, Failure, Request, Result, derive_key
 from shoal_cluster.scheduling.effects import Effects
-from shoal_cluster.sequences.tether import Tether, failed_later_run, key_of_runs
+from shoal_cluster.sequences.tether import WENT_ON, Tether, failed_later_run, key_of_runs
 
 _UNWANTED = "the request that makes this call was cancelled, or has been given to another instance"
+_VERDICTS = (Code.INTERNAL, Code.INVALID_ARGUMENT)
 
 
 def refused_call(model: str, failure: Failure) -> Failure:
@@ -44,6 +45,8 @@ class OutgoingCalls:
         self.parent = parent
         self.effects = Effects()
         self.is_void = False
+        self.was_unlucky = False
+        """Whether a call has failed for another reason than its input or its model, so that it may not fail again."""
         self._confirm = confirm
         self._renew = renew
         self._lock = threading.Lock()
@@ -105,9 +108,8 @@ class OutgoingCalls:
         with self._lock:
             if isinstance(result, Failure) or result.hides_failure:
                 self._failures += 1
-                self._cause = (
-                    result.message if isinstance(result, Failure) else "a model that it called has gone on after one"
-                )
+                self.was_unlucky |= not (isinstance(result, Failure) and result.code in _VERDICTS)
+                self._cause = result.message if isinstance(result, Failure) else WENT_ON
             if isinstance(result, Failure) and self._latest and self._latest[0] is call:
                 self._may_repeat = result.applied is not Applied.YES
                 self._is_doubted |= result.applied is Applied.UNKNOWN

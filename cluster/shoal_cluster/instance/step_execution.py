@@ -68,8 +68,8 @@ class StepExecution(Execution):
         if calls := self.calls:
             if calls.is_void or calls.effects.stepped:
                 self._host.run_singly()
-            spoiled |= calls.is_void
-            pending.replayable &= calls.applied is Applied.NO and not calls.effects.missed
+            spoiled |= calls.is_void or (calls.was_unlucky and pending.logged is not None)
+            pending.replayable &= calls.applied is Applied.NO and not (calls.effects.missed or calls.was_unlucky)
             if isinstance(result, Response):
                 failure = calls.hidden_failure() if is_later_run else None
             elif calls.effects.missed or calls.applied is Applied.UNKNOWN:

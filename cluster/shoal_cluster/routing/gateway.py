@@ -176,19 +176,18 @@ class Gateway:
             return
 
         def checked(failure: Failure | None) -> None:
+            since = None if tether.is_first_run else request.doubted_since
             if failure:
                 reply.send(failure)
+            elif since is not None and monotonic() > since + self.settings.retry_window_secs * TRUSTED_PART:
+                reply.send(UNVERIFIED.marked(Applied.UNKNOWN))  # The first run's mark may have expired.
             elif not reply.done:
                 try:
                     self.submit(self.renewed(served), request, reply, deadline, scope)
                 except ShoalError as error:
                     reply.send(refused_call(model, Failure.of(error)))
 
-        too_old = monotonic() - self.settings.retry_window_secs * TRUSTED_PART
-        if not tether.is_first_run and request.doubted_since is not None and request.doubted_since < too_old:
-            reply.send(UNVERIFIED.marked(Applied.UNKNOWN))  # The first run's mark may have expired.
-        else:
-            run.check(checked)
+        run.check(checked)
 
     def _doubt_if_unread(self, request: Request) -> None:
         """A repeat has only half the window, which a pause and later waits may use up together."""

@@ -341,7 +341,8 @@ class DynamicBatcher(Scheduler):
         first = batch.requests[0]
         batch.id, batch.instance, batch.sent = next(self._batch_ids), target.name, now
         batch.started, batch.began = not target.batches, now
-        if self.may_call and len(batch.requests) == 1 and (batch.started or batch.rerun or self.calls_sequences):
+        is_own = batch.started or batch.rerun or self.calls_sequences or first.request.doubted_since is not None
+        if self.may_call and len(batch.requests) == 1 and is_own:
             if self.makes_calls and not first.reply.is_current(now):  # The instance may trust an earlier `Pong`.
                 self.suspects.end_probation(batch)
                 self._fail(first, NOT_CURRENT, now)

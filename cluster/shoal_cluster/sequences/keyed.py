@@ -20,7 +20,7 @@ from shoal_cluster.sequences.answers import CLIENT_KEY, DERIVED_KEY, DIGEST_BYTE
 from shoal_cluster.sequences.journal import TOO_LARGE, Found, Keep, Lookup, Note, Receipt
 from shoal_cluster.sequences.journal_client import Done, JournalClient
 from shoal_cluster.sequences.progress import Progress
-from shoal_cluster.sequences.tether import Tether, failed_later_run, key_of_runs
+from shoal_cluster.sequences.tether import WENT_ON, Tether, failed_later_run, key_of_runs
 from shoal_cluster.sequences.transcripts import Transcript, Transcripts
 
 _LEASE_MS = 3000
@@ -110,6 +110,8 @@ class KeyedRequest:
         """Whether an earlier run may have left the key without an answer."""
         self._is_doubted = False
         """Whether one is known to have."""
+        self._has_dropped_a_run = False
+        """Whether it has given up a run of its own that may have stepped."""
         self._poll_s = _FIRST_POLL_S
         self._settled = False
         self._is_claiming = False
@@ -151,6 +153,7 @@ class KeyedRequest:
             elif isinstance(result, Receipt) and self._run.may_call and not (running.done or self._delivered):
                 running.cancel()  # Another run has the key, and its answer will do.
                 self._running = self._pending = None
+                self._has_dropped_a_run |= self._run.has_effects()
                 self._asked_at, self._was_leased, self._is_doubted = now, True, True
                 self._poll(answered)
 
@@ -281,7 +284,7 @@ class KeyedRequest:
                 self._running.turn_until = now + _LEASE_MS / 1e3
             if self._run.request.number is None:  # The next number is taken only once this step has been noted.
                 self._running.on_started = self._let_next_in
-            self._pending = self._run.submit(self._running)
+            self._submit(self._running)
         elif not isinstance(result, Receipt):
             self._finish([result or answers.TOO_MANY_KEYS])
         elif result.applied and not result.fingerprint:  # The migration from format 1 leaves such a key.
@@ -307,6 +310,24 @@ class KeyedRequest:
                 self._count_step()
             self._finish(results, is_stored=True)
 
+    def _submit(self, running: _Leased) -> None:
+        """A later run first keeps the first run from straying, and does not begin if that has."""
+
+        def claimed(refusal: Failure | None) -> None:
+            if refusal:
+                running.send(refusal)
+            elif not running.done:
+                self._pending = self._run.submit(running)
+
+        if self._run.may_call and self._run.request.doubted_since is not None:
+            self._tether(is_first_run=False).check(self._journal, claimed)
+        else:
+            claimed(None)
+
+    def _tether(self, *, is_first_run: bool) -> Tether:
+        model = self._run.model
+        return Tether(model, key_of_runs(model, self._run.request), is_first_run, has_strayed=is_first_run)
+
     def _runs_again(self, result: object) -> bool:
         """Says whether it is part of a pipeline that has no use for its receipt. Each sequence knows its own steps."""
         if not (isinstance(result, Receipt) and self._lease.key.startswith(DERIVED_KEY)):
@@ -326,20 +347,18 @@ class KeyedRequest:
             self._reply.on_started()
 
     def _ran(self, result: Result) -> None:
-        request = self._run.request
+        is_later_run = self._run.request.doubted_since is not None
         if isinstance(result, Response) and not result.final:
             self._pass_on(result)
         elif not _falls_short(result):
             self._conclude(result)
-        elif isinstance(result, Failure) and (request.doubted_since is not None or self._has_lapsed()):
-            self._conclude(failed_later_run(result.message))
-        elif request.doubted_since is None:
-            # To end in this way is to stray, as a later run might take the steps that this one has left out.
-            tether = Tether(self._run.model, key_of_runs(self._run.model, request), True, has_strayed=True)
+        elif is_later_run or self._has_lapsed():
+            self._conclude(failed_later_run(result.message if isinstance(result, Failure) else WENT_ON))
+        else:  # To end in this way is to stray, as a later run might take the steps that this one has left out.
             self._is_claiming = True
-            tether.check(self._journal, lambda no: self._conclude(no.marked(Applied.UNKNOWN) if no else result))
-        else:
-            self._conclude(result)
+            self._tether(is_first_run=True).check(
+                self._journal, lambda no: self._conclude(no.marked(Applied.UNKNOWN) if no else result)
+            )
 
     def _conclude(self, result: Result) -> None:
         progress = self._run.progress
@@ -438,9 +457,10 @@ class KeyedRequest:
             self._after_count.append(partial(self._finish, results, is_stored=is_stored))
             return
         last = results[-1]
-        if self._is_doubted and isinstance(last, Failure) and last.is_fault and not (last.applied or is_stored):
-            results = [last.marked(Applied.UNKNOWN)]
-        elif self._run.progress and (is_stored or (isinstance(last, Failure) and not last.applied)):
+        denial = last if isinstance(last, Failure) and not (last.applied or is_stored) else None
+        if denial and (self._has_dropped_a_run or (self._is_doubted and denial.is_fault)):
+            results = [denial.marked(Applied.UNKNOWN)]
+        elif self._run.progress and (is_stored or denial):
             self._write(self._run.progress.note_of_withdrawal())
         if isinstance(last, Response) and last.origin and (lot := self._reply.find_lot()):
             lot.answered_by(last.origin)

@@ -15,6 +15,7 @@ from shoal_cluster.sequences import answers
 from shoal_cluster.sequences.journal import Keep, Receipt
 from shoal_cluster.sequences.journal_client import JournalClient
 
+WENT_ON = "a model has gone on after a failed call"
 _LATER_RUN = "the request has run twice, so it cannot be checked after this failure: "
 _STRAYED = Failure.unknown(
     "the request has run twice, and has gone on after a failed call, so its calls cannot be checked"

@@ -319,3 +319,12 @@ def test_an_emptied_server_is_found_out_although_a_new_process_has_reached_it_fi
             lookups.append(journal.do(j.Lookup(b"s")))
         new, first, second = lookups
         assert new.generation < first.generation == second.generation
+
+
+def test_a_server_that_is_flushed_while_it_runs_is_found_out(drive, tmp_path):
+    with Valkey(tmp_path) as server:
+        (journal := drive(server.url)).claim("a")
+        command(server, "FLUSHALL")
+        drive(server.url).engine.describe()
+        journal.engine.describe()
+        assert journal.do(j.Lookup(b"s")).generation > 0

@@ -1,22 +1,26 @@
 -- Records which run of the server holds the journal. If writes may have been lost since the last, it raises the
--- generation, which ends every open sequence. It returns the journal's format.
+-- generation, which ends every open sequence. It returns the journal's format and its birth, which tells it from others.
 --
 -- Nothing was lost only if the last run synced each write to its log, and this run has replayed that very log.
 -- shoal:logged proves the second. It is written to the log alone, so that no snapshot and no replica has it. A rewrite
 -- of the log leaves it out too, which is why this script runs every second or two.
 
-local format, run, synced, former_primary, run_seen_before = unpack(ARGV)
-local fields = redis.call('HMGET', 'shoal:journal', 'format', 'run', 'synced', 'former_primary', 'taken_for_new')
-local old_format, old_run, was_synced, old_former_primary, taken_for_new = unpack(fields)
-if old_format and old_format ~= format and old_format ~= '1' then return tonumber(old_format) or -1 end
+local format, run, synced, former_primary, birth_seen_before = unpack(ARGV)
+local fields = redis.call('HMGET', 'shoal:journal', 'format', 'run', 'synced', 'former_primary', 'birth', 'taken_for_new')
+local old_format, old_run, was_synced, old_former_primary, birth, taken_for_new = unpack(fields)
+if old_format and old_format ~= format and old_format ~= '1' then return {tonumber(old_format) or -1, ''} end
 
 local replayed = redis.call('GET', 'shoal:logged') == old_run
 redis.call('DEL', 'shoal:logged')  -- A full server refuses only a script's first write, and no deletion.
 local restarted = old_run and old_run ~= run
 local promoted = former_primary ~= '' and former_primary ~= (old_former_primary or former_primary)
--- Only a process that knew the last run can tell an emptied server from a new one, and it may not be the first here.
-local was_emptied = run_seen_before ~= '' and (not old_run or (taken_for_new == run and run_seen_before ~= run))
-if not (old_run or was_emptied) then redis.call('HSET', 'shoal:journal', 'taken_for_new', run) end
+-- Only a process that knew the earlier journal can tell an emptied server from a new one, and it may not be first here.
+if not birth then
+  birth, taken_for_new = table.concat(redis.call('TIME'), '.'), not old_run
+  redis.call('HSET', 'shoal:journal', 'birth', birth)
+  if taken_for_new then redis.call('HSET', 'shoal:journal', 'taken_for_new', 1) end
+end
+local was_emptied = taken_for_new and birth_seen_before ~= '' and birth_seen_before ~= birth
 if promoted or was_emptied or (restarted and not (was_synced == '1' and replayed)) then
   -- A generation is the second at which it began, so that none is used again after its own record was lost.
   local raised = redis.call('HINCRBY', 'shoal:journal', 'generation', 1)
@@ -28,4 +32,4 @@ redis.set_repl(redis.REPL_AOF)
 redis.call('SET', 'shoal:logged', run)
 redis.set_repl(redis.REPL_NONE)
 redis.call('DEL', 'shoal:logged')
-return tonumber(format)
+return {tonumber(format), birth}

@@ -59,7 +59,7 @@ class ValkeyEngine:
         self._wall = wall
         self._max_log_bytes = max_log_bytes
         self._connection: Any = None
-        self._run_id = ""
+        self._birth = b""
         self._broken_sends: list[int] = []
         """The payloads of the last two large batches, if both broke their connections."""
 
@@ -160,9 +160,10 @@ class ValkeyEngine:
         """Ends the open sequences if writes may have been lost. Returns what the journal survives."""
         remedy = self._why_not_synced(info)
         former_primary = info.get("master_replid2", "").strip("0")
-        facts = (j.JOURNAL_FORMAT, info.get("run_id", ""), int(not remedy), former_primary, self._run_id)
-        require_format(self._ask("EVAL", _ADOPT, 0, *facts), self.location)
-        self._run_id = info.get("run_id", "")
+        facts = (j.JOURNAL_FORMAT, info.get("run_id", ""), int(not remedy), former_primary, self._birth)
+        found_format, birth = self._ask("EVAL", _ADOPT, 0, *facts)
+        require_format(found_format, self.location)
+        self._birth = birth
         return _SURVIVES + remedy if remedy else _SURVIVES_IF_SYNCED
 
     def _why_not_synced(self, info: dict[str, str]) -> str:
