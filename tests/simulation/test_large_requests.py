@@ -78,12 +78,16 @@ def test_a_repeat_steps_no_row_twice_whatever_has_become_of_the_batch_size(befor
         assert log_of(s) == [0, 1, 2, 3, 4]
 
 
-def test_no_part_runs_after_one_that_has_hidden_a_refusal():
+def test_a_repeat_does_not_make_up_for_a_part_that_has_hidden_a_refusal():
     with refusing_calls(True, True), logging_rows(ignores_failures=True) as s:
         s.say("history", 0, start=True, sequence_id="log")
-        sent = send_rows(s, "caller", [1, 2, 3, 4], request_id="k")
-        s.wait(5)
-        assert (sent.answer, log_of(s)) == ("UNKNOWN unknown", [0])
+        s.delays["caller"] = [0.01, 0.01, 0.01, 2]
+        send_rows(s, "caller", [1, 2, 3, 4], request_id="k")
+        s.wait(1)
+        s.kill(s.routers[0])
+        repeat = send_rows(s, "caller", [1, 2, 3, 4], router=1, request_id="k")
+        s.wait(8)
+        assert (repeat.answer, log_of(s)) == ("UNKNOWN unknown", [0, 3, 4])
 
 
 @pytest.mark.parametrize("values", [[9, 5, 8, 7, 3, 2, 1, 0], [5, 9, 8, 7, 3, 2, 1, 0], [5, 5, 8, 7, 3, 2, 1, 0]])

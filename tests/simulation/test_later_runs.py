@@ -248,20 +248,42 @@ def test_the_first_runs_mark_cannot_expire_while_a_second_run_asks_for_it(model)
         assert sent.answer == "UNKNOWN unknown"
 
 
+@pytest.mark.parametrize("helper", ["echo", "caller"])
 @pytest.mark.parametrize(("is_in_replay", "answer"), [(False, "INVALID_ARGUMENT no"), (True, [1, 2, 3])])
-def test_a_refused_call_does_not_change_a_replayed_state(is_in_replay, answer):
+def test_a_refused_call_does_not_change_a_replayed_state(is_in_replay, answer, helper):
     def keep_what_is_approved(caller, batch, request):
+        if caller.spec.name == "caller":
+            return call_to(caller, batch, "echo", 5, barred=True)
         kept = caller.memory[request.sequence_id] = [] if request.start else caller.memory[request.sequence_id]
         if request.end:
             return caller.response(kept)
-        if not isinstance(call_to(caller, batch, "echo", 5, barred=True), Failure):
+        if not isinstance(call_to(caller, batch, helper, 5, barred=True), Failure):
             kept += [value_of(request), 0]
         return caller.response([0])
 
-    with calling(keep_what_is_approved, "stateful_caller", world={"has_snapshots": False}) as s:
-        with refusing_calls(False, not is_in_replay):
+    second_step_refused = [False, True] if helper == "echo" else [False] * 3 + [True] * 2  # A peer tries too.
+    with calling(keep_what_is_approved, "caller", "stateful_caller", world={"has_snapshots": False}) as s:
+        with refusing_calls(*([] if is_in_replay else second_step_refused)):
             for number in (1, 2, 3):
                 s.say("stateful_caller", number, start=number == 1, number=number)
-        with refusing_calls(False, is_in_replay):
+        with refusing_calls(*(second_step_refused if is_in_replay else [])):
             s.kill(s.owner("stateful_caller"))
             assert s.say("stateful_caller", 4, end=True, number=4, wait_s=10) == answer
+
+
+def test_an_attempt_that_has_lost_its_lease_does_not_begin_anew_once_the_key_has_expired():
+    with serving("caller", slow=CONFIGS["echo"], m=ensemble("caller", "slow")) as s:
+        s.say("history", 0, start=True, sequence_id="log")
+        s.delays["slow"] = [80]
+        first = s.send("m", 5, "k", sequence_id=0, **TO_LOG)
+        s.wait(0.8)
+        s.routers[0].paused_until = s.world.clock.now + 62
+        s.send("slow", 7, sequence_id=0, router=1)  # It finds the busy instance, so the repeat takes the other.
+        s.wait(4)
+        assert s.say("m", 5, "k", sequence_id=0, router=1, wait_s=5, **TO_LOG) == [0, 5]
+        (keyed,) = s.routers[0].gateway.journaled["m"]._held
+        while keyed._running:
+            s.world.clock.step()
+        cut_from_the_journal(s, s.routers[0], 6)
+        s.wait(30)
+        assert [first.answer, log_of(s)] == ["UNKNOWN unknown", [0, 5]]

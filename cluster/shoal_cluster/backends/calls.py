@@ -21,12 +21,17 @@ from shoal_cluster.scheduling.effects import Effects
 from shoal_cluster.sequences.tether import WENT_ON, Tether, failed_later_run, key_of_runs
 
 _UNWANTED = "the request that makes this call was cancelled, or has been given to another instance"
-_VERDICTS = (Code.INTERNAL, Code.INVALID_ARGUMENT)
 
 
 def refused_call(model: str, failure: Failure) -> Failure:
     """Models match on these words of Triton's, which it uses for a call that it could not submit."""
     return msgspec.structs.replace(failure, message=f"Model {model} - Error when running inference: {failure.message}")
+
+
+def _is_verdict(result: Result) -> bool:
+    """Says whether a call has failed because of its input or its model."""
+    codes = Code.INTERNAL, Code.INVALID_ARGUMENT
+    return isinstance(result, Failure) and result.code in codes and not result.follows_refusal
 
 
 class OutgoingCalls:
@@ -108,7 +113,7 @@ class OutgoingCalls:
         with self._lock:
             if isinstance(result, Failure) or result.hides_failure:
                 self._failures += 1
-                self.was_unlucky |= not (isinstance(result, Failure) and result.code in _VERDICTS)
+                self.was_unlucky |= not _is_verdict(result)
                 self._cause = result.message if isinstance(result, Failure) else WENT_ON
             if isinstance(result, Failure) and self._latest and self._latest[0] is call:
                 self._may_repeat = result.applied is not Applied.YES
@@ -131,8 +136,9 @@ class OutgoingCalls:
             return VOID
         is_later_run = request.doubted_since is not None
         if isinstance(result, Failure):
-            is_unsettled = is_later_run and self.applied is Applied.YES
-            return failed_later_run(result.message) if is_unsettled else self.effects.explain(result, self.applied)
+            if is_later_run and self.applied is Applied.YES:
+                return failed_later_run(result.message)
+            return msgspec.structs.replace(self.effects.explain(result, self.applied), follows_refusal=self.was_unlucky)
         if is_later_run and result.final and (failure := self.hidden_failure()):
             return failure
         result.stepped = self.applied is not Applied.NO

@@ -86,13 +86,6 @@ class Reply(msgspec.Struct, kw_only=True, eq=False):
         if self.outer:
             self.outer.note_effect()
 
-    def stray(self, then: Callable[[Failure | None], object]) -> None:
-        """Asks whether its request may go on after a failed call. `then` gets the failure that ends it, if any."""
-        if self.outer:
-            self.outer.stray(then)
-        else:
-            then(None)
-
     def is_current(self, now: float) -> bool:
         """Says whether the request may still reach a sequence, which it may not if it could have run elsewhere."""
         return (self.is_fresh is None or self.is_fresh(now)) and (self.outer is None or self.outer.is_current(now))

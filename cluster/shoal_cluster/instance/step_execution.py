@@ -125,6 +125,8 @@ class StreamingSteps(StepExecution):
         self._room_bytes = [host.settings.retry_bytes] * len(rows)
         self._cuts: dict[int, Failure] = {}
         self._unread_since: dict[int, float] = {}
+        self._strayed: set[Pending] = set()
+        """The steps that the journal keeps from running again."""
 
     def is_cancelled(self, index: int) -> bool:
         """A step that has only lost its reader goes on for a while if a repeat could ask for its responses."""
@@ -148,7 +150,7 @@ class StreamingSteps(StepExecution):
         row, results = self._rows[index], self._results.get(index)
         if results is None:
             return
-        if self.calls and self.calls.is_void and not result.final:
+        if self.calls and not result.final and (self.calls.is_void or not self._may_stream(row.pending, self.calls)):
             return
         if isinstance(result, Response):
             self._host.take_state(row, result)
@@ -163,6 +165,15 @@ class StreamingSteps(StepExecution):
             self._sender.send(self._outlets[index], result)
             return
         self._end(index, partial(self._conclude_stream, index, results))
+
+    def _may_stream(self, pending: Pending | None, calls: OutgoingCalls) -> bool:
+        """A reader may act on a response that follows a failed call, so no other run may then make that call."""
+        if not pending or pending.logged or pending in self._strayed or not calls.hidden_failure():
+            return True
+        pending.has_strayed = pending.doubted_since is None  # A later run's final result will be UNKNOWN.
+        if pending.has_strayed and self._host.confirm(pending):
+            self._strayed.add(pending)
+        return pending in self._strayed
 
     def refuse(self, index: int, failure: Failure) -> None:
         self._end(index, lambda pending: self._host.executor.refuse(pending, failure))

@@ -351,7 +351,9 @@ class Gateway:
             else:
                 counts = self.statistics.setdefault(info.model, {}).setdefault(info.version, Counts())
                 account, members = self.budget.for_model(info.model), _Members(self)
-                self._revisions[revision] = ServedModel(revision, info, counts, self.settings, account, members, wake)
+                self._revisions[revision] = ServedModel(
+                    revision, info, counts, self.settings, account, members, self.journaled.client_of, wake
+                )
             self._revisions[revision].journal_error = table.journal_error
         self._plans = make_plans(self._revisions.values())
         self._find_labels()

@@ -37,7 +37,6 @@ class LargeRequest(Entry, kw_only=True):
     answers: dict[int, tuple[int, Response]] = msgspec.field(default_factory=dict)
     lot: Lot = msgspec.field(default_factory=Lot)
     """It keeps each step of an ensemble to one revision."""
-    hides_failure: bool = False
     is_serial: bool = False
     """Whether a part may reach a sequence. Parts that run at once are barred, so that its steps come in order."""
 
@@ -46,9 +45,6 @@ class LargeRequest(Entry, kw_only=True):
             self.is_serial |= bool(self.reach() & ~Reach.UNTRIED)
             is_alone = self.is_serial or Reach.UNTRIED in self.reach()
             if len(self.running) >= (1 if is_alone else self.at_once()):
-                return
-            if is_alone and self.hides_failure:
-                self._fail(Failure.unknown("the model went on after a failed call, so the later rows were not run"))
                 return
             try:
                 self._send(self._next_index(), is_barred=not is_alone)
@@ -91,7 +87,6 @@ class LargeRequest(Entry, kw_only=True):
             self._fail(result)
             return
         self.answers[index] = next(iter(self.unanswered.pop(index).values())).shape[0], result
-        self.hides_failure |= result.hides_failure
         if self.unanswered or self.cursor.remaining:
             self.advance()
         elif self.lot.is_mixed:

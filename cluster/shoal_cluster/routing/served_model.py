@@ -38,6 +38,8 @@ from shoal_cluster.scheduling.statistics import Counts
 from shoal_cluster.scheduling.traffic import Outcomes, Trial
 from shoal_cluster.scheduling.validation import BatchingInfo, RequestValidator
 from shoal_cluster.sequences.answers import digest_of
+from shoal_cluster.sequences.journal_client import JournalClient
+from shoal_cluster.sequences.tether import StrayingReply
 from shoal_cluster.sequences.ways import Leads
 
 _DECODER = msgspec.msgpack.Decoder(Done | Part | Started | Waiting | Room | Usage | Pong | Ping)
@@ -88,6 +90,7 @@ class ServedModel:
         settings: Settings,
         account: RequestAccount,
         members: Members,
+        find_journal: Callable[[str], JournalClient | None],
         wake: Callable[[str], Coroutine[Any, Any, object]] | None = None,
     ) -> None:
         self.revision = revision
@@ -96,6 +99,7 @@ class ServedModel:
         self.validator = RequestValidator(self.spec)
         self.counts = counts
         self._members = members
+        self._find_journal = find_journal
         self._refusal: Failure | None = None
         self.journal_error = ""
         self._policy = BatchPolicy.of(self.spec)
@@ -108,6 +112,7 @@ class ServedModel:
             self.spec.options.max_execution_secs or settings.max_execution_secs,
         )
         self._batcher.on_silent = self._probe_process
+        self._batcher.on_stray = self._strayed
         self._batcher.may_call = self.spec.may_call
         self._probes: dict[str, asyncio.Task[None]] = {}
         self.scheduler: Scheduler = self._batcher
@@ -355,6 +360,11 @@ class ServedModel:
             return None
         request.inputs = inputs
         return batching
+
+    def _strayed(self, request: Request, reply: Reply) -> Reply:
+        if isinstance(reply, StrayingReply) or not (journal := self._find_journal(self.spec.name)):
+            return reply
+        return StrayingReply.around(reply, self.spec.name, request, journal)
 
     def _expect(self, reply: Reply) -> None:
         """Prepares for a request that was meant for another revision."""

@@ -12,6 +12,7 @@ from typing import cast
 import msgspec
 
 from shoal_cluster.core.errors import Applied, Code
+from shoal_cluster.core.reply import Reply
 from shoal_cluster.core.request import NOT_CURRENT, Failure, Request, Response, Result
 from shoal_cluster.scheduling import batching, failed_batches, offers, targets
 from shoal_cluster.scheduling.batching import Candidate
@@ -84,6 +85,8 @@ class DynamicBatcher(Scheduler):
         self._failures = FailedBatches(self.targets)
         self.suspects = Suspects(model, time_limit_s)
         self.denylist = Denylist(model)
+        self.on_stray: Callable[[Request, Reply], Reply] = lambda request, reply: reply
+        """Returns the reply to use from now on for a request whose model has responded after a failed call."""
         self.on_silent: Callable[[str], object] = lambda name: None
         """Is given each instance that does not answer. If that is paused or cut off, call `recall`."""
 
@@ -485,7 +488,10 @@ class DynamicBatcher(Scheduler):
             return None  # It says nothing of the other run's calls, and may be an error that follows from a `Drop`.
         if isinstance(result, Response) or not result.voids:
             self.calls_sequences |= result.applied is Applied.YES
-            self.has_answered |= isinstance(result, Response)
+            if isinstance(result, Response):
+                self.has_answered = True
+                if result.hides_failure and pending.request.request_id:
+                    pending.reply = self.on_stray(pending.request, pending.reply)
             return result
         self.calls_sequences = True
         if pending.request.barred and batch.may_call and not batch.joined:

@@ -13,7 +13,7 @@ from shoal_cluster.config.ensemble import EnsembleStep, upstream_steps
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import Applied, ModelError, ShoalError
 from shoal_cluster.core.reply import Reply
-from shoal_cluster.core.request import NOT_RUN, Failure, KeyOrigin, Parameters, Request, Response, Result, derive_key
+from shoal_cluster.core.request import NOT_RUN, Failure, Parameters, Request, Response, Result, derive_key
 from shoal_cluster.core.tensors import Shape, Tensor, fits
 from shoal_cluster.core.trace import Trace
 from shoal_cluster.scheduling.effects import Effects, Reach
@@ -64,9 +64,6 @@ class EnsembleRun:
     """Why it has stopped, while it waits to hear what its open steps have done to sequences."""
     held: "set[_Branch]" = field(default_factory=set)
     """The branches that wait for their turn."""
-    stalled: "list[_Branch]" = field(default_factory=list)
-    """The branches that wait to hear whether it may stray."""
-    may_stray: bool = False
 
     def start(self) -> None:
         request = self.request
@@ -90,7 +87,7 @@ class EnsembleRun:
     def fail(self, failure: Failure, branch: "_Branch") -> None:
         if self.ended:
             return
-        branches = (branch, *self.held, *self.stalled, *(call.branch for call in self.calls))
+        branches = (branch, *self.held, *(call.branch for call in self.calls))
         unrun = (step for each in branches for step in each.todo)
         could_have_stepped = any(self.members.reach_of(step) & (Reach.STEPS | Reach.UNTRIED) for step in unrun)
         self.effects.missed |= failure.code in NOT_RUN or could_have_stepped
@@ -102,23 +99,6 @@ class EnsembleRun:
         failure = self.effects.explain(self.failure, self.applied)
         self.cancel()
         self.emit(msgspec.structs.replace(failure, message=f"in ensemble {self.spec.name!r}, {failure.message}"))
-
-    def stalls(self, branch: "_Branch", step: EnsembleStep) -> bool:
-        """Holds a step back if a member has hidden a failed call, which a second run under a minted key would make."""
-        is_straying = self.hides_failure and self.request.key_origin is KeyOrigin.MINTED
-        if self.may_stray or not (is_straying and self.reply and self.members.could_step(step)):
-            return False
-        self.stalled.append(branch)
-        if len(self.stalled) == 1:
-            self.reply.stray(self._resume)
-        return True
-
-    def _resume(self, failure: Failure | None) -> None:
-        if failure:
-            self.fail(failure, self.stalled[0])
-        self.may_stray = not failure
-        while self.stalled:
-            self.stalled.pop(0).advance()
 
     def _deliver(self, response: Response) -> None:
         if not self.ended:
@@ -180,7 +160,7 @@ class _Branch:
         """Starts every step whose inputs are there, and emits the outputs once no step is left."""
         run = self.run
         try:
-            while not (run.ended or run.failure) and (step := self._next_step()) and not run.stalls(self, step):
+            while not (run.ended or run.failure) and (step := self._next_step()):
                 self._launch(step)
         except ShoalError as error:
             run.fail(Failure.of(error), self)

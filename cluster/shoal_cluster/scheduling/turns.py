@@ -53,9 +53,6 @@ class _TurnReply(Reply, kw_only=True):
     def linger(self) -> Callable[[], object]:
         return self.turns.hold(self)
 
-    def stray(self, then: Callable[[Failure | None], object]) -> None:
-        self.client.stray(then)
-
     def is_current(self, now: float) -> bool:
         is_fresh = self.place.identity is None or self.turns.vigil.has_watched_since(self.arrived, now)
         return is_fresh and self.client.is_current(now)

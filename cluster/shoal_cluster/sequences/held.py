@@ -183,6 +183,8 @@ class Pending(Entry, kw_only=True):
     """Whether a later step has begun, whose answer may count on it."""
     follows_open_step: bool = False
     """Whether it began before an earlier step was committed."""
+    has_strayed: bool = False
+    """Whether it is about to stream a response after a failed call, so that it must never run again."""
     doubted_since: float | None = None
     """When an earlier run first called another sequence."""
     was_known: bool = False

@@ -111,7 +111,7 @@ class KeyedRequest:
         self._is_doubted = False
         """Whether one is known to have."""
         self._has_dropped_a_run = False
-        """Whether it has given up a run of its own that may have stepped."""
+        """Whether it has given up a run of its own, which may have stepped."""
         self._poll_s = _FIRST_POLL_S
         self._settled = False
         self._is_claiming = False
@@ -153,7 +153,8 @@ class KeyedRequest:
             elif isinstance(result, Receipt) and self._run.may_call and not (running.done or self._delivered):
                 running.cancel()  # Another run has the key, and its answer will do.
                 self._running = self._pending = None
-                self._has_dropped_a_run |= self._run.has_effects()
+                self._has_dropped_a_run = True
+                self._run.request.doubt(-math.inf if result.applied else self._asked_at)
                 self._asked_at, self._was_leased, self._is_doubted = now, True, True
                 self._poll(answered)
 
@@ -350,11 +351,11 @@ class KeyedRequest:
         is_later_run = self._run.request.doubted_since is not None
         if isinstance(result, Response) and not result.final:
             self._pass_on(result)
-        elif not _falls_short(result):
-            self._conclude(result)
-        elif is_later_run or self._has_lapsed():
+        elif _falls_short(result) and (is_later_run or self._has_lapsed()):
             self._conclude(failed_later_run(result.message if isinstance(result, Failure) else WENT_ON))
-        else:  # To end in this way is to stray, as a later run might take the steps that this one has left out.
+        elif isinstance(result, Response) or not _falls_short(result):
+            self._conclude(result)
+        else:  # To fail after a step is to stray, as a later run might take the steps that this one has left out.
             self._is_claiming = True
             self._tether(is_first_run=True).check(
                 self._journal, lambda no: self._conclude(no.marked(Applied.UNKNOWN) if no else result)

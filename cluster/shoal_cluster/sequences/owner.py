@@ -204,6 +204,8 @@ class SequenceOwner:
             held.log.recoverable = False
             for start in (other.step for other in held.started_steps if other.step.start):  # It needs no recovery.
                 self._mark_overtaken(held, start.key, start.fingerprint, now)
+        if pending.has_strayed:
+            self._mark_overtaken(held, pending.step.key, pending.step.fingerprint, now)
         write = self._blank_write(held)
         if not held.calling_since:
             held.calling_since, held.calling_step = now, (pending.step.key, pending.step.fingerprint)

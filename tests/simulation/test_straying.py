@@ -1,0 +1,87 @@
+"""Histories in which a response that hides a failed call leads to a step, and a second run would not hide it."""
+
+from unittest import mock
+
+import pytest
+
+from shoal_cluster.core.errors import Unavailable
+from shoal_cluster.core.request import Failure, Response
+from shoal_cluster.routing.gateway import _Members
+from tests.simulation import models
+from tests.simulation.test_hidden_refusals import calling
+from tests.simulation.test_overlapping_steps import DECOUPLED
+from tests.simulation.test_revisions import CONFIGS, ensemble, serving
+from tests.simulation.test_runs import call_to, log_of, refusing_calls, running, with_and_without_a_key
+
+
+def stream_whatever_the_call_gives(caller, requests, execution):
+    batch = models.ParentBatch(caller.spec.name, requests, [execution])
+    call_to(caller, batch, "history", 1, sequence_id="log")
+    execution.emit(0, Response({"y": models.tensor_of([2])}, final=False))
+    caller.compute()
+    execution.emit(0, Response({}))
+    return [None]
+
+
+@pytest.mark.parametrize(("key", "victim"), [(0, "instance"), ("k", "instance"), ("k", "router")])
+def test_a_second_run_does_not_make_up_for_a_refusal_that_a_streamed_response_has_hidden(key, victim):
+    with (
+        refusing_calls(True),
+        mock.patch.dict(models.CALLERS),
+        mock.patch.dict(CONFIGS, caller=CONFIGS["caller"] + DECOUPLED),
+        mock.patch.object(models.Caller, "run", stream_whatever_the_call_gives),
+        serving("caller", m=ensemble("caller", "history") + DECOUPLED) as s,
+    ):
+        s.say("history", 0, start=True, sequence_id="log")
+        s.delays["caller"] = [3]
+        sent = s.send("m", 5, key, sequence_id="log")
+        s.wait(1)
+        s.kill(s.routers[0] if victim == "router" else running(s))
+        if victim == "router":
+            sent = s.send("m", 5, key, sequence_id="log", router=1)
+        s.wait(15)
+        assert [sent.answer, log_of(s)] == ["UNKNOWN unknown", [0, 2]]
+
+
+@with_and_without_a_key
+def test_a_step_that_has_streamed_after_a_refusal_does_not_run_again(key):
+    with (
+        refusing_calls(True),
+        mock.patch.dict(models.CALLERS),
+        mock.patch.object(models.Caller, "run", stream_whatever_the_call_gives),
+        mock.patch.dict(CONFIGS, stateful_caller=CONFIGS["stateful_caller"] + DECOUPLED),
+        serving("stateful_caller") as s,
+    ):
+        s.say("history", 0, start=True, sequence_id="log")
+        s.delays["stateful_caller"] = [3]
+        sent = s.send("stateful_caller", 5, key, start=True, stream="stream")
+        s.wait(1)
+        assert sent.answer == [2]
+        s.kill(s.owner("stateful_caller"))
+        s.wait(15)
+        assert [sent.answer, log_of(s)] == ["UNKNOWN unknown", [0]]
+
+
+@with_and_without_a_key
+def test_a_call_that_is_sent_again_does_not_make_up_for_a_refusal_that_a_member_has_hidden(key):
+    refusals, submit_step = ["echo"], _Members.submit_step
+
+    def refuse_once(members, step, *arguments):
+        if step.model in refusals:
+            raise Unavailable(f"the queue of {refusals.pop()} is full")
+        submit_step(members, step, *arguments)
+
+    def serve(caller, batch, request):
+        if caller.spec.name == "caller":
+            call_to(caller, batch, "history", 1, sequence_id="log")
+            return Response({"y": models.tensor_of([2])})
+        result = call_to(caller, batch, "m", 5, sequence_id="log")
+        return call_to(caller, batch, "m", 5, sequence_id="log") if isinstance(result, Failure) else result
+
+    with (
+        refusing_calls(False, True),
+        mock.patch.object(_Members, "submit_step", refuse_once),
+        calling(serve, "caller", "outer", m=ensemble("caller", "history", "echo")) as s,
+    ):
+        s.say("history", 0, start=True, sequence_id="log")
+        assert [s.say("outer", 5, key, sequence_id=0, wait_s=10), log_of(s)] == ["UNKNOWN unknown", [0, 2]]
