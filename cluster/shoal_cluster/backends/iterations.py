@@ -41,6 +41,8 @@ class Stream:
         self.done = False
         self.holds_final = False
         """Whether its final result waits until the model has let go of it."""
+        self.next_text: str | None = None
+        """The `text` of the next response that is sent."""
         self._final: Result | None = None
         self._inputs: dict[str, Array] | None = None
 
@@ -58,7 +60,7 @@ class Stream:
         if unknown := [name for name in outputs if name not in self._spec.outputs | self._spec.state_outputs]:
             raise ModelError(f"a response has {unknown}, which the config does not list as outputs")
         tensors = {name: split(self._spec, [self.request], name, value)[0] for name, value in outputs.items()}
-        self.emit(Response(tensors, final=final))
+        self.emit(Response(tensors, final=final, text=self.next_text))
 
     def finish(self) -> None:
         self.emit(Response({}))

@@ -182,7 +182,7 @@ class Runner:
                 self._warned.add(name)
                 _log.warning("%s; such outputs are passed on as they are", self._mismatch(name, tensor, wanted))
             outputs[name] = tensor
-        response = Response(outputs, result.parameters, self.spec.version, None, result.final)
+        response = Response(outputs, result.parameters, self.spec.version, None, result.final, text=result.text)
         if self.spec.options.trim_outputs and not request.addressing:
             _trim(self.spec, request, response)
         if request.trace and response.final:

@@ -91,6 +91,8 @@ class Request(msgspec.Struct, array_like=True, omit_defaults=True, tag=6, gc=Fal
     tenant: Tenant | None = None
     may_split: bool = False
     """Whether its sender wants it run in parts, and not refused, if it has more rows than a batch."""
+    sent_text: str | None = None
+    """The `text` of all the responses that its reader has had from a run that was lost. This run gives the rest."""
 
     @property
     def is_repeatable(self) -> bool:
@@ -158,6 +160,8 @@ class Response(msgspec.Struct, array_like=True, omit_defaults=True, tag=0, gc=Fa
     """The revisions that gave it, if it is stored as a part of a larger answer."""
     hides_failure: bool = False
     """Whether a model has given it although one of its calls had failed."""
+    text: str | None = None
+    """What it adds to a stream, if its model can go on from a `sent_text` and need not repeat its responses."""
 
     @property
     def applied(self) -> Applied:

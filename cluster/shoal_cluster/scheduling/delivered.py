@@ -1,4 +1,4 @@
-"""Lets a stream go on after its instance has died, if a second run repeats what the reader already has."""
+"""Lets a stream go on after its instance has died, if a second run repeats what the reader has or goes on from it."""
 
 import zlib
 from collections.abc import Iterable
@@ -15,6 +15,7 @@ CUT_SHORT = Failure(
     "repeated",
 )
 _MAX_FLOAT_BYTES = 2**18
+_MAX_TEXT_BYTES = 2**18
 _SUMMARY_BYTES = 128  # This is roughly what a summary costs beyond its data.
 
 
@@ -48,11 +49,19 @@ class _Witness:
 class Delivered:
     """The responses that a request's reader has had."""
 
-    __slots__ = ("_rerun", "_sent")
+    __slots__ = ("_rerun", "_sent", "_text")
 
     def __init__(self) -> None:
         self._sent = _Witness()
         self._rerun: _Witness | None = None
+        self._text: bytearray | None = bytearray()
+
+    def resume(self) -> str | None:
+        """Returns the text from which the next run must go on. If there is none, that run must start again."""
+        if self._text is not None and self._sent.count:
+            return self._text.decode()
+        self.rewind()
+        return None
 
     def rewind(self) -> None:
         """Expects the responses to start again from the first."""
@@ -64,6 +73,10 @@ class Delivered:
             return result
         if (rerun := self._rerun) is None:
             self._sent.add(result)
+            if self._text is None or result.text is None or len(self._text) > _MAX_TEXT_BYTES:
+                self._text = None
+            else:
+                self._text += result.text.encode()
             return result
         if result.final:
             return CUT_SHORT

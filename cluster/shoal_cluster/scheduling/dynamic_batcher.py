@@ -561,7 +561,7 @@ class DynamicBatcher(Scheduler):
         if pending.phase is Phase.RUNNING:
             pending.expires = math.inf  # It started in time, so the queue timeout no longer applies.
         if pending.streamed:
-            pending.streamed.rewind()
+            pending.request.sent_text = pending.streamed.resume()
             pending.deadline = pending.expires = math.inf
         pending.batch = None
         self._queue.move(pending, phase, front=True)

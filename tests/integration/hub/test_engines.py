@@ -14,6 +14,7 @@ import openai
 import psutil
 import pydantic
 import pytest
+import requests
 import tritonclient.grpc as triton
 
 from tests.support.engines import llama_server, path_with_llama_server, smollm_gguf
@@ -175,6 +176,35 @@ def test_a_stream_goes_on_through_a_kill_and_no_engine_is_left(server, client, v
     assert "".join(piece.choices[0].text for piece in [*pieces, *stream]) == expected
     eventually(lambda: not alive(engines) and not any(socket.parent.exists() for socket in sockets))
     eventually(lambda: len(engines_of(server, "pair")) == 2)
+
+
+@pytest.mark.parametrize("route", ["chat", "generate"])
+def test_a_stream_goes_on_from_its_text_although_a_second_run_would_differ(server, client, route):
+    prompt = 'Repeat "café 日本 \\ ok", and then tell a long story.'
+    settings = {"max_tokens": 200, "seed": -1, "temperature": 1, "ignore_eos": True}  # llama.cpp then draws a seed.
+    if route == "chat":
+        messages, options = [{"role": "user", "content": prompt}], {"include_usage": True}
+        stream = client.chat.completions.create(
+            model="pair", messages=messages, stream=True, stream_options=options, extra_body=settings
+        )
+    else:
+        body = {"text_input": prompt, "stream": True, "sampling_parameters": json.dumps(settings)}
+        lines = requests.post(
+            f"http://{server.http}/v2/models/pair/generate_stream", json=body, stream=True
+        ).iter_lines()
+        stream = (json.loads(line[5:]) for line in lines if line)
+    events, engines = [next(stream) for _ in range(10)], engines_of(server, "pair")
+    for engine in engines:
+        engine.kill()
+    events += stream
+    if route == "chat":
+        *choices, usage = [event.choices[0] if event.choices else event.usage for event in events]
+        assert [choice.delta.role for choice in choices].count("assistant") == 1
+        assert (choices[-1].finish_reason, usage.completion_tokens) == ("length", 200)
+    else:
+        assert all("text_output" in event for event in events)
+    assert 150 < len(events) <= 203
+    eventually(lambda: not alive(engines) and len(engines_of(server, "pair")) == 2)
 
 
 def test_an_engine_that_hangs_is_killed_and_replaced(server, client):

@@ -16,8 +16,9 @@ from google.protobuf import text_format
 from shoal_cluster.backends.base import Backend, ModelContext, OwnState
 from shoal_cluster.backends.coroutines import ModelLoop
 from shoal_cluster.backends.execution import Execution
+from shoal_cluster.backends.hosted import resuming
 from shoal_cluster.backends.hosted.child import Child, visible_gpus
-from shoal_cluster.backends.hosted.choices import ask_in_turn
+from shoal_cluster.backends.hosted.choices import Events, ask_in_turn
 from shoal_cluster.backends.hosted.client import EngineClient
 from shoal_cluster.backends.hosted.prompts import FLAGS, Prompt, json_object
 from shoal_cluster.backends.iterations import Stream
@@ -63,6 +64,10 @@ class HostedBackend(Backend):
 
     def translate(self, body: dict[str, Any], tenant: str) -> None:
         """Changes a request's body into the engine's dialect."""
+
+    def begin_with(self, text: str, body: dict[str, Any]) -> bool:
+        """Changes a request's body so that its answer begins with a text. Returns False if the engine cannot."""
+        return False
 
     def complete(self, config: ModelConfig, default_max_batch_size: int) -> None:
         config.max_batch_size, config.model_transaction_policy.decoupled = 0, True
@@ -123,8 +128,12 @@ class HostedBackend(Backend):
             )
         body = prompt.body if prompt else json_object("openai_request", inputs["openai_request"])
         ask = partial(self._client.ask, "/v1/chat/completions" if "messages" in body else "/v1/completions")
-        counts = _Counts()
-        async with contextlib.aclosing(counts.of(ask_in_turn(ask, self._prepared(body, stream)))) as events:
+        counts, body, sent = _Counts(), self._prepared(body, stream), stream.request.sent_text
+        is_resumable = resuming.can_resume(body) and self.begin_with(sent or "", body)
+        events = counts.of(ask_in_turn(ask, body))
+        if is_resumable:
+            events = _noting_text(events if sent is None else resuming.beyond(sent, events), stream)
+        async with contextlib.aclosing(events):
             wanted = "prompt_tokens" in stream.request.outputs or "completion_tokens" in stream.request.outputs
             async for outputs in prompt.responses(events) if prompt else _passed_on(events):
                 yield {**outputs, **counts.outputs()} if wanted else outputs
@@ -167,6 +176,13 @@ class _Counts:
 
 def _has_text(choice: dict[str, Any]) -> bool:
     return bool(choice.get("text")) or any(value for name, value in choice.get("delta", {}).items() if name != "role")
+
+
+async def _noting_text(events: Events, stream: Stream) -> Events:
+    async with contextlib.aclosing(events):
+        async for event in events:
+            stream.next_text = resuming.text_of(event)
+            yield event
 
 
 async def _passed_on(events: AsyncGenerator[dict[str, Any], None]) -> AsyncGenerator[Outputs, None]:

@@ -44,6 +44,12 @@ class LlamaCppBackend(HostedBackend):
         fixed += ["--offline", "--no-webui", "--no-slots"]
         return list(map(str, [self._program, *defaults, *self._arguments, *fixed]))
 
+    def begin_with(self, text: str, body: dict[str, Any]) -> bool:
+        """Unlike a longer prompt, a grammar suits any chat template, and leaves limits and usage to the engine."""
+        if text:
+            body["grammar"] = 'root ::= "' + "".join(f"\\U{ord(character):08x}" for character in text) + '" .*'
+        return True
+
     def translate(self, body: dict[str, Any], tenant: str) -> None:
         body.pop("id_slot", None)  # A request that waited for one slot would leave another empty.
         # The engine has one cache of prefixes, and its hits would let a tenant guess another's prompt token by token.
