@@ -211,10 +211,11 @@ def test_check_and_a_load_both_refuse_an_output_that_contradicts_the_model(tmp_p
     assert main(["check", str(tmp_path)]) == 0
 
 
-def test_a_classifier_that_has_no_mask_for_padding_gives_a_text_the_same_score_in_any_batch(tmp_path):
+@pytest.mark.parametrize(("head", "name"), [("FNetForSequenceClassification", "score"), ("FNetModel", "embedding")])
+def test_a_model_that_has_no_mask_for_padding_gives_a_text_the_same_answer_in_any_batch(tmp_path, head, name):
     folder = write_encoder(tmp_path / "1")
     config = transformers.FNetConfig(vocab_size=16, hidden_size=16, num_hidden_layers=1, pad_token_id=0)
-    transformers.FNetForSequenceClassification(config).save_pretrained(folder)
+    getattr(transformers, head)(config).save_pretrained(folder)
     (folder / "tokenizer_config.json").write_text(
         json.dumps(json.loads((folder / "tokenizer_config.json").read_text()) | {"model_input_names": ["input_ids"]})
     )
@@ -223,7 +224,7 @@ def test_a_classifier_that_has_no_mask_for_padding_gives_a_text_the_same_score_i
         run(runner, {"text_input": "a"}),
         run(runner, {"text_input": "a"}, {"text_input": "b " * 25}),
     )
-    assert beside["score"] == pytest.approx(alone["score"], abs=1e-6)
+    assert beside[name] == pytest.approx(alone[name], abs=1e-6)
 
 
 def test_a_model_that_states_no_limit_of_tokens_gets_one(tmp_path):

@@ -52,6 +52,14 @@ class _Encoder(Pretrained):
         if isinstance(self._model.tokenizer, transformers.PreTrainedTokenizerBase):
             require_vocabulary(self._model.tokenizer)
 
+    def _note_padding(self, run: Callable[[list[str]], Array]) -> None:
+        """Some networks, such as FNet, have no mask for padding, so that a text would depend on its batch."""
+        batch = probe_texts(NO_REAL_LIMIT)[0]
+        alone, padded = run(batch[:1])[0], run(batch)[0]
+        tolerance = 1e-4 if next(self._model.parameters()).dtype == torch.float32 else 5e-2
+        self._can_pad = bool(np.abs(alone - padded).max() <= tolerance * max(np.abs(alone).max(), 1))
+        self._quiet = _QUIET if self._can_pad else _QUIET | {"batch_size": 1}
+
     def _count(self, rows: list[Any], **options: Any) -> list[int]:
         """Returns the number of tokens that the library makes of each text or pair."""
         return self._counts_in(self._model.preprocess(rows, **options), rows, **options)
@@ -87,6 +95,7 @@ class Embedder(_Encoder):
         self._rulers = {kind: self._ruler_for(**options) for kind, options in self._options.items()}
         require_weights(model, lambda: [encode("a", **_QUIET) for encode in self._encoders.values()])
         self.size = model.encode(["a"], **_QUIET).shape[1]
+        self._note_padding(lambda batch: model.encode(batch, **_QUIET))
 
     def speed_up(self, folder: Path, context: ModelContext) -> str:
         def probe() -> Array:
@@ -136,8 +145,8 @@ class Embedder(_Encoder):
 
     @torch.inference_mode()  # type: ignore[untyped-decorator]
     def _encode(self, kind: str, rows: list[str], features: dict[str, Any]) -> Any:
-        if not can_be_divided(features):
-            return self._encoders[kind](rows, **_QUIET)
+        if not (self._can_pad and can_be_divided(features)):
+            return self._encoders[kind](rows, **self._quiet)
         model, task = self._model, {"task": kind} if kind else {}
         vectors = run_in_passes(lambda part: model(part, **task)["sentence_embedding"], features, model.device)
         return vectors[:, : model.truncate_dim].numpy()
@@ -159,6 +168,7 @@ class Reranker(_Encoder):
         if self._model.num_labels != 1:
             raise ConfigError(f"it gives {self._model.num_labels} scores for a document; a reranker gives one")
         require_weights(self._model, lambda: self._model.predict([("a", "a")], **_QUIET))
+        self._note_padding(lambda batch: self._model.predict([("a", text) for text in batch], **_QUIET))
         self._tokenize = partial(self._model.tokenizer, add_special_tokens=False, verbose=False)
         self._texts = self._ruler(
             lambda rows: list(map(len, self._tokenize(rows)["input_ids"])), self._model.max_seq_length
@@ -202,9 +212,9 @@ class Reranker(_Encoder):
     @torch.inference_mode()  # type: ignore[untyped-decorator]
     def _score(self, pairs: list[tuple[str, str]], features: dict[str, Any]) -> Any:
         model = self._model
-        if can_be_divided(features):
+        if self._can_pad and can_be_divided(features):
             return run_in_passes(lambda part: model(part)["scores"].flatten(), features, model.device)
-        return model.predict(pairs, activation_fn=torch.nn.Identity(), convert_to_tensor=True, **_QUIET).cpu()
+        return model.predict(pairs, activation_fn=torch.nn.Identity(), convert_to_tensor=True, **self._quiet).cpu()
 
     def _fitted(self, inputs: dict[str, Array]) -> dict[int, tuple[str, str]]:
         """Returns the pairs that fit, by their rows, and refuses the others."""
