@@ -1,5 +1,6 @@
 """Histories in which a response that hides a failed call leads to a step, and a second run would not hide it."""
 
+import contextlib
 from unittest import mock
 
 import pytest
@@ -23,16 +24,40 @@ def stream_whatever_the_call_gives(caller, requests, execution):
     return [None]
 
 
-@pytest.mark.parametrize(("key", "victim"), [(0, "instance"), ("k", "instance"), ("k", "router")])
-def test_a_second_run_does_not_make_up_for_a_refusal_that_a_streamed_response_has_hidden(key, victim):
+def log_if_approved_then_stream(caller, requests, execution):
+    """For any value but 0, it logs 1 if a helper approves, streams 2, and logs 3."""
+    batch = models.ParentBatch(caller.spec.name, requests, [execution])
+    for index, request in enumerate(requests):
+        if models.values_in(request.inputs["x"]) != [0]:
+            if not isinstance(call_to(caller, batch, "echo", 5, barred=True), Failure):
+                call_to(caller, batch, "history", 1, sequence_id="log")
+            execution.emit(index, Response({"y": models.tensor_of([2])}, final=False))
+            caller.compute()
+            call_to(caller, batch, "history", 3, sequence_id="log")
+        execution.emit(index, Response({}))
+    return [None] * len(requests)
+
+
+@contextlib.contextmanager
+def with_its_first_call_refused(model, run, **configs):
     with (
         refusing_calls(True),
         mock.patch.dict(models.CALLERS),
-        mock.patch.dict(CONFIGS, caller=CONFIGS["caller"] + DECOUPLED),
-        mock.patch.object(models.Caller, "run", stream_whatever_the_call_gives),
-        serving("caller", m=ensemble("caller", "history") + DECOUPLED) as s,
+        mock.patch.dict(CONFIGS, {model: CONFIGS[model] + DECOUPLED}),
+        mock.patch.object(models.Caller, "run", run),
+        serving(model, **configs) as s,
     ):
         s.say("history", 0, start=True, sequence_id="log")
+        yield s
+
+
+LOGS_THE_STREAM = ensemble("caller", "history") + DECOUPLED
+
+
+@pytest.mark.parametrize("run", [stream_whatever_the_call_gives, log_if_approved_then_stream])
+@pytest.mark.parametrize(("key", "victim"), [(0, "instance"), ("k", "instance"), ("k", "router")])
+def test_a_second_run_does_not_make_up_for_a_refusal_that_a_streamed_response_has_hidden(key, victim, run):
+    with with_its_first_call_refused("caller", run, m=LOGS_THE_STREAM) as s:
         s.delays["caller"] = [3]
         sent = s.send("m", 5, key, sequence_id="log")
         s.wait(1)
@@ -45,14 +70,7 @@ def test_a_second_run_does_not_make_up_for_a_refusal_that_a_streamed_response_ha
 
 @with_and_without_a_key
 def test_a_step_that_has_streamed_after_a_refusal_does_not_run_again(key):
-    with (
-        refusing_calls(True),
-        mock.patch.dict(models.CALLERS),
-        mock.patch.object(models.Caller, "run", stream_whatever_the_call_gives),
-        mock.patch.dict(CONFIGS, stateful_caller=CONFIGS["stateful_caller"] + DECOUPLED),
-        serving("stateful_caller") as s,
-    ):
-        s.say("history", 0, start=True, sequence_id="log")
+    with with_its_first_call_refused("stateful_caller", stream_whatever_the_call_gives) as s:
         s.delays["stateful_caller"] = [3]
         sent = s.send("stateful_caller", 5, key, start=True, stream="stream")
         s.wait(1)
@@ -85,3 +103,28 @@ def test_a_call_that_is_sent_again_does_not_make_up_for_a_refusal_that_a_member_
     ):
         s.say("history", 0, start=True, sequence_id="log")
         assert [s.say("outer", 5, key, sequence_id=0, wait_s=10), log_of(s)] == ["UNKNOWN unknown", [0, 2]]
+
+
+@with_and_without_a_key
+def test_a_request_that_has_streamed_after_a_refusal_does_not_run_again_when_its_batch_is_void(key):
+    with with_its_first_call_refused("caller", log_if_approved_then_stream, m=LOGS_THE_STREAM) as s:
+        s.say("history", 0, start=True, sequence_id="other")
+        s.delays["caller"] = [1]
+        sent = s.send("m", 5, key, sequence_id="log")
+        s.send("m", 0, key and "j", sequence_id="other")
+        s.wait(15)
+        assert [sent.answer, log_of(s)] == ["UNKNOWN unknown", [0, 2]]
+
+
+@with_and_without_a_key
+def test_a_step_that_has_streamed_after_a_refusal_does_not_run_again_when_its_batch_is_void(key):
+    with with_its_first_call_refused("stateful_caller", log_if_approved_then_stream) as s:
+        for name in "abc":
+            s.send("stateful_caller", 0, start=True, sequence_id=name, stream="stream")
+            s.wait(1)
+        s.delays["stateful_caller"] = [1]
+        sent = s.send("stateful_caller", 5, key, sequence_id="a", stream="stream")
+        for name in "bc":
+            s.send("stateful_caller", 0, sequence_id=name, stream="stream")
+        s.wait(15)
+        assert [sent.answer, log_of(s)] == ["UNKNOWN unknown", [0]]

@@ -15,7 +15,7 @@ from time import monotonic
 
 import msgspec
 
-from shoal_cluster.core.errors import Applied, Code, Unavailable
+from shoal_cluster.core.errors import Applied, Unavailable
 from shoal_cluster.core.request import NOT_RUN, VOID, Failure, Request, Result, derive_key
 from shoal_cluster.scheduling.effects import Effects
 from shoal_cluster.sequences.tether import WENT_ON, Tether, failed_later_run, key_of_runs
@@ -26,12 +26,6 @@ _UNWANTED = "the request that makes this call was cancelled, or has been given t
 def refused_call(model: str, failure: Failure) -> Failure:
     """Models match on these words of Triton's, which it uses for a call that it could not submit."""
     return msgspec.structs.replace(failure, message=f"Model {model} - Error when running inference: {failure.message}")
-
-
-def _is_verdict(result: Result) -> bool:
-    """Says whether a call has failed because of its input or its model."""
-    codes = Code.INTERNAL, Code.INVALID_ARGUMENT
-    return isinstance(result, Failure) and result.code in codes and not result.follows_refusal
 
 
 class OutgoingCalls:
@@ -50,8 +44,6 @@ class OutgoingCalls:
         self.parent = parent
         self.effects = Effects()
         self.is_void = False
-        self.was_unlucky = False
-        """Whether a call has failed for another reason than its input or its model, so that it may not fail again."""
         self._confirm = confirm
         self._renew = renew
         self._lock = threading.Lock()
@@ -107,14 +99,18 @@ class OutgoingCalls:
         """A first run's call has one only if it is open, has a key, and may reach a sequence."""
         return self._open.get(id(call), self._later_run) if call.request_id else None
 
-    def end(self, call: Request, result: Result) -> None:
-        """Takes the final result of a call that has begun."""
-        self.is_void |= isinstance(result, Failure) and result.voids
-        with self._lock:
-            if isinstance(result, Failure) or result.hides_failure:
+    def note(self, result: Result) -> None:
+        """Takes any result of a call, before the model sees it."""
+        if isinstance(result, Failure) or result.hides_failure:
+            with self._lock:
                 self._failures += 1
-                self.was_unlucky |= not _is_verdict(result)
                 self._cause = result.message if isinstance(result, Failure) else WENT_ON
+
+    def end(self, call: Request, result: Result) -> None:
+        """Takes the final result of a call that has begun, in place of `note`."""
+        self.is_void |= isinstance(result, Failure) and result.voids
+        self.note(result)
+        with self._lock:
             if isinstance(result, Failure) and self._latest and self._latest[0] is call:
                 self._may_repeat = result.applied is not Applied.YES
                 self._is_doubted |= result.applied is Applied.UNKNOWN
@@ -138,7 +134,7 @@ class OutgoingCalls:
         if isinstance(result, Failure):
             if is_later_run and self.applied is Applied.YES:
                 return failed_later_run(result.message)
-            return msgspec.structs.replace(self.effects.explain(result, self.applied), follows_refusal=self.was_unlucky)
+            return self.effects.explain(result, self.applied)
         if is_later_run and result.final and (failure := self.hidden_failure()):
             return failure
         result.stepped = self.applied is not Applied.NO

@@ -190,8 +190,6 @@ class Failure(msgspec.Struct, array_like=True, tag=1, frozen=True, gc=False):
     """Whether it has left a sequence without its step."""
     retry_after_s: float = 0
     """It is set if the request's tenant is over a limit."""
-    follows_refusal: bool = False
-    """Whether a model has given it after a call of its own was refused, so that it may not come again."""
     final: ClassVar[bool] = True
 
     @classmethod

@@ -68,10 +68,12 @@ class StepExecution(Execution):
         if calls := self.calls:
             if calls.is_void or calls.effects.stepped:
                 self._host.run_singly()
-            spoiled |= calls.is_void or (calls.was_unlucky and pending.logged is not None)
-            pending.replayable &= calls.applied is Applied.NO and not (calls.effects.missed or calls.was_unlucky)
+            # A replay checks an error, but a response may not show whether its calls have fared as before.
+            hidden = calls.hidden_failure() if isinstance(result, Response) else None
+            spoiled |= calls.is_void or bool(hidden and pending.logged)
+            pending.replayable &= calls.applied is Applied.NO and not (calls.effects.missed or hidden)
             if isinstance(result, Response):
-                failure = calls.hidden_failure() if is_later_run else None
+                failure = hidden if is_later_run else None
             elif calls.effects.missed or calls.applied is Applied.UNKNOWN:
                 failure = result.marked(Applied.UNKNOWN if is_later_run else calls.applied)
         if is_later_run and isinstance(result, Failure):

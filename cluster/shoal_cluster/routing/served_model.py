@@ -361,10 +361,10 @@ class ServedModel:
         request.inputs = inputs
         return batching
 
-    def _strayed(self, request: Request, reply: Reply) -> Reply:
-        if isinstance(reply, StrayingReply) or not (journal := self._find_journal(self.spec.name)):
-            return reply
-        return StrayingReply.around(reply, self.spec.name, request, journal)
+    def _strayed(self, request: Request, reply: Reply) -> Reply | None:
+        if not (journal := self._find_journal(self.spec.name)):
+            return None
+        return StrayingReply.around(reply, self.spec.name, request, journal) if request.request_id else reply
 
     def _expect(self, reply: Reply) -> None:
         """Prepares for a request that was meant for another revision."""

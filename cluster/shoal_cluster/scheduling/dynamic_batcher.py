@@ -45,6 +45,7 @@ from shoal_cluster.scheduling.targets import Target, Targets
 
 _MAX_BURST_S = 0.001
 _PROBE_S_PER_INSTANCE = 0.0002
+_STRAYED = Failure.unknown("its run was cut short after it had responded despite a failed call, so it cannot run again")
 
 
 def no_instance(model: str) -> Failure:
@@ -85,8 +86,8 @@ class DynamicBatcher(Scheduler):
         self._failures = FailedBatches(self.targets)
         self.suspects = Suspects(model, time_limit_s)
         self.denylist = Denylist(model)
-        self.on_stray: Callable[[Request, Reply], Reply] = lambda request, reply: reply
-        """Returns the reply to use from now on for a request whose model has responded after a failed call."""
+        self.on_stray: Callable[[Request, Reply], Reply | None] = lambda request, reply: None
+        """Returns a new reply for a request that has responded after a failed call, unless there are no sequences."""
         self.on_silent: Callable[[str], object] = lambda name: None
         """Is given each instance that does not answer. If that is paused or cut off, call `recall`."""
 
@@ -122,7 +123,10 @@ class DynamicBatcher(Scheduler):
             batch.end()
             for pending in reversed(batch.live()):
                 self._doubt(pending)
-                self._requeue(pending, Phase.HELD if pending in self.suspects.waiting else Phase.QUEUED)
+                if pending.has_strayed:
+                    self._fail(pending, _STRAYED, now)
+                else:
+                    self._requeue(pending, Phase.HELD if pending in self.suspects.waiting else Phase.QUEUED)
 
     def wait_for_instances(self, seconds: float, now: float) -> None:
         """Sets how long requests wait while there is no instance. A change starts the wait afresh."""
@@ -393,7 +397,7 @@ class DynamicBatcher(Scheduler):
         else:
             self.suspects.end_probation(batch)
         if self.may_call:
-            self._screen_all(batch, done)
+            self._screen_all(batch, done, now)
         if (done.raised or type(done.results[0]) is Failure) and failed_batches.has_failed(done):
             self._run_again(target, batch, done, now)
         elif target.failures or batch.failed_on:
@@ -404,7 +408,7 @@ class DynamicBatcher(Scheduler):
         """Answers the requests that a slice has finished. The batch stays at its instance."""
         self._note_traffic(target, done, now)
         if self.may_call:
-            self._screen_all(batch, done)
+            self._screen_all(batch, done, now)
         left = (pending for pending, result in zip(batch.requests, done.results, strict=True) if not result)
         batch.level = min((pending.level for pending in left if pending.batch is batch), default=batch.level)
         batch.began = now
@@ -453,7 +457,7 @@ class DynamicBatcher(Scheduler):
         if batch is None or (pending := batch.requests[part.index]).batch is not batch:
             target.refuse_part(part)
             return
-        if self.may_call and self._screen(pending, batch, result) is None:
+        if self.may_call and self._screen(pending, batch, result, now) is None:
             self._close_if_ended(batch)
             return
         if not (result.final or pending.streamed):
@@ -477,11 +481,11 @@ class DynamicBatcher(Scheduler):
                 self.ask_to_stop(pending)
             pending.reply.send(result)
 
-    def _screen_all(self, batch: SentBatch, done: Done) -> None:
+    def _screen_all(self, batch: SentBatch, done: Done, now: float) -> None:
         pairs = zip(batch.requests, done.results, strict=True)
-        done.results = [result and self._screen(pending, batch, result) for pending, result in pairs]
+        done.results = [result and self._screen(pending, batch, result, now) for pending, result in pairs]
 
-    def _screen(self, pending: PendingRequest, batch: SentBatch, result: Result) -> Result | None:
+    def _screen(self, pending: PendingRequest, batch: SentBatch, result: Result, now: float) -> Result | None:
         """Learns whether the model calls sequences. Returns None for a result that is void or no longer wanted."""
         has_run_alone = batch.may_call or pending.had_effects or (pending.batch and pending.batch.may_call)
         if has_run_alone and pending.batch is not batch:
@@ -490,8 +494,9 @@ class DynamicBatcher(Scheduler):
             self.calls_sequences |= result.applied is Applied.YES
             if isinstance(result, Response):
                 self.has_answered = True
-                if result.hides_failure and pending.request.request_id:
-                    pending.reply = self.on_stray(pending.request, pending.reply)
+                is_straying = result.hides_failure and not pending.has_strayed
+                if is_straying and (reply := self.on_stray(pending.request, pending.reply)):
+                    pending.reply, pending.has_strayed = reply, True
             return result
         self.calls_sequences = True
         if pending.request.barred and batch.may_call and not batch.joined:
@@ -500,7 +505,10 @@ class DynamicBatcher(Scheduler):
             if not batch.joined:  # It may have stepped before it made the call that was barred.
                 self._doubt(pending)
             self._drop(pending)
-            self._requeue(pending)
+            if pending.has_strayed:
+                self._fail(pending, _STRAYED, now)
+            else:
+                self._requeue(pending)
         return None
 
     def _doubt(self, pending: PendingRequest) -> None:

@@ -40,6 +40,8 @@ class PendingRequest(Blamable, kw_only=True):
     affinity: int = 0
     had_effects: bool = False
     """Whether a run that gave no answer may have advanced a sequence, so that no failure may say that it did not."""
+    has_strayed: bool = False
+    """Whether it has given a response after a failed call, which no second run may make up for."""
     batch: "SentBatch | None" = None
     place: Reservation[tuple[Reply, Result]] | None = None
     """Its position among the replies, under `preserve_ordering`."""

@@ -436,6 +436,8 @@ class SequenceOwner:
 
     def _discard(self, held: Held, pending: Pending, now: float) -> None:
         """Answers a step that commits nothing, and takes its sequence back to before it."""
+        if pending.void and pending.has_strayed:
+            pending.void, pending.failure = False, answers.WAS_OVERTAKEN
         is_in_doubt = pending.failure is not None and pending.failure.applied is Applied.UNKNOWN
         if is_in_doubt and now > (held.calling_since or now) + self._settings.retry_window_secs:
             self._conclude(pending, Outcome.REFUSED, now)

@@ -111,3 +111,11 @@ def test_a_model_that_passes_on_a_tenants_refusal_passes_on_its_time_to_retry():
     calls.begin("m", "log", call)
     calls.end(call, Failure(Code.RESOURCE_EXHAUSTED, "at its limit", retry_after_s=1))
     assert calls.judge(call, Failure(Code.RESOURCE_EXHAUSTED, "at its limit")).retry_after_s == 1
+
+
+def test_a_response_that_relays_a_hidden_failure_hides_one_too():
+    calls, request = OutgoingCalls(None), Request({})
+    calls.note(Response({}, final=False))
+    assert not calls.judge(request, Response({}, final=False)).hides_failure
+    calls.note(Response({}, final=False, hides_failure=True))
+    assert calls.judge(request, Response({}, final=False)).hides_failure

@@ -109,11 +109,12 @@ class ResponseIterator:
         self._kept: list[Result] = []
         self._kept_bytes = 0
         self._again: Iterator[Result] = iter(())
+        self._owners: list[OutgoingCalls] = []
         self.ended = False
         try:
             request.check_types()
             request.barred = not caller.leads_to_sequences(model)  # Such a call then needs no confirmation.
-            owners = begin_call(model, request)
+            owners = self._owners = begin_call(model, request)
         except ShoalError as error:
             self._reply.send(Failure.of(error))
         else:
@@ -138,6 +139,8 @@ class ResponseIterator:
             return InferenceResponse.of(next(self._again))
         result = self._results.get()
         if isinstance(result, Response) and not result.final:
+            for owner in self._owners:
+                owner.note(result)
             result.acknowledge()
         else:
             self.ended = True
