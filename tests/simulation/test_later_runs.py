@@ -287,3 +287,20 @@ def test_an_attempt_that_has_lost_its_lease_does_not_begin_anew_once_the_key_has
         cut_from_the_journal(s, s.routers[0], 6)
         s.wait(30)
         assert [first.answer, log_of(s)] == ["UNKNOWN unknown", [0, 5]]
+
+
+def test_a_step_that_a_refused_call_has_failed_is_not_replayed():
+    def keep_each_if_approved(caller, batch, request):
+        kept = caller.memory[request.sequence_id] = [] if request.start else caller.memory[request.sequence_id]
+        for item in [10, 20] if value_of(request) == 2 else []:
+            if isinstance(result := call_to(caller, batch, "echo", 5, barred=True), Failure):
+                return result
+            kept += [item, 0]
+        return caller.response(kept)
+
+    with calling(keep_each_if_approved, "stateful_caller", world={"has_snapshots": False}) as s:
+        s.say("stateful_caller", 1, start=True)
+        with refusing_calls(False, True, True):
+            assert s.say("stateful_caller", 2) == "INTERNAL yes"
+            s.kill(s.owner("stateful_caller"))
+            assert s.say("stateful_caller", 3, wait_s=10) == "INVALID_ARGUMENT no"

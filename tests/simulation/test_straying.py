@@ -128,3 +128,27 @@ def test_a_step_that_has_streamed_after_a_refusal_does_not_run_again_when_its_ba
             s.send("stateful_caller", 0, sequence_id=name, stream="stream")
         s.wait(15)
         assert [sent.answer, log_of(s)] == ["UNKNOWN unknown", [0]]
+
+
+def test_a_second_run_gives_no_answer_if_a_stateful_member_streams_less_for_want_of_a_call():
+    def stream_if_approved(caller, requests, execution):
+        batch = models.ParentBatch(caller.spec.name, requests, [execution])
+        if not isinstance(call_to(caller, batch, "echo", 5, barred=True), Failure):
+            execution.emit(0, Response({"y": requests[0].inputs["x"]}, final=False))
+        caller.compute()
+        execution.emit(0, Response({}))
+        return [None]
+
+    with (
+        mock.patch.dict(models.CALLERS),
+        mock.patch.dict(CONFIGS, stateful_caller=CONFIGS["stateful_caller"] + DECOUPLED),
+        mock.patch.object(models.Caller, "run", stream_if_approved),
+        serving("stateful_caller", m=ensemble("stateful_caller", "history") + DECOUPLED) as s,
+    ):
+        s.say("m", 1, "k1", start=True)
+        s.delays["stateful_caller"] = [3]
+        s.send("m", 2, "k2")
+        s.wait(1)
+        s.kill(s.routers[0], s.owner("stateful_caller"))
+        with refusing_calls(True):
+            assert s.say("m", 2, "k2", router=1, wait_s=15) == "UNKNOWN unknown"

@@ -68,12 +68,11 @@ class StepExecution(Execution):
         if calls := self.calls:
             if calls.is_void or calls.effects.stepped:
                 self._host.run_singly()
-            # A replay checks an error, but a response may not show whether its calls have fared as before.
-            hidden = calls.hidden_failure() if isinstance(result, Response) else None
+            hidden = calls.hidden_failure()  # A result need not show whether its calls have fared as before.
             spoiled |= calls.is_void or bool(hidden and pending.logged)
             pending.replayable &= calls.applied is Applied.NO and not (calls.effects.missed or hidden)
             if isinstance(result, Response):
-                failure = hidden if is_later_run else None
+                result.hides_failure, failure = bool(hidden), hidden if is_later_run else None
             elif calls.effects.missed or calls.applied is Applied.UNKNOWN:
                 failure = result.marked(Applied.UNKNOWN if is_later_run else calls.applied)
         if is_later_run and isinstance(result, Failure):
@@ -156,6 +155,7 @@ class StreamingSteps(StepExecution):
             return
         if isinstance(result, Response):
             self._host.take_state(row, result)
+            result.hides_failure = bool(self.calls and self.calls.hidden_failure())
             # The model may reuse its arrays for the next response.
             result.outputs = copies_of(result.outputs)
         self._room_bytes[index] -= size_of(result)

@@ -119,3 +119,17 @@ def test_a_response_that_relays_a_hidden_failure_hides_one_too():
     assert not calls.judge(request, Response({}, final=False)).hides_failure
     calls.note(Response({}, final=False, hides_failure=True))
     assert calls.judge(request, Response({}, final=False)).hides_failure
+
+
+@pytest.mark.parametrize(("count", "has_tenants"), [(2, False), (1, True)])
+def test_a_failed_call_from_a_thread_counts_for_each_open_batch_without_its_words(monkeypatch, count, has_tenants):
+    monkeypatch.setattr(parents, "open_batches", {})
+    monkeypatch.setattr(parents.ParentBatch, "has_seen_tenants", has_tenants)
+    executions = [Execution() for _ in range(count)]
+    for execution in executions:
+        parents.OpenBatch(execution, "m", [Request({})], blocks=False)
+    for owner in parents.begin_call("helper", call := Request({})):
+        owner.end(call, Failure(Code.INTERNAL, "a secret", voids=True))
+    for execution in executions:
+        assert execution.calls.judge(Request({}), Response({})).hides_failure
+        assert "secret" not in execution.calls.hidden_failure().message

@@ -23,7 +23,7 @@ from shoal_cluster.backends.triton_python.messages import (
     as_str,
     checked_parameters,
 )
-from shoal_cluster.backends.triton_python.parents import begin_call, parent_batch
+from shoal_cluster.backends.triton_python.parents import Owners, begin_call, parent_batch
 from shoal_cluster.backends.triton_python.sender import InferenceResponseSender
 from shoal_cluster.core import tensors
 from shoal_cluster.core.errors import Code, ShoalError
@@ -109,7 +109,7 @@ class ResponseIterator:
         self._kept: list[Result] = []
         self._kept_bytes = 0
         self._again: Iterator[Result] = iter(())
-        self._owners: list[OutgoingCalls] = []
+        self._owners: Owners = ()
         self.ended = False
         try:
             request.check_types()
@@ -119,7 +119,7 @@ class ResponseIterator:
             self._reply.send(Failure.of(error))
         else:
             self._reply.on_final = partial(_end_call, owners, request)
-            self._reply.sender = id(owners[0]) if owners else None
+            self._reply.sender = id(owners[0]) if owners and isinstance(owners[0], OutgoingCalls) else None
             caller.submit(
                 model, version, request, self._reply, deadline, owners[0].tether_of(request) if owners else None
             )
@@ -276,7 +276,7 @@ class InferenceRequest:
         return ResponseIterator(*self._target, msgspec.structs.replace(self._request, inputs=inputs))
 
 
-def _end_call(owners: list[OutgoingCalls], call: Request, result: Result) -> None:
+def _end_call(owners: Owners, call: Request, result: Result) -> None:
     for calls in owners:
         calls.end(call, result)
 

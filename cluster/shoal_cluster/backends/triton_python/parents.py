@@ -3,13 +3,17 @@
 import contextvars
 import math
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, TypeAlias
 
 from shoal_cluster.backends.calls import OutgoingCalls
 from shoal_cluster.backends.execution import Execution, InnerExecution
+from shoal_cluster.core.errors import Code
 from shoal_cluster.core.request import Failure, Request, Result
 from shoal_cluster.core.tenants import LOWEST_PRIORITY
 from shoal_cluster.core.trace import Trace
+
+_THREADS_FAILURE = Failure(Code.INTERNAL, "a call from one of the model's threads has failed")
+"""It stands for the real error, which may be another tenant's."""
 
 
 class ParentBatch:
@@ -32,15 +36,15 @@ class ParentBatch:
         """
         self.requests = requests
         self._model = model
-        self._executions = executions
+        self.executions = executions
         self._blocks = blocks
         self._turn = turn
         ParentBatch.has_seen_tenants |= any(request.tenant for request in requests)
 
     def begin_call(self, target: str, call: Request) -> list[OutgoingCalls]:
         """Returns whom to tell of the call's result. Raises Unavailable if it must not be made."""
-        call.barred |= len(self._executions) > 1
-        owners = [execution.open_calls() for execution in self._executions]
+        call.barred |= len(self.executions) > 1
+        owners = [execution.open_calls() for execution in self.executions]
         if len(owners) == 1:
             owners[0].begin(self._model, target, call, self._turn)
         return owners
@@ -73,13 +77,33 @@ open_batches: dict[ParentBatch, None] = {}
 """The batches that have a request without its final result."""
 
 
-def begin_call(target: str, call: Request) -> list[OutgoingCalls]:
+class Bystander:
+    """Tells an open batch only whether a call has failed, because that call may or may not be its own."""
+
+    def __init__(self, execution: Execution) -> None:
+        self._calls = execution.open_calls()
+
+    def tether_of(self, call: Request) -> None:
+        return None
+
+    def note(self, result: Result) -> None:
+        if isinstance(result, Failure) or result.hides_failure:
+            self._calls.note(_THREADS_FAILURE)
+
+    def end(self, call: Request, result: Result) -> None:
+        self.note(result)
+
+
+Owners: TypeAlias = Sequence[OutgoingCalls | Bystander]
+
+
+def begin_call(target: str, call: Request) -> Owners:
     """A call from a thread that the model started belongs to the only open batch that could have made it."""
     if batch := parent_batch.get():
         return batch.begin_call(target, call)
     if ParentBatch.has_seen_tenants:  # Its request may have ended, and the open batch may be another tenant's.
         call.barred = True
-        return []
+        return _bystanders()
     candidates = list(open_batches)
     if len(candidates) > 1 and call.sequence_id:
         matching = [b for b in candidates if any(request.sequence_id == call.sequence_id for request in b.requests)]
@@ -87,7 +111,11 @@ def begin_call(target: str, call: Request) -> list[OutgoingCalls]:
     if len(candidates) == 1:
         return candidates[0].begin_call(target, call)
     call.barred |= bool(candidates)
-    return []
+    return _bystanders()
+
+
+def _bystanders() -> list[Bystander]:
+    return [Bystander(execution) for batch in list(open_batches) for execution in batch.executions]
 
 
 class OpenBatch(InnerExecution):
