@@ -40,8 +40,13 @@ def log_if_approved_then_stream(caller, requests, execution):
 
 @contextlib.contextmanager
 def with_its_first_call_refused(model, run, **configs):
+    with refusing_calls(True), streaming(model, run, **configs) as s:
+        yield s
+
+
+@contextlib.contextmanager
+def streaming(model, run, **configs):
     with (
-        refusing_calls(True),
         mock.patch.dict(models.CALLERS),
         mock.patch.dict(CONFIGS, {model: CONFIGS[model] + DECOUPLED}),
         mock.patch.object(models.Caller, "run", run),
@@ -139,12 +144,7 @@ def test_a_second_run_gives_no_answer_if_a_stateful_member_streams_less_for_want
         execution.emit(0, Response({}))
         return [None]
 
-    with (
-        mock.patch.dict(models.CALLERS),
-        mock.patch.dict(CONFIGS, stateful_caller=CONFIGS["stateful_caller"] + DECOUPLED),
-        mock.patch.object(models.Caller, "run", stream_if_approved),
-        serving("stateful_caller", m=ensemble("stateful_caller", "history") + DECOUPLED) as s,
-    ):
+    with streaming("stateful_caller", stream_if_approved, m=ensemble("stateful_caller", "history") + DECOUPLED) as s:
         s.say("m", 1, "k1", start=True)
         s.delays["stateful_caller"] = [3]
         s.send("m", 2, "k2")
@@ -152,3 +152,43 @@ def test_a_second_run_gives_no_answer_if_a_stateful_member_streams_less_for_want
         s.kill(s.routers[0], s.owner("stateful_caller"))
         with refusing_calls(True):
             assert s.say("m", 2, "k2", router=1, wait_s=15) == "UNKNOWN unknown"
+
+
+@pytest.mark.parametrize("is_in_replay", [False, True])
+def test_a_call_that_fails_after_its_steps_answer_does_not_change_a_replayed_state(is_in_replay):
+    def answer_then_keep_if_approved(caller, requests, execution):
+        batch, (request,) = models.ParentBatch(caller.spec.name, requests, [execution]), requests
+        kept = caller.memory[request.sequence_id] = [] if request.start else caller.memory[request.sequence_id]
+        execution.emit(0, caller.response(kept if request.end else [0]))
+        if not isinstance(call_to(caller, batch, "echo", 5, barred=True), Failure):
+            kept += [1, 0]
+        return [None]
+
+    with streaming("stateful_caller", answer_then_keep_if_approved, world={"has_snapshots": False}) as s:
+        with refusing_calls(False, not is_in_replay):
+            for number in (1, 2, 3):
+                s.say("stateful_caller", number, start=number == 1, number=number, stream="stream")
+        with refusing_calls(False, is_in_replay):
+            s.kill(s.owner("stateful_caller"))
+            answer = s.say("stateful_caller", 4, end=True, number=4, wait_s=10, stream="stream")
+        assert answer == "UNKNOWN unknown"
+
+
+def test_a_step_whose_responses_were_withheld_does_not_end_well():
+    def answer_late(caller, requests, execution):
+        def rest():
+            for value in (7, 8):
+                execution.emit(0, caller.response([value], final=value == 8))
+
+        if models.values_in(requests[0].inputs["x"]) == [2]:
+            call_to(caller, models.ParentBatch(caller.spec.name, requests, [execution]), "echo", 5, barred=True)
+            caller.instance.call_later(3, caller.instance.thread.submit, rest)
+        else:
+            execution.emit(0, caller.response([0]))
+        return [None]
+
+    with with_its_first_call_refused("stateful_caller", answer_late, world={"has_snapshots": False}) as s:
+        s.say("stateful_caller", 1, start=True, stream="stream")
+        passed = s.send("stateful_caller", 2, stream="stream")
+        s.say("stateful_caller", 3, end=True, stream="stream", wait_s=8)
+        assert passed.answer == "UNKNOWN unknown"

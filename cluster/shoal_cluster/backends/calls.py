@@ -44,6 +44,7 @@ class OutgoingCalls:
         self.parent = parent
         self.effects = Effects()
         self.is_void = False
+        self.on_failure: Callable[[], object] = lambda: None
         self._confirm = confirm
         self._renew = renew
         self._lock = threading.Lock()
@@ -105,6 +106,7 @@ class OutgoingCalls:
             with self._lock:
                 self._failures += 1
                 self._cause = result.message if isinstance(result, Failure) else WENT_ON
+            self.on_failure()
 
     def end(self, call: Request, result: Result) -> None:
         """Takes the final result of a call that has begun, in place of `note`."""

@@ -20,6 +20,7 @@ from shoal_cluster.sequences.held import Pending
 from shoal_cluster.sequences.tether import failed_later_run
 
 _STOPPED = Failure(Code.CANCELLED, "this step was cancelled while it ran, so its responses are not all there")
+_WITHHELD = Failure.unknown("the step has responded after a failed call, and those responses could not be passed on")
 
 
 class StepHost(Protocol):
@@ -49,6 +50,7 @@ class StepExecution(Execution):
         self._host = host
         self._rows = rows
         self._steps = [(row.request, row.pending) for row in rows if row.pending]
+        self._concluded: list[Pending] = []
         self._confirmed_at = self._asked_at = -math.inf
         self.is_alone = self._steps[0][1].alone
 
@@ -73,15 +75,22 @@ class StepExecution(Execution):
             pending.replayable &= calls.applied is Applied.NO and not (calls.effects.missed or hidden)
             if isinstance(result, Response):
                 result.hides_failure, failure = bool(hidden), hidden if is_later_run else None
-            elif calls.effects.missed or calls.applied is Applied.UNKNOWN:
+            elif calls.effects.missed or calls.applied is Applied.UNKNOWN or result is _WITHHELD:
                 failure = result.marked(Applied.UNKNOWN if is_later_run else calls.applied)
         if is_later_run and isinstance(result, Failure):
             failure = failure or failed_later_run(result.message)
         if spoiled or failure:
             self._host.executor.discard(pending, None if spoiled else failure, tainted=tainted)
+        elif self._host.has_hidden_state:
+            self._concluded.append(pending)
         return bool(spoiled or failure)
 
     def _new_calls(self) -> OutgoingCalls:
+        calls = self._calls_of_steps()
+        calls.on_failure = partial(_distrust_replays, self._concluded)
+        return calls
+
+    def _calls_of_steps(self) -> OutgoingCalls:
         """A replay is barred too, because no step that reached a sequence is ever logged."""
         request, pending = self._steps[0]
         if len(self._steps) > 1 or pending.logged:
@@ -114,6 +123,13 @@ class StepExecution(Execution):
             self._confirmed_at = max(self._confirmed_at, asked_at)
 
 
+def _distrust_replays(concluded: list[Pending]) -> None:
+    """A call that fails after its step's result may still change the state, and no replay would show it."""
+    for pending in concluded:
+        pending.held.log.recoverable = False
+        pending.held.has_diverged |= pending.logged is not None
+
+
 class StreamingSteps(StepExecution):
     """The execution of a decoupled model's steps. Responses leave at once, but the final one only after the commit."""
 
@@ -126,6 +142,7 @@ class StreamingSteps(StepExecution):
         self._room_bytes = [host.settings.retry_bytes] * len(rows)
         self._cuts: dict[int, Failure] = {}
         self._unread_since: dict[int, float] = {}
+        self._withheld: set[int] = set()
         self._strayed: set[Pending] = set()
         """The steps that the journal keeps from running again."""
 
@@ -151,7 +168,12 @@ class StreamingSteps(StepExecution):
         row, results = self._rows[index], self._results.get(index)
         if results is None:
             return
-        if self.calls and not result.final and (self.calls.is_void or not self._may_stream(row.pending, self.calls)):
+        if (
+            self.calls
+            and not result.final
+            and (index in self._withheld or not self._may_stream(row.pending, self.calls))
+        ):
+            self._withheld.add(index)
             return
         if isinstance(result, Response):
             self._host.take_state(row, result)
@@ -170,8 +192,8 @@ class StreamingSteps(StepExecution):
 
     def _may_stream(self, pending: Pending | None, calls: OutgoingCalls) -> bool:
         """A reader may act on a response that follows a failed call, so no other run may then make that call."""
-        if not pending or pending.logged or pending in self._strayed or not calls.hidden_failure():
-            return True
+        if calls.is_void or not pending or pending.logged or pending in self._strayed or not calls.hidden_failure():
+            return not calls.is_void
         pending.has_strayed = pending.doubted_since is None  # A later run's final result will be UNKNOWN.
         if pending.has_strayed and self._host.confirm(pending):
             self._strayed.add(pending)
@@ -185,7 +207,8 @@ class StreamingSteps(StepExecution):
 
     def _conclude_stream(self, index: int, results: list[Result], pending: Pending) -> None:
         is_cut_later_run = self._cuts.get(index) is _STOPPED and pending.doubted_since is not None
-        if not self._discards(pending, _STOPPED if is_cut_later_run else results[-1], spoiled=False, tainted=True):
+        last = _WITHHELD if index in self._withheld else _STOPPED if is_cut_later_run else results[-1]
+        if not self._discards(pending, last, spoiled=False, tainted=True):
             self._host.executor.conclude(pending, results, monotonic() - self._began, self._cuts.get(index))
 
     def _end(self, index: int, conclude: Callable[[Pending], None]) -> None:

@@ -45,7 +45,7 @@ class Executor:
             held = pending.held
             if pending.starts:
                 self._end(held, "restarted")
-                held.checkpoint = None
+                held.checkpoint, held.has_diverged = None, False
                 if not pending.logged:
                     held.log = Log()
             if held.state is None:
@@ -70,6 +70,9 @@ class Executor:
         """`cut` is what a repeat gets if `results` are not all that the step would have given."""
         held, step = pending.held, pending.step
         held.log.compute_s += compute_s
+        if held.has_diverged:
+            pending.lost = True
+            return
         if pending.logged:
             pending.lost = not agree(pending.logged.witness, results)
             return

@@ -78,6 +78,8 @@ class Held:
     state: Any = None
     checkpoint: bytes | None = None
     log: Log = field(default_factory=Log)
+    has_diverged: bool = False
+    """Whether a call of a replayed step has failed after that step's result was checked."""
 
     def recover(self, claimed: Claimed, now: float, *, is_visible: bool) -> bool:
         """Takes what the journal has, and queues the steps to replay. Returns whether that is all that is needed."""

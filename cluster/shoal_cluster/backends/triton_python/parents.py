@@ -2,6 +2,7 @@
 
 import contextvars
 import math
+import weakref
 from collections.abc import Sequence
 from typing import ClassVar, TypeAlias
 
@@ -14,6 +15,7 @@ from shoal_cluster.core.trace import Trace
 
 _THREADS_FAILURE = Failure(Code.INTERNAL, "a call from one of the model's threads has failed")
 """It stands for the real error, which may be another tenant's."""
+_UNCHECKED = Failure(Code.INTERNAL, "one of the model's threads has made a call that belongs to no one request")
 
 
 class ParentBatch:
@@ -75,13 +77,17 @@ class ParentBatch:
 parent_batch: contextvars.ContextVar[ParentBatch | None] = contextvars.ContextVar("parent_batch", default=None)
 open_batches: dict[ParentBatch, None] = {}
 """The batches that have a request without its final result."""
+iterating: weakref.WeakKeyDictionary[Execution, None] = weakref.WeakKeyDictionary()
+"""The executions of a decoupled iterative model, whose threads may work for them between two calls of `execute`."""
 
 
 class Bystander:
     """Tells an open batch only whether a call has failed, because that call may or may not be its own."""
 
     def __init__(self, execution: Execution) -> None:
-        self._calls = execution.open_calls()
+        self._calls = calls = execution.open_calls()
+        if calls.parent and calls.parent.doubted_since is not None:
+            calls.note(_UNCHECKED)
 
     def tether_of(self, call: Request) -> None:
         return None
@@ -101,7 +107,8 @@ def begin_call(target: str, call: Request) -> Owners:
     """A call from a thread that the model started belongs to the only open batch that could have made it."""
     if batch := parent_batch.get():
         return batch.begin_call(target, call)
-    if ParentBatch.has_seen_tenants:  # Its request may have ended, and the open batch may be another tenant's.
+    # The open batch may be another tenant's if its request has ended, or another request's between two turns.
+    if ParentBatch.has_seen_tenants or iterating:
         call.barred = True
         return _bystanders()
     candidates = list(open_batches)
@@ -115,7 +122,9 @@ def begin_call(target: str, call: Request) -> Owners:
 
 
 def _bystanders() -> list[Bystander]:
-    return [Bystander(execution) for batch in list(open_batches) for execution in batch.executions]
+    executions = [execution for batch in list(open_batches) for execution in batch.executions]
+    executions += filter(None, (reference() for reference in iterating.keyrefs()))
+    return list(map(Bystander, dict.fromkeys(executions)))
 
 
 class OpenBatch(InnerExecution):

@@ -10,7 +10,7 @@ from shoal_cluster.backends.iterations import Iterations, Stream
 from shoal_cluster.backends.stepping import Controls
 from shoal_cluster.backends.triton_python.calls import RESCHEDULE, InferenceRequest
 from shoal_cluster.backends.triton_python.messages import InferenceResponse
-from shoal_cluster.backends.triton_python.parents import ParentBatch, open_batches, parent_batch
+from shoal_cluster.backends.triton_python.parents import ParentBatch, iterating, open_batches, parent_batch
 from shoal_cluster.backends.triton_python.sender import InferenceResponseSender
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.errors import ModelError
@@ -41,6 +41,7 @@ class Rescheduler:
     def run(self, requests: Sequence[Request], execution: Execution) -> Sequence[Result | None]:
         """A model that is not decoupled takes its batch to the end."""
         if self._spec.decoupled:
+            iterating[execution] = None
             return self.iterations.add(requests, execution)
         self.iterations.add(requests, buffered := BufferedExecution(len(requests), execution))
         while self.iterations:
