@@ -154,24 +154,29 @@ def test_a_second_run_gives_no_answer_if_a_stateful_member_streams_less_for_want
             assert s.say("m", 2, "k2", router=1, wait_s=15) == "UNKNOWN unknown"
 
 
-@pytest.mark.parametrize("is_in_replay", [False, True])
-def test_a_call_that_fails_after_its_steps_answer_does_not_change_a_replayed_state(is_in_replay):
+@pytest.mark.parametrize("fails", ["live", "in the replay", "unconfirmed"])
+def test_a_call_that_fails_after_its_steps_answer_does_not_change_a_replayed_state(fails):
     def answer_then_keep_if_approved(caller, requests, execution):
         batch, (request,) = models.ParentBatch(caller.spec.name, requests, [execution]), requests
         kept = caller.memory[request.sequence_id] = [] if request.start else caller.memory[request.sequence_id]
-        execution.emit(0, caller.response(kept if request.end else [0]))
-        if not isinstance(call_to(caller, batch, "echo", 5, barred=True), Failure):
+        execution.emit(0, caller.response(kept if request.end else [0], final=False))
+        execution.emit(0, Response({}))
+        caller.compute()
+        if not isinstance(call_to(caller, batch, "echo", 5, barred=fails != "unconfirmed"), Failure):
             kept += [1, 0]
         return [None]
 
     with streaming("stateful_caller", answer_then_keep_if_approved, world={"has_snapshots": False}) as s:
-        with refusing_calls(False, not is_in_replay):
+        with refusing_calls(False, fails == "live"):
             for number in (1, 2, 3):
-                s.say("stateful_caller", number, start=number == 1, number=number, stream="stream")
-        with refusing_calls(False, is_in_replay):
+                s.send("stateful_caller", number, start=number == 1, number=number, stream="stream")
+                s.wait(2)
+        with refusing_calls(False, False, fails == "in the replay"):
             s.kill(s.owner("stateful_caller"))
-            answer = s.say("stateful_caller", 4, end=True, number=4, wait_s=10, stream="stream")
-        assert answer == "UNKNOWN unknown"
+            last = s.send("stateful_caller", 4, end=True, number=4, stream="stream")
+            s.wait(10)
+        (failure,) = last.results
+        assert "sequence lost" in failure.message
 
 
 def test_a_step_whose_responses_were_withheld_does_not_end_well():

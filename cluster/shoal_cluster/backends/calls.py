@@ -15,7 +15,7 @@ from time import monotonic
 
 import msgspec
 
-from shoal_cluster.core.errors import Applied, Unavailable
+from shoal_cluster.core.errors import Applied, Code, Unavailable
 from shoal_cluster.core.request import NOT_RUN, VOID, Failure, Request, Result, derive_key
 from shoal_cluster.scheduling.effects import Effects
 from shoal_cluster.sequences.tether import WENT_ON, Tether, failed_later_run, key_of_runs
@@ -65,11 +65,8 @@ class OutgoingCalls:
         self._is_doubted = False
         """Whether it may have been applied, when it was first sent or since."""
 
-    def begin(self, model: str, target: str, call: Request, turn: int | None = None) -> None:
-        """Gives a call its key, or bars it. Raises Unavailable if it must not be made.
-
-        `turn` counts the executions of an iterative request.
-        """
+    def begin(self, model: str, target: str, call: Request) -> None:
+        """Gives a call its key, or bars it. Raises Unavailable if it must not be made."""
         parent = self.parent
         call.barred |= parent is None or parent.barred or self.is_void
         if parent is None:
@@ -79,14 +76,12 @@ class OutgoingCalls:
         if not (call.barred or self._confirm()):
             with self._lock:
                 self.effects.missed = True
-                self._failures += 1
-                self._cause = _UNWANTED
+            self.note(Failure(Code.UNAVAILABLE, _UNWANTED))
             raise Unavailable(_UNWANTED)
         until = -math.inf if call.barred else self._renew()
-        owner = parent if turn is None else msgspec.structs.replace(parent, request_id=f"{parent.request_id}/{turn}")
         with self._lock:
-            count = self._count((turn, target, call.sequence_id), call)
-            derive_key(call, model, owner, target, call.sequence_id, count)
+            count = self._count((target, call.sequence_id), call)
+            derive_key(call, model, parent, target, call.sequence_id, count)
             if self._is_doubted:
                 call.doubt(self._first_sent)
             is_first = parent.doubted_since is None

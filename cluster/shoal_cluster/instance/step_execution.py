@@ -67,6 +67,8 @@ class StepExecution(Execution):
     def _discards(self, pending: Pending, result: Result, spoiled: bool, tainted: bool) -> bool:
         """A step commits nothing if another may have spoiled it, or if it fails for want of a step that it called."""
         failure, is_later_run = None, pending.doubted_since is not None and not pending.logged
+        if self._host.has_hidden_state:  # It comes first, as a call may fail on another thread meanwhile.
+            self._concluded.append(pending)
         if calls := self.calls:
             if calls.is_void or calls.effects.stepped:
                 self._host.run_singly()
@@ -81,8 +83,6 @@ class StepExecution(Execution):
             failure = failure or failed_later_run(result.message)
         if spoiled or failure:
             self._host.executor.discard(pending, None if spoiled else failure, tainted=tainted)
-        elif self._host.has_hidden_state:
-            self._concluded.append(pending)
         return bool(spoiled or failure)
 
     def _new_calls(self) -> OutgoingCalls:

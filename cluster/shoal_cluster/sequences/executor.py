@@ -50,7 +50,7 @@ class Executor:
                     held.log = Log()
             if held.state is None:
                 held.state, held.checkpoint = self._stepper.begin(held.sequence_id, held.checkpoint), None
-                pending.lost = held.state is None
+            pending.lost = held.state is None or held.has_diverged
         return [pending for pending in job.steps if not pending.lost]
 
     def refuse(self, pending: Pending, failure: Failure) -> None:

@@ -1,11 +1,17 @@
+import itertools
 from unittest import mock
 
 from shoal_cluster.backends.calls import OutgoingCalls
 from shoal_cluster.backends.execution import Execution
 from shoal_cluster.backends.triton_python import parents
+from shoal_cluster.backends.triton_python.calls import RESCHEDULE
+from shoal_cluster.backends.triton_python.messages import InferenceResponse
+from shoal_cluster.backends.triton_python.rescheduling import Rescheduler
 from shoal_cluster.core.errors import Applied, Code
 from shoal_cluster.core.request import Failure, Request, Response
 from shoal_cluster.core.tenants import Tenant
+from tests.support.models import XY
+from tests.support.specs import spec_of
 
 
 def test_a_threads_call_is_not_taken_for_that_of_whichever_tenant_is_being_served(monkeypatch):
@@ -31,3 +37,23 @@ def test_a_later_run_cannot_answer_once_a_thread_has_made_a_call_that_may_be_its
     execution.calls = OutgoingCalls(request)
     parents.Bystander(execution)
     assert execution.calls.judge(request, Response({})).applied is Applied.UNKNOWN
+
+
+def key_of_a_call_in_turn(number):
+    turns, call = itertools.count(1), Request({}, sequence_id=7)
+
+    def execute(requests):
+        if next(turns) < number:
+            requests[0].set_release_flags(RESCHEDULE)
+            return [None]
+        parents.begin_call("log", call)
+        return [InferenceResponse([])]
+
+    execution, request = Execution(), Request({}, request_id="k")
+    execution.calls = OutgoingCalls(request)
+    Rescheduler(spec_of(XY + "sequence_batching { iterative_sequence: true }"), execute).run([request], execution)
+    return call.request_id
+
+
+def test_the_key_of_an_iterative_models_call_does_not_depend_on_its_turn():
+    assert key_of_a_call_in_turn(2) == key_of_a_call_in_turn(3) != 0

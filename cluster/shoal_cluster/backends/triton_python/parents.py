@@ -30,7 +30,6 @@ class ParentBatch:
         executions: Sequence[Execution],
         *,
         blocks: bool = True,
-        turn: int | None = None,
     ) -> None:
         """`blocks` says that the instance runs nothing else until the batch's calls have been answered.
 
@@ -40,7 +39,6 @@ class ParentBatch:
         self._model = model
         self.executions = executions
         self._blocks = blocks
-        self._turn = turn
         ParentBatch.has_seen_tenants |= any(request.tenant for request in requests)
 
     def begin_call(self, target: str, call: Request) -> list[OutgoingCalls]:
@@ -48,7 +46,7 @@ class ParentBatch:
         call.barred |= len(self.executions) > 1
         owners = [execution.open_calls() for execution in self.executions]
         if len(owners) == 1:
-            owners[0].begin(self._model, target, call, self._turn)
+            owners[0].begin(self._model, target, call)
         return owners
 
     def propagate_to(self, child: Request, instance: str) -> float:
@@ -78,7 +76,7 @@ parent_batch: contextvars.ContextVar[ParentBatch | None] = contextvars.ContextVa
 open_batches: dict[ParentBatch, None] = {}
 """The batches that have a request without its final result."""
 iterating: weakref.WeakKeyDictionary[Execution, None] = weakref.WeakKeyDictionary()
-"""The executions of a decoupled iterative model, whose threads may work for them between two calls of `execute`."""
+"""The executions of an iterative model, whose threads may work for them between two calls of `execute`."""
 
 
 class Bystander:

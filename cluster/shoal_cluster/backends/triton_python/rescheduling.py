@@ -40,8 +40,8 @@ class Rescheduler:
 
     def run(self, requests: Sequence[Request], execution: Execution) -> Sequence[Result | None]:
         """A model that is not decoupled takes its batch to the end."""
+        iterating[execution] = None
         if self._spec.decoupled:
-            iterating[execution] = None
             return self.iterations.add(requests, execution)
         self.iterations.add(requests, buffered := BufferedExecution(len(requests), execution))
         while self.iterations:
@@ -56,7 +56,7 @@ class Rescheduler:
     def _step(self, streams: list[Stream]) -> None:
         calls = list(map(self._call_for, streams))
         requests, executions = [stream.request for stream in streams], [stream.execution for stream in streams]
-        batch = ParentBatch(self._spec.name, requests, executions, turn=streams[0].state.steps)
+        batch = ParentBatch(self._spec.name, requests, executions)
         parent_batch.set(batch)
         open_batches[batch] = None
         try:
