@@ -44,6 +44,8 @@ class OutgoingCalls:
         self.parent = parent
         self.effects = Effects()
         self.is_void = False
+        self.has_uncounted = False
+        """Whether it may have made a call that got no key, so that another run's calls would get other keys."""
         self.on_failure: Callable[[], object] = lambda: None
         self._confirm = confirm
         self._renew = renew
@@ -87,7 +89,8 @@ class OutgoingCalls:
             is_first = parent.doubted_since is None
             if not call.barred:
                 runs = key_of_runs(model, parent)
-                self._open[id(call)] = Tether(model, runs, is_first, self._failures > 0, self._renew, until)
+                has_strayed = self._failures > 0 or self.has_uncounted
+                self._open[id(call)] = Tether(model, runs, is_first, has_strayed, self._renew, until)
             elif not (is_first or parent.barred):
                 self._later_run = Tether(model, key_of_runs(model, parent), is_first_run=False, has_strayed=False)
 

@@ -1,6 +1,8 @@
 import itertools
 from unittest import mock
 
+import pytest
+
 from shoal_cluster.backends.calls import OutgoingCalls
 from shoal_cluster.backends.execution import Execution
 from shoal_cluster.backends.triton_python import parents
@@ -33,10 +35,8 @@ def test_a_threads_call_between_two_turns_of_an_iterative_model_reaches_no_seque
 
 
 def test_a_later_run_cannot_answer_once_a_thread_has_made_a_call_that_may_be_its_own():
-    execution, request = Execution(), Request({}, doubted_since=0)
-    execution.calls = OutgoingCalls(request)
-    parents.Bystander(execution)
-    assert execution.calls.judge(request, Response({})).applied is Applied.UNKNOWN
+    parents.Bystander(calls := OutgoingCalls(request := Request({}, doubted_since=0)))
+    assert calls.judge(request, Response({})).applied is Applied.UNKNOWN
 
 
 def key_of_a_call_in_turn(number):
@@ -57,3 +57,15 @@ def key_of_a_call_in_turn(number):
 
 def test_the_key_of_an_iterative_models_call_does_not_depend_on_its_turn():
     assert key_of_a_call_in_turn(2) == key_of_a_call_in_turn(3) != 0
+
+
+@pytest.mark.parametrize("from_a_thread", [False, True])
+@pytest.mark.parametrize("could_step", [False, True])
+def test_a_run_has_strayed_once_a_call_that_could_step_has_got_no_key(monkeypatch, could_step, from_a_thread):
+    request, own = Request({}, request_id="k"), Execution()
+    own.calls, shared = OutgoingCalls(request), parents.ParentBatch("m", [request], [own, Execution()])
+    monkeypatch.setattr(parents, "open_batches", {shared: None})
+    monkeypatch.setattr(parents.ParentBatch, "has_seen_tenants", True)
+    (parents if from_a_thread else shared).begin_call("tools", Request({}, barred=not could_step))
+    own.calls.begin("m", "tools", call := Request({}))
+    assert own.calls.tether_of(call).has_strayed is could_step

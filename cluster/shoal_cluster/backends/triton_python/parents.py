@@ -43,10 +43,11 @@ class ParentBatch:
 
     def begin_call(self, target: str, call: Request) -> list[OutgoingCalls]:
         """Returns whom to tell of the call's result. Raises Unavailable if it must not be made."""
-        call.barred |= len(self.executions) > 1
         owners = [execution.open_calls() for execution in self.executions]
         if len(owners) == 1:
             owners[0].begin(self._model, target, call)
+        else:
+            _bar(call, owners)
         return owners
 
     def propagate_to(self, child: Request, instance: str) -> float:
@@ -82,8 +83,8 @@ iterating: weakref.WeakKeyDictionary[Execution, None] = weakref.WeakKeyDictionar
 class Bystander:
     """Tells an open batch only whether a call has failed, because that call may or may not be its own."""
 
-    def __init__(self, execution: Execution) -> None:
-        self._calls = calls = execution.open_calls()
+    def __init__(self, calls: OutgoingCalls) -> None:
+        self._calls = calls
         if calls.parent and calls.parent.doubted_since is not None:
             calls.note(_UNCHECKED)
 
@@ -107,22 +108,28 @@ def begin_call(target: str, call: Request) -> Owners:
         return batch.begin_call(target, call)
     # The open batch may be another tenant's if its request has ended, or another request's between two turns.
     if ParentBatch.has_seen_tenants or iterating:
-        call.barred = True
-        return _bystanders()
+        return _bystanders_of(call)
     candidates = list(open_batches)
     if len(candidates) > 1 and call.sequence_id:
         matching = [b for b in candidates if any(request.sequence_id == call.sequence_id for request in b.requests)]
         candidates = matching or candidates
     if len(candidates) == 1:
         return candidates[0].begin_call(target, call)
-    call.barred |= bool(candidates)
-    return _bystanders()
+    return _bystanders_of(call) if candidates else []
 
 
-def _bystanders() -> list[Bystander]:
+def _bar(call: Request, suspects: list[OutgoingCalls]) -> None:
+    """A call that is barred already goes to a model that leads to no sequence, so its key does not matter."""
+    for calls in suspects:
+        calls.has_uncounted |= not call.barred
+    call.barred = True
+
+
+def _bystanders_of(call: Request) -> list[Bystander]:
     executions = [execution for batch in list(open_batches) for execution in batch.executions]
     executions += filter(None, (reference() for reference in iterating.keyrefs()))
-    return list(map(Bystander, dict.fromkeys(executions)))
+    _bar(call, suspects := [execution.open_calls() for execution in dict.fromkeys(executions)])
+    return list(map(Bystander, suspects))
 
 
 class OpenBatch(InnerExecution):
