@@ -1,3 +1,4 @@
+import contextvars
 import itertools
 from unittest import mock
 
@@ -60,12 +61,22 @@ def test_the_key_of_an_iterative_models_call_does_not_depend_on_its_turn():
 
 
 @pytest.mark.parametrize("from_a_thread", [False, True])
-@pytest.mark.parametrize("could_step", [False, True])
-def test_a_run_has_strayed_once_a_call_that_could_step_has_got_no_key(monkeypatch, could_step, from_a_thread):
+def test_a_run_has_strayed_once_a_call_has_got_no_key(monkeypatch, from_a_thread):
     request, own = Request({}, request_id="k"), Execution()
     own.calls, shared = OutgoingCalls(request), parents.ParentBatch("m", [request], [own, Execution()])
     monkeypatch.setattr(parents, "open_batches", {shared: None})
     monkeypatch.setattr(parents.ParentBatch, "has_seen_tenants", True)
-    (parents if from_a_thread else shared).begin_call("tools", Request({}, barred=not could_step))
+    (parents if from_a_thread else shared).begin_call("tools", Request({}))
     own.calls.begin("m", "tools", call := Request({}))
-    assert own.calls.tether_of(call).has_strayed is could_step
+    assert own.calls.tether_of(call).has_strayed
+
+
+def test_a_task_that_has_outlived_its_batch_calls_for_the_one_that_is_open(monkeypatch):
+    monkeypatch.setattr(parents, "open_batches", {})
+    monkeypatch.setattr(parents.ParentBatch, "has_seen_tenants", False)
+    first, second = (parents.OpenBatch(Execution(), "m", [Request({})], blocks=True) for _ in range(2))
+    (context := contextvars.copy_context()).run(parents.parent_batch.set, first.batch)
+    first.finished([0])
+    assert context.run(parents.begin_call, "log", Request({})) == [first.open_calls()]
+    first.batch.has_returned = True
+    assert context.run(parents.begin_call, "log", Request({})) == [second.open_calls()]

@@ -23,7 +23,7 @@ from shoal_cluster.backends.triton_python.messages import (
     as_str,
     checked_parameters,
 )
-from shoal_cluster.backends.triton_python.parents import Owners, begin_call, parent_batch
+from shoal_cluster.backends.triton_python.parents import Owners, begin_call, current_batch
 from shoal_cluster.backends.triton_python.sender import InferenceResponseSender
 from shoal_cluster.core import tensors
 from shoal_cluster.core.errors import Code, ShoalError
@@ -100,7 +100,7 @@ class ResponseIterator:
 
     def __init__(self, model: str, version: str, request: Request) -> None:
         caller = require_caller()
-        self._parent = parent_batch.get()
+        self._parent = current_batch()
         deadline = self._parent.propagate_to(request, caller.instance) if self._parent else math.inf
         self._results: queue.SimpleQueue[Result] = queue.SimpleQueue()
         self._first: concurrent.futures.Future[None] = concurrent.futures.Future()

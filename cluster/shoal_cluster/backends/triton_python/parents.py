@@ -39,6 +39,8 @@ class ParentBatch:
         self._model = model
         self.executions = executions
         self._blocks = blocks
+        self.has_returned = False
+        """Whether its call of `execute` has."""
         ParentBatch.has_seen_tenants |= any(request.tenant for request in requests)
 
     def begin_call(self, target: str, call: Request) -> list[OutgoingCalls]:
@@ -102,9 +104,15 @@ class Bystander:
 Owners: TypeAlias = Sequence[OutgoingCalls | Bystander]
 
 
+def current_batch() -> ParentBatch | None:
+    """A task that outlives the batch which created it keeps that one's context, while it works for others."""
+    batch = parent_batch.get()
+    return batch if batch and (not batch.has_returned or batch in open_batches) else None
+
+
 def begin_call(target: str, call: Request) -> Owners:
     """A call from a thread that the model started belongs to the only open batch that could have made it."""
-    if batch := parent_batch.get():
+    if batch := current_batch():
         return batch.begin_call(target, call)
     # The open batch may be another tenant's if its request has ended, or another request's between two turns.
     if ParentBatch.has_seen_tenants or iterating:
@@ -119,9 +127,8 @@ def begin_call(target: str, call: Request) -> Owners:
 
 
 def _bar(call: Request, suspects: list[OutgoingCalls]) -> None:
-    """A call that is barred already goes to a model that leads to no sequence, so its key does not matter."""
     for calls in suspects:
-        calls.has_uncounted |= not call.barred
+        calls.has_uncounted = True
     call.barred = True
 
 

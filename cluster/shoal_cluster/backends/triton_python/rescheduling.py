@@ -62,6 +62,7 @@ class Rescheduler:
         try:
             responses = self._execute(list(calls)) or [None] * len(calls)
         finally:
+            batch.has_returned = True
             parent_batch.set(None)
             del open_batches[batch]
         if not isinstance(responses, list) or len(responses) != len(calls):
