@@ -1,4 +1,4 @@
-import contextvars
+import asyncio
 import itertools
 from unittest import mock
 
@@ -7,6 +7,7 @@ import pytest
 from shoal_cluster.backends.calls import OutgoingCalls
 from shoal_cluster.backends.execution import Execution
 from shoal_cluster.backends.triton_python import parents
+from shoal_cluster.backends.triton_python.backend import TritonPythonBackend
 from shoal_cluster.backends.triton_python.calls import RESCHEDULE
 from shoal_cluster.backends.triton_python.messages import InferenceResponse
 from shoal_cluster.backends.triton_python.rescheduling import Rescheduler
@@ -71,12 +72,35 @@ def test_a_run_has_strayed_once_a_call_has_got_no_key(monkeypatch, from_a_thread
     assert own.calls.tether_of(call).has_strayed
 
 
+class Worker:
+    """Its one task, which the first request starts, makes every request's call."""
+
+    def __init__(self):
+        self.owners, self.task = [], None
+
+    async def work(self):
+        while await self.orders.get():
+            self.owners += parents.begin_call("log", Request({}))
+            self.orders.task_done()
+
+    async def execute(self, requests):
+        if not self.task:
+            self.orders, self.task = asyncio.Queue(), asyncio.create_task(self.work())
+        self.orders.put_nowait(True)
+        await self.orders.join()
+        if requests[0].request_id() == "last":
+            self.task.cancel()
+        return [InferenceResponse([])]
+
+
 def test_a_task_that_has_outlived_its_batch_calls_for_the_one_that_is_open(monkeypatch):
     monkeypatch.setattr(parents, "open_batches", {})
     monkeypatch.setattr(parents.ParentBatch, "has_seen_tenants", False)
-    first, second = (parents.OpenBatch(Execution(), "m", [Request({})], blocks=True) for _ in range(2))
-    (context := contextvars.copy_context()).run(parents.parent_batch.set, first.batch)
-    first.finished([0])
-    assert context.run(parents.begin_call, "log", Request({})) == [first.open_calls()]
-    first.batch.has_returned = True
-    assert context.run(parents.begin_call, "log", Request({})) == [second.open_calls()]
+    spec, worker, executions = spec_of(XY), Worker(), {"first": Execution(), "last": Execution()}
+    backend = TritonPythonBackend(spec.config, mock.MagicMock(), lambda: worker)
+    backend.load(spec)
+    for name, execution in executions.items():
+        backend.run([Request({}, id=name)], execution)
+    backend.close()
+    assert worker.owners == [execution.calls for execution in executions.values()]
+    assert [calls.has_uncounted for calls in worker.owners] == [False, True]

@@ -84,6 +84,7 @@ class TritonPythonBackend(Backend):
             opened.finished(range(len(requests)))
             raise
         finally:
+            opened.batch.has_returned = True
             parent_batch.set(None)
         opened.finished([index for index, result in enumerate(results) if result])
         return results
@@ -169,8 +170,9 @@ class TritonPythonBackend(Backend):
 
     def _call_outside_batches(self, name: str, *arguments: object) -> Any:
         """A decoupled request may be open meanwhile, and must not be taken for the one that makes the hook's calls."""
-        parent_batch.set(ParentBatch(self.context.name, (), ()))
+        parent_batch.set(nobody := ParentBatch(self.context.name, (), ()))
         try:
             return self._call_hook(name, *arguments)
         finally:
+            nobody.has_returned = True
             parent_batch.set(None)

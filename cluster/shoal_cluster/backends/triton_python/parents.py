@@ -2,6 +2,7 @@
 
 import contextvars
 import math
+import threading
 import weakref
 from collections.abc import Sequence
 from typing import ClassVar, TypeAlias
@@ -39,6 +40,7 @@ class ParentBatch:
         self._model = model
         self.executions = executions
         self._blocks = blocks
+        self.older_threads = threading.enumerate()
         self.has_returned = False
         """Whether its call of `execute` has."""
         ParentBatch.has_seen_tenants |= any(request.tenant for request in requests)
@@ -122,6 +124,9 @@ def begin_call(target: str, call: Request) -> Owners:
         matching = [b for b in candidates if any(request.sequence_id == call.sequence_id for request in b.requests)]
         candidates = matching or candidates
     if len(candidates) == 1:
+        if threading.current_thread() in candidates[0].older_threads and not call.barred:
+            for execution in candidates[0].executions:  # The thread may be working for nobody, and not in a second run.
+                execution.open_calls().has_uncounted = True
         return candidates[0].begin_call(target, call)
     return _bystanders_of(call) if candidates else []
 
