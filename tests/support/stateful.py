@@ -90,7 +90,7 @@ DIGITS = """
             return pb.InferenceResponse([pb.Tensor("y", y)], parameters={"pid": os.getpid()})
 """
 FORWARDER = """
-    import ctypes, json, os
+    import contextlib, ctypes, json, os
     from pathlib import Path
     import triton_python_backend_utils as pb
 
@@ -100,9 +100,10 @@ FORWARDER = """
         def execute(self, requests):
             responses = [self.forward(request) for request in requests if request.inputs()[0].as_numpy().any()]
             asked = json.loads(requests[-1].parameters())
-            if (path := Path(asked.get("fate", "/nowhere"))).exists():
-                fate = path.read_text()
-                path.rename(f"{path}.{len(responses)}")
+            path, fate = Path(asked.get("fate", "/nowhere")), ""
+            with contextlib.suppress(FileNotFoundError):  # Two instances may look at the same time.
+                fate = path.rename(f"{path}.{len(responses)}").read_text()
+            if fate:
                 if fate == "raises":
                     raise RuntimeError("as told")
                 ctypes.PyDLL(None).sleep(4) if fate == "holds the GIL" else os._exit(1)

@@ -45,7 +45,7 @@ class OutgoingCalls:
         self.effects = Effects()
         self.is_void = False
         self.has_uncounted = False
-        """Whether it may have got a key for another's call or none for its own, so that another run's calls would get other keys."""
+        """Whether its count may lack a call of its own or hold another's, so that another run would get other keys."""
         self.on_failure: Callable[[], object] = lambda: None
         self._confirm = confirm
         self._renew = renew

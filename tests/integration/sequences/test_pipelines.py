@@ -110,9 +110,7 @@ def client(server):
         yield client
 
 
-@pytest.mark.parametrize(
-    ("fate", "keyed"), [("dies", True), ("dies", False), ("raises", True), ("holds the GIL", True)]
-)
+@pytest.mark.parametrize(("fate", "keyed"), [("dies", True), ("dies", False), ("holds the GIL", True)])
 def test_a_caller_that_fails_after_its_call_runs_again_without_repeating_it(server, client, tmp_path, fate, keyed):
     eventually(lambda: len(server.instances("pairs")) == 2)
 
@@ -128,6 +126,17 @@ def test_a_caller_that_fails_after_its_call_runs_again_without_repeating_it(serv
                 (tmp_path / "fate").write_text(fate)
             answers += threads.map(call, (1, 2), (x, x))
     assert answers == [1, 1, 12, 12, 123, 123] and (tmp_path / "fate.1").exists()
+
+
+def test_a_caller_that_raises_after_its_call_keeps_that_error_and_its_one_step(server, client, tmp_path):
+    eventually(lambda: len(server.instances("pairs")) == 2)
+    assert total(client, "digits", 91, 1, start=True) == 1
+    (tmp_path / "fate").write_text("raises")
+    parameters = {"target": "digits", "sequence": 91, "fate": str(tmp_path / "fate"), "request_id": "raises"}
+    for _ in range(2):
+        code, message = error_of(infer, client, "pairs", {"x": ONE * 2}, parameters=parameters)
+        assert code == "INTERNAL" and "as told" in message
+    assert total(client, "digits", 91, 3) == 123
 
 
 def test_a_call_that_was_refused_in_the_first_run_is_not_applied_in_the_second(client, tmp_path):

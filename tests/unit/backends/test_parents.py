@@ -96,9 +96,10 @@ class Worker:
 def test_a_task_that_has_outlived_its_batch_calls_for_the_one_that_is_open(monkeypatch):
     monkeypatch.setattr(parents, "open_batches", {})
     monkeypatch.setattr(parents.ParentBatch, "has_seen_tenants", False)
-    spec, worker, executions = spec_of(XY), Worker(), {"first": Execution(), "last": Execution()}
-    backend = TritonPythonBackend(spec.config, mock.MagicMock(), lambda: worker)
+    spec, executions = spec_of(XY), {"first": Execution(), "last": Execution()}
+    backend = TritonPythonBackend(spec.config, mock.MagicMock(), Worker)
     backend.load(spec)
+    worker = backend._model
     for name, execution in executions.items():
         backend.run([Request({}, id=name)], execution)
     backend.close()

@@ -50,7 +50,7 @@ class ParentBatch:
         owners = [execution.open_calls() for execution in self.executions]
         if len(owners) == 1:
             owners[0].begin(self._model, target, call)
-        else:
+        elif owners:
             _bar(call, owners)
         return owners
 
