@@ -178,6 +178,15 @@ def test_a_stream_goes_on_through_a_kill_and_no_engine_is_left(server, client, v
     eventually(lambda: len(engines_of(server, "pair")) == 2)
 
 
+def test_a_chat_that_begins_with_a_part_of_a_character_has_a_role(client):
+    stream = client.chat.completions.create(
+        model="pair", messages=QUESTION, stream=True, extra_body={"grammar": 'root ::= "鑫"'}
+    )
+    deltas = [event.choices[0].delta for event in stream]
+    assert "".join(delta.content or "" for delta in deltas) == "鑫"
+    assert [delta.role for delta in deltas] == ["assistant", *[None] * (len(deltas) - 1)]
+
+
 @pytest.mark.parametrize("route", ["chat", "generate"])
 def test_a_stream_goes_on_from_its_text_although_a_second_run_would_differ(server, client, route):
     prompt = 'Repeat "café 日本 \\ ok", and then tell a long story.'

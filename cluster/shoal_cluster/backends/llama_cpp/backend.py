@@ -37,8 +37,9 @@ class LlamaCppBackend(HostedBackend):
 
     def command(self, socket: Path, slots: int) -> list[str]:
         # Of two equal flags the later holds, so the config can change the defaults and not the rest.
-        defaults = ["--threads", self.context.threads, "--log-verbosity", 2, "--no-mmproj-auto", *self._files]
-        defaults += ["--cache-ram", _CACHE_MIB]
+        defaults = ["--log-verbosity", 2, "--no-mmproj-auto", *self._files, "--cache-ram", _CACHE_MIB]
+        if {"--threads", "-t"}.isdisjoint(self._arguments):  # It would warn of the second.
+            defaults += ["--threads", self.context.threads]
         defaults += ["--device", "none"] * (self.context.kind == "CPU")
         fixed = ["--host", socket, "--parallel", slots, "--ctx-size", slots * self._context_tokens, "--no-kv-unified"]
         fixed += ["--offline", "--no-webui", "--no-slots"]

@@ -73,12 +73,18 @@ async def _events(
 ) -> AsyncGenerator[dict[str, Any], None]:
     inputs = {"openai_request": column(call.spec, "openai_request", [body.whole])}
     wants_usage = not body.stream or (body.stream_options or {}).get("include_usage")
+    begun: set[int] = set()
     async with contextlib.aclosing(
         call.responses(inputs, ["openai_response"], 0, 1, affinity=body.affinity)
     ) as responses:
         async for response in responses:
             if tensor := response.outputs.get("openai_response"):
                 event = head | msgspec.json.decode(b"".join(unpack_strings(tensor.data)))
+                for choice in event.get("choices", ()):
+                    # llama.cpp leaves the role out if the first token is only a part of a character.
+                    if "delta" in choice and (index := choice.get("index", 0)) not in begun:
+                        begun.add(index)
+                        choice["delta"].setdefault("role", "assistant")
                 if not wants_usage:
                     event.pop("usage", None)
                 if wants_usage or event.get("choices"):
