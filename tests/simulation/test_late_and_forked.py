@@ -312,7 +312,7 @@ class Iterating(models.Caller):
         for stream, value in zip(streams, values, strict=True):
             stream.state = (stream.state or 0) + 1
             if stream.state == 1 and value == 5:
-                batch = ParentBatch(self.spec.name, [stream.request], [stream.execution], turn=1)
+                batch = ParentBatch(self.spec.name, [stream.request], [stream.execution])
                 self.call(batch, Request(stream.request.inputs, sequence_id="log"))
             if stream.state == 3:
                 stream.emit(self.response([value]))
