@@ -68,6 +68,14 @@ def between_two_steps(*runs):
     return calling(serve, "caller")
 
 
+def wake_the_first_run_behind_a_second(s, model, identity):
+    s.routers[0].paused_until = s.world.clock.now + 4.6
+    s.send(model, 2, router=1, **identity(2))
+    s.wait(4.4)
+    s.routers[1].paused_until = s.world.clock.now + 25
+    s.wait(1)
+
+
 def begin(s, identity):
     for name in ("log", "other"):
         s.say("history", 0, start=True, sequence_id=name)
@@ -89,11 +97,7 @@ def test_a_second_runs_error_does_not_stand_while_the_first_can_still_step(ident
 def test_a_first_runs_error_does_not_stand_while_a_second_can_still_step(identity):
     with between_two_steps((1, True), (9, False)) as s:
         first = begin(s, identity)
-        s.routers[0].paused_until = s.world.clock.now + 4.6
-        s.send("caller", 2, router=1, **identity(2))
-        s.wait(4.4)
-        s.routers[1].paused_until = s.world.clock.now + 25
-        s.wait(1)
+        wake_the_first_run_behind_a_second(s, "caller", identity)
         assert first.answer == "UNKNOWN unknown"
 
 
@@ -170,11 +174,7 @@ def test_the_error_of_an_ensembles_first_run_does_not_stand_while_a_second_can_s
         s.say("m", 1, start=True, router=1, **identity(1))
         first = s.send("m", 2, **identity(2))
         s.wait(0.8)
-        s.routers[0].paused_until = s.world.clock.now + 4.6
-        s.send("m", 2, router=1, **identity(2))
-        s.wait(4.4)
-        s.routers[1].paused_until = s.world.clock.now + 25
-        s.wait(1)
+        wake_the_first_run_behind_a_second(s, "m", identity)
         assert first.answer == "UNKNOWN unknown"
 
 

@@ -206,8 +206,11 @@ class StreamingSteps(StepExecution):
         self._end(index, lambda pending: self._host.executor.discard(pending, None, tainted=True))
 
     def _conclude_stream(self, index: int, results: list[Result], pending: Pending) -> None:
-        is_cut_later_run = self._cuts.get(index) is _STOPPED and pending.doubted_since is not None
-        last = _WITHHELD if index in self._withheld else _STOPPED if is_cut_later_run else results[-1]
+        last = results[-1]
+        if index in self._withheld:
+            last = _WITHHELD
+        elif self._cuts.get(index) is _STOPPED and pending.doubted_since is not None:
+            last = _STOPPED
         if not self._discards(pending, last, spoiled=False, tainted=True):
             self._host.executor.conclude(pending, results, monotonic() - self._began, self._cuts.get(index))
 

@@ -166,12 +166,12 @@ class Gateway:
         self, tether: Tether, served: ServedModel, request: Request, reply: Reply, deadline: float, scope: Scope
     ) -> None:
         model, scope = served.spec.name, msgspec.structs.replace(scope, tether=None)
-        run = reply.outer = TetheredRun(tether=tether, find_journal=partial(self.journaled.client_of, tether.model))
+        reply.outer = TetheredRun(tether=tether)
         self._vigil.watch(reply, monotonic())
         table = self.subscription.routing_table
         # After a release, a first run that is late could derive other keys than the run that has replaced it.
         may_meet_other_runs = tether.has_strayed or not tether.is_first_run or model in table.replanned
-        if not (may_meet_other_runs and table.journal):
+        if not (may_meet_other_runs and (journal := self.journaled.client_of(tether.model))):
             self.submit(served, request, reply, deadline, scope)
             return
 
@@ -187,7 +187,7 @@ class Gateway:
                 except ShoalError as error:
                     reply.send(refused_call(model, Failure.of(error)))
 
-        run.check(checked)
+        tether.check(journal, checked)
 
     def _doubt_if_unread(self, request: Request) -> None:
         """A repeat has only half the window, which a pause and later waits may use up together."""

@@ -76,17 +76,9 @@ class TetheredRun(Reply, kw_only=True):
     """Stands for the run behind a call, as the outer reply of that call."""
 
     tether: Tether
-    find_journal: Callable[[], JournalClient | None]
-    """Returns None if the server has no journal, and so no sequence."""
 
     def is_current(self, now: float) -> bool:
         return self.tether.holds(now)
-
-    def check(self, then: Callable[[Failure | None], object]) -> None:
-        if journal := self.find_journal():
-            self.tether.check(journal, then)
-        else:
-            then(None)
 
 
 class StrayingReply(Reply, kw_only=True):
