@@ -304,3 +304,24 @@ def test_a_step_that_a_refused_call_has_failed_is_not_replayed():
             assert s.say("stateful_caller", 2) == "INTERNAL yes"
             s.kill(s.owner("stateful_caller"))
             assert s.say("stateful_caller", 3, wait_s=10) == "INVALID_ARGUMENT no"
+
+
+def test_a_repeat_that_waited_for_an_attempt_which_never_ran_is_a_first_run():
+    def serve(caller, batch, request):
+        if value_of(request) == 1:
+            caller.instance.thread.sleep(1)
+            return caller.response([1])
+        call_to(caller, batch, "history", 2, sequence_id="log")
+        return Failure(Code.INTERNAL, "it fails after its step")
+
+    with calling(serve, "caller") as s:
+        s.say("history", 0, start=True, sequence_id="log")
+        for _ in range(8):
+            s.send("caller", 1, sequence_id=0)
+        s.wait(0.1)
+        first = s.send("caller", 2, "key", sequence_id=0, timeout_us=200_000)
+        s.wait(0.1)
+        repeat = s.send("caller", 2, "key", sequence_id=0, router=1)
+        s.wait(12)
+        assert (first.answer, repeat.answer) == ("UNAVAILABLE no", "INTERNAL yes")
+        assert log_of(s) == [0, 2]

@@ -110,6 +110,8 @@ class KeyedRequest:
         """Whether an earlier run may have left the key without an answer."""
         self._is_doubted = False
         """Whether one is known to have."""
+        self._seen_since: float | None = None
+        """Since when another attempt has had the key, unless that one has given it back unused."""
         self._has_dropped_a_run = False
         """Whether it has given up a run of its own, which may have stepped."""
         self._poll_s = _FIRST_POLL_S
@@ -256,12 +258,17 @@ class KeyedRequest:
             self._leased_ms = found.receipt.step if found.receipt else found.server_ms
             self._was_leased = self._is_doubted = found.receipt is not None
             if found.receipt:
-                self._run.request.doubt(now - (found.server_ms - self._leased_ms) / 1e3)
+                self._seen_since = now - (found.server_ms - self._leased_ms) / 1e3
+            elif not found.may_lack_keys:
+                self._seen_since = None
 
     def _leased(self, result: Receipt | Failure | bool, now: float) -> None:
         progress, reply = self._run.progress, self._reply
         if self._settled:
             return
+        waits = isinstance(result, Receipt) and result.leased and not self._runs_again(result)
+        if self._seen_since is not None and not waits:
+            self._run.request.doubt(self._seen_since)
         if not self._is_noted and (result is True or self._runs_again(result)):
             self._poll(now)  # Another attempt has changed the note since it was read.
         elif result is True and progress and (refusal := progress.refusal() if self._turn else answers.TOO_MANY_KEYS):
