@@ -11,6 +11,7 @@ import pytest
 from tests.integration.controller.conftest import add_worker
 from tests.support.clients import Gate, Traffic, submit
 from tests.support.models import PROBE
+from tests.support.processes import send_signal
 from tests.support.waiting import eventually
 
 
@@ -75,7 +76,7 @@ def test_traffic_flows_without_the_controller_which_then_adopts_what_runs(server
     model = load("instance_group { count: 2 }")
     before, controller = pids(server, model), server.status()["controller"]["pid"]
     with flawless_traffic(server, model) as traffic:
-        os.kill(controller, signal.SIGSTOP)
+        send_signal(controller, signal.SIGSTOP)
         traffic.flows(100)
         os.kill(controller, signal.SIGKILL)
         eventually(lambda: server.status()["controller"]["pid"] != controller)

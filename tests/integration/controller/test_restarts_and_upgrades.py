@@ -10,6 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.clients import error_of
 from tests.support.models import XY, option, scaler, write_model
 from tests.support.pipelines import ensemble
+from tests.support.processes import send_signal
 from tests.support.waiting import eventually
 
 
@@ -39,7 +40,7 @@ def test_metrics_are_served_without_the_controller_and_no_counter_falls(server, 
 
     server.y(model)
     assert scrape() == (1, 1)
-    os.kill(status["controller"]["pid"], signal.SIGSTOP)
+    send_signal(status["controller"]["pid"], signal.SIGSTOP)
     try:
         server.y(model)
         assert scrape() == (0, 2)

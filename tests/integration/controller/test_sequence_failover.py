@@ -10,6 +10,7 @@ import shoal
 from tests.integration.controller.conftest import add_worker
 from tests.support.clients import ONE, Gate, Router, error_of, facts, submit
 from tests.support.models import option, scaler, write_model
+from tests.support.processes import journal_pid, send_signal
 from tests.support.stateful import CONTROLS, DIGITS, IMPLICIT, IO, PRIVATE, SNAPSHOTS, STATE, sequences, step, total
 from tests.support.waiting import eventually
 
@@ -46,8 +47,8 @@ def test_a_step_in_flight_is_applied_once_when_a_process_is_killed_or_paused(
     step(client, model, 1, 10, start=True, key="first")
     caught = submit(client, model, sequence_id=1, parameters=gate.parameters)
     owner = gate.entered()
-    pid = owner if victim == "owner" else server.status()["journal"]["pid"]
-    os.kill(pid, number)
+    pid = owner if victim == "owner" else journal_pid(server)
+    send_signal(pid, number)
     gate.open()
     if (victim, number) == ("journal", signal.SIGSTOP):
         with pytest.raises(TimeoutError):
@@ -92,7 +93,7 @@ def test_a_model_that_hides_its_state_cannot_ask_for_exact_recovery(server):
 def test_failover_does_not_need_the_controller(server, client, summer):
     model = summer()
     owner, controller = facts(step(client, model, 1, 10, start=True))["pid"], server.status()["controller"]["pid"]
-    os.kill(controller, signal.SIGSTOP)
+    send_signal(controller, signal.SIGSTOP)
     try:
         os.kill(owner, signal.SIGKILL)
         assert total(client, model, 1, 1) == 11
@@ -134,7 +135,7 @@ def test_a_lost_answer_is_unknown_and_names_the_key_that_settles_it(server, summ
             doomed.infer(model, {"x": ONE}, correlation_id=1, timeout_s=0.05)
         future = doomed.infer_async(model, {"x": ONE}, **options)
         gate.entered()
-        os.kill(victim["pid"], signal.SIGSTOP)
+        send_signal(victim["pid"], signal.SIGSTOP)
         try:
             gate.open()
             with pytest.raises(shoal.OutcomeUnknown) as caught:

@@ -212,7 +212,7 @@ def test_a_stream_goes_on_from_its_text_although_a_second_run_would_differ(serve
         assert (choices[-1].finish_reason, usage.completion_tokens) == ("length", 200)
     else:
         assert all("text_output" in event for event in events)
-    assert 150 < len(events) <= 203
+    assert 200 // 4 <= len(events) <= 203  # A character can take four tokens, and has one event.
     eventually(lambda: not alive(engines) and len(engines_of(server, "pair")) == 2)
 
 

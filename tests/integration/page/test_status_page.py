@@ -11,6 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support.clients import Traffic
 from tests.support.cluster import Cluster
 from tests.support.models import XY, option, scaler, write_model
+from tests.support.processes import send_signal
 from tests.support.serving import shoal
 from tests.support.stateful import DIGITS, sequences
 from tests.support.waiting import eventually
@@ -168,7 +169,7 @@ def test_a_death_stays_on_the_page_and_in_the_status_after_the_replacement(page,
 
 def test_a_frozen_router_gives_a_warning_with_the_age_of_the_figures(page, server):
     with Traffic(lambda _: server.y("pool"), clients=1):
-        os.kill(server.router_pid, signal.SIGSTOP)
+        send_signal(server.router_pid, signal.SIGSTOP)
         try:
             expect(page.locator("#summary")).to_have_text("The server is not answering.")
             expect(page.locator("#age")).to_have_text(re.compile(r"The figures are \d+ s old"))

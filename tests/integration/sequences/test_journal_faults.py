@@ -10,8 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tests.support.clients import error_of, facts, infer, journals_in
+from tests.support.clients import error_of, facts, infer
 from tests.support.models import XY, write_model
+from tests.support.processes import journal_pid, send_signal
 from tests.support.serving import SHOAL, Served
 from tests.support.stateful import DIGITS, IO, sequences, step, total
 from tests.support.valkey import Valkey
@@ -32,10 +33,6 @@ def kill_owner(result):
     os.kill(facts(result)["pid"], signal.SIGKILL)
 
 
-def journal_pid(server):
-    return eventually(lambda: journals_in(server.status()))[0]["pid"]
-
-
 def index_state(server, model):
     return next(row.state for row in server.grpc_client().get_model_repository_index().models if row.name == model)
 
@@ -45,7 +42,7 @@ def test_a_frozen_journal_is_replaced_while_a_step_waits_and_a_killed_one_makes_
     with Served(tmp_path) as server, ThreadPoolExecutor() as pool:
         client = server.grpc_client()
         assert total(client, "digits", 1, 1, start=True) == 1
-        os.kill(frozen := journal_pid(server), signal.SIGSTOP)
+        send_signal(frozen := journal_pid(server), signal.SIGSTOP)
         began = time.monotonic()
         assert total(client, "digits", 1, 2) == 12 and time.monotonic() - began < 25
         second = journal_pid(server)

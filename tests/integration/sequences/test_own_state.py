@@ -11,6 +11,7 @@ import torch
 from tests.support.clients import error_of
 from tests.support.cluster import Cluster
 from tests.support.models import option
+from tests.support.processes import send_signal
 from tests.support.stateful import sequences, step, total
 from tests.support.summing import CONFIG, TENSORS, WRITERS, install_plugin, write_summing
 from tests.support.waiting import eventually
@@ -63,7 +64,7 @@ def kill_and_await_replacements(server, model):
 
 @contextlib.contextmanager
 def frozen(pid):
-    os.kill(pid, signal.SIGSTOP)
+    send_signal(pid, signal.SIGSTOP)
     try:
         yield
     finally:
