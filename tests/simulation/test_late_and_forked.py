@@ -319,7 +319,8 @@ class Iterating(models.Caller):
         self.instance.thread.sleep(0.2)
 
 
-def test_a_numbered_step_that_a_neighbour_spoils_after_its_call_does_not_call_again():
+@pytest.mark.parametrize(("timeout_us", "answer"), [(0, [5]), (200_000, "UNKNOWN unknown")])
+def test_a_numbered_step_that_a_neighbour_spoils_after_its_call_does_not_call_again(timeout_us, answer):
     config = models._CONFIGS["stateful_caller"] + " model_transaction_policy {{ decoupled: true }}"
     others = processes.model_for
     with (
@@ -330,12 +331,12 @@ def test_a_numbered_step_that_a_neighbour_spoils_after_its_call_does_not_call_ag
         s.say("history", 1, start=True, sequence_id="log")
         for name in "stu":
             s.say("stateful_caller", 2, start=True, number=1, sequence_id=name)
-        sent = s.send("stateful_caller", 5, number=2)
+        sent = s.send("stateful_caller", 5, number=2, timeout_us=timeout_us)
         s.wait(0.15)
         for name in "tu":
             s.send("stateful_caller", models.POISON, sequence_id=name)
         s.wait(10)
-        assert sent.answer == [5] and s.say("history", 9, sequence_id="log") == [1, 5, 9]
+        assert sent.answer == answer and s.say("history", 9, sequence_id="log") == [1, 5, 9]
 
 
 def cut_off(s, router, seconds):

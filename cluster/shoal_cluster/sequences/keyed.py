@@ -161,7 +161,7 @@ class KeyedRequest:
                 self._poll(answered)
 
         if self._delivered and now > self._left_at + self._run.window_s and self._run.lacks_room():
-            self._ran(_ABANDONED.marked(Applied.UNKNOWN if self._run.has_effects() else Applied.NO))
+            self._abandon()
             return
         self._renewed_at = now
         self._timers.set(self, now + _RENEW_S)
@@ -174,9 +174,7 @@ class KeyedRequest:
     def cancel(self) -> None:
         """A request that has started is still settled, because the client's retry is about to ask for its answer."""
         if self._running is None or (self._pending and self._pending.phase <= Phase.HELD):
-            had_effects = self._pending and self._pending.had_effects
-            cancelled = Failure(Code.CANCELLED, "the request was cancelled")
-            self.close(cancelled.marked(Applied.UNKNOWN if had_effects else Applied.NO))
+            self.close(Failure(Code.CANCELLED, "the request was cancelled"))
         else:
             self._stopped = self._reply.linger()
             self._left_at = self._run.clock()
@@ -188,11 +186,21 @@ class KeyedRequest:
         if self._settled:  # It has run, and its answer is being stored.
             failure, self._after_count = failure.marked(Applied.UNKNOWN), None
         else:
-            failure = failure.marked(Applied.UNKNOWN) if self._is_claiming else failure
-            self._stop()
+            if self._cut_short() or self._is_claiming:
+                failure = failure.marked(Applied.UNKNOWN)
             if self._has_asked:
                 self._ask(b"", int(self._was_leased or self._has_lapsed() or failure.applied is not Applied.NO))
         self._finish([failure])
+
+    def _cut_short(self) -> bool:
+        """Stops it, and says whether a run that has given no result may have reached a sequence."""
+        is_running = self._running is not None and not self._running.done
+        waiting = self._pending if self._pending and self._pending.phase <= Phase.HELD else None
+        self._stop()  # Only this tells whether an instance may have begun a request that was still taken to wait.
+        return is_running and (waiting.had_effects if waiting else self._run.has_effects())
+
+    def _abandon(self) -> None:
+        self._ran(_ABANDONED.marked(Applied.UNKNOWN if self._run.has_effects() else Applied.NO))
 
     def _ask(
         self, answer: bytes, lease_ms: int, done: Done = lambda result, now: None, *, needs_lease: bool = False
@@ -250,6 +258,7 @@ class KeyedRequest:
     def _take_lease(self) -> None:
         self._has_asked, self._held_until = True, self._asked_at + _LEASE_MS / 1e3
         if self._run.may_call:
+            self._was_leased = True
             self._look(self._found)
         self._ask(b"", _LEASE_MS, self._leased)
 
@@ -314,7 +323,7 @@ class KeyedRequest:
             self._run.counts.replays += 1
             results = answers.first_answer(result, self._lease.fingerprint)
             is_unknown = isinstance(last := results[-1], Failure) and last.applied is Applied.UNKNOWN
-            if progress and progress.follows_an_attempt and not is_unknown:  # It has run, but has not been counted yet.
+            if progress and progress.is_uncounted(result.step) and not is_unknown:
                 self._count_step()
             self._finish(results, is_stored=True)
 
@@ -391,14 +400,18 @@ class KeyedRequest:
         self._ask_for_turn(0)
 
     def _count_step(self) -> None:
-        def noted(result: object, now: float) -> None:
+        def noted(result: Failure | bool, now: float) -> None:
             if result is False:
                 self._look(read_again)
+            elif isinstance(result, Failure):
+                self.close(result)
             else:
                 counted()
 
         def read_again(found: Found | Failure, now: float) -> None:
-            if progress and isinstance(found, Found) and progress.is_still_due(found):
+            if isinstance(found, Failure):
+                self.close(found)
+            elif progress and progress.is_still_due(found):
                 self._count_step()
             else:
                 counted()
@@ -420,7 +433,7 @@ class KeyedRequest:
         if self._reply.done:
             response.acknowledge()
             if not self._transcript.is_whole:
-                self._ran(_ABANDONED.marked(response.applied))
+                self._abandon()
             return
         sent = msgspec.structs.replace(kept)
         if response.on_acknowledge:

@@ -450,6 +450,8 @@ class SequenceOwner:
         else:
             if pending.failure and pending.was_followed:
                 pending.failure = pending.failure.marked(Applied.UNKNOWN)
+            if pending.void and held.calling_since:
+                pending.failure = Failure.unknown("the step has called another sequence")
             self._conclude(pending, Outcome.VOID if pending.void else Outcome.REFUSED, now)
             if pending.tainted:
                 self._restore(held, now)

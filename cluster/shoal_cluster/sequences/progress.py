@@ -64,7 +64,7 @@ class Progress:
         """The fields of the note as they were before its attempt."""
         self._pin = pin
         self.turn = msgspec.structs.replace(lease, key=STEP_KEY, fingerprint=b"")
-        self.follows_an_attempt = False
+        self._follows_an_attempt = False
         """Whether it has the next number, at which another attempt has begun."""
         self._request = request
         self._lease = lease
@@ -83,7 +83,7 @@ class Progress:
     def read(self, found: Found, now: float) -> None:
         """Takes the note, and ties the step's calls to its sequence: by a salt, or by a key if it has none."""
         request = self._request
-        self._note, self.follows_an_attempt = found.note, False
+        self._note, self._follows_an_attempt = found.note, False
         self._offset_ms = found.now_ms - now * 1e3
         reached = self._reached = _decode(found.note) if found.note else None
         self._epoch, self._salt = (reached.epoch, reached.salt) if reached else (b"", b"")
@@ -118,7 +118,7 @@ class Progress:
             has_keyless=reached.has_keyless or self._is_keyless,
             attempts=reached.attempts + 1,
         )
-        self._own_note, self.follows_an_attempt = self._note if is_first else None, not is_first
+        self._own_note, self._follows_an_attempt = self._note if is_first else None, not is_first
         return note
 
     def _note_of_keyed_attempt(self, found: Found) -> Note | None:
@@ -138,6 +138,12 @@ class Progress:
     def note_of_passage(self) -> Note | None:
         """Returns what to write before the next step is let in."""
         return self._change(running=b"") if self._reached and self._reached.running == self._digest else None
+
+    def is_uncounted(self, leased_ms: int) -> bool:
+        """Says whether the note lacks this step, although its key, first leased at this time, has an answer."""
+        if not self._request.start:
+            return self._follows_an_attempt
+        return not self._repeats_start and (self._reached is None or leased_ms > self._reached.began_ms)
 
     def is_stale(self, leased_ms: int) -> bool:
         """Says whether a key that was first leased at this time belongs to an earlier sequence."""

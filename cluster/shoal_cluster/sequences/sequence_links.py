@@ -263,7 +263,7 @@ class SequenceLinks:
         else:
             if outcome in (Outcome.NOT_OWNER, Outcome.FENCED):
                 call.queue.disowned = call.step.token
-            call.step.again |= outcome is Outcome.FENCED
+            call.step.again |= outcome is Outcome.FENCED or (outcome is Outcome.VOID and answer.failure is not None)
             call.step.alone |= outcome is Outcome.VOID
             if outcome in (Outcome.FENCED, Outcome.VOID):
                 _expect_a_rerun(call)
