@@ -37,9 +37,11 @@ def build(args: Mapping[str, Any]) -> serve.Application:
 def make_deployment(settings: Settings) -> DeploymentSpec:
     """Records the settings with this node and its tokens. Paths become absolute, as actors run in other folders."""
     ray_internals.require_supported_ray()
-    paths = {name: absolute(path) for name in Settings.having(Trait.PATH) if (path := getattr(settings, name))}
-    if settings.journal and not settings.journal_is_url:
-        paths["journal"] = absolute(settings.journal)
+    paths: dict[str, Any] = {
+        name: absolute(path) for name in Settings.having(Trait.PATH) if (path := getattr(settings, name))
+    }
+    if not settings.journal_is_url:
+        paths["journal"] = list(map(absolute, settings.journal))
     models = [absolute(source) if hub.is_local(source) else source for source in settings.model]
     settings = msgspec.structs.replace(
         settings, model_repository=list(map(absolute, settings.model_repository)), model=models, **paths

@@ -30,7 +30,7 @@ def generation_of(environment: str, settings: Settings) -> str:
 
 def journal_change(running: Settings, wanted: Settings) -> ConfigError | None:
     """Returns why the journal cannot move. The credentials and options of its URL may change."""
-    before, after = location_of(running.journal), location_of(wanted.journal)
+    before, after = (", ".join(map(location_of, settings.journal)) for settings in (running, wanted))
     if before == after:
         return None
     return ConfigError(

@@ -116,8 +116,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     ] = ""
 
     journal: Annotated[
-        str, _about("a file or a redis:// URL in which sequences and retries outlive the server", Trait.READ_AT_START)
-    ] = ""
+        list[str],
+        _about(
+            "a file or a redis:// URL where sequences and retries outlive the server; several share the models",
+            Trait.READ_AT_START,
+        ),
+    ] = []
     journal_bytes: Annotated[
         _Count, _about("for the checkpoints and logged steps of all open sequences", Trait.READ_AT_START)
     ] = JOURNAL_BYTES
@@ -198,6 +202,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         for key in (field.name for field in msgspec.structs.fields(cls) if field.default_factory is list):
             if isinstance(fields.get(key), str | os.PathLike):
                 fields[key] = [os.fspath(fields[key])]
+        if isinstance(places := fields.get("journal"), list | tuple):
+            fields["journal"] = [os.fspath(p) if isinstance(p, os.PathLike) else p for p in places if p != ""]
         fields = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in fields.items()}
         if isinstance(policies := fields.get("host_policies"), Mapping):
             fields["host_policies"] = {
@@ -214,11 +220,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             raise ConfigError("--batching-parameters-file needs --enable-batching")
         if not settings.tls_cert and (settings.tls_key or settings.tls_client_ca):
             raise ConfigError("--tls-key and --tls-client-ca need --tls-cert")
-        if "://" in settings.journal and not settings.journal_is_url:
-            scheme = settings.journal.partition("://")[0]
-            raise ConfigError(
-                f"--journal cannot be a {scheme}:// URL; give a file's path, or a redis:// or rediss:// URL"
-            )
+        settings._check_journal()
         if settings.router_label_selector() and settings.router_placement == "here":
             raise ConfigError("--router-label needs --router-placement=each, apart or spread")
         for origin in settings.cors_origin:
@@ -239,7 +241,19 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
     @property
     def journal_is_url(self) -> bool:
-        return self.journal.startswith(("redis://", "rediss://", "valkey://", "valkeys://"))
+        return any("://" in place for place in self.journal)
+
+    def _check_journal(self) -> None:
+        schemes = [place.partition("://")[0] for place in self.journal if "://" in place]
+        if unknown := [scheme for scheme in schemes if not re.fullmatch(r"(redis|valkey)s?(\+sentinel)?", scheme)]:
+            raise ConfigError(
+                f"--journal cannot be a {unknown[0]}:// URL; "
+                "give a file's path, or a redis://, rediss:// or redis+sentinel:// URL"
+            )
+        if 0 < len(schemes) < len(self.journal):
+            raise ConfigError("--journal has both files and URLs; give places of one kind")
+        if len(set(self.journal)) < len(self.journal):
+            raise ConfigError("--journal has the same place twice")
 
     def listeners(self) -> list[tuple[str, str, int]]:
         """Returns the protocol, address and port of each listener that is turned on."""

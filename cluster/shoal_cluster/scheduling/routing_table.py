@@ -67,13 +67,13 @@ class IndexEntry(msgspec.Struct, frozen=True):
 
 
 class JournalInfo(msgspec.Struct, frozen=True):
-    """How to reach the journal: through its actor's address, or at a URL."""
+    """How to reach the journal: through its actor's address, or at the URLs of its places."""
 
     deployment: str
     """It tells this server apart from others that share the journal, and from its own earlier runs."""
     namespace: str
     address: Address | None
-    url: str = ""
+    urls: tuple[str, ...] = ()
     username: str = ""
     password: str = ""
     generation: str = ""

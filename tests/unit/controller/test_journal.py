@@ -9,7 +9,7 @@ from shoal_cluster.controller.plan.actions import Verb
 from shoal_cluster.scheduling.routing_table import JOURNAL, JournalInfo, Report, SyncRequest
 
 STATEFUL = "sequence_batching {}"
-INFO = JournalInfo("deployment", "namespace", None, "redis://127.0.0.1", password="secret")
+INFO = JournalInfo("deployment", "namespace", None, ("redis://127.0.0.1",), password="secret")
 ABOUT = {"location": "redis://127.0.0.1", "bytes": 1, "survives": "much", "error": ""}
 _numbers = itertools.count()
 

@@ -87,7 +87,7 @@ def test_the_generation_changes_with_every_setting_that_instances_and_the_journa
 
 
 def test_the_journal_may_change_its_password_but_not_its_place():
-    running = Settings(journal="redis://:old@here")
-    assert journal_change(running, Settings(journal="redis://:new@here")) is None
+    running = Settings(journal=["redis://:old@here"])
+    assert journal_change(running, Settings(journal=["redis://:new@here"])) is None
     refusal = str(journal_change(running, Settings()))
     assert "from redis://here to the default" in refusal and "old" not in refusal

@@ -42,7 +42,7 @@ def ask(url, *operations, is_owners=False, **settings):
     async def run():
         results = []
         connection = JournalConnection(Settings(**settings), lambda _: contextlib.nullcontext(), is_owners=is_owners)
-        connection.update(JournalInfo("d", "n", None, url))
+        connection.update(JournalInfo("d", "n", None, (url,)))
         client = connection.client("m")
         for number, operation in enumerate(operations):
             client.call(operation, lambda result, now: results.append(result))

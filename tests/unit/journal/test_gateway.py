@@ -47,7 +47,7 @@ def run(shared_server, client, ran):
         gateways = [Gateway(Settings(**settings), "caller", lambda: None) for _ in range(2)]
         revisions = {"r": RevisionInfo("m", 1, CONFIG, {}, False, True, {}, frozenset(), content="content")}
         for gateway in gateways:
-            gateway._apply(RoutingTable(1, revisions, journal=JournalInfo("deployment", "n", None, url)))
+            gateway._apply(RoutingTable(1, revisions, journal=JournalInfo("deployment", "n", None, (url,))))
         try:
             await asyncio.wait_for(test(*gateways), 30)
         finally:

@@ -16,8 +16,8 @@ from shoal_cluster.core.formats import pack, unpack
 from shoal_cluster.core.logs import apply_log_settings
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.runtime.actors import CONTROLLER, find_actor, private_folder
-from shoal_cluster.runtime.journal.engine import JournalEngine, JournalError, Unreachable
-from shoal_cluster.runtime.journal.sqlite import SqliteEngine
+from shoal_cluster.runtime.journal.engine import AwaitsReplica, JournalError, Unreachable
+from shoal_cluster.runtime.journal.places import Places, open_files, open_urls
 from shoal_cluster.runtime.links.channel import Channel, Receiver
 from shoal_cluster.runtime.links.endpoint import Endpoint
 from shoal_cluster.runtime.process import prepare_process, spawn, start_periodic_gc
@@ -63,14 +63,14 @@ class Journal(Endpoint):
         """Closes the journal, and deletes it if it is temporary."""
         self._keeping_time.cancel()
         await self._subscription.close()
-        if not self._info.url:
+        if not self._info.urls:
             self.stop_listening()
         elif self._is_temporary:
             for name in self._engine.models():
                 if name.startswith(f"{self._info.namespace}/"):
                     self._engine.delete(name)
         self._engine.close()
-        if self._is_temporary and not self._info.url:
+        if self._is_temporary and not self._info.urls:
             _remove_files(Path(self._engine.location).name)
 
     async def execute(self, batch: bytes) -> bytes:
@@ -91,22 +91,22 @@ class Journal(Endpoint):
                 self._engine.delete(name)
                 _log.info("deleted %s from the journal, as that model was removed and nobody has used it since", name)
 
-    def _choose_engine(self, settings: Settings, deployment: str) -> tuple[JournalEngine, JournalInfo]:
+    def _choose_engine(self, settings: Settings, deployment: str) -> tuple[Places, JournalInfo]:
         namespace = f"{_TEMPORARY}{deployment}" if self._is_temporary else settings.name
         if settings.journal_is_url:
-            info = JournalInfo(deployment, namespace, None, settings.journal, "", os.environ.get(PASSWORD_VARIABLE, ""))
+            password = os.environ.get(PASSWORD_VARIABLE, "")
+            info = JournalInfo(deployment, namespace, None, tuple(settings.journal), "", password)
         elif self._is_temporary and (address := os.environ.get("RAY_REDIS_ADDRESS")):
-            info = JournalInfo(deployment, namespace, None, *_redis_of_the_gcs(address))
+            url, username, password = _redis_of_the_gcs(address)
+            info = JournalInfo(deployment, namespace, None, (url,), username, password)
         else:
             stem = f"{ray.get_runtime_context().get_session_name()}-{settings.name}-journal-"
             _remove_files(stem, keep=stem + deployment)  # A server that was killed could not remove its own.
-            path = settings.journal or str(private_folder() / (stem + deployment))
+            paths = settings.journal or [str(private_folder() / (stem + deployment))]
             receiver = Receiver(msgspec.msgpack.Decoder(Batch), self._receive, lambda _: None)
             info = JournalInfo(deployment, namespace, self.listen(receiver, settings))
-            return SqliteEngine(path, durable=not self._is_temporary, max_log_bytes=settings.journal_bytes), info
-        from shoal_cluster.runtime.journal.valkey import ValkeyEngine
-
-        return ValkeyEngine(info.url, info.username, info.password, max_log_bytes=settings.journal_bytes), info
+            return open_files(paths, namespace, settings), info
+        return open_urls(info, settings), info
 
     def _receive(self, channel: Channel, batch: Batch) -> None:
         channel.send(self._execute(batch))
@@ -127,20 +127,23 @@ class Journal(Endpoint):
         """Takes the census now, so that it is no older than the routing table that the report names."""
         self._reported, table = True, self._subscription.routing_table
         about: dict[str, object] = {"location": self._engine.location, "bytes": 0, "survives": ""}
+        is_counted = False
         try:
+            about["bytes"], about["survives"] = self._engine.describe()
             models = self._engine.models()
             for name, idle_ms in models.items():
                 if name.startswith(_TEMPORARY) and idle_ms > _ABANDONED_MS:
                     self._engine.delete(name)
             # A census advances the models' clocks, and the server's start-up counts as downtime.
             self._janitor.take_census(table, models if table.opened else ())
-            about["bytes"], about["survives"] = self._engine.describe()
-            trouble = ""
+            trouble, is_counted = "", True
+        except AwaitsReplica:
+            trouble, about["survives"] = self._trouble or "", "a failover, for which it waits"
         except JournalError as error:
             trouble = _explain(error)
         if trouble and not self._trouble:
             _log.error("sequences, sessions and requests with a request_id will fail, as the journal %s", trouble)
-        elif not trouble and self._trouble != "" and (self._trouble or self._info.url or not self._is_temporary):
+        elif not trouble and self._trouble != "" and (self._trouble or self._info.urls or not self._is_temporary):
             _log.info("the journal at %s survives %s", about["location"], about["survives"])
         self._trouble = trouble
         if self._janitor.crowded and not self._was_crowded:
@@ -150,7 +153,7 @@ class Journal(Endpoint):
         elif self._was_crowded and not self._janitor.crowded:
             _log.info("the journal has room again")
         self._was_crowded = self._janitor.crowded
-        report = self._janitor.report(table, is_stale=bool(trouble))
+        report = self._janitor.report(table, is_stale=not is_counted)
         report.about |= about | {"error": trouble}
         return report
 

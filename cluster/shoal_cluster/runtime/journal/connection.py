@@ -8,20 +8,18 @@ import queue
 import threading
 from collections.abc import Callable
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.runtime.journal.engine import JournalError, Unreachable
+from shoal_cluster.runtime.journal.places import Places, open_urls, place_of
 from shoal_cluster.runtime.links.channel import Poller
 from shoal_cluster.runtime.links.link import LinkPool
 from shoal_cluster.scheduling.routing_table import JournalInfo
 from shoal_cluster.sequences.journal import Batch, Results
 from shoal_cluster.sequences.journal_client import JournalClient, Send, patience_s
-
-if TYPE_CHECKING:
-    from shoal_cluster.runtime.journal.valkey import ValkeyEngine
 
 _DECODER = msgspec.msgpack.Decoder(Results)
 _RETRY_S = 0.1
@@ -29,7 +27,7 @@ _log = logging.getLogger(__name__)
 
 
 class JournalConnection:
-    """Carries batches over a link to the journal's actor, or to Valkey from a thread.
+    """Carries batches over a link to the journal's actor, or to Valkey from a thread for each place.
 
     Every call into a client is made inside `event(model)`, a context in which the owner can lock and then act.
     """
@@ -49,7 +47,7 @@ class JournalConnection:
         self._info: JournalInfo | None = None
         self._clients: dict[str, JournalClient] = {}
         self._send: Send | None = None
-        self._thread: _ValkeyThread | None = None
+        self._threads: list[_ValkeyThread] = []
         self.links = LinkPool(
             _DECODER,
             settings,
@@ -69,14 +67,15 @@ class JournalConnection:
     def update(self, info: JournalInfo | None) -> None:
         """Call it on the event loop. None closes the connection."""
         before, self._info = self._info, info
-        if self._thread and not (info and before and info.url == before.url):
-            self._thread.stop()
-            self._thread = None
+        if self._threads and not (info and before and info.urls == before.urls):
+            while self._threads:
+                self._threads.pop().stop()
             self._connected(None)
         self.links.update({"the journal": info.address} if info and info.address else {})
-        if info and info.url and not self._thread:
-            self._thread = _ValkeyThread(info, self._settings, self._received, self._in_trouble, self._progressed)
-            self._connected(self._thread.send)
+        if info and info.urls and not self._threads:
+            callbacks = self._received, self._in_trouble, self._progressed
+            threads = self._threads = [_ValkeyThread(info, self._settings, *callbacks) for _ in info.urls]
+            self._connected(lambda batch: threads[place_of(batch.model, len(threads))].send(batch))
 
     def _connected(self, send: Send | None) -> None:
         self._send = send
@@ -131,7 +130,7 @@ class _ValkeyThread:
         engine = None
         for batch, sent_at in iter(self._batches.get, None):
             try:
-                engine = engine or self._new_engine()
+                engine = engine or open_urls(self._info, self._settings)
                 results = self._execute(engine, batch, sent_at)
             except JournalError as error:
                 results = Results(batch.model, batch.number, [], error=str(error))
@@ -144,16 +143,10 @@ class _ValkeyThread:
         if engine:
             engine.close()
 
-    def _new_engine(self) -> "ValkeyEngine":
-        from shoal_cluster.runtime.journal.valkey import ValkeyEngine  # The client library is slow to import.
-
-        info = self._info
-        return ValkeyEngine(info.url, info.username, info.password, max_log_bytes=self._settings.journal_bytes)
-
-    def _execute(self, engine: "ValkeyEngine", batch: Batch, sent_at: float) -> Results | None:
+    def _execute(self, engine: Places, batch: Batch, sent_at: float) -> Results | None:
         """Returns None once the batch's client has given up on it."""
         named = msgspec.structs.replace(batch, model=f"{self._info.namespace}/{batch.model}")
-        engine.progressed = self._note_progress
+        engine.on_progress(self._note_progress)
         while monotonic() < max(sent_at, self._progressed_at) + patience_s(self._settings):
             try:
                 return msgspec.structs.replace(engine.execute(named), model=batch.model)

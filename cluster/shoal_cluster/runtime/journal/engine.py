@@ -1,6 +1,7 @@
 """What the journal's engines have in common."""
 
 import re
+from collections.abc import Callable
 from typing import Protocol
 
 from shoal_cluster.sequences.journal import JOURNAL_FORMAT, Batch, Results
@@ -17,6 +18,10 @@ class Unreachable(JournalError):
     """The journal's server does not answer, so the batch may or may not have been applied."""
 
 
+class AwaitsReplica(Unreachable):
+    """The journal works, but has lost a replica just now, and will go on without it in a moment."""
+
+
 class JournalEngine(Protocol):
     """Applies batches of operations durably. It opens its store on first use, and again after an error.
 
@@ -25,6 +30,10 @@ class JournalEngine(Protocol):
 
     location: str
     """Where it is, without any password."""
+    generation: int
+    """It rises when writes may have been lost."""
+    progressed: Callable[[], None]
+    """Called again and again while a large batch is on its way."""
 
     def execute(self, batch: Batch) -> Results: ...
 
@@ -32,6 +41,9 @@ class JournalEngine(Protocol):
         """Returns the name of each model in it, with the milliseconds since its last batch."""
 
     def delete(self, model: str) -> None: ...
+
+    def follow_loss(self, generation: int) -> None:
+        """Ends its sequences as if it had lost writes itself, unless it has reached this generation."""
 
     def describe(self) -> tuple[int, str]:
         """Returns its size in bytes, and which faults it survives."""

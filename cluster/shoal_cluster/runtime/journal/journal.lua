@@ -17,7 +17,7 @@ local function flag() return text() == '1' end
 local function bit(value) return value and 1 or 0 end
 local call, pack, spread, unpack = redis.call, cmsgpack.pack, unpack, cmsgpack.unpack
 
-local KEY_BYTES, KEPT_STEPS, MAX_TICK = number(), number(), number()
+local KEY_BYTES, KEPT_STEPS, MAX_TICK, MAX_SERVER_TICK = number(), number(), number(), number()
 local MAX_TOMBSTONES, MAX_CALLABLES, MAX_NOTES = number(), number(), number()
 local MAX_MARGIN, max_logs, used = number(), number(), number()
 local wall, name, window, max_bytes = number(), text(), number(), number()
@@ -35,19 +35,20 @@ if wall == 0 then
 end
 -- A full server refuses only a script's first write, and no deletion. This script keeps within the limit by itself.
 call('DEL', 'shoal:nothing')
-local generation = tonumber(call('HGET', 'shoal:journal', 'generation')) or 0
+local generation, view = spread(call('HMGET', 'shoal:journal', 'generation', 'view'))
+generation = tonumber(generation) or 0
 local may_lack_keys = generation > 0 and wall < (generation + 1) * 1000 + window
 local last = tonumber(call('HGET', 'shoal:models', name)) or wall
 call('HSET', 'shoal:models', name, wall)
 local stored = call('GET', prefix .. 'model')
 local model = stored and unpack(stored)
   or {now = 0, keys = 0, bytes = 0, evicted = 0, sessions = 0, generation = generation}
-local function tick(since) return math.min(math.max(wall - since, 0), MAX_TICK) end
-model.now = (model.now or model.clock) + tick(last)
+local function tick(since, longest) return math.min(math.max(wall - since, 0), longest) end
+model.now = (model.now or model.clock) + tick(last, MAX_TICK)
 local now, first_position = model.now, wall * 10
 local clock = call('HGET', 'shoal:clocks', namespace)
 local server_now, server_wall = unpack(clock or pack(wall, wall))
-server_now = server_now + tick(server_wall)
+server_now = server_now + tick(server_wall, MAX_SERVER_TICK)
 call('HSET', 'shoal:clocks', namespace, pack(server_now, wall))
 model.evicted = math.min(model.evicted, now + window)  -- The window may have been shortened.
 
@@ -510,4 +511,5 @@ else
   evict(2 * #results)
   call('SET', prefix .. 'model', pack(model))
 end
-return {bit((model.keys + 1) * KEY_BYTES > max_bytes), bit(free < margin or logs > 0.9 * max_logs), results}
+local is_full, is_crowded = (model.keys + 1) * KEY_BYTES > max_bytes, free < margin or logs > 0.9 * max_logs
+return {bit(is_full), bit(is_crowded), results, generation, view or ''}

@@ -1,11 +1,15 @@
 """The journal in a SQLite file. Several processes on one machine may share it.
 
+They take turns by a lock of their own, because SQLite up to 3.51.2 can lose a commit when one connection writes while
+another copies the write-ahead log into the file.
+
 It goes on when its disk is full. For that, the file keeps a reserve of free pages, and the write-ahead log keeps its
 size, so that a small transaction needs no new block. The file never grows further than its disk allows, because a log
 that cannot be copied into the file cannot be reused either.
 """
 
 import contextlib
+import fcntl
 import os
 import shutil
 import sqlite3
@@ -22,6 +26,7 @@ from shoal_cluster.sequences.journal import Batch, Results
 
 _APPLICATION_ID = 0x53484F4C
 _BUSY_S = 2
+_TURN_POLL_S = 0.0005
 _WAL_BYTES = 16 * 2**20
 _PROBLEMS = {
     sqlite3.SQLITE_FULL: "is full",
@@ -45,9 +50,20 @@ class SqliteEngine:
     """Applies each batch in one transaction. With `durable`, a commit waits for the disk."""
 
     def __init__(
-        self, path: str, *, durable: bool, wall: Callable[[], float] = time.time, max_log_bytes: int = JOURNAL_BYTES
+        self,
+        path: str,
+        *,
+        durable: bool,
+        wall: Callable[[], float] = time.time,
+        max_log_bytes: int = JOURNAL_BYTES,
+        max_server_tick_ms: int = j.MAX_TICK_MS,
     ) -> None:
         self.location = path
+        self.generation = 0
+        self.progressed: Callable[[], None] = lambda: None
+        self._max_server_tick_ms = max_server_tick_ms
+        self._lock: int | None = None
+        """The descriptor of the file whose lock gives it its turn."""
         self._durable = durable
         self._wall = wall
         self._max_log_bytes = max_log_bytes
@@ -56,16 +72,25 @@ class SqliteEngine:
         self._real_path = path
 
     def execute(self, batch: Batch) -> Results:
-        for share in _SHARES[:-1]:
-            with contextlib.suppress(_Full):
-                return self._attempt(batch, share)
-        return self._attempt(batch, _SHARES[-1])
+        with self._turn():
+            for share in _SHARES[:-1]:
+                with contextlib.suppress(_Full):
+                    return self._attempt(batch, share)
+            return self._attempt(batch, _SHARES[-1])
 
     def models(self) -> dict[str, int]:
-        with self._transaction() as database:
+        with self._turn(), self._transaction() as database:
             return dict(database.execute("SELECT name, ? - wall FROM models", (int(self._wall() * 1e3),)))
 
     def delete(self, model: str) -> None:
+        with self._turn():
+            self._delete(model)
+            self._delete_discarded()
+
+    def follow_loss(self, generation: int) -> None:
+        """A file loses no write, and shares a journal only with other files."""
+
+    def _delete(self, model: str) -> None:
         with self._transaction() as database:
             of_model = "model = (SELECT id FROM models WHERE name = ?)"
             database.execute(f"UPDATE sequences SET reason = 'unloaded' WHERE {of_model}", (model,))
@@ -74,7 +99,6 @@ class SqliteEngine:
             database.execute("DELETE FROM models WHERE name = ?", (model,))
             of_server = "SELECT 1 FROM models m WHERE m.name >= servers.name || '/' AND m.name < servers.name || '0'"
             database.execute(f"DELETE FROM servers WHERE NOT EXISTS ({of_server})")
-        self._delete_discarded()
 
     def describe(self) -> tuple[int, str]:
         files = [Path(self.location + suffix) for suffix in ("", "-wal")]
@@ -82,9 +106,42 @@ class SqliteEngine:
         return sum(file.stat().st_size for file in files if file.exists()), survives
 
     def close(self) -> None:
+        self._close_database()
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def _close_database(self) -> None:
+        """SQLite copies the log as it closes only if no other connection is open."""
         if self._database:
             self._database.close()
             self._database = None
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        if self.location == ":memory:" or not self._durable:  # No other server knows a temporary file.
+            yield
+            return
+        lock, deadline = self._open_lock(), time.monotonic() + _BUSY_S
+        while not _try_to_lock(lock):
+            if time.monotonic() > deadline:
+                raise JournalError(f"at {self.location} {_PROBLEMS[sqlite3.SQLITE_BUSY]}")
+            time.sleep(_TURN_POLL_S)
+        try:
+            yield
+        finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)
+
+    def _open_lock(self) -> int:
+        """It is not the journal's own file, because closing any descriptor of that would drop SQLite's locks."""
+        if self._lock is None:
+            try:
+                path = Path(f"{os.path.realpath(self.location)}-lock")
+                path.parent.mkdir(parents=True, exist_ok=True)
+                self._lock = os.open(path, os.O_RDONLY | os.O_CREAT, 0o600)
+            except OSError as error:
+                raise JournalError(f"at {self.location} {_PROBLEMS[sqlite3.SQLITE_CANTOPEN]}: {error}") from None
+        return self._lock
 
     def _attempt(self, batch: Batch, share: float) -> Results:
         with self._transaction() as database:
@@ -110,7 +167,8 @@ class SqliteEngine:
         margin_bytes = min((pages * self._page_bytes + growth) // 8, MAX_MARGIN_BYTES)
         writable = int(share * min(wal_bytes // 2 + disk_bytes // 2, j.MAX_BATCH_BYTES))
         deletions = writable // _BYTES_PER_DELETION + 1
-        return Space(self._max_log_bytes, free_bytes, margin_bytes, deletions, int(share * j.MAX_TICK_MS)), writable
+        ticks = int(share * j.MAX_TICK_MS), self._max_server_tick_ms
+        return Space(self._max_log_bytes, free_bytes, margin_bytes, deletions, *ticks), writable
 
     def _disk(self) -> tuple[int, int]:
         """Returns the free bytes of the disk, and the size of the write-ahead log."""
@@ -163,7 +221,7 @@ class SqliteEngine:
             code = sqlite3.SQLITE_CANTOPEN if isinstance(error, OSError) else getattr(error, "sqlite_errorcode", 0)
             if code == sqlite3.SQLITE_FULL and self._rewind():
                 raise _Full(f"at {self.location} is full: {error}") from None
-            self.close()  # This rolls back, and lets the next batch find a file that has been mended.
+            self._close_database()  # This rolls back, and lets the next batch find a file that has been mended.
             if isinstance(error, JournalError) or not isinstance(error, Exception):
                 raise
             problem = _PROBLEMS.get(code & 0xFF, "cannot be used")
@@ -209,6 +267,14 @@ class SqliteEngine:
         found = _pragma(database, "user_version")
         require_format(found, self.location)
         return found
+
+
+def _try_to_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def _pragma(database: sqlite3.Connection, name: str) -> int:

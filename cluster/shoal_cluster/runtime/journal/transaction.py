@@ -15,8 +15,8 @@ _KEY_COLUMNS = "sequence, step, holder, lease, expires, due, counted, fingerprin
 _PUT_KEY = f"""INSERT INTO keys VALUES ({", ".join("?" * 13)}) ON CONFLICT (model, scope, key) DO UPDATE
     SET ({_KEY_COLUMNS}) = ({", ".join("excluded." + name for name in _KEY_COLUMNS.split(", "))})"""
 # It starts at the wall's time, so that the leases of format 1, which have no date, count as old.
-_TICK_SERVER = f"""INSERT INTO servers VALUES (?1, ?2, ?2) ON CONFLICT (name) DO UPDATE
-    SET now = now + min(max(?2 - wall, 0), {j.MAX_TICK_MS}), wall = ?2"""
+_TICK_SERVER = """INSERT INTO servers VALUES (?1, ?2, ?2) ON CONFLICT (name) DO UPDATE
+    SET now = now + min(max(?2 - wall, 0), ?3), wall = ?2"""
 _BEGIN = """UPDATE sequences SET start_position = position, began = max(?2, (
     SELECT coalesce(max(began) + 1, 0) FROM sequences other
     WHERE other.model = sequences.model AND other.scope = sequences.scope AND other.id != ?1)) WHERE id = ?1"""
@@ -34,6 +34,7 @@ class Space(NamedTuple):
     max_deletions: int
     """How many records it may delete."""
     max_tick_ms: int
+    max_server_tick_ms: int
 
 
 def delete_discarded(database: sqlite3.Connection, limit: int) -> bool:
@@ -93,7 +94,7 @@ class Transaction:
         clocks = "SELECT id, now, wall, behind FROM models WHERE name = ?"
         model, clock, last, was_behind = run(clocks, (batch.model,)).fetchone()
         self._model, self._now = at = model, clock + min(max(wall - last, 0), space.max_tick_ms)
-        run(_TICK_SERVER, (self._server, wall))
+        run(_TICK_SERVER, (self._server, wall, space.max_server_tick_ms))
         (self._server_now,) = run("SELECT now FROM servers WHERE name = ?", (self._server,)).fetchone()
         behind = self._server_now - self._now
         if was_behind is not None and behind > was_behind:

@@ -2,16 +2,14 @@
 
 import contextlib
 import hashlib
-import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib import resources
+from time import monotonic
 from typing import Any
-from urllib.parse import parse_qs, urlsplit
 
 import msgspec
 import redis
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
 from shoal_cluster.core.settings import JOURNAL_BYTES
 from shoal_cluster.runtime.journal.engine import (
@@ -21,10 +19,13 @@ from shoal_cluster.runtime.journal.engine import (
     location_of,
     require_format,
 )
+from shoal_cluster.runtime.journal.primary import Primary
+from shoal_cluster.runtime.journal.replication import Change, Replication, decode_view, encode_view
+from shoal_cluster.runtime.journal.views import View, Witness, replicas_of
 from shoal_cluster.sequences import journal as j
 from shoal_cluster.sequences.journal import Batch, Results
 
-_TIMEOUT_S = 3
+_WAIT_MS = 250
 _SCRIPT = resources.files(__package__).joinpath("journal.lua").read_text()
 _SCRIPT_SHA = hashlib.sha1(_SCRIPT.encode(), usedforsecurity=False).hexdigest()
 _ADOPT = resources.files(__package__).joinpath("adopt.lua").read_text()
@@ -32,10 +33,14 @@ _SLICE_BYTES = 2**16
 _SLOWEST_BYTES_PER_S = 2**17
 _BUFFERED_BYTES = 8 * 2**20
 _ALWAYS_TAKEN_BYTES = 2**19  # No setting of the server refuses a command of this size.
-# The others change how replies are read, or open a connection again without the check for a restart.
-_OPTIONS = re.compile(r"db|username|password|client_name|socket_(timeout|connect_timeout|keepalive)|ssl_\w+")
+_FOLLOW_LOSS = """
+if (tonumber(redis.call('HGET', 'shoal:journal', 'generation')) or 0) < tonumber(ARGV[1]) then
+  redis.call('HSET', 'shoal:journal', 'generation', ARGV[1])
+end"""
+_IN_A_FAILOVER = ("UNBLOCKED", "NOREPLICAS", "MASTER is down", "WAIT cannot be used with replica")
 _PROBLEMS: dict[type, str] = {redis.exceptions.OutOfMemoryError: "is full", redis.ReadOnlyError: "is read-only"}
-_SURVIVES_IF_SYNCED = "a crash of any process or machine, but not a failover to a replica"
+_SURVIVES_IF_REPLICATED = "a crash of any process or machine, by a failover to a replica"
+_SURVIVES_IF_SYNCED = "a crash of any process or machine, but not a failover, as no replica is in step"
 _SURVIVES = "the loss of any of Shoal's processes or nodes, but not its own restart; "
 
 
@@ -49,14 +54,20 @@ class ValkeyEngine:
         password: str = "",
         wall: Callable[[], float] = float,
         max_log_bytes: int = JOURNAL_BYTES,
+        max_server_tick_ms: int = j.MAX_TICK_MS,
+        witness: Witness | None = None,
+        clock: Callable[[], float] = monotonic,
     ) -> None:
-        """By default the time is the server's."""
+        """By default the time is the server's. Without a witness, no write waits for a replica."""
         self.location = location_of(url)
         self.progressed: Callable[[], None] = lambda: None
-        """Called again and again while a large batch is on its way."""
-        self._url = re.sub("^valkey", "redis", url)
-        self._credentials = {"username": username or None, "password": password or None}
+        self.generation = 0
+        self._find_primary = partial(Primary, url, username, password)
+        self._primary: Primary | None = None
+        self._witness, self._clock = witness, clock
+        self._replication: Replication | None = None
         self._wall = wall
+        self._max_server_tick_ms = max_server_tick_ms
         self._max_log_bytes = max_log_bytes
         self._connection: Any = None
         self._birth = b""
@@ -75,7 +86,9 @@ class ValkeyEngine:
         try:
             with self._connected():
                 is_sent = True
-                full, crowded, replies = self._run(batch, payload, arguments)
+                full, crowded, replies, self.generation, view = self._run(batch, payload, arguments)
+                is_sent = False
+                self._await_replicas(view)
                 results = list(map(_result, batch.operations, replies))
         except Unreachable:
             if is_sent and payload > _ALWAYS_TAKEN_BYTES:
@@ -95,8 +108,16 @@ class ValkeyEngine:
         with self._connected():
             self._run(Batch(model, 0, 0, 0, []), 0, ["delete"])
 
+    def follow_loss(self, generation: int) -> None:
+        with self._connected():
+            self._ask("EVAL", _FOLLOW_LOSS, 0, generation)
+            self._await_replicas(self._ask("HGET", "shoal:journal", "view"))
+        self.generation = max(self.generation, generation)
+
     def describe(self) -> tuple[int, str]:
-        """It also records how the server syncs its log now, as that can be changed while it runs."""
+        """It also looks again at what can change while the server runs: its address, its log and its replicas."""
+        if self._may_fail_over:
+            self.close()
         with self._connected():
             info = self._info("default")
             return int(info["used_memory"]), self._adopt(info)
@@ -106,8 +127,37 @@ class ValkeyEngine:
             self._connection.disconnect()
             self._connection = None
 
+    @property
+    def _view(self) -> View:
+        return self._replication.view if self._replication else View()
+
+    @property
+    def _may_fail_over(self) -> bool:
+        return bool(self._view.number or (self._primary and self._primary.has_sentinels))
+
+    def _await_replicas(self, stored_view: bytes | None) -> None:
+        """Returns once no replica could be promoted that lacks this connection's writes and is not found out."""
+        if not (stored_view and self._replication):
+            return
+        view = decode_view(stored_view)
+        while True:
+            self._connection.send_packed_command(
+                self._connection.pack_commands([("WAIT", view.acknowledgements, _WAIT_MS), ("INFO", "replication")])
+            )
+            acknowledgements, info = self._connection.read_response(), _fields(self._connection.read_response())
+            if view == self._view and view.replicas == replicas_of(info) and acknowledgements >= view.acknowledgements:
+                self._replication.require_primacy()
+                return
+            self._adopt(self._info("default"))
+            if self._view.term != view.term:
+                raise Unreachable(f"{self.location} has been a replica meanwhile")
+            if self._view.number > view.number:  # Whoever has the new view has the writes before it.
+                return
+            self.progressed()
+
     def _run(self, batch: Batch, payload: int, operations: list[Any]) -> Any:
-        constants = (j.KEY_BYTES, j.KEPT_STEPS, j.MAX_TICK_MS, j.MAX_TOMBSTONES, j.MAX_CALLABLES, j.MAX_NOTES)
+        ticks = (j.MAX_TICK_MS, self._max_server_tick_ms)
+        constants = (j.KEY_BYTES, j.KEPT_STEPS, *ticks, j.MAX_TOMBSTONES, j.MAX_CALLABLES, j.MAX_NOTES)
         is_large = payload > _SLICE_BYTES
         # The script's own measure would include the buffers that hold a large batch.
         used_bytes = self._info("memory")["used_memory"] if is_large else 0
@@ -136,14 +186,20 @@ class ValkeyEngine:
             return error
         if isinstance(error, redis.AuthenticationError):
             return JournalError(f"at {self.location} refuses the password: {error}")
-        if isinstance(error, redis.ConnectionError | redis.TimeoutError) or "Protocol error" in str(error):
+        is_broken = isinstance(error, redis.ConnectionError | redis.TimeoutError) or "Protocol error" in str(error)
+        is_demoted = isinstance(error, redis.ReadOnlyError) and self._may_fail_over
+        if is_broken or is_demoted or any(words in str(error) for words in _IN_A_FAILOVER):
             return Unreachable(f"{self.location}: {error}")
         damaged = "user_script" in str(error) or "WRONGTYPE" in str(error)
         problem = _PROBLEMS.get(type(error), "is damaged" if damaged else "cannot be used")
         return JournalError(f"at {self.location} {problem}: {error}")
 
     def _connect(self) -> None:
-        self._connection = self._new_connection()
+        if not self._primary:
+            self._primary = self._find_primary()
+            if self._witness:
+                self._replication = Replication(self._primary, self._witness, self.location, self._clock)
+        self._connection = self._primary.new_connection()
         info = self._info("default")
         if info.get("loading") == "1":  # It then says that it keeps no log, which would end every sequence.
             raise Unreachable(f"{self.location} is still loading its data")
@@ -160,11 +216,29 @@ class ValkeyEngine:
         """Ends the open sequences if writes may have been lost. Returns what the journal survives."""
         remedy = self._why_not_synced(info)
         former_primary = info.get("master_replid2", "").strip("0")
-        facts = (j.JOURNAL_FORMAT, info.get("run_id", ""), int(not remedy), former_primary, self._birth)
-        found_format, birth = self._ask("EVAL", _ADOPT, 0, *facts)
-        require_format(found_format, self.location)
-        self._birth = birth
+        run = (j.JOURNAL_FORMAT, info.get("run_id", ""), int(not remedy), former_primary)
+        while True:
+            birth, stored_view = self._ask("HMGET", "shoal:journal", "birth", "view")
+            change = self._review(birth, decode_view(stored_view), info)
+            views = (stored_view or b"", encode_view(change.view))
+            reply = self._ask("EVAL", _ADOPT, 0, *run, self._birth, change.verdict.value, *views)
+            require_format(reply[0], self.location)
+            if birth and decode_view(reply[3]) == change.view:
+                break
+            info = self._info("default")  # The journal is new, or another process has changed its view meanwhile.
+        _, self._birth, self.generation, _ = reply
+        if self._replication:
+            self._replication.view = change.view
+        if change.view.acknowledgements:
+            return _SURVIVES_IF_REPLICATED
         return _SURVIVES + remedy if remedy else _SURVIVES_IF_SYNCED
+
+    def _review(self, birth: bytes | None, view: View, info: dict[str, str]) -> Change:
+        if info.get("role") == "slave" and view.number:
+            raise Unreachable(f"{self.location} leads to a replica, and not to the primary")
+        if self._replication and birth and info.get("role") == "master":
+            return self._replication.review(birth.decode(), view, info)
+        return Change(view)
 
     def _why_not_synced(self, info: dict[str, str]) -> str:
         """Returns what it would take to know that each write is on the disk before it is acknowledged."""
@@ -179,23 +253,8 @@ class ValkeyEngine:
             return "set appendfsync to always"
         return "set no-appendfsync-on-rewrite to no" if config.get(b"no-appendfsync-on-rewrite") == b"yes" else ""
 
-    def _new_connection(self) -> Any:
-        options = {"socket_timeout": _TIMEOUT_S, "socket_connect_timeout": _TIMEOUT_S, "retry": Retry(NoBackoff(), 0)}
-        with contextlib.suppress(ValueError, TypeError):  # Their texts may quote the password.
-            parts = urlsplit(self._url)
-            refused = [name for name in parse_qs(parts.query) if not _OPTIONS.fullmatch(name)]
-            if parts.hostname and "@" not in parts.path + parts.fragment and not refused:
-                pool = redis.ConnectionPool.from_url(self._url, protocol=2, **options, **self._credentials)
-                return pool.make_connection()
-            if refused and "@" not in parts.query:  # Otherwise the name may be part of the password.
-                raise JournalError(f"at {self.location} cannot have the option {refused[0]}; remove it from the URL")
-        raise JournalError(
-            f"at {self.location} is not a valid URL; check its host, its port and its options, "
-            "and percent-encode the punctuation in its password"
-        )
-
     def _info(self, section: str) -> dict[str, str]:
-        return dict(line.partition(":")[::2] for line in self._ask("INFO", section).decode().splitlines())
+        return _fields(self._ask("INFO", section))
 
     def _ask(self, *command: object) -> Any:
         self._connection.send_command(*command)
@@ -214,6 +273,10 @@ class ValkeyEngine:
                 break
             self.progressed()
         return self._connection.read_response()
+
+
+def _fields(info: bytes) -> dict[str, str]:
+    return dict(line.partition(":")[::2] for line in info.decode().splitlines())
 
 
 def _result(operation: j.Operation, reply: Any) -> j.Result:
