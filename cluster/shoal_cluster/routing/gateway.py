@@ -76,6 +76,8 @@ class Gateway:
         self._cache = CachedAnswers(size, self.resolve) if (size := settings.response_cache_byte_size) else None
         self._revisions: dict[str, ServedModel] = {}
         self._plans: dict[str, ModelPlan] = {}
+        self._once_called: set[str] = set()
+        """The models that had a revision with `Reach.CALLS`. A request may outlive the member that stepped for it."""
         self._turns: dict[tuple[str, str], Turns] = {}
         """By model and by tenant, as each tenant has correlation IDs of its own."""
         self.gates: list[TenantGate] = []
@@ -84,7 +86,13 @@ class Gateway:
         self.subscription = Subscription(role, find_controller, self._apply, self._report)
         need_journal = partial(self.subscription.call, "need_journal")
         self.journaled = Journaled(
-            self.subscription.name, settings, self.budget, self.statistics, need_journal, is_driver=is_driver
+            self.subscription.name,
+            settings,
+            self.budget,
+            self.statistics,
+            need_journal,
+            self.reach_of,
+            is_driver=is_driver,
         )
 
     def admit_tenants(self, tenants: Iterable[TenantRules]) -> None:
@@ -116,6 +124,11 @@ class Gateway:
     def plan(self, model: str) -> ModelPlan:
         """Any thread may call it."""
         return self._plans.get(model, NO_PLAN)
+
+    def reach_of(self, model: str) -> Reach:
+        plan = self.plan(model)
+        reach = plan.reach | Reach.CALLS if model in self._once_called else plan.reach
+        return reach if plan.versions else reach | Reach.UNTRIED  # It may have sequences, and come back.
 
     def by_weight(self, served: ServedModel, key: object = None) -> ServedModel:
         """Returns the version for a request that names none. `served` is the one that `resolve` gave."""
@@ -339,6 +352,8 @@ class Gateway:
     def _apply(self, table: RoutingTable) -> None:
         for revision in self._revisions.keys() - table.revisions.keys():
             gone = self._revisions.pop(revision)
+            if Reach.CALLS in gone.reach:
+                self._once_called.add(gone.spec.name)
             gone.close(Failure(Code.UNAVAILABLE, f"model {gone.spec.name!r} was replaced or unloaded; try again"))
         apply_log_settings(table.live_settings.logs)
         self.journaled.update(table)
@@ -427,8 +442,7 @@ class _Members:
         return self._gateway.plan(step.model).leads_to_sequences
 
     def reach_of(self, step: EnsembleStep) -> Reach:
-        plan = self._gateway.plan(step.model)
-        return plan.reach if plan.versions else plan.reach | Reach.UNTRIED  # It may have sequences, and come back.
+        return self._gateway.reach_of(step.model)
 
     def submit_step(self, step: EnsembleStep, request: Request, reply: Reply, deadline: float) -> None:
         if self.could_step(step) and not reply.is_current(monotonic()):

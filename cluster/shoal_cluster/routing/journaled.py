@@ -14,6 +14,7 @@ from shoal_cluster.routing.journaled_model import JournaledModel
 from shoal_cluster.runtime.journal.connection import JournalConnection
 from shoal_cluster.runtime.process import spawn
 from shoal_cluster.scheduling.budget import MemoryBudget
+from shoal_cluster.scheduling.effects import Reach
 from shoal_cluster.scheduling.routing_table import Report, RoutingTable
 from shoal_cluster.scheduling.statistics import Statistics
 from shoal_cluster.sequences.journal_client import JournalClient
@@ -33,6 +34,7 @@ class Journaled:
         budget: MemoryBudget,
         statistics: Statistics,
         need_journal: Callable[[], Coroutine[Any, Any, object]],
+        reach_of: Callable[[str], Reach],
         *,
         is_driver: bool,
     ) -> None:
@@ -43,6 +45,7 @@ class Journaled:
         self._is_driver = is_driver
         self.table = RoutingTable()
         self._need_journal = need_journal
+        self._reach_of = reach_of
         self._asking: asyncio.Task[object] | None = None
         self._models: dict[str, JournaledModel] = {}
         self._transcripts = Transcripts(budget, settings.retry_bytes)
@@ -55,7 +58,8 @@ class Journaled:
             router = SequenceRouter(model, self._name, self._settings, journal, account)
             router.quota = self.quota
             events = SequenceLinks(router, self._statistics.setdefault(model, {}), is_driver=self._is_driver)
-            journaled = self._models[model] = JournaledModel(router, events, journal, account, self._transcripts)
+            reach = partial(self._reach_of, model)
+            journaled = self._models[model] = JournaledModel(router, events, journal, account, self._transcripts, reach)
             journaled.update(self.table)
             if not self.table.journal and not self._asking:
                 self._asking = spawn(self._need_journal())

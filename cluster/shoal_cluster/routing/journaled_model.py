@@ -65,7 +65,10 @@ class JournaledModel:
         journal: JournalClient,
         account: RequestAccount,
         transcripts: Transcripts,
+        reach: Callable[[], Reach],
     ) -> None:
+        """`reach` is that of all the model's revisions, because a request may be passed from one to another."""
+        self._reach = reach
         self.router = router
         self._events = events
         self.journal = journal
@@ -133,7 +136,7 @@ class JournaledModel:
         run = KeyedRun(
             request,
             submit=submit,
-            has_effects=lambda: Reach.CALLS in served.reach,
+            has_effects=lambda: Reach.CALLS in served.reach | self._reach(),
             may_call=leads_to_sequences,
             progress=Progress(request, lease, window_s, pin, arrived) if admitted.is_counted else None,
             plan=served.plan_for(batching) if leads_to_sequences else b"",

@@ -236,6 +236,8 @@ class Keep(Message, tag=47):
     """While the lease lasts, its holder may replace the answer."""
     needs_lease: bool = False
     """Whether it changes nothing once another has had the key. That always holds for a release."""
+    leased_ms: int = 0
+    """When its run's key was first leased. If that key has expired since, it changes nothing."""
 
 
 class SetCallable(Message, tag=48):

@@ -207,7 +207,7 @@ class KeyedRequest:
     ) -> None:
         fingerprint = self._lease.fingerprint + self._plan
         keep = msgspec.structs.replace(self._lease, fingerprint=fingerprint, answer=answer, lease_ms=lease_ms)
-        keep.needs_lease = needs_lease
+        keep.needs_lease, keep.leased_ms = needs_lease, self._leased_ms if self._running else 0
         self._journal.call(keep, done)
 
     def _has_lapsed(self) -> bool:
@@ -411,7 +411,7 @@ class KeyedRequest:
         def read_again(found: Found | Failure, now: float) -> None:
             if isinstance(found, Failure):
                 self.close(found)
-            elif progress and progress.is_still_due(found):
+            elif progress and progress.is_still_due(found, self._leased_ms):
                 self._count_step()
             else:
                 counted()

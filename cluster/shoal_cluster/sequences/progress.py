@@ -181,20 +181,22 @@ class Progress:
             reached.pin = self._pin
             reached.salt = self._salt
         elif reached and reached.number != _UNCOUNTED and reached.pin == self._pin:
-            reached = msgspec.structs.replace(reached, number=reached.number + 1, ended=request.end, key=key, owed=b"")
+            reached = msgspec.structs.replace(reached, number=reached.number + 1, ended=request.end, key=key)
             reached.next_ms = reached.attempts = 0
-        elif reached and reached.owed == key:
+        if reached and reached.owed == key:
             reached = msgspec.structs.replace(reached, owed=b"")
         if reached and reached.running == key:
             reached = msgspec.structs.replace(reached, running=b"")
         return Note(self._lease.scope, self._note, encode(reached)) if reached else None
 
-    def is_still_due(self, found: Found) -> bool:
+    def is_still_due(self, found: Found, leased_ms: int) -> bool:
         """Takes a note that another run has changed meanwhile, and says whether this step must be added to it."""
-        before, self._note = self._reached, found.note
+        before, self._note, self._undo = self._reached, found.note, {}
         self._reached = after = _decode(found.note) if found.note else None
         if not (before and before.epoch) and after and after.number == _UNCOUNTED and not after.began_ms:
             return self._request.start  # The step behind a START that streams has found no note.
+        if self._request.start and after and 0 < after.began_ms < leased_ms:
+            return True  # An earlier START that streams has been counted meanwhile.
         if not (before and after and before.epoch == after.epoch):
             return False
         if self._request.start or self._request.number is None:  # An earlier step may have been counted meanwhile.

@@ -155,3 +155,10 @@ def test_another_payload_cannot_settle_a_leased_key(journal):
     assert journal.keep(b"key", "y", answer=b"other", fingerprint=b"g") == Receipt(
         b"f", False, b"", leased=True, step=EPOCH_MS
     )
+
+
+def test_the_answer_of_a_run_whose_key_has_expired_does_not_bring_the_key_back(journal):
+    journal.keep(b"key", lease_ms=1)
+    late = j.Keep(b"s", b"key", b"payload", "stalled", b"answer", 0, leased_ms=journal.receipt(b"key").step)
+    journal.run_for(WINDOW_MS + 1000)
+    assert journal.do(late) is True and journal.receipt(b"key") is None

@@ -437,8 +437,12 @@ end
 operations['47'] = function()  -- Keep
   local scope, key, fingerprint, holder, answer, lease = text(), text(), text(), text(), text(), number()
   local needs_lease = flag() or (answer == '' and lease == 0)
+  local leased = number()
   local stored_key = load_key(scope, key)
   local old = live(scope, stored_key)
+  if leased > 0 and leased <= server_now - window and not (old and old.step == leased) then
+    return old and describe_key(old) or 1
+  end
   if old and old.holder ~= holder then
     if old.fingerprint ~= fingerprint or old.applied or needs_lease or (old.lease > now and answer == '') then
       return describe_key(old)
@@ -448,7 +452,8 @@ operations['47'] = function()  -- Keep
   end
   local new = (answer ~= '' or lease > 0) and {
     holder = lease > 0 and holder or '', lease = lease > 0 and now + lease or 0, counted = true,
-    expires = now + window + (answer ~= '' and 0 or lease), step = old and (old.step or 0) or server_now,
+    expires = now + window + (answer ~= '' and 0 or lease),
+    step = old and (old.step or 0) or (leased > 0 and leased or server_now),
     fingerprint = fingerprint, applied = answer ~= '', answer = fitting(answer),
   }
   put_key(scope, key, stored_key, new, new and new.expires)

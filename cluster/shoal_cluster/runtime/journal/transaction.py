@@ -240,6 +240,8 @@ class Transaction:
 
     def keep(self, op: j.Keep) -> j.Receipt | bool:
         (old, holder), now, key = self._receipt(op.scope, op.key), self._now, (self._model, op.scope, op.key)
+        if 0 < op.leased_ms <= self._server_now - self._batch.window_ms and not (old and old.step == op.leased_ms):
+            return old or True
         if old and holder != op.holder:
             needs_lease = op.needs_lease or not (op.answer or op.lease_ms)
             if old.fingerprint != op.fingerprint or old.applied or needs_lease or (old.leased and not op.answer):
@@ -254,7 +256,8 @@ class Transaction:
         expires = now + self._batch.window_ms + (0 if op.answer else op.lease_ms)
         lease = (op.holder, now + op.lease_ms) if op.lease_ms else ("", 0)  # A settled answer has no holder.
         receipt = (1, op.fingerprint, bool(op.answer), self._fitting(op.answer))
-        self._run(_PUT_KEY, (*key, 0, old.step if old else self._server_now, *lease, expires, expires, *receipt))
+        leased_ms = old.step if old else op.leased_ms or self._server_now
+        self._run(_PUT_KEY, (*key, 0, leased_ms, *lease, expires, expires, *receipt))
         return True
 
     def set_callable(self, op: j.SetCallable) -> bool:
