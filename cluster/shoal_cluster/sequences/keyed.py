@@ -127,7 +127,7 @@ class KeyedRequest:
         self._held_until = math.inf
         """Until when no other run can have had the key. It does not rise again once it has passed."""
         self._after_count: list[Callable[[], None]] | None = None
-        """What waits while the step is being counted, because its client would send the next number too early."""
+        """What waits while the step's outcome is being noted, because its client would send the next too early."""
         self._left_at = math.inf
         """When its client left."""
         self._stopped: Callable[[], object] = lambda: None
@@ -390,7 +390,8 @@ class KeyedRequest:
             answer = stored.encode_plain_failure(result)
         else:
             if progress:
-                self._write(progress.note_of_failure(result, has_effects=self._run.has_effects()))
+                note = partial(progress.note_of_failure, result, has_effects=self._run.has_effects())
+                self._record(note, progress.is_still_running)
             self.close(result)
             return
         self._stop()
@@ -400,6 +401,13 @@ class KeyedRequest:
         self._ask_for_turn(0)
 
     def _count_step(self) -> None:
+        if progress := self._run.progress:
+            note = partial(progress.note, self._leased_ms, self._renewed_at)
+            self._record(note, partial(progress.is_still_due, leased_ms=self._leased_ms))
+
+    def _record(self, make_note: Callable[[], Note | None], is_still_due: Callable[[Found], bool]) -> None:
+        """Writes the step's outcome, and again if another run has changed the note. The result waits for that."""
+
         def noted(result: Failure | bool, now: float) -> None:
             if result is False:
                 self._look(read_again)
@@ -411,8 +419,8 @@ class KeyedRequest:
         def read_again(found: Found | Failure, now: float) -> None:
             if isinstance(found, Failure):
                 self.close(found)
-            elif progress and progress.is_still_due(found, self._leased_ms):
-                self._count_step()
+            elif is_still_due(found) and (note := make_note()):
+                self._journal.call(note, noted)
             else:
                 counted()
 
@@ -421,7 +429,7 @@ class KeyedRequest:
             for finish in held or ():
                 finish()
 
-        if (progress := self._run.progress) and (note := progress.note(self._leased_ms, self._renewed_at)):
+        if note := make_note():
             self._after_count = self._after_count or []
             self._journal.call(note, noted)
 
@@ -462,9 +470,10 @@ class KeyedRequest:
             self._running.cancel()
 
     def _stored(self, answer: bytes, last: Result, result: Receipt | Failure | bool, now: float) -> None:
+        is_own_key = isinstance(result, Receipt) and self._leased_ms in (0, result.step)  # It may have been used anew.
         if isinstance(result, Failure):
             self._finish([Failure.unknown(result.message)])
-        elif isinstance(result, Receipt) and result.applied and not self._runs_again(result):
+        elif isinstance(result, Receipt) and is_own_key and result.applied and not self._runs_again(result):
             self._finish(answers.first_answer(result, self._lease.fingerprint))
         elif answer is TOO_LARGE:
             self._delivered = None
@@ -482,7 +491,8 @@ class KeyedRequest:
         if denial and (self._has_dropped_a_run or (self._is_doubted and denial.is_fault)):
             results = [denial.marked(Applied.UNKNOWN)]
         elif self._run.progress and (is_stored or denial):
-            self._write(self._run.progress.note_of_withdrawal())
+            is_key_open = not is_stored and (self._was_leased or self._has_lapsed())
+            self._write(self._run.progress.note_of_withdrawal(is_key_open=is_key_open))
         if isinstance(last, Response) and last.origin and (lot := self._reply.find_lot()):
             lot.answered_by(last.origin)
         self._ask_for_turn(0)

@@ -51,6 +51,8 @@ class Reached(msgspec.Struct, array_like=True):
     """The digest of a step without a number that has begun, and may not have reached every sequence yet."""
     overtaken_ms: int = 0
     """When another step last began meanwhile. No step from before then can be completed."""
+    ended_ms: int = 0
+    """When the latest END began, which may be counted before a START that still streams."""
 
 
 _decode = msgspec.msgpack.Decoder(Reached).decode
@@ -77,6 +79,8 @@ class Progress:
         self._epoch = self._salt = b""
         self._own_note: bytes | None = None
         """The note as it last wrote it, if no other attempt at its number had begun."""
+        self._since: dict[str, object] = {}
+        """What other steps have noted of themselves while it ran, which the count of a START must keep."""
         self._offset_ms = 0.0
         """How far the journal's clock is ahead of this process's."""
 
@@ -142,7 +146,8 @@ class Progress:
     def is_uncounted(self, leased_ms: int) -> bool:
         """Says whether the note lacks this step, although its key, first leased at this time, has an answer."""
         if not self._request.start:
-            return self._follows_an_attempt
+            is_open = self._reached is not None and not self._reached.ended
+            return self._follows_an_attempt or (self._request.end and self._request.number is None and is_open)
         return not self._repeats_start and (self._reached is None or leased_ms > self._reached.began_ms)
 
     def is_stale(self, leased_ms: int) -> bool:
@@ -174,25 +179,40 @@ class Progress:
         request, reached, key = self._request, self._reached, self._digest
         if request.start:
             number = 1 if request.number is None else request.number
-            reached = Reached(
-                self._epoch, self._start if self._is_keyless else key, leased_ms, number, request.end, key
-            )
+            ended = request.end or bool(request.number is None and reached and reached.ended_ms > leased_ms)
+            reached = Reached(self._epoch, self._start if self._is_keyless else key, leased_ms, number, ended, key)
             reached.started_ms = int(now * 1e3 + self._offset_ms)
             reached.pin = self._pin
-            reached.salt = self._salt
+            reached = msgspec.structs.replace(reached, salt=self._salt, **self._since)
         elif reached and reached.number != _UNCOUNTED and reached.pin == self._pin:
-            reached = msgspec.structs.replace(reached, number=reached.number + 1, ended=request.end, key=key)
+            reached = msgspec.structs.replace(reached, number=reached.number + 1, key=key)
+            reached.ended |= request.end
             reached.next_ms = reached.attempts = 0
+        if reached and request.end and not request.start:
+            reached = msgspec.structs.replace(reached, ended_ms=leased_ms)
         if reached and reached.owed == key:
             reached = msgspec.structs.replace(reached, owed=b"")
         if reached and reached.running == key:
             reached = msgspec.structs.replace(reached, running=b"")
         return Note(self._lease.scope, self._note, encode(reached)) if reached else None
 
-    def is_still_due(self, found: Found, leased_ms: int) -> bool:
-        """Takes a note that another run has changed meanwhile, and says whether this step must be added to it."""
+    def _read_again(self, found: Found) -> tuple[Reached | None, Reached | None]:
+        """Takes a note that another run has changed meanwhile. Returns what it was, and what it is."""
         before, self._note, self._undo = self._reached, found.note, {}
         self._reached = after = _decode(found.note) if found.note else None
+        for name in ("owed", "running", "overtaken_ms") if before and after else ():
+            if getattr(before, name) != getattr(after, name):
+                self._since[name] = getattr(after, name)
+        return before, after
+
+    def is_still_running(self, found: Found) -> bool:
+        """Takes a changed note, and says whether this step's failure must be added to it."""
+        _, after = self._read_again(found)
+        return after is not None and after.running == self._digest
+
+    def is_still_due(self, found: Found, leased_ms: int) -> bool:
+        """Takes a changed note, and says whether this step must be added to it."""
+        before, after = self._read_again(found)
         if not (before and before.epoch) and after and after.number == _UNCOUNTED and not after.began_ms:
             return self._request.start  # The step behind a START that streams has found no note.
         if self._request.start and after and 0 < after.began_ms < leased_ms:
@@ -210,10 +230,10 @@ class Progress:
             changes["start"] = b""
         return self._change(**changes) if changes else None
 
-    def note_of_withdrawal(self) -> Note | None:
-        """Returns what to write if the attempt has had no effect."""
+    def note_of_withdrawal(self, *, is_key_open: bool) -> Note | None:
+        """Returns what to write if the attempt has had no effect. Another may have, or may yet, under an open key."""
         if self._undo:
-            return self._change(**self._undo)
+            return None if is_key_open else self._change(**self._undo)
         return self._change(next_ms=0) if self._own_note else None
 
     def _change(self, **fields: object) -> Note | None:
@@ -243,8 +263,9 @@ def notes_of_uncounted(request: Request, scope: bytes, pin: int, found: Found) -
     if reached and request.start:
         reached = _without_numbers(found.note, reached.epoch, found.server_ms)
         reached.pin = pin
-    elif reached and (reached.running or (request.end and not reached.ended)):
-        reached.ended |= request.end and pin in (reached.pin, 0)
+    elif reached and (reached.running or request.end):
+        if request.end and pin in (reached.pin, 0):
+            reached.ended, reached.ended_ms = True, found.server_ms
         if reached.running:
             reached.running, reached.overtaken_ms = b"", found.server_ms
     else:
