@@ -94,7 +94,7 @@ class Member(Process):
         self.apply, self.report = apply, report
         return self
 
-    async def call(self, method, revision):
+    async def call(self, method, model, revision, priority):
         assert method == "wake"
         self.clock.after(self.clock.latency(), self.deployment.wake, revision)
 

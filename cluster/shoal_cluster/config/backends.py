@@ -5,6 +5,7 @@ entry point. An entry point is imported only for a model that no built-in backen
 the models of the built-in backends. Both kinds are looked up once in each process.
 """
 
+import fnmatch
 import functools
 import importlib
 import logging
@@ -14,6 +15,7 @@ from importlib import metadata
 from typing import NamedTuple
 
 from shoal_cluster.config.registration import BackendRegistration, BuiltInRegistration
+from shoal_protos.model_config_pb2 import ModelConfig
 
 ENTRY_POINT_GROUP = "shoal.backends"
 ENSEMBLE = "ensemble"
@@ -146,3 +148,10 @@ def _load_entry_point(name: str) -> BackendRegistration | str:
 
 def _reserved_platforms(backend: str) -> set[str]:
     return {ENSEMBLE, *(f.platform for f in _built_in_formats() if f.platform and f.backend != backend)}
+
+
+def can_share_a_process(config: ModelConfig) -> bool:
+    backend = find_backend(config.backend)
+    if not isinstance(backend, BuiltInRegistration) or config.parameters.keys() & set(backend.process_parameters):
+        return False
+    return any(fnmatch.fnmatch(config.default_model_filename, pattern) for pattern in backend.shared_files)

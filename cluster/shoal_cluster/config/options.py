@@ -1,5 +1,6 @@
 """Shoal's additions to a config: the `parameters` whose keys start with `shoal.`."""
 
+import math
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
@@ -15,6 +16,7 @@ _Duration = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
 Weights = dict[int, Annotated[float, msgspec.Meta(ge=0, le=1e9)]]
 """Each version's part of the requests that name none."""
 TRAFFIC = "shoal.traffic"
+SCALE_DOWN_DELAY_S = 60
 
 
 class ModelOptions(msgspec.Struct, frozen=True):
@@ -29,7 +31,7 @@ class ModelOptions(msgspec.Struct, frozen=True):
     min_instances: Annotated[int, msgspec.Meta(ge=0, le=2**31)] | None = None
     max_instances: _Count | None = None
     target_queue_ms: _Duration = 100
-    scale_down_delay_secs: _Duration = 60
+    scale_down_delay_secs: _Duration | None = None
     runtime_env: dict[str, Any] = {}
     pad_inputs: dict[str, int | float] = {}
     trim_outputs: list[str] = []
@@ -62,7 +64,7 @@ def option_problems(config: ModelConfig) -> Iterator[Problem]:
             values[name] = _convert(name, text)
         except (msgspec.ValidationError, yaml.YAMLError) as error:
             yield Problem(("parameters", key), f"parameter {key!r} cannot be {text!r}: {error}")
-    if values.get("min_instances", 0) > values.get("max_instances", 0):
+    if values.get("min_instances", 0) > values.get("max_instances", math.inf):
         yield Problem(
             ("parameters", "shoal.min_instances"),
             "shoal.min_instances needs a shoal.max_instances that is at least as large",

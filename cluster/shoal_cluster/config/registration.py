@@ -63,6 +63,10 @@ class BuiltInRegistration(BackendRegistration):
     """Whether it runs only the models whose config names it, because its files have names that others use too."""
     source_parameter: str = ""
     """The parameter with which a config can say where the model is, in place of a version folder."""
+    shared_files: Collection[str] = ()
+    """The patterns of the model files that run none of their author's code, and so may share a process."""
+    process_parameters: Collection[str] = ()
+    """The parameters that affect a whole process. A model that sets one shares none."""
     check: str = ""
     """The function, as "module:function", that `shoal check` calls with each revision to get a list of warnings."""
 

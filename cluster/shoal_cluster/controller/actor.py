@@ -10,7 +10,7 @@ from typing import Any
 import ray
 
 from shoal_cluster.controller import uploads
-from shoal_cluster.controller.checkpoint import CheckpointStore, DeploymentSpec, SavedState, unpack_deployment
+from shoal_cluster.controller.checkpoint import CheckpointStore, DeploymentSpec, unpack_deployment
 from shoal_cluster.controller.clock import now
 from shoal_cluster.controller.model_list import ModelList
 from shoal_cluster.controller.model_manager import ModelManager
@@ -21,6 +21,7 @@ from shoal_cluster.controller.plan.metrics import EndpointMetrics, endpoint_metr
 from shoal_cluster.controller.plan.planner import Planner
 from shoal_cluster.controller.plan.state import ClusterState
 from shoal_cluster.controller.reconciler import Reconciler
+from shoal_cluster.controller.saved_state import SavedState
 from shoal_cluster.controller.upgrade import generation_of, journal_change
 from shoal_cluster.core.errors import ConfigError, ShoalError
 from shoal_cluster.core.formats import require_version, unpack
@@ -149,9 +150,9 @@ class Controller:
     async def split(self, model: str, weights: dict[int, float]) -> None:
         await self._models.split(model, weights)
 
-    async def wake(self, revision: str) -> None:
-        self._planner.wake(revision)
-        await self._reconciler.propagate()
+    async def wake(self, model: str, revision: str, priority: int) -> None:
+        self._planner.wake(model, revision, priority)
+        self._reconciler.wake()
 
     async def replace_list(self, config: bytes) -> None:
         await self._model_list.replace_on_request(config)
@@ -171,8 +172,10 @@ class Controller:
         await self._reconciler.refresh_reports()
         await asyncio.wait([nodes_listed], timeout=_NODE_LIST_WAIT_S)  # It does not return while the head is down.
         entries, subscribers, settings = await self.index(), self._planner.subscribers, self._deployment.settings
+        nodes = self._reconciler.nodes
+        memory = self._planner.instances.memory.accounts(nodes, settings.model_memory_bytes)
         status = views.status(
-            self._state, settings, entries, self._reconciler.nodes, subscribers.reports(), subscribers.statistics()
+            self._state, settings, entries, nodes, subscribers.reports(), subscribers.statistics(), memory
         )
         status |= {"time": now(), "silent_routers": subscribers.silent_routers(now())}
         return status | {"controller": {"node": ray.get_runtime_context().get_node_id(), "pid": os.getpid()}}
@@ -198,8 +201,9 @@ class Controller:
         await self._reconciler.propagate()
         return self._state.live_settings
 
-    async def read_chunk(self, revision: str, file: bytes, offset: int) -> bytes:
-        return await asyncio.to_thread(self._models.read_chunk, revision, unpack(file, File, "an instance"), offset)
+    async def read_chunk(self, model: str, revision: str, file: bytes, offset: int) -> bytes:
+        wanted = unpack(file, File, "an instance")
+        return await asyncio.to_thread(self._models.read_chunk, model, revision, wanted, offset)
 
     async def delete_application(self) -> None:
         spawn(asyncio.to_thread(_delete_application, self._checkpoint.application))

@@ -4,8 +4,8 @@ import asyncio
 import logging
 from collections.abc import Sequence
 
-from shoal_cluster.controller.checkpoint import SavedState
 from shoal_cluster.controller.model_manager import ModelManager
+from shoal_cluster.controller.saved_state import SavedState
 from shoal_cluster.controller.watcher import Found, Watcher
 from shoal_cluster.core.errors import ConfigError, FailedPrecondition, Forbidden, ShoalError
 from shoal_cluster.repository import model_list

@@ -9,18 +9,18 @@ from functools import partial
 
 from shoal_cluster.config.options import ModelOptions
 from shoal_cluster.controller import uploads
-from shoal_cluster.controller.checkpoint import SavedState
 from shoal_cluster.controller.clock import now
 from shoal_cluster.controller.journal import call_journal
 from shoal_cluster.controller.nodes import live_nodes
 from shoal_cluster.controller.pins import Pins
 from shoal_cluster.controller.plan import placement
 from shoal_cluster.controller.plan.ensembles import closes_cycle
-from shoal_cluster.controller.plan.instance_groups import expand
+from shoal_cluster.controller.plan.instance_groups import expand, min_scale_of
 from shoal_cluster.controller.plan.sleep import config_says_all
 from shoal_cluster.controller.plan.state import Load
 from shoal_cluster.controller.reconciler import Reconciler
 from shoal_cluster.controller.release_notes import ReleaseNotes
+from shoal_cluster.controller.saved_state import SavedState
 from shoal_cluster.controller.watcher import Found, Watcher
 from shoal_cluster.core.errors import ConfigError, FailedPrecondition, ModelError, NotFound, ShoalError, Unavailable
 from shoal_cluster.core.settings import Settings
@@ -262,7 +262,7 @@ class ModelManager:
             if not model.previous:
                 raise FailedPrecondition(f"model {name!r} has had no earlier revision since it was loaded")
             scale = max(version.scale for version in model.serving) or None
-            versions = [expand(revision, self.settings.host_policies, nodes, scale) for revision in model.previous]
+            versions = [expand(revision, self.settings, nodes, scale) for revision in model.previous]
             await self._load_composing_models(name, versions[0].composing_models)
             self._failed_ensembles.discard(name)
             self._planner.begin_load(name, Load(versions, reason, is_asked_for=True, is_rollback=True))
@@ -288,10 +288,10 @@ class ModelManager:
                 if name not in (*self._list_being_loaded, *self._checkpoint.listed):  # A reload may have just added it.
                     await self.unload(name, "it was removed from the repository")
 
-    def read_chunk(self, revision_id: str, file: File, offset: int) -> bytes:
-        if (revision := self._state.find_revision(revision_id)) is None:
+    def read_chunk(self, model: str, revision_id: str, file: File, offset: int) -> bytes:
+        if (version := self._state.find_version(model, revision_id)) is None:
             raise ConfigError("the model is no longer wanted")
-        return cache.read_chunk(revision, self._pins.pin(revision), file, offset)
+        return cache.read_chunk(version.revision, self._pins.pin(version.revision), file, offset)
 
     async def release_unwanted_files(self) -> None:
         # A load pins its files before the planner knows of it, so nothing is released while any lock is held.
@@ -315,7 +315,7 @@ class ModelManager:
         if not (revisions := await self._notes.recall(name, load.versions, asked=load.is_asked_for)):
             return load
         nodes = await asyncio.to_thread(live_nodes)
-        versions = [expand(revision, self.settings.host_policies, nodes) for revision in revisions]
+        versions = [expand(revision, self.settings, nodes) for revision in revisions]
         reason = "the journal says that the repository's release was rolled back"
         return Load(versions, reason, is_asked_for=True, is_rollback=bool(self._state.serving_versions(name)))
 
@@ -332,7 +332,7 @@ class ModelManager:
                     self._planner.begin_load(name, load)
                     if failure := await self._outcome([name]):
                         raise ConfigError(failure)
-                    self._state.models[name].weights = weights
+                    self._state.change(name).weights = weights
             except ConfigError as error:
                 self._planner.models.unload(name, "it had been rolled back")
                 self._planner.models.refuse_load(name, str(error), "the journal works again")
@@ -410,7 +410,9 @@ class ModelManager:
         for revision in revisions:
             self._pins.pin(revision)
         scales = (self._scale_for(revision, asked=asked) for revision in revisions)
-        versions = [expand(revision, policies, nodes, scale) for revision, scale in zip(revisions, scales, strict=True)]
+        versions = [
+            expand(revision, self.settings, nodes, scale) for revision, scale in zip(revisions, scales, strict=True)
+        ]
         return Load(versions, reason, failures, is_asked_for=asked)
 
     def _scale_for(self, revision: Revision, *, asked: bool) -> int | None:
@@ -418,6 +420,6 @@ class ModelManager:
         serving = self._state.serving_versions(revision.model)
         if same := next((version for version in serving if version.revision.id == revision.id), None):
             return same.scale or (None if asked else 0)
-        if serving or asked or ModelOptions.of(revision.parsed_config()).min_instances != 0:
+        if serving or asked or min_scale_of(ModelOptions.of(revision.parsed_config()), self.settings) != 0:
             return max((version.scale for version in serving), default=0) or None
         return 0 if config_says_all(revision, partial(read_file, revision.location)) else None

@@ -2,10 +2,13 @@
 
 import asyncio
 import logging
+import math
 from collections import deque
 from collections.abc import Callable
 
-from shoal_cluster.controller.checkpoint import CheckpointStore, SavedState
+import msgspec
+
+from shoal_cluster.controller.checkpoint import CheckpointStore
 from shoal_cluster.controller.clock import now
 from shoal_cluster.controller.instance_manager import InstanceManager
 from shoal_cluster.controller.journal import kill_frozen_journal, replace_journal, start_journal, stop_journal
@@ -15,6 +18,7 @@ from shoal_cluster.controller.plan.actions import Action, Verb
 from shoal_cluster.controller.plan.placement import Node
 from shoal_cluster.controller.plan.planner import Planner
 from shoal_cluster.controller.plan.subscribers import EXPIRE_EVERY_S
+from shoal_cluster.controller.saved_state import SavedState
 from shoal_cluster.runtime import ray_internals
 from shoal_cluster.runtime.actors import kill_actor
 from shoal_cluster.runtime.process import Signal, spawn
@@ -24,6 +28,8 @@ _TICK_S = 0.5
 _DRAIN_CHECK_S = 1
 _NODE_CHECK_S = 5
 _REFRESH_S = 1
+_FRESH_NODES_S = 0.1
+_COUNTS_SAVED_S = 30  # A subscriber that lives reports its counts again, so these serve only if it dies too.
 _log = logging.getLogger(__name__)
 
 
@@ -43,6 +49,10 @@ class Reconciler:
         self._gpu_demand = GpuDemand()
         self._replacing_journal: asyncio.Task[None] | None = None
         self._steps_begun = 0
+        self._is_on_timer = True
+        self._nodes_listed_at = self._counts_saved_at = -math.inf
+        self._saved_roll_calls = -1
+        self._unsaved: set[str] = set()
         self._due = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
         self._stepped = Signal()
@@ -79,24 +89,35 @@ class Reconciler:
 
     async def sync(self, request: SyncRequest) -> SyncResponse:
         """Records a subscriber's report, and holds its call until there is news for it."""
-        subscribers = self.planner.subscribers
-        if active := subscribers.active_models(request):
+        planner, state, subscribers = self.planner, self.planner.state, self.planner.subscribers
+        if request.publisher != planner.tables.publisher:  # Its counts are complete only once it has heard of that.
+            request = msgspec.structs.replace(request, refresh_number=-1)
+        facts = state.journal, state.journal_error, state.opened, subscribers.roll_calls
+        if active := planner.heard(request, now()):
             self.instances.ping_soon(active)
-        state = self.planner.state
-        journal = state.journal, state.journal_error
-        if subscribers.heard(request, now()):
-            self._wake_soon()
-        if (state.journal, state.journal_error) != journal:
+        if facts[:2] != (state.journal, state.journal_error) or planner.waits_for_reports:
             self.wake()
+        elif (
+            state.touched
+            or subscribers.failovers
+            or facts[2:] != (state.opened, subscribers.roll_calls)
+            or (active and now() > self._counts_saved_at + _COUNTS_SAVED_S)
+        ):
+            self._wake_soon()
         self._reported.fire()
-        if not self._table_for(request) and request.refresh_number == subscribers.refresh_number:
+        if not self._published or not (
+            self._lacks_table(request) or request.refresh_number != subscribers.refresh_number
+        ):
             await self._news.wait(request.wait_s)
-        return SyncResponse(
-            self._table_for(request), subscribers.refresh_number, subscribers.demand_besides(request.subscriber)
-        )
+        if self._published is not planner.routing_table:  # No table may be seen before it has been saved.
+            await self._news.wait(request.wait_s)
+        is_saved = self._published is planner.routing_table
+        table, changed = self._news_for(request) if is_saved else (None, None)
+        demand = subscribers.demand_besides(request.subscriber)
+        return SyncResponse(table, subscribers.refresh_number, demand, planner.tables.publisher, changed)
 
     def leave(self, request: SyncRequest) -> None:
-        self.planner.subscribers.heard(request, now())
+        self.planner.heard(request, now())
         self.planner.subscribers.leave(request.subscriber)
         self._reported.fire()
         self._wake_soon()
@@ -118,17 +139,14 @@ class Reconciler:
         """Unloads every instance and stops the journal. Call it once `run` has been cancelled."""
         if self._replacing_journal:
             self._replacing_journal.cancel()
-        self.instances.warm.keep_on(())
         await asyncio.gather(*map(self.instances.stop, self.planner.state.instances))
+        self.instances.keep_warm(())
         await stop_journal(self.planner.settings.name)
 
     async def _step_when_due(self) -> None:
         attempts = Attempts("reconciling", self._step)
         while True:
             self._due.clear()
-            if self._timer:
-                self._timer.cancel()
-                self._timer = None
             if not await attempts.run():  # Most likely the head is down, and will be back.
                 await asyncio.sleep(_TICK_S)
                 continue
@@ -138,9 +156,11 @@ class Reconciler:
 
     async def _step(self) -> None:
         self._steps_begun += 1
-        self.nodes = await asyncio.to_thread(live_nodes)
-        self._pending += self.planner.plan(self.nodes, now())
-        await self._checkpoints.save(self._checkpoint)
+        if now() > self._nodes_listed_at + _FRESH_NODES_S:
+            self.nodes, self._nodes_listed_at = await asyncio.to_thread(live_nodes), now()
+        on_timer, self._is_on_timer = self._is_on_timer, False
+        self._pending += self.planner.plan(self.nodes, now(), on_timer=on_timer)
+        await self._save()
         if self.planner.routing_table is not self._published:
             self._published = self.planner.routing_table
             self.planner.subscribers.expect_reports(now())
@@ -149,9 +169,18 @@ class Reconciler:
             await self._carry_out(self._pending[0])
             self._log(self._pending.popleft())
         self._gpu_demand.show(self.planner.instances.waiting_for_a_device())
-        self.instances.warm.keep_on(self.planner.nodes_to_keep_warm(self.nodes))
+        self.instances.keep_warm(self.planner.nodes_to_keep_warm(self.nodes), self.planner.instances.crowded)
         self.steps_done = self._steps_begun
         self._stepped.fire()
+
+    async def _save(self) -> None:
+        self._unsaved |= self.planner.planned
+        roll_calls = self.planner.subscribers.roll_calls
+        with_counts = roll_calls != self._saved_roll_calls or now() > self._counts_saved_at + _COUNTS_SAVED_S
+        await self._checkpoints.save(self._checkpoint, self._unsaved, with_counts=with_counts)
+        self._unsaved = set()
+        if with_counts:
+            self._saved_roll_calls, self._counts_saved_at = roll_calls, now()
 
     async def _carry_out(self, action: Action) -> None:
         journal = self.planner.settings, self.planner.state.deployment, self.planner.instances.generation
@@ -175,10 +204,22 @@ class Reconciler:
             _log.log(action.log_level, "%s", action)
 
     def _wake_soon(self) -> None:
-        self._timer = self._timer or asyncio.get_running_loop().call_later(_TICK_S, self.wake)
+        self._timer = self._timer or asyncio.get_running_loop().call_later(_TICK_S, self._tick)
 
-    def _table_for(self, request: SyncRequest) -> RoutingTable | None:
-        return self._published if self._published and self._published.serial != request.report.serial else None
+    def _tick(self) -> None:
+        self._timer, self._is_on_timer = None, True
+        self.wake()
+
+    def _lacks_table(self, request: SyncRequest) -> bool:
+        is_ours = request.publisher == self.planner.tables.publisher
+        return self._published is not None and not (is_ours and self._published.serial == request.report.serial)
+
+    def _news_for(self, request: SyncRequest) -> tuple[RoutingTable | None, set[str] | None]:
+        if not self._lacks_table(request):
+            return None, None
+        if request.publisher == self.planner.tables.publisher:
+            return self.planner.tables.since(request.report.serial)
+        return self._published, None
 
     async def _check_draining(self) -> None:
         draining = await asyncio.to_thread(ray_internals.draining_nodes)

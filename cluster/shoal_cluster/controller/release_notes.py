@@ -39,6 +39,7 @@ class ReleaseNotes:
         self._known: dict[str, StoredRelease] | None = None
         """The notes as they were first read, or last written by this controller."""
         self._unstored: set[str] = set()
+        self._unchecked: set[str] = set()
         self._marks: dict[str, Mark] = {}
         self._has_waited = False
         self._reading = asyncio.Lock()
@@ -85,7 +86,7 @@ class ReleaseNotes:
         Raises ConfigError if the files of those revisions cannot be had.
         """
         stored = (self._known or {}).get(name)
-        model = self._state.models.setdefault(name, ModelRecord())
+        model = self._state.change(name)
         if not stored or (model.recalled and model.serving):
             model.recalled |= self.are_read or asked
             return []
@@ -98,7 +99,7 @@ class ReleaseNotes:
         instead = await self._fetch(name, stored, revisions[-1].location) if goes_back else []
         is_same = goes_back or await self._all_match(revisions, stored.stable)
 
-        model.recalled = True
+        self._state.change(name).recalled = True  # A step may have passed while files were read.
         model.rejected = list(dict.fromkeys([*rejected, *model.rejected]))
         if not model.serving or not model.weights:
             model.weights = stored.weights if goes_back or split_of(offered) == stored.split else {}
@@ -111,16 +112,18 @@ class ReleaseNotes:
         return instead
 
     async def store(self, name: str | None = None) -> None:
-        """Stores the release of one model or of all, where it has changed. Raises Unavailable if it cannot."""
+        """Stores the release of one model, or of any that has changed. Raises Unavailable if it cannot."""
         if self._known is None or (name and not self._state.models[name].recalled):
             raise Unavailable(f"the journal {self._state.journal_error or UNREACHABLE}")
         async with self._writing:
-            for each in [name] if name else list(self._state.models):
+            self._unchecked |= self._planner.take_planned()
+            for each in [name] if name else sorted(self._unchecked | self._unstored):
                 known = self._known.get(each, StoredRelease())
                 release = await self._describe(self._state.models[each], known)
                 if release != known or each in self._unstored:
                     self._known[each] = await self._write(each, release)
                     self._unstored.discard(each)
+                self._unchecked.discard(each)
 
     def keep_only(self, revisions: Collection[str]) -> None:
         """Forgets the marks of other revisions, unless they are rejected."""

@@ -88,6 +88,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     max_graph_sessions: Annotated[_Count, _about("open graph sessions, each of which is a process")] = 8
 
     host_policies: dict[str, HostPolicy] = {}
+    sleep_after_secs: Annotated[
+        _Period, _about("lets every model sleep once it has been idle for this long, or to make room; 0 is off")
+    ] = 0
+    model_memory_bytes: Annotated[
+        int, Meta(ge=0), _about("for the models of each node; 0 takes most of the node's own limit")
+    ] = 0
+    max_wakes: Annotated[_Count, _about("sleeping models that start at once on one node")] = 4
     placement_timeout_secs: Annotated[_Seconds, _about("how long a load waits for a node that fits")] = 600
     load_timeout_secs: Annotated[_Seconds, _about("how long an instance may take to fetch and load its model")] = 3600
     max_execution_secs: Annotated[

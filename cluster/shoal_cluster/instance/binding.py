@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import math
 import os
 import platform
@@ -21,10 +22,15 @@ def bind(name: str, policy: HostPolicy) -> int:
     """Binds the process, and returns how many threads the model should use. Call it on the model's thread."""
     if (policy.cores() or policy.numa_node is not None) and platform.system() != "Linux":
         raise ConfigError(f"host policy {name!r} binds cores or memory, which needs Linux")
-    if cores := policy.cores():
-        _bind_cores(name, cores)
     if policy.numa_node is not None:
         _bind_memory(name, policy.numa_node)
+    return _bind_process(name, policy)
+
+
+@functools.cache
+def _bind_process(name: str, policy: HostPolicy) -> int:
+    if cores := policy.cores():
+        _bind_cores(name, cores)
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = min(usable, math.ceil(policy.cpus) or usable)
     # Ray has set these to the number of reserved CPUs (1 by default), and numpy has already read them.

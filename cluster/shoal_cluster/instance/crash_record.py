@@ -1,4 +1,4 @@
-"""A file in which an instance notes its running batch, so that the cause of its death can be told afterwards."""
+"""A file in which a process's instances note their running batches, so that its death can be explained afterwards."""
 
 import contextlib
 import ctypes
@@ -9,7 +9,7 @@ import re
 import signal
 import struct
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -18,12 +18,16 @@ import msgspec
 import psutil
 
 from shoal_cluster.core.request import KeyOrigin, Request
-from shoal_cluster.instance.spec import Death
+from shoal_cluster.instance.spec import MAX_SHARING, Death
 from shoal_cluster.instance.thread import TIME_LIMIT_SIGNAL
 from shoal_cluster.runtime.actors import private_folder
 
-_HEADER = struct.Struct("<qIH")  # The node's count of OOM kills, the batch's size, and the length of its IDs.
+_OOM_KILLS = struct.Struct("<q")
+_BATCH = struct.Struct("<iH")  # Its size, and the length of its IDs.
+_LOADING = -1
 _PAGE_BYTES = 4096
+_NAME_BYTES = 1024
+_STACK_OFFSET = (1 + MAX_SHARING) * _PAGE_BYTES
 _KEPT_S = 600
 _MAX_IDS = 16
 _MAX_ID_CHARACTERS = 40
@@ -38,16 +42,16 @@ _SIGNALS = {
 
 
 class CrashRecord:
-    """The file's first page describes the batch. A dying process appends its stack."""
+    """A page has the node's count of OOM kills, and each other is an instance's. A dying process adds its stack."""
 
     def __init__(self) -> None:
         _remove_unread_records()
         self._path = _path(os.getpid())
         self._file = self._path.open("w+b", buffering=0)
-        self._file.write(bytes(_PAGE_BYTES))
-        self._page = mmap.mmap(self._file.fileno(), _PAGE_BYTES)
+        self._file.truncate(_STACK_OFFSET)
+        self._file.seek(_STACK_OFFSET)
+        self._pages = memoryview(mmap.mmap(self._file.fileno(), _STACK_OFFSET))
         self.refresh()
-        self.end()
         faulthandler.enable(self._file, all_threads=False)
         faulthandler.register(TIME_LIMIT_SIGNAL, self._file, all_threads=False, chain=True)
         os._exit = partial(self._exit, os.getpid(), os._exit)
@@ -62,9 +66,25 @@ class CrashRecord:
 
     def refresh(self) -> None:
         """Call it now and then, so that an earlier OOM kill on this node is not taken for this process's."""
-        self._oom_kills = _oom_kills()
+        _OOM_KILLS.pack_into(self._pages, 0, _oom_kills())
         os.utime(self._file.fileno())
         _sign_of_life(os.getpid()).touch()
+
+    def page_for(self, instance: str) -> "InstancePage":
+        return InstancePage(next(page for page in _instance_pages(self._pages) if not page[0]), instance)
+
+    def remove(self) -> None:
+        self._path.unlink(missing_ok=True)
+        _sign_of_life(os.getpid()).unlink(missing_ok=True)
+
+
+class InstancePage:
+    """One instance's part of the record: its name, and then what it is doing."""
+
+    def __init__(self, page: memoryview, instance: str) -> None:
+        self._name, self._batch = page[:_NAME_BYTES], page[_NAME_BYTES:]
+        self._name[:] = instance.encode()[-_NAME_BYTES:].ljust(_NAME_BYTES, b"\0")
+        self.end()
 
     def begin(self, requests: Sequence[Request]) -> None:
         data = b""
@@ -72,37 +92,50 @@ class CrashRecord:
             if request.id or request.request_id or request.sequence_id:
                 ids = [str(name)[:_MAX_ID_CHARACTERS] for each in requests[:_MAX_IDS] if (name := _name_of(each))]
                 data = msgspec.msgpack.encode(ids)
-                self._page[_HEADER.size : _HEADER.size + len(data)] = data
+                self._batch[_BATCH.size : _BATCH.size + len(data)] = data
                 break
-        _HEADER.pack_into(self._page, 0, self._oom_kills, len(requests), len(data))
+        _BATCH.pack_into(self._batch, 0, len(requests), len(data))
+
+    def begin_loading(self) -> None:
+        _BATCH.pack_into(self._batch, 0, _LOADING, 0)
 
     def end(self) -> None:
-        _HEADER.pack_into(self._page, 0, self._oom_kills, 0, 0)
+        _BATCH.pack_into(self._batch, 0, 0, 0)
 
-    def remove(self) -> None:
-        self._path.unlink(missing_ok=True)
-        _sign_of_life(os.getpid()).unlink(missing_ok=True)
+    def release(self) -> None:
+        self._name[0] = 0
 
 
-def take_record(pid: int) -> Death | None:
+def take_record(pid: int, instances: list[str]) -> dict[str, Death] | None:
     """Reads and deletes the record of a process that has died on this node."""
     try:
         data = _path(pid).read_bytes()
         _path(pid).unlink()
-        oom_kills, requests, length = _HEADER.unpack_from(data)
-        ids = msgspec.msgpack.decode(data[_HEADER.size :][:length], type=list[str]) if length else []
+        (oom_kills,) = _OOM_KILLS.unpack_from(data)
+        batches = {
+            bytes(page[:_NAME_BYTES]).rstrip(b"\0"): _batch_on(page) for page in _instance_pages(memoryview(data))
+        }
     except (OSError, struct.error, msgspec.DecodeError):
         return None
     has_exited = not _sign_of_life(pid).exists()
     _sign_of_life(pid).unlink(missing_ok=True)
-    stack = data[_PAGE_BYTES:][:_MAX_STACK_BYTES].decode(errors="replace").strip()
+    stack = data[_STACK_OFFSET:][:_MAX_STACK_BYTES].decode(errors="replace").strip()
     name = next(
         (number.name for text, number in _SIGNALS.items() if stack.startswith(f"Fatal Python error: {text}")), ""
     )
     frames = "\n".join(re.findall(r"(?m)^  File .*", stack))
-    return Death(
-        requests, ids, name, bool(stack) and not name, not stack and _oom_kills() > oom_kills, frames, has_exited
-    )
+    facts = name, bool(stack) and not name, not stack and _oom_kills() > oom_kills, frames, has_exited
+    found = {instance: batches.get(instance.encode()[-_NAME_BYTES:], (0, [])) for instance in instances}
+    return {instance: Death(max(size, 0), ids, *facts, size == _LOADING) for instance, (size, ids) in found.items()}
+
+
+def _instance_pages(pages: memoryview) -> Iterator[memoryview]:
+    return (pages[start : start + _PAGE_BYTES] for start in range(_PAGE_BYTES, _STACK_OFFSET, _PAGE_BYTES))
+
+
+def _batch_on(page: memoryview) -> tuple[int, list[str]]:
+    size, length = _BATCH.unpack_from(page, _NAME_BYTES)
+    return size, msgspec.msgpack.decode(page[_NAME_BYTES + _BATCH.size :][:length], type=list[str]) if length else []
 
 
 def _remove_unread_records() -> None:

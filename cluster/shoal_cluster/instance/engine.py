@@ -15,7 +15,7 @@ from shoal_cluster.backends.runner import BatchResults, Runner
 from shoal_cluster.config.spec import ModelSpec
 from shoal_cluster.core.request import Request
 from shoal_cluster.core.tensors import Tensor
-from shoal_cluster.instance.crash_record import CrashRecord
+from shoal_cluster.instance.crash_record import InstancePage
 from shoal_cluster.instance.outlets import Outlets
 from shoal_cluster.instance.permits import Permits
 from shoal_cluster.instance.thread import ModelThread
@@ -35,7 +35,7 @@ class Engine(Runner):
         backend: Backend,
         spec: ModelSpec,
         thread: ModelThread,
-        record: CrashRecord,
+        record: InstancePage,
         permits: Permits | None = None,
         node: str = "",
         fetch: Callable[[str, Tensor], Tensor] | None = None,

@@ -27,9 +27,9 @@ def take_over() -> None:
     _work.get()()
 
 
-def start(work: Callable[[], None]) -> None:
-    """Runs a function that never returns: on the main thread if that is free, and otherwise on a new one."""
-    if _work:
+def start(work: Callable[[], None], *, for_good: bool) -> None:
+    """Runs a function on a new thread, or on the main thread if that is free and it needs it `for_good`."""
+    if _work and for_good:
         _work.put(work)
     else:
         threading.Thread(target=work, name="model", daemon=True).start()

@@ -40,6 +40,19 @@ class InstanceArguments(msgspec.Struct, frozen=True):
     logs: LogSettings
     name: str
     """The name by which routers know it."""
+    is_shared: bool = False
+    """Whether other models may have instances in the same process."""
+
+
+class ProcessMemory(msgspec.Struct, frozen=True):
+    """What an actor's process takes with its children, and how much its node or container has."""
+
+    used_bytes: int = 0
+    limit_bytes: int = 0
+
+
+MAX_SHARING = 256
+"""The most instances in one process, which bounds what one crash restarts."""
 
 
 class Loaded(msgspec.Struct, frozen=True):
@@ -77,10 +90,14 @@ class Health(msgspec.Struct, frozen=True):
     address: Address | None = None
     loaded: Loaded | None = None
     has_metrics: bool = False
+    loaded_bytes: int = 0
+    """The memory that it took when it had loaded. `peak_bytes` is the most that it took until then."""
+    peak_bytes: int = 0
+    process: ProcessMemory = ProcessMemory()
 
 
 class Death(msgspec.Struct, frozen=True):
-    """What an instance's node knows of how its process ended."""
+    """What an instance's node knows of how its process ended, and of what the instance was doing."""
 
     requests: int
     """The size of the batch that was running, or 0."""
@@ -90,3 +107,4 @@ class Death(msgspec.Struct, frozen=True):
     out_of_memory: bool
     stack: str
     exited: bool = False
+    was_loading: bool = False

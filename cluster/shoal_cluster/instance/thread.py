@@ -54,6 +54,7 @@ class _Watchdog:
         event = _EVENT.pack(0, TIME_LIMIT_SIGNAL, _SIGEV_THREAD_ID, threading.get_native_id())
         if library.timer_create(time.CLOCK_MONOTONIC, event, ctypes.byref(self._timer)):
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self.delete = partial(library.timer_delete, self._timer)
 
     def set_limit(self, seconds: float) -> None:
         self.arm = partial(self._set, _TIMES.pack(0, 0, int(seconds), int(seconds % 1 * 1e9)), None)
@@ -62,8 +63,10 @@ class _Watchdog:
 class ModelThread:
     """Runs jobs one at a time, and reads the instance's sockets between them."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_shared: bool = False) -> None:
+        """With `is_shared`, its process goes on without it after `stop`."""
         self._loop = asyncio.get_running_loop()
+        self._has_stopped = False
         self._jobs: deque[Callable[[], None]] = deque()
         self._sockets = selectors.DefaultSelector()
         self._reading = threading.Lock()  # The thread that holds it is the one that reads the sockets.
@@ -74,14 +77,29 @@ class ModelThread:
         self._wakeups, self._wake = socket.socketpair()
         self._wake.setblocking(False)
         self.add_reader(self._wakeups.fileno(), lambda: self._wakeups.recv(4096))
-        main_thread.start(self._work)
+        main_thread.start(self._work, for_good=not is_shared)
 
     def submit(self, job: Callable[[], None]) -> None:
         """Queues a job, from any thread. If the job raises, the process ends."""
         self._jobs.append(job)
         if self._waiting:
             self._waiting = False
-            self._wake.send(b"\0")
+            with contextlib.suppress(OSError):  # It may have stopped since.
+                self._wake.send(b"\0")
+
+    async def stop(self) -> None:
+        """Ends the thread after the jobs that are queued. Its other sockets must have been closed."""
+
+        def last_job() -> None:
+            self._has_stopped = True
+
+        await self.call(last_job)
+        if self._loop_reads:
+            self._loop.remove_reader(self._sockets.fileno())
+        self._loop_reads = True  # Nothing starts to read any more.
+        for resource in (self._sockets, self._wakeups, self._wake):
+            resource.close()
+        self._jobs.clear()
 
     def submit_later(self, delay_s: float, job: Callable[[], None]) -> None:
         self._loop.call_soon_threadsafe(self._loop.call_later, delay_s, self.submit, job)
@@ -103,6 +121,17 @@ class ModelThread:
     def limit_jobs(self, seconds: float) -> None:
         """Makes any later job that takes longer kill the process."""
         self.submit(lambda: self._watchdog.set_limit(seconds))
+
+    @contextlib.contextmanager
+    def within(self, seconds: float) -> Iterator[None]:
+        """Gives a part of a job that has no time limit one of its own."""
+        self._watchdog.set_limit(seconds)
+        self._watchdog.arm()
+        try:
+            yield
+        finally:
+            self._watchdog.set_limit(0)
+            self._watchdog.disarm()
 
     def restart_clock(self) -> None:
         """Gives the running job its whole time limit again."""
@@ -131,7 +160,7 @@ class ModelThread:
         typical_s = 0.0
         try:
             self._watchdog = _Watchdog()
-            while True:
+            while not self._has_stopped:
                 with self._reading:
                     self._waiting = True
                     ready = self._sockets.select(0 if self._jobs else None)
@@ -140,6 +169,7 @@ class ModelThread:
                         key.data()
                 if self._jobs:
                     typical_s += (self._run_next_job(expect_slow=typical_s > _SLOW_JOB_S) - typical_s) / 4
+            self._watchdog.delete()
         except BaseException:
             # Someone waits for the job's answer, and only the death of this process makes them try elsewhere.
             _log.exception("the instance cannot go on")

@@ -16,7 +16,7 @@ import numpy as np
 
 from shoal_cluster.config.ensemble import steps_of
 from shoal_cluster.config.spec import Labels, ModelSpec
-from shoal_cluster.core.errors import InvalidRequest
+from shoal_cluster.core.errors import Code, InvalidRequest, Unavailable
 from shoal_cluster.core.reply import Lot, Reply
 from shoal_cluster.core.request import Request
 from shoal_cluster.core.tensors import DTYPES, Tensor
@@ -113,7 +113,10 @@ class ModelPlan:
         if scope.affinity:
             batching = msgspec.structs.replace(batching, affinity=scope.affinity)
         if served.info.dormant:
-            served.wake()
+            served.wake(request.priority)
+        elif served.info.refusal:
+            served.counts.record_failure(Code.UNAVAILABLE)
+            raise Unavailable(served.info.refusal)
         if request.callers:
             batching = served.avoid_callers(request, batching)
         return served, batching

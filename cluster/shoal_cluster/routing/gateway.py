@@ -42,7 +42,7 @@ from shoal_cluster.runtime.ticker import Ticker
 from shoal_cluster.scheduling.budget import MemoryBudget
 from shoal_cluster.scheduling.effects import Reach
 from shoal_cluster.scheduling.queue import Entry
-from shoal_cluster.scheduling.routing_table import Report, RoutingTable
+from shoal_cluster.scheduling.routing_table import FOR_A_CALLER, Report, RevisionInfo, RoutingTable
 from shoal_cluster.scheduling.statistics import Counts, Statistics
 from shoal_cluster.scheduling.turns import Turns
 from shoal_cluster.scheduling.vigil import Vigil
@@ -74,7 +74,10 @@ class Gateway:
         self.budget = MemoryBudget(settings.max_queue_bytes, settings.max_reply_bytes)
         self.budget.on_excess = lambda: asyncio.get_running_loop().call_soon(self.budget.trim, monotonic())
         self._cache = CachedAnswers(size, self.resolve) if (size := settings.response_cache_byte_size) else None
+        self._serves_a_model = role == "caller" and not is_driver
+        self._table = RoutingTable()
         self._revisions: dict[str, ServedModel] = {}
+        self._replaced_streamers: list[ServedModel] = []
         self._plans: dict[str, ModelPlan] = {}
         self._once_called: set[str] = set()
         """The models that had a revision with `Reach.CALLS`. A request may outlive the member that stepped for it."""
@@ -350,31 +353,44 @@ class Gateway:
         return NotFound(f"Request for unknown model: {model!r} version {version!r} is not found")
 
     def _apply(self, table: RoutingTable) -> None:
-        for revision in self._revisions.keys() - table.revisions.keys():
-            gone = self._revisions.pop(revision)
-            if Reach.CALLS in gone.reach:
-                self._once_called.add(gone.spec.name)
-            gone.close(Failure(Code.UNAVAILABLE, f"model {gone.spec.name!r} was replaced or unloaded; try again"))
+        """Looks only at what has changed, unless a revision has come or gone, or has another share of the traffic."""
+        before, self._table = self._table, table
+        changed = {key: info for key, info in table.revisions.items() if before.revisions.get(key) is not info}
+        gone = [self._revisions.pop(key) for key in before.revisions.keys() - table.revisions.keys()]
+        for served in gone:
+            if Reach.CALLS in served.reach:
+                self._once_called.add(served.spec.name)
+            served.close(Failure(Code.UNAVAILABLE, f"model {served.spec.name!r} was replaced or unloaded; try again"))
         apply_log_settings(table.live_settings.logs)
-        self.journaled.update(table)
+        self.journaled.update(table, [*changed.values(), *(served.info for served in gone)])
+        is_reshaped = bool(gone)
+        for key, info in changed.items():
+            if known := self._revisions.get(key):
+                is_reshaped |= known.is_reshaped_by(info)
+                known.update(info)
+            else:
+                self._revisions[key], is_reshaped = self._serve(key, info), True
+        for key in changed if table.journal_error == before.journal_error else table.revisions:
+            self._revisions[key].journal_error = table.journal_error
+        if is_reshaped:
+            self._replan(table)
+        for old in self._replaced_streamers:
+            old.hand_over(self.plan(old.spec.name).successor_of)
+
+    def _serve(self, revision: str, info: RevisionInfo) -> ServedModel:
+        counts = self.statistics.setdefault(info.model, {}).setdefault(info.version, Counts())
+        account, members, wake = self.budget.for_model(info.model), _Members(self), partial(self._wake, info.model)
+        return ServedModel(revision, info, counts, self.settings, account, members, self.journaled.client_of, wake)
+
+    async def _wake(self, model: str, revision: str, priority: int) -> None:
+        await self.subscription.call("wake", model, revision, FOR_A_CALLER if self._serves_a_model else priority)
+
+    def _replan(self, table: RoutingTable) -> None:
         if self._cache:
             self._cache.update(table)
-        wake = partial(self.subscription.call, "wake")
-        for revision, info in table.revisions.items():
-            if revision in self._revisions:
-                self._revisions[revision].update(info)
-            else:
-                counts = self.statistics.setdefault(info.model, {}).setdefault(info.version, Counts())
-                account, members = self.budget.for_model(info.model), _Members(self)
-                self._revisions[revision] = ServedModel(
-                    revision, info, counts, self.settings, account, members, self.journaled.client_of, wake
-                )
-            self._revisions[revision].journal_error = table.journal_error
         self._plans = make_plans(self._revisions.values())
         self._find_labels()
-        for old in self._revisions.values():
-            if old.spec.decoupled and not old.info.current:
-                old.hand_over(self.plan(old.spec.name).successor_of)
+        self._replaced_streamers = [s for s in self._revisions.values() if s.spec.decoupled and not s.info.current]
         if any(plan.leads_to_sequences for plan in self._plans.values()):
             self._keep_vigil()
 
@@ -396,7 +412,7 @@ class Gateway:
         fallbacks: dict[str, str] = {}
         report = Report(statistics=self.statistics, about={"ray_fallbacks": fallbacks})
         report.demand = demand_of(self.gates, monotonic())
-        for served in self._revisions.values():
+        for served in [served for served in self._revisions.values() if served.has_news()]:
             fallbacks |= served.links.fallbacks()
             served.report(report)
         self.journaled.report(report)

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Collection, Coroutine, Iterator
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from shoal_cluster.runtime.journal.connection import JournalConnection
 from shoal_cluster.runtime.process import spawn
 from shoal_cluster.scheduling.budget import MemoryBudget
 from shoal_cluster.scheduling.effects import Reach
-from shoal_cluster.scheduling.routing_table import Report, RoutingTable
+from shoal_cluster.scheduling.routing_table import Report, RevisionInfo, RoutingTable
 from shoal_cluster.scheduling.statistics import Statistics
 from shoal_cluster.sequences.journal_client import JournalClient
 from shoal_cluster.sequences.quota import Quota
@@ -112,12 +112,17 @@ class Journaled:
         """Returns None if the server has no journal, and does not start one."""
         return self[model].journal if self.table.journal else None
 
-    def update(self, table: RoutingTable) -> None:
-        self.table = table
+    def update(self, table: RoutingTable, changed: Collection[RevisionInfo]) -> None:
+        """`changed` has the revisions that have come, gone or changed since the last table."""
+        has_moved, self.table = table.journal != self.table.journal, table
         self._connection.update(table.journal)
-        for journaled in self._models.values():
-            journaled.update(table)
-        for info in table.revisions.values():
+        models = {info.model for info in changed}
+        for model, journaled in self._models.items():
+            if has_moved or model in models or journaled.router.is_blocked:
+                journaled.update(table)
+            else:
+                journaled.router.table = table
+        for info in changed:
             if info.stateful:
                 self[info.model]  # Its links are opened before its first step.
 

@@ -91,7 +91,7 @@ class ServedModel:
         account: RequestAccount,
         members: Members,
         find_journal: Callable[[str], JournalClient | None],
-        wake: Callable[[str], Coroutine[Any, Any, object]] | None = None,
+        wake: Callable[[str, int], Coroutine[Any, Any, object]] | None = None,
     ) -> None:
         self.revision = revision
         self.info = info
@@ -124,6 +124,8 @@ class ServedModel:
         """It only charges them to the memory budget."""
         self._outcomes = Outcomes()
         self._waking: asyncio.Task[object] | None = None
+        self._wake_priority = 0
+        """That of the most urgent request for which it has asked to be woken, if it still waits."""
         self.baseline: ServedModel | None = None
         """During its rollout, the revision that serves what it fails."""
         self.leads: dict[str, Leads] = {}
@@ -215,8 +217,12 @@ class ServedModel:
         wait_s = settings.placement_timeout_secs + settings.load_timeout_secs if info.dormant else 0
         self._batcher.wait_for_instances(wait_s or settings.instance_wait_secs, monotonic())
         self.info = info
-        if info.dormant and self.scheduler.unfinished:
-            self.wake()
+        if not (info.dormant and info.restarting):
+            priority, self._wake_priority = self._wake_priority, 0
+            if info.dormant and self.scheduler.unfinished:
+                self.wake(priority)
+        if info.refusal:
+            self.scheduler.close(Failure(Code.UNAVAILABLE, info.refusal), monotonic())
         self.links.update({} if self.spec.stateful else info.instances)
         for name in self._batcher.targets:
             self._batcher.targets.set_draining(name, name in info.draining)
@@ -224,10 +230,23 @@ class ServedModel:
         self._batcher.denylist.follow(info.refused)
         self._ticker.wake()
 
-    def wake(self) -> None:
-        """Tells the controller of a request to a sleeping model sooner than the next report would."""
-        if self._wake and not self.info.restarting and (not self._waking or self._waking.done()):
-            self._waking = spawn(self._wake(self.revision))
+    def wake(self, priority: int = 0) -> None:
+        """Tells the controller of a request to a sleeping model sooner than the next report would, and how urgent."""
+        priority = priority or self._policy.default_level or self.spec.options.default_priority_level
+        if self._wake and not 0 < self._wake_priority <= priority:
+            self._wake_priority, self._waking = priority, spawn(self._wake(self.revision, priority))
+
+    def is_reshaped_by(self, info: RevisionInfo) -> bool:
+        """Says whether a change concerns more than its instances, so that the models' plans must be made again."""
+        old = self.info
+        is_named_elsewhere = bool(info.labels) or self.spec.is_ensemble or self.spec.may_call or not info.current
+        has_other_share = (old.current, old.weight, old.trial) != (info.current, info.weight, info.trial)
+        return has_other_share or (is_named_elsewhere and old.config != info.config)
+
+    def has_news(self) -> bool:
+        """Says whether `report` or its links may have anything to add. It is asked of every revision, and often."""
+        is_busy = self.scheduler.unfinished or self._batcher.targets.busy
+        return bool(is_busy or self.info.trial or self._batcher.denylist.sizes or self.links.has_fallen_back)
 
     def avoid_callers(self, request: Request, batching: BatchingInfo) -> BatchingInfo:
         """Keeps a call away from the instances that wait for it. Raises FailedPrecondition if there is no other."""

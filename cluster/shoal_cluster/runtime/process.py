@@ -6,6 +6,7 @@ import gc
 import logging
 import os
 import platform
+import resource
 from collections.abc import Coroutine
 from typing import Any
 
@@ -15,19 +16,23 @@ from shoal_cluster.core.logs import apply_log_settings, start_logging
 REAL_HOME_VARIABLE = "SHOAL_REAL_HOME"
 YOUNG_OBJECTS = 50_000  # At Python's default of 700, collections scan the requests in flight and free nothing.
 _COLLECT_EVERY_S = 10
+# These stop glibc from returning each freed tensor's pages, as faulting them in again costs more than a copy.
 _MALLOC_OPTIONS = {-1: 128 * 2**20, -2: 64 * 2**20, -3: 32 * 2**20}  # M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD
+_SHARED_MALLOC_OPTIONS = {-1: 2**20, -2: 2**17, -3: 2**20}  # A model that goes to sleep must give its memory back.
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 _log = logging.getLogger(__name__)
 _tasks: set[asyncio.Task[Any]] = set()
 
 
-def prepare_process(role: str, logs: LogSettings) -> None:
+def prepare_process(role: str, logs: LogSettings, *, is_shared: bool = False) -> None:
     # An embedded Ray runs with a HOME of its own. Models expect the user's, for caches and credentials.
     if home := os.environ.get(REAL_HOME_VARIABLE):
         os.environ["HOME"] = home
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    _keep_freed_memory()
+    _tune_malloc(_SHARED_MALLOC_OPTIONS if is_shared else _MALLOC_OPTIONS)
+    # A thousand models need a descriptor or several each.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     start_logging(role)
     apply_log_settings(logs)
 
@@ -55,10 +60,9 @@ def return_freed_memory() -> None:
         _GLIBC.malloc_trim(0)
 
 
-def _keep_freed_memory() -> None:
-    """Stops glibc from returning each freed tensor's pages, as faulting them in again costs more than a copy."""
+def _tune_malloc(options: dict[int, int]) -> None:
     if _GLIBC:
-        for option, value in _MALLOC_OPTIONS.items():
+        for option, value in options.items():
             _GLIBC.mallopt(option, value)
 
 

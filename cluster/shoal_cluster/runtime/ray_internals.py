@@ -75,8 +75,8 @@ def kv_keys(namespace: str, prefix: str) -> list[str]:
     return [key.decode() for key in _find(f"{_KV}:_internal_kv_list")(prefix, namespace=namespace)]
 
 
-def kv_delete(namespace: str, key: str) -> None:
-    _find(f"{_KV}:_internal_kv_del")(key, namespace=namespace)
+def kv_delete(namespace: str, key: str, *, by_prefix: bool = False) -> None:
+    _find(f"{_KV}:_internal_kv_del")(key, del_by_prefix=by_prefix, namespace=namespace)
 
 
 def available_resources() -> dict[str, dict[str, float]]:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import math
 import os
 import time
 import uuid
@@ -18,11 +19,15 @@ from shoal_cluster.core.errors import ShoalError, Unavailable
 from shoal_cluster.core.formats import FORMAT_VERSION, FormatMismatch, pack, unpack
 from shoal_cluster.runtime.process import spawn
 from shoal_cluster.scheduling.routing_table import Report, RoutingTable, SyncRequest, SyncResponse
+from shoal_cluster.scheduling.statistics import Counts
 
 _RETRY_S = 0.5
 _GOODBYE_S = 2
 _REPORT_EVERY_S = 1
 _HEARTBEAT_S = 5
+_COUNT_EVERY_S = 0.9
+_NO_COUNTS = Counts()
+_encode = msgspec.msgpack.Encoder().encode
 _ERRORS = {kind.__name__: kind for kind in (*vars(errors).values(), FormatMismatch) if isinstance(kind, type)}
 
 
@@ -68,6 +73,10 @@ class Subscription:
         self._numbers = itertools.count(time.time_ns())  # They go on rising if a process restarts under its name.
         self.routing_table = RoutingTable()
         self.demand_elsewhere: dict[str, int] = {}
+        self._publisher = ""
+        self._delivered: dict[str, bytes] = {}
+        """Each model's counts as that controller has them. They change in place, so their bytes are compared."""
+        self._counted_at = -math.inf
         self._task = spawn(self._follow())
 
     @property
@@ -116,22 +125,41 @@ class Subscription:
     async def _follow(self) -> None:
         refresh_number, sent = 0, b""
         while True:
-            report = self.report()
-            idle = sent == (sent := _fingerprint(report))
+            report, counts = self._next_report()
+            idle = sent == (sent := _encode(report)) and not counts
             wait_s = _HEARTBEAT_S if idle else _REPORT_EVERY_S
-            request = SyncRequest(self.name, report, next(self._numbers), refresh_number, wait_s)
-            if response := await self._sync(request, sent if idle else None):
-                refresh_number, self.demand_elsewhere = response.refresh_number, response.demand_elsewhere
-                if response.routing_table:
-                    self.routing_table = response.routing_table
-                    self._apply(response.routing_table)
+            request = SyncRequest(self.name, report, next(self._numbers), refresh_number, wait_s, self._publisher)
+            if not (response := await self._sync(request, sent if idle else None)):
+                self._counted_at = -math.inf
+                continue
+            self._delivered |= counts
+            if response.publisher != self._publisher:
+                self._delivered, self._counted_at = {}, -math.inf
+            if response.refresh_number != refresh_number:
+                self._counted_at = -math.inf
+            refresh_number, self.demand_elsewhere = response.refresh_number, response.demand_elsewhere
+            if table := response.routing_table:
+                is_whole = response.changed is None
+                self.routing_table = table if is_whole else self.routing_table.updated(response.changed or (), table)
+                self._publisher = response.publisher
+                self._apply(self.routing_table)
+
+    def _next_report(self) -> tuple[Report, dict[str, bytes]]:
+        """Returns a report with only the counts that have changed, and their bytes. It looks once a second."""
+        report, counts = self.report(), {}
+        if (now := time.monotonic()) >= self._counted_at + _COUNT_EVERY_S:
+            self._counted_at = now
+            used = ((model, versions) for model, versions in report.statistics.items() if _has_counts(versions))
+            counts = {model: data for model, own in used if (data := _encode(own)) != self._delivered.get(model)}
+        report.statistics = {model: report.statistics[model] for model in counts}
+        return report, counts
 
     async def _sync(self, request: SyncRequest, idle_report: bytes | None) -> SyncResponse | None:
         """Returns None as soon as an idle subscriber has something new to report."""
         call = asyncio.create_task(self.call("sync", pack(request), returns=SyncResponse))
         try:
             while idle_report and not (await asyncio.wait([call], timeout=_REPORT_EVERY_S))[0]:
-                if _fingerprint(self.report()) != idle_report:
+                if _encode(self._next_report()[0]) != idle_report:
                     return None
             response: SyncResponse = await call
             return response
@@ -139,6 +167,5 @@ class Subscription:
             call.cancel()
 
 
-def _fingerprint(report: Report) -> bytes:
-    """A report's counts change in place, so only its encoded form can be compared later."""
-    return msgspec.msgpack.encode(report)
+def _has_counts(versions: dict[int, Counts]) -> bool:
+    return any(counts != _NO_COUNTS for counts in versions.values())

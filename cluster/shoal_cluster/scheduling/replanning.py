@@ -25,7 +25,7 @@ class Planned(msgspec.Struct):
 def replanned(known: dict[str, Planned], revisions: Iterable[RevisionInfo], now: float, window_s: float) -> list[str]:
     """Brings `known` up to date, and returns the models that have had several plans within the window."""
     found: dict[str, set[_Plan]] = {model: set() for model in known}
-    current = [(info.model, *_outline_of(info.config)) for info in revisions if info.current]
+    current = outlines_of(revisions)
     decoupled = {model for model, _, is_decoupled in current if is_decoupled}
     for model, members, is_decoupled in current:
         forks = [f"/{position}" for position, member in enumerate(members) if is_decoupled and member in decoupled]
@@ -39,6 +39,11 @@ def replanned(known: dict[str, Planned], revisions: Iterable[RevisionInfo], now:
         if not plans and planned.changed_at is None:
             del known[model]
     return [model for model, planned in known.items() if planned.changed_at is not None or len(planned.plans) > 1]
+
+
+def outlines_of(revisions: Iterable[RevisionInfo]) -> list[tuple[str, _Plan, bool]]:
+    """Returns all that `replanned` takes from some revisions."""
+    return sorted((info.model, *_outline_of(info.config)) for info in revisions if info.current)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,5 +1,7 @@
 """The routing table that the controller publishes, and the reports that its subscribers send back."""
 
+import operator
+from collections.abc import Collection
 from typing import Any
 
 import msgspec
@@ -13,6 +15,9 @@ from shoal_protos.model_config_pb2 import ModelConfig
 
 JOURNAL = "journal"
 """The name of the journal's actor, under which it also subscribes."""
+_NAME = operator.attrgetter("name")
+FOR_A_CALLER = 0
+"""The priority of a wake for which another model's instance waits."""
 
 
 class RevisionInfo(msgspec.Struct, frozen=True):
@@ -52,6 +57,8 @@ class RevisionInfo(msgspec.Struct, frozen=True):
     trial: Trial | None = None
     dormant: bool = False
     """Whether it has been scaled to zero, or is waking from that. Requests wait for it."""
+    refusal: str = ""
+    """Why it cannot wake. Requests then fail at once."""
 
     def spec(self) -> ModelSpec:
         return ModelSpec(ModelConfig.FromString(self.config), self.version, self.labels, self.signatures)
@@ -100,6 +107,15 @@ class RoutingTable(msgspec.Struct, frozen=True):
     replanned: list[str] = []
     """The models whose list of steps has changed within the retry window."""
 
+    def updated(self, models: Collection[str], part: "RoutingTable") -> "RoutingTable":
+        """Returns the table that follows this one, given a part of it that lists only these models."""
+        return msgspec.structs.replace(
+            part,
+            revisions={key: info for key, info in self.revisions.items() if info.model not in models} | part.revisions,
+            index=sorted([entry for entry in self.index if entry.name not in models] + part.index, key=_NAME),
+            failed=[name for name in self.failed if name not in models] + part.failed,
+        )
+
 
 class Report(msgspec.Struct):
     """What a router, a driver or the journal tells the controller about itself."""
@@ -109,7 +125,7 @@ class Report(msgspec.Struct):
     in_use: set[str] = set()
     """The revisions and instances that it still needs."""
     statistics: Statistics = {}
-    """Its counts since it started."""
+    """Its counts since it started. In a SyncRequest, it has only the models whose counts the controller lacks."""
     queues: dict[str, dict[int, int]] = {}
     """Its waiting requests, by revision and priority level."""
     sequences: dict[str, int] = {}
@@ -137,6 +153,8 @@ class SyncRequest(msgspec.Struct, frozen=True):
     """The number of the controller's latest demand for fresh reports that the subscriber has seen."""
     wait_s: float = 0
     """How long the controller may hold the call while it has no news."""
+    publisher: str = ""
+    """The controller from which it has its table, and which has the counts that it leaves out."""
 
 
 class SyncResponse(msgspec.Struct, frozen=True):
@@ -147,3 +165,6 @@ class SyncResponse(msgspec.Struct, frozen=True):
     refresh_number: int
     demand_elsewhere: dict[str, int] = {}
     """The sum of the other subscribers' `demand`."""
+    publisher: str = ""
+    changed: set[str] | None = None
+    """The models that `routing_table` lists, if it leaves out those that are the same as in the subscriber's."""

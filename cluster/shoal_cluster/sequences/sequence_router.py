@@ -165,6 +165,10 @@ class SequenceRouter:
             wake = min(wake, pool.flush(now))
         return min(wake, self._steps.next_timeout(), self._next_renewal, self._next_reconsider)
 
+    @property
+    def is_blocked(self) -> bool:
+        return bool(self._blocked)
+
     def reconsider(self, now: float) -> None:
         """Looks again at the queues that wait for an instance or a table, and empties draining instances."""
         self._next_reconsider = math.inf

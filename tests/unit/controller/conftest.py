@@ -6,14 +6,14 @@ from functools import partial
 import msgspec
 import pytest
 
-from shoal_cluster.controller.plan import placement
+from shoal_cluster.controller.plan import placement, views
 from shoal_cluster.controller.plan.actions import Verb
 from shoal_cluster.controller.plan.instance_groups import expand
 from shoal_cluster.controller.plan.placement import Node
 from shoal_cluster.controller.plan.planner import Planner
 from shoal_cluster.controller.plan.state import ClusterState, Lifecycle, Load
+from shoal_cluster.controller.saved_state import SavedState, join_parts, parts_of
 from shoal_cluster.core.address import Address
-from shoal_cluster.core.formats import pack, unpack
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.instance.spec import Condition, Health, Loaded
 from shoal_cluster.repository.revision import read_versions
@@ -35,6 +35,7 @@ class World:
         self.planner = Planner(ClusterState(), Settings(), self.now)
         self.report = Report(about={"role": "router", "node": "a"})
         self.actions = []
+        self._saved = {}
         self._numbers = itertools.count(1)
 
     @property
@@ -45,22 +46,32 @@ class World:
         self.planner.settings = Settings.from_mapping(settings)
 
     def restart(self):
-        self.planner = Planner(
-            unpack(pack(self.state), ClusterState, "the checkpoint"), self.planner.settings, self.now
-        )
+        self._save(self.state.touched)
+        self.planner = Planner(join_parts(self._saved).state, self.planner.settings, self.now)
+
+    def _save(self, models):
+        self._saved |= parts_of(SavedState(state=self.state), models, with_counts=True)
+
+    def _check_that_nothing_was_overlooked(self):
+        """A step looks only at some models, but must leave the table and the checkpoint as if it had seen all."""
+        state, table, instances = self.state, self.planner.routing_table, self.planner.instances
+        facts = instances.on_their_way(state), self.planner.subscribers.reports(), instances.failures
+        assert table.revisions == views.routable_revisions(state, *facts, instances.too_large)
+        assert table.index == views.index(state, instances.failures)
+        assert join_parts(self._saved).state == state
 
     def write(self, name="m", config="", versions=(1,), tensors=XY):
         for version in versions:
             folder = write_model(self.repository, name, tensors + config, version=version)
         return folder
 
-    def begin_load(self, name="m", atomic=False, listed=None):
+    def begin_load(self, name="m", atomic=False, listed=None, scale=None):
         settings, policies = self.planner.settings, self.planner.settings.host_policies
         count_gpus = partial(placement.gpu_count, self.nodes, on_demand=self.state.on_demand)
         gpus = {key: count_gpus(policy) for key, policy in policies.items()}
         locations = [str(self.repository / name)]
         revisions, failures = read_versions(name, locations, settings, count_gpus(), None, listed, gpus)
-        versions = [expand(revision, policies, self.nodes) for revision in revisions]
+        versions = [expand(revision, settings, self.nodes, scale) for revision in revisions]
         self.planner.begin_load(name, Load(versions, "a test asked", failures, atomic))
 
     def load(self, name="m", failing=(), **options):
@@ -68,14 +79,16 @@ class World:
         self.settle(failing)
         return self.planner.models.outcome(name)
 
-    def step(self, seconds=0):
+    def step(self, seconds=0, on_timer=True):
         """Plans once, and then lets the router report and the stopped actors die."""
         self.now += seconds
-        actions = self.planner.plan(self.nodes, self.now)
+        actions = self.planner.plan(self.nodes, self.now, on_timer=on_timer)
+        self._save(self.planner.planned)
+        self._check_that_nothing_was_overlooked()
         self.actions += actions
         self.report.serial = self.planner.routing_table.serial
         report = msgspec.msgpack.decode(msgspec.msgpack.encode(self.report), type=Report)
-        self.planner.subscribers.heard(SyncRequest("router", report, next(self._numbers)), self.now)
+        self.planner.heard(SyncRequest("router", report, next(self._numbers)), self.now)
         for action in actions:
             if action.verb is Verb.STOP_INSTANCE:
                 self.planner.instances.gone(action.target)
@@ -91,12 +104,14 @@ class World:
                 elif instance.node_id:
                     self.health(instance, Condition.READY)
 
-    def health(self, instance, condition, detail=""):
+    def health(self, instance, condition, detail="", takes_bytes=0):
         health = Health(1, condition, detail, instance.node_id, 7)
         if condition in (Condition.READY, Condition.UNHEALTHY):
             address = Address(instance.name, instance.node_id, "/socket", 7)
-            loaded = Loaded(self.state.find_revision(instance.spec.revision).config, True)
-            health = msgspec.structs.replace(health, address=address, loaded=loaded)
+            loaded = Loaded(self.state.find_version(instance.spec.model, instance.spec.revision).revision.config, True)
+            health = msgspec.structs.replace(
+                health, address=address, loaded=loaded, loaded_bytes=takes_bytes, peak_bytes=takes_bytes
+            )
         self.planner.instances.reported(instance.name, health, self.now)
 
     def instances(self, phase=Lifecycle.READY):

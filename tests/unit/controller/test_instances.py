@@ -32,7 +32,7 @@ def test_a_dead_instance_is_replaced_and_logged_once_however_often_it_is_reporte
         f"replacing {INSTANCE}: it died; starting another in 0 s",
         f"placing {INSTANCE} on node b: it takes the place of another",
     ]
-    assert world.state.restarts == {"m": 1} and world.index() == [("1", "READY")]
+    assert world.state.models["m"].restarts == 1 and world.index() == [("1", "READY")]
 
 
 @pytest.mark.parametrize("cause", ["crash", "upgrade"])
@@ -111,7 +111,7 @@ def test_a_load_moves_away_from_a_silent_node_only_if_there_is_another(world):
         world.planner.instances.unresponsive(world.instances(Lifecycle.STARTING)[0].name, world.now, node_answers=False)
         assert world.step() == expected
     world.settle()
-    assert [instance.node_id for instance in world.instances()] == ["b"] and not world.state.restarts
+    assert [instance.node_id for instance in world.instances()] == ["b"] and not world.state.models["m"].restarts
 
 
 def test_a_load_that_no_node_fits_says_so_once_and_fails_at_the_timeout(world):

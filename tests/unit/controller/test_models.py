@@ -31,7 +31,7 @@ def test_a_load_an_update_and_an_unload_are_each_logged_once_with_the_reason(wor
         "unloaded model 'm' version 2: a test is done",
         "draining instance m_0_0 of model 'm' version 2: its model was unloaded",
     ]
-    assert not world.state.instances and not world.state.loaded
+    assert not world.state.instances and not world.state.models["m"].loaded
 
 
 def test_a_settled_plan_does_nothing_however_often_it_runs_or_the_model_is_loaded_again(world):

@@ -70,7 +70,7 @@ class Server:
     def expand(self, revisions):
         for revision in revisions:
             self.pins.pin(revision)
-        return [expand(revision, {}, self.world.nodes) for revision in revisions]
+        return [expand(revision, self.world.planner.settings, self.world.nodes) for revision in revisions]
 
     def serve(self, load):
         """Returns the factor of each version that then serves."""

@@ -172,7 +172,7 @@ def test_a_model_sleeps_only_once_it_is_idle_and_wakes_for_a_request(world, acti
     world.step(60)
     world.settle()
     assert not world.state.instances and world.index() == [("1", "READY")] and world.planner.settled
-    world.planner.wake(revision)
+    world.planner.wake("m", revision, 1)
     world.step()
     assert len(world.instances(Lifecycle.STARTING)) == 1 and world.index() == [("1", "READY")]
 

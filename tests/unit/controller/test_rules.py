@@ -56,9 +56,9 @@ def node(name, labels=(), **resources):
 def test_placement_counts_its_own_reservations_and_reads_rays_selectors():
     nodes = [node("a", {"zone": "x"}, CPU=4), node("b", {"zone": "y"}, CPU=4, GPU=2)]
     taken = [InstanceRecord("t", spec("t", "other", cpus=3), 0, node_id="a")]
-    assert placement.choose_node(spec("s", cpus=2), nodes, taken).id == "b"
-    assert placement.choose_node(spec("s", labels={"zone": "!in(y, z)"}), nodes, taken).id == "a"
-    assert placement.choose_node(spec("s", kind="GPU", device=1), nodes, []).id == "b"
+    assert placement.rank_nodes(spec("s", cpus=2), nodes, taken)[0].id == "b"
+    assert placement.rank_nodes(spec("s", labels={"zone": "!in(y, z)"}), nodes, taken)[0].id == "a"
+    assert placement.rank_nodes(spec("s", kind="GPU", device=1), nodes, [])[0].id == "b"
     assert placement.explain(spec("s", kind="GPU", device=2), nodes, []).endswith(
         "lacks GPU 2 (kind: KIND_CPU needs none)"
     )

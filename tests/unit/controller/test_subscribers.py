@@ -36,9 +36,11 @@ def test_a_stall_of_the_controller_makes_nobody_absent(subscribers):
     assert absent_at(subscribers, 61) == 69
 
 
-def test_only_a_changed_report_calls_for_a_step_or_for_pings(subscribers):
-    assert not subscribers.active_models(request(2, serial=3)) and not subscribers.heard(request(2, serial=3), 1)
-    assert subscribers.active_models(request(3, successes=1)) == {"m"} and subscribers.heard(request(3, successes=1), 2)
+def test_only_a_changed_report_is_news(subscribers):
+    assert not subscribers.heard(request(2, serial=3), 1)
+    assert subscribers.heard(request(3, successes=1, serial=3), 2).counted == [("m", 1)]
+    assert not subscribers.heard(SyncRequest("r", Report(3), 4), 3)
+    assert subscribers.counts_of("m", 1).successes == 1
 
 
 def test_a_report_that_was_overtaken_does_not_lower_the_counts(subscribers):

@@ -36,7 +36,7 @@ def test_instances_are_replaced_one_at_a_time_and_each_serves_until_its_successo
         (successor,) = world.instances(Lifecycle.STARTING)
         world.health(successor, Condition.READY)
     world.settle()
-    assert generations(world) == ["new"] * 3 and world.planner.settled and not world.state.restarts
+    assert generations(world) == ["new"] * 3 and world.planner.settled and not world.state.models["m"].restarts
 
 
 def test_code_that_cannot_load_a_model_stops_at_the_first_instance_and_all_go_on_serving(world):

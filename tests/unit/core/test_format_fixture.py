@@ -9,16 +9,16 @@ from pathlib import Path
 import msgspec
 from msgspec import inspect
 
-from shoal_cluster.controller.checkpoint import SavedState
+from shoal_cluster.controller.saved_state import SavedState
 from shoal_cluster.core.formats import FORMAT_VERSION
-from shoal_cluster.instance.spec import Death, Health, InstanceArguments
+from shoal_cluster.instance.spec import Death, Health, InstanceArguments, ProcessMemory
 from shoal_cluster.scheduling import messages
 from shoal_cluster.scheduling.routing_table import SyncRequest, SyncResponse
 from shoal_cluster.sequences import journal
 from shoal_cluster.sequences import messages as step_messages
 
 FIXTURE = Path(__file__).with_name("formats") / f"{FORMAT_VERSION}.json"
-_PACKED = (SavedState, Death, Health, InstanceArguments, SyncRequest, SyncResponse)
+_PACKED = (SavedState, Death, Health, InstanceArguments, SyncRequest, SyncResponse, ProcessMemory)
 
 
 def shape_of(kind, outer=()):

@@ -210,7 +210,7 @@ def test_a_wrong_range_of_ports_is_refused(text):
 
 @on_a_loop
 async def test_a_port_that_answers_with_another_version_leads_to_ray_calls(monkeypatch):
-    async def open_channel():
+    async def open_channel(socket_path):
         return FORMAT_VERSION, "id"
 
     exchange = SimpleNamespace(remote=lambda *_: SimpleNamespace(future=concurrent.futures.Future))

@@ -27,5 +27,6 @@ REGISTRATION = BuiltInRegistration(
     package="treelite",
     extra="fil",
     needs_naming=True,
+    shared_files=("*",),
     check="shoal_cluster.backends.loading:check_by_loading",
 )

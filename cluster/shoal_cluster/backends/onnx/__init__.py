@@ -10,5 +10,6 @@ REGISTRATION = BuiltInRegistration(
     package="onnxruntime",
     extra="onnx",
     optimizations=("optimization.graph", "optimization.cuda.graphs"),
+    shared_files=("*",),
     check="shoal_cluster.backends.loading:check_by_loading",
 )

@@ -12,5 +12,7 @@ REGISTRATION = BuiltInRegistration(
     ),
     package="openvino",
     extra="openvino",
+    shared_files=("*",),
+    process_parameters=("CPU_EXTENSION_PATH",),
     check="shoal_cluster.backends.loading:check_by_loading",
 )

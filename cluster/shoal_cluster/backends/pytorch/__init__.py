@@ -10,5 +10,7 @@ REGISTRATION = BuiltInRegistration(
     package="torch",
     extra="torch",
     optimizations=("optimization.cuda.graphs",),
+    shared_files=("*.pt",),
+    process_parameters=("INTRA_OP_THREAD_COUNT",),
     check=f"{__name__}.signature:check_revision",
 )

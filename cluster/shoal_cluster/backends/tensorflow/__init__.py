@@ -10,5 +10,7 @@ REGISTRATION = BuiltInRegistration(
     parameters=("TF_GRAPH_TAG", "TF_SIGNATURE_DEF", "TF_NUM_INTRA_THREADS", "TF_NUM_INTER_THREADS"),
     package="tensorflow",
     extra="tensorflow",
+    shared_files=("*",),
+    process_parameters=("TF_NUM_INTRA_THREADS", "TF_NUM_INTER_THREADS"),
     check=f"{__name__}.header:check_revision",
 )

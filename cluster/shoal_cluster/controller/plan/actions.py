@@ -53,6 +53,8 @@ class Action:
     subject: str
     """The target as the log describes it."""
     reason: str
+    is_routine: bool = False
+    """Whether it belongs to sleeping and waking, which would push everything else out of the recent events."""
 
     @property
     def log_level(self) -> int:
@@ -60,7 +62,8 @@ class Action:
 
     @property
     def is_event(self) -> bool:
-        return self.log_level >= logging.INFO and self.verb not in (Verb.START_INSTANCE, Verb.REPORT_PROGRESS)
+        is_quiet = self.is_routine or self.verb in (Verb.START_INSTANCE, Verb.REPORT_PROGRESS)
+        return self.log_level >= logging.INFO and not is_quiet
 
     def __str__(self) -> str:
         return f"{self.verb.value} {self.subject}: {self.reason}"

@@ -3,10 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from shoal_cluster.config.options import ModelOptions
+from shoal_cluster.config.options import SCALE_DOWN_DELAY_S, ModelOptions
 from shoal_cluster.scheduling.statistics import Counts
 
 _WINDOW_S = 2
+_STALE_S = 7  # An idle model is not looked at, and a sample from before that would distort the averages.
 _COMFORTABLE_LOAD = 0.6
 
 
@@ -47,7 +48,8 @@ class Autoscaler:
         if last and now < last.at + _WINDOW_S:
             return instances
         self._last = sample
-        if last is None:
+        if last is None or now > last.at + _STALE_S:
+            self._spare_since = math.inf
             return instances
         elapsed_s, served = now - last.at, sample.requests - last.requests
         wait_s = (sample.queue_s - last.queue_s) / served if served else elapsed_s if waiting else 0
@@ -62,7 +64,7 @@ class Autoscaler:
             self._spare_since = math.inf
             return instances
         self._spare_since = min(self._spare_since, last.at)
-        if now < self._spare_since + self._options.scale_down_delay_secs:
+        if now < self._spare_since + (self._options.scale_down_delay_secs or SCALE_DOWN_DELAY_S):
             return instances
         self._spare_since = math.inf
         return max(instances - 1, 1)

@@ -33,7 +33,7 @@ def complete_ensemble(revision: Revision, state: ClusterState) -> Loaded:
         matching = [other for other in serving if step.version in ("", str(other.version))]
         if (highest := max(matching, key=lambda other: other.version, default=None)) is None:
             return None
-        return ModelSpec(ModelConfig.FromString(state.loaded[highest.id].config), highest.version)
+        return ModelSpec(ModelConfig.FromString(state.loaded(highest).config), highest.version)
 
     config = revision.parsed_config()
     revision.document.refuse(list(member_problems(ModelSpec(config, revision.version), find)))

@@ -65,8 +65,8 @@ def endpoint_metrics(
         ready = Counter(i.spec.revision for i in state.instances.values() if i.phase is Lifecycle.READY)
         for revision in serving:
             metrics.ready_instances[revision.model, revision.version] = ready[revision.id]
-            metrics.load_s[revision.model, revision.version] = state.loaded[revision.id].load_s
-            metrics.restarts[revision.model] = state.restarts.get(revision.model, 0)
+            metrics.load_s[revision.model, revision.version] = state.loaded(revision).load_s
+            metrics.restarts[revision.model] = state.models[revision.model].restarts
     return metrics
 
 

@@ -26,17 +26,18 @@ class ModelPlanner:
         if not load.is_asked_for and state.serving_versions(name) and _is_rejected(state.models[name], load):
             self._outcomes[name], load.applied = "", True
             return
-        for asleep in (version.revision for version in load.versions if version.is_asleep):
-            state.loaded.setdefault(asleep.id, loaded_from_config(asleep))
         ensembles = [version.revision for version in load.versions if version.composing_models]
-        state.loaded |= {revision.id: complete_ensemble(revision, state) for revision in ensembles}
+        completed = {revision.id: complete_ensemble(revision, state) for revision in ensembles}
+        model = state.change(name)
+        model.loaded |= completed
+        for asleep in (version.revision for version in load.versions if version.is_asleep):
+            model.loaded.setdefault(asleep.id, loaded_from_config(asleep))
         state.needs_journal |= any(version.stateful for version in load.versions)
-        model = state.models.setdefault(name, ModelRecord())
         model.load, model.implicit = load, implicit
 
     def refuse_load(self, name: str, error: str, reason: str, *, implicit: bool = False) -> None:
         """Records a load that failed before any instance was started."""
-        model = self._state.models.setdefault(name, ModelRecord())
+        model = self._state.change(name)
         model.load, model.error, model.failed_versions, model.implicit = None, error, {}, implicit
         self._report_failure(name, reason, error)
 
@@ -60,8 +61,8 @@ class ModelPlanner:
         return self._outcomes.get(name, "")
 
     def unload(self, name: str, reason: str) -> None:
-        if model := self._state.models.get(name):
-            if model.serving:
+        if name in self._state.models:
+            if (model := self._state.change(name)).serving:
                 self._emit(Action(Verb.UNLOAD, name, describe(name, model.serving), reason))
             self.releases.serve(model, [], "its model was unloaded")
             model.rollout, model.weights, model.previous, model.rolled_back = None, {}, [], ""
@@ -70,17 +71,20 @@ class ModelPlanner:
 
     def rescale(self, scaled: ModelVersion, reason: str) -> None:
         name = scaled.revision.model
-        model = self._state.models[name]
-        model.serving = [scaled if old.revision.id == scaled.revision.id else old for old in model.serving]
+        model = self._state.change(name)
+        is_routine = scaled.is_asleep or any(v.is_asleep and v.revision.id == scaled.revision.id for v in model.serving)
+        for versions in (model.serving, model.loading):
+            versions[:] = [scaled if old.revision.id == scaled.revision.id else old for old in versions]
         if retired := self._state.retired.get(scaled.revision.id):
             retired.version = scaled
         subject = f"{describe(name, [scaled])} to an instance count of {len(scaled.instances)}"
-        self._emit(Action(Verb.SCALE, name, subject, reason))
+        self._emit(Action(Verb.SCALE, name, subject, reason, is_routine))
 
     def conclude_loads(
-        self, failure_of: Callable[[ModelVersion], str], is_ready: Callable[[ModelVersion], bool]
+        self, part: ClusterState, failure_of: Callable[[ModelVersion], str], is_ready: Callable[[ModelVersion], bool]
     ) -> None:
-        loads = {name: model.load for name, model in self._state.models.items() if model.load}
+        """`part` must have all the models of a list that is being loaded, or none of them."""
+        loads = {name: model.load for name, model in part.models.items() if model.load}
         atomic = {name: load for name, load in loads.items() if load.atomic}
         fatal = ""
         for load in loads.values():
@@ -104,12 +108,18 @@ class ModelPlanner:
                     self._finish(name, load)
 
     def release_retired(self, is_released: Callable[[str, int], bool]) -> dict[str, str]:
-        """Forgets the retired versions that nobody uses. Returns why each was retired, by revision."""
+        """Forgets the touched models' retired versions that nobody uses. Returns why each was retired, by revision."""
         state = self._state
-        released = {key: old.reason for key, old in state.retired.items() if is_released(key, old.serial)}
-        state.retired = {key: old for key, old in state.retired.items() if key not in released}
-        wanted = {version.revision.id for version in state.wanted()}
-        state.loaded = {key: loaded for key, loaded in state.loaded.items() if key in wanted}
+        retired = state.of(state.touched).retired
+        released = {key: old.reason for key, old in retired.items() if is_released(key, old.serial)}
+        for key in released:
+            del state.retired[key]
+        part = state.of(state.touched)
+        wanted = {version.revision.id for version in part.wanted()}
+        for model in part.models.values():
+            model.loaded = {key: loaded for key, loaded in model.loaded.items() if key in wanted}
+            model.footprints = {key: footprint for key, footprint in model.footprints.items() if key in wanted}
+            model.isolated &= wanted
         return released
 
     def _finish(self, name: str, load: Load) -> None:
@@ -126,6 +136,7 @@ class ModelPlanner:
 
     def _report_failure(self, name: str, reason: str, error: str) -> None:
         self._outcomes[name] = error
+        self._state.touched.add(name)
         self._emit(Action(Verb.FAIL_LOAD, name, f"model {name!r} ({reason})", error))
 
 

@@ -1,7 +1,7 @@
 """Chooses the node for an instance, or says what every node lacks."""
 
-from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from shoal_cluster.controller.plan.state import InstanceRecord, Lifecycle
@@ -53,38 +53,52 @@ def names_a_device(spec: InstanceSpec) -> bool:
     return spec.kind == "GPU" and not spec.policy.gpus
 
 
-def choose_node(
-    spec: InstanceSpec, nodes: Sequence[Node], placed: Sequence[InstanceRecord], on_demand: Collection[str] = ()
-) -> Node | None:
-    """Returns the fitting node with the fewest instances of the revision, and then with the fewest of any model.
+def may_share(spec: InstanceSpec) -> bool:
+    """Ray's reservations and the rate limiter's permits belong to an actor, and a CUDA error to a whole process."""
+    return spec.kind == "CPU" and not (reservations(spec.policy) or spec.rate_limiter)
 
-    A node that came on demand is taken only if no other fits.
+
+def rank_nodes(
+    spec: InstanceSpec, nodes: Sequence[Node], placed: Sequence[InstanceRecord], on_demand: Collection[str] = ()
+) -> list[Node]:
+    """Returns the fitting nodes, by how few instances they have of the revision, and then of any model.
+
+    The nodes that came on demand are last.
     """
     # An instance that is leaving must not push its successor to a node that has another of its revision.
-    staying = (i for i in placed if i.phase in (Lifecycle.STARTING, Lifecycle.READY) and not i.replaced)
-    alike = Counter(instance.node_id for instance in staying if instance.spec.revision == spec.revision)
-    every = Counter(instance.node_id for instance in placed)
-    fitting = [node for node in nodes if not _lacks(spec, node, placed)]
-    return min(fitting, key=lambda node: (node.id in on_demand, alike[node.id], every[node.id]), default=None)
+    own = (instance for instance in placed if instance.spec.revision == spec.revision)
+    alike = Counter(i.node_id for i in own if i.phase in (Lifecycle.STARTING, Lifecycle.READY) and not i.replaced)
+    every = Counter([instance.node_id for instance in placed])
+    fitting = [node for node, missing in _lacking(spec, nodes, placed) if not missing]
+    return sorted(fitting, key=lambda node: (node.id in on_demand, alike[node.id], every[node.id]))
 
 
 def explain(spec: InstanceSpec, nodes: Sequence[Node], placed: Sequence[InstanceRecord]) -> str:
-    nearest = min((_lacks(spec, node, placed) for node in nodes), key=len, default=["a node"])
+    nearest = min((missing for _, missing in _lacking(spec, nodes, placed)), key=len, default=["a node"])
     return (
         f"no node satisfies host policy {spec.policy_name!r} of instance {spec.name}: "
         f"the nearest lacks {' and '.join(nearest)}"
     )
 
 
-def _lacks(spec: InstanceSpec, node: Node, placed: Sequence[InstanceRecord]) -> list[str]:
+def _lacking(
+    spec: InstanceSpec, nodes: Sequence[Node], placed: Sequence[InstanceRecord]
+) -> Iterator[tuple[Node, list[str]]]:
+    wanted, taken = reservations(spec.policy), defaultdict[str, defaultdict[str, float]](lambda: defaultdict(float))
+    for other in placed if wanted else ():
+        for name, amount in reservations(other.spec.policy).items():
+            taken[other.node_id][name] += amount
+    return ((node, _lacks(spec, node, wanted, taken[node.id])) for node in nodes)
+
+
+def _lacks(spec: InstanceSpec, node: Node, wanted: Mapping[str, float], ours: Mapping[str, float]) -> list[str]:
     missing = ["time, as it is being drained"] if node.draining else []
-    for key, wanted in label_selector(spec.policy).items():
-        if not _matches(node.labels.get(key), wanted):
-            missing.append(f"the label {key}={wanted}")
-    for name, amount in reservations(spec.policy).items():
+    for key, selector in label_selector(spec.policy).items():
+        if not _matches(node.labels.get(key), selector):
+            missing.append(f"the label {key}={selector}")
+    for name, amount in wanted.items():
         # Ray's figure lags behind the actors that were just placed.
-        ours = sum(reservations(other.spec.policy).get(name, 0) for other in placed if other.node_id == node.id)
-        free = min(node.available.get(name, 0), node.total.get(name, 0) - ours)
+        free = min(node.available.get(name, 0), node.total.get(name, 0) - ours.get(name, 0))
         if free < amount - 1e-6:
             missing.append(f"{amount:g} of {name} (it has {max(free, 0):g} free)")
     if names_a_device(spec) and node.total.get("GPU", 0) <= spec.device_id:

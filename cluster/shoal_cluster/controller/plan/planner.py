@@ -1,13 +1,15 @@
-"""One step of the controller: from the wanted and the observed state to actions and a routing table."""
+"""One step of the controller: from the wanted and the observed state to actions and a routing table.
+
+A step looks only at the models that something has touched, and on the timer also at those that are not settled.
+"""
 
 import logging
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import msgspec
 
 from shoal_cluster.config.options import ModelOptions
-from shoal_cluster.controller.plan import views
+from shoal_cluster.controller.plan import placement, views
 from shoal_cluster.controller.plan.actions import Action, Verb
 from shoal_cluster.controller.plan.autoscale import Autoscaler
 from shoal_cluster.controller.plan.instance_groups import expand
@@ -15,16 +17,17 @@ from shoal_cluster.controller.plan.instances import OUTDATED, InstancePlanner
 from shoal_cluster.controller.plan.models import ModelPlanner
 from shoal_cluster.controller.plan.placement import Node
 from shoal_cluster.controller.plan.reconcile import ready_specs
-from shoal_cluster.controller.plan.sleep import IdleClock
+from shoal_cluster.controller.plan.sleep import Idleness
 from shoal_cluster.controller.plan.state import ClusterState, Lifecycle, Load, ModelVersion
 from shoal_cluster.controller.plan.subscribers import Subscribers
+from shoal_cluster.controller.plan.tables import Tables
+from shoal_cluster.controller.plan.wakes import too_large
 from shoal_cluster.core.live_settings import LiveSettings
 from shoal_cluster.core.settings import Settings
-from shoal_cluster.scheduling.replanning import replanned
-from shoal_cluster.scheduling.routing_table import JOURNAL, RoutingTable
-from shoal_cluster.scheduling.statistics import Counts
+from shoal_cluster.scheduling.replanning import outlines_of, replanned
+from shoal_cluster.scheduling.routing_table import JOURNAL, RoutingTable, SyncRequest
 
-_STALE_SAMPLE_S = 5
+_CENSUS_AGE_S = 2  # A sequence that has opened since is not in the journal's report yet.
 _JOURNAL_START_S = 10
 _JOURNAL_RESTART_S = 6
 _JOURNAL_HUNG_S = 60  # A process that runs may be committing or migrating a great deal.
@@ -39,17 +42,60 @@ class Planner:
         self._actions: list[Action] = []
         self.subscribers = Subscribers(state, now)
         self.models = ModelPlanner(state, self._actions.append)
-        self.instances = InstancePlanner(state, self._actions.append)
-        self.routing_table: RoutingTable | None = None
-        """The table of the last step. It stays the same object for as long as nothing in it changes."""
+        self.instances = InstancePlanner(state, lambda: self.settings, self._actions.append)
+        self.tables = Tables()
         self.settled = False
         """Whether the last step left nothing that depends on time, so that only an event calls for another."""
-        self._autoscalers: dict[str, Autoscaler] = {}
-        self._idle: dict[str, IdleClock] = {}
+        self.planned: set[str] = set()
+        """The models that the last step has looked at."""
+        self._ever_planned: set[str] = set()
+        self._unsettled: set[str] = set()
+        self._sleepers: set[str] = set()
+        """The models that have a version which can sleep."""
+        self._autoscalers: dict[str, dict[str, Autoscaler]] = {}
+        self._idleness = Idleness()
         self._woken: set[str] = set()
-        self._failovers = self._count_failovers()
-        self._planned_at = self._journal_due = now
+        self._facts: tuple[object, ...] = ()
+        """What concerns every model, as it was at the last step."""
+        self._journal_due = now
         self._journal_missed_at: float | None = None
+
+    @property
+    def routing_table(self) -> RoutingTable | None:
+        """The table of the last step. It stays the same object for as long as nothing in it changes."""
+        return self.tables.latest
+
+    @property
+    def waits_for_reports(self) -> bool:
+        """Whether the next report may let an instance start."""
+        return bool(self.instances.crowded)
+
+    def take_planned(self) -> set[str]:
+        """Returns the models that may have changed since the last call."""
+        planned, self._ever_planned = self._ever_planned, set()
+        return planned | self.state.touched
+
+    def heard(self, request: SyncRequest, now: float) -> set[str]:
+        """Takes a report, and returns the models that have had requests since the last, or still have some."""
+        state, report = self.state, request.report
+        news = self.subscribers.heard(request, now)
+        revisions = self.routing_table.revisions if self.routing_table else {}
+        in_use = {key: revisions[key] for key in report.in_use if key in revisions}
+        counted = [
+            version
+            for model, number in (news.counted if news else ())
+            for version in state.serving_versions(model)
+            if version.revision.version == number
+        ]
+        self._idleness.used([*in_use, *(version.revision.id for version in counted)], now)
+        state.touched.update(version.revision.model for version in counted if version.is_autoscaled)
+        state.touched.update(
+            i.model for key, i in in_use.items() if i.dormant or any(report.queues.get(key, {}).values())
+        )
+        if news and news.before.refused != report.refused:
+            refusing = (news.before.refused | report.refused).keys() & revisions.keys()
+            state.touched.update(revisions[key].model for key in refusing)
+        return {*(info.model for info in in_use.values()), *(version.revision.model for version in counted)}
 
     def begin_load(self, name: str, load: Load, *, implicit: bool = False) -> None:
         """Raises ConfigError for an ensemble that does not fit the models of its steps."""
@@ -65,33 +111,72 @@ class Planner:
     def need_journal(self) -> None:
         self.state.needs_journal = True
 
-    def wake(self, revision: str) -> None:
-        self._woken.add(revision)
+    def wake(self, model: str, revision: str, priority: int) -> None:
+        if self.state.find_version(model, revision):
+            self.state.touched.add(model)
+            self._woken.add(revision)
+            self.instances.wakes.ask(revision, priority)
 
     def nodes_to_keep_warm(self, nodes: Sequence[Node]) -> set[str]:
         """A process would keep a node that came on demand from going again."""
-        if not any(version.min_scale == 0 for version in self.state.serving()):
-            return set()
-        return {node.id for node in nodes if not node.draining} - self.state.on_demand
+        return {node.id for node in nodes if not node.draining} - self.state.on_demand if self._sleepers else set()
 
-    def plan(self, nodes: Sequence[Node], now: float) -> list[Action]:
+    def plan(self, nodes: Sequence[Node], now: float, *, on_timer: bool = True) -> list[Action]:
         """Returns the decisions made since the last call. Save the state before acting on them or publishing."""
+        state, reports = self.state, self.subscribers.reports()
         self.subscribers.merge_departed([node.id for node in nodes])
-        routed = {r.about.get("node", "") for r in self.subscribers.reports() if r.about.get("role") == "router"}
-        self.instances.review(nodes, routed, self.settings, now)
-        self.models.conclude_loads(self._failure_of, self._is_ready)
-        rolling_out = self.models.releases.review(self.subscribers.reports(), now)
-        scaling = self._autoscale(nodes, now) | self._sleep_and_wake(nodes, now) | rolling_out
-        retired = self.models.release_retired(self.subscribers.released)
-        self.instances.reconcile(self.subscribers.released, retired, now)
+        routed = {report.about.get("node", "") for report in reports if report.about.get("role") == "router"}
+        self.instances.note_nodes(nodes, routed, now)
+        in_use = self._woken.union(
+            *(r.in_use for r in reports), *(filter(r.sequences.get, r.sequences) for r in reports)
+        )
+        self._woken = set()
         waits_for_journal = self._review_journal(now)
-        self._update_routing_table(now)
-        self.settled = self.instances.settled and not (waits_for_journal or scaling or self.state.retired)
-        self._planned_at = now
+        self._touch_what_is_due(on_timer=on_timer)
+        if on_timer:
+            self._put_to_sleep(nodes, in_use, now)
+        self.instances.review(part := state.of(state.touched), now)
+        self._conclude_loads(part, nodes)
+        self.models.releases.review(part, reports, now)
+        part = state.of(state.touched)
+        scaling = self._autoscale(part, nodes, now)
+        self._wake_what_is_used(part, nodes, in_use)
+        self.instances.reconcile(self.subscribers.released, self.models.release_retired(self.subscribers.released), now)
+        self._idleness.follow(state.of(state.touched), now)
+        if on_timer or self.instances.wakes.waiting:
+            self._admit(nodes, in_use, now)
+        self._conclude_step(scaling, now)
+        is_timed = self._unsettled or self._idleness or self.instances.suspects_a_node
+        self.settled = not (is_timed or waits_for_journal)
         actions = self._actions.copy()
         self._record_events(actions, now)
         self._actions.clear()
         return actions
+
+    def _touch_what_is_due(self, *, on_timer: bool) -> None:
+        state = self.state
+        facts = self.settings, self.instances.generation, state.journal is None, state.journal_error
+        if facts != self._facts:
+            self._facts = facts
+            state.touched.update(state.models)
+        if on_timer:
+            state.touched |= self._unsettled
+        elif self.waits_for_reports:
+            state.touched.update(i.spec.model for i in state.instances.values() if i.phase is Lifecycle.DRAINING)
+        if any((load := state.models[name].load) and load.atomic for name in state.touched):
+            state.touched.update(name for name, model in state.models.items() if model.load and model.load.atomic)
+
+    def _conclude_step(self, scaling: set[str], now: float) -> None:
+        state = self.state
+        part, self.planned, state.touched = state.of(state.touched), state.touched, set()
+        self._ever_planned |= self.planned
+        self._idleness.follow(part, now)
+        waiting = {name for name, model in part.models.items() if model.load or model.rollout}
+        waiting.update(old.version.revision.model for old in part.retired.values())
+        self._unsettled = (self._unsettled - self.planned) | waiting | scaling | self.instances.unsettled(part)
+        self._sleepers -= self.planned
+        self._sleepers.update(version.revision.model for version in part.serving() if version.can_sleep)
+        self._update_routing_table(part, now)
 
     def _review_journal(self, now: float) -> bool:
         """Returns whether the journal is outdated, or wanted and silent. Starting it again does no harm if it runs."""
@@ -122,97 +207,131 @@ class Planner:
             reason = f"it has not answered for {_JOURNAL_HUNG_S} s"
             self._actions.append(Action(Verb.KILL_JOURNAL, JOURNAL, "the journal's process", reason))
 
-    def _failure_of(self, version: ModelVersion) -> str:
-        return next(filter(None, map(self.instances.failures.get, version.instances)), "")
+    def _conclude_loads(self, part: ClusterState, nodes: Sequence[Node]) -> None:
+        ready, failures = ready_specs(part.instances.values()), self.instances.failures
 
-    def _is_ready(self, version: ModelVersion) -> bool:
-        own = (i for i in self.state.instances.values() if i.spec.revision == version.revision.id)
-        has_journal = self.state.journal is not None or not version.stateful
-        return has_journal and ready_specs(own).issuperset(version.instances)
+        def failure_of(version: ModelVersion) -> str:
+            if version.is_asleep:
+                return self._why_it_could_never_wake(version, nodes)
+            return next(filter(None, map(failures.get, version.instances)), "")
 
-    def _autoscale(self, nodes: Sequence[Node], now: float) -> bool:
-        """Returns whether an instance count may change without any further report."""
-        # There are no steps while the server is idle, and a sample from before that would distort the averages.
-        known = self._autoscalers if now < self._planned_at + _STALE_SAMPLE_S else {}
-        self._autoscalers = {}
-        if not (autoscaled := [v for v in self.state.serving() if v.min_scale is not None and v.instances]):
-            return False
-        statistics, reports = self.subscribers.statistics(), self.subscribers.reports()
-        ready, may_change = ready_specs(self.state.instances.values()), False
+        def is_ready(version: ModelVersion) -> bool:
+            return (self.state.journal is not None or not version.stateful) and ready.issuperset(version.instances)
+
+        self.models.conclude_loads(part, failure_of, is_ready)
+
+    def _why_it_could_never_wake(self, version: ModelVersion, nodes: Sequence[Node]) -> str:
+        memory = self.instances.memory
+        budgets = {node.id: memory.budget_of(node, self.settings.model_memory_bytes) for node in nodes}
+        if memory.least_bytes(version) < min(budgets.values(), default=0):
+            return ""
+        awake = expand(version.revision, self.settings, nodes, 1)
+        rooms = [budgets[node.id] for node in nodes if placement.suits(awake.instances[0], node)]
+        needed_bytes = memory.least_bytes(awake)
+        return too_large(awake, needed_bytes, max(rooms)) if rooms and needed_bytes >= max(rooms) else ""
+
+    def _autoscale(self, part: ClusterState, nodes: Sequence[Node], now: float) -> set[str]:
+        """Returns the models whose instance count may change without any further report."""
+        known = {key: scaler for name in part.models for key, scaler in self._autoscalers.pop(name, {}).items()}
+        if not (autoscaled := [version for version in part.serving() if version.is_autoscaled and version.instances]):
+            return set()
+        reports, ready, may_change = self.subscribers.reports(), ready_specs(part.instances.values()), set()
         in_use = {name for report in reports for name in report.in_use}
-        occupied = {instance.spec for instance in self.state.instances.values() if instance.name in in_use}
+        occupied = {instance.spec for instance in part.instances.values() if instance.name in in_use}
         for version in autoscaled:
             revision, count = version.revision, len(version.instances)
             scaler = known.get(revision.id) or Autoscaler(ModelOptions.of(revision.parsed_config()))
-            self._autoscalers[revision.id] = scaler
-            counts = statistics.get(revision.model, {}).get(revision.version, Counts())
+            self._autoscalers.setdefault(revision.model, {})[revision.id] = scaler
+            counts = self.subscribers.counts_of(revision.model, revision.version)
             waiting = sum(sum(report.queues.get(revision.id, {}).values()) for report in reports)
-            may_change |= waiting > 0 or version.scale != version.min_scale
+            if waiting or version.scale > max(version.min_scale or 0, 1):
+                may_change.add(revision.model)
             usable = ready.intersection(version.instances)
             has_vacant = version.stateful and not usable <= occupied
             if change := scaler.wanted(counts, waiting, count, len(usable), now, has_vacant=has_vacant) - count:
-                scaled = expand(revision, self.settings.host_policies, nodes, max(version.scale + change, 1))
+                scaled = expand(revision, self.settings, nodes, max(version.scale + change, 1))
                 if scaled != version:
                     reason = "requests wait longer than the target" if change > 0 else "fewer would have been enough"
                     self.models.rescale(scaled, reason)
         return may_change
 
-    def _sleep_and_wake(self, nodes: Sequence[Node], now: float) -> bool:
-        """Returns whether some model is awake and could go to sleep."""
-        woken, self._woken, clocks, self._idle = self._woken, set(), self._idle, {}
-        sleepers = [version for version in self.state.routable() if version.min_scale == 0]
-        reports, policies = self.subscribers.reports(), self.settings.host_policies
-        in_use = woken.union(*(r.in_use for r in reports), *(filter(r.sequences.get, r.sequences) for r in reports))
-        loading = (i.spec for i in self.state.instances.values() if i.phase is Lifecycle.STARTING and i.pid)
-        starting = {spec.revision for spec in loading if spec not in self.instances.failures}
-        statistics = self.subscribers.statistics() if sleepers else {}
-        for version in sleepers:
-            revision = version.revision
-            if not version.is_asleep and revision.id not in self.state.retired:
-                counts = statistics.get(revision.model, {}).get(revision.version, Counts())
-                clock = self._idle[revision.id] = clocks.get(revision.id) or IdleClock()
-                idle_s = clock.idle_s(counts.successes + counts.failures, revision.id in in_use | starting, now)
-                if idle_s >= (delay_s := ModelOptions.of(revision.parsed_config()).scale_down_delay_secs):
-                    self.models.rescale(expand(revision, policies, nodes, 0), f"it has been idle for {delay_s:g} s")
-            elif version.is_asleep and revision.id in in_use:
-                self.models.rescale(expand(revision, policies, nodes, 1), "a request has come")
-        return bool(self._idle)
+    def _wake_what_is_used(self, part: ClusterState, nodes: Sequence[Node], in_use: set[str]) -> None:
+        for version in part.routable():
+            if version.is_asleep and version.revision.id in in_use:
+                self.models.rescale(expand(version.revision, self.settings, nodes, 1), "a request has come")
+
+    def _put_to_sleep(self, nodes: Sequence[Node], in_use: set[str], now: float) -> None:
+        starting = (i for i in self.state.instances.values() if i.phase is Lifecycle.STARTING and i.pid)
+        self._idleness.used(
+            [*in_use, *(i.spec.revision for i in starting if i.spec not in self.instances.failures)], now
+        )
+        for version, idle_s in self._idleness.least_recent(now):
+            if version.can_sleep and idle_s >= version.idle_s and self._serves(version):
+                self._shrink(version, nodes, f"it has been idle for {version.idle_s:g} s")
+
+    def _admit(self, nodes: Sequence[Node], in_use: set[str], now: float) -> None:
+        if evicted := self.instances.admit(self._evictable(in_use, now), now):
+            for version in evicted:
+                self._shrink(version, nodes, "it is idle, and its node needs the memory")
+            self.instances.reconcile(self.subscribers.released, {}, now)
+
+    def _evictable(self, in_use: set[str], now: float) -> Iterator[ModelVersion]:
+        """An instance that has just woken counts as busy until every router has had the chance to use it."""
+        seen = min((report.serial for report in self.subscribers.reports()), default=self.state.serial)
+        instances = self.state.instances.values()
+        new = {i.spec.revision for i in instances if i.phase is Lifecycle.STARTING or i.ready_serial > seen}
+        for version, idle_s in self._idleness.least_recent(now):
+            is_busy = version.revision.id in in_use or (version.stateful and idle_s < _CENSUS_AGE_S)
+            if not is_busy and version.revision.id not in new:
+                yield version
+
+    def _shrink(self, version: ModelVersion, nodes: Sequence[Node], reason: str) -> None:
+        self.models.rescale(expand(version.revision, self.settings, nodes, 0), reason)
+
+    def _serves(self, version: ModelVersion) -> bool:
+        """A version that is being loaded does not sleep for being idle, as it may not have been opened yet."""
+        model = self.state.models[version.revision.model]
+        return version in model.serving and version not in model.loading
 
     def _record_events(self, actions: list[Action], now: float) -> None:
         for action in (action for action in actions if action.is_event):
             self.state.record(str(action).partition("\n")[0], now, logging.getLevelName(action.log_level).lower())
-        before, self._failovers = self._failovers, self._count_failovers()
-        for model, count in (self._failovers - before).items():
+        for model, count in (+self.subscribers.failovers).items():
             self.state.record(f"recovered {count} sequence{'s' * (count > 1)} of model {model!r}", now)
+        self.subscribers.failovers.clear()
 
-    def _count_failovers(self) -> Counter[str]:
-        state, total = self.state, Counter[str]()
-        for statistics in (*state.departed.values(), *(counted for _, counted in state.counted.values())):
-            total.update({model: sum(c.failovers for c in counts.values()) for model, counts in statistics.items()})
-        return total
-
-    def _update_routing_table(self, now: float) -> None:
-        state, previous = self.state, self.routing_table
-        revisions = views.routable_revisions(
-            state, self.instances.on_their_way(), self.subscribers.reports(), self.instances.failures
+    def _update_routing_table(self, part: ClusterState, now: float) -> None:
+        state, instances, previous = self.state, self.instances, self.routing_table or RoutingTable()
+        facts = instances.on_their_way(part), self.subscribers.reports(), instances.failures, instances.too_large
+        own = RoutingTable(
+            revisions=views.routable_revisions(part, *facts),
+            index=views.index(part, instances.failures),
+            failed=[name for name, model in part.models.items() if model.error and not model.serving],
         )
-        table = RoutingTable(
-            serial=state.serial,
-            revisions=revisions,
-            index=views.index(state, self.instances.failures),
-            failed=[name for name, model in state.models.items() if model.error and not model.serving],
+        # A digest that a router has refused must leave the table even if that router says no more.
+        self._unsettled.update(info.model for info in own.revisions.values() if info.refused)
+        changed = self.tables.differing(part.models, own)
+        heading = RoutingTable(
+            serial=previous.serial,
             journal=state.journal,
             live_settings=state.live_settings,
             opened=state.opened,
             journal_error=state.journal_error,
-            replanned=replanned(state.plans, revisions.values(), now, self.settings.retry_window_secs),
+            replanned=self._replanned(previous, part, own, now),
         )
         # A serial that a drain waits to see acknowledged must be published, even if nothing else differs.
         awaited = state.serial in (
-            *(retired.serial for retired in state.retired.values()),
-            *(instance.drain_serial for instance in state.instances.values()),
+            *(retired.serial for retired in part.retired.values()),
+            *(instance.drain_serial for instance in part.instances.values()),
             *self.subscribers.awaited.values(),
         )
-        if awaited or not previous or msgspec.structs.replace(previous, serial=state.serial) != table:
-            self.routing_table = table
+        if awaited or changed or heading != self.tables.heading():
+            self.tables.publish(msgspec.structs.replace(heading, serial=state.serial), changed)
             state.serial += 1
+
+    def _replanned(self, previous: RoutingTable, part: ClusterState, own: RoutingTable, now: float) -> list[str]:
+        before = [info for info in previous.revisions.values() if info.model in part.models]
+        if previous.serial and not previous.replanned and outlines_of(before) == outlines_of(own.revisions.values()):
+            return []
+        revisions = previous.updated(part.models, own).revisions.values()
+        return replanned(self.state.plans, revisions, now, self.settings.retry_window_secs)

@@ -78,5 +78,5 @@ class Backoff:
     def allows(self, spec: InstanceSpec, now: float) -> bool:
         return spec not in self._delays or now >= self._delays[spec][1]
 
-    def keep_only(self, specs: Collection[InstanceSpec]) -> None:
-        self._delays = {spec: delay for spec, delay in self._delays.items() if spec in specs}
+    def keep_only(self, is_wanted: Callable[[InstanceSpec], bool]) -> None:
+        self._delays = {spec: delay for spec, delay in self._delays.items() if is_wanted(spec)}

@@ -39,15 +39,14 @@ class Releases:
             model, [*(old for old in stable if old.revision.id not in _ids(versions)), *versions], "it was replaced"
         )
 
-    def review(self, reports: list[Report], now: float) -> bool:
-        """Returns whether any rollout goes on."""
-        for name, model in self._state.models.items():
+    def review(self, part: ClusterState, reports: list[Report], now: float) -> None:
+        for name, model in part.models.items():
             if (rollout := model.rollout) is None:
                 continue
             rollout.stage_began = rollout.stage_began or now
             (candidate,) = _among(model, [rollout.candidate])
             new, old = (rule.outcomes_of(rollout, keys, reports) for keys in ([rollout.candidate], rollout.stable))
-            faults = filter(None, (self._state.faults.get(spec.key) for spec in candidate.instances))
+            faults = filter(None, (model.faults.get(spec.key) for spec in candidate.instances))
             verdict, reason = rule.decide(rollout, new, old, sum(history.restarts for history in faults), now)
             if verdict is Verdict.WITHDRAW:
                 self.withdraw(name, reason)
@@ -57,10 +56,9 @@ class Releases:
             elif verdict is Verdict.PROMOTE:
                 self._say(Verb.PROMOTE, name, [candidate], reason)
                 self._replace(name, _among(model, rollout.wanted), "the rollout has ended")
-        return any(model.rollout for model in self._state.models.values())
 
     def withdraw(self, name: str, reason: str) -> None:
-        model = self._state.models[name]
+        model = self._state.change(name)
         assert model.rollout
         self._reject(name, _among(model, [model.rollout.candidate])[0], reason)
         stable, model.rollout = stable_of(model), None
@@ -70,7 +68,7 @@ class Releases:
         """Empty weights return to the config's."""
         if not (loaded := [version.revision.version for version in self._state.serving_versions(name)]):
             raise NotFound(f"model {name!r} is not loaded")
-        if (model := self._state.models[name]).rollout:
+        if (model := self._state.change(name)).rollout:
             raise FailedPrecondition(f"a rollout is splitting the traffic of model {name!r}; wait, or roll it back")
         if absent := sorted(weights.keys() - loaded):
             raise InvalidRequest(f"model {name!r} has no version {absent[0]} loaded, but {loaded}; see version_policy")

@@ -1,24 +1,45 @@
-"""Decides when a model with `shoal.min_instances` 0 gives up its instances, and whether it may load without any."""
+"""Tells for how long models have been idle, and whether one that can sleep may load without any instance."""
 
 import ast
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 from shoal_cluster.backends.python.outline import outline_of
 from shoal_cluster.config.defaults import fill_scheduler
+from shoal_cluster.controller.plan.state import ClusterState, ModelVersion
 from shoal_cluster.instance.spec import Loaded
 from shoal_cluster.repository.revision import Revision
 
 
-class IdleClock:
-    """Tells for how long a revision has had no requests."""
+class Idleness:
+    """Follows the versions that have more instances than they must, and when each was last used."""
 
     def __init__(self) -> None:
-        self._requests, self._since = -1, 0.0
+        self._versions: dict[str, ModelVersion] = {}
+        self._used_at: dict[str, float] = {}
+        """By revision, the least recently used first."""
 
-    def idle_s(self, requests: int, is_in_use: bool, now: float) -> float:
-        if is_in_use or requests != self._requests:
-            self._requests, self._since = requests, now
-        return now - self._since
+    def __bool__(self) -> bool:
+        return any(version.can_sleep for version in self._versions.values())
+
+    def follow(self, part: ClusterState, now: float) -> None:
+        """Takes some models as they are now."""
+        own = (version for model in part.models.values() for version in (*model.serving, *model.loading))
+        spare = {v.revision.id: v for v in own if v.min_scale is not None and v.scale > v.min_scale}
+        for key in [key for key, v in self._versions.items() if v.revision.model in part.models and key not in spare]:
+            del self._versions[key], self._used_at[key]
+        self._versions |= spare
+        for key in spare:
+            self._used_at.setdefault(key, now)
+
+    def used(self, revisions: Iterable[str], now: float) -> None:
+        for revision in revisions:
+            if self._used_at.pop(revision, None) is not None:
+                self._used_at[revision] = now
+
+    def least_recent(self, now: float) -> Iterator[tuple[ModelVersion, float]]:
+        """Yields each version, with the time for which it has been idle."""
+        for revision, used_at in list(self._used_at.items()):
+            yield self._versions[revision], now - used_at
 
 
 def config_says_all(revision: Revision, read: Callable[[str], bytes]) -> bool:

@@ -2,6 +2,7 @@
 
 import enum
 import uuid
+from collections.abc import Collection
 
 import msgspec
 
@@ -31,6 +32,21 @@ class ModelVersion(msgspec.Struct, frozen=True):
     """The models of an ensemble's steps."""
     weight: float | None = None
     """Its weight in the config's `shoal.traffic`, if that is set."""
+    max_scale: int = 0
+    idle_s: float = 0
+    """How long it may be idle before it sleeps, if it can."""
+    backend: str = ""
+    file_bytes: int = 0
+    may_share: bool = False
+    """Whether it can sleep and runs none of its author's code, so that it needs no process of its own."""
+
+    @property
+    def can_sleep(self) -> bool:
+        return self.min_scale == 0
+
+    @property
+    def is_autoscaled(self) -> bool:
+        return self.min_scale is not None and self.max_scale > max(self.min_scale, 1)
 
     @property
     def is_asleep(self) -> bool:
@@ -76,6 +92,33 @@ class Event(msgspec.Struct, frozen=True):
     text: str
 
 
+class Fault(msgspec.Struct, frozen=True):
+    """Why an instance's actor had to be replaced."""
+
+    cause: str
+    request_ids: list[str] = []
+    by_request: bool = False
+    """Whether a batch was running, so that a request may be to blame."""
+    by_model: bool = False
+    """Whether the model crashed, exited, hung or ran out of memory, rather than being stopped from outside."""
+    stack: str = ""
+
+
+class FaultHistory(msgspec.Struct):
+    """The restarts of one wanted instance, which outlast its actors."""
+
+    restarts: int
+    last: Fault
+    at: float
+
+
+class Footprint(msgspec.Struct):
+    """The memory that one instance of a revision has been seen to take."""
+
+    loaded_bytes: int
+    peak_bytes: int
+
+
 class ModelRecord(msgspec.Struct):
     """The versions of one model that serve, are loading, have failed or were unloaded."""
 
@@ -101,6 +144,14 @@ class ModelRecord(msgspec.Struct):
     """Whether a rollback is what replaced the `previous` revisions."""
     recalled: bool = False
     """Whether it has taken in its release from the journal. Until then it must not overwrite that."""
+    loaded: dict[str, Loaded] = {}
+    """What instances have reported of each revision."""
+    footprints: dict[str, Footprint] = {}
+    isolated: set[str] = set()
+    """The revisions that may have ended a shared process, and so get their own."""
+    faults: dict[str, FaultHistory] = {}
+    """The history of each wanted instance that has one, by `InstanceSpec.key`."""
+    restarts: int = 0
 
     @property
     def loading(self) -> list[ModelVersion]:
@@ -146,42 +197,22 @@ class InstanceRecord(msgspec.Struct):
     loading_since: float = 0
     """When its process first reported."""
     actor: str = ""
-    """The name of its actor, if that was a warm process."""
+    """The name of its actor, if that was a warm process or is shared."""
+    is_shared: bool = False
+    memory_bytes: int = 0
+    """What it is expected to take while it starts, and afterwards what it took when it had loaded."""
+    ready_serial: int = 0
+    """The serial of the first routing table that has it."""
 
 
-class Fault(msgspec.Struct, frozen=True):
-    """Why an instance's actor had to be replaced."""
-
-    cause: str
-    request_ids: list[str] = []
-    by_request: bool = False
-    """Whether a batch was running, so that a request may be to blame."""
-    by_model: bool = False
-    """Whether the model crashed, exited, hung or ran out of memory, rather than being stopped from outside."""
-    stack: str = ""
-
-
-class FaultHistory(msgspec.Struct):
-    """The restarts of one wanted instance, which outlast its actors."""
-
-    restarts: int
-    last: Fault
-    at: float
-
-
-class ClusterState(msgspec.Struct):
+class ClusterState(msgspec.Struct, omit_defaults=True):
     """The models that are wanted, the actors that run, and the counts of the subscribers."""
 
     serial: int = 1
     """The serial of the next routing table."""
     models: dict[str, ModelRecord] = {}
     retired: dict[str, RetiredVersion] = {}
-    loaded: dict[str, Loaded] = {}
-    """What instances have reported of each revision."""
     instances: dict[str, InstanceRecord] = {}
-    restarts: dict[str, int] = {}
-    faults: dict[str, FaultHistory] = {}
-    """The history of each wanted instance that has one, by `InstanceSpec.key`."""
     on_demand: set[str] = set()
     """The nodes that came for a waiting instance and run no router. They are spared, so that they can go again."""
     deployment: str = msgspec.field(default_factory=lambda: uuid.uuid4().hex[:12])
@@ -198,6 +229,28 @@ class ClusterState(msgspec.Struct):
     """The counts of former subscribers by node, or under "" once the node is gone too."""
     live_settings: LiveSettings = LiveSettings()
     events: list[Event] = []
+    touched: set[str] = set()
+    """The models that have changed since the last step. A step looks at no others, so whoever changes one adds it."""
+
+    def of(self, models: Collection[str]) -> "ClusterState":
+        """Returns the part that is about some models. It has the same records, in tables of its own."""
+        return msgspec.structs.replace(
+            self,
+            models={name: self.models[name] for name in sorted(models) if name in self.models},
+            retired={key: old for key, old in self.retired.items() if old.version.revision.model in models},
+            instances={name: instance for name, instance in self.instances.items() if instance.spec.model in models},
+        )
+
+    def change(self, model: str) -> ModelRecord:
+        """Returns a model's record, which is made if there is none, for the caller to change."""
+        self.touched.add(model)
+        return self.models.setdefault(model, ModelRecord())
+
+    def loaded(self, revision: Revision) -> Loaded:
+        return self.models[revision.model].loaded[revision.id]
+
+    def fault_history(self, spec: InstanceSpec) -> FaultHistory | None:
+        return self.models[spec.model].faults.get(spec.key)
 
     def record(self, text: str, now: float, level: str = "info") -> None:
         self.events = [*self.events[1 - MAX_EVENTS :], Event(now, level, text[:_MAX_EVENT_CHARACTERS])]
@@ -214,5 +267,7 @@ class ClusterState(msgspec.Struct):
     def serving_versions(self, model: str) -> list[ModelVersion]:
         return self.models[model].serving if model in self.models else []
 
-    def find_revision(self, revision_id: str) -> Revision | None:
-        return next((version.revision for version in self.wanted() if version.revision.id == revision_id), None)
+    def find_version(self, model: str, revision_id: str) -> ModelVersion | None:
+        record, retired = self.models.get(model) or ModelRecord(), self.retired.get(revision_id)
+        versions = (*record.loading, *record.serving, *([retired.version] if retired else []))
+        return next((version for version in versions if version.revision.id == revision_id), None)

@@ -4,11 +4,13 @@ import functools
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+import msgspec
 
 from shoal_cluster.controller.plan.state import ClusterState
 from shoal_cluster.scheduling.routing_table import JOURNAL, Report, SyncRequest
-from shoal_cluster.scheduling.statistics import Statistics, add_statistics
+from shoal_cluster.scheduling.statistics import Counts, Statistics, add_statistics
 
 EXPIRE_EVERY_S = 1
 _PATIENCE_S = 4
@@ -25,6 +27,15 @@ class _Subscriber:
     present: bool = True
 
 
+class News(NamedTuple):
+    """What one report has changed."""
+
+    before: Report
+    """The subscriber's last report."""
+    counted: list[tuple[str, int]]
+    """The models and versions whose counts have risen."""
+
+
 class Subscribers:
     """Knows what each subscriber uses, and which of them are present. Nothing waits for one that is absent."""
 
@@ -35,34 +46,38 @@ class Subscribers:
         self._known = {name: _Subscriber(SyncRequest(name, Report()), deadline) for name in state.counted}
         self._expired_at = now
         self.refresh_number = 0
+        self.roll_calls = 0
+        """It rises whenever a subscriber comes or goes."""
+        self.failovers: Counter[str] = Counter()
+        """The sequences of each model that have been recovered, since its reader last cleared it."""
+        self._demand: Counter[str] = Counter()
         self.awaited: dict[str, int] = {}
         """For what no router uses any more, the serial from which the journal's report is recent enough."""
 
-    def heard(self, request: SyncRequest, now: float) -> bool:
-        """Records a report, unless a later one has overtaken it. Returns whether it changes anything."""
-        before = self._known.get(request.subscriber)
+    def heard(self, request: SyncRequest, now: float) -> News | None:
+        """Records a report, unless a later one has overtaken it. Returns None if it changes nothing."""
+        state, before, report = self._state, self._known.get(request.subscriber), request.report
         if before and request.number < before.request.number:
-            return False
-        self._known[request.subscriber] = _Subscriber(request, now + request.wait_s + _PATIENCE_S)
-        self._state.opened |= request.subscriber != JOURNAL
-        self._state.journal = request.report.journal or self._state.journal
-        if request.report.journal:
-            self._state.journal_error = request.report.about.get("error", "")
-        self._state.counted[request.subscriber] = request.report.about.get("node", ""), request.report.statistics
-        return not (before and before.present and before.request.report == request.report)
-
-    def active_models(self, request: SyncRequest) -> set[str]:
-        """Returns the models that have had requests since the subscriber's last report, or still have some."""
-        report, (_, before) = request.report, self._state.counted.get(request.subscriber, ("", {}))
-        active = {model for model, counts in report.statistics.items() if counts != before.get(model)}
-        if report.in_use:
-            active |= {v.revision.model for v in self._state.routable() if v.revision.id in report.in_use}
-        return active
+            return None
+        state.opened |= request.subscriber != JOURNAL
+        state.journal = report.journal or state.journal
+        if report.journal:
+            state.journal_error = report.about.get("error", "")
+        self.roll_calls += request.subscriber not in state.counted
+        counted = self._count(request.subscriber, report)
+        kept = msgspec.structs.replace(request, report=msgspec.structs.replace(report, statistics={}))
+        self._known[request.subscriber] = _Subscriber(kept, now + request.wait_s + _PATIENCE_S)
+        last = before.request.report if before and before.present else None
+        self._demand.subtract(last.demand if last else {})
+        self._demand.update(report.demand)
+        return News(last or Report(), counted) if counted or last != kept.report else None
 
     def leave(self, name: str) -> None:
-        self._known.pop(name, None)
+        if (subscriber := self._known.pop(name, None)) and subscriber.present:
+            self._demand.subtract(subscriber.request.report.demand)
         node, statistics = self._state.counted.pop(name, ("", {}))
         add_statistics(self._state.departed.setdefault(node, {}), statistics)
+        self.roll_calls += 1
 
     def expect_reports(self, now: float) -> None:
         """Records that every waiting call has been answered, so that every subscriber owes a report now."""
@@ -88,11 +103,9 @@ class Subscribers:
             if subscriber.present:
                 subscriber.deadline += stalled_s
                 subscriber.present = now < subscriber.deadline
-                changed |= not subscriber.present
-                if not subscriber.present and (about := subscriber.request.report.about).get("role") == "router":
-                    self._state.record(
-                        f"the router with process ID {about['pid']} has stopped reporting", now, "warning"
-                    )
+                if not subscriber.present:
+                    changed = True
+                    self._note_absence(subscriber.request.report, now)
             elif now > subscriber.deadline + _FORGOTTEN_S:
                 self.leave(name)
                 changed = True
@@ -108,11 +121,8 @@ class Subscribers:
         return [subscriber.request.report for subscriber in self._known.values() if subscriber.present]
 
     def demand_besides(self, name: str) -> dict[str, int]:
-        demand: Counter[str] = Counter()
-        for other, subscriber in self._known.items():
-            if other != name and subscriber.present:
-                demand.update(subscriber.request.report.demand)
-        return dict(demand)
+        own = self._known.get(name)
+        return dict(self._demand - Counter(own.request.report.demand if own and own.present else {}))
 
     def silent_routers(self, now: float) -> list[dict[str, Any]]:
         """Returns the routers that have lately stopped reporting without saying goodbye."""
@@ -140,8 +150,36 @@ class Subscribers:
         return JOURNAL in self._known and self._known[JOURNAL].present
 
     def _is_stateful(self, name: str) -> bool:
-        revision = self._state.instances[name].spec.revision if name in self._state.instances else name
-        return any(version.stateful and version.revision.id == revision for version in self._state.routable())
+        if instance := self._state.instances.get(name):
+            version = self._state.find_version(instance.spec.model, instance.spec.revision)
+            return bool(version and version.stateful)
+        return name in self._state.retired and self._state.retired[name].version.stateful
+
+    def _note_absence(self, report: Report, now: float) -> None:
+        self._demand.subtract(report.demand)
+        if report.about.get("role") == "router":
+            self._state.record(
+                f"the router with process ID {report.about['pid']} has stopped reporting", now, "warning"
+            )
+
+    def _count(self, name: str, report: Report) -> list[tuple[str, int]]:
+        _, known = self._state.counted.get(name, ("", {}))
+        self._state.counted[name] = report.about.get("node", ""), known
+        risen = []
+        for model, versions in report.statistics.items():
+            for version, counts in versions.items():
+                if counts != (before := known.get(model, {}).get(version) or Counts()):
+                    risen.append((model, version))
+                    self.failovers[model] += counts.failovers - before.failovers
+            known[model] = versions
+        return risen
+
+    def counts_of(self, model: str, version: int) -> Counts:
+        total = Counts()
+        for statistics in (*self._state.departed.values(), *(counted for _, counted in self._state.counted.values())):
+            if counts := statistics.get(model, {}).get(version):
+                total.add(counts)
+        return total
 
     def statistics(self, without: str = "") -> Statistics:
         present = (counted for name, (_, counted) in self._state.counted.items() if name != without)

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from shoal_cluster.config.options import TRAFFIC
+from shoal_cluster.controller.plan.memory import NodeMemory
 from shoal_cluster.controller.plan.placement import Node
 from shoal_cluster.controller.plan.rollout import shares_of, trial_of
 from shoal_cluster.controller.plan.state import ClusterState, InstanceRecord, Lifecycle, ModelRecord, ModelVersion
@@ -22,17 +23,18 @@ def routable_revisions(
     state: ClusterState,
     on_their_way: Set[InstanceSpec],
     reports: Sequence[Report],
-    failed: Collection[InstanceSpec] = (),
+    failed: Mapping[InstanceSpec, str],
+    too_large: Collection[InstanceSpec],
 ) -> dict[str, RevisionInfo]:
     revisions = {}
     shares = {key: share for model in state.models.values() for key, share in shares_of(model).items()}
     by_revision = _by_revision(state.instances.values())
     for version in state.routable():
-        revision, loaded = version.revision, state.loaded[version.revision.id]
+        revision, loaded = version.revision, state.loaded(version.revision)
         own = by_revision.get(revision.id, ())
         active = [i for i in own if i.phase in (Lifecycle.READY, Lifecycle.DRAINING) and not i.spec.passive]
         missing = [spec for spec in version.instances if spec in on_their_way]
-        faults = [history.last for spec in missing if (history := state.faults.get(spec.key))]
+        faults = [history.last for spec in missing if (history := state.fault_history(spec))]
         revisions[revision.id] = RevisionInfo(
             model=revision.model,
             version=revision.version,
@@ -56,6 +58,7 @@ def routable_revisions(
             weight=shares.get(revision.id),
             trial=None if revision.id in state.retired else trial_of(state.models[revision.model], revision.id),
             dormant=_is_dormant(version, own, failed),
+            refusal="" if active else next((failed[spec] for spec in version.instances if spec in too_large), ""),
         )
     return revisions
 
@@ -73,6 +76,7 @@ def status(
     nodes: Sequence[Node],
     reports: Sequence[Report],
     statistics: Statistics,
+    memory: Mapping[str, NodeMemory],
 ) -> dict[str, Any]:
     versions = {v.revision.id: (v.revision.model, str(v.revision.version)) for v in state.wanted()}
     queues: dict[tuple[str, str] | None, Counter[int]] = {}
@@ -103,6 +107,7 @@ def status(
         "journal": journal_status(state, reports),
         "nodes": [
             {"id": n.id, "address": n.address, "draining": n.draining, "labels": n.labels, "resources": n.total}
+            | {"memory_budget_bytes": memory[n.id].budget_bytes, "memory_used_bytes": memory[n.id].used_bytes}
             for n in nodes
         ],
         "host_policies": msgspec.to_builtins(settings.host_policies),
@@ -140,7 +145,7 @@ def _order(instance: InstanceRecord) -> tuple[str, int, int, str]:
 
 def _describe(instance: InstanceRecord, state: ClusterState, reports: Sequence[Report]) -> dict[str, Any]:
     """Leaves out the address, which holds a secret."""
-    spec, history = instance.spec, state.faults.get(instance.spec.key)
+    spec, history = instance.spec, state.fault_history(instance.spec)
     return {
         "id": instance.name,
         "name": spec.name,
@@ -150,6 +155,8 @@ def _describe(instance: InstanceRecord, state: ClusterState, reports: Sequence[R
         "host_policy": spec.policy_name,
         "node": instance.node_id,
         "pid": instance.pid,
+        "shared": instance.is_shared,
+        "memory_bytes": instance.memory_bytes,
         "detail": instance.detail,
         "restarts": history.restarts if history else 0,
         "last_fault": history
@@ -160,7 +167,7 @@ def _describe(instance: InstanceRecord, state: ClusterState, reports: Sequence[R
 
 def _is_dormant(version: ModelVersion, own: Iterable[InstanceRecord], failed: Collection[InstanceSpec]) -> bool:
     is_up = any(instance.phase is Lifecycle.READY and not instance.spec.passive for instance in own)
-    return version.min_scale == 0 and not is_up and not any(spec in failed for spec in version.instances)
+    return version.can_sleep and not is_up and not any(spec in failed for spec in version.instances)
 
 
 def _release_of(model: ModelRecord | None, number: str) -> dict[str, Any]:

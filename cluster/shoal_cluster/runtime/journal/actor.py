@@ -38,6 +38,7 @@ class Journal(Endpoint):
     """Serves a SQLite journal to the other processes, and keeps time, sweeps and counts for any journal."""
 
     def __init__(self, settings: Settings, deployment: str, generation: str) -> None:
+        super().__init__()
         prepare_process("journal", settings.live_settings().logs)
         start_periodic_gc()
         self._is_temporary = not settings.journal
@@ -63,8 +64,8 @@ class Journal(Endpoint):
         """Closes the journal, and deletes it if it is temporary."""
         self._keeping_time.cancel()
         await self._subscription.close()
-        if not self._info.urls:
-            self.stop_listening()
+        if self._info.address:
+            self.stop_listening(self._info.address)
         elif self._is_temporary:
             for name in self._engine.models():
                 if name.startswith(f"{self._info.namespace}/"):

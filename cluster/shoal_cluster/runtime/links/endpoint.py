@@ -3,12 +3,15 @@
 import asyncio
 import contextlib
 import errno
+import functools
 import logging
 import os
 import random
 import secrets
 import socket
 import uuid
+import weakref
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -19,7 +22,7 @@ from shoal_cluster.core.formats import FORMAT_VERSION, FormatMismatch
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.runtime.actors import private_folder
 from shoal_cluster.runtime.links import handshake
-from shoal_cluster.runtime.links.channel import Receiver
+from shoal_cluster.runtime.links.channel import Channel, Receiver
 from shoal_cluster.runtime.links.ray_calls import ActorEnd, Frames
 from shoal_cluster.runtime.links.sockets import SocketChannel
 from shoal_cluster.runtime.process import spawn
@@ -41,11 +44,13 @@ class Listener:
         self._secret = secret
         self._receiver = receiver
         self._handshakes: dict[asyncio.Task[Any], None] = {}
+        self.channels: weakref.WeakSet[SocketChannel] = weakref.WeakSet()
         self._accepting = spawn(self._accept())
 
     def close(self) -> None:
         """Stops accepting connections. The channels that are open stay open."""
-        self._accepting.cancel()
+        for task in (self._accepting, *self._handshakes):
+            task.cancel()
 
     async def _accept(self) -> None:
         with self._listening:
@@ -71,7 +76,7 @@ class Listener:
             if connection.family != socket.AF_UNIX and hasattr(socket, "TCP_USER_TIMEOUT"):
                 # Replies to a caller that has vanished would otherwise be kept for a quarter of an hour.
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNACKNOWLEDGED_MS)
-            SocketChannel(connection, self._receiver, drop_stalled=True)
+            self.channels.add(SocketChannel(connection, self._receiver, drop_stalled=True))
 
 
 def _listen_on_path(path: str) -> socket.socket:
@@ -90,21 +95,30 @@ def listen_on_port(host: str, ports: range) -> socket.socket:
     raise OSError(f"every port from {ports[0]} to {ports[-1]} is in use; widen --link-ports")
 
 
+@functools.cache
+def _socket_folder() -> Path:
+    folder = private_folder()
+    for path in folder.glob("*.sock"):  # An actor that was killed could not remove its own socket.
+        if not psutil.pid_exists(int(path.name.partition("-")[0])):
+            path.unlink(missing_ok=True)
+    return folder
+
+
 class Endpoint:
-    """The base class of an async actor to which others open links."""
+    """The base class of an async actor to which others open links, at one address or at several."""
+
+    def __init__(self) -> None:
+        self._services: dict[str, tuple[Receiver, list[Listener]]] = {}
+        """By the path of each address's Unix socket."""
+        self._ray_ends: dict[str, tuple[str, ActorEnd]] = {}
 
     def listen(self, receiver: Receiver, settings: Settings) -> Address:
         """Starts to take links on a Unix socket, on a port of the node's Ray address, and through Ray calls."""
-        folder = private_folder()
-        for path in folder.glob("*.sock"):  # An actor that was killed could not remove its own socket.
-            if not psutil.pid_exists(int(path.name.partition("-")[0])):
-                path.unlink(missing_ok=True)
-        self._socket_path = folder / f"{os.getpid()}-{uuid.uuid4().hex[:8]}.sock"
-        self._receiver = receiver
-        self._ray_ends: dict[str, ActorEnd] = {}
-        # Each actor has a secret of its own, so that no caller mistakes another actor on a reused port for this one.
+        path = str(_socket_folder() / f"{os.getpid()}-{uuid.uuid4().hex[:8]}.sock")
+        # Each address has a secret of its own, so that no caller mistakes another on a reused port for this one.
         secret, host, port = secrets.token_bytes(32), ray.util.get_node_ip_address(), 0
-        self._listeners = [Listener(_listen_on_path(str(self._socket_path)), secret, receiver)]
+        listeners = [Listener(_listen_on_path(path), secret, receiver)]
+        self._services[path] = receiver, listeners
         if settings.node_link == "socket":
             try:
                 listening = listen_on_port(host, settings.link_port_range())
@@ -114,22 +128,28 @@ class Endpoint:
                 )
             else:
                 port = listening.getsockname()[1]
-                self._listeners.append(Listener(listening, secret, receiver))
+                listeners.append(Listener(listening, secret, receiver))
         context = ray.get_runtime_context()
         name = context.get_actor_name() or ""
-        return Address(name, context.get_node_id(), str(self._socket_path), os.getpid(), host, port, secret)
+        return Address(name, context.get_node_id(), path, os.getpid(), host, port, secret)
 
-    def stop_listening(self) -> None:
-        self._socket_path.unlink(missing_ok=True)
-        for listener in self._listeners:
+    def stop_listening(self, address: Address) -> list[Channel]:
+        """Returns the address's channels, which stay open."""
+        _, listeners = self._services.pop(address.socket_path)
+        Path(address.socket_path).unlink(missing_ok=True)
+        for listener in listeners:
             listener.close()
+        by_ray = (end for path, end in self._ray_ends.values() if path == address.socket_path)
+        return [*by_ray, *(channel for listener in listeners for channel in listener.channels)]
 
-    async def open_channel(self) -> tuple[int, str]:
-        """Opens a channel over Ray calls. Returns this actor's format version and the channel's ID."""
+    async def open_channel(self, socket_path: str) -> tuple[int, str]:
+        """Opens a channel over Ray calls. Returns this actor's format version, and the channel's ID if it has one."""
+        if socket_path not in self._services:
+            return FORMAT_VERSION, ""
         channel_id = uuid.uuid4().hex
-        self._ray_ends[channel_id] = ActorEnd(self._receiver, lambda: self._ray_ends.pop(channel_id, None))
+        end = ActorEnd(self._services[socket_path][0], lambda: self._ray_ends.pop(channel_id, None))
+        self._ray_ends[channel_id] = socket_path, end
         return FORMAT_VERSION, channel_id
 
     async def exchange(self, channel_id: str, frames: Frames | None) -> Frames | None:
-        end = self._ray_ends.get(channel_id)
-        return await end.exchange(frames) if end else None
+        return await self._ray_ends[channel_id][1].exchange(frames) if channel_id in self._ray_ends else None

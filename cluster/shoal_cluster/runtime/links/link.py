@@ -62,6 +62,8 @@ class LinkPool:
     """
     poller: Poller | None = None
     links: "dict[str, Link]" = field(default_factory=dict)
+    has_fallen_back: bool = False
+    """Whether any link ever has."""
 
     def update(self, addresses: Mapping[str, Address]) -> None:
         """Opens links to the actors that are new, and closes the links to those that are gone."""
@@ -135,6 +137,7 @@ class Link:
         """Replaces the channel. `trouble` says what is wrong with the port, if Ray calls stand in for it."""
         self._drop_channel()
         port = f"{self.address.host}:{self.address.port}" if self.address.port else self.address.host
+        self._pool.has_fallen_back |= bool(trouble)
         if trouble and not self.fallback:
             _log.warning("%s is reached by Ray calls, which are slower, because of %s: %s", self._name, port, trouble)
         elif self.fallback and not trouble:
@@ -207,8 +210,10 @@ class Link:
         async with asyncio.timeout(_RAY_CALL_S):
             if (actor := await asyncio.shield(self._actor)) is None:
                 raise ConnectionRefusedError
-            version, channel_id = await actor.open_channel.remote()
+            version, channel_id = await actor.open_channel.remote(self.address.socket_path)
         require_version(version, f"actor {self._name}")
+        if not channel_id:
+            raise ConnectionRefusedError
         return CallerEnd(actor, channel_id, self._receiver)
 
     async def _watch_port(self, channel: "_TcpChannel") -> None:
