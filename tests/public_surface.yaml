@@ -102,7 +102,7 @@ settings: {name: shoal, model_repository: [], model_control_mode: none, load_mod
   file_system_poll_wait_seconds: 1, enable_batching: false, batching_parameters_file: '',
   enable_serialization_as_tensor_content: false, allow_graph_sessions: false, max_graph_sessions: 8,
   host_policies: {}, placement_timeout_secs: 600, max_execution_secs: 600, instance_wait_secs: 30, local_link: socket,
-  node_link: socket, link_ports: '', journal: '',
+  node_link: socket, link_ports: '', journal: [], sleep_after_secs: 0, model_memory_bytes: 0, max_wakes: 4,
   journal_bytes: 8589934592, journal_forget_secs: 86400,
   retry_window_secs: 60, retry_bytes: 268435456, session_idle_secs: 600, max_sessions: 10000, routers: 1,
   router_placement: here, router_label: [], ready_delay_secs: 0,
@@ -256,7 +256,8 @@ status:
   models: [name, version, state, reason, queued, sequences, successes, failures, latencies, recoveries, share,
     rollout, rolled_back, asleep]
   events: [time, level, text]
-  instances: [id, name, model, version, state, host_policy, node, pid, detail, restarts, last_fault, running_s]
+  instances: [id, name, model, version, state, host_policy, node, pid, detail, restarts, last_fault, running_s,
+    shared, memory_bytes]
   routers: [role, node, pid, http, grpc, metrics, ray_fallbacks]
   journal: [location, bytes, survives, error, node, pid]
-  nodes: [id, address, draining, labels, resources]
+  nodes: [id, address, draining, labels, resources, memory_budget_bytes, memory_used_bytes]

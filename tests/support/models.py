@@ -3,6 +3,8 @@
 import textwrap
 from pathlib import Path
 
+import numpy as np
+import onnx.numpy_helper
 import onnx.parser
 
 ROOT = Path(__file__).parents[2]
@@ -45,3 +47,14 @@ def onnx_model(graph):
 
 def option(key, value):
     return f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}\n'
+
+
+def onnx_scaler(factor, weight_bytes=0):
+    """Multiplies by a factor, which it reads from a table of weights of about this size."""
+    model = onnx.parser.parse_model(
+        '<ir_version: 9, opset_import: ["": 19]> g (float[n, m] x) => (float[n, m] y) {'
+        "zero = Sub(x, x) place = Cast <to = 7> (zero) factor = Gather(table, place) y = Mul(x, factor) }"
+    )
+    table = np.full(weight_bytes // 4 + 1, factor, np.float32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(table, "table"))
+    return model.SerializeToString()

@@ -30,8 +30,9 @@ def alive(processes):
 
 
 class Served(Router):
-    def __init__(self, repository, *flags, command=(SHOAL,), **options):
-        self.repository = repository
+    def __init__(self, repository, *flags, command=(SHOAL,), quiet=False, **options):
+        """With `quiet`, its log is printed at the end only after an error."""
+        self.repository, self._quiet = repository, quiet
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         defaults = ["--http-port=0", "--grpc-port=0", "--metrics-port=0", f"--cache-dir={self._folder.name}/cache"]
@@ -64,11 +65,12 @@ class Served(Router):
     def __enter__(self):
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, failure=True, *_):
         self.process.terminate()
         try:
             self.process.wait(60)
         finally:
             self.process.kill()
-            print(self.log)
+            if failure or not self._quiet:
+                print(self.log)
             self._folder.cleanup()

@@ -422,4 +422,4 @@ class ModelManager:
             return same.scale or (None if asked else 0)
         if serving or asked or min_scale_of(ModelOptions.of(revision.parsed_config()), self.settings) != 0:
             return max((version.scale for version in serving), default=0) or None
-        return 0 if config_says_all(revision, partial(read_file, revision.location)) else None
+        return 0 if config_says_all(revision, partial(read_file, revision.location)) else 1

@@ -43,6 +43,8 @@ class _TurnReply(Reply, kw_only=True):
     let_next_in: bool = False
     deserted: bool = False
     """Whether its client has left, and it runs only for the sake of the steps behind it."""
+    is_withdrawn: bool = False
+    """Whether a step before it was not applied. A part of it that runs on must then reach no sequence."""
     lingering: int = 0
     """How many of its parts are running although it has been cancelled."""
 
@@ -55,7 +57,7 @@ class _TurnReply(Reply, kw_only=True):
 
     def is_current(self, now: float) -> bool:
         is_fresh = self.place.identity is None or self.turns.vigil.has_watched_since(self.arrived, now)
-        return is_fresh and self.client.is_current(now)
+        return is_fresh and not self.is_withdrawn and self.client.is_current(now)
 
     def write(self, result: Result) -> None:
         if result.final:
@@ -286,6 +288,7 @@ class Turns:
         followers = [other for other in in_sequence if not (other.place.is_numbered and place.is_counted)]
         for follower in followers:
             self._leave(follower)
+            follower.is_withdrawn = True
             follower.cancel()
         if len(in_sequence) == len(own):
             # These steps were let in, so they come before any that have been kept out.

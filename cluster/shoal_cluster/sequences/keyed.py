@@ -355,13 +355,20 @@ class KeyedRequest:
         return receipt.fingerprint[DIGEST_BYTES:] not in (b"", self._plan) and bool(self._plan)
 
     def _let_next_in(self) -> None:
-        if self._run.progress:
-            self._write(self._run.progress.note_of_passage())
-        self._ask_for_turn(0)
-        if self._running:
-            self._running.turn_until = math.inf
-        if self._reply.on_started:
-            self._reply.on_started()
+        def let_in() -> None:
+            self._ask_for_turn(0)
+            if self._running:
+                self._running.turn_until = math.inf
+            if self._reply.on_started:
+                self._reply.on_started()
+
+        if progress := self._run.progress:
+            note = partial(progress.note_of_passage, self._leased_ms, self._renewed_at)
+            self._record(note, progress.is_still_running)
+        if self._after_count is None:
+            let_in()
+        else:
+            self._after_count.append(let_in)
 
     def _ran(self, result: Result) -> None:
         is_later_run = self._run.request.doubted_since is not None
@@ -369,6 +376,9 @@ class KeyedRequest:
             self._pass_on(result)
         elif _falls_short(result) and (is_later_run or self._has_lapsed()):
             self._conclude(failed_later_run(result.message if isinstance(result, Failure) else WENT_ON))
+        elif isinstance(result, Response) and self._run.progress and self._has_lapsed():
+            self._is_claiming = True
+            self._look(partial(self._conclude_unless_passed, self._run.progress, result))
         elif isinstance(result, Response) or not _falls_short(result):
             self._conclude(result)
         else:  # To fail after a step is to stray, as a later run might take the steps that this one has left out.
@@ -376,6 +386,13 @@ class KeyedRequest:
             self._tether(is_first_run=True).check(
                 self._journal, lambda no: self._conclude(no.marked(Applied.UNKNOWN) if no else result)
             )
+
+    def _conclude_unless_passed(self, progress: Progress, result: Response, found: Found | Failure, now: float) -> None:
+        """Its turn has lapsed with its lease, so some sequences may have had a later step first."""
+        if isinstance(found, Failure):
+            self._conclude(found.marked(Applied.UNKNOWN))
+        else:
+            self._conclude(answers.WAS_OVERTAKEN if progress.was_passed(found, self._leased_ms) else result)
 
     def _conclude(self, result: Result) -> None:
         progress = self._run.progress

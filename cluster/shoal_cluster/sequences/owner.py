@@ -398,6 +398,8 @@ class SequenceOwner:
         is_ending = any(other.step.end for other in held.started_steps)
         if held.started_as(step) or step.follows(start=held.starts_taken > held.starts_committed, end=is_ending):
             return False
+        if self._spec.decoupled and held.starts_taken > held.starts_committed:  # Its client may have gone on.
+            row = msgspec.structs.replace(row, start=row.steps + 1)
         first = answers.answer_to_repeat(
             receipt, row, step.key, step.fingerprint, starts=step.start, number=step.number
         )

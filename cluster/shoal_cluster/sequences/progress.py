@@ -48,7 +48,7 @@ class Reached(msgspec.Struct, array_like=True):
     salt: bytes = b""
     """The `salt` of its steps. The first sequence under an ID has none, like all those of format 1."""
     running: bytes = b""
-    """The digest of a step without a number that has begun, and may not have reached every sequence yet."""
+    """The digest of a step without a number that has begun, and has not been counted."""
     overtaken_ms: int = 0
     """When another step last began meanwhile. No step from before then can be completed."""
     ended_ms: int = 0
@@ -139,9 +139,17 @@ class Progress:
                 changes["overtaken_ms"] = found.server_ms
         return self._change(**changes) if changes else None
 
-    def note_of_passage(self) -> Note | None:
-        """Returns what to write before the next step is let in."""
-        return self._change(running=b"") if self._reached and self._reached.running == self._digest else None
+    def note_of_passage(self, leased_ms: int, now: float) -> Note | None:
+        """Returns what to write before the next step is let in. A START is counted, so that step has its salt."""
+        if not (self._request.start and (note := self.note(leased_ms, now))):
+            return None
+        self._undo = {}
+        return self._change(**msgspec.structs.asdict(_decode(note.data)) | {"running": self._digest})
+
+    def was_passed(self, found: Found, leased_ms: int) -> bool:
+        """Says whether another step has begun since this one did, which has no answer yet."""
+        is_open = self._request.number is None and found.note and not (found.receipt and found.receipt.applied)
+        return bool(is_open) and leased_ms < _decode(found.note).overtaken_ms
 
     def is_uncounted(self, leased_ms: int) -> bool:
         """Says whether the note lacks this step, although its key, first leased at this time, has an answer."""

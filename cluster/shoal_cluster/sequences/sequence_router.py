@@ -404,9 +404,11 @@ class SequenceRouter:
             queue.generation = found.generation
             step, running = call.step, [other.step for other in queue.calls if other.target]
             is_next = step.follows(start=any(s.start for s in running), end=any(s.end for s in running))
-            # An overtaken step may still be streaming, which only its owner knows.
+            # An overtaken step, or a START that makes the receipt stale, may be streaming. Only the owner knows.
             is_marked = found.receipt and found.receipt.fingerprint.startswith(answers.OVERTAKEN)
-            asks_owner = is_next or (is_marked and queue.owner and self._stays(queue.owner, call, now))
+            is_new = not (step.again or call.sent or self._is_overdue(call, now))
+            may_be_open = is_marked or (is_new and queue.owner and queue.owner.pool.decoupled)
+            asks_owner = is_next or (may_be_open and queue.owner and self._stays(queue.owner, call, now))
             receipt = None if asks_owner else found.receipt
             first = answers.answer_to_repeat(
                 receipt, row, step.key, step.fingerprint, starts=step.start, number=step.number
@@ -445,6 +447,8 @@ class SequenceRouter:
             self._start(queue, call, now)
         elif self._would_stream(call):
             self.fail(call, _STREAMS, now)
+        elif not call.step.start and self._would_leave_a_stream_behind(call, now):
+            self._reconsider_later(queue, now)
         elif owner and self._stays(owner, call, now):
             self._send(call, owner, row.token, now)
         elif call.step.start:
@@ -468,6 +472,13 @@ class SequenceRouter:
             failure = answers.not_loaded(self.model, holder.version)
             has_called = row.calling_ms is not None and row.calling_key == call.step.key
             self.fail(call, failure.marked(Applied.UNKNOWN) if has_called else failure, now)
+
+    def _would_leave_a_stream_behind(self, call: StepCall, now: float) -> bool:
+        """Says whether a step would go to an instance that lacks an earlier one, which has started elsewhere."""
+        queue = call.queue
+        tokens = {other.step.token for other in queue.calls if other.started and other.pin == call.pin}
+        stays = queue.owner and self._stays(queue.owner, call, now)
+        return bool(tokens) and not (stays and queue.row.token in tokens)
 
     def _would_stream(self, call: StepCall) -> bool:
         """Says whether a step's sender would take the first of several responses for its answer."""

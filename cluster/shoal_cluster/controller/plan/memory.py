@@ -27,6 +27,8 @@ class NodeMemory:
     used_bytes: int = 0
     leaving_bytes: int = 0
     """The part of that which is about to come free."""
+    vacant_bytes: int = 0
+    """The part that shared processes without an instance take, which go if the node is crowded."""
     instances: list[InstanceRecord] = field(default_factory=list)
 
     @property
@@ -107,6 +109,7 @@ class Memory:
         for actor, (node, used_bytes) in self._processes.items():
             if node in accounts:  # The rest of a shared process is its runtime, and what its models have grown by.
                 accounts[node].used_bytes += max(used_bytes - attributed[actor], 0)
+                accounts[node].vacant_bytes += 0 if actor in attributed else used_bytes
         return accounts
 
     def _footprint(self, version: ModelVersion) -> Footprint | None:

@@ -27,7 +27,7 @@ from shoal_cluster.core.settings import Settings
 from shoal_cluster.scheduling.replanning import outlines_of, replanned
 from shoal_cluster.scheduling.routing_table import JOURNAL, RoutingTable, SyncRequest
 
-_CENSUS_AGE_S = 2  # A sequence that has opened since is not in the journal's report yet.
+_REPORTS_AGE_S = 2  # What has happened since may not be in the routers' reports yet, or in the journal's.
 _JOURNAL_START_S = 10
 _JOURNAL_RESTART_S = 6
 _JOURNAL_HUNG_S = 60  # A process that runs may be committing or migrating a great deal.
@@ -233,9 +233,15 @@ class Planner:
     def _autoscale(self, part: ClusterState, nodes: Sequence[Node], now: float) -> set[str]:
         """Returns the models whose instance count may change without any further report."""
         known = {key: scaler for name in part.models for key, scaler in self._autoscalers.pop(name, {}).items()}
-        if not (autoscaled := [version for version in part.serving() if version.is_autoscaled and version.instances]):
-            return set()
-        reports, ready, may_change = self.subscribers.reports(), ready_specs(part.instances.values()), set()
+        may_change = {
+            v.revision.model for v in part.serving() if v.is_autoscaled and v.scale > max(v.min_scale or 0, 1)
+        }
+        # The requests that have waited for a wake say nothing of how many instances are needed.
+        settled = {i.spec.revision for i in part.instances.values() if i.address and now > i.since + _REPORTS_AGE_S}
+        awake = (v for v in part.serving() if v.instances and (v.revision.id in settled or not v.can_sleep))
+        if not (autoscaled := [version for version in awake if version.is_autoscaled]):
+            return may_change
+        reports, ready = self.subscribers.reports(), ready_specs(part.instances.values())
         in_use = {name for report in reports for name in report.in_use}
         occupied = {instance.spec for instance in part.instances.values() if instance.name in in_use}
         for version in autoscaled:
@@ -244,7 +250,7 @@ class Planner:
             self._autoscalers.setdefault(revision.model, {})[revision.id] = scaler
             counts = self.subscribers.counts_of(revision.model, revision.version)
             waiting = sum(sum(report.queues.get(revision.id, {}).values()) for report in reports)
-            if waiting or version.scale > max(version.min_scale or 0, 1):
+            if waiting:
                 may_change.add(revision.model)
             usable = ready.intersection(version.instances)
             has_vacant = version.stateful and not usable <= occupied
@@ -281,7 +287,7 @@ class Planner:
         instances = self.state.instances.values()
         new = {i.spec.revision for i in instances if i.phase is Lifecycle.STARTING or i.ready_serial > seen}
         for version, idle_s in self._idleness.least_recent(now):
-            is_busy = version.revision.id in in_use or (version.stateful and idle_s < _CENSUS_AGE_S)
+            is_busy = version.revision.id in in_use or (version.stateful and idle_s < _REPORTS_AGE_S)
             if not is_busy and version.revision.id not in new:
                 yield version
 

@@ -149,6 +149,9 @@ class _Step:
     def make_room(self, node: str, needed_bytes: int) -> bool:
         """Evicts idle models until so much will be free, and says whether it will be."""
         account = self._accounts[node]
+        if account.free_bytes < needed_bytes and account.vacant_bytes:
+            self.admission.crowded.add(node)
+            account.leaving_bytes, account.vacant_bytes = account.leaving_bytes + account.vacant_bytes, 0
         for version in self._idle_versions() if account.free_bytes + account.leaving_bytes < needed_bytes else ():
             if version not in self.admission.evicted and self._spare_bytes(version, node):
                 self.admission.evicted.append(version)
