@@ -167,3 +167,13 @@ def test_a_nodes_limit_is_the_least_of_its_cgroups(tmp_path, membership, files):
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / path).write_text(text)
     assert limit_bytes(tmp_path / "cgroup", tmp_path) == 1000
+
+
+def test_a_wake_waits_for_as_long_as_a_load_may_take_and_then_says_why_it_has_failed(world):
+    world.configure(sleep_after_secs=600, model_memory_bytes=1000 * MIB, placement_timeout_secs=1)
+    wake(world, "abc")
+    use(world, *"abcd")
+    world.step(3590)
+    assert world.index()[3] == ("1", "READY")
+    world.step(20)
+    assert "which busy models hold" in world.planner.routing_table.index[3].reason

@@ -170,7 +170,7 @@ class InstancePlanner:
             if instance.replaced or instance.phase not in (Lifecycle.STARTING, Lifecycle.READY):
                 continue
             if instance.name in self.wakes.waiting:
-                if now > max(instance.since, self._line_moved_at) + settings.placement_timeout_secs:
+                if now > max(instance.since, self._line_moved_at) + settings.load_timeout_secs:
                     self._lose(instance, f"model {instance.spec.model!r}: {_IN_LINE}; raise --model-memory-bytes", now)
             elif not instance.node_id:
                 self._place(instance)
