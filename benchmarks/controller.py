@@ -35,7 +35,7 @@ from tests.support.models import ROOT, XY, write_model
 
 _MODELS, _COPIES, _NODES, _ROUTERS = 100, 10, 100, 100
 _CHANGES = 10
-_WINDOW_S = 20
+_WINDOW_S = 30  # The counts are saved once in this time.
 
 
 class Instances:

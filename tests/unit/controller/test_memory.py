@@ -173,6 +173,7 @@ def test_a_wake_waits_for_as_long_as_a_load_may_take_and_then_says_why_it_has_fa
     world.configure(sleep_after_secs=600, model_memory_bytes=1000 * MIB, placement_timeout_secs=1)
     wake(world, "abc")
     use(world, *"abcd")
+    world.step()
     world.step(3590)
     assert world.index()[3] == ("1", "READY")
     world.step(20)
