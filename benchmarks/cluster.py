@@ -45,7 +45,7 @@ _STATELESS = f"""
 _CONFIGS = {
     "stateless": _STATELESS,
     "sequences": f"{_STATELESS} sequence_batching {{ max_sequence_idle_microseconds: 60000000 "
-    f"oldest {{ max_candidate_sequences: 2 }} {STATE % ''} }}",
+    f"oldest {{ max_candidate_sequences: 3 }} {STATE % ''} }}",
 }
 _ONE = {"x": Tensor.from_array(np.ones((1, 1), np.float32))}
 
@@ -117,11 +117,11 @@ def _measure(cluster: Cluster, server: Served, model: str) -> None:
         eventually(lambda: nodes().count(added.id) == _INSTANCES // _NODES, 300, longest_pause=1)
 
     with _loaded(_Load(model, [router.http for router in server.routers()])) as load:
-        time.sleep(2)
+        time.sleep(_PHASE_S / 2)
         phase("steady", lambda: time.sleep(_PHASE_S))
         phase("a node is killed, until 64 run again", lose_a_node)
         phase("a node joins, until it has 8", add_a_node)
-        time.sleep(2)
+        time.sleep(_PHASE_S / 2)
         phase("steady again", lambda: time.sleep(_PHASE_S))
 
 

@@ -107,7 +107,7 @@ class InstanceManager:
                 for record in records:
                     self._planner.instances.gone(record.name)
                 continue
-            actor = self._add_actor(name, handle, records[0])
+            actor = self._add_actor(name, handle, next(filter(self._kind_of, records), records[0]))
             actor.pid = max(record.pid for record in records)
             if records[0].is_shared:
                 handle.keep_only.remote([record.name for record in records])

@@ -216,8 +216,8 @@ class ServedModel:
         settings = self._settings
         wait_s = settings.placement_timeout_secs + settings.load_timeout_secs if info.dormant else 0
         self._batcher.wait_for_instances(wait_s or settings.instance_wait_secs, monotonic())
-        self.info = info
-        if not (info.dormant and info.restarting):
+        is_from_a_new_controller, self.info = info == self.info, info
+        if is_from_a_new_controller or not (info.dormant and info.restarting):
             priority, self._wake_priority = self._wake_priority, 0
             if info.dormant and self.scheduler.unfinished:
                 self.wake(priority)

@@ -3,11 +3,11 @@
 import pytest
 
 from shoal_cluster.controller.plan.memory import default_budget
-from shoal_cluster.controller.plan.state import Lifecycle
+from shoal_cluster.controller.plan.state import Fault, Lifecycle
 from shoal_cluster.instance.spec import Condition, ProcessMemory
 from shoal_cluster.runtime.memory import limit_bytes
 from shoal_cluster.scheduling.routing_table import FOR_A_CALLER
-from tests.support.models import option
+from tests.support.models import XY, onnx_scaler, option, write_model
 from tests.unit.controller.conftest import node
 
 MIB, GIB = 2**20, 2**30
@@ -178,3 +178,41 @@ def test_a_wake_waits_for_as_long_as_a_load_may_take_and_then_says_why_it_has_fa
     assert world.index()[3] == ("1", "READY")
     world.step(20)
     assert "which busy models hold" in world.planner.routing_table.index[3].reason
+
+
+def test_a_wake_takes_what_is_left_beside_a_model_that_has_grown(world):
+    wake(world, "a")
+    world.state.models["a"].footprints[revision_of(world, "a")].peak_bytes = 900 * MIB
+    world.step(600)
+    world.write("kept", option("shoal.min_instances", 1))
+    world.begin_load("kept")
+    world.settle()
+    world.planner.instances.memory.measured(world.instances()[0].name, "a", ProcessMemory(SIZE, 64 * GIB))
+    wake(world, "a")
+    assert awake(world) == ["a", "kept"]
+
+
+def test_an_unhealthy_instance_does_not_keep_its_own_successor_waiting(world):
+    wake(world, "a", takes_bytes=2 * SIZE)
+    world.health(old := world.instances()[0], Condition.UNHEALTHY, "it is broken")
+    assert run(world, 2 * SIZE) == ["a"] and old not in world.instances()
+
+
+def test_a_model_that_hangs_while_it_is_first_measured_holds_up_the_others_only_briefly(world):
+    use(world, "a", "b")
+    world.step()
+    assert starting(world) == ["a"]
+    world.step(31)
+    assert starting(world) == ["a", "b"]
+
+
+def test_a_model_whose_shared_process_keeps_dying_before_it_has_loaded_gets_its_own(world):
+    write_model(world.repository, "onnx", XY, onnx_scaler(2))
+    world.begin_load("onnx", scale=1)
+    for _ in range(2):
+        world.step()
+        (instance,) = world.instances(Lifecycle.STARTING)
+        assert instance.is_shared
+        world.planner.instances.displaced(instance.name, Fault("it got SIGKILL"), world.now, is_suspect=False)
+    world.step()
+    assert not world.instances(Lifecycle.STARTING)[0].is_shared

@@ -138,6 +138,29 @@ def test_a_former_primary_that_restarts_from_its_log_loses_the_sequences(pair):
     assert pair.at(pair.first.url).row().reason == "lost"
 
 
+def test_the_true_primary_is_used_again_after_a_former_one_has_come_back_for_a_moment(pair):
+    command(pair.first, "SAVE")
+    pair.first.kill()
+    (new := pair.promote(pair.replicas[0])).write()
+    pair.first.start()
+    assert pair.at(pair.first.url).row().reason == "lost"
+    with pytest.raises(Unreachable, match="leads to a former primary"):
+        new.row()
+    eventually(lambda: setattr(pair, "now", pair.now + 60) or try_to(new, j.Census()))
+    assert new.row().reason == "lost" and new.claim("b")
+
+
+def test_a_cluster_that_went_on_without_the_replica_corrects_another_that_has_taken_it_for_complete(pair):
+    ours, other = pair.witness, Witness()
+    pair.witness = other
+    pair.at(pair.first.url).row()
+    pair.go_on_without_a_replica(lambda: cut_off(pair.first))
+    pair.first.kill()
+    assert (theirs := pair.promote(pair.replicas[0])).row().reason == ""
+    pair.witness = ours
+    assert pair.at(pair.replicas[0].url).row().reason == theirs.row().reason == "lost"
+
+
 def test_an_address_that_leads_to_a_replica_is_waited_for_and_the_roles_can_swap_back(pair):
     (replica,) = pair.replicas
     new = pair.promote(replica)

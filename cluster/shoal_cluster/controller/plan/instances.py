@@ -94,6 +94,7 @@ class InstancePlanner:
     def displaced(self, name: str, fault: Fault, now: float, *, is_suspect: bool) -> None:
         """Records the end of a shared process. No load fails by that, and a suspect's revision shares no other."""
         if instance := self._live(name):
+            is_suspect |= instance.is_successor and instance.phase is Lifecycle.STARTING  # It may never get further.
             if is_suspect:
                 self._state.models[instance.spec.model].isolated.add(instance.spec.revision)
                 self._count_fault(instance, fault, now)
@@ -206,14 +207,17 @@ class InstancePlanner:
         for spec in difference.start:
             name = f"{spec.name}/{spec.version}/{uuid.uuid4().hex[:8]}"
             state.instances[name] = InstanceRecord(name, spec, now, generation=self.generation)
+            state.instances[name].is_successor = spec in self._replacing
             self._place(state.instances[name])
         self._waiting = [i.spec for i in state.instances.values() if not i.node_id and self._lacks_a_node(i)]
 
     def admit(self, idle: Iterator[ModelVersion], now: float) -> list[ModelVersion]:
         """Starts the instances whose turn has come, and returns the idle versions that must make room."""
-        admission = self.wakes.admit(self._nodes, self._settings(), lambda i: self._rank(i.spec), idle)
+        admission = self.wakes.admit(self._nodes, self._settings(), lambda i: self._rank(i.spec), idle, now)
         for instance, node in admission.starts:
+            instance.since = now
             self._launch(instance, node)
+        if admission.starts or admission.is_moving:
             self._line_moved_at = now
         for instance, reason in admission.too_large:
             self._refuse(instance, reason, now)
@@ -257,11 +261,9 @@ class InstancePlanner:
         self.too_large.add(instance.spec)
 
     def _is_budgeted(self, instance: InstanceRecord, version: ModelVersion) -> bool:
-        """A model that cannot sleep waits only under a budget that was given, and never to take its own place."""
-        if version.can_sleep:
-            return True
+        """A model that cannot sleep waits only under a budget that was given, and none waits to take its own place."""
         others = (other for other in self._state.instances.values() if other.replaced and other.spec == instance.spec)
-        return bool(self._settings().model_memory_bytes) and not any(others)
+        return bool(version.can_sleep or self._settings().model_memory_bytes) and not any(others)
 
     def _lacks_a_node(self, instance: InstanceRecord) -> bool:
         return instance.phase is Lifecycle.STARTING and not (instance.node_id or instance.name in self.wakes.waiting)
@@ -343,7 +345,7 @@ class InstancePlanner:
             if self._is_budgeted(instance, version):
                 self.wakes.add(instance)
                 return
-            instance.memory_bytes = self.memory.likely_bytes(version, is_shared=False)
+            instance.memory_bytes = self.memory.likely_bytes(version, is_shared=instance.is_shared)
         if not node and (detail := placement.explain(spec, self._nodes, self._placed())) != instance.detail:
             instance.detail = detail
             self._decide(Verb.WAIT_FOR_NODE, instance, detail)

@@ -285,7 +285,9 @@ class Planner:
         """An instance that has just woken counts as busy until every router has had the chance to use it."""
         seen = min((report.serial for report in self.subscribers.reports()), default=self.state.serial)
         instances = self.state.instances.values()
-        new = {i.spec.revision for i in instances if i.phase is Lifecycle.STARTING or i.ready_serial > seen}
+        new = {
+            i.spec.revision for i in instances if i.ready_serial > seen or (i.phase is Lifecycle.STARTING and i.node_id)
+        }
         for version, idle_s in self._idleness.least_recent(now):
             is_busy = version.revision.id in in_use or (version.stateful and idle_s < _REPORTS_AGE_S)
             if not is_busy and version.revision.id not in new:

@@ -199,6 +199,8 @@ class InstanceRecord(msgspec.Struct):
     actor: str = ""
     """The name of its actor, if that was a warm process or is shared."""
     is_shared: bool = False
+    is_successor: bool = False
+    """Whether it takes the place of another."""
     memory_bytes: int = 0
     """What it is expected to take while it starts, and afterwards what it took when it had loaded."""
     ready_serial: int = 0

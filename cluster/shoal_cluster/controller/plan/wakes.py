@@ -11,6 +11,7 @@ from shoal_cluster.controller.plan.state import ClusterState, InstanceRecord, Li
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.scheduling.routing_table import FOR_A_CALLER
 
+_GUESS_S = 30  # For this long, a model of a kind that was never measured keeps others like it from starting.
 _UNASKED = 2**64  # No request waits for it, so it comes after those of any priority.
 
 
@@ -21,10 +22,12 @@ class Admission(NamedTuple):
     too_large: list[tuple[InstanceRecord, str]]
     """The instances that can never fit, each with the reason."""
     stranded: list[InstanceRecord]
-    """Those whose nodes have gone, or have filled up for good, since they began to wait."""
+    """Those whose nodes have gone since they began to wait."""
     evicted: list[ModelVersion]
     crowded: set[str]
     """The nodes on which something waits for memory."""
+    is_moving: bool
+    """Whether any instance was starting."""
 
 
 class Wakes:
@@ -51,10 +54,11 @@ class Wakes:
         settings: Settings,
         rank: Callable[[InstanceRecord], list[Node]],
         idle: Iterator[ModelVersion],
+        now: float,
     ) -> Admission:
         """`rank` gives an instance's nodes, the best first. `idle` is what may shrink, the longest unused first."""
         self.waiting = {name: i for name, i in self.waiting.items() if i.phase is Lifecycle.STARTING}
-        step = _Step(self._state, self._memory, self._memory.accounts(nodes, settings.model_memory_bytes), idle)
+        step = _Step(self._state, self._memory, self._memory.accounts(nodes, settings.model_memory_bytes), idle, now)
         for name in self._unchecked & self.waiting.keys():
             if reason := step.why_too_large(self.waiting[name], nodes):
                 step.admission.too_large.append((self.waiting.pop(name), reason))
@@ -73,7 +77,7 @@ class Wakes:
 
     def why_too_large(self, instance: InstanceRecord, nodes: Sequence[Node], settings: Settings) -> str:
         accounts = self._memory.accounts(nodes, settings.model_memory_bytes)
-        return _Step(self._state, self._memory, accounts, iter(())).why_too_large(instance, nodes)
+        return _Step(self._state, self._memory, accounts, iter(()), 0).why_too_large(instance, nodes)
 
 
 def too_large(version: ModelVersion, needed_bytes: int, room_bytes: int) -> str:
@@ -87,7 +91,12 @@ class _Step:
     """The nodes' turns and memory, as one step gives them out."""
 
     def __init__(
-        self, state: ClusterState, memory: Memory, accounts: dict[str, NodeMemory], idle: Iterator[ModelVersion]
+        self,
+        state: ClusterState,
+        memory: Memory,
+        accounts: dict[str, NodeMemory],
+        idle: Iterator[ModelVersion],
+        now: float,
     ) -> None:
         self._state = state
         self._memory = memory
@@ -98,11 +107,12 @@ class _Step:
         self._open = set(accounts)
         """The nodes on which nothing more urgent waits."""
         starting = [i for account in accounts.values() for i in account.instances if i.phase is Lifecycle.STARTING]
-        self._starting = [(i, version) for i in starting if (version := self._version_of(i)) and version.can_sleep]
+        waking = [(i, version) for i in starting if (version := self._version_of(i)) and version.can_sleep]
         # Shared processes have turns of their own, because their models start a hundred times as fast.
-        self._turns = Counter((i.node_id, i.is_shared) for i, _ in self._starting)
-        self._guessing = {i.node_id for i, v in self._starting if memory.is_unknown(v, is_shared=i.is_shared)}
-        self.admission = Admission([], [], [], [], set())
+        self._turns = Counter((i.node_id, i.is_shared) for i, _ in waking)
+        recent = ((i, version) for i, version in waking if now < i.since + _GUESS_S)
+        self._guessing = {i.node_id for i, v in recent if memory.is_unknown(v, is_shared=i.is_shared)}
+        self.admission = Admission([], [], [], [], set(), is_moving=bool(starting))
 
     def has_a_turn(self, instance: InstanceRecord, limit: int) -> bool:
         return any(self._turns[node, instance.is_shared] < limit for node in self._open)
@@ -118,11 +128,12 @@ class _Step:
         """A model that calls another keeps its turn and its memory until it has an answer, so that one never waits."""
         if (version := self._version_of(instance)) is None:
             return
+        if not nodes:
+            self.admission.stranded.append(instance)
         is_unknown = self._memory.is_unknown(version, is_shared=instance.is_shared)
         likely_bytes = self._memory.likely_bytes(version, is_shared=instance.is_shared)
         nodes = [node for node in nodes if self._room_for(instance, node.id) > self._memory.least_bytes(version)]
         if not nodes:
-            self.admission.stranded.append(instance)
             return
         if not is_for_a_caller:
             nodes = [n for n in nodes if n.id in self._open and self._turns[n.id, instance.is_shared] < limit]
@@ -183,7 +194,7 @@ class _Step:
             return 0
         version = self._version_of(instance)
         is_staying = version and instance.spec.revision not in self._state.retired
-        return int(instance.memory_bytes * (1 - _spare_share(version))) if version and is_staying else 0
+        return int(self._memory.taken_by(instance) * (1 - _spare_share(version))) if version and is_staying else 0
 
     def _version_of(self, instance: InstanceRecord) -> ModelVersion | None:
         return self._state.find_version(instance.spec.model, instance.spec.revision)

@@ -35,7 +35,7 @@ def open_urls(info: JournalInfo, settings: Settings) -> "Places":
 
     limits = _limits(settings, len(info.urls))
     engines = [
-        ValkeyEngine(url, info.username, info.password, witness=RayWitness(settings.name), **limits)  # type: ignore[arg-type]
+        ValkeyEngine(url, info.username, info.password, witness=RayWitness(), **limits)  # type: ignore[arg-type]
         for url in info.urls
     ]
     return Places(engines, info.namespace)

@@ -26,6 +26,7 @@ class _Opinion(NamedTuple):
     epoch: int
     address: str
     is_healthy: bool
+    is_failing_over: bool
 
 
 class Primary:
@@ -59,8 +60,10 @@ class Primary:
     def is_disputed(self) -> bool:
         """Says whether the Sentinels may be about to put another server in its place."""
         opinions = self._ask_sentinels()
-        agree = all(opinion.is_healthy and opinion.address == self.address for opinion in opinions)
-        return self.has_sentinels and not (agree and 2 * len(opinions) > len(self._sentinels))
+        vouching = [opinion for opinion in opinions if opinion.is_healthy and opinion.address == self.address]
+        if 2 * len(vouching) <= len(self._sentinels):
+            return self.has_sentinels
+        return max(opinions).address != self.address or any(opinion.is_failing_over for opinion in opinions)
 
     def _read(self, url: str) -> None:
         parts = urlsplit(url)
@@ -110,7 +113,7 @@ class Primary:
             address = b":".join(connection.read_response()).decode()
         state = dict(zip(words[::2], words[1::2], strict=True))
         is_healthy = state["flags"] == "master" and int(state["last-ok-ping-reply"]) < _SILENT_MS
-        return _Opinion(int(state["config-epoch"]), address, is_healthy)
+        return _Opinion(int(state["config-epoch"]), address, is_healthy, "failover_in_progress" in state["flags"])
 
 
 def _parse(url: str, options: dict[str, str]) -> dict[str, Any]:

@@ -7,7 +7,9 @@ import msgspec
 
 from shoal_cluster.runtime.journal.engine import AwaitsReplica, Unreachable
 from shoal_cluster.runtime.journal.primary import Primary
-from shoal_cluster.runtime.journal.views import GRACE_S, Grant, Info, Verdict, View, Witness, term_of
+from shoal_cluster.runtime.journal.views import GRACE_S, Grant, Info, Verdict, View, Witness, grant_for, term_of
+
+_RECLAIM_S = 60  # An address that still leads to a deposed primary after this long is taken to be right.
 
 
 class Change(NamedTuple):
@@ -38,12 +40,16 @@ class Replication:
         """The latest one that the witness has confirmed."""
         self._missing: tuple[int, float] | None = None
         """The number of a view that has lost a replica, and since when."""
+        self._overruled: tuple[Grant, float] | None = None
+        """Another primary's grant that stands against this one, and since when."""
 
     def review(self, birth: str, view: View, info: Info) -> Change:
         known = self.view if birth == self._birth else View()
         self._birth = birth
         if view.number and view.term != term_of(info):
             change = self._take_over(view, info)
+        elif view.number and view != known and (rival := self._rival_of(view)):
+            change = self._reclaim(view, rival, info)
         else:
             change = Change(self._follow_replicas(view, known, info))
         # Ray's store may have lost its latest grant together with the journal, if the same Redis holds both.
@@ -61,17 +67,32 @@ class Replication:
         latest = self._witness.latest(self._birth)
         if not (latest and latest.term == term_of(info)):
             latest = self._propose(view.grant_after(latest, info, self._primary.address))
-        return Change(view.followed_by(latest.number, info), latest.verdict)
+        return Change(view.followed_by(latest.number, info, takes_over=True), latest.verdict)
+
+    def _rival_of(self, view: View) -> Grant | None:
+        latest = self._witness.latest(self._birth)
+        return latest if latest and latest.term != view.term and latest.number >= view.first_number else None
+
+    def _reclaim(self, view: View, rival: Grant, info: Info) -> Change:
+        """Another server has been a primary too. If this is the true one, it may lack the other's writes."""
+        if not self._overruled or self._overruled[0] != rival:
+            self._overruled = rival, self._clock()
+        is_vouched_for = self._primary.has_sentinels and not self._primary.is_disputed()
+        is_successor = rival.history == info["master_replid2"]
+        if not (is_vouched_for or is_successor or self._clock() >= self._overruled[1] + _RECLAIM_S):
+            raise self._deposed()
+        grant = self._propose(grant_for(max(rival.number, view.number) + 1, info, Verdict.BEHIND))
+        return Change(view.followed_by(grant.number, info, takes_over=True), Verdict.BEHIND)
 
     def _follow_replicas(self, view: View, known: View, info: Info) -> View:
         if view.number and view != known:
-            self._propose(Grant(view.number, view.term))
+            self._propose(grant_for(view.number, info))
         if view.is_current(info):
             self._missing = None
             return view
         if view.has_lost_a_replica(info):
             self._outwait_a_failover(view)
-        return view.followed_by(self._propose(Grant(view.number + 1, term_of(info))).number, info)
+        return view.followed_by(self._propose(grant_for(view.number + 1, info)).number, info)
 
     def _outwait_a_failover(self, view: View) -> None:
         if not self._missing or self._missing[0] != view.number:
@@ -83,6 +104,7 @@ class Replication:
 
     def _propose(self, grant: Grant) -> Grant:
         if (latest := self._witness.propose(self._birth, grant)).term != grant.term:
+            self.view = View()
             raise self._deposed()
         return latest
 

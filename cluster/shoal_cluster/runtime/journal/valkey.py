@@ -149,8 +149,8 @@ class ValkeyEngine:
                 self._replication.require_primacy()
                 return
             self._adopt(self._info("default"))
-            if self._view.term != view.term:
-                raise Unreachable(f"{self.location} has been a replica meanwhile")
+            if self._view.first_number != view.first_number:
+                raise Unreachable(f"{self.location} has not been the only primary meanwhile")
             if self._view.number > view.number:  # Whoever has the new view has the writes before it.
                 return
             self.progressed()

@@ -36,6 +36,8 @@ class Grant(msgspec.Struct, frozen=True):
 
     number: int
     term: str
+    history: str
+    """That primary's replication ID."""
     verdict: Verdict = Verdict.UNKNOWN
 
 
@@ -78,24 +80,28 @@ class View(msgspec.Struct, frozen=True):
     def is_current(self, info: Info) -> bool:
         return self.replicas == replicas_of(info) and (not self.replicas or self.copies == _copies(info))
 
-    def followed_by(self, number: int, info: Info) -> "View":
-        first_number = self.first_number if self.term == term_of(info) else number
+    def followed_by(self, number: int, info: Info, *, takes_over: bool = False) -> "View":
+        first_number = number if takes_over or not self.number else self.first_number
         facts = replicas_of(info), info["master_replid"], _copies(info), _time_s(info)
         return View(number, term_of(info), first_number, *facts)
 
     def grant_after(self, latest: Grant | None, info: Info, address: str) -> Grant:
         """Returns what a server that holds this view, and is the primary of another term, asks of the witness."""
         if latest and latest.number > self.number:
-            return Grant(latest.number + 1, term_of(info), Verdict.BEHIND)
+            return grant_for(latest.number + 1, info, Verdict.BEHIND)
         is_witnessed = latest is not None and (latest.number, latest.term) == (self.number, self.term)
         is_complete = is_witnessed and self._has_waited_for(info, address)
-        return Grant(self.number + 1, term_of(info), Verdict.COMPLETE if is_complete else Verdict.UNKNOWN)
+        return grant_for(self.number + 1, info, Verdict.COMPLETE if is_complete else Verdict.UNKNOWN)
 
     def _has_waited_for(self, info: Info, address: str) -> bool:
         """An address that is not listed may be a name or a proxy, and so stand for any of the replicas."""
         is_member = self.replicas.get(address, bool(self.replicas) and all(self.replicas.values()))
         has_restarted = _time_s(info) - int(info["uptime_in_seconds"]) > self.since_s + 1
         return is_member and info["master_replid2"] == self.history and not has_restarted
+
+
+def grant_for(number: int, info: Info, verdict: Verdict = Verdict.UNKNOWN) -> Grant:
+    return Grant(number, term_of(info), info["master_replid"], verdict)
 
 
 def term_of(info: Info) -> str:

@@ -14,7 +14,7 @@ from shoal_cluster.runtime.journal.views import Grant
 
 T = TypeVar("T")
 
-_NAMESPACE = "shoal.journal"  # It is not the server's, because the journal outlives the server.
+_NAMESPACE = "shoal.journal"  # It is no one server's, because the journal outlives each and may serve several.
 _TIMEOUT_S = 3
 _LOOK_EVERY_S = 2
 _LOOK_S = 0.2
@@ -23,8 +23,7 @@ _LOOK_S = 0.2
 class RayWitness:
     """Its calls run on a thread of their own, because Ray's wait for as long as the head is down."""
 
-    def __init__(self, server: str) -> None:
-        self._server = server
+    def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "witness")
         self._call: Future[object] | None = None
         self._looked_at = monotonic()
@@ -34,7 +33,7 @@ class RayWitness:
 
     def propose(self, birth: str, grant: Grant) -> Grant:
         def put() -> Grant:
-            key = f"{self._server}/{birth}/{grant.number:012}"
+            key = f"{birth}/{grant.number:012}"
             ray_internals.kv_put(_NAMESPACE, key, msgspec.msgpack.encode(grant), False)
             for old in self._keys(birth)[:-2]:
                 ray_internals.kv_delete(_NAMESPACE, old)
@@ -53,7 +52,7 @@ class RayWitness:
         return latest is not None and latest.term != term
 
     def _keys(self, birth: str) -> list[str]:
-        return sorted(ray_internals.kv_keys(_NAMESPACE, f"{self._server}/{birth}/"))
+        return sorted(ray_internals.kv_keys(_NAMESPACE, f"{birth}/"))
 
     def _latest(self, birth: str) -> Grant | None:
         while keys := self._keys(birth):
