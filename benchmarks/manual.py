@@ -15,7 +15,7 @@ import ray
 from benchmarks.peers import ROOT
 from benchmarks.rounds import Plan
 
-PAGES = [ROOT / "docs/performance.md", ROOT / "README.md"]
+PAGES = [ROOT / "docs/performance.md", ROOT / "docs/scale.md", ROOT / "README.md"]
 FIGURES = re.compile(r"(<!-- bench (.*?) -->\n).*?(<!-- end -->)", re.S)
 
 

@@ -1,4 +1,4 @@
-"""What the Valkey engine makes of real replicas and their promotions. The witness is in memory."""
+"""What the Valkey engine makes of real replicas and their promotions. The arbiter is in memory."""
 
 import signal
 
@@ -12,7 +12,7 @@ from tests.support.sentinels import PASSWORD, Replicated, command, cut_off, foll
 from tests.support.waiting import eventually
 
 
-class Witness:
+class Arbiter:
     def __init__(self):
         self.grants = {}
 
@@ -30,14 +30,14 @@ class Witness:
 
 class Setting:
     def __init__(self, group, drive):
-        self.group, self._drive, self.witness, self.now = group, drive, Witness(), 0
+        self.group, self._drive, self.arbiter, self.now = group, drive, Arbiter(), 0
         self.first, *self.replicas = group.servers
         self.journal = self.at(group.url if group.sentinels else self.first.url)
         self.journal.claim("a")
         self.journal.write(b"key", record=b"first")
 
     def at(self, url):
-        return self._drive(url, password=PASSWORD, witness=self.witness, clock=lambda: self.now)
+        return self._drive(url, password=PASSWORD, arbiter=self.arbiter, clock=lambda: self.now)
 
     def promote(self, replica):
         command(replica, "REPLICAOF", "NO", "ONE")
@@ -94,14 +94,14 @@ def test_a_replica_that_has_caught_up_again_counts_again(pair):
     assert pair.promote(pair.replicas[0]).claim("b").records == [b"first", b"second", b"third"]
 
 
-def test_a_witness_that_has_not_seen_the_view_vouches_for_nothing(pair):
-    pair.witness.grants.clear()
+def test_an_arbiter_that_has_not_seen_the_view_vouches_for_nothing(pair):
+    pair.arbiter.grants.clear()
     assert pair.promote(pair.replicas[0]).row().reason == "lost"
 
 
-def test_a_process_that_has_written_under_a_later_view_corrects_a_witness_that_has_forgotten_it(pair):
+def test_a_process_that_has_written_under_a_later_view_corrects_an_arbiter_that_has_forgotten_it(pair):
     pair.go_on_without_a_replica(lambda: cut_off(pair.first))
-    (grants,) = pair.witness.grants.values()
+    (grants,) = pair.arbiter.grants.values()
     del grants[max(grants)]
     pair.first.kill()
     new = pair.promote(pair.replicas[0])
@@ -151,13 +151,13 @@ def test_the_true_primary_is_used_again_after_a_former_one_has_come_back_for_a_m
 
 
 def test_a_cluster_that_went_on_without_the_replica_corrects_another_that_has_taken_it_for_complete(pair):
-    ours, other = pair.witness, Witness()
-    pair.witness = other
+    ours, other = pair.arbiter, Arbiter()
+    pair.arbiter = other
     pair.at(pair.first.url).row()
     pair.go_on_without_a_replica(lambda: cut_off(pair.first))
     pair.first.kill()
     assert (theirs := pair.promote(pair.replicas[0])).row().reason == ""
-    pair.witness = ours
+    pair.arbiter = ours
     assert pair.at(pair.replicas[0].url).row().reason == theirs.row().reason == "lost"
 
 

@@ -31,11 +31,11 @@ def open_files(paths: Sequence[str], namespace: str, settings: Settings) -> "Pla
 def open_urls(info: JournalInfo, settings: Settings) -> "Places":
     # The client library is slow to import.
     from shoal_cluster.runtime.journal.valkey import ValkeyEngine
-    from shoal_cluster.runtime.journal.witness import RayWitness
+    from shoal_cluster.runtime.journal.arbiter import RayArbiter
 
     limits = _limits(settings, len(info.urls))
     engines = [
-        ValkeyEngine(url, info.username, info.password, witness=RayWitness(), **limits)  # type: ignore[arg-type]
+        ValkeyEngine(url, info.username, info.password, arbiter=RayArbiter(), **limits)  # type: ignore[arg-type]
         for url in info.urls
     ]
     return Places(engines, info.namespace)

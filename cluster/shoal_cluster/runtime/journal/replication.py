@@ -1,4 +1,4 @@
-"""Keeps one connection's idea of a Redis primary's replicas in step with the journal's view and with the witness."""
+"""Keeps one connection's idea of a Redis primary's replicas in step with the journal's view and with the arbiter."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import msgspec
 
 from shoal_cluster.runtime.journal.engine import AwaitsReplica, Unreachable
 from shoal_cluster.runtime.journal.primary import Primary
-from shoal_cluster.runtime.journal.views import GRACE_S, Grant, Info, Verdict, View, Witness, grant_for, term_of
+from shoal_cluster.runtime.journal.views import GRACE_S, Grant, Info, Verdict, View, Arbiter, grant_for, term_of
 
 _RECLAIM_S = 60  # An address that still leads to a deposed primary after this long is taken to be right.
 
@@ -30,14 +30,14 @@ def encode_view(view: View) -> bytes:
 class Replication:
     """Decides on the next view. Its methods raise Unreachable while no write may be acknowledged."""
 
-    def __init__(self, primary: Primary, witness: Witness, location: str, clock: Callable[[], float]) -> None:
+    def __init__(self, primary: Primary, arbiter: Arbiter, location: str, clock: Callable[[], float]) -> None:
         self._primary = primary
-        self._witness = witness
+        self._arbiter = arbiter
         self._location = location
         self._clock = clock
         self._birth = ""
         self.view = View()
-        """The latest one that the witness has confirmed."""
+        """The latest one that the arbiter has confirmed."""
         self._missing: tuple[int, float] | None = None
         """The number of a view that has lost a replica, and since when."""
         self._overruled: tuple[Grant, float] | None = None
@@ -59,18 +59,18 @@ class Replication:
 
     def require_primacy(self) -> None:
         """A primary that goes on without the replica which has replaced it would never notice that by itself."""
-        if self._witness.overrules(self._birth, self.view.term):
+        if self._arbiter.overrules(self._birth, self.view.term):
             self.view = View()
             raise self._deposed()
 
     def _take_over(self, view: View, info: Info) -> Change:
-        latest = self._witness.latest(self._birth)
+        latest = self._arbiter.latest(self._birth)
         if not (latest and latest.term == term_of(info)):
             latest = self._propose(view.grant_after(latest, info, self._primary.address))
         return Change(view.followed_by(latest.number, info, takes_over=True), latest.verdict)
 
     def _rival_of(self, view: View) -> Grant | None:
-        latest = self._witness.latest(self._birth)
+        latest = self._arbiter.latest(self._birth)
         return latest if latest and latest.term != view.term and latest.number >= view.first_number else None
 
     def _reclaim(self, view: View, rival: Grant, info: Info) -> Change:
@@ -103,7 +103,7 @@ class Replication:
             raise Unreachable(f"{self._location} has lost a replica, and most of its Sentinels do not vouch for it")
 
     def _propose(self, grant: Grant) -> Grant:
-        if (latest := self._witness.propose(self._birth, grant)).term != grant.term:
+        if (latest := self._arbiter.propose(self._birth, grant)).term != grant.term:
             self.view = View()
             raise self._deposed()
         return latest

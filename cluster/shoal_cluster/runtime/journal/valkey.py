@@ -21,7 +21,7 @@ from shoal_cluster.runtime.journal.engine import (
 )
 from shoal_cluster.runtime.journal.primary import Primary
 from shoal_cluster.runtime.journal.replication import Change, Replication, decode_view, encode_view
-from shoal_cluster.runtime.journal.views import View, Witness, replicas_of
+from shoal_cluster.runtime.journal.views import View, Arbiter, replicas_of
 from shoal_cluster.sequences import journal as j
 from shoal_cluster.sequences.journal import Batch, Results
 
@@ -55,16 +55,16 @@ class ValkeyEngine:
         wall: Callable[[], float] = float,
         max_log_bytes: int = JOURNAL_BYTES,
         max_server_tick_ms: int = j.MAX_TICK_MS,
-        witness: Witness | None = None,
+        arbiter: Arbiter | None = None,
         clock: Callable[[], float] = monotonic,
     ) -> None:
-        """By default the time is the server's. Without a witness, no write waits for a replica."""
+        """By default the time is the server's. Without an arbiter, no write waits for a replica."""
         self.location = location_of(url)
         self.progressed: Callable[[], None] = lambda: None
         self.generation = 0
         self._find_primary = partial(Primary, url, username, password)
         self._primary: Primary | None = None
-        self._witness, self._clock = witness, clock
+        self._arbiter, self._clock = arbiter, clock
         self._replication: Replication | None = None
         self._wall = wall
         self._max_server_tick_ms = max_server_tick_ms
@@ -197,8 +197,8 @@ class ValkeyEngine:
     def _connect(self) -> None:
         if not self._primary:
             self._primary = self._find_primary()
-            if self._witness:
-                self._replication = Replication(self._primary, self._witness, self.location, self._clock)
+            if self._arbiter:
+                self._replication = Replication(self._primary, self._arbiter, self.location, self._clock)
         self._connection = self._primary.new_connection()
         info = self._info("default")
         if info.get("loading") == "1":  # It then says that it keeps no log, which would end every sequence.

@@ -4,7 +4,7 @@ A *view* lists a primary's replicas, and is stored in the journal, so it reaches
 is acknowledged only when all the replicas of the current view have it. A replica with the latest view therefore lacks
 nothing.
 
-A replica cannot know that its view is the latest, so a *witness* outside Redis gives out the views' numbers, each to
+A replica cannot know that its view is the latest, so an *arbiter* outside Redis gives out the views' numbers, each to
 one primary. A promoted replica asks for the number after its view's. If it gets that, no later view can exist, and its
 predecessor can never have one, so that server cannot acknowledge a write without it.
 """
@@ -32,7 +32,7 @@ class Verdict(enum.StrEnum):
 
 
 class Grant(msgspec.Struct, frozen=True):
-    """The witness's record of a view's number."""
+    """The arbiter's record of a view's number."""
 
     number: int
     term: str
@@ -41,7 +41,7 @@ class Grant(msgspec.Struct, frozen=True):
     verdict: Verdict = Verdict.UNKNOWN
 
 
-class Witness(Protocol):
+class Arbiter(Protocol):
     """Keeps the latest grant of each journal, which it knows by its birth. Its methods raise Unreachable."""
 
     def latest(self, birth: str) -> Grant | None: ...
@@ -86,11 +86,11 @@ class View(msgspec.Struct, frozen=True):
         return View(number, term_of(info), first_number, *facts)
 
     def grant_after(self, latest: Grant | None, info: Info, address: str) -> Grant:
-        """Returns what a server that holds this view, and is the primary of another term, asks of the witness."""
+        """Returns what a server that holds this view, and is the primary of another term, asks of the arbiter."""
         if latest and latest.number > self.number:
             return grant_for(latest.number + 1, info, Verdict.BEHIND)
-        is_witnessed = latest is not None and (latest.number, latest.term) == (self.number, self.term)
-        is_complete = is_witnessed and self._has_waited_for(info, address)
+        is_on_record = latest is not None and (latest.number, latest.term) == (self.number, self.term)
+        is_complete = is_on_record and self._has_waited_for(info, address)
         return grant_for(self.number + 1, info, Verdict.COMPLETE if is_complete else Verdict.UNKNOWN)
 
     def _has_waited_for(self, info: Info, address: str) -> bool:

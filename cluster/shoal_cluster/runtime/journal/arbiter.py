@@ -1,4 +1,4 @@
-"""The witness of a Redis journal's views, in Ray's key-value store."""
+"""The arbiter of a Redis journal's views, in Ray's key-value store."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,11 +20,11 @@ _LOOK_EVERY_S = 2
 _LOOK_S = 0.2
 
 
-class RayWitness:
+class RayArbiter:
     """Its calls run on a thread of their own, because Ray's wait for as long as the head is down."""
 
     def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "witness")
+        self._thread = ThreadPoolExecutor(1, "arbiter")
         self._call: Future[object] | None = None
         self._looked_at = monotonic()
 
