@@ -299,7 +299,8 @@ class KeyedRequest:
             self._running = _Leased(self._ran, sender=reply.sender, outer=reply, trusted_until=trusted_until)
             if progress:
                 self._running.turn_until = now + _LEASE_MS / 1e3
-            if self._run.request.number is None:  # The next number is taken only once this step has been noted.
+            # The next number is taken, and the next sequence begins, only once this step has been noted.
+            if self._run.request.number is None and not self._run.request.end:
                 self._running.on_started = self._let_next_in
             self._submit(self._running)
         elif not isinstance(result, Receipt):
@@ -398,6 +399,8 @@ class KeyedRequest:
         progress = self._run.progress
         if self._settled:
             return
+        if isinstance(result, Failure) and progress and progress.has_passed:
+            result = result.marked(result.applied or Applied.UNKNOWN)
         if isinstance(result, Response) and (lot := self._reply.find_lot()):
             result.origin = lot.origin()
         if isinstance(result, Response) or result.applied is Applied.YES:
@@ -429,17 +432,21 @@ class KeyedRequest:
             if result is False:
                 self._look(read_again)
             elif isinstance(result, Failure):
-                self.close(result)
+                give_up(result)
             else:
                 counted()
 
         def read_again(found: Found | Failure, now: float) -> None:
             if isinstance(found, Failure):
-                self.close(found)
+                give_up(found)
             elif is_still_due(found) and (note := make_note()):
                 self._journal.call(note, noted)
             else:
                 counted()
+
+        def give_up(failure: Failure) -> None:
+            self._after_count = None
+            self.close(failure.marked(Applied.UNKNOWN))
 
         def counted() -> None:
             held, self._after_count = self._after_count, None

@@ -71,7 +71,7 @@ class Step(msgspec.Struct, array_like=True, gc=False):
 
     def follows(self, *, start: bool, end: bool) -> bool:
         """Says whether its receipt would be an earlier sequence's, after a START or an END that is still streaming."""
-        return self.key.startswith(STEP_KEY) and (start or (end and self.start))
+        return (start and self.key.startswith(STEP_KEY)) or (end and self.start)
 
 
 class Calls(Message, tag=21):

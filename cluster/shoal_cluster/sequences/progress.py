@@ -74,6 +74,8 @@ class Progress:
         self._window_ms = window_s * 1e3
         self._arrived = arrived
         self._repeats_start = self._was_overtaken = False
+        self.has_passed = False
+        """Whether it is a START that has been counted before its result, so that it has replaced a sequence."""
         self._note = b""
         self._reached: Reached | None = None
         self._epoch = self._salt = b""
@@ -87,9 +89,10 @@ class Progress:
     def read(self, found: Found, now: float) -> None:
         """Takes the note, and ties the step's calls to its sequence: by a salt, or by a key if it has none."""
         request = self._request
-        self._note, self._follows_an_attempt = found.note, False
+        self._take(found.note)
+        self._follows_an_attempt = False
         self._offset_ms = found.now_ms - now * 1e3
-        reached = self._reached = _decode(found.note) if found.note else None
+        reached = self._reached
         self._epoch, self._salt = (reached.epoch, reached.salt) if reached else (b"", b"")
         cut_short = found.receipt if found.receipt and not (found.receipt.applied or self._is_keyless) else None
         self._was_overtaken = bool(reached and cut_short and cut_short.step < reached.overtaken_ms)
@@ -106,6 +109,12 @@ class Progress:
             request.request_id, request.key_origin = self._lease.key.hex(), KeyOrigin.DERIVED
         else:
             request.salt = self._salt
+
+    def _take(self, note: bytes) -> None:
+        """An attempt can withdraw only from the very note that it has written."""
+        if note != self._note:
+            self._undo, self._own_note = {}, None
+        self._note, self._reached = note, _decode(note) if note else None
 
     def note_of_attempt(self, found: Found, now: float) -> Note | None:
         """Returns what to write before a step runs, so that a repeat of its number can tell at any time that it has."""
@@ -143,7 +152,7 @@ class Progress:
         """Returns what to write before the next step is let in. A START is counted, so that step has its salt."""
         if not (self._request.start and (note := self.note(leased_ms, now))):
             return None
-        self._undo = {}
+        self._undo, self.has_passed = {}, True
         return self._change(**msgspec.structs.asdict(_decode(note.data)) | {"running": self._digest})
 
     def was_passed(self, found: Found, leased_ms: int) -> bool:
@@ -185,7 +194,9 @@ class Progress:
     def note(self, leased_ms: int, now: float) -> Note | None:
         """Returns what to write together with the step's answer."""
         request, reached, key = self._request, self._reached, self._digest
-        if request.start:
+        if request.start and reached and (reached.epoch, reached.began_ms) == (self._epoch, leased_ms):
+            pass  # Its passage has counted it, and later steps may have been counted since.
+        elif request.start:
             number = 1 if request.number is None else request.number
             ended = request.end or bool(request.number is None and reached and reached.ended_ms > leased_ms)
             reached = Reached(self._epoch, self._start if self._is_keyless else key, leased_ms, number, ended, key)
@@ -206,8 +217,9 @@ class Progress:
 
     def _read_again(self, found: Found) -> tuple[Reached | None, Reached | None]:
         """Takes a note that another run has changed meanwhile. Returns what it was, and what it is."""
-        before, self._note, self._undo = self._reached, found.note, {}
-        self._reached = after = _decode(found.note) if found.note else None
+        before = self._reached
+        self._take(found.note)
+        after = self._reached
         for name in ("owed", "running", "overtaken_ms") if before and after else ():
             if getattr(before, name) != getattr(after, name):
                 self._since[name] = getattr(after, name)
