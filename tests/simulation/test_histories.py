@@ -132,7 +132,8 @@ def test_a_late_repeat_of_the_latest_step_is_known_to_be_applied(model, expected
     with scripted("ensemble") as s:
         s.say(model, 1, "a", start=True, number=1)
         s.say(model, 2, "b", number=number, wait_s=70)
-        assert s.say(model, 2, "b", number=number) == expected
+        is_ambiguous = model == "ensemble" and number is None
+        assert s.say(model, 2, "b", number=number) == ("UNKNOWN unknown" if is_ambiguous else expected)
         assert s.say(model, 3, number=3) == [1, 2, 3]
 
 

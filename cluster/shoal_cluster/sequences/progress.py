@@ -18,6 +18,7 @@ _NOT_BEGUN = Failure(Code.OUT_OF_RANGE, "no sequence with numbered steps is open
 _OTHER_PIN = Failure(Code.OUT_OF_RANGE, "a numbered step of a pipeline must name the same version as the latest START")
 _OWED = Failure(Code.FAILED_PRECONDITION, "an earlier step was applied in part; send it again first, or a START")
 _BEGUN = Failure(Code.ALREADY_EXISTS, "this request_id began the sequence that is open; a new one needs a new key")
+_USED = Failure.unknown("its key has expired, and a sequence that began through another model may be using it again")
 
 
 class Reached(msgspec.Struct, array_like=True):
@@ -101,7 +102,8 @@ class Progress:
         is_repeatable = reached and is_open and self._is_keyless and arrived_ms < reached.started_ms + self._window_ms
         self._repeats_start = bool(reached and is_repeatable and reached.start == self._start)
         if request.start and not self._repeats_start:
-            if not (reached and is_open and reached.start == self._digest):  # The members know a late repeat.
+            # The members know a late repeat. An END may have closed the sequence although it named another version.
+            if not (reached and is_open and not reached.ended_ms and reached.start == self._digest):
                 self._salt = self._epoch
             self._epoch = answers.digest_of(self._epoch, self._start)  # A failed attempt changes the rest of the note.
         if self._is_keyless:
@@ -140,17 +142,16 @@ class Progress:
         changes: dict[str, object] = {}
         if not (reached.epoch or self._request.start):  # Only with an epoch does the next keyed START change it.
             changes = {"epoch": answers.digest_of(b""), "pin": self._pin}
-        is_other_running = reached.running not in (b"", self._digest)
-        if not (found.receipt and (found.receipt.applied or is_other_running)):
+        if not (found.receipt and found.receipt.applied):
             self._undo = {"running": reached.running, "overtaken_ms": reached.overtaken_ms}
             changes |= {"running": self._digest, "attempts": reached.attempts + 1}
-            if is_other_running:
+            if reached.running not in (b"", self._digest):
                 changes["overtaken_ms"] = found.server_ms
         return self._change(**changes) if changes else None
 
     def note_of_passage(self, leased_ms: int, now: float) -> Note | None:
         """Returns what to write before the next step is let in. A START is counted, so that step has its salt."""
-        if not (self._request.start and (note := self.note(leased_ms, now))):
+        if not self._request.start or self.is_stale(leased_ms) or not (note := self.note(leased_ms, now)):
             return None
         self._undo, self.has_passed = {}, True
         return self._change(**msgspec.structs.asdict(_decode(note.data)) | {"running": self._digest})
@@ -183,7 +184,7 @@ class Progress:
             is_late = reached and not reached.ended and reached.has_keyless and reached.start == self._digest
             return _BEGUN if is_late else None
         if reached and not reached.ended and reached.key == self._digest:
-            return answers.EVICTED
+            return _USED if number is None else answers.EVICTED
         owed = _OWED if reached and reached.owed not in (b"", self._digest) else None
         if number is None:
             return owed

@@ -30,8 +30,8 @@ def open_files(paths: Sequence[str], namespace: str, settings: Settings) -> "Pla
 
 def open_urls(info: JournalInfo, settings: Settings) -> "Places":
     # The client library is slow to import.
-    from shoal_cluster.runtime.journal.valkey import ValkeyEngine
     from shoal_cluster.runtime.journal.arbiter import RayArbiter
+    from shoal_cluster.runtime.journal.valkey import ValkeyEngine
 
     limits = _limits(settings, len(info.urls))
     engines = [

@@ -7,7 +7,7 @@ import msgspec
 
 from shoal_cluster.runtime.journal.engine import AwaitsReplica, Unreachable
 from shoal_cluster.runtime.journal.primary import Primary
-from shoal_cluster.runtime.journal.views import GRACE_S, Grant, Info, Verdict, View, Arbiter, grant_for, term_of
+from shoal_cluster.runtime.journal.views import GRACE_S, Arbiter, Grant, Info, Verdict, View, grant_for, term_of
 
 _RECLAIM_S = 60  # An address that still leads to a deposed primary after this long is taken to be right.
 

@@ -21,7 +21,7 @@ from shoal_cluster.runtime.journal.engine import (
 )
 from shoal_cluster.runtime.journal.primary import Primary
 from shoal_cluster.runtime.journal.replication import Change, Replication, decode_view, encode_view
-from shoal_cluster.runtime.journal.views import View, Arbiter, replicas_of
+from shoal_cluster.runtime.journal.views import Arbiter, View, replicas_of
 from shoal_cluster.sequences import journal as j
 from shoal_cluster.sequences.journal import Batch, Results
 
