@@ -1,4 +1,4 @@
-"""Histories in which a step runs without its note, or the note takes one sequence for another that has the same keys."""
+"""Histories in which a step runs without its note, or the note takes one sequence for another with its keys."""
 
 import pytest
 

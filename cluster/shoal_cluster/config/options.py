@@ -16,7 +16,6 @@ _Duration = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
 Weights = dict[int, Annotated[float, msgspec.Meta(ge=0, le=1e9)]]
 """Each version's part of the requests that name none."""
 TRAFFIC = "shoal.traffic"
-SCALE_DOWN_DELAY_S = 60
 
 
 class ModelOptions(msgspec.Struct, frozen=True):
@@ -31,7 +30,7 @@ class ModelOptions(msgspec.Struct, frozen=True):
     min_instances: Annotated[int, msgspec.Meta(ge=0, le=2**31)] | None = None
     max_instances: _Count | None = None
     target_queue_ms: _Duration = 100
-    scale_down_delay_secs: _Duration | None = None
+    scale_down_delay_secs: _Duration = 60
     runtime_env: dict[str, Any] = {}
     pad_inputs: dict[str, int | float] = {}
     trim_outputs: list[str] = []

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from shoal_cluster.config.options import SCALE_DOWN_DELAY_S, ModelOptions
+from shoal_cluster.config.options import ModelOptions
 from shoal_cluster.scheduling.statistics import Counts
 
 _WINDOW_S = 2
@@ -64,7 +64,7 @@ class Autoscaler:
             self._spare_since = math.inf
             return instances
         self._spare_since = min(self._spare_since, last.at)
-        if now < self._spare_since + (self._options.scale_down_delay_secs or SCALE_DOWN_DELAY_S):
+        if now < self._spare_since + self._options.scale_down_delay_secs:
             return instances
         self._spare_since = math.inf
         return max(instances - 1, 1)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from shoal_cluster.config.backends import can_share_a_process
 from shoal_cluster.config.ensemble import steps_of
-from shoal_cluster.config.options import SCALE_DOWN_DELAY_S, ModelOptions
+from shoal_cluster.config.options import ModelOptions
 from shoal_cluster.controller.plan import placement
 from shoal_cluster.controller.plan.placement import Node
 from shoal_cluster.controller.plan.state import ModelVersion
@@ -32,12 +32,13 @@ def expand(revision: Revision, settings: Settings, nodes: Sequence[Node], scale:
     groups = config.instance_group if first.count else ()
     specs = [spec for group in groups for spec in _specs(revision, group, settings.host_policies, nodes)]
     is_stateful, file_bytes = config.HasField("sequence_batching"), sum(file.size for file in revision.files)
+    has_own_delay = "shoal.scale_down_delay_secs" in config.parameters or not settings.sleep_after_secs
     is_light = min_scale == 0 and file_bytes <= _LARGEST_SHARED_BYTES and not is_stateful
     return ModelVersion(
         *(revision, specs, first.count, min_scale, is_stateful),
         weight=weight,
         max_scale=max_scale,
-        idle_s=options.scale_down_delay_secs or settings.sleep_after_secs or SCALE_DOWN_DELAY_S,
+        idle_s=options.scale_down_delay_secs if has_own_delay else settings.sleep_after_secs,
         backend=config.backend,
         file_bytes=file_bytes,
         may_share=is_light and not options.runtime_env and can_share_a_process(config),

@@ -2,12 +2,12 @@
 -- generation, which ends every open sequence. It returns the journal's format, its birth, which tells it from others,
 -- its generation and its view. It changes nothing if the view is not the one that the caller has read.
 --
--- Unless the caller's verdict decides, as views.py explains, nothing was lost only if the last run synced each write to
+-- Unless the caller's proof decides, as views.py explains, nothing was lost only if the last run synced each write to
 -- its log, and this run has replayed that very log.
 -- shoal:logged proves the second. It is written to the log alone, so that no snapshot and no replica has it. A rewrite
 -- of the log leaves it out too, which is why this script runs every second or two.
 
-local format, run, synced, former_primary, birth_seen_before, verdict, old_view, view = unpack(ARGV)
+local format, run, synced, former_primary, birth_seen_before, proof, old_view, view = unpack(ARGV)
 local fields = redis.call('HMGET', 'shoal:journal', 'format', 'run', 'synced', 'former_primary', 'birth', 'taken_for_new')
 local old_format, old_run, was_synced, old_former_primary, birth, taken_for_new = unpack(fields)
 if old_format and old_format ~= format and old_format ~= '1' then return {tonumber(old_format) or -1, '', 0, ''} end
@@ -29,7 +29,7 @@ if not birth then
 end
 local was_emptied = taken_for_new and birth_seen_before ~= '' and birth_seen_before ~= birth
 local may_lack_writes = promoted or (restarted and not (was_synced == '1' and replayed))
-if was_emptied or verdict == 'behind' or (may_lack_writes and verdict ~= 'complete') then
+if was_emptied or proof == 'behind' or (may_lack_writes and proof ~= 'complete') then
   -- A generation is the second at which it began, so that none is used again after its own record was lost.
   local raised = redis.call('HINCRBY', 'shoal:journal', 'generation', 1)
   redis.call('HSET', 'shoal:journal', 'generation', math.max(raised, tonumber(redis.call('TIME')[1])))

@@ -7,7 +7,7 @@ import msgspec
 
 from shoal_cluster.runtime.journal.engine import AwaitsReplica, Unreachable
 from shoal_cluster.runtime.journal.primary import Primary
-from shoal_cluster.runtime.journal.views import GRACE_S, Arbiter, Grant, Info, Verdict, View, grant_for, term_of
+from shoal_cluster.runtime.journal.views import GRACE_S, Arbiter, Grant, Info, Proof, View, grant_for, term_of
 
 _RECLAIM_S = 60  # An address that still leads to a deposed primary after this long is taken to be right.
 
@@ -16,7 +16,7 @@ class Change(NamedTuple):
     """The view that the journal should have, and what is known of the writes before it."""
 
     view: View
-    verdict: Verdict = Verdict.UNKNOWN
+    proof: Proof = Proof.UNKNOWN
 
 
 def decode_view(data: bytes | None) -> View:
@@ -54,7 +54,7 @@ class Replication:
             change = Change(self._follow_replicas(view, known, info))
         # Ray's store may have lost its latest grant together with the journal, if the same Redis holds both.
         if known.number and known.term != change.view.term and change.view.first_number <= known.number:
-            return change._replace(verdict=Verdict.BEHIND)
+            return change._replace(proof=Proof.BEHIND)
         return change
 
     def require_primacy(self) -> None:
@@ -67,7 +67,7 @@ class Replication:
         latest = self._arbiter.latest(self._birth)
         if not (latest and latest.term == term_of(info)):
             latest = self._propose(view.grant_after(latest, info, self._primary.address))
-        return Change(view.followed_by(latest.number, info, takes_over=True), latest.verdict)
+        return Change(view.followed_by(latest.number, info, takes_over=True), latest.proof)
 
     def _rival_of(self, view: View) -> Grant | None:
         latest = self._arbiter.latest(self._birth)
@@ -81,8 +81,8 @@ class Replication:
         is_successor = rival.history == info["master_replid2"]
         if not (is_vouched_for or is_successor or self._clock() >= self._overruled[1] + _RECLAIM_S):
             raise self._deposed()
-        grant = self._propose(grant_for(max(rival.number, view.number) + 1, info, Verdict.BEHIND))
-        return Change(view.followed_by(grant.number, info, takes_over=True), Verdict.BEHIND)
+        grant = self._propose(grant_for(max(rival.number, view.number) + 1, info, Proof.BEHIND))
+        return Change(view.followed_by(grant.number, info, takes_over=True), Proof.BEHIND)
 
     def _follow_replicas(self, view: View, known: View, info: Info) -> View:
         if view.number and view != known:

@@ -221,7 +221,7 @@ class ValkeyEngine:
             birth, stored_view = self._ask("HMGET", "shoal:journal", "birth", "view")
             change = self._review(birth, decode_view(stored_view), info)
             views = (stored_view or b"", encode_view(change.view))
-            reply = self._ask("EVAL", _ADOPT, 0, *run, self._birth, change.verdict.value, *views)
+            reply = self._ask("EVAL", _ADOPT, 0, *run, self._birth, change.proof.value, *views)
             require_format(reply[0], self.location)
             if birth and decode_view(reply[3]) == change.view:
                 break

@@ -22,7 +22,7 @@ Info = Mapping[str, str]
 """The fields of Redis's INFO."""
 
 
-class Verdict(enum.StrEnum):
+class Proof(enum.StrEnum):
     """What is known of the writes from before a primary took over."""
 
     COMPLETE = "complete"
@@ -38,7 +38,7 @@ class Grant(msgspec.Struct, frozen=True):
     term: str
     history: str
     """That primary's replication ID."""
-    verdict: Verdict = Verdict.UNKNOWN
+    proof: Proof = Proof.UNKNOWN
 
 
 class Arbiter(Protocol):
@@ -88,10 +88,10 @@ class View(msgspec.Struct, frozen=True):
     def grant_after(self, latest: Grant | None, info: Info, address: str) -> Grant:
         """Returns what a server that holds this view, and is the primary of another term, asks of the arbiter."""
         if latest and latest.number > self.number:
-            return grant_for(latest.number + 1, info, Verdict.BEHIND)
+            return grant_for(latest.number + 1, info, Proof.BEHIND)
         is_on_record = latest is not None and (latest.number, latest.term) == (self.number, self.term)
         is_complete = is_on_record and self._has_waited_for(info, address)
-        return grant_for(self.number + 1, info, Verdict.COMPLETE if is_complete else Verdict.UNKNOWN)
+        return grant_for(self.number + 1, info, Proof.COMPLETE if is_complete else Proof.UNKNOWN)
 
     def _has_waited_for(self, info: Info, address: str) -> bool:
         """An address that is not listed may be a name or a proxy, and so stand for any of the replicas."""
@@ -100,8 +100,8 @@ class View(msgspec.Struct, frozen=True):
         return is_member and info["master_replid2"] == self.history and not has_restarted
 
 
-def grant_for(number: int, info: Info, verdict: Verdict = Verdict.UNKNOWN) -> Grant:
-    return Grant(number, term_of(info), info["master_replid"], verdict)
+def grant_for(number: int, info: Info, proof: Proof = Proof.UNKNOWN) -> Grant:
+    return Grant(number, term_of(info), info["master_replid"], proof)
 
 
 def term_of(info: Info) -> str:
