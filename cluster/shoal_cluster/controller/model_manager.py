@@ -261,7 +261,7 @@ class ModelManager:
                 return
             if not model.previous:
                 raise FailedPrecondition(f"model {name!r} has had no earlier revision since it was loaded")
-            scale = max(version.scale for version in model.serving) or None
+            scale = max(version.scale for version in model.serving) or 1
             versions = [expand(revision, self.settings, nodes, scale) for revision in model.previous]
             await self._load_composing_models(name, versions[0].composing_models)
             self._failed_ensembles.discard(name)
@@ -419,7 +419,7 @@ class ModelManager:
         """A revision is opened at once if a client waits to hear that it loads, or if it replaces another."""
         serving = self._state.serving_versions(revision.model)
         if same := next((version for version in serving if version.revision.id == revision.id), None):
-            return same.scale or (None if asked else 0)
+            return same.scale or int(asked)
         if serving or asked or min_scale_of(ModelOptions.of(revision.parsed_config()), self.settings) != 0:
-            return max((version.scale for version in serving), default=0) or None
+            return max((version.scale or 1 for version in serving), default=None)
         return 0 if config_says_all(revision, partial(read_file, revision.location)) else 1

@@ -21,6 +21,7 @@ from shoal_cluster.core.formats import pack, unpack
 from shoal_cluster.repository.listing import is_url, list_files
 from shoal_cluster.repository.revision import Revision
 from shoal_cluster.runtime.journal.actor import UNREACHABLE
+from shoal_cluster.runtime.journal.places import CHANGED_LIST
 from shoal_cluster.sequences.census import RELEASE
 from shoal_cluster.sequences.journal import Batch, Found, Lookup, Note, Results
 from shoal_cluster.sequences.journal_client import limits_of
@@ -53,6 +54,8 @@ class ReleaseNotes:
                 try:
                     await self.read()
                 except Unavailable as error:
+                    if CHANGED_LIST in str(error):  # It cannot heal, so no release that was rolled back may serve.
+                        raise ConfigError(str(error)) from None
                     is_starting = not self._state.journal and not self._state.journal_error
                     if UNREACHABLE not in str(error) or (now() > deadline and not is_starting):
                         self._has_waited = True

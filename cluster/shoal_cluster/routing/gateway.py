@@ -334,7 +334,15 @@ class Gateway:
         if self.stopping or not self.settings.strict_readiness:
             return not self.stopping
         current = (served for plan in self._plans.values() for served in plan.versions.values())
-        return not self.subscription.routing_table.failed and all(s.ready or s.is_candidate for s in current)
+        return not self.subscription.routing_table.failed and all(map(self._is_sound, current))
+
+    def _is_sound(self, served: ServedModel) -> bool:
+        """A wake that has failed does not count, or any client could make the server unready by asking for it."""
+        lacks_journal = served.spec.stateful and served.journal_error
+        if served.ready or served.is_candidate or (served.info.can_sleep and not lacks_journal):
+            return True
+        members = [self.plan(step.model).find(step.version) for step in served.steps]
+        return bool(members) and all(member and self._is_sound(member) for member in members)
 
     def model_is_ready(self, model: str, version: str = "") -> bool:
         try:

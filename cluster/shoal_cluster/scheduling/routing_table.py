@@ -57,6 +57,7 @@ class RevisionInfo(msgspec.Struct, frozen=True):
     trial: Trial | None = None
     dormant: bool = False
     """Whether it has been scaled to zero, or is waking from that. Requests wait for it."""
+    can_sleep: bool = False
     refusal: str = ""
     """Why it cannot wake. Requests then fail at once."""
 

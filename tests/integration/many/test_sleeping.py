@@ -168,12 +168,16 @@ def test_a_model_that_can_never_fit_fails_at_once_and_says_so(server, source):
     assert server.y("small1") == 1
 
 
-def test_a_sleeping_model_that_turns_out_too_large_refuses_its_requests_at_once(tmp_path):
-    write_model(tmp_path, "huge", XY, HEAVY.format(200))
-    with Served(tmp_path, "--sleep-after-secs=600", f"--model-memory-bytes={200 * MIB}") as server:
-        for _ in range(2):
-            answer = server.ask("huge")
-            assert answer.status_code == 503 and "needs at least" in answer.text
+def test_a_model_that_cannot_wake_says_why_at_once_and_leaves_the_server_ready(tmp_path):
+    write_model(tmp_path, "huge", XY, HEAVY.format(300))
+    write_model(tmp_path, "broken", XY, b"junk")
+    with Served(tmp_path, "--sleep-after-secs=2", f"--model-memory-bytes={300 * MIB}") as server:
+        for model, words in {"huge": "needs at least", "broken": "ONNX Runtime cannot open"}.items():
+            for _ in range(2):
+                answer = server.ask(model)
+                assert answer.status_code == 503 and words in answer.text and server.is_ready()
+        eventually(lambda: all("the last wake failed" in row["reason"] for row in server.status()["models"]))
+        assert server.log.count("replacing instance huge") == 1
 
 
 def test_the_other_runtimes_share_processes_too(tmp_path):

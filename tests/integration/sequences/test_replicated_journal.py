@@ -4,13 +4,14 @@ import os
 import signal
 
 from benchmarks.replicas import KINDS, campaign
-from tests.support.clients import error_of, facts
+from tests.support.clients import facts
 from tests.support.models import write_model
 from tests.support.sentinels import Replicated, command
-from tests.support.serving import Served
+from tests.support.serving import Served, shoal
 from tests.support.stateful import DIGITS, IO, sequences, step, total
 from tests.support.valkey import Valkey
-from tests.support.waiting import eventually
+
+ANY_PORTS = ("--http-port=0", "--grpc-port=0", "--metrics-port=0")
 
 
 def test_sequences_go_on_through_every_kind_of_failover(tmp_path):
@@ -35,6 +36,5 @@ def test_models_are_divided_among_places_and_one_goes_on_without_its_replica(tmp
                 os.kill(owner, signal.SIGKILL)
             assert [total(client, name, 1, 2) for name in "ad"] == [12, 12]
             assert "will fail" not in server.log
-        with Served(tmp_path / "models", places[0], "--exit-on-error=false") as server:
-            eventually(lambda: "was divided among 2 places" in server.status()["journal"]["error"])
-            assert "give --journal the earlier list" in error_of(total, server.grpc_client(), "a", 1, 3)[1]
+        changed = shoal("serve", f"--model-repository={tmp_path}/models", places[0], *ANY_PORTS)
+        assert changed.returncode == 1 and "was divided among 2 places" in changed.stderr

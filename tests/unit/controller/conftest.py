@@ -56,7 +56,7 @@ class World:
         """A step looks only at some models, but must leave the table and the checkpoint as if it had seen all."""
         state, table, instances = self.state, self.planner.routing_table, self.planner.instances
         facts = instances.on_their_way(state), self.planner.subscribers.reports(), instances.failures
-        assert table.revisions == views.routable_revisions(state, *facts, instances.too_large)
+        assert table.revisions == views.routable_revisions(state, *facts, instances.hopeless)
         assert table.index == views.index(state, instances.failures)
         assert join_parts(self._saved).state == state
 

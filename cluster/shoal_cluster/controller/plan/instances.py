@@ -49,8 +49,8 @@ class InstancePlanner:
         """The digest of the code and the settings that actors should have. While it is empty, none is outdated."""
         self.failures: dict[InstanceSpec, str] = {}
         """Why the latest actor of each instance did not become ready."""
-        self.too_large: set[InstanceSpec] = set()
-        """Those of them that can never fit."""
+        self.hopeless: set[InstanceSpec] = set()
+        """Those of them that can never fit, or whose model has failed to load twice. No request waits for these."""
         self._uneven: set[str] = set()
         """The models that have an instance which should move."""
 
@@ -62,6 +62,8 @@ class InstancePlanner:
         if not instance.replaced:
             instance.detail = health.detail
         if health.condition is Condition.FAILED:
+            if instance.spec in self.failures:
+                self.hopeless.add(instance.spec)
             self._lose(instance, health.detail, now)
         elif health.address and health.loaded:
             instance.address = health.address
@@ -139,7 +141,7 @@ class InstancePlanner:
     def forget_failures(self, specs: Iterable[InstanceSpec]) -> None:
         for spec in specs:
             self.failures.pop(spec, None)
-            self.too_large.discard(spec)
+            self.hopeless.discard(spec)
 
     def waiting_for_a_device(self) -> list[InstanceSpec]:
         """Returns the instances without a node whose demand Ray cannot see, as they have no actor yet."""
@@ -252,13 +254,20 @@ class InstancePlanner:
                 self._refuse(instance, reason, now)
                 return
         self.forget_failures([spec])
+        self._state.models[spec.model].failed_starts.pop(spec.revision, None)
         if (history := self._state.fault_history(spec)) and history.at <= instance.since:
             self._state.record(f"{_describe(spec)} is ready again", now)
         instance.phase, instance.since, instance.ready_serial = Lifecycle.READY, now, self._state.serial
 
     def _refuse(self, instance: InstanceRecord, reason: str, now: float) -> None:
-        self._lose(instance, reason, now)
-        self.too_large.add(instance.spec)
+        """After the first time, it only looks now and then whether there is room after all."""
+        if instance.spec in self.hopeless:
+            self._backoff.crashed(instance, now)
+            self._stop(instance, reason)
+        else:
+            self._lose(instance, reason, now)
+        self.failures[instance.spec] = reason
+        self.hopeless.add(instance.spec)
 
     def _is_budgeted(self, instance: InstanceRecord, version: ModelVersion) -> bool:
         """A model that cannot sleep waits only under a budget that was given, and none waits to take its own place."""
@@ -372,6 +381,7 @@ class InstancePlanner:
     def _lose(self, instance: InstanceRecord, reason: str, now: float, fault: Fault | None = None) -> None:
         if instance.phase is Lifecycle.STARTING:
             self.failures[instance.spec] = reason
+            self._state.models[instance.spec.model].failed_starts[instance.spec.revision] = reason
         if instance.phase in (Lifecycle.STARTING, Lifecycle.READY) and not instance.replaced:
             delay_s = self._count_fault(instance, fault or Fault(reason), now)
             # If it was starting for a load, the load fails instead, and that is what is reported.

@@ -119,6 +119,7 @@ class ModelPlanner:
         for model in part.models.values():
             model.loaded = {key: loaded for key, loaded in model.loaded.items() if key in wanted}
             model.footprints = {key: footprint for key, footprint in model.footprints.items() if key in wanted}
+            model.failed_starts = {key: reason for key, reason in model.failed_starts.items() if key in wanted}
             model.isolated &= wanted
         return released
 

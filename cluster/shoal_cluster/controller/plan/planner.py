@@ -4,30 +4,25 @@ A step looks only at the models that something has touched, and on the timer als
 """
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import msgspec
 
-from shoal_cluster.config.options import ModelOptions
-from shoal_cluster.controller.plan import placement, views
+from shoal_cluster.controller.plan import views
 from shoal_cluster.controller.plan.actions import Action, Verb
-from shoal_cluster.controller.plan.autoscale import Autoscaler
-from shoal_cluster.controller.plan.instance_groups import expand
 from shoal_cluster.controller.plan.instances import OUTDATED, InstancePlanner
 from shoal_cluster.controller.plan.models import ModelPlanner
 from shoal_cluster.controller.plan.placement import Node
 from shoal_cluster.controller.plan.reconcile import ready_specs
-from shoal_cluster.controller.plan.sleep import Idleness
+from shoal_cluster.controller.plan.scaling import Scaling
 from shoal_cluster.controller.plan.state import ClusterState, Lifecycle, Load, ModelVersion
 from shoal_cluster.controller.plan.subscribers import Subscribers
 from shoal_cluster.controller.plan.tables import Tables
-from shoal_cluster.controller.plan.wakes import too_large
 from shoal_cluster.core.live_settings import LiveSettings
 from shoal_cluster.core.settings import Settings
 from shoal_cluster.scheduling.replanning import outlines_of, replanned
 from shoal_cluster.scheduling.routing_table import JOURNAL, RoutingTable, SyncRequest
 
-_REPORTS_AGE_S = 2  # What has happened since may not be in the routers' reports yet, or in the journal's.
 _JOURNAL_START_S = 10
 _JOURNAL_RESTART_S = 6
 _JOURNAL_HUNG_S = 60  # A process that runs may be committing or migrating a great deal.
@@ -52,8 +47,8 @@ class Planner:
         self._unsettled: set[str] = set()
         self._sleepers: set[str] = set()
         """The models that have a version which can sleep."""
-        self._autoscalers: dict[str, dict[str, Autoscaler]] = {}
-        self._idleness = Idleness()
+        self._scaling = Scaling(state, lambda: self.settings, self.subscribers, self.models, self.instances)
+        self._idleness = self._scaling.idleness
         self._woken: set[str] = set()
         self._facts: tuple[object, ...] = ()
         """What concerns every model, as it was at the last step."""
@@ -134,17 +129,17 @@ class Planner:
         waits_for_journal = self._review_journal(now)
         self._touch_what_is_due(on_timer=on_timer)
         if on_timer:
-            self._put_to_sleep(nodes, in_use, now)
+            self._scaling.put_to_sleep(nodes, in_use, now)
         self.instances.review(part := state.of(state.touched), now)
         self._conclude_loads(part, nodes)
         self.models.releases.review(part, reports, now)
         part = state.of(state.touched)
-        scaling = self._autoscale(part, nodes, now)
-        self._wake_what_is_used(part, nodes, in_use)
+        scaling = self._scaling.autoscale(part, nodes, now)
+        self._scaling.wake_what_is_used(part, nodes, in_use)
         self.instances.reconcile(self.subscribers.released, self.models.release_retired(self.subscribers.released), now)
         self._idleness.follow(state.of(state.touched), now)
-        if on_timer or self.instances.wakes.waiting:
-            self._admit(nodes, in_use, now)
+        if on_timer or self.instances.wakes.waiting or self.instances.crowded:
+            self._scaling.admit(nodes, in_use, now)
         self._conclude_step(scaling, now)
         is_timed = self._unsettled or self._idleness or self.instances.suspects_a_node
         self.settled = not (is_timed or waits_for_journal)
@@ -211,95 +206,14 @@ class Planner:
         ready, failures = ready_specs(part.instances.values()), self.instances.failures
 
         def failure_of(version: ModelVersion) -> str:
-            if version.is_asleep:
-                return self._why_it_could_never_wake(version, nodes)
+            if version.is_asleep and version not in self.state.serving_versions(version.revision.model):
+                return self._scaling.why_it_could_never_wake(version, nodes)
             return next(filter(None, map(failures.get, version.instances)), "")
 
         def is_ready(version: ModelVersion) -> bool:
             return (self.state.journal is not None or not version.stateful) and ready.issuperset(version.instances)
 
         self.models.conclude_loads(part, failure_of, is_ready)
-
-    def _why_it_could_never_wake(self, version: ModelVersion, nodes: Sequence[Node]) -> str:
-        memory = self.instances.memory
-        budgets = {node.id: memory.budget_of(node, self.settings.model_memory_bytes) for node in nodes}
-        if memory.least_bytes(version) < min(budgets.values(), default=0):
-            return ""
-        awake = expand(version.revision, self.settings, nodes, 1)
-        rooms = [budgets[node.id] for node in nodes if placement.suits(awake.instances[0], node)]
-        needed_bytes = memory.least_bytes(awake)
-        return too_large(awake, needed_bytes, max(rooms)) if rooms and needed_bytes >= max(rooms) else ""
-
-    def _autoscale(self, part: ClusterState, nodes: Sequence[Node], now: float) -> set[str]:
-        """Returns the models whose instance count may change without any further report."""
-        known = {key: scaler for name in part.models for key, scaler in self._autoscalers.pop(name, {}).items()}
-        may_change = {
-            v.revision.model for v in part.serving() if v.is_autoscaled and v.scale > max(v.min_scale or 0, 1)
-        }
-        # The requests that have waited for a wake say nothing of how many instances are needed.
-        settled = {i.spec.revision for i in part.instances.values() if i.address and now > i.since + _REPORTS_AGE_S}
-        awake = (v for v in part.serving() if v.instances and (v.revision.id in settled or not v.can_sleep))
-        if not (autoscaled := [version for version in awake if version.is_autoscaled]):
-            return may_change
-        reports, ready = self.subscribers.reports(), ready_specs(part.instances.values())
-        in_use = {name for report in reports for name in report.in_use}
-        occupied = {instance.spec for instance in part.instances.values() if instance.name in in_use}
-        for version in autoscaled:
-            revision, count = version.revision, len(version.instances)
-            scaler = known.get(revision.id) or Autoscaler(ModelOptions.of(revision.parsed_config()))
-            self._autoscalers.setdefault(revision.model, {})[revision.id] = scaler
-            counts = self.subscribers.counts_of(revision.model, revision.version)
-            waiting = sum(sum(report.queues.get(revision.id, {}).values()) for report in reports)
-            if waiting:
-                may_change.add(revision.model)
-            usable = ready.intersection(version.instances)
-            has_vacant = version.stateful and not usable <= occupied
-            if change := scaler.wanted(counts, waiting, count, len(usable), now, has_vacant=has_vacant) - count:
-                scaled = expand(revision, self.settings, nodes, max(version.scale + change, 1))
-                if scaled != version:
-                    reason = "requests wait longer than the target" if change > 0 else "fewer would have been enough"
-                    self.models.rescale(scaled, reason)
-        return may_change
-
-    def _wake_what_is_used(self, part: ClusterState, nodes: Sequence[Node], in_use: set[str]) -> None:
-        for version in part.routable():
-            if version.is_asleep and version.revision.id in in_use:
-                self.models.rescale(expand(version.revision, self.settings, nodes, 1), "a request has come")
-
-    def _put_to_sleep(self, nodes: Sequence[Node], in_use: set[str], now: float) -> None:
-        starting = (i for i in self.state.instances.values() if i.phase is Lifecycle.STARTING and i.pid)
-        self._idleness.used(
-            [*in_use, *(i.spec.revision for i in starting if i.spec not in self.instances.failures)], now
-        )
-        for version, idle_s in self._idleness.least_recent(now):
-            if version.can_sleep and idle_s >= version.idle_s and self._serves(version):
-                self._shrink(version, nodes, f"it has been idle for {version.idle_s:g} s")
-
-    def _admit(self, nodes: Sequence[Node], in_use: set[str], now: float) -> None:
-        if evicted := self.instances.admit(self._evictable(in_use, now), now):
-            for version in evicted:
-                self._shrink(version, nodes, "it is idle, and its node needs the memory")
-            self.instances.reconcile(self.subscribers.released, {}, now)
-
-    def _evictable(self, in_use: set[str], now: float) -> Iterator[ModelVersion]:
-        """An instance that has just woken counts as busy until every router has had the chance to use it."""
-        seen = min((report.serial for report in self.subscribers.reports()), default=self.state.serial)
-        instances = self.state.instances.values()
-        new = {
-            i.spec.revision for i in instances if i.ready_serial > seen or (i.phase is Lifecycle.STARTING and i.node_id)
-        }
-        for version, idle_s in self._idleness.least_recent(now):
-            is_busy = version.revision.id in in_use or (version.stateful and idle_s < _REPORTS_AGE_S)
-            if not is_busy and version.revision.id not in new:
-                yield version
-
-    def _shrink(self, version: ModelVersion, nodes: Sequence[Node], reason: str) -> None:
-        self.models.rescale(expand(version.revision, self.settings, nodes, 0), reason)
-
-    def _serves(self, version: ModelVersion) -> bool:
-        """A version that is being loaded does not sleep for being idle, as it may not have been opened yet."""
-        model = self.state.models[version.revision.model]
-        return version in model.serving and version not in model.loading
 
     def _record_events(self, actions: list[Action], now: float) -> None:
         for action in (action for action in actions if action.is_event):
@@ -310,7 +224,7 @@ class Planner:
 
     def _update_routing_table(self, part: ClusterState, now: float) -> None:
         state, instances, previous = self.state, self.instances, self.routing_table or RoutingTable()
-        facts = instances.on_their_way(part), self.subscribers.reports(), instances.failures, instances.too_large
+        facts = instances.on_their_way(part), self.subscribers.reports(), instances.failures, instances.hopeless
         own = RoutingTable(
             revisions=views.routable_revisions(part, *facts),
             index=views.index(part, instances.failures),

@@ -147,6 +147,8 @@ class ModelRecord(msgspec.Struct):
     loaded: dict[str, Loaded] = {}
     """What instances have reported of each revision."""
     footprints: dict[str, Footprint] = {}
+    failed_starts: dict[str, str] = {}
+    """Why the latest start of each revision failed, if it did. It outlasts a sleep."""
     isolated: set[str] = set()
     """The revisions that may have ended a shared process, and so get their own."""
     faults: dict[str, FaultHistory] = {}

@@ -24,7 +24,7 @@ def routable_revisions(
     on_their_way: Set[InstanceSpec],
     reports: Sequence[Report],
     failed: Mapping[InstanceSpec, str],
-    too_large: Collection[InstanceSpec],
+    hopeless: Collection[InstanceSpec],
 ) -> dict[str, RevisionInfo]:
     revisions = {}
     shares = {key: share for model in state.models.values() for key, share in shares_of(model).items()}
@@ -58,7 +58,10 @@ def routable_revisions(
             weight=shares.get(revision.id),
             trial=None if revision.id in state.retired else trial_of(state.models[revision.model], revision.id),
             dormant=_is_dormant(version, own, failed),
-            refusal="" if active else next((failed[spec] for spec in version.instances if spec in too_large), ""),
+            can_sleep=version.can_sleep,
+            refusal=next(
+                (failed[s] for s in version.instances if s in hopeless and version.can_sleep and not active), ""
+            ),
         )
     return revisions
 
@@ -231,7 +234,9 @@ def _index_rows(
             or _is_dormant(version, own, failures)
             or any(i.phase is Lifecycle.READY and not i.spec.passive for i in own)
         ):
-            rows[version.revision.version] = ("READY", model.error and f"the last load failed: {model.error}")
+            failed_wake = model.failed_starts.get(version.revision.id, "") if version.is_asleep else ""
+            note = f"the last load failed: {model.error}" if model.error else ""
+            rows[version.revision.version] = ("READY", note or (failed_wake and f"the last wake failed: {failed_wake}"))
         else:
             reasons = (*map(failures.get, version.instances), *(instance.detail for instance in own))
             rows[version.revision.version] = ("UNAVAILABLE", next(filter(None, reasons), "it has no live instance"))

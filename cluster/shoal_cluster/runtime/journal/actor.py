@@ -48,6 +48,7 @@ class Journal(Endpoint):
         self._janitor = Janitor(self._engine.execute, self._info, settings)
         self._trouble: str | None = None
         self._was_crowded = False
+        self._about: dict[str, object] = {"location": self._engine.location, "bytes": 0, "survives": ""}
         find_controller = partial(find_actor, settings.name, CONTROLLER)
         self._subscription = Subscription("journal", find_controller, self._apply, self._report, JOURNAL)
         self._reported = False
@@ -127,7 +128,7 @@ class Journal(Endpoint):
     def _report(self) -> Report:
         """Takes the census now, so that it is no older than the routing table that the report names."""
         self._reported, table = True, self._subscription.routing_table
-        about: dict[str, object] = {"location": self._engine.location, "bytes": 0, "survives": ""}
+        about = self._about
         is_counted = False
         try:
             about["bytes"], about["survives"] = self._engine.describe()
@@ -139,9 +140,9 @@ class Journal(Endpoint):
             self._janitor.take_census(table, models if table.opened else ())
             trouble, is_counted = "", True
         except AwaitsReplica:
-            trouble, about["survives"] = self._trouble or "", "a failover, for which it waits"
+            trouble = self._trouble or ""
         except JournalError as error:
-            trouble = _explain(error)
+            trouble, about["bytes"], about["survives"] = _explain(error), 0, ""
         if trouble and not self._trouble:
             _log.error("sequences, sessions and requests with a request_id will fail, as the journal %s", trouble)
         elif not trouble and self._trouble != "" and (self._trouble or self._info.urls or not self._is_temporary):

@@ -14,6 +14,7 @@ from shoal_cluster.runtime.journal.sqlite import SqliteEngine
 from shoal_cluster.scheduling.routing_table import JournalInfo
 from shoal_cluster.sequences.journal import MAX_TICK_MS, Batch, Results
 
+CHANGED_LIST = "a changed list would lose records"
 _NEVER_STANDS_STILL_MS = 2**40
 
 
@@ -112,7 +113,7 @@ class Places:
 
     def _changed(self, problem: str) -> JournalError:
         return JournalError(
-            f"at {self.location} {problem}, and a changed list would lose records; "
+            f"at {self.location} {problem}, and {CHANGED_LIST}; "
             "give --journal the earlier list in its order, or places that are empty"
         )
 
