@@ -96,7 +96,7 @@ class Progress:
         reached = self._reached
         self._epoch, self._salt = (reached.epoch, reached.salt) if reached else (b"", b"")
         cut_short = found.receipt if found.receipt and not (found.receipt.applied or self._is_keyless) else None
-        self._was_overtaken = bool(reached and cut_short and cut_short.step < reached.overtaken_ms)
+        self._was_overtaken = bool(reached and cut_short and self._is_overtaken(reached, cut_short.step))
         is_open = reached and not reached.ended
         arrived_ms = self._arrived * 1e3 + self._offset_ms
         is_repeatable = reached and is_open and self._is_keyless and arrived_ms < reached.started_ms + self._window_ms
@@ -159,7 +159,11 @@ class Progress:
     def was_passed(self, found: Found, leased_ms: int) -> bool:
         """Says whether another step has begun since this one did, which has no answer yet."""
         is_open = self._request.number is None and found.note and not (found.receipt and found.receipt.applied)
-        return bool(is_open) and leased_ms < _decode(found.note).overtaken_ms
+        return bool(is_open) and self._is_overtaken(_decode(found.note), leased_ms)
+
+    def _is_overtaken(self, reached: Reached, leased_ms: int) -> bool:
+        """While it is the step that runs, any overtaking was its own."""
+        return leased_ms < reached.overtaken_ms and reached.running != self._digest
 
     def is_uncounted(self, leased_ms: int) -> bool:
         """Says whether the note lacks this step, although its key, first leased at this time, has an answer."""

@@ -425,6 +425,9 @@ class SequenceRouter:
                 self.deliver(call, [CUT_SHORT.marked(Applied.UNKNOWN)] if was_cut_short else first)
             elif found.may_lack_keys and call.could_reset_unnoticed:
                 self.fail(call, answers.KEYS_LOST, now)
+            elif is_next and found.receipt and self._is_overdue(call, now):
+                queue.row_for = None  # Once the step before it has ended, its receipt says whether it is a repeat.
+                self._reconsider_later(queue, now)
             elif call.reply and self._is_overdue(call, now):
                 self.fail(call, answers.UNVERIFIED, now)
             else:
