@@ -33,7 +33,7 @@ def test_no_step_is_lost_or_doubled_and_every_client_finishes():
     assert list(filter(None, map(failure_of, range(100)))) == []
 
 
-@pytest.mark.parametrize("seed", [1450, 3239, 4289, 7626, 18142])
+@pytest.mark.parametrize("seed", [844, 1445, 1450, 3239, 4289, 7626, 11607, 18142])
 def test_a_schedule_that_has_shown_a_fault_passes(seed):
     assert not failure_of(seed)
 
