@@ -5,7 +5,7 @@ import pytest
 import requests
 
 from tests.integration.controller.conftest import CORE, add_worker
-from tests.support.models import ROOT, XY, option, write_model
+from tests.support.models import ROOT, XY, onnx_scaler, option, write_model
 from tests.support.serving import SHOAL, shoal
 from tests.support.waiting import eventually
 
@@ -94,3 +94,13 @@ def test_the_example_sends_each_policys_buffer_to_an_instance_on_another_node(cl
     near, far, both = (line.split()[1:] for line in lines if line.startswith(("near", "far")))
     assert (near[:2], far[:2]) == (["1000.0", "near_0"], ["2000.0", "far_0"])
     assert near[2] != far[2] and both in (near, far)
+
+
+def test_sleeping_models_share_a_process_on_the_nodes_of_their_policy_and_wake_through_any_router(server, load):
+    config = option("shoal.min_instances", 0) + option("shoal.scale_down_delay_secs", 2)
+    config += 'instance_group { count: 1 kind: KIND_CPU host_policy: "worker" }'
+    models = [load(config, onnx_scaler(factor), name=f"sleeper{factor}") for factor in range(3)]
+    eventually(lambda: not server.status()["instances"])
+    assert [router.y(model) for router, model in zip(server.routers(), models, strict=True)] == [0, 1, 2]
+    places = {(instance["node"], instance["pid"]) for instance in server.status()["instances"]}
+    assert 0 < len(places) == len(dict(places)) and server.head not in dict(places)

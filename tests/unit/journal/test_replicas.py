@@ -1,6 +1,7 @@
 """What the Valkey engine makes of real replicas and their promotions. The arbiter is in memory."""
 
 import signal
+import socket
 
 import pytest
 
@@ -173,6 +174,21 @@ def test_an_address_that_leads_to_a_replica_is_waited_for_and_the_roles_can_swap
             pair.journal.row()
     command(pair.first, "REPLICAOF", "NO", "ONE")
     assert pair.journal.claim("b").records == [b"first", b"second"]
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_name_is_followed_to_the_new_primary_although_the_old_connection_still_works(pair, monkeypatch, is_killed):
+    def resolve(host, port, *arguments):
+        return getaddrinfo("127.0.0.1", target.port if host == "primary.test" else port, *arguments)
+
+    getaddrinfo, target = socket.getaddrinfo, pair.first
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    step = (journal := pair.at("redis://primary.test")).step(record=b"second")
+    if is_killed:
+        pair.first.kill()
+    command(target := pair.replicas[0], "REPLICAOF", "NO", "ONE")
+    eventually(lambda: try_to(journal, step))
+    assert journal.claim("b").records == [b"first", b"second"] and pair.at(target.url).row().token == "b"
 
 
 def test_a_primary_that_its_sentinels_cannot_reach_does_not_go_on_alone(drive, tmp_path):
