@@ -8,14 +8,13 @@ import pytest
 from shoal_cluster.sequences.journal import Keep
 from tests.simulation import models
 from tests.simulation.models import REJECTED
-from tests.simulation.test_cut_short import forward
 from tests.simulation.test_hidden_refusals import calling
 from tests.simulation.test_late_and_forked import OVERLAPPING, TO_LOG
-from tests.simulation.test_late_records import outcome_of, stall_after_its_step, with_a_log
+from tests.simulation.test_late_records import log_then_forward, outcome_of, stall_after_its_step, with_a_log
 from tests.simulation.test_later_runs import value_of
 from tests.simulation.test_overlapping_steps import DECOUPLED
 from tests.simulation.test_revisions import CONFIGS, ensemble, serving, side_by_side
-from tests.simulation.test_runs import call_to, log_of, refusing_calls, to_log
+from tests.simulation.test_runs import call_to, log_of, refusing_calls
 
 SAME_ID = {"parameters": {"sequence_id": "s"}}
 PLAIN_HISTORY = CONFIGS["history"].replace("{decoupled}", "false")
@@ -65,10 +64,6 @@ def test_the_count_of_a_step_that_streams_does_not_hide_what_the_next_one_owes(e
 
 
 def test_a_step_that_is_counted_late_does_not_keep_a_running_one_from_noting_what_it_owes():
-    def log_then_forward(caller, batch, request):
-        to_log(caller, batch, value_of(request))
-        return forward(caller, batch, request)
-
     with calling(log_then_forward, "caller") as s:
         s.say("history", 0, start=True, sequence_id="log")
         s.say("caller", 1, "a", start=True)

@@ -74,11 +74,12 @@ def test_a_start_is_counted_although_an_earlier_one_that_streams_was_counted_mea
         assert outcome_of(s, s.send("m", 8, number=1, stream=3)) == [7, 8]
 
 
-def test_a_step_that_is_counted_late_does_not_clear_what_a_later_one_owes():
-    def log_then_forward(caller, batch, request):
-        to_log(caller, batch, value_of(request))
-        return forward(caller, batch, request)
+def log_then_forward(caller, batch, request):
+    to_log(caller, batch, value_of(request))
+    return forward(caller, batch, request)
 
+
+def test_a_step_that_is_counted_late_does_not_clear_what_a_later_one_owes():
     with calling(log_then_forward, "caller") as s:
         s.say("history", 0, start=True, sequence_id="log")
         s.say("caller", 1, "a", start=True)

@@ -18,7 +18,7 @@ _NOT_BEGUN = Failure(Code.OUT_OF_RANGE, "no sequence with numbered steps is open
 _OTHER_PIN = Failure(Code.OUT_OF_RANGE, "a numbered step of a pipeline must name the same version as the latest START")
 _OWED = Failure(Code.FAILED_PRECONDITION, "an earlier step was applied in part; send it again first, or a START")
 _BEGUN = Failure(Code.ALREADY_EXISTS, "this request_id began the sequence that is open; a new one needs a new key")
-_USED = Failure.unknown("its key has expired, and a sequence that began through another model may be using it again")
+_USED = Failure.unknown("its key has expired and may be another sequence's by now, so its outcome cannot be checked")
 
 
 class Reached(msgspec.Struct, array_like=True):
